@@ -1,0 +1,10138 @@
+#!/usr/bin/env python3
+"""codex.py: safe hands on a code base for any AI agent, in one file.
+
+It is an MCP server, a patch engine with backups, an allowlisted and confined executor, an agent over HTTP model APIs,
+and a client for OpenAI Codex's app-server. It needs Python 3.9 and nothing else. Start with `python3 codex.py --help`.
+
+The file reads from the bottom layer up: each section has one job and uses only what is above it.
+
+Copyright (c) 2026 The codex.py authors. SPDX-License-Identifier: MIT
+"""
+
+from __future__ import annotations
+
+import sys
+
+if __name__ == "__main__" and not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+    del sys.path[0]  # Else a json.py or queue.py beside this file would be imported in place of the standard one.
+
+import errno
+import json
+import marshal
+import os
+import re
+import stat
+import threading
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, count, islice
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, NoReturn, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    import argparse
+    import http.client
+    import socket
+
+__version__ = "0.1.0"
+__all__ = [
+    "Cancel",
+    "Error",
+    "Param",
+    "Result",
+    "Runtime",
+    "RuntimePool",
+    "Tool",
+    "main",
+    "open_session",
+    "open_toolbox",
+]
+
+
+# === Foundations ===
+# Errors, cancellation, text and JSON: what every other section leans on.
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+MIB = 1 << 20
+MAX_MESSAGE_BYTES = 64 * MIB
+MAX_JSON_DEPTH = 200
+ANDROID = hasattr(sys, "getandroidapilevel")
+WINDOWS = os.name == "nt"
+
+
+class Error(Exception):
+    """A refusal or failure. Programs branch on `code`; the message tells a person or a model what to do next."""
+
+    def __init__(self, code: str, message: str, **details: Any) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.details = details
+
+
+def explain(error: BaseException) -> str:
+    """Any exception as one sentence, without Python's decoration."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if isinstance(error.filename, str) else error.strerror
+    return str(error) if isinstance(error, (Error, OSError)) else f"{type(error).__name__}: {error}"
+
+
+class Cancel:
+    """A request to stop, which any thread may make and which wakes whatever is waiting."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self._lock = threading.Lock()
+        self._callbacks: list[Callable[[], object]] = []
+
+    def set(self) -> None:
+        with self._lock:
+            self.cancelled = True
+            callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            callback()
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise Error("cancelled", "Cancelled.")
+
+    @contextmanager
+    def calling(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Call back if cancelled before or during the block."""
+        with self._lock:
+            already = self.cancelled
+            self._callbacks.append(callback)
+        try:
+            if already:
+                callback()
+            yield
+        finally:
+            with self._lock, suppress(ValueError):
+                self._callbacks.remove(callback)
+
+    def wait(self, changed: threading.Condition, ready: Callable[[], object], timeout_secs: float | None) -> bool:
+        """Wait on a condition until `ready()`. False when time ran out; raises when cancelled."""
+
+        def wake() -> None:
+            with changed:
+                changed.notify_all()
+
+        with self.calling(wake), changed:
+            changed.wait_for(lambda: ready() or self.cancelled, timeout_secs)
+            self.check()
+            return bool(ready())
+
+    def sleep(self, secs: float) -> None:
+        self.wait(threading.Condition(), lambda: False, secs)
+
+
+def background(work: Callable[..., object], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=work, args=args, daemon=True)
+    thread.start()
+    return thread
+
+
+def log(message: str) -> None:
+    with suppress(OSError, ValueError):  # A closed stderr is no reason to fail.
+        sys.stderr.write(f"codex.py: {printable(message)}\n")
+        sys.stderr.flush()
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{os.urandom(12).hex()}"
+
+
+def sha256(data: bytes) -> str:
+    import hashlib
+
+    return hashlib.sha256(data).hexdigest()
+
+
+def to_text(data: bytes) -> str:
+    """Decode so that `to_bytes` gives the same bytes back, whatever they were."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def to_bytes(text: str) -> bytes:
+    try:
+        return text.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        raise Error("invalid_input", "The text holds half of a surrogate pair, which is not a character.") from None
+
+
+def marked_encoding(data: bytes) -> str | None:
+    """The UTF-16 codec that a byte order mark announces."""
+    return {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(data[:2])
+
+
+def decode_saved(data: bytes) -> str:
+    """Text as editors and shells save it: UTF-8 or UTF-16, with or without a byte order mark."""
+    encoding = marked_encoding(data)
+    if not encoding and len(data) >= 8 and all(data[0:8:2]) and not any(data[1:8:2]):
+        encoding = "utf-16-le"
+    return (data.decode(encoding, "replace") if encoding else to_text(data)).removeprefix("\ufeff")
+
+
+def as_latin1(text: str) -> str:
+    """Show each byte that was not UTF-8 as the Latin-1 character that it most likely is."""
+    return text if text.isascii() else re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) - 0xDC00), text)
+
+
+def well_formed(text: str) -> str:
+    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def strip_escapes(text: str) -> str:
+    if "\x1b" not in text:
+        return text
+    return re.sub(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P_^][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-Z\\-~])", "", text)
+
+
+def printable(text: str) -> str:
+    """Text from a file, a model or a command, made unable to steer a terminal."""
+    text = strip_escapes(text).replace("\r\n", "\n")
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", "\ufffd", text)
+
+
+def clip(text: str, limit: int, advice: str = "") -> str:
+    """Keep the head and the tail, and say how much went."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    gap = f"\n... output truncated ({len(text) - 2 * half} characters omitted{advice}) ...\n"
+    return text[:half] + gap + text[len(text) - half :]
+
+
+def shorten(text: str, limit: int = 200) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def finite(text: str) -> float:
+    number = float(text)
+    if number - number != 0:
+        raise ValueError(f"{shorten(text, 20)} is not a finite number")
+    return number
+
+
+def loads(data: bytes | str) -> Any:
+    """Parse JSON from outside. Whatever this returns can be written out again."""
+    try:
+        text = data.decode() if isinstance(data, bytes) else data
+        value = json.loads(text, parse_constant=finite, parse_float=finite)
+        level = [value] if text.count("[") + text.count("{") > MAX_JSON_DEPTH else []
+        for _ in range(MAX_JSON_DEPTH + 1):
+            if not level:
+                return value
+            groups = (item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list))
+            level = [child for group in groups for child in group]
+        raise RecursionError
+    except RecursionError:
+        cause = f"nested more than {MAX_JSON_DEPTH} levels deep"
+    except UnicodeDecodeError as error:
+        cause = f"invalid UTF-8 at byte {error.start}"
+    except ValueError as error:
+        cause = "an integer has too many digits" if "integer string" in str(error) else str(error)
+    raise Error("invalid_json", f"Invalid JSON: {cause}")
+
+
+def dumps(value: Any, indent: int | None = None) -> str:
+    """JSON that every client can read: one lone surrogate or NaN leaves Codex waiting for ever."""
+    separators = (",", ": " if indent else ":")
+    return well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False, indent=indent, separators=separators))
+
+
+def field(source: Any, key: str, kind: type[T]) -> T:
+    """A value of outside JSON, or its type's empty value when it is absent or something else."""
+    value = source.get(key) if isinstance(source, dict) else None
+    return value if type(value) is kind else kind()
+
+
+def objects(source: Any, key: str) -> list[Json]:
+    return [item for item in field(source, key, list) if isinstance(item, dict)]
+
+
+def present(**fields: Any) -> Json:
+    """An object without the fields that have no value: strict clients reject a null."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+class Lines:
+    """Splits a byte stream at LF alone. A line over the limit comes out as None, and is never held whole."""
+
+    def __init__(self, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
+        self.max_bytes = max_bytes
+        self.held = bytearray()
+        self.skipping = False
+
+    def feed(self, chunk: bytes) -> Iterator[bytes | None]:
+        pieces = chunk.split(b"\n")
+        for number, piece in enumerate(pieces, 1):
+            if not self.skipping:
+                self.held += piece
+            if len(self.held) > self.max_bytes:
+                self.held, self.skipping = bytearray(), True
+                yield None
+            if number < len(pieces):
+                line, skipped = bytes(self.held), self.skipping
+                self.held, self.skipping = bytearray(), False
+                if not skipped:
+                    yield line
+
+
+# === State files ===
+# Our own records: private to the user, replaced whole, and stamped with a format version.
+
+FORMAT = 1
+O_BINARY: int = getattr(os, "O_BINARY", 0)
+THREAD_LOCKS: dict[str, threading.Lock] = {}
+
+
+def private_folder(*parts: str) -> str:
+    for depth in range(len(parts)):
+        path = os.path.join(*parts[: depth + 1])
+        try:
+            os.makedirs(path, 0o700, exist_ok=True)
+        except OSError as error:
+            raise Error("state", f"Cannot keep state ({explain(error)}). Choose a folder with --state-dir.") from None
+    return path
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+def write_private(path: str, chunks: Iterable[bytes]) -> None:
+    """Replace a file in one step, and return once it is on the disk."""
+    draft = f"{path}.{os.urandom(4).hex()}.tmp"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, 0o600), "wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise
+    with suppress(OSError), ExitStack() as stack:  # Windows and some Android file systems cannot sync a folder.
+        folder = os.open(os.path.dirname(path), os.O_RDONLY)
+        stack.callback(os.close, folder)
+        os.fsync(folder)
+
+
+def write_record(path: str, record: Json, attachments: Iterable[bytes] = ()) -> None:
+    """A record is one line of JSON, then any raw bytes that it describes."""
+    write_private(path, [json.dumps({"format": FORMAT, **record}).encode() + b"\n", *attachments])
+
+
+def read_record(path: str) -> Json | None:
+    try:
+        with open(path, "rb") as file:
+            record = json.loads(file.readline())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError:
+        record = None
+    version = field(record, "format", int)
+    if version > FORMAT:
+        raise Error("newer_format", f"{path} was written by a newer codex.py and is left alone. Upgrade to use it.")
+    if not version:
+        raise Error("damaged", f"{path} is damaged and is left alone. Move it away to go on.")
+    return dict(record)
+
+
+def try_flock(descriptor: int) -> bool | None:
+    """Whether the lock was taken, or None where the system or the file system has no flock."""
+    try:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except (ImportError, OSError):
+        return None
+    return True
+
+
+def try_claim(path: str) -> bool:
+    """The lock of last resort: a file that names its owner, and is void once the owner has died."""
+    try:
+        with open(path, "x", encoding="ascii") as file:
+            file.write(str(os.getpid()))
+        return True
+    except FileExistsError:
+        with suppress(OSError), open(path, encoding="ascii") as file:
+            owner = file.read()
+            try:
+                if owner and not WINDOWS:  # On Windows, signal 0 is a real signal.
+                    os.kill(int(owner), 0)
+                elif time.time() - os.path.getmtime(path) > 30:
+                    raise ProcessLookupError
+            except ProcessLookupError:
+                file.close()
+                os.unlink(path)
+        return False
+
+
+@contextmanager
+def state_lock(folder: str, timeout_secs: float = 120) -> Iterator[None]:
+    """One holder at a time among threads and processes. Workspaces can nest, so all edits lock the state folder."""
+    path, deadline = os.path.join(private_folder(folder), "lock"), time.monotonic() + timeout_secs
+    with THREAD_LOCKS.setdefault(path, threading.Lock()), ExitStack() as stack:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        stack.callback(os.close, descriptor)
+        while not (taken := try_flock(descriptor)):
+            if taken is None and try_claim(path + ".owner"):
+                stack.callback(os.unlink, path + ".owner")
+                break
+            if time.monotonic() > deadline:
+                raise Error("busy", f"Another codex.py has held {path} for {timeout_secs:g} s. Try again.")
+            time.sleep(0.005)
+        yield
+
+
+# === Settings ===
+# One table gives the flags, the variables, the config keys and the help. A flag beats a variable, which beats the
+# config file. The result is a ceiling: callers may narrow it, and nothing widens it.
+
+ACCESS = ("read_only", "workspace_write", "full_access")
+HOME_SECRETS = (
+    ".ssh .gnupg .aws .kube .docker .config/gh .config/gcloud .netrc .git-credentials .codex/auth.json .config/codex-py"
+)
+
+
+class Setting(NamedTuple):
+    key: str  # The config key and the library's keyword. With hyphens, it is the flag.
+    variable: str
+    kind: str  # "text", "path", "number" or "switch"; or the lists "names" and "paths".
+    help: str
+    choices: tuple[str, ...] = ()
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.key.replace("_", "-")
+
+
+PROVIDERS = ("openai", "anthropic", "openai-compatible")
+SANDBOXES = ("auto", "require", "landlock", "off")
+SETTINGS = (
+    Setting("root", "CODEX_PY_ROOTS", "paths", "a folder that tools may work in (default: the working directory)"),
+    Setting("access", "CODEX_PY_ACCESS", "text", "the most that a caller may do (default: workspace_write)", ACCESS),
+    Setting("network", "CODEX_PY_NETWORK", "switch", "let commands use the network (default: only under full_access)"),
+    Setting("allow", "CODEX_PY_ALLOW", "names", "admit a program; '*' admits any program and any shell syntax"),
+    Setting("deny", "CODEX_PY_DENY", "names", "refuse a program; '*' empties the default allowlist"),
+    Setting("writable", "CODEX_PY_WRITABLE", "paths", "another folder that commands may write"),
+    Setting("hide", "CODEX_PY_HIDE", "paths", "a path that tools and commands may not read, besides the home secrets"),
+    Setting("keep_env", "CODEX_PY_KEEP_ENV", "names", "pass a variable to commands although it looks like a secret"),
+    Setting(
+        "sandbox", "CODEX_PY_SANDBOX", "text", "kernel confinement (default: auto, the best that works)", SANDBOXES
+    ),
+    Setting("tools", "CODEX_PY_TOOLS", "names", "tool sets or tool names to offer (default: masix,workspace)"),
+    Setting("skill_path", "CODEX_PY_SKILL_PATHS", "paths", "another folder to search for skills"),
+    Setting("state_dir", "CODEX_PY_STATE_DIR", "path", "backups and records (default: ~/.local/state/codex-py)"),
+    Setting("config", "CODEX_PY_CONFIG", "path", "settings file (default: ~/.config/codex-py/config.toml or .json)"),
+    Setting("provider", "CODEX_PROVIDER", "text", "whose model the agent uses (default: openai)", PROVIDERS),
+    Setting("base_url", "CODEX_BASE_URL", "text", "the model server, such as http://127.0.0.1:11434/v1"),
+    Setting("model", "CODEX_MODEL", "text", "the model's name (default: the provider's, or the server's only one)"),
+    Setting("api", "CODEX_PY_API", "text", "the wire format (default: by provider)", ("responses", "messages", "chat")),
+    Setting("effort", "CODEX_PY_EFFORT", "text", "reasoning effort, such as low or high (default: not sent)"),
+    Setting("max_tokens", "CODEX_PY_MAX_TOKENS", "number", "the longest reply, in tokens (default: 16000)"),
+    Setting("idle_timeout", "CODEX_TIMEOUT_SECS", "number", "seconds that a model may stay silent (default: 300)"),
+    Setting("runtimes_file", "CODEX_PY_RUNTIMES_FILE", "path", "read [app_runtimes] from here, such as Codex's config"),
+    Setting("http", "CODEX_PY_HTTP", "text", "serve-mcp: listen on [HOST:]PORT in place of stdio"),
+    Setting("public_url", "CODEX_PY_PUBLIC_URL", "text", "serve-mcp: the address of your tunnel"),
+    Setting("redirect_host", "CODEX_PY_REDIRECT_HOSTS", "names", "serve-mcp: another host for OAuth callbacks"),
+    Setting("widgets", "CODEX_PY_WIDGETS", "switch", "serve-mcp: offer the review card to MCP Apps hosts"),
+)
+
+
+class Policy(NamedTuple):
+    """What callers may do. Every path in it is absolute and resolved."""
+
+    roots: tuple[str, ...]
+    access: str
+    network: bool
+    allow: tuple[str, ...]
+    deny: tuple[str, ...]
+    writable: tuple[str, ...]
+    hidden: tuple[str, ...]
+    sandbox: str
+    state_dir: str
+
+    @property
+    def worktrees_dir(self) -> str:
+        return self.state_dir + "-worktrees"  # Beside the state folder, because that one is hidden from tools.
+
+    def permits(self, access: str) -> bool:
+        return ACCESS.index(access) <= ACCESS.index(self.access)
+
+    def require(self, access: str, what: str) -> None:
+        if not self.permits(access):
+            raise Error("policy", f"Policy violation: {what} needs --access {access}, but access is {self.access}.")
+
+    def narrowed(self, access: str) -> Policy:
+        self.require(access, f"mode {access}")
+        return self._replace(access=access)
+
+
+class Settings(NamedTuple):
+    policy: Policy
+    values: Json  # The settings that somebody set, by key, checked and converted.
+    env: Mapping[str, str]
+    home: str
+    runtimes: Any  # The config file's [app_runtimes] table, checked when it is used.
+
+
+def real_path(path: str, base: str = "") -> str:
+    if "\0" in path:
+        raise Error("bad_path", "A path cannot hold a NUL character.")
+    try:
+        return os.path.realpath(os.path.join(base, os.path.expanduser(path)))
+    except (OSError, UnicodeError) as error:
+        raise Error("bad_path", f"Cannot resolve '{shorten(path)}': {explain(error)}") from None
+
+
+def convert_setting(setting: Setting, value: Any, origin: str, base: str = "") -> Any:
+    """Check one value. `base` is the folder that relative paths start from."""
+    if setting.kind in ("names", "paths"):
+        items = value if isinstance(value, (list, tuple)) else [value]
+        if all(isinstance(item, (str, os.PathLike)) for item in items):
+            separator = "," if setting.kind == "names" else os.pathsep
+            parts = [part.strip() for item in items for part in os.fspath(item).split(separator) if part.strip()]
+            return tuple(parts if setting.kind == "names" else (real_path(part, base) for part in parts))
+    elif type(value) in (str, int, bool) or isinstance(value, os.PathLike):
+        text = str(value).strip()
+        if setting.kind == "switch" and text.lower() in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+            return text.lower() in ("1", "true", "yes", "on")
+        if setting.kind == "number" and re.fullmatch("[0-9]{1,9}", text) and int(text):
+            return int(text)
+        if setting.choices:
+            for choice in setting.choices:
+                if choice.replace("-", "_") == text.lower().replace("-", "_"):
+                    return choice
+        elif setting.kind in ("text", "path") and not isinstance(value, bool):
+            return real_path(text, base) if setting.kind == "path" else text
+    kinds = {"switch": "true or false", "number": "a whole number above 0", "text": "text", "path": "a path"}
+    wanted = " or ".join(setting.choices) or kinds.get(setting.kind, "a list of strings")
+    raise Error("config", f"{origin} must be {wanted}, not {shorten(repr(value), 60)}.")
+
+
+def read_config(path: str) -> Json:
+    try:
+        with open(path, "rb") as file:
+            text = decode_saved(file.read(MIB + 1))
+        if len(text) > MIB:
+            raise ValueError("it is larger than 1 MiB")
+        if not text.strip():
+            return {}
+        if path.lower().endswith(".json") or text.lstrip().startswith("{"):
+            config = loads(text)
+        else:
+            import tomllib
+
+            config = tomllib.loads(text)
+    except ImportError:
+        raise Error("config", f"Reading {path} needs Python 3.11. Write the same keys as JSON instead.") from None
+    except (OSError, ValueError, RecursionError, Error) as error:
+        raise Error("config", f"Cannot read {path}: {explain(error)}") from None
+    if not isinstance(config, dict):
+        raise Error("config", f"{path} must hold an object of settings.")
+    return config
+
+
+def config_values(path: str, config: Json) -> Json:
+    known = {setting.key: setting for setting in SETTINGS if setting.key != "config"}
+    values = {}
+    for spelled, value in config.items():
+        key = {"roots": "root"}.get(spelled, spelled.replace("-", "_"))
+        if key not in known:
+            raise Error("config", f"{path}: unknown setting '{spelled}'. The settings are: {', '.join(known)}.")
+        if value is not None:
+            values[key] = convert_setting(known[key], value, f"{path}: {spelled}", os.path.dirname(path))
+    return values
+
+
+def default_state_dir(env: Mapping[str, str], home: str) -> str:
+    if os.path.isabs(env.get("XDG_STATE_HOME", "")):
+        return os.path.join(env["XDG_STATE_HOME"], "codex-py")
+    usual = os.path.join(home, ".local", "state", "codex-py")
+    if os.path.isabs(home) and (os.access(usual, os.W_OK) or os.access(home, os.W_OK)) or WINDOWS:
+        return usual
+    import tempfile
+
+    spare = os.path.join(tempfile.gettempdir(), f"codex-py-{os.getuid()}")
+    if os.lstat(private_folder(spare)).st_uid != os.getuid():  # Anyone can plant a folder of that name.
+        raise Error("state", f"There is no home folder, and {spare} belongs to another user. Set --state-dir.")
+    return os.path.join(spare, "state")
+
+
+def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: str) -> Policy:
+    for key in ("root", "writable"):
+        for folder in values.get(key, ()):
+            if not os.path.isdir(folder):
+                raise Error("config", f"--{key} {folder} is not an existing folder.")
+    roots = values.get("root")
+    if not roots:
+        here = real_path(".")
+        roots = () if here == os.path.dirname(here) else (here,)
+    access = values.get("access", "workspace_write")
+    state_dir = values.get("state_dir") or real_path(default_state_dir(env, home))
+    secrets = [real_path(name, home) for name in HOME_SECRETS.split()] if os.path.isabs(home) else []
+    hidden = (*values.get("hide", ()), *secrets, state_dir, *([config_path] if config_path else []))
+    return Policy(
+        roots=tuple(dict.fromkeys(roots)),
+        access=access,
+        network=values.get("network", access == "full_access"),
+        allow=values.get("allow", ()),
+        deny=values.get("deny", ()),
+        writable=values.get("writable", ()),
+        hidden=tuple(dict.fromkeys(hidden)),
+        sandbox=values.get("sandbox", "auto"),
+        state_dir=state_dir,
+    )
+
+
+def load_settings(given: Json, env: Mapping[str, str], named_folder: str | None = None) -> Settings:
+    """Merge flags, variables and the config file. A folder named on the command line becomes the first root."""
+    if unknown := given.keys() - {setting.key for setting in SETTINGS}:
+        raise Error("config", f"Unknown setting: {', '.join(sorted(unknown))}.")
+    values = {}
+    for setting in SETTINGS:
+        if given.get(setting.key) is not None:
+            values[setting.key] = convert_setting(setting, given[setting.key], setting.flag)
+        elif env.get(setting.variable, "").strip():
+            values[setting.key] = convert_setting(setting, env[setting.variable], setting.variable)
+    home = env.get("HOME") or os.path.expanduser("~")
+    usual = (os.path.join(home, ".config", "codex-py", name) for name in ("config.toml", "config.json"))
+    path = values.get("config") or next((real_path(p) for p in usual if os.path.isabs(p) and os.path.exists(p)), "")
+    config = read_config(path) if path else {}
+    runtimes = config.pop("app_runtimes", {})
+    values = {**config_values(path, config), **values}
+    if named_folder is not None:
+        if not os.path.isdir(real_path(named_folder)):
+            raise Error("not_found", f"'{named_folder}' is not an existing folder.")
+        values["root"] = (real_path(named_folder), *values.get("root", ()))
+    return Settings(make_policy(values, env, home, path), values, dict(env), home, runtimes)
+
+
+# === Workspaces ===
+# The one path check. A path that passed it is relative, has no links among its folders, and is opened without
+# following any, so a command that swaps a folder for a link in the meantime gains nothing.
+
+MAX_FILE_BYTES = 256 * MIB
+O_NOFOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
+O_READ: int = os.O_RDONLY | O_NOFOLLOW | O_BINARY | getattr(os, "O_NONBLOCK", 0)  # A FIFO must not block the open.
+
+
+class Blob(NamedTuple):
+    """What stands at a path: a file, a link (the data is its target) or a folder (no data)."""
+
+    data: bytes
+    mode: int
+
+
+def within(path: str, folder: str) -> bool:
+    if sys.platform in ("darwin", "win32"):  # Their file systems usually ignore case.
+        path, folder = path.lower(), folder.lower()
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def parents(path: str) -> Iterator[str]:
+    """The folders above a relative path, nearest first, without the root."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+class Workspace:
+    def __init__(self, root: str, policy: Policy) -> None:
+        self.root = root
+        self.policy = policy
+        self.hidden = tuple(self.relative(path) for path in policy.hidden if within(path, root))
+
+    @property
+    def id(self) -> str:
+        return "ws_" + sha256(os.fsencode(self.root))[:12]
+
+    def relative(self, absolute: str) -> str:
+        return absolute[len(self.root) :].lstrip(os.sep).replace(os.sep, "/")
+
+    def absolute(self, path: str) -> str:
+        return os.path.join(self.root, path) if path else self.root
+
+    def hides(self, path: str) -> bool:
+        return any(within(path.replace("/", os.sep), hidden.replace("/", os.sep)) for hidden in self.hidden)
+
+    def locate(self, path: str, *, write: bool = False, follow: bool = True) -> str:
+        """Check a caller's path and give it relative to the root. Without `follow`, a final link is kept as it is."""
+        if len(path) > 4096:
+            raise Error("bad_path", f"The path '{shorten(path, 60)}' is longer than 4096 characters.")
+        folder, name = os.path.split(path)
+        if follow or name in ("", ".", "..") or "\0" in name:
+            absolute = real_path(path, self.root)
+        else:
+            absolute = os.path.join(real_path(folder, self.root), name)
+        if not within(absolute, self.root):
+            cause = f"Path security violation: Path '{absolute}' is outside workspace root '{self.root}'"
+            raise Error("outside_workspace", f"Path '{path}' violates workspace bounds: {cause}")
+        relative = self.relative(absolute)
+        if self.hides(relative):
+            raise Error("hidden_path", f"Path '{path}' is hidden from tools: it holds secrets or codex.py's own state.")
+        # Windows and FAT drop final dots and spaces from a name, and know .git as git~1 too.
+        if write and re.search(r"(?i)(?:^|[/\\])(?:\.git|git~1)[. ]*(?:[/\\:]|$)", absolute):
+            raise Error("git_path", f"Path '{path}' is inside .git, which these tools never write. Use a git command.")
+        return relative
+
+    def locate_folder(self, path: str) -> str:
+        relative = self.locate(path)
+        if not os.path.isdir(self.absolute(relative)):
+            raise Error("not_found", f"'{path}' is not an existing folder in {self.root}.")
+        return relative
+
+    @contextmanager
+    def folder(self, path: str) -> Iterator[tuple[int | None, str]]:
+        """Open a folder. Gives a `dir_fd` and a prefix for names: the prefix is for systems that have no `dir_fd`."""
+        if os.open not in os.supports_dir_fd and WINDOWS:
+            yield None, os.path.join(self.absolute(path), "")
+            return
+        descriptor = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            for name in filter(None, path.split("/")):
+                outer, descriptor = descriptor, os.open(name, O_READ | os.O_DIRECTORY, dir_fd=descriptor)
+                os.close(outer)
+            yield descriptor, ""
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def at(self, path: str) -> Iterator[tuple[int | None, str]]:
+        """The `dir_fd` and the name by which to reach a located path."""
+        folder, _, name = path.rpartition("/")
+        try:
+            with self.folder(folder) as (descriptor, prefix):
+                yield descriptor, prefix + (name or ".")
+        except OSError as error:
+            error.filename = path
+            raise
+
+    def read(self, path: str) -> Blob | None:
+        try:
+            with self.at(path) as (folder, name):
+                info = os.lstat(name, dir_fd=folder)
+                if stat.S_ISDIR(info.st_mode):
+                    return Blob(b"", info.st_mode)
+                if stat.S_ISLNK(info.st_mode):
+                    return Blob(os.fsencode(os.readlink(name, dir_fd=folder)), stat.S_IFLNK | 0o777)
+                if not stat.S_ISREG(info.st_mode):
+                    raise Error("not_a_file", f"{path} is a pipe, socket or device, not a file.")
+                if info.st_size > MAX_FILE_BYTES:
+                    raise Error("too_large", f"{path} is over {MAX_FILE_BYTES // MIB} MiB. Use a command on it.")
+                with open(os.open(name, O_READ, dir_fd=folder), "rb", buffering=0) as file:
+                    return Blob(file.readall(), info.st_mode)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def children(self, path: str) -> list[str]:
+        return [f"{path}/{name}" for name in names_in(self.absolute(path))]
+
+    def lookalikes(self, path: str) -> list[str]:
+        """Files that a missing path may have meant: those of its name, in a short search."""
+        found, name = [], path.rpartition("/")[2].lower()
+        for folder, folders, files in islice(os.walk(self.root), 1000):
+            folders[:] = sorted(f for f in folders if f[0] != "." and f != "node_modules")
+            found += [self.relative(os.path.join(folder, file)) for file in files if file.lower() == name]
+        found = [other for other in found if not self.hides(other)]
+        return sorted(found, key=lambda other: not (other.endswith(path) or path.endswith(other)))[:3]
+
+
+def new_file_mode() -> int:
+    """The permissions that the user's umask leaves."""
+    mask = os.umask(0o077)  # The only portable way to read it. A racing thread gets a stricter mask, never a laxer.
+    os.umask(mask)
+    return 0o777 & ~mask
+
+
+def workspace_record(policy: Policy, workspace_id: str) -> Json | None:
+    if not re.fullmatch("ws_[0-9a-f]{12}", workspace_id):
+        return None
+    return read_record(os.path.join(policy.state_dir, "workspaces", workspace_id))
+
+
+def save_workspace(workspace: Workspace, **fields: Any) -> Json:
+    folder = private_folder(workspace.policy.state_dir, "workspaces")
+    with state_lock(workspace.policy.state_dir):
+        record = {**(workspace_record(workspace.policy, workspace.id) or {}), "root": workspace.root, **fields}
+        write_record(os.path.join(folder, workspace.id), record)
+    return record
+
+
+def admit(policy: Policy, path: str | None = None) -> Workspace:
+    """The workspace at a path, or the first root. A managed worktree counts as the repository that it came from."""
+    if not policy.roots:
+        raise Error("no_root", "No folder is open to tools: the working directory is /. Start with --root DIR.")
+    root = real_path(path, policy.roots[0]) if path else policy.roots[0]
+    workspace, origin = Workspace(root, policy), root
+    if within(root, policy.worktrees_dir):
+        origin = field(workspace_record(policy, workspace.id), "source", str) or root
+    if not any(within(origin, allowed) for allowed in policy.roots):
+        roots = ", ".join(policy.roots)
+        raise Error("outside_roots", f"Path is outside allowed roots: {path}. The roots (--root) are: {roots}")
+    if any(within(root, hidden) for hidden in policy.hidden):
+        raise Error("hidden_path", f"{root} is hidden from tools: it holds secrets or codex.py's own state.")
+    if not os.path.isdir(root):
+        raise Error("not_found", f"Workspace resolution failed: '{path or root}' is not an existing folder.")
+    return workspace
+
+
+# === Patch parsing ===
+# Pure. Text in any format becomes `Edit`s. Prose around a patch is skipped; a line that may belong to one never is.
+
+NO_FILE = "/dev/null"
+HUNK_HEADER = r"@@ -(\d{1,12})(?:,(\d{1,12}))? \+(\d{1,12})(?:,(\d{1,12}))? ?(?:@@(.*)|$)"
+MAIL_START = r"From [0-9a-f]{40,64} "
+BLOCK_OPEN = r"(?:<{5,9} SEARCH>?|-{3,} SEARCH)\s*$"
+BLOCK_CLOSE = r"(?:>{5,9}|\+{3,}) REPLACE\s*$"
+# The first line of a patch, behind any indentation or mail quoting.
+OPENER = r"(?m)^([ \t>]*)(?:\*\*\* Begin Patch|<{5,9} SEARCH|-{3,} SEARCH|diff --git |--- .*\n\1\+\+\+ )"
+# Lines that tools and wrappers put directly after a hunk.
+AFTER_HUNK = (
+    r"diff |Index: |={5}|Only in |Binary files |Common subdirectories|commit [0-9a-f]{7}|From |-- ?$|```|~~~"
+    r"|\*\*\* End|</\w+>\s*$|[A-Z_]{1,12}\s*$|base-commit: |Submodule "
+)
+
+
+class Hunk(NamedTuple):
+    lines: list[str]  # Each starts with " ", "-" or "+".
+    start: int | None = None  # Where the old side is said to be, counted from 0.
+    new_start: int | None = None
+    anchors: tuple[str, ...] = ()
+    at_end: bool = False
+    old_open: bool = False  # The old side's last line has no line end.
+    new_open: bool = False
+    maybe_cut: bool = False  # The patch stops here, short of the counts, so it is whole only at the file's end.
+    spare: int = 0  # How many final lines may be prose or padding, to be dropped if the hunk fits nowhere with them.
+
+    def side(self, skip: str) -> list[str]:
+        return [line[1:] for line in self.lines if line[0] != skip]
+
+
+class Edit(NamedTuple):
+    """One operation on one file."""
+
+    form: str  # "diff", "envelope" or "blocks".
+    action: str  # "update", "create", "delete", "move" or "copy".
+    names: tuple[str, ...]  # The path. A plain diff can leave several readings, of which the tree picks one.
+    source: str = ""
+    hunks: Sequence[Hunk] = ()
+    blocks: Sequence[list[tuple[list[str], list[str]]]] = ()  # Per block, each way to split it into old and new.
+    mode: int = 0  # Git's mode for the result, where stated.
+    binary: tuple[str, bytes] | None = None
+    blob_ids: tuple[str, str] = ("", "")
+    series: int = 0  # Which mail or commit this is from.
+
+
+class Patch(NamedTuple):
+    edits: list[Edit]
+    notes: list[str]
+
+
+def tidy_patch(text: str, notes: list[str]) -> list[str]:
+    """Undo what saving, mailing or pasting did to a patch, and split it into lines."""
+    text = text.removeprefix("\ufeff")
+    if re.search(r"(?m)^[ \t>]*\x1b\[[0-9;]*m(?:diff |--- |@@ |\*\*\* )", text):
+        text = re.sub(r"\x1b\[[0-9;]*[mK]", "", text)
+        notes.append("removed colour codes from the patch")
+    if "\n" not in text.rstrip("\n") and "\r" in text:
+        text = text.replace("\r", "\n")
+    openers = list(re.finditer(OPENER, text))
+    first = next((opener for opener in openers if not opener[1]), openers[0] if openers else None)
+    if first is None:
+        return text.split("\n")
+    # A diff of a CRLF file has CR on its body lines only. On a header, it came from saving the patch.
+    if text[first.start() :].partition("\n")[0].endswith("\r"):
+        text = text.replace("\r\n", "\n").removesuffix("\r")
+    lines, margin = text.split("\n"), first[1]
+    if not margin:
+        return lines
+    if "Begin Patch" in first[0] and not margin.strip():
+        inside = text[text.index(first[0]) :].partition("*** End Patch")[0].split("\n")
+        if not all(line.startswith(margin) or not line.strip() for line in inside):
+            return lines  # Only its markers are indented, which the format allows.
+    notes.append("removed the indentation or quoting in front of the patch")
+    bare = margin.rstrip()
+    return [
+        line[len(margin) :] if line.startswith(margin) else "" if line.rstrip() in ("", bare) else "\0" + line
+        for line in lines
+    ]
+
+
+def unquote_name(text: str) -> str:
+    """A file name from a diff header, without git's quoting or a timestamp."""
+    if quoted := re.match(r'"((?:[^"\\]|\\.)*)"', text):
+        letters = dict(zip(b"abtnvfr", b"\a\b\t\n\v\f\r"))
+
+        def unescape(match: re.Match[bytes]) -> bytes:
+            return bytes([int(match[1], 8) if len(match[1]) == 3 else letters.get(match[1][0], match[1][0])])
+
+        return to_text(re.sub(rb"\\([0-3][0-7]{2}|.)", unescape, to_bytes(quoted[1])))
+    name, tab, _ = text.partition("\t")
+    return name if tab else re.sub(r" \d{4}-\d\d-\d\d \d\d:\d\d[\d:. +-]*$", "", name).rstrip()
+
+
+def header_name(text: str) -> str:
+    # `diff -N` dates the absent side at the epoch, in local time.
+    epoch = re.search(r"\s(19(?:70-01-01|69-12-31)) (\d\d):(\d\d):00(?:\.0+)? ?(?:([+-]\d\d)(\d\d))?\s*$", text)
+    if epoch:
+        local = int(epoch[2]) * 60 + int(epoch[3]) - (1440 if epoch[1].startswith("1969") else 0)
+        if not epoch[4] or local == int(epoch[4]) * 60 + int(epoch[4][0] + epoch[5]):
+            return NO_FILE
+    return unquote_name(text)
+
+
+def split_git_names(text: str) -> tuple[str, str]:
+    """The two names of a `diff --git` line. Spaces are not quoted, so split where the halves name one file."""
+    if quoted := re.fullmatch(r'("(?:[^"\\]|\\.)*"|[^"]+) ("(?:[^"\\]|\\.)*")', text):
+        return unquote_name(quoted[1]), unquote_name(quoted[2])
+    for space in islice(re.finditer(" ", text), 200):
+        old, new = text[: space.start()], text[space.end() :].rstrip()
+        if old == new or ("/" in old and old.partition("/")[2] == new.partition("/")[2]):
+            return old, new
+    return "", ""
+
+
+def name_readings(old: str, new: str) -> tuple[str, ...]:
+    """The paths that a pair of header names can mean, the likeliest first."""
+    (old_top, _, old_rest), (new_top, _, new_rest) = old.partition("/"), new.partition("/")
+    if NO_FILE in (old, new) or old == new:
+        name = old if new == NO_FILE else new
+        return (name[2:], name) if name[:2] in ("a/", "b/") else (name,)
+    if old_rest and old_rest == new_rest and old_top:
+        is_prefix = len(old_top) == len(new_top) == 1 or ".." in (old_top, new_top)
+        return (new_rest,) if is_prefix else (new_rest, new)
+    return new, old
+
+
+def inflate(lines: list[str], size: int) -> bytes:
+    import base64
+    import zlib
+
+    if size > MAX_FILE_BYTES:
+        raise ValueError(f"it is over {MAX_FILE_BYTES // MIB} MiB")
+    lengths = "?ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+    packed = b"".join(base64.b85decode(line[1:])[: lengths.index(line[0])] for line in lines)
+    inflater = zlib.decompressobj()
+    with suppress(zlib.error):
+        data = inflater.decompress(packed, size + 1)
+        if len(data) == size and inflater.eof:
+            return data
+    raise ValueError("it does not unpack to its stated size")
+
+
+def read_hunk_body(body: list[str]) -> Hunk:
+    """Take the `\\ No newline` markers out of a hunk's lines, and give empty lines their space."""
+    lines: list[str] = []
+    opened = ""
+    for line in body:
+        if line.startswith("\\"):
+            opened += lines[-1][0] if lines else ""
+        else:
+            lines.append(line if line.rstrip("\r") else " " + line)
+    return Hunk(lines, old_open="-" in opened or " " in opened, new_open="+" in opened or " " in opened)
+
+
+def without_padding(body: list[str]) -> list[str]:
+    """Empty lines at the end of a hunk most often just set it apart from what follows."""
+    end = len(body)
+    while end and not body[end - 1]:
+        end -= 1
+    return body[:end]
+
+
+def counted_length(body: list[str], old_count: int, new_count: int) -> int | None:
+    """How many lines of a body its counts cover, or None if no number does."""
+    for length, line in enumerate(body):
+        if line[:1] != "\\":
+            if old_count == new_count == 0:
+                return length
+            old_count -= line[:1] != "+"
+            new_count -= line[:1] != "-"
+            if old_count < 0 or new_count < 0:
+                return None
+    return len(body) if old_count == new_count == 0 else None
+
+
+class PatchParser:
+    def __init__(self, text: str, default_path: str = "") -> None:
+        self.notes: list[str] = []
+        self.lines = tidy_patch(text, self.notes)
+        self.terminated = not self.lines[-1]
+        if self.terminated:
+            self.lines.pop()
+        self.at = 0
+        self.edits: list[Edit] = []
+        self.block_path = default_path
+        self.fence: int | None = None  # The line of the code fence that is open.
+        self.series = 0
+
+    def peek(self, ahead: int = 0) -> str:
+        """A line, or past the end one that opens and continues nothing."""
+        return self.lines[self.at + ahead] if self.at + ahead < len(self.lines) else "\0"
+
+    def fail(self, reason: str, code: str = "invalid_patch") -> NoReturn:
+        raise Error(code, f"Invalid patch: line {min(self.at + 1, len(self.lines))}: {reason}")
+
+    def truncated(self, sign: str) -> NoReturn:
+        self.fail(f"the patch looks truncated: {sign}. Send it again, whole.", "truncated_patch")
+
+    def parse(self) -> Patch:
+        while self.at < len(self.lines):
+            line = self.peek()
+            if line.strip() == "*** Begin Patch" and (line[0] == "*" or not self.edits):
+                self.envelope()
+            elif re.match(BLOCK_OPEN, line):
+                self.block()
+            elif line.startswith("diff --git ") or self.at_file_header():
+                self.section()
+            elif line.startswith("@@") and self.edits and self.edits[-1].form == "diff":
+                self.later_hunks()
+            else:
+                self.prose(line)
+        if not self.edits:
+            wanted = "a unified diff with ---/+++ headers, a *** Begin Patch envelope, or SEARCH/REPLACE blocks"
+            raise Error("invalid_patch", f"Invalid patch: no change was found in it. Send {wanted}.")
+        if self.fence is not None and self.edits[-1].form != "envelope":
+            self.truncated(f"the code fence of line {self.fence + 1} is never closed")
+        if self.edits[-1].form == "blocks" and self.lines[-1].startswith("<<<"):
+            self.truncated("it stops inside a SEARCH marker")
+        return Patch(self.edits, self.notes)
+
+    def prose(self, line: str) -> None:
+        if re.match(r" {0,3}(?:```+[^`]*|~~~+[^~]*)$", line):
+            self.fence = self.at if self.fence is None else None
+        elif re.match(MAIL_START, line):
+            self.skip_mail_message()
+        elif re.match(r"commit [0-9a-f]{40}", line):
+            self.series += 1
+        elif re.match(r"diff --(?:cc|combined) |@@@ ", line):
+            self.fail("combined diffs of a merge cannot be applied. Diff against one parent.")
+        elif re.match(r"\*{15}", line) and self.peek(1).startswith("*** "):
+            self.fail("context diffs (diff -c) are not supported. Use diff -u.")
+        elif re.match(r"Binary files .* differ", line):
+            self.fail("a binary change has no data. Make the patch with git diff --binary.")
+        elif re.match(r"\*\*\* (?:Add|Update|Delete) File: ", line):
+            self.fail("this operation is outside *** Begin Patch and *** End Patch.")
+        elif re.match(BLOCK_CLOSE, line):
+            self.fail("this REPLACE marker has no <<<<<<< SEARCH line before it.")
+        elif re.match(HUNK_HEADER, line):
+            self.fail("this hunk has no file. Put '--- a/PATH' and '+++ b/PATH' lines before it.")
+        elif re.match(OPENER, f"{line.lstrip(chr(0))}\n{self.peek(1).lstrip(chr(0))}"):
+            self.notes.append(f"ignored the indented or quoted patch on line {self.at + 1}")
+        elif line.startswith("Only in "):
+            self.notes.append(f"'{shorten(line)}' has no content, so it was skipped; use diff -N")
+        self.at += 1
+
+    def skip_mail_message(self) -> None:
+        """A commit message may quote a patch, so go on from the `---` line that ends it."""
+        self.series += 1
+        for index in range(self.at + 1, len(self.lines)):
+            if self.lines[index] == "---":
+                self.at = index
+            if self.lines[index] == "---" or re.match(MAIL_START + "|diff --git ", self.lines[index]):
+                return
+
+    def at_file_header(self, ahead: int = 0) -> bool:
+        return self.peek(ahead).startswith("--- ") and self.peek(ahead + 1).startswith("+++ ")
+
+    def git_headers(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        known = r"(diff --git|(?:old|new|new file|deleted file) mode|(?:rename|copy) \w+|(?:\w+ )?index) (.*)"
+        while (match := re.match(known, self.peek())) and (match[1] == "diff --git") != bool(headers):
+            headers[match[1].replace("rename old", "rename from").replace("rename new", "rename to")] = match[2]
+            self.at += 1
+        return headers
+
+    def section(self) -> None:
+        headers = self.git_headers()
+        index = re.match(r"([0-9a-f]+)\.\.([0-9a-f]+)(?: (\d+))?", headers.get("index", ""))
+        stated = [headers.get(key, "").strip() for key in ("new mode", "new file mode", "deleted file mode")]
+        mode = next(filter(None, stated), index and index[3] or "0")
+        if mode == "160000":
+            self.fail("submodule changes cannot be applied. Use git submodule.")
+        if not re.fullmatch("0|100[0-7]{3}|120000", mode):
+            self.fail(f"'{shorten(mode, 20)}' is not a file mode.")
+        edit = self.section_names(headers)._replace(mode=int(mode, 8), series=self.series)
+        edit = edit._replace(blob_ids=(index[1], index[2]) if index else ("", ""))
+        if self.peek() == "GIT binary patch":
+            edit = edit._replace(binary=self.binary())
+        elif self.at_file_header():
+            self.at += 2
+            edit = edit._replace(hunks=self.hunks())
+            if not edit.hunks and (edit.action == "update" or (edit.action == "create" and not headers)):
+                self.truncated(f"there is no hunk for {edit.names[0]}")
+        elif not self.peek().startswith("Binary files "):
+            empty = not index or re.match("0+$|e69de29|473a0f4", max(edit.blob_ids))  # Git's ids of no content.
+            if (edit.action == "update" and "new mode" not in headers) or not (empty or index and index[1] == index[2]):
+                self.truncated(f"there is no hunk for {edit.names[0]}")
+        if edit.action == "update" and "new mode" not in headers and not stat.S_ISLNK(edit.mode):
+            edit = edit._replace(mode=0)  # The mode on an index line is no request to change it.
+        elif edit.action in ("move", "copy") and "new mode" not in headers and not stat.S_ISLNK(edit.mode):
+            edit = edit._replace(mode=0)
+        self.edits.append(edit)
+
+    def section_names(self, headers: dict[str, str]) -> Edit:
+        for word, action in ("rename", "move"), ("copy", "copy"):
+            if f"{word} from" in headers and f"{word} to" in headers:
+                source, target = (unquote_name(headers[f"{word} {end}"]) for end in ("from", "to"))
+                return Edit("diff", action, (target,), source)
+        git_old, git_new = old, new = split_git_names(headers.get("diff --git", ""))
+        absent = ("new file mode" in headers, "deleted file mode" in headers)
+        if self.at_file_header():
+            absent = (absent[0] or header_name(self.peek()[4:]) == NO_FILE, absent[1])
+            absent = (absent[0], absent[1] or header_name(self.peek(1)[4:]) == NO_FILE)
+            old, new = unquote_name(self.peek()[4:]), unquote_name(self.peek(1)[4:])
+            if git_old and old in (git_old, NO_FILE) and new in (git_new, NO_FILE):
+                old, new = git_old, git_new
+        if not old or not new or all(absent):
+            self.fail("cannot tell which file this section is for.")
+        action = "create" if absent[0] else "delete" if absent[1] else "update"
+        if action == "update" and (old[:2], new[:2]) == ("a/", "b/") and old[2:] != new[2:]:
+            return Edit("diff", "move", (new[2:],), old[2:])
+        names = name_readings(old, new)
+        if headers and old == git_old and new == git_new and (old != new or any(absent)):
+            names = (new,) if old == new else names[:1]  # Git gave both names, which shows whether they have prefixes.
+        return Edit("diff", action, names)
+
+    def binary(self) -> tuple[str, bytes]:
+        self.at += 1
+        blocks = []
+        while head := re.fullmatch(r"(literal|delta) (\d{1,12})", self.peek()):
+            first = self.at = self.at + 1
+            while self.at < len(self.lines) and self.peek():
+                self.at += 1
+            blocks.append((head[1], self.lines[first : self.at], int(head[2])))
+            self.at += 1
+        if not blocks:
+            self.truncated("the binary data is missing")
+        try:
+            return blocks[0][0], inflate(*blocks[0][1:])
+        except ValueError as error:
+            self.fail(f"the binary data is damaged: {error}.")
+
+    def hunks(self) -> list[Hunk]:
+        hunks = []
+        if self.peek()[:1] in ("+", "-", " ") and not self.at_file_header():
+            hunks.append(self.hunk(None))
+        while not self.peek() and self.peek(1)[:2] in ("", "@@"):
+            self.at += 1
+        while self.peek().startswith("@@") and not self.peek().startswith("@@@"):
+            header = re.match(HUNK_HEADER, self.peek())
+            self.at += 1
+            hunks.append(self.hunk(header))
+        return [hunk for hunk in hunks if hunk.lines]
+
+    def later_hunks(self) -> None:
+        """Hunks that prose parts from their file's header."""
+        if self.peek().startswith("@@@"):
+            self.prose("@@@ ")
+        self.edits[-1] = self.edits[-1]._replace(hunks=[*self.edits[-1].hunks, *self.hunks()])
+
+    def body_end(self, start: int) -> int:
+        """Where the run of hunk lines stops, going by their look alone."""
+        lines, end = self.lines, start
+        while end < len(lines) and (lines[end][:1] in " +-" or lines[end].startswith("\\ ") or lines[end] == "\r"):
+            if lines[end].startswith("--- ") and self.at_file_header(end - self.at):
+                if self.peek(end - self.at + 2).startswith("@@"):
+                    break
+            end += 1
+        return end
+
+    def hunk(self, header: re.Match[str] | None) -> Hunk:
+        counts = (int(header[2] or 1), int(header[4] or 1)) if header else (-1, -1)
+        end = self.body_end(self.at)
+        body = self.lines[self.at : end]
+        length = counted_length(body, *counts)
+        if length is None and self.at_file_header(len(body)):
+            # Removing "-- x" and adding "++ y" looks like a header. If the counts need both lines, it is none.
+            longer = self.lines[self.at : end + 2]
+            if counted_length(longer, *counts) == len(longer):
+                body, length = longer, len(longer)
+        self.at += len(body)
+        if body[-1:] == ["-- "] and length != len(body) and re.match(r"\d+\.\d", self.peek()):
+            body.pop()  # The signature of a mail.
+            self.at += 1
+        rest = without_padding(body[length:]) if length is not None else []
+        if length is not None and (not rest or rest[0] in ("--", "-- ", "---") and not rest[1:]):
+            hunk = read_hunk_body(body[:length])
+            self.check_end(fits=True, padded=length < len(body))
+        else:
+            hunk = self.miscounted_hunk(body, counts, length)
+        if not header:
+            return hunk
+        starts = [max(0, int(header[side]) - bool(hunk.side(skip))) for side, skip in ((1, "+"), (3, "-"))]
+        return hunk._replace(start=starts[0], new_start=starts[1])
+
+    def miscounted_hunk(self, body: list[str], counts: tuple[int, int], length: int | None) -> Hunk:
+        kept = without_padding(body)
+        hunk, whole = read_hunk_body(kept), read_hunk_body(body)
+        short = len(whole.side("+")) < counts[0] or len(whole.side("-")) < counts[1]
+        last = self.at >= len(self.lines)
+        if last and short and (not body or not self.terminated and body[-1][:1] in ("+", "-")):
+            self.truncated("its last hunk stops short of its line counts")
+        self.check_end(fits=False, padded=len(kept) < len(body))
+        # A list after an empty line reads as context and removed lines. Only the file can tell which it is.
+        first = len(kept)
+        while first and (not kept[first - 1] or re.match(r"- \S|---+$", kept[first - 1])):
+            first -= 1
+        if self.fence is None and first < len(kept) and not kept[first] and length in (None, first):
+            hunk = hunk._replace(spare=len(kept) - first)
+        if counts[0] >= 0 and not hunk.spare and "line counts were wrong; the hunks' lines were used" not in self.notes:
+            self.notes.append("line counts were wrong; the hunks' lines were used")
+        return hunk._replace(maybe_cut=last and short and body[0][:1] in " " and body[-1][:1] in ("+", "-"))
+
+    def check_end(self, fits: bool, padded: bool) -> None:
+        """Refuse a line without a marker in the midst of a hunk: skipping it would drop the lines that follow."""
+        line = self.peek()
+        if self.at >= len(self.lines) or line.startswith("@@") or self.at_file_header():
+            return
+        ahead = 1
+        while ahead < 50 and self.peek(ahead)[:1] not in "+- \0" and not re.match("@@|diff |```", self.peek(ahead)):
+            ahead += 1
+        goes_on = self.peek(ahead)[:1] in ("+", "-", " ") and not self.at_file_header(ahead)
+        if re.match(AFTER_HUNK, line) and not (goes_on and re.match(r"[A-Z_]+\s*$", line)):
+            return
+        goes_on = goes_on and not (padded and re.match(r"- \S|---+$| +[-*\d]", self.peek(ahead)))
+        if goes_on and not (fits and padded) or not fits and (self.fence is not None or not padded):
+            text = shorten(line.lstrip("\0"), 80)
+            self.fail(f"{text!r} is inside a hunk, so it must start with a space, '+' or '-'.")
+
+    def envelope(self) -> None:
+        ends = (i for i in range(self.at, len(self.lines)) if self.lines[i].strip() == "*** End Patch")
+        first_end = next(ends, None)
+        if first_end is None:
+            self.at = len(self.lines)
+            self.truncated("there is no '*** End Patch' line")
+        end = first_end
+        if self.lines[end][0] != "*":  # An indented marker is context when a plain one follows.
+            end = next((index for index in ends if self.lines[index][0] == "*"), end)
+        self.at += 1
+        while self.at < end:
+            line = self.peek().strip()
+            header = re.fullmatch(r"\*\*\* (Add|Update|Delete) File: *(\S.*)", line)
+            if not header and line and not line.startswith("*** Environment ID:"):
+                self.fail(f"expected '*** Add File:', '*** Update File:' or '*** Delete File:', not {shorten(line)!r}.")
+            self.at += 1
+            if header:
+                self.edits.append(self.operation(header[1], header[2], end))
+        self.at = end + 1
+
+    def operation(self, verb: str, path: str, end: int) -> Edit:
+        if verb == "Delete":
+            return Edit("envelope", "delete", (path,))
+        if verb == "Add":
+            first = self.at
+            while self.at < end and not self.peek().startswith("*** "):
+                if self.peek()[:1] not in "+" and not self.peek().startswith("\\ "):
+                    self.fail(f"each line of an added file must start with '+', unlike {shorten(self.peek(), 80)!r}.")
+                self.at += 1
+            body = [line or "+" for line in without_padding(self.lines[first : self.at])]
+            self.at += self.peek().rstrip() == "*** End of File"
+            return Edit("envelope", "create", (path,), hunks=[read_hunk_body(body)] if body else [])
+        move = re.fullmatch(r"\*\*\* Move to: *(\S.*)", self.peek().strip())
+        self.at += bool(move)
+        if self.at_file_header() and self.peek(2).startswith("@@"):
+            self.at += 2
+        chunks = list(self.chunks(end))
+        if move:
+            return Edit("envelope", "move", (move[1],), path, chunks)
+        if not chunks:
+            self.fail(f"the update of {path} has no lines.")
+        return Edit("envelope", "update", (path,), hunks=chunks)
+
+    def chunks(self, end: int) -> Iterator[Hunk]:
+        while self.at < end and not self.peek().startswith("*** "):
+            anchors = []
+            while self.peek().startswith("@@"):
+                if not re.match(HUNK_HEADER, self.peek()):  # An envelope has no numbers, and they are no anchor.
+                    anchors.append(self.peek()[2:].strip().removesuffix("@@").strip())
+                self.at += 1
+            first = self.at
+            while self.at < end and not self.peek().startswith(("@@", "*** ")):
+                if self.peek()[:1] not in " +-" and not self.peek().startswith("\\ "):
+                    self.fail(f"{shorten(self.peek(), 80)!r} must start with a space, '+' or '-'.")
+                self.at += 1
+            body = self.lines[first : self.at]
+            at_end = self.peek().rstrip() == "*** End of File"
+            self.at += at_end
+            while at_end and not self.peek():
+                self.at += 1
+            hunk = read_hunk_body(body if at_end else without_padding(body))
+            if hunk.lines:
+                spare = int(hunk.lines[-1] == " " and len(hunk.side("+")) > 1)
+                yield hunk._replace(anchors=tuple(a for a in anchors if a.strip(".")), at_end=at_end, spare=spare)
+
+    def path_above(self) -> str:
+        """The path that a block names, or else the previous block's."""
+        for index in range(self.at - 1, max(self.at - 4, -1), -1):
+            line = self.lines[index].lstrip("\0").strip()
+            if re.match(BLOCK_CLOSE, line) or (not line and self.block_path):
+                break
+            if line and not re.fullmatch(r"(?:```+|~~~+)[\w+#-]*|</?\w+>", line):
+                name = re.sub(r"(?i)^(?:file(?:name)?|path): +", "", line.lstrip("`~").strip("#*`: ")).strip("*` ")
+                # A sentence is no path. A path with spaces shows itself by its folder or its extension.
+                if name and not name.endswith((".", "!", "?")) and (" " not in name or re.search(r"/|\.\w+$", name)):
+                    return name
+                break
+        return self.block_path
+
+    def block(self) -> None:
+        self.block_path = self.path_above()
+        if not self.block_path:
+            self.fail("this SEARCH block names no file. Put the path alone on the line above it.")
+        divider = r"={5,9}\s*$" if self.peek().startswith("<") else r"={3,}\s*$"
+        first = self.at = self.at + 1
+        while not re.match(BLOCK_CLOSE, self.peek()):
+            if self.at >= len(self.lines) or re.match(BLOCK_OPEN, self.peek()):
+                self.truncated(f"the block of line {first} has no '>>>>>>> REPLACE' line")
+            if self.peek().startswith("\0"):
+                self.fail("this line lacks the indentation or quoting that the rest of its block has.")
+            self.at += 1
+        body = self.lines[first : self.at]
+        dividers = [index for index, line in enumerate(body) if re.match(divider, line)]
+        if not 0 < len(dividers) <= 32:
+            self.fail(f"the block of line {first} has {len(dividers)} '=======' lines; it needs one.")
+        self.at += 1
+        splits = [(body[:index], body[index + 1 :]) for index in dividers]
+        previous = self.edits[-1] if self.edits else None
+        if previous and previous.names == (self.block_path,) and isinstance(previous.blocks, list):
+            previous.blocks.append(splits)
+        else:
+            self.edits.append(Edit("blocks", "update", (self.block_path,), blocks=[splits]))
+
+
+def parse_patch(text: str, default_path: str = "") -> Patch:
+    if len(text) > MAX_MESSAGE_BYTES:
+        raise Error("too_large", f"Invalid patch: it is over {MAX_MESSAGE_BYTES // MIB} MiB. Send it in parts.")
+    return PatchParser(text, default_path).parse()
+
+
+# === Line diffs ===
+# Pure. Which lines two texts share, and the difference as git would print it.
+
+MAX_DIFF_STEPS = 1500
+
+
+class Change(NamedTuple):
+    """One path, from one state to another. None means that nothing is there."""
+
+    path: str
+    before: Blob | None
+    after: Blob | None
+
+
+def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
+
+
+def shortest_edit(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """Myers's search for shared lines. Texts too far apart share none: the diff is then longer, but still right."""
+    if set(old).isdisjoint(new):
+        return []
+    trail = [{1: 0}]
+    for depth in range(MAX_DIFF_STEPS):
+        last, reach = trail[-1], {}
+        for k in range(-depth, depth + 1, 2):
+            x = last[k + 1] if k == -depth or (k != depth and last[k - 1] < last[k + 1]) else last[k - 1] + 1
+            while x < len(old) and x - k < len(new) and old[x] == new[x - k]:
+                x += 1
+            reach[k] = x
+            if x >= len(old) and x - k >= len(new):
+                return retrace(trail, x, k)
+        trail.append(reach)
+    return []
+
+
+def retrace(trail: list[dict[int, int]], x: int, k: int) -> list[tuple[int, int]]:
+    pairs = []
+    for last in reversed(trail):
+        down = k - 1 not in last or (k + 1 in last and last[k - 1] < last[k + 1])
+        start = last[k + 1] if down else last[k - 1] + 1
+        pairs += [(i, i - k) for i in range(x - 1, start - 1, -1)]
+        k += 1 if down else -1
+        x = last[k]
+    return pairs[::-1]
+
+
+def landmarks(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The longest run, in order, of lines that occur once in each text. They cut a big problem into small ones."""
+    places: tuple[dict[str, int], dict[str, int]] = ({}, {})
+    for seen, lines in zip(places, (old, new)):
+        for index, line in enumerate(lines):
+            seen[line] = -1 if line in seen else index
+    tops: list[int] = []
+    chains: list[Any] = []
+    for line, i in places[0].items():
+        if i >= 0 and (j := places[1].get(line, -1)) >= 0:
+            pile = bisect_left(tops, j)
+            tops[pile : pile + 1] = [j]
+            chains[pile : pile + 1] = [(i, j, chains[pile - 1] if pile else None)]
+    pairs, link = [], chains[-1] if chains else None
+    while link:
+        pairs.append(link[:2])
+        link = link[2]
+    return pairs[::-1]
+
+
+def diff_lines(old: list[str], new: list[str]) -> list[str]:
+    """Both texts as one list, each line behind " ", "-" or "+"."""
+    head = common_prefix(old, new)
+    tail = common_prefix(old[head:][::-1], new[head:][::-1])
+    a, b = old[head : len(old) - tail], new[head : len(new) - tail]
+    pairs, i, j = [], 0, 0
+    for x, y in [*(landmarks(a, b) if len(a) + len(b) > 200 else []), (len(a), len(b))]:
+        if x > i and y > j:
+            pairs += [(i + p, j + q) for p, q in shortest_edit(a[i:x], b[j:y])]
+        pairs.append((x, y))
+        i, j = x + 1, y + 1
+    out, i, j = [" " + line for line in old[:head]], 0, 0
+    for x, y in pairs:
+        if x > i or y > j:
+            out += ["-" + line for line in a[i:x]] + ["+" + line for line in b[j:y]]
+        if x < len(a):
+            out.append(" " + a[x])
+        i, j = x + 1, y + 1
+    return out + [" " + line for line in old[len(old) - tail :]]
+
+
+def render_hunks(old: str, new: str) -> Iterator[str]:
+    lines = diff_lines(*(re.findall("[^\n]*\n|[^\n]+", text) for text in (old, new)))
+    marks = "".join([line[0] for line in lines])
+    old_at = new_at = done = 0
+    for run in re.finditer("[-+]+(?: {1,6}[-+]+)*", marks):
+        first, last = max(run.start() - 3, 0), run.end() + 3
+        old_at, new_at, done, part = old_at + first - done, new_at + first - done, last, marks[first:last]
+        old_count, new_count = len(part) - part.count("+"), len(part) - part.count("-")
+        yield f"@@ -{old_at + bool(old_count)},{old_count} +{new_at + bool(new_count)},{new_count} @@\n"
+        for line in lines[first:last]:
+            yield line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
+        old_at, new_at = old_at + old_count, new_at + new_count
+
+
+def quote_name(name: str) -> str:
+    if not re.search('["\\\\\0-\x1f\x7f\udc80-\udcff]', name):
+        return name
+    return '"' + "".join(chr(b) if 31 < b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in to_bytes(name)) + '"'
+
+
+def git_mode(blob: Blob) -> str:
+    return "120000" if stat.S_ISLNK(blob.mode) else "100755" if blob.mode & 0o100 else "100644"
+
+
+def file_only(blob: Blob | None) -> Blob | None:
+    return None if blob is None or stat.S_ISDIR(blob.mode) else blob
+
+
+def render_change(change: Change, source: str = "") -> str:
+    """One file's section of a git diff. `source` is the path that it was moved from."""
+    before, after = file_only(change.before), file_only(change.after)
+    if before and after and stat.S_IFMT(before.mode) != stat.S_IFMT(after.mode):
+        return render_change(change._replace(after=None)) + render_change(change._replace(before=None))
+    old, new = quote_name(f"a/{source or change.path}"), quote_name(f"b/{change.path}")
+    out = []
+    if before and after and git_mode(before) != git_mode(after):
+        out.append(f"old mode {git_mode(before)}\nnew mode {git_mode(after)}\n")
+    elif (only := before or after) and not (before and after):
+        out.append(f"{'deleted' if before else 'new'} file mode {git_mode(only)}\n")
+    elif before and stat.S_ISLNK(before.mode) and before != after:
+        out.append("index 0000000..0000000 120000\n")
+    if source:
+        out.append(f"rename from {quote_name(source)}\nrename to {quote_name(change.path)}\n")
+    data = [blob.data if blob else b"" for blob in (before, after)]
+    names = (old if before else NO_FILE, new if after else NO_FILE)
+    if data[0] != data[1] and any(b"\0" in side[:8000] and not marked_encoding(side) for side in data):
+        out.append(f"Binary files {names[0]} and {names[1]} differ\n")
+    elif data[0] != data[1]:
+        texts = [decode_saved(side) if marked_encoding(side) else to_text(side) for side in data]
+        out += [f"--- {names[0]}\n+++ {names[1]}\n", *render_hunks(*texts)]
+    return f"diff --git {old} {new}\n" + "".join(out) if out else ""
+
+
+def render_diff(changes: Iterable[Change]) -> str:
+    return "".join(map(render_change, changes))
+
+
+def count_lines(diff: str) -> tuple[int, int]:
+    """Lines added and removed in a diff that `render_diff` made."""
+    headers = len(re.findall(r"(?m)^diff --git .*\n(?:[a-z].*\n)*--- ", diff))
+    return diff.count("\n+") - headers, diff.count("\n-") - headers
+
+
+# === Hunk placement ===
+# Pure. Where a hunk goes in a text, or why it goes nowhere. Matching runs from strict to loose; the first step that
+# finds anything decides, and two candidates with nothing to choose between them are a refusal.
+
+EXACT, TRAILING, FOLDED, SHIFTED, SPACED = range(5)
+LENIENCIES = (
+    "",
+    "ignored trailing spaces",
+    "matched typographic quotes, dashes or spaces with plain ones",
+    "adjusted the indentation",
+    "kept blank lines that the patch left out",
+)
+FOLDS = {
+    **dict.fromkeys([*range(0x2010, 0x2016), 0x2212], "-"),
+    **dict.fromkeys(range(0x2018, 0x201C), "'"),
+    **dict.fromkeys(range(0x201C, 0x2020), '"'),
+    **dict.fromkeys([0xA0, *range(0x2002, 0x200B), 0x202F, 0x205F, 0x3000], " "),
+    **{0xDC00 + byte: chr(byte) for byte in range(0xA1, 0x100)},  # A Latin-1 file, quoted as `read` shows it.
+}
+ELISION = (
+    r"(?i)\s*(?:#|//|/\*|<!--|--|\{/\*)\s*[(\[]?(?:\.\.\.|\u2026)\s*[(\[]?(?:the )?"
+    r"(?:rest\b|remain|existing|unchanged|previous|other \w+ (?:unchanged|remain)|same as)"
+)
+MAX_EXCERPTS = 10
+
+
+def fold(text: str) -> str:
+    return text if text.isascii() else text.translate(FOLDS)
+
+
+def loosen(lines: list[str], step: int) -> list[str]:
+    if step == EXACT:
+        return lines
+    if step == TRAILING:
+        return [line.rstrip() for line in lines]
+    if step == FOLDED:
+        return [fold(line).rstrip() for line in lines]
+    return [fold(line).strip() for line in lines]
+
+
+def bare_lines(lines: list[str]) -> list[str]:
+    """Lines without what never prevents a match: a CR, or a byte order mark."""
+    lines = [line.removesuffix("\r") for line in lines]
+    return [line.removeprefix("\ufeff") for line in lines[:1]] + lines[1:]
+
+
+def indentation(line: str) -> str:
+    return line[: len(line) - len(line.lstrip())]
+
+
+class Finder:
+    """Finds runs of lines. It looks only where a run's rarest piece is, so many searches cost about one pass."""
+
+    def __init__(self, keys: list[str]) -> None:
+        self.keys = keys
+        self.indexes: dict[int, dict[Any, list[int]]] = {}
+        self.found: dict[tuple[str, ...], list[int]] = {}
+        self.spent = 0
+
+    def index(self, width: int = 1) -> dict[Any, list[int]]:
+        if width not in self.indexes:
+            index = self.indexes[width] = {}
+            for at, piece in enumerate(self.keys if width == 1 else zip(*(self.keys[i:] for i in range(width)))):
+                index.setdefault(piece, []).append(at)
+        return self.indexes[width]
+
+    def find(self, wanted: list[str]) -> list[int]:
+        run = tuple(wanted)
+        if run and run not in self.found:
+            # Where single lines are too common to narrow anything, index several at a time.
+            width = min(len(run), 8) if self.spent > 4 * len(self.keys) else 1
+            index = self.index(width)
+            pieces = run if width == 1 else [run[i : i + width] for i in range(len(run) - width + 1)]
+            offset, places = min(enumerate(index.get(piece, []) for piece in pieces), key=lambda pair: len(pair[1]))
+            self.spent += len(places)
+            if len(places) * len(run) > 200_000_000:
+                raise Error("too_large", "the file repeats too much to search for so long a hunk. Use shorter hunks.")
+            starts = (at - offset for at in places if at >= offset)
+            self.found[run] = [at for at in starts if self.keys[at : at + len(run)] == wanted]
+        return self.found.get(run, [])
+
+
+class Spot(NamedTuple):
+    start: int
+    end: int
+    step: int = EXACT
+    note: str = ""
+
+
+class Text:
+    """A file's lines, and the means to give its bytes back unchanged."""
+
+    def __init__(self, data: bytes) -> None:
+        self.encoding = marked_encoding(data)
+        try:
+            text = data.decode(self.encoding) if self.encoding else to_text(data)
+        except UnicodeDecodeError:
+            self.encoding, text = None, to_text(data)
+        self.mark = "\ufeff" if text.startswith("\ufeff") else ""
+        self.body = text[len(self.mark) :]
+        self.lines = self.body.split("\n")
+        self.terminated = not self.lines[-1]
+        if self.terminated:
+            self.lines.pop()
+        returns = text.count("\r\n")
+        self.cr = "\r" if returns * 2 > len(self.lines) - (not self.terminated) else ""
+        self.bare = [line.removesuffix("\r") for line in self.lines] if "\r" in text else self.lines
+        self.latin1 = not text.isascii() and not self.encoding and data.decode("utf-8", "ignore").isascii()
+        self.finders: dict[int, Finder] = {}
+        self.filled: list[int] = []
+        self.spots: dict[tuple[int, tuple[str, ...]], list[Spot]] = {}
+
+    def encode(self, text: str) -> bytes:
+        return well_formed(text).encode(self.encoding) if self.encoding else to_bytes(text)
+
+    def native(self, text: str) -> str:
+        """New text in the file's own encoding, as far as that can hold it."""
+        if self.latin1 and not text.isascii():
+            with suppress(UnicodeEncodeError):
+                return text.encode("latin-1", "surrogateescape").decode("ascii", "surrogateescape")
+        return text
+
+    def finder(self, step: int) -> Finder:
+        if step not in self.finders:
+            if step == SPACED:
+                keys = self.finder(SHIFTED).keys
+                self.filled = [at for at, key in enumerate(keys) if key]
+                self.finders[step] = Finder([keys[at] for at in self.filled])
+            else:
+                keys = loosen(self.bare, step)
+                same = next((finder for finder in self.finders.values() if finder.keys == keys), None)
+                self.finders[step] = same or Finder(keys)
+        return self.finders[step]
+
+    def holds(self, at: int | None, wanted: list[str], step: int = EXACT) -> bool:
+        if at is None or not 0 <= at <= len(self.bare) - len(wanted):
+            return False
+        return loosen(self.bare[at : at + len(wanted)], step) == loosen(wanted, step)
+
+    def rows(self, hunk: Hunk, start: int) -> list[int] | None:
+        """The file's line for each old line of a hunk, passing over blank lines between two context lines."""
+        rows, at, previous = [], start, ""
+        for line in hunk.lines:
+            if line[0] == previous == " " and line.strip():
+                while at < len(self.bare) and not self.bare[at].strip():
+                    at += 1
+            if line[0] != "+":
+                if not self.holds(at, bare_lines([line[1:]]), SHIFTED):
+                    return None
+                rows.append(at)
+                at += 1
+            previous = line[0]
+        return rows
+
+    def shift(self, hunk: Hunk, rows: Iterable[int]) -> tuple[str, str] | None:
+        """The indentation to take from and to put before the hunk's lines, if one pair fits them all."""
+        shifts = set()
+        for quoted, row in zip(bare_lines(hunk.side("+")), rows):
+            if quoted.strip():
+                theirs, ours = indentation(fold(quoted)), indentation(fold(self.bare[row]))
+                shared = min(len(theirs), len(ours))
+                if not (ours.endswith(theirs) or theirs.endswith(ours)):
+                    return None
+                shifts.add((theirs[: len(theirs) - shared], ours[: len(ours) - shared]))
+        if len(shifts) != 1:
+            return None
+        take, put = shifts.pop()
+        fits = all(line.startswith(take, 1) for line in hunk.lines if line[0] == "+" and line[1:].strip())
+        return (take, put) if fits else None
+
+    def matches(self, hunk: Hunk, step: int) -> list[Spot]:
+        old = bare_lines(hunk.side("+"))
+        key = (step, tuple(old if step < SHIFTED else hunk.lines))
+        if key not in self.spots:
+            self.spots[key] = list(self.search(hunk, loosen(old, step), step))
+        if hunk.at_end or hunk.old_open != hunk.new_open:
+            return [spot for spot in self.spots[key][-1:] if spot.end == len(self.lines)]
+        return self.spots[key]
+
+    def search(self, hunk: Hunk, keys: list[str], step: int) -> Iterator[Spot]:
+        if step < SPACED:
+            for at in self.finder(step).find(keys):
+                if step < SHIFTED or self.shift(hunk, range(at, at + len(keys))):
+                    yield Spot(at, at + len(keys), step)
+            return
+        lead = next((index for index, key in enumerate(keys) if key), 0)
+        for index in self.finder(step).find([key for key in keys if key]):
+            rows = self.rows(hunk, self.filled[index] - lead)
+            if rows and self.shift(hunk, rows):
+                yield Spot(rows[0], rows[-1] + 1, step)
+
+    def verbatim(self, hunk: Hunk, spot: Spot) -> bool:
+        """Whether the old side is the file's very bytes, line ends and byte order mark included."""
+        lines = self.lines[spot.start : spot.end]
+        if not lines:
+            return not self.lines or any(line.endswith("\r") for line in hunk.lines)
+        if spot.start == 0:
+            lines[0] = self.mark + lines[0]
+        unterminated = spot.end == len(self.lines) and not self.terminated
+        return lines == hunk.side("+") and hunk.old_open == unterminated
+
+    def rewrite(self, hunk: Hunk, spot: Spot) -> list[str]:
+        """The lines for a spot: context as the file has it, added lines in the file's style."""
+        rows = (spot.step == SPACED and self.rows(hunk, spot.start)) or range(spot.start, spot.end)
+        take, put = (spot.step >= SHIFTED and self.shift(hunk, rows)) or ("", "")
+        near = min(spot.start, len(self.lines) - (1 if self.terminated else 2))
+        cr = "\r" if near >= 0 and self.lines[near].endswith("\r") else ""
+        out, done, old_rows = [], spot.start, iter(rows)
+        for line in hunk.lines:
+            if line[0] == "+":
+                text = self.native(line[1:].removesuffix("\r"))
+                text = text.removeprefix(self.mark) if done == 0 else text
+                out.append((put + text[len(take) :] if text.strip() else text) + cr)
+                continue
+            row = next(old_rows)
+            if line[0] == " ":
+                out += self.lines[done : row + 1]
+                if row == len(self.lines) - 1 and not self.terminated:
+                    out[-1] += cr
+            done = row + 1
+        return out
+
+    def splice(self, placed: Iterable[tuple[Spot, Hunk]], literal: bool) -> bytes:
+        """The file with the hunks applied. With `literal`, a hunk that matches byte for byte is written so too."""
+        out: list[str] = []
+        done, mark, terminated = 0, self.mark, self.terminated
+        for spot, hunk in sorted(placed, key=lambda pair: pair[0][:2]):
+            out += self.lines[done : spot.start]
+            done, last = spot.end, spot.end == len(self.lines)
+            if literal and self.verbatim(hunk, spot):
+                out += hunk.side("-")
+                mark = "" if spot.start == 0 < spot.end else mark
+                terminated = not hunk.new_open if last else terminated
+                continue
+            if last and spot.start == spot.end and out and not terminated:
+                out[-1] += self.cr
+            out += self.rewrite(hunk, spot)
+            if last and hunk.old_open != hunk.new_open:
+                terminated = hunk.old_open
+            if last and out and not terminated:
+                out[-1] = out[-1].removesuffix("\r")
+        out += self.lines[done:]
+        return self.encode(mark + "\n".join(out) + ("\n" if out and terminated else ""))
+
+
+def applied_error(at: int) -> Error:
+    return Error("already_applied", f"already applied: the file has its result at line {at + 1}. Leave this hunk out.")
+
+
+def ambiguity(starts: Sequence[int], advice: str = "Add surrounding lines to pick one.") -> Error:
+    where = ", ".join(str(at + 1) for at in starts[:8]) + (f" and {len(starts) - 8} more" if len(starts) > 8 else "")
+    return Error("ambiguous_match", f"ambiguous: it fits at lines {where}. {advice}")
+
+
+class Placer:
+    """Places the hunks of one edit in one text."""
+
+    def __init__(self, text: Text, form: str, trusted: Callable[[], bool] = lambda: False) -> None:
+        self.text = text
+        self.form = form
+        self.trusted = trusted  # Whether the patch proves that it was made from this very file.
+        self.excerpts = 0
+        self.start_lists: dict[int, tuple[list[Spot], list[int]]] = {}
+
+    def starts(self, spots: list[Spot]) -> list[int]:
+        """Hunks that read alike share one list of spots, which can be as long as the file: index it once."""
+        if id(spots) not in self.start_lists:
+            self.start_lists[id(spots)] = spots, [spot.start for spot in spots]
+        return self.start_lists[id(spots)][1]
+
+    def options(self, hunk: Hunk) -> tuple[Hunk, list[Spot]]:
+        """Every place where the hunk could go. Raises if there is none."""
+        try:
+            return hunk, self.candidates(hunk)
+        except Error as error:
+            if error.code != "no_match" or not hunk.spare:
+                raise
+        hunk = hunk._replace(lines=hunk.lines[: -hunk.spare], spare=0)
+        return hunk, [spot._replace(note="took its last lines for prose") for spot in self.candidates(hunk)]
+
+    def candidates(self, hunk: Hunk) -> list[Spot]:
+        text, old, new = self.text, bare_lines(hunk.side("+")), bare_lines(hunk.side("-"))
+        if not old:
+            return [self.insertion(hunk)]
+        pinned = hunk.old_open != hunk.new_open
+        if text.holds(hunk.start, old) and hunk.start is not None:
+            if not pinned or hunk.start + len(old) == len(text.lines):
+                return [Spot(hunk.start, hunk.start + len(old))]
+        loosely_there = hunk.start is not None and text.holds(hunk.start, old, SHIFTED)
+        for stated in hunk.new_start, hunk.start:
+            if stated is not None and new and text.holds(stated, new) and not (loosely_there and len(new) < len(old)):
+                raise applied_error(stated)
+        floors = self.floors(hunk)
+        for step in range(len(LENIENCIES)):
+            if spots := self.after(text.matches(hunk, step), floors, hunk):
+                if step > EXACT and self.distinctive(hunk) and (done := text.finder(EXACT).find(new)):
+                    raise applied_error(done[0])
+                if loosely_there and hunk.start is not None:
+                    return self.at_stated_line(hunk.start, spots)
+                return spots
+        for step in (EXACT, SHIFTED) if new != old and any(map(str.strip, new)) else ():
+            if (done := text.finder(step).find(loosen(new, step))) and (self.distinctive(hunk) or len(new) > 3):
+                raise applied_error(done[0])
+        if (spot := self.misquoted_edge(hunk, old, new)) and self.after([spot], floors, hunk):
+            return [spot]
+        raise self.miss(hunk, old)
+
+    def at_stated_line(self, stated: int, spots: list[Spot]) -> list[Spot]:
+        starts = self.starts(spots)
+        index = bisect_left(starts, stated)
+        if starts[index : index + 1] != [stated]:
+            raise ambiguity(
+                [stated, *starts[:20]], "The stated line differs in white space or quotes: quote it exactly."
+            )
+        return [spots[index]]
+
+    @staticmethod
+    def distinctive(hunk: Hunk) -> bool:
+        """Whether finding the new side means anything. A deletion's one-sided context is there before and after."""
+        marks = "".join(line[0] for line in hunk.lines)
+        adds = any(line[0] == "+" and line[1:].strip() for line in hunk.lines)
+        return adds or "-" in marks and marks[0] == marks[-1] == " "
+
+    def insertion(self, hunk: Hunk) -> Spot:
+        size = len(self.text.lines)
+        if hunk.anchors and not hunk.at_end:
+            floors = self.floors(hunk)
+            if not floors:
+                raise Error("no_match", f"its anchor {shorten(hunk.anchors[-1])!r} is not in the file.")
+            if len(floors) > 1:
+                raise ambiguity(floors, "Use an anchor that occurs once, or add context lines.")
+            return Spot(floors[0] + 1, floors[0] + 1)
+        if self.form == "envelope" or not size:
+            return Spot(size, size)
+        if hunk.start is None or hunk.start > size:
+            raise Error("no_match", "it has no context lines and no usable line number. Quote the lines around it.")
+        return Spot(hunk.start, hunk.start)
+
+    def floors(self, hunk: Hunk) -> list[int]:
+        """The lines that a hunk's anchors can lead to. Each anchor narrows the one before it."""
+        floors: list[int] = []
+        for anchor in loosen(list(hunk.anchors), SHIFTED):
+            finder = self.text.finder(SHIFTED)
+            found = finder.find([anchor]) or [at for at, key in enumerate(finder.keys) if key.startswith(anchor)]
+            if floors and found:
+                following = {bisect_left(found, floor + 1) for floor in floors}
+                found = [found[index] for index in sorted(following) if index < len(found)]
+            floors = found or (floors if hunk.side("+") else [])
+        return floors
+
+    def after(self, spots: list[Spot], floors: list[int], hunk: Hunk) -> list[Spot]:
+        """The first spot after each floor. One that quotes the anchor itself counts as after it."""
+        if not floors or not spots:
+            return spots
+        reach, starts = len(hunk.side("+")) - 1, self.starts(spots)
+        firsts = {bisect_left(starts, floor - reach) for floor in floors}
+        chosen = [spots[index] for index in sorted(firsts) if index < len(spots)]
+        if len(floors) == 1 and chosen:
+            # The passage that the anchor means may be nearer: already changed, or quoted a little wrongly.
+            finder, stop = self.text.finder(FOLDED), chosen[0].start
+            for skip in "-+" if self.distinctive(hunk) else "+":
+                places = finder.find(loosen(bare_lines(hunk.side(skip)), FOLDED))
+                index = bisect_left(places, floors[0] - reach)
+                if index < len(places) and places[index] < stop:
+                    raise applied_error(places[index]) if skip == "-" else ambiguity([places[index], stop])
+        return chosen
+
+    def misquoted_edge(self, hunk: Hunk, old: list[str], new: list[str]) -> Spot | None:
+        """The last resort: one wrong outermost context line, when no other place is within one line of matching."""
+        margins = common_prefix(old, new), common_prefix(old[::-1], new[::-1])
+        if min(margins) < 3 or hunk.lines[0][0] + hunk.lines[-1][0] != "  " or hunk.at_end or hunk.old_open:
+            return None
+        finder, keys, half = self.text.finder(SHIFTED), loosen(old, SHIFTED), len(old) // 2
+        # With one line wrong, one half of the hunk is right.
+        first, second = finder.find(keys[:half]), finder.find(keys[half:])
+        if len(first) + len(second) > 1000:
+            return None
+        starts = {at for at in (*first, *(at - half for at in second)) if at >= 0}
+        near = [at for at in starts if sum(map(str.__eq__, keys, finder.keys[at : at + len(old)])) >= len(old) - 1]
+        if len(near) != 1 or near[0] + len(old) > len(finder.keys):
+            return None
+        at = near[0]
+        for edge, rest, offset in (0, old[1:], 1), (len(old) - 1, old[:-1], 0):
+            if self.text.holds(at + offset, rest, FOLDED) and not re.match(ELISION + r"|\s*\.\.\.\s*$", old[edge]):
+                return Spot(at, at + len(old), FOLDED, f"kept line {at + edge + 1}, which the patch misquotes")
+        return None
+
+    def nearest(self, hunk: Hunk, old: list[str]) -> int | None:
+        """Where most of the old lines are, each weighed by its rarity; failing that, the line most alike."""
+        finder, votes = self.text.finder(SHIFTED), dict[int, float]()
+        for offset, key in enumerate(loosen(old, SHIFTED)):
+            places = finder.index().get(key, []) if key else []
+            for at in places[:50]:
+                votes[max(at - offset, 0)] = votes.get(max(at - offset, 0), 0) + 1 + 1 / len(places)
+        if votes:
+            return max(votes, key=lambda at: (votes[at], -abs(at - (hunk.start or 0))))
+        if self.excerpts > 3 or not finder.keys:
+            return None
+        offset, longest = max(enumerate(old), key=lambda pair: len(pair[1].strip()))
+        words = set(re.findall(r"\w+|\S", longest[:500]))
+
+        def likeness(at: int) -> float:
+            theirs = set(re.findall(r"\w+|\S", finder.keys[at][:500]))
+            return len(words & theirs) / (len(words | theirs) or 1)
+
+        best = max(range(min(len(finder.keys), 20_000)), key=likeness)
+        return max(best - offset, 0) if likeness(best) > 0.1 or len(finder.keys) < 20 else None
+
+    def miss(self, hunk: Hunk, old: list[str]) -> Error:
+        self.excerpts += 1
+        if (hunk.anchors or hunk.at_end) and (elsewhere := self.text.finder(EXACT).find(old)):
+            where = "at the end of the file" if hunk.at_end else f"after the anchor {shorten(hunk.anchors[-1])!r}"
+            return Error("no_match", f"its lines are at line {elsewhere[0] + 1}, not {where}.")
+        at, lines = self.nearest(hunk, old), self.text.bare
+        if at is None:
+            return Error("no_match", f"nothing in the file is like {shorten(old[0])!r}. Read the file again.")
+        for step in SHIFTED, EXACT:
+            same = common_prefix(loosen(old, step), loosen(lines[at : at + len(old)], step))
+            if same < len(old):
+                break
+        same = min(same, len(old) - 1)
+        actual = repr(shorten(as_latin1(lines[at + same]))) if at + same < len(lines) else "(the end of the file)"
+        report = [
+            f"its lines are not in the file. The nearest passage starts at line {at + 1} and differs at line "
+            f"{at + same + 1}:",
+            f"  the patch has: {shorten(old[same])!r}",
+            f"  the file has:  {actual}",
+        ]
+        if self.excerpts <= MAX_EXCERPTS:
+            rows = range(at + max(same - 6, 0), min(at + len(old) + 1, at + same + 7, len(lines)))
+            report += [f"  {row + 1:>5} | {shorten(as_latin1(lines[row]))}" for row in rows]
+        return Error("no_match", "\n".join(report))
+
+    def choose(self, found: dict[int, tuple[Hunk, list[Spot]]]) -> dict[int, Spot]:
+        """Settle hunks with several spots, where line numbers or file order leave no doubt."""
+        chosen = {number: spots[0] for number, (_, spots) in found.items() if len(spots) == 1}
+        if self.form == "envelope" and len(chosen) < len(found):
+            earliest, latest = self.in_order(found, False), self.in_order(found, True)
+            chosen.update({number: spot for number, spot in earliest.items() if latest.get(number) == spot})
+        located = ((found[number][0].start, spot) for number, spot in chosen.items() if spot.end > spot.start)
+        offsets = {spot.start - stated for stated, spot in located if stated is not None}
+        for number, (hunk, spots) in found.items():
+            if hunk.start is None:
+                continue
+            if spots[0].start == spots[0].end and offsets - {0}:
+                del chosen[number]  # It has nothing but its number, and the other hunks show that numbers are off.
+            elif len(spots) > 1 and len(offsets) == 1 and spots[0].step == EXACT:
+                with suppress(Error):
+                    chosen[number] = self.at_stated_line(hunk.start + min(offsets), spots)[0]
+        return chosen
+
+    def in_order(self, found: dict[int, tuple[Hunk, list[Spot]]], backwards: bool) -> dict[int, Spot]:
+        """Place each hunk as early (or as late) as file order allows. Where both ways agree, there is no other."""
+        placed, cursor = {}, len(self.text.lines) if backwards else 0
+        for number in sorted(found, reverse=backwards):
+            spots = found[number][1]
+            index = bisect_left(self.starts(spots), cursor + backwards) - backwards
+            while backwards and index >= 0 and spots[index].end > cursor:
+                index -= 1
+            if not 0 <= index < len(spots):
+                return {}
+            placed[number] = spots[index]
+            cursor = spots[index].start if backwards else spots[index].end
+        return placed
+
+    def check(self, hunk: Hunk, spot: Spot) -> None:
+        """Refuse a hunk that has a place, but would do harm there."""
+        text, old, new = self.text, bare_lines(hunk.side("+")), bare_lines(hunk.side("-"))
+        if hunk.maybe_cut and spot.end < len(text.lines):
+            raise Error("truncated_patch", "the patch looks truncated: it stops short of its counts. Send it whole.")
+        # An old side that lies within the new one matches for ever, so look for the new side around it.
+        one_sided = hunk.start != spot.start or "+" in (hunk.lines[0][0], hunk.lines[-1][0])
+        if len(new) > len(old) and one_sided:
+            offsets = Finder(new).find(old) if old else [0, len(new)] if hunk.start is None else [0]
+            for offset in offsets:
+                if text.holds(spot.start - offset, new, TRAILING) and not self.trusted():
+                    raise applied_error(spot.start - offset)
+        if old == new and spot.end == len(text.lines) and hunk.old_open == text.terminated != hunk.new_open:
+            raise applied_error(spot.start)
+        if any(line[0] == "-" for line in hunk.lines):
+            for line in hunk.lines:
+                elided = line[0] == "+" and re.match(ELISION, line[1:])
+                if elided and not text.finder(SHIFTED).find([line[1:].strip()]) and not self.trusted():
+                    raise Error(
+                        "elision", f"{shorten(line[1:].strip())!r} stands for code. Write that code out in full."
+                    )
+
+    def place(self, hunks: Sequence[Hunk]) -> tuple[dict[int, tuple[Spot, Hunk]], dict[int, Error]]:
+        """The spot of each hunk that changes something, and the refusal of each that has none, by number from 1."""
+        found, errors = {}, {}
+        for number, hunk in enumerate(hunks, 1):
+            try:
+                found[number] = self.options(hunk)
+            except Error as error:
+                errors[number] = error
+        chosen, placed = self.choose(found), {}
+        for number, (hunk, spots) in found.items():
+            if all(line[0] == " " for line in hunk.lines):
+                continue  # Context alone only says where the next hunk is.
+            try:
+                if number not in chosen and spots[0].start == spots[0].end:
+                    raise Error("no_match", "it has no context, and the patch's line numbers are off. Add context.")
+                if number not in chosen:
+                    raise ambiguity(self.starts(spots))
+                self.check(hunk, chosen[number])
+                placed[number] = chosen[number], hunk
+            except Error as error:
+                errors[number] = error
+        end = previous = 0
+        for number, (spot, _) in sorted(placed.items(), key=lambda item: item[1][0][:2]):
+            if spot.start < end:
+                errors[number] = Error("overlap", f"it overlaps hunk {previous} at line {spot.start + 1}. Merge them.")
+            if spot.end > end:
+                end, previous = spot.end, number
+        return placed, errors
+
+
+def leniencies(hunk: Hunk, spot: Spot) -> Iterator[str]:
+    if spot.note or spot.step:
+        yield spot.note or LENIENCIES[spot.step]
+    if hunk.start is not None and hunk.start != spot.start:
+        yield "placed by content, not at the stated line"
+
+
+# === Patch planning ===
+# Pure, over a tree that it only reads. `Edit`s become `Change`s, all in memory; below here, formats do not exist.
+
+
+class Tree(Protocol):
+    def locate(self, path: str, *, write: bool = False, follow: bool = True) -> str: ...
+    def read(self, path: str) -> Blob | None: ...
+    def children(self, path: str) -> list[str]: ...
+    def lookalikes(self, path: str) -> list[str]: ...
+
+
+class Plan(NamedTuple):
+    changes: list[Change]
+    moves: dict[str, str]  # From each new path to the old one.
+    notes: list[str]  # Leniencies used, and warnings.
+
+
+def blob_matches(blob_id: str, data: bytes) -> bool:
+    """Models invent blob ids, so one that differs proves nothing. One that agrees proves which file this is."""
+    if len(blob_id) < 7:
+        return False
+    import hashlib
+
+    framed = b"blob %d\0" % len(data) + data
+    return hashlib.sha1(framed).hexdigest().startswith(blob_id) or sha256(framed).startswith(blob_id)
+
+
+def apply_delta(source: bytes, delta: bytes) -> bytes:
+    stream, sizes, out = iter(delta), [0, 0], bytearray()
+    for index in range(2):
+        for shift in range(0, 70, 7):
+            byte = next(stream, 0)
+            sizes[index] |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                break
+    for op in stream:
+        if op & 0x80:
+            offset = sum(next(stream, 0) << 8 * bit for bit in range(4) if op >> bit & 1)
+            size = sum(next(stream, 0) << 8 * bit for bit in range(3) if op >> 4 + bit & 1)
+            out += source[offset : offset + (size or 0x10000)]
+        else:
+            out += bytes(islice(stream, op))
+        if not op or len(out) > min(sizes[1], MAX_FILE_BYTES):
+            break
+    else:
+        if sizes == [len(source), len(out)]:
+            return bytes(out)
+    raise Error("invalid_patch", "the binary delta is damaged.")
+
+
+def apply_binary(edit: Edit, kind: str, payload: bytes, data: bytes) -> bytes:
+    old_id, new_id = edit.blob_ids
+    if edit.action != "create" and not blob_matches(old_id, data):
+        if blob_matches(new_id, data):
+            raise Error("already_applied", "already applied: the file has the patch's result.")
+        raise Error("no_match", "the file is not the one that this binary patch was made from.")
+    result = apply_delta(data, payload) if kind == "delta" else payload
+    if edit.action != "delete" and not blob_matches(new_id, result):
+        raise Error("invalid_patch", "the binary data does not give the file that its index line names.")
+    return result
+
+
+def syntax_error(path: str, data: bytes) -> str | None:
+    """Why a Python or JSON file does not parse."""
+    import warnings
+
+    try:
+        if path.endswith(".json"):
+            json.loads(data)
+        else:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                compile(data, "<edit>", "exec", dont_inherit=True)
+    except (SyntaxError, json.JSONDecodeError) as error:
+        return f"line {error.lineno or 1}: {error.msg}"
+    except (ValueError, RecursionError, MemoryError) as error:
+        return explain(error)
+    return None
+
+
+def syntax_warnings(changes: list[Change]) -> Iterator[str]:
+    for path, before, after in changes:
+        if after and stat.S_ISREG(after.mode) and path.endswith((".py", ".json")) and len(after.data) <= MIB:
+            problem = syntax_error(path, after.data)
+            if problem and not (before and syntax_error(path, before.data)):
+                yield f"{path}: warning: it does not parse after this edit: {problem}"
+
+
+class Planner:
+    """A draft of the tree. Operations run on it in order, and what fails is collected so that all of it is told."""
+
+    def __init__(self, tree: Tree, permissions: int, overwrite: bool = True) -> None:
+        self.tree = tree
+        self.permissions = permissions  # For new files and folders.
+        self.overwrite = overwrite  # Whether an envelope may replace a file: only with a backup.
+        self.original: dict[str, Blob | None] = {}
+        self.draft: dict[str, Blob | None] = {}
+        self.moves: dict[str, str] = {}
+        self.notes: list[str] = []
+        self.problems: list[Error] = []
+        self.sources: dict[str, Blob | None] = {}  # What this commit moves or copies, as it was before the commit.
+        self.leaving: set[str] = set()  # The paths that this commit moves away or deletes, until something lands there.
+
+    def read(self, path: str) -> Blob | None:
+        if path not in self.original:
+            self.original[path] = self.tree.read(path)
+        return self.draft.get(path, self.original[path])
+
+    def put(self, path: str, blob: Blob | None) -> None:
+        self.read(path)
+        self.draft[path] = blob
+
+    def locate(self, name: str, follow: bool) -> str:
+        """Check a path against the draft, where links may have come or gone."""
+        plain = os.path.normpath(name).replace(os.sep, "/")
+        for folder in parents(plain):
+            if folder in self.draft and ".." not in name.split("/"):
+                return self.tree.locate(folder, write=True, follow=False) + self.beneath(plain, folder)
+        path = self.tree.locate(name, write=True, follow=False)
+        if not path:
+            raise Error("bad_path", "this is the workspace itself, not a file.")
+        blob = self.read(path)
+        if follow and blob and stat.S_ISLNK(blob.mode):
+            if path in self.draft:
+                raise Error("bad_path", "the same patch makes this a symbolic link. Name the file that it points to.")
+            return self.tree.locate(name, write=True)
+        return path
+
+    def beneath(self, path: str, folder: str) -> str:
+        """The rest of a path under what is no folder yet, checked as if it stood alone."""
+        self.tree.locate(path[len(folder) + 1 :].replace("/", "\\"), write=True, follow=False)
+        return path[len(folder) :]
+
+    def existing(self, names: Sequence[str], follow: bool) -> tuple[str, Blob]:
+        found, refusals = {}, []
+        for name in names:
+            try:
+                path = self.locate(name, follow)
+            except Error as error:
+                refusals.append(error)
+            else:
+                if blob := self.read(path):
+                    found[path] = blob
+        if len(found) > 1 and names[1].endswith("/" + names[0]):
+            raise Error("ambiguous_match", f"the header can mean {' or '.join(found)}. Use a/ and b/ prefixes.")
+        if not found and len(refusals) == len(names):
+            raise refusals[0]
+        if not found:
+            others = self.tree.lookalikes(names[0]) if len(self.problems) < MAX_EXCERPTS else []
+            hint = f" There is {', '.join(others)}: was the patch made from another folder?" if others else ""
+            raise Error("not_found", f"File {names[0]} does not exist.{hint}")
+        path, blob = next(iter(found.items()))
+        if stat.S_ISDIR(blob.mode):
+            raise Error("not_a_file", f"{path} is a folder, not a file.")
+        return path, blob
+
+    def refuse(self, path: str, error: Error, part: str = "") -> None:
+        self.problems.append(Error(error.code, f"Failed to apply to {path}: {part}{error.message}"))
+
+    def run(self, edits: list[Edit]) -> None:
+        for index, edit in enumerate(edits):
+            if not index or edit.series != edits[index - 1].series:
+                self.begin_commit([other for other in edits[index:] if other.series == edit.series])
+            try:
+                self.apply(edit)
+            except Error as error:
+                self.refuse(edit.source or edit.names[0], error)
+
+    def begin_commit(self, edits: list[Edit]) -> None:
+        """In a git diff, moves and copies all read the tree as it was, so that swaps and chains work."""
+        self.sources, self.leaving = {}, set()
+        for edit in edits:
+            if edit.form == "diff" and edit.source:
+                with suppress(Error):
+                    path = self.locate(edit.source, follow=False)
+                    self.sources[path] = file_only(self.read(path))
+                    self.leaving.update([path] if edit.action == "move" else [])
+
+    def apply(self, edit: Edit) -> None:
+        link = stat.S_ISLNK(edit.mode)
+        if edit.blocks:
+            self.apply_blocks(edit)
+        elif edit.action == "create":
+            path = self.locate(edit.names[0], follow=edit.form == "envelope")
+            hunks = [hunk._replace(lines=hunk.lines[: len(hunk.lines) - hunk.spare]) for hunk in edit.hunks]
+            if any(line[0] == "-" or line[0] == " " and line.strip() for hunk in hunks for line in hunk.lines):
+                raise Error("invalid_patch", "each line of a new file must start with '+'.")
+            hunks = [hunk._replace(lines=["+" + line for line in hunk.side("-")], start=0) for hunk in hunks]
+            self.land(edit, path, self.edited(edit._replace(hunks=hunks), path, self.blank(path)))
+        elif edit.action == "delete":
+            path, blob = self.existing(edit.names, follow=False)
+            unquoted = edit.form == "envelope" or blob_matches(edit.blob_ids[0], blob.data) and not edit.hunks
+            known = len(self.problems)
+            if not unquoted and decode_saved(self.edited(edit, path, blob).data) and known == len(self.problems):
+                raise Error("no_match", "the file holds more than the patch deletes. Quote all of it.")
+            self.put(path, None)
+        elif edit.source:
+            self.transfer(edit)
+        else:
+            path, blob = self.existing(edit.names, follow=not link)
+            if link != stat.S_ISLNK(blob.mode):
+                raise Error("no_match", "the patch is for a symbolic link, and this is a file.")
+            self.put(path, self.edited(edit, path, blob))
+            if path in self.leaving:
+                self.sources[path] = self.draft[path]
+
+    def blank(self, path: str) -> Blob:
+        """An empty file to start from. One that replaces a file keeps that file's mode."""
+        blob = self.read(path)
+        return Blob(b"", blob.mode if blob and stat.S_ISREG(blob.mode) else stat.S_IFREG | self.permissions & 0o666)
+
+    def transfer(self, edit: Edit) -> None:
+        source, target = self.locate(edit.source, follow=False), self.locate(edit.names[0], follow=False)
+        if source == target:
+            self.apply(edit._replace(action="update", source=""))
+            return
+        blob = edit.form == "diff" and self.sources.get(source) or self.existing([edit.source], follow=False)[1]
+        if stat.S_ISLNK(blob.mode) and edit.hunks and not stat.S_ISLNK(edit.mode):
+            raise Error(
+                "bad_path", "this is a symbolic link. Move it, and edit the file that it points to, separately."
+            )
+        self.land(edit, target, self.edited(edit, source, blob))
+        if edit.action == "move":
+            self.moves[target] = source
+            if edit.form != "diff" or source in self.leaving or not self.sources.get(source):
+                self.put(source, None)
+
+    def land(self, edit: Edit, path: str, blob: Blob) -> None:
+        """Put a created, moved or copied file in its place."""
+        there = file_only(self.read(path))
+        if there and path not in self.leaving:
+            if edit.form == "diff" and there.data == blob.data and edit.action == "create":
+                raise Error("already_applied", "already applied: the file exists with this content.")
+            if edit.form == "diff" or not self.overwrite:
+                advice = "Patch it, or delete it first." if edit.form == "diff" else "Replacing it needs a backup."
+                raise Error("exists", f"{path} already exists. {advice}")
+            self.notes.append(f"{path}: overwrote the existing file, which is in the backup")
+        self.leaving.discard(path)
+        self.put(path, blob)
+
+    def edited(self, edit: Edit, path: str, blob: Blob) -> Blob:
+        data, mode = blob
+        if edit.binary:
+            data = apply_binary(edit, *edit.binary, data)
+        elif edit.hunks:
+            if edit.action == "update" and edit.blob_ids[0] != edit.blob_ids[1]:
+                if blob_matches(edit.blob_ids[1], data):
+                    raise Error("already_applied", "already applied: the file has the patch's result.")
+            text = Text(data)
+            trust: list[bool] = []
+
+            def trusted() -> bool:
+                trust[:] = trust or [blob_matches(edit.blob_ids[0], blob.data)]
+                return trust[0]
+
+            placed = self.record(path, *Placer(text, edit.form, trusted).place(edit.hunks))
+            data = text.splice(placed, literal=edit.form == "diff" or edit.action == "create")
+        if stat.S_ISLNK(edit.mode):
+            if not data or b"\0" in data:
+                return Blob(data, mode) if edit.action == "delete" else self.bad_link()
+            mode = stat.S_IFLNK | 0o777
+        elif edit.mode and stat.S_ISREG(mode) and edit.mode & 0o100 != mode & 0o100:
+            mode = mode | (mode & 0o444) >> 2 if edit.mode & 0o100 else mode & ~0o111
+        return Blob(data, mode)
+
+    def bad_link(self) -> NoReturn:
+        raise Error("invalid_patch", "a symbolic link needs a target.")
+
+    def record(
+        self,
+        path: str,
+        placed: dict[int, tuple[Spot, Hunk]],
+        errors: dict[int, Error],
+        noun: str = "hunk",
+        base: int = 0,
+    ) -> list[tuple[Spot, Hunk]]:
+        """Keep the refusals and the leniencies of a placement, and give back what can be applied."""
+        for number, error in sorted(errors.items()):
+            self.refuse(path, error, f"{noun} {base + number}: ")
+        used: dict[str, list[str]] = {}
+        for number, (spot, hunk) in placed.items():
+            for leniency in leniencies(hunk, spot):
+                used.setdefault(leniency, []).append(str(base + number))
+        self.notes += [f"{path}: {noun} {shorten(', '.join(numbers), 60)}: {note}" for note, numbers in used.items()]
+        return [pair for number, pair in placed.items() if number not in errors]
+
+    def apply_blocks(self, edit: Edit) -> None:
+        """Each block sees the result of the last. Those that provably cannot meet share one pass over the file."""
+        path = self.locate(edit.names[0], follow=True)
+        fresh = not self.read(path) and not any(map(str.strip, edit.blocks[0][0][0]))
+        blob = self.blank(path) if fresh else self.existing(edit.names, follow=True)[1]
+        placer, taken, added = Placer(Text(blob.data), "blocks"), set[int](), set[str]()
+        waiting: list[tuple[Spot, Hunk]] = []
+        for number, splits in enumerate(edit.blocks):
+            if waiting and not (len(splits) == 1 and stands_apart(placer.text, splits[0][0], taken, added)):
+                placer = Placer(Text(placer.text.splice(waiting, literal=False)), "blocks")
+                waiting, taken, added = [], set(), set()
+            try:
+                outcome = placer.place([block_hunk(placer.text, splits)])
+            except Error as error:
+                outcome = {}, {1: error}
+            for spot, hunk in self.record(path, *outcome, "block", number):
+                waiting.append((spot, hunk))
+                taken.update(range(spot.start, spot.end))
+                added.update(loosen([line[1:] for line in hunk.lines if line[0] == "+"], SHIFTED))
+        self.put(path, blob._replace(data=placer.text.splice(waiting, literal=False)))
+
+    def write(self, name: str, content: str) -> None:
+        """Replace a whole file, keeping its encoding, byte order mark and line ends."""
+        path = self.locate(name, follow=True)
+        blob = self.read(path) or self.blank(path)
+        if stat.S_ISDIR(blob.mode):
+            raise Error("not_a_file", f"{path} is a folder, not a file.")
+        text = Text(blob.data)
+        if text.cr and "\r" not in content:
+            content = content.replace("\n", "\r\n")
+        self.put(path, blob._replace(data=text.encode(text.mark + text.native(content.removeprefix(text.mark)))))
+
+    def replace(self, name: str, edits: Sequence[tuple[str, str, bool]]) -> None:
+        """Apply (old, new, everywhere) replacements, each matched against the file as it is now."""
+        path, blob = self.existing([name], follow=True)
+        text, spans = Text(blob.data), []
+        for number, (old, new, everywhere) in enumerate(edits, 1):
+            try:
+                found, leniency = find_replacements(text, old, new, everywhere)
+            except Error as error:
+                self.refuse(path, error, f"edit {number}: ")
+            else:
+                spans += [(*span, number) for span in found]
+                self.notes += [f"{path}: edit {number}: {leniency}"] if leniency else []
+        pieces, done, previous = [text.mark], 0, 0
+        for start, end, new, number in sorted(spans):
+            if start < done:
+                self.refuse(path, Error("overlap", f"it overlaps edit {previous}. Merge them."), f"edit {number}: ")
+            pieces += [text.body[done:start], new]
+            done, previous = end, number
+        self.put(path, blob._replace(data=text.encode("".join(pieces) + text.body[done:])))
+
+    def settle_folders(self, prune: bool) -> None:
+        """Make the folders that new files need, and drop those that the changes empty."""
+        for path in [path for path, blob in self.draft.items() if blob and blob != self.original[path]]:
+            for folder in parents(path):
+                blob = self.read(folder)
+                if blob and not stat.S_ISDIR(blob.mode):
+                    self.refuse(path, Error("bad_path", f"{folder} is a file or a link, so nothing can be put in it."))
+                if blob:
+                    break
+                was = self.original[folder]
+                self.put(folder, was if was and stat.S_ISDIR(was.mode) else Blob(b"", stat.S_IFDIR | self.permissions))
+        needed = {folder for path, blob in self.draft.items() if blob for folder in parents(path)}
+        emptied = {folder for path, blob in self.draft.items() if not blob and prune for folder in parents(path)}
+        for folder in sorted(emptied - needed - self.draft.keys(), reverse=True):
+            if self.is_emptied(folder):
+                self.put(folder, None)
+        for path, blob in list(self.draft.items()):
+            was = self.original[path]
+            if was and stat.S_ISDIR(was.mode) and not (blob and stat.S_ISDIR(blob.mode)):
+                if blob and not self.is_emptied(path):
+                    self.refuse(path, Error("not_a_file", f"{path} is a folder with files in it."))
+
+    def is_emptied(self, folder: str) -> bool:
+        return all(self.draft.get(child, True) is None for child in self.tree.children(folder))
+
+    def finish(self, prune: bool = True) -> Plan:
+        self.settle_folders(prune)
+        if self.problems:
+            messages = [problem.message for problem in self.problems]
+            raise Error(self.problems[0].code, "\n".join([*messages, "Nothing was changed."]), problems=messages)
+        changes = [Change(path, self.original[path], b) for path, b in self.draft.items() if b != self.original[path]]
+        if not changes:
+            raise Error("no_change", "Nothing to change: the result is the same as what is there.")
+        gone = {change.path for change in changes if not change.after}
+        made = {change.path for change in changes if change.after}
+        moves = {target: source for target, source in self.moves.items() if source in gone and target in made}
+        return Plan(changes, moves, [*self.notes, *syntax_warnings(changes)])
+
+
+def block_hunk(text: Text, splits: list[tuple[list[str], list[str]]]) -> Hunk:
+    """A SEARCH/REPLACE block as a hunk. A heading's underline looks like the divider, so the file picks the split."""
+    if len(splits) > 1:
+        hunks = [Hunk(diff_lines(old, new)) for old, new in splits]
+        fitting = [split for split, hunk in zip(splits, hunks) if text.matches(hunk, SPACED) or not split[0]]
+        if len(fitting) > 1:
+            raise Error("ambiguous_match", "several of its '=======' lines could be the divider. Use a unified diff.")
+        splits = fitting or splits
+    old, new = splits[0]
+    if not any(map(str.strip, old)):
+        if text.lines:
+            raise Error("no_match", "its SEARCH part is empty, but the file is not. Quote the lines to replace.")
+        old = []
+    return Hunk(diff_lines(old, new))
+
+
+def stands_apart(text: Text, old: list[str], taken: set[int], added: set[str]) -> bool:
+    """Whether waiting blocks cannot change where this one goes: it holds a line that is unique, before and after."""
+    finder, keys = text.finder(SHIFTED), loosen(bare_lines(old), SHIFTED)
+    unique = any(key and key not in added and len(finder.find([key])) == 1 for key in keys)
+    return unique and any(taken.isdisjoint(range(at, at + len(keys))) for at in finder.find(keys))
+
+
+def find_replacements(text: Text, old: str, new: str, everywhere: bool) -> tuple[list[tuple[int, int, str]], str]:
+    """The spans of the text to replace, with what, and the leniency that it took."""
+    old, new = (side.removeprefix(text.mark).replace("\r\n", "\n") for side in (old, new))
+    if not old:
+        raise Error("invalid_input", "oldText is empty. Quote the text to replace, or use write.")
+    ending = text.cr + "\n"
+    for leniency, loose in ("", str), (LENIENCIES[FOLDED], fold):
+        body = loose(text.body)
+        pattern = re.compile(re.escape(loose(old)).replace("\\\n", "\r?\n") if "\r" in body else re.escape(loose(old)))
+        spans = [match.span() for match in pattern.finditer(body)]
+        twin = len(spans) == 1 and pattern.search(body, spans[0][0] + 1)  # "aa" is in "aaa" twice.
+        if not everywhere and (len(spans) > 1 or twin):
+            starts = [start for start, _ in spans] + ([twin.start()] if twin else [])
+            rows = [body.count("\n", 0, start) for start in starts[:8]] + starts[8:]
+            raise ambiguity(rows, "Add surrounding text to pick one, or set replaceAll.")
+        if spans and not leniency:
+            return [(start, end, text.native(new).replace("\n", ending)) for start, end in spans], ""
+        if spans:  # What both sides share is context, and keeps the file's characters.
+            head = common_prefix(old, new)
+            tail = common_prefix(old[head:][::-1], new[head:][::-1])
+            if all(end - start == len(old) for start, end in spans):
+                middle = text.native(new[head : len(new) - tail]).replace("\n", ending)
+                return [(start + head, end - tail, middle) for start, end in spans], leniency
+    whole = old.endswith("\n") and (not new or new.endswith("\n"))
+    sides = [
+        side.split("\n")[:-1] if whole or side is old and old.endswith("\n") else side.split("\n")
+        for side in (old, new)
+    ]
+    placer = Placer(text, "blocks")
+    hunk, spots = placer.options(Hunk(diff_lines(*sides)))
+    if len(spots) > 1 and not everywhere:
+        raise ambiguity(placer.starts(spots), "Add surrounding text to pick one, or set replaceAll.")
+    offsets = [0]
+    for line in text.lines:
+        offsets.append(offsets[-1] + len(line) + 1)
+    replacements = []
+    for spot in spots:
+        placer.check(hunk, spot)
+        lines = "".join(line + "\n" for line in text.rewrite(hunk, spot))
+        unterminated = spot.end == len(text.lines) and not text.terminated
+        replacements.append((offsets[spot.start], offsets[spot.end], lines.removesuffix(ending * unterminated)))
+    return replacements, "; ".join(leniencies(hunk, spots[0]))
+
+
+def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
+    patch = parse_patch(text, default_path)
+    planner.notes += patch.notes
+    planner.run(patch.edits)
+
+
+# === Transactions ===
+# Every write to a workspace happens here. The old content reaches the disk before the first file changes, as a journal
+# in `pending/`. Moving that journal to `backups/` is the commit; whoever finds one left behind undoes it.
+
+MAX_BACKUPS = 500
+MAX_BACKUP_BYTES = 1024 * MIB
+BACKUP_ID = r"backup_\d{13}_[0-9a-f]{6}"
+
+
+class Outcome(NamedTuple):
+    plan: Plan
+    backup_id: str | None
+
+
+def fingerprint(blob: Blob | None) -> str | None:
+    """Type and content. Not permissions: some file systems ignore them, which would look like an edit."""
+    return blob and f"{stat.S_IFMT(blob.mode):o}:{sha256(blob.data)}"
+
+
+def backups_folder(workspace: Workspace) -> str:
+    return os.path.join(workspace.policy.state_dir, "backups", workspace.id)
+
+
+def backup_ids(workspace: Workspace) -> list[str]:
+    """Oldest first."""
+    return [name for name in names_in(backups_folder(workspace)) if re.fullmatch(BACKUP_ID, name)]
+
+
+def write_journal(workspace: Workspace, changes: list[Change], label: str, folder: str) -> str:
+    # Ids sort by time, also within one millisecond and when the clock is set back.
+    newest = max((int(name.split("_")[1]) for name in backup_ids(workspace)[-1:]), default=0)
+    backup_id = f"backup_{max(time.time_ns() // 10**6, newest + 1):013d}_{os.urandom(3).hex()}"
+    entries = [
+        {
+            "path": path,
+            "before": before and {"mode": before.mode, "size": len(before.data), "print": fingerprint(before)},
+            "after": after and {"mode": after.mode, "print": fingerprint(after)},
+        }
+        for path, before, after in changes
+    ]
+    record = {"id": backup_id, "root": workspace.root, "time": time.time(), "label": label, "entries": entries}
+    write_record(os.path.join(folder, backup_id), record, (change.before.data for change in changes if change.before))
+    return backup_id
+
+
+def read_journal(path: str) -> list[tuple[Json, Blob | None]]:
+    """Each entry of a backup with the content that it saved, checked against its hash."""
+    saved = []
+    with open(path, "rb") as file:
+        file.readline()
+        for entry in objects(read_record(path), "entries"):
+            before = field(entry, "before", dict)
+            blob = Blob(file.read(field(before, "size", int)), field(before, "mode", int)) if before else None
+            if fingerprint(blob) != before.get("print") or not field(entry, "path", str):
+                raise Error("damaged", f"The backup {path} is damaged, so nothing was restored from it.")
+            saved.append((entry, blob))
+    return saved
+
+
+def draft_paths(backup_id: str, paths: Sequence[str]) -> list[str]:
+    """Where each path's new content waits: in the nearest folder that this change neither makes nor removes."""
+    changing = set(paths)
+    folders = (next((f + "/" for f in parents(path) if f not in changing), "") for path in paths)
+    return [f"{folder}.{backup_id}.{number}.tmp" for number, folder in enumerate(folders)]
+
+
+def stage(workspace: Workspace, draft: str, change: Change, blob: Blob) -> None:
+    with workspace.at(draft) as (folder, name):
+        if stat.S_ISLNK(blob.mode):
+            os.symlink(os.fsdecode(blob.data), name, dir_fd=folder)
+            return
+        descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, blob.mode & 0o777, dir_fd=folder)
+    try:
+        write_all(descriptor, blob.data)
+        with suppress(OSError, AttributeError):  # Only root can give a file away.
+            owner = os.lstat(workspace.absolute(change.path if change.before else draft.rpartition("/")[0]))
+            if change.before or os.geteuid() == 0:
+                os.fchown(descriptor, owner.st_uid, owner.st_gid)
+        with suppress(OSError, AttributeError):  # Android's shared storage has no modes.
+            os.fchmod(descriptor, stat.S_IMODE(blob.mode))
+    finally:
+        os.close(descriptor)
+
+
+def remove(workspace: Workspace, path: str, blob: Blob) -> None:
+    with workspace.at(path) as (folder, name):
+        try:
+            (os.rmdir if stat.S_ISDIR(blob.mode) else os.unlink)(name, dir_fd=folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # A folder that gained a file stays.
+                raise
+
+
+def install(workspace: Workspace, draft: str, change: Change, blob: Blob) -> None:
+    if change.before and stat.S_ISDIR(change.before.mode) != stat.S_ISDIR(blob.mode):
+        remove(workspace, change.path, change.before)
+    with workspace.at(change.path) as (folder, name):
+        if not stat.S_ISDIR(blob.mode):
+            with workspace.at(draft) as (draft_folder, draft_name):
+                os.replace(draft_name, name, src_dir_fd=draft_folder, dst_dir_fd=folder)
+        elif not (change.before and stat.S_ISDIR(change.before.mode)):
+            os.mkdir(name, stat.S_IMODE(blob.mode), dir_fd=folder)
+
+
+def discard_drafts(workspace: Workspace, drafts: Iterable[str]) -> None:
+    for draft in drafts:
+        with suppress(FileNotFoundError, NotADirectoryError), workspace.at(draft) as (folder, name):
+            os.lstat(name, dir_fd=folder)  # On a read-only file system, unlinking fails even for a missing name.
+            os.unlink(name, dir_fd=folder)
+
+
+def carry_out(workspace: Workspace, changes: list[Change], drafts: dict[str, str]) -> None:
+    """Write all new content aside, where a full disk harms nothing; then swap it in; and remove files last."""
+    puts = sorted((change for change in changes if change.after), key=lambda change: change.path)
+    files = {change.path for change in puts if file_only(change.after)}
+    removals = sorted((change for change in changes if not change.after), key=lambda change: change.path, reverse=True)
+    in_the_way = [change for change in removals if not files.isdisjoint(parents(change.path))]
+    for change in puts:
+        if blob := file_only(change.after):
+            try:
+                stage(workspace, drafts[change.path], change, blob)
+            except OSError as error:
+                error.filename = change.path
+                raise
+    for change in (*in_the_way, *puts, *(change for change in removals if files.isdisjoint(parents(change.path)))):
+        if change.after:
+            install(workspace, drafts[change.path], change, change.after)
+        elif change.before:
+            remove(workspace, change.path, change.before)
+
+
+def undo_journal(workspace: Workspace, path: str) -> list[str]:
+    """Put back what an unfinished change touched. Gives the files that were edited since, which are left alone."""
+    saved = read_journal(path)
+    paths = [entry["path"] for entry, _ in saved]
+    drafts = dict(zip(paths, draft_paths(os.path.basename(path), paths)))
+    discard_drafts(workspace, drafts.values())
+    changes, edited = [], []
+    for entry, before in saved:
+        now, after = workspace.read(entry["path"]), field(entry, "after", dict)
+        # Between a file and a folder of one name, there is a moment with neither.
+        between = not now and before and after and stat.S_ISDIR(before.mode) != stat.S_ISDIR(after["mode"])
+        if now != before and (fingerprint(now) == after.get("print") or between):
+            changes.append(Change(entry["path"], now, before))
+        elif fingerprint(now) != fingerprint(before):
+            edited.append(entry["path"])
+    remade = {change.path for change in changes if change.after}
+    for change in list(changes):  # Someone may have removed the folder that a file would go back to.
+        folder = next(parents(change.path), "")
+        if change.after and folder not in remade and not os.path.isdir(workspace.absolute(folder)):
+            changes.remove(change)
+            edited.append(change.path)
+    carry_out(workspace, changes, drafts)
+    return edited
+
+
+def keep_backup(workspace: Workspace, journal: str) -> None:
+    folder = private_folder(workspace.policy.state_dir, "backups", workspace.id)
+    os.replace(journal, os.path.join(folder, os.path.basename(journal)))
+
+
+def prune_backups(workspace: Workspace) -> None:
+    total = 0
+    for age, name in enumerate(reversed(backup_ids(workspace))):
+        path = os.path.join(backups_folder(workspace), name)
+        with suppress(OSError, Error):
+            total += os.path.getsize(path)
+            if age and (age >= MAX_BACKUPS or total > MAX_BACKUP_BYTES) and read_record(path):
+                os.unlink(path)
+
+
+def recover_locked(workspace: Workspace) -> None:
+    pending = os.path.join(workspace.policy.state_dir, "pending")
+    for name in names_in(pending):
+        path = os.path.join(pending, name)
+        if not re.fullmatch(BACKUP_ID, name):
+            os.unlink(path)  # A journal that was never finished, so no file changed.
+            continue
+        root = field(read_record(path), "root", str)
+        if os.path.isdir(root) and (within(root, workspace.root) or within(workspace.root, root)):
+            owner = Workspace(root, workspace.policy)
+            if edited := undo_journal(owner, path):
+                keep_backup(owner, path)
+                log(f"Undid an interrupted change, except in {', '.join(edited)}: edited since. Backup: {name}")
+            else:
+                os.unlink(path)
+                log(f"Undid an interrupted change in {root}.")
+
+
+def recover(workspace: Workspace) -> Workspace:
+    """Make the workspace whole before it is used. This also waits out a commit that is under way."""
+    if names_in(os.path.join(workspace.policy.state_dir, "pending")):
+        with state_lock(workspace.policy.state_dir):
+            recover_locked(workspace)
+    return workspace
+
+
+def commit(workspace: Workspace, changes: list[Change], label: str, keep: bool) -> str | None:
+    pending = private_folder(workspace.policy.state_dir, "pending")
+    paths, journal = [change.path for change in changes], None
+    try:
+        backup_id = write_journal(workspace, changes, label, pending)
+        journal = os.path.join(pending, backup_id)
+        carry_out(workspace, changes, dict(zip(paths, draft_paths(backup_id, paths))))
+        if keep:
+            keep_backup(workspace, journal)
+        else:
+            os.unlink(journal)
+    except BaseException as error:
+        state = "Nothing was changed."
+        try:
+            if journal and os.path.exists(journal):
+                undo_journal(workspace, journal)
+                os.unlink(journal)
+        except OSError:
+            state = "The old files come back when codex.py next uses this workspace."
+        if isinstance(error, OSError):
+            raise Error("write_failed", f"Cannot write ({explain(error)}). {state}") from None
+        raise
+    prune_backups(workspace)
+    return backup_id if keep else None
+
+
+def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: bool = True, prune: bool = True) -> Plan:
+    planner = Planner(workspace, new_file_mode(), overwrite=keep)
+    decide(planner)
+    return planner.finish(prune)
+
+
+def transact(
+    workspace: Workspace, decide: Callable[[Planner], object], label: str, keep: bool = True, prune: bool = True
+) -> Outcome:
+    """Plan and commit under one lock, so that no other codex.py can change what the plan was made from."""
+    workspace.policy.require("workspace_write", "changing files")
+    with state_lock(workspace.policy.state_dir):
+        recover_locked(workspace)
+        plan = preview(workspace, decide, keep, prune)
+        return Outcome(plan, commit(workspace, plan.changes, label, keep))
+
+
+def record_backup(workspace: Workspace, changes: list[Change], label: str) -> str:
+    """Make a backup of changes that are already on the disk."""
+    with state_lock(workspace.policy.state_dir):
+        folder = private_folder(workspace.policy.state_dir, "backups", workspace.id)
+        backup_id = write_journal(workspace, changes, label, folder)
+        prune_backups(workspace)
+    return backup_id
+
+
+def list_backups(workspace: Workspace) -> list[Json]:
+    """Newest first. One that cannot be read is listed with the reason."""
+    listing = []
+    for name in reversed(backup_ids(workspace)):
+        try:
+            record = read_record(os.path.join(backups_folder(workspace), name))
+        except Error as error:
+            record = {"label": error.message}
+        entries = [e for e in objects(record, "entries") if not stat.S_ISDIR((e["after"] or e["before"])["mode"])]
+        files = [entry["path"] for entry in entries]
+        listing.append({"id": name, "time": int(name[7:17]), "label": field(record, "label", str), "files": files})
+    return listing
+
+
+def find_backup(workspace: Workspace, backup_id: str | None) -> str:
+    if backup_id is None:
+        backup_id = "".join(backup_ids(workspace)[-1:])
+        if not backup_id:
+            raise Error("not_found", f"Rollback failed: there are no backups of {workspace.root}.")
+    top = os.path.dirname(backups_folder(workspace))
+    for folder in (workspace.id, *names_in(top)) if re.fullmatch(BACKUP_ID, backup_id) else ():
+        path = os.path.join(top, folder, backup_id)
+        if record := read_record(path):
+            root = field(record, "root", str)
+            # When its folder is gone, the project has moved here: the content check will tell if that is so.
+            if root == workspace.root or not os.path.isdir(root):
+                return path
+            raise Error("not_found", f"Rollback failed: backup {backup_id} belongs to {root}. Name that folder.")
+    raise Error("not_found", f"Rollback failed: IO error: Backup {shorten(backup_id, 80)} not found")
+
+
+def rollback(workspace: Workspace, backup_id: str | None, force: bool = False) -> tuple[str, Outcome]:
+    """Undo a backup's change, with a backup of its own. Gives the id that was undone."""
+    undone = []
+
+    def decide(planner: Planner) -> None:
+        path = find_backup(workspace, backup_id)
+        undone.append(os.path.basename(path))
+        saved, drifted = read_journal(path), []
+        links = {entry["path"] for entry, _ in saved if stat.S_ISLNK(field(entry["after"], "mode", int))}
+        for entry, before in saved:
+            name, after = entry["path"], field(entry, "after", dict)
+            if links.isdisjoint(parents(name)) and workspace.locate(name, write=True, follow=False) != name:
+                raise Error("drift", f"Rollback failed: a folder above {name} has become a symbolic link.")
+            now = planner.read(name)
+            if fingerprint(now) not in (after.get("print"), fingerprint(before)):
+                drifted.append(name)
+            if (
+                before
+                and now
+                and before.mode == after.get("mode")
+                and stat.S_IFMT(now.mode) == stat.S_IFMT(before.mode)
+            ):
+                before = before._replace(
+                    mode=now.mode
+                )  # The change did not touch the mode, so neither does its undoing.
+            planner.put(name, before)
+        if drifted and not force:
+            advice = "Roll back the later changes first, or force it: what is there now is then backed up too."
+            raise Error("drift", f"Rollback failed: changed since {undone[0]}: {', '.join(drifted)}. {advice}")
+        for name in sorted(planner.draft, reverse=True):  # A folder that the change made stays if it has gained files.
+            was = planner.original[name]
+            if not planner.draft[name] and was and stat.S_ISDIR(was.mode) and not planner.is_emptied(name):
+                del planner.draft[name]
+        if all(blob == planner.original[name] for name, blob in planner.draft.items()):
+            raise Error("no_change", f"Rollback failed: {undone[0]} is already rolled back.")
+
+    outcome = transact(workspace, decide, f"rollback of {backup_id or 'the newest'}", prune=False)
+    return undone[0], outcome
+
+
+# === Command rules ===
+# Pure. The allowlist is a guard rail against slips: python and make are on it, and they run anything. The boundary
+# is the kernel's. A shell string is scanned, checked, and rebuilt from the checked words; the original never runs.
+
+DEFAULT_ALLOW = """
+    ls cat head tail wc grep find git pwd echo which dirname basename realpath readlink stat file tree du diff sort
+    uniq cut awk sed tr xargs env printenv date uname id whoami hostname cargo rustc rustup npm node yarn pnpm python
+    python3 pip pip3 go gofmt make cmake gcc g++ clang clang++ mvn gradle dotnet ruby gem bundle php composer perl
+    rustfmt clippy rg fd bat exa jq yq tomlq sqlite3
+    python3.* pytest tox nox ruff mypy pyright black isort flake8 pylint coverage uv uvx poetry npx bun deno tsc eslint
+    prettier jest vitest cc c++ ninja meson ctest just java javac rake rspec swift zig shellcheck
+    mkdir cp mv touch ln tee mktemp tar gzip gunzip zip unzip patch cmp comm nl tac rev paste od xxd base64 md5sum
+    sha1sum sha256sum egrep fgrep seq yes expr printf sleep true false test [ : exit set type ps df nproc tty stty
+    cd export timeout nice nohup time stdbuf command exec sh bash dash ./*
+"""
+DEFAULT_DENY = """
+    rm rmdir dd mkfs fdisk parted shutdown reboot halt poweroff init systemctl service apt apt-get yum dnf pacman brew
+    snap flatpak chown chmod chgrp passwd su sudo doas pkexec gksudo kdesu nc ncat netcat telnet ssh scp sftp rsync
+    curl wget aria2c tcpdump wireshark tshark nmap masscan iptables ip6tables nft ufw firewall-cmd
+"""
+# Programs that run another: options that stand alone, options that take a value, and operands before the program.
+WRAPPERS = {
+    "env": ("- -i -0 --ignore-environment", "-u --unset", 0),
+    "timeout": ("-v --foreground --preserve-status", "-s -k --signal --kill-after", 1),
+    "xargs": ("-0 -r -t -x -0r -r0 --null --no-run-if-empty", "-n -I -P -L -d -s -a -E --max-args --max-procs", 0),
+    "nice": ("", "-n", 0),
+    "nohup": ("", "", 0),
+    "setsid": ("-f -w", "", 0),
+    "time": ("-p -v", "-f", 0),
+    "stdbuf": ("", "-i -o -e", 0),
+    "command": ("", "", 0),
+    "exec": ("", "", 0),
+}
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
+BUILTINS = ("cd", "export", "exit", "set", "type", "command", "exec", "time", ":", ".", "source")
+# Variables that decide which program a name means, or that make a shell, the loader or git run something else.
+STEERING_VARIABLES = (
+    r"PATH|CDPATH|IFS|ENV|PS4|SHELLOPTS|BASHOPTS|BASH_.*|LD_.*|DYLD_.*"
+    r"|GIT_(?!(?:AUTHOR|COMMITTER)_|SSL_CA|TERMINAL_PROMPT$).*"
+)
+MAX_COMMAND_CHARS = 120_000  # Linux takes at most 128 KiB in one argument.
+SHELL_PIECE = (
+    r"""(?sx) '(?P<single>[^']*)' | "(?P<double>(?:[^"\\]|\\.)*)" | \\(?P<escaped>.)"""
+    r""" | (?P<status>\$\?) | (?P<glob>[*?\[\]]) | (?P<plain>[^ \t\n;&|<>()'"\\$`*?\[\]]+)"""
+)
+SHELL_ADVICE = {
+    "$": "Write the value out, or put the text in single quotes.",
+    "`": "Run the inner command first and use its output, or put the text in single quotes.",
+    "(": "Run the commands one after another, or quote the parenthesis.",
+    "&": "Leave it out: exec_command keeps a long-lived program running and returns a sessionId.",
+    "{": "Write each word out, or quote the braces.",
+    "~": "Write the full path.",
+    "'": "Close the quote.",
+    "<": "Use a file in the workspace, or a here-document such as <<'EOF'.",
+}
+
+
+class Word(NamedTuple):
+    text: str
+    source: str  # How the rebuilt script spells it.
+    fixed: bool = True  # False when its value is known only as it runs, as with a glob.
+
+
+class Simple(NamedTuple):
+    """One command of a script."""
+
+    words: list[Word]
+    files: list[tuple[bool, Word]]  # Redirections: whether each writes, and where.
+
+
+def shell_quote(text: str) -> str:
+    return text if re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII) else "'" + text.replace("'", "'\\''") + "'"
+
+
+def shell_refusal(token: str, advice: str = "") -> Error:
+    advice = advice or SHELL_ADVICE.get({")": "(", '"': "'", ">": "<"}.get(token[0], token[0]), "Quote it.")
+    other = "A script file in the workspace may use any syntax."
+    return Error("shell_syntax", f"Policy violation: {shorten(token, 40)!r} is not accepted here. {advice} {other}")
+
+
+class ShellScanner:
+    """Reads the part of the shell's language whose meaning is certain beforehand, and refuses the rest."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.at = 0
+        self.commands: list[Simple] = []
+        self.script: list[str] = []
+        self.documents: list[tuple[Word, bool, bool]] = []  # Delimiter, whether tabs go, whether it was quoted.
+
+    def take(self, pattern: str) -> re.Match[str] | None:
+        match = re.compile(pattern).match(self.text, self.at)
+        self.at = match.end() if match else self.at
+        return match
+
+    def word(self) -> Word | None:
+        start, text, source, unquoted, fixed = self.at, "", "", "", True
+        while piece := self.take(SHELL_PIECE):
+            kind = piece.lastgroup or ""
+            value = piece[kind]
+            unquoted += value if kind in ("plain", "glob") else "_"
+            if kind == "double":
+                value, spelled = self.double_quoted(value)
+                fixed = fixed and '"$?"' not in spelled
+            elif kind == "escaped" and value == "\n":
+                continue
+            elif kind in ("glob", "status"):
+                spelled, fixed = value, False
+            else:
+                spelled = value if kind == "plain" and re.fullmatch(r"[!^][\w.-]*", value) else shell_quote(value)
+            text, source = text + value, source + spelled
+        if odd := re.search(r"^~|^\w+=(?:.*:)?~|^[{}]$|\{[^{}]*(?:,|\.\.)", unquoted):
+            raise shell_refusal(self.text[start : self.at], SHELL_ADVICE["~" if "~" in odd[0] else "{"])
+        if text in ("[", "]", "!"):
+            return Word(text, shell_quote(text))
+        return Word(text, source, fixed) if source else None
+
+    @staticmethod
+    def double_quoted(body: str) -> tuple[str, str]:
+        parts = [""]
+        for piece in re.findall(r"(?s)\\.|\$\?|\$(?:\\\n)*[\w({\[@*#$!-]\w*|`|[^\\$`]+|.", body):
+            if piece == "$?":
+                parts.append("")
+            elif piece == "`" or piece[0] == "$" != piece:
+                raise shell_refusal(piece)
+            elif piece != "\\\n":
+                parts[-1] += piece[1] if piece[0] == "\\" and piece[1] in '$`"\\' else piece
+        return "$?".join(parts), '"$?"'.join(map(shell_quote, parts))
+
+    def redirection(self, operator: str, command: Simple) -> None:
+        self.take(r"[ \t]*")
+        start, target = self.at, self.word()
+        if not target or not target.fixed:
+            raise shell_refusal(operator + self.text[start : start + 10], SHELL_ADVICE["<"])
+        if operator.endswith(("<<", "<<-")):
+            quoted = re.search(r"""['"\\]""", self.text[start : self.at])
+            if not re.fullmatch(r"[\w.-]+", target.text):
+                raise shell_refusal(target.text, "Use a plain delimiter, such as <<'EOF'.")
+            self.documents.append((target, operator.endswith("-"), bool(quoted)))
+            self.script.append(f"{operator.rstrip('-')}'{target.text}'")
+        else:
+            command.files.append((">" in operator, target))
+            both = operator.startswith("&")  # Only bash knows &>.
+            self.script.append(f"{operator[both:]} {target.source}{' 2>&1' * both}")
+
+    def here_documents(self) -> None:
+        for delimiter, strip_tabs, quoted in self.documents:
+            body = []
+            while True:
+                line = self.take(r"([^\n]*)\n|([^\n]+)\Z")
+                if not line:
+                    raise shell_refusal(f"<<{delimiter.text}", f"End it with a line that is just {delimiter.text}.")
+                body.append((line[1] or line[2] or "").lstrip("\t" * strip_tabs))
+                if body[-1] == delimiter.text:
+                    break
+                if not quoted and re.search(r"[$`\\]", body[-1]):
+                    raise shell_refusal(f"<<{delimiter.text}", f"Quote the delimiter: <<'{delimiter.text}'.")
+            self.script[-1] += "\n".join(body) + "\n"
+        self.documents = []
+
+    def scan(self) -> ShellScanner:
+        command, joiner, begun = Simple([], []), "", False
+        while self.take(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?") and self.at < len(self.text):
+            if match := self.take(r"[0-2]?>&[0-2](?![^\s;&|<>])"):
+                self.script.append(match[0])
+            elif match := self.take(r"(?:[0-2]?(?:>>|<<-?|[<>])|&>>?)(?![<>&|(])"):
+                self.redirection(match[0], command)
+            elif match := self.take(r"&&|\|\||\|(?!&)|;(?!;)|\n"):
+                if not begun and match[0] != "\n":
+                    raise shell_refusal(match[0], "Put a command before it.")
+                self.script.append(match[0])
+                self.commands += [command] * begun
+                command, joiner, begun = Simple([], []), match[0] if begun else joiner, False
+                if match[0] == "\n":
+                    self.here_documents()
+                continue
+            elif not re.match(r"\d+[<>]", self.text[self.at : self.at + 20]) and (word := self.word()):
+                command.words.append(word)
+                self.script.append(word.source)
+            else:
+                raise shell_refusal(self.text[self.at : self.at + 40].split(" ")[0] or self.text[-1])
+            begun = True
+        self.here_documents()
+        self.commands += [command] * begun
+        if not self.commands or (not begun and joiner in ("&&", "||", "|")):
+            raise shell_refusal(joiner or "(nothing)", "A command is missing.")
+        return self
+
+    def rebuilt(self) -> str:
+        return "".join(part if part.endswith("\n") else part + " " for part in self.script)
+
+
+class CommandRules(NamedTuple):
+    policy: Policy
+    # (path, writes) -> raises unless a command may open it. Paths are absolute.
+    check_path: Callable[[str, bool], object]
+    # An absolute path -> its bare name if PATH leads to the same file, "./*" if it is in the workspace, else itself.
+    identify: Callable[[str], str]
+
+    def check_name(self, spelled: str, cwd: str) -> str:
+        """Refuse a program that the lists refuse. Gives its base name."""
+        from fnmatch import fnmatchcase
+
+        def listed(patterns: Iterable[str], *names: str) -> bool:
+            return any(name == p or "*" in p != "./*" and fnmatchcase(name, p) for p in patterns for name in names)
+
+        base = re.sub(r"(?i)\.exe$", "", os.path.basename(spelled))
+        known = self.identify(os.path.normpath(os.path.join(cwd, spelled))) if os.path.dirname(spelled) else base
+        allow, deny = self.policy.allow, [name for name in self.policy.deny if name != "*"]
+        if listed(deny, base, known, spelled):
+            raise Error("denied", f"Policy violation: Command '{spelled}' is in denylist")
+        if listed(allow, known, spelled):
+            return base
+        advice = f"The operator can admit it with --allow {shell_quote(spelled)}."
+        if base in DEFAULT_DENY.split():
+            advice = "Delete files with a patch. " * (base == "rm") + advice
+            raise Error("denied", f"Policy violation: Command '{spelled}' is in denylist. {advice}")
+        if "*" in self.policy.deny or not listed(DEFAULT_ALLOW.split(), known):
+            if spelled in ("if", "for", "while", "until", "case", "function", "!", "[[", "eval"):
+                raise shell_refusal(spelled, "Use &&, || or ; in place of shell keywords.")
+            raise Error("not_allowed", f"Policy violation: Command '{spelled}' not in allowlist. {advice}")
+        return base
+
+    def check_assignments(self, words: list[Word]) -> list[Word]:
+        """Give back what follows the NAME=value words."""
+        for index, word in enumerate(words):
+            name = re.match(r"([A-Za-z_]\w*)\+?=", word.text)
+            if not name:
+                return words[index:]
+            if re.fullmatch(STEERING_VARIABLES, name[1]) and "*" not in self.policy.allow:
+                raise shell_refusal(name[0], "It changes which programs run. Name the program by its path instead.")
+        return []
+
+    def check_words(self, words: list[Word], cwd: str, depth: int = 0) -> None:
+        if not words:
+            return
+        if not words[0].fixed or depth > 8:
+            raise shell_refusal(words[0].text, "Name the program to run in full, without wrappers or patterns.")
+        if words[0].text in (".", "source") and words[1:]:
+            self.check_words([words[1]._replace(text=os.path.join(".", words[1].text))], cwd, depth + 1)
+            return
+        name, rest = self.check_name(words[0].text, cwd), words[1:]
+        if name in WRAPPERS and not (name == "command" and rest[:1] and rest[0].text in ("-v", "-V")):
+            self.check_words(self.unwrap(name, rest), cwd, depth + 1)
+        elif name in SHELLS:
+            self.check_shell(name, rest, cwd, depth + 1)
+        elif name in ("find", "fd"):
+            self.check_finder(rest, cwd, depth + 1)
+        elif name == "export" and (left := self.check_assignments(rest)):
+            raise shell_refusal(left[0].text, "Write export NAME=value.")
+
+    def unwrap(self, name: str, words: list[Word]) -> list[Word]:
+        alone, valued, operands = WRAPPERS[name]
+        at, marker = 0, None
+        while at < len(words) and words[at].text.startswith("-"):
+            option, at = words[at].text, at + 1
+            key = option.partition("=")[0] if option.startswith("--") else option[:2]
+            if option == "--":
+                break
+            if key in valued.split():
+                at += key == option
+                if key == "-I" and at <= len(words):
+                    marker = option[2:] or words[at - 1].text
+            elif option not in alone.split():
+                raise shell_refusal(f"{name} {option}", "With this option, what it runs cannot be told.")
+        if loose := next((word for word in words[: at + operands] if not word.fixed), None):
+            raise shell_refusal(loose.text, "Quote it.")
+        inner = words[at + operands :]
+        if name == "xargs" and inner:  # Its input becomes arguments, which could name a program to a wrapper.
+            if marker is None:
+                return [*inner, Word("*", "*", fixed=False)]
+            return [word._replace(fixed=False) if marker in word.text else word for word in inner]
+        return self.check_assignments(inner) if name == "env" else inner
+
+    def check_shell(self, name: str, words: list[Word], cwd: str, depth: int) -> None:
+        flags = ""
+        while (
+            words and re.fullmatch("-[celnuvx]*o?|--(?:login|noprofile|norc)", words[0].text) and words[0].text != "-"
+        ):
+            flags += "" if words[0].text.startswith("--") else words[0].text
+            words = words[1 + words[0].text.endswith("o") :]
+        if words and words[0].fixed and "c" in flags:
+            self.check_script(words[0].text, cwd, depth)
+        elif words and words[0].fixed and not words[0].text.startswith(("-", "+")):
+            self.check_name(os.path.join(".", words[0].text), cwd)
+        elif not {name, "*"} & set(self.policy.allow) and [word.text for word in words] != ["--version"]:
+            advice = f"What this shell would run cannot be checked. Use {name} -c '...', or ask for --allow {name}."
+            raise shell_refusal(name, advice)
+
+    def check_finder(self, words: list[Word], cwd: str, depth: int) -> None:
+        from fnmatch import fnmatchcase
+
+        actions = ("-exec", "-execdir", "-ok", "-okdir", "-x", "-X", "--exec", "--exec-batch")
+        for index, word in enumerate(words):
+            if not word.fixed and any(fnmatchcase(action, word.text) for action in actions):
+                raise shell_refusal(word.text, "A file's name could be taken for an option. Quote it, or write ./*")
+            if word.text in actions:
+                end = next((i for i in range(index, len(words)) if words[i].text in (";", "+")), len(words))
+                inner = [w._replace(fixed=False) if "{}" in w.text else w for w in words[index + 1 : end]]
+                self.check_words(inner, cwd, depth)
+
+    def check_script(self, text: str, cwd: str, depth: int = 0) -> ShellScanner | None:
+        """Check a shell string. None means that it is to run as it is, which takes --allow '*'."""
+        anything = "*" in self.policy.allow
+        try:
+            scanner = ShellScanner(text).scan()
+            for words, files in scanner.commands:
+                for writes, target in () if anything else files:
+                    if not re.fullmatch("/dev/(?:null|zero|tty|std(?:in|out|err))", target.text):
+                        self.check_path(os.path.join(cwd, target.text), writes)
+                words = self.check_assignments(words)
+                self.check_words(words, cwd, depth)
+                if words and words[0].text == "cd" and not anything:
+                    if len(words) != 2 or not words[1].fixed or words[1].text.startswith("-"):
+                        raise shell_refusal("cd", "Give it one folder of the workspace.")
+                    cwd = os.path.normpath(os.path.join(cwd, words[1].text))
+                    self.check_path(cwd, False)
+        except Error as error:
+            if not (anything and error.code == "shell_syntax"):
+                raise
+        return None if anything else scanner
+
+
+# === Launcher ===
+# What runs in other processes. The server has threads, so it never forks and never confines itself. It starts one
+# small launcher, which forks a keeper per command, which forks the command. Only the command is confined. The keeper
+# outlives it, adopts its orphans, and ends them all when the command exits or the server hangs up, or dies.
+# These functions travel to the launcher as code objects (see `shipped`): they use only each other, LAUNCHER_CONSTANTS,
+# os, sys, marshal and suppress, and have no default arguments.
+
+# Per machine: seccomp's architecture, and the number of socket().
+SECCOMP_TABLES = {"x86_64": (0xC000003E, 41), "aarch64": (0xC00000B7, 198)}
+# Landlock's file rights by the ABI that brought them, less EXECUTE and READ_DIR, which stay unrestricted.
+LANDLOCK_RIGHTS = {1: 0x1FF6, 2: 1 << 13, 3: 1 << 14, 5: 1 << 15, 9: 1 << 16}
+LAUNCHER_CONSTANTS = {"SECCOMP_TABLES": SECCOMP_TABLES, "LANDLOCK_RIGHTS": LANDLOCK_RIGHTS}
+
+
+def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
+    import ctypes
+
+    result = int(getattr(libc, name)(*[ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]))
+    if result < 0:
+        what = f"system call {args[0]!r}" if name == "syscall" else name
+        raise OSError(ctypes.get_errno(), f"{what}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def enter_shared_namespaces(libc: Any, network: bool) -> None:
+    """Done once, in the launcher: its commands share one loopback, so a dev server is there for the next command."""
+    import _socket
+    import struct
+
+    user, group = os.geteuid(), os.getegid()
+    libc_call(libc, "unshare", (0x10000000 if user else 0) | (0 if network else 0x40000000))  # NEWUSER, NEWNET
+    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    for name, content in maps.items() if user else ():
+        with open(f"/proc/self/{name}", "wb", buffering=0) as file:
+            file.write(content.encode())
+    if not network:
+        handle = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+        libc_call(libc, "ioctl", handle.fileno(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up
+        handle.close()
+
+
+def is_under(path: bytes, folders: Iterable[bytes]) -> bool:
+    return any((path + b"/").startswith(folder.rstrip(b"/") + b"/") for folder in folders)
+
+
+def mount_view(libc: Any, request: Json) -> None:
+    """A view of the file system that is read-only but for the writable roots, and lacks the hidden paths."""
+    import struct
+
+    def bind(source: bytes, target: bytes) -> None:
+        libc_call(libc, "mount", source, target, None, 0x5000, None)  # BIND, REC
+
+    def set_read_only(path: bytes, on: bool) -> None:  # mount_setattr; setting is recursive, clearing is not.
+        libc_call(libc, "syscall", 442, -100, path, 0x8000 * on, struct.pack("4Q", on, not on, 0, 0), 32)
+
+    libc_call(libc, "unshare", 0x20000)  # NEWNS
+    libc_call(libc, "mount", None, b"/", None, 0x44000, None)  # REC, PRIVATE
+    roots = request["writable"]
+    if b"/" not in roots:
+        for path in sorted({*roots, *request["pinned"]}):
+            bind(path, path)
+        with open("/proc/self/mountinfo", "rb") as file:
+            rows = [line.split() for line in file]
+        points = {row[4].decode("unicode_escape").encode("latin-1"): row[5].startswith(b"rw") for row in rows}
+        set_read_only(b"/", True)
+        for point, was_writable in points.items():
+            if was_writable and is_under(point, roots) and os.path.exists(point):
+                set_read_only(point, False)
+        for path in request["protected"]:
+            bind(path, path)
+            set_read_only(path, True)
+        if os.path.isdir("/dev/shm") and not any(is_under(path, [b"/dev/shm"]) for path in [*roots, request["cwd"]]):
+            libc_call(libc, "mount", b"tmpfs", b"/dev/shm", b"tmpfs", 6, None)  # NOSUID, NODEV
+        with suppress(OSError):  # The private devpts covers our own terminal's name; ttyname() finds it here.
+            bind(os.fsencode(os.ttyname(0)), b"/dev/console")
+        libc_call(libc, "mount", b"devpts", b"/dev/pts", b"devpts", 0, b"newinstance,ptmxmode=0666")
+        bind(b"/dev/pts/ptmx", b"/dev/ptmx")
+    for path in request["hidden"]:
+        if os.path.isdir(path):
+            libc_call(libc, "mount", b"tmpfs", path, b"tmpfs", 1, None)  # RDONLY
+        elif os.path.exists(path):
+            bind(b"/dev/null", path)
+
+
+def readable_around(hidden: list[bytes]) -> Iterator[bytes]:
+    """Landlock can only grant, so hiding a path means granting each sibling of it and of its ancestors."""
+    ancestors = {b"/"}
+    for path in hidden:
+        while (path := os.path.dirname(path)) not in ancestors:
+            ancestors.add(path)
+    for folder in ancestors:
+        if not is_under(folder, hidden):
+            with suppress(OSError), os.scandir(folder) as entries:
+                others = (entry for entry in entries if entry.path not in ancestors and entry.path not in hidden)
+                yield from (entry.path for entry in others if not entry.is_symlink())
+
+
+def restrict_files(libc: Any, abi: int, request: Json) -> None:
+    import struct
+
+    read, on_files, make_devices = 1 << 2, 0x1C006, 1 << 6 | 1 << 11
+    hidden = request["hidden"] if request["level"] == "landlock" else []
+    handled = sum(rights for since, rights in LANDLOCK_RIGHTS.items() if since <= abi) & ~(0 if hidden else read)
+    scoped = 3 if abi >= 6 else 0  # Signals and abstract sockets stay inside the sandbox.
+    ruleset = libc_call(libc, "syscall", 444, struct.pack("3Q", handled, 0, scoped), 24, 0)
+
+    def grant(descriptor: int, rights: int) -> None:
+        rights &= handled if os.fstat(descriptor).st_mode & 0o170000 == 0o040000 else handled & on_files
+        libc_call(libc, "syscall", 445, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
+
+    devices = [b"/dev/" + name for name in b"null zero full tty ptmx pts shm".split()]
+    rules = [(path, ~make_devices & ~(read if path == b"/" else 0)) for path in (*request["writable"], *devices)]
+    rules += [(path, read) for path in readable_around(hidden)] if hidden else []
+    for path, rights in rules:
+        try:
+            descriptor = os.open(path, os.O_PATH | (os.O_NOFOLLOW if rights == read else 0))
+        except OSError:
+            continue  # What cannot be opened is not granted.
+        grant(descriptor, rights)
+        os.close(descriptor)
+    for descriptor in filter(os.isatty, range(3)):
+        grant(descriptor, on_files)
+    libc_call(libc, "prctl", 38, 1, 0, 0, 0)  # NO_NEW_PRIVS
+    libc_call(libc, "syscall", 446, ruleset, 0)
+    # With its capabilities, root could read other processes and undo the mounts. It keeps those for others' files.
+    kept = 0 if os.geteuid() else 0x1B
+    with open("/proc/self/status", "rb") as file:
+        kept &= int(file.read().partition(b"CapPrm:")[2].split()[0], 16)
+    libc_call(libc, "capset", struct.pack("Ii", 0x20080522, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))
+
+
+def restrict_sockets(libc: Any, families: list[int]) -> None:
+    """A seccomp filter: socket() works for these families only, and io_uring, which can open others, not at all."""
+    import ctypes
+    import struct
+
+    architecture, socket_call = SECCOMP_TABLES[os.uname().machine]
+    load, equal, at_least, answer, size = 0x20, 0x15, 0x35, 0x06, len(families)
+    program = [(load, 0, 0, 4), (equal, 1, 0, architecture), (answer, 0, 0, 0x80000000), (load, 0, 0, 0)]
+    program += [(at_least, size + 5, 0, 0x40000000)]  # The x32 numbers.
+    program += [(equal, size + 4 - index, 0, 425 + index) for index in range(3)]
+    program += [(equal, 0, size + 2, socket_call), (load, 0, 0, 16)]
+    program += [(equal, size - index, 0, family) for index, family in enumerate(families)]
+    program += [(answer, 0, 0, 0x00050001), (answer, 0, 0, 0x7FFF0000)]  # EPERM; allow.
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    libc_call(libc, "prctl", 22, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0)
+
+
+def become_command(libc: Any, abi: int, request: Json, streams: Sequence[int]) -> None:
+    import signal
+
+    os.setsid()
+    for number, descriptor in enumerate(streams):
+        os.dup2(descriptor, number)
+    if request["terminal"]:
+        import fcntl
+        import termios
+
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    for name in "SIGPIPE", "SIGXFSZ", "SIGINT", "SIGQUIT", "SIGHUP":  # Python or nohup ignores these; exec keeps that.
+        signal.signal(getattr(signal, name), signal.SIG_DFL)
+    if request["level"] == "namespace":
+        mount_view(libc, request)
+    if request["level"] != "none":
+        restrict_files(libc, abi, request)
+        if request["filter"]:
+            restrict_sockets(libc, [1, 2, 10, 16] if request["level"] == "namespace" else [1])
+    os.chdir(request["cwd"])  # After the mounts, or it would stay on the read-only one.
+    if not request["argv"]:  # The probe: the parent folder is not granted, so writing there has to fail.
+        with suppress(OSError), open(b"../probe", "wb"):
+            os._exit(1)
+        os._exit(0)
+    os.execve(request["program"], request["argv"], request["env"])
+
+
+def own_children() -> Iterator[int]:
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                yield int(name)
+
+
+def sweep() -> int:
+    """Kill and reap every descendant. An unreaped child keeps its pid, so no stranger can be hit."""
+    killed = 0
+    with suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                victims = list(own_children())
+                for pid in victims:
+                    with suppress(PermissionError):  # A setuid program; all we can do is wait.
+                        os.kill(pid, 9)
+                for pid in victims or [-1]:
+                    killed += os.WIFSIGNALED(os.waitpid(pid, 0)[1])
+    return killed
+
+
+def watch_command(pid: int, control: int, wake: int) -> int:
+    """Wait for the command. A byte from the server is a signal to pass on; its hanging up ends the command."""
+    import select
+    import time
+
+    def send(number: int) -> None:
+        with suppress(OSError):
+            os.killpg(pid, number)
+
+    deadline = None
+    while True:
+        while (exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and exited.si_pid != pid:
+            os.waitpid(exited.si_pid, 0)
+        if exited or (deadline and time.monotonic() > deadline):
+            if not exited:
+                send(9)
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        ready = select.select([wake] if deadline else [wake, control], [], [], 0.05 if deadline else None)[0]
+        if wake in ready:
+            os.read(wake, 512)
+        if control in ready:
+            order = b""
+            with suppress(OSError):
+                order = os.read(control, 1)
+            send(order[0] if order else 15)
+            if not order:
+                deadline = time.monotonic() + 0.5  # Time for git to remove its locks.
+
+
+def keep(libc: Any, abi: int, descriptors: Sequence[int], wake: int) -> None:
+    """The keeper. It reports `started PID` or `failed WHY`, and then `exited STATUS LEFTOVERS`."""
+    *streams, control = descriptors
+    with open(control, "rb", closefd=False) as file:
+        request = marshal.loads(file.read(int(file.readline())))
+    failures, report = os.pipe()  # Closed by exec, so a failed set-up never looks like the command's own status.
+    pid = os.fork()
+    if not pid:
+        try:
+            become_command(libc, abi, request, streams)
+        except BaseException as error:
+            os.write(report, (getattr(error, "strerror", None) or repr(error)).encode(errors="replace"))
+        finally:
+            os._exit(127)
+    try:
+        for descriptor in (report, *streams):
+            os.close(descriptor)
+        failure = os.read(failures, 1000)
+        os.write(control, b"failed %s\n" % failure if failure else b"started %d\n" % pid)
+        status = watch_command(pid, control, wake)
+    finally:
+        leftovers = sweep()
+        with suppress(OSError):  # Without a subreaper, the group is all that we can reach.
+            if not request["adopts"]:
+                os.killpg(pid, 9)
+    os.write(control, b"exited %d %d\n" % (status, leftovers))
+
+
+def await_command(libc: Any, abi: int, adopts: bool, taken: int) -> None:
+    """A keeper is forked ahead of its command, which takes that fork off the caller's wait."""
+    import _socket
+    import signal
+    import struct
+
+    wake, alarm = os.pipe()
+    os.set_blocking(alarm, False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+    if adopts:
+        libc_call(libc, "prctl", 36, 1, 0, 0, 0)  # CHILD_SUBREAPER
+    channel = _socket.socket(fileno=os.dup(0))
+    ancillary = []
+    with suppress(ConnectionError):
+        ancillary = channel.recvmsg(1, 64, _socket.MSG_CMSG_CLOEXEC)[1]
+    channel.close()
+    os.dup2(1, 0)  # The null device. Holding the channel would hide the launcher's death from the server.
+    os.write(taken, b"more" if ancillary else b"done")
+    os.close(taken)
+    if ancillary:
+        keep(libc, abi, struct.unpack("4i", ancillary[0][2]), wake)
+
+
+def launcher(level: str, network: bool, scratch: str) -> None:
+    """Standard input is a socket to the server, which first hears `ready ABI ADOPTS` or `failed WHY`."""
+    import signal
+
+    for name in "_socket", "select", "struct", "time":  # Once here, not once for each command.
+        __import__(name)
+    libc, abi, adopts = None, 0, False
+    try:
+        import ctypes
+
+        libc = ctypes.CDLL(None, use_errno=True)
+        libc.syscall.restype = ctypes.c_long
+        with suppress(OSError):
+            adopts = not libc_call(libc, "prctl", 36, 0, 0, 0, 0) and os.path.exists("/proc/self/stat")
+        if level != "none":
+            abi = libc_call(libc, "syscall", 444, None, 0, 1)
+        if level == "namespace":
+            enter_shared_namespaces(libc, network)
+    except (ImportError, OSError, AttributeError) as error:
+        if level != "none":
+            os.write(0, f"failed {getattr(error, 'strerror', None) or error}\n".encode())
+            return
+    os.write(0, b"ready %d %d\n" % (abi, adopts))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        answer, taken = os.pipe()
+        if not os.fork():
+            try:
+                await_command(libc, abi, adopts, taken)
+            finally:
+                os._exit(0)
+        os.close(taken)
+        if os.read(answer, 4) == b"done":
+            break
+        os.close(answer)
+    if os.path.isdir(scratch):  # The server was killed before it could tidy up.
+        import shutil
+
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
+    *(launcher, await_command, keep, watch_command, sweep, own_children, become_command, restrict_sockets),
+    *(restrict_files, readable_around, mount_view, is_under, enter_shared_namespaces, libc_call),
+)
+BOOTSTRAP = (
+    "import marshal, os, sys; from contextlib import suppress; code, constants, args = marshal.load(sys.stdin.buffer); "
+    "globals().update(constants, **{c.co_name: type(lambda: 0)(c, globals()) for c in code}); "
+    "globals()[code[0].co_name](*args)"
+)
+
+
+def shipped(functions: Sequence[Callable[..., object]], constants: Json, *args: object) -> bytes:
+    """What a `python -c BOOTSTRAP` needs to call the first function. It comes from memory: a command may have
+    rewritten this file, and compiling all of it again would be slow."""
+    return marshal.dumps(([function.__code__ for function in functions], constants, args))  # type: ignore[arg-type]
+
+
+# === Processes ===
+# The only spawner. Output is bounded while it is read, and a process is finished when it exits, not at end of file.
+
+SECRET_VARIABLES = r"(?i).*(?:KEY|SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIAL).*|SSH_AUTH_SOCK"
+UNSAFE_VARIABLES = r"BASH_ENV|ENV|BASH_FUNC_.*|CDPATH|GIT_(?!(?:AUTHOR|COMMITTER)_|SSL_CA|EXEC_PATH$).*"
+OWN_SECRETS = ("CODEX_API_KEY", "CODEX_PY_TOKEN")
+QUIET_VARIABLES = {
+    **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER"), "cat"),
+    "GIT_EDITOR": ":",
+    "GIT_TERMINAL_PROMPT": "0",
+    "NO_COLOR": "1",
+    "TERM": "dumb",
+    "CODEX_CI": "1",
+}
+MAX_PROCESSES = 4 if ANDROID else 64  # Android kills an app's children beyond 32, and each of ours has a keeper.
+Sink = Callable[[bytes], object]
+
+
+class Limits(NamedTuple):
+    """What the kernel is asked to enforce on one command."""
+
+    writable: tuple[str, ...]
+    hidden: tuple[str, ...]
+    network: bool
+
+
+class Sandbox(NamedTuple):
+    """What this host can enforce."""
+
+    level: str  # "namespace", "landlock" or "none".
+    abi: int = 0
+    adopts: bool = False  # Whether keepers can find the descendants that left the process group.
+    reason: str = ""  # Why the level is not a higher one.
+
+    def gaps(self, limits: Limits) -> list[str]:
+        """What a command under these limits can still do."""
+        landlock, confined, fenced = self.level == "landlock", self.level != "none", "/" not in limits.writable
+        exposed = any(within(h, w) and os.path.lexists(h) for h in limits.hidden for w in limits.writable if w != "/")
+        filtered = self.level == "namespace" or landlock and can_filter_sockets()
+        gaps = {
+            "writes outside the workspace": not confined and fenced,
+            "reads of hidden paths": not confined,
+            "reads of the server's environment": not confined,
+            "network": not limits.network and not filtered,
+            "truncating outside files": confined and fenced and self.abi < 3,
+            "modes and times of outside files": landlock and fenced,
+            ".git/hooks and .git/config": self.level != "namespace" or not fenced,
+            "hidden paths inside writable folders": landlock and exposed,
+            "signals to other processes": self.abi < 6,
+            "Unix sockets outside": self.abi < 9 or not fenced,
+            "ending detached descendants": not self.adopts,
+        }
+        return [gap for gap, is_open in gaps.items() if is_open]
+
+    def report(self, limits: Limits) -> Json:
+        return {"level": self.level, "not_enforced": self.gaps(limits)}
+
+
+def can_launch() -> bool:
+    return sys.platform in ("linux", "android") and hasattr(os, "fork")
+
+
+def can_filter_sockets() -> bool:
+    return not WINDOWS and os.uname().machine in SECCOMP_TABLES and sys.maxsize > 1 << 32
+
+
+def command_environment(settings: Settings) -> dict[str, str]:
+    kept, dropped = settings.values.get("keep_env", ()), re.compile(f"{SECRET_VARIABLES}|(?-i:{UNSAFE_VARIABLES})")
+    env = {k: v for k, v in settings.env.items() if k not in OWN_SECRETS and (k in kept or not dropped.fullmatch(k))}
+    # A relative entry would let a file in the workspace pose as an allowed program.
+    env["PATH"] = os.pathsep.join(filter(os.path.isabs, env.get("PATH", os.defpath).split(os.pathsep)))
+    return {"LANG": "C.UTF-8", **env, **QUIET_VARIABLES}
+
+
+def find_program(name: str, env: Mapping[str, str], cwd: str = "") -> str | None:
+    folders = [cwd] if os.path.dirname(name) else env.get("PATH", os.defpath).split(os.pathsep)
+    for folder in folders:
+        for suffix in ("", ".exe", ".com") if WINDOWS else ("",):
+            path = os.path.join(folder, name + suffix)
+            if os.path.isabs(path) and os.path.isfile(path) and os.access(path, os.X_OK):
+                return path
+    return None
+
+
+def whole_characters(data: bytes) -> int:
+    """The length of `data` without a UTF-8 sequence that stops short at its end."""
+    cut = re.search(rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z", data[-3:])
+    return len(data) - (len(cut[0]) if cut else 0)
+
+
+class Output:
+    """The first and the last bytes of a stream, and the count of those between."""
+
+    def __init__(self, head_bytes: int, tail_bytes: int = 0) -> None:
+        self.head_bytes, self.tail_bytes = head_bytes, tail_bytes
+        self.head, self.tail = bytearray(), bytearray()
+        self.dropped = 0
+        self.last_arrival = 0.0
+
+    def add(self, chunk: bytes) -> None:
+        room = self.head_bytes - len(self.head)
+        self.head += chunk[:room]
+        self.tail += chunk[room:]
+        if (excess := len(self.tail) - self.tail_bytes) > 0:
+            del self.tail[:excess]
+            self.dropped += excess
+        self.last_arrival = time.monotonic()
+
+    def take(self, final: bool = True) -> tuple[str, str, int]:
+        """Drain it: the head, the tail if anything was dropped, and how many bytes were."""
+        head, tail, dropped = bytes(self.head), bytes(self.tail), self.dropped
+        self.head, self.tail, self.dropped = bytearray(), bytearray(), 0
+        if dropped:
+            head, tail = head[: whole_characters(head)], re.sub(rb"\A[\x80-\xbf]{1,3}", b"", tail)
+        else:
+            head, tail = b"", head + tail
+        if not final:  # The rest of a character or of an escape sequence is still to come.
+            escape = re.search(rb"\x1b(?:\[[0-?]*)?\Z", tail[-32:])
+            end = len(tail) - len(escape[0]) if escape else whole_characters(tail)
+            tail, self.head = tail[:end], bytearray(tail[end:])
+        texts = head.decode(errors="replace"), tail.decode(errors="replace")
+        return (*texts, dropped) if dropped else (texts[1], "", 0)
+
+    def text(self, limit: int, final: bool = True) -> tuple[str, bool]:
+        """Drain it as plain text of about `limit` characters at most, and say whether it was cut."""
+        head, tail, dropped = self.take(final)
+        head, tail = (strip_escapes(part).replace("\r\n", "\n") for part in (head, tail))
+        if not dropped:
+            return clip(head, limit), len(head) > limit
+        first, last = head[: limit // 2], tail[-(limit // 2) :]
+        dropped += len(head) + len(tail) - len(first) - len(last)
+        return f"{first}\n... output truncated ({dropped} characters omitted) ...\n{last}", True
+
+
+class Child(Protocol):
+    def signal(self, number: int) -> None: ...
+    def end(self) -> None: ...
+    def wait(self) -> tuple[int, int]: ...
+
+
+def kill_group(pid: int, number: int) -> None:
+    with suppress(OSError):
+        os.killpg(pid, number)
+
+
+class KeptChild:
+    """A command under a keeper, reached through their control socket."""
+
+    def __init__(self, control: socket.socket, request: Json) -> None:
+        self.control, self.replies = control, control.makefile("rb")
+        payload, answer = marshal.dumps(request), b""
+        with suppress(OSError):
+            control.sendall(b"%d\n%s" % (len(payload), payload))
+            answer = self.replies.readline()
+        if not answer.startswith(b"started "):
+            self.release()
+            raise OSError(answer.decode(errors="replace").removeprefix("failed ").strip() or "its keeper died")
+        self.pid = int(answer.split()[1])
+
+    def signal(self, number: int) -> None:
+        with suppress(OSError):
+            self.control.send(bytes([number]))
+
+    def end(self) -> None:
+        with suppress(OSError):
+            self.control.shutdown(1)
+
+    def wait(self) -> tuple[int, int]:
+        words = []
+        with suppress(OSError):
+            words = self.replies.readline().split()
+        self.release()
+        if len(words) == 3:
+            return int(words[1]), int(words[2])
+        kill_group(self.pid, 9)  # Someone killed the keeper.
+        return -9, 0
+
+    def release(self) -> None:
+        self.replies.close()
+        self.control.close()
+
+
+class PlainChild:
+    """A process with no keeper: our own short helpers, and commands where there can be no launcher."""
+
+    def __init__(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], streams: Sequence[int]) -> None:
+        import subprocess
+
+        stdin, stdout, stderr = streams
+        self.popen = subprocess.Popen(
+            argv, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=not WINDOWS
+        )
+        self.exited = threading.Event()
+
+    def signal(self, number: int) -> None:
+        import subprocess
+
+        if self.exited.is_set():
+            return
+        if WINDOWS:
+            subprocess.run(["taskkill", "/T", "/F", "/PID", str(self.popen.pid)], capture_output=True, check=False)
+        else:
+            kill_group(self.popen.pid, number)
+
+    def end(self) -> None:
+        def insist() -> None:
+            self.exited.wait(0.5)
+            self.signal(9)
+
+        self.signal(15)
+        background(insist)
+
+    def wait(self) -> tuple[int, int]:
+        status = self.popen.wait()
+        if not WINDOWS:
+            self.signal(9)
+        self.exited.set()
+        return status, 0
+
+
+class Process:
+    """A running program. Threads feed its output to sinks under `changed`, which is also notified when it is done."""
+
+    def __init__(self, child: Child, stdin: int | None, outputs: dict[int, Sink], terminal: bool) -> None:
+        self.child, self.stdin, self.terminal = child, stdin, terminal
+        self.changed = threading.Condition()
+        self.writing = threading.Lock()
+        self.began = time.monotonic()
+        self.finished = 0.0
+        self.status: int | None = None  # Negative for a signal.
+        self.leftovers = 0
+        self.ended_by_us = False
+        self.pumps = [background(self.pump, *pair) for pair in outputs.items()]
+
+    def pump(self, descriptor: int, sink: Sink) -> None:
+        import select
+
+        with suppress(OSError):  # A terminal reports its end as EIO.
+            while True:
+                try:
+                    chunk = os.read(descriptor, 65536)
+                except BlockingIOError:
+                    select.select([descriptor], [], [])
+                    continue
+                if not chunk:
+                    break
+                with self.changed:
+                    sink(chunk)
+                    self.changed.notify_all()
+        os.close(descriptor)
+
+    def reap(self) -> None:
+        status, self.leftovers = self.child.wait()
+        deadline = time.monotonic() + 1  # Without a keeper, a detached grandchild may hold a pipe open for ever.
+        for pump in self.pumps:
+            pump.join(max(deadline - time.monotonic(), 0))
+        self.finished = time.monotonic()
+        self.release_stdin()
+        with self.changed:
+            self.status = status
+            self.changed.notify_all()
+
+    def write(self, data: bytes, timeout_secs: float, cancel: Cancel) -> int:
+        """How many bytes the program took before it stopped reading, or time ran out."""
+        import select
+
+        deadline, done = time.monotonic() + timeout_secs, 0
+        if not self.writing.acquire(timeout=timeout_secs):
+            return 0
+        try:
+            while self.stdin is not None and done < len(data) and not (cancel.cancelled or self.finished):
+                try:
+                    done += os.write(self.stdin, data[done : done + 65536])
+                except BlockingIOError:
+                    if time.monotonic() > deadline or self.ended_by_us:
+                        break
+                    select.select([], [self.stdin], [], 0.05)
+        except OSError:
+            pass
+        finally:
+            self.writing.release()
+        return done
+
+    def release_stdin(self) -> None:
+        with self.writing:
+            if self.stdin is not None:
+                os.close(self.stdin)
+                self.stdin = None
+
+    def wait(self, timeout_secs: float | None, cancel: Cancel) -> bool:
+        return cancel.wait(self.changed, lambda: self.status is not None, timeout_secs)
+
+    def end(self) -> None:
+        if not self.finished:
+            self.ended_by_us = True
+            self.child.end()
+
+    def close(self) -> None:
+        self.end()
+        self.wait(5, Cancel())
+
+    def finish(self, timeout_secs: float | None, cancel: Cancel) -> bool:
+        """Wait for the exit, and end it at the limit or on a cancel. False when time ran out."""
+        try:
+            return self.wait(timeout_secs, cancel)
+        finally:
+            self.close()
+
+
+def set_terminal_size(descriptor: int, columns: int, rows: int) -> None:
+    import fcntl
+    import struct
+    import termios
+
+    fcntl.ioctl(descriptor, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+
+def open_streams(
+    stdin: str, sinks: Sequence[Sink], theirs: ExitStack, ours: ExitStack
+) -> tuple[list[int], int | None, dict[int, Sink]]:
+    """The child's three descriptors, and our ends: the one to write, and those to read. One sink takes both outputs."""
+
+    def pair(make: Callable[[], tuple[int, int]], mine: int) -> tuple[int, int]:
+        ends = make()
+        ours.callback(os.close, ends[mine])
+        theirs.callback(os.close, ends[1 - mine])
+        return ends[mine], ends[1 - mine]
+
+    if stdin == "inherit":
+        return [0, 1, 2], None, {}
+    if stdin == "terminal":
+        try:
+            master, slave = pair(os.openpty, 0)
+            set_terminal_size(master, 80, 24)
+        except (AttributeError, ImportError):
+            raise Error("unsupported", "This system has no pseudo-terminals. Run it without tty.") from None
+        os.set_blocking(master, False)
+        ours.callback(os.close, writer := os.dup(master))
+        return [slave] * 3, writer, {master: sinks[0]}
+    pipes = [pair(os.pipe, 0) for _ in sinks]
+    feed, source = pair(os.pipe, 1) if stdin == "pipe" else (None, os.open(os.devnull, os.O_RDONLY))
+    if feed is None:
+        theirs.callback(os.close, source)
+    elif not WINDOWS:
+        os.set_blocking(feed, False)
+    return [source, pipes[0][1], pipes[-1][1]], feed, {pipe[0]: sink for pipe, sink in zip(pipes, sinks)}
+
+
+def helper_argv() -> list[str]:
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise Error("unsupported", "There is no Python interpreter to start a helper process with.")
+    return [sys.executable, "-I", "-S", "-c", BOOTSTRAP]
+
+
+class Launcher:
+    """The server's end of a launcher."""
+
+    def __init__(self, level: str, network: bool, env: Mapping[str, str], scratch: str) -> None:
+        import socket
+
+        self.channel, far = socket.socketpair()
+        try:
+            with far, open(os.devnull, "wb") as null:
+                self.child = PlainChild(helper_argv(), "/", env, [far.fileno(), null.fileno(), null.fileno()])
+        except BaseException:
+            self.channel.close()
+            raise
+        answer = ""
+        with suppress(OSError):
+            self.channel.settimeout(30)
+            self.channel.sendall(shipped(LAUNCHER_CODE, LAUNCHER_CONSTANTS, level, network, scratch))
+            answer = self.channel.recv(1000).decode(errors="replace")
+        if not answer.startswith("ready "):
+            self.close()
+            raise OSError(answer.removeprefix("failed ").strip() or "the system killed the attempt")
+        self.abi, self.adopts = map(int, answer.split()[1:])
+
+    def start(self, request: Json, streams: Sequence[int]) -> KeptChild:
+        import socket
+
+        control, far = socket.socketpair()
+        with far, suppress(OSError):  # If this fails, the control socket shows it.
+            socket.send_fds(self.channel, [b"."], [*streams, far.fileno()])
+        return KeptChild(control, {**request, "adopts": self.adopts})
+
+    def close(self) -> None:
+        """Running commands go on under their keepers. The launcher goes first, so that it leaves the scratch folder."""
+        self.child.popen.kill()
+        self.child.popen.wait()
+        self.channel.close()
+
+
+def git_folders(root: str) -> tuple[str, str] | None:
+    """A linked worktree's own and common git folders. Commands can rewrite `.git`, so the link back must agree."""
+    with suppress(OSError, Error):
+        if not os.path.isfile(marker := os.path.join(root, ".git")):
+            return None
+        with open(marker, "rb") as file:
+            own = real_path(os.fsdecode(file.read(4096).removeprefix(b"gitdir:").strip()), root)
+        if os.path.basename(os.path.dirname(own)) == "worktrees" and os.path.isfile(os.path.join(own, "gitdir")):
+            with open(os.path.join(own, "gitdir"), "rb") as file:
+                if real_path(os.fsdecode(file.read(4096).strip()), own) == marker:
+                    return own, os.path.dirname(os.path.dirname(own))
+    return None
+
+
+def confinement_request(level: str, limits: Limits) -> Json:
+    """Limits as the launcher wants them. A pinned folder cannot be renamed, which would free what is guarded in it."""
+    hidden = [path for path in limits.hidden if os.path.lexists(path)]
+    protected, pinned = [], set[str]()
+    for root in limits.writable:
+        own = ("commondir", "gitdir") if os.path.basename(os.path.dirname(root)) == "worktrees" else ()
+        for name in (".git/hooks", ".git/config", *own) + (() if os.path.isdir(root + "/.git") else (".git",)):
+            if os.path.exists(path := os.path.join(root, name)) and os.path.realpath(path) == path:
+                protected.append(path)
+        for path in (*protected, *hidden) if root != "/" else ():
+            if within(path, root):
+                pinned.update(os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
+    paths = {"writable": limits.writable, "hidden": hidden, "protected": protected, "pinned": pinned}
+    encoded = {key: [os.fsencode(path) for path in group] for key, group in paths.items()}
+    return {"level": level, "filter": not limits.network and can_filter_sockets(), **encoded}
+
+
+class Processes:
+    """Starts every process, and ends those that remain."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.policy = settings.policy
+        self.env = command_environment(settings)
+        self.lock = threading.RLock()
+        self.launchers: dict[tuple[str, bool], Launcher] = {}
+        self.running: set[Process] = set()
+        self.probed: Sandbox | None = None
+        self.scratch_dir = ""
+        self.closed = False
+
+    def scratch(self, name: str = "") -> str:
+        """A private temporary folder. Commands may write its `t`; keep that short, since a socket's path must be."""
+        with self.lock:
+            places = [self.env.get(key, "") for key in ("TMPDIR", "TEMP")]
+            if not self.scratch_dir:
+                if not (top := next((p for p in places if os.path.isabs(p) and os.access(p, os.W_OK)), "")):
+                    import tempfile
+
+                    top = tempfile.gettempdir()
+                os.mkdir(path := os.path.join(real_path(top), f"codex-py-{os.urandom(4).hex()}"), 0o700)
+                self.scratch_dir = path
+            return private_folder(self.scratch_dir, name).rstrip(os.sep)
+
+    def launcher(self, level: str, network: bool) -> Launcher:
+        key = (level, network and level == "namespace")
+        with self.lock:
+            if self.closed:
+                raise Error("cancelled", "codex.py is shutting down.")
+            if key in self.launchers and self.launchers[key].child.popen.poll() is not None:
+                self.launchers.pop(key).close()
+            if key not in self.launchers:
+                self.launchers[key] = Launcher(*key, self.env, self.scratch())
+            return self.launchers[key]
+
+    def probe(self, level: str) -> Launcher:
+        """Run the real set-up, and see that a write outside its limits fails."""
+        launcher, inside = self.launcher(level, self.policy.network), self.scratch("t")
+        if level != "none":
+            request = confinement_request(level, Limits((inside,), (self.scratch("hidden"),), network=False))
+            request.update(argv=[], cwd=os.fsencode(inside), terminal=False)
+            with open(os.devnull, "r+b") as null:
+                status = launcher.start(request, [null.fileno()] * 3).wait()[0]
+            if status:
+                raise OSError("the system killed the attempt" if status < 0 else "it did not stop a write")
+        return launcher
+
+    def sandbox(self) -> Sandbox:
+        with self.lock:
+            self.probed = self.probed or self.find_level()
+            return self.probed
+
+    def find_level(self) -> Sandbox:
+        if not can_launch():
+            return Sandbox("none", reason=f"codex.py has no kernel confinement on {sys.platform}")
+        levels, reasons = ["namespace", "landlock", "none"], []
+        if self.policy.sandbox == "off" or ANDROID:  # Android kills a process that so much as asks for Landlock.
+            levels, reasons = ["none"], ["Android offers apps none" if ANDROID else "--sandbox is off"]
+        elif self.policy.sandbox == "landlock":
+            levels, reasons = levels[1:], ["--sandbox is landlock"]
+        for level in levels:
+            try:
+                launcher = self.probe(level)
+                return Sandbox(level, launcher.abi, bool(launcher.adopts), "; ".join(reasons))
+            except (OSError, Error) as error:
+                reasons.append(f"{'launcher' if level == 'none' else level}: {explain(error)}")
+                while self.launchers:
+                    self.launchers.popitem()[1].close()
+        return Sandbox("none", reason="; ".join(reasons))
+
+    def start_kept(self, request: Json, limits: Limits | None, streams: Sequence[int]) -> Child | None:
+        """Start under a keeper, if this host can have one."""
+        if limits:
+            sandbox = self.sandbox()
+            if sandbox.level == "none" and not self.launchers:
+                return None
+            private_folder(self.policy.state_dir)  # It must exist to be hidden, or a command could plant one.
+            launcher = self.launcher(sandbox.level, limits.network)
+            return launcher.start({**request, **confinement_request(sandbox.level, limits)}, streams)
+        if not can_launch():
+            return None
+        try:
+            launcher = self.launcher("none", True)
+        except (OSError, Error):
+            return None
+        return launcher.start({**request, "level": "none"}, streams)
+
+    def spawn(
+        self,
+        argv: Sequence[str],
+        cwd: str,
+        sinks: Sequence[Sink],
+        *,
+        stdin: str = "null",  # Or "pipe", "terminal" or "inherit".
+        env: Mapping[str, str] | None = None,
+        limits: Limits | None = None,
+        kept: bool = False,  # Limits imply a keeper.
+        on_exit: Callable[[Process], object] = lambda _: None,
+    ) -> Process:
+        env = self.env if env is None else env
+        program = find_program(argv[0], env, cwd)
+        try:
+            if not program:
+                exists = os.path.dirname(argv[0]) and os.path.exists(os.path.join(cwd, argv[0]))
+                raise OSError("it is not executable" if exists else "no such program")
+            with ExitStack() as theirs, ExitStack() as ours:
+                streams, feed, outputs = open_streams(stdin, sinks, theirs, ours)
+                request: Json = {"program": os.fsencode(program), "argv": [to_bytes(word) for word in argv]}
+                request.update(cwd=os.fsencode(cwd), terminal=stdin == "terminal")
+                request.update(env={os.fsencode(name): os.fsencode(value) for name, value in env.items()})
+                child = self.start_kept(request, limits, streams) if limits or kept else None
+                process = Process(
+                    child or PlainChild([program, *argv[1:]], cwd, env, streams), feed, outputs, stdin == "terminal"
+                )
+                ours.pop_all()
+        except (OSError, ValueError) as error:
+            raise Error("spawn", f"Tool execution failed: Failed to spawn '{argv[0]}': {explain(error)}") from None
+
+        def reap() -> None:
+            process.reap()
+            self.running.discard(process)
+            on_exit(process)
+
+        self.running.add(process)
+        background(reap)
+        if self.closed:
+            process.end()
+        return process
+
+    def close(self) -> None:
+        self.closed = True
+        running = list(self.running)
+        for process in running:
+            process.end()
+        for process in running:
+            process.close()
+        with self.lock:
+            while self.launchers:
+                self.launchers.popitem()[1].close()
+            if self.scratch_dir:
+                import shutil
+
+                shutil.rmtree(self.scratch_dir, ignore_errors=True)
+
+
+# === Commands ===
+# A caller's command under the policy: checked against the rules, then started inside its limits.
+
+PROFILES = ("workspace_locked", "workspace_plus_roots", "system_unlocked")
+QUIET_SECS = 0.1
+# An unfinished line that ends as prompts do, so not pytest's dots or "collecting ...".
+PROMPT = r"(?:\A|[\r\n])(?:[^\r\n]*[>$#:?%)\]]|\.\.\.) ?\Z"
+
+
+class Command(NamedTuple):
+    """A command that has passed the rules."""
+
+    argv: list[str]
+    cwd: str
+    limits: Limits
+
+
+def command_limits(workspace: Workspace, profile: str | None = None) -> Limits:
+    policy = workspace.policy
+    if profile == "system_unlocked" or (profile is None and policy.access == "full_access"):
+        policy.require("full_access", "the profile system_unlocked")
+        return Limits(("/",), policy.hidden, policy.network)
+    writable = [workspace.root, *policy.writable, *(policy.roots if profile == "workspace_plus_roots" else ())]
+    if linked := git_folders(workspace.root):  # Enough to commit, without the hooks and the config.
+        shared = (os.path.join(linked[1], name) for name in ("objects", "refs", "logs"))
+        writable += [linked[0], *(path for path in shared if os.path.isdir(path) and not os.path.islink(path))]
+    return Limits(tuple(writable) if policy.permits("workspace_write") else (), policy.hidden, policy.network)
+
+
+def command_rules(processes: Processes, workspace: Workspace, limits: Limits) -> CommandRules:
+    def check_path(path: str, writes: bool) -> None:
+        resolved = real_path(path)
+        home = next((root for root in (workspace.root, *limits.writable) if within(resolved, root)), workspace.root)
+        Workspace(home, workspace.policy).locate(path, write=writes)
+
+    def identify(path: str) -> str:
+        name = os.path.basename(path)
+        if within(real_path(os.path.dirname(path)), workspace.root):
+            return "./*"
+        usual = find_program(name, processes.env)
+        return name if usual and real_path(usual) == real_path(path) else path
+
+    return CommandRules(workspace.policy, check_path, identify)
+
+
+def prepare_command(
+    processes: Processes,
+    workspace: Workspace,
+    command: str | Sequence[str],
+    folder: str = "",
+    profile: str | None = None,
+) -> Command:
+    """Check an argv or a shell string, and decide where and how it runs."""
+    policy, limits = workspace.policy, command_limits(workspace, profile)
+    reach = {"workspace_plus_roots": policy.roots, "system_unlocked": (os.path.abspath(os.sep),)}.get(profile or "", ())
+    home = next((root for root in reach if within(real_path(folder, workspace.root), root)), workspace.root)
+    outer = Workspace(home, policy)
+    cwd = outer.absolute(outer.locate_folder(os.path.join(workspace.root, folder) if reach else folder))
+    rules, spelled = command_rules(processes, workspace, limits), "".join(command)
+    if not spelled.strip() or "\0" in spelled or len(spelled) > MAX_COMMAND_CHARS:
+        raise Error("invalid_input", f"A command must have 1 to {MAX_COMMAND_CHARS} characters, none of them NUL.")
+    if isinstance(command, str):
+        argv = shell_argv(processes, command, rules.check_script(command, cwd))
+    else:
+        argv = list(command)
+        try:
+            rules.check_words([Word(word, word) for word in argv], cwd)
+        except Error as error:
+            if not ("*" in policy.allow and error.code == "shell_syntax"):
+                raise
+    sandbox = processes.sandbox()
+    if sandbox.level == "none" and (policy.access == "read_only" or policy.sandbox in ("require", "landlock")):
+        demand = "read_only access" if policy.access == "read_only" else f"--sandbox {policy.sandbox}"
+        raise Error("unconfined", f"No command runs: {demand} needs kernel confinement ({sandbox.reason}).")
+    return Command(argv, cwd, limits)
+
+
+def shell_argv(processes: Processes, text: str, scanner: ShellScanner | None) -> list[str]:
+    if scanner and len(scanner.commands) == 1 and len(scanner.script) == len(words := scanner.commands[0].words):
+        if all(word.fixed for word in words) and words[0].text not in BUILTINS and "=" not in words[0].text:
+            return [word.text for word in words]  # No shell is needed.
+    shell = next((name for name in ("bash", "sh") if find_program(name, processes.env)), None)
+    if not shell:
+        raise Error("unsupported", "There is no sh on PATH, so run one program at a time, without shell syntax.")
+    # Debian's bash reads ~/.bashrc even with -c when it believes that sshd started it.
+    return [shell, *["--norc"] * (shell == "bash"), "-c", scanner.rebuilt() if scanner else text]
+
+
+def start_command(processes: Processes, command: Command, sinks: Sequence[Sink], stdin: str = "null") -> Process:
+    env, limits = {**processes.env, "PWD": command.cwd}, command.limits
+    if stdin == "terminal":  # Python's newer prompt redraws the line at each key, which reads badly without escapes.
+        env.update(TERM="xterm-256color", PYTHON_BASIC_REPL="1")
+    if processes.sandbox().level != "none" and "/" not in limits.writable:
+        temporary = env["TMPDIR"] = processes.scratch("t")
+        for name, usual in ("XDG_CACHE_HOME", ".cache"), ("npm_config_cache", ".npm"):
+            place = env.get(name) or os.path.join(env.get("HOME", ""), usual)
+            if not any(within(real_path(place), root) for root in limits.writable):
+                env[name] = os.path.join(temporary, usual)
+        limits = limits._replace(writable=(*limits.writable, temporary))
+    return processes.spawn(command.argv, command.cwd, sinks, stdin=stdin, env=env, limits=limits)
+
+
+def signal_name(number: int) -> str:
+    import signal
+
+    return next((known.name for known in signal.Signals if known == number), f"SIG{number}")
+
+
+def command_hints(processes: Processes, command: Command, process: Process, output: str) -> list[str]:
+    """What the caller cannot see for itself: leftovers, and failures that look like the sandbox's doing."""
+    hints, output = [], output[-20_000:].lower()
+    if process.leftovers and not process.ended_by_us:
+        hints.append(f"Ended {plural(process.leftovers, 'leftover background program')}.")
+    if process.status == -9 and not process.ended_by_us:
+        cause = "Android's limit on child processes (see Developer options)" if ANDROID else "a lack of memory"
+        hints.append(f"Something else killed it, perhaps {cause}.")
+    if process.status and processes.sandbox().level != "none":
+        offline = r"network is unreachable|resolve host|name resolution|getaddrinfo|eai_again|connection refused"
+        if not command.limits.network and re.search(offline + r"|socket(?s:.*)not permitted|listen eperm", output):
+            hints.append("The sandbox keeps the network off. The operator can allow it with --network.")
+        elif re.search(r"read-only file system|permission denied|erofs|eacces|resource busy", output):
+            flag = "--writable DIR" if command.limits.writable else "--access workspace_write"
+            hints.append(f"The sandbox may have refused a path. Use $TMPDIR's folder, or ask the operator for {flag}.")
+    return hints
+
+
+def sandbox_line(processes: Processes, limits: Limits) -> str:
+    gaps = ", ".join(processes.sandbox().gaps(limits))
+    return f"[sandbox: {processes.sandbox().level}{f'; not enforced: {gaps}' if gaps else ''}]"
+
+
+class Job(NamedTuple):
+    """A command that callers come back to."""
+
+    number: int
+    root: str
+    text: str
+    command: Command
+    process: Process
+    output: Output
+
+    def settle(self, window_secs: float, cancel: Cancel, progress: Callable[[str], object], eager: bool) -> None:
+        """Wait for the exit, the window's end, or silence at a prompt. With `eager`, silence after any output."""
+        deadline, process, output = time.monotonic() + window_secs, self.process, self.output
+        for tick in count(1):
+            if process.status is not None or (left := deadline - time.monotonic()) <= 0:
+                return
+            if tick % 40 == 0:
+                progress(f"running for {time.monotonic() - process.began:.0f} s")
+            with process.changed:
+                seen, last = output.last_arrival, bytes((output.head[-200:] + output.tail[-200:])[-200:])
+            waiting = last and (eager or re.search(PROMPT, strip_escapes(last.decode(errors="replace"))))
+            if waiting and time.monotonic() - seen >= QUIET_SECS:
+                return
+            process.wait(min(left, QUIET_SECS / 4), cancel)
+
+
+class Jobs:
+    """The bounded table of jobs."""
+
+    def __init__(self, processes: Processes) -> None:
+        self.processes = processes
+        self.table: dict[int, Job] = {}
+        self.numbers = count(1)
+        self.lock = threading.Lock()
+
+    def start(self, workspace: Workspace, text: str, folder: str, terminal: bool) -> Job:
+        command, output = prepare_command(self.processes, workspace, text, folder), Output(MIB // 2, MIB // 2)
+        with self.lock:
+            finished = sorted((job.process.finished, job.number) for job in self.table.values() if job.process.finished)
+            for when, number in finished:
+                if when < time.monotonic() - 300 or (len(self.table) >= MAX_PROCESSES and when < time.monotonic() - 1):
+                    del self.table[number]
+            if len(self.table) >= MAX_PROCESSES:
+                advice = "End one with write_stdin and kill, or list them with write_stdin alone."
+                raise Error("busy", f"{MAX_PROCESSES} processes are running already. {advice}")
+            process = start_command(self.processes, command, [output.add], "terminal" if terminal else "pipe")
+            job = Job(next(self.numbers), workspace.root, text, command, process, output)
+            self.table[job.number] = job
+        return job
+
+    def forget(self, job: Job) -> None:
+        with self.lock:
+            self.table.pop(job.number, None)
+
+    def of(self, root: str | None = None) -> list[Job]:
+        with self.lock:
+            return [job for job in self.table.values() if root in (None, job.root)]
+
+    def close(self) -> None:
+        for job in self.of():
+            job.process.end()
+        for job in self.of():
+            job.process.close()
+            self.forget(job)
+
+
+# === Git ===
+# Plain git runs programs that a repository's configuration names, and commands may have written that configuration.
+# So every call is hardened, and checkpoints live in a repository of our own: the user's index, refs and objects are
+# never written, and no filter stands between a file and its saved bytes.
+
+GIT_HARDENING = (
+    "core.fsmonitor=false core.hooksPath=/dev/null diff.autoRefreshIndex=false safe.bareRepository=explicit "
+    "log.showSignature=false protocol.allow=never gc.auto=0 maintenance.auto=false submodule.recurse=false"
+)
+MAX_SNAPSHOT_FILE_BYTES = 64 * MIB
+WORKTREE_IDLE_SECS = 3 * 24 * 3600
+
+
+class Git(NamedTuple):
+    processes: Processes
+    folder: str
+    options: tuple[str, ...] = ()
+    variables: Mapping[str, str] = {}
+    limits: Limits | None = None
+
+    def run(self, *args: str, feed: bytes = b"", quiet: bool = False) -> bytes:
+        """Git's output. A failure raises, or with `quiet` gives nothing."""
+        if not find_program("git", self.processes.env):
+            raise Error("no_git", "This needs git, which is not installed.")
+        config = [part for pair in (*GIT_HARDENING.split(), *self.options) for part in ("-c", pair)]
+        env = {
+            **self.processes.env,
+            "GIT_ALLOW_PROTOCOL": "",
+            "GIT_NO_LAZY_FETCH": "1",
+            "LC_ALL": "C",
+            **self.variables,
+        }
+        argv, out, errors = ["git", "--no-pager", "--no-optional-locks", *config, *args], bytearray(), Output(2000)
+        process = self.processes.spawn(
+            argv, self.folder, [out.extend, errors.add], stdin="pipe", env=env, limits=self.limits
+        )
+        process.write(feed, 300, Cancel())
+        process.release_stdin()
+        process.finish(300, Cancel())
+        if process.status and not quiet:
+            raise Error("git", f"git {args[0]} failed: {errors.take()[0].strip() or 'it took too long'}")
+        return b"" if process.status else bytes(out)
+
+    def line(self, *args: str, quiet: bool = False) -> str:
+        return os.fsdecode(self.run(*args, quiet=quiet)).removesuffix("\n")
+
+    def for_content(self) -> Git:
+        """For calls that read or write checked-out files: no filters, and confined in case one is added meanwhile."""
+        keys = self.line("config", "--null", "--name-only", "--get-regexp", r"^filter\.", quiet=True).split("\0")
+        names = {key.rpartition(".")[0] for key in keys if key}
+        if any("=" in name for name in names):
+            raise Error("git", "This repository has a filter with '=' in its name, which cannot be switched off.")
+        blanks = (f"{name}.{key}" for name in names for key in ("clean=", "smudge=", "process=", "required=false"))
+        common = real_path(self.line("rev-parse", "--git-common-dir"), self.folder)
+        writable = (common, private_folder(self.processes.policy.worktrees_dir))
+        return self._replace(options=tuple(blanks), limits=Limits(writable, self.processes.policy.hidden, False))
+
+
+def repository_top(root: str) -> str | None:
+    while not os.path.exists(os.path.join(root, ".git")):
+        if root == (root := os.path.dirname(root)):
+            return None
+    return root
+
+
+class Checkpoint(NamedTuple):
+    tree: str  # Empty without git: then only the backups tell what changed.
+    time_ns: int
+    backup: str  # The newest backup that it already includes.
+
+
+@contextmanager
+def shadow_repository(processes: Processes, workspace: Workspace) -> Iterator[Git]:
+    """Our repository for a workspace, locked. It borrows the user's objects, so only changed files are copied."""
+    folder = private_folder(workspace.policy.state_dir, "checkpoints", workspace.id)
+    with state_lock(folder):
+        if not os.path.exists(os.path.join(folder, "HEAD")):
+            facts = Git(processes, workspace.root).line("rev-parse", "--show-object-format", "--git-path", "objects")
+            kind, _, borrowed = facts.partition("\n")
+            extension = "\trepositoryformatversion = 1\n[extensions]\n\tobjectformat = sha256\n" * (kind == "sha256")
+            files = {
+                "objects/info/alternates": real_path(borrowed, workspace.root) + "\n",
+                "info/attributes": "* -text -filter -ident -working-tree-encoding\n",
+                "config": f"[core]\n\tfsync = none\n\tcompression = 1\n{extension}",
+                "HEAD": "ref: refs/heads/none\n",
+            }
+            private_folder(folder, "refs")
+            for name, content in files.items():
+                private_folder(folder, os.path.dirname(name))
+                with open(os.path.join(folder, name), "wb") as file:
+                    file.write(os.fsencode(content))
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(folder, "index.lock"))  # We hold the lock, so this one is from a killed git.
+        own = {"GIT_DIR": folder, "GIT_WORK_TREE": workspace.root, "GIT_CONFIG_GLOBAL": os.devnull}
+        yield Git(processes, workspace.root, variables={**own, "GIT_CONFIG_NOSYSTEM": "1"})
+
+
+def snapshot(shadow: Git, workspace: Workspace) -> str:
+    """Save the tracked and the unignored files as a tree."""
+    listed = Git(shadow.processes, workspace.root).run("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    known = (
+        set(shadow.run("ls-files", "-z").split(b"\0"))
+        if os.path.exists(shadow.variables["GIT_DIR"] + "/index")
+        else set()
+    )
+    plain_folders: dict[str, bool] = {}
+
+    def fits(name: bytes) -> bool:
+        path = workspace.absolute(os.fsdecode(name))
+        if (folder := os.path.dirname(path)) not in plain_folders:
+            plain_folders[folder] = os.path.realpath(folder) == folder
+        try:
+            info = os.lstat(path)
+        except OSError:
+            return False
+        usable = stat.S_ISLNK(info.st_mode) or stat.S_ISREG(info.st_mode) and os.access(path, os.R_OK)
+        small = info.st_size <= MAX_SNAPSHOT_FILE_BYTES
+        return usable and small and plain_folders[folder] and not workspace.hides(os.fsdecode(name))
+
+    kept = set(filter(fits, known.union(listed.split(b"\0")) - {b""}))
+    for flags, names in (["--force-remove"], known - kept - {b""}), (["--add", "--remove", "--replace"], kept):
+        if names:
+            shadow.run("update-index", *flags, "-z", "--stdin", feed=b"\0".join(sorted(names)) + b"\0")
+    return shadow.line("write-tree", "--missing-ok")
+
+
+def checkpoint(processes: Processes, workspace: Workspace) -> Checkpoint:
+    mark = Checkpoint("", time.time_ns(), "".join(backup_ids(workspace)[-1:]))
+    if repository_top(workspace.root):
+        with suppress(Error), shadow_repository(processes, workspace) as shadow:
+            return mark._replace(tree=snapshot(shadow, workspace))
+    return mark
+
+
+def saved_versions(shadow: Git, old_tree: str, new_tree: str) -> Iterator[tuple[str, Blob | None]]:
+    """Each path that differs between two trees, as the older one has it."""
+    fields = shadow.run("diff-tree", "-r", "-z", "--no-renames", old_tree, new_tree).split(b"\0")
+    rows = [(header[1:].split(), os.fsdecode(name)) for header, name in zip(fields[0::2], fields[1::2])]
+    wanted = b"".join(row[2] + b"\n" for row, _ in rows if int(row[0], 8))
+    batch, at = shadow.run("cat-file", "--batch", feed=wanted) if wanted else b"", 0
+    for row, path in rows:
+        if not (mode := int(row[0], 8)):
+            yield path, None
+            continue
+        start = batch.index(b"\n", at) + 1
+        if not (size := batch[at:start].split()[-1]).isdigit():
+            raise Error("git", f"the saved version of {path} is gone: git has pruned it")
+        at = start + int(size) + 1
+        yield path, Blob(batch[start : at - 1], mode | 0o777 if stat.S_ISLNK(mode) else mode)
+
+
+def changes_since(processes: Processes, workspace: Workspace, mark: Checkpoint) -> tuple[list[Change], Checkpoint]:
+    """What differs from a checkpoint, and a checkpoint of now. Backups add what git ignores, and exact modes."""
+    before: dict[str, Blob | None] = {}
+    now = Checkpoint("", time.time_ns(), "".join(backup_ids(workspace)[-1:]))
+    for name in backup_ids(workspace):
+        for entry, blob in read_journal(os.path.join(backups_folder(workspace), name)) if name > mark.backup else ():
+            before.setdefault(entry["path"], blob)
+    if mark.tree:
+        with shadow_repository(processes, workspace) as shadow:
+            now = now._replace(tree=snapshot(shadow, workspace))
+            for path, blob in saved_versions(shadow, mark.tree, now.tree):
+                with suppress(OSError):  # A file that an ignore rule let go of is not new, and undo must not delete it.
+                    if not blob and os.lstat(workspace.absolute(path)).st_ctime_ns < mark.time_ns - 20_000_000:
+                        continue
+                with suppress(Error, OSError):  # Git knows the executable bit; the other bits are taken as they are.
+                    like = before.get(path) or workspace.read(path)
+                    if blob and like and git_mode(like) == git_mode(blob) and not stat.S_ISDIR(like.mode):
+                        blob = blob._replace(mode=like.mode)
+                before[path] = blob
+    changes = []
+    for path, blob in sorted(before.items()):
+        with suppress(Error, OSError):  # It has become too large, or something that is no file.
+            if (current := workspace.read(path)) != blob and not workspace.hides(path):
+                changes.append(Change(path, blob, current))
+    return changes + new_folders(workspace, changes), now
+
+
+def new_folders(workspace: Workspace, changes: list[Change]) -> list[Change]:
+    """Git does not track folders. One that holds nothing but new files is taken to be new."""
+    made = {change.path for change in changes if not change.before}
+    folders = {folder for path in made for folder in parents(path)} - {change.path for change in changes}
+    folders -= {folder for change in changes if change.before for folder in parents(change.path)}
+    found = []
+    for folder in sorted(folders, reverse=True):
+        if made.issuperset(workspace.children(folder)):
+            made.add(folder)
+            found.append(Change(folder, None, workspace.read(folder)))
+    return found
+
+
+def create_worktree(processes: Processes, source: Workspace, base_ref: str) -> Workspace:
+    policy = source.policy
+    policy.require("workspace_write", "a worktree")
+    top = Git(processes, source.root).line("rev-parse", "--show-toplevel", quiet=True)
+    if not top:
+        raise Error("git", f"{source.root} is not in a git repository. Open it as a checkout.")
+    top = admit(policy, top).root
+    git = Git(processes, top).for_content()
+    if not git.line("rev-parse", "--verify", "-q", "HEAD", quiet=True):
+        raise Error("git", f"{top} has no commits yet. Commit once, or open it as a checkout.")
+    sha = (
+        "" if base_ref.startswith("-") else git.line("rev-parse", "--verify", "-q", base_ref + "^{commit}", quiet=True)
+    )
+    if not sha:
+        raise Error("git", f"baseRef '{base_ref}' is not a commit, branch or tag of {top}.")
+    dirty = bool(git.run("status", "--porcelain=v1", "--ignore-submodules"))
+    name = re.sub(r"[^A-Za-z0-9._-]", "-", os.path.basename(top))[:80]
+    workspace = Workspace(os.path.join(policy.worktrees_dir, f"{name}-{os.urandom(4).hex()}"), policy)
+    git.run("worktree", "add", "--detach", workspace.root, sha)
+    facts = {"path": workspace.root, "baseRef": base_ref, "baseSha": sha, "dirtySource": dirty, "sourceRoot": top}
+    source_root = field(workspace_record(policy, source.id), "source", str) or top
+    save_workspace(workspace, source=source_root, worktree={**facts, "detached": True, "managed": True})
+    return workspace
+
+
+def close_worktree(processes: Processes, workspace: Workspace, keep_ignored: bool = False) -> None:
+    """Remove a managed worktree, unless that would lose work."""
+    import shutil
+
+    policy, record = workspace.policy, workspace_record(workspace.policy, workspace.id)
+    policy.require("workspace_write", "closing a worktree")
+    if not field(record, "worktree", dict):
+        raise Error("invalid_input", f"{workspace.root} is not a managed worktree, so there is nothing to close.")
+    git = Git(processes, workspace.root).for_content()
+    ignored = ["--ignored"] * keep_ignored
+    if changed := git.line("status", "--porcelain=v1", "--untracked-files=all", "--ignore-submodules=dirty", *ignored):
+        raise Error("dirty", f"The worktree has uncommitted work, so it stays:\n{clip(changed, 2000)}")
+    if git.line(
+        "rev-list",
+        "-1",
+        "HEAD",
+        "--not",
+        "--branches",
+        "--tags",
+        "--remotes",
+        field(record, "worktree", dict)["baseSha"],
+    ):
+        raise Error("dirty", "The worktree has commits that no branch holds, so it stays. Run: git branch NAME")
+    git._replace(folder=field(record, "source", str)).run("worktree", "remove", "--force", workspace.root)
+    os.unlink(os.path.join(policy.state_dir, "workspaces", workspace.id))
+    for kind in "checkpoints", "backups":
+        shutil.rmtree(os.path.join(policy.state_dir, kind, workspace.id), ignore_errors=True)
+
+
+def prune_worktrees(processes: Processes, policy: Policy) -> None:
+    """Nobody asked for this, so even ignored files keep a worktree. Using a workspace touches its record."""
+    for name in names_in(policy.worktrees_dir):
+        with suppress(Error, OSError):
+            workspace = admit(policy, os.path.join(policy.worktrees_dir, name))
+            used = os.path.getmtime(os.path.join(policy.state_dir, "workspaces", workspace.id))
+            if time.time() - used > WORKTREE_IDLE_SECS:
+                close_worktree(processes, workspace, keep_ignored=True)
+
+
+# === Ignore rules ===
+# Pure. Git's patterns as regular expressions that cannot backtrack without bound.
+
+POSIX_CLASSES = {
+    "alnum": "a-zA-Z0-9",
+    "alpha": "a-zA-Z",
+    "blank": r" \t",
+    "cntrl": r"\0-\x1f\x7f",
+    "digit": "0-9",
+    "graph": "!-~",
+    "lower": "a-z",
+    "print": " -~",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r"\s",
+    "upper": "A-Z",
+    "xdigit": "0-9a-fA-F",
+}
+GLOB_TOKEN = r"(?s)\\.|\*+|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^\]\\\[]|\[(?!:\w+:\]))*\]|."
+GROUP_NUMBERS = count()
+
+
+def class_regex(token: str) -> str:
+    negated, out = token[1] in "!^", ""
+    for name, low, high in re.findall(r"(?s)\[:(\w+):\]|(\\.|.)(?:-(\\.|.))?", token[1 + negated : -1]):
+        if name:
+            out += POSIX_CLASSES.get(name, "")
+        else:
+            out += re.escape(low[-1]) + (f"-{re.escape(high[-1])}" if high and high[-1] > low[-1] else "")
+    return f"(?!/)[{'^' * negated}{out}]" if out else "(?!)"
+
+
+def join_with_gaps(pieces: list[str], gap: str) -> str:
+    """The earliest match of a middle piece is always as good as any, so commit to it. `re` got atomic groups only in
+    3.11; a look-ahead with a back-reference does the same."""
+    out = pieces[0]
+    for piece in pieces[1:-1]:
+        name = f"g{next(GROUP_NUMBERS)}"
+        out += f"(?=(?P<{name}>{gap}?{piece}))(?P={name})"
+    return out + gap + pieces[-1] if len(pieces) > 1 else out
+
+
+def glob_regex(pattern: str) -> str:
+    """`*` and `?` stay within a name, and `**` crosses folders. The result is matched against the path plus "/"."""
+    names: list[list[str]] = [[]]
+    for token in re.findall(GLOB_TOKEN, pattern):
+        if token in ("/", "\\/"):
+            names.append([])
+        else:
+            names[-1].append(token)
+    runs = [""]
+    for index, tokens in enumerate(names):
+        if len(tokens) == 1 and tokens[0].startswith("**"):
+            runs.append("[^/]+/" if index == len(names) - 1 else "")
+            continue
+        pieces = [""]
+        for token in tokens:
+            if token[0] == "*":
+                pieces.append("")
+            elif token in ("[", "\\", "?"):
+                pieces[-1] += "[^/]" if token == "?" else "(?!)"  # To git, an open bracket matches nothing.
+            else:
+                pieces[-1] += class_regex(token) if token[0] == "[" else re.escape(token[-1])
+        runs[-1] += join_with_gaps(pieces, "[^/]*") + "/"
+    return join_with_gaps(runs, "(?:[^/]+/)*")
+
+
+def expand_braces(pattern: str) -> list[str]:
+    patterns = [pattern]
+    for _ in range(8):
+        groups = [(text, re.search(r"\{([^{}]*,[^{}]*)\}", text)) for text in patterns]
+        patterns = [
+            text[: group.start()] + choice + text[group.end() :] if group else text
+            for text, group in groups
+            for choice in (group[1].split(",") if group else [""])
+        ][:64]
+    return patterns
+
+
+def glob_matcher(pattern: str) -> Callable[[str], object]:
+    """A caller's glob, with {a,b}. It matches at any depth, unless it starts with / or ./"""
+    if len(pattern) > 1000:
+        raise Error("invalid_input", "A glob may have 1000 characters at most.")
+    rooted = [re.sub(r"^\.?/", "", p) if p.startswith(("/", "./")) else "**/" + p for p in expand_braces(pattern)]
+    regex = re.compile("|".join(f"(?:{glob_regex(p.rstrip('/'))})" for p in rooted))
+    return lambda path: regex.fullmatch(path + "/")
+
+
+class IgnoreFile:
+    def __init__(self, text: str, base: str) -> None:
+        self.base = base  # The file's folder, from the repository's top, with a final slash.
+        self.rules: list[tuple[str, bool, bool, bool]] = []  # Regex, has a slash, folders only, ignores.
+        for line in text.replace("\r\n", "\n").split("\n"):
+            trimmed = line.rstrip(" ")
+            line = line[: len(trimmed) + (len(trimmed) - len(trimmed.rstrip("\\"))) % 2]
+            pattern = line.removeprefix("!").removesuffix("/")
+            if pattern and not line.startswith("#") and len(pattern) <= 1000:
+                regex = glob_regex(pattern.removeprefix("/"))
+                self.rules.append((regex, "/" in pattern, line.endswith("/"), not line.startswith("!")))
+        # Most paths match no rule, and one search for names and one for paths shows that.
+        groups = ("|".join(rule[0] for rule in self.rules if rule[1] == slash) or "(?!)" for slash in (False, True))
+        self.any_name, self.any_path = (re.compile(group).fullmatch for group in groups)
+
+    def verdict(self, path: str, name: str, is_folder: bool) -> bool | None:
+        subjects = name + "/", path[len(self.base) :] + "/"
+        if self.any_name(subjects[0]) or self.any_path(subjects[1]):
+            for regex, has_slash, folders_only, ignores in reversed(self.rules):
+                if (is_folder or not folders_only) and re.fullmatch(regex, subjects[has_slash]):
+                    return ignores
+        return None
+
+
+def is_ignored(files: Sequence[IgnoreFile], path: str, name: str, is_folder: bool) -> bool:
+    for file in reversed(files):
+        if (verdict := file.verdict(path, name, is_folder)) is not None:
+            return verdict
+    return False
+
+
+# === Browsing ===
+# Reading a workspace. Nothing here follows a link out, and whatever is cut says how to get the rest.
+
+PAGE_CHARS = 35_000  # Clients pass a result of this size to the model whole.
+PAGE_LINES = 2000
+MAX_IMAGE_BYTES = 4 * MIB + MIB // 2
+MAX_GREP_FILE_BYTES = 32 * MIB
+MAX_WALK_ENTRIES = 500_000
+SEARCH_SECS = 20
+IMAGE_TYPES = {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
+
+
+def read_small(path: str, folder: int | None = None, limit: int = MIB) -> bytes:
+    """The start of a regular file, or nothing."""
+    try:
+        descriptor = os.open(path, O_READ, dir_fd=folder)
+    except OSError:
+        return b""
+    try:
+        info = os.fstat(descriptor)
+        return os.read(descriptor, min(info.st_size, limit)) if stat.S_ISREG(info.st_mode) else b""
+    finally:
+        os.close(descriptor)
+
+
+class Entry(NamedTuple):
+    path: str
+    kind: str  # "file", "folder", or "other" for links and devices.
+    dir_fd: int | None  # With `name`, reaches the entry until the walk moves on.
+    name: str
+
+
+class Walk:
+    """The entries under a folder that git would not ignore: each folder's own in order, then its subfolders'."""
+
+    def __init__(self, workspace: Workspace, home: str, cancel: Cancel, secs: float = SEARCH_SECS) -> None:
+        self.workspace, self.home, self.cancel = workspace, home, cancel
+        self.deadline = time.monotonic() + secs
+        self.top = repository_top(workspace.root) or workspace.root
+        self.prefix = (workspace.root[len(self.top) :].replace(os.sep, "/").strip("/") + "/").lstrip("/")
+        self.partial = False
+        self.ignored = 0
+
+    def inherited_rules(self, start: str) -> list[IgnoreFile]:
+        linked, path = git_folders(self.top), (self.prefix + start).rstrip("/")
+        sources = [(real_path(".config/git/ignore", self.home), "")]
+        sources.append((os.path.join(linked[1] if linked else os.path.join(self.top, ".git"), "info", "exclude"), ""))
+        above = ["", *(folder + "/" for folder in reversed(list(parents(path))))] if path else []
+        sources += [(os.path.join(self.top, base, ".gitignore"), base) for base in above]
+        return [IgnoreFile(decode_saved(data), base) for source, base in sources if (data := read_small(source))]
+
+    def entries(self, start: str, skip: Iterable[str] = (), recurse: bool = True) -> Iterator[Entry]:
+        pending, seen, skipped = [(start, self.inherited_rules(start))], 0, {".git", ".hg", ".svn", *skip}
+        while pending:
+            self.cancel.check()
+            if seen > MAX_WALK_ENTRIES or time.monotonic() > self.deadline:
+                self.partial = True
+                return
+            (folder, rules), below = pending.pop(), []
+            with ExitStack() as stack:
+                try:
+                    descriptor, prefix = stack.enter_context(self.workspace.folder(folder))
+                    with os.scandir(prefix if descriptor is None else descriptor) as scan:
+                        found = {entry.name: entry for entry in islice(scan, MAX_WALK_ENTRIES + 1)}
+                except OSError:
+                    if folder == start:
+                        raise
+                    continue
+                base, seen = folder + "/" if folder else "", seen + len(found)
+                if ".gitignore" in found:
+                    text = decode_saved(read_small(prefix + ".gitignore", descriptor))
+                    rules = [*rules, IgnoreFile(text, self.prefix + base)]
+                for name in sorted(found.keys() - skipped):
+                    path, is_file = base + name, found[name].is_file(follow_symlinks=False)
+                    kind = "file" if is_file else "folder" if found[name].is_dir(follow_symlinks=False) else "other"
+                    if rules and is_ignored(rules, self.prefix + path, name, kind == "folder"):
+                        self.ignored += 1
+                    elif not (self.workspace.hidden and self.workspace.hides(path)):
+                        yield Entry(path, kind, descriptor, prefix + name)
+                        if kind == "folder" and recurse:
+                            below.append((path, rules))
+            pending += reversed(below)
+
+    def caveat(self) -> list[str]:
+        return ["[The search stopped early: this folder is very large. Give a narrower path.]"] * self.partial
+
+
+def paged(lines: Iterable[str], noun: str, offset: int, limit: int, max_chars: int) -> list[str]:
+    """One page of results, counted from 1, and a note on how to get the next."""
+    page: list[str] = []
+    for line in islice(lines, offset - 1, None):
+        max_chars -= len(line) + 1
+        if page and (len(page) >= limit or max_chars < 0):
+            last = offset + len(page) - 1
+            return [*page, f"\n[Showing {noun} {offset}-{last}; there are more. Use offset={last + 1} to continue.]"]
+        page.append(line)
+    return page
+
+
+def list_folder(walk: Walk, path: str, offset: int, max_chars: int) -> str:
+    entries = walk.entries(walk.workspace.locate_folder(path), recurse=False)
+    names = sorted((e.path.rpartition("/")[2] + "/" * (e.kind == "folder") for e in entries), key=str.lower)
+    notes = [f"[{walk.ignored} more ignored by git. They can be read or listed by name.]"] * bool(walk.ignored)
+    return "\n".join([*(paged(names, "entries", offset, 500, max_chars) or ["(empty)"]), *notes])
+
+
+def find_files(walk: Walk, pattern: str, path: str, offset: int, max_chars: int) -> str:
+    start = walk.workspace.locate_folder(path)
+    matches = glob_matcher(pattern.removeprefix(walk.workspace.root))
+    paths = (entry.path for entry in walk.entries(start) if entry.kind != "folder")
+    found = (path for path in paths if matches(path[len(start) :].lstrip("/")) or start and matches(path))
+    page = paged(found, "files", offset, 1000, max_chars) or ["No files found matching pattern"]
+    return "\n".join([*page, *walk.caveat()])
+
+
+def regex_worker(pattern: str, flags: int) -> None:
+    """Runs in a process of its own, since one slow match holds every thread of an interpreter and cannot be stopped."""
+    import re
+
+    search = re.compile(pattern, flags).search
+    with suppress(EOFError):
+        while True:
+            texts = marshal.loads(marshal.load(sys.stdin.buffer))
+            rows = [[number for number, line in enumerate(text.split("\n")) if search(line)] for text in texts]
+            sys.stdout.write(f"{rows}\n")
+            sys.stdout.flush()
+
+
+def required_text(pattern: str) -> str:
+    """Plain text that every match of a regex starts with. Files and lines without it need no closer look."""
+    lead = re.match(r"(?:\^|\\b)?((?:[^\\.^$*+?{}\[\]|()]|\\\W)*)", pattern)
+    if not lead or "|" in re.sub(r"\([^()]*\)", "", re.sub(r"\\.|\[[^\]]*\]", "", pattern)):
+        return ""
+    text = re.sub(r"\\(.)", r"\1", lead[1])
+    return text[:-1] if pattern[lead.end() : lead.end() + 1] in ("*", "?", "{") else text
+
+
+class Search:
+    """One grep. Plain text is found here; the lines that a regex must judge go to a worker in batches."""
+
+    def __init__(self, processes: Processes, walk: Walk, pattern: str, literal: bool, ignore_case: bool) -> None:
+        self.walk, self.ignore_case = walk, ignore_case
+        self.skipped: list[str] = []
+        self.answers = bytearray()
+        self.worker: Process | None = None
+        needle = pattern if literal else required_text(pattern)
+        self.needle = needle.lower() if ignore_case else needle
+        if not literal and re.search(r"[\\.^$*+?{}\[\]|()]", pattern):
+            pattern = re.sub(r"\[:(\w+):\]", lambda name: POSIX_CLASSES.get(name[1], name[0]), pattern)
+            try:
+                re.compile(pattern)
+            except (re.error, RecursionError, OverflowError) as error:
+                raise Error("invalid_input", f"Invalid regex: {error}. Escape it, or set literal to true.") from None
+            self.worker = processes.spawn(helper_argv(), walk.workspace.root, [self.answers.extend], stdin="pipe")
+            self.worker.write(shipped([regex_worker], {}, pattern, int(re.I) * ignore_case), SEARCH_SECS, walk.cancel)
+
+    def candidates(self, entries: Iterable[Entry]) -> Iterator[tuple[str, list[str], Sequence[int]]]:
+        """Each text file that may match: its path, its lines, and the numbers of those that hold the needle."""
+        needle, quick = self.needle, self.needle.encode() if self.needle.isascii() else b""
+        for path, _, folder, name in entries:
+            data = read_small(name, folder, MAX_GREP_FILE_BYTES + 1)
+            wide = data[:1] >= b"\xfe" and marked_encoding(data)
+            if len(data) > MAX_GREP_FILE_BYTES:
+                self.skipped.append(path)
+            elif wide or quick in (data.lower() if self.ignore_case else data) and b"\0" not in data[:8000]:
+                lines = as_latin1(decode_saved(data)).replace("\r\n", "\n").removesuffix("\n").split("\n")
+                subjects = map(str.lower, lines) if self.ignore_case else lines
+                if data and (rows := [row for row, line in enumerate(subjects) if needle in line]):
+                    yield path, lines, rows
+
+    def judge(self, worker: Process, texts: list[str]) -> list[list[int]]:
+        left = max(self.walk.deadline - time.monotonic(), 1)
+        worker.write(marshal.dumps(marshal.dumps(texts)), left, self.walk.cancel)
+        self.walk.cancel.wait(worker.changed, lambda: self.answers.endswith(b"\n") or worker.finished, left)
+        if not self.answers.endswith(b"]\n"):
+            raise Error("timeout", f"The regex took over {SEARCH_SECS} s. Avoid nested repetition such as (a+)+.")
+        rows: list[list[int]] = json.loads(self.answers)
+        self.answers.clear()
+        return rows
+
+    def hits(self, entries: Iterable[Entry]) -> Iterator[tuple[str, list[str], int]]:
+        files = self.candidates(entries)
+        while True:
+            batch, size = [], 0
+            for file in files:
+                batch.append(file)
+                size += len(file[1]) + 50
+                if not self.worker or size > 20_000:
+                    break
+            if not batch:
+                return
+            chosen: list[Any] = [range(len(rows)) for _, _, rows in batch]
+            if self.worker:
+                chosen = self.judge(self.worker, ["\n".join([lines[row] for row in rows]) for _, lines, rows in batch])
+            for (path, lines, rows), picks in zip(batch, chosen):
+                yield from ((path, lines, rows[pick]) for pick in picks)
+
+    def render(self, entries: Iterable[Entry], context: int) -> Iterator[str]:
+        """A block per match. Context stops short of the next match, so that no line is shown twice."""
+        hits, shown = self.hits(entries), ("", -1)
+        hit = next(hits, None)
+        while hit:
+            (path, lines, row), hit = hit, next(hits, None)
+            first = max(row - context, shown[1] + 1 if shown[0] == path else 0)
+            last = min(row + context, hit[2] - 1 if hit and hit[0] == path else len(lines) - 1)
+            gap = ["--"] if context and shown[0] and shown != (path, first - 1) else []
+            marks = ((at, ":" if at == row else "-") for at in range(first, last + 1))
+            yield "\n".join(gap + [f"{path}{mark}{at + 1}{mark} {self.excerpt(lines[at])}" for at, mark in marks])
+            shown = path, last
+
+    def excerpt(self, line: str) -> str:
+        if len(line) <= 500:
+            return line
+        start = max((line.lower() if self.ignore_case else line).find(self.needle) - 100, 0)
+        return f"{line[start : start + 500]} [characters {start + 1}-{start + 500} of {len(line)}; use read]"
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.end()
+
+
+def grep_entries(walk: Walk, path: str, include: str) -> Iterator[Entry]:
+    """The files to search. The path may be a folder, a file or a glob."""
+    workspace, filters = walk.workspace, [glob_matcher(include)] if include else []
+    start = workspace.locate(path)
+    if not os.path.exists(workspace.absolute(start)) and re.search(r"[*?\[{]", path):
+        start, filters = "", [*filters, glob_matcher(start)]
+    if os.path.isfile(workspace.absolute(start)):
+        with workspace.at(start) as (folder, name):
+            yield Entry(start, "file", folder, name)
+        return
+    for entry in walk.entries(workspace.locate_folder(start)):
+        if entry.kind == "file" and (not filters or all(matches(entry.path) for matches in filters)):
+            yield entry
+
+
+class Page(NamedTuple):
+    offset: int = 1
+    limit: int | None = None
+    column: int = 1
+    numbered: bool = False
+    max_chars: int = PAGE_CHARS
+
+
+def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
+    """A page of a text stream, which is read in pieces, since the file or one line of it may be huge."""
+    row, held, deadline = 1, "", time.monotonic() + SEARCH_SECS
+    column, wanted = page.column - 1, page.max_chars + 2
+    while len(held) < wanted and (piece := file.read(65536)):
+        if cancel.cancelled or time.monotonic() > deadline:
+            raise Error("timeout", f"Line {page.offset} is too far into this file to reach. Use a command on it.")
+        if row < page.offset:
+            *passed, piece = piece.split("\n", page.offset - row)
+            row += len(passed)
+            held = piece or (held if not passed else "")
+            if row < page.offset:
+                held = held[:1]  # Only to know whether the file ends in the midst of a line.
+                continue
+            held = ""
+        skipped = min(column, len(piece.partition("\n")[0]))
+        column = 0 if "\n" in piece else column - skipped
+        held += piece[skipped:]
+    if row < page.offset or (not held and page.offset > 1):
+        total = row - (not held)
+        raise Error("invalid_input", f"Offset {page.offset} is beyond end of file ({total} lines total)")
+    total, last = row - 1 + held.count("\n"), held[-1:]
+    for _ in range(1024):  # The total is worth reading 64 MiB for, and no more.
+        if not (piece := file.read(65536)):
+            break
+        total, last = total + piece.count("\n"), piece[-1]
+    return render_page(held, page, None if piece else total + (last not in ("", "\n")))
+
+
+def render_page(held: str, page: Page, total: int | None) -> str:
+    lines = [line.removesuffix("\r") for line in held.removesuffix("\n").split("\n")]
+    shown, room = [], page.max_chars
+    for row, line in enumerate(lines[: min(page.limit or PAGE_LINES, PAGE_LINES)], page.offset):
+        line = f"{row:>6}\t{line}" if page.numbered else line
+        room -= len(line) + 2
+        if room < 0:
+            break
+        shown.append(line)
+    last = page.offset + len(shown) - 1
+    if not shown:
+        size = page.max_chars - 10
+        more = f"Use offset={page.offset} and column={page.column + size} to continue"
+        return f"{lines[0][:size]}\n\n[Line {page.offset} is longer than a page. {more}.]"
+    if last == total or not held:
+        return "\n".join(shown) + "\n" * held.endswith("\n") if held else "(empty file)"
+    if len(shown) == page.limit and total:
+        note = f"{total - last} more lines in file"
+    else:
+        note = f"Showing lines {page.offset}-{last} of {total or 'many'}"
+    return "\n".join(shown) + f"\n\n[{note}. Use offset={last + 1} to continue.]"
+
+
+def read_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tuple[str, tuple[str, bytes] | None]:
+    """A page of a file as text; for an image, a note and its media type and bytes."""
+    import io
+
+    located = workspace.locate(path)
+    try:
+        with workspace.at(located) as (folder, name):
+            info = os.lstat(name, dir_fd=folder)
+            if not stat.S_ISREG(info.st_mode):
+                what = "a folder. Use ls" if stat.S_ISDIR(info.st_mode) else "a pipe, socket or device, not a file"
+                raise Error("not_a_file", f"{path} is {what}.")
+            descriptor = os.open(name, O_READ, dir_fd=folder)
+    except (FileNotFoundError, NotADirectoryError):
+        others = ", ".join(workspace.lookalikes(located))
+        raise Error("not_found", f"File {path} does not exist.{f' There is {others}.' * bool(others)}") from None
+    with open(descriptor, "rb") as file:
+        head = file.peek(8192)[:8000]
+        if kind := next((kind for magic, kind in IMAGE_TYPES.items() if re.match(magic, head)), None):
+            if info.st_size > MAX_IMAGE_BYTES:
+                return f"{path} is a {kind} image of {info.st_size} bytes, too large to show. Scale it down.", None
+            return f"Read image file [image/{kind}]", (f"image/{kind}", file.read(MAX_IMAGE_BYTES))
+        wide = marked_encoding(head)
+        if b"\0" in head and not wide:
+            return f"{path} is a binary file of {info.st_size} bytes. Use a command such as file or od on it.", None
+        file.seek(2 if wide else 3 * head.startswith(b"\xef\xbb\xbf"))
+        stream = io.TextIOWrapper(file, wide or "utf-8", "replace" if wide else "surrogateescape", newline="\n")
+        return as_latin1(read_lines(stream, page, cancel)), None
+
+
+# === Instructions and skills ===
+# What a project tells an agent: AGENTS.md or CLAUDE.md, and folders with a SKILL.md.
+
+INSTRUCTION_NAMES = ("AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")
+UNSEARCHED = ("node_modules", "dist", "build", ".next", ".turbo", ".cache", ".devspace")
+MAX_INSTRUCTION_CHARS = 32_000
+MAX_SKILLS = 200
+
+
+class Skill(NamedTuple):
+    name: str
+    description: str
+    path: str
+
+
+def scalar(first: str, rest: list[str]) -> str:
+    """A YAML value that is text: plain, quoted, or a block, on one line or several."""
+    if re.fullmatch(r"[>|][+\-\d]*\s*(?:#.*)?", first):
+        return ("\n" if first[0] == "|" else " ").join(line for line in rest if line or first[0] == "|").strip()
+    text = " ".join(filter(None, [first, *rest]))
+    if quoted := re.fullmatch(r"""'((?:[^']|'')*)'\s*(?:#.*)?|"((?:[^"\\]|\\.)*)"\s*(?:#.*)?""", text):
+        if quoted[2] is None:
+            return quoted[1].replace("''", "'")
+        with suppress(ValueError):
+            return str(json.loads(f'"{quoted[2]}"', strict=False))
+        return quoted[2]
+    return " ".join(filter(None, (re.split(r"(?:^|[ \t])#", line)[0].rstrip() for line in [first, *rest])))
+
+
+def front_matter(text: str) -> dict[str, str]:
+    lines = [line.rstrip() for line in re.split(r"\r\n|\r|\n", text.lstrip())]
+    end = next((index for index, line in enumerate(lines) if index and line in ("---", "...")), 0)
+    values: dict[str, tuple[str, list[str]]] = {}
+    rest: list[str] = []
+    for line in lines[1:end] if lines[0] == "---" else ():
+        if pair := re.match(r"""["']?([\w-]+)["']?[ \t]*:(.*)""", line):
+            rest = []
+            values[pair[1].lower()] = pair[2].strip(), rest
+        elif not line.startswith("#"):
+            rest.append(line.strip())
+    return {key: scalar(*value) for key, value in values.items()}
+
+
+def skill_folders(settings: Settings, workspace: Workspace) -> list[str]:
+    homes = [os.path.join(settings.home, name, "skills") for name in (".agents", ".codex")]
+    return [homes[0], workspace.absolute(".agents/skills"), homes[1], *settings.values.get("skill_path", ())]
+
+
+def skill_files(folder: str, depth: int = 0) -> Iterator[str]:
+    """A folder with a SKILL.md is one skill. Loose Markdown files count at the top only."""
+    names = []
+    with suppress(OSError):
+        names = [name for name in names_in(folder)[:1000] if name[0] != "." and name != "node_modules"]
+    if "SKILL.md" in names:
+        yield os.path.join(folder, "SKILL.md")
+        return
+    for path in (os.path.join(folder, name) for name in names):
+        if depth == 0 and path.endswith(".md"):
+            yield path
+        elif depth < 4 and (depth == 0 or not os.path.islink(path)) and os.path.isdir(path):
+            yield from skill_files(path, depth + 1)
+
+
+def find_skills(settings: Settings, workspace: Workspace) -> tuple[list[Skill], list[Json]]:
+    """The skills that a model may use, and what is wrong with the others. The first of a name wins."""
+    skills: dict[str, Skill | None] = {}
+    diagnostics = []
+    for folder in skill_folders(settings, workspace):
+        for found in islice(skill_files(folder), MAX_SKILLS):
+            path = real_path(found)
+            # The user may link their own skills from anywhere. A repository's may not lead out of it.
+            escapes = within(folder, workspace.root) and not within(path, workspace.root)
+            if escapes or any(within(path, hidden) for hidden in workspace.policy.hidden):
+                continue
+            fields = front_matter(as_latin1(decode_saved(read_small(path, limit=65536))))
+            default = os.path.basename(os.path.dirname(found) if found.endswith("SKILL.md") else found[:-3])
+            name, description = shorten(fields.get("name") or default, 100), fields.get("description", "")
+            faults = {
+                "it has no description in its front matter, so it is left out": not description,
+                "its description is over 1024 characters": len(description) > 1024,
+                "a name has up to 64 of a-z, 0-9 and single inner hyphens": len(name) > 64
+                or not re.fullmatch("[a-z0-9]+(?:-[a-z0-9]+)*", name),
+            }
+            diagnostics += [{"type": "warning", "message": m, "path": path} for m, bad in faults.items() if bad]
+            if description and name in skills:
+                diagnostics.append({"type": "collision", "message": f"an earlier skill is named {name}", "path": path})
+            elif description:
+                shown = workspace.relative(path) if within(path, workspace.root) else path
+                hidden = fields.get("disable-model-invocation", "").lower() == "true"
+                skills[name] = None if hidden else Skill(name, shorten(description, 1024), shown)
+    return [skill for skill in skills.values() if skill], diagnostics
+
+
+def instruction_files(settings: Settings, workspace: Workspace) -> list[Json]:
+    """The user's own instructions, then the root's. In each folder, the first name that exists wins."""
+    loaded = []
+    for folder in os.path.join(settings.home, ".codex"), workspace.root:
+        for name in INSTRUCTION_NAMES:
+            with suppress(Error):
+                inside = folder == workspace.root
+                path = workspace.absolute(workspace.locate(name)) if inside else real_path(name, folder)
+                if os.path.isfile(path) and (inside or not any(within(path, h) for h in workspace.policy.hidden)):
+                    text = as_latin1(decode_saved(read_small(path))).replace("\r\n", "\n")
+                    content = clip(text, MAX_INSTRUCTION_CHARS, "; read the file for them")
+                    loaded.append({"path": name if inside else path, "content": content})
+                    break
+    return loaded
+
+
+# === JSON-RPC ===
+# One peer for both of our roles: MCP server, and client of Codex's app-server. The reader only sorts messages; a
+# request that may take time runs on a worker, and gets exactly one reply unless it is cancelled.
+
+MAX_WORKERS = 64
+MAX_QUEUED_CALLS = 4096
+
+
+def rpc_error(number: int, message: str, data: Json | None = None) -> Error:
+    return Error("rpc", message, number=number, data=data)
+
+
+class Request(NamedTuple):
+    id: str | int
+    method: str
+    params: Json
+    peer: Peer
+    cancel: Cancel
+    afterwards: list[Callable[[], object]]  # To do once the reply is written.
+
+
+class Workers:
+    """A bounded pool of threads that exist only while there is work."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.queue: deque[Callable[[], object]] = deque()
+        self.threads = 0
+        self.requests: dict[object, Request] = {}  # Those that can be cancelled.
+
+    def submit(self, work: Callable[[], object]) -> None:
+        with self.changed:
+            if len(self.queue) >= MAX_QUEUED_CALLS:
+                raise rpc_error(-32603, f"Busy: {MAX_QUEUED_CALLS} calls are waiting already.")
+            self.queue.append(work)
+            if self.threads < MAX_WORKERS:
+                background(self.drain)
+                self.threads += 1
+
+    def drain(self) -> None:
+        while True:
+            with self.changed:
+                if not self.queue:
+                    self.threads -= 1
+                    self.changed.notify_all()
+                    return
+                work = self.queue.popleft()
+            with suppress(Error, OSError):  # The other side has gone.
+                work()
+
+    def wait(self, timeout_secs: float) -> bool:
+        return Cancel().wait(self.changed, lambda: not self.threads, timeout_secs)
+
+    def cancel(self, key: object = None) -> None:
+        """Cancel one request, or with no key all of them."""
+        for request in list(self.requests.values()) if key is None else [self.requests.get(key)]:
+            if request:
+                request.cancel.set()
+
+
+class Peer:
+    def __init__(
+        self,
+        write: Callable[[Any], object],
+        serve: Callable[[Request], Json],
+        notice: Callable[[str, Json], object],
+        *,
+        is_slow: Callable[[str], bool] = lambda _: True,
+        strict: bool = True,  # Codex sends no "jsonrpc" member, and wants no answer to a broken line.
+        workers: Workers | None = None,
+        scope: str = "",  # Tells clients apart when they share workers: their ids collide.
+    ) -> None:
+        self.write, self.serve, self.notice, self.is_slow = write, serve, notice, is_slow
+        self.strict, self.workers, self.scope = strict, workers or Workers(), scope
+        self.changed = threading.Condition()
+        self.replies: dict[int, Json | None] = {}
+        self.numbers = count(1)
+        self.failure: str | None = None
+
+    def framed(self, **members: Any) -> Json:
+        return {"jsonrpc": "2.0", **members} if self.strict else members
+
+    def error_reply(self, error: Error, request_id: object = None) -> Json:
+        """With no readable id it is left out, since the TypeScript clients raise on a null."""
+        body = present(code=error.details.get("number", -32603), message=error.message, data=error.details.get("data"))
+        return self.framed(**present(id=request_id), error=body)
+
+    def notify(self, method: str, params: Json | None = None) -> None:
+        self.write(self.framed(method=method, **present(params=params)))
+
+    def request(self, method: str, params: Json, timeout_secs: float, cancel: Cancel | None = None) -> Any:
+        """Errors of code `connection_lost` say in `write_state` whether the request may have arrived."""
+        cancel, number = cancel or Cancel(), next(self.numbers)
+        cancel.check()
+        if self.failure:
+            raise Error("connection_lost", self.failure, write_state="before_write")
+        self.replies[number] = None
+        try:
+            self.write(self.framed(id=number, method=method, params=params))
+            cancel.wait(self.changed, lambda: self.replies[number] or self.failure, timeout_secs)
+        finally:
+            with self.changed:
+                reply = self.replies.pop(number)
+        if not reply:
+            cause = self.failure or f"No answer to {method} within {timeout_secs:g} s."
+            raise Error("connection_lost", cause, write_state="possible_write")
+        if "error" in reply:
+            raise rpc_error(field(reply["error"], "code", int), field(reply["error"], "message", str))
+        return reply["result"]
+
+    def fail(self, cause: str) -> None:
+        with self.changed:
+            self.failure = self.failure or cause
+            self.changed.notify_all()
+        self.workers.cancel()
+
+    def receive(self, line: bytes | None) -> None:
+        """Take one line, or None for one that was too long."""
+        try:
+            if line is None:
+                raise Error("too_large", f"the message is over the limit of {MAX_MESSAGE_BYTES // MIB} MiB")
+            if not line.strip():
+                return
+            message = loads(line.removeprefix(b"\xef\xbb\xbf"))
+        except Error as error:
+            if self.strict:
+                self.write(self.error_reply(rpc_error(-32700, f"Parse error: {error}")))
+        else:
+            self.dispatch(message)
+
+    def dispatch(self, message: Any, done: Callable[[], object] = lambda: None) -> None:
+        """Act on a message or a batch. `done` follows the reply, or stands in for it when there is none."""
+        is_batch = isinstance(message, list) and 0 < len(message) <= MAX_QUEUED_CALLS
+        steps = [step for step in map(self.sort, message if is_batch else [message]) if step]
+        requests = [step for step in steps if isinstance(step, Request)]
+
+        def respond() -> None:
+            try:
+                replies = list(filter(None, (self.answer(s) if isinstance(s, Request) else s for s in steps)))
+                if replies:
+                    self.write(replies if is_batch else replies[0])
+            finally:
+                done()
+                for action in (action for request in requests for action in request.afterwards):
+                    action()
+
+        if not any(self.is_slow(request.method) for request in requests):
+            respond()
+            return
+        self.workers.requests.update({(self.scope, request.id): request for request in requests})
+        try:
+            self.workers.submit(respond)
+        except Error as error:
+            steps[:] = [self.error_reply(error, step.id) if isinstance(step, Request) else step for step in steps]
+            for request in requests:
+                self.workers.requests.pop((self.scope, request.id), None)
+            respond()
+
+    def sort(self, message: Any) -> Request | Json | None:
+        """A request to serve, or a ready reply to a malformed one. The rest is dealt with here."""
+        method, params = field(message, "method", str), field(message, "params", dict)
+        request_id = message.get("id") if isinstance(message, dict) else None
+        request_id = request_id if type(request_id) in (str, int) else None
+        if isinstance(message, dict) and "method" not in message and message.keys() & {"result", "error"}:
+            with self.changed:
+                if request_id in self.replies:
+                    self.replies[request_id] = message
+                    self.changed.notify_all()
+        elif method and "id" not in message:
+            if method == "notifications/cancelled" and type(params.get("requestId")) in (str, int):
+                self.workers.cancel((self.scope, params["requestId"]))
+            self.notice(method, params)
+        elif not method or request_id is None or (self.strict and message.get("jsonrpc", "2.0") != "2.0"):
+            error = rpc_error(-32600, "Invalid request: it needs a method, and a string or an integer as its id.")
+            return self.error_reply(error, request_id) if self.strict else None
+        elif not isinstance(message.get("params") or {}, dict):
+            return self.error_reply(rpc_error(-32602, "Invalid params: they must be an object."), request_id)
+        else:
+            return Request(request_id, method, params, self, Cancel(), [])
+        return None
+
+    def answer(self, request: Request) -> Json | None:
+        try:
+            request.cancel.check()
+            reply = self.framed(id=request.id, result=self.serve(request))
+        except Error as error:
+            reply = self.error_reply(error, request.id)
+        except Exception as error:  # One bad call must not end the process.
+            reply = self.error_reply(rpc_error(-32603, f"Internal error: {explain(error)}"), request.id)
+        if self.workers.requests.get((self.scope, request.id)) is request:
+            self.workers.requests.pop((self.scope, request.id), None)
+        return None if request.cancel.cancelled else reply
+
+
+# === Tool model ===
+# A tool is declared once, as data, and `Toolbox.call` is the only way to it.
+
+
+class Param(NamedTuple):
+    """One input of a tool."""
+
+    name: str
+    kind: str = "string"  # A JSON Schema type. An array holds strings, or objects made of `items`.
+    help: str = ""
+    default: Any = None
+    required: bool = False
+    bounds: tuple[float, float] | None = None  # A number outside them is clamped.
+    choices: tuple[str, ...] = ()
+    items: tuple[Param, ...] = ()
+    expert: bool = False  # Left out of the schemas that our own agent sends, which must fit a small window.
+
+
+class Result(NamedTuple):
+    """What a tool gives back. The text alone is always the whole answer."""
+
+    text: str
+    is_error: bool = False
+    structured: Json | None = None
+    image: tuple[str, bytes] | None = None  # Media type and bytes.
+    diff: str | None = None  # For people: the review card and the terminal.
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str
+    params: tuple[Param, ...]
+    run: Callable[[Call], Result]
+    effect: str = "unknown"  # Ours are "none", "reads", "adds", "writes" or "runs". Gives hints, and who may call it.
+
+    def schema(self, expert: bool = True) -> Json:
+        return object_schema(self.params, expert)
+
+
+def object_schema(params: Sequence[Param], expert: bool) -> Json:
+    properties = {}
+    for param in (param for param in params if expert or not param.expert):
+        schema = present(type=param.kind, description=param.help or None, enum=list(param.choices) or None)
+        if param.kind == "array":
+            schema["items"] = object_schema(param.items, expert) if param.items else {"type": "string"}
+        if expert:
+            low, high = param.bounds or (None, None)
+            schema.update(present(default=param.default, minimum=low, maximum=None if high == sys.maxsize else high))
+        properties[param.name] = schema
+    required = [param.name for param in params if param.required]
+    closed = None if params else False
+    return present(type="object", properties=properties, required=required or None, additionalProperties=closed)
+
+
+def choose(value: str, choices: Sequence[str], name: str) -> str:
+    """MasiX's spellings: case and separators do not matter, and a mode may be just "write"."""
+    wanted = re.sub("[-_ ]", "", value.lower())
+    for choice in choices:
+        if choice.replace("_", "") in (wanted, "workspacewrite" if wanted == "write" else wanted):
+            return choice
+    raise Error("invalid_input", f"Invalid input: {name} must be {' or '.join(choices)}, not {shorten(value, 40)!r}.")
+
+
+def read_value(param: Param, value: Any) -> Any:
+    """Clients send "5" for 5, and an array as a string of JSON."""
+    if isinstance(value, str) and param.kind != "string":
+        with suppress(Error):
+            value = loads(value.lower() if param.kind == "boolean" else value)
+    if param.kind == "string" and type(value) in (str, int):
+        return choose(str(value), param.choices, param.name) if param.choices else str(value)
+    if param.kind in ("integer", "number") and type(value) in (int, float):
+        value = min(max(value, param.bounds[0]), param.bounds[1]) if param.bounds else value
+        if param.kind == "number" or value == int(value):
+            return value if param.kind == "number" else int(value)
+    if (param.kind, type(value)) in (("boolean", bool), ("object", dict)):
+        return value
+    if param.kind == "array" and param.items and isinstance(value, (list, dict)):
+        return [read_arguments(param.items, item) for item in (value if isinstance(value, list) else [value])]
+    if param.kind == "array" and isinstance(value, (list, tuple)):
+        return [read_value(Param(f"each of {param.name}"), item) for item in value]
+    raise Error(
+        "invalid_input", f"Invalid input: {param.name} must be of type {param.kind}: {shorten(repr(value), 60)}"
+    )
+
+
+def read_arguments(params: Sequence[Param], given: Any) -> Json:
+    """Every input, checked or at its default. A null counts as absent, and unknown keys are ignored."""
+    if not isinstance(given, dict):
+        raise Error("invalid_input", f"Invalid input: expected an object with {', '.join(p.name for p in params)}.")
+    arguments = {}
+    for param in params:
+        value = given.get(param.name)
+        absent = value is None or (value == "" and (param.kind != "string" or param.choices))
+        if absent and param.required:
+            raise Error("invalid_input", f"Invalid input: missing field `{param.name}`")
+        arguments[param.name] = param.default if absent else read_value(param, value)
+    return arguments
+
+
+class Call(NamedTuple):
+    """What a tool's function is given."""
+
+    box: Toolbox
+    args: Json
+    cancel: Cancel
+    progress: Callable[[str], object]
+    context: Json  # For Codex's dynamic tools: the session's ids, the actor, and the raw arguments.
+
+    def workspace(self) -> Workspace:
+        return self.box.workspace(self.args.get("repo_path"), self.args.get("workspaceId"))
+
+    def finish(self, process: Process, timeout_secs: float) -> bool:
+        """Like `Process.finish`, with a sign of life each second."""
+        while timeout_secs > 1 and not self.cancel.cancelled:
+            with suppress(Error):
+                if process.wait(1, self.cancel):
+                    break
+                self.progress(f"running for {time.monotonic() - process.began:.0f} s")
+            timeout_secs -= 1
+        return process.finish(timeout_secs, self.cancel)
+
+
+class Toolbox:
+    """Tools under one policy, and the owner of everything that they start. Make one with `open_toolbox`."""
+
+    def __init__(self, settings: Settings, tools: Iterable[Tool], parent: Toolbox | None = None) -> None:
+        self.settings, self.policy, self.parent = settings, settings.policy, parent
+        self.declared = {tool.name: tool for tool in tools}
+        self.processes: Processes = parent.processes if parent else Processes(settings)
+        self.jobs = Jobs(self.processes)
+        self.pinned: Workspace | None = None
+        self.page_chars = PAGE_CHARS
+        self.parts: dict[object, Any] = {}
+        self.lock = threading.RLock()
+
+    def __enter__(self) -> Toolbox:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def within(self, workspace: Workspace, tools: Iterable[Tool]) -> Toolbox:
+        """Other tools, for one workspace and under its policy. Closing them ends the jobs that they started."""
+        box = Toolbox(self.settings._replace(policy=workspace.policy), tools, self)
+        box.pinned = workspace
+        return box
+
+    def part(self, kind: Callable[[Toolbox], T]) -> T:
+        """This toolbox's one instance of a class from a higher section. It is closed with the toolbox."""
+        with self.lock:
+            if kind not in self.parts:
+                self.parts[kind] = kind(self)
+            part: T = self.parts[kind]
+            return part
+
+    def refusal(self, tool: Tool) -> str | None:
+        level = self.settings.env.get("MASIX_CALLER_PERMISSION_LEVEL", "").strip().lower()
+        if level not in ("", "admin", "administrator") and tool.effect != "none":
+            level = "readonly" if level in ("read-only", "read_only") else level
+            cause = f"Policy violation: Admin privileges required. User 'unknown' has level '{level}'"
+            return cause if tool.name == "codex_run" else f"Admin policy failed: {cause}"
+        if tool.effect == "writes" and not self.policy.permits("workspace_write"):
+            return f"Policy violation: {tool.name} changes files, but access is read_only."
+        return None
+
+    @property
+    def tools(self) -> list[Tool]:
+        """The tools that the policy allows."""
+        return [tool for tool in self.declared.values() if not self.refusal(tool)]
+
+    def workspace(self, path: str | None = None, workspace_id: str | None = None) -> Workspace:
+        if self.pinned:
+            return recover(self.pinned)
+        if workspace_id:
+            path = field(workspace_record(self.policy, workspace_id), "root", str)
+            if not path:
+                raise Error("not_found", f"Unknown workspaceId: {shorten(workspace_id)}. Call open_workspace first.")
+            with suppress(OSError):
+                os.utime(os.path.join(self.policy.state_dir, "workspaces", workspace_id))
+        return recover(admit(self.policy, path))
+
+    def call(
+        self,
+        name: str,
+        arguments: Json | None = None,
+        *,
+        cancel: Cancel | None = None,
+        progress: Callable[[str], object] = lambda _: None,
+        context: Json | None = None,
+    ) -> Result:
+        """Run a tool. A refusal or failure is a result with `is_error`; only an unknown name raises."""
+        if name not in self.declared:
+            known = ", ".join(tool.name for tool in self.tools)
+            raise Error("unknown_tool", f"Unknown tool: {shorten(name, 80)}. The tools are: {known}.")
+        tool = self.declared[name]
+        try:
+            if refusal := self.refusal(tool):
+                raise Error("policy", refusal)
+            if tool.effect in ("writes", "runs"):
+                self.part(Reviews).wait()
+            args = read_arguments(tool.params, {} if arguments is None else arguments)
+            return tool.run(Call(self, args, cancel or Cancel(), progress, context or {}))
+        except (Error, OSError, UnicodeError) as error:
+            if tool.effect == "unknown":  # A caller's own function: its session decides what the model may learn.
+                raise
+            return Result(f"Error: {clip(explain(error), PAGE_CHARS)}", is_error=True)
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            if not self.parent:
+                stack.callback(self.processes.close)
+            for part in list(self.parts.values()):
+                stack.callback(part.close)
+            stack.callback(self.jobs.close)
+
+
+class Reviews:
+    """The checkpoints that `show_changes` compares with. Taking one reads the whole tree, so that happens in the
+    background, and only the tools that change things wait for it."""
+
+    def __init__(self, box: Toolbox) -> None:
+        self.processes = box.processes
+        self.pending: dict[str, threading.Thread] = {}
+        self.lock = threading.Lock()
+
+    def begin(self, workspace: Workspace, again: bool = False) -> None:
+        """Mark the opening of a workspace. Unless it is opened `again`, a mark from before a restart stands."""
+
+        def take(earlier: threading.Thread | None) -> None:
+            if earlier:
+                earlier.join()
+            with suppress(Error, OSError):
+                record = workspace_record(workspace.policy, workspace.id) or {}
+                if again or "workspace_open" not in record:
+                    mark = checkpoint(self.processes, workspace)
+                    save_workspace(workspace, workspace_open=mark, last_shown=record.get("last_shown", mark))
+
+        with self.lock:
+            if again or workspace.root not in self.pending:
+                self.pending[workspace.root] = background(take, self.pending.get(workspace.root))
+
+    def wait(self) -> None:
+        for thread in list(self.pending.values()):
+            thread.join()
+
+    def close(self) -> None:
+        for thread in list(self.pending.values()):
+            thread.join(1)
+
+
+# === Sessions ===
+# The rules that both agent backends share. A backend starts, steers and interrupts turns, and reports back through
+# the `on_` methods. Backends are never called with the session's lock held.
+
+MAX_EVENTS = 4096
+MAX_EVENT_CHARS = 16_000
+MAX_SESSIONS = 32
+MAX_TRANSCRIPTS = 200
+MAX_LOG_ENTRIES = 1000
+MAX_VERIFY_ROUNDS = 5
+
+
+class Backend(Protocol):
+    thread_id: str
+
+    def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> str: ...
+    def steer(self, turn_id: str, text: str, message_id: str, attachments: Sequence[Json]) -> str: ...
+    def interrupt(self, turn_id: str) -> None: ...
+    def close(self) -> None: ...
+
+
+class Question:
+    def __init__(self, reply: Callable[[str], object] | None) -> None:
+        self.reply = reply  # For one that a running turn waits on. Otherwise the answer starts a turn.
+        self.announced = self.delivered = False
+
+
+def bounded(value: Any, secret: str) -> Any:
+    """A copy that is fit to keep: no long strings, and not the key."""
+    if isinstance(value, str):
+        return clip(value.replace(secret, "[key]") if secret else value, MAX_EVENT_CHARS)
+    if isinstance(value, dict):
+        return {key: bounded(item, secret) for key, item in value.items()}
+    return [bounded(item, secret) for item in value[:500]] if isinstance(value, list) else value
+
+
+def transcript_path(policy: Policy, session_id: str) -> str:
+    if not re.fullmatch("session_[0-9a-f]{24}", session_id):
+        raise Error("not_found", f"Unknown session: {shorten(session_id, 60)}")
+    return os.path.join(policy.state_dir, "sessions", session_id)
+
+
+class Session:
+    """A conversation with an agent, read through a cursor on its event log. Make one with `open_session`."""
+
+    backend: Backend
+
+    def __init__(self, box: Toolbox, workspace: Workspace, provider: str, session_id: str | None = None) -> None:
+        self.box, self.workspace, self.provider = box, workspace, provider
+        self.id = session_id or new_id("session")
+        self.thread_id = self.id
+        self.state = "idle"
+        self.changed = threading.Condition()
+        self.log: deque[Json] = deque(maxlen=MAX_EVENTS)
+        self.cursor = 0  # The number of the newest event.
+        self.secret = ""
+        self.usage = {"input_tokens": 0, "output_tokens": 0}
+        self.steps_left = sys.maxsize
+        self.deadline = float("inf")
+        self.turn: str | None = None
+        self.starting = self.stopped = self.closed = False
+        self.begun: str | None = None
+        self.ended: deque[str] = deque(maxlen=64)
+        self.interrupting: set[str] = set()
+        self.prompts: dict[str, Json] = {}  # By message id, until the echo comes.
+        self.questions: dict[str, Question] = {}
+        self.on_stop: Callable[[], object] = lambda: None
+        self.cleanup = ExitStack()
+        self.mark: Checkpoint | None = None
+        self.resumed = False
+        self.report: Json = {}  # The changes that `codex_session_stop` reported, so that a second stop repeats them.
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def identity(self) -> Json:
+        return {"provider": self.provider, "sessionId": self.id, "providerSessionId": self.thread_id}
+
+    def append(self, kind: str, **payload: Any) -> None:
+        with self.changed:
+            self.cursor += 1
+            self.log.append({"seq": self.cursor, "type": kind, **self.identity(), **bounded(payload, self.secret)})
+            self.changed.notify_all()
+
+    def emit(self, kind: str, **payload: Any) -> None:
+        """Log a backend's event, unless the session has been stopped."""
+        with self.changed:
+            if not self.stopped:
+                self.append(kind, **payload)
+
+    def enter(self, state: str) -> None:
+        with self.changed:
+            state = "waiting_for_user_input" if state in ("idle", "running") and self.open_questions() else state
+            if state != self.state:
+                self.state = state
+                self.append("session.state.changed", state=state)
+
+    def events(self, after: int = 0, wait_secs: float = 0, cancel: Cancel | None = None) -> list[Json]:
+        """The events whose `seq` is above a cursor, waiting for one if need be. A gap in `seq` means they were lost."""
+        (cancel or Cancel()).wait(self.changed, lambda: self.cursor > after or self.closed, wait_secs)
+        with self.changed:
+            return list(islice(reversed(self.log), max(self.cursor - after, 0)))[::-1]
+
+    def check(self, target: Json | None, cancel: Cancel | None = None) -> None:
+        if cancel:
+            cancel.check()
+        if any(target.get(key) != value for key, value in self.identity().items() if target is not None):
+            raise Error("state", f"That command is addressed to another session, not to {self.id}.")
+
+    def check_live(self, target: Json | None = None, cancel: Cancel | None = None) -> None:
+        self.check(target, cancel)
+        if self.stopped:
+            raise Error("state", f"Session {self.id} has ended. Start another, or resume it.")
+
+    @staticmethod
+    @contextmanager
+    def delivering() -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            if error.code != "connection_lost":
+                raise
+            if error.details["write_state"] == "before_write":
+                recovery = {"kind": "retry", "reason": "provider_connection_lost"}
+                raise Error("not_accepted", f"Not accepted: {error}", recovery=recovery) from error
+            raise Error("delivery_unknown", f"It may or may not have arrived, so do not resend it: {error}") from error
+
+    def send(
+        self,
+        text: str,
+        mode: str = "next",
+        *,
+        command_id: str | None = None,
+        origin: str = "user",
+        author: str | None = None,
+        attachments: Sequence[Json] = (),
+        target: Json | None = None,
+        cancel: Cancel | None = None,
+    ) -> Json:
+        """Start a turn. During one, a "next" prompt is deferred (send it again later) and a "steer" joins it."""
+        mode, origin = choose(mode, ("next", "steer"), "mode"), choose(origin, ("user", "supervisor"), "origin")
+        command_id, cancel = command_id or new_id("command"), cancel or Cancel()
+        message_id = "msg_" + sha256(to_bytes(command_id))
+        with self.changed:
+            self.check_live(target, cancel)
+            if not text.strip():
+                raise Error("invalid_input", "Invalid input: the prompt is empty.")
+            if mode == "steer":
+                self.await_turn(cancel)
+                self.check_live()
+            turn, busy = self.turn, bool(self.turn or self.starting)
+            if busy and (mode == "next" or not turn):
+                return {"outcome": "deferred"}
+            self.starting = self.starting or not busy
+            self.prompts[message_id] = present(commandId=command_id, origin=origin, author=author)
+        try:
+            with self.delivering():
+                if turn:
+                    return self.steer(turn, text, message_id, attachments)
+                return self.start(text, message_id, attachments)
+        except Error as error:
+            if error.code != "delivery_unknown":
+                self.prompts.pop(message_id, None)
+            if turn and error.details.get("number") == -32600:
+                return {"outcome": "deferred", "cause": error.message}
+            raise
+
+    def await_turn(self, cancel: Cancel) -> None:
+        """Codex rejects a steer or an interrupt that comes before it has announced the turn."""
+        cancel.wait(self.changed, lambda: self.stopped or not self.starting and self.turn in (None, self.begun), 30)
+
+    def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> Json:
+        turn = None
+        try:
+            turn = self.backend.start(text, message_id, attachments)
+        finally:
+            with self.changed:
+                self.starting = False
+                if turn and turn not in self.ended and not self.stopped:
+                    self.turn = turn
+                self.changed.notify_all()
+        return {"outcome": "accepted", "placement": "started", "turnId": turn}
+
+    def steer(self, turn: str, text: str, message_id: str, attachments: Sequence[Json]) -> Json:
+        turn = self.backend.steer(turn, text, message_id, attachments)
+        with self.changed:
+            if message_id in self.prompts:
+                self.prompts[message_id]["turnId"] = turn
+                self.report_dropped()
+        return {"outcome": "accepted", "placement": "steered", "turnId": turn}
+
+    def report_dropped(self) -> None:
+        for message_id, prompt in list(self.prompts.items()):
+            if prompt.get("turnId") in self.ended:
+                self.emit("prompt.dropped", **self.prompts.pop(message_id))
+
+    def interrupt(
+        self, turn_id: str | None = None, *, target: Json | None = None, cancel: Cancel | None = None
+    ) -> None:
+        """End a turn, the active one by default. The session goes on."""
+        with self.changed:
+            self.check_live(target, cancel)
+            self.await_turn(cancel or Cancel())
+            turn = turn_id or self.turn
+            if not turn or turn in self.ended or turn in self.interrupting:
+                return
+            self.interrupting.add(turn)
+        try:
+            with self.delivering():
+                self.backend.interrupt(turn)
+        except Error as error:
+            self.interrupting.discard(turn)
+            # The refusal can overtake the news that the turn is over.
+            if error.code != "rpc" or not Cancel().wait(self.changed, lambda: turn in self.ended, 0.2):
+                raise
+
+    def open_questions(self) -> list[str]:
+        return [request_id for request_id, question in self.questions.items() if not question.delivered]
+
+    def ask(self, questions: list[Json], reply: Callable[[str], object] | None = None) -> str:
+        """Put questions to the user. Gives the request id that `answer` takes."""
+        with self.changed:
+            self.check_live()
+            request_id = new_id("request")
+            self.questions[request_id] = Question(reply)
+            self.emit("user_input.requested", requestId=request_id, questions=questions, blocking=bool(reply))
+            if reply or not self.turn:
+                self.enter("waiting_for_user_input")
+        return request_id
+
+    def answer(self, request_id: str, text: str, *, command_id: str | None = None, target: Json | None = None) -> Json:
+        with self.changed:
+            self.check_live(target)
+            question = self.questions.get(request_id)
+            if not question:
+                raise Error("state", f"There is no open question {shorten(request_id, 60)}.")
+            if question.delivered:
+                return {"outcome": "already_delivered"}
+            if not question.reply and (self.turn or self.starting):
+                return {"outcome": "deferred"}
+            if not question.announced:
+                question.announced = True
+                self.emit("user_input.resolved", requestId=request_id, answer=text)
+            if question.reply:
+                question.delivered = True
+                question.reply(text)
+                self.enter("running")
+                return {"outcome": "submitted"}
+        if self.send(text, command_id=command_id)["outcome"] == "deferred":
+            return {"outcome": "deferred"}
+        with self.changed:
+            question.delivered = True
+            if not self.stopped:
+                self.enter("running" if self.turn else "idle")
+        return {"outcome": "submitted"}
+
+    def withdraw(self, request_id: str) -> None:
+        with self.changed:
+            if request_id in self.open_questions() and not self.stopped:
+                del self.questions[request_id]
+                self.emit("user_input.resolved", requestId=request_id, withdrawn=True)
+                self.enter("running" if self.turn else "idle")
+
+    def on_turn_started(self, turn: str) -> None:
+        with self.changed:
+            if turn not in self.ended and not self.stopped:
+                self.turn = self.begun = turn
+                self.emit("turn.started", turnId=turn)
+                self.enter("running")
+
+    def on_step(self) -> bool:
+        """Count a step. False when there is none left."""
+        self.steps_left -= 1
+        if self.steps_left >= 0:
+            self.emit("step.started", turnId=self.turn)
+        return self.steps_left >= 0
+
+    def on_item(self, kind: str, item: Json) -> None:
+        with self.changed:
+            message_id = field(item, "clientId", str)
+            prompt = self.prompts.get(message_id, {})
+            prompt.pop("turnId", None)  # It was echoed, so it cannot be dropped any more.
+            if kind == "item.completed":
+                self.prompts.pop(message_id, None)
+            self.emit(kind, turnId=self.turn, item=item, **prompt)
+
+    def on_turn_ended(self, turn: str, status: str, reason: str | None = None, error: str | None = None) -> None:
+        with self.changed:
+            if turn in self.ended or self.stopped:
+                return
+            for request_id in [key for key in self.open_questions() if self.questions[key].reply]:
+                self.withdraw(request_id)
+            self.ended.append(turn)
+            self.report_dropped()
+            details = present(reason=reason, error=error, openRequestIds=self.open_questions() or None)
+            self.emit("turn.ended", turnId=turn, actor="main", status=status, **details)
+            if self.turn in (turn, None):
+                self.turn = None
+                self.interrupting.clear()
+                if reason not in ("connection_lost", "codex_auth_refresh_failed"):
+                    self.enter("idle")
+
+    def fail(self, reason: str, message: str, fatal: bool = True) -> None:
+        """The backend cannot go on."""
+        with self.changed:
+            if self.stopped:
+                return
+            self.emit("error", message=message, fatal=fatal, source="provider")
+            if self.turn:
+                self.on_turn_ended(self.turn, "failed", reason, message)
+            self.enter("failed")
+            self.stopped = True
+        self.finish("failed", error=message)
+
+    def stop(self, reason: str | None = None, *, target: Json | None = None) -> None:
+        """End the session and what it started. Safe to call again, and from any thread."""
+        with self.changed:
+            self.check(target)
+            if self.stopped:
+                self.changed.wait_for(lambda: self.closed, 60)
+                return
+            self.stopped = True
+            self.enter("stopping")
+        self.finish("stopped", **present(detail=reason))
+
+    def finish(self, outcome: str, **details: str) -> None:
+        try:
+            with self.cleanup:
+                self.cleanup.callback(self.backend.close)
+                if outcome == "stopped":
+                    self.on_stop()
+        finally:
+            with self.changed:
+                self.append("session.ended", reason=outcome, **details)
+                self.enter(outcome)
+                self.turn, self.closed = None, True
+                self.changed.notify_all()
+
+    def save(self, **fields: Any) -> None:
+        """Store what a later process needs to resume."""
+        policy = self.workspace.policy
+        record = {"backend": self.provider, "root": self.workspace.root, "mode": policy.access, "mark": self.mark}
+        private_folder(policy.state_dir, "sessions")
+        write_record(transcript_path(policy, self.id), {**record, **fields})
+
+    def checkpoint(self) -> Checkpoint | None:
+        writes = self.workspace.policy.permits("workspace_write")
+        return checkpoint(self.box.processes, self.workspace) if writes else None
+
+    def changes(self, mark: Checkpoint | None = None, backup: bool = False) -> Json:
+        """What changed since the session began, or since a mark. With `backup`, also one id that undoes all of it."""
+        mark = mark or self.mark
+        changes = changes_since(self.box.processes, self.workspace, mark)[0] if mark else []
+        files = [change.path for change in changes if file_only(change.before) or file_only(change.after)]
+        report: Json = {"patch": render_diff(changes) or None, "files_changed": files}
+        if backup:
+            report["backup_id"] = record_backup(self.workspace, changes, "agent run") if changes else None
+        if mark and not mark.tree:
+            report["note"] = "Without a git repository, what commands changed is not in the patch or the backup."
+        return report
+
+    def run(
+        self,
+        text: str,
+        *,
+        verify: str | None = None,
+        timeout_secs: float = 300,
+        max_steps: int = 50,
+        on_event: Callable[[Json], object] = lambda _: None,
+        cancel: Cancel | None = None,
+    ) -> Json:
+        """Carry one task through, and give its record. However it ends, `backup_id` undoes what it changed."""
+        return Task(self, on_event, cancel or Cancel()).run(text, verify, timeout_secs, max_steps)
+
+
+class Task:
+    """One task in a session: its turns, its verification, and its record in MasiX's shape."""
+
+    def __init__(self, session: Session, on_event: Callable[[Json], object], cancel: Cancel) -> None:
+        self.session, self.on_event, self.cancel = session, on_event, cancel
+        self.cursor = session.cursor
+        self.logs: list[str] = []
+        self.events: list[Json] = []
+        self.steps = 0
+        self.summary = ""
+        self.verdict: Json | None = None
+
+    def note(self, event: str, **fields: Any) -> None:
+        self.events.append({"event": event, "timestamp": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), **fields})
+
+    def record(self, event: Json) -> None:
+        item = field(event, "item", dict)
+        names = {"tool": item.get("tool"), "tool_call_id": item.get("id")}
+        if event["type"] == "step.started":
+            self.steps += 1
+            self.note("iteration", iteration=self.steps)
+        elif event["type"] == "item.started" and "tool" in item:
+            self.note("tool_call", **names, data={"args_preview": dumps(item.get("arguments"))[:200]})
+        elif event["type"] == "item.completed" and "tool" in item:
+            output, status = field(item, "output", str), "success" if item.get("success") else "error"
+            self.logs.append(f"[{item['tool']}] {clip(output, 2000)}")
+            self.note("tool_result", **names, status=status, data={"output_preview": output[:200]})
+        elif event["type"] == "item.completed" and item.get("type") == "agentMessage":
+            self.summary = field(item, "text", str)
+        elif event["type"] == "error" and not event["fatal"]:
+            self.logs.append(f"[warning] {event['message']}")
+        self.on_event(event)
+
+    def limit_reached(self) -> str | None:
+        if self.cancel.cancelled:
+            return "interrupted"
+        if time.monotonic() >= self.session.deadline:
+            return "deadline"
+        return "log_limit" if len(self.logs) >= MAX_LOG_ENTRIES else "steps" if self.session.steps_left < 0 else None
+
+    def turn(self, text: str, origin: str) -> tuple[str, str]:
+        """Run a turn to its end. Gives why it ended, and the error if there was one."""
+        session, waiting = self.session, self.session.open_questions()
+        sent = session.answer(waiting[0], text) if waiting else session.send(text, origin=origin)
+        if sent["outcome"] == "deferred":
+            raise Error("busy", "A turn is running in this session. Wait for it, or interrupt it.")
+        cut_by, patience = None, float("inf")
+        while time.monotonic() < patience:
+            for event in session.events(self.cursor, 0.05):
+                self.cursor = event["seq"]
+                self.record(event)
+                if event["type"] == "turn.ended" and event["status"] == "completed":
+                    return "question" if "openRequestIds" in event else "done", ""
+                if event["type"] in ("turn.ended", "session.ended"):
+                    failed = "failed" in (event.get("status"), event.get("reason"))
+                    reason = event.get("reason") if event["type"] == "turn.ended" else None
+                    return cut_by or reason or ("error" if failed else "interrupted"), event.get("error", "")
+            if not cut_by and (cut_by := self.limit_reached()):
+                patience = time.monotonic() + 10
+                with suppress(Error):
+                    session.interrupt()
+        return cut_by or "error", ""
+
+    def check(self, command: Command, text: str) -> str | None:
+        """Run the verifying command. Gives its output if it fails."""
+        output, processes = Output(4000, 4000), self.session.box.processes
+        process = start_command(processes, command, [output.add])
+        process.finish(max(self.session.deadline - time.monotonic(), 0), self.cancel)
+        shown = bounded(output.text(4000)[0], self.session.secret)
+        self.verdict = {"command": text, "passed": process.status == 0, "exit_code": process.status, "output": shown}
+        item = {"id": new_id("verify"), "tool": "verify", "arguments": {"cmd": text}}
+        for kind in "item.started", "item.completed":
+            self.record({"type": kind, "item": {**item, "success": process.status == 0, "output": shown}})
+        return None if process.status == 0 else f"{shown}\n(exit status {process.status})"
+
+    def pursue(self, text: str, verify: str | None) -> tuple[str, str]:
+        origin, session = "user", self.session
+        command = prepare_command(session.box.processes, session.workspace, verify) if verify else None
+        text += f"\n\nThe task is done only when this command passes: {verify}" if verify else ""
+        for _ in range(MAX_VERIFY_ROUNDS):
+            reason, error = self.turn(text, origin)
+            if reason != "done" or not (command and verify):
+                return reason, error
+            try:
+                failure = self.check(command, verify)
+            except Error as problem:
+                return self.limit_reached() or "error", problem.message
+            if failure is None:
+                return "done", ""
+            if limit := self.limit_reached():
+                return limit, ""
+            text, origin = f"`{verify}` failed:\n{failure}\nFix the cause with the tools.", "supervisor"
+        return "verify_failed", f"`{verify}` still fails after {MAX_VERIFY_ROUNDS} tries"
+
+    def run(self, text: str, verify: str | None, timeout_secs: float, max_steps: int) -> Json:
+        session = self.session
+        session.check_live(cancel=self.cancel)
+        mark, spent = session.checkpoint() if session.ended or session.resumed else None, dict(session.usage)
+        session.steps_left, session.deadline = max_steps, time.monotonic() + timeout_secs
+        self.note("start", data={"repo_path": session.workspace.root})
+        try:
+            reason, error = self.pursue(text, verify)
+        except Error as problem:
+            if not self.steps and problem.code != "delivery_unknown":
+                raise
+            reason, error = "error", problem.message
+        finally:
+            session.steps_left, session.deadline = sys.maxsize, float("inf")
+        endings = {
+            "done": ("success", "success", self.summary or "Task completed"),
+            "deadline": ("timeout", "timeout", f"Timeout after {timeout_secs:g}s"),
+            "steps": ("max_iterations", "max_iterations", "Max iterations exceeded"),
+            "log_limit": ("error: Log limit", "log_limit", "Log limit exceeded"),
+            "question": ("error: Waiting for an answer", reason, self.summary or "Waiting for an answer"),
+        }
+        error = error or reason.capitalize()
+        status, final, summary = endings.get(reason, (f"error: {error}", reason, error))
+        self.note("final", status=final, data={"summary": summary})
+        try:
+            changes = session.changes(mark, backup=True)
+        except (Error, OSError) as problem:
+            changes = {"patch": None, "note": f"No diff or backup of the whole run: {explain(problem)}"}
+        return {
+            "summary": summary,
+            "exit_status": status,
+            "patch": changes.pop("patch"),
+            "logs": self.logs[:MAX_LOG_ENTRIES],
+            "events": self.events,
+            "reason": reason,
+            **changes,
+            "usage": {key: session.usage[key] - spent[key] for key in spent},
+            "steps": self.steps,
+            "session_id": session.id,
+            **present(verify=self.verdict),
+        }
+
+
+def stop_quietly(session: Session, reason: str | None = None) -> None:
+    try:
+        session.stop(reason)
+    except Error as error:
+        log(f"While stopping {session.id}: {error}")
+
+
+class Sessions:
+    """The bounded table of a toolbox's sessions."""
+
+    def __init__(self, box: Toolbox) -> None:
+        self.policy = box.policy
+        self.table: dict[str, Session] = {}
+        self.lock = threading.Lock()
+
+    def add(self, session: Session) -> None:
+        with self.lock:
+            if session.id in self.table and not self.table[session.id].stopped:
+                raise Error("busy", f"Session {session.id} is still open here. Send to it, or stop it first.")
+            over = [key for key, known in self.table.items() if known.closed]
+            for key in over[:-4]:  # The last few stay, so that their final events can be read.
+                del self.table[key]
+            if sum(not known.stopped for known in self.table.values()) >= MAX_SESSIONS:
+                raise Error("busy", f"{MAX_SESSIONS} sessions are open. Stop one first.")
+            self.table[session.id] = session
+        folder = os.path.join(self.policy.state_dir, "sessions")
+        if len(names := names_in(folder)) > MAX_TRANSCRIPTS:
+            with suppress(OSError, Error):
+                for path in sorted((os.path.join(folder, n) for n in names), key=os.path.getmtime)[:-MAX_TRANSCRIPTS]:
+                    if path.endswith(".tmp") or read_record(path):
+                        os.unlink(path)
+
+    def get(self, session_id: str) -> Session:
+        if session := self.table.get(session_id):
+            return session
+        advice = "To go on with one from before a restart, give its id as `resume` to codex_session_start."
+        raise Error("not_found", f"Unknown session: {shorten(session_id, 60)}. {advice}")
+
+    def close(self) -> None:
+        opened = [session for session in list(self.table.values()) if hasattr(session, "backend")]
+        for thread in [background(stop_quietly, session) for session in opened]:
+            thread.join(10)
+
+
+# === Model wires ===
+# Pure. Per API: build a request, and assemble a reply. History stays in the API's own form, unknown fields included,
+# because reasoning is signed and a changed prefix is refused. Nothing optional is sent unasked.
+
+MAX_REPLY_BYTES = 64 * MIB
+OVERFLOW = (
+    r"(?i)context_length_exceeded|exceed_context_size|prompt is too long|exceeds the context window|request_too_large"
+    r"|maximum (?:context|prompt) length|exceeds the maximum number of tokens|reduce the length of the messages"
+    r"|greater than the context length"
+)
+
+
+class Prompt(NamedTuple):
+    model: str
+    system: str
+    tools: list[Json]  # Each has name, description and parameters.
+    max_tokens: int
+    effort: str | None = None
+    official: bool = False  # OpenAI or Azure, which spell the output cap another way.
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: Json | None  # None when they were not a whole JSON object.
+
+
+class Reply(NamedTuple):
+    items: list[Json]  # What goes into the history.
+    text: str
+    calls: list[ToolCall]
+    end: str  # "done", "cut", "refusal" or "pause".
+    input_tokens: int
+    output_tokens: int
+
+
+def server_events(chunks: Iterable[bytes]) -> Iterator[Json]:
+    """The JSON events of a server-sent stream. Chat's `[DONE]` comes out as an event of type "done"."""
+    lines, data, size = Lines(), [], 0
+    for chunk in chain(chunks, [b"\n\n"]):  # Some servers leave out the empty line after the last event.
+        size += len(chunk)
+        if size > MAX_REPLY_BYTES:
+            raise Error("model", f"The model's reply is over {MAX_REPLY_BYTES // MIB} MiB.")
+        for line in lines.feed(chunk):
+            line = (line or b"").removesuffix(b"\r").removeprefix(b"\xef\xbb\xbf")
+            if line.startswith(b"data:"):
+                data.append(line[5:].strip())
+            elif not line and data:
+                payload, data = b"\n".join(data), []
+                try:
+                    event = {"type": "done"} if payload == b"[DONE]" else payload and loads(payload)
+                except Error:
+                    raise cut_stream() from None
+                if isinstance(event, dict):
+                    yield event
+
+
+def cut_stream() -> Error:
+    return Error("model", "The model's reply broke off before its end. Check the server at --base-url.", retry=True)
+
+
+def model_error(body: Any, status: int = 200) -> Error:
+    """A server's complaint, which may come inside a 200. The status then stands in its `code`, or not at all."""
+    body = body[0] if isinstance(body, list) and body else body
+    inner = body.get("error") or body if isinstance(body, dict) else body
+    text = field(inner, "message", str) or (inner if isinstance(inner, str) else dumps(inner))
+    kind = f"{field(inner, 'code', str)} {field(inner, 'type', str)}"
+    status = (field(inner, "code", int) or 200) if status == 200 else status
+    if re.match(r"(?i)\s*<(?:!doctype|html|head|\?xml)", text):
+        title = re.search(r"(?is)<title>([^<]*)", text)
+        text = f"a web page{f' titled {title[1].strip()!r}' if title else ''}, not a model API; check --base-url"
+        kind += " invalid_request" * (status == 200)
+    said = f"API error: {f'HTTP {status}: ' * (status != 200)}{shorten(' '.join(text.split()), 400).rstrip('.')}"
+    if status == 413 or re.search(OVERFLOW, f"{kind} {text}"):
+        return Error("overflow", f"{said}; use a model with a larger context (--model), or lower --max-tokens.")
+    advice = {
+        **dict.fromkeys((401, 403), "check CODEX_API_KEY and --provider"),
+        **dict.fromkeys((400, 404, 405, 422), "check --model, --base-url and --api"),
+        **dict.fromkeys((402, 429), "wait, or check the credit and limits of the account behind CODEX_API_KEY"),
+    }.get(status, "try again later, or check the server at --base-url")
+    lasting = re.search("insufficient_quota|invalid_|authentication|permission|not_found|billing", kind)
+    retry = (status in (200, 408, 409, 429) and not lasting) or status >= 500
+    return Error("model", f"{said}; {advice}.", retry=retry)
+
+
+def parse_arguments(raw: Any) -> Json | None:
+    """Strictly: JSON that was cut is never repaired."""
+    if isinstance(raw, str):
+        with suppress(Error):
+            raw = loads(raw.strip() or "{}")
+    return {} if raw is None else raw if isinstance(raw, dict) else None
+
+
+def echoed_arguments(raw: Any, arguments: Json | None) -> str:
+    """Broken or empty arguments in the history would fail every later request."""
+    return raw if arguments and isinstance(raw, str) else dumps(arguments or {})
+
+
+def ending(reason: str, endings: Mapping[str, str]) -> str:
+    for end, reasons in endings.items():
+        if reason in reasons.split():
+            return end
+    raise Error("model", f"Invalid response: the model stopped for an unknown reason, {reason!r}; check --api.")
+
+
+class Wire(Protocol):
+    path: str
+
+    def request(self, prompt: Prompt, history: list[Json]) -> Json: ...
+    def results(self, results: list[tuple[ToolCall, str, bool]]) -> list[Json]: ...
+    def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply: ...
+
+
+class ChatWire:
+    path = "/chat/completions"
+
+    def request(self, prompt: Prompt, history: list[Json]) -> Json:
+        return present(
+            model=prompt.model,
+            stream=True,
+            stream_options={"include_usage": True},
+            reasoning_effort=prompt.effort,
+            tools=[{"type": "function", "function": tool} for tool in prompt.tools],
+            messages=[{"role": "system", "content": prompt.system}, *history],
+            **{"max_completion_tokens" if prompt.official else "max_tokens": prompt.max_tokens},
+        )
+
+    def results(self, results: list[tuple[ToolCall, str, bool]]) -> list[Json]:
+        return [{"role": "tool", "tool_call_id": call.id, "content": text} for call, text, _ in results]
+
+    @staticmethod
+    def add_call(calls: list[Json], piece: Json) -> None:
+        """Gemini sends no index, so a new id starts a new call."""
+        same = (call for call in reversed(calls) if piece.get("index") in (None, call["index"]))
+        call, call_id, function = next(same, None), field(piece, "id", str), field(piece, "function", dict)
+        whole = call and call["name"] and function.get("name") and not call_id and piece.get("index") is None
+        if not call or whole or call_id and call["id"] and call_id != call["id"]:
+            calls.append(call := {"index": piece.get("index"), "id": "", "name": "", "arguments": [], "extra": None})
+        call.update(id=call["id"] or call_id, name=call["name"] or field(function, "name", str))
+        call["extra"] = piece.get("extra_content") or call["extra"]
+        arguments = function.get("arguments") or ""
+        call["arguments"].append(arguments if isinstance(arguments, str) else dumps(arguments))
+
+    def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply:
+        texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning_content": [], "reasoning": []}
+        details, pieces, usage, reason, closed = [], list[Json](), Json(), "", False
+        for event in events:
+            choice = next(iter(objects(event, "choices")), {})
+            if event.get("error") or choice.get("finish_reason") == "error":
+                raise model_error(event if event.get("error") else choice)
+            delta = field(choice, "delta", dict) or field(choice, "message", dict)
+            for key, parts in texts.items():
+                parts.append(field(delta, key, str))
+            if texts["content"][-1]:
+                on_text(texts["content"][-1])
+            for piece in objects(delta, "tool_calls"):
+                self.add_call(pieces, piece)
+            details += field(delta, "reasoning_details", list)
+            usage, reason = field(event, "usage", dict) or usage, field(choice, "finish_reason", str) or reason
+            if closed := event.get("type") == "done" or ("message" in choice and "delta" not in choice):
+                break
+        if not (closed and reason):
+            raise cut_stream()
+        joined = {key: text for key, parts in texts.items() if (text := "".join(parts))}
+        message: Json = {"role": "assistant", "content": None, **joined, **present(reasoning_details=details or None)}
+        calls = []
+        for piece in pieces:
+            raw = "".join(piece["arguments"])
+            calls.append(call := ToolCall(piece["id"] or new_id("call"), piece["name"], parse_arguments(raw)))
+            function = {"name": call.name, "arguments": echoed_arguments(raw, call.arguments)}
+            entry = present(id=call.id, type="function", function=function, extra_content=piece["extra"])
+            message.setdefault("tool_calls", []).append(entry)
+        ends = {"done": "stop tool_calls function_call", "cut": "length", "refusal": "content_filter"}
+        end, text = "refusal" if "refusal" in joined else ending(reason, ends), joined.get("content", "")
+        tokens = field(usage, "prompt_tokens", int), field(usage, "completion_tokens", int)
+        return Reply([message], joined.get("refusal", text), calls, end, *tokens)
+
+
+class ResponsesWire:
+    path = "/responses"
+
+    def request(self, prompt: Prompt, history: list[Json]) -> Json:
+        return present(
+            model=prompt.model,
+            stream=True,
+            store=False,
+            include=["reasoning.encrypted_content"],
+            instructions=prompt.system,
+            max_output_tokens=prompt.max_tokens,
+            reasoning=prompt.effort and {"effort": prompt.effort},
+            tools=[{"type": "function", "strict": False, **tool} for tool in prompt.tools],
+            input=history,
+        )
+
+    def results(self, results: list[tuple[ToolCall, str, bool]]) -> list[Json]:
+        return [{"type": "function_call_output", "call_id": call.id, "output": text} for call, text, _ in results]
+
+    def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply:
+        items = []
+        for event in events:
+            kind = field(event, "type", str)
+            if kind == "error" or event.get("error"):
+                raise model_error(event)
+            if kind == "response.output_text.delta":
+                on_text(field(event, "delta", str))
+            elif kind == "response.output_item.done":  # An item is whole only here, its encrypted content above all.
+                items.append(field(event, "item", dict))
+            elif kind in ("response.completed", "response.incomplete", "response.failed"):
+                response = {"status": kind[9:], **field(event, "response", dict)}
+                return self.finish(response, items or objects(response, "output"))
+            elif "output" in event and not kind:
+                return self.finish(event, objects(event, "output"))
+        raise cut_stream()
+
+    def finish(self, response: Json, items: list[Json]) -> Reply:
+        if response.get("status") == "failed":
+            raise model_error(response.get("error") or "the response failed")
+        calls = []
+        for item in (item for item in items if item.get("type") == "function_call"):
+            call_id, raw = field(item, "call_id", str) or new_id("call"), item.get("arguments")
+            calls.append(call := ToolCall(call_id, field(item, "name", str), parse_arguments(raw)))
+            item.update(call_id=call_id, arguments=echoed_arguments(raw, call.arguments))
+        parts = [part for item in items if item.get("type") == "message" for part in objects(item, "content")]
+        text = "".join(field(part, "text", str) or field(part, "refusal", str) for part in parts)
+        reason = field(response.get("incomplete_details"), "reason", str) or field(response, "status", str)
+        end = ending(reason, {"done": "completed", "cut": "max_output_tokens", "refusal": "content_filter"})
+        end, usage = "refusal" if any(part.get("type") == "refusal" for part in parts) else end, response.get("usage")
+        return Reply(items, text, calls, end, field(usage, "input_tokens", int), field(usage, "output_tokens", int))
+
+
+class MessagesWire:
+    path = "/messages"
+
+    def request(self, prompt: Prompt, history: list[Json]) -> Json:
+        tools = [
+            {"name": t["name"], "description": t["description"], "input_schema": t["parameters"]} for t in prompt.tools
+        ]
+        return present(
+            model=prompt.model,
+            stream=True,
+            max_tokens=prompt.max_tokens,
+            system=prompt.system,
+            cache_control={"type": "ephemeral"},
+            output_config=prompt.effort and {"effort": prompt.effort},
+            tools=tools,
+            messages=history,
+        )
+
+    def results(self, results: list[tuple[ToolCall, str, bool]]) -> list[Json]:
+        blocks = [{"type": "tool_result", "tool_use_id": c.id, "content": t, "is_error": bad} for c, t, bad in results]
+        return [{"role": "user", "content": blocks}]
+
+    def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply:
+        blocks: dict[int, Json] = {}
+        pieces: dict[tuple[int, str], list[str]] = {}
+        usage, final = {}, {}
+        for event in events:
+            kind, index, delta = event.get("type"), field(event, "index", int), field(event, "delta", dict)
+            if kind == "error" or event.get("error"):
+                raise model_error(event)
+            counts = field(event.get("message"), "usage", dict) or field(event, "usage", dict)
+            usage.update(present(**counts))
+            if kind == "message":
+                return self.finish(objects(event, "content"), event, usage)
+            if kind == "content_block_start":
+                blocks[index] = field(event, "content_block", dict)
+            elif kind == "content_block_delta" and index in blocks:
+                for key in delta.keys() & {"text", "thinking", "partial_json"}:
+                    pieces.setdefault((index, key), [field(blocks[index], key, str)]).append(field(delta, key, str))
+                blocks[index].update(present(signature=delta.get("signature")))
+                if field(delta, "text", str):
+                    on_text(delta["text"])
+            elif kind == "message_delta":
+                final = delta
+            elif kind == "message_stop":
+                for (index, key), parts in pieces.items():
+                    blocks[index]["input" if key == "partial_json" else key] = "".join(parts)
+                return self.finish(list(blocks.values()), final, usage)
+        raise cut_stream()
+
+    def finish(self, blocks: list[Json], final: Json, usage: Json) -> Reply:
+        calls = []
+        for block in (block for block in blocks if block.get("type") == "tool_use"):
+            call_id = field(block, "id", str) or new_id("call")
+            calls.append(call := ToolCall(call_id, field(block, "name", str), parse_arguments(block.get("input"))))
+            block.update(id=call_id, input=call.arguments or {})
+        blocks = [block for block in blocks if block.get("type") != "text" or field(block, "text", str).strip()]
+        text = "".join(field(block, "text", str) for block in blocks)
+        ends = {"done": "end_turn tool_use stop_sequence", "refusal": "refusal", "pause": "pause_turn"}
+        ends["cut"] = "max_tokens model_context_window_exceeded schema_enforcement_failed"
+        end = ending(field(final, "stop_reason", str), ends)
+        text = text or field(final.get("stop_details"), "explanation", str)
+        sizes = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+        tokens = sum(field(usage, key, int) for key in sizes), field(usage, "output_tokens", int)
+        return Reply([{"role": "assistant", "content": blocks}], text, calls, end, *tokens)
+
+
+WIRES: dict[str, Wire] = {"chat": ChatWire(), "responses": ResponsesWire(), "messages": MessagesWire()}
+
+
+# === Model transport ===
+# One connection per request, to the configured endpoint and nowhere else: no redirect is followed, since the key would
+# go along, and loopback never goes through a proxy.
+
+DEFAULT_MODELS = {"openai": "gpt-6.2-sol", "anthropic": "claude-opus-5-6", "openai-compatible": "default"}
+HOSTED = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com/v1"}
+MODEL_RETRIES = 4
+
+
+class Endpoint(NamedTuple):
+    provider: str
+    api: str
+    base: str  # Without the query.
+    query: str
+    key: str
+    idle_secs: int
+
+    @property
+    def official(self) -> bool:
+        return bool(re.match(r"https://(?:api\.openai\.com|[^/]+\.azure\.com)(?:/|$)", self.base))
+
+    def headers(self) -> dict[str, str]:
+        headers = {"Content-Type": "application/json", "User-Agent": f"codex.py/{__version__}"}
+        if self.api == "messages":
+            headers["anthropic-version"] = "2026-10-21"
+        if self.key and (self.api == "messages" or "api-version=" in self.query):
+            headers["x-api-key" if self.api == "messages" else "api-key"] = self.key
+        elif self.key:
+            headers["Authorization"] = f"Bearer {self.key}"
+        return headers
+
+
+def model_key(settings: Settings) -> tuple[str, str]:
+    """The key, and the provider's usual variable for it."""
+    usual = "ANTHROPIC_API_KEY" if settings.values.get("provider") == "anthropic" else "OPENAI_API_KEY"
+    return settings.env.get("CODEX_API_KEY", "").strip() or settings.env.get(usual, "").strip(), usual
+
+
+def model_endpoint(settings: Settings) -> Endpoint:
+    provider, (key, usual) = settings.values.get("provider", "openai"), model_key(settings)
+    url = settings.values.get("base_url") or settings.env.get(usual.replace("API_KEY", "BASE_URL"), "").strip()
+    if not url and provider not in HOSTED:
+        raise Error("config", f"The provider {provider} needs a server. Set --base-url or CODEX_BASE_URL.")
+    parts = re.fullmatch(
+        r"(https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?)(/[!-~]*?)??/*(\?[!-~]*)?", url or HOSTED[provider]
+    )
+    if not parts:
+        raise Error("config", "--base-url must look like http://127.0.0.1:11434/v1, with no user name or password.")
+    path = re.sub(r"/(?:chat/completions|responses|messages)$", "", parts[2] or "")
+    base = parts[1] + (path if re.search(r"/v\d|/deployments/", path) else path + "/v1")
+    if not key and base in HOSTED.values():
+        if "CODEX_API_KEY" in settings.env or usual in settings.env:
+            raise Error("no_key", f"Backend init failed: API key not configured. CODEX_API_KEY or {usual} is empty.")
+        raise Error("no_key", f"No API key found. Set CODEX_API_KEY or {usual}, or --base-url for a local server.")
+    if not re.fullmatch("[!-~]*", key):
+        raise Error("no_key", "The API key holds a space or a character that no key has. Set CODEX_API_KEY again.")
+    usual_api = "messages" if provider == "anthropic" else "responses" if base == HOSTED["openai"] else "chat"
+    api, idle_secs = settings.values.get("api", usual_api), settings.values.get("idle_timeout", 300)
+    return Endpoint(provider, api, base, parts[3] or "", key, idle_secs)
+
+
+def is_loopback(host: str) -> bool:
+    return bool(re.fullmatch(r"(?i)(?:.+\.)?localhost|127(?:\.\d+){3}|\[?::1\]?|0\.0\.0\.0", host))
+
+
+def proxy_for(scheme: str, host: str, env: Mapping[str, str]) -> str:
+    def variable(name: str) -> str:
+        return env.get(name) or env.get(name.upper(), "")
+
+    exempt = (re.sub(r"^\*?\.|:\d+$", "", name.strip().lower()) for name in variable("no_proxy").split(","))
+    if is_loopback(host) or any(name and (name in ("*", host) or host.endswith("." + name)) for name in exempt):
+        return ""
+    proxy = variable(f"{scheme}_proxy") or variable("all_proxy")
+    return proxy if "://" in proxy or not proxy else "http://" + proxy
+
+
+def open_connection(url: str, env: Mapping[str, str]) -> tuple[http.client.HTTPConnection, str, dict[str, str]]:
+    """A connection, the target to request on it, and any headers for a proxy."""
+    import base64
+    import http.client
+    from urllib.parse import unquote, urlsplit
+
+    parts = urlsplit(url)
+    proxy = urlsplit(proxy_for(parts.scheme, parts.hostname or "", env))
+    if proxy.scheme not in ("", "http"):
+        raise Error("config", f"A {proxy.scheme} proxy is not supported. Set {parts.scheme}_proxy to an http:// one.")
+    login = base64.b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
+    headers = {"Proxy-Authorization": f"Basic {login}"} if proxy.username else {}
+    address = f"{proxy.netloc.rpartition('@')[2]}{'' if proxy.port else ':80'}" if proxy.netloc else parts.netloc
+    target = url[len(parts.scheme) + 3 + len(parts.netloc) :]
+    if parts.scheme == "http":
+        return http.client.HTTPConnection(address, timeout=10), url if proxy.netloc else target, headers
+    try:
+        import ssl
+    except ImportError:
+        raise Error("unsupported", "This Python has no ssl module, so --base-url must start with http://.") from None
+    context = ssl.create_default_context(cafile=env.get("SSL_CERT_FILE") or None)
+    connection = http.client.HTTPSConnection(address, timeout=10, context=context)
+    if proxy.netloc:
+        connection.set_tunnel(parts.hostname or "", parts.port or 443, headers)
+    return connection, target, {}
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    from email.utils import parsedate_to_datetime
+
+    for name, unit in ("retry-after-ms", 0.001), ("retry-after", 1):
+        with suppress(KeyError, ValueError):
+            return max(finite(headers[name]) * unit, 0)
+    with suppress(KeyError, ValueError, TypeError):
+        return max(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(), 0)
+    return None
+
+
+def response_events(response: http.client.HTTPResponse) -> Iterator[Json]:
+    headers = {name.lower(): value for name, value in response.getheaders()}
+    if 300 <= response.status < 400:
+        place = shorten(headers.get("location", "?"))
+        raise Error("model", f"API error: the server redirects to {place}, which is not followed; set --base-url.")
+    if response.status == 200 and not re.search("json|html", headers.get("content-type", "")):
+        yield from server_events(iter(lambda: response.read1(65536), b""))
+        return
+    body: Any = response.read(MAX_REPLY_BYTES if response.status == 200 else 65536).decode(errors="replace")
+    with suppress(Error):
+        body = loads(body)
+    if response.status == 200 and isinstance(body, dict):
+        yield body
+        return
+    error = model_error(body or response.reason, response.status)
+    if "x-should-retry" in headers and error.code == "model":
+        error.details["retry"] = headers["x-should-retry"] == "true"
+    error.details.update(wait_secs=retry_after(headers), status=response.status)
+    raise error
+
+
+def exchange(
+    endpoint: Endpoint,
+    env: Mapping[str, str],
+    path: str,
+    body: Json | None,
+    read: Callable[[Iterator[Json]], T],
+    cancel: Cancel,
+) -> T:
+    """One request. It runs on a thread of its own, because nothing can wake a name lookup or a connect."""
+    import http.client
+    import socket
+
+    changed, outcome, sockets = threading.Condition(), list[Any](), list[socket.socket]()
+
+    def attempt() -> T:
+        connection, target, headers = open_connection(endpoint.base + path + endpoint.query, env)
+        with ExitStack() as stack:
+            stack.callback(connection.close)
+            connection.connect()
+            sockets.append(connection.sock)
+            cancel.check()
+            connection.sock.settimeout(endpoint.idle_secs)
+            payload = None if body is None else dumps(body).encode()
+            connection.request("POST" if payload else "GET", target, payload, {**endpoint.headers(), **headers})
+            return read(response_events(stack.enter_context(connection.getresponse())))
+
+    def work() -> None:
+        try:
+            result: Any = attempt()
+        except socket.timeout:
+            silence = f"was silent for {endpoint.idle_secs} s; raise --idle-timeout" if sockets else "did not answer"
+            result = Error("model", f"HTTP request failed: {endpoint.base} {silence}, or check --base-url.", retry=True)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            advice = "SSL_CERT_FILE" if "CERTIFICATE" in str(error) else "--base-url, and that the server runs"
+            message = f"HTTP request failed: {endpoint.base}: {explain(error)}; check {advice}."
+            result = Error("model", message, retry=not isinstance(error, ValueError))
+        except Exception as error:
+            result = error
+        with changed:
+            outcome.append(result)
+            changed.notify_all()
+
+    background(work)
+    try:
+        cancel.wait(changed, lambda: outcome, None)
+    finally:
+        for open_socket in sockets:  # Closing would not wake a blocked read.
+            with suppress(OSError):
+                socket.socket.shutdown(open_socket, socket.SHUT_RDWR)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    value: T = outcome[0]
+    return value
+
+
+def choose_model(settings: Settings, endpoint: Endpoint, cancel: Cancel) -> str:
+    if "model" in settings.values or endpoint.base in HOSTED.values():
+        return str(settings.values.get("model") or DEFAULT_MODELS[endpoint.provider])
+    listing: Json = {}
+    with suppress(Error):  # What is wrong with the server will show at the first request, which is retried.
+        listing = exchange(
+            endpoint._replace(idle_secs=10), settings.env, "/models", None, lambda e: next(e, {}), cancel
+        )
+    names = [field(model, "id", str) for model in objects(listing, "data")]
+    if len(names) > 1:
+        raise Error("config", f"The server has several models. Set --model to one of: {shorten(', '.join(names), 400)}")
+    return names[0] if names else DEFAULT_MODELS[endpoint.provider]
+
+
+# === HTTP agent ===
+# The loop: ask the model, run its calls, and go round. Output is cut once, as it is made, so history only ever grows;
+# when it outgrows the model, a new one starts from a digest.
+
+SYSTEM_PROMPT = """You are a coding agent. Do the user's task in the project folder with the tools, then reply with a \
+short summary and no tool call.
+- Paths are relative to the project folder. Read a file before you edit it, and quote its text exactly.
+- Make the smallest change that fixes the cause. Check it by running the tests where you can.
+- If a tool fails, read its error and try another way. Claim only what you did."""
+AGENT_PAGE_CHARS = 16_000
+MAX_STRIKES = 3
+MASIX_TOOL_NAMES = {"read_file": "read", "list_dir": "ls", "write_file": "write"}
+CORRECTIONS = {
+    "cut": "Your reply was cut off at the output limit, and nothing in it ran. Do less at once, in smaller calls.",
+    "empty": "Your reply was empty. Call a tool, or say what you did.",
+    "call as text": "You wrote a tool call as text, so it did not run. Make it a real tool call.",
+}
+
+
+def system_prompt(settings: Settings, workspace: Workspace) -> str:
+    names = list_folder(Walk(workspace, settings.home, Cancel()), "", 1, PAGE_CHARS).split("\n")
+    parts = [SYSTEM_PROMPT, f"The folder holds: {shorten(' '.join(n for n in names if n[:1] not in '[.'), 500)}"]
+    if not workspace.policy.permits("workspace_write"):
+        parts.append("You may read and run, but not change files.")
+    parts += [
+        f"Instructions from {file['path']}:\n{file['content']}" for file in instruction_files(settings, workspace)
+    ]
+    if skills := find_skills(settings, workspace)[0]:
+        parts.append("Skills. Read one's file when it fits the task:")
+        parts += [f"- {skill.path}: {shorten(skill.description, 300)}" for skill in skills]
+    return "\n".join(parts)
+
+
+def reply_fault(reply: Reply, max_tokens: int, tools: Iterable[str]) -> str | None:
+    # Local servers report a reply that hit the cap as complete.
+    if reply.end == "cut" or reply.output_tokens >= max_tokens:
+        return "cut"
+    if reply.calls or reply.end == "pause":
+        return None
+    names = "|".join(map(re.escape, (*tools, *MASIX_TOOL_NAMES)))
+    as_text = rf'<tool_call>|<function[=_]|"name"\s*:\s*"(?:{names})"\s*,\s*"(?:arguments|parameters|input)"'
+    return "call as text" if re.search(as_text, reply.text) else None if reply.text.strip() else "empty"
+
+
+def is_looping(acts: Sequence[object]) -> bool:
+    """The same call with the same result three times over, alone or in turn with others. Polling changes results."""
+    return any(list(acts[-3 * size :]) == list(acts[-size:]) * 3 for size in (1, 2, 3) if len(acts) >= 3 * size)
+
+
+class HttpAgent:
+    def __init__(self, session: Session, box: Toolbox, stored: Json, cancel: Cancel) -> None:
+        settings = box.settings
+        self.session, self.box, self.thread_id = session, box, session.id
+        self.endpoint = model_endpoint(settings)
+        self.wire = WIRES[self.endpoint.api]
+        session.secret = self.endpoint.key if len(self.endpoint.key) >= 8 else ""  # Local servers take "x" or "none".
+        tools = [{"name": t.name, "description": t.description, "parameters": t.schema(False)} for t in box.tools]
+        self.prompt = Prompt(
+            model=choose_model(settings, self.endpoint, cancel),
+            system=self.redact(field(stored, "system", str) or system_prompt(settings, session.workspace)),
+            tools=tools,
+            max_tokens=settings.values.get("max_tokens", 16_000),
+            effort=settings.values.get("effort"),
+            official=self.endpoint.official,
+        )
+        self.history = objects(stored, "history")
+        self.digest: list[list[str]] = field(stored, "digest", list)  # [who, what], for a fresh start.
+        if stored and (stored.get("api"), stored.get("model"), stored.get("tools")) != (
+            self.endpoint.api,
+            self.prompt.model,
+            tools,
+        ):
+            self.restart(AGENT_PAGE_CHARS)  # The old history is bound to its API, its model and its tools.
+        box.page_chars = AGENT_PAGE_CHARS
+        self.lock = threading.Lock()
+        self.inbox: list[tuple[str, str]] | None = None  # Prompts for the running turn. None when there is no turn.
+        self.cancel = Cancel()
+        self.thread: threading.Thread | None = None
+        self.asked = self.warned_of_window = False
+        self.save()
+
+    def redact(self, text: str) -> str:
+        return text.replace(self.session.secret, "[key]") if self.session.secret else text
+
+    def save(self) -> None:
+        fields = {"api": self.endpoint.api, "model": self.prompt.model, "system": self.prompt.system}
+        fields.update(json.loads(self.redact(json.dumps({"history": self.history, "digest": self.digest}))))
+        self.session.save(**fields, tools=self.prompt.tools)
+
+    def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> str:
+        if attachments:
+            raise Error("unsupported", "Attachments need the codex backend.")
+        turn = new_id("turn")
+        with self.lock:
+            self.inbox, self.cancel = [(text, message_id)], Cancel()
+        self.thread = background(self.run_turn, turn)
+        return turn
+
+    def steer(self, turn_id: str, text: str, message_id: str, attachments: Sequence[Json]) -> str:
+        with self.lock:
+            if attachments:
+                raise Error("unsupported", "Attachments need the codex backend.")
+            if self.inbox is None:
+                raise rpc_error(-32600, "no active turn to steer")
+            self.inbox.append((text, message_id))
+        return turn_id
+
+    def interrupt(self, turn_id: str) -> None:
+        if turn_id != self.session.turn:
+            raise rpc_error(-32600, "no such turn to interrupt")
+        self.cancel.set()
+
+    def close(self) -> None:
+        self.cancel.set()
+        if self.thread and self.thread is not threading.current_thread():
+            self.thread.join(10)
+
+    def run_turn(self, turn: str) -> None:
+        self.session.on_turn_started(turn)
+        status, reason, message = "completed", None, None
+        try:
+            self.loop()
+        except Exception as error:
+            code = error.code if isinstance(error, Error) else "error"
+            status = "interrupted" if code == "cancelled" else "failed"
+            reason = code if code in ("steps", "loop", "refusal", "overflow", "unusable_replies") else None
+            message = None if code == "cancelled" else explain(error)
+        with self.lock:
+            self.inbox = None
+        try:
+            self.save()
+        except (Error, OSError) as error:
+            self.warn(f"The transcript was not saved: {explain(error)}")
+        self.session.on_turn_ended(turn, status, reason, message)
+
+    def warn(self, message: str) -> None:
+        self.session.emit("error", message=message, fatal=False, source="provider")
+
+    def tell(self, text: str) -> None:
+        self.history.append({"role": "user", "content": text})
+
+    def take_prompts(self, last: bool = False) -> bool:
+        """Move waiting prompts into the history. With `last` and none waiting, the turn takes no more."""
+        with self.lock:
+            prompts = self.inbox or []
+            self.inbox = None if last and not prompts else []
+        for text, message_id in prompts:
+            self.tell(self.redact(text))
+            self.digest.append(["user", text])
+            item = {"type": "userMessage", "clientId": message_id, "content": [{"type": "text", "text": text}]}
+            self.session.on_item("item.completed", item)
+        return bool(prompts)
+
+    def loop(self) -> None:
+        strikes, acts, loop_warned, self.asked = 0, list[object](), False, False
+        while True:
+            self.take_prompts()
+            if not self.session.on_step():
+                raise Error("steps", "Max iterations exceeded")
+            reply = self.ask_within_window()
+            if reply.end == "refusal":
+                raise Error("refusal", f"The model refused: {shorten(reply.text, 400) or 'it gave no reason'}")
+            fault = reply_fault(reply, self.prompt.max_tokens, self.box.declared)
+            broken = fault or (reply.calls and all(call.arguments is None for call in reply.calls))
+            strikes = strikes + 1 if broken else 0
+            if fault in (None, "call as text"):
+                self.accept(reply)
+                acts += self.run_calls(reply.calls)
+            self.cancel.check()
+            if strikes >= MAX_STRIKES:
+                advice = "raise --max-tokens" if fault == "cut" else "try another --model"
+                raise Error("unusable_replies", f"{strikes} bad replies in a row ({fault or 'broken JSON'}); {advice}.")
+            if fault:
+                self.tell(CORRECTIONS[fault])
+            elif is_looping(acts):
+                if loop_warned:
+                    raise Error(
+                        "loop", "The model keeps repeating the same calls; reword the task, or try another --model."
+                    )
+                self.tell(
+                    "You are repeating the same calls with the same results. Do something else, or stop and say why."
+                )
+                acts, loop_warned = [], True
+            elif (self.asked or not reply.calls and reply.end == "done") and not self.take_prompts(last=True):
+                return
+            self.save()
+
+    def accept(self, reply: Reply) -> None:
+        self.history += reply.items
+        if reply.text.strip():
+            self.digest.append(["you", clip(reply.text, 1000)])
+            self.session.on_item("item.completed", {"type": "agentMessage", "id": new_id("item"), "text": reply.text})
+
+    def run_calls(self, calls: list[ToolCall]) -> list[object]:
+        """Every call gets exactly one result, also when the turn is interrupted among them."""
+        results = []
+        for call in calls:
+            item = {"type": "toolCall", "id": call.id, "tool": call.name, "arguments": call.arguments}
+            self.session.on_item("item.started", item)
+            result = self.run_call(call)
+            text = self.redact(clip(result.text, self.box.page_chars + 500, "; ask for less at once")) or "(no output)"
+            outcome = present(success=not result.is_error, output=text, diff=result.diff)
+            self.session.on_item("item.completed", {**item, **outcome})
+            self.digest.append(["tool", f"{call.name} {shorten(dumps(call.arguments))} gave: {clip(text, 1000)}"])
+            results.append((call, text, result.is_error))
+        self.history += self.wire.results(results) if results else []
+        self.digest = [
+            entry for i, entry in enumerate(self.digest, -len(self.digest)) if entry[0] == "user" or i >= -200
+        ]
+        # Ids and times differ each time without anything having changed. A silent process is waited for, not a loop.
+        acts = ((call, re.sub(rf"{BACKUP_ID}|\d+\.\d+ ?s\b", "", text)) for call, text, _ in results)
+        return [
+            (call.name, call.arguments, text)
+            for call, text in acts
+            if call.name != "write_stdin" or "running" not in text
+        ]
+
+    def run_call(self, call: ToolCall) -> Result:
+        if call.arguments is None:
+            return Result("Error: the arguments were not one whole JSON object, so nothing ran. Send them again.", True)
+        name = call.name if call.name in self.box.declared else MASIX_TOOL_NAMES.get(call.name, call.name)
+        try:
+            self.cancel.check()
+            result = self.box.call(name, call.arguments, cancel=self.cancel)
+        except Error as error:
+            return Result(f"Error: {error}", is_error=True)
+        except Exception:  # A caller's own function; its details may be private.
+            return Result("The tool could not be executed.", is_error=True)
+        self.asked = self.asked or (name == "ask_user" and not result.is_error)
+        return result
+
+    def restart(self, room: int) -> None:
+        """Begin a new history: the user's prompts, and as much of the latest work as fits in `room` characters."""
+        lines: list[str] = []
+        for who, what in reversed(self.digest):
+            what = clip(what, 2000) if who == "user" and lines and room < 0 and what is not self.digest[0][1] else what
+            room -= len(what)
+            if who == "user" or room >= 0:
+                lines.append(f"[{who}] {what}")
+        opening = "The conversation was shortened. This is the task and the latest work on it. Go on from here."
+        self.history = [{"role": "user", "content": self.redact("\n".join([opening, *reversed(lines)]))}]
+
+    def ask_within_window(self) -> Reply:
+        for shrunk in count():
+            size = len(dumps(self.history))
+            try:
+                return self.ask()
+            except Error as error:
+                if error.code != "overflow" or shrunk == 3:
+                    raise
+            self.warn("The conversation outgrew the model's context, and was shortened.")
+            self.restart(min(size // 4, 2 * AGENT_PAGE_CHARS))
+            self.box.page_chars = max(min(self.box.page_chars, size // 4), 2000)
+            if shrunk:  # Some servers count the room for the reply as part of the prompt.
+                self.prompt = self.prompt._replace(
+                    max_tokens=min(self.prompt.max_tokens, 4096 if shrunk == 1 else 1024)
+                )
+        raise AssertionError
+
+    def ask(self) -> Reply:
+        def show(text: str) -> None:
+            cancel.check()
+            self.session.emit("message.delta", delta=text)
+
+        def read(events: Iterator[Json]) -> Reply:
+            return self.wire.assemble(events, show)
+
+        cancel, attempt = self.cancel, 0
+        while True:
+            body = self.wire.request(self.prompt, self.history)
+            try:
+                reply = exchange(self.endpoint, self.box.settings.env, self.wire.path, body, read, cancel)
+            except Error as error:
+                if re.search(r"Item with id 'rs_.*not found", error.message) and any("id" in i for i in self.history):
+                    kept = (
+                        item for item in self.history if item.get("type") != "reasoning"
+                    )  # Some gateways lose them.
+                    self.history = [{key: value for key, value in item.items() if key != "id"} for item in kept]
+                    continue
+                wait_secs = error.details.get("wait_secs")
+                wait_secs = min(0.5 * 2**attempt, 8) * (1 - os.urandom(1)[0] / 1024) if wait_secs is None else wait_secs
+                attempt += 1
+                too_late = wait_secs > min(self.session.deadline - time.monotonic(), 600)
+                if not error.details.get("retry") or attempt > MODEL_RETRIES or too_late:
+                    raise
+                self.warn(f"{error} Trying again in {wait_secs:.1f} s.")
+                cancel.sleep(wait_secs)
+            else:
+                self.count_tokens(reply, len(dumps(body)))
+                return reply
+
+    def count_tokens(self, reply: Reply, request_chars: int) -> None:
+        self.session.usage["input_tokens"] += reply.input_tokens
+        self.session.usage["output_tokens"] += reply.output_tokens
+        # Ollama cuts a long prompt without a word, and the count then sticks at its window.
+        if 1000 < reply.input_tokens < request_chars / 8 and not (self.warned_of_window or self.endpoint.official):
+            self.warned_of_window = True
+            self.warn(
+                f"The server read only {reply.input_tokens} tokens, so it may be cutting the prompt; raise num_ctx."
+            )
+
+
+# === Codex wire ===
+# Pure. A policy becomes a request and the echo that we expect of it. Codex merges its own configuration into ours and
+# can end up wider than we asked, so what it reports is checked field by field before any turn runs.
+
+READ_ONLY_PROFILE = "codexpy_read_only_network"
+WRITE_PROFILE = "codexpy_workspace_write"
+SANDBOX_FLAGS = {
+    "readOnly": ("networkAccess",),
+    "workspaceWrite": ("networkAccess", "excludeTmpdirEnvVar", "excludeSlashTmp"),
+    "dangerFullAccess": (),
+    "externalSandbox": (),
+}
+TOOL_ITEMS = ("commandExecution", "fileChange", "dynamicToolCall", "mcpToolCall")
+
+
+class ThreadPolicy(NamedTuple):
+    params: Json  # For thread/start and thread/resume.
+    sandbox: Json
+    extends: str | None
+
+    @property
+    def confined(self) -> bool:
+        return bool(self.sandbox["type"] != "dangerFullAccess")
+
+
+def thread_policy(
+    cwd: str, roots: Sequence[tuple[str, bool]], mode: str, network: bool, has_tools: bool, approvals: str = "never"
+) -> ThreadPolicy:
+    """Each root is an absolute path, and whether it is writable."""
+    cwd, paths = os.path.normpath(cwd), list(dict.fromkeys(os.path.normpath(path) for path, _ in roots))
+    obstacles = {
+        "the working folder must be one of its roots": cwd not in paths or not all(map(os.path.isabs, paths)),
+        "a path is not valid UTF-8": any(well_formed(path) != path for path in paths),
+        "full_access always has the network; add --network": mode == "full_access" and not network,
+        "workspace_write cannot have a read-only root": mode == "workspace_write" and not all(w for _, w in roots),
+        "dynamic tools run outside its sandbox, so they need full_access": has_tools and mode != "full_access",
+    }
+    for obstacle in (obstacle for obstacle, found in obstacles.items() if found):
+        raise Error("unsupported", f"Codex cannot express this policy: {obstacle}.")
+    config: Json = {"features.multi_agent": False, "features.multi_agent_v2": False}
+    config.update(present(suppress_unstable_features_warning=True, web_search=None if network else "disabled"))
+    sandbox: Json = {"type": "readOnly", "networkAccess": network}
+    profile, extends = (READ_ONLY_PROFILE, ":read-only") if network else (":read-only", None)
+    if mode == "full_access":
+        profile, extends, sandbox = ":danger-full-access", None, {"type": "dangerFullAccess"}
+    elif mode == "workspace_write":
+        profile, extends = WRITE_PROFILE, ":workspace"
+        sandbox.update(type="workspaceWrite", excludeTmpdirEnvVar=True, excludeSlashTmp=True)
+        sandbox["writableRoots"] = [path for path in paths if path != cwd]
+        config.update({f"permissions.{profile}.filesystem.{name}": "read" for name in (":tmpdir", ":slash_tmp")})
+    if extends:
+        config.update({"default_permissions": profile, f"permissions.{profile}.extends": extends})
+        config[f"permissions.{profile}.network.enabled"] = network
+    params = {"cwd": cwd, "runtimeWorkspaceRoots": paths, "permissions": profile, "config": config}
+    return ThreadPolicy({**params, "approvalPolicy": approvals}, sandbox, extends)
+
+
+def expect(condition: object, what: str) -> None:
+    if not condition:
+        raise Error("protocol", f"Codex sent a malformed {what}.")
+
+
+def is_clean(value: object) -> bool:
+    return isinstance(value, str) and value == value.strip() != ""
+
+
+def is_strings(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+class Binding(NamedTuple):
+    """What makes a thread ours."""
+
+    id: str
+    cwd: str
+    tag: str | None
+
+
+def decode_binding(result: Any, from_read: bool = False) -> Binding:
+    thread = field(result, "thread", dict)
+    expect(is_clean(thread.get("id")), "thread id")
+    cwd, parent, tag = (
+        (thread if from_read else result).get("cwd"),
+        thread.get("parentThreadId", ""),
+        thread.get("threadSource"),
+    )
+    expect(isinstance(cwd, str) and cwd, "cwd")
+    expect(parent is None or is_clean(parent), "parentThreadId")
+    expect(tag is None or is_clean(tag), "threadSource")
+    if parent:
+        raise Error("invalid_state", f"Thread {thread['id']} belongs to a sub-agent.")
+    return Binding(thread["id"], str(cwd), tag)
+
+
+def decode_sandbox(sandbox: Any) -> Json:
+    expect(field(sandbox, "type", str), "sandbox")
+    kind = sandbox["type"]
+    if kind not in SANDBOX_FLAGS:
+        raise Error("unsupported", f"Codex reports a sandbox of the unknown type {shorten(kind, 40)!r}.")
+    decoded = {"type": kind, **{flag: sandbox.get(flag, False) for flag in SANDBOX_FLAGS[kind]}}
+    expect(all(type(decoded[flag]) is bool for flag in SANDBOX_FLAGS[kind]), "sandbox flag")
+    if kind == "externalSandbox":
+        expect(sandbox.get("networkAccess", "restricted") in ("restricted", "enabled"), "networkAccess")
+    if kind == "workspaceWrite":
+        decoded["writableRoots"] = sandbox.get("writableRoots", [])
+        expect(is_strings(decoded["writableRoots"]), "writableRoots")
+    return decoded
+
+
+def verify_thread(result: Json, policy: ThreadPolicy) -> Binding:
+    def same(what: str, found: object, wanted: object) -> None:
+        if found != wanted:
+            advice = f"Look for [permissions.{policy.params['permissions']}] in Codex's config.toml."
+            raise Error("invalid_state", f"Codex set {what} to {dumps(found)}, not {dumps(wanted)}. {advice}")
+
+    binding, profile = decode_binding(result), result.get("activePermissionProfile")
+    if profile is not None:
+        named = isinstance(profile, dict) and isinstance(profile.get("id"), str)
+        expect(named and isinstance(profile.get("extends"), (str, type(None))), "activePermissionProfile")
+    same("cwd", binding.cwd, policy.params["cwd"])
+    expect(is_strings(result.get("runtimeWorkspaceRoots")), "runtimeWorkspaceRoots")
+    sandbox = decode_sandbox(result.get("sandbox"))
+    same("the roots", result["runtimeWorkspaceRoots"], policy.params["runtimeWorkspaceRoots"])
+    same("the sandbox", sandbox, policy.sandbox)
+    wanted = [policy.params["permissions"], policy.extends]
+    same("the permission profile", profile and [profile["id"], profile.get("extends")], wanted)
+    same("approvalPolicy", result.get("approvalPolicy"), policy.params["approvalPolicy"])
+    return binding
+
+
+def verify_features(features: list[Json]) -> None:
+    expect(all(is_clean(entry.get("name")) and type(entry.get("enabled")) is bool for entry in features), "feature")
+    for name in "multi_agent", "multi_agent_v2":
+        states = [entry["enabled"] for entry in features if entry["name"] == name]
+        expect(len(states) == 1, f"feature list: {name} is in it {len(states)} times")
+        if states[0]:
+            raise Error("unsupported", f"Codex keeps the feature {name} on, and sub-agents would work unseen.")
+
+
+def refuse_lost_thread(threads: list[Json], cwd: str) -> NoReturn:
+    """The answer to thread/start was lost, and these threads carry its tag. None of them can be verified."""
+    bindings = [decode_binding({"thread": thread}, from_read=True) for thread in threads]
+    if len(threads) > 1 or bindings[0].cwd != cwd or threads[0].keys() & {"sandbox", "runtimeWorkspaceRoots"}:
+        raise Error(
+            "invalid_state", "Codex's answer to thread/start was lost, and the threads with our tag are not ours."
+        )
+    raise Error("unsupported", f"Codex started thread {bindings[0].id}, but never showed its policy. Try again.")
+
+
+def neutral_item(item: Json) -> Json:
+    """Give Codex's tool items the fields that those of the HTTP backend have."""
+    kind, done = item.get("type"), item.get("status") == "completed"
+    if kind == "commandExecution":
+        output, arguments = field(item, "aggregatedOutput", str), {"cmd": item.get("command")}
+        return {**item, "tool": "exec_command", "arguments": arguments, "output": output, "success": done}
+    if kind == "fileChange":
+        paths = [field(change, "path", str) for change in objects(item, "changes")]
+        diff = "".join(field(change, "diff", str) for change in objects(item, "changes"))
+        facts = {"arguments": {"path": " ".join(paths)}, "output": "\n".join(paths), "diff": diff}
+        return {**item, "tool": "apply_patch", "success": done, **facts}
+    if kind in TOOL_ITEMS:
+        output = "\n".join(field(part, "text", str) for part in objects(item, "contentItems"))
+        return {"tool": kind, **item, "output": output, "success": done and item.get("success") is not False}
+    return item
+
+
+def catalog_skills(result: Any, roots: Sequence[str]) -> list[Json]:
+    """Codex calls skills from extra roots the user's. Those under a repository's roots are the repository's."""
+    expect(isinstance(result, dict) and isinstance(result.get("data"), list), "skill list")
+    skills = []
+    for skill in (skill for entry in objects(result, "data") for skill in objects(entry, "skills")):
+        path, scope = field(skill, "path", str), field(skill, "scope", str)
+        if scope == "repo" or (scope == "user" and any(within(path, root) for root in roots)):
+            scope = "repository"
+        if skill.get("enabled") is True:
+            texts = {key: field(skill, key, str) for key in ("name", "description")}
+            skills.append(
+                {"id": "skill_" + sha256(b"codex-skill\0" + well_formed(path).encode()), **texts, "scope": scope}
+            )
+    return skills
+
+
+# === Codex runtimes ===
+# Named ways to start Codex, the connection to one, and the pool that owns the processes.
+
+CODEX_MISSING = "Install it with `npm install -g @openai/codex`, or set `binary` under [app_runtimes.NAME]."
+CODEX_REQUEST_SECS = 60
+
+
+class Runtime(NamedTuple):
+    """How to start Codex. What is None is taken from the pool's defaults."""
+
+    name: str = "default"
+    binary: str | None = None
+    code_home: str | None = None
+    current_dir: str | None = None
+    mirror_stdio: bool | None = None
+    startup_timeout_ms: int | None = None
+    env: Mapping[str, str] = {}
+    description: str | None = None
+    tags: Sequence[str] = ()
+    metadata: Any = None
+
+    def summary(self) -> Json:
+        # TOML has dates and NaN, which JSON has not.
+        metadata = json.loads(json.dumps(self.metadata, default=str), parse_constant=str)
+        return {"name": self.name, "description": self.description, "tags": list(self.tags), "metadata": metadata}
+
+
+def read_runtime(name: str, table: Any) -> Runtime:
+    checks: dict[str, Callable[[Any], bool]] = {
+        **dict.fromkeys(("binary", "code_home", "current_dir", "description"), lambda value: isinstance(value, str)),
+        "mirror_stdio": lambda value: isinstance(value, bool),
+        "startup_timeout_ms": lambda value: type(value) is int and value >= 0,
+        "env": lambda value: isinstance(value, dict) and is_strings(list(value.values())),
+        "tags": is_strings,
+        "metadata": lambda _: True,
+    }
+    if not isinstance(table, dict):
+        raise Error("config", f"app_runtimes.{name} must be a table.")
+    for key, value in table.items():
+        if key not in checks or not checks[key](value):
+            fault = "has the wrong type" if key in checks else f"is unknown. The keys are: {', '.join(checks)}"
+            raise Error("config", f"app_runtimes.{name}.{key} {fault}.")
+    return Runtime(name, **table)
+
+
+def configured_runtimes(settings: Settings) -> dict[str, Runtime]:
+    path, runtimes = settings.values.get("runtimes_file", ""), {}
+    for tables in read_config(path).get("app_runtimes", {}) if os.path.exists(path) else {}, settings.runtimes:
+        if not isinstance(tables, dict):
+            raise Error("config", "app_runtimes must be a table of tables, one for each runtime.")
+        runtimes.update({name: read_runtime(name, table) for name, table in tables.items()})
+    return runtimes
+
+
+class Listener(Protocol):
+    def on_notice(self, method: str, params: Json) -> None: ...
+    def on_request(self, request: Request) -> Json: ...
+    def on_failure(self, reason: str, message: str, fatal: bool) -> None: ...
+    def refresh_auth(self, params: Json) -> Json | None: ...
+
+
+class AppServer:
+    """One Codex process, and the connection to it."""
+
+    def __init__(self, box: Toolbox, runtime: Runtime, analytics: bool = False, client: Json | None = None) -> None:
+        self.runtime, self.version = runtime, ""
+        self.listeners: dict[str, Listener] = {}
+        self.announced: deque[Json] = deque(maxlen=64)
+        self.lines, self.errors = Lines(), Output(0, 4096)
+        self.peer = Peer(self.write, self.serve, self.notice, strict=False)
+        env = {**{k: v for k, v in box.settings.env.items() if k != "CODEX_PY_TOKEN"}, **runtime.env}
+        cwd, binary = real_path(runtime.current_dir or os.sep), os.path.expanduser(runtime.binary or "codex")
+        argv = [os.path.abspath(binary) if os.path.dirname(binary) else binary, "app-server"]
+        argv += ["--analytics-default-enabled"] * analytics
+        failed = f"Cannot start the Codex runtime '{runtime.name}'"
+        if not find_program(argv[0], env):
+            raise Error("start", f"{failed}: {binary} was not found. {CODEX_MISSING}", name=runtime.name)
+        with ExitStack() as stack:
+            try:
+                sinks = [self.feed, self.feed_errors]
+                self.process = box.processes.spawn(
+                    argv, cwd, sinks, stdin="pipe", env=env, kept=True, on_exit=self.lost
+                )
+                stack.callback(self.process.close)
+                self.handshake(client or {"name": "codex_py", "version": __version__})
+            except Error as error:
+                stack.close()
+                tail = "" if self.stderr_tail() in error.message else f" Its last words: {self.stderr_tail()}"
+                raise Error("start", f"{failed}: {error}{tail}", name=runtime.name) from error
+            stack.pop_all()
+
+    def handshake(self, client: Json) -> None:
+        limit_ms = 30_000 if self.runtime.startup_timeout_ms is None else self.runtime.startup_timeout_ms
+        params = {"clientInfo": client, "capabilities": {"experimentalApi": True}}
+        agent = field(self.peer.request("initialize", params, limit_ms / 1000), "userAgent", str)
+        self.version = agent.partition("/")[2].partition(" ")[0]
+        self.peer.notify("initialized")
+
+    def stderr_tail(self) -> str:
+        return printable(bytes(self.errors.tail[-1000:]).decode(errors="replace")).strip()
+
+    def feed(self, chunk: bytes) -> None:
+        for line in self.lines.feed(chunk):
+            try:
+                if line is None:
+                    raise Error("protocol", f"it sent a line of over {MAX_MESSAGE_BYTES // MIB} MiB")
+                if self.runtime.mirror_stdio:
+                    log(f"codex> {shorten(line.decode(errors='replace'), 2000)}")
+                self.peer.receive(line)
+            except Exception as error:
+                self.peer.fail(f"The connection to Codex failed: {explain(error)}.")
+                background(self.close)
+
+    def feed_errors(self, chunk: bytes) -> None:
+        self.errors.add(chunk)
+        if self.runtime.mirror_stdio:
+            log(f"codex: {chunk.decode(errors='replace').rstrip()}")
+
+    def write(self, message: Json) -> None:
+        data = dumps(message).encode() + b"\n"
+        if (written := self.process.write(data, CODEX_REQUEST_SECS, Cancel())) < len(data):
+            self.process.end()  # Half a line would garble all that follows.
+            state = "possible_write" if written else "before_write"
+            raise Error("connection_lost", "Codex has stopped reading.", write_state=state)
+
+    def lost(self, process: Process) -> None:
+        status = process.status
+        how = f"was killed by {signal_name(-status)}" if status and status < 0 else f"exited with status {status}"
+        self.peer.fail(f"Codex {how}. {self.stderr_tail()}".strip())
+        self.fail_listeners("connection_lost", self.peer.failure or "", fatal=True)
+
+    def fail_listeners(self, reason: str, message: str, fatal: bool) -> None:
+        for listener in list(self.listeners.values()):
+            background(listener.on_failure, reason, message, fatal)
+
+    def notice(self, method: str, params: Json) -> None:
+        if method == "thread/started":
+            self.announced.append(field(params, "thread", dict))
+        for thread_id, listener in list(self.listeners.items()):
+            if params.get("threadId", thread_id if method == "skills/changed" else None) == thread_id:
+                listener.on_notice(method, params)
+
+    def serve(self, request: Request) -> Json:
+        listeners = list(self.listeners.values())
+        if request.method == "account/chatgptAuthTokens/refresh":
+            if tokens := next(filter(None, (listener.refresh_auth(request.params) for listener in listeners)), None):
+                return tokens
+            message = "Codex auth refresh failed."
+            request.afterwards.append(lambda: self.fail_listeners("codex_auth_refresh_failed", message, fatal=False))
+            self.auth_failed = True
+            raise rpc_error(-32603, message)
+        # A thread that we do not know is a sub-agent's. With one session on this process, it is that session's.
+        sole = listeners[0] if len(listeners) == 1 else None
+        listener = self.listeners.get(field(request.params, "threadId", str), sole)
+        return listener.on_request(request) if listener else decline(request.method)
+
+    auth_failed = False
+
+    def request(self, method: str, params: Json, cancel: Cancel | None = None) -> Any:
+        return self.peer.request(method, params, CODEX_REQUEST_SECS, cancel)
+
+    def inventory(self, method: str, params: Json, cancel: Cancel | None = None) -> list[Json]:
+        entries: list[Json] = []
+        cursors: list[str] = []
+        while True:
+            page = self.request(
+                method, {**params, "limit": 100, **present(cursor="".join(cursors[-1:]) or None)}, cancel
+            )
+            data, cursor = (page.get("data"), page.get("nextCursor")) if isinstance(page, dict) else (None, None)
+            expect(isinstance(data, list) and len(data) == len(objects(page, "data")) <= 100, f"page of {method}")
+            entries += objects(page, "data")
+            if cursor is None:
+                return entries
+            expect(is_clean(cursor) and cursor not in cursors and len(cursors) < 1023, f"cursor of {method}")
+            cursors.append(cursor)
+
+    @property
+    def alive(self) -> bool:
+        return not (self.peer.failure or self.process.finished or self.auth_failed)
+
+    def close(self) -> None:
+        """End of input makes Codex kill its terminals and exit. If it does not, it is ended."""
+        background(self.process.release_stdin)
+        self.process.finish(2, Cancel())
+        if self.process.status is None:
+            raise Error("stop", f"The Codex runtime '{self.runtime.name}' did not stop.", name=self.runtime.name)
+
+
+def decline(method: str) -> Json:
+    refusals: dict[str, Json] = {
+        "item/commandExecution/requestApproval": {"decision": "decline"},
+        "item/fileChange/requestApproval": {"decision": "decline"},
+        "item/permissions/requestApproval": {"permissions": {}},
+        "mcpServer/elicitation/request": {"action": "decline"},
+        "item/tool/requestUserInput": {"answers": {}},
+        "item/tool/call": {
+            "success": False,
+            "contentItems": [{"type": "inputText", "text": "The tool could not be executed."}],
+        },
+    }
+    if method not in refusals:
+        raise rpc_error(-32601, f"Method not found: {method}")
+    return refusals[method]
+
+
+class RuntimePool:
+    """At most one running Codex for each named runtime, shared by the sessions that use it."""
+
+    def __init__(self, box: Toolbox, defaults: Runtime | None = None, analytics: bool = False) -> None:
+        self.box, self.defaults, self.analytics = box, defaults or Runtime(), analytics
+        self.runtimes = configured_runtimes(box.settings)
+        self.servers: dict[str, AppServer] = {}
+        self.lock = threading.Lock()
+        self.era = 0  # Counts `stop_all`, so that a start can tell that it was overtaken.
+
+    def available(self) -> list[Json]:
+        return [self.runtimes[name].summary() for name in sorted(self.runtimes)]
+
+    def prepare(self, name: str | None = None) -> Runtime:
+        """A runtime merged with the defaults. With no name: the only one, the one named "default", or plain `codex`."""
+        name = name or (next(iter(self.runtimes)) if len(self.runtimes) == 1 else "default")
+        if name not in self.runtimes and (self.runtimes or name != "default"):
+            known = ", ".join(sorted(self.runtimes)) or "none; define [app_runtimes.NAME] in the config file"
+            raise Error("not_found", f"There is no Codex runtime named '{shorten(name, 60)}'. The runtimes: {known}.")
+        runtime = self.runtimes.get(name, Runtime())
+        keys = ("binary", "code_home", "current_dir", "mirror_stdio", "startup_timeout_ms")
+        runtime = runtime._replace(
+            **{key: getattr(self.defaults, key) for key in keys if getattr(runtime, key) is None}
+        )
+        home = present(CODEX_HOME=runtime.code_home and real_path(runtime.code_home))
+        return runtime._replace(env={**home, **self.defaults.env, **runtime.env}, tags=list(runtime.tags))
+
+    def launch(self, name: str | None = None, client: Json | None = None) -> AppServer:
+        """A new process outside the pool. The caller closes it."""
+        return AppServer(self.box, self.prepare(name), self.analytics, client)
+
+    def start(self, name: str | None = None) -> AppServer:
+        name = self.prepare(name).name
+        with self.lock:
+            era, running = self.era, self.servers.get(name)
+        if running and running.alive:
+            return running
+        fresh = self.launch(name)  # With no lock held, so that runtimes start side by side.
+        with self.lock:
+            winner = self.servers.get(name)
+            if era == self.era and not (winner and winner.alive):
+                self.servers[name] = fresh
+                return fresh
+        fresh.close()
+        if era != self.era or not winner:
+            raise Error("start", f"The Codex runtime '{name}' was stopped while it started.", name=name)
+        return winner
+
+    def running(self) -> list[Json]:
+        with self.lock:
+            self.servers = {name: server for name, server in sorted(self.servers.items()) if server.alive}
+            return [{**server.runtime.summary(), "version": server.version} for server in self.servers.values()]
+
+    def stop(self, name: str) -> None:
+        with self.lock:
+            server = self.servers.pop(name, None)
+        if not server:
+            raise Error("not_found", f"The Codex runtime '{name}' is not running.")
+        server.close()
+
+    def stop_all(self) -> None:
+        with self.lock:
+            servers, self.servers, self.era = self.servers, {}, self.era + 1
+        errors = []
+        for server in servers.values():
+            try:
+                server.close()
+            except Error as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    close = stop_all
+
+
+# === Codex backend ===
+# One verified thread as a session's backend. The sandbox is set when the thread starts or resumes, and never on a
+# turn, where it would replace the verified one for good.
+
+
+class CodexOptions(NamedTuple):
+    runtime: str | None = None
+    pool: RuntimePool | None = None
+    repositories: Sequence[str] | None = None  # Whose skills to offer. Setting this takes a private process.
+    approve: Callable[[str, Json], str] | None = None  # (method, params) -> "accept", "decline" or "cancel".
+    refresh_auth: Callable[[Json], Json] | None = None
+    reconcile: Callable[[list[str]], object] | None = None  # Told the new repositories before one is added.
+
+
+def skill_roots(repositories: Iterable[str]) -> list[str]:
+    return [os.path.join(root, ".agents", "skills") for root in sorted(set(repositories))]
+
+
+def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions) -> ThreadPolicy:
+    """Codex runs its own commands, so whatever of our ceiling it cannot enforce is a refusal."""
+    policy, values = workspace.policy, box.settings.values
+    roots = [workspace.root, *(policy.writable if policy.permits("workspace_write") else ())]
+    if values.get("hide") or values.get("deny"):
+        raise Error("unsupported", "Codex cannot enforce --hide or --deny. Use the http backend, or drop them.")
+    if policy.access == "workspace_write" and any(within(policy.state_dir, root) for root in roots):
+        raise Error("unsupported", f"Codex could write our backups in {policy.state_dir}. Choose a narrower folder.")
+    approvals, writable = "on-request" if options.approve else "never", [(root, True) for root in roots]
+    return thread_policy(workspace.root, writable, policy.access, policy.network, bool(box.tools), approvals)
+
+
+class SkillCatalog:
+    """Keeps a session's skill list current. Requests coalesce: any number during a refresh cause one more."""
+
+    def __init__(self, session: Session, server: AppServer, cwd: str, repositories: Iterable[str]) -> None:
+        self.session, self.server, self.cwd = session, server, cwd
+        self.repositories = sorted(set(repositories))
+        self.lock = threading.Lock()
+        self.prepared = self.wanted = self.working = False
+        self.last: list[Json] | None = None
+
+    def request(self) -> None:
+        with self.lock:
+            self.wanted = self.prepared and not self.session.stopped
+            if self.wanted and not self.working:
+                self.working = True
+                background(self.work)
+
+    def work(self) -> None:
+        failures = 0
+        while True:
+            with self.lock:
+                self.working = (self.wanted or failures == 1) and not self.session.stopped
+                self.wanted = False
+                if not self.working:
+                    return
+            try:
+                self.refresh()
+                failures = 0
+            except Error:
+                failures = failures % 2 + 1
+                message = "Codex skills catalog refresh failed."
+                self.session.emit("error", message=message, fatal=False, source="provider")
+
+    def refresh(self) -> None:
+        result, repositories = (
+            self.server.request("skills/list", {"cwds": [self.cwd], "forceReload": True}),
+            self.repositories,
+        )
+        reported = [field(entry, "cwd", str) or self.cwd for entry in objects(result, "data")]
+        rebased = [
+            os.path.normpath(os.path.join(c, os.path.relpath(r, self.cwd))) for c in reported for r in repositories
+        ]
+        roots = skill_roots([*repositories, *rebased])
+        skills = catalog_skills(result, [*roots, *(os.path.realpath(root) for root in roots if os.path.exists(root))])
+        if skills != self.last:
+            self.last = skills
+            self.session.emit("session.skills.updated", skills=skills)
+
+
+class CodexAgent:
+    def __init__(self, session: Session, box: Toolbox, stored: Json, options: CodexOptions, cancel: Cancel) -> None:
+        self.session, self.box, self.options = session, box, options
+        self.policy = policy_for_codex(box, session.workspace, options)
+        repositories = [admit(box.policy, path).root for path in options.repositories or ()]
+        pool, name = options.pool or (box.parent or box).part(RuntimePool), options.runtime or stored.get("runtime")
+        self.private = options.repositories is not None  # Skill roots belong to the process, not to a thread.
+        self.server = pool.launch(name) if self.private else pool.start(name)
+        self.thread_id, self.cwd = "", session.workspace.root
+        self.catalog = SkillCatalog(session, self.server, self.cwd, repositories)
+        self.roots_lock = threading.Lock()
+        self.questions: dict[object, str] = {}  # From Codex's request id to ours.
+        self.cancel = Cancel()
+        try:
+            self.refuse_mcp_servers({}, cancel)
+            binding = self.resume(Binding(*stored["binding"]), cancel) if stored else self.create(cancel)
+            session.thread_id = self.thread_id
+            session.save(binding=binding, runtime=self.server.runtime.name)
+            self.server.listeners[self.thread_id] = self
+        except BaseException:
+            with suppress(Error):
+                self.close()
+            raise
+
+    def refuse_mcp_servers(self, params: Json, cancel: Cancel) -> None:
+        if not self.policy.confined:
+            return
+        # Listing their status would start them, so look at the configuration first.
+        config = (
+            field(self.server.request("config/read", {"cwd": self.cwd}, cancel), "config", dict) if not params else {}
+        )
+        names = list(field(config, "mcp_servers", dict))
+        query = {**params, "detail": "toolsAndAuthOnly"}
+        names = names or [field(e, "name", str) for e in self.server.inventory("mcpServerStatus/list", query, cancel)]
+        if names:
+            raise Error(
+                "unsupported",
+                f"Codex has MCP servers configured ({', '.join(names)}), and its sandbox does not confine them. Give "
+                'it a home without them: put [app_runtimes.default] and code_home = "~/.codex-clean" in '
+                "~/.config/codex-py/config.toml, then run:\n"
+                "  mkdir ~/.codex-clean && CODEX_HOME=~/.codex-clean codex login",
+            )
+
+    def verify(self, result: Json, wanted: Binding, cancel: Cancel) -> Binding:
+        binding, thread = verify_thread(result, self.policy), {"threadId": self.thread_id}
+        read = self.server.request("thread/read", {**thread, "includeTurns": False}, cancel)
+        if binding[:2] != wanted[:2] or binding.tag != wanted.tag or decode_binding(read, from_read=True) != wanted:
+            raise Error("invalid_state", f"Codex's thread {binding.id} is not the one that we asked for.")
+        verify_features(self.server.inventory("experimentalFeature/list", thread, cancel))
+        self.refuse_mcp_servers(thread, cancel)
+        return binding
+
+    def create(self, cancel: Cancel) -> Binding:
+        tag, model = new_id("codexpy"), self.box.settings.values.get("model")
+        tools = [
+            {"type": "function", "name": t.name, "description": t.description, "inputSchema": t.schema(False)}
+            for t in self.box.tools
+        ]
+        params = {**self.policy.params, **present(threadSource=tag, model=model, dynamicTools=tools or None)}
+        try:
+            result = self.server.request("thread/start", params, cancel)
+        except Error as error:
+            threads = [thread for thread in list(self.server.announced) if thread.get("threadSource") == tag]
+            if error.code == "connection_lost" and threads:
+                refuse_lost_thread(threads, self.cwd)
+            raise
+        self.thread_id = decode_binding(result).id
+        binding = self.verify(result, Binding(self.thread_id, self.cwd, tag), cancel)
+        # A thread with neither a name nor a turn is forgotten at exit.
+        self.server.request(
+            "thread/name/set", {"threadId": self.thread_id, "name": f"codex.py {self.session.id}"}, cancel
+        )
+        return binding
+
+    def resume(self, binding: Binding, cancel: Cancel) -> Binding:
+        deadline, thread = time.monotonic() + CODEX_REQUEST_SECS, {"threadId": binding.id}
+        self.unsubscribe(binding.id)  # On a loaded thread, the policy would be ignored without a word.
+        self.thread_id = binding.id
+        while True:
+            try:
+                result = self.server.request(
+                    "thread/resume", {**thread, "excludeTurns": True, **self.policy.params}, cancel
+                )
+                return self.verify(result, binding, cancel)
+            except Error as error:
+                if "is closing; retry" not in error.message or time.monotonic() > deadline:
+                    raise
+            cancel.sleep(0.025)
+
+    def unsubscribe(self, thread_id: str) -> None:
+        status = field(self.server.request("thread/unsubscribe", {"threadId": thread_id}), "status", str)
+        expect(status in ("unsubscribed", "notSubscribed", "notLoaded"), "answer to thread/unsubscribe")
+
+    def message(self, text: str, message_id: str, attachments: Sequence[Json]) -> Json:
+        content = [{"type": "text", "text": text}, *attachments]
+        return {"threadId": self.thread_id, "input": content, "clientUserMessageId": message_id}
+
+    def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> str:
+        values, approvals, self.cancel = self.box.settings.values, self.policy.params["approvalPolicy"], Cancel()
+        params = present(cwd=self.cwd, model=values.get("model"), effort=values.get("effort"), approvalPolicy=approvals)
+        result = self.server.request(
+            "turn/start", {**self.message(text, message_id, attachments), **params, "summary": "auto"}
+        )
+        turn = field(field(result, "turn", dict), "id", str)
+        expect(is_clean(turn), "turn id")
+        return turn
+
+    def steer(self, turn_id: str, text: str, message_id: str, attachments: Sequence[Json]) -> str:
+        params = {**self.message(text, message_id, attachments), "expectedTurnId": turn_id}
+        turn = field(self.server.request("turn/steer", params), "turnId", str)
+        expect(is_clean(turn), "turn id")
+        return turn
+
+    def interrupt(self, turn_id: str) -> None:
+        self.server.request("turn/interrupt", {"threadId": self.thread_id, "turnId": turn_id})
+
+    def clean_terminals(self, thread_id: str | None = None) -> None:
+        """End the commands that outlived their turn, as one does when its turn is interrupted."""
+        thread, deadline = {"threadId": thread_id or self.thread_id}, time.monotonic() + 2
+        self.server.request("thread/backgroundTerminals/clean", thread)
+        while self.server.inventory("thread/backgroundTerminals/list", thread):
+            if time.monotonic() > deadline:
+                raise Error("busy", f"Commands of Codex's thread {thread['threadId']} are still running.")
+            time.sleep(0.05)
+
+    def release(self) -> None:
+        if turn := self.session.turn:
+            with suppress(Error):
+                self.server.peer.request("turn/interrupt", {"threadId": self.thread_id, "turnId": turn}, 5)
+        below = self.server.inventory("thread/list", {"ancestorThreadId": self.thread_id})
+        tags = [entry.get("threadSource") for entry in below]
+        expect(
+            all(is_clean(entry.get("id")) for entry in below) and all(t is None or is_clean(t) for t in tags), "thread"
+        )
+        for thread_id in (*(entry["id"] for entry in below), self.thread_id):
+            self.clean_terminals(thread_id)
+            self.unsubscribe(thread_id)
+
+    def close(self) -> None:
+        self.cancel.set()
+        with ExitStack() as stack:
+            if self.private or self.server.auth_failed:
+                stack.callback(self.server.close)
+            stack.callback(self.server.listeners.pop, self.thread_id, None)
+            try:
+                if self.thread_id and self.server.alive:
+                    self.release()
+            except Error as error:
+                if error.code != "connection_lost":
+                    raise
+
+    def prepare_workspace(self, cancel: Cancel | None = None) -> None:
+        """Tell Codex the repositories' skill roots, once. A failure stops the session."""
+        with self.roots_lock:
+            if self.catalog.prepared:
+                return
+            self.session.check_live()
+            try:
+                self.set_roots(self.catalog.repositories, cancel)
+            except Error as error:
+                with suppress(Error):
+                    self.session.stop(f"workspace_preparation_{'aborted' if error.code == 'cancelled' else 'failed'}")
+                raise
+            self.catalog.prepared = True
+        self.catalog.request()
+
+    def set_roots(self, repositories: list[str], cancel: Cancel | None) -> None:
+        self.server.request("skills/extraRoots/set", {"extraRoots": skill_roots(repositories)}, cancel)
+
+    def add_repository(self, path: str, cancel: Cancel | None = None) -> None:
+        """Offer another repository's skills. It grants no write access: that takes a resume under a new policy."""
+        self.session.check_live(cancel=cancel)
+        if not self.private:
+            raise Error("unsupported", "This session shares its Codex process. Open it with repositories=[...].")
+        with self.roots_lock:
+            repositories = sorted({*self.catalog.repositories, admit(self.box.policy, path).root})
+            if repositories == self.catalog.repositories:
+                return
+            if self.options.reconcile:
+                self.options.reconcile(list(repositories))
+            self.set_roots(repositories, cancel)
+            self.catalog.repositories = repositories
+        self.catalog.request()
+
+    def on_notice(self, method: str, params: Json) -> None:
+        session, turn, item = self.session, field(params, "turn", dict), field(params, "item", dict)
+        if method == "turn/started" and is_clean(turn.get("id")):
+            session.on_turn_started(turn["id"])
+            session.on_step()
+        elif method == "turn/completed" and is_clean(turn.get("id")):
+            self.cancel.set()
+            error = field(turn.get("error"), "message", str)
+            session.on_turn_ended(turn["id"], field(turn, "status", str) or "failed", error=error or None)
+        elif method == "item/agentMessage/delta":
+            session.emit("message.delta", delta=field(params, "delta", str))
+        elif method in ("item/started", "item/completed"):
+            session.on_item(method.replace("/", "."), neutral_item(item))
+            if method == "item/completed" and item.get("type") in TOOL_ITEMS:
+                session.on_step()  # Codex does not say when it asks its model, but it does so after each tool.
+        elif method == "error":
+            session.emit("error", message=field(params.get("error"), "message", str), fatal=False, source="provider")
+        elif method == "thread/tokenUsage/updated" and session.turn:
+            last = field(params.get("tokenUsage"), "last", dict)
+            session.usage["input_tokens"] += field(last, "inputTokens", int)
+            session.usage["output_tokens"] += field(last, "outputTokens", int)
+        elif method == "serverRequest/resolved":
+            session.withdraw(self.questions.pop(dumps(params.get("requestId")), ""))
+        elif method == "skills/changed":
+            self.catalog.request()
+
+    def on_failure(self, reason: str, message: str, fatal: bool) -> None:
+        with suppress(Error):
+            self.session.fail(reason, message, fatal)
+
+    def refresh_auth(self, params: Json) -> Json | None:
+        refresh, answers = self.options.refresh_auth, []
+
+        def ask(function: Callable[[Json], Json]) -> None:
+            with suppress(Exception):  # Its text may hold a token.
+                answers.append(function(params))
+
+        if refresh:
+            background(ask, refresh).join(9.5)  # Codex gives up after 10 s.
+        return answers[0] if answers and isinstance(answers[0], dict) and answers[0].get("accessToken") else None
+
+    def on_request(self, request: Request) -> Json:
+        if request.method == "item/tool/call":
+            return self.call_tool(request.params)
+        if request.method == "item/tool/requestUserInput":
+            return self.ask_user(request)
+        refusal = decline(request.method)
+        if "decision" in refusal and self.options.approve:
+            with suppress(Exception):
+                decision = self.options.approve(request.method, request.params)
+                if decision in ("accept", "acceptForSession", "cancel"):
+                    return {"decision": decision}
+        return refusal
+
+    def call_tool(self, params: Json) -> Json:
+        import base64
+
+        name, actor = field(params, "tool", str), "main" if params.get("threadId") == self.thread_id else "subagent"
+        if name not in self.box.declared:
+            return decline("item/tool/call")
+        try:
+            context = {**self.session.identity(), "actor": actor, "arguments": params.get("arguments")}
+            result = self.box.call(name, params.get("arguments"), cancel=self.cancel, context=context)
+            items = [{"type": "inputText", "text": result.text}]
+        except Error:
+            raise
+        except Exception:  # A caller's own function; its details may be private.
+            return decline("item/tool/call")
+        if result.image:
+            url = f"data:{result.image[0]};base64,{base64.b64encode(result.image[1]).decode()}"
+            items.append({"type": "inputImage", "imageUrl": url})
+        return {"success": not result.is_error, "contentItems": items}
+
+    def ask_user(self, request: Request) -> Json:
+        """The turn waits for this reply. With several questions, each line of the answer goes to one."""
+        session, questions, answers = self.session, objects(request.params, "questions"), list[str]()
+        with session.changed:
+            request_id = self.questions[dumps(request.id)] = session.ask(questions, answers.append)
+            session.changed.wait_for(lambda: answers or session.stopped or request_id not in session.questions)
+        lines = [line for answer in answers for line in answer.split("\n")]
+        each = lines if len(lines) == len(questions) else answers * len(questions)
+        return {"answers": {field(question, "id", str): {"answers": [text]} for question, text in zip(questions, each)}}
+
+
+# === Workspace tools ===
+# DevSpace's names and inputs, as thin handlers over the sections above.
+
+UNBOUNDED = (1, sys.maxsize)
+WORKSPACE_ID = Param("workspaceId", expert=True)
+OFFSET = Param("offset", "integer", default=1, bounds=UNBOUNDED, expert=True)
+JOB_PARAMS = (
+    Param("yieldTimeMs", "integer", "Longest wait", bounds=(0, 30_000)),
+    Param("maxOutputTokens", "integer", default=10_000, bounds=(1, 100_000), expert=True),
+    Param("columns", "integer", bounds=(1, 1000), expert=True),
+    Param("rows", "integer", bounds=(1, 1000), expert=True),
+    WORKSPACE_ID,
+)
+WORKSPACE_INSTRUCTION = (
+    "Reuse this workspaceId. Read a nested instruction file before working in its folder, and a skill's file when the "
+    "skill fits. Change files with edit, write or apply_patch rather than commands: each returns a backup id."
+)
+
+
+def file_changes(plan: Plan) -> list[Json]:
+    """One entry per file, with a move as one."""
+    entries = []
+    for path, before, after in plan.changes:
+        before, after = file_only(before), file_only(after)
+        if after and path in plan.moves:
+            entries.append({"path": path, "previousPath": plan.moves[path], "operation": "move"})
+        elif after or (before and path not in plan.moves.values()):
+            entries.append({"path": path, "operation": "update" if before and after else "add" if after else "delete"})
+    return entries
+
+
+def plan_diff(plan: Plan) -> str:
+    before = {change.path: change.before for change in plan.changes}
+    moves = {target: source for target, source in plan.moves.items() if not before[target]}
+    sources = set(moves.values())
+    return "".join(
+        render_change(change._replace(before=before[moves[change.path]]), moves[change.path])
+        if change.path in moves
+        else render_change(change)
+        for change in plan.changes
+        if change.path not in sources
+    )
+
+
+def change_files(call: Call, label: str, decide: Callable[[Planner], object]) -> tuple[Outcome, str]:
+    """Commit a change for one of the workspace tools. Gives its diff too."""
+    outcome = transact(reviewed_workspace(call), decide, label)
+    return outcome, plan_diff(outcome.plan)
+
+
+def reviewed_workspace(call: Call) -> Workspace:
+    """Nobody has to open the first root, so its checkpoint is taken before the first thing that may change it."""
+    workspace = call.workspace()
+    if "show_changes" in call.box.declared:
+        call.box.part(Reviews).begin(workspace)
+        call.box.part(Reviews).wait()
+    return workspace
+
+
+def change_result(summary: str, outcome: Outcome, diff: str, structured: Json | None = None) -> Result:
+    text = clip("\n".join([summary, *outcome.plan.notes]), PAGE_CHARS) + f"\nBackup: {outcome.backup_id}"
+    extra = {"result": text, "backupId": outcome.backup_id}
+    return Result(text, structured=structured and {**extra, **structured}, diff=diff)
+
+
+def write_tool(call: Call) -> Result:
+    path, content = call.args["path"], call.args["content"]
+    outcome, diff = change_files(call, "write", lambda planner: planner.write(path, content))
+    written, blob = next((c.path, c.after) for c in outcome.plan.changes if c.after and file_only(c.after))
+    return change_result(
+        f"Successfully wrote {len(blob.data)} bytes to {call.workspace().absolute(written)}", outcome, diff
+    )
+
+
+def edit_tool(call: Call) -> Result:
+    path, everywhere = call.args["path"], call.args["replaceAll"]
+    edits = [(e["oldText"], e["newText"], bool(e["replaceAll"] or everywhere)) for e in call.args["edits"]]
+    if not edits:
+        raise Error("invalid_input", "Invalid input: edits is empty. Give at least one oldText and newText.")
+    outcome, diff = change_files(call, "edit", lambda planner: planner.replace(path, edits))
+    return change_result("Edited {} (+{} -{}).".format(path, *count_lines(diff)), outcome, diff)
+
+
+def apply_patch_tool(call: Call) -> Result:
+    text, path = call.args["patch"], call.args.get("path") or ""
+    outcome, diff = change_files(call, "apply_patch", lambda planner: plan_patch(planner, text, path))
+    files, (additions, removals) = file_changes(outcome.plan), count_lines(diff)
+    summary = f"Applied patch to {len(files)} file(s): {', '.join(file['path'] for file in files)}"
+    return change_result(summary, outcome, diff, {"additions": additions, "removals": removals, "files": files})
+
+
+def readable_workspace(call: Call) -> tuple[Workspace, str]:
+    """Outside the workspace, `read` reaches what we advertise: skills, the user's instructions, and saved output."""
+    box, workspace, path = call.box, call.workspace(), call.args["path"]
+    absolute = real_path(path, workspace.root)
+    if within(absolute, workspace.root):
+        return workspace, path
+    skills = (skill.path for skill in find_skills(box.settings, workspace)[0] if os.path.isabs(skill.path))
+    places = [os.path.dirname(file) if file.endswith("SKILL.md") else file for file in skills]
+    places += [file["path"] for file in instruction_files(box.settings, workspace) if os.path.isabs(file["path"])]
+    if box.processes.scratch_dir:
+        places.append(box.processes.scratch("output"))
+    for place in (place for place in places if within(absolute, place)):
+        return Workspace(place if os.path.isdir(place) else os.path.dirname(place), workspace.policy), absolute
+    return workspace, path
+
+
+def read_tool(call: Call) -> Result:
+    args = call.args
+    page = Page(args["offset"], args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_chars)
+    text, image = read_file(*readable_workspace(call), page, call.cancel)
+    return Result(text, image=image)
+
+
+def start_walk(call: Call) -> Walk:
+    return Walk(call.workspace(), call.box.settings.home, call.cancel)
+
+
+def ls_tool(call: Call) -> Result:
+    return Result(list_folder(start_walk(call), call.args["path"] or "", call.args["offset"], call.box.page_chars))
+
+
+def glob_tool(call: Call) -> Result:
+    args = call.args
+    return Result(
+        find_files(start_walk(call), args["pattern"], args["path"] or "", args["offset"], call.box.page_chars)
+    )
+
+
+def grep_tool(call: Call) -> Result:
+    args, walk = call.args, start_walk(call)
+    search = Search(call.box.processes, walk, args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]))
+    try:
+        blocks = search.render(grep_entries(walk, args["path"] or "", args["include"] or ""), args["context"])
+        page = paged(blocks, "matches", args["offset"], args["limit"], call.box.page_chars) or ["No matches found"]
+    finally:
+        search.close()
+    if search.skipped:
+        names = shorten(", ".join(search.skipped), 300)
+        page.append(f"[Not searched, being over {MAX_GREP_FILE_BYTES // MIB} MiB: {names}. Run grep as a command.]")
+    return Result("\n".join([*page, *walk.caveat()]))
+
+
+def open_workspace_tool(call: Call) -> Result:
+    box, args = call.box, call.args
+    workspace = box.workspace(args["path"])
+    if args["close"]:
+        if box.jobs.of(workspace.root):
+            raise Error("busy", "Processes are running in this worktree. End them with write_stdin first.")
+        box.part(Reviews).wait()
+        close_worktree(box.processes, workspace)
+        return Result(f"Closed and removed the worktree {workspace.root}")
+    if args["mode"] == "worktree":
+        prune_worktrees(box.processes, box.policy)
+        workspace = create_worktree(box.processes, workspace, args["baseRef"] or "HEAD")
+    worktree = save_workspace(workspace).get("worktree")
+    walk, loaded = Walk(workspace, box.settings.home, call.cancel, secs=1.5), instruction_files(box.settings, workspace)
+    found = (entry.path for entry in walk.entries("", UNSEARCHED) if entry.name.endswith(INSTRUCTION_NAMES))
+    nested = sorted({p for p in found if os.path.basename(p) in INSTRUCTION_NAMES} - {f["path"] for f in loaded})
+    skills, diagnostics = find_skills(box.settings, workspace)
+    box.part(Reviews).begin(workspace, again=True)
+    instruction = WORKSPACE_INSTRUCTION
+    if walk.partial or len(nested) > 200:
+        instruction += " The list of nested instruction files is partial: glob for AGENTS.md where you work."
+    facts = present(workspaceId=workspace.id, root=workspace.root, mode="worktree" if worktree else "checkout")
+    facts.update(present(sourceRoot=worktree and worktree["sourceRoot"], worktree=worktree), agentsFiles=loaded)
+    facts.update(availableAgentsFiles=[{"path": path} for path in nested[:200]], skills=[s._asdict() for s in skills])
+    facts.update(skillDiagnostics=diagnostics, instruction=instruction)
+    return Result(describe_workspace(facts), structured=facts)
+
+
+def describe_workspace(facts: Json) -> str:
+    lines = [f"Opened workspace {facts['workspaceId']}", f"Root: {facts['root']}", f"Mode: {facts['mode']}"]
+    for title, key, name in (
+        ("Loaded project instructions", "agentsFiles", "path"),
+        ("Available nested instructions", "availableAgentsFiles", "path"),
+        ("Available skills", "skills", "name"),
+    ):
+        lines += [f"{title}: {', '.join(item[name] for item in facts[key])}"] * bool(facts[key])
+    lines.append(facts["instruction"])
+    if field(facts.get("worktree"), "dirtySource", bool):
+        lines.append(f"{facts['sourceRoot']} has uncommitted changes, which are not in this worktree.")
+    lines += [f"Skill {skill['name']} ({skill['path']}): {skill['description']}" for skill in facts["skills"]]
+    lines += [f"Skill problem in {fault['path']}: {fault['message']}" for fault in facts["skillDiagnostics"]]
+    return "\n".join(lines + [f"\n--- {file['path']} ---\n{file['content']}" for file in facts["agentsFiles"]])
+
+
+def show_changes_tool(call: Call) -> Result:
+    workspace, since, offset = reviewed_workspace(call), call.args["since"], call.args["offset"]
+    record = workspace_record(workspace.policy, workspace.id) or {}
+    if since not in record:
+        raise Error("state", f"No checkpoint could be kept in {workspace.policy.state_dir}. Check --state-dir.")
+    mark = Checkpoint(*record[since])
+    try:
+        changes, now = changes_since(call.box.processes, workspace, mark)
+    except Error as error:
+        now = checkpoint(call.box.processes, workspace)
+        save_workspace(workspace, workspace_open=now, last_shown=now)
+        raise Error(error.code, f"The checkpoint is no longer usable ({error}). Changes now count from here.") from None
+    arrived = {c.after: c.path for c in changes if not c.before and c.after and c.after.data}
+    moves = {arrived[c.before]: c.path for c in changes if not c.after and c.before in arrived}
+    plan = Plan(changes, moves, [])
+    diff, files = as_latin1(plan_diff(plan)), file_changes(plan)
+    heading = "Changed {} (+{} -{}).".format(plural(len(files), "file"), *count_lines(diff))
+    if not files:
+        heading = f"No changes since {'last shown changes' if since == 'last_shown' else 'workspace open'}."
+    notes = ["Without git, this shows only what these tools changed, not what commands did."] * (not mark.tree)
+    lines = (shorten(line, 2000) for line in diff.split("\n")[:-1])
+    page = paged(lines, "diff lines", offset, sys.maxsize, PAGE_CHARS)
+    if call.args["markReviewed"] and not (page and page[-1].startswith("\n[Showing")):  # Not before the last page.
+        save_workspace(workspace, last_shown=now if now.tree else checkpoint(call.box.processes, workspace))
+    return Result("\n".join([heading, *notes, *page]), diff=diff)
+
+
+def job_result(call: Call, job: Job) -> Result:
+    process, processes = job.process, call.box.processes
+    with process.changed:
+        status, limit = process.status, max(256, call.args["maxOutputTokens"] * 4)
+        text, truncated = job.output.text(
+            min(limit, call.box.page_chars) if call.box.pinned else limit, status is not None
+        )
+    facts: Json = {
+        "running": status is None,
+        "wallTimeMs": round(((process.finished or time.monotonic()) - process.began) * 1000),
+    }
+    if status is None:
+        facts["sessionId"], closing = job.number, f"Process running with session ID {job.number}."
+    elif status < 0:
+        facts["signal"], closing = signal_name(-status), f"Process exited after signal {signal_name(-status)}."
+    else:
+        facts["exitCode"], closing = status, f"Process exited with code {status}."
+    if status is not None:
+        call.box.jobs.forget(job)
+    notes = [*command_hints(processes, job.command, process, text), sandbox_line(processes, job.command.limits)]
+    text = "\n".join([*filter(None, [text.removesuffix("\n")]), *notes, closing])
+    facts.update(outputTruncated=truncated, sandbox=processes.sandbox().report(job.command.limits))
+    return Result(text, structured={"result": text, **facts})
+
+
+def resize(job: Job, args: Json) -> bool:
+    if not (args["columns"] or args["rows"]) or job.process.stdin is None:
+        return False
+    if not job.process.terminal:
+        raise Error("invalid_input", f"Process session {job.number} has no terminal to resize. Start it with tty.")
+    size = os.get_terminal_size(job.process.stdin)
+    set_terminal_size(job.process.stdin, args["columns"] or size.columns, args["rows"] or size.lines)
+    return True
+
+
+def exec_command_tool(call: Call) -> Result:
+    args, jobs = call.args, call.box.jobs
+    if re.match(r"\s*apply_patch\s*<<", args["cmd"]):  # Models trained on Codex expect this to be a program.
+        raise Error("invalid_input", "apply_patch is a tool here, not a program. Call it with the patch as `patch`.")
+    job = jobs.start(reviewed_workspace(call), args["cmd"], args["workingDirectory"] or "", bool(args["tty"]))
+    try:
+        if args["tty"]:
+            resize(job, args)
+        job.settle(
+            (10_000 if args["yieldTimeMs"] is None else args["yieldTimeMs"]) / 1000,
+            call.cancel,
+            call.progress,
+            eager=False,
+        )
+    except Error:  # The caller will never learn its id.
+        job.process.close()
+        jobs.forget(job)
+        raise
+    return job_result(call, job)
+
+
+def write_stdin_tool(call: Call) -> Result:
+    args, workspace, notes = call.args, call.workspace(), ""
+    if args["sessionId"] is None:
+        jobs = call.box.jobs.of(workspace.root)
+        rows = [f"{j.number}\t{'exited' if j.process.finished else 'running'}\t{shorten(j.text)}" for j in jobs]
+        return Result("\n".join(rows) or "No process sessions.")
+    job = call.box.jobs.table.get(args["sessionId"])
+    if not job:
+        raise Error("not_found", f"Unknown process session: {args['sessionId']}")
+    if job.root != workspace.root:
+        raise Error("not_found", f"Process session {job.number} does not belong to workspace {workspace.id}.")
+    process, data = job.process, to_bytes(args["chars"] or "")
+    acted = resize(job, args) or data or args["closeStdin"]
+    if b"\x03" in data and not (process.terminal and isinstance(process.child, KeptChild)):
+        process.child.signal(2)  # With no controlling terminal, nothing else would turn the byte into a signal.
+        data = data.replace(b"\x03", b"")
+    data += b"\x04" if args["closeStdin"] and process.terminal else b""
+    if (taken := process.write(data, 5, call.cancel)) < len(data) and not process.finished:
+        notes = f"The program took only {taken} of {len(data)} bytes: it is not reading its input.\n"
+    if args["closeStdin"] and not process.terminal:
+        process.release_stdin()
+    if args["kill"]:
+        process.close()
+    window_ms = (250 if acted else 5000) if args["yieldTimeMs"] is None else args["yieldTimeMs"]
+    if acted or not job.output.head:
+        job.settle(window_ms / 1000, call.cancel, call.progress, eager=not acted)
+    with process.changed:
+        job.output.head[:0] = notes.encode()
+    return job_result(call, job)
+
+
+def bash_tool(call: Call) -> Result:
+    processes, output, limit = call.box.processes, Output(MIB // 2, MIB // 2), call.args["timeout"]
+    command = prepare_command(
+        processes, reviewed_workspace(call), call.args["command"], call.args["workingDirectory"] or ""
+    )
+    process = start_command(processes, command, [output.add])
+    in_time = call.finish(process, limit)
+    whole = output.text(2 * MIB)[0].removesuffix("\n")
+    lines = whole[-(PAGE_CHARS - 1000) :].split("\n")[-PAGE_LINES:]
+    parts, total = ["\n".join(lines) or "(no output)"], whole.count("\n") + 1
+    if len(parts[0]) < len(whole):
+        folder = processes.scratch("output")
+        for old in names_in(folder)[:-9]:
+            with suppress(OSError):
+                os.unlink(os.path.join(folder, old))
+        write_private(saved := os.path.join(folder, f"{time.time_ns()}.txt"), [whole.encode()])
+        parts.append(f"\n[Showing lines {total - len(lines) + 1}-{total} of {total}. Full output: {saved}]")
+    parts += [*command_hints(processes, command, process, whole), sandbox_line(processes, command.limits)]
+    if not in_time:
+        parts.append(f"Command timed out after {limit:g} seconds")
+    elif status := process.status:
+        parts.append(
+            f"Command exited {f'with code {status}' if status > 0 else f'after signal {signal_name(-status)}'}"
+        )
+    return Result("\n".join(parts), is_error=process.status != 0 or not in_time)
+
+
+WORKSPACE_TOOLS = (
+    Tool(
+        "open_workspace",
+        "Open a project folder, or a new git worktree of it. Returns its instructions, its skills, and a workspaceId "
+        "for the other tools, which use the first root without one.",
+        (
+            Param("path", required=True),
+            Param("mode", default="checkout", choices=("checkout", "worktree")),
+            Param("baseRef", help="For a worktree; default HEAD"),
+            Param("close", "boolean", "Remove the worktree at path, if no work would be lost"),
+        ),
+        open_workspace_tool,
+        "adds",
+    ),
+    Tool(
+        "read",
+        "Read a text file or an image. Long files come in pages.",
+        (
+            Param("path", required=True),
+            Param("offset", "integer", "First line, from 1", 1, bounds=UNBOUNDED),
+            Param("limit", "integer", "Number of lines", bounds=UNBOUNDED),
+            Param("column", "integer", default=1, bounds=UNBOUNDED, expert=True),
+            Param("lineNumbers", "boolean", expert=True),
+            WORKSPACE_ID,
+        ),
+        read_tool,
+        "reads",
+    ),
+    Tool(
+        "grep",
+        "Search file contents by regex (Python syntax), line by line. Skips ignored files.",
+        (
+            Param("pattern", required=True),
+            Param("path", help="Folder, file or glob"),
+            Param("include", help="Glob, such as *.py"),
+            Param("literal", "boolean"),
+            Param("ignoreCase", "boolean"),
+            Param("context", "integer", "Lines around each match", 0, bounds=(0, 20)),
+            Param("limit", "integer", default=100, bounds=(1, 2000), expert=True),
+            OFFSET,
+            WORKSPACE_ID,
+        ),
+        grep_tool,
+        "reads",
+    ),
+    Tool(
+        "glob",
+        "Find files by name, such as *.py or src/**/*.{ts,tsx}. Skips ignored files.",
+        (Param("pattern", required=True), Param("path"), OFFSET, WORKSPACE_ID),
+        glob_tool,
+        "reads",
+    ),
+    Tool("ls", "List a folder.", (Param("path"), OFFSET, WORKSPACE_ID), ls_tool, "reads"),
+    Tool(
+        "edit",
+        "Replace text in a file. Each oldText must occur once in the file as it is now, unless replaceAll is set.",
+        (
+            Param("path", required=True),
+            Param(
+                "edits",
+                "array",
+                required=True,
+                items=(
+                    Param("oldText", required=True),
+                    Param("newText", required=True),
+                    Param("replaceAll", "boolean"),
+                ),
+            ),
+            Param("replaceAll", "boolean", expert=True),
+            WORKSPACE_ID,
+        ),
+        edit_tool,
+        "writes",
+    ),
+    Tool(
+        "write",
+        "Create a file, or replace all of it.",
+        (Param("path", required=True), Param("content", required=True), WORKSPACE_ID),
+        write_tool,
+        "writes",
+    ),
+    Tool(
+        "apply_patch",
+        "Change, add, move or delete files, all or nothing. Takes a unified diff, a *** Begin Patch envelope, or "
+        "SEARCH/REPLACE blocks.",
+        (Param("patch", required=True), Param("path", help="For blocks that name no file", expert=True), WORKSPACE_ID),
+        apply_patch_tool,
+        "writes",
+    ),
+    Tool(
+        "exec_command",
+        "Run allowlisted shell commands (pipes, && and redirection work; $VAR, $(), loops and & do not). One that "
+        "still runs after 10 s, or waits at a prompt, returns a sessionId for write_stdin.",
+        (
+            Param("cmd", required=True),
+            Param("workingDirectory"),
+            Param("tty", "boolean", "Give it a terminal"),
+            *JOB_PARAMS,
+        ),
+        exec_command_tool,
+        "runs",
+    ),
+    Tool(
+        "write_stdin",
+        "Send input to a running command, or with no chars poll it. \\u0003 is Ctrl-C. No sessionId lists them.",
+        (
+            Param("sessionId", "integer"),
+            Param("chars"),
+            Param("closeStdin", "boolean"),
+            Param("kill", "boolean"),
+            *JOB_PARAMS,
+        ),
+        write_stdin_tool,
+        "runs",
+    ),
+    Tool(
+        "show_changes",
+        "Show the diff of the workspace, including what commands changed and new files.",
+        (
+            Param("since", default="last_shown", choices=("last_shown", "workspace_open")),
+            Param("markReviewed", "boolean", "Move the last_shown mark", True),
+            OFFSET,
+            WORKSPACE_ID,
+        ),
+        show_changes_tool,
+        "reads",
+    ),
+)
+BASH_TOOL = Tool(
+    "bash",
+    "Run allowlisted shell commands to their end (pipes, && and redirection work; $VAR, $(), loops and & do not).",
+    (
+        Param("command", required=True),
+        Param("workingDirectory"),
+        Param("timeout", "number", "Seconds; default 30, at most 300", 30, bounds=(0.01, 300)),
+        WORKSPACE_ID,
+    ),
+    bash_tool,
+    "runs",
+)
+
+
+# === Agent tools ===
+# Opening a session on either backend, and the tools that reach sessions.
+
+AGENT_TOOL_NAMES = ("read", "grep", "glob", "ls", "edit", "write", "apply_patch", "exec_command", "write_stdin")
+SESSION_CALL_SECS = 45  # Clients give up on a call after 60 s.
+SESSION_ID = Param("sessionId", required=True)
+MODE = Param("mode", default="read_only", choices=ACCESS)
+BACKEND_PARAMS = (
+    Param("backend", help="http (a model API; default) or codex", choices=("http", "codex")),
+    Param("runtime", help="Which configured Codex to use"),
+)
+
+
+def session_tools(session: Session, tools: Sequence[Tool | str] | None, interactive: bool) -> list[Tool]:
+    def ask_user(call: Call) -> Result:
+        session.ask([{"id": "question", "question": call.args["question"]}])
+        return Result("Asked. The answer comes as the user's next message.")
+
+    known = {tool.name: tool for tool in (*WORKSPACE_TOOLS, BASH_TOOL)}
+    if tools is None:
+        tools = AGENT_TOOL_NAMES if session.provider == "http" else ()
+    chosen = [known.get(tool) if isinstance(tool, str) else tool for tool in tools]
+    if not all(tool and re.fullmatch(r"(?!mcp__)[a-zA-Z0-9_-]{1,64}", tool.name) for tool in chosen):
+        raise Error(
+            "invalid_input", f"A tool is a Tool named in letters, digits, _ and -, or one of: {', '.join(known)}"
+        )
+    if interactive and session.provider == "http":
+        question = Param("question", required=True)
+        chosen.append(
+            Tool("ask_user", "Ask the user, if you cannot go on without an answer.", (question,), ask_user, "reads")
+        )
+    return list(filter(None, chosen))
+
+
+def open_session(
+    box: Toolbox,
+    folder: str | None = None,
+    *,
+    mode: str | None = None,
+    backend: str | None = None,
+    resume: str | None = None,
+    tools: Sequence[Tool | str] | None = None,
+    interactive: bool = False,
+    on_stop: Callable[[], object] = lambda: None,
+    cancel: Cancel | None = None,
+    **codex_options: Any,
+) -> Session:
+    """Start an agent session in a folder, or resume a stored one by its id.
+
+    `mode` is read_only unless given. `tools` replaces the agent's tools; for Codex they are dynamic tools.
+    `interactive` lets the model ask questions. Setting `cancel` stops the session. Codex also takes the fields of
+    `CodexOptions`.
+    """
+    stored = read_record(transcript_path(box.policy, resume)) if resume else {}
+    if stored is None:
+        raise Error("not_found", f"Unknown session: {resume}")
+    options, cancel = CodexOptions(**codex_options), cancel or Cancel()
+    backend = choose(
+        stored.get("backend") or backend or ("codex" if options.runtime else "http"), ("http", "codex"), "backend"
+    )
+    if backend == "http" and options != CodexOptions():
+        raise Error("invalid_input", "A runtime and the other Codex options need the codex backend.")
+    policy = box.policy.narrowed(choose(mode or stored.get("mode") or "read_only", ACCESS, "mode"))
+    workspace = Workspace(box.workspace(stored.get("root") or folder and os.fspath(folder)).root, policy)
+    session = Session(box, workspace, backend, resume)
+    with ExitStack() as stack:
+        own = stack.enter_context(box.within(workspace, session_tools(session, tools, interactive)))
+        box.part(Sessions).add(session)
+        try:
+            session.mark = Checkpoint(*stored["mark"]) if stored.get("mark") else session.checkpoint()
+            session.resumed = bool(stored)
+            if backend == "http":
+                session.backend = HttpAgent(session, own, stored, cancel)
+            else:
+                session.backend = CodexAgent(session, own, stored, options, cancel)
+        except BaseException:
+            box.part(Sessions).table.pop(session.id)
+            raise
+        session.on_stop = on_stop
+        session.cleanup.enter_context(stack.pop_all())
+    session.cleanup.enter_context(cancel.calling(lambda: background(stop_quietly, session, "aborted")))
+    if isinstance(session.backend, CodexAgent) and session.backend.private:
+        session.backend.prepare_workspace(cancel)
+    return session
+
+
+def json_result(value: Json, is_error: bool = False) -> Result:
+    return Result(dumps(value, indent=2), is_error)
+
+
+def in_time(call: Call, work: Callable[[Cancel], T]) -> T:
+    """Do work that has to answer before the client gives up."""
+    cancel = Cancel()
+    timer = threading.Timer(SESSION_CALL_SECS, cancel.set)
+    timer.daemon = True
+    timer.start()
+    try:
+        with call.cancel.calling(cancel.set):
+            return work(cancel)
+    finally:
+        timer.cancel()
+
+
+def session_start_tool(call: Call) -> Result:
+    args = call.args
+    options = {key: args[key] for key in ("mode", "backend", "runtime", "resume")}
+    session = in_time(
+        call, lambda cancel: open_session(call.box, args["repo_path"], interactive=True, cancel=cancel, **options)
+    )
+    sent = session.send(args["instructions"]) if args["instructions"] else {}
+    return json_result({**session.identity(), "mode": session.workspace.policy.access, **sent})
+
+
+def called_session(call: Call) -> Session:
+    return call.box.part(Sessions).get(call.args["sessionId"])
+
+
+def session_send_tool(call: Call) -> Result:
+    session, args = called_session(call), call.args
+    if args["requestId"]:
+        return json_result(session.answer(args["requestId"], args["text"]))
+    return json_result(session.send(args["text"], args["mode"], cancel=call.cancel))
+
+
+def session_events_tool(call: Call) -> Result:
+    """Waits for the turn's end rather than for the next event, and joins text deltas: each poll costs a model turn."""
+    session, after = called_session(call), call.args["cursor"]
+    call.cancel.wait(
+        session.changed,
+        lambda: session.closed or session.cursor > after and (session.state != "running" and not session.starting),
+        call.args["waitMs"] / 1000 if session.turn or session.starting else 0,
+    )
+    events, page, room = session.events(after), list[Json](), PAGE_CHARS
+    for event in events:
+        event = {key: value for key, value in event.items() if key not in session.identity()}
+        joins = page and event["type"] == page[-1]["type"] == "message.delta"
+        room -= len(event["delta"]) if joins else len(dumps(event))
+        if page and room < 0:
+            break
+        page.append({**event, "delta": page.pop()["delta"] + event["delta"]} if joins else event)
+    cursor, missed = page[-1]["seq"] if page else after, events[0]["seq"] - after - 1 if events else 0
+    facts = present(state=session.state, cursor=cursor, more=cursor < session.cursor, missed=missed or None)
+    return Result(dumps({**session.identity(), **facts, "usage": session.usage, "events": page}))
+
+
+def session_interrupt_tool(call: Call) -> Result:
+    session = called_session(call)
+    session.interrupt(cancel=call.cancel)
+    call.cancel.wait(session.changed, lambda: not session.turn, 10)
+    return json_result({"state": session.state})
+
+
+def session_stop_tool(call: Call) -> Result:
+    session = called_session(call)
+    session.stop()
+    session.report = session.report or session.changes(backup=True)
+    patch = session.report["patch"] and clip(session.report["patch"], PAGE_CHARS, "; use show_changes or git diff")
+    return json_result({"state": session.state, **session.report, "patch": patch, "usage": session.usage})
+
+
+def runtimes_report(box: Toolbox) -> Json:
+    pool = box.part(RuntimePool)
+    report: Json = {"available": pool.available(), "running": pool.running()}
+    if not pool.runtimes:
+        found = find_program("codex", box.settings.env)
+        report["note"] = (
+            f"None is configured, so {found} is used." if found else f"Codex was not found. {CODEX_MISSING}"
+        )
+    return report
+
+
+def runtimes_tool(call: Call) -> Result:
+    pool, action, name = call.box.part(RuntimePool), call.args["action"], call.args["name"]
+    if action == "start":
+        pool.start(name)
+    elif action == "stop":
+        pool.stop(pool.prepare(name).name)
+    elif action == "stop_all":
+        pool.stop_all()
+    return json_result(runtimes_report(call.box))
+
+
+SESSION_TOOLS = (
+    Tool(
+        "codex_session_start",
+        "Start a coding agent that works in the background, or resume one. Follow it with codex_session_events.",
+        (
+            Param("repo_path"),
+            Param("instructions", help="The first prompt"),
+            MODE._replace(default=None, help="Default read_only"),
+            Param("resume", help="The sessionId of an earlier session"),
+            *BACKEND_PARAMS,
+        ),
+        session_start_tool,
+        "runs",
+    ),
+    Tool(
+        "codex_session_send",
+        "Prompt a session, or answer its question. During a turn, next is deferred (send it later) and steer joins in.",
+        (
+            SESSION_ID,
+            Param("text", required=True),
+            Param("mode", default="next", choices=("next", "steer")),
+            Param("requestId", help="The question that this answers"),
+        ),
+        session_send_tool,
+        "runs",
+    ),
+    Tool(
+        "codex_session_events",
+        "Wait for the turn to end, then return the events after a cursor, and the next cursor.",
+        (
+            SESSION_ID,
+            Param("cursor", "integer", default=0, bounds=(0, sys.maxsize)),
+            Param("waitMs", "integer", "Longest wait", 20_000, bounds=(0, SESSION_CALL_SECS * 1000)),
+        ),
+        session_events_tool,
+        "reads",
+    ),
+    Tool(
+        "codex_session_interrupt",
+        "End the running turn. The session goes on.",
+        (SESSION_ID,),
+        session_interrupt_tool,
+        "adds",
+    ),
+    Tool(
+        "codex_session_stop",
+        "End a session. Returns its diff, and one backup id that undoes all of it.",
+        (SESSION_ID,),
+        session_stop_tool,
+        "adds",
+    ),
+    Tool(
+        "codex_runtimes",
+        "List, start or stop the configured Codex runtimes.",
+        (Param("action", default="list", choices=("list", "start", "stop", "stop_all")), Param("name")),
+        runtimes_tool,
+        "runs",
+    ),
+)
+
+
+# === MasiX tools ===
+# The eight tools of MasiX's codex-tools plugin. Fields may be added to their results, but never changed.
+
+MASIX_LIMITS = {"default_timeout_secs": 300, "max_output_bytes": MIB, "max_log_entries": MAX_LOG_ENTRIES}
+REPO_PATH = Param("repo_path", help="The project folder", required=True)
+DIFF = Param("diff", help="A unified diff, *** Begin Patch envelope, or SEARCH/REPLACE blocks", required=True)
+RUN_PARAMS = (
+    REPO_PATH,
+    Param("instructions", required=True),
+    MODE,
+    Param("timeout_secs", "integer", default=300, bounds=(10, 3600)),
+    Param("max_steps", "integer", default=50, bounds=(1, 200)),
+    Param("verify", help="A command that must pass for the run to succeed"),
+    *BACKEND_PARAMS,
+)
+
+
+def run_task(box: Toolbox, args: Json, cancel: Cancel, on_event: Callable[[Json], object]) -> Json:
+    options = {key: args[key] for key in ("mode", "backend", "runtime")}
+    opening = Cancel()  # Once it is open, a cancel must interrupt the task and leave the session to report.
+    with cancel.calling(opening.set):
+        session = open_session(box, args["repo_path"], cancel=opening, **options)
+    try:
+        limits = {key: args[key] for key in ("verify", "timeout_secs", "max_steps")}
+        return session.run(args["instructions"], on_event=on_event, cancel=cancel, **limits)
+    finally:
+        stop_quietly(session)
+
+
+def describe_call(item: Json) -> str:
+    arguments = field(item, "arguments", dict)
+    subject = next((arguments[key] for key in ("cmd", "pattern", "path", "question") if arguments.get(key)), "")
+    return shorten(" ".join(f"{item.get('tool')} {subject}".split()), 160)
+
+
+def run_tool(call: Call) -> Result:
+    def report(event: Json) -> None:
+        if event["type"] == "step.started" or (event["type"] == "item.started" and "tool" in event["item"]):
+            call.progress(describe_call(event["item"]) if "item" in event else "asking the model")
+
+    return json_result(present(**run_task(call.box, call.args, call.cancel, report)))
+
+
+def dry_run_tool(call: Call) -> Result:
+    values, args, problem = call.box.settings.values, call.args, None
+    backend = args["backend"] or ("codex" if args["runtime"] else "http")
+    root = call.workspace().root
+    try:
+        call.box.policy.narrowed(args["mode"])
+        if backend == "http":
+            model_endpoint(call.box.settings)
+        elif not find_program(
+            os.path.expanduser(call.box.part(RuntimePool).prepare(args["runtime"]).binary or "codex"),
+            call.box.settings.env,
+            os.getcwd(),
+        ):
+            problem = f"Codex was not found. {CODEX_MISSING}"
+    except Error as error:
+        problem = error.message
+    facts = present(backend=backend, provider_type=values.get("provider", "openai"), base_url=values.get("base_url"))
+    facts.update(
+        present(model=values.get("model")), timeout_secs=args["timeout_secs"], mode=args["mode"].replace("_", "-")
+    )
+    return json_result(
+        {**facts, **present(repo_path=root, policy_allowed=not problem, requires_admin=True, problem=problem)}
+    )
+
+
+def sandbox_status(box: Toolbox) -> Json:
+    sandbox, policy = box.processes.sandbox(), box.policy
+    writable = {"read_only": (), "workspace_write": (*policy.roots, *policy.writable), "full_access": ("/",)}
+    report = sandbox.report(Limits(writable[policy.access], policy.hidden, policy.network))
+    return {**report, "landlock_abi": sandbox.abi, **present(reason=sandbox.reason or None)}
+
+
+def status_tool(call: Call) -> Result:
+    policy = call.box.policy
+    return json_result(
+        {
+            "module_id": "codex-tools",
+            "module_version": __version__,
+            "backend_version": __version__,
+            "provider_mode": call.box.settings.values.get("provider", "openai"),
+            "limits": MASIX_LIMITS,
+            "safety": dict.fromkeys(("path_traversal_guard", "symlink_escape_guard", "output_truncation"), True),
+            "policy": {"roots": policy.roots, "access": policy.access, "network": policy.network},
+            "sandbox": sandbox_status(call.box),
+        }
+    )
+
+
+def platform_name() -> str:
+    """In Rust's words, as MasiX has it."""
+    machine = (os.environ.get("PROCESSOR_ARCHITECTURE", "") if WINDOWS else os.uname().machine).lower()
+    machine = {"amd64": "x86_64", "arm64": "aarch64", "armv7l": "arm", "armv8l": "arm", "i686": "x86"}.get(
+        machine, machine
+    )
+    system = {"darwin": "macos", "win32": "windows"}.get(sys.platform, sys.platform)
+    return f"android-{machine}-termux" if ANDROID else f"{system}-{machine}"
+
+
+def capabilities_tool(_: Call) -> Result:
+    names = [tool.name for tool in MASIX_TOOLS]
+    return json_result({"tools": names, "limits": MASIX_LIMITS, "platform": platform_name(), "requires_admin": True})
+
+
+def exec_tool(call: Call) -> Result:
+    args, processes, workspace = call.args, call.box.processes, call.workspace()
+    command = prepare_command(
+        processes, workspace, [args["command"], *args["args"]], args["cwd"] or "", args["profile"]
+    )
+    outputs = Output(args["max_output_bytes"]), Output(args["max_output_bytes"])
+    process = start_command(processes, command, [output.add for output in outputs])
+    timed_out = not call.finish(process, args["timeout_secs"])
+    taken, status = [output.take() for output in outputs], process.status
+    stdout, stderr = (head + "\n...[OUTPUT TRUNCATED]" * bool(dropped) for head, _, dropped in taken)
+    signalled = status is None or status < 0
+    facts = {
+        "command": args["command"],
+        "args": args["args"],
+        "exit_code": None if timed_out or signalled else status,
+        "stdout": stdout,
+        "stderr": stderr,
+        "timed_out": timed_out,
+        "output_truncated": any(dropped for _, _, dropped in taken),
+        "duration_ms": round((time.monotonic() - process.began) * 1000),
+        "workspace_root": workspace.root,
+        "workspace_source": "explicit_repo_path"
+        if args["repo_path"]
+        else "default_root"
+        if "root" in call.box.settings.values
+        else "runtime_workdir",
+        "profile": args["profile"],
+        "sandbox": processes.sandbox().report(command.limits),
+    }
+    hints = command_hints(processes, command, process, stdout[-10_000:] + stderr[-10_000:])
+    facts.update(present(signal=signal_name(-status) if status and signalled else None, hints=hints or None))
+    return json_result(facts, is_error=status != 0 and not timed_out)
+
+
+def files_by_kind(plan: Plan) -> Json:
+    kinds: Json = {"files_modified": [], "files_created": [], "files_deleted": []}
+    for change in plan.changes:
+        before, after = file_only(change.before), file_only(change.after)
+        if before or after:
+            kinds["files_modified" if before and after else "files_created" if after else "files_deleted"].append(
+                change.path
+            )
+    return kinds
+
+
+def problems_of(error: Error | OSError) -> list[str]:
+    return list(error.details.get("problems", [error.message]) if isinstance(error, Error) else [explain(error)])
+
+
+def preview_tool(call: Call) -> Result:
+    workspace, plan, errors = call.workspace(), Plan([], {}, []), []
+    try:
+        plan = preview(workspace, lambda planner: plan_patch(planner, call.args["diff"]))
+    except (Error, OSError) as error:
+        errors = problems_of(error)
+    added, removed = count_lines(plan_diff(plan))
+    warnings = ["Large patch: more than 1000 lines changed"] * (added + removed > 1000)
+    warnings += ["Many files affected: more than 50 files"] * (len(file_changes(plan)) > 50) + plan.notes
+    counts = {"lines_added": added, "lines_removed": removed}
+    return json_result({**files_by_kind(plan), **counts, "warnings": warnings, "valid": not errors, "errors": errors})
+
+
+def apply_tool(call: Call) -> Result:
+    workspace, outcome, errors = reviewed_workspace(call), Outcome(Plan([], {}, []), None), []
+    try:
+        outcome = transact(
+            workspace,
+            lambda planner: plan_patch(planner, call.args["diff"]),
+            "codex_apply_patch",
+            call.args["create_backup"],
+        )
+    except (Error, OSError) as error:
+        errors = problems_of(error)
+    files = files_by_kind(outcome.plan)
+    added = {"files_deleted": files.pop("files_deleted"), "warnings": outcome.plan.notes}
+    return json_result(
+        {"success": not errors, "backup_id": outcome.backup_id, **files, "errors": errors, **added}, bool(errors)
+    )
+
+
+def rollback_report(workspace: Workspace, backup_id: str | None, force: bool) -> Json:
+    undone, outcome = rollback(workspace, backup_id, force)
+    files = [change for change in outcome.plan.changes if file_only(change.before) or file_only(change.after)]
+    restored = [change.path + " (removed)" * (not file_only(change.after)) for change in files]
+    return {"backup_id": undone, "restored_files": restored, "success": True, "undo_backup_id": outcome.backup_id}
+
+
+def rollback_tool(call: Call) -> Result:
+    return json_result(rollback_report(call.workspace(), call.args["backup_id"], bool(call.args["force"])))
+
+
+MASIX_TOOLS = (
+    Tool(
+        "codex_run",
+        "Hand a coding task to an agent and wait for it. Returns its summary, the diff, and one backup id for it all.",
+        RUN_PARAMS,
+        run_tool,
+        "runs",
+    ),
+    Tool(
+        "codex_dry_run",
+        "Show how codex_run would be set up, without running it.",
+        tuple(param._replace(bounds=None, help="") for param in RUN_PARAMS),
+        dry_run_tool,
+        "none",
+    ),
+    Tool("codex_status", "Show versions, limits, the policy, and what the sandbox enforces.", (), status_tool, "none"),
+    Tool("codex_capabilities", "List the codex_* tools, limits and the platform.", (), capabilities_tool, "none"),
+    Tool(
+        "codex_exec_command",
+        "Run one allowlisted program in the sandbox, without a shell, and wait for it.",
+        (
+            Param("command", help="The program alone", required=True),
+            Param("args", "array", default=()),
+            Param("cwd"),
+            Param("timeout_secs", "integer", "Default 60, at most 300", 60, bounds=(1, 300)),
+            Param("max_output_bytes", "integer", default=MIB, bounds=(1024, 10 * MIB)),
+            Param("profile", default=PROFILES[0], choices=PROFILES),
+            REPO_PATH._replace(required=False),
+        ),
+        exec_tool,
+        "runs",
+    ),
+    Tool(
+        "codex_patch_preview",
+        "Try a patch in memory and report what it would do.",
+        (DIFF, REPO_PATH),
+        preview_tool,
+        "reads",
+    ),
+    Tool(
+        "codex_apply_patch",
+        "Apply a patch, all or nothing, with a backup.",
+        (DIFF, REPO_PATH, Param("create_backup", "boolean", default=True)),
+        apply_tool,
+        "writes",
+    ),
+    Tool(
+        "codex_rollback_patch",
+        "Undo the change behind a backup id from any tool.",
+        (Param("backup_id", required=True), REPO_PATH, Param("force", "boolean", "Even if the files changed since")),
+        rollback_tool,
+        "writes",
+    ),
+)
+
+
+# === Tool sets ===
+
+TOOLS = {tool.name: tool for tool in (*MASIX_TOOLS, *WORKSPACE_TOOLS, BASH_TOOL, *SESSION_TOOLS)}
+TOOL_SETS = {
+    "masix": [tool.name for tool in MASIX_TOOLS],
+    "workspace": [tool.name for tool in WORKSPACE_TOOLS],
+    "sessions": [tool.name for tool in SESSION_TOOLS],
+    "minimal": ["open_workspace", "read", "write", "edit", "bash", "show_changes"],
+    "full": ["open_workspace", "read", "write", "edit", "bash", "grep", "glob", "ls", "show_changes"],
+    "codex": ["open_workspace", "read", "apply_patch", "exec_command", "write_stdin", "show_changes"],
+    "all": list(TOOLS),
+}
+
+
+def make_toolbox(settings: Settings, default: Sequence[str] = ("masix", "workspace")) -> Toolbox:
+    names: set[str] = set()
+    for word in settings.values.get("tools") or default:
+        if word not in TOOL_SETS and word not in TOOLS:
+            raise Error("config", f"--tools: '{word}' is no tool, and none of the sets {', '.join(TOOL_SETS)}.")
+        names.update(TOOL_SETS.get(word, [word]))
+    return Toolbox(settings, (tool for tool in TOOLS.values() if tool.name in names))
+
+
+def open_toolbox(*, env: Mapping[str, str] | None = None, **settings: Any) -> Toolbox:
+    """The library's way in. Keywords are the settings, and beat both `env` (default: the real one) and the file."""
+    return make_toolbox(load_settings(settings, os.environ if env is None else env))
+
+
+# === MCP ===
+# One dispatcher for all five revisions. Each request shows its own era, so none needs a handshake before it.
+
+LEGACY_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+MODERN_REVISION = "2026-07-28"
+META = "io.modelcontextprotocol/"
+SERVER_INFO = {"name": "codex.py", "version": __version__}
+CARD_URI = "ui://codex-py/review.html"
+CARD_TYPE = "text/html;profile=mcp-app"
+CARD_TOOLS = ("show_changes", "edit", "write", "apply_patch")
+CARD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Changes</title>
+<meta name="viewport" content="width=device-width,initial-scale=1">
+<style>
+:root{color-scheme:light dark}
+body{margin:0;font:14px system-ui,sans-serif;background:Canvas;color:CanvasText}
+p{margin:10px 12px;white-space:pre-wrap;overflow-wrap:anywhere}
+summary{padding:6px 12px;background:#8882;cursor:pointer;overflow-wrap:anywhere;border-top:1px solid #8884}
+pre{margin:0;font:12px/1.5 ui-monospace,monospace;max-height:420px;overflow:auto}
+pre div{padding:0 12px;white-space:pre-wrap;overflow-wrap:anywhere}
+.add{background:#2ea04338}.cut{background:#f8514938}.at{background:#388bfd22}
+</style><p id="title">Waiting for the result...</p><main id="files"></main>
+<script>
+const send = (message) => parent.postMessage({jsonrpc: "2.0", ...message}, "*");
+const add = (to, tag, textContent = "", className = "") =>
+  to.appendChild(Object.assign(document.createElement(tag), {textContent, className}));
+const theme = (context) => { if (context?.theme) document.documentElement.style.colorScheme = context.theme; };
+function show(result) {
+  const card = result._meta?.card, files = document.getElementById("files");
+  document.getElementById("title").textContent = card?.title ?? result.content?.[0]?.text ?? "";
+  files.replaceChildren();
+  for (const section of (card?.payload.patch ?? "").split(/^diff --git /m).slice(1)) {
+    const [head, ...lines] = section.replace(/\\n$/, "").split("\\n"), box = add(files, "details");
+    const hunks = lines.findIndex((line) => line.startsWith("@@"));
+    box.open = true;
+    add(box, "summary", head.replace(/^a\\/(.*) b\\/\\1$/, "$1"));
+    const pre = add(box, "pre"), kinds = {"+": "add", "-": "cut", "@": "at"};
+    for (const [at, line] of lines.entries())
+      if (at >= hunks || !/^(---|[+]{3}) /.test(line)) add(pre, "div", line, kinds[line[0]]);
+  }
+}
+addEventListener("message", ({source, data}) => {
+  if (source !== parent) return;
+  if (data.id === 1 && data.result) { theme(data.result.hostContext); send({method: "ui/notifications/initialized"}); }
+  else if (data.method === "ui/notifications/tool-result") show(data.params);
+  else if (data.method === "ui/notifications/host-context-changed") theme(data.params);
+  else if (data.method && "id" in data) send({id: data.id, result: {}});
+});
+new ResizeObserver(() => send({method: "ui/notifications/size-changed",
+  params: {height: Math.ceil(document.documentElement.getBoundingClientRect().height)}})).observe(document.body);
+send({id: 1, method: "ui/initialize",
+  params: {appInfo: {name: "codex.py", version: "1"}, appCapabilities: {}, protocolVersion: "2026-01-26"}});
+</script></html>
+"""
+
+
+def is_modern(method: str, params: Json) -> bool:
+    return method == "server/discover" or META + "protocolVersion" in field(params, "_meta", dict)
+
+
+def modern_version(params: Json) -> str:
+    meta = field(params, "_meta", dict)
+    if not field(meta, META + "protocolVersion", str) or not isinstance(meta.get(META + "clientCapabilities"), dict):
+        raise rpc_error(-32602, f"Invalid params: _meta needs {META}protocolVersion and {META}clientCapabilities.")
+    return str(meta[META + "protocolVersion"])
+
+
+def check_version(version: str) -> None:
+    if version not in (MODERN_REVISION, *LEGACY_REVISIONS):
+        data = {"supported": [MODERN_REVISION, *reversed(LEGACY_REVISIONS)], "requested": shorten(version)}
+        raise rpc_error(-32022, "Unsupported protocol version", data)
+
+
+class McpServer:
+    def __init__(self, box: Toolbox, remembers: bool = True) -> None:
+        self.box = box
+        self.remembers = remembers  # On stdio there is one client, so what it negotiated can be kept.
+        self.revision = ""
+        self.widgets = box.settings.values.get("widgets", False)
+        self.workers = Workers()
+
+    def peer(self, write: Callable[[Any], object], scope: str = "") -> Peer:
+        return Peer(write, self.serve, lambda *_: None, is_slow="tools/call".__eq__, workers=self.workers, scope=scope)
+
+    def serve(self, request: Request) -> Json:
+        method, params, modern = request.method, request.params, is_modern(request.method, request.params)
+        if modern:
+            check_version(modern_version(params))
+        result = self.answer(request, modern)
+        if not modern:
+            return result
+        cache = {} if method == "tools/call" else {"ttlMs": 60_000, "cacheScope": "private"}
+        meta = {**result.get("_meta", {}), META + "serverInfo": SERVER_INFO}
+        return {**result, **cache, "resultType": "complete", "_meta": meta}
+
+    def answer(self, request: Request, modern: bool) -> Json:
+        method, params = request.method, request.params
+        if method == "tools/call":
+            return self.call(request)
+        if method == "tools/list":
+            if params.get("cursor"):
+                raise rpc_error(-32602, "Invalid params: the tool list has one page, so there is no cursor.")
+            return {
+                "tools": [self.listing(tool, not modern and self.revision == "2024-11-05") for tool in self.box.tools]
+            }
+        if method == "server/discover":
+            return {"supportedVersions": [MODERN_REVISION, *reversed(LEGACY_REVISIONS)], **self.introduction()}
+        if method == "initialize" and not modern:
+            asked = params.get("protocolVersion")
+            revision = str(asked) if asked in LEGACY_REVISIONS else LEGACY_REVISIONS[-1]
+            self.revision = revision if self.remembers else ""
+            return {"protocolVersion": revision, "serverInfo": SERVER_INFO, **self.introduction()}
+        if method == "ping" and not modern:
+            return {}
+        if self.widgets and method in ("resources/list", "resources/templates/list", "resources/read"):
+            return self.resources(method, params)
+        raise rpc_error(-32601, f"Method not found: {shorten(method, 80)}")
+
+    def introduction(self) -> Json:
+        policy = self.box.policy
+        instructions = (
+            f"Coding tools for: {', '.join(policy.roots) or 'no folder yet (start the server with --root)'}. Access is "
+            f"{policy.access}, and commands have {'the' if policy.network else 'no'} network. Open a project once with "
+            "open_workspace, if it is listed, to get its instructions. Change files with the edit and patch tools "
+            "rather than commands: they never half apply, and return a backup id that undoes the change."
+        )
+        return {"capabilities": present(tools={}, resources={} if self.widgets else None), "instructions": instructions}
+
+    def listing(self, tool: Tool, for_masix: bool) -> Json:
+        harmless = tool.effect in ("none", "reads")
+        hints = {"readOnlyHint": harmless, "destructiveHint": tool.effect in ("writes", "runs")}
+        entry = {"name": tool.name, "description": tool.description, "inputSchema": tool.schema()}
+        entry["annotations"] = {**hints, "openWorldHint": tool.effect == "runs"}
+        if for_masix:  # The MasiX host reads this spelling only.
+            entry["input_schema"] = entry["inputSchema"]
+        if self.widgets and tool.name in CARD_TOOLS:
+            entry["_meta"] = {"ui": {"resourceUri": CARD_URI, "visibility": ["model"]}, "ui/resourceUri": CARD_URI}
+        return entry
+
+    @staticmethod
+    def resources(method: str, params: Json) -> Json:
+        card = {"uri": CARD_URI, "mimeType": CARD_TYPE}
+        if method == "resources/list":
+            return {"resources": [{**card, "name": "Review card"}]}
+        if method == "resources/templates/list":
+            return {"resourceTemplates": []}
+        if params.get("uri") != CARD_URI:
+            raise rpc_error(-32602, "Resource not found", {"uri": shorten(field(params, "uri", str))})
+        return {
+            "contents": [
+                {**card, "text": CARD, "_meta": {"ui": {"csp": {"connectDomains": [], "resourceDomains": []}}}}
+            ]
+        }
+
+    def call(self, request: Request) -> Json:
+        name, arguments = field(request.params, "name", str), request.params.get("arguments")
+        token, ticks = field(request.params, "_meta", dict).get("progressToken"), count(1)
+
+        def progress(message: str) -> None:
+            if type(token) in (str, int) and not request.cancel.cancelled:
+                request.peer.notify(
+                    "notifications/progress", {"progressToken": token, "progress": next(ticks), "message": message}
+                )
+
+        if isinstance(arguments, str):
+            with suppress(Error):
+                arguments = loads(arguments)
+        if not isinstance(arguments, (dict, type(None))):
+            raise rpc_error(-32602, "Invalid params: arguments must be an object.")
+        try:
+            result = self.box.call(name, arguments, cancel=request.cancel, progress=progress)
+        except Error as error:
+            raise rpc_error(-32602, error.message) from None
+        return self.wire_result(name, result)
+
+    def wire_result(self, name: str, result: Result) -> Json:
+        content: list[Json] = [{"type": "text", "text": result.text}]
+        if result.image:
+            import base64
+
+            kind, data = result.image[0], base64.b64encode(result.image[1]).decode()
+            masix = {"mime_type": kind} if self.revision == "2024-11-05" else {}
+            content.append({"type": "image", "data": data, "mimeType": kind, **masix})
+        reply = present(content=content, isError=result.is_error, structuredContent=result.structured)
+        if self.widgets and result.diff is not None:
+            summary = dict(zip(("additions", "removals"), count_lines(result.diff)))
+            card = {"title": result.text.partition("\n")[0], "payload": {"patch": clip(result.diff, MIB // 2)}}
+            reply["_meta"] = {"tool": name, "card": {**card, "summary": summary}}
+        return reply
+
+    def close(self) -> None:
+        """Children first; then give a commit that is under way the moment it needs."""
+        self.workers.cancel()
+        for process in list(self.box.processes.running):
+            process.end()
+        self.workers.wait(1)
+
+
+def serve_stdio(box: Toolbox) -> None:
+    # Keep the protocol's descriptors to ourselves, so that no child and no stray print can touch them.
+    source, wire, lock, server = os.dup(0), os.dup(1), threading.Lock(), McpServer(box)
+    with open(os.devnull, "rb") as null:
+        os.dup2(null.fileno(), 0)
+    with suppress(OSError):
+        os.dup2(2, 1)
+    if sys.platform == "win32":
+        import msvcrt
+
+        for descriptor in source, wire:
+            msvcrt.setmode(descriptor, O_BINARY)
+    over = threading.Event()
+
+    def write(message: Any) -> None:
+        data = dumps(message).encode() + b"\n"
+        try:
+            with lock:
+                write_all(wire, data)
+        except OSError:
+            over.set()
+
+    def read() -> None:
+        peer, lines = server.peer(write), Lines()
+        try:
+            with suppress(OSError):
+                for chunk in chain(iter(lambda: os.read(source, 65536), b""), [b"\n"]):
+                    for line in lines.feed(chunk):
+                        peer.receive(line)
+            server.workers.wait(0.5)  # So that `echo REQUEST | codex.py serve-mcp` gets its answer.
+        finally:
+            over.set()
+
+    try:
+        background(read)
+        while not over.wait(1 if WINDOWS else None):  # On Windows, an endless wait does not notice Ctrl-C.
+            pass
+    finally:
+        server.close()
+
+
+# === HTTP server ===
+# Just enough HTTP/1.1 for MCP and OAuth. `http.server` times each read and not the request, so a client that drips
+# could hold it for ever; here every request has a deadline, and a full house gives up its idlest connection.
+
+MAX_CONNECTIONS = 128
+MAX_HEADER_BYTES = 32 * 1024
+MAX_FORM_BYTES = 16 * 1024
+HEADER_SECS = 30
+BODY_SECS = 120
+
+
+def http_error(status: int, message: str) -> Error:
+    return Error("http", message, status=status)
+
+
+class Response(NamedTuple):
+    status: int
+    body: Json | list[Json] | str | None = None  # A string is a page.
+    headers: Mapping[str, str] = {}
+    note: str = ""  # For the log. Never a token.
+
+
+class Connection:
+    """One client's socket, and the request that is being read from it."""
+
+    def __init__(self, client: socket.socket) -> None:
+        self.socket = client
+        self.buffer = bytearray()
+        self.deadline = 0.0
+        self.method = self.path = self.query = ""
+        self.headers: dict[str, str] = {}
+        self.unread = False  # Whether a body is still on the wire, so that the connection cannot be used again.
+        self.idle_since: float | None = time.monotonic()  # None while it serves the owner.
+
+    def fill(self) -> None:
+        self.socket.settimeout(max(self.deadline - time.monotonic(), 0.001))
+        if time.monotonic() > self.deadline or not (chunk := self.socket.recv(65536)):
+            raise ConnectionError
+        self.buffer += chunk
+
+    def take(self, size: int) -> bytes:
+        while len(self.buffer) < size:
+            self.fill()
+        data = bytes(self.buffer[:size])
+        del self.buffer[:size]
+        return data
+
+    def take_until(self, end: bytes) -> str:
+        while (at := self.buffer.find(end, 0, MAX_HEADER_BYTES)) < 0:
+            if len(self.buffer) >= MAX_HEADER_BYTES:
+                raise http_error(431, f"The headers are over {MAX_HEADER_BYTES // 1024} KiB.")
+            self.fill()
+        return self.take(at + len(end))[:at].decode("latin-1")
+
+    def read_head(self) -> None:
+        self.deadline, self.unread, self.method, self.path = time.monotonic() + HEADER_SECS, True, "-", "-"
+        first, *lines = self.take_until(b"\r\n\r\n").lstrip("\r\n").split("\r\n")
+        start = re.fullmatch(r"([A-Z]{1,10}) (/[!->@-~]*)(?:\?([!-~]*))? HTTP/1\.([01])", first)
+        pairs = [re.fullmatch(r"([!-9;-~]+):([^\0\r\n]*)", line) for line in lines]
+        if not start or not all(pairs):
+            raise http_error(400, "That is not an HTTP/1.1 request.")
+        self.method, self.path, self.query, self.headers = start[1], start[2], start[3] or "", {}
+        for name, value in ((pair[1].lower(), pair[2].strip()) for pair in pairs if pair):
+            self.headers[name] = f"{self.headers[name]}, {value}" if name in self.headers else value
+        if start[4] == "0":
+            self.headers["connection"] = "close"
+        self.unread = "transfer-encoding" in self.headers or self.headers.get("content-length", "0") != "0"
+
+    def read_body(self, limit: int) -> bytes:
+        self.deadline, body = time.monotonic() + (BODY_SECS if self.idle_since is None else HEADER_SECS), bytearray()
+        length, coding = self.headers.get("content-length", "0"), self.headers.get("transfer-encoding", "").lower()
+        if not re.fullmatch("[0-9]{1,18}", length) or coding not in ("", "chunked" * (length == "0")):
+            raise http_error(400, "The length of the body is unclear.")
+
+        def add(size: int) -> None:
+            if len(body) + size > limit:
+                raise http_error(413, f"The body is over the limit of {limit} bytes.")
+            if self.headers.pop("expect", "").lower() == "100-continue":
+                self.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+            body.extend(self.take(size))
+
+        add(int(length))
+        while coding:
+            if not (size := re.fullmatch(r"([0-9a-fA-F]{1,12})(?:;.*)?", self.take_until(b"\r\n"))):
+                raise http_error(400, "A chunk of the body has no size.")
+            add(int(size[1], 16))
+            while self.take_until(b"\r\n"):  # Trailers.
+                pass
+            coding = coding if int(size[1], 16) else ""
+        self.unread = False
+        return bytes(body)
+
+    def send(self, data: bytes) -> None:
+        self.socket.settimeout(BODY_SECS)
+        self.socket.sendall(data)
+
+    def send_head(self, status: int, headers: Mapping[str, object], body: bytes = b"") -> None:
+        from http import HTTPStatus
+
+        usual = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+        lines = [
+            f"HTTP/1.1 {status} {HTTPStatus(status).phrase}",
+            *(f"{k}: {v}" for k, v in {**usual, **headers}.items()),
+        ]
+        self.send("\r\n".join([*lines, "", ""]).encode("latin-1") + (b"" if self.method == "HEAD" else body))
+
+    def respond(self, response: Response) -> bool:
+        """Whether the connection can take another request."""
+        status, content, extra, _ = response
+        body = b"" if content is None else (content if isinstance(content, str) else dumps(content)).encode()
+        kind = "text/html; charset=utf-8" if isinstance(content, str) else "application/json"
+        again = not self.unread and "close" not in self.headers.get("connection", "").lower()
+        headers = {"Content-Type": kind if body else None, "Connection": None if again else "close", **extra}
+        self.send_head(status, {**present(**headers), "Content-Length": len(body)}, body)
+        return again
+
+    def has_gone(self) -> bool:
+        import socket
+
+        self.socket.setblocking(False)
+        try:
+            return not self.socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+
+    def close(self) -> None:
+        """Closing with a body unread resets the connection, which can destroy our reply. So listen a moment more."""
+        with suppress(OSError):
+            self.socket.shutdown(1)
+            self.deadline = time.monotonic() + 1
+            while self.unread:
+                self.buffer.clear()
+                self.fill()
+        self.socket.close()
+
+
+class HttpServer:
+    def __init__(self, host: str, port: int) -> None:
+        import socket
+
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            self.listener = socket.create_server((host, port), family=family, backlog=MAX_CONNECTIONS)
+        except (OSError, OverflowError) as error:
+            raise Error("config", f"Cannot listen on {host}:{port}: {explain(error)}. Change --http.") from None
+        self.port: int = self.listener.getsockname()[1]
+        self.connections: set[Connection] = set()
+
+    def serve_forever(self, handle: Callable[[Connection], Response]) -> NoReturn:
+        import socket
+
+        while True:
+            try:
+                client = self.listener.accept()[0]
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            except OSError:  # Out of descriptors, or the client left already.
+                time.sleep(0.05)
+                continue
+            if len(self.connections) < MAX_CONNECTIONS or self.evict():
+                self.connections.add(connection := Connection(client))
+                background(self.converse, connection, handle)
+            else:
+                with client, suppress(OSError):
+                    Connection(client).respond(Response(503, {"error": "Too many connections."}, {"Retry-After": "1"}))
+
+    def evict(self) -> bool:
+        idle = [(since, id(c), c) for c in list(self.connections) if (since := c.idle_since) is not None]
+        if idle:
+            self.connections.discard(idlest := min(idle)[2])
+            with suppress(OSError):
+                idlest.socket.shutdown(2)
+        return bool(idle)
+
+    def converse(self, connection: Connection, handle: Callable[[Connection], Response]) -> None:
+        try:
+            with suppress(OSError):
+                while self.exchange(connection, handle):
+                    connection.idle_since = time.monotonic()
+        finally:
+            connection.close()
+            self.connections.discard(connection)
+
+    @staticmethod
+    def exchange(connection: Connection, handle: Callable[[Connection], Response]) -> bool:
+        try:
+            connection.read_head()
+            response = handle(connection)
+        except Error as error:
+            status = error.details.get("status", 500)
+            message = error.message if status != 500 else "The server failed. Its log says why."
+            response = Response(
+                status, {"jsonrpc": "2.0", "error": {"code": -32600, "message": message}}, note=error.message
+            )
+        # The query is left out, since codes and tokens may be in it. Status 0 means that the reply was streamed.
+        note = " ".join(shorten(response.note, 300).split())
+        log(f"{connection.method} {shorten(connection.path, 80)} {response.status or 200} {note}".rstrip())
+        return bool(response.status) and connection.respond(response)
+
+
+# === OAuth ===
+# One owner, who proves it with the owner token: as a bearer token, or as the password on the consent page. Only hashes
+# of issued tokens are stored. A grant is one consent; using a code or a refresh token twice revokes all of its grant.
+
+ACCESS_TOKEN_SECS = 3600
+REFRESH_TOKEN_SECS = 30 * 24 * 3600
+CODE_SECS = 300
+MAX_CLIENTS = 100
+MAX_TOKENS = 2000
+GUESSES_A_MINUTE = 10
+REGISTRATIONS_A_MINUTE = 30
+REDIRECT_HOSTS = ("chatgpt.com", "chat.openai.com", "claude.ai", "claude.com")
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'; base-uri 'none'",
+    "X-Frame-Options": "DENY",
+    "Referrer-Policy": "same-origin",  # With no-referrer, a browser would post the form with the Origin "null".
+}
+PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>codex.py</title>
+<meta name="viewport" content="width=device-width,initial-scale=1">
+<style>
+:root{color-scheme:light dark}
+body{font:17px/1.5 system-ui,sans-serif;max-width:30em;margin:2em auto;padding:0 1em;overflow-wrap:anywhere}
+h1{font-size:1.4em}.problem{border-left:4px solid #d33;padding-left:.7em}
+input,button{font:inherit;box-sizing:border-box;width:100%%;padding:.6em;margin:.3em 0}
+</style>%s</html>"""
+CONSENT = """<h1>Let <bdi>{name}</bdi> use this machine?</h1>
+<p>The client chose that name itself. If you allow it, you are sent on to <b>{host}</b>.</p>
+<p>It will be able to {powers} in:</p><ul>{folders}</ul>{problem}
+<form method="post" action="/authorize">{fields}<label>Owner token
+<input type="password" name="owner_token" autocomplete="current-password" required autofocus></label>
+<button>Allow</button><button name="deny" value="1" formnovalidate>Deny</button></form>"""
+
+
+def new_token() -> str:
+    import secrets
+
+    return secrets.token_urlsafe(32)
+
+
+def same_secret(one: str, other: str) -> bool:
+    import hmac
+
+    return hmac.compare_digest(sha256(well_formed(one).encode()), sha256(well_formed(other).encode()))
+
+
+def owner_token(settings: Settings) -> tuple[str, str]:
+    """The token, and how its owner can see it."""
+    token, origin = settings.env.get("CODEX_PY_TOKEN", "").strip(), "It is the value of CODEX_PY_TOKEN."
+    if not token:
+        path = os.path.join(settings.policy.state_dir, "owner-token")
+        with state_lock(settings.policy.state_dir):
+            if not os.path.exists(path):
+                write_private(path, [new_token().encode() + b"\n"])
+        token, origin = decode_saved(read_small(real_path(path))).strip(), f"To see it: cat {shell_quote(path)}"
+    if not re.fullmatch("[!-~]{16,}", token):
+        raise Error("config", f"The owner token needs 16 or more ASCII characters, and no spaces. {origin}")
+    return token, origin
+
+
+class RateLimit:
+    """Counts for everybody together: behind a tunnel, all clients have one address."""
+
+    def __init__(self, per_minute: int) -> None:
+        self.times: deque[float] = deque(maxlen=per_minute)
+        self.lock = threading.Lock()
+
+    def admits(self, is_free: Callable[[], bool]) -> bool | None:
+        """None past the limit. Otherwise the result of an attempt, which counts unless it is true."""
+        with self.lock:
+            if len(self.times) == self.times.maxlen and self.times[0] > time.monotonic() - 60:
+                return None
+            if not (free := is_free()):
+                self.times.append(time.monotonic())
+            return free
+
+
+def oauth_error(code: str, description: str, status: int = 400) -> Response:
+    headers = {"Retry-After": "60"} if status == 429 else {}
+    return Response(status, {"error": code, "error_description": description}, headers, f"{code}: {description}")
+
+
+def read_form(text: str) -> dict[str, str]:
+    from urllib.parse import parse_qsl
+
+    pairs = parse_qsl(text)
+    if len(dict(pairs)) < len(pairs):
+        raise http_error(400, "A parameter is given twice.")
+    return dict(pairs)
+
+
+def redirect_host(uri: object) -> str:
+    """The host of a callback that is HTTPS or loopback, and spelled so that every parser sees that same host."""
+    pattern = r"(https?)://([A-Za-z0-9.-]+|\[::1\])(?::\d{1,5})?(?:[/?][!\"$-\[\]-~]*)?"
+    match = re.fullmatch(pattern, uri) if isinstance(uri, str) and len(uri) <= 2000 else None
+    return match[2].lower() if match and (match[1] == "https" or is_loopback(match[2])) else ""
+
+
+class OAuth:
+    def __init__(self, settings: Settings) -> None:
+        self.policy = settings.policy
+        self.owner, self.owner_hint = owner_token(settings)
+        self.hosts = (*REDIRECT_HOSTS, *(host.lower() for host in settings.values.get("redirect_host", ())))
+        self.path = os.path.join(self.policy.state_dir, "oauth")
+        self.codes: dict[str, Json] = {}
+        self.guesses, self.bearer_guesses = RateLimit(GUESSES_A_MINUTE), RateLimit(GUESSES_A_MINUTE)
+        self.registrations = RateLimit(REGISTRATIONS_A_MINUTE)
+        self.cache: tuple[object, Json] = None, {}
+        self.stored()
+
+    def stored(self) -> Json:
+        """Clients and tokens, read again whenever the file changed: another server may share it."""
+        stamp = None
+        with suppress(FileNotFoundError):
+            info = os.stat(self.path)
+            stamp = info.st_ino, info.st_mtime_ns, info.st_size
+        if not stamp or stamp != self.cache[0]:
+            record = read_record(self.path)
+            self.cache = stamp, {key: field(record, key, dict) for key in ("clients", "tokens")}
+        return self.cache[1]
+
+    @contextmanager
+    def changing(self) -> Iterator[Json]:
+        with state_lock(self.policy.state_dir):
+            record = {key: dict(table) for key, table in self.stored().items()}
+            yield record
+            live = [pair for pair in record["tokens"].items() if pair[1]["expires"] > time.time()]
+            live.sort(key=lambda pair: pair[1]["kind"] != "spent")  # The spent ones go first when room runs out.
+            write_record(self.path, {**record, "tokens": dict(live[-MAX_TOKENS:])})
+
+    def seal(self, token: str) -> str:
+        """The owner token goes into the hash, so changing it signs every client out."""
+        return sha256(well_formed(f"{self.owner} {token}").encode())
+
+    def check_bearer(self, header: str, base: str) -> Response | None:
+        """A refusal, or None for the owner."""
+        scheme, _, token = header.partition(" ")
+        token, cause = token.strip() if scheme.lower() == "bearer" else "", "no token"
+        if known := self.stored()["tokens"].get(self.seal(token)):
+            live = known["kind"] == "access" and known["expires"] > time.time()
+            if live and known["resource"] == base + "/mcp":
+                return None
+            cause = "the token is for another address" if live else "the token has expired"
+        elif token:
+            # A token this long cannot be guessed, so strangers' guesses need not lock its owner out.
+            verdict = len(self.owner) >= 32 and same_secret(token, self.owner)
+            verdict = verdict or self.bearer_guesses.admits(lambda: same_secret(token, self.owner))  # type: ignore[assignment]
+            if verdict:
+                return None
+            if verdict is None:
+                return oauth_error("slow_down", "Too many wrong tokens. Wait a minute.", 429)
+            cause = "the token is wrong or revoked"
+        fault = 'error="invalid_token", ' * bool(token)
+        challenge = f'Bearer {fault}resource_metadata="{base}/.well-known/oauth-protected-resource/mcp", scope="mcp"'
+        return oauth_error("invalid_token", cause, 401)._replace(headers={"WWW-Authenticate": challenge})
+
+    @staticmethod
+    def metadata(path: str, base: str) -> Response | None:
+        if path.removesuffix("/mcp") == "/.well-known/oauth-protected-resource":
+            return Response(
+                200, {"resource": base + "/mcp", "authorization_servers": [base], "scopes_supported": ["mcp"]}
+            )
+        if path != "/.well-known/oauth-authorization-server":
+            return None
+        paths = {"authorization": "authorize", "token": "token", "registration": "register", "revocation": "revoke"}
+        return Response(
+            200,
+            {
+                "issuer": base,
+                **{f"{name}_endpoint": f"{base}/{path}" for name, path in paths.items()},
+                "scopes_supported": ["mcp"],
+                "response_types_supported": ["code"],
+                "grant_types_supported": ["authorization_code", "refresh_token"],
+                "code_challenge_methods_supported": ["S256"],
+                "token_endpoint_auth_methods_supported": ["none"],
+                "revocation_endpoint_auth_methods_supported": ["none"],
+                "authorization_response_iss_parameter_supported": True,
+            },
+        )
+
+    def register(self, body: bytes) -> Response:
+        try:
+            asked = loads(body)
+        except Error as error:
+            return oauth_error("invalid_client_metadata", error.message)
+        uris = field(asked, "redirect_uris", list)
+        for host in map(redirect_host, uris if 0 < len(uris) <= 10 else [None]):
+            if not host:
+                return oauth_error("invalid_redirect_uri", "Give 1 to 10 redirect_uris, each HTTPS or loopback.")
+            if host not in self.hosts and not is_loopback(host):
+                return oauth_error("invalid_redirect_uri", f"The owner has to allow it with --redirect-host {host}")
+        if self.registrations.admits(lambda: False) is None:
+            return oauth_error("slow_down", "Too many registrations. Wait a minute.", 429)
+        client_id, name = new_id("client"), shorten(" ".join(printable(field(asked, "client_name", str)).split()), 80)
+        client = {"client_name": name or "A client", "redirect_uris": uris, "client_id_issued_at": int(time.time())}
+        with self.changing() as record:
+            unused = [key for key in record["clients"] if all(t["client"] != key for t in record["tokens"].values())]
+            if len(record["clients"]) >= MAX_CLIENTS:
+                if not unused:
+                    return oauth_error("slow_down", f"{MAX_CLIENTS} clients are signed in already.", 429)
+                del record["clients"][unused[0]]
+            record["clients"][client_id] = client
+        fixed = {"grant_types": ["authorization_code", "refresh_token"], "response_types": ["code"], "scope": "mcp"}
+        answer = {"client_id": client_id, **client, **fixed, "token_endpoint_auth_method": "none"}
+        return Response(201, answer, note=f"registered {client['client_name']}")
+
+    def authorize(self, form: dict[str, str], base: str, posted: bool) -> Response:
+        from urllib.parse import urlencode
+
+        client, uri = self.stored()["clients"].get(form.get("client_id")), form.get("redirect_uri", "")
+        if not client or uri not in client["redirect_uris"]:
+            fault = "its redirect address is not the one it registered" if client else "it is not registered here"
+            page = PAGE % f"<h1>This client cannot sign in</h1><p>{fault.capitalize()}. Add the connector again.</p>"
+            return Response(400, page, PAGE_HEADERS, f"refused the client: {fault}")
+
+        def back(**answer: str) -> Response:
+            query = urlencode(present(**answer, state=form.get("state"), iss=base))
+            note = answer.get("error_description", "approved")
+            return Response(302, None, {"Location": f"{uri}{'&' if '?' in uri else '?'}{query}"}, note)
+
+        if form.get("response_type") != "code":
+            return back(error="unsupported_response_type", error_description="response_type must be code")
+        if form.get("code_challenge_method") != "S256" or not re.fullmatch(
+            r"[\w-]{43}", form.get("code_challenge", "")
+        ):
+            return back(error="invalid_request", error_description="PKCE with S256 is required")
+        if form.get("resource", base).rstrip("/") not in (base, base + "/mcp"):
+            return back(error="invalid_target", error_description=f"resource must be {base}/mcp")
+        if not posted:
+            return self.consent(client, form, 200, "")
+        if "deny" in form:
+            return back(error="access_denied", error_description="the owner said no")
+        verdict = self.guesses.admits(lambda: same_secret(form.get("owner_token", "").strip(), self.owner))
+        if verdict is None:
+            return self.consent(client, form, 429, "Too many wrong tokens. Wait a minute.")
+        if not verdict:
+            return self.consent(client, form, 401, "That is not the owner token.")
+        code, grant = new_token(), {"client": form["client_id"], "grant": new_id("grant"), "resource": base + "/mcp"}
+        proof = {"uri": uri, "challenge": form["code_challenge"], "expires": time.time() + CODE_SECS, "used": False}
+        with state_lock(self.policy.state_dir):
+            self.codes = {**dict(list(self.codes.items())[-99:]), self.seal(code): {**grant, **proof}}
+        return back(code=code)
+
+    def consent(self, client: Json, form: dict[str, str], status: int, problem: str) -> Response:
+        from html import escape
+
+        carried = "response_type client_id redirect_uri state code_challenge code_challenge_method resource".split()
+        powers = {
+            "read_only": "read files and run commands that change nothing",
+            "workspace_write": "read and change files, and run commands,",
+            "full_access": "run commands <b>with full access to this account</b>, and read and change files",
+        }
+        content = CONSENT.format(
+            name=escape(client["client_name"]),
+            host=escape(redirect_host(form["redirect_uri"])),
+            powers=powers[self.policy.access],
+            folders="".join(f"<li>{escape(well_formed(root))}</li>" for root in self.policy.roots),
+            problem=f'<p class="problem" role="alert">{problem}</p>' * bool(problem),
+            fields="".join(f'<input type="hidden" name="{k}" value="{escape(form[k])}">' for k in carried if k in form),
+        )
+        return Response(
+            status, PAGE % content, PAGE_HEADERS, problem or f"asked the owner about {client['client_name']}"
+        )
+
+    def token(self, form: dict[str, str], base: str) -> Response:
+        redeem = {"authorization_code": self.redeem_code, "refresh_token": self.redeem_refresh}.get(
+            form.get("grant_type", "")
+        )
+        if not redeem:
+            return oauth_error("unsupported_grant_type", "Use authorization_code or refresh_token.")
+        if form.get("client_id") not in self.stored()["clients"]:
+            return oauth_error("invalid_client", "Register again.", 401)  # A 401 is what makes Claude do so.
+        key = self.seal(form.get("code" if redeem == self.redeem_code else "refresh_token", ""))
+        if key not in self.codes and key not in self.stored()["tokens"]:  # Strangers must not make us write.
+            return oauth_error("invalid_grant", "It is unknown, expired or revoked.")
+        with self.changing() as record:
+            grant, fault = redeem(key, form, record)
+            if not fault and (grant["client"] != form["client_id"] or grant["expires"] < time.time()):
+                fault = "It has expired, or belongs to another client."
+            if fault:
+                return oauth_error("invalid_grant", fault)
+            if grant["resource"] != base + "/mcp" or form.get("resource", base).rstrip("/") not in (
+                base,
+                base + "/mcp",
+            ):
+                return oauth_error("invalid_target", "It was issued for another resource.")
+            if key in record["tokens"]:
+                record["tokens"][key] = {**grant, "kind": "spent"}
+            tokens, owner = {}, {name: grant[name] for name in ("client", "grant", "resource")}
+            for kind, secs in ("access", ACCESS_TOKEN_SECS), ("refresh", REFRESH_TOKEN_SECS):
+                token = tokens[f"{kind}_token"] = new_token()
+                record["tokens"][self.seal(token)] = {**owner, "kind": kind, "expires": time.time() + secs}
+        answer = {**tokens, "token_type": "Bearer", "expires_in": ACCESS_TOKEN_SECS, "scope": "mcp"}
+        return Response(200, answer, note=f"issued tokens for {form['grant_type']}")
+
+    def redeem_code(self, key: str, form: dict[str, str], record: Json) -> tuple[Json, str]:
+        import base64
+
+        code = self.codes.get(key, {"used": True, "grant": None})
+        if code["used"]:
+            self.revoke_grant(record, code["grant"])
+            return code, "The code was used before."
+        code["used"] = True
+        digest = bytes.fromhex(sha256(well_formed(form.get("code_verifier", "")).encode()))
+        if not same_secret(base64.urlsafe_b64encode(digest).decode().rstrip("="), code["challenge"]):
+            return code, "The code_verifier is wrong."
+        return code, "" if form.get("redirect_uri") == code["uri"] else "The redirect_uri is not the one authorized."
+
+    def redeem_refresh(self, key: str, _: dict[str, str], record: Json) -> tuple[Json, str]:
+        token = record["tokens"].get(key, {})
+        if token.get("kind") == "spent":
+            self.revoke_grant(record, token["grant"])
+            return token, "The refresh token was used before."
+        return token, "" if token.get("kind") == "refresh" else "That is no refresh token."
+
+    @staticmethod
+    def revoke_grant(record: Json, grant: object) -> None:
+        record["tokens"] = {key: token for key, token in record["tokens"].items() if token["grant"] != grant}
+
+    def revoke(self, form: dict[str, str]) -> Response:
+        if token := self.stored()["tokens"].get(self.seal(form.get("token", ""))):
+            with self.changing() as record:
+                self.revoke_grant(record, token["grant"])
+        return Response(200, {}, note="revoked a grant" if token else "")
+
+
+# === MCP over HTTP ===
+# Streamable HTTP on the dispatcher that stdio uses. Nothing is kept per client: a legacy session id is only a random
+# name, under which that client's cancellations find its calls.
+
+
+def check_modern_headers(message: Json, headers: Mapping[str, str]) -> None:
+    import base64
+
+    method, params = field(message, "method", str), field(message, "params", dict)
+    version, name = modern_version(params), headers.get("mcp-name", "")
+    if encoded := re.fullmatch(r"=\?base64\?(.*)\?=", name):
+        with suppress(ValueError):
+            name = base64.b64decode(encoded[1], validate=True).decode()
+    if headers.get("mcp-protocol-version") != version:
+        raise rpc_error(-32020, "The MCP-Protocol-Version header must equal the version in _meta.")
+    check_version(version)
+    subject = {"tools/call": "name", "resources/read": "uri"}.get(method)
+    if headers.get("mcp-method") != method or (subject and name != params.get(subject)):
+        raise rpc_error(-32020, "The Mcp-Method and Mcp-Name headers must match the body.")
+
+
+class McpEndpoint:
+    def __init__(self, box: Toolbox, host: str, port: int) -> None:
+        self.server, self.oauth = McpServer(box, remembers=False), OAuth(box.settings)
+        public = box.settings.values.get("public_url", "").rstrip("/").removesuffix("/mcp")
+        if public and not (redirect_host(public) and re.fullmatch(r"https?://[^/?]+", public)):
+            raise Error("config", "--public-url must be a tunnel's address with no path, such as https://me.example.")
+        self.public = public.lower().removesuffix(":443")
+        names = {"localhost", "127.0.0.1", "[::1]", f"[{host}]" if ":" in host else host.lower()} - {"0.0.0.0", "[::]"}
+        self.local = {f"{name}:{port}" for name in names} | (names if port == 80 else set())
+
+    def base_url(self, headers: Mapping[str, str]) -> str:
+        """Our address as this client knows it. A page from elsewhere, or that calls us otherwise, is refused."""
+        host, origin = headers.get("host", "").lower().removesuffix(":443"), headers.get("origin")
+        if host not in self.local and host != (self.public.partition("://")[2] or None):
+            raise http_error(403, f"The Host {shorten(host, 80)!r} is not ours. Behind a tunnel, set --public-url.")
+        if origin is not None and origin.lower() not in (
+            self.public or None,
+            *(f"http://{name}" for name in self.local),
+        ):
+            raise http_error(403, f"The Origin {shorten(origin, 80)!r} is not ours.")
+        return self.public or f"http://{host}"
+
+    def handle(self, connection: Connection) -> Response:
+        base, route = self.base_url(connection.headers), (connection.method, connection.path)
+        if connection.path.rstrip("/") == "/mcp":
+            if refusal := self.oauth.check_bearer(connection.headers.get("authorization", ""), base):
+                return refusal
+            connection.idle_since = None
+            return self.post(connection) if connection.method == "POST" else Response(405, None, {"Allow": "POST"})
+        if route == ("GET", "/healthz"):
+            return Response(200, {"ok": True, "name": "codex.py"})
+        if route == ("GET", "/authorize"):
+            return self.oauth.authorize(read_form(connection.query), base, posted=False)
+        if route == ("POST", "/register"):
+            return self.oauth.register(connection.read_body(MAX_FORM_BYTES))
+        if connection.method == "POST" and connection.path in ("/authorize", "/token", "/revoke"):
+            form = read_form(connection.read_body(MAX_FORM_BYTES).decode("latin-1"))
+            if connection.path == "/authorize":
+                return self.oauth.authorize(form, base, posted=True)
+            return self.oauth.token(form, base) if connection.path == "/token" else self.oauth.revoke(form)
+        if connection.method == "GET" and (metadata := self.oauth.metadata(connection.path, base)):
+            return metadata
+        raise http_error(404, "Nothing is here. The MCP endpoint is /mcp.")
+
+    def post(self, connection: Connection) -> Response:
+        from queue import SimpleQueue
+
+        body, headers, outbox = connection.read_body(MAX_MESSAGE_BYTES), connection.headers, SimpleQueue[Any]()
+        try:
+            message = loads(body)
+        except Error as error:
+            return Response(400, {"jsonrpc": "2.0", "error": {"code": -32700, "message": f"Parse error: {error}"}})
+        method, params = field(message, "method", str), field(message, "params", dict)
+        stated = (
+            method != "initialize" and headers.get("mcp-protocol-version", LEGACY_REVISIONS[1]) not in LEGACY_REVISIONS
+        )
+        modern, note = stated or is_modern(method, params), f"{method} {field(params, 'name', str)}"
+        peer = self.server.peer(outbox.put, not modern and headers.get("mcp-session-id") or new_id("post"))
+        if modern and method and type(message.get("id")) in (str, int):
+            try:
+                check_modern_headers(message, headers)
+            except Error as error:
+                return Response(400, peer.error_reply(error, message["id"]), note=f"{note}: {error}")
+        peer.dispatch(message, lambda: outbox.put(None))
+        try:
+            reply = self.relay(connection, outbox)
+        except OSError:
+            if modern and type(field(message, "id", str) or message.get("id")) in (str, int):
+                self.server.workers.cancel((peer.scope, message["id"]))  # In this era, hanging up is how one cancels.
+            return Response(0, note=f"{note}: the client hung up")
+        if isinstance(reply, Response):
+            return reply._replace(note=note)
+        code = field(field(reply, "error", dict), "code", int)
+        status = 404 if modern and code == -32601 else 400 if code == -32600 else 200
+        session = {"Mcp-Session-Id": new_token()} if method == "initialize" and not code else {}
+        return Response(status, reply, session, f"{note}{f': error {code}' * bool(code)}")
+
+    @staticmethod
+    def relay(connection: Connection, outbox: Any) -> Any:
+        """The reply, if it comes first and soon. Otherwise all is streamed, with signs of life for tunnels."""
+        from queue import Empty
+
+        can_stream, streaming, last = (
+            "text/event-stream" in connection.headers.get("accept", ""),
+            False,
+            time.monotonic(),
+        )
+        while True:
+            try:
+                message = outbox.get(timeout=0.1)
+            except Empty:
+                if connection.has_gone():
+                    raise ConnectionError from None
+                if time.monotonic() - last < 15:
+                    continue
+                message = ""
+            is_reply = bool(message) and "method" not in message
+            if not streaming and (is_reply or message is None):
+                return message or Response(202)
+            if message is None:
+                return Response(0)
+            if can_stream and not streaming:
+                streaming = True
+                connection.send_head(
+                    200, {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no", "Connection": "close"}
+                )
+            if streaming:
+                connection.send(f"data: {dumps(message)}\n\n".encode() if message else b":\n\n")
+            last = time.monotonic()
+
+
+def serve_http(box: Toolbox, address: str) -> None:
+    parts = re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]:|([\w.-]*):)?(\d{1,5})", address)
+    if not parts:
+        raise Error("config", f"--http takes PORT or HOST:PORT, not '{address}'.")
+    host = parts[1] or parts[2] or "127.0.0.1"
+    server = HttpServer(host, int(parts[3]))
+    with server.listener:
+        endpoint = McpEndpoint(box, host, server.port)
+        local = f"http://{f'[{host}]' if ':' in host else host}:{server.port}"
+        log(
+            f"Serving {', '.join(box.policy.roots)} at {local}/mcp{f' and {endpoint.public}/mcp' * bool(endpoint.public)}"
+        )
+        log(f"Clients sign in with the owner token. {endpoint.oauth.owner_hint}")
+        try:
+            server.serve_forever(endpoint.handle)
+        finally:
+            endpoint.server.close()
+
+
+# === Terminal ===
+# Printing for people. Whatever came from a file, a model or a command passes through `printable`.
+
+COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+
+
+class Terminal:
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        self.is_tty = bool(stream and stream.isatty())
+        self.coloured = self.is_tty and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        self.midline = False
+
+    def raw(self, data: bytes) -> None:
+        if hasattr(self.stream, "buffer"):  # Bytes, so that a C locale cannot make printing fail.
+            self.stream.flush()
+            self.stream.buffer.write(data)
+        else:
+            self.stream.write(data.decode(errors="replace"))
+        self.stream.flush()
+
+    def write(self, text: str, colour: str = "") -> None:
+        text = printable(text)
+        self.midline = not text.endswith("\n") if text else self.midline
+        self.raw((f"\x1b[{COLOURS[colour]}m{text}\x1b[0m" if colour and self.coloured else text).encode())
+
+    def line(self, text: str = "", colour: str = "") -> None:
+        self.write("\n" * self.midline + text, colour)
+        self.write("\n")
+
+    def json(self, value: object) -> None:
+        text = re.sub("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: f"\\u{ord(c[0]):04x}", dumps(value, indent=2))
+        self.raw(text.encode() + b"\n")
+
+    def diff(self, diff: str) -> None:
+        """Exact bytes into a pipe or a file, so that the output is a patch."""
+        if not self.is_tty:
+            self.raw(to_bytes(diff))
+            return
+        for line in as_latin1(diff).replace("\r\n", "\n").removesuffix("\n").split("\n"):
+            header = line.startswith(("diff --git ", "--- a/", "+++ b/", "--- /dev/null", "+++ /dev/null"))
+            self.line(line, "bold" if header else {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], ""))
+
+    def event(self, event: Json) -> None:
+        """Show a session as it goes."""
+        kind, item = event["type"], field(event, "item", dict)
+        if kind == "message.delta":
+            self.write(event["delta"])
+            self.streamed = True
+        elif kind == "item.completed" and item.get("type") == "agentMessage":
+            self.write(("" if self.streamed else field(item, "text", str)) or "")
+            self.write("\n" * self.midline)
+            self.streamed = False
+        elif kind == "item.started" and "tool" in item:
+            self.line(f"* {describe_call(item)}", "cyan")
+        elif kind == "item.completed" and item.get("diff"):
+            self.write("\n" * self.midline)
+            self.diff(printable(item["diff"]))
+        elif kind == "item.completed" and "tool" in item:
+            lines = [line for line in field(item, "output", str).strip().split("\n") if not line.startswith("[sandbox")]
+            if item["tool"] in ("read", "ls", "glob", "grep") and item.get("success"):
+                lines = [plural(len(lines), "line")]
+            for line in lines if len(lines) <= 8 else [*lines[:3], f"... {len(lines) - 7} more lines", *lines[-4:]]:
+                self.line(f"  {shorten(line, 160)}", "dim" if item.get("success") else "red")
+        elif kind == "error":
+            self.line(event["message"], "yellow")
+        elif kind == "user_input.requested":
+            for question in event["questions"]:
+                choices = " / ".join(field(option, "label", str) for option in objects(question, "options"))
+                self.line(f"? {field(question, 'question', str)} {choices}", "bold")
+
+    streamed = False
+
+
+@contextmanager
+def on_signals(action: Callable[[int], object]) -> Iterator[None]:
+    """Handle the signals that ask us to stop. Only the main thread can."""
+    import signal
+
+    names = ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    with ExitStack() as stack:
+        for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
+            if number != getattr(signal, "SIGHUP", None) or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: action(caught)))
+        yield
+
+
+# === Command line ===
+# Results go to stdout, progress and errors to stderr. Exit 0 done, 1 refused or failed, 2 usage, 130 interrupted.
+
+MCP_CLIENTS = {
+    "claude-code": ".mcp.json in your project",
+    "claude-desktop": "claude_desktop_config.json (Settings, Developer, Edit Config)",
+    "codex": "~/.codex/config.toml",
+    "cursor": ".cursor/mcp.json or ~/.cursor/mcp.json",
+    "gemini": "~/.gemini/settings.json",
+    "vscode": ".vscode/mcp.json",
+    "masix": "MasiX's config.toml",
+}
+CHAT_HELP = (
+    "/diff shows what changed, /undo takes back the last turn's changes, /quit leaves. Ctrl-C interrupts a turn."
+)
+
+
+class Invocation(NamedTuple):
+    box: Toolbox
+    args: argparse.Namespace
+    out: Terminal
+    err: Terminal
+
+    def report(self, value: object, lines: Iterable[str]) -> int:
+        if self.args.json:
+            self.out.json(value)
+        else:
+            for line in lines:
+                self.out.line(line)
+        return 0
+
+
+def serve_verb(run: Invocation) -> int:
+    with suppress(KeyboardInterrupt):  # For a server, a signal is the usual way to be stopped.
+        if address := run.box.settings.values.get("http"):
+            serve_http(run.box, address)
+        else:
+            serve_stdio(run.box)
+    return 0
+
+
+def read_input(path: str) -> str:
+    with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+        if file.isatty():
+            log("Reading from the terminal. End with Ctrl-D.")
+        data = file.read(MAX_MESSAGE_BYTES + 1)
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise Error("too_large", f"The input is over {MAX_MESSAGE_BYTES // MIB} MiB. Send it in parts.")
+    return decode_saved(data)
+
+
+def apply_verb(run: Invocation) -> int:
+    text, workspace = read_input(run.args.patch), run.box.workspace()
+
+    def decide(planner: Planner) -> None:
+        plan_patch(planner, text)
+
+    plan, backup_id = (preview(workspace, decide), None) if run.args.check else transact(workspace, decide, "apply")
+    files = file_changes(plan)
+    if run.args.json:
+        diff = present(diff=plan_diff(plan) if run.args.check else None)
+        return run.report({"success": True, "backup_id": backup_id, "files": files, "notes": plan.notes, **diff}, ())
+    if plan.notes:
+        run.err.line("\n".join(plan.notes), "yellow")
+    if run.args.check:
+        run.out.diff(plan_diff(plan))
+        return 0
+    rows = [f"{f['operation']:6} {f['previousPath'] + ' -> ' if 'previousPath' in f else ''}{f['path']}" for f in files]
+    return run.report(None, ["\n".join([*rows, f"Backup: {backup_id}"])])
+
+
+def backups_verb(run: Invocation) -> int:
+    backups = list_backups(run.box.workspace())
+    times = (time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(backup["time"])) for backup in backups)
+    rows = [f"{b['id']}  {when}  {b['label']}: {shorten(' '.join(b['files']), 80)}" for b, when in zip(backups, times)]
+    return run.report(backups, rows or ["No backups of this folder."])
+
+
+def rollback_verb(run: Invocation) -> int:
+    report = rollback_report(run.box.workspace(), run.args.id, run.args.force)
+    closing = f"Rolled back {report['backup_id']}. To redo it, roll back {report['undo_backup_id']}."
+    return run.report(report, [*(f"restored {name}" for name in report["restored_files"]), closing])
+
+
+def exec_verb(run: Invocation) -> int:
+    words, processes = run.args.command, run.box.processes
+    words = words[words[:1] == ["--"] :]
+    try:
+        # One word with spaces or operators in it is a shell string.
+        is_script = len(words) == 1 and re.search(r"[\s;|&<>]", words[0]) and not os.path.exists(words[0])
+        command = prepare_command(processes, run.box.workspace(), words[0] if is_script else words)
+        if processes.sandbox().level == "none" and run.box.policy.sandbox != "off":
+            run.err.line(sandbox_line(processes, command.limits), "yellow")
+        process = start_command(processes, command, [], "inherit")
+    except Error as error:
+        run.err.line(f"Error: {error}", "red")
+        return 126
+    if not process.finish(run.args.timeout, Cancel()):
+        run.err.line(f"Error: timed out after {run.args.timeout:g} s.", "red")
+        return 124
+    status = process.status or 0
+    if status and run.err.is_tty and processes.sandbox().level != "none":
+        run.err.line("It ran in the sandbox. If that was the cause, see --network and --writable.", "dim")
+    return status if status >= 0 else 128 - status
+
+
+def run_verb(run: Invocation) -> int:
+    args, cancel = run.args, Cancel()
+    given = {**vars(args), "repo_path": run.box.workspace().root, "timeout_secs": args.timeout}
+    with on_signals(lambda _: background(cancel.set)):  # From a thread: this one may hold the lock that it takes.
+        result = run_task(run.box, given, cancel, run.err.event if run.err.is_tty else lambda _: None)
+    status = result["exit_status"]
+    spelled = {"success": "Success", "timeout": "Timeout", "max_iterations": "MaxIterations"}
+    run.err.write("\n" * run.err.midline)
+    run.out.json(
+        {"patch": None, **result, "exit_status": spelled.get(status) or {"Error": status.removeprefix("error: ")}}
+    )
+    return 0 if status == "success" else 130 if cancel.cancelled else 1
+
+
+class Chat:
+    def __init__(self, run: Invocation, session: Session) -> None:
+        self.args, self.out, self.session = run.args, run.out, session
+        self.backups: list[str] = []
+        self.undone = False
+
+    def ask(self, prompt: str = "> ") -> str:
+        self.out.write("\n" * self.out.midline)
+        return input(prompt if sys.stdin.isatty() else "").strip()
+
+    def command(self, text: str) -> None:
+        if text == "/diff":
+            patch = self.session.changes()["patch"]
+            self.out.diff(patch) if patch else self.out.line("Nothing has changed.")
+        elif text == "/undo" and self.backups:
+            restored = rollback_report(self.session.workspace, self.backups[-1], force=False)["restored_files"]
+            self.backups.pop()
+            self.undone = True
+            self.out.line(f"Restored {', '.join(restored)}")
+        else:
+            self.out.line("There is nothing to undo." if text == "/undo" else CHAT_HELP)
+
+    def show(self, event: Json) -> None:
+        self.out.event(event)
+        if event["type"] == "user_input.requested" and event["blocking"]:
+            self.session.answer(event["requestId"], self.ask("? "))
+
+    def turn(self, text: str) -> bool:
+        """False if a signal other than Ctrl-C came, which means leave."""
+        cancel, caught = Cancel(), []
+        text, self.undone = "(I undid your last changes to the files.)\n" * self.undone + text, False
+        limits = {"verify": self.args.verify, "timeout_secs": self.args.timeout, "max_steps": self.args.max_steps}
+        with on_signals(lambda number: (caught.append(number), background(cancel.set))):  # type: ignore[func-returns-value]
+            result = self.session.run(text, on_event=self.show, cancel=cancel, **limits)
+        if result["reason"] not in ("done", "question"):
+            self.out.line(result["summary"], "yellow")
+        if result.get("backup_id"):
+            self.backups.append(result["backup_id"])
+            self.out.line(f"Changed {shorten(', '.join(result['files_changed']))}. /undo takes it back.", "dim")
+        return all(number == 2 for number in caught)
+
+    def loop(self) -> None:
+        while not self.session.stopped:
+            try:
+                text = self.ask()
+                if text in ("/quit", "/exit"):
+                    return
+                if re.fullmatch(r"/\w*", text):
+                    self.command(text)
+                elif text and not self.turn(text):
+                    return
+            except Error as error:
+                self.out.line(f"Error: {error}", "red")
+            except KeyboardInterrupt as interrupt:
+                if interrupt.args != (2,):
+                    raise
+                self.out.line("\n(/quit or Ctrl-D leaves)", "dim")
+            except EOFError:
+                return
+
+
+def chat_verb(run: Invocation) -> int:
+    if run.out.is_tty:
+        with suppress(ImportError):
+            __import__("readline")  # Importing it gives input() editing and history.
+    args = run.args
+    mode = args.mode or (None if args.resume else min(run.box.policy.access, "workspace_write", key=ACCESS.index))
+    options = {"backend": args.backend, "runtime": args.runtime, "resume": args.resume}
+    with open_session(run.box, mode=mode, interactive=True, **options) as session:
+        run.out.line(f"{session.workspace.root} ({session.workspace.policy.access}). {CHAT_HELP}", "dim")
+        Chat(run, session).loop()
+        failed = session.state == "failed"
+    run.out.line(f"To go on later: chat --resume {session.id}", "dim")
+    return int(failed)
+
+
+def call_verb(run: Invocation) -> int:
+    text = run.args.arguments
+    result = run.box.call(run.args.tool, loads(read_input("-") if text == "-" else text))
+    run.box.part(Reviews).wait()
+    if run.args.json:
+        run.out.json(McpServer(run.box).wire_result(run.args.tool, result))
+    elif (stream := run.err if result.is_error and not result.text.startswith("{") else run.out).is_tty:
+        stream.line(result.text.removesuffix("\n"))
+    else:
+        stream.raw(well_formed(result.text).removesuffix("\n").encode() + b"\n")
+    return int(result.is_error)
+
+
+def runtimes_verb(run: Invocation) -> int:
+    report = runtimes_report(run.box)
+    rows = [f"{r['name']}  {r['description'] or ''}  {' '.join(r['tags'])}".rstrip() for r in report["available"]]
+    return run.report(report, rows or [report["note"]])
+
+
+def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
+    """Each check says whether all is well, and what it found or what to do. One that raises has failed."""
+    settings, policy = box.settings, box.policy
+
+    def roots() -> tuple[bool, str]:
+        for root in policy.roots or [""]:
+            box.workspace(root)
+        return True, f"{', '.join(policy.roots)} ({policy.access}, network {'on' if policy.network else 'off'})"
+
+    def state() -> tuple[bool, str]:
+        with state_lock(policy.state_dir):
+            return True, policy.state_dir
+
+    def sandbox() -> tuple[bool, str]:
+        status = sandbox_status(box)
+        text = status["level"] + f", Landlock ABI {status['landlock_abi']}" * bool(status["landlock_abi"])
+        text += f" ({status['reason']})" if "reason" in status else ""
+        text += f". Not enforced: {', '.join([*status['not_enforced'], 'CPU, memory, disk and process counts'])}."
+        advice = " Commands can do all that you can. Confinement takes Linux 5.13 with Landlock, or a container."
+        return status["level"] != "none", text + advice * (status["level"] == "none")
+
+    def git() -> tuple[bool, str]:
+        if not find_program("git", box.processes.env):
+            return False, "not found. Install it for worktrees, and to review and undo what commands change."
+        return True, Git(box.processes, os.sep).line("--version")
+
+    def model() -> tuple[bool, str]:
+        endpoint = model_endpoint(settings)
+        open_connection(endpoint.base, settings.env)[0].close()
+        return True, f"{endpoint.api} API at {endpoint.base}, {'with a' if endpoint.key else 'no'} key (not contacted)"
+
+    def codex() -> tuple[bool, str]:
+        pool = box.part(RuntimePool)
+        binaries = [os.path.expanduser(pool.prepare(name).binary or "codex") for name in pool.runtimes or ["default"]]
+        found = [find_program(binary, settings.env, os.getcwd()) for binary in binaries]
+        if None in found:
+            return False, f"{binaries[found.index(None)]} not found; only --backend codex needs it. {CODEX_MISSING}"
+        return True, ", ".join(map(str, found))
+
+    def python() -> tuple[bool, str]:
+        from importlib.util import find_spec
+
+        needs = {"_ssl": "https", "_ctypes": "confinement", "termios": "terminals", "tomllib": "TOML config (use JSON)"}
+        lacks = "".join(f"; no {module}, so no {use}" for module, use in needs.items() if not find_spec(module))
+        return not lacks, f"{sys.version.split()[0]} on {platform_name()}, codex.py {__version__}{lacks}"
+
+    return {check.__name__: check for check in (python, roots, state, sandbox, git, model, codex)}
+
+
+def doctor_verb(run: Invocation) -> int:
+    report = {}
+    for name, check in doctor_checks(run.box).items():
+        try:
+            ok, detail = check()
+        except (Error, OSError) as error:
+            ok, detail = False, explain(error) + " Only the agent needs a model." * (name == "model")
+        report[name] = {"ok": ok, "detail": detail}
+    run.report(report, (f"{'ok' if c['ok'] else '--'}  {name:8} {c['detail']}" for name, c in report.items()))
+    return int(not (report["roots"]["ok"] and report["state"]["ok"]))
+
+
+def mcp_config_verb(run: Invocation) -> int:
+    client, values, policy = run.args.client, run.box.settings.values, run.box.policy
+    chosen = {"root": policy.roots, **{s.key: values[s.key] for s in SETTINGS if getattr(run.args, s.key) is not None}}
+    args, env = [os.path.abspath(__file__), "serve-mcp"], {}
+    for setting in (setting for setting in SETTINGS if setting.key in chosen):
+        value = chosen[setting.key]
+        items = [str(item) for item in (value if isinstance(value, tuple) else [value])]
+        env[setting.variable] = (os.pathsep if setting.kind == "paths" else ",").join(items)
+        args += (
+            [setting.flag] if setting.kind == "switch" else [word for item in items for word in (setting.flag, item)]
+        )
+    if __name__ != "__main__" and os.path.basename(sys.argv[0]).startswith("codex-py"):
+        command, args = os.path.abspath(sys.argv[0]), args[1:]  # Installed, it starts from cached bytecode.
+    else:
+        command = sys.executable
+    run.err.line(f"Put this in {MCP_CLIENTS[client]}:", "dim")
+    entry = f"command = {dumps(command)}\nargs = {dumps(args)}"
+    if client == "codex":
+        run.out.line(f"[mcp_servers.codex_py]\n{entry}\ntool_timeout_sec = 1800")
+        run.out.line(
+            '# Without this, `codex exec` refuses every tool that writes.\ndefault_tools_approval_mode = "approve"'
+        )
+    elif client == "masix":  # A plugin sync resets the command and its arguments, and keeps the environment.
+        install = f"--file {shell_quote(os.path.abspath(__file__))} --plugin codex-tools --version {__version__}"
+        run.out.line(f"# masix plugin install-file {install} --package-type mcp_binary")
+        run.out.line("# masix plugin enable codex-tools && masix restart")
+        run.out.line(f'[[mcp.servers]]\nname = "plugin_codex_tools"\n{entry}\ntimeout_secs = 1800')
+        run.out.line(f"env = {{ {', '.join(f'{name} = {dumps(value)}' for name, value in env.items())} }}")
+    else:
+        server = present(type="stdio" if client in ("claude-code", "vscode") else None, command=command, args=args)
+        run.out.json({"servers" if client == "vscode" else "mcpServers": {"codex-py": server}})
+    return 0
+
+
+def manifest_verb(run: Invocation) -> int:
+    capabilities = ["http_client", "file_read", "file_write", "command_exec", "patch_apply"]
+    identity = {"id": "codex-tools", "name": "MasiX Codex Tools", "version": __version__, "tools": TOOL_SETS["masix"]}
+    run.out.json({**identity, "capabilities": capabilities, "requires_admin": True, "backend_version": __version__})
+    return 0
+
+
+def positive(text: str) -> float:
+    if not 0 < (number := finite(text)) < 1e6:
+        raise ValueError(text)
+    return number
+
+
+def mode(text: str) -> str:
+    try:
+        return choose(text, ACCESS, "mode")
+    except Error:
+        raise ValueError(text) from None
+
+
+class Verb(NamedTuple):
+    run: Callable[[Invocation], int]
+    help: str
+    arguments: Mapping[str, Json] = {}  # For `add_argument`, by their spellings.
+
+
+FOLDER: Json = {"-C": {"dest": "folder", "metavar": "DIR", "help": "work in this folder"}}
+AS_JSON: Json = {"--json": {"action": "store_true", "help": "print JSON"}}
+AGENT_ARGUMENTS: Json = {
+    "--max-steps": {"type": int, "default": 50, "metavar": "N", "help": "most model requests (default: 50)"},
+    "--verify": {"metavar": "CMD", "help": "succeed only when this command passes"},
+    "--backend": {"choices": ("http", "codex"), "help": "a model API (the default), or OpenAI's Codex"},
+    "--runtime": {"metavar": "NAME", "help": "which configured Codex to use"},
+}
+VERBS = {
+    "serve-mcp": Verb(serve_verb, "serve the tools over MCP: on stdio, or with --http [HOST:]PORT"),
+    "apply": Verb(
+        apply_verb,
+        "apply a unified diff, a *** Begin Patch envelope or SEARCH/REPLACE blocks, all or nothing",
+        {
+            "patch": {"nargs": "?", "default": "-", "help": "a file (default: standard input)"},
+            "--check": {"action": "store_true", "help": "change nothing; show the diff that it would make"},
+            **FOLDER,
+            **AS_JSON,
+        },
+    ),
+    "backups": Verb(backups_verb, "list this folder's backups, newest first", {**FOLDER, **AS_JSON}),
+    "rollback": Verb(
+        rollback_verb,
+        "undo a change; the undoing has a backup too",
+        {
+            "id": {"nargs": "?", "help": "a backup id (default: the newest)"},
+            "--force": {"action": "store_true", "help": "even if the files changed since"},
+            **FOLDER,
+            **AS_JSON,
+        },
+    ),
+    "exec": Verb(
+        exec_verb,
+        "run a command under the policy; exits as it did, 124 if it timed out, 126 if refused",
+        {
+            "--timeout": {"type": positive, "metavar": "S", "help": "seconds (default: no limit)"},
+            "command": {"nargs": "...", "help": "after --: a program and its arguments, or one shell string"},
+            **FOLDER,
+        },
+    ),
+    "run": Verb(
+        run_verb,
+        "give an agent one task, and print its record as JSON",
+        {
+            "-r --repo": {"dest": "folder", "metavar": "DIR", "required": True, "help": "the project folder"},
+            "-i --instructions": {"metavar": "TEXT", "required": True, "help": "the task"},
+            "--mode": {"type": mode, "default": "read_only", "help": f"{', '.join(ACCESS)} (default: read_only)"},
+            "--timeout": {"type": positive, "default": 300, "metavar": "S", "help": "seconds (default: 300)"},
+            **AGENT_ARGUMENTS,
+        },
+    ),
+    "chat": Verb(
+        chat_verb,
+        "talk to an agent in the terminal",
+        {
+            "--mode": {"type": mode, "help": f"{', '.join(ACCESS)} (default: workspace_write)"},
+            "--timeout": {"type": positive, "default": 3600, "metavar": "S", "help": "seconds a turn (default: 3600)"},
+            "--resume": {"metavar": "ID", "help": "go on with a stored session"},
+            **AGENT_ARGUMENTS,
+            **FOLDER,
+        },
+    ),
+    "call": Verb(
+        call_verb,
+        "call any tool once",
+        {
+            "tool": {"metavar": "TOOL", "help": f"one of: {', '.join(TOOLS)}"},
+            "arguments": {"nargs": "?", "default": "{}", "metavar": "JSON", "help": "its arguments; - reads them"},
+            **FOLDER,
+            **AS_JSON,
+        },
+    ),
+    "runtimes": Verb(runtimes_verb, "list the configured Codex runtimes", AS_JSON),
+    "doctor": Verb(doctor_verb, "say what works on this host, and how to fix what does not", AS_JSON),
+    "mcp-config": Verb(mcp_config_verb, "print a client's configuration", {"client": {"choices": tuple(MCP_CLIENTS)}}),
+    "manifest": Verb(manifest_verb, "print the MasiX plugin manifest"),
+}
+
+
+def usage(program: str) -> str:
+    verbs = "\n".join(f"  {name:11} {verb.help}" for name, verb in VERBS.items())
+    return f"""usage: {program} VERB [OPTIONS]
+
+Safe hands on a code base for any AI agent: edits that never land in the wrong place and can be undone,
+and commands that the kernel confines where it can.
+
+{verbs}
+
+`{program} VERB --help` lists a verb's options and all settings. To begin:
+  {program} doctor
+  {program} mcp-config claude-code
+  git diff | {program} apply -C ../other-checkout"""
+
+
+def parse_arguments_of(program: str, name: str, words: list[str]) -> argparse.Namespace:
+    """Only the chosen verb gets a parser: building all of them would slow every start."""
+    import argparse
+
+    parser = argparse.ArgumentParser(
+        prog=f"{program} {name}",
+        usage="%(prog)s [OPTIONS]" + "".join(f" [{key.upper()}]" for key in VERBS[name].arguments if key[0] != "-"),
+        description=VERBS[name].help,
+        epilog="Secrets are variables only: CODEX_API_KEY for the model, CODEX_PY_TOKEN for --http. "
+        f"Tool sets: {', '.join(TOOL_SETS)}.",
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, width=100),
+        allow_abbrev=False,
+    )
+    parser.set_defaults(folder=None, json=False)
+    for spellings, options in VERBS[name].arguments.items():
+        parser.add_argument(*spellings.split(), **options)
+    group = parser.add_argument_group("settings (a flag beats its variable, which beats the config file)")
+    for setting in SETTINGS:
+        how: Json = {"action": "append" if setting.kind in ("names", "paths") else "store"}
+        how["metavar"] = "|".join(setting.choices) or setting.kind.upper().removesuffix("S")
+        how = {"action": "store_const", "const": True} if setting.kind == "switch" else how
+        group.add_argument(setting.flag, help=f"{setting.help} [{setting.variable}]", **how)
+    args = parser.parse_args(words)
+    if name == "exec" and args.command in ([], ["--"]):
+        parser.error("give the command after --")
+    try:
+        for setting in (setting for setting in SETTINGS if getattr(args, setting.key) is not None):
+            convert_setting(setting, getattr(args, setting.key), setting.flag)
+    except Error as error:
+        parser.error(error.message)
+    return args
+
+
+def dispatch(words: list[str], out: Terminal, err: Terminal) -> int:
+    program = os.path.basename(sys.argv[0] if __name__ != "__main__" and "codex" in sys.argv[0] else __file__)
+    valued = {setting.flag for setting in SETTINGS if setting.kind != "switch"} | {"-C"}
+    # Settings may stand before the verb.
+    at = next((i for i, word in enumerate(words) if word[:1] != "-" and (not i or words[i - 1] not in valued)), None)
+    if at is None or words[at] not in VERBS:
+        if "--version" in words or {"-h", "--help", "help"}.intersection(words):
+            out.line(f"codex.py {__version__}" if "--version" in words else usage(program))
+            return 0
+        err.line(usage(program) if at is None else f"Error: there is no verb '{words[at]}'. See {program} --help.")
+        return 2
+    args = parse_arguments_of(program, words[at], words[:at] + words[at + 1 :])
+    try:
+        settings = load_settings({s.key: getattr(args, s.key) for s in SETTINGS}, os.environ, args.folder)
+        with make_toolbox(settings, ("all",) if words[at] == "call" else ("masix", "workspace")) as box:
+            return VERBS[words[at]].run(Invocation(box, args, out, err))
+    except (Error, OSError) as error:
+        if args.json and not isinstance(error, BrokenPipeError):
+            out.json({"success": False, "code": getattr(error, "code", "os"), "errors": problems_of(error)})
+        raise
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and give its exit status."""
+    out, err, caught = Terminal(sys.stdout), Terminal(sys.stderr), [0.0]
+
+    def interrupt(number: int) -> None:
+        # Claude Code sends SIGINT and, 0.1 s later, SIGTERM. The second must not break off the clean-up of the first.
+        if time.monotonic() > caught[0]:
+            caught[0] = time.monotonic() + (0 if "chat" in words[:1] else 3)
+            raise KeyboardInterrupt(number)
+
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        with on_signals(interrupt):
+            return dispatch(words, out, err)
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as null:  # Or Python would complain as it flushes at exit.
+            os.dup2(null.fileno(), 1)
+        return 1
+    except Exception as error:
+        with suppress(OSError, AttributeError):
+            err.line(f"Error: {explain(error)}", "red")
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
