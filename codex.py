@@ -28,7 +28,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, count, islice
+from itertools import chain, count, groupby, islice
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, NoReturn, Protocol, TypeVar
 
 if TYPE_CHECKING:
@@ -708,7 +708,7 @@ class Workspace:
     @contextmanager
     def folder(self, path: str) -> Iterator[tuple[int | None, str]]:
         """Open a folder. Gives a `dir_fd` and a prefix for names: the prefix is for systems that have no `dir_fd`."""
-        if os.open not in os.supports_dir_fd and WINDOWS:
+        if WINDOWS:
             yield None, os.path.join(self.absolute(path), "")
             return
         descriptor = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
@@ -1089,10 +1089,8 @@ class PatchParser:
             empty = not index or re.match("0+$|e69de29|473a0f4", max(edit.blob_ids))  # Git's ids of no content.
             if (edit.action == "update" and "new mode" not in headers) or not (empty or index and index[1] == index[2]):
                 self.truncated(f"there is no hunk for {edit.names[0]}")
-        if edit.action == "update" and "new mode" not in headers and not stat.S_ISLNK(edit.mode):
+        if not any(stated) and not stat.S_ISLNK(edit.mode):
             edit = edit._replace(mode=0)  # The mode on an index line is no request to change it.
-        elif edit.action in ("move", "copy") and "new mode" not in headers and not stat.S_ISLNK(edit.mode):
-            edit = edit._replace(mode=0)
         self.edits.append(edit)
 
     def section_names(self, headers: dict[str, str]) -> Edit:
@@ -1739,7 +1737,7 @@ def ambiguity(starts: Sequence[int], advice: str = "Add surrounding lines to pic
 class Placer:
     """Places the hunks of one edit in one text."""
 
-    def __init__(self, text: Text, form: str, trusted: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, text: Text, form: str, trusted: bool = False) -> None:
         self.text = text
         self.form = form
         self.trusted = trusted  # Whether the patch proves that it was made from this very file.
@@ -1957,14 +1955,14 @@ class Placer:
         if len(new) > len(old) and one_sided:
             offsets = Finder(new).find(old) if old else [0, len(new)] if hunk.start is None else [0]
             for offset in offsets:
-                if text.holds(spot.start - offset, new, TRAILING) and not self.trusted():
+                if text.holds(spot.start - offset, new, TRAILING) and not self.trusted:
                     raise applied_error(spot.start - offset)
         if old == new and spot.end == len(text.lines) and hunk.old_open == text.terminated != hunk.new_open:
             raise applied_error(spot.start)
         if any(line[0] == "-" for line in hunk.lines):
             for line in hunk.lines:
                 elided = line[0] == "+" and re.match(ELISION, line[1:])
-                if elided and not text.finder(SHIFTED).find([line[1:].strip()]) and not self.trusted():
+                if elided and not text.finder(SHIFTED).find([line[1:].strip()]) and not self.trusted:
                     raise Error(
                         "elision", f"{shorten(line[1:].strip())!r} stands for code. Write that code out in full."
                     )
@@ -2166,13 +2164,13 @@ class Planner:
         self.problems.append(Error(error.code, f"Failed to apply to {path}: {part}{error.message}"))
 
     def run(self, edits: list[Edit]) -> None:
-        for index, edit in enumerate(edits):
-            if not index or edit.series != edits[index - 1].series:
-                self.begin_commit([other for other in edits[index:] if other.series == edit.series])
-            try:
-                self.apply(edit)
-            except Error as error:
-                self.refuse(edit.source or edit.names[0], error)
+        for _, group in groupby(edits, lambda edit: edit.series):
+            self.begin_commit(together := list(group))
+            for edit in together:
+                try:
+                    self.apply(edit)
+                except Error as error:
+                    self.refuse(edit.source or edit.names[0], error)
 
     def begin_commit(self, edits: list[Edit]) -> None:
         """In a git diff, moves and copies all read the tree as it was, so that swaps and chains work."""
@@ -2254,25 +2252,16 @@ class Planner:
             if edit.action == "update" and edit.blob_ids[0] != edit.blob_ids[1]:
                 if blob_matches(edit.blob_ids[1], data):
                     raise Error("already_applied", "already applied: the file has the patch's result.")
-            text = Text(data)
-            trust: list[bool] = []
-
-            def trusted() -> bool:
-                trust[:] = trust or [blob_matches(edit.blob_ids[0], blob.data)]
-                return trust[0]
-
+            text, trusted = Text(data), blob_matches(edit.blob_ids[0], data)
             placed = self.record(path, *Placer(text, edit.form, trusted).place(edit.hunks))
             data = text.splice(placed, literal=edit.form == "diff" or edit.action == "create")
         if stat.S_ISLNK(edit.mode):
-            if not data or b"\0" in data:
-                return Blob(data, mode) if edit.action == "delete" else self.bad_link()
+            if edit.action != "delete" and (not data or b"\0" in data):
+                raise Error("invalid_patch", "a symbolic link needs a target.")
             mode = stat.S_IFLNK | 0o777
         elif edit.mode and stat.S_ISREG(mode) and edit.mode & 0o100 != mode & 0o100:
             mode = mode | (mode & 0o444) >> 2 if edit.mode & 0o100 else mode & ~0o111
         return Blob(data, mode)
-
-    def bad_link(self) -> NoReturn:
-        raise Error("invalid_patch", "a symbolic link needs a target.")
 
     def record(
         self,
@@ -4212,6 +4201,7 @@ GIT_HARDENING = (
     "log.showSignature=false protocol.allow=never gc.auto=0 maintenance.auto=false submodule.recurse=false"
 )
 MAX_SNAPSHOT_FILE_BYTES = 64 * MIB
+CHECKPOINT_DAYS = 30
 WORKTREE_IDLE_SECS = 3 * 24 * 3600
 
 
@@ -4302,11 +4292,8 @@ def shadow_repository(processes: Processes, workspace: Workspace) -> Iterator[Gi
 def snapshot(shadow: Git, workspace: Workspace) -> str:
     """Save the tracked and the unignored files as a tree."""
     listed = Git(shadow.processes, workspace.root).run("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    known = (
-        set(shadow.run("ls-files", "-z").split(b"\0"))
-        if os.path.exists(shadow.variables["GIT_DIR"] + "/index")
-        else set()
-    )
+    has_index = os.path.exists(os.path.join(shadow.variables["GIT_DIR"], "index"))
+    known = set(shadow.run("ls-files", "-z").split(b"\0") if has_index else ())
     plain_folders: dict[str, bool] = {}
 
     def fits(name: bytes) -> bool:
@@ -4332,7 +4319,13 @@ def checkpoint(processes: Processes, workspace: Workspace) -> Checkpoint:
     mark = Checkpoint("", time.time_ns(), "".join(backup_ids(workspace)[-1:]))
     if repository_top(workspace.root):
         with suppress(Error), shadow_repository(processes, workspace) as shadow:
-            return mark._replace(tree=snapshot(shadow, workspace))
+            mark = mark._replace(tree=snapshot(shadow, workspace))
+            stamp = os.path.join(shadow.variables["GIT_DIR"], "HEAD")
+            if time.time() - os.path.getmtime(stamp) > 24 * 3600:
+                os.utime(stamp)
+                record = workspace_record(workspace.policy, workspace.id) or {}
+                kept = [record[key][0] for key in ("workspace_open", "last_shown") if key in record]
+                shadow.run("prune", f"--expire={CHECKPOINT_DAYS}.days.ago", mark.tree, *filter(None, kept), quiet=True)
     return mark
 
 
@@ -4690,10 +4683,12 @@ def find_files(walk: Walk, pattern: str, path: str, offset: int, max_chars: int)
     return "\n".join([*page, *walk.caveat()])
 
 
-def regex_worker(pattern: str, flags: int) -> None:
+def regex_worker(pattern: str, flags: int, lifetime_secs: int) -> None:
     """Runs in a process of its own, since one slow match holds every thread of an interpreter and cannot be stopped."""
     import re
 
+    if os.name == "posix":  # It has no keeper, and must not spin for ever if the server is killed.
+        __import__("_signal").alarm(lifetime_secs)
     search = re.compile(pattern, flags).search
     with suppress(EOFError):
         while True:
@@ -4729,7 +4724,8 @@ class Search:
             except (re.error, RecursionError, OverflowError) as error:
                 raise Error("invalid_input", f"Invalid regex: {error}. Escape it, or set literal to true.") from None
             self.worker = processes.spawn(helper_argv(), walk.workspace.root, [self.answers.extend], stdin="pipe")
-            self.worker.write(shipped([regex_worker], {}, pattern, int(re.I) * ignore_case), SEARCH_SECS, walk.cancel)
+            code = shipped([regex_worker], {}, pattern, int(re.I) * ignore_case, 2 * SEARCH_SECS)
+            self.worker.write(code, SEARCH_SECS, walk.cancel)
 
     def candidates(self, entries: Iterable[Entry]) -> Iterator[tuple[str, list[str], Sequence[int]]]:
         """Each text file that may match: its path, its lines, and the numbers of those that hold the needle."""
@@ -6759,12 +6755,12 @@ class HttpAgent:
         self.history = [{"role": "user", "content": self.redact("\n".join([opening, *reversed(lines)]))}]
 
     def ask_within_window(self) -> Reply:
-        for shrunk in count():
+        for shrunk in range(3):
             size = len(dumps(self.history))
             try:
                 return self.ask()
             except Error as error:
-                if error.code != "overflow" or shrunk == 3:
+                if error.code != "overflow":
                     raise
             self.warn("The conversation outgrew the model's context, and was shortened.")
             self.restart(min(size // 4, 2 * AGENT_PAGE_CHARS))
@@ -6773,7 +6769,7 @@ class HttpAgent:
                 self.prompt = self.prompt._replace(
                     max_tokens=min(self.prompt.max_tokens, 4096 if shrunk == 1 else 1024)
                 )
-        raise AssertionError
+        return self.ask()
 
     def ask(self) -> Reply:
         def show(text: str) -> None:
@@ -7065,7 +7061,7 @@ class AppServer:
     """One Codex process, and the connection to it."""
 
     def __init__(self, box: Toolbox, runtime: Runtime, analytics: bool = False, client: Json | None = None) -> None:
-        self.runtime, self.version = runtime, ""
+        self.runtime, self.version, self.auth_failed = runtime, "", False
         self.listeners: dict[str, Listener] = {}
         self.announced: deque[Json] = deque(maxlen=64)
         self.lines, self.errors = Lines(), Output(0, 4096)
@@ -7155,8 +7151,6 @@ class AppServer:
         sole = listeners[0] if len(listeners) == 1 else None
         listener = self.listeners.get(field(request.params, "threadId", str), sole)
         return listener.on_request(request) if listener else decline(request.method)
-
-    auth_failed = False
 
     def request(self, method: str, params: Json, cancel: Cancel | None = None) -> Any:
         return self.peer.request(method, params, CODEX_REQUEST_SECS, cancel)
@@ -8705,13 +8699,12 @@ class McpServer:
         return Peer(write, self.serve, lambda *_: None, is_slow="tools/call".__eq__, workers=self.workers, scope=scope)
 
     def serve(self, request: Request) -> Json:
-        method, params, modern = request.method, request.params, is_modern(request.method, request.params)
-        if modern:
-            check_version(modern_version(params))
+        if modern := is_modern(request.method, request.params):
+            check_version(modern_version(request.params))
         result = self.answer(request, modern)
         if not modern:
             return result
-        cache = {} if method == "tools/call" else {"ttlMs": 60_000, "cacheScope": "private"}
+        cache = {} if request.method == "tools/call" else {"ttlMs": 60_000, "cacheScope": "private"}
         meta = {**result.get("_meta", {}), META + "serverInfo": SERVER_INFO}
         return {**result, **cache, "resultType": "complete", "_meta": meta}
 
@@ -9202,8 +9195,8 @@ class OAuth:
             cause = "the token is for another address" if live else "the token has expired"
         elif token:
             # A token this long cannot be guessed, so strangers' guesses need not lock its owner out.
-            verdict = len(self.owner) >= 32 and same_secret(token, self.owner)
-            verdict = verdict or self.bearer_guesses.admits(lambda: same_secret(token, self.owner))  # type: ignore[assignment]
+            right = same_secret(token, self.owner)
+            verdict = (right and len(self.owner) >= 32) or self.bearer_guesses.admits(lambda: right)
             if verdict:
                 return None
             if verdict is None:
@@ -9471,7 +9464,7 @@ class McpEndpoint:
         try:
             reply = self.relay(connection, outbox)
         except OSError:
-            if modern and type(field(message, "id", str) or message.get("id")) in (str, int):
+            if modern and method and type(message.get("id")) in (str, int):
                 self.server.workers.cancel((peer.scope, message["id"]))  # In this era, hanging up is how one cancels.
             return Response(0, note=f"{note}: the client hung up")
         if isinstance(reply, Response):
@@ -9524,9 +9517,8 @@ def serve_http(box: Toolbox, address: str) -> None:
     with server.listener:
         endpoint = McpEndpoint(box, host, server.port)
         local = f"http://{f'[{host}]' if ':' in host else host}:{server.port}"
-        log(
-            f"Serving {', '.join(box.policy.roots)} at {local}/mcp{f' and {endpoint.public}/mcp' * bool(endpoint.public)}"
-        )
+        addresses = " and ".join(f"{base}/mcp" for base in (local, endpoint.public) if base)
+        log(f"Serving {', '.join(box.policy.roots)} at {addresses}")
         log(f"Clients sign in with the owner token. {endpoint.oauth.owner_hint}")
         try:
             server.serve_forever(endpoint.handle)
@@ -9546,6 +9538,7 @@ class Terminal:
         self.is_tty = bool(stream and stream.isatty())
         self.coloured = self.is_tty and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self.midline = False
+        self.streamed = False  # Whether the model's current message has been shown piece by piece.
 
     def raw(self, data: bytes) -> None:
         if hasattr(self.stream, "buffer"):  # Bytes, so that a C locale cannot make printing fail.
@@ -9584,7 +9577,7 @@ class Terminal:
             self.write(event["delta"])
             self.streamed = True
         elif kind == "item.completed" and item.get("type") == "agentMessage":
-            self.write(("" if self.streamed else field(item, "text", str)) or "")
+            self.write("" if self.streamed else field(item, "text", str))
             self.write("\n" * self.midline)
             self.streamed = False
         elif kind == "item.started" and "tool" in item:
@@ -9604,8 +9597,6 @@ class Terminal:
             for question in event["questions"]:
                 choices = " / ".join(field(option, "label", str) for option in objects(question, "options"))
                 self.line(f"? {field(question, 'question', str)} {choices}", "bold")
-
-    streamed = False
 
 
 @contextmanager
@@ -9754,7 +9745,7 @@ class Chat:
     def command(self, text: str) -> None:
         if text == "/diff":
             patch = self.session.changes()["patch"]
-            self.out.diff(patch) if patch else self.out.line("Nothing has changed.")
+            self.out.diff(patch or "Nothing has changed.\n")
         elif text == "/undo" and self.backups:
             restored = rollback_report(self.session.workspace, self.backups[-1], force=False)["restored_files"]
             self.backups.pop()
@@ -9773,7 +9764,12 @@ class Chat:
         cancel, caught = Cancel(), []
         text, self.undone = "(I undid your last changes to the files.)\n" * self.undone + text, False
         limits = {"verify": self.args.verify, "timeout_secs": self.args.timeout, "max_steps": self.args.max_steps}
-        with on_signals(lambda number: (caught.append(number), background(cancel.set))):  # type: ignore[func-returns-value]
+
+        def interrupt(number: int) -> None:
+            caught.append(number)
+            background(cancel.set)
+
+        with on_signals(interrupt):
             result = self.session.run(text, on_event=self.show, cancel=cancel, **limits)
         if result["reason"] not in ("done", "question"):
             self.out.line(result["summary"], "yellow")
