@@ -28,8 +28,8 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, count, groupby, islice
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, NoReturn, Protocol, TypeVar
+from itertools import chain, compress, count, groupby, islice
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, NoReturn, Protocol, TypeVar, Union
 
 if TYPE_CHECKING:
     import argparse
@@ -140,6 +140,19 @@ def log(message: str) -> None:
     with suppress(OSError, ValueError):  # A closed stderr is no reason to fail.
         sys.stderr.write(f"codex.py: {printable(message)}\n")
         sys.stderr.flush()
+
+
+WARNINGS_LOCK = threading.Lock()
+
+
+@contextmanager
+def silenced_warnings() -> Iterator[None]:
+    """For compiling somebody else's code or pattern. The filters are global, hence the lock."""
+    import warnings
+
+    with WARNINGS_LOCK, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def new_id(prefix: str) -> str:
@@ -514,9 +527,10 @@ def convert_setting(setting: Setting, value: Any, origin: str, base: str = "") -
     if setting.kind in ("names", "paths"):
         items = value if isinstance(value, (list, tuple)) else [value]
         if all(isinstance(item, (str, os.PathLike)) for item in items):
-            separator = "," if setting.kind == "names" else os.pathsep
-            parts = [part.strip() for item in items for part in os.fspath(item).split(separator) if part.strip()]
-            return tuple(parts if setting.kind == "names" else (real_path(part, base) for part in parts))
+            if setting.kind == "names":
+                return tuple(filter(None, (name.strip() for item in items for name in os.fspath(item).split(","))))
+            items = value.split(os.pathsep) if isinstance(value, str) else items  # In a list, each path is whole.
+            return tuple(real_path(os.fspath(item), base) for item in items if item)
     elif type(value) in (str, int, bool) or isinstance(value, os.PathLike):
         text = str(value).strip()
         if setting.kind == "switch" and text.lower() in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -1538,11 +1552,14 @@ class Finder:
         self.indexes: dict[int, dict[Any, list[int]]] = {}
         self.found: dict[tuple[str, ...], list[int]] = {}
         self.spent = 0
+        self.expected: set[str] = set()  # Lines that will be looked for. Indexing only those is several times faster.
 
     def index(self, width: int = 1) -> dict[Any, list[int]]:
+        """Where each run of `width` lines starts. Width 0 is like 1, for the expected lines alone."""
         if width not in self.indexes:
             index = self.indexes[width] = {}
-            for at, piece in enumerate(self.keys if width == 1 else zip(*(self.keys[i:] for i in range(width)))):
+            pieces = enumerate(self.keys if width <= 1 else zip(*(self.keys[i:] for i in range(width))))
+            for at, piece in pieces if width else compress(pieces, map(self.expected.__contains__, self.keys)):
                 index.setdefault(piece, []).append(at)
         return self.indexes[width]
 
@@ -1551,7 +1568,7 @@ class Finder:
         if run and run not in self.found:
             # Where single lines are too common to narrow anything, index several at a time.
             width = min(len(run), 8) if self.spent > 4 * len(self.keys) else 1
-            index = self.index(width)
+            index = self.index(0 if width == 1 and self.expected.issuperset(run) else width)
             pieces = run if width == 1 else [run[i : i + width] for i in range(len(run) - width + 1)]
             offset, places = min(enumerate(index.get(piece, []) for piece in pieces), key=lambda pair: len(pair[1]))
             self.spent += len(places)
@@ -1970,6 +1987,8 @@ class Placer:
     def place(self, hunks: Sequence[Hunk]) -> tuple[dict[int, tuple[Spot, Hunk]], dict[int, Error]]:
         """The spot of each hunk that changes something, and the refusal of each that has none, by number from 1."""
         found, errors = {}, {}
+        if len(hunks) > 1:
+            self.text.finder(EXACT).expected = {line[1:].removesuffix("\r") for hunk in hunks for line in hunk.lines}
         for number, hunk in enumerate(hunks, 1):
             try:
                 found[number] = self.options(hunk)
@@ -2068,14 +2087,11 @@ def apply_binary(edit: Edit, kind: str, payload: bytes, data: bytes) -> bytes:
 
 def syntax_error(path: str, data: bytes) -> str | None:
     """Why a Python or JSON file does not parse."""
-    import warnings
-
     try:
         if path.endswith(".json"):
             json.loads(data)
         else:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with silenced_warnings():
                 compile(data, "<edit>", "exec", dont_inherit=True)
     except (SyntaxError, json.JSONDecodeError) as error:
         return f"line {error.lineno or 1}: {error.msg}"
@@ -2161,7 +2177,9 @@ class Planner:
         return path, blob
 
     def refuse(self, path: str, error: Error, part: str = "") -> None:
-        self.problems.append(Error(error.code, f"Failed to apply to {path}: {part}{error.message}"))
+        lead = f"Failed to apply to {path}: {part}"  # In MasiX's words, where it has any.
+        lead = {"outside_workspace": "", "not_found": lead + "Tool execution failed: "}.get(error.code, lead)
+        self.problems.append(Error(error.code, lead + error.message))
 
     def run(self, edits: list[Edit]) -> None:
         for _, group in groupby(edits, lambda edit: edit.series):
@@ -3440,6 +3458,7 @@ QUIET_VARIABLES = {
 }
 MAX_PROCESSES = 4 if ANDROID else 64  # Android kills an app's children beyond 32, and each of ours has a keeper.
 Sink = Callable[[bytes], object]
+Stdin = Union[str, tuple[int, int]]  # "null", "pipe" or "inherit"; or the columns and rows of a terminal.
 
 
 class Limits(NamedTuple):
@@ -3468,10 +3487,11 @@ class Sandbox(NamedTuple):
             "reads of hidden paths": not confined,
             "reads of the server's environment": not confined,
             "network": not limits.network and not filtered,
-            "truncating outside files": confined and fenced and self.abi < 3,
+            "truncating outside files": landlock and fenced and self.abi < 3,
             "modes and times of outside files": landlock and fenced,
-            ".git/hooks and .git/config": self.level != "namespace" or not fenced,
-            "hidden paths inside writable folders": landlock and exposed,
+            "other terminals and /dev/shm": landlock and fenced,
+            ".git/hooks and .git/config": not confined or not fenced or landlock and bool(limits.writable),
+            "hidden paths inside writable folders": confined and not fenced or landlock and exposed,
             "signals to other processes": self.abi < 6,
             "Unix sockets outside": self.abi < 9 or not fenced,
             "ending detached descendants": not self.adopts,
@@ -3742,7 +3762,7 @@ def set_terminal_size(descriptor: int, columns: int, rows: int) -> None:
 
 
 def open_streams(
-    stdin: str, sinks: Sequence[Sink], theirs: ExitStack, ours: ExitStack
+    stdin: Stdin, sinks: Sequence[Sink], theirs: ExitStack, ours: ExitStack
 ) -> tuple[list[int], int | None, dict[int, Sink]]:
     """The child's three descriptors, and our ends: the one to write, and those to read. One sink takes both outputs."""
 
@@ -3754,10 +3774,10 @@ def open_streams(
 
     if stdin == "inherit":
         return [0, 1, 2], None, {}
-    if stdin == "terminal":
+    if isinstance(stdin, tuple):
         try:
             master, slave = pair(os.openpty, 0)
-            set_terminal_size(master, 80, 24)
+            set_terminal_size(master, *stdin)
         except (AttributeError, ImportError):
             raise Error("unsupported", "This system has no pseudo-terminals. Run it without tty.") from None
         os.set_blocking(master, False)
@@ -3835,6 +3855,9 @@ def confinement_request(level: str, limits: Limits) -> Json:
     hidden = [path for path in limits.hidden if os.path.lexists(path)]
     protected, pinned = [], set[str]()
     for root in limits.writable:
+        if level == "namespace" and os.path.isfile(root + "/.git/HEAD") and not os.path.islink(root + "/.git"):
+            with suppress(OSError):  # Only what exists can be protected.
+                os.mkdir(root + "/.git/hooks")
         own = ("commondir", "gitdir") if os.path.basename(os.path.dirname(root)) == "worktrees" else ()
         for name in (".git/hooks", ".git/config", *own) + (() if os.path.isdir(root + "/.git") else (".git",)):
             if os.path.exists(path := os.path.join(root, name)) and os.path.realpath(path) == path:
@@ -3942,7 +3965,7 @@ class Processes:
         cwd: str,
         sinks: Sequence[Sink],
         *,
-        stdin: str = "null",  # Or "pipe", "terminal" or "inherit".
+        stdin: Stdin = "null",
         env: Mapping[str, str] | None = None,
         limits: Limits | None = None,
         kept: bool = False,  # Limits imply a keeper.
@@ -3957,11 +3980,11 @@ class Processes:
             with ExitStack() as theirs, ExitStack() as ours:
                 streams, feed, outputs = open_streams(stdin, sinks, theirs, ours)
                 request: Json = {"program": os.fsencode(program), "argv": [to_bytes(word) for word in argv]}
-                request.update(cwd=os.fsencode(cwd), terminal=stdin == "terminal")
+                request.update(cwd=os.fsencode(cwd), terminal=isinstance(stdin, tuple))
                 request.update(env={os.fsencode(name): os.fsencode(value) for name, value in env.items()})
                 child = self.start_kept(request, limits, streams) if limits or kept else None
                 process = Process(
-                    child or PlainChild([program, *argv[1:]], cwd, env, streams), feed, outputs, stdin == "terminal"
+                    child or PlainChild([program, *argv[1:]], cwd, env, streams), feed, outputs, request["terminal"]
                 )
                 ours.pop_all()
         except (OSError, ValueError) as error:
@@ -4073,7 +4096,7 @@ def prepare_command(
 
 def shell_argv(processes: Processes, text: str, scanner: ShellScanner | None) -> list[str]:
     if scanner and len(scanner.commands) == 1 and len(scanner.script) == len(words := scanner.commands[0].words):
-        if all(word.fixed for word in words) and words[0].text not in BUILTINS and "=" not in words[0].text:
+        if all(word.fixed for word in words) and words[0].text not in BUILTINS and not re.search("[=/]", words[0].text):
             return [word.text for word in words]  # No shell is needed.
     shell = next((name for name in ("bash", "sh") if find_program(name, processes.env)), None)
     if not shell:
@@ -4082,9 +4105,9 @@ def shell_argv(processes: Processes, text: str, scanner: ShellScanner | None) ->
     return [shell, *["--norc"] * (shell == "bash"), "-c", scanner.rebuilt() if scanner else text]
 
 
-def start_command(processes: Processes, command: Command, sinks: Sequence[Sink], stdin: str = "null") -> Process:
+def start_command(processes: Processes, command: Command, sinks: Sequence[Sink], stdin: Stdin = "null") -> Process:
     env, limits = {**processes.env, "PWD": command.cwd}, command.limits
-    if stdin == "terminal":  # Python's newer prompt redraws the line at each key, which reads badly without escapes.
+    if isinstance(stdin, tuple):  # Python's newer prompt redraws its line at each key, which reads badly as text.
         env.update(TERM="xterm-256color", PYTHON_BASIC_REPL="1")
     if processes.sandbox().level != "none" and "/" not in limits.writable:
         temporary = env["TMPDIR"] = processes.scratch("t")
@@ -4116,7 +4139,9 @@ def command_hints(processes: Processes, command: Command, process: Process, outp
             hints.append("The sandbox keeps the network off. The operator can allow it with --network.")
         elif re.search(r"read-only file system|permission denied|erofs|eacces|resource busy", output):
             flag = "--writable DIR" if command.limits.writable else "--access workspace_write"
-            hints.append(f"The sandbox may have refused a path. Use $TMPDIR's folder, or ask the operator for {flag}.")
+            hints.append(
+                f"The sandbox may have refused a path. Write in the workspace, or ask the operator for {flag}."
+            )
     return hints
 
 
@@ -4160,7 +4185,7 @@ class Jobs:
         self.numbers = count(1)
         self.lock = threading.Lock()
 
-    def start(self, workspace: Workspace, text: str, folder: str, terminal: bool) -> Job:
+    def start(self, workspace: Workspace, text: str, folder: str, size: tuple[int, int] | None) -> Job:
         command, output = prepare_command(self.processes, workspace, text, folder), Output(MIB // 2, MIB // 2)
         with self.lock:
             finished = sorted((job.process.finished, job.number) for job in self.table.values() if job.process.finished)
@@ -4170,7 +4195,9 @@ class Jobs:
             if len(self.table) >= MAX_PROCESSES:
                 advice = "End one with write_stdin and kill, or list them with write_stdin alone."
                 raise Error("busy", f"{MAX_PROCESSES} processes are running already. {advice}")
-            process = start_command(self.processes, command, [output.add], "terminal" if terminal else "pipe")
+            # Given no path and an open pipe, ripgrep would search the pipe.
+            stdin = size or ("null" if re.search(r"(?:^|[;&\n])\s*rg\s", text) else "pipe")
+            process = start_command(self.processes, command, [output.add], stdin)
             job = Job(next(self.numbers), workspace.root, text, command, process, output)
             self.table[job.number] = job
         return job
@@ -4683,12 +4710,14 @@ def find_files(walk: Walk, pattern: str, path: str, offset: int, max_chars: int)
     return "\n".join([*page, *walk.caveat()])
 
 
-def regex_worker(pattern: str, flags: int, lifetime_secs: int) -> None:
+def regex_worker(pattern: str, flags: int) -> None:
     """Runs in a process of its own, since one slow match holds every thread of an interpreter and cannot be stopped."""
     import re
 
-    if os.name == "posix":  # It has no keeper, and must not spin for ever if the server is killed.
-        __import__("_signal").alarm(lifetime_secs)
+    if os.name == "posix":  # It has no keeper. `re` lets signal handlers run, so it can notice the server's death.
+        signals, server = __import__("_signal"), os.getppid()
+        signals.signal(signals.SIGALRM, lambda *_: os.getppid() == server or os._exit(1))
+        signals.setitimer(signals.ITIMER_REAL, 0.2, 0.2)
     search = re.compile(pattern, flags).search
     with suppress(EOFError):
         while True:
@@ -4720,11 +4749,12 @@ class Search:
         if not literal and re.search(r"[\\.^$*+?{}\[\]|()]", pattern):
             pattern = re.sub(r"\[:(\w+):\]", lambda name: POSIX_CLASSES.get(name[1], name[0]), pattern)
             try:
-                re.compile(pattern)
+                with silenced_warnings():
+                    re.compile(pattern)
             except (re.error, RecursionError, OverflowError) as error:
                 raise Error("invalid_input", f"Invalid regex: {error}. Escape it, or set literal to true.") from None
-            self.worker = processes.spawn(helper_argv(), walk.workspace.root, [self.answers.extend], stdin="pipe")
-            code = shipped([regex_worker], {}, pattern, int(re.I) * ignore_case, 2 * SEARCH_SECS)
+            self.worker = processes.spawn(helper_argv(), walk.workspace.root, [self.answers.extend, len], stdin="pipe")
+            code = shipped([regex_worker], {}, pattern, int(re.I) * ignore_case)
             self.worker.write(code, SEARCH_SECS, walk.cancel)
 
     def candidates(self, entries: Iterable[Entry]) -> Iterator[tuple[str, list[str], Sequence[int]]]:
@@ -6516,8 +6546,8 @@ def choose_model(settings: Settings, endpoint: Endpoint, cancel: Cancel) -> str:
 # The loop: ask the model, run its calls, and go round. Output is cut once, as it is made, so history only ever grows;
 # when it outgrows the model, a new one starts from a digest.
 
-SYSTEM_PROMPT = """You are a coding agent. Do the user's task in the project folder with the tools, then reply with a \
-short summary and no tool call.
+SYSTEM_PROMPT = """You are a coding agent. Do the user's task in the project folder by calling the tools.
+- Work in steps: call a tool, wait for its result, then go on. Only when the task is done, say briefly what you did.
 - Paths are relative to the project folder. Read a file before you edit it, and quote its text exactly.
 - Make the smallest change that fixes the cause. Check it by running the tests where you can.
 - If a tool fails, read its error and try another way. Claim only what you did."""
@@ -7874,10 +7904,9 @@ def exec_command_tool(call: Call) -> Result:
     args, jobs = call.args, call.box.jobs
     if re.match(r"\s*apply_patch\s*<<", args["cmd"]):  # Models trained on Codex expect this to be a program.
         raise Error("invalid_input", "apply_patch is a tool here, not a program. Call it with the patch as `patch`.")
-    job = jobs.start(reviewed_workspace(call), args["cmd"], args["workingDirectory"] or "", bool(args["tty"]))
+    size = (args["columns"] or 80, args["rows"] or 24) if args["tty"] else None
+    job = jobs.start(reviewed_workspace(call), args["cmd"], args["workingDirectory"] or "", size)
     try:
-        if args["tty"]:
-            resize(job, args)
         job.settle(
             (10_000 if args["yieldTimeMs"] is None else args["yieldTimeMs"]) / 1000,
             call.cancel,
@@ -7929,7 +7958,8 @@ def bash_tool(call: Call) -> Result:
     )
     process = start_command(processes, command, [output.add])
     in_time = call.finish(process, limit)
-    whole = output.text(2 * MIB)[0].removesuffix("\n")
+    whole, gapped = output.text(2 * MIB)
+    whole = whole.removesuffix("\n")
     lines = whole[-(PAGE_CHARS - 1000) :].split("\n")[-PAGE_LINES:]
     parts, total = ["\n".join(lines) or "(no output)"], whole.count("\n") + 1
     if len(parts[0]) < len(whole):
@@ -7938,7 +7968,9 @@ def bash_tool(call: Call) -> Result:
             with suppress(OSError):
                 os.unlink(os.path.join(folder, old))
         write_private(saved := os.path.join(folder, f"{time.time_ns()}.txt"), [whole.encode()])
-        parts.append(f"\n[Showing lines {total - len(lines) + 1}-{total} of {total}. Full output: {saved}]")
+        full = f"Showing lines {total - len(lines) + 1}-{total} of {total}. Full output: {saved}"
+        ends = f"Showing the last {len(lines)} lines. The first and last 512 KiB: {saved}. Redirect to a file for all"
+        parts.append(f"\n[{ends if gapped else full}]")
     parts += [*command_hints(processes, command, process, whole), sandbox_line(processes, command.limits)]
     if not in_time:
         parts.append(f"Command timed out after {limit:g} seconds")
@@ -8441,7 +8473,7 @@ def capabilities_tool(_: Call) -> Result:
 
 
 def exec_tool(call: Call) -> Result:
-    args, processes, workspace = call.args, call.box.processes, call.workspace()
+    args, processes, workspace = call.args, call.box.processes, reviewed_workspace(call)
     command = prepare_command(
         processes, workspace, [args["command"], *args["args"]], args["cwd"] or "", args["profile"]
     )
@@ -8645,7 +8677,7 @@ function show(result) {
   const card = result._meta?.card, files = document.getElementById("files");
   document.getElementById("title").textContent = card?.title ?? result.content?.[0]?.text ?? "";
   files.replaceChildren();
-  for (const section of (card?.payload.patch ?? "").split(/^diff --git /m).slice(1)) {
+  for (const section of (card?.payload.patch ?? "").split(/(?:^|\\n)diff --git /).slice(1)) {
     const [head, ...lines] = section.replace(/\\n$/, "").split("\\n"), box = add(files, "details");
     const hunks = lines.findIndex((line) => line.startsWith("@@"));
     box.open = true;
@@ -9036,15 +9068,18 @@ class HttpServer:
 
     @staticmethod
     def exchange(connection: Connection, handle: Callable[[Connection], Response]) -> bool:
+        import socket
+
         try:
             connection.read_head()
             response = handle(connection)
-        except Error as error:
-            status = error.details.get("status", 500)
-            message = error.message if status != 500 else "The server failed. Its log says why."
-            response = Response(
-                status, {"jsonrpc": "2.0", "error": {"code": -32600, "message": message}}, note=error.message
-            )
+        except (ConnectionError, socket.timeout):
+            return False
+        except Exception as error:
+            status = error.details.get("status", 500) if isinstance(error, Error) else 500
+            message = str(error) if status != 500 else "The server failed. Its log says why."
+            body = {"jsonrpc": "2.0", "error": {"code": -32600 if status != 500 else -32603, "message": message}}
+            response = Response(status, body, note=explain(error))
         # The query is left out, since codes and tokens may be in it. Status 0 means that the reply was streamed.
         note = " ".join(shorten(response.note, 300).split())
         log(f"{connection.method} {shorten(connection.path, 80)} {response.status or 200} {note}".rstrip())
@@ -9143,7 +9178,7 @@ def read_form(text: str) -> dict[str, str]:
 
 def redirect_host(uri: object) -> str:
     """The host of a callback that is HTTPS or loopback, and spelled so that every parser sees that same host."""
-    pattern = r"(https?)://([A-Za-z0-9.-]+|\[::1\])(?::\d{1,5})?(?:[/?][!\"$-\[\]-~]*)?"
+    pattern = r"(https?)://([A-Za-z0-9.-]+|\[::1\])(?::[0-9]{1,5})?(?:[/?][!\"$-\[\]-~]*)?"
     match = re.fullmatch(pattern, uri) if isinstance(uri, str) and len(uri) <= 2000 else None
     return match[2].lower() if match and (match[1] == "https" or is_loopback(match[2])) else ""
 
@@ -9194,9 +9229,9 @@ class OAuth:
                 return None
             cause = "the token is for another address" if live else "the token has expired"
         elif token:
-            # A token this long cannot be guessed, so strangers' guesses need not lock its owner out.
+            # A long token cannot be guessed, so strangers' guesses must not lock its owner out.
             right = same_secret(token, self.owner)
-            verdict = (right and len(self.owner) >= 32) or self.bearer_guesses.admits(lambda: right)
+            verdict = right if len(self.owner) >= 32 else self.bearer_guesses.admits(lambda: right)
             if verdict:
                 return None
             if verdict is None:
@@ -9273,7 +9308,7 @@ class OAuth:
         if form.get("response_type") != "code":
             return back(error="unsupported_response_type", error_description="response_type must be code")
         if form.get("code_challenge_method") != "S256" or not re.fullmatch(
-            r"[\w-]{43}", form.get("code_challenge", "")
+            "[A-Za-z0-9_-]{43}", form.get("code_challenge", "")
         ):
             return back(error="invalid_request", error_description="PKCE with S256 is required")
         if form.get("resource", base).rstrip("/") not in (base, base + "/mcp"):
@@ -9895,6 +9930,8 @@ def doctor_verb(run: Invocation) -> int:
 
 def mcp_config_verb(run: Invocation) -> int:
     client, values, policy = run.args.client, run.box.settings.values, run.box.policy
+    if run.args.http:
+        raise Error("config", "mcp-config sets up stdio. For --http, give the client the URL and the owner token.")
     chosen = {"root": policy.roots, **{s.key: values[s.key] for s in SETTINGS if getattr(run.args, s.key) is not None}}
     args, env = [os.path.abspath(__file__), "serve-mcp"], {}
     for setting in (setting for setting in SETTINGS if setting.key in chosen):
