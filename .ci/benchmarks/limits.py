@@ -49,7 +49,7 @@ def past_tool_limits(client: Client) -> None:
     write_files({"slow.txt": "a" * 100 + "!\n"})
     for label, cause, tool, arguments in [
         ("edit of a 2.5 GiB file", "256 MiB", "edit", {"path": "huge.txt", "edits": EDITS}),
-        ("a 2.5 GiB image", "MiB", "read", {"path": "huge.png"}),
+        ("a 2.5 GiB image", "too large|MiB", "read", {"path": "huge.png"}),
         ("grep in a 2.5 GiB file", "32 MiB", "grep", {"pattern": "text", "path": "huge.txt"}),
         ("a binary patch that holds 1 GiB", "MiB", "apply_patch", {"patch": binary_bomb()}),
         ("a command of 1,200,000 characters", "120000", "exec_command", {"cmd": "true " * 240_000}),

@@ -1,0 +1,199 @@
+"""Each parser as a function of bytes, with inputs to start from. None of them runs a command or writes a file."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+import stat
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+import codex
+
+FILE, FOLDER = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755
+TREE = {
+    "a.py": codex.Blob(b"def f(a):\n    one\n\n    two\n    one\n\ndef g():\n    three\n", FILE),
+    "d": codex.Blob(b"", FOLDER),
+    "d/b": codex.Blob(b"\xef\xbb\xbfone\r\ntwo\r\ncaf\xe9", FILE),
+    "wide": codex.Blob("\ufeffone\ntwo\n".encode("utf-16-le"), FILE),
+    "empty": codex.Blob(b"", FILE),
+    "link": codex.Blob(b"a.py", stat.S_IFLNK | 0o777),
+}
+
+
+@cache
+def toolbox() -> codex.Toolbox:
+    os.makedirs("workspace", exist_ok=True)
+    return codex.open_toolbox(root=["workspace"], tools="all", widgets=True)
+
+
+class MemoryTree(codex.Workspace):
+    """The real path check, over files that exist only here."""
+
+    def read(self, path: str) -> codex.Blob | None:
+        return TREE.get(path)
+
+    def children(self, path: str) -> list[str]:
+        return [name for name in TREE if os.path.dirname(name) == path]
+
+    def lookalikes(self, path: str) -> list[str]:
+        return []
+
+
+def patch(data: bytes) -> None:
+    planner = codex.Planner(MemoryTree(toolbox().policy.roots[0], toolbox().policy), 0o644)
+    codex.plan_patch(planner, codex.decode_saved(data))
+    codex.plan_diff(planner.finish(True))
+
+
+def shell(data: bytes) -> None:
+    rules = codex.CommandRules(toolbox().policy, lambda *_: None, lambda path: path)
+    if scanner := rules.check_script(codex.to_text(data), "/workspace"):
+        scanner.rebuilt()
+
+
+class ArgumentsOnly:
+    """A toolbox that reads a call's arguments, and stops there."""
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(toolbox(), name)
+
+    def call(self, name: str, arguments: object, **_: object) -> codex.Result:
+        tool = codex.TOOLS.get(name)
+        return codex.Result(codex.dumps(codex.read_arguments(tool.params if tool else (), arguments or {})))
+
+
+def rpc(data: bytes) -> None:
+    server, crashes = codex.McpServer(ArgumentsOnly()), []
+
+    def serve(request: codex.Request) -> codex.Json:
+        try:
+            return server.serve(request)
+        except Exception as error:  # The peer would hide it in a reply.
+            crashes.extend([] if isinstance(error, codex.Error) else [error])
+            raise
+
+    peer = codex.Peer(lambda reply: codex.dumps(reply).encode(), serve, lambda *_: None, is_slow=lambda _: False)
+    for line in codex.Lines(2048).feed(data + b"\n"):
+        peer.receive(line)
+    if crashes:
+        raise crashes[0]
+
+
+def events(data: bytes) -> None:
+    chunks = [data[at : at + 97] for at in range(0, len(data), 97)]
+    for wire in codex.WIRES.values():
+        with suppress(codex.Error):
+            reply = wire.assemble(codex.server_events(chunks), str.upper)
+            history = reply.items + wire.results([(call, "done", False) for call in reply.calls])
+            codex.dumps(wire.request(codex.Prompt("model", "system", [], 1), history)).encode()
+
+
+def front_matter(data: bytes) -> None:
+    codex.dumps(codex.front_matter(codex.decode_saved(data))).encode()
+
+
+def ignore(data: bytes) -> None:
+    text = codex.to_text(data)
+    paths = ["a", "src/a.py", "a/" * 30 + "b", "a" * 200, text[-30:]]
+    files = [codex.IgnoreFile(text, "")]
+    for path in paths:
+        for is_folder in False, True:
+            codex.is_ignored(files, path, path.rpartition("/")[2], is_folder)
+    list(map(codex.glob_matcher(text.partition("\n")[0]), paths))
+
+
+def binary_patch(kind: str, payload: bytes) -> str:
+    packed = zlib.compress(payload)
+    row = chr(ord("A") + len(packed) - 1) + base64.b85encode(packed, pad=True).decode()
+    old, new = (hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest() for data in (b"", b"ab"))
+    return f"diff --git a/empty b/empty\nindex {old}..{new}\nGIT binary patch\n{kind} {len(payload)}\n{row}\n\n"
+
+
+def stream(*payloads: object) -> str:
+    return "".join(f"data: {json.dumps(payload)}\n\n" for payload in payloads)
+
+
+def request(method: str, **params: object) -> str:
+    return json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}) + "\n"
+
+
+PATCHES = [
+    "--- a/a.py\n+++ b/a.py\n@@ -1,4 +1,4 @@\n def f(a):\n     one\n\n-    two\n+    2\n@@ -8,0 +9 @@ def g():\n+x\n",
+    "```diff\n--- d/b\t2020-01-01\n+++ d/b\n@@\n two\n-caf\xe9\n\\ No newline at end of file\n+x\n```\nDone.\n",
+    "diff --git a/a.py b/c.py\nold mode 100644\nnew mode 100755\nrename from a.py\nrename to c.py\n",
+    'diff --git a/wide "b/\\303\\251"\ncopy from wide\ncopy to "\\303\\251"\n@@ -1 +1 @@\n-one\n+1\n',
+    "diff --git a/link b/link\ndeleted file mode 120000\n--- a/link\n+++ /dev/null\n@@ -1 +0,0 @@\n-a.py\n",
+    f"From {'0' * 40} Mon Sep 17 00:00:00 2001\nSubject: [PATCH] x\n\n---\ndiff --git a/n/m b/n/m\n"
+    "new file mode 100644\nindex 0000000..587be6b\n--- /dev/null\n+++ b/n/m\n@@ -0,0 +1 @@\n+x\n-- \n2.39\n",
+    "> --- a/wide\n> +++ b/wide\n> @@ -1 +1 @@\n> -one\n> +1\n",
+    "\x1b[1m--- a/wide\x1b[m\r\n+++ b/wide\r\n\x1b[36m@@ -1 +1 @@\x1b[m\r\n\x1b[31m-one\x1b[m\r\n+1\r\n",
+    binary_patch("literal", b"ab"),
+    binary_patch("delta", b"\0\2\2ab"),
+    "*** Begin Patch\n*** Update File: a.py\n*** Move to: d/c.json\n@@ def g():\n-    three\n+    3\n"
+    "*** End of File\n*** Add File: new\n+x\n*** Delete File: d/b\n*** End Patch\n",
+    "a.py\n```python\n<<<<<<< SEARCH\ndef g():\n  three\n=======\n3\n>>>>>>> REPLACE\n```\n",
+    "new\n<<<<<<< SEARCH\n=======\nx\n=======\n>>>>>>> REPLACE\n",
+]
+SCRIPTS = [
+    'cd src && A=1 pytest -k \'a b\' "c $? \\"" *.py 2>&1 | tail -n 3 >>out || true; ls <in &>/dev/null # x\n',
+    "cat <<'EOF' >a\n$x\nEOF\ncat <<-E \\\n b\n\tx\n\tE\n",
+    "env -u A B=1 timeout -s KILL 5 xargs -I {} sh -ec 'echo a'; export A=1; . ./x; command -v ls\n",
+    "find . -name '*.c' -exec bash -o pipefail -c 'nice -n 1 cat' {} \\; ; [ ! -f x ]\n",
+    "echo ~/x {a,b} $(x) `y` &\n",
+]
+META = {f"{codex.META}protocolVersion": "2026-07-28", f"{codex.META}clientCapabilities": {}, "progressToken": 1}
+MESSAGES = [
+    request("initialize", protocolVersion="2024-11-05", capabilities={}) + request("tools/list", cursor=None),
+    request("server/discover", _meta=META) + request("resources/read", uri=codex.CARD_URI),
+    request("tools/call", name="edit", arguments={"path": "a", "edits": [{"oldText": "a", "newText": "b"}]}),
+    request("tools/call", name="codex_exec_command", arguments={"command": "a", "args": "[1]", "timeout_secs": "5"}),
+    request("tools/call", name="bash", arguments={"command": "a", "timeout": 1.5}, _meta=META),
+    request("tools/call", name="grep", arguments='{"pattern": "a", "literal": "true", "context": 2}'),
+    '[{"method": "notifications/cancelled", "params": {"requestId": 1}}, {"id": "a", "result": {}}]\n',
+]
+FUNCTION = {"name": "read", "arguments": '{"path": "a"}'}
+USAGE = {"prompt_tokens": 1, "input_tokens": 1, "output_tokens": 1}
+STREAMS = [
+    stream(
+        {"choices": [{"delta": {"content": "a", "reasoning_details": [], "refusal": None}}]},
+        {"choices": [{"delta": {"tool_calls": [{"index": 0, "id": "c", "function": FUNCTION}]}}]},
+        {"choices": [{"delta": {}, "finish_reason": "tool_calls"}], "usage": USAGE},
+    )
+    + ": comment\r\ndata: [DONE]\r\n\r\n",
+    stream(
+        {"type": "response.output_text.delta", "delta": "a"},
+        {"type": "response.output_item.done", "item": {"type": "function_call", "call_id": "c", **FUNCTION}},
+        {"type": "response.output_item.done", "item": {"type": "message", "content": [{"type": "x", "text": "a"}]}},
+        {"type": "response.completed", "response": {"status": "completed", "usage": USAGE, "output": []}},
+    ),
+    stream(
+        {"type": "message_start", "message": {"usage": USAGE}},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+        {"type": "content_block_delta", "index": 0, "delta": {"text": "a", "signature": "s"}},
+        {"type": "content_block_start", "index": 1, "content_block": {"type": "tool_use", "id": "c", "input": {}}},
+        {"type": "content_block_delta", "index": 1, "delta": {"partial_json": "{}"}},
+        {"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": USAGE},
+        {"type": "message_stop"},
+    ),
+    stream({"type": "message", "content": [{"type": "text", "text": "a"}], "stop_reason": "end_turn"}),
+    stream({"type": "error", "error": {"code": 429, "type": "x", "message": "<html><title>a"}}),
+]
+SKILLS = ["---\nname: 'a''b' # c\ndescription: >-\n  one\n\n  two\n\"k\": \"a\\n\\u00e9\"\r\nl: |\n  x\n---\nbody\n"]
+RULES = ["**/a/**/*.{py,c}\n!/src/\n# c\n\\#a\\ \n[a-z][!0-9][[:alpha:]]?*\r\n[]-a]\\\n"]
+
+TARGETS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
+    target.__name__: (target, [seed.encode() for seed in seeds])
+    for target, seeds in [
+        (patch, PATCHES),
+        (shell, SCRIPTS),
+        (rpc, MESSAGES),
+        (events, STREAMS),
+        (front_matter, SKILLS),
+        (ignore, RULES),
+    ]
+}
