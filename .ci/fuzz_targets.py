@@ -51,7 +51,7 @@ def patch(data: bytes) -> None:
 
 
 def shell(data: bytes) -> None:
-    rules = codex.CommandRules(toolbox().policy, lambda *_: None, lambda path: path)
+    rules = codex.CommandRules(toolbox().policy, lambda *_: None, lambda _: "./*")
     if scanner := rules.check_script(codex.to_text(data), "/workspace"):
         scanner.rebuilt()
 
@@ -136,7 +136,7 @@ PATCHES = [
     binary_patch("delta", b"\0\2\2ab"),
     "*** Begin Patch\n*** Update File: a.py\n*** Move to: d/c.json\n@@ def g():\n-    three\n+    3\n"
     "*** End of File\n*** Add File: new\n+x\n*** Delete File: d/b\n*** End Patch\n",
-    "a.py\n```python\n<<<<<<< SEARCH\ndef g():\n  three\n=======\n3\n>>>>>>> REPLACE\n```\n",
+    "a.py\n```python\n<<<<<<< SEARCH\n  one\n\n  two\n=======\n3\n>>>>>>> REPLACE\n```\n",
     "new\n<<<<<<< SEARCH\n=======\nx\n=======\n>>>>>>> REPLACE\n",
 ]
 SCRIPTS = [

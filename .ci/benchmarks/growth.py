@@ -8,7 +8,7 @@ from functools import partial
 from client import Client, connect
 from harness import INSTALLED, Cost, compare, make_repository, project, run_process, source_tree, usage, write_files
 from model import ask, event, say, scripted_model
-from patches import Case, apply, many_files, numbered, one_file, stale
+from patches import Case, apply, blocks, many_files, numbered, one_file, stale, unnumbered
 
 Step = Callable[[Client, int], float]  # Sets up an input of some size, and gives the milliseconds of one call.
 
@@ -74,6 +74,8 @@ def streaming(size: int) -> Cost:
 SHAPES: list[tuple[str, int, Callable[[int], Cost]]] = [
     ("apply, lines", 20_000, partial(patching, one_file)),
     ("apply with wrong numbers, lines", 20_000, partial(patching, partial(one_file, skew=40))),
+    ("apply with no numbers, lines", 20_000, partial(patching, unnumbered)),
+    ("apply of blocks, lines", 20_000, partial(patching, blocks)),
     ("apply, identical lines", 20_000, partial(patching, partial(one_file, line=lambda _: "same();\n"))),
     ("apply refused, lines", 20_000, partial(patching, stale)),
     ("apply, files", 200, partial(patching, many_files)),

@@ -61,7 +61,7 @@ def past_tool_limits(client: Client) -> None:
         with refusal(label, cause) as said:
             client.start(tool, **arguments)
             said.append(text_of(client.receive()["result"]))
-    with refusal("a regex that never ends", "(?i)pattern|regex", most_secs=15) as said:
+    with refusal("a regex that never ends", "over 20 s", most_secs=21) as said:
         client.start("grep", pattern="(a+)+$", path="slow.txt")
         said.append(text_of(client.receive()["result"]))
 

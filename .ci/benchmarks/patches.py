@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +39,17 @@ def stale(count: int) -> Case:
     """Every hunk removes a line that is not there."""
     case = one_file(count)
     return Case(case.before, case.patch.replace("\n-value_", "\n-stale_"), case.before)
+
+
+def unnumbered(count: int) -> Case:
+    """No line numbers, and a trailing space on each quoted line."""
+    case = one_file(count)
+    return case._replace(patch=re.sub(r"(?m)^@@.*", "@@", case.patch).replace("scale);", "scale); "))
+
+
+def blocks(count: int) -> Case:
+    block = "big.c\n<<<<<<< SEARCH\n{}=======\nchanged_{} = 0;\n>>>>>>> REPLACE\n"
+    return one_file(count)._replace(patch="".join(block.format(numbered(at), at) for at in range(50, count, 100)))
 
 
 def many_files(count: int) -> Case:
