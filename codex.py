@@ -25,11 +25,12 @@ import stat
 import threading
 import time
 from bisect import bisect_left
-from collections import deque
+from collections import deque, namedtuple
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, compress, count, groupby, islice
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, NoReturn, Protocol, TypeVar, Union
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Callable, NoReturn, Protocol, TypeVar, Union
 
 if TYPE_CHECKING:
     import argparse
@@ -62,6 +63,25 @@ MAX_MESSAGE_BYTES = 64 * MIB
 MAX_JSON_DEPTH = 200
 ANDROID = hasattr(sys, "getandroidapilevel")
 WINDOWS = os.name == "nt"
+
+
+class RecordType(type):
+    """Builds what `typing.NamedTuple` would. That one compiles each annotation, a fifth of an installed start."""
+
+    def __new__(cls, name: str, bases: tuple[type, ...], body: Json) -> Any:
+        if not bases:
+            return super().__new__(cls, name, bases, body)
+        fields = list(body["__annotations__"])
+        record = namedtuple(name, fields, defaults=[body.pop(key) for key in fields if key in body])  # type: ignore[misc]
+        for key, value in body.items():
+            setattr(record, key, value)
+        return record
+
+
+if TYPE_CHECKING:
+    from typing import NamedTuple
+else:
+    NamedTuple = RecordType("NamedTuple", (), {})
 
 
 class Error(Exception):
@@ -425,6 +445,7 @@ def state_lock(folder: str, timeout_secs: float = 120) -> Iterator[None]:
 # One table gives the flags, the variables, the config keys and the help. A flag beats a variable, which beats the
 # config file. The result is a ceiling: callers may narrow it, and nothing widens it.
 
+MAX_PATH_CHARS = 4096
 ACCESS = ("read_only", "workspace_write", "full_access")
 HOME_SECRETS = (
     ".ssh .gnupg .aws .kube .docker .config/gh .config/gcloud .netrc .git-credentials .codex/auth.json .config/codex-py"
@@ -514,8 +535,10 @@ class Settings(NamedTuple):
 
 
 def real_path(path: str, base: str = "") -> str:
-    if "\0" in path:
-        raise Error("bad_path", "A path cannot hold a NUL character.")
+    if "\0" in path or len(path) > MAX_PATH_CHARS:
+        raise Error(
+            "bad_path", f"A path has at most {MAX_PATH_CHARS} characters and no NUL, unlike {shorten(path, 60)!r}."
+        )
     try:
         return os.path.realpath(os.path.join(base, os.path.expanduser(path)))
     except (OSError, UnicodeError) as error:
@@ -695,10 +718,8 @@ class Workspace:
 
     def locate(self, path: str, *, write: bool = False, follow: bool = True) -> str:
         """Check a caller's path and give it relative to the root. Without `follow`, a final link is kept as it is."""
-        if len(path) > 4096:
-            raise Error("bad_path", f"The path '{shorten(path, 60)}' is longer than 4096 characters.")
         folder, name = os.path.split(path)
-        if follow or name in ("", ".", "..") or "\0" in name:
+        if follow or name in ("", ".", "..") or "\0" in name or len(path) > MAX_PATH_CHARS:
             absolute = real_path(path, self.root)
         else:
             absolute = os.path.join(real_path(folder, self.root), name)
@@ -4544,15 +4565,16 @@ def glob_regex(pattern: str) -> str:
 
 
 def expand_braces(pattern: str) -> list[str]:
-    patterns = [pattern]
-    for _ in range(8):
-        groups = [(text, re.search(r"\{([^{}]*,[^{}]*)\}", text)) for text in patterns]
-        patterns = [
-            text[: group.start()] + choice + text[group.end() :] if group else text
-            for text, group in groups
-            for choice in (group[1].split(",") if group else [""])
-        ][:64]
-    return patterns
+    done, pending = [], [pattern]
+    while pending:
+        text = pending.pop()
+        if group := re.search(r"\{([^{}]*,[^{}]*)\}", text):
+            pending += [text[: group.start()] + choice + text[group.end() :] for choice in group[1].split(",")]
+        else:
+            done.append(text)
+        if len(done) + len(pending) > 256:
+            raise Error("invalid_input", "A glob's braces may give 256 alternatives at most.")
+    return done
 
 
 def glob_matcher(pattern: str) -> Callable[[str], object]:
@@ -4637,14 +4659,21 @@ class Walk:
         self.prefix = (workspace.root[len(self.top) :].replace(os.sep, "/").strip("/") + "/").lstrip("/")
         self.partial = False
         self.ignored = 0
+        if self.prefix and self.inherited_rules("") is None:  # The repository around it wants nothing to do with it.
+            self.top, self.prefix = workspace.root, ""
 
-    def inherited_rules(self, start: str) -> list[IgnoreFile]:
+    def inherited_rules(self, start: str) -> list[IgnoreFile] | None:
+        """The rules from above a folder. None if they ignore it: whoever names such a folder wants to see into it."""
         linked, path = git_folders(self.top), (self.prefix + start).rstrip("/")
         sources = [(real_path(".config/git/ignore", self.home), "")]
         sources.append((os.path.join(linked[1] if linked else os.path.join(self.top, ".git"), "info", "exclude"), ""))
         above = ["", *(folder + "/" for folder in reversed(list(parents(path))))] if path else []
         sources += [(os.path.join(self.top, base, ".gitignore"), base) for base in above]
-        return [IgnoreFile(decode_saved(data), base) for source, base in sources if (data := read_small(source))]
+        files = [IgnoreFile(decode_saved(data), base) for source, base in sources if (data := read_small(source))]
+        for folder in filter(None, (path, *parents(path))):
+            if is_ignored([f for f in files if folder.startswith(f.base)], folder, folder.rpartition("/")[2], True):
+                return None
+        return files
 
     def entries(self, start: str, skip: Iterable[str] = (), recurse: bool = True) -> Iterator[Entry]:
         pending, seen, skipped = [(start, self.inherited_rules(start))], 0, {".git", ".hg", ".svn", *skip}
@@ -4664,7 +4693,7 @@ class Walk:
                         raise
                     continue
                 base, seen = folder + "/" if folder else "", seen + len(found)
-                if ".gitignore" in found:
+                if rules is not None and ".gitignore" in found:
                     text = decode_saved(read_small(prefix + ".gitignore", descriptor))
                     rules = [*rules, IgnoreFile(text, self.prefix + base)]
                 for name in sorted(found.keys() - skipped):
@@ -4916,7 +4945,7 @@ def read_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tu
         head = file.peek(8192)[:8000]
         if kind := next((kind for magic, kind in IMAGE_TYPES.items() if re.match(magic, head)), None):
             if info.st_size > MAX_IMAGE_BYTES:
-                return f"{path} is a {kind} image of {info.st_size} bytes, too large to show. Scale it down.", None
+                return f"{path} is a {kind} image of {info.st_size} bytes, over the 4.5 MiB limit. Scale it down.", None
             return f"Read image file [image/{kind}]", (f"image/{kind}", file.read(MAX_IMAGE_BYTES))
         wide = marked_encoding(head)
         if b"\0" in head and not wide:
@@ -5208,7 +5237,11 @@ class Peer:
                 self.workers.cancel((self.scope, params["requestId"]))
             self.notice(method, params)
         elif not method or request_id is None or (self.strict and message.get("jsonrpc", "2.0") != "2.0"):
-            error = rpc_error(-32600, "Invalid request: it needs a method, and a string or an integer as its id.")
+            batch, single = (
+                f"a batch holds 1 to {MAX_QUEUED_CALLS} messages",
+                "it needs a method, and a string or an integer as its id",
+            )
+            error = rpc_error(-32600, f"Invalid request: {batch if isinstance(message, list) else single}.")
             return self.error_reply(error, request_id) if self.strict else None
         elif not isinstance(message.get("params") or {}, dict):
             return self.error_reply(rpc_error(-32602, "Invalid params: they must be an object."), request_id)
@@ -10084,8 +10117,11 @@ and commands that the kernel confines where it can.
   git diff | {program} apply -C ../other-checkout"""
 
 
-def parse_arguments_of(program: str, name: str, words: list[str]) -> argparse.Namespace:
-    """Only the chosen verb gets a parser: building all of them would slow every start."""
+def parse_command_line(program: str, name: str, words: list[str]) -> Any:
+    """Only the chosen verb gets a parser, and the way that clients start the server needs none: it saves a tenth."""
+    if name == "serve-mcp" and words[0::2] == ["--root"] * len(words[1::2]) and all(map(os.path.isdir, words[1::2])):
+        unset = dict.fromkeys(("folder", "json", *(setting.key for setting in SETTINGS)))
+        return SimpleNamespace(**{**unset, "root": words[1::2] or None})
     import argparse
 
     parser = argparse.ArgumentParser(
@@ -10128,7 +10164,7 @@ def dispatch(words: list[str], out: Terminal, err: Terminal) -> int:
             return 0
         err.line(usage(program) if at is None else f"Error: there is no verb '{words[at]}'. See {program} --help.")
         return 2
-    args = parse_arguments_of(program, words[at], words[:at] + words[at + 1 :])
+    args = parse_command_line(program, words[at], words[:at] + words[at + 1 :])
     try:
         settings = load_settings({s.key: getattr(args, s.key) for s in SETTINGS}, os.environ, args.folder)
         with make_toolbox(settings, ("all",) if words[at] == "call" else ("masix", "workspace")) as box:
