@@ -780,7 +780,9 @@ class Workspace:
                     raise Error("too_large", f"{path} is over {MAX_FILE_BYTES // MIB} MiB. Use a command on it.")
                 with open(os.open(name, O_READ, dir_fd=folder), "rb", buffering=0) as file:
                     return Blob(file.readall(), info.st_mode)
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                raise
             return None
 
     def children(self, path: str) -> list[str]:
@@ -845,6 +847,8 @@ BLOCK_OPEN = r"(?:<{5,9} SEARCH>?|-{3,} SEARCH)\s*$"
 BLOCK_CLOSE = r"(?:>{5,9}|\+{3,}) REPLACE\s*$"
 # The first line of a patch, behind any indentation or mail quoting.
 OPENER = r"(?m)^([ \t>]*)(?:\*\*\* Begin Patch|<{5,9} SEARCH|-{3,} SEARCH|diff --git |--- .*\n\1\+\+\+ )"
+# A removed or added line, as against an item of a list, a rule or a number in prose.
+CHANGED_LINE = r"[-+](?:[^-+>\s\d]|\t| {4})|\+  "
 # Lines that tools and wrappers put directly after a hunk.
 AFTER_HUNK = (
     r"diff |Index: |={5}|Only in |Binary files |Common subdirectories|commit [0-9a-f]{7}|From |-- ?$|```|~~~"
@@ -890,7 +894,8 @@ class Patch(NamedTuple):
 def tidy_patch(text: str, notes: list[str]) -> list[str]:
     """Undo what saving, mailing or pasting did to a patch, and split it into lines."""
     text = text.removeprefix("\ufeff")
-    if re.search(r"(?m)^[ \t>]*\x1b\[[0-9;]*m(?:diff |--- |@@ |\*\*\* )", text):
+    coloured = re.search(r"(?m)^[ \t>]*\x1b\[[0-9;]*m(?:diff |--- |@@ |\*\*\* )", text)
+    if coloured and not re.search(OPENER, text[: coloured.start()]):  # After a plain header, colour is content.
         text = re.sub(r"\x1b\[[0-9;]*[mK]", "", text)
         notes.append("removed colour codes from the patch")
     if "\n" not in text.rstrip("\n") and "\r" in text:
@@ -1058,8 +1063,11 @@ class PatchParser:
         return Patch(self.edits, self.notes)
 
     def prose(self, line: str) -> None:
-        if re.match(r" {0,3}(?:```+[^`]*|~~~+[^~]*)$", line):
-            self.fence = self.at if self.fence is None else None
+        last = self.edits[-1] if self.edits else None
+        if fence := re.match(r" {0,3}(?:```+|~~~~?)([^`~]*)$", line):
+            self.fence = self.at if self.fence is None or fence[1].strip() else None
+        elif last and last.form == "diff" and last.series == self.series and re.match(CHANGED_LINE, line):
+            self.fail(f"{shorten(line, 80)!r} is outside any hunk. Does a line above it lack its space, '+' or '-'?")
         elif re.match(MAIL_START, line):
             self.skip_mail_message()
         elif re.match(r"commit [0-9a-f]{40}", line):
@@ -1077,6 +1085,8 @@ class PatchParser:
         elif re.match(HUNK_HEADER, line):
             self.fail("this hunk has no file. Put '--- a/PATH' and '+++ b/PATH' lines before it.")
         elif re.match(OPENER, f"{line.lstrip(chr(0))}\n{self.peek(1).lstrip(chr(0))}"):
+            if not self.series and ">" not in line.partition("-")[0]:  # Only mails and logs quote other patches.
+                self.fail("this patch is not indented like the rest. Start all of them in the same column.")
             self.notes.append(f"ignored the indented or quoted patch on line {self.at + 1}")
         elif line.startswith("Only in "):
             self.notes.append(f"'{shorten(line)}' has no content, so it was skipped; use diff -N")
@@ -1086,6 +1096,8 @@ class PatchParser:
         """A commit message may quote a patch, so go on from the `---` line that ends it."""
         self.series += 1
         for index in range(self.at + 1, len(self.lines)):
+            if coded := re.match(r"(?i)Content-Transfer-Encoding: (quoted-printable|base64)", self.lines[index]):
+                self.fail(f"this mail is encoded as {coded[1]}. Decode it first, with git mailinfo.")
             if self.lines[index] == "---":
                 self.at = index
             if self.lines[index] == "---" or re.match(MAIL_START + "|diff --git ", self.lines[index]):
@@ -1093,6 +1105,12 @@ class PatchParser:
 
     def at_file_header(self, ahead: int = 0) -> bool:
         return self.peek(ahead).startswith("--- ") and self.peek(ahead + 1).startswith("+++ ")
+
+    def at_own_header(self, headers: dict[str, str]) -> bool:
+        """A git section that needs no hunk may be followed by the plain header of another file."""
+        names = (self.peek(ahead)[4:].partition("\t")[0].strip('" ').rpartition("/")[2] for ahead in (0, 1))
+        whole = len(headers) > 1 and "index" not in headers
+        return self.at_file_header() and (not whole or any(name in headers["diff --git"] for name in names))
 
     def git_headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
@@ -1115,7 +1133,7 @@ class PatchParser:
         edit = edit._replace(blob_ids=(index[1], index[2]) if index else ("", ""))
         if self.peek() == "GIT binary patch":
             edit = edit._replace(binary=self.binary())
-        elif self.at_file_header():
+        elif self.at_own_header(headers):
             self.at += 2
             edit = edit._replace(hunks=self.hunks())
             if not edit.hunks and (edit.action == "update" or (edit.action == "create" and not headers)):
@@ -1124,6 +1142,9 @@ class PatchParser:
             empty = not index or re.match("0+$|e69de29|473a0f4", max(edit.blob_ids))  # Git's ids of no content.
             if (edit.action == "update" and "new mode" not in headers) or not (empty or index and index[1] == index[2]):
                 self.truncated(f"there is no hunk for {edit.names[0]}")
+        edited = headers.get("similarity index", "100%") != "100%" and not self.peek().startswith("Binary files ")
+        if edited and not (edit.hunks or edit.binary):
+            self.truncated(f"there is no hunk for {edit.names[0]}")
         if not any(stated) and not stat.S_ISLNK(edit.mode):
             edit = edit._replace(mode=0)  # The mode on an index line is no request to change it.
         self.edits.append(edit)
@@ -1135,7 +1156,7 @@ class PatchParser:
                 return Edit("diff", action, (target,), source)
         git_old, git_new = old, new = split_git_names(headers.get("diff --git", ""))
         absent = ("new file mode" in headers, "deleted file mode" in headers)
-        if self.at_file_header():
+        if self.at_own_header(headers):
             absent = (absent[0] or header_name(self.peek()[4:]) == NO_FILE, absent[1])
             absent = (absent[0], absent[1] or header_name(self.peek(1)[4:]) == NO_FILE)
             old, new = unquote_name(self.peek()[4:]), unquote_name(self.peek(1)[4:])
@@ -1145,7 +1166,8 @@ class PatchParser:
             self.fail("cannot tell which file this section is for.")
         action = "create" if absent[0] else "delete" if absent[1] else "update"
         if action == "update" and (old[:2], new[:2]) == ("a/", "b/") and old[2:] != new[2:]:
-            return Edit("diff", "move", (new[2:],), old[2:])
+            is_backup = re.fullmatch(re.escape(new[2:]) + r"(?:\.orig|\.old|\.bak|~)", old[2:])
+            return Edit("diff", "update", (new[2:],)) if is_backup else Edit("diff", "move", (new[2:],), old[2:])
         names = name_readings(old, new)
         if headers and old == git_old and new == git_new and (old != new or any(absent)):
             names = (new,) if old == new else names[:1]  # Git gave both names, which shows whether they have prefixes.
@@ -1175,6 +1197,8 @@ class PatchParser:
             self.at += 1
         while self.peek().startswith("@@") and not self.peek().startswith("@@@"):
             header = re.match(HUNK_HEADER, self.peek())
+            if self.at == len(self.lines) - 1 and self.peek().startswith("@@ -"):
+                self.truncated("it stops in the header of a hunk")
             self.at += 1
             hunks.append(self.hunk(header))
         return [hunk for hunk in hunks if hunk.lines]
@@ -1183,6 +1207,9 @@ class PatchParser:
         """Hunks that prose parts from their file's header."""
         if self.peek().startswith("@@@"):
             self.prose("@@@ ")
+        named = self.path_above("").rpartition("/")[2]
+        if re.fullmatch(r"[\w.-]+\.[A-Za-z]+", named) and not self.edits[-1].names[0].endswith(named):
+            self.fail(f"is this hunk for {named}? Put '--- a/PATH' and '+++ b/PATH' lines before it.")
         self.edits[-1] = self.edits[-1]._replace(hunks=[*self.edits[-1].hunks, *self.hunks()])
 
     def body_end(self, start: int) -> int:
@@ -1201,9 +1228,11 @@ class PatchParser:
         body = self.lines[self.at : end]
         length = counted_length(body, *counts)
         if length is None and self.at_file_header(len(body)):
-            # Removing "-- x" and adding "++ y" looks like a header. If the counts need both lines, it is none.
+            # Removing "-- x" and adding "++ y" looks like a header. If the counts need both lines, it is none;
+            # but counts that are one too large are far more common than such lines that name one file.
             longer = self.lines[self.at : end + 2]
-            if counted_length(longer, *counts) == len(longer):
+            old, new = (unquote_name(line[4:]).rpartition("/")[2] for line in longer[-2:])
+            if counted_length(longer, *counts) == len(longer) and old != new and "null" not in (old, new):
                 body, length = longer, len(longer)
         self.at += len(body)
         if body[-1:] == ["-- "] and length != len(body) and re.match(r"\d+\.\d", self.peek()):
@@ -1299,9 +1328,9 @@ class PatchParser:
 
     def chunks(self, end: int) -> Iterator[Hunk]:
         while self.at < end and not self.peek().startswith("*** "):
-            anchors = []
+            anchors, numbers = [], None
             while self.peek().startswith("@@"):
-                if not re.match(HUNK_HEADER, self.peek()):  # An envelope has no numbers, and they are no anchor.
+                if not (numbers := re.match(HUNK_HEADER, self.peek())):  # Numbers are no anchor.
                     anchors.append(self.peek()[2:].strip().removesuffix("@@").strip())
                 self.at += 1
             first = self.at
@@ -1315,26 +1344,29 @@ class PatchParser:
             while at_end and not self.peek():
                 self.at += 1
             hunk = read_hunk_body(body if at_end else without_padding(body))
+            if numbers and not hunk.side("+") and not at_end:  # They are all that says where these lines go.
+                hunk = hunk._replace(start=int(numbers[1]))
             if hunk.lines:
                 spare = int(hunk.lines[-1] == " " and len(hunk.side("+")) > 1)
                 yield hunk._replace(anchors=tuple(a for a in anchors if a.strip(".")), at_end=at_end, spare=spare)
 
-    def path_above(self) -> str:
-        """The path that a block names, or else the previous block's."""
-        for index in range(self.at - 1, max(self.at - 4, -1), -1):
+    def path_above(self, default: str) -> str:
+        """The path that is named above this line, with only fences and empty lines between."""
+        for index in range(self.at - 1, max(self.at - 6, -1), -1):
             line = self.lines[index].lstrip("\0").strip()
-            if re.match(BLOCK_CLOSE, line) or (not line and self.block_path):
+            if re.match(BLOCK_CLOSE, line):
                 break
             if line and not re.fullmatch(r"(?:```+|~~~+)[\w+#-]*|</?\w+>", line):
-                name = re.sub(r"(?i)^(?:file(?:name)?|path): +", "", line.lstrip("`~").strip("#*`: ")).strip("*` ")
+                name = re.sub(r"(?i)^(?:(?:file(?:name)?|path):|//) +", "", line.lstrip("`~").strip("#*`: "))
+                name = re.sub(r".* \**`(?=[^\s`]+\.\w+$)", "", name).strip("*` ")  # As in "Then, in `a.py`:".
                 # A sentence is no path. A path with spaces shows itself by its folder or its extension.
                 if name and not name.endswith((".", "!", "?")) and (" " not in name or re.search(r"/|\.\w+$", name)):
                     return name
                 break
-        return self.block_path
+        return default
 
     def block(self) -> None:
-        self.block_path = self.path_above()
+        self.block_path = self.path_above(self.block_path)
         if not self.block_path:
             self.fail("this SEARCH block names no file. Put the path alone on the line above it.")
         divider = r"={5,9}\s*$" if self.peek().startswith("<") else r"={3,}\s*$"
@@ -1535,8 +1567,9 @@ FOLDS = {
     **{0xDC00 + byte: chr(byte) for byte in range(0xA1, 0x100)},  # A Latin-1 file, quoted as `read` shows it.
 }
 ELISION = (
-    r"(?i)\s*(?:#|//|/\*|<!--|--|\{/\*)\s*[(\[]?(?:\.\.\.|\u2026)\s*[(\[]?(?:the )?"
+    r"(?i)\s*(?:#|//|/\*|<!--|--|\{/\*)\s*[(\[]?(?:(?:\.\.\.|\u2026)\s*[(\[]?(?:the )?"
     r"(?:rest\b|remain|existing|unchanged|previous|other \w+ (?:unchanged|remain)|same as)"
+    r"|(?:the )?rest of (?:the )?(?:code|file|function|method|class) (?:\w+ )?(?:unchanged|the same))"
 )
 MAX_EXCERPTS = 10
 
@@ -1709,11 +1742,11 @@ class Text:
             if rows and self.shift(hunk, rows):
                 yield Spot(rows[0], rows[-1] + 1, step)
 
-    def verbatim(self, hunk: Hunk, spot: Spot) -> bool:
+    def verbatim(self, hunk: Hunk, spot: Spot, trusted: bool) -> bool:
         """Whether the old side is the file's very bytes, line ends and byte order mark included."""
         lines = self.lines[spot.start : spot.end]
         if not lines:
-            return not self.lines or any(line.endswith("\r") for line in hunk.lines)
+            return not self.lines or any(line.endswith("\r") for line in hunk.lines) or trusted
         if spot.start == 0:
             lines[0] = self.mark + lines[0]
         unterminated = spot.end == len(self.lines) and not self.terminated
@@ -1740,14 +1773,14 @@ class Text:
             done = row + 1
         return out
 
-    def splice(self, placed: Iterable[tuple[Spot, Hunk]], literal: bool) -> bytes:
+    def splice(self, placed: Iterable[tuple[Spot, Hunk]], literal: bool, trusted: bool = False) -> bytes:
         """The file with the hunks applied. With `literal`, a hunk that matches byte for byte is written so too."""
         out: list[str] = []
         done, mark, terminated = 0, self.mark, self.terminated
         for spot, hunk in sorted(placed, key=lambda pair: pair[0][:2]):
             out += self.lines[done : spot.start]
             done, last = spot.end, spot.end == len(self.lines)
-            if literal and self.verbatim(hunk, spot):
+            if literal and self.verbatim(hunk, spot, trusted):
                 out += hunk.side("-")
                 mark = "" if spot.start == 0 < spot.end else mark
                 terminated = not hunk.new_open if last else terminated
@@ -1780,6 +1813,7 @@ class Placer:
         self.form = form
         self.trusted = trusted  # Whether the patch proves that it was made from this very file.
         self.excerpts = 0
+        self.adrift: set[tuple[str, ...]] = set()  # Anchors whose last is not in the file, so it chooses nothing.
         self.start_lists: dict[int, tuple[list[Spot], list[int]]] = {}
 
     def starts(self, spots: list[Spot]) -> list[int]:
@@ -1791,7 +1825,10 @@ class Placer:
     def options(self, hunk: Hunk) -> tuple[Hunk, list[Spot]]:
         """Every place where the hunk could go. Raises if there is none."""
         try:
-            return hunk, self.candidates(hunk)
+            spots = self.candidates(hunk)
+            if hunk.anchors in self.adrift and len(spots) == 1:
+                spots = [spots[0]._replace(note=spots[0].note or "placed by content: its anchor is not in the file")]
+            return hunk, spots
         except Error as error:
             if error.code != "no_match" or not hunk.spare:
                 raise
@@ -1850,7 +1887,7 @@ class Placer:
             if len(floors) > 1:
                 raise ambiguity(floors, "Use an anchor that occurs once, or add context lines.")
             return Spot(floors[0] + 1, floors[0] + 1)
-        if self.form == "envelope" or not size:
+        if (self.form == "envelope" and hunk.start is None) or not size:
             return Spot(size, size)
         if hunk.start is None or hunk.start > size:
             raise Error("no_match", "it has no context lines and no usable line number. Quote the lines around it.")
@@ -1859,6 +1896,7 @@ class Placer:
     def floors(self, hunk: Hunk) -> list[int]:
         """The lines that a hunk's anchors can lead to. Each anchor narrows the one before it."""
         floors: list[int] = []
+        found: list[int] = []
         for anchor in loosen(list(hunk.anchors), SHIFTED):
             finder = self.text.finder(SHIFTED)
             found = finder.find([anchor]) or [at for at, key in enumerate(finder.keys) if key.startswith(anchor)]
@@ -1866,6 +1904,8 @@ class Placer:
                 following = {bisect_left(found, floor + 1) for floor in floors}
                 found = [found[index] for index in sorted(following) if index < len(found)]
             floors = found or (floors if hunk.side("+") else [])
+        if hunk.anchors and not found:
+            self.adrift.add(hunk.anchors)
         return floors
 
     def after(self, spots: list[Spot], floors: list[int], hunk: Hunk) -> list[Spot]:
@@ -1874,6 +1914,8 @@ class Placer:
             return spots
         reach, starts = len(hunk.side("+")) - 1, self.starts(spots)
         firsts = {bisect_left(starts, floor - reach) for floor in floors}
+        if hunk.anchors in self.adrift:
+            return spots[min(firsts) :]
         chosen = [spots[index] for index in sorted(firsts) if index < len(spots)]
         if len(floors) == 1 and chosen:
             # The passage that the anchor means may be nearer: already changed, or quoted a little wrongly.
@@ -1988,6 +2030,8 @@ class Placer:
         text, old, new = self.text, bare_lines(hunk.side("+")), bare_lines(hunk.side("-"))
         if hunk.maybe_cut and spot.end < len(text.lines):
             raise Error("truncated_patch", "the patch looks truncated: it stops short of its counts. Send it whole.")
+        if spot.step > TRAILING:
+            old, new = text.bare[spot.start : spot.end], bare_lines(text.rewrite(hunk, spot))
         # An old side that lies within the new one matches for ever, so look for the new side around it.
         one_sided = hunk.start != spot.start or "+" in (hunk.lines[0][0], hunk.lines[-1][0])
         if len(new) > len(old) and one_sided:
@@ -2155,6 +2199,8 @@ class Planner:
 
     def locate(self, name: str, follow: bool) -> str:
         """Check a path against the draft, where links may have come or gone."""
+        if name.endswith("/"):
+            raise Error("bad_path", f"'{name}' names a folder. Folders come and go with the files in them.")
         plain = os.path.normpath(name).replace(os.sep, "/")
         for folder in parents(plain):
             if folder in self.draft and ".." not in name.split("/"):
@@ -2223,6 +2269,9 @@ class Planner:
 
     def apply(self, edit: Edit) -> None:
         link = stat.S_ISLNK(edit.mode)
+        if edit.action == "update" and len(edit.hunks) == 1 and edit.hunks[0].start == 0:
+            if not edit.hunks[0].side("+") and not any(self.read(self.locate(name, True)) for name in edit.names):
+                edit = edit._replace(action="create")  # "@@ -0,0" says so, as it does to git, without /dev/null.
         if edit.blocks:
             self.apply_blocks(edit)
         elif edit.action == "create":
@@ -2260,6 +2309,8 @@ class Planner:
             self.apply(edit._replace(action="update", source=""))
             return
         blob = edit.form == "diff" and self.sources.get(source) or self.existing([edit.source], follow=False)[1]
+        if stat.S_ISLNK(blob.mode) and edit.form == "envelope" and file_only(self.read(target)):
+            raise Error("exists", f"{target} exists, and this is a symbolic link that may point to it.")
         if stat.S_ISLNK(blob.mode) and edit.hunks and not stat.S_ISLNK(edit.mode):
             raise Error(
                 "bad_path", "this is a symbolic link. Move it, and edit the file that it points to, separately."
@@ -2293,7 +2344,7 @@ class Planner:
                     raise Error("already_applied", "already applied: the file has the patch's result.")
             text, trusted = Text(data), blob_matches(edit.blob_ids[0], data)
             placed = self.record(path, *Placer(text, edit.form, trusted).place(edit.hunks))
-            data = text.splice(placed, literal=edit.form == "diff" or edit.action == "create")
+            data = text.splice(placed, edit.form == "diff" or edit.action == "create", trusted)
         if stat.S_ISLNK(edit.mode):
             if edit.action != "delete" and (not data or b"\0" in data):
                 raise Error("invalid_patch", "a symbolic link needs a target.")
@@ -2418,8 +2469,14 @@ def block_hunk(text: Text, splits: list[tuple[list[str], list[str]]]) -> Hunk:
         fitting = [split for split, hunk in zip(splits, hunks) if text.matches(hunk, SPACED) or not split[0]]
         if len(fitting) > 1:
             raise Error("ambiguous_match", "several of its '=======' lines could be the divider. Use a unified diff.")
-        splits = fitting or splits
-    old, new = splits[0]
+        old, new = (fitting or splits)[0]
+        underlined = loosen(splits[-1][0][: len(old) + 1], SHIFTED)
+        if old and (old, new) != splits[-1] and text.finder(SHIFTED).find(underlined):
+            old, new = splits[splits.index((old, new)) + 1]  # The file has this underline, so the rest is misquoted.
+        if new and re.fullmatch("={5,9}", new[-1]) and len("".join(new[-2:-1])) != len(new[-1]):
+            raise Error("invalid_patch", "it has a second '=======' line just before its REPLACE marker. Remove that.")
+    else:
+        old, new = splits[0]
     if not any(map(str.strip, old)):
         if text.lines:
             raise Error("no_match", "its SEARCH part is empty, but the file is not. Quote the lines to replace.")
@@ -2444,7 +2501,8 @@ def find_replacements(text: Text, old: str, new: str, everywhere: bool) -> tuple
         body = loose(text.body)
         pattern = re.compile(re.escape(loose(old)).replace("\\\n", "\r?\n") if "\r" in body else re.escape(loose(old)))
         spans = [match.span() for match in pattern.finditer(body)]
-        twin = len(spans) == 1 and pattern.search(body, spans[0][0] + 1)  # "aa" is in "aaa" twice.
+        # "aa" is in "aaa" twice.
+        twin = len(spans) == 1 and pattern.search(body, spans[0][0] + 1 + body.startswith("\r\n", spans[0][0]))
         if not everywhere and (len(spans) > 1 or twin):
             starts = [start for start, _ in spans] + ([twin.start()] if twin else [])
             rows = [body.count("\n", 0, start) for start in starts[:8]] + starts[8:]
@@ -2586,6 +2644,9 @@ def install(workspace: Workspace, draft: str, change: Change, blob: Blob) -> Non
                 os.replace(draft_name, name, src_dir_fd=draft_folder, dst_dir_fd=folder)
         elif not (change.before and stat.S_ISDIR(change.before.mode)):
             os.mkdir(name, stat.S_IMODE(blob.mode), dir_fd=folder)
+            if blob.mode != stat.S_IFDIR | new_file_mode():  # A folder that comes back: the umask has no say.
+                with suppress(OSError, AttributeError), workspace.folder(change.path) as (made, _):
+                    os.fchmod(-1 if made is None else made, stat.S_IMODE(blob.mode))
 
 
 def discard_drafts(workspace: Workspace, drafts: Iterable[str]) -> None:
@@ -2703,7 +2764,8 @@ def commit(workspace: Workspace, changes: list[Change], label: str, keep: bool) 
         if isinstance(error, OSError):
             raise Error("write_failed", f"Cannot write ({explain(error)}). {state}") from None
         raise
-    prune_backups(workspace)
+    with suppress(OSError):  # The change is made, and must not be reported as failed.
+        prune_backups(workspace)
     return backup_id if keep else None
 
 
