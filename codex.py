@@ -98,7 +98,7 @@ def explain(error: BaseException) -> str:
     """Any exception as one sentence, without Python's decoration."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if isinstance(error.filename, str) else error.strerror
-    return str(error) if isinstance(error, (Error, OSError)) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, (Error, OSError, ValueError)) else f"{type(error).__name__}: {error}"
 
 
 class Cancel:
@@ -606,6 +606,16 @@ def config_values(path: str, config: Json) -> Json:
     return values
 
 
+def account_home() -> str:
+    """For when HOME is unset or empty. `expanduser` would take an empty one for the root folder."""
+    try:
+        import pwd
+
+        return pwd.getpwuid(os.getuid()).pw_dir
+    except (ImportError, KeyError):
+        return os.path.expanduser("~") if WINDOWS else ""
+
+
 def default_state_dir(env: Mapping[str, str], home: str) -> str:
     if os.path.isabs(env.get("XDG_STATE_HOME", "")):
         return os.path.join(env["XDG_STATE_HOME"], "codex-py")
@@ -656,7 +666,7 @@ def load_settings(given: Json, env: Mapping[str, str], named_folder: str | None 
             values[setting.key] = convert_setting(setting, given[setting.key], setting.flag)
         elif env.get(setting.variable, "").strip():
             values[setting.key] = convert_setting(setting, env[setting.variable], setting.variable)
-    home = env.get("HOME") or os.path.expanduser("~")
+    home = env.get("HOME") or account_home()
     usual = (os.path.join(home, ".config", "codex-py", name) for name in ("config.toml", "config.json"))
     path = values.get("config") or next((real_path(p) for p in usual if os.path.isabs(p) and os.path.exists(p)), "")
     config = read_config(path) if path else {}
@@ -2092,6 +2102,9 @@ def leniencies(hunk: Hunk, spot: Spot) -> Iterator[str]:
 # Pure, over a tree that it only reads. `Edit`s become `Change`s, all in memory; below here, formats do not exist.
 
 
+MAX_EDITS = 200
+
+
 class Tree(Protocol):
     def locate(self, path: str, *, write: bool = False, follow: bool = True) -> str: ...
     def read(self, path: str) -> Blob | None: ...
@@ -2405,6 +2418,8 @@ class Planner:
 
     def replace(self, name: str, edits: Sequence[tuple[str, str, bool]]) -> None:
         """Apply (old, new, everywhere) replacements, each matched against the file as it is now."""
+        if len(edits) > MAX_EDITS:  # Each is a search of the whole file.
+            raise Error("too_large", f"One call takes {MAX_EDITS} edits at most. Use apply_patch.")
         path, blob = self.existing([name], follow=True)
         text, spans = Text(blob.data), []
         for number, (old, new, everywhere) in enumerate(edits, 1):
@@ -5353,6 +5368,8 @@ class Result(NamedTuple):
 
 
 class Tool(NamedTuple):
+    """A function that a model can call, with what the model is told of it."""
+
     name: str
     description: str
     params: tuple[Param, ...]
@@ -8760,13 +8777,14 @@ body{margin:0;font:14px system-ui,sans-serif;background:Canvas;color:CanvasText}
 p{margin:10px 12px;white-space:pre-wrap;overflow-wrap:anywhere}
 summary{padding:6px 12px;background:#8882;cursor:pointer;overflow-wrap:anywhere;border-top:1px solid #8884}
 pre{margin:0;font:12px/1.5 ui-monospace,monospace;max-height:420px;overflow:auto}
-pre div{padding:0 12px;white-space:pre-wrap;overflow-wrap:anywhere}
+pre div{padding:0 12px 0 calc(12px + 2ch);text-indent:-2ch;white-space:pre-wrap;overflow-wrap:anywhere}
 .add{background:#2ea04338}.cut{background:#f8514938}.at{background:#388bfd22}
 </style><p id="title">Waiting for the result...</p><main id="files"></main>
 <script>
 const send = (message) => parent.postMessage({jsonrpc: "2.0", ...message}, "*");
 const add = (to, tag, textContent = "", className = "") =>
   to.appendChild(Object.assign(document.createElement(tag), {textContent, className}));
+const visible = (line) => line.replace(/\\r$/, "").replace(/[\\r\\x1b\\u202a-\\u202e\\u2066-\\u2069]/g, "\\ufffd");
 const theme = (context) => { if (context?.theme) document.documentElement.style.colorScheme = context.theme; };
 function show(result) {
   const card = result._meta?.card, files = document.getElementById("files");
@@ -8776,10 +8794,10 @@ function show(result) {
     const [head, ...lines] = section.replace(/\\n$/, "").split("\\n"), box = add(files, "details");
     const hunks = lines.findIndex((line) => line.startsWith("@@"));
     box.open = true;
-    add(box, "summary", head.replace(/^a\\/(.*) b\\/\\1$/, "$1"));
+    add(box, "summary", head.replace(/^a\\/(.*) b\\/(.*)$/, (_, a, b) => a === b ? a : `${a} \\u2192 ${b}`));
     const pre = add(box, "pre"), kinds = {"+": "add", "-": "cut", "@": "at"};
     for (const [at, line] of lines.entries())
-      if (at >= hunks || !/^(---|[+]{3}) /.test(line)) add(pre, "div", line, kinds[line[0]]);
+      if (at >= hunks || !/^(---|[+]{3}) /.test(line)) add(pre, "div", visible(line), kinds[line[0]]);
   }
 }
 addEventListener("message", ({source, data}) => {
@@ -9177,7 +9195,7 @@ class HttpServer:
             response = Response(status, body, note=explain(error))
         # The query is left out, since codes and tokens may be in it. Status 0 means that the reply was streamed.
         note = " ".join(shorten(response.note, 300).split())
-        log(f"{connection.method} {shorten(connection.path, 80)} {response.status or 200} {note}".rstrip())
+        log(f"{connection.method} {shorten(connection.path, 80)} {response.status or 'streamed'} {note}".rstrip())
         return bool(response.status) and connection.respond(response)
 
 
@@ -9205,11 +9223,13 @@ PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>codex.py</
 body{font:17px/1.5 system-ui,sans-serif;max-width:30em;margin:2em auto;padding:0 1em;overflow-wrap:anywhere}
 h1{font-size:1.4em}.problem{border-left:4px solid #d33;padding-left:.7em}
 input,button{font:inherit;box-sizing:border-box;width:100%%;padding:.6em;margin:.3em 0}
+button:not([name]){background:#1f6feb;color:#fff;border:0;border-radius:4px}
 </style>%s</html>"""
 CONSENT = """<h1>Let <bdi>{name}</bdi> use this machine?</h1>
 <p>The client chose that name itself. If you allow it, you are sent on to <b>{host}</b>.</p>
-<p>It will be able to {powers} in:</p><ul>{folders}</ul>{problem}
-<form method="post" action="/authorize">{fields}<label>Owner token
+<p>It will be able to {powers} in:</p><ul>{folders}</ul>
+<p>Commands can also read other files of this account and, where there is no sandbox, change them.</p>{problem}
+<form method="post" action="/authorize">{fields}<label>Owner token (the server's start-up message says how to see it)
 <input type="password" name="owner_token" autocomplete="current-password" required autofocus></label>
 <button>Allow</button><button name="deny" value="1" formnovalidate>Deny</button></form>"""
 
@@ -9428,7 +9448,7 @@ class OAuth:
 
         carried = "response_type client_id redirect_uri state code_challenge code_challenge_method resource".split()
         powers = {
-            "read_only": "read files and run commands that change nothing",
+            "read_only": "read files, and run commands that change nothing,",
             "workspace_write": "read and change files, and run commands,",
             "full_access": "run commands <b>with full access to this account</b>, and read and change files",
         }
@@ -9578,12 +9598,19 @@ class McpEndpoint:
         try:
             message = loads(body)
         except Error as error:
-            return Response(400, {"jsonrpc": "2.0", "error": {"code": -32700, "message": f"Parse error: {error}"}})
+            return Response(
+                400,
+                {"jsonrpc": "2.0", "error": {"code": -32700, "message": f"Parse error: {error}"}},
+                note=error.message,
+            )
         method, params = field(message, "method", str), field(message, "params", dict)
         stated = (
             method != "initialize" and headers.get("mcp-protocol-version", LEGACY_REVISIONS[1]) not in LEGACY_REVISIONS
         )
-        modern, note = stated or is_modern(method, params), f"{method} {field(params, 'name', str)}"
+        modern, note = (
+            stated or is_modern(method, params),
+            f"{method} {field(params, 'name', str)}".strip() or "message",
+        )
         peer = self.server.peer(outbox.put, not modern and headers.get("mcp-session-id") or new_id("post"))
         if modern and method and type(message.get("id")) in (str, int):
             try:
