@@ -156,6 +156,27 @@ def background(work: Callable[..., object], *args: Any) -> threading.Thread:
     return thread
 
 
+def detached(work: Callable[[], T], cancel: Cancel, timeout_secs: float | None = None) -> T | None:
+    """Wait for work that nothing can wake, on a thread of its own. None when time ran out."""
+    changed, outcome = threading.Condition(), list[Any]()
+
+    def run() -> None:
+        result: object
+        try:
+            result = work()
+        except Exception as error:
+            result = error
+        with changed:
+            outcome.append(result)
+            changed.notify_all()
+
+    background(run)
+    cancel.wait(changed, lambda: outcome, timeout_secs)
+    if outcome and isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0] if outcome else None
+
+
 def log(message: str) -> None:
     with suppress(OSError, ValueError):  # A closed stderr is no reason to fail.
         sys.stderr.write(f"codex.py: {printable(message)}\n")
@@ -5552,7 +5573,7 @@ class Toolbox:
         with ExitStack() as stack:
             if not self.parent:
                 stack.callback(self.processes.close)
-            for part in list(self.parts.values()):
+            for part in sorted(self.parts.values(), key=lambda part: hasattr(part, "closes_first")):
                 stack.callback(part.close)
             stack.callback(self.jobs.close)
 
@@ -5609,6 +5630,7 @@ class Backend(Protocol):
     def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> str: ...
     def steer(self, turn_id: str, text: str, message_id: str, attachments: Sequence[Json]) -> str: ...
     def interrupt(self, turn_id: str) -> None: ...
+    def end_commands(self) -> None: ...
     def close(self) -> None: ...
 
 
@@ -5660,7 +5682,8 @@ class Session:
         self.on_stop: Callable[[], object] = lambda: None
         self.cleanup = ExitStack()
         self.mark: Checkpoint | None = None
-        self.resumed = False
+        self.resumed = self.interactive = False
+        self.finisher: threading.Thread | None = None
         self.report: Json = {}  # The changes that `codex_session_stop` reported, so that a second stop repeats them.
 
     def __enter__(self) -> Session:
@@ -5686,7 +5709,9 @@ class Session:
 
     def enter(self, state: str) -> None:
         with self.changed:
-            state = "waiting_for_user_input" if state in ("idle", "running") and self.open_questions() else state
+            asked = [self.questions[key] for key in self.open_questions()]
+            if (state == "idle" and asked) or (state == "running" and any(question.reply for question in asked)):
+                state = "waiting_for_user_input"
             if state != self.state:
                 self.state = state
                 self.append("session.state.changed", state=state)
@@ -5836,7 +5861,7 @@ class Session:
                 return {"outcome": "deferred"}
             if not question.announced:
                 question.announced = True
-                self.emit("user_input.resolved", requestId=request_id, answer=text)
+                self.emit("user_input.resolved", requestId=request_id)  # Without the answer, which may be secret.
             if question.reply:
                 question.delivered = True
                 question.reply(text)
@@ -5913,13 +5938,14 @@ class Session:
         with self.changed:
             self.check(target)
             if self.stopped:
-                self.changed.wait_for(lambda: self.closed, 60)
+                self.changed.wait_for(lambda: self.closed or self.finisher is threading.current_thread(), 60)
                 return
             self.stopped = True
             self.enter("stopping")
         self.finish("stopped", **present(detail=reason))
 
     def finish(self, outcome: str, **details: str) -> None:
+        self.finisher = threading.current_thread()
         try:
             with self.cleanup:
                 self.cleanup.callback(self.backend.close)
@@ -5964,9 +5990,13 @@ class Session:
         max_steps: int = 50,
         on_event: Callable[[Json], object] = lambda _: None,
         cancel: Cancel | None = None,
+        end_commands: bool = True,
     ) -> Json:
-        """Carry one task through, and give its record. However it ends, `backup_id` undoes what it changed."""
-        return Task(self, on_event, cancel or Cancel()).run(text, verify, timeout_secs, max_steps)
+        """Carry one task through, and give its record. However it ends, `backup_id` undoes what it changed.
+
+        Commands that it left running are ended first, since what they wrote later would stand in the way of that.
+        """
+        return Task(self, on_event, cancel or Cancel()).run(text, verify, timeout_secs, max_steps, end_commands)
 
 
 class Task:
@@ -6063,7 +6093,7 @@ class Task:
             text, origin = f"`{verify}` failed:\n{failure}\nFix the cause with the tools.", "supervisor"
         return "verify_failed", f"`{verify}` still fails after {MAX_VERIFY_ROUNDS} tries"
 
-    def run(self, text: str, verify: str | None, timeout_secs: float, max_steps: int) -> Json:
+    def run(self, text: str, verify: str | None, timeout_secs: float, max_steps: int, end_commands: bool) -> Json:
         session = self.session
         session.check_live(cancel=self.cancel)
         mark, spent = session.checkpoint() if session.ended or session.resumed else None, dict(session.usage)
@@ -6087,6 +6117,9 @@ class Task:
         error = error or reason.capitalize()
         status, final, summary = endings.get(reason, (f"error: {error}", reason, error))
         self.note("final", status=final, data={"summary": summary})
+        if end_commands:
+            with suppress(Error):
+                session.backend.end_commands()
         try:
             changes = session.changes(mark, backup=True)
         except (Error, OSError) as problem:
@@ -6116,6 +6149,8 @@ def stop_quietly(session: Session, reason: str | None = None) -> None:
 class Sessions:
     """The bounded table of a toolbox's sessions."""
 
+    closes_first = True  # Before the Codex processes that they run on.
+
     def __init__(self, box: Toolbox) -> None:
         self.policy = box.policy
         self.table: dict[str, Session] = {}
@@ -6133,10 +6168,11 @@ class Sessions:
             self.table[session.id] = session
         folder = os.path.join(self.policy.state_dir, "sessions")
         if len(names := names_in(folder)) > MAX_TRANSCRIPTS:
-            with suppress(OSError, Error):
+            with suppress(OSError):
                 for path in sorted((os.path.join(folder, n) for n in names), key=os.path.getmtime)[:-MAX_TRANSCRIPTS]:
-                    if path.endswith(".tmp") or read_record(path):
-                        os.unlink(path)
+                    with suppress(Error):  # One from a newer version stays.
+                        if path.endswith(".tmp") or read_record(path):
+                            os.unlink(path)
 
     def get(self, session_id: str) -> Session:
         if session := self.table.get(session_id):
@@ -6237,10 +6273,10 @@ def model_error(body: Any, status: int = 200) -> Error:
 
 def parse_arguments(raw: Any) -> Json | None:
     """Strictly: JSON that was cut is never repaired."""
-    if isinstance(raw, str):
+    if raw is None or isinstance(raw, str):
         with suppress(Error):
-            raw = loads(raw.strip() or "{}")
-    return {} if raw is None else raw if isinstance(raw, dict) else None
+            raw = loads((raw or "").strip() or "{}")
+    return raw if isinstance(raw, dict) else None
 
 
 def echoed_arguments(raw: Any, arguments: Json | None) -> str:
@@ -6496,7 +6532,7 @@ def model_endpoint(settings: Settings) -> Endpoint:
     parts = re.fullmatch(
         r"(https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?)(/[!-~]*?)??/*(\?[!-~]*)?", url or HOSTED[provider]
     )
-    if not parts:
+    if not parts or any(int(port) > 65535 for port in re.findall(r":(\d+)$", parts[1])):
         raise Error("config", "--base-url must look like http://127.0.0.1:11434/v1, with no user name or password.")
     path = re.sub(r"/(?:chat/completions|responses|messages)$", "", parts[2] or "")
     base = parts[1] + (path if re.search(r"/v\d|/deployments/", path) else path + "/v1")
@@ -6546,7 +6582,10 @@ def open_connection(url: str, env: Mapping[str, str]) -> tuple[http.client.HTTPC
         import ssl
     except ImportError:
         raise Error("unsupported", "This Python has no ssl module, so --base-url must start with http://.") from None
-    context = ssl.create_default_context(cafile=env.get("SSL_CERT_FILE") or None)
+    try:
+        context = ssl.create_default_context(cafile=env.get("SSL_CERT_FILE") or None)
+    except OSError as error:
+        raise Error("config", f"Cannot read SSL_CERT_FILE ({explain(error)}).") from None
     connection = http.client.HTTPSConnection(address, timeout=10, context=context)
     if proxy.netloc:
         connection.set_tunnel(parts.hostname or "", parts.port or 443, headers)
@@ -6564,7 +6603,7 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     return None
 
 
-def response_events(response: http.client.HTTPResponse) -> Iterator[Json]:
+def response_events(response: http.client.HTTPResponse, key: str) -> Iterator[Json]:
     headers = {name.lower(): value for name, value in response.getheaders()}
     if 300 <= response.status < 400:
         place = shorten(headers.get("location", "?"))
@@ -6573,6 +6612,7 @@ def response_events(response: http.client.HTTPResponse) -> Iterator[Json]:
         yield from server_events(iter(lambda: response.read1(65536), b""))
         return
     body: Any = response.read(MAX_REPLY_BYTES if response.status == 200 else 65536).decode(errors="replace")
+    body = body.replace(key, "[key]") if len(key) >= 8 else body  # Before an error is shortened, and the key with it.
     with suppress(Error):
         body = loads(body)
     if response.status == 200 and isinstance(body, dict):
@@ -6593,13 +6633,13 @@ def exchange(
     read: Callable[[Iterator[Json]], T],
     cancel: Cancel,
 ) -> T:
-    """One request. It runs on a thread of its own, because nothing can wake a name lookup or a connect."""
+    """One request. It runs detached, because nothing can wake a name lookup or a connect."""
     import http.client
     import socket
 
-    changed, outcome, sockets = threading.Condition(), list[Any](), list[socket.socket]()
+    sockets, answers = list[socket.socket](), list[T]()
 
-    def attempt() -> T:
+    def attempt() -> None:
         connection, target, headers = open_connection(endpoint.base + path + endpoint.query, env)
         with ExitStack() as stack:
             stack.callback(connection.close)
@@ -6609,35 +6649,24 @@ def exchange(
             connection.sock.settimeout(endpoint.idle_secs)
             payload = None if body is None else dumps(body).encode()
             connection.request("POST" if payload else "GET", target, payload, {**endpoint.headers(), **headers})
-            return read(response_events(stack.enter_context(connection.getresponse())))
+            answers.append(read(response_events(stack.enter_context(connection.getresponse()), endpoint.key)))
 
-    def work() -> None:
-        try:
-            result: Any = attempt()
-        except socket.timeout:
-            silence = f"was silent for {endpoint.idle_secs} s; raise --idle-timeout" if sockets else "did not answer"
-            result = Error("model", f"HTTP request failed: {endpoint.base} {silence}, or check --base-url.", retry=True)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            advice = "SSL_CERT_FILE" if "CERTIFICATE" in str(error) else "--base-url, and that the server runs"
-            message = f"HTTP request failed: {endpoint.base}: {explain(error)}; check {advice}."
-            result = Error("model", message, retry=not isinstance(error, ValueError))
-        except Exception as error:
-            result = error
-        with changed:
-            outcome.append(result)
-            changed.notify_all()
-
-    background(work)
     try:
-        cancel.wait(changed, lambda: outcome, None)
+        detached(attempt, cancel)
+    except socket.timeout:
+        silence = f"was silent for {endpoint.idle_secs} s; raise --idle-timeout" if sockets else "did not answer"
+        raise Error(
+            "model", f"HTTP request failed: {endpoint.base} {silence}, or check --base-url.", retry=True
+        ) from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        advice = "SSL_CERT_FILE" if "CERTIFICATE" in str(error) else "--base-url, and that the server runs"
+        message = f"HTTP request failed: {endpoint.base}: {explain(error)}; check {advice}."
+        raise Error("model", message, retry=not isinstance(error, ValueError)) from None
     finally:
         for open_socket in sockets:  # Closing would not wake a blocked read.
             with suppress(OSError):
                 socket.socket.shutdown(open_socket, socket.SHUT_RDWR)
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    value: T = outcome[0]
-    return value
+    return answers[0]
 
 
 def choose_model(settings: Settings, endpoint: Endpoint, cancel: Cancel) -> str:
@@ -6709,7 +6738,6 @@ class HttpAgent:
         self.session, self.box, self.thread_id = session, box, session.id
         self.endpoint = model_endpoint(settings)
         self.wire = WIRES[self.endpoint.api]
-        session.secret = self.endpoint.key if len(self.endpoint.key) >= 8 else ""  # Local servers take "x" or "none".
         tools = [{"name": t.name, "description": t.description, "parameters": t.schema(False)} for t in box.tools]
         self.prompt = Prompt(
             model=choose_model(settings, self.endpoint, cancel),
@@ -6748,8 +6776,9 @@ class HttpAgent:
             raise Error("unsupported", "Attachments need the codex backend.")
         turn = new_id("turn")
         with self.lock:
+            self.session.check_live()  # A stop that came since the session checked would miss the new Cancel.
             self.inbox, self.cancel = [(text, message_id)], Cancel()
-        self.thread = background(self.run_turn, turn)
+            self.thread = background(self.run_turn, turn)
         return turn
 
     def steer(self, turn_id: str, text: str, message_id: str, attachments: Sequence[Json]) -> str:
@@ -6766,8 +6795,12 @@ class HttpAgent:
             raise rpc_error(-32600, "no such turn to interrupt")
         self.cancel.set()
 
+    def end_commands(self) -> None:
+        self.box.jobs.close()
+
     def close(self) -> None:
-        self.cancel.set()
+        with self.lock:
+            self.cancel.set()
         if self.thread and self.thread is not threading.current_thread():
             self.thread.join(10)
 
@@ -6811,6 +6844,7 @@ class HttpAgent:
         strikes, acts, loop_warned, self.asked = 0, list[object](), False, False
         while True:
             self.take_prompts()
+            self.save()
             if not self.session.on_step():
                 raise Error("steps", "Max iterations exceeded")
             reply = self.ask_within_window()
@@ -6839,7 +6873,6 @@ class HttpAgent:
                 acts, loop_warned = [], True
             elif (self.asked or not reply.calls and reply.end == "done") and not self.take_prompts(last=True):
                 return
-            self.save()
 
     def accept(self, reply: Reply) -> None:
         self.history += reply.items
@@ -7208,7 +7241,7 @@ class AppServer:
         self.announced: deque[Json] = deque(maxlen=64)
         self.lines, self.errors = Lines(), Output(0, 4096)
         self.peer = Peer(self.write, self.serve, self.notice, strict=False)
-        env = {**{k: v for k, v in box.settings.env.items() if k != "CODEX_PY_TOKEN"}, **runtime.env}
+        env = {**{k: v for k, v in box.settings.env.items() if k not in OWN_SECRETS}, **runtime.env}
         cwd, binary = real_path(runtime.current_dir or os.sep), os.path.expanduser(runtime.binary or "codex")
         argv = [os.path.abspath(binary) if os.path.dirname(binary) else binary, "app-server"]
         argv += ["--analytics-default-enabled"] * analytics
@@ -7356,6 +7389,8 @@ class RuntimePool:
 
     def prepare(self, name: str | None = None) -> Runtime:
         """A runtime merged with the defaults. With no name: the only one, the one named "default", or plain `codex`."""
+        from copy import deepcopy
+
         name = name or (next(iter(self.runtimes)) if len(self.runtimes) == 1 else "default")
         if name not in self.runtimes and (self.runtimes or name != "default"):
             known = ", ".join(sorted(self.runtimes)) or "none; define [app_runtimes.NAME] in the config file"
@@ -7366,7 +7401,7 @@ class RuntimePool:
             **{key: getattr(self.defaults, key) for key in keys if getattr(runtime, key) is None}
         )
         home = present(CODEX_HOME=runtime.code_home and real_path(runtime.code_home))
-        return runtime._replace(env={**home, **self.defaults.env, **runtime.env}, tags=list(runtime.tags))
+        return deepcopy(runtime._replace(env={**home, **self.defaults.env, **runtime.env}))
 
     def launch(self, name: str | None = None, client: Json | None = None) -> AppServer:
         """A new process outside the pool. The caller closes it."""
@@ -7443,7 +7478,11 @@ def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions) 
     if policy.access == "workspace_write" and any(within(policy.state_dir, root) for root in roots):
         raise Error("unsupported", f"Codex could write our backups in {policy.state_dir}. Choose a narrower folder.")
     approvals, writable = "on-request" if options.approve else "never", [(root, True) for root in roots]
-    return thread_policy(workspace.root, writable, policy.access, policy.network, bool(box.tools), approvals)
+    wanted = thread_policy(workspace.root, writable, policy.access, policy.network, bool(box.tools), approvals)
+    # Codex itself may need these keys, but its commands do not. `exclude` would leak them through a login shell.
+    for name in box.settings.env.keys() & {"OPENAI_API_KEY", "ANTHROPIC_API_KEY"}:
+        wanted.params["config"][f"shell_environment_policy.set.{name}"] = ""
+    return wanted
 
 
 class SkillCatalog:
@@ -7538,10 +7577,13 @@ class CodexAgent:
                 "  mkdir ~/.codex-clean && CODEX_HOME=~/.codex-clean codex login",
             )
 
-    def verify(self, result: Json, wanted: Binding, cancel: Cancel) -> Binding:
+    def verify(self, result: Json, wanted: Binding, cancel: Cancel, resumed: bool = False) -> Binding:
         binding, thread = verify_thread(result, self.policy), {"threadId": self.thread_id}
         read = self.server.request("thread/read", {**thread, "includeTurns": False}, cancel)
-        if binding[:2] != wanted[:2] or binding.tag != wanted.tag or decode_binding(read, from_read=True) != wanted:
+        seen = decode_binding(read, from_read=True)
+        if resumed and seen.tag is None:  # 0.145.0 reads the tag only from threads that it started itself.
+            seen = seen._replace(tag=wanted.tag)
+        if binding != wanted or seen != wanted:
             raise Error("invalid_state", f"Codex's thread {binding.id} is not the one that we asked for.")
         verify_features(self.server.inventory("experimentalFeature/list", thread, cancel))
         self.refuse_mcp_servers(thread, cancel)
@@ -7578,7 +7620,7 @@ class CodexAgent:
                 result = self.server.request(
                     "thread/resume", {**thread, "excludeTurns": True, **self.policy.params}, cancel
                 )
-                return self.verify(result, binding, cancel)
+                return self.verify(result, binding, cancel, resumed=True)
             except Error as error:
                 if "is closing; retry" not in error.message or time.monotonic() > deadline:
                     raise
@@ -7619,6 +7661,9 @@ class CodexAgent:
             if time.monotonic() > deadline:
                 raise Error("busy", f"Commands of Codex's thread {thread['threadId']} are still running.")
             time.sleep(0.05)
+
+    def end_commands(self) -> None:
+        self.clean_terminals()
 
     def release(self) -> None:
         if turn := self.session.turn:
@@ -7723,7 +7768,7 @@ class CodexAgent:
     def on_request(self, request: Request) -> Json:
         if request.method == "item/tool/call":
             return self.call_tool(request.params)
-        if request.method == "item/tool/requestUserInput":
+        if request.method == "item/tool/requestUserInput" and self.session.interactive:
             return self.ask_user(request)
         refusal = decline(request.method)
         if "decision" in refusal and self.options.approve:
@@ -8299,7 +8344,9 @@ def open_session(
         raise Error("invalid_input", "A runtime and the other Codex options need the codex backend.")
     policy = box.policy.narrowed(choose(mode or stored.get("mode") or "read_only", ACCESS, "mode"))
     workspace = Workspace(box.workspace(stored.get("root") or folder and os.fspath(folder)).root, policy)
-    session = Session(box, workspace, backend, resume)
+    session, key = Session(box, workspace, backend, resume), model_key(box.settings)[0]
+    session.secret = key if len(key) >= 8 else ""  # Local servers take "x" or "none", which are no secrets.
+    session.interactive = interactive
     with ExitStack() as stack:
         own = stack.enter_context(box.within(workspace, session_tools(session, tools, interactive)))
         box.part(Sessions).add(session)
@@ -8325,25 +8372,27 @@ def json_result(value: Json, is_error: bool = False) -> Result:
     return Result(dumps(value, indent=2), is_error)
 
 
-def in_time(call: Call, work: Callable[[Cancel], T]) -> T:
-    """Do work that has to answer before the client gives up."""
-    cancel = Cancel()
-    timer = threading.Timer(SESSION_CALL_SECS, cancel.set)
-    timer.daemon = True
-    timer.start()
-    try:
-        with call.cancel.calling(cancel.set):
-            return work(cancel)
-    finally:
-        timer.cancel()
+def in_time(handler: Callable[[Call], Result]) -> Callable[[Call], Result]:
+    """Make a tool answer before the client gives up, however long Codex takes."""
+
+    def run(call: Call) -> Result:
+        own = Cancel()
+        with call.cancel.calling(own.set):
+            result = detached(lambda: handler(call._replace(cancel=own)), call.cancel, SESSION_CALL_SECS)
+        if result is None:
+            own.set()
+            raise Error(
+                "timeout", f"No answer within {SESSION_CALL_SECS} s. It may still happen: check before you retry."
+            )
+        return result
+
+    return run
 
 
 def session_start_tool(call: Call) -> Result:
     args = call.args
     options = {key: args[key] for key in ("mode", "backend", "runtime", "resume")}
-    session = in_time(
-        call, lambda cancel: open_session(call.box, args["repo_path"], interactive=True, cancel=cancel, **options)
-    )
+    session = open_session(call.box, args["repo_path"], interactive=True, cancel=call.cancel, **options)
     sent = session.send(args["instructions"]) if args["instructions"] else {}
     return json_result({**session.identity(), "mode": session.workspace.policy.access, **sent})
 
@@ -8364,8 +8413,10 @@ def session_events_tool(call: Call) -> Result:
     session, after = called_session(call), call.args["cursor"]
     call.cancel.wait(
         session.changed,
-        lambda: session.closed or session.cursor > after and (session.state != "running" and not session.starting),
-        call.args["waitMs"] / 1000 if session.turn or session.starting else 0,
+        lambda: (
+            not (session.turn or session.starting) or session.cursor > after and session.state.startswith("waiting")
+        ),
+        call.args["waitMs"] / 1000,
     )
     events, page, room = session.events(after), list[Json](), PAGE_CHARS
     for event in events:
@@ -8428,7 +8479,7 @@ SESSION_TOOLS = (
             Param("resume", help="The sessionId of an earlier session"),
             *BACKEND_PARAMS,
         ),
-        session_start_tool,
+        in_time(session_start_tool),
         "runs",
     ),
     Tool(
@@ -8440,7 +8491,7 @@ SESSION_TOOLS = (
             Param("mode", default="next", choices=("next", "steer")),
             Param("requestId", help="The question that this answers"),
         ),
-        session_send_tool,
+        in_time(session_send_tool),
         "runs",
     ),
     Tool(
@@ -8458,21 +8509,21 @@ SESSION_TOOLS = (
         "codex_session_interrupt",
         "End the running turn. The session goes on.",
         (SESSION_ID,),
-        session_interrupt_tool,
+        in_time(session_interrupt_tool),
         "adds",
     ),
     Tool(
         "codex_session_stop",
         "End a session. Returns its diff, and one backup id that undoes all of it.",
         (SESSION_ID,),
-        session_stop_tool,
+        in_time(session_stop_tool),
         "adds",
     ),
     Tool(
         "codex_runtimes",
         "List, start or stop the configured Codex runtimes.",
         (Param("action", default="list", choices=("list", "start", "stop", "stop_all")), Param("name")),
-        runtimes_tool,
+        in_time(runtimes_tool),
         "runs",
     ),
 )
@@ -9927,7 +9978,7 @@ class Chat:
             background(cancel.set)
 
         with on_signals(interrupt):
-            result = self.session.run(text, on_event=self.show, cancel=cancel, **limits)
+            result = self.session.run(text, on_event=self.show, cancel=cancel, end_commands=False, **limits)
         if result["reason"] not in ("done", "question"):
             self.out.line(result["summary"], "yellow")
         if result.get("backup_id"):
@@ -10099,6 +10150,10 @@ def positive(text: str) -> float:
     return number
 
 
+def steps(text: str) -> int:
+    return int(positive(str(int(text))))
+
+
 def mode(text: str) -> str:
     try:
         return choose(text, ACCESS, "mode")
@@ -10115,7 +10170,7 @@ class Verb(NamedTuple):
 FOLDER: Json = {"-C": {"dest": "folder", "metavar": "DIR", "help": "work in this folder"}}
 AS_JSON: Json = {"--json": {"action": "store_true", "help": "print JSON"}}
 AGENT_ARGUMENTS: Json = {
-    "--max-steps": {"type": int, "default": 50, "metavar": "N", "help": "most model requests (default: 50)"},
+    "--max-steps": {"type": steps, "default": 50, "metavar": "N", "help": "most model requests (default: 50)"},
     "--verify": {"metavar": "CMD", "help": "succeed only when this command passes"},
     "--backend": {"choices": ("http", "codex"), "help": "a model API (the default), or OpenAI's Codex"},
     "--runtime": {"metavar": "NAME", "help": "which configured Codex to use"},
