@@ -38,7 +38,7 @@ def rewrite(client: Client, size: int) -> float:
 
 def edit(client: Client, size: int) -> float:
     write_files({"big.c": lines(size)})
-    edits = [{"oldText": numbered(at), "newText": f"changed_{at}\n"} for at in range(0, size, 100)]
+    edits = [{"oldText": numbered(at), "newText": f"changed_{at}\n"} for at in range(0, size, size // 100)]
     return client.timed("edit", "big.c", path="big.c", edits=edits)
 
 
@@ -81,7 +81,7 @@ SHAPES: list[tuple[str, int, Callable[[int], Cost]]] = [
     ("apply, files", 200, partial(patching, many_files)),
     ("read of the end, lines", 100_000, partial(calling, read_end)),
     ("write, lines", 20_000, partial(calling, rewrite)),
-    ("edit, lines", 10_000, partial(calling, edit)),
+    ("100 edits, lines", 10_000, partial(calling, edit)),
     ("grep, files", 1000, partial(calling, grep)),
     ("glob, files", 2000, partial(calling, glob)),
     ("show_changes, files", 200, partial(calling, review)),

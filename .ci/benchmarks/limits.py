@@ -49,7 +49,8 @@ def past_tool_limits(client: Client) -> None:
     write_files({"slow.txt": "a" * 100 + "!\n"})
     for label, cause, tool, arguments in [
         ("edit of a 2.5 GiB file", "256 MiB", "edit", {"path": "huge.txt", "edits": EDITS}),
-        ("a 2.5 GiB image", "too large|MiB", "read", {"path": "huge.png"}),
+        ("2,000 edits in one call", "200 edits", "edit", {"path": "slow.txt", "edits": EDITS * 2000}),
+        ("a 2.5 GiB image", "MiB", "read", {"path": "huge.png"}),
         ("grep in a 2.5 GiB file", "32 MiB", "grep", {"pattern": "text", "path": "huge.txt"}),
         ("a binary patch that holds 1 GiB", "MiB", "apply_patch", {"patch": binary_bomb()}),
         ("a command of 1,200,000 characters", "120000", "exec_command", {"cmd": "true " * 240_000}),
@@ -75,7 +76,7 @@ def past_message_limits(client: Client) -> None:
         ("a batch of 40,000 requests", "4096", [b"[", b",".join([ping + b"0}}"] * 40_000), b"]"]),
     ]
     for label, cause, chunks in rows:
-        with refusal(label, cause) as said:
+        with refusal(label, cause, most_secs=5) as said:  # Sending all of it takes most of the time.
             client.write(chunks)
             said.append(json.dumps(client.receive()["error"]))
 
