@@ -2935,6 +2935,7 @@ WRAPPERS = {
     "command": ("", "", 0),
     "exec": ("", "", 0),
 }
+FINDERS = {"find": ("-exec", "-execdir", "-ok", "-okdir"), "fd": ("-x", "-X", "--exec", "--exec-batch")}
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 BUILTINS = ("cd", "export", "exit", "set", "type", "command", "exec", "time", ":", ".", "source")
 # Variables that decide which program a name means, or that make a shell, the loader or git run something else.
@@ -3035,7 +3036,7 @@ class ShellScanner:
         self.take(r"[ \t]*")
         start, target = self.at, self.word()
         if not target or not target.fixed:
-            raise shell_refusal(operator + self.text[start : start + 10], SHELL_ADVICE["<"])
+            raise shell_refusal(operator + (target.text if target else self.text[start : start + 1]), SHELL_ADVICE["<"])
         if operator.endswith(("<<", "<<-")):
             quoted = re.search(r"""['"\\]""", self.text[start : self.at])
             if not re.fullmatch(r"[\w.-]+", target.text):
@@ -3131,7 +3132,8 @@ class CommandRules(NamedTuple):
             name = re.match(r"([A-Za-z_]\w*)\+?=", word.text)
             if not name:
                 return words[index:]
-            if re.fullmatch(STEERING_VARIABLES, name[1]) and "*" not in self.policy.allow:
+            harmless = re.fullmatch(r"GIT_(?:PAGER|(?:SEQUENCE_)?EDITOR)=(?:cat|true|:|)", word.text)
+            if re.fullmatch(STEERING_VARIABLES, name[1]) and not harmless and "*" not in self.policy.allow:
                 raise shell_refusal(name[0], "It changes which programs run. Name the program by its path instead.")
         return []
 
@@ -3148,8 +3150,8 @@ class CommandRules(NamedTuple):
             self.check_words(self.unwrap(name, rest), cwd, depth + 1)
         elif name in SHELLS:
             self.check_shell(name, rest, cwd, depth + 1)
-        elif name in ("find", "fd"):
-            self.check_finder(rest, cwd, depth + 1)
+        elif name in FINDERS:
+            self.check_finder(FINDERS[name], rest, cwd, depth + 1)
         elif name == "export" and (left := self.check_assignments(rest)):
             raise shell_refusal(left[0].text, "Write export NAME=value.")
 
@@ -3191,10 +3193,9 @@ class CommandRules(NamedTuple):
             advice = f"What this shell would run cannot be checked. Use {name} -c '...', or ask for --allow {name}."
             raise shell_refusal(name, advice)
 
-    def check_finder(self, words: list[Word], cwd: str, depth: int) -> None:
+    def check_finder(self, actions: Sequence[str], words: list[Word], cwd: str, depth: int) -> None:
         from fnmatch import fnmatchcase
 
-        actions = ("-exec", "-execdir", "-ok", "-okdir", "-x", "-X", "--exec", "--exec-batch")
         for index, word in enumerate(words):
             if not word.fixed and any(fnmatchcase(action, word.text) for action in actions):
                 raise shell_refusal(word.text, "A file's name could be taken for an option. Quote it, or write ./*")
@@ -3962,28 +3963,37 @@ def git_folders(root: str) -> tuple[str, str] | None:
             return None
         with open(marker, "rb") as file:
             own = real_path(os.fsdecode(file.read(4096).removeprefix(b"gitdir:").strip()), root)
-        if os.path.basename(os.path.dirname(own)) == "worktrees" and os.path.isfile(os.path.join(own, "gitdir")):
+        common = os.path.dirname(os.path.dirname(own))
+        marks = (os.path.join(own, "gitdir"), os.path.join(common, "HEAD"))
+        if os.path.dirname(own) == os.path.join(common, "worktrees") and all(map(os.path.isfile, marks)):
             with open(os.path.join(own, "gitdir"), "rb") as file:
                 if real_path(os.fsdecode(file.read(4096).strip()), own) == marker:
-                    return own, os.path.dirname(os.path.dirname(own))
+                    return None if within(own, root) else (own, common)
     return None
+
+
+def guarded_git_paths(root: str) -> Iterator[str]:
+    """What decides the programs that git runs, in a writable checkout or git folder."""
+    names = [".git/hooks", ".git/config"] if os.path.isdir(root + "/.git") else [".git"]
+    if os.path.isfile(root + "/HEAD"):
+        names += ["hooks", "config"] if os.path.isdir(root + "/objects") else ["commondir", "gitdir"]
+    for path in (os.path.join(root, name) for name in names):
+        if os.path.realpath(path) == path:
+            if path.endswith("/hooks"):
+                with suppress(OSError):  # Only what exists can be guarded.
+                    os.mkdir(path)
+            if os.path.exists(path):
+                yield path
 
 
 def confinement_request(level: str, limits: Limits) -> Json:
     """Limits as the launcher wants them. A pinned folder cannot be renamed, which would free what is guarded in it."""
     hidden = [path for path in limits.hidden if os.path.lexists(path)]
-    protected, pinned = [], set[str]()
-    for root in limits.writable:
-        if level == "namespace" and os.path.isfile(root + "/.git/HEAD") and not os.path.islink(root + "/.git"):
-            with suppress(OSError):  # Only what exists can be protected.
-                os.mkdir(root + "/.git/hooks")
-        own = ("commondir", "gitdir") if os.path.basename(os.path.dirname(root)) == "worktrees" else ()
-        for name in (".git/hooks", ".git/config", *own) + (() if os.path.isdir(root + "/.git") else (".git",)):
-            if os.path.exists(path := os.path.join(root, name)) and os.path.realpath(path) == path:
-                protected.append(path)
-        for path in (*protected, *hidden) if root != "/" else ():
-            if within(path, root):
-                pinned.update(os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
+    roots = limits.writable if level == "namespace" and "/" not in limits.writable else ()
+    protected, pinned = [path for root in roots for path in guarded_git_paths(root)], set[str]()
+    for root in roots:
+        for path in (path for path in (*protected, *hidden) if within(path, root)):
+            pinned.update(os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
     paths = {"writable": limits.writable, "hidden": hidden, "protected": protected, "pinned": pinned}
     encoded = {key: [os.fsencode(path) for path in group] for key, group in paths.items()}
     return {"level": level, "filter": not limits.network and can_filter_sockets(), **encoded}
@@ -4067,7 +4077,12 @@ class Processes:
             sandbox = self.sandbox()
             if sandbox.level == "none" and not self.launchers:
                 return None
-            private_folder(self.policy.state_dir)  # It must exist to be hidden, or a command could plant one.
+            # Our own folders must exist to be hidden, or a command could plant a journal or settings in them.
+            private_folder(self.policy.state_dir)
+            for path in (path for path in limits.hidden if path.endswith("/codex-py")):
+                if any(within(path, root) for root in limits.writable):
+                    with suppress(Error):
+                        private_folder(path)
             launcher = self.launcher(sandbox.level, limits.network)
             return launcher.start({**request, **confinement_request(sandbox.level, limits)}, streams)
         if not can_launch():
@@ -4141,8 +4156,8 @@ class Processes:
 
 PROFILES = ("workspace_locked", "workspace_plus_roots", "system_unlocked")
 QUIET_SECS = 0.1
-# An unfinished line that ends as prompts do, so not pytest's dots or "collecting ...".
-PROMPT = r"(?:\A|[\r\n])(?:[^\r\n]*[>$#:?%)\]]|\.\.\.) ?\Z"
+# An unfinished line that ends as prompts do, and is not a test runner's or a download's progress.
+PROMPT = r"(?:\A|[\r\n])(?![^\r\n]*(?:\.py::|\d%\]? ?\Z))(?:[^\r\n]*[>$#:?%)\]]|\.\.\.) ?\Z"
 
 
 class Command(NamedTuple):
@@ -4153,14 +4168,17 @@ class Command(NamedTuple):
     limits: Limits
 
 
-def command_limits(workspace: Workspace, profile: str | None = None) -> Limits:
+def command_limits(workspace: Workspace, profile: str | None, level: str) -> Limits:
     policy = workspace.policy
     if profile == "system_unlocked" or (profile is None and policy.access == "full_access"):
         policy.require("full_access", "the profile system_unlocked")
         return Limits(("/",), policy.hidden, policy.network)
     writable = [workspace.root, *policy.writable, *(policy.roots if profile == "workspace_plus_roots" else ())]
-    if linked := git_folders(workspace.root):  # Enough to commit, without the hooks and the config.
-        shared = (os.path.join(linked[1], name) for name in ("objects", "refs", "logs"))
+    if linked := git_folders(workspace.root):
+        # Only a mount can guard the hooks and the config inside a writable folder. Else grant just enough to commit.
+        shared = (
+            [linked[1]] if level == "namespace" else [f"{linked[1]}/{name}" for name in ("objects", "refs", "logs")]
+        )
         writable += [linked[0], *(path for path in shared if os.path.isdir(path) and not os.path.islink(path))]
     return Limits(tuple(writable) if policy.permits("workspace_write") else (), policy.hidden, policy.network)
 
@@ -4189,7 +4207,8 @@ def prepare_command(
     profile: str | None = None,
 ) -> Command:
     """Check an argv or a shell string, and decide where and how it runs."""
-    policy, limits = workspace.policy, command_limits(workspace, profile)
+    policy, sandbox = workspace.policy, processes.sandbox()
+    limits = command_limits(workspace, profile, sandbox.level)
     reach = {"workspace_plus_roots": policy.roots, "system_unlocked": (os.path.abspath(os.sep),)}.get(profile or "", ())
     home = next((root for root in reach if within(real_path(folder, workspace.root), root)), workspace.root)
     outer = Workspace(home, policy)
@@ -4206,7 +4225,6 @@ def prepare_command(
         except Error as error:
             if not ("*" in policy.allow and error.code == "shell_syntax"):
                 raise
-    sandbox = processes.sandbox()
     if sandbox.level == "none" and (policy.access == "read_only" or policy.sandbox in ("require", "landlock")):
         demand = "read_only access" if policy.access == "read_only" else f"--sandbox {policy.sandbox}"
         raise Error("unconfined", f"No command runs: {demand} needs kernel confinement ({sandbox.reason}).")
@@ -4256,6 +4274,8 @@ def command_hints(processes: Processes, command: Command, process: Process, outp
         offline = r"network is unreachable|resolve host|name resolution|getaddrinfo|eai_again|connection refused"
         if not command.limits.network and re.search(offline + r"|socket(?s:.*)not permitted|listen eperm", output):
             hints.append("The sandbox keeps the network off. The operator can allow it with --network.")
+        elif "could not write config file" in output:
+            hints.append("The sandbox keeps .git/config read-only. Use git -c, or ask for --access full_access.")
         elif re.search(r"read-only file system|permission denied|erofs|eacces|resource busy", output):
             flag = "--writable DIR" if command.limits.writable else "--access workspace_write"
             hints.append(
@@ -4407,6 +4427,13 @@ class Checkpoint(NamedTuple):
     tree: str  # Empty without git: then only the backups tell what changed.
     time_ns: int
     backup: str  # The newest backup that it already includes.
+    left_out: Sequence[str] = ()  # The first few nested repositories and huge files, which the tree lacks.
+
+    def caveats(self) -> list[str]:
+        if not self.tree:
+            return ["Without git, this covers only what these tools changed, not what commands did."]
+        names = ", ".join(self.left_out)
+        return [f"What commands did is not covered in nested repositories and huge files: {names}"] * bool(names)
 
 
 @contextmanager
@@ -4435,12 +4462,13 @@ def shadow_repository(processes: Processes, workspace: Workspace) -> Iterator[Gi
         yield Git(processes, workspace.root, variables={**own, "GIT_CONFIG_NOSYSTEM": "1"})
 
 
-def snapshot(shadow: Git, workspace: Workspace) -> str:
-    """Save the tracked and the unignored files as a tree."""
+def snapshot(shadow: Git, workspace: Workspace, mark: Checkpoint) -> Checkpoint:
+    """Save the tracked and the unignored files as the mark's tree."""
     listed = Git(shadow.processes, workspace.root).run("ls-files", "-z", "--cached", "--others", "--exclude-standard")
     has_index = os.path.exists(os.path.join(shadow.variables["GIT_DIR"], "index"))
     known = set(shadow.run("ls-files", "-z").split(b"\0") if has_index else ())
     plain_folders: dict[str, bool] = {}
+    names_now, left_out = set(listed.split(b"\0")), []
 
     def fits(name: bytes) -> bool:
         path = workspace.absolute(os.fsdecode(name))
@@ -4452,20 +4480,22 @@ def snapshot(shadow: Git, workspace: Workspace) -> str:
             return False
         usable = stat.S_ISLNK(info.st_mode) or stat.S_ISREG(info.st_mode) and os.access(path, os.R_OK)
         small = info.st_size <= MAX_SNAPSHOT_FILE_BYTES
+        if name in names_now and (not small or not usable and os.path.exists(os.path.join(path, ".git"))):
+            left_out.append(os.fsdecode(name))
         return usable and small and plain_folders[folder] and not workspace.hides(os.fsdecode(name))
 
-    kept = set(filter(fits, known.union(listed.split(b"\0")) - {b""}))
+    kept = set(filter(fits, (known | names_now) - {b""}))
     for flags, names in (["--force-remove"], known - kept - {b""}), (["--add", "--remove", "--replace"], kept):
         if names:
             shadow.run("update-index", *flags, "-z", "--stdin", feed=b"\0".join(sorted(names)) + b"\0")
-    return shadow.line("write-tree", "--missing-ok")
+    return mark._replace(tree=shadow.line("write-tree", "--missing-ok"), left_out=sorted(left_out)[:10])
 
 
 def checkpoint(processes: Processes, workspace: Workspace) -> Checkpoint:
     mark = Checkpoint("", time.time_ns(), "".join(backup_ids(workspace)[-1:]))
     if repository_top(workspace.root):
         with suppress(Error), shadow_repository(processes, workspace) as shadow:
-            mark = mark._replace(tree=snapshot(shadow, workspace))
+            mark = snapshot(shadow, workspace, mark)
             stamp = os.path.join(shadow.variables["GIT_DIR"], "HEAD")
             if time.time() - os.path.getmtime(stamp) > 24 * 3600:
                 os.utime(stamp)
@@ -4501,7 +4531,7 @@ def changes_since(processes: Processes, workspace: Workspace, mark: Checkpoint) 
             before.setdefault(entry["path"], blob)
     if mark.tree:
         with shadow_repository(processes, workspace) as shadow:
-            now = now._replace(tree=snapshot(shadow, workspace))
+            now = snapshot(shadow, workspace, now)
             for path, blob in saved_versions(shadow, mark.tree, now.tree):
                 with suppress(OSError):  # A file that an ignore rule let go of is not new, and undo must not delete it.
                     if not blob and os.lstat(workspace.absolute(path)).st_ctime_ns < mark.time_ns - 20_000_000:
@@ -4818,7 +4848,7 @@ def paged(lines: Iterable[str], noun: str, offset: int, limit: int, max_chars: i
             last = offset + len(page) - 1
             return [*page, f"\n[Showing {noun} {offset}-{last}; there are more. Use offset={last + 1} to continue.]"]
         page.append(line)
-    return page
+    return page or [f"[There are fewer than {offset} {noun}.]"] * (offset > 1)
 
 
 def list_folder(walk: Walk, path: str, offset: int, max_chars: int) -> str:
@@ -5972,13 +6002,13 @@ class Session:
     def changes(self, mark: Checkpoint | None = None, backup: bool = False) -> Json:
         """What changed since the session began, or since a mark. With `backup`, also one id that undoes all of it."""
         mark = mark or self.mark
-        changes = changes_since(self.box.processes, self.workspace, mark)[0] if mark else []
+        changes, now = changes_since(self.box.processes, self.workspace, mark) if mark else ([], None)
         files = [change.path for change in changes if file_only(change.before) or file_only(change.after)]
         report: Json = {"patch": render_diff(changes) or None, "files_changed": files}
         if backup:
             report["backup_id"] = record_backup(self.workspace, changes, "agent run") if changes else None
-        if mark and not mark.tree:
-            report["note"] = "Without a git repository, what commands changed is not in the patch or the backup."
+        if now and now.caveats():
+            report["note"] = now.caveats()[0]
         return report
 
     def run(
@@ -8014,12 +8044,11 @@ def show_changes_tool(call: Call) -> Result:
     heading = "Changed {} (+{} -{}).".format(plural(len(files), "file"), *count_lines(diff))
     if not files:
         heading = f"No changes since {'last shown changes' if since == 'last_shown' else 'workspace open'}."
-    notes = ["Without git, this shows only what these tools changed, not what commands did."] * (not mark.tree)
-    lines = (shorten(line, 2000) for line in diff.split("\n")[:-1])
+        lines = (shorten(line, 2000) for line in diff.split("\n")[:-1])
     page = paged(lines, "diff lines", offset, sys.maxsize, PAGE_CHARS)
     if call.args["markReviewed"] and not (page and page[-1].startswith("\n[Showing")):  # Not before the last page.
         save_workspace(workspace, last_shown=now if now.tree else checkpoint(call.box.processes, workspace))
-    return Result("\n".join([heading, *notes, *page]), diff=diff)
+    return Result("\n".join([heading, *now.caveats(), *page]), diff=diff)
 
 
 def job_result(call: Call, job: Job) -> Result:
@@ -8093,7 +8122,8 @@ def write_stdin_tool(call: Call) -> Result:
     if b"\x03" in data and not (process.terminal and isinstance(process.child, KeptChild)):
         process.child.signal(2)  # With no controlling terminal, nothing else would turn the byte into a signal.
         data = data.replace(b"\x03", b"")
-    data += b"\x04" if args["closeStdin"] and process.terminal else b""
+    if args["closeStdin"] and process.terminal:
+        data += b"\x04" * (1 if data[-1:] in b"\r\n" else 2)  # In the midst of a line, the first only flushes it.
     if (taken := process.write(data, 5, call.cancel)) < len(data) and not process.finished:
         notes = f"The program took only {taken} of {len(data)} bytes: it is not reading its input.\n"
     if args["closeStdin"] and not process.terminal:
