@@ -5032,6 +5032,9 @@ def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
 
 
 def render_page(held: str, page: Page, total: int | None) -> str:
+    whole = total and page.offset == 1 and total <= min(page.limit or PAGE_LINES, PAGE_LINES)
+    if whole and held and len(held) + PAGE_LINES < page.max_chars and not page.numbered:
+        return held.replace("\r\n", "\n")
     lines = [line.removesuffix("\r") for line in held.removesuffix("\n").split("\n")]
     shown, room = [], page.max_chars
     for row, line in enumerate(lines[: min(page.limit or PAGE_LINES, PAGE_LINES)], page.offset):
@@ -5220,6 +5223,7 @@ class Workers:
         self.changed = threading.Condition()
         self.queue: deque[Callable[[], object]] = deque()
         self.threads = 0
+        self.spare = False  # Whether a thread lingers for the next call: starting one costs as much as a small call.
         self.requests: dict[object, Request] = {}  # Those that can be cancelled.
 
     def submit(self, work: Callable[[], object]) -> None:
@@ -5227,13 +5231,19 @@ class Workers:
             if len(self.queue) >= MAX_QUEUED_CALLS:
                 raise rpc_error(-32603, f"Busy: {MAX_QUEUED_CALLS} calls are waiting already.")
             self.queue.append(work)
-            if self.threads < MAX_WORKERS:
+            if self.spare and len(self.queue) == 1:
+                self.changed.notify_all()
+            elif self.threads < MAX_WORKERS:
                 background(self.drain)
                 self.threads += 1
 
     def drain(self) -> None:
         while True:
             with self.changed:
+                if not self.queue and not self.spare:
+                    self.spare = True
+                    self.changed.wait(0.02)
+                    self.spare = False
                 if not self.queue:
                     self.threads -= 1
                     self.changed.notify_all()
@@ -7929,26 +7939,27 @@ def apply_patch_tool(call: Call) -> Result:
     return change_result(summary, outcome, diff, {"additions": additions, "removals": removals, "files": files})
 
 
-def readable_workspace(call: Call) -> tuple[Workspace, str]:
+def advertised_place(box: Toolbox, workspace: Workspace, path: str) -> Workspace | None:
     """Outside the workspace, `read` reaches what we advertise: skills, the user's instructions, and saved output."""
-    box, workspace, path = call.box, call.workspace(), call.args["path"]
-    absolute = real_path(path, workspace.root)
-    if within(absolute, workspace.root):
-        return workspace, path
     skills = (skill.path for skill in find_skills(box.settings, workspace)[0] if os.path.isabs(skill.path))
     places = [os.path.dirname(file) if file.endswith("SKILL.md") else file for file in skills]
     places += [file["path"] for file in instruction_files(box.settings, workspace) if os.path.isabs(file["path"])]
     if box.processes.scratch_dir:
         places.append(box.processes.scratch("output"))
-    for place in (place for place in places if within(absolute, place)):
-        return Workspace(place if os.path.isdir(place) else os.path.dirname(place), workspace.policy), absolute
-    return workspace, path
+    place = next((place for place in places if within(path, place)), None)
+    return Workspace(place if os.path.isdir(place) else os.path.dirname(place), workspace.policy) if place else None
 
 
 def read_tool(call: Call) -> Result:
-    args = call.args
+    args, workspace = call.args, call.workspace()
     page = Page(args["offset"], args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_chars)
-    text, image = read_file(*readable_workspace(call), page, call.cancel)
+    try:
+        text, image = read_file(workspace, args["path"], page, call.cancel)
+    except Error as error:
+        path = real_path(args["path"], workspace.root)
+        if error.code != "outside_workspace" or not (place := advertised_place(call.box, workspace, path)):
+            raise
+        text, image = read_file(place, path, page, call.cancel)
     return Result(text, image=image)
 
 
