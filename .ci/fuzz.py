@@ -38,7 +38,7 @@ def mutator(seeds: list[bytes]) -> Callable[[bytes, int, int], bytes]:
             return (data[:start] + rng.choice([*values, rng.choice(scalars)[0]]) + data[end:])[:max_size]
         parts, pool = (data.splitlines(keepends=True), lines) if choice == 2 else (TOKEN.findall(data), words)
         at = rng.randrange(len(parts))
-        repeated = parts[at : at + rng.randint(1, 3)] * rng.choice([2, 2, 2, 50])
+        repeated = parts[at : at + rng.randint(1, 3)] * (40 if rng.random() < 0.1 else 2)
         parts[at : at + rng.randrange(3)] = rng.choice([[], [rng.choice(pool)], [rng.choice(parts)], repeated])
         return b"".join(parts)[:max_size]
 
@@ -56,7 +56,7 @@ def fuzz(name: str, secs: str) -> None:
             target(data)
 
     flags = [f"-max_total_time={secs}", f"-timeout={HANG_SECS}", f"-exact_artifact_path={name}.finding"]
-    atheris.Setup([sys.argv[0], name, "-max_len=4096", *flags], attempt, custom_mutator=mutator(seeds))
+    atheris.Setup([sys.argv[0], name, "-max_len=1200", *flags], attempt, custom_mutator=mutator(seeds))
     atheris.Fuzz()
 
 

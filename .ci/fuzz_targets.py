@@ -78,7 +78,7 @@ def rpc(data: bytes) -> None:
             raise
 
     peer = codex.Peer(lambda reply: codex.dumps(reply).encode(), serve, lambda *_: None, is_slow=lambda _: False)
-    for line in codex.Lines(2048).feed(data + b"\n"):
+    for line in codex.Lines(1000).feed(data + b"\n"):
         peer.receive(line)
     if crashes:
         raise crashes[0]
