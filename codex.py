@@ -7288,6 +7288,8 @@ class AppServer:
         failed = f"Cannot start the Codex runtime '{runtime.name}'"
         if not find_program(argv[0], env):
             raise Error("start", f"{failed}: {binary} was not found. {CODEX_MISSING}", name=runtime.name)
+        if not os.path.isdir(cwd):
+            raise Error("start", f"{failed}: its current_dir, {cwd}, is not a folder.", name=runtime.name)
         with ExitStack() as stack:
             try:
                 sinks = [self.feed, self.feed_errors]
