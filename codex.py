@@ -883,7 +883,7 @@ CHANGED_LINE = r"[-+](?:[^-+>\s\d]|\t| {4})|\+  "
 # Lines that tools and wrappers put directly after a hunk.
 AFTER_HUNK = (
     r"diff |Index: |={5}|Only in |Binary files |Common subdirectories|commit [0-9a-f]{7}|From |-- ?$|```|~~~"
-    r"|\*\*\* End|</\w+>\s*$|[A-Z_]{1,12}\s*$|base-commit: |Submodule "
+    r"|\*\*\* (?:End|Begin)|</\w+>\s*$|[A-Z_]{1,12}\s*$|base-commit: |Submodule "
 )
 
 
@@ -1200,7 +1200,7 @@ class PatchParser:
             is_backup = re.fullmatch(re.escape(new[2:]) + r"(?:\.orig|\.old|\.bak|~)", old[2:])
             return Edit("diff", "update", (new[2:],)) if is_backup else Edit("diff", "move", (new[2:],), old[2:])
         names = name_readings(old, new)
-        if headers and old == git_old and new == git_new and (old != new or any(absent)):
+        if headers and old == git_old and new == git_new:
             names = (new,) if old == new else names[:1]  # Git gave both names, which shows whether they have prefixes.
         return Edit("diff", action, names)
 
@@ -1389,7 +1389,7 @@ class PatchParser:
                 break
             if line and not re.fullmatch(r"(?:```+|~~~+)[\w+#-]*|</?\w+>", line):
                 name = re.sub(r"(?i)^(?:(?:file(?:name)?|path):|//) +", "", line.lstrip("`~").strip("#*`: "))
-                name = re.sub(r".* \**`(?=[^\s`]+\.\w+$)", "", name).strip("*` ")  # As in "Then, in `a.py`:".
+                name = re.sub(r"^.* \**`(?=[^\s`]+\.\w+$)", "", name).strip("*` ")  # As in "Then, in `a.py`:".
                 # A sentence is no path. A path with spaces shows itself by its folder or its extension.
                 if name and not name.endswith((".", "!", "?")) and (" " not in name or re.search(r"/|\.\w+$", name)):
                     return name
@@ -1452,7 +1452,7 @@ def shortest_edit(old: list[str], new: list[str]) -> list[tuple[int, int]]:
     trail = [{1: 0}]
     for depth in range(MAX_DIFF_STEPS):
         last, reach = trail[-1], {}
-        for k in range(-depth, depth + 1, 2):
+        for k in range(max(-depth, depth - 2 * len(new)), min(depth, 2 * len(old) - depth) + 1, 2):
             x = last[k + 1] if k == -depth or (k != depth and last[k - 1] < last[k + 1]) else last[k - 1] + 1
             while x < len(old) and x - k < len(new) and old[x] == new[x - k]:
                 x += 1
@@ -1836,6 +1836,12 @@ def ambiguity(starts: Sequence[int], advice: str = "Add surrounding lines to pic
     return Error("ambiguous_match", f"ambiguous: it fits at lines {where}. {advice}")
 
 
+def refuse_elision(text: Text, lines: list[str]) -> None:
+    for line in lines if any(line[0] == "-" for line in lines) else ():
+        if line[0] == "+" and re.match(ELISION, line[1:]) and not text.finder(SHIFTED).find([line[1:].strip()]):
+            raise Error("elision", f"{shorten(line[1:].strip())!r} stands for code. Write that code out in full.")
+
+
 class Placer:
     """Places the hunks of one edit in one text."""
 
@@ -2072,13 +2078,8 @@ class Placer:
                     raise applied_error(spot.start - offset)
         if old == new and spot.end == len(text.lines) and hunk.old_open == text.terminated != hunk.new_open:
             raise applied_error(spot.start)
-        if any(line[0] == "-" for line in hunk.lines):
-            for line in hunk.lines:
-                elided = line[0] == "+" and re.match(ELISION, line[1:])
-                if elided and not text.finder(SHIFTED).find([line[1:].strip()]) and not self.trusted:
-                    raise Error(
-                        "elision", f"{shorten(line[1:].strip())!r} stands for code. Write that code out in full."
-                    )
+        if not self.trusted:
+            refuse_elision(text, hunk.lines)
 
     def place(self, hunks: Sequence[Hunk]) -> tuple[dict[int, tuple[Spot, Hunk]], dict[int, Error]]:
         """The spot of each hunk that changes something, and the refusal of each that has none, by number from 1."""
@@ -2237,7 +2238,7 @@ class Planner:
             raise Error("bad_path", f"'{name}' names a folder. Folders come and go with the files in them.")
         plain = os.path.normpath(name).replace(os.sep, "/")
         for folder in parents(plain):
-            if folder in self.draft and ".." not in name.split("/"):
+            if (folder in self.draft or folder in self.leaving) and ".." not in name.split("/"):
                 return self.tree.locate(folder, write=True, follow=False) + self.beneath(plain, folder)
         path = self.tree.locate(name, write=True, follow=False)
         if not path:
@@ -2527,6 +2528,22 @@ def stands_apart(text: Text, old: list[str], taken: set[int], added: set[str]) -
     return unique and any(taken.isdisjoint(range(at, at + len(keys))) for at in finder.find(keys))
 
 
+def restyled(text: Text, spans: list[tuple[int, int]], old: str, new: str) -> Iterator[tuple[int, int, str]]:
+    """`new` for each span that matched `old`. What both share is context, and keeps the file's quotes and line ends."""
+    head = common_prefix(old, new)
+    tail = common_prefix(old[head:][::-1], new[head:][::-1])
+    middles = (re.findall("[^\n]*\n|[^\n]+", side[head : len(side) - tail]) for side in (old, new))
+    pieces, line_end = [" " + old[:head], *diff_lines(*middles), " " + old[len(old) - tail :]], 0
+    for start, end in spans:
+        line_end = line_end if line_end < 0 or line_end > start else text.body.find("\n", start)
+        cr = text.cr if line_end < 0 else "\r" * text.body.endswith("\r", 0, line_end)
+        found, out = iter(re.findall(r"(?s)\r\n|.", text.body[start:end])), []
+        for piece in pieces:
+            kept = "" if piece[0] == "+" else "".join(islice(found, len(piece) - 1))
+            out.append({" ": kept, "-": "", "+": text.native(piece[1:]).replace("\n", cr + "\n")}[piece[0]])
+        yield start, end, "".join(out)
+
+
 def find_replacements(text: Text, old: str, new: str, everywhere: bool) -> tuple[list[tuple[int, int, str]], str]:
     """The spans of the text to replace, with what, and the leniency that it took."""
     old, new = (side.removeprefix(text.mark).replace("\r\n", "\n") for side in (old, new))
@@ -2543,14 +2560,9 @@ def find_replacements(text: Text, old: str, new: str, everywhere: bool) -> tuple
             starts = [start for start, _ in spans] + ([twin.start()] if twin else [])
             rows = [body.count("\n", 0, start) for start in starts[:8]] + starts[8:]
             raise ambiguity(rows, "Add surrounding text to pick one, or set replaceAll.")
-        if spans and not leniency:
-            return [(start, end, text.native(new).replace("\n", ending)) for start, end in spans], ""
-        if spans:  # What both sides share is context, and keeps the file's characters.
-            head = common_prefix(old, new)
-            tail = common_prefix(old[head:][::-1], new[head:][::-1])
-            if all(end - start == len(old) for start, end in spans):
-                middle = text.native(new[head : len(new) - tail]).replace("\n", ending)
-                return [(start + head, end - tail, middle) for start, end in spans], leniency
+        if spans:
+            refuse_elision(text, diff_lines(old.split("\n"), new.split("\n")))
+            return list(restyled(text, spans, old, new)), leniency
     whole = old.endswith("\n") and (not new or new.endswith("\n"))
     sides = [
         side.split("\n")[:-1] if whole or side is old and old.endswith("\n") else side.split("\n")
@@ -2680,9 +2692,11 @@ def install(workspace: Workspace, draft: str, change: Change, blob: Blob) -> Non
                 os.replace(draft_name, name, src_dir_fd=draft_folder, dst_dir_fd=folder)
         elif not (change.before and stat.S_ISDIR(change.before.mode)):
             os.mkdir(name, stat.S_IMODE(blob.mode), dir_fd=folder)
-            if blob.mode != stat.S_IFDIR | new_file_mode():  # A folder that comes back: the umask has no say.
-                with suppress(OSError, AttributeError), workspace.folder(change.path) as (made, _):
-                    os.fchmod(-1 if made is None else made, stat.S_IMODE(blob.mode))
+            with suppress(OSError), workspace.folder(change.path) as (made, _):
+                if made and folder and blob.mode != stat.S_IFDIR | new_file_mode():
+                    os.fchmod(made, stat.S_IMODE(blob.mode))  # A folder that comes back: the umask has no say.
+                if made and folder and os.geteuid() == 0:
+                    os.fchown(made, os.fstat(folder).st_uid, os.fstat(folder).st_gid)
 
 
 def discard_drafts(workspace: Workspace, drafts: Iterable[str]) -> None:
@@ -2712,6 +2726,23 @@ def carry_out(workspace: Workspace, changes: list[Change], drafts: dict[str, str
             remove(workspace, change.path, change.before)
 
 
+def blocked_paths(workspace: Workspace, changes: list[Change]) -> set[str]:
+    """What cannot go back: its folder was removed or replaced, or a folder that took its place has gained files."""
+    going, folders, blocked = {change.path for change in changes if not change.after}, {""}, set()
+    for path, now, before in sorted(change for change in changes if change.after):
+        folder = path.rpartition("/")[0]
+        if folder not in folders and (blob := workspace.read(folder)) and not file_only(blob):
+            folders.add(folder)
+        inside = workspace.children(path) if now and not file_only(now) else []
+        for child in inside:
+            inside += workspace.children(child) if child in going and not file_only(workspace.read(child)) else []
+        if folder not in folders or (file_only(before) and not going.issuperset(inside)):
+            blocked.add(path)
+        elif not file_only(before):
+            folders.add(path)
+    return blocked
+
+
 def undo_journal(workspace: Workspace, path: str) -> list[str]:
     """Put back what an unfinished change touched. Gives the files that were edited since, which are left alone."""
     saved = read_journal(path)
@@ -2727,14 +2758,9 @@ def undo_journal(workspace: Workspace, path: str) -> list[str]:
             changes.append(Change(entry["path"], now, before))
         elif fingerprint(now) != fingerprint(before):
             edited.append(entry["path"])
-    remade = {change.path for change in changes if change.after}
-    for change in list(changes):  # Someone may have removed the folder that a file would go back to.
-        folder = next(parents(change.path), "")
-        if change.after and folder not in remade and not os.path.isdir(workspace.absolute(folder)):
-            changes.remove(change)
-            edited.append(change.path)
-    carry_out(workspace, changes, drafts)
-    return edited
+    blocked = blocked_paths(workspace, changes)
+    carry_out(workspace, [change for change in changes if change.path not in blocked], drafts)
+    return edited + sorted(blocked)
 
 
 def keep_backup(workspace: Workspace, journal: str) -> None:
@@ -8057,7 +8083,7 @@ def show_changes_tool(call: Call) -> Result:
     heading = "Changed {} (+{} -{}).".format(plural(len(files), "file"), *count_lines(diff))
     if not files:
         heading = f"No changes since {'last shown changes' if since == 'last_shown' else 'workspace open'}."
-        lines = (shorten(line, 2000) for line in diff.split("\n")[:-1])
+    lines = (shorten(line, 2000) for line in diff.split("\n")[:-1])
     page = paged(lines, "diff lines", offset, sys.maxsize, PAGE_CHARS)
     if call.args["markReviewed"] and not (page and page[-1].startswith("\n[Showing")):  # Not before the last page.
         save_workspace(workspace, last_shown=now if now.tree else checkpoint(call.box.processes, workspace))
@@ -9085,7 +9111,7 @@ def serve_stdio(box: Toolbox) -> None:
 
     try:
         background(read)
-        while not over.wait(1 if WINDOWS else None):  # On Windows, an endless wait does not notice Ctrl-C.
+        while not over.wait(1):  # An endless wait misses Ctrl-C on Windows, and a signal that another thread took.
             pass
     finally:
         server.close()
