@@ -10004,7 +10004,11 @@ def run_verb(run: Invocation) -> int:
     spelled = {"success": "Success", "timeout": "Timeout", "max_iterations": "MaxIterations"}
     run.err.write("\n" * run.err.midline)
     run.out.json(
-        {"patch": None, **result, "exit_status": spelled.get(status) or {"Error": status.removeprefix("error: ")}}
+        {
+            **dict.fromkeys(("patch", "summary", "logs")),
+            **result,
+            "exit_status": spelled.get(status) or {"Error": status.removeprefix("error: ")},
+        }
     )
     return 0 if status == "success" else 130 if cancel.cancelled else 1
 
@@ -10083,7 +10087,7 @@ def chat_verb(run: Invocation) -> int:
     mode = args.mode or (None if args.resume else min(run.box.policy.access, "workspace_write", key=ACCESS.index))
     options = {"backend": args.backend, "runtime": args.runtime, "resume": args.resume}
     with open_session(run.box, mode=mode, interactive=True, **options) as session:
-        run.out.line(f"{session.workspace.root} ({session.workspace.policy.access}). {CHAT_HELP}", "dim")
+        run.out.line(f"{session.workspace.root} ({session.workspace.policy.access})\n{CHAT_HELP}", "dim")
         Chat(run, session).loop()
         failed = session.state == "failed"
     run.out.line(f"To go on later: chat --resume {session.id}", "dim")
