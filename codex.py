@@ -61,6 +61,8 @@ T = TypeVar("T")
 MIB = 1 << 20
 MAX_MESSAGE_BYTES = 64 * MIB
 MAX_JSON_DEPTH = 200
+# Only the main thread runs signal handlers, and nothing wakes it for a signal that another thread happened to take.
+SIGNAL_POLL_SECS = 0.25
 ANDROID = hasattr(sys, "getandroidapilevel")
 WINDOWS = os.name == "nt"
 
@@ -142,7 +144,9 @@ class Cancel:
                 changed.notify_all()
 
         with self.calling(wake), changed:
-            changed.wait_for(lambda: ready() or self.cancelled, timeout_secs)
+            deadline = time.monotonic() + (float("inf") if timeout_secs is None else timeout_secs)
+            while not (ready() or self.cancelled) and (left := deadline - time.monotonic()) > 0:
+                changed.wait(min(left, SIGNAL_POLL_SECS))
             self.check()
             return bool(ready())
 
@@ -1021,10 +1025,12 @@ def read_hunk_body(body: list[str]) -> Hunk:
     opened = ""
     for line in body:
         if line.startswith("\\"):
-            opened += lines[-1][0] if lines else ""
+            opened += lines[-1][0].replace(" ", "-+") if lines else ""
         else:
             lines.append(line if line.rstrip("\r") else " " + line)
-    return Hunk(lines, old_open="-" in opened or " " in opened, new_open="+" in opened or " " in opened)
+            if opened:  # Only the last line of a side can lack its end.
+                opened = "" if lines[-1][0] == " " else opened.replace(lines[-1][0], "")
+    return Hunk(lines, old_open="-" in opened, new_open="+" in opened)
 
 
 def without_padding(body: list[str]) -> list[str]:
@@ -1097,6 +1103,8 @@ class PatchParser:
         last = self.edits[-1] if self.edits else None
         if fence := re.match(r" {0,3}(?:```+|~~~~?)([^`~]*)$", line):
             self.fence = self.at if self.fence is None or fence[1].strip() else None
+        elif line[:1] == "-" and self.fence is not None and re.search(r"sh(?:ell)?\s*$", self.lines[self.fence]):
+            pass  # An option of a command.
         elif last and last.form == "diff" and last.series == self.series and re.match(CHANGED_LINE, line):
             self.fail(f"{shorten(line, 80)!r} is outside any hunk. Does a line above it lack its space, '+' or '-'?")
         elif re.match(MAIL_START, line):
@@ -1269,7 +1277,7 @@ class PatchParser:
         if body[-1:] == ["-- "] and length != len(body) and re.match(r"\d+\.\d", self.peek()):
             body.pop()  # The signature of a mail.
             self.at += 1
-        rest = without_padding(body[length:]) if length is not None else []
+        rest = without_padding([line.strip() and line for line in body[length:]]) if length is not None else []
         if length is not None and (not rest or rest[0] in ("--", "-- ", "---") and not rest[1:]):
             hunk = read_hunk_body(body[:length])
             self.check_end(fits=True, padded=length < len(body))
@@ -1749,6 +1757,10 @@ class Text:
         if len(shifts) != 1:
             return None
         take, put = shifts.pop()
+        if (take, put) == ("", " ") and len(ours) % 2 == 0 and not any(line[0] == "-" for line in hunk.lines):
+            # Context lines that lack their marker lose one space. The added lines, which have theirs, lost none.
+            added = (indentation(line[1:]) for line in hunk.lines if line[0] == "+" and line[1:].strip())
+            put = put * (len(next(added, "")) % 2)
         fits = all(line.startswith(take, 1) for line in hunk.lines if line[0] == "+" and line[1:].strip())
         return (take, put) if fits else None
 
@@ -2371,6 +2383,10 @@ class Planner:
 
     def edited(self, edit: Edit, path: str, blob: Blob) -> Blob:
         data, mode = blob
+        if data == b"\xef\xbb\xbf" and edit.hunks and edit.hunks[0].lines[0] == "-\ufeff":
+            # An empty file as Visual Studio saves it. To git, its byte order mark is a line.
+            rest = edit.hunks[0]._replace(lines=edit.hunks[0].lines[1:], old_open=False)
+            data, edit = b"", edit._replace(hunks=[rest] if rest.lines else [])
         if edit.binary:
             data = apply_binary(edit, *edit.binary, data)
         elif edit.hunks:
@@ -4457,7 +4473,7 @@ class Checkpoint(NamedTuple):
 
     def caveats(self) -> list[str]:
         if not self.tree:
-            return ["Without git, this covers only what these tools changed, not what commands did."]
+            return ["Without git, this covers only what these tools changed, not what commands or Codex did."]
         names = ", ".join(self.left_out)
         return [f"What commands did is not covered in nested repositories and huge files: {names}"] * bool(names)
 
@@ -4468,11 +4484,12 @@ def shadow_repository(processes: Processes, workspace: Workspace) -> Iterator[Gi
     folder = private_folder(workspace.policy.state_dir, "checkpoints", workspace.id)
     with state_lock(folder):
         if not os.path.exists(os.path.join(folder, "HEAD")):
-            facts = Git(processes, workspace.root).line("rev-parse", "--show-object-format", "--git-path", "objects")
+            query = ("rev-parse", "--show-object-format", "--git-path", "objects")
+            facts = Git(processes, workspace.root).line(*query) if repository_top(workspace.root) else ""
             kind, _, borrowed = facts.partition("\n")
             extension = "\trepositoryformatversion = 1\n[extensions]\n\tobjectformat = sha256\n" * (kind == "sha256")
             files = {
-                "objects/info/alternates": real_path(borrowed, workspace.root) + "\n",
+                "objects/info/alternates": borrowed and real_path(borrowed, workspace.root) + "\n",
                 "info/attributes": "* -text -filter -ident -working-tree-encoding\n",
                 "config": f"[core]\n\tfsync = none\n\tcompression = 1\n{extension}",
                 "HEAD": "ref: refs/heads/none\n",
@@ -4490,7 +4507,8 @@ def shadow_repository(processes: Processes, workspace: Workspace) -> Iterator[Gi
 
 def snapshot(shadow: Git, workspace: Workspace, mark: Checkpoint) -> Checkpoint:
     """Save the tracked and the unignored files as the mark's tree."""
-    listed = Git(shadow.processes, workspace.root).run("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    lister = Git(shadow.processes, workspace.root) if repository_top(workspace.root) else shadow
+    listed = lister.run("ls-files", "-z", "--cached", "--others", "--exclude-standard")
     has_index = os.path.exists(os.path.join(shadow.variables["GIT_DIR"], "index"))
     known = set(shadow.run("ls-files", "-z").split(b"\0") if has_index else ())
     plain_folders: dict[str, bool] = {}
@@ -4517,9 +4535,10 @@ def snapshot(shadow: Git, workspace: Workspace, mark: Checkpoint) -> Checkpoint:
     return mark._replace(tree=shadow.line("write-tree", "--missing-ok"), left_out=sorted(left_out)[:10])
 
 
-def checkpoint(processes: Processes, workspace: Workspace) -> Checkpoint:
+def checkpoint(processes: Processes, workspace: Workspace, anywhere: bool = False) -> Checkpoint:
+    """A folder outside any repository may be huge and has nothing to borrow, so it is saved only with `anywhere`."""
     mark = Checkpoint("", time.time_ns(), "".join(backup_ids(workspace)[-1:]))
-    if repository_top(workspace.root):
+    if anywhere or repository_top(workspace.root):
         with suppress(Error), shadow_repository(processes, workspace) as shadow:
             mark = snapshot(shadow, workspace, mark)
             stamp = os.path.join(shadow.variables["GIT_DIR"], "HEAD")
@@ -6033,7 +6052,8 @@ class Session:
 
     def checkpoint(self) -> Checkpoint | None:
         writes = self.workspace.policy.permits("workspace_write")
-        return checkpoint(self.box.processes, self.workspace) if writes else None
+        anywhere = self.provider == "codex"  # Its edits pass through none of our tools, so they have no backups.
+        return checkpoint(self.box.processes, self.workspace, anywhere) if writes else None
 
     def changes(self, mark: Checkpoint | None = None, backup: bool = False) -> Json:
         """What changed since the session began, or since a mark. With `backup`, also one id that undoes all of it."""
@@ -9111,7 +9131,7 @@ def serve_stdio(box: Toolbox) -> None:
 
     try:
         background(read)
-        while not over.wait(1):  # An endless wait misses Ctrl-C on Windows, and a signal that another thread took.
+        while not over.wait(SIGNAL_POLL_SECS):
             pass
     finally:
         server.close()
@@ -9262,6 +9282,7 @@ class HttpServer:
             self.listener = socket.create_server((host, port), family=family, backlog=MAX_CONNECTIONS)
         except (OSError, OverflowError) as error:
             raise Error("config", f"Cannot listen on {host}:{port}: {explain(error)}. Change --http.") from None
+        self.listener.settimeout(SIGNAL_POLL_SECS)
         self.port: int = self.listener.getsockname()[1]
         self.connections: set[Connection] = set()
 
@@ -9272,8 +9293,8 @@ class HttpServer:
             try:
                 client = self.listener.accept()[0]
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            except OSError:  # Out of descriptors, or the client left already.
-                time.sleep(0.05)
+            except OSError as error:  # Nobody came, the client left already, or we are out of descriptors.
+                time.sleep(0 if isinstance(error, socket.timeout) else 0.05)
                 continue
             if len(self.connections) < MAX_CONNECTIONS or self.evict():
                 self.connections.add(connection := Connection(client))
@@ -9866,6 +9887,8 @@ class Terminal:
             lines = [line for line in field(item, "output", str).strip().split("\n") if not line.startswith("[sandbox")]
             if item["tool"] in ("read", "ls", "glob", "grep") and item.get("success"):
                 lines = [plural(len(lines), "line")]
+            elif not any(lines):
+                lines = ["ok" if item.get("success") else "failed"]
             for line in lines if len(lines) <= 8 else [*lines[:3], f"... {len(lines) - 7} more lines", *lines[-4:]]:
                 self.line(f"  {shorten(line, 160)}", "dim" if item.get("success") else "red")
         elif kind == "error":
@@ -10025,8 +10048,10 @@ class Chat:
 
     def command(self, text: str) -> None:
         if text == "/diff":
-            patch = self.session.changes()["patch"]
-            self.out.diff(patch or "Nothing has changed.\n")
+            changes = self.session.changes()
+            self.out.diff(changes["patch"] or "Nothing has changed.\n")
+            if "note" in changes:
+                self.out.line(changes["note"], "dim")
         elif text == "/undo" and self.backups:
             restored = rollback_report(self.session.workspace, self.backups[-1], force=False)["restored_files"]
             self.backups.pop()
@@ -10076,6 +10101,7 @@ class Chat:
                     raise
                 self.out.line("\n(/quit or Ctrl-D leaves)", "dim")
             except EOFError:
+                self.out.write("\n" * self.out.is_tty)
                 return
 
 
