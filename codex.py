@@ -6773,11 +6773,13 @@ def choose_model(settings: Settings, endpoint: Endpoint, cancel: Cancel) -> str:
 # The loop: ask the model, run its calls, and go round. Output is cut once, as it is made, so history only ever grows;
 # when it outgrows the model, a new one starts from a digest.
 
-SYSTEM_PROMPT = """You are a coding agent. Do the user's task in the project folder by calling the tools.
-- Work in steps: call a tool, wait for its result, then go on. Only when the task is done, say briefly what you did.
-- Paths are relative to the project folder. Read a file before you edit it, and quote its text exactly.
-- Make the smallest change that fixes the cause. Check it by running the tests where you can.
-- If a tool fails, read its error and try another way. Claim only what you did."""
+# Asked for a summary or for steps, a 3B model narrates calls in place of making them.
+SYSTEM_PROMPT = (
+    "You are a coding agent. Act only through tool calls; text alone changes nothing. Paths are relative to the "
+    "project folder. Read a file before you edit it, and quote its text exactly. Make the smallest change that fixes "
+    "the cause, and run the tests where you can. If a tool fails, read its error and try another way. Claim only "
+    "what you did."
+)
 AGENT_PAGE_CHARS = 16_000
 MAX_STRIKES = 3
 MASIX_TOOL_NAMES = {"read_file": "read", "list_dir": "ls", "write_file": "write"}

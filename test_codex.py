@@ -4,16 +4,44 @@ They use real files, processes and clients, and script only the far side: the mo
 against other programs need CODEX_PY_PEERS, the folder that `.ci/peers` fills; without it they skip, except in CI.
 """
 
+import ast
+import base64
+import builtins
+import dis
+import errno
+import hashlib
+import http.client
+import http.server
+import io
 import json
 import os
+import platform
 import queue
+import random
+import re
+import select
+import shlex
+import shutil
+import signal
+import socket
+import ssl
 import stat
 import subprocess
+import symtable
 import sys
+import sysconfig
 import threading
 import time
-from contextlib import suppress
+import types
+import zlib
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pytest
 
@@ -223,6 +251,7199 @@ def serve(ws):
         server.close()
 
 
+BUGGY_PROJECT = {
+    "calc.py": "def add(a, b):\n    return a - b\n",
+    "check.py": "import calc\nassert calc.add(2, 3) == 5\nprint('passed')\n",
+    "AGENTS.md": "Run check.py before you finish.\n",
+}
+BUG_FIX = "--- a/calc.py\n+++ b/calc.py\n@@ -1,2 +1,2 @@\n def add(a, b):\n-    return a - b\n+    return a + b\n"
+# A command that says when it has started, and then outlasts any test.
+LINGER = {"command": "python3", "args": ["-c", "open('started', 'w').close(); import time; time.sleep(600)"]}
+
+
+def text_of(result):
+    return "\n".join(block["text"] for block in result["content"])
+
+
+def json_of(result):
+    return json.loads(text_of(result))
+
+
+def program_with(**constants):
+    """The program with other limits, for those that are too large to reach in a test."""
+    return [*QUICK[:-1], f"{IMPORT}; vars(codex).update({constants!r}); sys.exit(codex.main())"]
+
+
+def working_in(folder):
+    """The processes whose working directory is a folder."""
+    found = []
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        with suppress(OSError):
+            found += [int(link.parent.name)] * (os.readlink(link) == str(folder))
+    return found
+
+
+def lingering(ws):
+    """Wait for LINGER to start. Gives a function that tells whether it still runs."""
+    need(os.path.isdir("/proc/self"), "/proc")
+    until((ws / "started").exists)
+
+    def runs(pid):
+        with suppress(OSError):
+            return b"time.sleep(600)" in Path(f"/proc/{pid}/cmdline").read_bytes()
+
+    pids = list(filter(runs, working_in(ws)))
+    assert pids
+    return lambda: any(map(runs, pids))
+
+
+def do_the_main_job(client, root, repo_path=None):
+    """Preview, apply, test and roll back, through anything that has `call`."""
+    before, where = read_tree(root), {"repo_path": str(repo_path or root)}
+    check = {"command": "python3", "args": ["-B", "check.py"], **where}
+    assert "AssertionError" in json_of(client.call("codex_exec_command", **check))["stderr"]
+    preview = json_of(client.call("codex_patch_preview", diff=BUG_FIX, **where))
+    assert (preview["valid"], preview["files_modified"], read_tree(root)) == (True, ["calc.py"], before)
+    backup_id = json_of(client.call("codex_apply_patch", diff=BUG_FIX, **where))["backup_id"]
+    ran = json_of(client.call("codex_exec_command", **check))
+    assert (ran["exit_code"], ran["stdout"]) == (0, "passed\n")
+    assert json_of(client.call("codex_rollback_patch", backup_id=backup_id, **where))["restored_files"] == ["calc.py"]
+    assert read_tree(root) == before
+    assert client.call("codex_rollback_patch", backup_id=backup_id, **where)["isError"]
+
+
+# Each official client is a small program that takes [tool, arguments] a line, so one scenario can drive them all.
+PYTHON_CLIENT = """
+import asyncio, json, sys
+import httpx2, mcp
+from mcp.client.oauth import BearerAuth, BrowserAuth
+job = json.loads(sys.argv[1])
+
+async def consent(url):
+    async with httpx2.AsyncClient(follow_redirects=True) as browser:
+        page = (await browser.get(url)).raise_for_status().url
+        await browser.post(page.copy_with(query=None), data={**page.params, "owner_token": job["password"]})
+
+async def open_url(url, tabs=[]):
+    tabs.append(asyncio.create_task(consent(url)))
+
+async def main():
+    server = job.get("url") or mcp.StdioServerParameters(command=job["argv"][0], args=job["argv"][1:], env=job["env"])
+    auth = BrowserAuth("Official client", open_url=open_url) if "password" in job else None
+    auth = BearerAuth(job["token"]) if "token" in job else auth
+    async with mcp.Client(server, mode=job["mode"], auth=auth) as client:
+        print(json.dumps([client.protocol_version, [tool.name for tool in (await client.list_tools()).tools]]))
+        while line := await asyncio.to_thread(sys.stdin.readline):
+            print((await client.call_tool(*json.loads(line))).model_dump_json(by_alias=True, exclude_none=True))
+
+asyncio.run(main())
+"""
+TYPESCRIPT_CLIENT = """
+import { createInterface } from "node:readline";
+import { Client, StreamableHTTPClientTransport } from "@modelcontextprotocol/client";
+import { StdioClientTransport } from "@modelcontextprotocol/client/stdio";
+const job = JSON.parse(process.argv[1]), headers = { Authorization: `Bearer ${job.token}` };
+const client = new Client({ name: "test", version: "1" }, { versionNegotiation: { mode: job.mode } });
+await client.connect(job.url ? new StreamableHTTPClientTransport(new URL(job.url), { requestInit: { headers } })
+  : new StdioClientTransport({ command: job.argv[0], args: job.argv.slice(1), env: job.env, cwd: job.cwd }));
+const { tools } = await client.listTools();
+console.log(JSON.stringify([client.getNegotiatedProtocolVersion(), tools.map((tool) => tool.name)]));
+for await (const line of createInterface({ input: process.stdin })) {
+  const [name, args] = JSON.parse(line);
+  console.log(JSON.stringify(await client.callTool({ name, arguments: args })));
+}
+await client.close();
+"""
+
+
+def node_script(source, job):
+    """Arguments for subprocess. Node finds packages from its working directory."""
+    argv = [peer("node/bin/node"), "--input-type=module", "-e", source, json.dumps(job)]
+    return {"args": argv, "cwd": peer("js")}
+
+
+@contextmanager
+def official_client(language, mode, **job):
+    """Without a `url`, the client starts the server on stdio."""
+    env = {name: os.environ[name] for name in ("HOME", "PATH", "CODEX_BASE_URL")}
+    job = {"argv": [*QUICK, "serve-mcp"], "env": env, "cwd": os.getcwd(), "mode": mode, **job}
+    if language == "python":
+        how = {"args": [peer("sdk/bin/python"), "-I", "-u", "-c", PYTHON_CLIENT, json.dumps(job)]}
+    else:
+        how = node_script(TYPESCRIPT_CLIENT, job)
+    with subprocess.Popen(**how, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+
+        def call(tool, **arguments):
+            process.stdin.write(json.dumps([tool, arguments]).encode() + b"\n")
+            process.stdin.flush()
+            return json.loads(process.stdout.readline())
+
+        watchdog = threading.Timer(120, process.kill)
+        watchdog.start()
+        try:
+            revision, tools = json.loads(process.stdout.readline())
+            yield SimpleNamespace(call=call, revision=revision, tools=tools)
+            process.stdin.close()
+            assert process.wait() == 0
+        finally:
+            watchdog.cancel()
+            process.kill()
+
+
+APIS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
+MODEL_KEY = "sk-made-up-0123456789abcdef"
+BUGGY = {"calc.py": "def add(a, b):\n    return a - b\n"}
+FIX = "*** Begin Patch\n*** Update File: calc.py\n@@\n-    return a - b\n+    return a + b\n*** End Patch\n"
+CALC_CHECK = "python3 -Bc 'import calc; assert calc.add(2, 3) == 5, calc.add(2, 3)'"
+
+
+class Say(NamedTuple):
+    """A model's reply, whatever the API. Each call is a name and its arguments: an object, or raw text."""
+
+    text: str = ""
+    calls: tuple = ()
+    end: str = "done"  # Or "cut", or "refusal".
+    hold: object = None  # An event: the last bytes wait for it, or for the client to leave.
+    unclosed: bool = False  # The closing event never comes.
+    tokens: tuple = (100, 10)
+
+
+class Http(NamedTuple):
+    """Any other answer."""
+
+    status: int
+    body: object = ""
+    headers: dict = {}
+
+
+def use(tool, **arguments):
+    return Say(calls=((tool, arguments),))
+
+
+def sse(*events):
+    """Events as a stream. Those that have a type are named by it."""
+    names = (f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else "" for event in events)
+    texts = (event if isinstance(event, str) else json.dumps(event, ensure_ascii=False) for event in events)
+    return "".join(f"{name}data: {text}\n\n" for name, text in zip(names, texts))
+
+
+def halves(text):
+    return [part for part in (text[: len(text) // 2], text[len(text) // 2 :]) if part]
+
+
+def chat_stream(say, calls, seal):
+    deltas = [{"role": "assistant", "reasoning_content": seal}, *({"content": part} for part in halves(say.text))]
+    for index, (call_id, name, raw) in enumerate(calls):
+        function = {"name": name, "arguments": ""}
+        deltas.append({"tool_calls": [{"index": index, "id": call_id, "type": "function", "function": function}]})
+        deltas += [{"tool_calls": [{"index": index, "function": {"arguments": part}}]} for part in halves(raw)]
+    end = {"done": "tool_calls" if calls else "stop", "cut": "length", "refusal": "content_filter"}[say.end]
+    choices = [[{"index": 0, "delta": delta, "finish_reason": None}] for delta in deltas]
+    choices.append([{"index": 0, "delta": {}, "finish_reason": end}])
+    head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "mock-model"}
+    usage = {"prompt_tokens": say.tokens[0], "completion_tokens": say.tokens[1], "total_tokens": sum(say.tokens)}
+    return [*({**head, "choices": choice} for choice in choices), {**head, "choices": [], "usage": usage}, "[DONE]"]
+
+
+def responses_stream(say, calls, seal):
+    items = [{"type": "reasoning", "id": f"rs_{seal}", "summary": [], "encrypted_content": seal}]
+    part, done = {"type": "output_text", "text": say.text, "annotations": []}, {"status": "completed"}
+    if say.text:
+        items.append({"type": "message", "id": f"msg_{seal}", "role": "assistant", "content": [part], **done})
+    for call_id, name, raw in calls:
+        items.append({"type": "function_call", "id": f"fc_{call_id}", "call_id": call_id, "name": name, **done})
+        items[-1]["arguments"] = raw
+    response = {"id": "resp_1", "object": "response", "created_at": 1, "model": "mock-model", "output": []}
+    response.update(parallel_tool_calls=True, tool_choice="auto", tools=[], status="in_progress")
+    events = [("created", {"response": response})]
+    for index, item in enumerate(items):
+        empty = {key: type(item[key])() for key in item.keys() & {"content", "arguments", "encrypted_content"}}
+        events.append(("output_item.added", {"output_index": index, "item": {**item, **empty}}))
+        at = {"output_index": index, "item_id": item["id"]}
+        if item["type"] == "message":
+            at["content_index"] = 0
+            events.append(("content_part.added", {**at, "part": {**part, "text": ""}}))
+            events += [("output_text.delta", {**at, "delta": text, "logprobs": []}) for text in halves(say.text)]
+        events += [("function_call_arguments.delta", {**at, "delta": raw}) for raw in halves(item.get("arguments", ""))]
+        events.append(("output_item.done", {"output_index": index, "item": item}))
+    usage = {"input_tokens": say.tokens[0], "output_tokens": say.tokens[1], "total_tokens": sum(say.tokens)}
+    usage["input_tokens_details"] = {"cached_tokens": 0, "cache_write_tokens": 0}
+    usage["output_tokens_details"] = {"reasoning_tokens": 0}
+    reason = {"cut": "max_output_tokens", "refusal": "content_filter"}.get(say.end)
+    final = {"status": "incomplete", "incomplete_details": {"reason": reason}} if reason else done
+    events.append((final["status"], {"response": {**response, **final, "output": items, "usage": usage}}))
+    return [{"type": f"response.{kind}", "sequence_number": n, **rest} for n, (kind, rest) in enumerate(events)]
+
+
+def messages_stream(say, calls, seal):
+    blocks = [({"type": "thinking", "thinking": "", "signature": ""}, [{"type": "signature_delta", "signature": seal}])]
+    if say.text:
+        blocks.append(({"type": "text", "text": ""}, [{"type": "text_delta", "text": t} for t in halves(say.text)]))
+    for call_id, name, raw in calls:
+        deltas = [{"type": "input_json_delta", "partial_json": part} for part in halves(raw)]
+        blocks.append(({"type": "tool_use", "id": call_id, "name": name, "input": {}}, deltas))
+    usage = {"input_tokens": 1, "cache_read_input_tokens": say.tokens[0] - 1, "output_tokens": 1}
+    message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "mock-model", "content": []}
+    events = [{"type": "message_start", "message": {**message, "usage": usage}}, {"type": "ping"}]
+    for index, (block, deltas) in enumerate(blocks):
+        events.append({"type": "content_block_start", "index": index, "content_block": block})
+        events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+        events.append({"type": "content_block_stop", "index": index})
+    end = {"done": "tool_use" if calls else "end_turn", "cut": "max_tokens", "refusal": "refusal"}[say.end]
+    events.append({"type": "message_delta", "delta": {"stop_reason": end}, "usage": {"output_tokens": say.tokens[1]}})
+    return [*events, {"type": "message_stop"}]
+
+
+MODEL_STREAMS = {"chat": chat_stream, "responses": responses_stream, "messages": messages_stream}
+
+
+def request_history(body):
+    return body.get("messages") or body.get("input") or []
+
+
+def request_acts(body):
+    """A request's history, whatever the API, as (position, kind, id, text)."""
+    for at, item in enumerate(request_history(body)):
+        content = item.get("content")
+        if seal := item.get("reasoning_content") or item.get("encrypted_content"):
+            yield at, "seal", seal, ""
+        if item.get("role") == "tool":
+            yield at, "result", item["tool_call_id"], content
+            continue
+        for part in [{"text": content}] if isinstance(content, str) else content or [item]:
+            if part.get("type") == "thinking":
+                yield at, "seal", part["signature"], ""
+            elif part.get("type") in ("tool_use", "function_call"):
+                raw = part["arguments"] if "arguments" in part else json.dumps(part["input"])
+                yield at, "call", part.get("call_id") or part["id"], raw
+            elif part.get("type") in ("tool_result", "function_call_output"):
+                yield at, "result", part.get("call_id") or part["tool_use_id"], part.get("output", part.get("content"))
+            elif "text" in part:
+                yield at, item.get("role"), "", part["text"]
+        for call in item.get("tool_calls", ()):
+            yield at, "call", call["id"], call["function"]["arguments"]
+
+
+def prefix_seal(body, length=None):
+    prefix = [body.get(key) for key in ("model", "system", "instructions", "tools")], request_history(body)[:length]
+    return hashlib.sha256(json.dumps(prefix, sort_keys=True).encode()).hexdigest()[:24]
+
+
+class ModelServer(http.server.ThreadingHTTPServer):
+    """A scripted model on all three APIs, as strict as the strictest real one. A reply's reasoning is a seal on all
+    that came before it, so an edited history is found out, as it is by Claude."""
+
+    daemon_threads = False
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), ModelHandler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.script, self.names, self.checks_seals = deque(), ["mock-model"], True
+        self.seen, self.requests, self.streams, self.faults, self.seals = [], [], [], [], {}
+        self.gate, self.holding, self.closing = threading.Event(), threading.Event(), False
+        threading.Thread(target=self.serve_forever, args=(0.005,)).start()
+
+    def will(self, *steps):
+        """Add replies: each is text, a Say or an Http, or a function from the request to one of those."""
+        self.script.extend(steps)
+
+    def held(self, text="held", **fields):
+        """A reply that stays unfinished until `gate` is set."""
+        return Say(text, hold=self.gate, **fields)
+
+    def heard(self, kind="user", request=-1):
+        return [text for _, role, _, text in request_acts(self.requests[request]) if role == kind]
+
+    def fault(self, body):
+        waiting, seals = [], []
+        for at, kind, key, text in request_acts(body):
+            if kind == "result" and key in waiting:
+                waiting.remove(key)
+            elif kind == "result":
+                return f"the result {key} has no call"
+            elif kind == "call":
+                waiting.append(key)
+                if not text.endswith("}"):
+                    return f"the arguments of {key} are not a JSON object"
+                if self.checks_seals and self.seals.get(key) not in seals:
+                    return f"the call {key} lost its reasoning"
+            elif waiting:
+                break
+            elif kind == "seal":
+                seals.append(key)
+                if self.checks_seals and key != prefix_seal(body, at):
+                    return "the reasoning is bound to a different conversation"
+            elif not text.strip():
+                return "a text block is empty"
+        if waiting:
+            return f"the call {waiting[0]} has no result"
+        return None if body.get("model") else "there is no model"
+
+    def answer(self, api, body):
+        self.requests.append(body)
+        if fault := self.fault(body) or (not self.script and "the script has run out"):
+            self.faults.append(fault)
+            return Http(400, {"error": {"type": "invalid_request_error", "message": fault}}), None
+        step = self.script.popleft()
+        step = step(body) if callable(step) else step
+        if isinstance(step, Http):
+            return step, None
+        say, seal = Say(step) if isinstance(step, str) else step, prefix_seal(body)
+        calls = [
+            (f"call_{len(self.requests)}_{n}", name, raw if isinstance(raw, str) else json.dumps(raw))
+            for n, (name, raw) in enumerate(say.calls)
+        ]
+        self.seals.update({call[0]: seal for call in calls})
+        self.streams.append(MODEL_STREAMS[api](say, calls, seal))
+        return say, self.streams[-1]
+
+    def close(self):
+        self.closing = True
+        self.shutdown()
+        self.server_close()
+
+
+class ModelHandler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        with suppress(OSError):  # Clients leave in the middle of a reply.
+            super().handle()
+
+    def reply(self, status, body="", headers=()):
+        kind = "text/event-stream" if isinstance(body, str) else "application/json"
+        self.send_response(status)
+        for name, value in {"Content-Type": kind, **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+    def do_GET(self):
+        self.server.seen.append((self.path, self.headers))
+        listing = {"data": [{"id": name} for name in self.server.names]}
+        self.reply(*((200, listing) if self.path.endswith("/v1/models") else (404, "404 page not found")))
+
+    def do_POST(self):
+        self.server.seen.append((self.path, self.headers))
+        data = self.rfile.read(int(self.headers["Content-Length"]))
+        api = next((api for api, path in APIS.items() if self.path.partition("?")[0].endswith(path)), None)
+        step, events = self.server.answer(api, json.loads(data)) if api else (Http(404, "404 page not found"), None)
+        if not events:
+            self.reply(*step)
+            return
+        self.reply(200, sse(*events[:-1]))
+        if step.hold:
+            self.server.holding.set()
+        while step.hold and not step.hold.is_set():
+            if self.server.closing or select.select([self.connection], [], [], 0.005)[0]:
+                return
+        self.wfile.write(b"" if step.unclosed else sse(events[-1]).encode())
+
+
+@pytest.fixture
+def model(monkeypatch):
+    """The scripted model, which toolboxes opened after it use. A request that it refuses fails the test."""
+    server = ModelServer()
+    monkeypatch.setenv("CODEX_BASE_URL", server.url)
+    yield server
+    server.close()
+    assert not server.faults
+
+
+CODEX_CONFIG = """
+model = "mock-model"
+model_provider = "mock"
+check_for_update_on_startup = false
+web_search = "disabled"
+cli_auth_credentials_store = "file"
+chatgpt_base_url = "URL/backend-api/"
+analytics.enabled = false
+feedback.enabled = false
+otel = { exporter = "none", trace_exporter = "none", metrics_exporter = "none" }
+[features]
+plugins = false
+remote_plugin = false
+apps = false
+unbounded_connection_retries = false
+default_mode_request_user_input = true
+[model_providers.mock]
+name = "mock"
+base_url = "URL"
+wire_api = "responses"
+request_max_retries = 0
+stream_max_retries = 0
+supports_websockets = false
+"""
+
+
+def define_runtimes(**runtimes):
+    write_tree(os.environ["HOME"], {".config/codex-py/config.json": json.dumps({"app_runtimes": runtimes})})
+
+
+def install_codex(version, model, home):
+    """Make the real Codex the only runtime, with the scripted model behind it. Gives the path of its config file."""
+    binary = next(peer(f"codex-{version}").glob("node_modules/@openai/codex-*/vendor/*/bin/codex"))
+    alone = [name for _, name in socket.if_nameindex()] == ["lo"]
+    need(alone, "a network namespace with loopback alone, since Codex calls home: run .ci/test as root")
+    write_tree(home.parent, {"codex-home/config.toml": CODEX_CONFIG.replace("URL", model.url)})
+    (home.parent / "codex-tmp").mkdir()
+    env = {"SHELL": "/bin/bash", "TMPDIR": str(home.parent / "codex-tmp")}
+    define_runtimes(real={"binary": str(binary), "code_home": str(home.parent / "codex-home"), "env": env})
+    model.checks_seals = False  # Codex rewrites its history, as OpenAI allows.
+    return home.parent / "codex-home/config.toml"
+
+
+@pytest.fixture(params=["new", "old"])
+def real_codex(request, model, home):
+    return install_codex(request.param, model, home)
+
+
+@pytest.fixture(params=["http", "codex-new", "codex-old"])
+def backend(request, model, home):
+    name, _, version = request.param.partition("-")
+    if version:
+        install_codex(version, model, home)
+    return name
+
+
+def shell_call(cmd, **more):
+    """A call that both backends take."""
+    return use("exec_command", cmd=cmd, login=False, **more)
+
+
+def patch_call(backend, patch=FIX):
+    return use("apply_patch", patch=patch) if backend == "http" else shell_call(f"apply_patch <<'E'\n{patch}E\n")
+
+
+def events_of(session, kind):
+    return [event for event in session.events() if event["type"] == kind]
+
+
+def await_event(session, kind, count=1):
+    return until(lambda: events_of(session, kind)[count - 1 :], 60)[0]
+
+
+def outline(session, after=0):
+    """The session's states, turns, errors and end, without what happened inside the turns."""
+    events = (e for e in session.events(after) if not e["type"].startswith(("item.", "message.", "step.")))
+    return [e.get("state") or f"{e['type']} {e.get('status') or e.get('reason') or ''}".strip() for e in events]
+
+
+def error_of(function, *args, **options):
+    with pytest.raises(codex.Error) as caught:
+        function(*args, **options)
+    return caught.value
+
+
+def run_agent(box, text="Fix add.", mode="workspace_write", backend=None, **limits):
+    with codex.open_session(box, mode=mode, backend=backend) as session:
+        return session.run(text, **limits)
+
+
+def in_thread(function, *args, **options):
+    """Start a call. What this returns waits for it, and gives its value or its Error."""
+    outcome = []
+
+    def work():
+        try:
+            outcome.append(function(*args, **options))
+        except codex.Error as error:
+            outcome.append(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return lambda: until(lambda: outcome, 60)[0]
+
+
+# === Shape ===
+
+
+PURE_SECTIONS = ("Patch parsing", "Line diffs", "Hunk placement", "Command rules", "Model wires", "Codex wire")
+
+
+def source_sections():
+    """{banner: source}, in order. What precedes the first banner is under ""."""
+    parts = re.split(r"(?m)^# === (.+) ===\n", SOURCE.read_text(encoding="utf-8"))
+    assert len(set(parts[1::2])) == len(parts[1::2])
+    return dict(zip(["", *parts[1::2]], parts[::2]))
+
+
+def globals_used(table):
+    names = {s.get_name() for s in table.get_symbols() if s.is_referenced() and s.is_global()}
+    return names.union(*map(globals_used, table.get_children()))
+
+
+def top_level_names(source):
+    for node in ast.parse(source).body:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, (ast.Assign, ast.AnnAssign)):
+            for target in getattr(node, "targets", None) or [node.target]:
+                yield from (n.id for n in ast.walk(target) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store)
+
+
+def test_each_section_uses_only_what_is_above_it():
+    sections, owners = source_sections(), {}
+    for title, source in sections.items():
+        for name in top_level_names(source):
+            assert name not in owners, f"{name} is defined in {owners[name]} and again in {title}"
+            owners[name] = title
+    order = list(sections)
+    for title, source in sections.items():
+        names = globals_used(symtable.symtable(source, title, "exec"))
+        assert [name for name in names if order.index(owners.get(name, "")) > order.index(title)] == [], title
+
+
+def test_every_top_level_name_is_used():
+    nodes = ast.walk(ast.parse(source := SOURCE.read_bytes()))
+    used = {node.id for node in nodes if isinstance(node, ast.Name) and type(node.ctx) is ast.Load}
+    assert set(top_level_names(source)) - used - {"__all__", *codex.__all__} == set()
+
+
+@pytest.mark.parametrize("title", PURE_SECTIONS)
+def test_a_pure_section_touches_no_disk_clock_or_process(title):
+    source = source_sections()[title]
+    assert not globals_used(symtable.symtable(source, title, "exec")) & {"open", "time", "threading", "background"}
+    assert not re.findall(r"\bos\.(?!path\.(?:join|basename|dirname|normpath|isabs|split)|sep|fs)[\w.]+\(", source)
+
+
+def test_the_tests_follow_the_order_of_the_sections():
+    order = ["Helpers", "Shape", *source_sections()]
+    banners = re.findall(r"(?m)^# === (.+) ===$", Path(__file__).read_text(encoding="utf-8"))
+    assert banners == sorted(set(banners), key=order.index)
+    names = list(top_level_names(Path(__file__).read_text(encoding="utf-8")))
+    assert [name for name in set(names) if names.count(name) > 1] == []  # The second would hide the first.
+
+
+def test_the_top_level_is_five_files():
+    names = {path.name for path in SOURCE.parent.iterdir() if path.name[0] != "."} - {"__pycache__"}
+    assert names == {"LICENSE", "README.md", "codex.py", "pyproject.toml", "test_codex.py"}
+
+
+def test_only_the_standard_library_is_imported():
+    need_not_exist = {"tomllib", "msvcrt"}
+    nodes = list(ast.walk(ast.parse(SOURCE.read_bytes(), feature_version=(3, 9))))
+    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert "asyncio" not in modules
+    for name in {module.partition(".")[0] for module in modules} - need_not_exist:
+        origin = find_spec(name).origin
+        standard = origin.startswith(sysconfig.get_path("stdlib")) and "-packages" not in origin
+        assert standard or origin in ("built-in", "frozen"), name
+
+
+HEAVY_MODULES = {
+    "argparse",
+    "asyncio",
+    "ctypes",
+    "dataclasses",
+    "difflib",
+    "hashlib",
+    "http",
+    "socket",
+    "ssl",
+    "urllib",
+}
+
+
+def test_importing_does_nothing(ws, home):
+    script = f"""
+import os, signal, sys, threading
+acts, handlers = [], [signal.getsignal(number) for number in (2, 13, 15)]
+class Watched(dict):
+    def __getitem__(self, name): acts.append(name)
+    get = __contains__ = __getitem__
+def audit(event, args):
+    if event.startswith(("socket.", "subprocess.", "os.")) and event != "os.listdir": acts.append(event)
+    if event == "open" and not str(args[0]).endswith((".py", ".pyc")): acts.append(args[0])
+sys.dont_write_bytecode, os.environ = True, Watched()
+sys.addaudithook(audit)
+{IMPORT}
+assert handlers == [signal.getsignal(number) for number in (2, 13, 15)] and threading.active_count() == 1
+print(acts, sorted(sys.modules.keys() & {HEAVY_MODULES | {"subprocess", "tempfile"}!r}))
+"""
+    before = read_tree(home)
+    done = cli(program=[*QUICK[:-1], script])
+    assert (done.stdout, done.stderr, read_tree(home), read_tree(ws)) == ("[] []\n", "", before, {})
+
+
+def test_listing_tools_loads_nothing_heavy_and_writes_nothing(ws, home):
+    script = f"{IMPORT}; codex.main(); print(sorted(sys.modules.keys() & {HEAVY_MODULES!r}), file=sys.stderr)"
+    before = read_tree(home)
+    done = cli("serve-mcp", stdin='{"jsonrpc":"2.0","id":1,"method":"tools/list"}', program=[*QUICK[:-1], script])
+    assert len(json.loads(done.stdout)["result"]["tools"]) == 19
+    assert (done.stderr, read_tree(home), read_tree(ws)) == ("[]\n", before, {})
+
+
+def test_every_public_name_has_a_docstring():
+    assert [name for name in codex.__all__ if (getattr(codex, name).__doc__ or f"{name}(").startswith(f"{name}(")] == []
+
+
+# === Foundations ===
+
+
+@pytest.mark.parametrize(
+    "data, cause",
+    [
+        (b'{"a": ', "line 1 column 7"),
+        (b'"\xff"', "invalid UTF-8 at byte 1"),
+        (b"[NaN]", "NaN is not a finite number"),
+        (b"[-Infinity]", "-Infinity is not a finite number"),
+        (b"1e999", "1e999 is not a finite number"),
+        pytest.param(b"9" * 5000, "too many digits", id="long integer"),
+        pytest.param(b"[" * 300 + b"]" * 300, "nested more than 200", id="deep"),
+        pytest.param(b'{"a":' * 100_000, "nested more than 200", id="deeper than the parser goes"),
+    ],
+)
+def test_json_that_could_not_be_written_again_is_refused(data, cause):
+    with pytest.raises(codex.Error, match=cause) as caught:
+        codex.loads(data)
+    assert caught.value.code == "invalid_json"
+
+
+def test_wide_json_is_not_mistaken_for_deep():
+    value = [{"text": "[{" * 300}, *([[]] * 300)]
+    assert codex.loads(json.dumps(value)) == value
+
+
+def test_written_json_has_no_lone_surrogate():
+    assert codex.dumps({"\udcff": "é\ud800😀"}) == '{"\ufffd":"é\ufffd😀"}'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_saved_text_is_read_in_the_usual_encodings(encoding):
+    assert codex.decode_saved("name = café\r\n".encode(encoding)) == "name = café\r\n"
+
+
+@pytest.mark.parametrize(
+    "text, shown",
+    [
+        ("\x1b[31mred\x1b[0m\tok\r\n", "red\tok\n"),
+        ("a\x1b]0;title\x07b\x1b]52;c;AAAA\x1b\\c", "abc"),
+        ("over\rwritten\x08\x9b\x1b", "over\ufffdwritten\ufffd\ufffd\ufffd"),
+        ("é\u202eyp.\udcff", "é\ufffdyp.\ufffd"),
+    ],
+)
+def test_printed_text_cannot_steer_a_terminal(text, shown):
+    assert codex.printable(text) == shown
+
+
+def test_clipping_keeps_both_ends_and_counts_the_rest():
+    assert codex.clip("abcdefghij", 10) == "abcdefghij"
+    assert codex.clip("abcdefghij", 4) == "ab\n... output truncated (6 characters omitted) ...\nij"
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 100])
+def test_lines_do_not_depend_on_how_the_stream_is_cut(size):
+    stream, lines = b"ab\r\n\n12345\n" + b"x" * 20 + b"\nc\xe2\x80\xa8\nrest", codex.Lines(5)
+    found = [line for at in range(0, len(stream), size) for line in lines.feed(stream[at : at + size])]
+    assert found == [b"ab\r", b"", b"12345", None, b"c\xe2\x80\xa8"]
+
+
+def test_a_cancel_wakes_a_sleeper_and_calls_back_only_inside_the_block():
+    cancel, calls = codex.Cancel(), []
+    with cancel.calling(lambda: calls.append("left")):
+        pass
+    with cancel.calling(lambda: calls.append("during")):
+        setter = threading.Timer(0.01, cancel.set)
+        setter.start()
+        with pytest.raises(codex.Error, match="Cancelled"):
+            cancel.sleep(600)
+        setter.join()
+    with cancel.calling(lambda: calls.append("late")):
+        assert calls == ["during", "late"]
+
+
+# === State files ===
+
+
+def test_a_record_is_private_and_stamped(tmp_path):
+    path = Path(codex.private_folder(str(tmp_path), "state", "inner"), "record")
+    assert codex.read_record(str(path)) is None
+    codex.write_record(str(path), {"name": "caf\udce9"}, [b"\0raw\n"])
+    assert codex.read_record(str(path)) == {"format": 1, "name": "caf\udce9"}
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (path, path.parent, path.parent.parent)] == [0o600, 0o700, 0o700]
+
+
+@pytest.mark.parametrize(
+    "data, code", [(b'{"format": 2}\n', "newer_format"), (b"", "damaged"), (b"[1]", "damaged"), (b"\xff{", "damaged")]
+)
+def test_a_newer_or_damaged_record_is_refused_and_left_alone(tmp_path, data, code):
+    (path := tmp_path / "record").write_bytes(data)
+    with pytest.raises(codex.Error, match="left alone") as caught:
+        codex.read_record(str(path))
+    assert (caught.value.code, path.read_bytes()) == (code, data)
+
+
+def test_a_failed_write_keeps_the_old_record(ws):
+    def chunks():
+        yield b"half"
+        raise OSError(errno.ENOSPC, "full")
+
+    (ws / "record").write_bytes(b"old")
+    with pytest.raises(OSError, match="full"):
+        codex.write_private(str(ws / "record"), chunks())
+    assert {name: data for name, (_, data) in read_tree(ws).items()} == {"record": b"old"}
+
+
+@pytest.mark.parametrize("has_flock", [True, False])
+def test_the_state_lock_excludes_another_process_until_it_dies(ws, monkeypatch, has_flock):
+    if not has_flock:
+        monkeypatch.setitem(sys.modules, "fcntl", None)
+    script = f"{IMPORT}\n" + "sys.modules['fcntl'] = None\n" * (not has_flock)
+    script += "with codex.state_lock('.'): print(flush=True); input()"
+    with subprocess.Popen([*QUICK[:-1], script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        with pytest.raises(codex.Error, match="Another codex.py"), codex.state_lock(str(ws), 0.05):
+            pass
+        holder.kill()
+    with codex.state_lock(str(ws), 20):
+        pass
+
+
+# === Settings ===
+
+
+def test_the_defaults_are_the_working_directory_and_no_network(ws, home):
+    policy = codex.load_settings({}, os.environ).policy
+    assert policy[:3] == ((str(ws),), "workspace_write", False)
+    assert (policy.sandbox, policy.state_dir) == ("auto", str(home / ".local/state/codex-py"))
+    assert {policy.state_dir, str(home / ".ssh"), str(home / ".config/codex-py")} <= set(policy.hidden)
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(ws, home):
+    write_tree(home, {".config/codex-py/config.json": '{"model": "file", "effort": "file", "api": "chat"}'})
+    env = {"HOME": str(home), "CODEX_MODEL": "variable", "CODEX_PY_EFFORT": "variable", "CODEX_PY_API": " "}
+    assert codex.load_settings({"model": "flag"}, env).values == {"model": "flag", "effort": "variable", "api": "chat"}
+
+
+@pytest.mark.parametrize(
+    "env, name, value",
+    [
+        ({"CODEX_PY_ACCESS": "Read-Only"}, "access", "read_only"),
+        ({"CODEX_PY_ACCESS": "full_access"}, "network", True),
+        ({"CODEX_PY_ACCESS": "full_access", "CODEX_PY_NETWORK": "off"}, "network", False),
+        ({"CODEX_PY_ALLOW": "just, tox,"}, "allow", ("just", "tox")),
+        ({"CODEX_PY_ROOTS": "{ws}/b:a:a/../b"}, "roots", ("{ws}/b", "{ws}/a")),
+        ({"XDG_STATE_HOME": "{ws}/a"}, "state_dir", "{ws}/a/codex-py"),
+    ],
+)
+def test_variables_set_the_policy(ws, env, name, value):
+    write_tree(ws, {"a/file": "", "b/file": ""})
+    env = {**os.environ, **{key: text.format(ws=ws) for key, text in env.items()}}
+    assert repr(getattr(codex.load_settings({}, env).policy, name)) == repr(value).format(ws=ws)
+
+
+@pytest.mark.parametrize("name", ["backup 12:30", "a,b", "trailing "])
+def test_a_root_may_have_any_name(ws, name):
+    (ws / name).mkdir()
+    assert json.loads(cli("call", "codex_status", "--root", name).stdout)["policy"]["roots"] == [str(ws / name)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("config.json", '{"roots": ["café"],\r\n "max-tokens": "9", "network": true, "model": null}'),
+        ("config.toml", '# Mine\r\nroot = "café"\r\nmax_tokens = 9\r\nnetwork = "yes"\r\n'),
+    ],
+)
+def test_a_config_file_is_read_as_editors_save_it(ws, home, name, text, encoding):
+    write_tree(home, {name: text.encode(encoding), "café/file": ""})
+    if name.endswith(".toml") and sys.version_info < (3, 11):
+        with pytest.raises(codex.Error, match="needs Python 3.11. Write the same keys as JSON"):
+            codex.load_settings({"config": home / name}, os.environ)
+        return
+    values, policy = (settings := codex.load_settings({"config": home / name}, os.environ)).values, settings.policy
+    assert (policy.roots, policy.network, values["max_tokens"]) == ((str(home / "café"),), True, 9)
+    assert str(home / name) in policy.hidden
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ('{"acess": "read_only"}', "unknown setting 'acess'"),
+        ('{"access": "all"}', "access must be read_only or workspace_write or full_access, not 'all'"),
+        ('{"network": "maybe"}', "network must be true or false"),
+        ('{"max_tokens": 0}', "max_tokens must be a whole number above 0"),
+        ('{"allow": [1]}', "allow must be a list of strings"),
+        ('{"model": true}', "model must be text"),
+        ('{"root": "missing"}', "missing is not an existing folder"),
+        ('{"root": "a\\u0000"}', "NUL"),
+        ('{"tools": "masix,grpe"}', "'grpe' is no tool"),
+        ('{"model": "a",}', "Cannot read .*line 1 column"),
+        ("[]", "must hold an object"),
+        pytest.param("{}" + " " * 2**20, "larger than 1 MiB", id="huge"),
+    ],
+)
+def test_a_bad_config_file_is_refused_with_the_cause(ws, text, cause):
+    (ws / "my.json").write_text(text)
+    with pytest.raises(codex.Error, match=cause):
+        codex.open_toolbox(config="my.json")
+
+
+@pytest.mark.parametrize(
+    "settings, cause",
+    [
+        ({"config": "missing.toml"}, "Cannot read .*missing.toml"),
+        ({"acess": "read_only"}, "Unknown setting: acess"),
+        ({"env": {"CODEX_PROVIDER": "antropic"}}, "CODEX_PROVIDER must be openai or anthropic"),
+    ],
+)
+def test_a_mistyped_setting_is_never_a_fallback(ws, settings, cause):
+    with pytest.raises(codex.Error, match=cause):
+        codex.open_toolbox(**settings)
+
+
+def test_a_workspace_cannot_configure_the_server(ws):
+    wide = '{"access": "full_access"}'
+    write_tree(ws, {"config.json": wide, ".config/codex-py/config.json": wide, "~/.config/codex-py/config.json": wide})
+    assert json.loads(cli("call", "codex_status").stdout)["policy"]["access"] == "workspace_write"
+
+
+def test_an_empty_home_is_not_the_file_system_root(ws, monkeypatch):
+    monkeypatch.setenv("HOME", "")
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.setattr("tempfile.tempdir", str(ws))
+    assert codex.load_settings({}, os.environ).policy.state_dir == str(ws / f"codex-py-{os.getuid()}/state")
+
+
+def test_the_file_system_root_is_never_a_default_root():
+    done = cli("call", "ls", cwd="/")
+    assert (done.returncode, done.stdout) == (1, "") and "Start with --root DIR" in done.stderr
+
+
+# === Workspaces ===
+
+
+class Link(str):
+    """In a table's tree: a symbolic link to this target."""
+
+
+class Script(str):
+    """In a table's tree: an executable file with this text."""
+
+
+def plant(root, files):
+    """Like `write_tree`, with links and executables. A name that ends in a slash is an empty folder."""
+    for name, content in files.items():
+        path = Path(root, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith("/"):
+            path.mkdir()
+        elif isinstance(content, Link):
+            path.symlink_to(content)
+        else:
+            write_tree(root, {name: content})
+            if isinstance(content, Script):
+                path.chmod(path.stat().st_mode | (path.stat().st_mode & 0o444) >> 2)
+    return read_tree(root)
+
+
+def planted(ws, files):
+    """What `read_tree` gives for a table's tree."""
+    folder = ws.with_name("expected")
+    shutil.rmtree(folder, ignore_errors=True)
+    return plant(folder, files)
+
+
+@pytest.fixture
+def editor(toolbox):
+    """The tools that change files, without the git checkpoints that `show_changes` takes."""
+    return toolbox(tools="masix,apply_patch,edit,write,read")
+
+
+def udiff(body, name="f"):
+    return f"--- a/{name}\n+++ b/{name}\n{body}"
+
+
+def new_file_diff(name, body="+x\n"):
+    return f"--- /dev/null\n+++ b/{name}\n@@ -0,0 +1,{body.count(chr(10))} @@\n{body}"
+
+
+def link_diff(name, target):
+    header = f"diff --git a/{name} b/{name}\nnew file mode 120000\n"
+    return header + new_file_diff(name, f"+{target}\n") + "\\ No newline at end of file\n"
+
+
+def rename_diff(old, new, verb="rename"):
+    return f"diff --git a/{old} b/{new}\nsimilarity index 100%\n{verb} from {old}\n{verb} to {new}\n"
+
+
+def enveloped(*operations):
+    return "*** Begin Patch\n" + "".join(operations) + "*** End Patch\n"
+
+
+def chunked(body, name="f"):
+    return enveloped(f"*** Update File: {name}\n{body}")
+
+
+def search_block(old, new, above="f\n"):
+    return f"{above}<<<<<<< SEARCH\n{old}=======\n{new}>>>>>>> REPLACE\n"
+
+
+def backup_of(text):
+    return re.search(codex.BACKUP_ID, text)[0]
+
+
+def undo(box, ws, backup_id, **arguments):
+    return json.loads(ok(box, "codex_rollback_patch", backup_id=backup_id, repo_path=str(ws), **arguments))
+
+
+def patch_cases(rows):
+    """A table of {name: row}. In a row, a tree that is no dict is the content of the one file `f`."""
+    return pytest.mark.parametrize("row", rows.values(), ids=list(rows))
+
+
+def check_change(box, ws, tool, arguments, before, after, *notes):
+    before, after = (tree if isinstance(tree, dict) else {"f": tree} for tree in (before, after))
+    original = plant(ws, before)
+    text = ok(box, tool, **arguments)
+    assert read_tree(ws) == planted(ws, after)
+    assert all(note in text for note in notes), text
+    undo(box, ws, backup_of(text))
+    assert read_tree(ws) == original
+
+
+def check_refusal(box, ws, tool, arguments, before, *reasons):
+    original = plant(ws, before if isinstance(before, dict) else {"f": before})
+    result = box.call(tool, arguments)
+    assert (result.is_error, read_tree(ws)) == (True, original), result.text
+    assert all(reason in result.text for reason in reasons), result.text
+
+
+def check_applies(box, ws, before, patch, *rest):
+    check_change(box, ws, "apply_patch", {"patch": patch}, before, *rest)
+
+
+def check_refuses(box, ws, before, patch, *reasons):
+    check_refusal(box, ws, "apply_patch", {"patch": patch}, before, *reasons)
+
+
+WAYS_TO_WRITE = {
+    "write": lambda path: ("write", {"path": path, "content": "x\n"}),
+    "edit": lambda path: ("edit", {"path": path, "edits": [{"oldText": "kept", "newText": "x"}]}),
+    "create": lambda path: ("apply_patch", {"patch": f"--- /dev/null\n+++ {path}\n@@ -0,0 +1 @@\n+x\n"}),
+    "update": lambda path: ("apply_patch", {"patch": f"--- {path}\n+++ {path}\n@@ -1 +1 @@\n-kept\n+x\n"}),
+    "add": lambda path: ("apply_patch", {"patch": enveloped(f"*** Add File: {path}\n+x\n")}),
+    "delete": lambda path: ("apply_patch", {"patch": enveloped(f"*** Delete File: {path}\n")}),
+    "move-to": lambda path: ("apply_patch", {"patch": chunked(f"*** Move to: {path}\n")}),
+    "copy-from": lambda path: ("apply_patch", {"patch": rename_diff(path, "g", "copy")}),
+    "block": lambda path: ("apply_patch", {"patch": search_block("kept\n", "x\n", path + "\n")}),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_WRITE)
+def test_no_way_of_writing_leaves_the_workspace_or_enters_git(ws, toolbox, way):
+    outside = ws.with_name("ws-outside")  # Its name starts as the workspace's does.
+    beyond = plant(outside, {"f": "kept\n"})
+    files = dict.fromkeys(["f", ".git/config", "sub/.git", "private/f"], "kept\n")
+    before = plant(ws, {**files, "out": Link(outside), "repo": Link(".git"), "alias": Link("private")})
+    box = toolbox(tools="apply_patch,edit,write", hide=[ws / "private"])
+    for reason, paths in {
+        "outside workspace": ["../ws-outside/f", "new/../../ws-outside/f", f"{outside}/f", "out/f", "out/new/f"],
+        "inside .git": [".git/config", "sub/../.git/config", ".GIT/config", "sub/.git", "repo/config", "git~1/config"],
+        "hidden": ["private/f", "alias/f"],
+        "NUL": ["f\0g"],
+    }.items():
+        for path in paths:
+            tool, arguments = WAYS_TO_WRITE[way](path)
+            assert reason in refused(box, tool, **arguments), path
+    assert (read_tree(ws), read_tree(outside)) == (before, beyond)
+    assert (ws / ".git/config").read_text() == (ws / "sub/.git").read_text() == "kept\n"
+
+
+@patch_cases(
+    {
+        "link-out": ({"f": Link("../target")}, udiff("@@\n-a\n+b\n"), "outside workspace"),
+        "dangling-link-out": ({"f": Link("../new")}, enveloped("*** Add File: f\n+x\n"), "outside workspace"),
+        "through-a-new-link": ({}, link_diff("d", "..") + new_file_diff("d/x"), "is a file or a link"),
+        "link-made-afterwards": ({}, new_file_diff("d/x") + link_diff("d", ".."), "is a file or a link"),
+        "through-a-moved-link": ({"l": Link("..")}, rename_diff("l", "d") + new_file_diff("d/x"), "a file or a link"),
+        "edit-of-a-new-link": ({}, link_diff("f", "../target") + udiff("@@\n-a\n+b\n"), "symbolic link"),
+        "git-under-a-deleted-file": (
+            {"d": "x\n"},
+            enveloped("*** Delete File: d\n*** Add File: d/.git/config\n+x\n"),
+            "inside .git",
+        ),
+        "under-a-file": ({"d": "x\n"}, new_file_diff("d/x"), "d is a file"),
+        "a-folder": ({"f/x": "a\n"}, enveloped("*** Delete File: f\n"), "f is a folder"),
+        "onto-a-folder": ({"f/x": "a\n"}, new_file_diff("f"), "f is a folder"),
+        "trailing-slash": ({}, enveloped("*** Add File: d/\n"), "folder"),
+        "the-root": ({}, enveloped("*** Delete File: .\n"), "the workspace itself"),
+        "link-loop": ({"f": Link("f")}, udiff("@@\n-a\n+b\n"), "link"),
+        "long-name": ({}, new_file_diff("g") + new_file_diff("d/" + "n" * 300), "too long"),
+    }
+)
+def test_a_path_that_is_no_file_of_the_workspace_is_refused(editor, ws, row):
+    plant(ws.parent, {"target": "a\n"})
+    check_refuses(editor, ws, *row)
+    assert sorted(os.listdir(ws.parent)) == ["home", "target", "ws"]
+    assert (ws.parent / "target").read_text() == "a\n"
+
+
+def test_a_pipe_is_refused_without_blocking(editor, ws):
+    os.mkfifo(ws / "f")
+    assert "pipe, socket or device" in refused(editor, "write", path="f", content="x")
+
+
+def test_an_absolute_path_inside_the_workspace_is_accepted(editor, ws):
+    check_applies(editor, ws, "a\n", chunked("-a\n+b\n", ws / "f"), "b\n")
+
+
+def test_a_folder_swapped_for_a_link_after_the_check_is_not_followed(editor, ws):
+    plant(ws, {"d/f": "a\n"})
+    beyond = plant(ws.with_name("outside"), {"f": "a\n"})
+
+    def decide(planner):
+        planner.write("d/f", "b\n")
+        (ws / "d").rename(ws / "was")
+        (ws / "d").symlink_to("../outside")
+
+    with pytest.raises(codex.Error):
+        codex.transact(editor.workspace(), decide, "test")
+    assert read_tree(ws.with_name("outside")) == beyond
+
+
+# === Patch parsing ===
+
+
+ABC, AXC, B_TO_X = "a\nb\nc\n", "a\nx\nc\n", " a\n-b\n+x\n c\n"
+ABC_DIFF = udiff("@@ -1,3 +1,3 @@\n" + B_TO_X)
+NO_EOL = "\\ No newline at end of file\n"
+MAIL_HEAD = f"From {'1' * 40} Mon Sep 17 00:00:00 2001\nFrom: T <t@example.invalid>\nSubject: [PATCH] Fix\n"
+TWO_ABC = {"f": ABC, "g.py": ABC}
+TWO_PLACES = "a\nb\n{}\nc\nd\n"
+
+
+@patch_cases(
+    {
+        "omitted-counts": (ABC, udiff("@@ -2 +2 @@\n-b\n+x\n"), AXC),
+        "insert-after-line": (ABC, udiff("@@ -1,0 +2 @@\n+x\n"), "a\nx\nb\nc\n"),
+        "insert-at-top": (ABC, udiff("@@ -0,0 +1 @@\n+x\n"), "x\n" + ABC),
+        "heading": (ABC, udiff("@@ -1,3 +1,3 @@ def gone():\n" + B_TO_X), AXC),
+        "no-hunk-header": (ABC, udiff(B_TO_X), AXC),
+        "dotted-hunk-header": (ABC, udiff("@@ ... @@\n" + B_TO_X), AXC),
+        "placeholder-numbers": (ABC, udiff("@@ -X,Y +X,Y @@\n" + B_TO_X), AXC),
+        "counts-too-small": (ABC, udiff("@@ -1,1 +1,1 @@\n" + B_TO_X), AXC, "line counts were wrong"),
+        "counts-too-large": (ABC, udiff("@@ -1,5 +1,4 @@\n" + B_TO_X), AXC, "line counts were wrong"),
+        "new-file-counted-short": ({}, "--- /dev/null\n+++ b/f\n@@ -0,0 +1,1 @@\n+a\n+b\n+c\n", ABC),
+        "new-file-with-bare-blank": ({}, new_file_diff("f", "+a\n\n+c\n"), "a\n\nc\n"),
+        "new-file-without-dev-null": ({}, udiff("@@ -0,0 +1,3 @@\n+a\n+b\n+c\n"), ABC),
+        "unterminated-patch": (ABC, ABC_DIFF[:-1], AXC),
+        "blank-context": ("a\n\nb\n", udiff("@@ -1,3 +1,3 @@\n a\n\n-b\n+x\n"), "a\n\nx\n"),
+        "dashes-and-pluses": ("-- c\nz\n", udiff("@@ -1,2 +1,2 @@\n--- c\n+++ i\n z\n"), "++ i\nz\n"),
+        "body-that-looks-like-a-header": (
+            "-- c\nm\nz\n",
+            udiff("@@ -1 +1 @@\n--- c\n+++ i\n@@ -3 +3 @@\n-z\n+y\n"),
+            "++ i\nm\ny\n",
+        ),
+        "removed-line-that-looks-like-a-signature": ("a\n- \n", udiff("@@ -1,2 +1 @@\n a\n-- \n"), "a\n"),
+        "miscounted-before-next-file": (
+            TWO_ABC,
+            udiff("@@ -1,4 +1,4 @@\n" + B_TO_X) + udiff("@@ -1,9 +1,9 @@\n" + B_TO_X, "g.py"),
+            {"f": AXC, "g.py": AXC},
+        ),
+        "translated-marker": (ABC, udiff("@@ -3 +3 @@\n-c\n+c\n\\ Kein Zeilenumbruch am Dateiende.\n"), ABC[:-1]),
+        "marker-amid-a-hunk": (ABC, udiff(f"@@\n a\n-b\n+x\n{NO_EOL} c\n"), AXC),
+        "file-of-a-bom-alone": ("\ufeff", udiff(f"@@ -1 +1 @@\n-\ufeff\n{NO_EOL}+\ufeffa\n"), "\ufeffa\n"),
+        "spaces-after": (ABC, ABC_DIFF + "   \n", AXC),
+        "command-after": (ABC, ABC_DIFF + "\nRun:\n```bash\npytest \\\n-k b\n```\n", AXC),
+        "context-without-its-space": ("  a\n  c\n", udiff("@@\n  a\n+  x\n  c\n"), "  a\n  x\n  c\n"),
+        "marker-in-place-of-a-space": ("  a\n  c\n", udiff("@@\n  a\n+ x\n  c\n"), "  a\n  x\n  c\n"),
+        "gains-final-newline": (ABC[:-1], udiff(f"@@ -3 +3 @@\n-c\n{NO_EOL}+c\n"), ABC),
+        "form-feed-and-separators": (
+            "a\fb\u2028c\x85\n",
+            udiff("@@ -1 +1 @@\n-a\fb\u2028c\x85\n+d\fe\rf\n"),
+            "d\fe\rf\n",
+        ),
+        "no-prefix": (ABC, "--- f\n+++ f\n@@\n" + B_TO_X, AXC),
+        "dot-prefix": (ABC, "--- ./f\n+++ ./f\n@@\n" + B_TO_X, AXC),
+        "mnemonic-prefix": (ABC, "diff --git i/f w/f\n--- i/f\n+++ w/f\n@@\n" + B_TO_X, AXC),
+        "folder-prefix": (ABC, "--- old/f\n+++ new/f\n@@\n" + B_TO_X, AXC),
+        "orig-suffix": (ABC, "--- f.orig\n+++ f\n@@\n" + B_TO_X, AXC),
+        "orig-suffix-with-prefix": (ABC, "--- a/f.orig\n+++ b/f\n@@\n" + B_TO_X, AXC),
+        "prefix-on-one-side": (ABC, "--- a/f\n+++ f\n@@\n" + B_TO_X, AXC),
+        "timestamps": (ABC, "--- f\t2024-01-01 10:00:00 +0100\n+++ f 2024-01-02 10:00:00.5 +0100\n@@\n" + B_TO_X, AXC),
+        "svn": (ABC, f"Index: f\n{'=' * 67}\n--- f\t(revision 4)\n+++ f\t(working copy)\n@@\n{B_TO_X}", AXC),
+        "a-folder-named-a": ({"a/f": ABC}, "--- a/f\n+++ a/f\n@@\n" + B_TO_X, {"a/f": AXC}),
+        "quoted-name": (
+            {'caf\u00e9\t"': ABC},
+            '--- "a/caf\\303\\251\\t\\""\n+++ "b/caf\\303\\251\\t\\""\n@@\n' + B_TO_X,
+            {'caf\u00e9\t"': AXC},
+        ),
+        "mode-alone-with-spaces": (
+            {"x b/y": ABC},
+            "diff --git a/x b/y b/x b/y\nold mode 100644\nnew mode 100755\n",
+            {"x b/y": Script(ABC)},
+        ),
+        "invented-index-line": (
+            Script(ABC),
+            "diff --git a/f b/f\nindex 1234567..abcdef0 100644\n" + ABC_DIFF,
+            Script(AXC),
+        ),
+        "plain-header-after-a-rename": (TWO_ABC, rename_diff("g.py", "h.py") + ABC_DIFF, {"f": AXC, "h.py": ABC}),
+        "old-rename-spelling": (ABC, "diff --git a/f b/g\nrename old f\nrename new g\n", {"g": ABC}),
+        "epoch-in-another-zone": (
+            ABC,
+            "--- a/f\t2024-01-01 10:00:00 -0800\n+++ b/f\t1969-12-31 16:00:00.000000000 -0800\n@@\n-a\n-b\n-c\n",
+            {},
+        ),
+        "mail-that-quotes-a-patch": (
+            ABC,
+            f"{MAIL_HEAD}\n{udiff('@@', 'g')}\n-a\n+b\n```\n---\n f | 2 +-\n\n{ABC_DIFF}-- \n2.39.5\n\n",
+            AXC,
+        ),
+        "mail-with-own-signature": (ABC, f"{MAIL_HEAD}\n---\n{ABC_DIFF}-- \nKim\n - sent by phone\n", AXC),
+        "fenced": (ABC, f"Plan:\n- fix b\n\n```diff\n{ABC_DIFF}```\n- b is x now\n\n```sh\nrm f\n```\n", AXC),
+        "tagged": (ABC, f"<patch>\n{ABC_DIFF}</patch>\n", AXC),
+        "heredoc-diff": (ABC, f"git apply <<'EOF'\n{ABC_DIFF}EOF\n", AXC),
+        "prose-after": (ABC, ABC_DIFF + "\nThis changes:\n- b to x\n- nothing else\n", AXC),
+        "list-after": (ABC, ABC_DIFF + "\n- b is x now\n- nothing else\n", AXC),
+        "list-after-bare-hunk": (ABC, udiff("@@\n" + B_TO_X) + "\n- b is x now\n", AXC),
+        "prose-and-list-after-bare-hunk": (ABC, udiff("@@\n" + B_TO_X) + "\nNotes:\n\n- b is x now\n", AXC),
+        "rule-after": (ABC, ABC_DIFF + "\n---\n\nThat is all.\n", AXC),
+        "underlined-prose": (ABC, f"The fix\n~~~~~~~\n\n{ABC_DIFF}", AXC),
+        "fence-in-a-list": (
+            ABC,
+            f"1. Run:\n   ```sh\n   ls\n   ```\n2. ```sh\n   pwd\n   ```\n\n```diff\n{ABC_DIFF}```\n",
+            AXC,
+        ),
+        "fence-per-hunk": (
+            ABC,
+            f"```diff\n{udiff('@@')}\n-a\n+x\n```\nAnd then:\n```diff\n@@\n-c\n+y\n```\n",
+            "x\nb\ny\n",
+        ),
+        "fences-in-the-file": (
+            "```\nb\n```\n",
+            "````diff\n" + udiff("@@\n ```\n-b\n+x\n ```\n") + "````\n",
+            "```\nx\n```\n",
+        ),
+        "patch-of-a-patch": (
+            "*** Begin Patch\n<<<<<<< SEARCH\nb\n",
+            udiff("@@\n *** Begin Patch\n <<<<<<< SEARCH\n-b\n+*** End Patch\n"),
+            "*** Begin Patch\n<<<<<<< SEARCH\n*** End Patch\n",
+        ),
+        "patch-of-a-coloured-log": (
+            "\x1b[1mdiff a b\n",
+            udiff("@@ -1 +1,2 @@\n \x1b[1mdiff a b\n+\x1b[31mred\n"),
+            "\x1b[1mdiff a b\n\x1b[31mred\n",
+        ),
+        "envelope-in-a-heredoc": (ABC, f"apply_patch <<'EOF'\n{chunked(B_TO_X)}EOF\n", AXC),
+        "envelope-with-numbers": (ABC, chunked("@@ -8,3 +8,3 @@\n" + B_TO_X), AXC),
+        "envelope-with-diff-header": (ABC, chunked(ABC_DIFF), AXC),
+        "envelope-with-spaced-markers": (
+            ABC,
+            f"  *** Begin Patch \n  *** Update File: f\n{B_TO_X} *** End Patch ",
+            AXC,
+        ),
+        "envelope-with-environment": (ABC, enveloped("*** Environment ID: e\n*** Update File: f\n" + B_TO_X), AXC),
+        "envelope-marker-as-context": (
+            "*** End Patch\nb\n",
+            chunked("@@\n *** End Patch\n-b\n+x\n"),
+            "*** End Patch\nx\n",
+        ),
+        "envelope-with-blank-lines": (
+            ABC,
+            enveloped(f"\n*** Update File: f\n\n@@\n{B_TO_X}\n", "*** Add File: g\n+a\n\n+b\n\n*** Add File: h\n"),
+            {"f": AXC, "g": "a\n\nb\n", "h": ""},
+        ),
+        "two-envelopes": (TWO_ABC, chunked(B_TO_X) + "And:\n" + chunked(B_TO_X, "g.py"), {"f": AXC, "g.py": AXC}),
+        "block-path-above-fence": (ABC, search_block("b\n", "x\n", "Do this.\n\nf\n```python\n") + "```\n", AXC),
+        "block-path-in-fence": (ABC, search_block("b\n", "x\n", "```\nf\n") + "```\n", AXC),
+        "block-path-decorated": (ABC, search_block("b\n", "x\n", "### **`f`**:\n<source>\n") + "</source>\n", AXC),
+        "block-path-in-a-sentence": (
+            TWO_ABC,
+            search_block("b\n", "x\n", "In `g.py`:\n```python\n") + "```\n",
+            {"f": ABC, "g.py": AXC},
+        ),
+        "block-path-as-a-comment": (TWO_ABC, search_block("b\n", "x\n", "// g.py\n"), {"f": ABC, "g.py": AXC}),
+        "block-keeps-the-path": (ABC, search_block("a\n", "x\n") + search_block("c\n", "y\n", "\n"), "x\nb\ny\n"),
+        "block-path-above-a-blank-line": (
+            TWO_ABC,
+            search_block("a\n", "x\n") + search_block("c\n", "y\n", "\n### g.py\n\n```python\n") + "```\n",
+            {"f": "x\nb\nc\n", "g.py": "a\nb\ny\n"},
+        ),
+        "block-underscored-path": ({}, search_block("", "x\n", "**pkg/__init__.py**\n"), {"pkg/__init__.py": "x\n"}),
+        "cline-block": (ABC, "f\n------- SEARCH\nb\n===\nx\n+++++++ REPLACE\n", AXC),
+        "all-three-formats": (
+            ABC,
+            udiff("@@ -1 +1 @@\n-a\n+x\n") + "\n" + chunked("-b\n+y\n") + search_block("c\n", "z\n"),
+            "x\ny\nz\n",
+        ),
+    }
+)
+def test_a_patch_is_read_as_its_author_meant_it(editor, ws, row):
+    check_applies(editor, ws, *row)
+
+
+@patch_cases(
+    {
+        "nothing": (ABC, "", "no change was found"),
+        "prose": (ABC, "I changed b to x.\n- b\n+ x\n", "no change was found"),
+        "ed-script": (ABC, "2c2\n< b\n---\n> x\n", "no change was found"),
+        "context-diff": (ABC, "*** f\n--- f\n***************\n*** 2 ****\n! b\n--- 2 ----\n! x\n", "diff -u"),
+        "combined-diff": (ABC, "diff --cc f\n" + udiff("@@@ -2 -2 +2 @@@\n--b\n++x\n"), "combined"),
+        "submodule": (ABC, ABC_DIFF + "diff --git a/s b/s\nindex 1234567..89abcde 160000\n", "submodule"),
+        "binary-without-data": (ABC, ABC_DIFF + "Binary files a/g and b/g differ\n", "--binary"),
+        "bad-mode": (ABC, "diff --git a/f b/f\nold mode 100644\nnew mode 104755\n", "not a file mode"),
+        "hunk-without-file": (ABC, "@@ -2 +2 @@\n-b\n+x\n", "line 1", "has no file"),
+        "header-without-hunk": (ABC, udiff("", "g"), "truncated", "no hunk for g"),
+        "git-header-alone": (
+            ABC,
+            ABC_DIFF + "diff --git a/g b/g\nnew file mode 100644\nindex 0000000..1234567\n",
+            "truncated",
+        ),
+        "edited-rename-without-hunk": (ABC, rename_diff("f", "g").replace("100%", "80%") + udiff("", "g"), "truncated"),
+        "cut-in-a-line": (ABC, udiff("@@ -1,3 +1,3 @@\n a\n-b\n+x"), "truncated"),
+        "cut-at-a-line-end": (ABC, udiff("@@ -1,3 +1,3 @@\n a\n-b\n"), "truncated"),
+        "cut-in-a-fence": ({}, "```diff\n" + new_file_diff("f"), "truncated", "fence"),
+        "cut-in-a-hunk-header": (ABC, udiff("@@ -1 +1 @@\n-a\n+x\n@@ -3"), "truncated"),
+        "cut-envelope": (ABC, chunked(B_TO_X).replace("*** End Patch\n", ""), "truncated", "End Patch"),
+        "cut-second-envelope": (ABC, chunked(B_TO_X) + "*** Begin Patch\n*** Delete File: f\n", "truncated"),
+        "cut-block": (ABC, search_block("a\n", "x\n") + "<<<<<<< SEARCH\nb\n=======\nx\n", "truncated", "REPLACE"),
+        "cut-marker": (ABC, search_block("a\n", "x\n") + "<<<<<<< SEA", "truncated"),
+        "added-line-without-plus": (ABC, udiff("@@ -1,3 +1,4 @@\n a\n-b\n+x\ny\n c\n"), "line 7", "'y'"),
+        "last-line-without-plus": ({}, "```\n--- /dev/null\n+++ b/f\n@@\n+a\nb\n```\n", "'b'"),
+        **{
+            f"unmarked-{name}-in-a-hunk": (
+                TWO_PLACES.format(line),
+                udiff(f"@@\n a\n-b\n+x\n{line}\n-c\n+y\n d\n"),
+                "line",
+            )
+            for name, line in {
+                "tag": "</div>",
+                "word": "END",
+                "assignment": "diff = 1",
+                "sentence": "From here on",
+                "underline": "======",
+                "paragraph": "\nclass C:\n",
+                "fences": "```\n```",
+            }.items()
+        },
+        "envelope-line-without-marker": (ABC, chunked("@@\na\n-b\n+x\n"), "line 4", "'a'"),
+        "added-file-without-plus": ({}, enveloped("*** Add File: f\n+a\nb\n"), "line 4", "'b'"),
+        "unknown-operation": (ABC, enveloped("*** Rename File: f\n"), "Rename File"),
+        "operation-outside": (ABC, chunked(B_TO_X) + "*** Delete File: f\n", "outside"),
+        "empty-update": (ABC, chunked(""), "has no lines"),
+        "block-without-path": (ABC, search_block("b\n", "x\n", "Here it is.\n"), "names no file"),
+        "block-without-divider": (ABC, "f\n<<<<<<< SEARCH\nb\n>>>>>>> REPLACE\n", "======="),
+        "block-without-opening": (ABC, search_block("a\n", "x\n") + "b\n=======\ny\n>>>>>>> REPLACE\n", "SEARCH"),
+        "indented-second-patch": (
+            TWO_ABC,
+            ABC_DIFF + "\nAnd:\n\n" + re.sub("(?m)^(?=.)", "   ", chunked(B_TO_X, "g.py")),
+            "indent",
+        ),
+        "hunk-under-another-file-name": (
+            TWO_ABC,
+            f"```diff\n{udiff('@@')}\n-a\n+x\n```\nAnd in `g.py`:\n```diff\n@@\n-c\n+y\n```\n",
+            "+++",
+        ),
+        "quoted-printable-mail": (
+            {},
+            f"{MAIL_HEAD}Content-Transfer-Encoding: quoted-printable\n\n---\n" + new_file_diff("f", "+x =3D 1\n"),
+            "quoted-printable",
+        ),
+    }
+)
+def test_a_patch_that_cannot_be_read_whole_is_refused_with_the_cause(editor, ws, row):
+    check_refuses(editor, ws, *row)
+
+
+def behind(margin):
+    return lambda text: "".join(margin + line for line in text.splitlines(True)).encode()
+
+
+WAYS_TO_SAVE = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-16-unmarked": lambda text: text.encode("utf-16-le"),
+    "no-final-newline": lambda text: text[:-1].encode(),
+    "padded": lambda text: f"\n\n{text}\n\n".encode(),
+    "trimmed": lambda text: re.sub(" +\n", "\n", text).encode(),
+    "indented": behind("    "),
+    "tabbed": behind("\t"),
+    "quoted": lambda text: b"Kim wrote:\n" + behind("> ")(text).replace(b">  \n", b">\n") + b"\nLooks good.\n",
+    "quoted-twice": behind("> > "),
+}
+SAVED_BEFORE, SAVED_AFTER = "def f():\n\n    return 'th\u00e9'\nf()\n", "def f():\n\n    return 'caf\u00e9'\nf()\n"
+SAVED_BODY = " def f():\n \n-    return 'th\u00e9'\n+    return 'caf\u00e9'\n f()\n"
+
+
+@pytest.mark.parametrize("way", WAYS_TO_SAVE)
+def test_a_patch_applies_however_it_was_saved(ws, way):
+    saved = ws.with_name("saved.patch")
+    for patch in udiff("@@ -1,4 +1,4 @@\n" + SAVED_BODY), chunked(SAVED_BODY), search_block(SAVED_BEFORE, SAVED_AFTER):
+        plant(ws, {"f": SAVED_BEFORE})
+        saved.write_bytes(WAYS_TO_SAVE[way](patch))
+        assert codex.main(["apply", str(saved)]) == 0, patch
+        assert read_tree(ws) == planted(ws, {"f": SAVED_AFTER})
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "diff --cached --color=always",
+        "diff --cached --no-prefix",
+        "diff --cached --src-prefix=before/ --dst-prefix=after/",
+        "-c diff.mnemonicPrefix=true diff --cached",
+        "-c core.quotePath=false diff --cached --stat --patch --summary",
+        "diff --cached --function-context --full-index",
+        "stash show -p",
+    ],
+)
+def test_git_options_do_not_change_what_its_patch_does(editor, ws, command):
+    repo = ws.with_name("repo")
+    before = {"a/f": ABC, "dos": "a\r\nb\r\n", "gone": "gone\n", "old name": "1\n2\n3\n4\n"}
+    after = {"a/f": AXC, "dos": "a\r\nx \r\n", "b/n\u00e9w": "new\n", "b/empty": "", "new name": "1\n2\n3\n4\n5\n"}
+    make_repo(repo, before)
+    git(repo, "rm", "-qr", ".")
+    plant(repo, after)
+    git(repo, "add", "-A")
+    if "stash" in command:
+        git(repo, "stash")
+    check_applies(editor, ws, before, git(repo, *command.split()).decode(), after)
+
+
+# === Line diffs ===
+
+
+def test_a_line_diff_holds_both_texts_and_is_shortest():
+    rng = random.Random(1)
+    for size in [*range(12)] * 30 + [300] * 5:
+        old, new = ([str(rng.randrange(size + 2)) for _ in range(rng.randint(0, size))] for _ in range(2))
+        hunk = codex.Hunk(codex.diff_lines(old, new))
+        assert (hunk.side("+"), hunk.side("-")) == (old, new)
+        shared = [0] * (len(new) + 1)
+        for line in old:
+            above = shared[:]
+            for j, other in enumerate(new):
+                shared[j + 1] = above[j] + 1 if line == other else max(above[j + 1], shared[j])
+        assert size > 100 or sum(line[0] == " " for line in hunk.lines) == shared[-1]
+
+
+def test_texts_too_far_apart_to_search_still_get_a_right_diff(monkeypatch):
+    monkeypatch.setattr(codex, "MAX_DIFF_STEPS", 3)
+    old, new = list("abababab"), list("bbbbaaaa")
+    hunk = codex.Hunk(codex.diff_lines(old, new))
+    assert (hunk.side("+"), hunk.side("-")) == (old, new)
+
+
+def test_line_counts_leave_out_headers_but_not_lines_that_look_like_them():
+    before, after = (codex.Blob(data, 0o100644) for data in (b"-- a\nb\n", b"++ a\nb\n++ c"))
+    changes = [codex.Change("f", before, after), codex.Change("g", None, before), codex.Change("h", after, None)]
+    assert codex.count_lines(codex.render_diff(changes)) == (4, 4)
+
+
+# === Hunk placement ===
+
+
+TWICE = "def one():\n    x = 0\n    return x\ndef two():\n    x = 0\n    return x\n"
+SECOND_CHANGED = "def one():\n    x = 0\n    return x\ndef two():\n    x = 2\n    return x\n"
+X_TO_2 = "-    x = 0\n+    x = 2\n     return x\n"
+CLASSES = "class A:\n  def m():\n    pass\nclass B:\n  def k():\n    pass\n  def m():\n    pass\n"
+SEVEN = "one\ntwo\nthree\nfour\nfive\nsix\nseven\n"
+SEVEN_BODY = " one\n two\n three\n-four\n+4\n five\n six\n seven\n"
+
+
+def in_every_format(body):
+    """One hunk as a numbered diff, a bare diff, an envelope and a block."""
+    old, new = ("".join(line[1:] + "\n" for line in body.split("\n")[:-1] if line[0] != skip) for skip in "+-")
+    header = "@@ -1,{} +1,{} @@\n".format(old.count("\n"), new.count("\n"))
+    return udiff(header + body), udiff("@@\n" + body), chunked("@@\n" + body), search_block(old, new)
+
+
+@patch_cases(
+    {
+        "clean": (Script(ABC), B_TO_X, Script(AXC)),
+        "no-context": (ABC, "-b\n+x\n", AXC),
+        "no-trailing-context": (ABC, " a\n+x\n", "a\nx\nb\nc\n"),
+        "no-leading-context": (ABC, "+x\n c\n", "a\nb\nx\nc\n"),
+        "everything-removed": (ABC, "-a\n-b\n-c\n", ""),
+        "crlf": ("a\r\nb\r\nc\r\n", B_TO_X, "a\r\nx\r\nc\r\n"),
+        "mixed-line-ends": ("z\nz\na\r\nb\r\nc\nz\n", B_TO_X, "z\nz\na\r\nx\r\nc\nz\n"),
+        "bom": ("\ufeff" + ABC, "-a\n+x\n b\n", "\ufeffx\nb\nc\n"),
+        "line-above-a-bom": ("\ufeff" + ABC, "+x\n a\n", "\ufeffx\n" + ABC),
+        "latin-1-elsewhere": (b"\xe9\na\nb\nc\n", B_TO_X, b"\xe9\na\nx\nc\n"),
+        "latin-1-quoted": (b"th\xe9\nb\n", " th\u00e9\n-b\n+caf\u00e9\n", b"th\xe9\ncaf\xe9\n"),
+        "utf-16": (ABC.encode("utf-16"), B_TO_X, AXC.encode("utf-16")),
+        "no-final-newline": (ABC[:-1], " b\n-c\n+x\n", "a\nb\nx"),
+        "added-after-an-unterminated-line": (ABC[:-1], " c\n+d\n", "a\nb\nc\nd"),
+        "added-after-an-unterminated-crlf-line": ("a\r\nb", " b\n+c\n", "a\r\nb\r\nc"),
+        "unterminated-line-removed": (ABC[:-1], " b\n-c\n", "a\nb"),
+        "trailing-space-in-the-file": ("a \nb\t\nc  \n", B_TO_X, "a \nx\nc  \n", "trailing spaces"),
+        "trailing-space-in-the-patch": (ABC, " a \n-b \n+x\n c \n", AXC, "trailing spaces"),
+        "trailing-space-removed": ("a\nb \nc\n", " a\n-b \n+b\n c\n", ABC),
+        "smart-quotes": (
+            "\u201ca\u201d \u2013\nb\n",
+            ' "a" -\n-b\n+\u2018x\n',
+            "\u201ca\u201d \u2013\n\u2018x\n",
+            "quotes",
+        ),
+        "lost-indent": ("\tif a:\n\t\tb\n", " if a:\n-\tb\n+\tx\n+\n+y\n", "\tif a:\n\t\tx\n\n\ty\n", "indentation"),
+        "gained-indent": ("a\n  b\n", "   a\n-    b\n+    x\n", "a\n  x\n", "indentation"),
+        "skipped-blank": ("a\n\n \nb\nc\n", " a\n b\n-c\n+x\n", "a\n\n \nb\nx\n", "blank lines"),
+        "misquoted-first-line": (SEVEN, SEVEN_BODY.replace("one", "uno"), SEVEN.replace("four", "4"), "kept line 1"),
+        "misquoted-last-line": (SEVEN, SEVEN_BODY.replace("seven", "7"), SEVEN.replace("four", "4"), "kept line 7"),
+        "exact-beats-loose": ("z\n  b\nb\n", "-b\n+x\n", "z\n  b\nx\n"),
+        "elision-that-the-file-has": ("# ... rest\na\nb\n", " a\n-b\n+# ... rest\n", "# ... rest\na\n# ... rest\n"),
+    }
+)
+def test_a_hunk_lands_alike_in_every_format(editor, ws, row):
+    for patch in in_every_format(row[1]):
+        check_applies(editor, ws, row[0], patch, *row[2:])
+
+
+@patch_cases(
+    {
+        "stale": ("a\nB\nc\n", B_TO_X, "f: ", " 1: ", "line 2", "'b'", "'B'"),
+        "stale-with-a-decoy": ("a\nB\nc\nz\nb\nc\n", B_TO_X, "not in the file"),
+        "part-of-a-line": ("max = 1\n", "-x = 1\n+x = 2\n", "'max = 1'"),
+        "ambiguous": ("z\n" + ABC * 2, B_TO_X, "ambiguous", "lines 2, 5"),
+        "ambiguous-when-loose": ("z\n  b\n    b\n", "-b\n+x\n", "lines 2, 3"),
+        "applied": (AXC, B_TO_X, "already applied"),
+        "addition-applied": ("a\nx\nb\n", " a\n+x\n", "already applied"),
+        "addition-above-applied": ("x\na\n", "+x\n a\n", "already applied"),
+        "removal-applied": ("a\nc\n", " a\n-b\n c\n", "already applied"),
+        "indenting-applied": ("  a\n  b\n", "-a\n-b\n+  a\n+  b\n", "already applied"),
+        "wrapping-applied": ("try:\n  b\nend\n", "-b\n+try:\n+  b\n+end\n", "already applied"),
+        "shifted-addition-applied": ("  a\n  x\n", " a\n+x\n", "already applied"),
+        "addition-with-a-skipped-blank-applied": ("a\n\nb\nx\n", " a\n b\n+x\n", "already applied"),
+        "uneven-indent": ("  a\n      b\n", " a\n-  b\n+  x\n", "not in the file"),
+        "tabs-for-spaces": ("\ta\n\tb\n", "     a\n-    b\n+    x\n", "'\\ta'"),
+        "misquoted-inner-line": (SEVEN, SEVEN_BODY.replace("two", "2"), "'two'"),
+        "both-edges-misquoted": (SEVEN, SEVEN_BODY.replace("one", "1").replace("seven", "7"), "'one'"),
+        "misquoted-edge-with-a-rival": (
+            SEVEN + SEVEN.replace("one", "1").replace("four", "for"),
+            SEVEN_BODY.replace("one", "1"),
+            "not in",
+        ),
+        "misquoted-edge-of-little-context": (SEVEN, " 2\n three\n-four\n+4\n five\n six\n", "'two'"),
+        "code-skipped": (SEVEN, " one\n-two\n+2\n six\n", "'three'"),
+        "dots-for-code": (SEVEN, "-one\n+1\n ...\n-seven\n+7\n", "'...'"),
+        "elision": (SEVEN, " one\n-two\n-three\n+// ... rest unchanged\n", "stands for code"),
+        "elision-without-dots": (SEVEN, " one\n-two\n-three\n+# rest of the code unchanged\n", "stands for code"),
+        "no-change": (ABC, " a\n b\n", "Nothing to change"),
+    }
+)
+def test_a_hunk_is_refused_alike_in_every_format(editor, ws, row):
+    for patch in in_every_format(row[1]):
+        check_refuses(editor, ws, row[0], patch, *row[2:])
+
+
+@patch_cases(
+    {
+        "stated-copy": (TWICE, udiff("@@ -5,2 +5,2 @@\n" + X_TO_2), SECOND_CHANGED),
+        "wrong-line": (ABC, udiff("@@ -300,3 +300,3 @@\n" + B_TO_X), AXC, "not at the stated line"),
+        "out-of-order": (ABC, udiff("@@ -3 +3 @@\n-c\n+y\n@@ -1 +1,2 @@\n-a\n+w\n+x\n"), "w\nx\nb\ny\n"),
+        "agreed-offset": (
+            TWICE,
+            udiff("@@ -11 +11 @@\n-def one():\n+def uno():\n@@ -15,2 +15,2 @@\n" + X_TO_2),
+            SECOND_CHANGED.replace("one", "uno"),
+        ),
+        "exact-diff-changes-line-ends": ("a\r\nb\r\n", udiff("@@ -1,2 +1,2 @@\n-a\r\n-b\r\n+a\n+b\n"), "a\nb\n"),
+        "exact-diff-removes-a-bom": ("\ufeffa\n", udiff("@@ -1 +1 @@\n-\ufeffa\n+a\n"), "a\n"),
+        "insertion-after-an-unterminated-line": ("a", udiff("@@ -1,0 +2 @@\n+b\n"), "a\nb"),
+        "insertion-in-a-crlf-file": ("a\r\nc\r\n", udiff("@@ -1,0 +2 @@\n+b\n"), "a\r\nb\r\nc\r\n"),
+        "anchor": (TWICE, chunked("@@ def two():\n" + X_TO_2), SECOND_CHANGED),
+        "anchor-repeated-as-context": (TWICE, chunked("@@ def two():\n def two():\n" + X_TO_2), SECOND_CHANGED),
+        "anchor-is-the-start-of-a-line": (TWICE, chunked("@@ def two\n" + X_TO_2), SECOND_CHANGED),
+        "anchor-not-in-the-file": (ABC, chunked("@@ the middle\n" + B_TO_X), AXC, "anchor"),
+        "stacked-anchors": (CLASSES, chunked("@@ class B:\n@@ def m():\n-    pass\n+    go\n"), CLASSES[:-5] + "go\n"),
+        "anchored-insertion": (ABC, chunked("@@ a\n+x\n"), "a\nx\nb\nc\n"),
+        "stacked-insertion": (CLASSES, chunked("@@ class B:\n@@ def m():\n+    go\n"), CLASSES[:-5] + "go\n    pass\n"),
+        "anchored-insertion-at-an-unterminated-end": ("a", chunked("@@ a\n+x\n"), "a\nx"),
+        "numbered-insertion-in-an-envelope": (ABC, chunked("@@ -1,0 +2 @@\n+x\n"), "a\nx\nb\nc\n"),
+        "bare-insertion-appends": (ABC, chunked("@@\n+x\n@@\n+y\n"), ABC + "x\ny\n"),
+        "two-appends-to-an-unterminated-crlf-file": ("a\r\nb", chunked("@@\n+x\n@@\n+y\n"), "a\r\nb\r\nx\r\ny"),
+        "context-moves-the-cursor": (TWICE, chunked("@@\n def two():\n@@\n" + X_TO_2), SECOND_CHANGED),
+        "order-places-both": (TWICE, chunked(f"@@\n{X_TO_2}@@\n{X_TO_2}"), TWICE.replace("0", "2")),
+        "end-of-file": (TWICE, chunked(f"@@\n{X_TO_2}*** End of File\n"), SECOND_CHANGED),
+        "spare-empty-line": (ABC, chunked("@@\n-c\n+x\n \n"), "a\nb\nx\n"),
+        "blocks-build-on-each-other": (ABC, search_block("b\n", "y\n") + search_block("a\ny\n", "a\nx\n"), AXC),
+        "underline-in-the-new-side": (ABC, search_block("b\n", "Heading\n=======\n"), "a\nHeading\n=======\nc\n"),
+        "underline-in-a-new-file": ({}, search_block("", "Heading\n=======\nb\n"), "Heading\n=======\nb\n"),
+        "longer-underline": ("T\n==========\nb\n", search_block("T\n==========\nb\n", "x\n"), "x\n"),
+    }
+)
+def test_numbers_anchors_and_order_choose_the_place(editor, ws, row):
+    check_applies(editor, ws, *row)
+
+
+@patch_cases(
+    {
+        "twin-of-an-applied-hunk": (SECOND_CHANGED, udiff("@@ -5,2 +5,2 @@\n" + X_TO_2), "already applied", "line 5"),
+        "twin-after-an-anchor": ("top\n" + AXC + ABC, chunked("@@ top\n" + B_TO_X), "already applied"),
+        "wrong-line-between-twins": (TWICE, udiff("@@ -4,2 +4,2 @@\n" + X_TO_2), "lines 2, 5"),
+        "stated-copy-differs-in-space": (TWICE[:-1] + " \n", udiff("@@ -5,2 +5,2 @@\n" + X_TO_2), "ambiguous"),
+        "insertion-past-the-end": (ABC, udiff("@@ -9,0 +10 @@\n+x\n"), "no context"),
+        "insertion-without-a-number": (ABC, udiff("@@\n+x\n"), "no context"),
+        "insertion-among-wrong-numbers": (SEVEN, udiff("@@ -3 +3 @@\n-one\n+1\n@@ -5,0 +6 @@\n+x\n"), "hunk 2"),
+        "insertion-applied": ("a\nx\nb\n", udiff("@@ -1,0 +2 @@\n+x\n"), "already applied"),
+        "overlap": (ABC, udiff("@@\n a\n-b\n+x\n@@\n-b\n+y\n c\n"), "hunk 2", "overlaps hunk 1"),
+        "same-hunk-twice": (ABC, udiff(f"@@\n{B_TO_X}@@\n{B_TO_X}"), "overlaps"),
+        "same-insertion-twice": (ABC, chunked("@@ a\n+x\n") * 2, "already applied"),
+        "anchor-twice": (CLASSES, chunked("@@ def m():\n+    go\n"), "lines 2, 7"),
+        "anchor-twice-with-context": (CLASSES, chunked("@@ def m():\n-    pass\n+    go\n"), "lines 3, 8"),
+        "insertion-at-a-missing-anchor": (ABC, chunked("@@ z\n+x\n"), "anchor 'z'"),
+        "inner-anchor-missing": (CLASSES, chunked("@@ class B:\n@@ def m(self):\n-    pass\n+    go\n"), "hunk 1"),
+        "outer-anchor-missing-and-two-places": (TWICE, chunked("@@ def three():\n" + X_TO_2), "lines 2, 5"),
+        "only-before-the-anchor": (ABC, chunked("@@ c\n-a\n+x\n"), "line 1", "after the anchor"),
+        "not-at-the-end": (ABC, chunked("@@\n-a\n+x\n*** End of File\n"), "end of the file"),
+        "order-leaves-a-choice": (ABC * 3, chunked(f"@@\n{B_TO_X}@@\n{B_TO_X}"), "ambiguous"),
+        "first-block-makes-a-twin": (
+            ABC,
+            search_block("a\n", "c\n") + search_block("c\n", "x\n"),
+            "block 2",
+            "lines 1, 3",
+        ),
+        "empty-search": (ABC, search_block("", "x\n"), "SEARCH part is empty"),
+        "two-possible-dividers": ("T\n=======\nb\n", search_block("T\n=======\nb\n", "x\n"), "divider"),
+        "stale-below-an-underline": (
+            "T\n=======\nb\n",
+            search_block("T\n=======\nold\n", "T\n=======\nx\n"),
+            "block 1",
+        ),
+        "divider-repeated-at-the-end": (ABC, search_block("b\n", "x = 1\ny = 2\n=======\n"), "======="),
+    }
+)
+def test_a_hunk_with_no_sure_place_is_refused(editor, ws, row):
+    check_refuses(editor, ws, *row)
+
+
+def test_a_refusal_names_every_failing_hunk_and_shows_the_file(editor, ws):
+    plant(ws, {"f": SEVEN, "g": ABC * 2})
+    patch = udiff("@@\n-one\n+1\n@@\n three\n-for\n+4\n@@\n six\n-7\n") + udiff("@@\n" + B_TO_X, "g")
+    report = refused(editor, "apply_patch", patch=patch + udiff("@@\n-a\n", "h"))
+    assert re.findall(r"Failed to apply to (\w(?:: hunk \d)?)", report) == ["f: hunk 2", "f: hunk 3", "g: hunk 1", "h"]
+    assert "starts at line 3 and differs at line 4:\n  the patch has: 'for'\n  the file has:  'four'\n" in report
+    assert "    3 | three\n      4 | four\n      5 | five\n" in report
+    assert report.endswith("Nothing was changed.")
+
+
+# === Patch planning ===
+
+
+def binary_diff(before, after, kind, payload):
+    ids = [git(".", "hash-object", "--stdin", stdin=data).decode().strip() for data in (before, after)]
+    packed = zlib.compress(payload)
+    line = chr(ord("A") + len(packed) - 1) + base64.b85encode(packed, pad=True).decode()
+    return f"diff --git a/f b/f\nindex {ids[0]}..{ids[1]} 100644\nGIT binary patch\n{kind} {len(payload)}\n{line}\n\n"
+
+
+DELETE_ABC = "--- a/f\n+++ /dev/null\n@@ -1,3 +0,0 @@\n-a\n-b\n-c\n"
+
+
+@patch_cases(
+    {
+        "four-operations": (
+            {"f": ABC, "g": Script(ABC), "d/e/h": "h\n"},
+            enveloped(
+                f"*** Update File: f\n{B_TO_X}*** Update File: g\n*** Move to: n/g\n{B_TO_X}",
+                "*** Add File: n/e/w\n+new\n*** Delete File: d/e/h\n",
+            ),
+            {"f": AXC, "n/g": Script(AXC), "n/e/w": "new\n"},
+        ),
+        "delete": (ABC, DELETE_ABC, {}),
+        "delete-crlf": (ABC.replace("\n", "\r\n"), DELETE_ABC, {}),
+        "folder-with-more-in-it-stays": ({"d/f": "", "d/e/": ""}, enveloped("*** Delete File: d/f\n"), {"d/e/": ""}),
+        "move-without-a-chunk": (ABC, chunked("*** Move to: g\n"), {"g": ABC}),
+        "move-onto-itself": (ABC, chunked("*** Move to: ./f\n" + B_TO_X), AXC),
+        "move-onto-itself-through-a-link": (
+            {"f": ABC, "d": Link(".")},
+            chunked("*** Move to: d/f\n" + B_TO_X),
+            {"f": AXC, "d": Link(".")},
+        ),
+        "move-into-a-folder-of-its-name": (ABC, chunked("*** Move to: f/f\n"), {"f/f": ABC}),
+        "move-out-of-a-folder-of-its-name": ({"f/f": ABC}, chunked("*** Move to: f\n", "f/f"), ABC),
+        "move-overwrites": ({"f": ABC, "g": "g\n"}, chunked("*** Move to: g\n"), {"g": ABC}, "overwrote"),
+        "add-overwrites": (Script(ABC), enveloped("*** Add File: f\n+x\n"), Script("x\n"), "overwrote"),
+        "one-path-twice": ({}, enveloped("*** Add File: f\n+a\n+b\n+c\n*** Update File: f\n" + B_TO_X), AXC),
+        "one-path-in-two-spellings": (ABC, chunked("-a\n+x\n") + chunked("-c\n+y\n", "./f"), "x\nb\ny\n"),
+        "two-sections-numbered-from-the-original": (
+            "a\nb\nz\nb\n",
+            udiff("@@ -1 +1,3 @@\n a\n+1\n+2\n") + udiff("@@ -3,2 +3,2 @@\n z\n-b\n+x\n"),
+            "a\n1\n2\nb\nz\nx\n",
+        ),
+        "swap": ({"f": "1", "g": "2"}, rename_diff("f", "g") + rename_diff("g", "f"), {"f": "2", "g": "1"}),
+        "chain": ({"f": "1", "g": "2"}, rename_diff("f", "g") + rename_diff("g", "h"), {"g": "1", "h": "2"}),
+        "copy-reads-the-old-file": (ABC, ABC_DIFF + rename_diff("f", "g", "copy"), {"f": AXC, "g": ABC}),
+        "edit-through-a-link": ({"f": Link("g"), "g": ABC}, ABC_DIFF, {"f": Link("g"), "g": AXC}),
+        "link-and-its-target": (
+            {"f": Link("g"), "g": ABC},
+            chunked("-a\n+x\n") + chunked("-c\n+y\n", "g"),
+            {"f": Link("g"), "g": "x\nb\ny\n"},
+        ),
+        "delete-takes-the-link": ({"f": Link("g"), "g": ABC}, enveloped("*** Delete File: f\n"), {"g": ABC}),
+        "move-takes-the-link": ({"f": Link("../g")}, chunked("*** Move to: h\n"), {"h": Link("../g")}),
+        "new-link": ({}, link_diff("f", "../nowhere"), Link("../nowhere")),
+        "block-creates": ({}, search_block("", "a\n", "d/f\n") + search_block("a\n", "x\n", ""), {"d/f": "x\n"}),
+        "python-stops-parsing": (
+            {"f.py": "a\nb\n"},
+            chunked("-b\n+b(\n", "f.py"),
+            {"f.py": "a\nb(\n"},
+            "f.py: warning",
+            "line 2",
+        ),
+        "json-stops-parsing": (
+            {"f.json": "[\n1\n]\n"},
+            chunked("-1\n+1 2\n", "f.json"),
+            {"f.json": "[\n1 2\n]\n"},
+            "f.json: warning",
+            "line 2",
+        ),
+    }
+)
+def test_file_operations_give_the_whole_tree(editor, ws, row):
+    check_applies(editor, ws, *row)
+
+
+@patch_cases(
+    {
+        "second-file-fails": ({"f": ABC, "g": "z\n"}, ABC_DIFF + new_file_diff("d/n") + udiff("@@\n-b\n", "g"), "to g"),
+        "update-of-a-missing-file": ({}, ABC_DIFF, "File f does not exist"),
+        "delete-of-a-missing-file": ({}, enveloped("*** Delete File: f\n"), "File f does not exist"),
+        "update-after-a-move": (ABC, chunked("*** Move to: g\n") + chunked(B_TO_X), "File f does not exist"),
+        "made-from-a-subfolder": ({"src/f": ABC}, ABC_DIFF, "src/f", "another folder"),
+        "made-from-the-folder-above": (ABC, udiff("@@\n" + B_TO_X, "project/f"), "There is f"),
+        "diff-creates-over-a-file": (ABC, new_file_diff("f"), "already exists"),
+        "diff-creates-twice": ("x\n", new_file_diff("f"), "already applied"),
+        "diff-moves-onto-a-file": (TWO_ABC, rename_diff("f", "g.py"), "already exists"),
+        "delete-of-other-content": (AXC, DELETE_ABC, "'x'"),
+        "delete-of-more-content": (ABC + "d\n", DELETE_ABC, "more than the patch deletes"),
+        "delete-of-an-empty-file-that-is-not": (ABC, "diff --git a/f b/f\ndeleted file mode 100644\n", "more than"),
+        "removed-line-in-a-new-file": ({}, new_file_diff("f", "+a\n-b\n"), "must start with '+'"),
+        "header-with-two-readings": ({"f": ABC, "new/f": ABC}, "--- old/f\n+++ new/f\n@@\n" + B_TO_X, "f or new/f"),
+        "link-patch-on-a-file": (ABC, "diff --git a/f b/f\nindex 1234567..89abcde 120000\n" + ABC_DIFF, "link"),
+        "move-of-a-link-onto-its-target": ({"f": Link("g"), "g": ABC}, chunked("*** Move to: g\n"), "link"),
+        "file-and-folder-of-one-name": ({}, new_file_diff("d") + new_file_diff("d/f"), "d is a file"),
+    }
+)
+def test_an_impossible_operation_changes_nothing(editor, ws, row):
+    check_refuses(editor, ws, *row)
+
+
+def test_a_binary_patch_is_checked_against_both_ids(editor, ws):
+    old, new, delta = b"\0abc", b"bc\0!", bytes([4, 4, 0x91, 2, 2, 2, 0, 33])
+    check_applies(editor, ws, old, binary_diff(old, new, "delta", delta), new)
+    for before, kind, payload, reason in [
+        (b"\0other", "literal", new, "not the one"),
+        (new, "literal", new, "already applied"),
+        (old, "literal", b"\0else", "does not give the file"),
+        (old, "delta", delta[:-1], "damaged"),
+        (old, "delta", delta + b"\0", "damaged"),
+    ]:
+        check_refuses(editor, ws, before, binary_diff(old, new, kind, payload), reason)
+    check_refuses(editor, ws, old, binary_diff(old, new, "literal", new).replace("literal 4", "literal 3"), "damaged")
+
+
+def test_a_file_that_did_not_parse_before_gets_no_warning(editor, ws):
+    plant(ws, {"f.py": "print 1\n", "f.json": "// comment\n1\n"})
+    patch = chunked("-print 1\n+print 2\n", "f.py") + chunked("-1\n+2\n", "f.json")
+    assert "warning" not in ok(editor, "apply_patch", patch=patch)
+
+
+def test_without_a_backup_an_envelope_overwrites_nothing(editor, ws):
+    arguments = {"repo_path": str(ws), "create_backup": False}
+    overwrite = {"diff": enveloped("*** Add File: f\n+x\n"), **arguments}
+    check_refusal(editor, ws, "codex_apply_patch", overwrite, ABC, "needs a backup")
+    assert json.loads(ok(editor, "codex_apply_patch", diff=ABC_DIFF, **arguments))["backup_id"] is None
+    assert (read_tree(ws), codex.list_backups(editor.workspace())) == (planted(ws, {"f": AXC}), [])
+
+
+def test_blocks_in_one_patch_do_what_they_do_one_by_one():
+    class OneFile:
+        locate = staticmethod(lambda path, **_: path)
+
+        def __init__(self, data):
+            self.read = lambda _: codex.Blob(data, 0o100644)
+
+    def run(data, patch):
+        planner = codex.Planner(OneFile(data), 0o755)
+        codex.plan_patch(planner, patch)
+        return None if planner.problems else planner.read("f").data
+
+    rng, applied = random.Random(2), 0
+    words = [*"abcdefghijklmnop", "", " a", "b "]
+    for _ in range(1500):
+        start = data = ("\n".join(rng.choices(words, k=10)) + rng.choice(["\n", "z"])).encode()
+        patch = ""
+        while data and patch.count("SEARCH") < 4:
+            lines = rng.choice([start, data, data]).decode().splitlines()
+            at = rng.randrange(len(lines))
+            old, new = lines[at : at + rng.randint(1, 3)], rng.choices(words, k=rng.randint(0, 3))
+            block = search_block(*("".join(line + "\n" for line in side) for side in (old, new)))
+            patch, data = patch + block, run(data, block)
+        assert run(start, patch) == data, (start, patch)
+        applied += data is not None
+    assert applied > 100
+
+
+def replacing(*pairs, **options):
+    return {"path": "f", "edits": [{"oldText": old, "newText": new} for old, new in pairs], **options}
+
+
+@patch_cases(
+    {
+        "part-of-a-line": (replacing(("= 1", "= 2")), Script("x = 1\n"), Script("x = 2\n"), "(+1 -1)"),
+        "against-the-original": (replacing(("b", "a"), ("a", "b")), ABC, "b\na\nc\n"),
+        "everywhere": (replacing(("x", "y"), replaceAll=True), "x x\nx\n", "y y\ny\n"),
+        "backslashes": (replacing(("a.*", "\\1\\n$&")), "ab a.*\n", "ab \\1\\n$&\n"),
+        "crlf": (replacing(("a\nb", "x\ny\nz")), "a\r\nb\r\nc\r\n", "x\r\ny\r\nz\r\nc\r\n"),
+        "crlf-from-a-line-end": (replacing(("\nb", "")), "a\r\nb\r\nc\r\n", "a\r\nc\r\n"),
+        "mixed-line-ends": (replacing(("a\nb\nc", "a\nx\nc")), "a\r\nb\r\nc\nd\ne\nf\n", "a\r\nx\r\nc\nd\ne\nf\n"),
+        "bom": (replacing(("a", "x")), "\ufeffa\n", "\ufeffx\n"),
+        "utf-16": (replacing(("b", "\u00e9")), "a\r\nb".encode("utf-16"), "a\r\n\u00e9".encode("utf-16")),
+        "latin-1": (replacing(("th\u00e9", "caf\u00e9")), b"th\xe9 \xff\n", b"caf\xe9 \xff\n"),
+        "smart-quotes": (replacing(('"a" b', '"a" x')), "\u201ca\u201d b\n", "\u201ca\u201d x\n", "quotes"),
+        "smart-quotes-between-changes": (
+            replacing(('a\n"b"\nc', 'x\n"b"\ny')),
+            "a\n\u201cb\u201d\nc\n",
+            "x\n\u201cb\u201d\ny\n",
+        ),
+        "trailing-space": (replacing(("a\nb\n", "a\nx\n")), "a \nb \nc\n", "a \nx\nc\n", "trailing"),
+        "lost-indent": (replacing(("a\nb", "a\nx\ny")), "  a\n  b", "  a\n  x\n  y", "indentation"),
+        "loose-removal": (replacing(("b\nc\n", "")), "a\n  b\n  c\nd\n", "a\nd\n"),
+        "loose-in-an-unterminated-crlf-file": (replacing(("a\nb", "a\nx")), " a\r\n b", " a\r\n x"),
+    }
+)
+def test_edit_replaces_text_and_keeps_every_other_byte(editor, ws, row):
+    check_change(editor, ws, "edit", *row)
+
+
+@patch_cases(
+    {
+        "twice": (replacing(("b", "x")), ABC * 2, "edit 1", "lines 2, 5", "replaceAll"),
+        "overlapping-itself": (replacing(("aa", "x")), "aaa\n", "ambiguous"),
+        "twice-when-loose": (replacing(("a\nb", "x")), "  a\n  b\n\ta\n\tb\n", "lines 1, 3"),
+        "second-is-stale": (replacing(("one", "1"), ("three\nfor", "4")), SEVEN, "edit 2", "line 4", "'four'"),
+        "overlap": (replacing(("a\nb", "x"), ("b\nc", "y")), ABC, "overlaps edit 1"),
+        "applied": (replacing(("a\nb\nc", "a\nx\nc")), AXC, "already applied"),
+        "elision": (replacing(("two\nthree\nfour", "2\n// ... rest unchanged")), SEVEN, "stands for code"),
+        "empty-old-text": (replacing(("", "x")), ABC, "oldText is empty"),
+        "no-edits": (replacing(), ABC, "edits is empty"),
+        "no-change": (replacing(("a", "a")), ABC, "Nothing to change"),
+        "missing-file": (replacing(("a", "x")), {}, "does not exist"),
+        "half-a-character": (replacing(("a", "\ud83d")), ABC, "surrogate"),
+    }
+)
+def test_edit_refuses_without_changing_anything(editor, ws, row):
+    check_refusal(editor, ws, "edit", *row)
+
+
+@patch_cases(
+    {
+        "new-folders": ("d/e/f", "x", {}, {"d/e/f": "x"}, "wrote 1 bytes"),
+        "empty": ("f", "", {}, ""),
+        "keeps-the-mode": ("f", AXC, Script(ABC), Script(AXC)),
+        "keeps-bom-and-line-ends": ("f", "x\ny\n", "\ufeffa\r\n", "\ufeffx\r\ny\r\n"),
+        "keeps-utf-16": ("f", "x\n", "a\n".encode("utf-16"), "x\n".encode("utf-16")),
+        "through-a-link": ("f", "x", {"f": Link("g"), "g": ""}, {"f": Link("g"), "g": "x"}),
+        "warns": ("f.py", "a\n)\n", {}, {"f.py": "a\n)\n"}, "does not parse", "line 2"),
+    }
+)
+def test_write_replaces_a_file_in_its_own_style(editor, ws, row):
+    check_change(editor, ws, "write", {"path": row[0], "content": row[1]}, *row[2:])
+
+
+TREE_NAMES = ["a", "b", "c.txt", "x y", "caf\u00e9", 'q"\\', "t\tb", "-- d", "b b"]
+TREE_LINES = [
+    *(
+        b"",
+        b"",
+        b"}",
+        b"}",
+        b"    return x",
+        b"-- x",
+        b"++ y",
+        b"- ",
+        b"@@ -1 +1 @@",
+        b"\\ z",
+        b"```",
+        b"=======",
+        b" ",
+    ),
+    *(b"*** End Patch", b"<<<<<<< SEARCH", b"diff --git a/a b/a", b"\xe9", b"\xc3\xa9", b"\f"),
+]
+
+
+def random_lines(rng, most):
+    return [rng.choice([rng.choice(TREE_LINES), b"line %d" % rng.randrange(999)]) for _ in range(rng.randint(0, most))]
+
+
+def random_content(rng, old=None):
+    """New content for a file, or an edit of `old`. An edit keeps its kind, so that git finds renames and deltas."""
+    if isinstance(old, Link) or (old is None and rng.random() < 0.15):
+        return Link(rng.choice(["a", "b/a", "../up", "no where"]))
+    if old is None:
+        text = rng.choice([b"\n", b"\n", b"\r\n"]).join([*random_lines(rng, 30), rng.choice([b"", b"", b"end"])])
+        return rng.choice([text, text, text, b"\xef\xbb\xbf" + text, b"", b"\0" + rng.randbytes(2000)])
+    lines = old.split(b"\n")
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randint(old.startswith(b"\xef"), len(lines))
+        lines[at : at + rng.randint(0, 2)] = random_lines(rng, 2)
+    return b"\n".join(lines)
+
+
+def random_successor(rng, files):
+    """A tree {path: (content, executable)} after some edits, moves, copies, mode changes and changes of type."""
+    files = dict(files)
+    for _ in range(rng.randint(2, 7)):
+        action = rng.choice(
+            ["add", "add", "edit", "edit", "move", "copy", "mode", "replace", "delete"] if files else ["add"]
+        )
+        old = rng.choice(sorted(files) or [""])
+        path = (
+            "/".join(rng.choices(TREE_NAMES, k=rng.choice([1, 1, 2, 3]))) if action in ("add", "move", "copy") else old
+        )
+        content, executable = (random_content(rng), rng.random() < 0.2) if action in ("add", "replace") else files[old]
+        if action == "edit" or (action in ("move", "copy") and rng.random() < 0.5):
+            content = random_content(rng, content)
+        if action in ("move", "delete"):
+            del files[old]
+        if action != "delete":
+            files = {p: v for p, v in files.items() if not (p.startswith(path + "/") or path.startswith(p + "/"))}
+            files[path] = content, executable != (action == "mode")
+    return files
+
+
+def check_out(root, files):
+    for path in root.iterdir():
+        if path.name != ".git":
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    plant(root, {path: content for path, (content, _) in files.items()})
+    for path, (content, executable) in files.items():
+        if executable and not isinstance(content, Link):
+            (root / path).chmod((root / path).stat().st_mode | ((root / path).stat().st_mode & 0o444) >> 2)
+    return read_tree(root)
+
+
+def random_history(repo, seed, length):
+    """Commit random trees. Gives each as `read_tree` sees it, starting with the empty one."""
+    rng, files, trees = random.Random(seed), {}, [{}]
+    repo.mkdir()
+    make_repo(repo, {})
+    while len(trees) <= length:
+        files = random_successor(rng, files)
+        if (tree := check_out(repo, files)) != trees[-1]:
+            trees.append(tree)
+            git(repo, "add", "-A")
+            git(repo, "commit", "-qm", f"Step {len(trees)}\n\n- a list\n+plus\n")
+    return trees
+
+
+def apply_bytes(workspace, patch):
+    return codex.transact(workspace, lambda planner: codex.plan_patch(planner, codex.decode_saved(patch)), "test")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_gits_diffs_of_random_trees_give_gits_trees_and_roll_back(editor, ws, seed):
+    repo, workspace = ws.with_name("repo"), editor.workspace()
+    trees = random_history(repo, seed, 20)
+    for step in range(1, len(trees)):
+        commits = f"HEAD~{len(trees) - step}", f"HEAD~{len(trees) - step - 1}"
+        for options in "--no-renames", "-U0 -M30", "-U1 --no-prefix", "-C --find-copies-harder":
+            patch = git(repo, "diff", "--binary", *options.split(), *commits)
+            backup_id = apply_bytes(workspace, patch).backup_id
+            assert read_tree(ws) == trees[step], patch
+            redo = codex.rollback(workspace, backup_id)[1].backup_id
+            assert read_tree(ws) == trees[step - 1], patch
+        codex.rollback(workspace, redo)
+        assert read_tree(ws) == trees[step]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_series_of_random_commits_applies_as_one_change(editor, ws, seed):
+    repo, workspace = ws.with_name("repo"), editor.workspace()
+    trees = random_history(repo, f"series {seed}", 10)
+    apply_bytes(workspace, git(repo, "format-patch", "--stdout", "HEAD~10..HEAD~6"))
+    for command in "format-patch --stdout -C --cover-letter", "log --reverse --patch --binary":
+        assert read_tree(ws) == trees[4]
+        apply_bytes(workspace, git(repo, *command.split(), "HEAD~6..HEAD"))
+        assert read_tree(ws) == trees[-1]
+        codex.rollback(workspace, None)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_recursive_diffs_of_random_trees_apply(editor, ws, seed):
+    need(shutil.which("diff"), "diff")
+    rng, files, new = random.Random(seed), {}, ws.with_name("new")
+    new.mkdir()
+    for _ in range(15):
+        # This format has no modes, links, binary data or empty files, and cannot turn a file into a folder.
+        texts = {path: data for path, (data, _) in random_successor(rng, files).items() if isinstance(data, bytes)}
+        texts = {path: data for path, data in texts.items() if data and b"\0" not in data and not (ws / path).is_dir()}
+        files = {p: (data, False) for p, data in texts.items() if files.keys().isdisjoint(codex.parents(p))}
+        expected = check_out(new, files)
+        options = {"cwd": ws.parent, "capture_output": True, "env": {**os.environ, "TZ": "XYZ+3:30"}}
+        if patch := subprocess.run(["diff", "-ruN", "ws", "new"], **options).stdout:
+            apply_bytes(editor.workspace(), patch)
+        assert read_tree(ws) == expected, patch
+
+
+def test_git_applies_the_diffs_that_we_print(editor, ws):
+    rng, files, copy = random.Random(3), {}, ws.with_name("copy")
+    copy.mkdir()
+    for _ in range(30):
+        before = check_out(ws, files)
+        files = {path: entry for path, entry in random_successor(rng, files).items() if "\\x00" not in repr(entry)}
+        after = check_out(copy, files)
+        sides = [{path: codex.Blob(data, mode) for path, (mode, data) in tree.items()} for tree in (before, after)]
+        changes = [codex.Change(path, *(side.get(path) for side in sides)) for path in sorted({*before, *after})]
+        if patch := codex.to_bytes(codex.render_diff(changes)):
+            git(ws, "apply", stdin=patch)
+        assert read_tree(ws) == after, patch
+
+
+def test_a_mutated_patch_applies_or_is_refused_and_never_crashes(editor, ws):
+    before = plant(ws, {"f": SEVEN, "g": "a\r\nb", "h": b"\0abc", "l": Link("f")})
+    samples = [
+        *in_every_format(SEVEN_BODY),
+        f"{MAIL_HEAD}\n---\n{rename_diff('g', 'd/g')}{link_diff('m', 'f')}-- \n2.39.5\n",
+        "```diff\n" + udiff(f"@@ -2 +2,2 @@\n-b\n{NO_EOL}+x\n+y\n", "g") + new_file_diff('"n\\303"') + "```\n",
+        binary_diff(b"\0abc", b"bc\0!", "delta", bytes([4, 4, 0x91, 2, 2, 2, 0, 33])).replace("/f", "/h"),
+        enveloped(
+            "*** Update File: l\n*** Move to: d/l\n*** Add File: n\n+n\n",
+            "*** Update File: g\n@@ a\n+x\n*** End of File\n",
+        ),
+        search_block("a\n=======\n", "b\n", "g\n```\n") + "```\n" + search_block("", "x\n", "n\n"),
+    ]
+    rng, pool, outcomes = random.Random(4), "".join(samples).splitlines(True), set()
+    for _ in range(1500):
+        lines = rng.choice(samples).splitlines(True)
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(lines))
+            cut, noise = rng.randint(0, len(lines[at])), rng.choice('\0\r\n\t\x1b "\\/+-@09\u00e9\udcff\u0663\ufeff')
+            mutations = ["", lines[at] * 2, rng.choice(pool), lines[at][:cut] + "\n", lines[at][cut:]]
+            lines[at] = rng.choice([*mutations, lines[at][:cut] + noise + lines[at][cut:]])
+        patch = "".join(lines)[: rng.choice([None, None, rng.randrange(400)])]
+        result = editor.call("apply_patch", {"patch": patch})
+        if not result.is_error:
+            codex.rollback(editor.workspace(), None)
+            shutil.rmtree(codex.backups_folder(editor.workspace()))
+        assert read_tree(ws) == before, patch
+        outcomes.add(result.is_error)
+    assert outcomes == {True, False}
+
+
+# === Transactions ===
+
+
+BUSY_BEFORE = {"f": ABC, "run": "r\n", "d/e/old": "old\n", "file": "f\n", "folder/x": "x\n", "l": Link("f"), "m": "m\n"}
+BUSY_AFTER = {
+    "f": AXC,
+    "run": Script("r\n"),
+    "n/e/w": "x\n",
+    "file/x": "x\n",
+    "folder": "x\n",
+    "l": Link("m"),
+    "n/m": "m\n",
+}
+BUSY_PATCH = (
+    enveloped(*(f"*** Delete File: {name}\n" for name in ("d/e/old", "file", "folder/x", "l")))
+    + "".join(new_file_diff(name) for name in ("n/e/w", "file/x", "folder"))
+    + "diff --git a/run b/run\nold mode 100644\nnew mode 100755\n"
+    + f"{link_diff('l', 'm')}{rename_diff('m', 'n/m')}{ABC_DIFF}"
+)
+DISK_CALLS = "open write fsync replace unlink rmdir mkdir symlink fchmod fchown lstat listdir readlink".split()
+
+
+class Killed(BaseException):
+    """Stands for SIGKILL: from then on, no call reaches the disk."""
+
+
+@contextmanager
+def disk_fault(step, error, lasting):
+    """Make the nth file-system call fail, and with `lasting` all later ones. Gives the names of the calls made."""
+    calls = []
+
+    def faulty(name, real):
+        def call(*args, **options):
+            calls.append(name)
+            if len(calls) == step or (lasting and len(calls) > step):
+                raise error
+            return real(*args, **options)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patcher:
+        for name in DISK_CALLS:
+            patcher.setattr(os, name, faulty(name, getattr(os, name)))
+        yield calls
+
+
+def journals(box):
+    return codex.names_in(os.path.join(box.policy.state_dir, "pending"))
+
+
+@pytest.mark.parametrize(
+    ("error", "lasting"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), False),
+        (OSError(errno.EACCES, "Permission denied"), True),
+        (KeyboardInterrupt(), False),
+        (Killed(), True),
+    ],
+    ids=["full", "denied", "interrupted", "killed"],
+)
+def test_a_fault_at_any_step_of_a_commit_leaves_the_old_tree_or_the_new(editor, ws, error, lasting):
+    old, new, outcomes = plant(ws, BUSY_BEFORE), planted(ws, BUSY_AFTER), set()
+    workspace = editor.workspace()
+    changes = codex.preview(workspace, lambda planner: codex.plan_patch(planner, BUSY_PATCH)).changes
+    for step in range(1, 1000):
+        said = "interrupted"
+        with disk_fault(step, error, lasting) as calls:
+            try:
+                codex.commit(workspace, changes, "test", True)
+                said = "done"
+            except codex.Error as failure:
+                said = failure.message
+            except (KeyboardInterrupt, Killed):
+                error.__traceback__ = None
+        if "Nothing was changed" in said:
+            assert read_tree(ws) == old, (step, calls[step - 1])
+        tree = read_tree(codex.recover(workspace).root)
+        assert tree in {"done": [new], "interrupted": [old, new]}.get(said, [old]), (step, calls[step - 1], said)
+        assert not journals(editor)
+        outcomes.add(tree == new)
+        if tree == new:
+            codex.rollback(workspace, None)
+            assert read_tree(ws) == old
+        if len(calls) < step:
+            break
+    assert said == "done" and outcomes == {True, False}
+
+
+def crash_at_the_end(box, patch=BUSY_PATCH):
+    """Leave things as a kill does when every file is in place and the journal is still pending."""
+    backup_id = backup_of(ok(box, "apply_patch", patch=patch))
+    journal = Path(box.policy.state_dir, "pending", backup_id)
+    Path(codex.backups_folder(box.workspace()), backup_id).rename(journal)
+    return journal
+
+
+def test_a_kill_at_any_step_of_a_recovery_is_recovered_from(editor, ws):
+    old, workspace = plant(ws, BUSY_BEFORE), editor.workspace()
+    for step in range(1, 1000):
+        crash_at_the_end(editor)
+        with suppress(Killed), disk_fault(step, Killed, True) as calls:
+            codex.recover(workspace)
+        codex.recover(workspace)
+        assert (read_tree(ws), journals(editor)) == (old, []), step
+        if len(calls) < step:
+            break
+    assert 20 < step < 999
+
+
+def test_the_backup_is_synced_before_the_tree_changes(editor, ws, monkeypatch):
+    old, synced, fsync = plant(ws, {"f": ABC}), [], os.fsync
+
+    def watch(descriptor):
+        fsync(descriptor)
+        synced.append((os.fstat(descriptor).st_ino, read_tree(ws) == old))
+
+    monkeypatch.setattr(os, "fsync", watch)
+    backup = Path(codex.backups_folder(editor.workspace()), backup_of(ok(editor, "apply_patch", patch=ABC_DIFF)))
+    folder = Path(editor.policy.state_dir, "pending")
+    assert {(backup.stat().st_ino, True), (folder.stat().st_ino, True)} <= set(synced)
+    assert backup.read_text().endswith(ABC) and not backup.stat().st_mode & 0o077
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("target", ["verb", "server"])
+def test_a_signal_amid_a_commit_leaves_the_old_tree_or_the_new(ws, serve, name, target):
+    names = [f"d{number // 100}/f{number:03}" for number in range(400)]
+    old, new = plant(ws, dict.fromkeys(names, ABC)), planted(ws, dict.fromkeys(names, AXC))
+    patch = ws.with_name("many.patch")
+    patch.write_text("".join(udiff("@@\n" + B_TO_X, path) for path in names))
+    for _ in range(20):  # On a busy machine the commit can be over before this process gets to look.
+        first = os.stat(names[0]).st_ino
+        if target == "server":
+            server = serve("--tools", "apply_patch")
+            server.send("tools/call", {"name": "apply_patch", "arguments": {"patch": patch.read_text()}})
+        process = server.process if target == "server" else subprocess.Popen([*QUICK, "apply", patch])
+        deadline = time.monotonic() + 60
+        while os.stat(names[0]).st_ino == first:
+            assert time.monotonic() < deadline
+        process.send_signal(signal.SIGSTOP)
+        seen = {Path(path).read_text() for path in names}
+        process.send_signal(getattr(signal, name))
+        process.send_signal(signal.SIGCONT)
+        process.wait(20)
+        assert seen <= {ABC, AXC}
+        if name != "SIGKILL" and target == "verb":
+            assert read_tree(ws) in (old, new)
+        listing = json.loads(cli("backups", "--json").stdout)
+        assert read_tree(ws) in (old, new)
+        if read_tree(ws) == new:
+            assert cli("rollback", listing[0]["id"]).returncode == 0
+        assert read_tree(ws) == old
+        if seen == {ABC, AXC}:
+            return
+    pytest.fail("no signal ever fell inside the commit")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["backups"], ["apply", "--check"], ["rollback"], ["call", "ls"], ["backups", "-C", "d"], ["backups", "-C", ".."]],
+    ids=" ".join,
+)
+def test_any_use_of_the_workspace_recovers_it(editor, ws, words):
+    old = plant(ws, {**BUSY_BEFORE, "d/kept": ""})
+    crash_at_the_end(editor)
+    assert "Undid an interrupted change" in cli(*words).stderr
+    assert read_tree(ws) == old
+
+
+def test_recovery_keeps_what_was_edited_since_the_crash(editor, ws, capsys):
+    plant(ws, BUSY_BEFORE)
+    backup_id = crash_at_the_end(editor).name
+    later = {"f": "mine\n", "m": "mine too\n", "n/e/w": "also mine\n", "n/extra": ""}
+    plant(ws, later)
+    assert ok(editor, "read", path="f").startswith("mine")
+    assert read_tree(ws) == planted(ws, {**BUSY_BEFORE, **later})
+    assert re.search(f"except in n/e/w, m, f: edited since.*{backup_id}", capsys.readouterr().err)
+    undo(editor, ws, backup_id, force=True)
+    assert read_tree(ws) == planted(ws, {**BUSY_BEFORE, "n/extra": ""})
+
+
+@patch_cases(
+    {
+        "file-added-where-a-file-comes-back": {"file/mine": "mine\n"},
+        "file-where-a-folder-comes-back": {"d": "mine\n"},
+        "link-where-a-folder-comes-back": {"d": Link("n")},
+    }
+)
+def test_recovery_gives_way_to_whatever_stands_in_it(editor, ws, row):
+    plant(ws, BUSY_BEFORE)
+    crash_at_the_end(editor)
+    plant(ws, row)
+    assert ok(editor, "read", path="f").startswith("a\nb")
+    tree, mine = read_tree(ws), planted(ws, row)
+    assert {path: tree[path] for path in mine} == mine
+    assert not journals(editor) and not [path for path in tree if path.endswith(".tmp")]
+
+
+def test_a_folder_that_cannot_be_written_fails_the_whole_patch(editor, ws):
+    if os.geteuid() == 0:
+        pytest.skip("root can write anywhere")
+    plant(ws, {"f": ABC, "locked/f": ABC})
+    (ws / "locked").chmod(0o555)
+    for second in udiff("@@\n" + B_TO_X, "locked/f"), enveloped("*** Delete File: locked/f\n"):
+        check_refuses(editor, ws, {}, ABC_DIFF + second, "Permission denied: locked/f", "Nothing was changed")
+    (ws / "locked").chmod(0o755)
+
+
+def test_a_file_size_limit_fails_the_whole_patch(ws):
+    before = plant(ws, {"f": ABC})
+    limited = ["sh", "-c", 'ulimit -f 16 && exec "$@"', "sh", *QUICK]
+    done = cli("apply", stdin=ABC_DIFF + new_file_diff("d/big", "+x\n" * 20_000), program=limited)
+    assert (done.returncode, read_tree(ws)) == (1, before)
+    assert "File too large: d/big" in done.stderr
+
+
+@pytest.mark.parametrize("flock", [True, False], ids=["flock", "no-flock"])
+def test_processes_and_threads_do_not_lose_each_others_changes(editor, ws, monkeypatch, flock):
+    plant(ws, {"d/f": "".join(f"<{worker} {step}>\n" for worker in range(4) for step in range(15))})
+    script = f"""{IMPORT}
+if not {flock}:
+    sys.modules["fcntl"] = None
+with codex.open_toolbox(tools="edit") as box:
+    sys.stdin.read()
+    for step in range(15):
+        edit = {{"oldText": f"<{{sys.argv[1]}} {{step}}>", "newText": "done"}}
+        assert not box.call("edit", {{"path": sys.argv[2], "edits": [edit]}}).is_error
+"""
+    if not flock:
+        monkeypatch.setitem(sys.modules, "fcntl", None)
+
+    def work(worker):
+        for step in range(15):
+            ok(editor, "apply_patch", patch=chunked(f"-<{worker} {step}>\n+done\n", "d/f"))
+
+    # The second process has a workspace of its own, inside the first one's.
+    places = [("0", "d/f", ws), ("1", "f", ws / "d")]
+    workers = [
+        subprocess.Popen([sys.executable, "-c", script, *p[:2]], cwd=p[2], stdin=subprocess.PIPE) for p in places
+    ]
+    threads = [threading.Thread(target=work, args=(worker,)) for worker in (2, 3)]
+    for worker, thread in zip(workers, threads):
+        worker.stdin.close()
+        thread.start()
+    assert [worker.wait(60) for worker in workers] == [0, 0]
+    for thread in threads:
+        thread.join()
+    assert read_tree(ws) == planted(ws, {"d/f": "done\n" * 60})
+
+
+def test_rollback_restores_bytes_modes_links_and_folders_and_can_be_undone(editor, ws):
+    plant(ws, BUSY_BEFORE)
+    for name, mode in {"f": 0o400, "d/e/old": 0o666, "d/e": 0o777, "d": 0o700, "folder": 0o775}.items():
+        (ws / name).chmod(mode)
+    old = read_tree(ws)
+    backup_id = backup_of(ok(editor, "apply_patch", patch=BUSY_PATCH))
+    new = read_tree(ws)
+    assert new == {**planted(ws, BUSY_AFTER), "f": (0o100400, AXC.encode())}
+    report = undo(editor, ws, backup_id)
+    assert read_tree(ws) == old
+    assert {"f", "d/e/old", "n/e/w (removed)"} <= set(report["restored_files"])
+    assert "already rolled back" in refused(editor, "codex_rollback_patch", backup_id=backup_id, repo_path=str(ws))
+    undo(editor, ws, report["undo_backup_id"])
+    assert read_tree(ws) == new
+
+
+def test_backups_keep_apart_names_that_flatten_alike(editor, ws):
+    names = ["a/b", "a_b", "manifest.json"]
+    patch = "".join(chunked(f"-{name}\n+0\n", name) for name in names)
+    check_applies(editor, ws, {name: name + "\n" for name in names}, patch, dict.fromkeys(names, "0\n"))
+
+
+def test_a_file_keeps_its_owner(editor, ws):
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    plant(ws, {"f": ABC})
+    for path in ws, ws / "f":
+        os.chown(path, 1234, 5678)
+    ok(editor, "apply_patch", patch=ABC_DIFF + new_file_diff("d/e/g"))
+    assert {path.name: (path.stat().st_uid, path.stat().st_gid) for path in ws.rglob("*")} == dict.fromkeys(
+        "fdeg", (1234, 5678)
+    )
+
+
+def test_rollback_names_later_edits_and_only_force_goes_on(editor, ws):
+    old = plant(ws, {"f": ABC, "g": ABC})
+    ok(editor, "apply_patch", patch=ABC_DIFF + chunked(B_TO_X, "g") + new_file_diff("d/new"))
+    edited = plant(ws, {"f": "mine\n", "d/new": "mine\n"})
+    done = cli("rollback")
+    assert (done.returncode, read_tree(ws)) == (1, edited)
+    assert ": f, d/new. " in done.stderr
+    assert (cli("rollback", "--force").returncode, read_tree(ws)) == (0, old)
+    assert (cli("rollback").returncode, read_tree(ws)) == (0, edited)
+
+
+def test_rollback_leaves_later_files_and_modes_alone(editor, ws):
+    plant(ws, {"f": ABC})
+    backup_id = backup_of(ok(editor, "apply_patch", patch=ABC_DIFF + new_file_diff("d/new")))
+    plant(ws, {"d/mine": "", "f": Script(AXC)})
+    undo(editor, ws, backup_id)
+    assert read_tree(ws) == planted(ws, {"f": Script(ABC), "d/mine": ""})
+
+
+def test_rollback_does_not_follow_a_folder_that_became_a_link(editor, ws):
+    plant(ws, {"d/f": ABC})
+    backup_id = backup_of(ok(editor, "apply_patch", patch=chunked(B_TO_X, "d/f")))
+    (ws / "d").rename(ws / "e")
+    arguments = {"backup_id": backup_id, "repo_path": str(ws), "force": True}
+    check_refusal(editor, ws, "codex_rollback_patch", arguments, {"d": Link("e")}, "symbolic link")
+
+
+def test_a_backup_follows_a_moved_project_and_no_other(ws):
+    old = plant(ws / "one", {"f": ABC})
+    backup_id = backup_of(cli("apply", "-C", "one", stdin=ABC_DIFF).stdout)
+    shutil.copytree(ws / "one", ws / "two")
+    assert f"belongs to {ws / 'one'}" in cli("rollback", backup_id, "-C", "two").stderr
+    shutil.rmtree(ws / "one")
+    assert (cli("rollback", backup_id, "-C", "two").returncode, read_tree(ws / "two")) == (0, old)
+
+
+@patch_cases(
+    {
+        "newer": (b'"format": 1', b'"format": 2', "newer codex.py"),
+        "other-content": (b"a\nb\nc\n", b"a\nB\nc\n", "damaged"),
+        "cut": (b"a\nb\nc\n", b"a\n", "damaged"),
+        "no-json": (b'{"format"', b"format", "damaged"),
+        "path-outside": (b'"path": "f"', b'"path": "../f"', "outside workspace"),
+    }
+)
+def test_a_backup_that_cannot_be_trusted_is_refused_and_left_alone(editor, ws, row):
+    plant(ws, {"f": ABC})
+    backup = Path(codex.backups_folder(editor.workspace()), backup_of(ok(editor, "apply_patch", patch=ABC_DIFF)))
+    backup.write_bytes(data := backup.read_bytes().replace(*row[:2]))
+    arguments = {"backup_id": backup.name, "repo_path": str(ws), "force": True}
+    check_refusal(editor, ws, "codex_rollback_patch", arguments, {}, row[2])
+    assert [entry["id"] for entry in codex.list_backups(editor.workspace())] == [backup.name]
+    assert backup.read_bytes() == data
+
+
+def test_a_journal_of_a_newer_format_stops_changes_and_is_left_alone(editor, ws):
+    plant(ws, {"f": ABC})
+    journal = crash_at_the_end(editor, ABC_DIFF)
+    journal.write_bytes(data := journal.read_bytes().replace(b'"format": 1', b'"format": 2'))
+    check_refuses(editor, ws, {}, new_file_diff("g"), "newer codex.py")
+    assert journal.read_bytes() == data
+
+
+@pytest.mark.parametrize("backup_id", ["backup_0000000000000_000000", "../../lock", "", "\0"])
+def test_an_unknown_backup_is_not_found(editor, ws, backup_id):
+    ok(editor, "write", path="f", content="x")
+    check_refusal(editor, ws, "codex_rollback_patch", {"backup_id": backup_id, "repo_path": str(ws)}, {}, "not found")
+
+
+def test_backups_are_pruned_by_number_and_size_but_never_the_newest(editor, ws, monkeypatch):
+    def write(content):
+        return backup_of(ok(editor, "write", path="f", content=content))
+
+    monkeypatch.setattr(codex, "MAX_BACKUPS", 3)
+    monkeypatch.setattr(time, "time_ns", lambda: 10**18)  # Ids must sort even while the clock stands still.
+    ids, workspace = [write(str(number)) for number in range(6)], editor.workspace()
+    assert codex.backup_ids(workspace) == ids[-3:]
+    newer = Path(codex.backups_folder(workspace), ids[-3])
+    newer.write_text('{"format": 2}\n')
+    monkeypatch.setattr(codex, "MAX_BACKUP_BYTES", 1)
+    newest = write("last")
+    assert codex.backup_ids(workspace) == [newer.name, newest]
+    undo(editor, ws, newest)
+    assert (ws / "f").read_text() == "5"
+
+
+# === Command rules ===
+
+
+def verdict_on(box, command):
+    """The code of the refusal and its message, or None. Nothing is run."""
+    try:
+        codex.prepare_command(box.processes, box.workspace(), command)
+    except codex.Error as error:
+        return f"{error.code}: {error.message}"
+    return None
+
+
+def printed(box, cmd, **arguments):
+    """What a command that has to succeed prints."""
+    result = box.call("exec_command", {"cmd": cmd, "yieldTimeMs": 30_000, **arguments})
+    assert (result.structured or {}).get("exitCode") == 0, result.text
+    return result.text.rpartition("[sandbox:")[0]
+
+
+def test_shell_strings_that_models_write_run_as_the_shell_would_run_them(ws, box):
+    write_tree(ws, {"a.txt": "b\na\n", "b.txt": "c\n", "sub dir/x": "deep\n", "env.sh": "export SET=1\n"})
+    write_tree(ws, {"run.sh": "#!/usr/bin/env sh\nfor i in 1 2; do echo $i; done\n", "bare": "echo bare\n"})
+    for name in "run.sh", "bare":
+        (ws / name).chmod(0o755)
+    rows = {
+        "sort a.txt | head -1": "a\n",
+        "true && echo yes || echo no; echo end": "yes\nend\n",
+        "false ||\n  echo next\necho line # a remark; rm x": "next\nline\n",
+        "cd 'sub dir' && cat x": "deep\n",
+        "mkdir -p new && cd new && echo in > f && cat ../new/f": "in\n",
+        r"""printf '%s|' 'a b' "c 'd'" e\ f '' "\$x \""; echo""": "a b|c 'd'|e f||$x \"|\n",
+        "echo a#b HEAD~1 @{u}": "a#b HEAD~1 @{u}\n",
+        "echo *.txt ?.txt [!a].txt '*.txt' none*": "a.txt b.txt a.txt b.txt b.txt *.txt none*\n",
+        "ls missing 2>&1 >/dev/null | wc -l": "1\n",
+        "ls missing &>log; wc -l <log": "1\n",
+        "echo one >out; echo two >>out; cat < out": "one\ntwo\n",
+        "echo problem >&2": "problem\n",
+        "A=1 B='x y' printenv A B": "1\nx y\n",
+        "export A=2; printenv A": "2\n",
+        "cat <<'EOF' > made && cat made\n$HOME `id` \\n\nEOF": "$HOME `id` \\n\n",
+        'python3 - <<"PY"\nprint(f"{1 + 1}")\nPY\necho after': "2\nafter\n",
+        "cat <<-END\n\tindented\n\tEND": "indented\n",
+        "echo a \\\n  b": "a b\n",
+        'false; echo "status $?"': "status 1\n",
+        "grep -c \"^a$\" a.txt; awk '{print $1}' b.txt": "1\nc\n",
+        "[ -f a.txt ] && [ ! -d a.txt ] && echo file": "file\n",
+        "set -euo pipefail; echo strict": "strict\n",
+        r"find . -name b.txt -exec cat {} \;": "c\n",
+        "echo b.txt | xargs -I{} cat {}": "c\n",
+        "timeout 20 env X=1 nice -n 1 sh -c 'printenv X | cat'": "1\n",
+        "./run.sh && sh run.sh": "1\n2\n1\n2\n",
+        "./bare": "bare\n",
+        ". ./env.sh && printenv SET": "1\n",
+        "echo -k curl rm sudo": "-k curl rm sudo\n",
+        "GIT_PAGER=cat GIT_EDITOR=true printenv GIT_EDITOR": "true\n",
+        r"find . -name b.txt -exec grep -x c {} \;": "c\n",
+        "yes | head -1": "y\n",
+        "echo é 日本": "é 日本\n",
+    }
+    assert {cmd: box.call("exec_command", {"cmd": cmd}).text.split("[sandbox:")[0] for cmd in rows} == rows
+
+
+def test_a_refusal_names_the_token_and_another_way(ws, box):
+    (ws / "out").symlink_to(ws.parent)
+    rows = [
+        ("echo $HOME", "shell_syntax", "'$HOME'", "single quotes"),
+        ('echo "a $(id)"', "shell_syntax", "'$(id", "single quotes"),
+        ("echo `id`", "shell_syntax", "`id`", "inner command first"),
+        ("(cd a; ls)", "shell_syntax", "'(cd'", "one after another"),
+        ("diff <(ls) a", "shell_syntax", "<(ls)", "Use a file"),
+        ("sleep 5 &", "shell_syntax", "'&'", "sessionId"),
+        ("echo {a,b}", "shell_syntax", "{a,b}", "Write each word out"),
+        ("ls ~/x", "shell_syntax", "~/x", "full path"),
+        ("echo 'open", "shell_syntax", "'open", "Close the quote"),
+        ("for f in a; do ls; done", "shell_syntax", "'for'", "in place of shell keywords"),
+        ("ls &&", "shell_syntax", "'&&'", "missing"),
+        ("| ls", "shell_syntax", "'|'", "before it"),
+        ("cat <<EOF\n$x\nEOF", "shell_syntax", "<<EOF", "<<'EOF'"),
+        ("cat <<'EOF'\nx", "shell_syntax", "<<EOF", "a line that is just EOF"),
+        ("PATH=. ls", "shell_syntax", "'PATH='", "by its path"),
+        ("env LD_PRELOAD=x ls", "shell_syntax", "'LD_PRELOAD='", "by its path"),
+        ("export GIT_DIR=x", "shell_syntax", "'GIT_DIR='", "by its path"),
+        ("l? x", "shell_syntax", "'l?'", "in full"),
+        ("echo ls | sh", "shell_syntax", "'sh'", "--allow sh"),
+        ("env -S 'rm x'", "shell_syntax", "env -S", "cannot be told"),
+        ("echo x | xargs env", "shell_syntax", "'*'", "Quote it|in full"),
+        ("find . *", "shell_syntax", "'*'", r"\./\*"),
+        ("cd", "shell_syntax", "'cd'", "one folder"),
+        ("cd .. && ls", "outside_workspace", str(ws.parent), "outside workspace"),
+        ("echo x > ../f", "outside_workspace", "../f", "outside workspace"),
+        ("cat < out/f", "outside_workspace", "out/f", "outside workspace"),
+        ("echo x >> .git/config", "git_path", ".git/config", "git command"),
+        ("rm f", "denied", "'rm'", "with a patch.*--allow rm"),
+        ("vim f", "not_allowed", "'vim'", "--allow vim"),
+        ("../ls", "not_allowed", "'../ls'", "--allow"),
+        ("", "invalid_input", "1 to", "characters"),
+        ("echo \0", "invalid_input", "NUL", "characters"),
+    ]
+    for cmd, code, token, advice in rows:
+        said = verdict_on(box, cmd) or "accepted"
+        assert said.startswith(code) and token in said and re.search(advice, said), (cmd, said)
+
+
+def test_the_lists_hold_behind_operators_and_wrappers(box):
+    shapes = [
+        *("{}", "ls; {}", "ls | {}", "ls && {}", "ls\n{}", "ls a#b;{}", "A=1 {}", "env -i A=1 {}", "command {}"),
+        *("timeout -s 9 5 {}", "nice -n5 nohup {}", "xargs -0 -n 1 {}", "exec {}", "time -p {}", "stdbuf -oL {}"),
+        *("sh -c '{}'", "bash -lc 'ls; {}'", "bash -e -o pipefail -c '{}'", r"find . -exec {} \;", "fd -x {}"),
+    ]
+    for shape in shapes:
+        assert verdict_on(box, shape.format("cat f")) is None, shape
+        for spelled in "rm f", '"r"m f', r"r\m f", f"{shutil.which('rm')} f":
+            assert "is in denylist" in (verdict_on(box, shape.format(spelled)) or ""), (shape, spelled)
+    assert "is in denylist" in verdict_on(box, ["env", "rm", "f"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "accepted", "rejected"),
+    [
+        ({}, ["pytest -k curl", "python3.13 -V", "bin/tool", shutil.which("ls")], ["curl x", "/nowhere/ls"]),
+        ({"allow": "rm,vim"}, ["rm f", "env vim"], ["curl x"]),
+        ({"deny": "git,python*"}, ["ls"], ["git status", "env python3", "./git"]),
+        ({"deny": "*", "allow": "ls"}, ["ls | ls"], ["cat f", "./tool"]),
+        ({"allow": "*"}, ["rm f", "for i in $(ls); do echo $i & done", "PATH=. ls > ../f"], []),
+        ({"allow": "*", "deny": "rm"}, ["curl x"], ["rm f", "ls && env rm f"]),
+    ],
+)
+def test_the_operator_widens_and_narrows_the_lists(toolbox, settings, accepted, rejected):
+    box = toolbox(sandbox="off", **settings)
+    assert [cmd for cmd in accepted + rejected if verdict_on(box, cmd) is None] == accepted
+
+
+def test_a_workspace_file_cannot_pose_as_a_listed_program(ws, toolbox, monkeypatch):
+    write_tree(ws, {"ls": "#!/usr/bin/env sh\necho impostor\n"})
+    (ws / "ls").chmod(0o755)
+    monkeypatch.setenv("PATH", ".::" + os.environ["PATH"])
+    assert printed(toolbox(), "ls") == printed(toolbox(), "ls | cat") == "ls\n"
+
+
+@pytest.mark.parametrize("shell", ["dash", "bash"])
+def test_the_scanner_splits_words_as_the_real_shell_does(ws, shell):
+    need(shutil.which(shell), shell)
+    write_tree(ws, dict.fromkeys(["a", "b", "ab", "a b", "-", "!", "1"], ""))
+    pieces = [*"ab1  \t''\"\"\\\\$#~=:,.-!^%@*?[]{}é\r", "\\\n", "$?", " 2>&1 ", ";w ", " && w ", "\nw ", "`", "(", "&"]
+    rng, samples = random.Random(4), []
+    while len(samples) < 4000:
+        text = "w " + "".join(rng.choices(pieces, k=rng.randint(1, 9)))
+        with suppress(codex.Error):
+            scanner = codex.ShellScanner(text).scan()
+            if all(command.words and command.words[0].text == "w" for command in scanner.commands):
+                samples.append((text, scanner))
+
+    def words_of(scripts):
+        show = r"""w() { for word; do printf '%s\0' "$word"; done; printf '\1'; }"""
+        script = show + "".join(f"\n{text}\n\nprintf '\\2'" for text in scripts)
+        done = subprocess.run([shutil.which(shell)], input=script.encode(), capture_output=True, env={"PATH": "/none"})
+        assert not done.stderr
+        return done.stdout.decode().split("\2")[:-1]
+
+    original, rebuilt = words_of(text for text, _ in samples), words_of(scanner.rebuilt() for _, scanner in samples)
+    assert len(original) == len(rebuilt) == len(samples)
+    for (text, scanner), meant, got in zip(samples, original, rebuilt):
+        assert got == meant, text
+        if all(word.fixed for command in scanner.commands for word in command.words):
+            assert "".join("".join(w.text + "\0" for w in c.words[1:]) + "\1" for c in scanner.commands) == meant, text
+
+
+def test_any_string_is_scanned_or_refused(box):
+    pieces = [
+        *" \n'\"\\$`;&|<>(){}*#=2-",
+        "<<",
+        "EOF",
+        "env",
+        "sh -c",
+        "xargs",
+        "-I",
+        "find",
+        "-exec",
+        "cd",
+        "timeout",
+        ".",
+    ]
+    rng = random.Random(5)
+    for _ in range(5000):
+        said = verdict_on(box, "".join(rng.choice(pieces) + rng.choice(["", " "]) for _ in range(rng.randint(1, 7))))
+        assert said is None or re.match("shell_syntax|not_allowed|invalid_input|outside_workspace", said), said
+
+
+# === Launcher ===
+
+
+SANDBOX_LEVELS = ["namespace", "landlock", "none"]
+
+
+@pytest.fixture
+def confined(toolbox):
+    """Opens a toolbox at one level of confinement."""
+
+    def open_at(level, **settings):
+        box = toolbox(sandbox={"namespace": "auto", "none": "off"}.get(level, level), **settings)
+        need(box.processes.sandbox().level == level, f"the {level} level: {box.processes.sandbox().reason}")
+        return box
+
+    return open_at
+
+
+def wrap_system_calls(monkeypatch, body):
+    """Stand in for another kernel: launchers get `body` as `libc_call`, and the true one as `real_call`."""
+    scope = {}
+    exec(f"def libc_call(libc, name, *args):\n    {body}", scope)
+    real = types.SimpleNamespace(__code__=codex.libc_call.__code__.replace(co_name="real_call"))
+    others = [function for function in codex.LAUNCHER_CODE if function is not codex.libc_call]
+    monkeypatch.setattr(codex, "LAUNCHER_CODE", (*others, real, scope["libc_call"]))
+
+
+def test_shipped_functions_use_only_names_that_are_shipped():
+    def global_names(code):
+        yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+        for inner in code.co_consts:
+            if isinstance(inner, types.CodeType):
+                yield from global_names(inner)
+
+    imports = [node for node in ast.parse(codex.BOOTSTRAP).body if isinstance(node, (ast.Import, ast.ImportFrom))]
+    given = {alias.name for node in imports for alias in node.names} | set(dir(builtins))
+    for functions, constants in (codex.LAUNCHER_CODE, codex.LAUNCHER_CONSTANTS), ([codex.regex_worker], {}):
+        sent = {function.__name__ for function in functions[1:]} | set(constants)
+        used = {name for function in functions for name in global_names(function.__code__)}
+        assert used - given == sent
+        assert not any(f.__defaults__ or f.__kwdefaults__ or f.__closure__ for f in functions)
+
+
+ATTEMPT_SCRIPT = """
+import errno, json, os, socket, sys
+
+def put(path): os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOCTTY))
+def get(path): return "allowed" if open(path, "rb").read(1) else "empty"
+def reach(family, address): socket.socket(family).connect(address)
+def loopback():
+    server = socket.create_server(("127.0.0.1", 0))
+    reach(socket.AF_INET, server.getsockname())
+
+facts, outcomes = json.loads(sys.argv[1]), {}
+globals().update(facts)
+for name, code in attempts.items():
+    try:
+        outcomes[name] = eval(code) or "allowed"
+    except OSError as error:
+        outcomes[name] = errno.errorcode[error.errno]
+print(json.dumps(outcomes))
+"""
+# What a command tries, and how that ends at the landlock and the namespace level. At level none, all of it works.
+SANDBOX_ATTEMPTS = {
+    "write inside": ("put('new')", "allowed", "allowed"),
+    "create outside": ("put('../out/new')", "EACCES", "EROFS"),
+    "write outside": ("put('../out/file')", "EACCES", "EROFS"),
+    "truncate outside": ("os.truncate('../out/file', 1)", "EACCES", "EROFS"),
+    "unlink outside": ("os.unlink('../out/doomed')", "EACCES", "EROFS"),
+    "write through a symlink": ("put('soft')", "EACCES", "EROFS"),
+    "hard-link in": ("os.link('../out/file', 'linked')", "EXDEV", "EXDEV"),
+    "write through an old hard link": ("put('hard')", "allowed", "allowed"),
+    "chmod outside": ("os.chmod('../out/file', 0o600)", "allowed", "EROFS"),
+    "utime outside": ("os.utime('../out/file')", "allowed", "EROFS"),
+    "setxattr outside": (
+        "os.setxattr('../out/file', 'user.a', b'1') if xattrs else os.utime('soft')",
+        "allowed",
+        "EROFS",
+    ),
+    "write a hook": ("put('.git/hooks/pre-commit')", "allowed", "EROFS"),
+    "write git's config": ("put('.git/config')", "allowed", "EROFS"),
+    "rename .git": ("os.rename('.git', 'moved') or os.rename('moved', '.git')", "allowed", "EBUSY"),
+    "read outside": ("get('../out/file')", "allowed", "allowed"),
+    "read a home secret": ("get('../home/.ssh/id')", "EACCES", "ENOENT"),
+    "read it through a link": ("get('../home/keys/id')", "EACCES", "ENOENT"),
+    "read our state": ("get('../home/.local/state/codex-py/note')", "EACCES", "ENOENT"),
+    "read a hidden file inside": ("get('.env')", "allowed", "empty"),
+    "reach a listener": ("reach(socket.AF_INET, ('127.0.0.1', port))", "EPERM", "ECONNREFUSED"),
+    "use its own loopback": ("loopback()", "EPERM", "allowed"),
+    "reach a socket by path": ("reach(socket.AF_UNIX, '../out/socket')", "EACCES", "EACCES"),
+    "reach an abstract socket": ("reach(socket.AF_UNIX, abstract)", "EPERM", "ECONNREFUSED"),
+    "signal a neighbour": ("os.kill(neighbour, 0)", "EPERM", "EPERM"),
+    "signal its keeper": ("os.kill(os.getppid(), 0)", "EPERM", "EPERM"),
+    "read an environment": ("get(f'/proc/{neighbour}/environ')", "EACCES", "EACCES"),
+    "read a command line": ("get(f'/proc/{neighbour}/cmdline')", "allowed", "allowed"),
+    "open another terminal": ("os.close(os.open(terminal, os.O_WRONLY | os.O_NOCTTY))", "allowed", "ENOENT"),
+    "write shared memory": ("os.close(os.open(shared, os.O_WRONLY))", "allowed", "ENOENT"),
+}
+# Each gap that can be reported, and the attempts that show whether it is open.
+GAP_WITNESSES = {
+    "writes outside the workspace": ["create outside", "write outside", "unlink outside", "write through a symlink"],
+    "reads of hidden paths": ["read a home secret", "read it through a link", "read our state"],
+    "reads of the server's environment": ["read an environment"],
+    "network": ["reach a listener"],
+    "truncating outside files": ["truncate outside"],
+    "modes and times of outside files": ["chmod outside", "utime outside", "setxattr outside"],
+    ".git/hooks and .git/config": ["write a hook", "write git's config", "rename .git"],
+    "hidden paths inside writable folders": ["read a hidden file inside"],
+    "signals to other processes": ["signal a neighbour", "signal its keeper"],
+    "Unix sockets outside": ["reach a socket by path", "reach an abstract socket"],
+    "other terminals and /dev/shm": ["open another terminal", "write shared memory"],
+}
+
+
+@pytest.fixture
+def attempts(ws, home):
+    """Makes every attempt on things of the test's own. Gives the outcomes, and what the result says is not enforced."""
+    make_repo(ws, {".env": "secret", "attempt.py": ATTEMPT_SCRIPT})
+    write_tree(ws.parent, {"out/file": "text", "out/doomed": "", "out/twin": ""})
+    write_tree(home, {".ssh/id": "secret", ".local/state/codex-py/note": "secret"})
+    (ws / ".git/hooks").mkdir(exist_ok=True)
+    (home / "keys").symlink_to(".ssh")
+    (ws / "soft").symlink_to("../out/file")
+    os.link("../out/twin", "hard")
+    unique = f"codex-py-test-{os.urandom(8).hex()}"
+    facts = {"attempts": {name: row[0] for name, row in SANDBOX_ATTEMPTS.items()}, "xattrs": False}
+    with suppress(OSError):
+        os.setxattr("../out/file", "user.a", b"0")
+        facts["xattrs"] = True
+    with ExitStack() as stack:
+        port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+        for address in "../out/socket", "\0" + unique:
+            stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+        neighbour = stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"PATH": os.defpath}))
+        for descriptor in (ends := os.openpty()):
+            stack.callback(os.close, descriptor)
+        (shared := Path("/dev/shm", unique)).touch()
+        stack.callback(shared.unlink)
+        facts.update(port=port, abstract="\0" + unique, neighbour=neighbour.pid, terminal=os.ttyname(ends[1]))
+
+        def attempt(box):
+            cmd = shlex.join(["python3", "-IS", "attempt.py", json.dumps({**facts, "shared": str(shared)})])
+            result = box.call("exec_command", {"cmd": cmd, "yieldTimeMs": 30_000})
+            assert result.structured["exitCode"] == 0, result.text
+            gaps = result.structured["sandbox"]["not_enforced"]
+            assert all(gap in result.text for gap in gaps)
+            return json.loads(result.text.partition("\n")[0]), set(gaps)
+
+        yield attempt
+
+
+def open_gaps(outcomes):
+    return {gap for gap, names in GAP_WITNESSES.items() if any(outcomes[name] == "allowed" for name in names)}
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_each_level_stops_what_it_should(confined, attempts, level):
+    box = confined(level, hide=[".env"])
+    abi, column = box.processes.sandbox().abi, 1 + (level == "namespace")
+    expected = {name: "allowed" if level == "none" else row[column] for name, row in SANDBOX_ATTEMPTS.items()}
+    since = {"reach a socket by path": 9, "signal a neighbour": 6, "signal its keeper": 6}
+    since.update({"reach an abstract socket": 6, "truncate outside": 3} if level == "landlock" else {})
+    expected.update({name: "allowed" for name, first in since.items() if abi < first})
+    assert attempts(box)[0] == expected
+
+
+@pytest.mark.parametrize("abi", [1, 2, 3, 5, 6, 8, 99])
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_the_gaps_that_are_reported_are_the_true_ones(confined, attempts, monkeypatch, level, abi):
+    wrap_system_calls(
+        monkeypatch, f"return min(real_call(libc, name, *args), {abi} if args[:2] == (444, None) else 1e9)"
+    )
+    box = confined(level, hide=[".env"])
+    outcomes, reported = attempts(box)
+    assert reported == open_gaps(outcomes)
+    status = json.loads(ok(box, "codex_status"))["sandbox"]
+    assert (status["level"], set(status["not_enforced"])) == (level, reported)
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_read_only_access_writes_nothing_and_reports_so(confined, attempts, level):
+    outcomes, reported = attempts(confined(level, hide=[".env"], access="read_only"))
+    assert {outcomes["write inside"], outcomes["write through an old hard link"]} <= {"EACCES", "EROFS"}
+    assert reported == open_gaps(outcomes)
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+@pytest.mark.parametrize(
+    ("settings", "opened"),
+    [
+        ({"network": True}, {"network"}),
+        ({"writable": ["../out"]}, {"writes outside the workspace"}),
+        ({"access": "full_access"}, {"network", "writes outside the workspace"}),
+        ({"access": "full_access", "network": False}, {"writes outside the workspace"}),
+    ],
+)
+def test_a_flag_opens_only_what_it_names(confined, attempts, level, settings, opened):
+    watched = {"network", "writes outside the workspace", "reads of hidden paths", "reads of the server's environment"}
+    assert open_gaps(attempts(confined(level, **settings))[0]) & watched == opened
+
+
+def test_without_confinement_results_say_that_nothing_is_enforced(confined, attempts):
+    outcomes, reported = attempts(confined("none"))
+    assert set(list(GAP_WITNESSES)[:4]) <= reported <= open_gaps(outcomes)
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+@pytest.mark.parametrize("access", ["workspace_write", "full_access"])
+def test_a_hidden_file_that_can_be_moved_into_view_is_reported(ws, confined, level, access):
+    write_tree(ws, {"conf/key": "secret\n"})
+    box = confined(level, access=access, hide=["conf/key"])
+    gaps = box.call("exec_command", {"cmd": "true"}).structured["sandbox"]["not_enforced"]
+    ok(box, "exec_command", cmd="mv conf moved")
+    assert ("secret" in ok(box, "exec_command", cmd="cat moved/key")) == (
+        "hidden paths inside writable folders" in gaps
+    )
+
+
+def test_a_hooks_folder_that_does_not_exist_yet_is_protected_or_reported(ws, confined):
+    git(ws, "init", "-q", "--template=")
+    result = confined("namespace").call("exec_command", {"cmd": "mkdir -p .git/hooks; touch .git/hooks/x"}).structured
+    assert result["exitCode"] or ".git/hooks and .git/config" in result["sandbox"]["not_enforced"]
+
+
+EVERYDAY_PYTHON = """
+import asyncio, multiprocessing, os, tempfile
+
+if __name__ == "__main__":
+    for method in multiprocessing.get_all_start_methods():
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert pool.map(abs, [-1]) == [1]
+    asyncio.run(asyncio.sleep(0))
+    master, slave = os.openpty()
+    os.write(slave, b"x")
+    with tempfile.TemporaryFile() as file:
+        print(os.read(master, 1).decode(), file.write(b"abc"))
+"""
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_ordinary_work_runs_under_confinement(ws, home, confined, monkeypatch, level):
+    need(shutil.which("cc") and shutil.which("make"), "cc and make")
+    files = {"work.py": EVERYDAY_PYTHON, "test_it.py": "def test_it(tmp_path): (tmp_path / 'f').touch()\n"}
+    files.update({"Makefile": "hi: hi.c\n\t@cc -o hi hi.c\n", "hi.c": "int main(void) { return 0; }\n"})
+    make_repo(ws, {**files, "pytest.ini": ""})
+    # Like pyenv's shims: a script in the home folder, beside the secrets, that finds the real program.
+    shim = '#!/usr/bin/env bash\nread -r real <<<"$(cat ~/.pyenv/version)"\nexec "$real" "$@"\n'
+    write_tree(home, {".pyenv/shims/python": shim, ".pyenv/version": sys.executable, ".ssh/id": "secret"})
+    (home / ".pyenv/shims/python").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}/.pyenv/shims{os.pathsep}{os.environ['PATH']}")
+    box = confined(level)
+    rows = {
+        "mkdir d && cp hi.c d && git add d && git commit -qm copied && git log --format=%s": "copied\nfirst",
+        "python -m pytest -q": "1 passed",
+        "make && ./hi && echo built": "built",
+        "python3 -m venv --without-pip env && env/bin/python -c 'import sys; print(sys.prefix)'": str(ws / "env"),
+        "python3 work.py": "x 3",
+        "tar cf d.tar Makefile && tar xvf d.tar": "Makefile",
+        "echo seen > /dev/stdout; echo too > /dev/stderr": "seen\ntoo",
+    }
+    for cmd, expected in rows.items():
+        assert expected in printed(box, cmd), cmd
+    assert printed(box, "echo a > /dev/tty; echo b > /dev/stdout; tty", tty=True).startswith("a\nb\n/dev/")
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_npm_runs_under_confinement(ws, confined, monkeypatch, level):
+    monkeypatch.setenv("PATH", f"{peer('node/bin')}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("npm_config_registry", NOWHERE)
+    monkeypatch.setenv("npm_config_update_notifier", "false")
+    write_tree(ws, {"package.json": '{"name": "p", "version": "1.0.0", "scripts": {"test": "node -p 6*7"}}'})
+    assert printed(confined(level), "npm test -s && npm pack -s") == "42\np-1.0.0.tgz\n"
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_a_linked_worktree_commits_but_cannot_change_hooks_or_config(ws, confined, level):
+    make_repo(ws.parent / "main", {"f": "1\n"})
+    git(ws.parent / "main", "worktree", "add", "-q", "-b", "side", str(ws))
+    box = confined(level)
+    printed(box, "echo 2 > f && git commit -qam second && git branch other")
+    assert git(ws.parent / "main", "show", "other:f") == b"2\n"
+    for cmd in "git config a.b c", "touch ../main/.git/hooks/pre-commit", "touch ../main/new":
+        assert box.call("exec_command", {"cmd": cmd}).structured["exitCode"], cmd
+
+
+def test_history_can_be_rewritten_in_a_linked_worktree(ws, confined):
+    for text in "1\n", "2\n":
+        make_repo(ws.parent / "main", {"f": text})
+    git(ws.parent / "main", "worktree", "add", "-q", "--detach", str(ws), "main~1")
+    cmd = "git cherry-pick main && git branch b && git branch -D b && echo 3 > f && git stash && git stash pop"
+    assert "packed-refs" not in printed(confined("namespace"), cmd)
+    assert git(ws, "stash", "list") == b"" and b"cherry-pick" not in git(ws, "status")
+
+
+def test_a_workspace_cannot_name_its_own_git_folder_to_widen_its_limits(ws, confined):
+    write_tree(ws, {"worktrees/x/.git": "gitdir: .\n", "worktrees/x/gitdir": ".git\n"})
+    ok(confined("namespace", root=[ws / "worktrees/x"]), "exec_command", cmd="touch ../../outside")
+    assert not (ws / "outside").exists()
+
+
+def test_a_command_cannot_plant_our_settings(home, confined):
+    box = confined("namespace", root=[home])
+    ok(box, "exec_command", cmd="mkdir -p .config/codex-py; touch .config/codex-py/config.json")
+    assert not (home / ".config/codex-py/config.json").exists()
+
+
+def test_a_dev_server_is_there_for_the_next_command_and_for_nobody_else(ws, confined):
+    listen = (
+        "import socket; s = socket.create_server(('127.0.0.1', 0)); print(s.getsockname()[1], end='> ', flush=True)"
+    )
+    box = confined("namespace")
+    server = box.call("exec_command", {"cmd": f"python3 -c \"{listen}; s.accept()[0].send(b'hello')\""})
+    port = int(server.text.partition(">")[0])
+    fetch = f"import socket; print(socket.create_connection(('127.0.0.1', {port})).recv(5).decode())"
+    assert not any(
+        f"0100007F:{port:04X} 00000000:0000 0A" in row for row in Path("/proc/net/tcp").read_text().split("\n")
+    )
+    assert printed(box, f'python3 -c "{fetch}"') == "hello\n"
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_a_failure_that_the_sandbox_caused_names_the_flag(ws, confined, level):
+    box = confined(level)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        connect = f'python3 -c "import socket; socket.create_connection({listener.getsockname()})"'
+        assert "--network" in ok(box, "exec_command", cmd=connect)
+    assert "--writable" in ok(box, "exec_command", cmd="touch ../f")
+    git(ws, "init", "-q")
+    assert ("--access full_access" in ok(box, "exec_command", cmd="git config a.b c")) == (level == "namespace")
+    assert "--access workspace_write" in ok(confined(level, access="read_only"), "exec_command", cmd="touch f")
+    assert "--" not in ok(box, "exec_command", cmd="cat missing") + ok(
+        box, "exec_command", cmd="echo permission denied"
+    )
+
+
+@pytest.mark.parametrize(
+    ("failure", "level", "reason"),
+    [
+        ("name == 'unshare' and 1", "landlock", "namespace: Operation not permitted"),
+        ("name == 'mount' and 13", "landlock", "namespace: Permission denied"),
+        ("args[0] == 442 and os.kill(os.getpid(), 31)", "landlock", "namespace: its keeper died|killed"),
+        ("args[0] == 444 and 38", "none", "landlock: Function not implemented"),
+        ("args[0] == 444 and 95", "none", "landlock: Operation not supported"),
+        ("args[0] == 444 and os.kill(os.getpid(), 31)", "none", "landlock: the system killed the attempt"),
+    ],
+)
+def test_the_probe_steps_down_and_says_why(confined, toolbox, monkeypatch, failure, level, reason):
+    confined("namespace")
+    body = (
+        f"if number := {failure}: raise OSError(number, os.strerror(number))\n    return real_call(libc, name, *args)"
+    )
+    wrap_system_calls(monkeypatch, body)
+    box = toolbox()
+    status = json.loads(ok(box, "codex_status"))["sandbox"]
+    assert status["level"] == level and re.search(reason, status["reason"])
+    assert f"ran\n[sandbox: {level}" in ok(box, "exec_command", cmd="echo ran")
+    for strict in ({"sandbox": "require"}, {"access": "read_only"}) if level == "none" else ():
+        assert "needs kernel confinement" in refused(toolbox(**strict), "exec_command", cmd="echo ran")
+
+
+def test_a_kernel_that_accepts_the_rules_and_enforces_none_is_not_believed(confined, toolbox, monkeypatch):
+    confined("landlock")
+    wrap_system_calls(monkeypatch, "return 0 if args[0] == 446 else real_call(libc, name, *args)")
+    sandbox = toolbox(sandbox="landlock").processes.sandbox()
+    assert sandbox.level == "none" and "did not stop a write" in sandbox.reason
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_after_a_good_probe_a_failed_set_up_runs_nothing(ws, confined, monkeypatch, level):
+    broken = f"args[0] == 446 and os.path.exists({str(ws / 'broken')!r})"
+    wrap_system_calls(monkeypatch, f"if {broken}: raise OSError(7, 'no room')\n    return real_call(libc, name, *args)")
+    box = confined(level)
+    (ws / "broken").touch()
+    assert "Failed to spawn 'touch': no room" in refused(box, "exec_command", cmd="touch ran")
+    assert not (ws / "ran").exists()
+
+
+# === Processes ===
+
+
+# Five descendants, of which three leave the process group. Each notes its pid, and all hold the output pipe.
+FAMILY_SCRIPT = """
+for way in '' '' setsid setsid 'timeout 300'; do $way sh -c 'trap "" TERM; echo $$ >> pids; exec sleep 300' & done
+until [ "$(cat pids 2>/dev/null | wc -l)" = 5 ]; do sleep 0.01; done
+echo ready
+[ "$1" = leave ] || wait
+"""
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
+    return False
+
+
+def family_pids(ws):
+    until(lambda: (ws / "pids").exists() and len((ws / "pids").read_text().split()) == 5)
+    return [int(pid) for pid in (ws / "pids").read_text().split()]
+
+
+def descendants(pid):
+    return [found for child in children(pid) for found in (child, *descendants(child))]
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+@pytest.mark.parametrize("ending", ["exit", "kill", "cancel", "close"])
+def test_no_descendant_outlives_its_command(ws, confined, level, ending):
+    write_tree(ws, {"family.sh": FAMILY_SCRIPT})
+    box, cancel = confined(level), codex.Cancel()
+    if ending == "exit":
+        assert re.fullmatch(r"ready\nEnded [56] leftover background programs.\n", printed(box, "sh family.sh leave"))
+    elif ending == "cancel":
+        with ThreadPoolExecutor() as pool:
+            result = pool.submit(box.call, "bash", {"command": "sh family.sh"}, cancel=cancel)
+            assert all(map(is_running, family_pids(ws)))
+            cancel.set()
+        assert result.result().text == "Error: Cancelled."
+    else:
+        ok(box, "exec_command", cmd="sh family.sh", yieldTimeMs=0)
+        assert all(map(is_running, family_pids(ws)))
+        if ending == "kill":
+            assert "SIGTERM" in ok(box, "write_stdin", sessionId=1, kill=True)
+        else:
+            box.close()
+    assert not any(map(is_running, family_pids(ws)))
+
+
+def test_a_time_limit_keeps_the_output_and_ends_every_descendant(ws, box):
+    write_tree(ws, {"family.sh": FAMILY_SCRIPT})
+    text = refused(box, "bash", command="sh family.sh", timeout=2)
+    assert text.startswith("ready\n") and text.endswith("Command timed out after 2 seconds")
+    assert not any(map(is_running, family_pids(ws)))
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_nothing_outlives_a_server_that_is_killed(ws, serve, confined, level):
+    write_tree(ws, {"family.sh": FAMILY_SCRIPT, "slow.txt": "a" * 60 + "!\n"})
+    (temporary := ws.parent / "tmp").mkdir()
+    server = serve("--sandbox", confined(level).policy.sandbox, env={"TMPDIR": str(temporary)})
+    server.call("exec_command", cmd="sh family.sh", yieldTimeMs=0)
+    family, before = family_pids(ws), set(children(server.process.pid))
+    server.send("tools/call", {"name": "grep", "arguments": {"pattern": "(a+)+$", "path": "slow.txt"}})
+
+    def is_busy(pid):  # A fifth of a second of processor time: it is in the midst of the match.
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11]) > 20
+
+    until(lambda: any(map(is_busy, set(children(server.process.pid)) - before)))
+    everyone = descendants(server.process.pid)
+    assert set(family) < set(everyone)
+    server.process.kill()
+    try:
+        until(lambda: not any(map(is_running, everyone)), 5)
+    finally:
+        for pid in filter(is_running, everyone):
+            os.kill(pid, signal.SIGKILL)
+    assert not os.listdir(temporary)
+
+
+@pytest.mark.parametrize("victim", ["command", "keeper", "launcher"])
+def test_commands_go_on_after_the_system_kills_one_of_our_processes(box, victim):
+    text = ok(box, "exec_command", cmd="python3 -c \"import os; input(f'{os.getpid()} {os.getppid()}> ')\"")
+    command, keeper = map(int, text.partition(">")[0].split())
+    launcher = next(pid for pid in children() if keeper in children(pid))
+    os.kill(pid := {"command": command, "keeper": keeper, "launcher": launcher}[victim], signal.SIGKILL)
+    until(lambda: not is_running(pid))
+    if victim == "launcher":
+        assert "code 0" in ok(box, "write_stdin", sessionId=1, chars="\n", yieldTimeMs=20_000)
+    else:
+        assert re.search("(?s)Something else killed it.*after signal SIGKILL", ok(box, "write_stdin", sessionId=1))
+    until(lambda: not is_running(command))
+    assert printed(box, "echo again") == "again\n"
+
+
+def test_commands_get_no_secrets_and_no_descriptors_of_ours(toolbox, monkeypatch):
+    dropped = "CODEX_API_KEY CODEX_PY_TOKEN my_password AWS_SECRET_X SSH_AUTH_SOCK BASH_ENV GIT_DIR GIT_CONFIG_COUNT"
+    for name in (*dropped.split(), "NPM_TOKEN", "PLAIN", "GIT_AUTHOR_NAME", "PAGER"):
+        monkeypatch.setenv(name, "marked")
+    box = toolbox(keep_env="NPM_TOKEN,CODEX_API_KEY")
+    env = dict(line.partition("=")[::2] for line in printed(box, "env").split("\n"))
+    assert {name for name in env if env[name] == "marked"} == {"NPM_TOKEN", "PLAIN", "GIT_AUTHOR_NAME"}
+    assert [env[name] for name in ("PAGER", "GIT_EDITOR", "NO_COLOR", "TERM")] == ["cat", ":", "1", "dumb"]
+    assert printed(box, "ls /proc/self/fd").split() == ["0", "1", "2", "3"]
+
+
+def test_output_keeps_its_head_and_tail_and_whole_characters():
+    rng = random.Random(6)
+    for _ in range(300):
+        text = "".join(rng.choices(["a", "é", "日", "😀", "\x1b[31m", "\n"], k=rng.randint(0, 60)))
+        data, roomy, tight, polled, at = text.encode(), codex.Output(500, 500), codex.Output(9, 9), "", 0
+        while chunk := data[at : (at := at + rng.randint(1, 7))]:
+            roomy.add(chunk)
+            tight.add(chunk)
+            polled += roomy.text(1000, final=False)[0]
+            assert len(tight.head) + len(tight.tail) <= 18
+        assert polled == text.replace("\x1b[31m", "")
+        head, tail, dropped = tight.take()
+        assert text.startswith(head) and text.endswith(tail) and dropped == max(len(data) - 18, 0)
+
+
+def test_many_commands_run_at_once_and_leak_nothing(ws, box):
+    printed(box, "true")
+    descriptors = len(os.listdir("/proc/self/fd"))
+    write_tree(ws, {"meet.sh": 'touch "at$1"; until [ -e go ]; do sleep 0.2; done; echo "$1"'})
+    with ThreadPoolExecutor(50) as pool:
+        outputs = pool.map(lambda number: printed(box, f"sh meet.sh {number}"), range(50))
+        until(lambda: len(list(ws.glob("at*"))) == 50)
+        (ws / "go").touch()
+        assert [output.split()[0] for output in outputs] == [str(number) for number in range(50)]
+    until(lambda: len(os.listdir("/proc/self/fd")) <= descriptors)
+
+
+# Android's filter: it kills for pidfd, mount_setattr and Landlock. Shared storage refuses links, flock and chmod.
+TERMUX_PRELUDE = """
+import ctypes, os, struct, sys
+calls = {"x86_64": ([86, 265, 88, 266], [73], [90, 91, 268]), "aarch64": ([37, 36], [32], [52, 53])}[os.uname().machine]
+answers = zip([[424, 434, 442, 444, 445, 446], *calls], [0x30000, 0x5000D, 0x50026, 0x50001])
+steps = [step for numbers, answer in answers for n in numbers for step in [(0x15, 0, 1, n), (6, 0, 0, answer)]]
+steps = [(0x20, 0, 0, 0), *steps, (6, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+prctl = ctypes.CDLL(None).prctl
+assert not prctl(38, *map(ctypes.c_long, (1, 0, 0, 0)))
+assert not prctl(22, ctypes.c_long(2), struct.pack("HP", len(steps), ctypes.addressof(code)))
+sys.platform, sys.getandroidapilevel = "android", lambda: 24
+del os.link, os.getxattr, os.setxattr, os.listxattr
+"""
+
+
+def program_after(prelude):
+    return [*QUICK[:-1], f"{prelude}\n{QUICK[-1]}"]
+
+
+def text_of_call(server, tool, **arguments):
+    result = server.call(tool, **arguments)
+    assert not result["isError"], result
+    return result["content"][0]["text"]
+
+
+def test_termux_runs_edits_and_reviews_without_what_android_forbids(ws, serve):
+    need(codex.can_filter_sockets(), "a 64-bit x86 or ARM machine")
+    write_tree(ws, {"family.sh": FAMILY_SCRIPT, "f": "old\n"})
+    prefix = ws.parent / "usr"
+    for folder in "bin", "tmp":
+        (prefix / folder).mkdir(parents=True)
+    for name in "sh", "cat", "printenv", "sleep", "setsid", "timeout", "wc":
+        (prefix / "bin" / name).symlink_to(shutil.which(name))
+    kept = {"LD_PRELOAD": "libc.so.6", "PREFIX": str(prefix), "TMPDIR": str(prefix / "tmp"), "TERMUX_VERSION": "1"}
+    server = serve(program=program_after(TERMUX_PRELUDE), env={**kept, "PATH": str(prefix / "bin")})
+    text = text_of_call(server, "exec_command", cmd=f"printenv {' '.join(kept)} | cat")
+    assert text.startswith("\n".join([*kept.values(), "[sandbox: none; not enforced: writes outside the workspace"]))
+    assert json.loads(text_of_call(server, "codex_status"))["sandbox"]["reason"] == "Android offers apps none"
+    text_of_call(server, "exec_command", cmd="sh family.sh leave")
+    assert not any(map(is_running, family_pids(ws)))
+    backup_id = text_of_call(server, "write", path="f", content="new\n").split()[-1]
+    assert "-old\n+new" in text_of_call(server, "show_changes")
+    assert text_of_call(server, "grep", pattern="^n.w") == "f:1: new"
+    text_of_call(server, "codex_rollback_patch", backup_id=backup_id, repo_path=str(ws))
+    assert (ws / "f").read_text() == "old\n"
+    assert [server.call("exec_command", cmd="cat", yieldTimeMs=0)["isError"] for _ in range(5)] == [False] * 4 + [True]
+
+
+def test_no_path_that_termux_lacks_is_written_into_the_code():
+    texts = [node.value for node in ast.walk(ast.parse(SOURCE.read_bytes())) if isinstance(node, ast.Constant)]
+    assert [text for text in texts if re.match(r"b?'/(tmp|bin|usr|var)\b", ascii(text))] == []
+
+
+@pytest.mark.parametrize(
+    ("prelude", "reason"),
+    [
+        ("import sys, subprocess; sys.platform = 'darwin'", "no kernel confinement on darwin"),
+        ("import os; del os.fork", "no kernel confinement"),
+        (f"{IMPORT}; codex.BOOTSTRAP = 'import sys; sys.modules.update(ctypes=None); ' + codex.BOOTSTRAP", "ctypes"),
+        ("import sys; sys.executable = ''", "no Python interpreter"),
+    ],
+)
+def test_other_systems_take_the_plain_path_and_say_so(ws, serve, prelude, reason):
+    server = serve(program=program_after(prelude))
+    status = json.loads(text_of_call(server, "codex_status"))["sandbox"]
+    assert status["level"] == "none" and reason in status["reason"]
+    assert {"network", "ending detached descendants"} < set(status["not_enforced"])
+    write_tree(ws, {"leave.sh": "sleep 300 & echo $!"})
+    left = int(text_of_call(server, "exec_command", cmd="sh leave.sh").split()[0])
+    until(lambda: not is_running(left))
+    for tty in False, True:
+        number = server.call("exec_command", cmd="sleep 300", tty=tty, yieldTimeMs=0)["structuredContent"]["sessionId"]
+        assert "SIGINT" in text_of_call(server, "write_stdin", sessionId=number, chars="\x03", yieldTimeMs=20_000)
+    assert serve("--access", "read_only", program=program_after(prelude)).call("exec_command", cmd="ls")["isError"]
+
+
+# === Commands ===
+
+
+def type_into(box, chars, number=1, **arguments):
+    """The window is long, so that a test that has to wait it out stands out by `wallTimeMs`."""
+    return box.call("write_stdin", {"sessionId": number, "chars": chars, "yieldTimeMs": 30_000, **arguments}).structured
+
+
+@pytest.mark.parametrize("tty", [True, False])
+def test_a_python_prompt_opens_answers_and_is_interrupted_without_waiting_out_the_window(ws, serve, tty):
+    server, patient = serve(), {"yieldTimeMs": 30_000}
+    assert text_of_call(server, "exec_command", cmd="python3 -qi", tty=tty, **patient).startswith(">>> \n")
+    assert "2\n>>> " in text_of_call(server, "write_stdin", sessionId=1, chars="1+1\n", **patient)
+    loop = "import time; open('busy', 'w').close(); time.sleep(300)\n"
+    text_of_call(server, "write_stdin", sessionId=1, chars=loop, yieldTimeMs=0)
+    until((ws / "busy").exists)
+    assert "KeyboardInterrupt\n>>> " in text_of_call(server, "write_stdin", sessionId=1, chars="\x03", **patient)
+    last = server.call("write_stdin", sessionId=1, closeStdin=True, **patient)["structuredContent"]
+    assert not last["running"] and "sessionId" not in last and last["wallTimeMs"] < 30_000
+    assert "Unknown process session: 1" in server.call("write_stdin", sessionId=1)["content"][0]["text"]
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_ctrl_c_reaches_the_foreground_job_of_a_shell(ws, confined, level):
+    box = confined(level, allow="bash")
+    assert "job control" not in ok(box, "exec_command", cmd="bash --norc", tty=True)
+    type_into(box, "sh -c 'echo $$ > pid; exec sleep 300'\n", yieldTimeMs=0)
+    job = int(until(lambda: (ws / "pid").exists() and (ws / "pid").read_text()))
+    until(lambda: Path(f"/proc/{job}/comm").read_text() == "sleep\n")
+    assert type_into(box, "\x03")["running"] and not is_running(job)
+    assert type_into(box, "exit\n")["exitCode"] == 130
+
+
+@pytest.mark.parametrize("tty", [True, False])
+def test_a_signal_has_one_spelling_and_no_exit_code(box, tty):
+    ok(box, "exec_command", cmd="sleep 300", tty=tty, yieldTimeMs=0)
+    facts = type_into(box, "\x03")
+    assert (facts["signal"], "exitCode" in facts) == ("SIGINT", False)
+    assert facts["result"].endswith("Process exited after signal SIGINT.")
+
+
+def test_a_terminal_has_a_size_that_can_be_changed(box):
+    assert printed(box, "stty size", tty=True) == "24 80\n"
+    for _ in range(20):  # The size has to be there before the program looks.
+        assert printed(box, "stty size", tty=True, columns=132, rows=50) == "50 132\n"
+    number = box.call("exec_command", {"cmd": "head -1; stty size", "tty": True, "yieldTimeMs": 0}).structured[
+        "sessionId"
+    ]
+    assert "24 100\n" in type_into(box, "\n", number, columns=100)["result"]
+    ok(box, "exec_command", cmd="cat", yieldTimeMs=0)
+    assert "no terminal to resize" in refused(box, "write_stdin", sessionId=number + 1, rows=9)
+
+
+def test_sessions_are_fed_polled_listed_and_bound_to_their_workspace(ws, box):
+    (ws / "other").mkdir()
+    other = box.call("open_workspace", {"path": "other"}).structured["workspaceId"]
+    assert ok(box, "write_stdin") == "No process sessions."
+    for cmd in "cat", "wc -c":
+        assert "Process running with session ID" in ok(box, "exec_command", cmd=cmd, yieldTimeMs=0)
+    assert ok(box, "write_stdin") == "1\trunning\tcat\n2\trunning\twc -c"
+    assert ok(box, "write_stdin", workspaceId=other) == "No process sessions."
+    assert f"1 does not belong to workspace {other}" in refused(box, "write_stdin", sessionId=1, workspaceId=other)
+    echoed = type_into(box, "once\n", yieldTimeMs=0)["result"]
+    echoed += type_into(box, "", yieldTimeMs=0 if "once" in echoed else 30_000)["result"]
+    assert echoed.count("once") == 1
+    assert type_into(box, "é" * 500_000, 2, closeStdin=True)["result"].startswith("1000000\n")
+    assert type_into(box, "", kill=True)["signal"] == "SIGTERM"
+    assert ok(box, "write_stdin") == "No process sessions."
+
+
+@pytest.mark.parametrize("line", ["collecting ... ", "..F", "..   [100%]", "a.py::test_a[1] ", "Downloading 50%"])
+def test_a_pause_in_the_midst_of_a_line_is_not_a_prompt(box, line):
+    assert printed(box, f"printf %s '{line}'; sleep 0.3; echo") == line + "\n"
+
+
+@pytest.mark.parametrize("line", ["(Pdb) ", "Password:", "Go on? [y/N] ", "sqlite> ", "host% ", "... "])
+def test_silence_at_a_prompt_ends_the_wait(box, line):
+    facts = box.call("exec_command", {"cmd": f"printf %s '{line}'; cat", "yieldTimeMs": 30_000}).structured
+    assert facts["result"].startswith(line) and facts["wallTimeMs"] < 30_000
+
+
+@pytest.mark.parametrize("tty", [True, False])
+def test_closing_stdin_ends_the_input_even_in_the_midst_of_a_line(box, tty):
+    ok(box, "exec_command", cmd="wc -c", tty=tty, yieldTimeMs=0)
+    assert type_into(box, "abc", closeStdin=True)["result"].startswith("abc" * tty + "3\n")
+
+
+def test_ripgrep_is_not_left_waiting_for_input(ws, toolbox, monkeypatch):
+    # Given no path, rg searches its standard input if that is a pipe.
+    write_tree(ws.parent, {"bin/rg": "#!/usr/bin/env sh\n[ -p /dev/stdin ] && echo input || echo files\n"})
+    (ws.parent / "bin/rg").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{ws.parent / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    box = toolbox()
+    assert [printed(box, cmd) for cmd in ("rg x", "cd . && rg x | cat", "ls | rg x")] == [
+        "files\n",
+        "files\n",
+        "input\n",
+    ]
+
+
+def test_the_table_of_sessions_is_bounded(box, monkeypatch):
+    monkeypatch.setattr(codex, "MAX_PROCESSES", 2)
+    for _ in range(2):
+        ok(box, "exec_command", cmd="cat", yieldTimeMs=0)
+    assert "2 processes are running already. End one with write_stdin" in refused(box, "exec_command", cmd="true")
+    type_into(box, "", kill=True)
+    printed(box, "true")
+
+
+def test_long_output_keeps_both_ends_and_counts_the_rest(box):
+    for last, tokens in (1000, 100), (1_000_000, 10_000):
+        facts = box.call("exec_command", {"cmd": f"seq {last}", "maxOutputTokens": tokens}).structured
+        shown = facts["result"].rpartition("[sandbox:")[0]
+        head, omitted, tail = re.split(r"\n\.\.\. output truncated \((\d+) characters omitted.*\) \.\.\.\n", shown)
+        whole = "".join(f"{number}\n" for number in range(1, last + 1))
+        assert (head, tail) == (whole[: tokens * 2], whole[-tokens * 2 :])
+        assert facts["outputTruncated"] and int(omitted) == len(whole) - tokens * 4
+
+
+def test_terminal_escapes_are_stripped(box):
+    assert printed(box, r"printf '\033[1;31mred\033[0m \033]0;title\007plain\377\n'", tty=True) == "red plain\ufffd\n"
+
+
+def test_a_command_that_cannot_start_names_the_cause(ws, box):
+    write_tree(ws, {"sub/f": "", "plain": ""})
+    assert printed(box, "ls", workingDirectory="sub") == "f\n"
+    assert json.loads(ok(box, "codex_exec_command", command="ls", cwd="sub"))["stdout"] == "f\n"
+    assert "'gone' is not an existing folder" in refused(box, "exec_command", cmd="ls", workingDirectory="gone")
+    assert "outside workspace" in refused(box, "exec_command", cmd="ls", workingDirectory="..")
+    assert "'./gone': no such program" in refused(box, "codex_exec_command", command="./gone")
+    assert "'./plain': it is not executable" in refused(box, "codex_exec_command", command="./plain")
+    assert "is a tool here" in refused(box, "exec_command", cmd="apply_patch <<'EOF'\nEOF")
+    assert ok(box, "exec_command", cmd="exit 127").endswith("Process exited with code 127.")
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_profiles_stay_under_the_operators_ceiling(ws, confined, level):
+    (second := ws.parent / "second").mkdir()
+
+    def touch(box, path, profile):
+        return not box.call("codex_exec_command", {"command": "touch", "args": [path], "profile": profile}).is_error
+
+    profiles = ["workspace_locked", "workspace_plus_roots", "system_unlocked"]
+    box, full = confined(level, root=[ws, second]), confined(level, access="full_access")
+    assert [touch(box, "../second/f", profile) for profile in profiles] == [False, True, False]
+    assert [touch(full, "../f", profile) for profile in profiles] == [False, False, True]
+    assert "--access full_access" in refused(box, "codex_exec_command", command="ls", profile="system_unlocked")
+
+
+def test_bash_gives_the_end_of_the_output_and_saves_the_rest_where_read_can_go(box):
+    assert ok(box, "bash", command="cat").startswith("(no output)\n[sandbox: ")
+    assert re.fullmatch(
+        r"a\nb\n.*\nCommand exited with code 3", refused(box, "bash", command="echo a; echo b >&2; exit 3")
+    )
+    text = ok(box, "bash", command="seq 5000")
+    saved = re.search(r"\n5000\n\n\[Showing lines 3001-5000 of 5000. Full output: (.*)\]", text)[1]
+    assert text.startswith("3001\n") and ok(box, "read", path=saved, limit=2).startswith("1\n2\n\n[4998 more lines")
+    text = ok(box, "bash", command="seq 1000000")  # More than is kept, so it must not be called the full output.
+    assert "\n1000000\n" in text and len(text) < 36_000 and "Full output" not in text
+
+
+# === Git ===
+
+
+def open_in(box, path=".", **arguments):
+    """Open a workspace, and wait until its checkpoint is taken: the tests change files behind the tools' backs."""
+    result = box.call("open_workspace", {"path": str(path), **arguments})
+    assert not result.is_error, result.text
+    ok(box, "show_changes", workspaceId=result.structured["workspaceId"], markReviewed=False)
+    return result.structured
+
+
+def test_changes_by_tools_and_commands_make_one_diff_that_git_can_apply(ws, box):
+    files = {"edit": "a\nb\n", "append": "1\n", "gone": "x\n", "old": "same\n", "tool.sh": "", ".gitignore": "*.log\n"}
+    make_repo(ws, files)
+    write_tree(ws, {"edit": "a\nb\nmine\n", "untracked": "before\n"})
+    git(ws, "add", "edit")
+    shutil.copytree(ws, copy := ws.parent / "copy")
+    repository = read_tree(ws / ".git")
+    ok(box, "edit", path="edit", edits=[{"oldText": "b", "newText": "B"}])
+    printed(box, "echo 2 >> append; mv old new; mv gone x.log; mkdir 'a b'; printf é > 'a b/é'; ln -s edit link")
+    printed(box, "echo after > untracked; python3 -c 'import os; os.chmod(\"tool.sh\", 0o755)'")
+    heading, _, diff = ok(box, "show_changes").partition("\n")
+    assert heading == "Changed 8 files (+5 -3)." and "rename from old" in diff and "x.log" not in diff
+    git(copy, "apply", stdin=diff.encode() + b"\n")
+    (ws / "x.log").unlink()
+    assert read_tree(copy) == read_tree(ws)
+    assert read_tree(ws / ".git") == repository
+
+
+def test_changes_count_from_either_mark_and_across_restarts(ws, toolbox):
+    make_repo(ws, {"f": "1\n"})
+    workspace_id = open_in(box := toolbox())["workspaceId"]
+    assert ok(box, "show_changes", since="workspace_open") == "No changes since workspace open."
+    printed(box, "echo 2 >> f && git commit -qam second")
+    assert ok(box, "show_changes", markReviewed=False) == ok(box, "show_changes") != ok(box, "show_changes")
+    box.close()
+    write_tree(ws, {"f": "1\n2\n3\n"})
+    box = toolbox()
+    assert ok(box, "show_changes", workspaceId=workspace_id).endswith(" 1\n 2\n+3")
+    assert ok(box, "show_changes") == "No changes since last shown changes."
+    assert ok(box, "show_changes", since="workspace_open").endswith(" 1\n+2\n+3")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"tool": "exec_command", "cmd": "cp f g"},
+        {"tool": "bash", "command": "cp f g"},
+        {"tool": "codex_exec_command", "command": "cp", "args": ["f", "g"]},
+        {"tool": "write", "path": "g", "content": "1\n"},
+    ],
+)
+def test_the_very_first_change_is_shown_without_opening(ws, box, arguments):
+    make_repo(ws, {"f": "1\n"})
+    ok(box, **arguments)
+    assert ok(box, "show_changes").startswith("Changed 1 file (+1 -0).\ndiff --git a/g b/g")
+
+
+@pytest.mark.parametrize("kind", ["no commits", "sha256", "subfolder", "linked", "autocrlf", "collected"])
+def test_changes_are_shown_in_any_kind_of_repository(ws, toolbox, kind):
+    top, root = ws / "top", ws / {"subfolder": "top/sub", "linked": "linked"}.get(kind, "top")
+    write_tree(top, {"f": "1\r\n", "sub/f": "1\r\n"})
+    git(top, "init", "-q", *["--object-format=sha256"] * (kind == "sha256"))
+    git(top, "config", "core.autocrlf", str(kind == "autocrlf"))
+    if kind != "no commits":
+        make_repo(top, {})
+    if kind == "linked":
+        git(top, "worktree", "add", "-q", str(root))
+    open_in(box := toolbox(root=[root]))
+    write_tree(top, {"f": "changed outside\n"})
+    write_tree(root, {"f": "1\r\n2\r\n"})
+    if kind == "collected":
+        git(top, "gc", "-q", "--prune=now")
+    assert re.fullmatch(r"(?s)Changed 1 file \(\+1 -0\).*\+\+\+ b/f\n.* 1\r\n\+2\r", ok(box, "show_changes"))
+
+
+def test_without_git_only_our_own_changes_are_shown_and_it_says_so(ws, box):
+    ok(box, "write", path="ours", content="1\n")
+    printed(box, "echo 2 > theirs")
+    text = ok(box, "show_changes")
+    assert text.startswith("Changed 1 file (+1 -0).\nWithout git") and "theirs" not in text
+    assert ok(box, "show_changes").startswith("No changes")
+
+
+def test_a_long_diff_comes_in_pages_and_is_marked_only_at_the_last(ws, box):
+    make_repo(ws, {})
+    printed(box, "seq 20000 > numbers")
+    pages = every_page(box, "show_changes")
+    assert len(pages) > 2 and re.findall(r"(?m)^\+(\d+)$", "\n".join(pages)) == [str(n + 1) for n in range(20000)]
+    assert ok(box, "show_changes").startswith("No changes")
+
+
+def test_hidden_files_stay_out_of_the_diff_and_a_fifo_does_not_stall_it(ws, toolbox):
+    make_repo(ws, {".env": "old secret\n", "f": "1\n"})
+    open_in(box := toolbox(hide=[".env"]))
+    write_tree(ws, {".env": "new secret\n", "image": b"\0\1\2"})
+    os.mkfifo(ws / "pipe")
+    text = ok(box, "show_changes")
+    assert text.startswith("Changed 1 file") and "Binary" in text and "secret" not in text
+
+
+def test_what_show_changes_cannot_compare_is_named(ws, box):
+    make_repo(ws / "nested", {"f": "1\n"})
+    make_repo(ws, {})
+    open_in(box)
+    write_tree(ws, {"nested/f": "2\n", "huge": ""})
+    os.truncate(ws / "huge", codex.MAX_SNAPSHOT_FILE_BYTES + 1)
+    text = ok(box, "show_changes")
+    assert "nested" in text and "huge" in text
+
+
+def test_a_checkpoint_that_git_has_pruned_is_admitted_and_replaced(ws, box):
+    make_repo(ws, {"f": "1\n"})
+    open_in(box)
+    shutil.rmtree(ws / ".git")
+    make_repo(ws, {"f": "2\n"})
+    assert "Changes now count from here" in refused(box, "show_changes")
+    write_tree(ws, {"f": "3\n"})
+    assert ok(box, "show_changes").endswith("-2\n+3")
+
+
+def test_our_git_calls_run_nothing_that_the_repository_names(ws, toolbox):
+    make_repo(ws, {"f": "1\n", ".gitattributes": "f filter=a diff=a\n.* filter=b\n"})
+    marker = ws.parent / "ran"
+    script = f'#!/usr/bin/env sh\necho "$0 $*" >> {shlex.quote(str(marker))}\n'
+    for name in "named", "post-checkout", "post-index-change", "reference-transaction":
+        write_tree(ws, {f".git/hooks/{name}": script})
+        (ws / ".git/hooks" / name).chmod(0o755)
+    keys = "core.fsmonitor core.pager diff.external diff.a.command diff.a.textconv filter.a.clean filter.a.smudge"
+    for key in (*keys.split(), "filter.b.process", "core.alternateRefsCommand", "gpg.program"):
+        git(ws, "config", key, str(ws / ".git/hooks/named"))
+    box = toolbox(sandbox="off")  # So that the hardening alone is what holds.
+    open_in(box)
+    write_tree(ws, {"f": "2\n"})
+    assert ok(box, "show_changes").endswith("-1\n+2")
+    root = open_in(box, mode="worktree")["root"]
+    os.utime(Path(root, "f"), (1, 1))
+    ok(box, "open_workspace", path=root, close=True)
+    assert not marker.exists()
+    subprocess.run(["git", "status"], capture_output=True)
+    assert marker.exists()
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_a_worktree_is_apart_from_its_source_and_is_closed_only_when_nothing_would_be_lost(ws, confined, level):
+    make_repo(ws, {"f": "first\n"})
+    make_repo(ws, {"f": "second\n"})
+    write_tree(ws, {"f": "uncommitted\n"})
+    facts = open_in(confined(level), mode="worktree", baseRef="HEAD~1")
+    root, there, box = Path(facts["root"]), {"workspaceId": facts["workspaceId"]}, confined(level)
+    sha = git(ws, "rev-parse", "HEAD~1").decode().strip()
+    assert (facts["mode"], facts["sourceRoot"]) == ("worktree", str(ws)) and re.fullmatch("ws-[0-9a-f]{8}", root.name)
+    wanted = {"path": str(root), "baseRef": "HEAD~1", "baseSha": sha, "dirtySource": True, "detached": True}
+    assert wanted.items() <= facts["worktree"].items() and open_in(box, root) == facts
+    assert ok(box, "read", path="f", **there) == "first\n"
+    ok(box, "write", path="new", content="work\n", **there)
+    assert "uncommitted work, so it stays:\n?? new" in refused(box, "open_workspace", path=str(root), close=True)
+    printed(box, "git add new && git commit -qm work", **there)
+    assert "+work" in ok(box, "show_changes", **there) and not (ws / "new").exists()
+    assert "git branch NAME" in refused(box, "open_workspace", path=str(root), close=True)
+    printed(box, "git branch kept", **there)
+    number = box.call("exec_command", {"cmd": "cat", "yieldTimeMs": 0, **there}).structured["sessionId"]
+    assert "Processes are running" in refused(box, "open_workspace", path=str(root), close=True)
+    type_into(box, "", number, kill=True, **there)
+    ok(box, "open_workspace", path=str(root), close=True)
+    assert not root.exists() and git(ws, "worktree", "list").count(b"\n") == 1
+    assert git(ws, "show", "kept:new") == b"work\n" and (ws / "f").read_text() == "uncommitted\n"
+    assert "Unknown workspaceId" in refused(box, "ls", **there)
+
+
+def test_idle_worktrees_are_pruned_unless_they_hold_anything(ws, box):
+    make_repo(ws, {".gitignore": "*.log\n"})
+    trees = {name: open_in(box, mode="worktree") for name in ("idle", "used", "notes", "run.log")}
+    for name, facts in trees.items():
+        if name in ("notes", "run.log"):
+            Path(facts["root"], name).touch()
+        os.utime(Path(box.policy.state_dir, "workspaces", facts["workspaceId"]), (1, 1))
+    ok(box, "ls", workspaceId=trees["used"]["workspaceId"])
+    open_in(box, mode="worktree")
+    assert [name for name, facts in trees.items() if not os.path.exists(facts["root"])] == ["idle"]
+
+
+def test_each_reason_for_having_no_worktree_has_its_own_message(ws, toolbox, box):
+    def attempt(box, **arguments):
+        return refused(box, "open_workspace", **{"path": ".", "mode": "worktree", **arguments})
+
+    assert "not an existing folder" in attempt(box, path="typo") and not (ws / "typo").exists()
+    assert "not in a git repository" in attempt(box)
+    git(ws, "init", "-q")
+    assert "no commits yet" in attempt(box)
+    make_repo(ws, {"sub/f": ""})
+    assert all(f"baseRef '{ref}' is not" in attempt(box, baseRef=ref) for ref in ("nope", "--all", "HEAD:sub"))
+    assert "outside allowed roots" in attempt(toolbox(root=[ws / "sub"]))
+    assert "--access workspace_write" in attempt(toolbox(access="read_only"))
+    assert "git, which is not installed" in attempt(toolbox(env={**os.environ, "PATH": str(ws)}))
+    assert "not a managed worktree" in attempt(box, close=True)
+    root = open_in(box, mode="worktree")["root"]
+    assert "outside allowed roots" in refused(toolbox(root=[ws / "sub"]), "open_workspace", path=root)
+
+
+# === Ignore rules ===
+
+
+def every_page(box, tool, **arguments):
+    """Follow a tool's own advice on how to go on. Gives each page without that note."""
+    pages = []
+    while True:
+        text = ok(box, tool, **arguments)
+        note = re.search(r"\n\n\[[^\n]*Use offset=(\d+)(?: and column=(\d+))? to continue.\]\Z", text)
+        assert len(text) < 36_000
+        pages.append(text[: note.start()] + "\n" * (not note[2]) if note else text)
+        if not note:
+            return pages
+        arguments.update(offset=int(note[1]), column=int(note[2] or 1))
+
+
+def test_ignore_rules_agree_with_git(ws, home, box):
+    rng, names = random.Random(7), ["a", "b", "ab", "a.b", "A", "1", "a b", "a ", "#a", "!a", "[a]", "*", "-", "]"]
+    pieces = [*"aaab.1/////***?! #-][", "**", "**/", "/**", "[ab]", "[!a]", "[^a-b]", "[]a]", "[b-a]", "[a-]", "\\"]
+    pieces += ["[[:upper:]]", "[[:digit:]a]", "[\\]]", "\\ ", "\\#", "\\!", "\\*", "\\[a]"]
+    paths = {"/".join(rng.choices(names[:3] * 3 + names, k=rng.randint(1, 4))) for _ in range(200)}
+    files = sorted(paths - {folder for path in paths for folder in codex.parents(path)})
+    write_tree(ws, dict.fromkeys(files, ""))
+    git(ws, "init", "-q")
+    for _ in range(150):
+        rules = {}
+        for place in ".gitignore", "a/.gitignore", "a/b/.gitignore", ".git/info/exclude", "../home/.config/git/ignore":
+            lines = ["!" * (rng.random() < 0.3) + "".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(3)]
+            # Against its manual, git lets the stars of "a**/b" cross folders.
+            lines = [
+                line
+                for line in lines
+                if not re.search(r"[^/*]\*{2,}\\?/", line) and not re.search(r"/.*[^/*]\*{2,} *$", line)
+            ]
+            rules[place] = rng.choice(["", "\ufeff"]) + rng.choice(["\n", "\r\n"]).join(lines) + rng.choice(["", "\n"])
+        write_tree(ws, rules)
+        asked = subprocess.run(
+            ["git", "check-ignore", "-z", "--stdin"], input="\0".join(files).encode(), capture_output=True
+        )
+        kept = set(files) - set(asked.stdout.decode().split("\0"))
+        assert set(ok(box, "glob", pattern="*").split("\n")) & set(files) == kept, rules
+
+
+def test_ignore_rules_hold_without_git_and_from_above_the_workspace(ws, toolbox):
+    write_tree(ws, {".gitignore": "*.log\n/sub/out/\n", "sub/.gitignore": "!keep.log\n"})
+    write_tree(ws, dict.fromkeys(["sub/a.log", "sub/keep.log", "sub/out/f", "sub/f"], "x"))
+    assert ok(toolbox(), "glob", pattern="*", path="sub") == "sub/.gitignore\nsub/f\nsub/keep.log"
+    git(ws, "init", "-q")
+    assert ok(toolbox(root=[ws / "sub"]), "grep", pattern="x") == "f:1: x\nkeep.log:1: x"
+
+
+def test_an_ignored_folder_can_be_browsed_by_name(ws, box):
+    write_tree(ws, {".gitignore": "out/\n.venv\n", "out/f": "x", ".venv/.gitignore": "*\n", ".venv/lib/m.py": "x"})
+    assert ok(box, "ls") == ".gitignore\n[2 more ignored by git. They can be read or listed by name.]"
+    assert ok(box, "grep", pattern="x") == "No matches found"
+    assert ok(box, "ls", path="out") == "f"
+    assert ok(box, "ls", path=".venv/lib") == "m.py"
+    assert ok(box, "grep", pattern="x", path=".venv") == ".venv/lib/m.py:1: x"
+
+
+def test_a_dotfiles_repository_above_the_workspace_does_not_hide_it(ws, box):
+    write_tree(ws, {"../.gitignore": "*\n", ".gitignore": "*.log\n", "f": "", "a.log": ""})
+    git(ws.parent, "init", "-q")
+    assert ok(box, "glob", pattern="*") == ".gitignore\nf"
+
+
+def test_patterns_full_of_stars_cannot_stall_the_server(ws, box):
+    write_tree(ws, {"a/" * 40 + "a" * 200: "", ".gitignore": "*a" * 40 + "b\n" + "**/a/" * 20 + "b\n"})
+    assert ok(box, "glob", pattern="**/a/" * 20 + "*a" * 40 + "b") == "No files found matching pattern"
+    assert ok(box, "glob", pattern="**/a/" * 20 + "*a" * 40) == "a/" * 40 + "a" * 200
+
+
+# === Browsing ===
+
+
+def test_read_shows_text_in_any_encoding_and_names_what_is_not_text(ws, box):
+    os.mkfifo(ws / "pipe")
+    rows = [
+        (b"a\nb\n", {}, "a\nb\n"),
+        (b"a\r\nb", {"lineNumbers": True}, "     1\ta\n     2\tb"),
+        (b"", {}, "(empty file)"),
+        (b"\n", {}, "\n"),
+        (b"a\nb\nc\n", {"offset": 2, "limit": 1}, "b\n\n[1 more lines in file. Use offset=3 to continue.]"),
+        (b"a\nb\nc\n", {"offset": 3, "limit": 1}, "c\n"),
+        (b"a\nb\n", {"offset": 3}, "Error: Offset 3 is beyond end of file (2 lines total)"),
+        (b"a\nb", {"offset": 9}, "Error: Offset 9 is beyond end of file (2 lines total)"),
+        (b"x\n" * 5000, {}, "x\n" * 2000 + "\n[Showing lines 1-2000 of 5000. Use offset=2001 to continue.]"),
+        ("a\x0cb\u2028c\n".encode(), {"lineNumbers": True}, "     1\ta\x0cb\u2028c\n"),
+        *(("café\r\n".encode(codec), {}, "café\n") for codec in ("utf-8", "utf-8-sig", "utf-16", "latin-1")),
+        ("\ufeffcafé\n".encode("utf-16-be"), {}, "café\n"),
+        (b"\x7fELF\0\0", {}, "..f is a binary file of 6 bytes. Use a command such as file or od on it."),
+        (b"", {"path": "pipe"}, "Error: pipe is a pipe, socket or device, not a file."),
+        (b"", {"path": "."}, "Error: . is a folder. Use ls."),
+        (b"", {"path": "src/..f"}, "Error: File src/..f does not exist. There is ..f."),
+        (b"x", {"path": str(ws / "..f")}, "x"),
+    ]
+    for content, arguments, expected in rows:
+        write_tree(ws, {"..f": content})
+        assert box.call("read", {"path": "..f", **arguments}).text == expected, (content[:20], arguments)
+
+
+def test_following_reads_own_advice_gives_the_whole_file(ws, box):
+    rng, size = random.Random(8), codex.PAGE_CHARS
+    lengths = [0, 0, 1, 80, 9000, *range(size - 12, size + 2), 65535, 65536, 2 * (size - 10), 150_000]
+    for _ in range(60):
+        lines = ((rng.choice(["abc", "é日😀"]) * 50_000)[: rng.choice(lengths)] for _ in range(rng.randint(1, 6)))
+        text = "x\n" * rng.choice([1, 2500]) + "\n".join(lines) + rng.choice(["", "\n"])
+        write_tree(ws, {"f": text})
+        same = "".join(every_page(box, "read", path="f")) == text
+        assert same, [len(line) for line in text.split("\n") if line != "x"]
+
+
+def test_an_image_is_sent_as_an_image_block(ws, serve):
+    image = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+    write_tree(ws, {"small.dat": image, "large.png": image + bytes(5 << 20)})
+    note, block = (server := serve()).call("read", path="small.dat")["content"]
+    assert note["text"] == "Read image file [image/png]"
+    assert block == {"type": "image", "mimeType": "image/png", "data": base64.b64encode(image).decode()}
+    assert "5242896 bytes, over the 4.5 MiB limit" in text_of_call(server, "read", path="large.png")
+
+
+def test_browsing_follows_no_link_out_and_shows_nothing_hidden(ws, toolbox):
+    make_repo(ws, {"in/f": "needle", "private/f": "needle"})
+    write_tree(ws, {"../out/f": "needle", ".git/f": "needle"})
+    for name, target in {"folder": "../out", "file": "../out/f", "loop": ".", "near": "in/f", "spy": "private"}.items():
+        (ws / name).symlink_to(target)
+    os.mkfifo(ws / "pipe")
+    box = toolbox(hide=["private"])
+    assert ok(box, "grep", pattern="needle") == "in/f:1: needle" and ok(box, "glob", pattern="f") == "in/f"
+    assert ok(box, "read", path="near") == "needle" and "private" not in ok(box, "ls")
+    for path in "folder", "folder/f", "file", "..", str(ws.parent / "out"), "~", "private", "private/f", "spy/f":
+        for tool in "read", "ls", "glob", "grep":
+            assert re.search("outside workspace|hidden from tools", refused(box, tool, path=path, pattern="e")), path
+    assert "needle" not in box.call("grep", {"pattern": "e", "path": "fold*/*"}).text
+    assert "pipe" in refused(box, "grep", pattern="e", path="pipe")
+
+
+def test_ls_and_glob_list_what_they_promise(ws, box):
+    write_tree(ws, dict.fromkeys(["B.py", "a.ts", ".dot", "src/c.py", "src/ui/d.tsx", "lib/src/e.py", "[id]/p.js"], ""))
+    assert ok(box, "ls") == ".dot\n[id]/\na.ts\nB.py\nlib/\nsrc/"
+    rows = [
+        ("*.py", "", "B.py lib/src/e.py src/c.py"),
+        ("**/*.py", "src", "src/c.py"),
+        ("src/*.py", "", "lib/src/e.py src/c.py"),
+        ("./src/*.py", "", "src/c.py"),
+        (f"{ws}/*.py", "", "B.py"),
+        ("*.{ts,tsx}", "", "a.ts src/ui/d.tsx"),
+        ("./src/**", "", "src/c.py src/ui/d.tsx"),
+        ("ui/?.ts[wx]", "src", "src/ui/d.tsx"),
+        (r"\[id\]/*", "", "[id]/p.js"),
+        ("*", "[id]", "[id]/p.js"),
+        (".*", "", ".dot"),
+        ("*.rs", "", "No files found matching pattern"),
+    ]
+    for pattern, path, expected in rows:
+        assert ok(box, "glob", pattern=pattern, path=path).replace("\n", " ") == expected, pattern
+
+
+def test_long_lists_come_in_pages_that_join_up(ws, box):
+    names = [f"{number:04}" for number in range(1200)]
+    write_tree(ws, dict.fromkeys(names, "hit\n"))
+    for tool, pattern, count in ("ls", "", 3), ("glob", "*", 2), ("grep", "hit", 12), ("grep", "h.t", 12):
+        pages = every_page(box, tool, pattern=pattern)
+        assert len(pages) == count and [line[:4] for line in "".join(pages).split("\n")] == names
+
+
+def test_every_input_of_grep_works(ws, box):
+    files = {"a.py": "one\nTwo (2)\nthree\nfour\nfive\ntwo\n", "src/b.txt": "two[0]\r\n", "blob": b"two\0"}
+    write_tree(ws, {**files, "wide": "café\n".encode("utf-16"), "old": "café\n".encode("latin-1")})
+    write_tree(ws, {"long": "x" * 5000 + "pin" + "x" * 5000})
+    rows = [
+        ({"pattern": "two"}, "a.py:6: two\nsrc/b.txt:1: two[0]"),
+        ({"pattern": "two", "include": "*.{py,rs}", "ignoreCase": True}, "a.py:2: Two (2)\na.py:6: two"),
+        ({"pattern": "(?i)^two "}, "a.py:2: Two (2)"),
+        ({"pattern": "(2", "literal": True}, "a.py:2: Two (2)"),
+        *(({"pattern": "two", "path": path}, "src/b.txt:1: two[0]") for path in ("src", "src/b.txt", "s*/*.txt")),
+        ({"pattern": r"\]$"}, "src/b.txt:1: two[0]"),
+        ({"pattern": "o[[]"}, "src/b.txt:1: two[0]"),
+        ({"pattern": "CAFÉ", "ignoreCase": True}, "old:1: café\nwide:1: café"),
+        (
+            {"pattern": "one|five", "context": 1},
+            "a.py:1: one\na.py-2- Two (2)\n--\na.py-4- four\na.py:5: five\na.py-6- two",
+        ),
+        ({"pattern": "pin"}, f"long:1: {'x' * 100}pin{'x' * 397} [characters 4901-5400 of 10003; use read]"),
+        ({"pattern": "absent"}, "No matches found"),
+    ]
+    for arguments, expected in rows:
+        assert ok(box, "grep", **arguments) == expected, arguments
+    assert "set literal to true" in refused(box, "grep", pattern="(2")
+    assert "not an existing folder" in refused(box, "grep", pattern="two", path="typo")
+
+
+def test_grep_agrees_with_gnu_grep(ws, box):
+    need(b"GNU" in subprocess.run(["grep", "--version"], capture_output=True).stdout, "GNU grep")
+    rng, names = random.Random(9), ["a", "b", "d/c"]
+    for name in names:
+        lines = ("".join(rng.choices("aabbcAB1 .(|", k=rng.randint(0, 8))) for _ in range(40))
+        write_tree(ws, {name: "\n".join(lines) + rng.choice(["", "\n"])})
+    atoms = [*"aaabbbcA1 .", r"\.", r"\(", r"\|", "[ab]", "[^a]", "[(|]", "[[:upper:]]", r"\w", "(a|bc)", "(a(b|c))"]
+
+    def branch():
+        body = "".join(rng.choice(atoms) + rng.choice([*[""] * 8, *"*+?", "{2}", "{0,1}"]) for _ in range(3))
+        return rng.choice(["", "", "^"]) + body + rng.choice(["", "", "$"])
+
+    for _ in range(100):
+        literal, fold, context = rng.random() < 0.3, rng.random() < 0.3, rng.choice([0, 0, 1, 3])
+        pattern = (
+            "".join(rng.choices("abA.(|", k=2)) if literal else "|".join(branch() for _ in range(rng.choice([1, 1, 2])))
+        )
+        flags = ["-nF" if literal else "-nE", *["-i"] * fold, *[f"-C{context}"] * bool(context)]
+        theirs = subprocess.run(["grep", *flags, "-e", pattern, *names], capture_output=True, text=True).stdout
+        expected = re.sub(r"(?m)^[\w/]+[:-]\d+[:-]", r"\g<0> ", theirs).removesuffix("\n") or "No matches found"
+        ours = ok(box, "grep", pattern=pattern, literal=literal, ignoreCase=fold, context=context, limit=2000)
+        assert ours == expected, (pattern, flags)
+
+
+def test_a_pathological_regex_is_stopped_and_stalls_nothing_else(ws, serve):
+    write_tree(ws, {"f": "a" * 60 + "!\n"})
+    server = serve(program=program_after(f"{IMPORT}; codex.Walk.__init__.__defaults__ = (2,)"))
+    slow = server.send("tools/call", {"name": "grep", "arguments": {"pattern": "(a+)+$"}})
+    until(lambda: children(server.process.pid))
+    assert text_of_call(server, "ls") == "f"
+    answer = server.receive()
+    assert answer["id"] == slow and "Avoid nested repetition" in answer["result"]["content"][0]["text"]
+    assert text_of_call(server, "grep", pattern="a+!$").startswith("f:1: ")
+
+
+def test_huge_files_and_trees_are_bounded_and_say_so(ws, box, monkeypatch):
+    write_tree(ws, {"huge": "first\n" * 2000, "a/b/AGENTS.md": "first"})
+    os.truncate(ws / "huge", 1 << 36)
+    assert ok(box, "read", path="huge", limit=1) == "first\n\n[Showing lines 1-1 of many. Use offset=2 to continue.]"
+    assert ok(box, "grep", pattern="first").startswith(
+        "a/b/AGENTS.md:1: first\n[Not searched, being over 32 MiB: huge."
+    )
+    monkeypatch.setattr(codex, "MAX_WALK_ENTRIES", 2)
+    assert all("stopped early" in ok(box, tool, pattern="AGENTS.md") for tool in ("glob", "grep"))
+    assert "is partial" in ok(box, "open_workspace", path=".")
+    (ws / "huge").unlink()
+
+
+# === Instructions and skills ===
+
+
+def test_root_instructions_are_loaded_and_nested_ones_listed(ws, home, box):
+    write_tree(home, {".codex/AGENTS.md": "Mine.\n"})
+    write_tree(ws, {"AGENTS.md": "\ufeffOurs é.\r\n", ".gitignore": ".venv\n", "../AGENTS.md": "A parent's."})
+    nested = ["CLAUDE.md", "a/b/CLAUDE.MD", "a/AGENTS.md"]
+    write_tree(ws, dict.fromkeys([*nested, ".venv/AGENTS.md", "node_modules/x/AGENTS.md", "a/NOT-AGENTS.md"], "Other."))
+    facts, text = open_in(box), ok(box, "open_workspace", path=".")
+    own = str(home / ".codex/AGENTS.md")
+    assert facts["agentsFiles"] == [{"path": own, "content": "Mine.\n"}, {"path": "AGENTS.md", "content": "Ours é.\n"}]
+    assert facts["availableAgentsFiles"] == [{"path": path} for path in sorted(nested)]
+    assert all(part in text for part in ("Mine.", "Ours é.", *nested)) and ok(box, "read", path=own) == "Mine.\n"
+
+
+def test_a_repositorys_instructions_and_skills_cannot_lead_out_of_it(ws, box):
+    write_tree(ws.parent, {"out/SKILL.md": "---\ndescription: secret\n---\n", "ws/CLAUDE.md": "Fallback."})
+    (ws / ".agents/skills").mkdir(parents=True)
+    (ws / "AGENTS.md").symlink_to(ws.parent / "out/SKILL.md")
+    (ws / ".agents/skills/linked").symlink_to(ws.parent / "out")
+    os.mkfifo(ws / ".agents/skills/pipe.md")
+    text = ok(box, "open_workspace", path=".")
+    assert "Fallback." in text and "secret" not in text
+    assert "outside workspace" in refused(box, "read", path="../out/SKILL.md")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
+def test_front_matter_is_read_as_people_write_it(ws, box, encoding):
+    rows = {
+        "description: Use for: café, C# and a#b  ": "Use for: café, C# and a#b",
+        "description: Plain # a remark": "Plain",
+        r'description: "Say \"hi\": \u00e9 # kept"': 'Say "hi": é # kept',
+        "description: 'It''s here'": "It's here",
+        'description: "Quoted" words first': '"Quoted" words first',
+        "description: One\n  two\nlicense: MIT": "One two",
+        "description:\n  'One\n  two'": "One two",
+        "description: >-\n  One\n  name: two\n": "One name: two",
+        "description: |\n  One\n  # two": "One\n# two",
+        '# remark\nmetadata:\n  description: inner\ntools:\n- a\n"description" :\tOuter': "Outer",
+    }
+    for line_end in "\n", "\r\n":
+        for number, lines in enumerate(rows):
+            text = f"---\nname: 's{number}'\n{lines}\n--- \ndescription: body\n".replace("\n", line_end)
+            write_tree(ws, {f".agents/skills/{number}/SKILL.md": text.encode(encoding)})
+        facts = open_in(box)
+        found = [(skill["name"], skill["description"]) for skill in facts["skills"]]
+        assert found == [(f"s{number}", text) for number, text in enumerate(rows.values())]
+        assert facts["skillDiagnostics"] == []
+
+
+def test_skills_are_found_in_order_and_every_advertised_path_can_be_read(ws, home, toolbox):
+    skills = {
+        "home/.agents/skills/twin/SKILL.md": "description: first",
+        "ws/.agents/skills/twin/SKILL.md": "description: second",
+        "ws/.agents/skills/Bad_Name/SKILL.md": "description: warned",
+        "ws/.agents/skills/blank/SKILL.md": "name: blank",
+        "ws/.agents/skills/group/deep/SKILL.md": "description: nested",
+        "ws/.agents/skills/group/deep/inner/SKILL.md": "description: inside a skill",
+        "ws/.agents/skills/group/loose.md": "description: not at the top",
+        "ws/.agents/skills/manual/SKILL.md": "description: for people\ndisable-model-invocation: true",
+        "home/.codex/skills/loose.md": "description: loose",
+        "more/extra/SKILL.md": "description: extra",
+    }
+    write_tree(ws.parent, {path: f"---\n{lines}\n---\nBody\n" for path, lines in skills.items()})
+    write_tree(home, {".agents/skills/twin/notes.txt": "notes", ".codex/skills/other.txt": "", ".agents/x": ""})
+    facts = open_in(box := toolbox(skill_path=["../more"]))
+    found = [(skill["name"], skill["description"]) for skill in facts["skills"]]
+    assert found == [
+        ("twin", "first"),
+        ("Bad_Name", "warned"),
+        ("deep", "nested"),
+        ("loose", "loose"),
+        ("extra", "extra"),
+    ]
+    faults = [(fault["type"], Path(fault["path"]).parent.name) for fault in facts["skillDiagnostics"]]
+    assert faults == [("warning", "Bad_Name"), ("warning", "blank"), ("collision", "twin")]
+    text = ok(box, "open_workspace", path=".")
+    for skill in facts["skills"]:
+        assert f"({skill['path']}): {skill['description']}" in text
+        assert ok(box, "read", path=skill["path"]).endswith("Body\n")
+    assert ok(box, "read", path="~/.agents/skills/twin/notes.txt") == "notes"
+    for path in "~/.agents/x", "~/.codex/skills/other.txt":
+        assert "outside workspace" in refused(box, "read", path=path)
+    assert "outside workspace" in refused(box, "write", path=facts["skills"][0]["path"], content="")
+
+
+# === JSON-RPC ===
+
+
+def test_a_broken_message_is_answered_with_its_cause_and_serving_goes_on(serve):
+    server, ping = serve(), b'{"jsonrpc":"2.0","method":"ping",'
+    for line, code, cause, request_id in [
+        (b"{nonsense", -32700, "Parse error: ", None),
+        (ping + b'"id":' + b"9" * 5000 + b"}", -32700, "too many digits", None),
+        (b"[" * 100_000 + b"]" * 100_000, -32700, "nested more than", None),
+        (ping + b'"id":"\xff"}', -32700, "invalid UTF-8", None),
+        (ping + b'"id":NaN}', -32700, "NaN", None),
+        (ping + b'"id":1,"pad":"' + b"x" * 2**26 + b'"}', -32700, "over the limit of 64 MiB", None),
+        (b"[]", -32600, "Invalid request", None),
+        (b"42", -32600, "Invalid request", None),
+        (ping + b'"id":null}', -32600, "Invalid request", None),
+        (ping + b'"id":true}', -32600, "Invalid request", None),
+        (b'{"jsonrpc":"2.0","id":7}', -32600, "needs a method", 7),
+        (b'{"jsonrpc":"1.0","id":7,"method":"ping"}', -32600, "Invalid request", 7),
+        (ping + b'"id":7,"params":[1]}', -32602, "must be an object", 7),
+        (b'{"jsonrpc":"2.0","id":7,"method":"prompts/list"}', -32601, "Method not found: prompts/list", 7),
+    ]:
+        server.write(line)
+        reply = server.receive()
+        assert (reply["error"]["code"], reply.get("id", "absent")) == (code, request_id or "absent"), line[:60]
+        assert cause in reply["error"]["message"]
+    assert server.request("ping")["result"] == {}
+
+
+def test_only_requests_are_answered_and_each_keeps_its_id(serve):
+    server = serve()
+    for silent in (
+        b" \r",
+        {"jsonrpc": "2.0", "method": "notifications/initialized"},
+        {"jsonrpc": "2.0", "method": "unheard/of"},
+        {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": [1]}},
+        {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 0}},
+        {"jsonrpc": "2.0", "id": 5, "result": {}},
+        [{"jsonrpc": "2.0", "method": "notifications/initialized"}],
+    ):
+        server.write(silent)
+    for request_id in 0, "", "0", -1, 2**70, "a\u2028b":
+        server.write(json.dumps({"jsonrpc": "2.0", "id": request_id, "method": "ping"}).encode() + b"\r")
+        assert server.receive() == {"jsonrpc": "2.0", "id": request_id, "result": {}}
+
+
+def test_a_batch_gets_one_array_of_replies(serve):
+    server, ls = serve(), {"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": {"name": "ls"}}
+    server.write([{"jsonrpc": "2.0", "id": 1, "method": "ping"}, {"jsonrpc": "2.0", "method": "note"}, 3, ls])
+    assert [(reply.get("id"), "result" in reply) for reply in server.receive()] == [(1, True), (None, False), (2, True)]
+
+
+def test_a_fault_in_one_call_is_an_internal_error():
+    replies = []
+    rpc = codex.Peer(replies.append, lambda request: {"n": 1 // request.id}, print, is_slow=lambda _: False)
+    rpc.dispatch([{"id": 0, "method": "divide"}, {"id": 1, "method": "divide"}])
+    assert (replies[0][0]["error"]["code"], replies[0][1]["result"]) == (-32603, {"n": 1})
+
+
+def test_calls_past_the_queue_limit_are_refused_and_the_rest_are_served(monkeypatch):
+    monkeypatch.setattr(codex, "MAX_WORKERS", 1)
+    monkeypatch.setattr(codex, "MAX_QUEUED_CALLS", 2)
+    replies, began, release = [], threading.Event(), threading.Event()
+    rpc = codex.Peer(replies.append, lambda _: {"done": began.set() or release.wait(20)}, print)
+    for number in range(4):
+        rpc.dispatch({"id": number, "method": "work"})
+        began.wait(20)
+    rpc.dispatch({"method": "notifications/cancelled", "params": {"requestId": 1}})
+    release.set()
+    assert rpc.workers.wait(20) and rpc.workers.requests == {}
+    assert [(reply["id"], "Busy" in str(reply)) for reply in replies] == [(3, True), (0, False), (2, False)]
+
+
+# === Tool model ===
+
+
+SAMPLE_PARAMS = (
+    codex.Param("text"),
+    codex.Param("count", "integer", default=7, bounds=(1, 10)),
+    codex.Param("flag", "boolean"),
+    codex.Param("words", "array"),
+    codex.Param("pairs", "array", items=(codex.Param("key", required=True),)),
+    codex.Param("mode", default="read_only", choices=("read_only", "workspace_write")),
+)
+
+
+@pytest.mark.parametrize(
+    "name, sent, read",
+    [
+        ("count", None, 7),
+        ("count", "", 7),
+        ("count", "5", 5),
+        ("count", 5.0, 5),
+        ("count", -3, 1),
+        ("count", 10**400, 10),
+        ("text", 5, "5"),
+        ("text", "", ""),
+        ("text", "null", "null"),
+        ("flag", "False", False),
+        ("words", '["-n", 5]', ["-n", "5"]),
+        ("pairs", {"key": "a"}, [{"key": "a"}]),
+        ("pairs", '[{"key": "a", "other": 1}]', [{"key": "a"}]),
+        ("mode", "Read-Only", "read_only"),
+        ("mode", "WRITE", "workspace_write"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_arguments_are_read_as_real_clients_send_them(name, sent, read):
+    arguments = codex.read_arguments(SAMPLE_PARAMS, {name: sent, "wait_for_previous": True})
+    assert repr(arguments[name]) == repr(read) and "wait_for_previous" not in arguments
+
+
+@pytest.mark.parametrize(
+    "given, cause",
+    [
+        ({"count": "five"}, "count must be of type integer"),
+        ({"count": 2.5}, "count must be of type integer"),
+        ({"count": True}, "count must be of type integer"),
+        ({"count": "NaN"}, "count must be of type integer"),
+        ({"text": ["a"]}, "text must be of type string"),
+        ({"flag": "perhaps"}, "flag must be of type boolean"),
+        ({"words": "-l -a"}, "words must be of type array"),
+        ({"words": [None]}, "each of words must be of type string"),
+        ({"pairs": [{}]}, "missing field `key`"),
+        ({"mode": "yolo"}, "mode must be read_only or workspace_write, not 'yolo'"),
+    ],
+)
+def test_an_unreadable_argument_is_named(given, cause):
+    with pytest.raises(codex.Error, match=f"^Invalid input: {cause}"):
+        codex.read_arguments(SAMPLE_PARAMS, given)
+
+
+def test_every_schema_is_one_that_all_clients_take(box):
+    def check(schema):
+        assert schema.keys() <= {*"type description enum items default minimum maximum properties".split(), *closers}
+        assert schema["type"] in ("object", "array", "string", "integer", "number", "boolean")
+        assert None not in schema.values() and ("items" in schema) == (schema["type"] == "array")
+        assert set(schema.get("required", ())) <= set(schema.get("properties", ()))
+        for inner in (*schema.get("properties", {}).values(), *filter(None, [schema.get("items")])):
+            check(inner)
+
+    closers = "required", "additionalProperties"
+    for tool in box.tools:
+        assert re.fullmatch("[a-z][a-z0-9_]{0,39}", tool.name) and 0 < len(tool.description) <= 1024
+        check(tool.schema())
+
+
+def test_read_only_access_neither_lists_nor_runs_the_tools_that_write(ws, toolbox):
+    box, writers = toolbox(access="read_only"), {"edit", "write", "apply_patch", "codex_apply_patch"}
+    assert set(box.declared) - {tool.name for tool in box.tools} == {*writers, "codex_rollback_patch"}
+    assert "access is read_only" in refused(box, "write", path="a", content="b")
+    assert read_tree(ws) == {}
+
+
+# === Sessions ===
+
+
+def test_a_run_fixes_a_file_and_one_id_undoes_all_that_it_did(ws, backend, model, toolbox):
+    make_repo(ws, {**BUGGY, "old.bin": b"\xff\0\r\n", "notes.txt": "committed\n"})
+    write_tree(ws, {"notes.txt": "not committed\r\n", "draft.txt": "untracked"})
+    before, box = read_tree(ws), toolbox()
+    script = "import os; os.remove('old.bin'); os.mkdir('out'); open('out/new', 'w'); open('draft.txt', 'a').write('!')"
+    model.will(shell_call("cat calc.py"), patch_call(backend), shell_call(f'python3 -c "{script}"'), "Fixed it.")
+    task = {"repo_path": str(ws), "instructions": "Fix add.", "mode": "workspace-write", "verify": CALC_CHECK}
+    record = json.loads(ok(box, "codex_run", backend=backend, **task))
+    assert (record["exit_status"], record["reason"], record["summary"]) == ("success", "done", "Fixed it.")
+    assert "return a - b" in model.heard("result")[0]
+    assert "-    return a - b\n+    return a + b\n" in record["patch"]
+    assert sorted(record["files_changed"]) == ["calc.py", "draft.txt", "old.bin", "out/new"]
+    assert (record["steps"], record["usage"]) == (4, {"input_tokens": 400, "output_tokens": 40})
+    assert record["verify"] == {"command": CALC_CHECK, "passed": True, "exit_code": 0, "output": ""}
+    tools = [event["tool"] for event in record["events"] if event["event"] == "tool_result"]
+    assert tools == ["exec_command", "apply_patch", "exec_command", "verify"]
+    ok(box, "codex_rollback_patch", backup_id=record["backup_id"], repo_path=str(ws))
+    assert read_tree(ws) == before
+
+
+@pytest.fixture
+def session(backend, box):
+    with codex.open_session(box, mode="workspace_write", backend=backend) as opened:
+        yield opened
+
+
+def test_turns_follow_one_another_in_one_ordered_log(session, backend, model):
+    model.will("First answer.", Http(400, {"error": {"message": "no such luck"}}), "Third answer.")
+    sent = session.send("one", command_id="c1", origin="supervisor", author="ann")
+    assert sent == {
+        "outcome": "accepted",
+        "placement": "started",
+        "turnId": await_event(session, "turn.ended")["turnId"],
+    }
+    assert outline(session) == ["turn.started", "running", "turn.ended completed", "idle"]
+    assert "".join(event["delta"] for event in events_of(session, "message.delta")) == "First answer."
+    echo = next(event for event in events_of(session, "item.completed") if event["item"]["type"] == "userMessage")
+    assert (echo["commandId"], echo["origin"], echo["author"]) == ("c1", "supervisor", "ann")
+    assert echo["item"]["clientId"] == "msg_" + hashlib.sha256(b"c1").hexdigest()
+    failed = session.run("two")
+    assert failed["reason"] == "error" and "no such luck" in failed["exit_status"]
+    assert session.run("three")["summary"] == "Third answer."
+    assert (model.heard()[-3:], model.heard("assistant")) == (["one", "two", "three"], ["First answer."])
+    events = session.events()
+    assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
+    assert {(e["provider"], e["sessionId"], e["providerSessionId"]) for e in events} == {
+        (backend, session.id, session.thread_id)
+    }
+    assert (session.events(3), session.events(len(events))) == (events[3:], [])
+
+
+def test_during_a_turn_a_next_prompt_is_deferred_and_a_steer_joins_in(session, model):
+    model.will(model.held(), "Steered.")
+    turn = session.send("one", "steer")["turnId"]
+    until(model.holding.is_set, 60)
+    assert session.send("too early") == {"outcome": "deferred"}
+    assert error_of(session.run, "too early").code == "busy"
+    assert session.send("turn left", "steer") == {"outcome": "accepted", "placement": "steered", "turnId": turn}
+    model.gate.set()
+    assert await_event(session, "turn.ended")["turnId"] == turn
+    assert model.heard()[-2:] == ["one", "turn left"]
+    assert outline(session) == ["turn.started", "running", "turn.ended completed", "idle"]
+
+
+def test_an_interrupt_ends_the_turn_and_the_session_goes_on(session, model):
+    session.interrupt()
+    model.will(model.held(), "Still here.")
+    turn = session.send("one")["turnId"]
+    until(model.holding.is_set, 60)
+    session.interrupt()
+    session.interrupt()
+    assert await_event(session, "turn.ended")["status"] == "interrupted"
+    session.interrupt(turn)
+    assert outline(session) == ["turn.started", "running", "turn.ended interrupted", "idle"]
+    assert session.run("two")["summary"] == "Still here."
+
+
+def test_an_interrupt_right_after_the_start_is_not_lost(session, model):
+    model.will(model.held())
+    session.send("one")
+    session.interrupt()
+    assert await_event(session, "turn.ended")["status"] == "interrupted"
+
+
+def test_a_stop_happens_once_and_leaves_nothing_to_command(backend, model, box):
+    stops = []
+    session = codex.open_session(box, backend=backend, on_stop=lambda: stops.append(session.state))
+    cancelled = codex.Cancel()
+    cancelled.set()
+    assert error_of(session.send, " \n").code == "invalid_input"
+    assert error_of(session.send, "one", "soon").code == "invalid_input"
+    assert error_of(session.send, "one", cancel=cancelled).code == "cancelled"
+    assert error_of(session.answer, "request_unknown", "yes").code == "state"
+    for key in session.identity():
+        target = {**session.identity(), key: "another"}
+        assert error_of(session.send, "one", target=target).code == "state"
+        assert error_of(session.interrupt, target=target).code == error_of(session.stop, target=target).code == "state"
+    assert (session.events(), model.requests) == ([], [])
+    model.will(model.held())
+    session.send("one", target=session.identity())
+    until(model.holding.is_set, 60)
+    racers = [in_thread(lambda: (session.stop(), session.state)[1]) for _ in range(3)]
+    assert [racer() for racer in racers] == ["stopped"] * 3
+    session.stop()
+    assert stops == ["stopping"]
+    assert outline(session) == ["turn.started", "running", "stopping", "session.ended stopped", "stopped"]
+    for late in lambda: session.send("two"), session.interrupt, lambda: session.run("two"), lambda: session.ask([]):
+        assert error_of(late).code == "state"
+
+
+def test_an_abort_or_the_closing_of_the_toolbox_stops_a_session(backend, box):
+    abort = codex.Cancel()
+    aborted, left = codex.open_session(box, backend=backend, cancel=abort), codex.open_session(box, backend=backend)
+    abort.set()
+    assert await_event(aborted, "session.ended")["detail"] == "aborted"
+    box.close()
+    assert outline(aborted) == outline(left) == ["stopping", "session.ended stopped", "stopped"]
+
+
+def test_a_question_from_the_host_is_answered_once_by_a_new_turn(session, model):
+    model.will(model.held(), "Blue it is.")
+    session.send("one")
+    until(model.holding.is_set, 60)
+    request_id = session.ask([{"id": "colour", "question": "Which colour?"}])
+    assert session.answer(request_id, "blue") == {"outcome": "deferred"}
+    model.gate.set()
+    assert await_event(session, "turn.ended")["openRequestIds"] == [request_id]
+    assert session.state == "waiting_for_user_input"
+    assert session.answer(request_id, "blue") == {"outcome": "submitted"}
+    assert session.answer(request_id, "red") == {"outcome": "already_delivered"}
+    await_event(session, "turn.ended", 2)
+    assert (session.state, model.heard()[-1]) == ("idle", "blue")
+    assert [event["requestId"] for event in events_of(session, "user_input.resolved")] == [request_id]
+
+
+def test_a_session_resumes_after_a_restart_with_its_history_mode_and_undo(ws, backend, model, toolbox):
+    make_repo(ws, BUGGY)
+    before, first = read_tree(ws), toolbox()
+    model.will(patch_call(backend), "Fixed it.", shell_call("echo new > new.txt"), "Added it.")
+    session_id = run_agent(first, "one", backend=backend)["session_id"]
+    first.close()
+    assert error_of(codex.open_session, toolbox(access="read_only"), resume=session_id).code == "policy"
+    with codex.open_session(box := toolbox(), resume=session_id) as session:
+        assert error_of(codex.open_session, box, resume=session_id).code == "busy"
+        assert session.run("two")["files_changed"] == ["new.txt"]
+        assert (session.id, session.provider) == (session_id, backend)
+        assert "one" in model.heard() and model.heard("assistant") == ["Fixed it."]
+        whole = session.changes(backup=True)
+    ok(box, "codex_rollback_patch", backup_id=whole["backup_id"], repo_path=str(ws))
+    assert read_tree(ws) == before
+
+
+def test_an_edit_outside_a_git_repository_is_shown_and_undone(ws, backend, model, box):
+    write_tree(ws, BUGGY)
+    before = read_tree(ws)
+    model.will(patch_call(backend), "Fixed it.")
+    record = run_agent(box, backend=backend)
+    assert record["files_changed"] == ["calc.py"] and "+    return a + b\n" in record["patch"]
+    ok(box, "codex_rollback_patch", backup_id=record["backup_id"], repo_path=str(ws))
+    assert read_tree(ws) == before and not (ws / ".git").exists()
+
+
+def test_a_failing_verify_goes_back_to_the_model(ws, session, backend, model):
+    write_tree(ws, BUGGY)
+    model.will("It was fine already.", patch_call(backend), "Now it is.")
+    record = session.run("Fix add.", verify=CALC_CHECK)
+    assert (record["exit_status"], record["summary"], record["verify"]["passed"]) == ("success", "Now it is.", True)
+    assert CALC_CHECK in model.heard(request=0)[-1] and "AssertionError: -1" in model.heard(request=1)[-1]
+
+
+def test_an_interrupted_run_is_undone_although_its_command_was_still_writing(ws, backend, model, box):
+    make_repo(ws, {"writer.py": "log = open('log', 'ab', 0)\nwhile log.write(b'.'): __import__('time').sleep(0.001)"})
+    before, cancel = read_tree(ws), codex.Cancel()
+    model.will(shell_call("python3 writer.py"))
+    task = {"repo_path": str(ws), "instructions": "Write.", "mode": "workspace_write", "backend": backend}
+    running = in_thread(box.call, "codex_run", task, cancel=cancel)
+    until((ws / "log").exists, 60)
+    cancel.set()
+    record = json.loads(running().text)
+    assert (record["reason"], record["files_changed"]) == ("interrupted", ["log"])
+    ok(box, "codex_rollback_patch", backup_id=record["backup_id"], repo_path=str(ws))
+    for name in (".agents", ".aws", ".codex") if backend == "codex" else ():
+        with suppress(FileNotFoundError):  # Codex leaves the empty mount points of a command that it killed.
+            (ws / name).rmdir()
+    assert read_tree(ws) == before
+
+
+def test_a_finished_run_is_undone_although_it_left_a_command_writing(ws, model, box):
+    make_repo(ws, {"writer.py": "log = open('log', 'ab', 0)\nwhile log.write(b'.'): __import__('time').sleep(0.001)"})
+    before = read_tree(ws)
+    model.will(shell_call("python3 writer.py", yieldTimeMs=0), lambda _: until((ws / "log").exists) and "Started.")
+    record = json.loads(ok(box, "codex_run", repo_path=str(ws), instructions="Write.", mode="workspace_write"))
+    ok(box, "codex_rollback_patch", backup_id=record["backup_id"], repo_path=str(ws))
+    assert read_tree(ws) == before
+
+
+def test_commands_still_run_after_an_earlier_run_has_ended_its_own(session, model):
+    model.will(shell_call("echo one"), "Done.", shell_call("echo two | tr a-z A-Z"), "Done.")
+    assert [session.run(text)["reason"] for text in ("one", "two")] == ["done"] * 2
+    assert "TWO" in model.heard("result")[-1]
+
+
+def test_a_run_stops_at_its_last_step(session, model):
+    model.will(shell_call("echo 1"), shell_call("echo 2"), model.held())
+    record = session.run("Count.", max_steps=2)
+    assert (record["exit_status"], record["reason"], record["steps"]) == ("max_iterations", "steps", 2)
+
+
+def test_the_key_reaches_no_command_event_record_or_stored_file(ws, home, backend, model, toolbox, monkeypatch):
+    monkeypatch.setenv("CODEX_API_KEY", MODEL_KEY)
+    write_tree(ws, {"settings.txt": f"key = {MODEL_KEY}\n"})
+    refusal = Http(400, {"error": {"message": f"Incorrect API key provided: {MODEL_KEY}"}})
+    model.will(shell_call("python3 -c \"import os; print(os.getenv('CODEX_API_KEY', 'un' + 'set'))\""))
+    model.will(shell_call("cat settings.txt"), refusal)
+    with codex.open_session(toolbox(), mode="workspace_write", backend=backend) as session:
+        record = session.run("Look around.")
+    assert "unset" in model.heard("result")[0]
+    assert "Incorrect API key provided: [key]" in record["summary"]
+    assert MODEL_KEY not in repr([record, session.events(), read_tree(home / ".local")])
+
+
+RUN_ENDINGS = {
+    "deadline": ([Say("...", hold=threading.Event())], {"timeout_secs": 3}, "timeout", "Timeout after 3s"),
+    "steps": ([use("ls")], {"max_steps": 2}, "max_iterations", "Max iterations exceeded"),
+    "error": ([Http(401, {"error": {"message": "Expired."}})], {}, None, "HTTP 401: Expired; check CODEX_API_KEY"),
+    "refusal": ([Say("I will not.", end="refusal")], {}, None, "The model refused: I will not."),
+    "loop": ([use("ls")] * 6, {}, None, "keeps repeating"),
+    "unusable_replies": ([Say(end="cut")] * 3, {}, None, "raise --max-tokens"),
+    "overflow": ([Http(413, {"error": {"message": "Too big."}})] * 4, {}, None, "larger context"),
+    "verify_failed": (["Done."] * 5, {"verify": "false"}, None, "`false` still fails after 5 tries"),
+    "log_limit": ([Say(calls=(("nothing", {}),) * 1000), Say(hold=threading.Event())], {}, "error: Log limit", "Log"),
+}
+
+
+@pytest.mark.parametrize("reason", RUN_ENDINGS)
+def test_a_run_that_ends_badly_says_why_and_can_still_be_undone(ws, model, box, reason):
+    steps, limits, status, summary = RUN_ENDINGS[reason]
+    write_tree(ws, BUGGY)
+    before = read_tree(ws)
+    model.will(patch_call("http"), *steps)
+    record = run_agent(box, **limits)
+    assert (record["reason"], record["exit_status"]) == (reason, status or f"error: {record['summary']}")
+    assert summary in record["summary"] and record["logs"][0].startswith("[apply_patch] Applied")
+    assert "+    return a + b\n" in record["patch"] and "Without git" in record["note"]
+    ok(box, "codex_rollback_patch", backup_id=record["backup_id"], repo_path=str(ws))
+    assert read_tree(ws) == before
+
+
+def test_a_verify_that_hangs_ends_at_the_deadline_and_one_that_is_refused_starts_no_turn(model, box):
+    assert error_of(run_agent, box, verify="sudo true").code == "denied" and not model.requests
+    model.will("Done.")
+    record = run_agent(box, verify="sleep 60", timeout_secs=1)
+    assert (record["exit_status"], record["patch"], record["backup_id"]) == ("timeout", None, None)
+
+
+def test_the_event_log_is_bounded_and_a_reader_learns_what_it_missed(model, box):
+    session = codex.open_session(box)
+    for number in range(codex.MAX_EVENTS + 10):
+        session.emit("error", message="x" * 100_000 if number == 20 else str(number))
+    events = session.events()
+    assert (len(events), events[0]["seq"]) == (codex.MAX_EVENTS, 11)
+    assert len(events[10]["message"]) < codex.MAX_EVENT_CHARS + 100
+    page = json.loads(text := ok(box, "codex_session_events", sessionId=session.id))
+    assert (page["missed"], page["more"], page["cursor"]) == (10, True, page["events"][-1]["seq"])
+    assert len(text) < 40_000
+
+
+def test_a_turn_is_running_although_an_older_question_is_open(model, box):
+    session = codex.open_session(box)
+    session.ask([{"id": "colour", "question": "Which colour?"}])
+    model.will(model.held())
+    session.send("Never mind that.")
+    until(model.holding.is_set)
+    assert session.state == "running"
+
+
+def test_no_turn_runs_once_a_stop_has_overtaken_its_start(ws, model, box):
+    session = codex.open_session(box, mode="workspace_write")
+    start = session.backend.start
+    session.backend.start = lambda *args: (session.stop(), start(*args))[1]
+    model.will(use("write", path="late.txt", content="x"), "Done.")
+    with suppress(codex.Error):
+        session.send("one")
+    until(lambda: not (session.backend.thread and session.backend.thread.is_alive()))
+    assert (model.requests, read_tree(ws)) == ([], {})
+
+
+def test_sessions_and_transcripts_are_bounded_and_a_newer_transcript_is_left_alone(model, box, monkeypatch):
+    monkeypatch.setattr(codex, "MAX_SESSIONS", 2)
+    monkeypatch.setattr(codex, "MAX_TRANSCRIPTS", 3)
+    first, second = codex.open_session(box), codex.open_session(box)
+    assert error_of(codex.open_session, box).code == "busy"
+    first.stop()
+    second.stop()
+    stored = Path(box.policy.state_dir, "sessions", first.id)
+    assert stored.stat().st_mode & 0o777 == 0o600
+    stored.write_text('{"format": 99}\n')
+    os.utime(stored, (1, 1))
+    assert error_of(codex.open_session, box, resume=first.id).code == "newer_format"
+    for name in "../lock", "session_" + "0" * 24:
+        assert error_of(codex.open_session, box, resume=name).code == "not_found"
+    for _ in range(8):
+        codex.open_session(box).stop()
+    assert stored.exists() and len(os.listdir(stored.parent)) <= 5
+
+
+# === Model wires ===
+
+
+SDK_ORACLE = """
+import json, sys, typing
+import anthropic, openai, pydantic, typing_extensions as te
+from anthropic.types import RawMessageStreamEvent, message_create_params
+from openai.types.chat import ChatCompletionChunk, completion_create_params
+from openai.types.responses import ResponseStreamEvent, response_create_params
+
+def fits(value, kind):
+    "Pydantic alone lets unknown keys and wrong tool shapes through."
+    origin, args = te.get_origin(kind), te.get_args(kind)
+    if origin in (te.Required, te.NotRequired, te.Annotated):
+        return fits(value, args[0])
+    if origin is typing.Union or getattr(origin, "__name__", "") == "UnionType":
+        return any(fits(value, choice) for choice in args)
+    if origin in (typing.Literal, te.Literal):
+        return value in args
+    if te.is_typeddict(kind):
+        hints = te.get_type_hints(kind, include_extras=True)
+        required = {key for key in hints if te.get_origin(hints[key]) is te.Required}
+        known = isinstance(value, dict) and required <= value.keys() <= hints.keys()
+        return known and all(fits(value[key], hints[key]) for key in value)
+    if origin is dict:
+        return isinstance(value, dict)
+    if origin:
+        return isinstance(value, list) and all(fits(item, args[0]) for item in value)
+    return isinstance(value, (int, float) if kind is float else kind)
+
+kinds = {
+    "chat": (completion_create_params.CompletionCreateParamsStreaming, ChatCompletionChunk),
+    "responses": (response_create_params.ResponseCreateParamsStreaming, ResponseStreamEvent),
+    "messages": (message_create_params.MessageCreateParamsStreaming, RawMessageStreamEvent),
+}
+for api, (requests, events) in json.load(sys.stdin).items():
+    for body in requests:
+        for message in body.get("messages", ()):
+            message.pop("reasoning_content", None)  # DeepSeek's, which OpenAI's types do not know.
+        assert fits(body, kinds[api][0]), body
+        assert not fits({**body, "tools": [{"nam": "read"}]}, kinds[api][0])
+    adapter = pydantic.TypeAdapter(kinds[api][1])
+    for event in events:
+        if event not in ("[DONE]", {"type": "ping"}):
+            adapter.validate_python(event)
+
+url, hello = sys.argv[1], [{"role": "user", "content": "Hello"}]
+client = openai.OpenAI(base_url=url, api_key="none")
+with client.chat.completions.stream(model="m", messages=hello) as stream:
+    message = stream.get_final_completion().choices[0].message
+    print(json.dumps([message.content, json.loads(message.tool_calls[0].function.arguments)]))
+with client.responses.stream(model="m", input=hello) as stream:
+    response = stream.get_final_response()
+    print(json.dumps([response.output_text, json.loads(response.output[-1].arguments)]))
+client = anthropic.Anthropic(base_url=url[:-3], api_key="none")
+with client.messages.stream(model="m", messages=hello, max_tokens=9) as stream:
+    blocks = stream.get_final_message().content
+    print(json.dumps([blocks[1].text, blocks[2].input]))
+"""
+
+
+def test_our_requests_and_the_scripted_replies_pass_the_official_sdks(ws, model, toolbox):
+    python, traffic = peer("sdk/bin/python"), {}
+    write_tree(ws, BUGGY)
+    both = Say("Looking.", (("read", {"path": "calc.py"}), ("read", '{"path": "ca')))
+    for api in APIS:
+        model.requests, model.streams = [], []
+        model.will(both, Say("Half", end="cut"), "Done.", Say("No.", end="refusal"))
+        with codex.open_session(toolbox(api=api, effort="low"), mode="workspace_write", interactive=True) as session:
+            assert [session.run(text)["reason"] for text in ("one", "two")] == ["done", "refusal"]
+        traffic[api] = model.requests, [event for stream in model.streams for event in stream]
+    traffic["chat"][0].append(codex.WIRES["chat"].request(session.backend.prompt._replace(official=True), []))
+    data = json.dumps(traffic)
+    model.will(both._replace(calls=both.calls[:1]), *[both._replace(calls=both.calls[:1])] * 2)
+    done = subprocess.run([python, "-c", SDK_ORACLE, model.url], input=data, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ['["Looking.", {"path": "calc.py"}]'] * 3, done.stderr
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_the_scripted_model_refuses_unpaired_calls_and_edited_history(model, toolbox, api):
+    model.will(use("ls"), "Done.")
+    run_agent(box := toolbox(api=api), "one")
+    good, key = model.requests[-1], "input" if api == "responses" else "messages"
+    history, endpoint = good[key], codex.model_endpoint(box.settings)
+    for change, complaint in (
+        ({key: history[:-1]}, "has no result"),
+        ({key: [*history[:-1], {"role": "user", "content": "two"}, history[-1]]}, "has no result"),
+        ({key: [*history, history[-1]]}, "has no call"),
+        ({key: json.loads(json.dumps(history).replace('"one"', '"uno"'))}, "different conversation"),
+        ({"tools": good["tools"][1:]}, "different conversation"),
+        ({"model": ""}, ""),
+    ):
+        error = error_of(codex.exchange, endpoint, {}, codex.WIRES[api].path, {**good, **change}, list, codex.Cancel())
+        assert "HTTP 400" in error.message and complaint in model.faults.pop()
+
+
+def chat_chunks(*deltas, end="tool_calls"):
+    chunks = [{"choices": [{"finish_reason": None, "index": 0, "delta": delta}]} for delta in deltas]
+    usage = {"choices": [], "usage": {"completion_tokens": 21, "prompt_tokens": 208}}
+    return [*chunks, {"choices": [{"finish_reason": end, "index": 0, "delta": {}}]}, usage, "[DONE]"]
+
+
+def chat_call(arguments, name="read_file", **fields):
+    return {"tool_calls": [{**fields, "function": codex.present(name=name, arguments=arguments)}]}
+
+
+def responses_end(*items, **fields):
+    response = {"status": "completed", "usage": {"input_tokens": 208, "output_tokens": 21}, **fields}
+    done = [{"type": "response.output_item.done", "item": item} for item in items]
+    return [*done, {"type": "response.completed", "response": response}]
+
+
+def messages_blocks(block, *pieces, end="tool_use"):
+    usage = {"cache_read_input_tokens": 207, "input_tokens": 1, "output_tokens": 0}
+    deltas = ({"type": "input_json_delta", "partial_json": piece} for piece in pieces)
+    return [
+        {"type": "message_start", "message": {"content": [], "stop_reason": None, "usage": usage}},
+        *[{"type": "content_block_start", "index": 0, "content_block": block}] * bool(block),
+        *({"type": "content_block_delta", "index": 0, "delta": delta} for delta in deltas),
+        {"type": "message_delta", "delta": {"stop_reason": end}, "usage": {"output_tokens": 21}},
+        {"type": "message_stop"},
+    ]
+
+
+def assembled(api, events):
+    """Feeds a stream one byte at a time, with CRLF and a comment. An object is a reply that was not streamed."""
+    data = b"" if isinstance(events, dict) else (": waiting\n\n" + sse(*events)).replace("\n", "\r\n").encode()
+    stream = codex.server_events(bytes([byte]) for byte in data) if data else [events]
+    return codex.WIRES[api].assemble(stream, lambda _: None)
+
+
+CALC, CALC_JSON, CALC_CUT = {"path": "calc.py"}, '{"path": "calc.py"}', '{"path": "'
+LLAMA_CALL = {"type": "function_call", "status": "completed", "call_id": "fc_vGn", "name": "read_file"}
+LLAMA_USE = {"type": "tool_use", "id": "ORXZ", "name": "read_file"}
+CHAT_USAGE = {"usage": {"prompt_tokens": 208, "completion_tokens": 21}}
+USAGE = {"usage": {"input_tokens": 208, "output_tokens": 21}}
+# Trimmed from what llama.cpp b9222 and Ollama 0.24.0 sent; the others are as their users report them.
+SERVER_REPLIES = {
+    "llama.cpp, a call in pieces": (
+        "chat",
+        chat_chunks({"content": None}, chat_call("{", index=0, id="Uk"), chat_call(CALC_JSON[1:], None, index=0)),
+        ("done", "", [CALC]),
+    ),
+    "llama.cpp, a cut call": ("chat", chat_chunks(chat_call(CALC_CUT, index=0), end="length"), ("cut", "", [None])),
+    "llama.cpp, not streamed": (
+        "chat",
+        {"choices": [{"finish_reason": "tool_calls", "message": chat_call(CALC_JSON, id="6o")}], **CHAT_USAGE},
+        ("done", "", [CALC]),
+    ),
+    "llama.cpp, an item with no id": (
+        "responses",
+        responses_end({**LLAMA_CALL, "arguments": CALC_JSON}),
+        ("done", "", [CALC]),
+    ),
+    "llama.cpp, a cut call as completed": (
+        "responses",
+        responses_end({**LLAMA_CALL, "arguments": CALC_CUT}),
+        ("done", "", [None]),
+    ),
+    "llama.cpp, a response that is not streamed": (
+        "responses",
+        {"object": "response", "status": "completed", "output": [{**LLAMA_CALL, "arguments": CALC_JSON}], **USAGE},
+        ("done", "", [CALC]),
+    ),
+    "llama.cpp, a block with no input": (
+        "messages",
+        messages_blocks(LLAMA_USE, "{", CALC_JSON[1:]),
+        ("done", "", [CALC]),
+    ),
+    "llama.cpp, a cut block": ("messages", messages_blocks(LLAMA_USE, CALC_CUT, end="max_tokens"), ("cut", "", [None])),
+    "Ollama, whole calls under one index": (
+        "chat",
+        chat_chunks({"content": "", **chat_call(CALC_JSON, index=0, id="a")}, chat_call("", index=0, id="b")),
+        ("done", "", [CALC, {}]),
+    ),
+    "Ollama, null output": ("responses", responses_end(output=None, error=None), ("done", "", [])),
+    "Ollama, no block": ("messages", messages_blocks(None, end="max_tokens"), ("cut", "", [])),
+    "Ollama, null content": (
+        "messages",
+        {"type": "message", "content": None, "stop_reason": "max_tokens", **USAGE},
+        ("cut", "", []),
+    ),
+    "Gemini, no index, no id, an object and stop": (
+        "chat",
+        chat_chunks(chat_call(CALC), chat_call("{}"), end="stop"),
+        ("done", "", [CALC, {}]),
+    ),
+    "Azure, a filter chunk and a line separator": (
+        "chat",
+        [{"choices": [], "prompt_filter_results": []}, *chat_chunks({"content": "é\u2028日"}, end="stop")],
+        ("done", "é\u2028日", []),
+    ),
+    "calls that interleave": (
+        "chat",
+        chat_chunks(chat_call("{", index=0, id="a"), chat_call("[1]", index=1, id="b"), chat_call("}", None, index=0)),
+        ("done", "", [{}, None]),
+    ),
+    "null for arguments": ("chat", chat_chunks(chat_call("null", index=0, id="a")), ("done", "", [None])),
+    "a refusal as a field": ("chat", chat_chunks({"refusal": "No."}, end="stop"), ("refusal", "No.", [])),
+    "a refusal as a part": (
+        "responses",
+        responses_end({"type": "message", "content": [{"type": "refusal", "refusal": "No."}]}),
+        ("refusal", "No.", []),
+    ),
+    "a pause": ("messages", messages_blocks({"type": "text", "text": "So"}, end="pause_turn"), ("pause", "So", [])),
+}
+
+
+@pytest.mark.parametrize("name", SERVER_REPLIES)
+def test_replies_of_real_servers_are_read_rightly(name):
+    api, events, expected = SERVER_REPLIES[name]
+    reply = assembled(api, events)
+    assert (reply.end, reply.text, [call.arguments for call in reply.calls]) == expected
+    assert (reply.input_tokens, reply.output_tokens) == (208, 21)
+    assert len({call.id for call in reply.calls if call.id and call.name == "read_file"}) == len(reply.calls)
+    echoed = [json.loads(raw) for _, kind, _, raw in request_acts({"input": reply.items}) if kind == "call"]
+    assert echoed == [call.arguments or {} for call in reply.calls]
+
+
+def test_what_a_vendor_adds_to_a_reply_is_echoed():
+    extra, details = {"google": {"thought_signature": "S"}}, [{"type": "reasoning.encrypted", "data": "D"}]
+    deltas = [{"reasoning_content": "a", "reasoning": "c"}, {"reasoning_content": "b", "reasoning_details": details}]
+    (message,) = assembled("chat", chat_chunks(*deltas, chat_call("{}", id="1", extra_content=extra))).items
+    assert (message["reasoning_content"], message["reasoning"], message["reasoning_details"]) == ("ab", "c", details)
+    assert message["tool_calls"][0]["extra_content"] == extra
+    item = {"type": "message", "phase": "commentary", "novel": 1, "content": [{"type": "output_text", "text": "So"}]}
+    assert assembled("responses", responses_end(item)).items == [item]
+    block = {"type": "redacted_thinking", "data": "D", "novel": 1}
+    assert assembled("messages", messages_blocks(block)).items == [{"role": "assistant", "content": [block]}]
+
+
+def test_an_unknown_end_is_an_error_that_names_it():
+    odd = chat_chunks(end="odd"), responses_end(status="odd"), messages_blocks(None, end="odd")
+    for api, events in zip(APIS, odd):
+        assert "'odd'" in error_of(assembled, api, events).message
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        {"code": 400, "message": "request (9203 tokens) exceeds the available...", "type": "exceed_context_size_error"},
+        {"code": "context_length_exceeded", "message": "Too much."},
+        {"type": "invalid_request_error", "message": "prompt is too long: 201000 tokens > 200000 maximum"},
+        {"message": "Your input exceeds the context window of this model."},
+        {"message": "This endpoint's maximum context length is 8192 tokens."},
+        {"message": "This model's maximum prompt length is 131072"},
+        {"message": "The input token count exceeds the maximum number of tokens allowed"},
+        {"message": "Please reduce the length of the messages or completion."},
+        "The number of tokens to keep is greater than the context length",
+    ],
+)
+def test_each_vendors_overflow_is_recognised(error):
+    assert codex.model_error({"error": error}, 400).code == codex.model_error([{"error": error}]).code == "overflow"
+
+
+# === Model transport ===
+
+
+@pytest.fixture
+def naps(monkeypatch):
+    """The waits between retries, which are noted and not waited."""
+    noted = []
+    monkeypatch.setattr(codex.Cancel, "sleep", lambda _, secs: noted.append(secs))
+    return noted
+
+
+def endpoint_for(**env):
+    return codex.model_endpoint(codex.load_settings({}, {"HOME": os.environ["HOME"], **env}))
+
+
+@pytest.mark.parametrize(
+    "provider, url, api, base, header",
+    [
+        ("openai", "", "responses", "https://api.openai.com/v1", "Authorization"),
+        ("openai", "https://api.openai.com/", "responses", "https://api.openai.com/v1", "Authorization"),
+        ("anthropic", "", "messages", "https://api.anthropic.com/v1", "x-api-key"),
+        ("openai", "http://[::1]:8080", "chat", "http://[::1]:8080/v1", "Authorization"),
+        ("openai", "http://a.invalid/api/v1/chat/completions", "chat", "http://a.invalid/api/v1", "Authorization"),
+        ("openai", "https://a.invalid/v1beta/openai/", "chat", "https://a.invalid/v1beta/openai", "Authorization"),
+        (
+            "openai",
+            "https://a.invalid/deployments/d?api-version=1",
+            "chat",
+            "https://a.invalid/deployments/d",
+            "api-key",
+        ),
+    ],
+)
+def test_the_provider_and_the_url_choose_the_api(ws, provider, url, api, base, header):
+    endpoint = endpoint_for(CODEX_PROVIDER=provider, CODEX_BASE_URL=url, CODEX_API_KEY=f" {MODEL_KEY}\n")
+    assert (endpoint.api, endpoint.base, endpoint.query) == (api, base, "".join(url.partition("?")[1:]))
+    assert {name for name, value in endpoint.headers().items() if value.endswith(MODEL_KEY)} == {header}
+
+
+@pytest.mark.parametrize(
+    "env, advice",
+    [
+        ({}, "Set CODEX_API_KEY or OPENAI_API_KEY"),
+        ({"CODEX_API_KEY": " "}, "is empty"),
+        ({"CODEX_PROVIDER": "anthropic", "OPENAI_API_KEY": MODEL_KEY}, "ANTHROPIC_API_KEY"),
+        ({"CODEX_API_KEY": f"{MODEL_KEY}\nmore"}, "Set CODEX_API_KEY again"),
+        ({"CODEX_API_KEY": f"{MODEL_KEY}\u201d"}, "Set CODEX_API_KEY again"),
+        ({"CODEX_PROVIDER": "olama", "CODEX_API_KEY": MODEL_KEY}, "CODEX_PROVIDER must be"),
+        ({"CODEX_PROVIDER": "openai-compatible", "CODEX_API_KEY": MODEL_KEY}, "--base-url"),
+        ({"CODEX_BASE_URL": "localhost:11434"}, "--base-url"),
+        ({"CODEX_BASE_URL": "http://127.0.0.1:114340/v1"}, "--base-url"),
+        ({"CODEX_BASE_URL": "http://127.0.0.1:80800/v1"}, "--base-url"),
+        ({"CODEX_BASE_URL": f"http://me:{MODEL_KEY}@127.0.0.1/v1"}, "--base-url"),
+    ],
+)
+def test_a_bad_endpoint_is_refused_before_any_request_and_without_showing_the_key(ws, env, advice):
+    message = error_of(endpoint_for, **env).message
+    assert advice in message and MODEL_KEY not in message
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_request_holds_nothing_optional_and_a_local_server_needs_no_key(model, toolbox, api):
+    model.will("Done.", "Done.")
+    run_agent(toolbox(api=api))
+    own = {
+        "chat": "messages max_tokens stream_options",
+        "responses": "input instructions max_output_tokens store include",
+        "messages": "messages system max_tokens cache_control",
+    }
+    assert set(model.requests[0]) == {"model", "stream", "tools", *own[api].split()}
+    assert model.requests[0]["model"] == "mock-model" and not model.requests[0].get("store")
+    path, headers = model.seen[-1]
+    assert (path, headers["Authorization"], headers["x-api-key"]) == (APIS[api], None, None)
+    assert headers["User-Agent"].startswith("codex.py/") and bool(headers["anthropic-version"]) == (api == "messages")
+    model.names = ["small", "large"]
+    assert "--model to one of: small, large" in error_of(run_agent, toolbox(api=api)).message
+    run_agent(toolbox(api=api, model="large", env={**os.environ, "OPENAI_API_KEY": MODEL_KEY}))
+    assert model.seen[-1][1]["x-api-key" if api == "messages" else "Authorization"].endswith(MODEL_KEY)
+
+
+def api_error(status, message, headers=(), **fields):
+    return Http(status, {"error": {"message": message, **fields}}, dict(headers))
+
+
+HTML_PAGE = "<!DOCTYPE html><html><title>Sign in</title><body>\n" + "<p>text</p>" * 999, {"Content-Type": "text/html"}
+UNFINISHED_WRITE = Say(calls=(("write", {"path": "never.txt", "content": "x"}),), unclosed=True)
+# The answer, the number of requests that it takes to give up, and what the one sentence holds.
+MODEL_FAILURES = {
+    "401": (api_error(401, "Bad key."), 1, "HTTP 401: Bad key; check CODEX_API_KEY"),
+    "unknown model": (api_error(404, "model 'x' not found"), 1, "model 'x' not found; check --model"),
+    "wrong path": (Http(404, "404 page not found"), 1, "404 page not found; check --model, --base-url"),
+    "a list": (Http(400, [{"error": {"code": 400, "message": "Odd."}}]), 1, "HTTP 400: Odd; check --model"),
+    "no credit": (api_error(429, "Pay.", code="insufficient_quota"), 1, "HTTP 429: Pay; wait, or check the credit"),
+    "429": (api_error(429, "Quota per minute."), 5, "HTTP 429: Quota per minute; wait"),
+    "408": (Http(408), 5, "HTTP 408: Request Timeout"),
+    "503": (api_error(503, "Loading model", code=503), 5, "HTTP 503: Loading model; try again later"),
+    "told not to retry": (api_error(500, "No.", {"x-should-retry": "false"}), 1, "HTTP 500"),
+    "told to retry": (api_error(400, "Yes.", {"x-should-retry": "true"}), 5, "HTTP 400"),
+    "a wait past the deadline": (api_error(429, "Later.", {"Retry-After": "400"}), 1, "HTTP 429: Later"),
+    "error as a 200": (api_error(200, "No credit.", code=402), 1, "HTTP 402: No credit"),
+    "error event": (Http(200, sse({"type": "error", "error": {"message": "Overloaded"}})), 5, "Overloaded; try again"),
+    "page as a 200": (Http(200, *HTML_PAGE), 1, "a web page titled 'Sign in', not a model API; check --base-url"),
+    "page as a 502": (Http(502, *HTML_PAGE), 5, "HTTP 502: a web page titled 'Sign in'"),
+    "no closing event": (UNFINISHED_WRITE, 5, "broke off before its end"),
+    "cut inside an event": (Http(200, 'data: {"choi'), 5, "broke off before its end"),
+    "cut inside a chunk": (Http(200, "ff\r\ndata: ", {"Transfer-Encoding": "chunked"}), 5, "--base-url"),
+    "nothing": (Http(200), 5, "--base-url"),
+}
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_failing_model_is_retried_or_ends_in_one_sentence(ws, model, toolbox, naps, api):
+    box = toolbox(api=api, model="m")
+    for name, (answer, tries, sentence) in MODEL_FAILURES.items():
+        model.requests.clear()
+        model.will(*[answer] * tries)
+        record = run_agent(box)
+        assert (record["reason"], len(model.requests)) == ("error", tries), name
+        assert sentence in record["summary"] and "\n" not in record["summary"] and len(record["summary"]) < 300, name
+        assert model.requests == model.requests[:1] * tries and read_tree(ws) == {}, name
+
+
+@pytest.mark.parametrize(
+    "api, event",
+    [
+        ("chat", {"choices": [{"finish_reason": "error", "error": {"message": "Upstream fell over."}}]}),
+        ("responses", {"type": "error", "code": "server_error", "message": "Upstream fell over."}),
+        ("responses", {"type": "response.failed", "response": {"error": {"message": "Upstream fell over."}}}),
+    ],
+)
+def test_an_error_in_the_middle_of_a_stream_is_retried(model, toolbox, naps, api, event):
+    model.will(Http(200, sse(event)), "Done.")
+    record = run_agent(toolbox(api=api))
+    assert record["exit_status"] == "success" and "Upstream fell over" in record["logs"][0]
+
+
+def test_retries_back_off_and_obey_retry_after(model, box, naps):
+    past, both = "Wed, 21 Oct 2015 07:28:00 GMT", {"retry-after-ms": "1500", "Retry-After": "9"}
+    model.will(*(Http(429, "", headers) for headers in ({"Retry-After": "7"}, both, {"Retry-After": past})), use("ls"))
+    model.will(*[Http(529, "", {"Retry-After": "nan"})] * 4, "Done.")
+    assert run_agent(box)["exit_status"] == "success"
+    assert naps[:3] == [7, 1.5, 0]
+    assert [0.75 * full <= nap <= full for nap, full in zip(naps[3:], (0.5, 1, 2, 4))] == [True] * 4
+
+
+def test_an_interrupt_cuts_the_wait_for_a_retry_short(model, box):
+    model.will(Http(429, "", {"Retry-After": "200"}))
+    cancel = codex.Cancel()
+    record = run_agent(box, cancel=cancel, on_event=lambda event: event["type"] == "error" and cancel.set())
+    assert (record["reason"], len(model.requests)) == ("interrupted", 1)
+
+
+def test_a_stalled_stream_is_given_up_and_nothing_in_it_runs(ws, model, toolbox, naps):
+    model.will(UNFINISHED_WRITE._replace(hold=model.gate), "Done.")
+    record = run_agent(toolbox(idle_timeout=1))
+    assert "silent for 1 s; raise --idle-timeout" in record["logs"][0]
+    assert (record["exit_status"], read_tree(ws)) == ("success", {})
+
+
+def test_a_server_that_is_not_running_is_named(toolbox, naps):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}/v1"
+        summary = run_agent(toolbox(base_url=url))["summary"]
+    assert summary == f"HTTP request failed: {url}: Connection refused; check --base-url, and that the server runs."
+
+
+@pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
+def test_no_redirect_is_followed(model, toolbox, status):
+    model.will(Http(status, "", {"Location": f"{model.url}/elsewhere"}))
+    assert f"redirects to {model.url}/elsewhere" in run_agent(toolbox(model="m"))["summary"]
+    assert [path for path, _ in model.seen] == [APIS["chat"]]
+
+
+def test_a_proxy_is_used_for_other_hosts_and_never_for_loopback(model, toolbox):
+    model.will("Direct.", "By proxy.")
+    env = {**os.environ, "http_proxy": f"http://me:p%40ss@127.0.0.1:{model.server_port}"}
+    for url in model.url, "http://model.invalid/v1":
+        run_agent(toolbox(env=env, base_url=url, model="m"))
+    assert [(path, headers["Proxy-Authorization"]) for path, headers in model.seen] == [
+        (APIS["chat"], None),
+        (f"http://model.invalid{APIS['chat']}", "Basic " + base64.b64encode(b"me:p@ss").decode()),
+    ]
+    for exempt, proxy in ("*", ""), ("x, .invalid", ""), ("model.invalid:80", ""), ("el.invalid", "http://p:1"):
+        assert codex.proxy_for("https", "model.invalid", {"HTTPS_PROXY": "p:1", "NO_PROXY": exempt}) == proxy
+
+
+def test_https_trusts_ssl_cert_file_and_tunnels_through_a_proxy(home, model, toolbox, naps, monkeypatch):
+    need(shutil.which("openssl"), "openssl")
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=test"
+    names = "subjectAltName=IP:127.0.0.1,DNS:model.invalid"
+    subprocess.run([*make.split(), "-addext", names], cwd=home, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(home / "cert", home / "key")
+    tunnels = []
+
+    def serve_securely(connection, address):
+        with suppress(OSError):
+            if connection.recv(1, socket.MSG_PEEK) == b"C":
+                with connection.makefile("rb") as lines:
+                    tunnels.append(b"".join(iter(lines.readline, b"\r\n")).decode())
+                connection.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
+            with context.wrap_socket(connection, server_side=True) as secure:
+                ModelHandler(secure, address, model)
+
+    def summary(url=f"https://127.0.0.1:{model.server_port}", **env):
+        env = {"HOME": str(home), "CODEX_API_KEY": MODEL_KEY, **env}
+        return run_agent(toolbox(env=env, base_url=url, model="m"))["summary"]
+
+    monkeypatch.setattr(model, "finish_request", serve_securely)
+    model.will("Direct.", "Tunnelled.")
+    assert summary(SSL_CERT_FILE=str(home / "cert")) == "Direct."
+    proxy = f"127.0.0.1:{model.server_port}"
+    assert summary("https://model.invalid", SSL_CERT_FILE=str(home / "cert"), https_proxy=proxy) == "Tunnelled."
+    assert tunnels[0].startswith("CONNECT model.invalid:443 ") and MODEL_KEY not in tunnels[0]
+    assert "SSL_CERT_FILE" in summary()
+    assert "SSL_CERT_FILE" in summary(SSL_CERT_FILE=str(home / "missing"))
+    assert not naps
+
+
+# === HTTP agent ===
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_every_call_gets_one_result_and_history_only_grows(ws, model, toolbox, api):
+    write_tree(ws, BUGGY)
+    edit = {"path": "./calc.py", "edits": [{"oldText": "a - b", "newText": "a + b"}]}
+    looks = ("grep", {"pattern": "a - b"}), ("glob", {"pattern": "*.py"}), ("ls", ""), ("read", {"path": "calc.py"})
+    slips = ("teleport", {}), ("read", {}), ("read", {"path": "../out"}), ("write", '{"path": "a", "content": "b')
+    model.will(Say("Looking.", looks), Say(calls=slips), use("edit", **edit), shell_call(CALC_CHECK), "Fixed it.")
+    record = run_agent(toolbox(api=api))
+    assert (record["summary"], record["files_changed"]) == ("Fixed it.", ["calc.py"])
+    assert record["usage"] == {"input_tokens": 500, "output_tokens": 50}
+    expected = "a - b", "calc.py", "calc.py", "def add", "The tools are: read", "`path`", "Error", "nothing ran"
+    results = model.heard("result")
+    assert [part in text for part, text in zip((*expected, "Edited", "code 0"), results)] == [True] * 10, results
+    assert model.heard("assistant") == ["Looking."]
+    histories = [request_history(body) for body in model.requests]
+    assert all(later[: len(earlier)] == earlier for earlier, later in zip(histories, histories[1:]))
+    if api == "messages":
+        assert [block["is_error"] for block in histories[2][-1]["content"]] == [True] * 4
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_the_prompt_and_the_tools_fit_a_small_window(ws, model, toolbox, api):
+    write_tree(ws, {f"a-rather-long-file-name-{number}.py": "" for number in range(300)})
+    model.will("Done.")
+    codex.open_session(toolbox(api=api), mode="workspace_write", interactive=True).run("Go.")
+    assert int(model.seen[-1][1]["Content-Length"]) < 6000
+
+
+def test_the_prompt_holds_the_files_instructions_and_skills(ws, home, model, box):
+    skill = "---\nname: tidy\ndescription: Tidies up.\n---\nSweep first.\n"
+    write_tree(ws, {**BUGGY, "AGENTS.md": "Use tabs.", os.fsdecode(b"caf\xe9.txt"): ""})
+    write_tree(home, {".agents/skills/tidy/SKILL.md": skill})
+    model.will(use("read", path=str(home / ".agents/skills/tidy/SKILL.md")), use("ls"), "Done.")
+    run_agent(box)
+    (system,) = model.heard("system")
+    assert all(part in system for part in ("calc.py", "Use tabs.", "tidy/SKILL.md: Tidies up.")), system
+    assert "Sweep first." in model.heard("result")[0] and "\\udc" not in json.dumps(model.requests)
+
+
+def test_a_run_is_read_only_unless_asked_and_never_above_the_ceiling(ws, model, toolbox):
+    write_tree(ws, BUGGY)
+    before, box = read_tree(ws), toolbox()
+    model.will(patch_call("http"), use("write_file", path="a", content="b"), shell_call("touch c"), "Done.")
+    record = json.loads(ok(box, "codex_run", repo_path=str(ws), instructions="Fix add."))
+    assert (record.get("patch"), read_tree(ws)) == (None, before)
+    assert not {"edit", "write", "apply_patch"} & {tool["function"]["name"] for tool in model.requests[0]["tools"]}
+    assert all("read_only" in text for text in model.heard("result")[:2])
+    task = {"repo_path": str(ws), "instructions": "Fix add."}
+    assert "--access full_access" in refused(box, "codex_run", mode="full_access", **task)
+    assert "--access workspace_write" in refused(toolbox(access="read_only"), "codex_run", mode="write", **task)
+    assert "mode must be" in refused(box, "codex_run", mode="yolo", **task)
+    stranger = toolbox(env={**os.environ, "MASIX_CALLER_PERMISSION_LEVEL": "guest"})
+    assert "Admin privileges required" in refused(stranger, "codex_run", **task)
+
+
+def test_masix_inner_tool_names_work_and_long_output_is_cut_between_characters(ws, model, box):
+    write_tree(ws, {"big.txt": "a" + ("é" * 50 + "\n") * 2000})
+    model.will(use("write_file", path="d/new.txt", content="new"), use("list_dir", path="d"))
+    model.will(use("read_file", path="big.txt"), shell_call("cat big.txt"), "Done.")
+    assert run_agent(box)["files_changed"] == ["d/new.txt"]
+    _, listed, *long = model.heard("result")
+    assert "new.txt" in listed and [8000 < len(text) < 17_000 and "\ufffd" not in text for text in long] == [True] * 2
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_cut_empty_or_written_out_call_is_corrected_and_never_runs(ws, model, toolbox, api):
+    write, box = UNFINISHED_WRITE._replace(unclosed=False), toolbox(api=api, max_tokens=500)
+    for reply, correction in (
+        (write._replace(end="cut"), "cut off"),
+        (write._replace(tokens=(100, 500)), "cut off"),
+        (Say("All is we", end="cut"), "cut off"),
+        (Say(), "empty"),
+        (Say(" \n"), "empty"),
+        (Say('```json\n{"name": "read_file", "arguments": {"path": "a"}}\n```'), "as text"),
+        (Say("<tool_call>ls</tool_call>"), "as text"),
+    ):
+        model.will(reply, reply, use("ls"), reply, "Done.")
+        assert run_agent(box)["summary"] == "Done."
+        assert [correction in text for text in model.heard()[1:]] == [True] * 3
+        model.will(reply, reply, reply)
+        assert run_agent(box)["reason"] == "unusable_replies"
+    assert read_tree(ws) == {}
+
+
+def test_a_loop_earns_one_warning_and_changing_results_are_no_loop(ws, model, box):
+    model.will(*[use("ls"), use("glob", pattern="*")] * 3, "Stuck.")
+    assert run_agent(box)["summary"] == "Stuck." and "repeating" in model.heard()[-1]
+    assert model.heard(request=-2) == ["Fix add."]
+    model.will(*[shell_call("echo x >> log && cat log")] * 7, "Done.")
+    assert run_agent(box)["summary"] == "Done." and model.heard() == ["Fix add."]
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_history_that_outgrows_the_window_starts_afresh_with_the_task(ws, model, toolbox, api):
+    write_tree(ws, {f"{number}.txt": f"line of file {number}\n" * 900 for number in range(4)})
+    steps = deque([*(use("read", path=f"{number}.txt") for number in range(4)), "Read them all."])
+    overflow = api_error(400, "request exceeds the available context size", type="exceed_context_size_error")
+    model.will(*[lambda body: overflow if len(json.dumps(body)) > 4096 * 3 else steps.popleft()] * 20)
+    record = run_agent(toolbox(api=api), "Read the four files.")
+    assert record["summary"] == "Read them all." and any("was shortened" in line for line in record["logs"])
+    assert "Read the four files." in model.heard()[0] and "line of file 3" in json.dumps(model.requests[-1])
+
+
+def test_a_server_that_counts_the_room_for_the_reply_is_asked_for_less(model, box):
+    overflow = api_error(400, "'max_tokens' is too large. This model's maximum context length is 4096 tokens.")
+    model.will(*[lambda body: overflow if body["max_tokens"] > 2000 else "Done."] * 4)
+    assert run_agent(box)["summary"] == "Done." and "Fix add." in model.heard()[0]
+
+
+def test_a_server_that_cuts_the_prompt_silently_earns_one_warning(model, box):
+    model.will(use("ls")._replace(tokens=(4096, 1)), Say("Done.", tokens=(4096, 1)))
+    assert sum("num_ctx" in line for line in run_agent(box, "word " * 9000)["logs"]) == 1
+
+
+def test_reasoning_that_a_gateway_lost_is_dropped_once(model, toolbox):
+    lost, model.checks_seals = api_error(404, "Item with id 'rs_1' not found."), False
+    model.will(use("ls"), lost, lost)
+    assert "rs_1" in run_agent(toolbox(api="responses"))["summary"]
+    kinds = [(item.get("type"), "id" in item) for item in model.requests[-1]["input"]]
+    assert kinds == [(None, False), ("function_call", False), ("function_call_output", False)]
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_an_interrupt_among_calls_runs_no_more_and_leaves_each_a_result(ws, model, toolbox, api):
+    calls = ("exec_command", {"cmd": "touch began && sleep 60"}), ("write", {"path": "never.txt", "content": "x"})
+    model.will(Say(calls=calls), "Still here.")
+    session = codex.open_session(toolbox(api=api), mode="workspace_write")
+    session.send("one")
+    until((ws / "began").exists)
+    session.send("unheard", "steer", command_id="c2")
+    session.interrupt()
+    assert await_event(session, "turn.ended")["status"] == "interrupted"
+    assert [event["commandId"] for event in events_of(session, "prompt.dropped")] == ["c2"]
+    assert session.run("two")["summary"] == "Still here."
+    assert (model.heard(), model.heard("result")) == (["one", "two"], ["Error: Cancelled."] * 2)
+    assert list(read_tree(ws)) == ["began"]
+
+
+@pytest.mark.parametrize("api, next_api", [*zip(APIS, APIS), ("messages", "chat")])
+def test_a_killed_run_resumes_from_its_transcript_even_on_another_api(ws, model, toolbox, api, next_api):
+    write_tree(ws, BUGGY)
+    model.will(use("read", path="calc.py"), model.held(), "Resumed.")
+    with subprocess.Popen([*QUICK, "run", "-r", ws, "-i", "Fix add.", "--api", api]) as process:
+        until(model.holding.is_set, 60)
+        process.kill()
+    write_tree(ws, {"later.txt": ""})
+    box = toolbox(api=next_api)
+    (session_id,) = os.listdir(Path(box.policy.state_dir, "sessions"))
+    assert codex.open_session(box, resume=session_id).run("Go on.")["summary"] == "Resumed."
+    assert "Fix add." in model.heard()[0] and "return a - b" in json.dumps(model.requests[-1])
+    assert len(model.heard("result")) == (api == next_api)
+
+
+def test_the_model_asks_a_question_and_the_next_run_answers_it(model, box):
+    model.will(use("ask_user", question="Which colour?"), "Blue it is.")
+    session = codex.open_session(box, interactive=True)
+    assert (session.run("Paint it.")["reason"], session.state) == ("question", "waiting_for_user_input")
+    assert await_event(session, "user_input.requested")["questions"][0]["question"] == "Which colour?"
+    assert (session.run("blue")["reason"], session.state, model.heard()[-1]) == ("done", "idle", "blue")
+
+
+def test_a_callers_own_tool_replaces_the_usual_ones_and_its_crash_stays_private(model, box):
+    divide = codex.Tool(
+        "divide", "Divide.", (codex.Param("by", "integer"),), lambda c: codex.Result(f"{6 // c.args['by']}")
+    )
+    model.will(use("divide", by=2), use("divide", by=0), "Done.")
+    codex.open_session(box, tools=[divide, "ls"]).run("Divide.")
+    assert [tool["function"]["name"] for tool in model.requests[0]["tools"]] == ["divide", "ls"]
+    assert model.heard("result") == ["3", "The tool could not be executed."]
+
+
+# === Codex wire ===
+
+
+NO_SUBAGENTS = {"features.multi_agent": False, "features.multi_agent_v2": False}
+
+
+def test_each_policy_row_is_asked_for_in_codexs_own_words():
+    reader, writer = "codexpy_read_only_network", "codexpy_workspace_write"
+
+    def profile(name, base, network):
+        rules = {f"permissions.{name}.extends": base, f"permissions.{name}.network.enabled": network}
+        return {"default_permissions": name, **rules}
+
+    offline = {"web_search": "disabled"}
+    no_tmp = {f"permissions.{writer}.filesystem.{place}": "read" for place in (":tmpdir", ":slash_tmp")}
+    for mode, network, name, config in (
+        ("read_only", False, ":read-only", offline),
+        ("read_only", True, reader, profile(reader, ":read-only", True)),
+        ("workspace_write", False, writer, {**profile(writer, ":workspace", False), **no_tmp, **offline}),
+        ("workspace_write", True, writer, {**profile(writer, ":workspace", True), **no_tmp}),
+        ("full_access", True, ":danger-full-access", {}),
+    ):
+        assert codex.thread_policy(
+            "/a/", [("/b/../b", True), ("/a", True), ("/b", True)], mode, network, False
+        ).params == {
+            "cwd": "/a",
+            "runtimeWorkspaceRoots": ["/b", "/a"],
+            "permissions": name,
+            "config": {**NO_SUBAGENTS, "suppress_unstable_features_warning": True, **config},
+            "approvalPolicy": "never",
+        }
+
+
+@pytest.mark.parametrize(
+    "roots, mode, has_tools, obstacle",
+    [
+        ([("/a", True)], "full_access", False, "network"),
+        ([("/a", True), ("/b", False)], "workspace_write", False, "read-only root"),
+        ([("/a", True)], "workspace_write", True, "dynamic tools"),
+        ([("/a", True)], "read_only", True, "dynamic tools"),
+        ([("/a", True), ("/\udcff", True)], "read_only", False, "UTF-8"),
+        ([("/b", True)], "read_only", False, "one of its roots"),
+        ([], "read_only", False, "one of its roots"),
+    ],
+)
+def test_a_policy_that_codex_cannot_express_is_refused(roots, mode, has_tools, obstacle):
+    error = error_of(codex.thread_policy, "/a", roots, mode, False, has_tools)
+    assert error.code == "unsupported" and obstacle in error.message
+
+
+def test_skills_get_stable_ids_and_the_scope_of_their_place():
+    rows = [("/r/s/a", "user"), ("/r/s2/b", "user"), ("/x/c", "repo"), ("/r/s/d", "system"), ("/x/e", "admin")]
+    skills = [{"name": path[-1], "description": "D", "path": path, "scope": s, "enabled": True} for path, s in rows]
+    entries = [{"skills": skills[:2]}, {"skills": [{**skills[0], "enabled": False}, *skills[2:]]}]
+    found = codex.catalog_skills({"data": entries}, ["/r/s"])
+    assert [skill["scope"] for skill in found] == ["repository", "user", "repository", "system", "admin"]
+    digest = hashlib.sha256(b"codex-skill\0/r/s/a").hexdigest()
+    assert found[0] == {"id": f"skill_{digest}", "name": "a", "description": "D", "scope": "repository"}
+
+
+# === Codex runtimes ===
+
+
+# The scripted Codex is a real process that hands its streams to the test, and exits with the status that it is told.
+APP_SERVER_STUB = """
+import json, os, socket, sys
+link = socket.socket(socket.AF_UNIX)
+link.connect("\\0" + sys.argv[1])
+socket.send_fds(link, [json.dumps([os.getpid(), sys.argv[2:], os.getcwd(), dict(os.environ)]).encode()], [0, 1, 2])
+os.closerange(0, 3)
+os._exit(ord(link.recv(1) or b"0"))
+"""
+SILENCE, ABSENT = object(), object()
+
+
+class AppProcess:
+    """One process of the scripted Codex."""
+
+    def __init__(self, app, link):
+        facts, descriptors, _, _ = socket.recv_fds(link, 1 << 20, 3)
+        self.app, self.link, self.lock, self.replies, self.status = app, link, threading.Lock(), {}, 0
+        self.pid, self.argv, self.cwd, self.env = json.loads(facts)
+        self.stdin, self.stdout, self.stderr = map(open, descriptors, ("rb", "wb", "wb"))
+        self.thread, self.turns, self.asked = {}, 0, 0
+
+    def serve(self):
+        with suppress(OSError), self.link, self.stdin, self.stdout, self.stderr:
+            while not self.status and (line := self.stdin.readline()):
+                message = json.loads(line)
+                if "method" not in message:
+                    self.replies[message["id"]] = message
+                    continue
+                self.app.calls.append((message["method"], message.get("params")))
+                if "id" in message:
+                    self.request_id = message["id"]
+                    self.answer(message["method"], message["params"])
+            if self.app.lingers:
+                self.link.recv(1)
+            self.link.send(bytes([self.status]))
+
+    def answer(self, method, params):
+        result = self.usual(method, params)
+        result = self.app.on.get(method, lambda *_: result)(self, result)
+        if isinstance(result, int):
+            self.send(id=self.request_id, error={"code": result, "message": self.app.complaint})
+        elif result is not SILENCE and not self.status:
+            self.send(id=self.request_id, result=result)
+            if method == "turn/start" and self.app.announces:
+                self.tell("turn/started", turn=result["turn"])
+
+    def usual(self, method, params):
+        if method in ("thread/start", "thread/resume"):
+            self.app.tag = params.get("threadSource", self.app.tag)
+            self.thread = {"id": "T", "cwd": params["cwd"], "parentThreadId": None, "threadSource": self.app.tag}
+            sandbox, extends = (
+                {"type": "workspaceWrite", "excludeTmpdirEnvVar": True, "excludeSlashTmp": True},
+                ":workspace",
+            )
+            if params["permissions"] == ":danger-full-access":
+                sandbox, extends = {"type": "dangerFullAccess"}, None
+            echo = {key: params[key] for key in ("cwd", "runtimeWorkspaceRoots", "approvalPolicy")}
+            profile = {"id": params["permissions"], "extends": extends}
+            return {"thread": dict(self.thread), **echo, "sandbox": sandbox, "activePermissionProfile": profile}
+        self.turns += method == "turn/start"
+        features = [{"name": name, "enabled": False} for name in ("multi_agent", "multi_agent_v2")]
+        return {
+            "initialize": {"userAgent": "codex_py/9.8.7 (Linux)"},
+            "thread/read": {"thread": dict(self.thread)},
+            "thread/unsubscribe": {"status": "unsubscribed"},
+            "experimentalFeature/list": {"data": features},
+            "turn/start": {"turn": {"id": f"U{self.turns}"}},
+            "turn/steer": {"turnId": f"U{self.turns}"},
+        }.get(method, {"data": []})
+
+    def send(self, raw=b"", **message):
+        with self.lock:
+            self.stdout.write(raw or json.dumps(message, ensure_ascii=False).encode() + b"\n")
+            self.stdout.flush()
+
+    def tell(self, method, **params):
+        self.send(method=method, params={"threadId": "T", **params})
+
+    def end_turn(self, status="completed"):
+        self.tell("turn/completed", turn={"id": f"U{self.turns}", "status": status})
+
+    def ask(self, method, **params):
+        """Send a request, numbered from 0 as Codex does. What this returns waits for the result or the error's code."""
+        number, self.asked = self.asked, self.asked + 1
+        self.send(id=number, method=method, params={"threadId": "T", **params})
+        return lambda: (reply := until(lambda: self.replies.get(number))).get("result") or reply["error"]["code"]
+
+    def die(self, *_):
+        """For a handler: exit without an answer."""
+        self.stderr.write(b"thread 'main' \x1b[31mpanicked")
+        self.status = 101
+
+    @property
+    def gone(self):
+        return not os.path.exists(f"/proc/{self.pid}")
+
+
+class ScriptedApp:
+    """Stands in for `codex app-server`. `on[method]` takes the process and the usual result, and gives the result to
+    send, an error code, or SILENCE."""
+
+    def __init__(self, folder):
+        self.on, self.calls, self.processes, self.tag = {}, [], [], None
+        self.complaint, self.announces, self.lingers = "refused", True, False
+        name, self.binary = f"codex-py-test-{os.urandom(8).hex()}", str(folder / "codex")
+        self.listener = socket.create_server("\0" + name, family=socket.AF_UNIX)
+        script = f'#!/bin/sh\nexec "{sys.executable}" -I -S "{folder}/stub.py" {name} "$@"\n'
+        write_tree(folder, {"codex": script, "stub.py": APP_SERVER_STUB})
+        os.chmod(self.binary, 0o755)
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        with suppress(OSError), self.listener:
+            while True:
+                self.processes.append(AppProcess(self, self.listener.accept()[0]))
+                threading.Thread(target=self.processes[-1].serve, daemon=True).start()
+
+    @property
+    def process(self):
+        return self.processes[-1]
+
+    def sent(self, method):
+        return [params for name, params in self.calls if name == method]
+
+
+@pytest.fixture
+def app(home, monkeypatch):
+    """The scripted Codex, first on the PATH of toolboxes opened after it."""
+    scripted = ScriptedApp(home.parent / "app")
+    monkeypatch.setenv("PATH", f"{home.parent / 'app'}{os.pathsep}{os.environ['PATH']}")
+    yield scripted
+    scripted.listener.shutdown(socket.SHUT_RDWR)
+    until(lambda: all(process.gone for process in scripted.processes))
+
+
+def open_codex(box, mode="workspace_write", **options):
+    return codex.open_session(box, backend="codex", mode=mode, **options)
+
+
+def waiting_on(session):
+    return len(session.changed._waiters)
+
+
+def caught_up(session):
+    """Wait until all that the scripted Codex has sent so far has been read."""
+    session.backend.server.request("ping", {})
+
+
+def test_runtimes_are_listed_and_merged_with_the_defaults_without_starting(app, home, toolbox):
+    notes = {"description": "Fast", "tags": ["x"], "metadata": {"resume": [1]}}
+    define_runtimes(b={"mirror_stdio": False, "code_home": "~/b", "env": {"B": "own"}, **notes}, a={"binary": "/a"})
+    defaults = codex.Runtime("", "/d", "/home", "/work", True, 5, {"A": "default", "B": "default"})
+    pool = codex.RuntimePool(toolbox(), defaults)
+    assert pool.available() == [
+        {"name": "a", "description": None, "tags": [], "metadata": None},
+        {"name": "b", **notes},
+    ]
+    assert pool.prepare("a")[:7] == ("a", "/a", "/home", "/work", True, 5, {"CODEX_HOME": "/home", **defaults.env})
+    env = {"CODEX_HOME": str(home / "b"), "A": "default", "B": "own"}
+    assert pool.prepare("b") == ("b", "/d", "~/b", "/work", False, 5, env, *notes.values())
+    pool.prepare("b").metadata["resume"].append(2)
+    assert pool.prepare("b").metadata == {"resume": [1]}
+    for name in "c", None:
+        error = error_of(pool.start, name)
+        assert error.code == "not_found" and "a, b" in error.message
+    assert (pool.running(), app.processes) == ([], [])
+    assert cli("runtimes").stdout == "a\nb  Fast  x\n"
+
+
+@pytest.mark.parametrize(
+    "table",
+    [[], {"a": 1}, {"a": {"binary": 1}}, {"a": {"env": {"A": 1}}}, {"a": {"tags": "x"}}, {"a": {"mirror_stdio": 0}}]
+    + [{"a": {"startup_timeout_ms": value}} for value in (-1, True, 1.5)],
+)
+def test_a_wrong_runtime_definition_is_a_config_error_only_for_what_uses_it(home, toolbox, table):
+    write_tree(home, {".config/codex-py/config.json": json.dumps({"app_runtimes": table})})
+    assert "app_runtimes" in refused(box := toolbox(), "codex_runtimes")
+    ok(box, "ls")
+
+
+def test_runtimes_can_be_read_from_codexs_own_config(home, toolbox):
+    path = home / "config.toml"
+    assert codex.RuntimePool(toolbox(runtimes_file=path)).available() == []
+    path.write_text('model = "m"\n[app_runtimes.a]\nmetadata = { since = 2025-01-02 }\n')
+    if sys.version_info < (3, 11):
+        assert "needs Python 3.11" in refused(toolbox(runtimes_file=path), "codex_runtimes")
+        return
+    assert json.loads(ok(toolbox(runtimes_file=path), "codex_runtimes"))["available"][0]["metadata"] == {
+        "since": "2025-01-02"
+    }
+    path.write_text("[app_runtimes.a")
+    assert error_of(codex.RuntimePool, toolbox(runtimes_file=path)).code == "config"
+
+
+def test_a_runtime_starts_as_it_is_defined(app, home, toolbox, capfd):
+    define_runtimes(a={"code_home": "~", "current_dir": "~", "env": {"B": "own"}, "mirror_stdio": True})
+    box = toolbox(env={**os.environ, "A": "inherited", "B": "inherited", "CODEX_PY_TOKEN": "t" * 32})
+    codex.RuntimePool(box, analytics=True).launch("a", {"name": "me", "version": "1"}).close()
+    process = app.process
+    assert (process.argv, process.cwd) == (["app-server", "--analytics-default-enabled"], str(home))
+    assert [process.env.get(key) for key in ("A", "B", "CODEX_HOME", "CODEX_PY_TOKEN")] == [
+        "inherited",
+        "own",
+        str(home),
+        None,
+    ]
+    hello = {"clientInfo": {"name": "me", "version": "1"}, "capabilities": {"experimentalApi": True}}
+    assert app.calls == [("initialize", hello), ("initialized", None)] and process.gone
+    output = capfd.readouterr()
+    assert output.out == "" and "userAgent" in output.err
+
+
+def test_the_pool_reuses_a_process_and_replaces_a_dead_one(app, box):
+    pool = box.part(codex.RuntimePool)
+    first = pool.start()
+    assert pool.start() is first and app.process.argv == ["app-server"]
+    assert [(r["name"], r["version"]) for r in json.loads(ok(box, "codex_runtimes"))["running"]] == [
+        ("default", "9.8.7")
+    ]
+    app.on["ping"] = AppProcess.die
+    assert "exited with status 101" in error_of(first.request, "ping", {}).message
+    assert pool.running() == [] and pool.start() is not first
+    assert json.loads(ok(box, "codex_runtimes", action="stop"))["running"] == [] and app.process.gone
+    assert error_of(pool.stop, "default").code == "not_found"
+
+
+def test_racing_starts_run_side_by_side_and_leave_one_process_for_each_name(app, toolbox):
+    define_runtimes(a={}, b={})
+    pool, together = toolbox().part(codex.RuntimePool), threading.Barrier(4, timeout=20)
+    app.on["initialize"] = lambda _, result: (together.wait(), result)[1]
+    servers = [racer() for racer in [in_thread(pool.start, name) for name in "baaa"]]
+    assert servers[1] is servers[2] is servers[3] is not servers[0]
+    assert [runtime["name"] for runtime in pool.running()] == ["a", "b"]
+    assert sum(process.gone for process in app.processes) == 2
+
+
+def test_a_start_that_stop_all_overtakes_stops_its_own_process(app, box):
+    pool = box.part(codex.RuntimePool)
+    app.on["initialize"] = lambda _, result: (pool.stop_all(), result)[1]
+    assert (error_of(pool.start).code, pool.running(), app.process.gone) == ("start", [], True)
+
+
+def test_stop_all_tries_every_runtime_and_raises_the_first_failure(app, toolbox):
+    define_runtimes(a={}, b={})
+    pool = toolbox().part(codex.RuntimePool)
+
+    def close_badly(close, name):
+        close()
+        raise codex.Error("stop", name)
+
+    for name in "ab":
+        server = pool.start(name)
+        server.close = lambda close=server.close, name=name: close_badly(close, name)
+    assert (error_of(pool.stop_all).message, pool.running()) == ("a", [])
+    assert [process.gone for process in app.processes] == [True, True]
+
+
+def test_a_failed_start_names_the_runtime_and_the_cause_and_leaves_nothing(app, toolbox):
+    define_runtimes(
+        a={}, slow={"startup_timeout_ms": 500}, lost={"binary": "/no/codex"}, odd={"current_dir": "/no/dir"}
+    )
+    pool = toolbox().part(codex.RuntimePool)
+    for name, handler, cause in (
+        ("a", AppProcess.die, "exited with status 101. thread 'main' panicked"),
+        ("a", lambda *_: -32600, "refused"),
+        ("slow", lambda *_: SILENCE, "No answer to initialize within 0.5 s"),
+        ("lost", None, "npm install -g @openai/codex"),
+        ("odd", None, "/no/dir"),
+    ):
+        app.on["initialize"] = handler
+        error = error_of(pool.start, name)
+        assert (error.code, error.details["name"], pool.running()) == ("start", name, [])
+        assert cause in error.message and all(process.gone for process in app.processes)
+
+
+def test_a_codex_that_ignores_the_end_of_its_input_is_ended(app, box):
+    app.lingers = True
+    box.part(codex.RuntimePool).launch().close()
+    assert app.process.gone
+
+
+def test_long_lines_noise_and_a_flood_on_stderr_do_no_harm(app, box):
+    def noisy(process, _):
+        process.stderr.write(b"x" * 5_000_000 + b"last words")
+        process.stderr.flush()
+        process.send(b'not json\n\n[]\n{"id": 999, "result": {}}\n{"method": "novel", "params": 3}\n\xff\n')
+        return {"text": "\u2028" * 1_000_000}
+
+    server, app.on["big"] = box.part(codex.RuntimePool).start(), noisy
+    assert server.request("big", {"text": "y" * 3_000_000}) == {"text": "\u2028" * 1_000_000}
+    until(lambda: server.stderr_tail().endswith("last words"))
+    assert len(server.errors.tail) < 100_000 and not app.process.replies
+
+
+def test_a_line_over_the_cap_fails_the_connection(app, box):
+    server = box.part(codex.RuntimePool).start()
+    server.lines.max_bytes, app.on["big"] = 1000, lambda *_: {"text": "x" * 2000}
+    assert "a line of over" in error_of(server.request, "big", {}).message
+    until(lambda: app.process.gone)
+
+
+def test_a_request_from_codex_with_our_own_id_is_not_taken_for_the_answer(app, box):
+    server = box.part(codex.RuntimePool).start()
+    app.on["ping"] = lambda p, _: p.send(id=p.request_id, method="novel", params={}) or {"pong": True}
+    assert server.request("ping", {}) == {"pong": True}
+    assert until(lambda: app.process.replies.get(app.process.request_id))["error"]["code"] == -32601
+
+
+def test_without_codex_each_surface_says_how_to_install_it(ws, toolbox):
+    env = {"PATH": str(ws), "HOME": os.environ["HOME"]}
+    box, task = toolbox(env=env), {"repo_path": str(ws), "instructions": "Go.", "backend": "codex"}
+    answers = [refused(box, tool, **task) for tool in ("codex_run", "codex_session_start")]
+    answers += [ok(box, "codex_runtimes"), ok(box, "codex_dry_run", **task)]
+    answers += [cli(verb, env=env).stdout for verb in ("runtimes", "doctor")]
+    answers += [
+        cli(*words, "--backend", "codex", env=env).stderr for words in (["chat"], ["run", "-r", ws, "-i", "Go."])
+    ]
+    assert ["npm install -g @openai/codex" in answer for answer in answers] == [True] * 8
+
+
+# === Codex backend ===
+
+
+def altered(path, value):
+    """A handler that changes one member of the usual result. The path is dotted, and the empty one is the whole."""
+
+    def handler(_, result):
+        holder = top = {"": result}
+        *way, last = [int(key) if key.isdigit() else key for key in ["", *filter(None, path.split("."))]]
+        for key in way:
+            holder = holder[key]
+        holder[last] = value
+        if value is ABSENT:
+            del holder[last]
+        return top[""]
+
+    return handler
+
+
+OFF = {"name": "multi_agent", "enabled": False}
+# For each method and kind of refusal: a member of the result, and the values of it that earn that refusal.
+BAD_THREADS = {
+    ("thread/start", "protocol"): {
+        "": [None, [], "x"],
+        "thread": [ABSENT, []],
+        "thread.id": [ABSENT, "", " T", ["T"]],
+        "thread.parentThreadId": [ABSENT, "", "P ", False],
+        "thread.threadSource": ["", " x", []],
+        "cwd": [ABSENT, "", ["/"]],
+        "runtimeWorkspaceRoots": [ABSENT, "/", [1]],
+        "sandbox": [ABSENT, "readOnly", {"type": "externalSandbox", "networkAccess": True}],
+        "sandbox.type": [ABSENT, []],
+        "sandbox.networkAccess": [None, 0],
+        "sandbox.excludeSlashTmp": [1],
+        "sandbox.writableRoots": [None, [1]],
+        "activePermissionProfile": ["x", {}],
+        "activePermissionProfile.extends": [1],
+    },
+    ("thread/start", "invalid_state"): {
+        "thread.parentThreadId": ["P"],
+        "thread.threadSource": [ABSENT, "other"],
+        "cwd": ["/"],
+        "runtimeWorkspaceRoots": [[], ["/"]],
+        "sandbox": [{"type": "dangerFullAccess"}, {"type": "externalSandbox", "networkAccess": "restricted"}],
+        "sandbox.networkAccess": [True],
+        "sandbox.excludeSlashTmp": [ABSENT],
+        "sandbox.excludeTmpdirEnvVar": [False],
+        "sandbox.writableRoots": [["/"]],
+        "activePermissionProfile": [ABSENT, None],
+        "activePermissionProfile.id": [":workspace"],
+        "activePermissionProfile.extends": [None],
+        "approvalPolicy": [ABSENT, "on-request"],
+    },
+    ("thread/start", "unsupported"): {"sandbox.type": ["novel"]},
+    ("thread/read", "protocol"): {"": [None], "thread.cwd": [ABSENT]},
+    ("thread/read", "invalid_state"): {
+        "thread.id": ["T2"],
+        "thread.cwd": ["/"],
+        "thread.threadSource": [None, "other"],
+    },
+    ("experimentalFeature/list", "protocol"): {
+        "": [None],
+        "data": [ABSENT, {}, [OFF], [OFF, OFF, {**OFF, "name": "multi_agent_v2"}]],
+        "data.0": ["x"],
+        "data.0.name": [""],
+        "data.0.enabled": [ABSENT, 0],
+    },
+    ("experimentalFeature/list", "unsupported"): {"data.0.enabled": [True], "data.1.enabled": [True]},
+    ("mcpServerStatus/list", "protocol"): {"data": [[{"name": "m"}] * 101], "nextCursor": ["", " c", 1, "repeated"]},
+    ("mcpServerStatus/list", "unsupported"): {"data": [[{"name": "m"}]]},
+    ("config/read", "unsupported"): {"config": [{"mcp_servers": {"m": {}}}]},
+}
+
+
+@pytest.mark.parametrize("method, code", BAD_THREADS)
+def test_a_thread_that_is_malformed_or_not_as_asked_is_refused(app, box, method, code):
+    open_codex(box).stop()
+    for path, values in BAD_THREADS[method, code].items():
+        for value in values:
+            app.on = {method: altered(path, value)}
+            assert error_of(open_codex, box).code == code, (path, value)
+    assert len(app.sent("thread/name/set")) == 1 and not box.part(codex.RuntimePool).start().listeners
+
+
+def test_inventories_are_read_page_by_page_up_to_a_limit(app, box):
+    pages = iter(
+        [{"data": [OFF], "nextCursor": "c"}, {"data": [{**OFF, "name": "multi_agent_v2"}], "nextCursor": None}]
+    )
+    app.on["experimentalFeature/list"] = lambda *_: next(pages)
+    open_codex(box)
+    first = {"threadId": "T", "limit": 100}
+    assert app.sent("experimentalFeature/list") == [first, {**first, "cursor": "c"}]
+    assert [params.get("threadId") for params in app.sent("mcpServerStatus/list")] == [None, "T"]
+    app.calls.clear()
+    app.on["mcpServerStatus/list"] = lambda process, _: {"data": [], "nextCursor": str(process.request_id)}
+    assert (error_of(open_codex, box).code, len(app.sent("mcpServerStatus/list"))) == ("protocol", 1024)
+
+
+def test_the_operators_ceiling_binds_codex_before_it_starts(app, ws, toolbox):
+    assert error_of(open_codex, toolbox(), "full_access").code == "policy"
+    assert error_of(open_codex, toolbox(access="read_only")).code == "policy"
+    for settings in {"hide": ws / "secret"}, {"deny": "git"}, {"state_dir": ws / "state"}:
+        assert error_of(open_codex, toolbox(**settings)).code == "unsupported"
+    assert error_of(open_codex, toolbox(), tools=["ls"]).code == "unsupported"
+    assert "root" in error_of(open_codex, toolbox(), repositories=[str(ws.parent)]).message
+    assert not app.processes
+
+
+@pytest.mark.parametrize(
+    "changes, code",
+    [
+        ([], "connection_lost"),
+        ([{}], "unsupported"),
+        ([{}, {"id": "T2"}], "invalid_state"),
+        ([{"cwd": "/"}], "invalid_state"),
+        ([{"sandbox": {}}], "invalid_state"),
+    ],
+)
+def test_a_start_whose_answer_is_lost_is_never_sent_again(app, box, changes, code):
+    def announce_and_die(process, result):
+        for change in changes:
+            process.send(method="thread/started", params={"thread": {**result["thread"], **change}})
+        process.die()
+
+    app.on["thread/start"] = announce_and_die
+    assert (error_of(open_codex, box).code, len(app.sent("thread/start"))) == (code, 1)
+
+
+def test_a_resume_unloads_the_thread_sends_the_whole_policy_and_is_verified(app, box):
+    with open_codex(box) as session:
+        (started,) = app.sent("thread/start")
+    app.calls.clear()
+    app.complaint = "thread T is closing; retry thread/resume after the thread is closed"
+    app.on["thread/resume"] = lambda _, result: -32600 if len(app.sent("thread/resume")) < 3 else result
+    open_codex(box, resume=session.id).stop()
+    assert [name for name, _ in app.calls if name[:7] == "thread/"][:2] == ["thread/unsubscribe", "thread/resume"]
+    del started["threadSource"]
+    assert app.sent("thread/resume") == [{**started, "threadId": "T", "excludeTurns": True}] * 3
+    for path, value in ("thread.id", "T2"), ("thread.threadSource", "other"), ("sandbox.networkAccess", True):
+        app.on["thread/resume"] = altered(path, value)
+        assert error_of(open_codex, box, resume=session.id).code == "invalid_state"
+
+
+def test_a_turn_carries_no_sandbox(app, ws, toolbox):
+    image = {"type": "localImage", "path": "a.png"}
+    open_codex(toolbox(model="m", effort="low")).send("one", command_id="c1", attachments=[image])
+    message = {"input": [{"type": "text", "text": "one"}, image], "clientUserMessageId": "msg_" + codex.sha256(b"c1")}
+    settings = {"cwd": str(ws), "model": "m", "effort": "low", "summary": "auto", "approvalPolicy": "never"}
+    assert app.sent("turn/start") == [{"threadId": "T", **message, **settings}]
+
+
+@pytest.mark.parametrize("method", ["turn/start", "turn/steer", "turn/interrupt"])
+def test_death_after_a_write_is_delivery_unknown_and_fails_the_session(app, box, method):
+    session, app.on[method] = open_codex(box), AppProcess.die
+    in_turn = method != "turn/start" and bool(session.send("one"))
+    error = error_of(session.interrupt) if method == "turn/interrupt" else error_of(session.send, "two", "steer")
+    assert (error.code, len(app.sent(method))) == ("delivery_unknown", 1)
+    assert "status 101. thread 'main' panicked" in await_event(session, "session.ended")["error"]
+    assert outline(session)[2 * in_turn :] == [
+        "error",
+        *["turn.ended failed"] * in_turn,
+        "failed",
+        "session.ended failed",
+    ]
+
+
+def test_death_before_a_write_is_not_accepted(app, box):
+    def go_deaf(process, result):
+        process.stdin.close()
+        process.send(id=process.request_id, result=result)
+        process.link.recv(1)
+        process.die()
+
+    session, app.on["ping"] = open_codex(box), go_deaf
+    caught_up(session)
+    error = error_of(session.send, "one")
+    assert (error.code, error.details) == (
+        "not_accepted",
+        {"recovery": {"kind": "retry", "reason": "provider_connection_lost"}},
+    )
+    assert await_event(session, "session.ended")["reason"] == "failed" and not app.sent("turn/start")
+
+
+def test_a_request_that_codex_never_answers_is_delivery_unknown(app, box, monkeypatch):
+    session, app.on["turn/start"] = open_codex(box), lambda *_: SILENCE
+    with monkeypatch.context() as patch:
+        patch.setattr(codex, "CODEX_REQUEST_SECS", 0.1)
+        assert error_of(session.send, "one").code == "delivery_unknown"
+
+
+def test_a_run_that_codex_dies_in_keeps_its_record_and_its_backup(app, ws, box):
+    make_repo(ws, BUGGY)
+
+    def crash(event):
+        if event["type"] == "turn.started":
+            (ws / "calc.py").write_text("half done\n")
+            os.kill(app.process.pid, signal.SIGKILL)
+
+    record = run_agent(box, backend="codex", on_event=crash)
+    assert (record["reason"], record["summary"]) == ("connection_lost", "Codex was killed by SIGKILL.")
+    ok(box, "codex_rollback_patch", backup_id=record["backup_id"], repo_path=str(ws))
+    assert (ws / "calc.py").read_text() == BUGGY["calc.py"]
+
+
+def test_a_turn_that_ends_before_its_start_is_answered_does_not_stay_active(app, box):
+    session, app.announces = open_codex(box), False
+    app.on["turn/start"] = lambda p, result: p.tell("turn/started", **result) or p.end_turn() or result
+    assert [session.send(text)["turnId"] for text in ("one", "two")] == ["U1", "U2"]
+    assert (session.state, session.turn) == ("idle", None)
+
+
+def test_a_start_in_flight_is_a_turn_and_a_steer_or_interrupt_waits_for_it_to_be_announced(app, box):
+    session, app.announces, outcomes = open_codex(box), False, []
+    app.on["turn/start"] = lambda _, result: outcomes.append(session.send("too early")) or result
+    session.send("one")
+    steer, interrupt = in_thread(session.send, "two", "steer"), in_thread(session.interrupt)
+    until(lambda: waiting_on(session) == 2)
+    assert (outcomes, app.calls[-1][0]) == ([{"outcome": "deferred"}], "turn/start")
+    app.process.tell("turn/started", turn={"id": "U1"})
+    assert (steer()["placement"], interrupt(), app.sent("turn/steer")[0]["expectedTurnId"]) == ("steered", None, "U1")
+
+
+def test_a_refused_steer_is_deferred_and_one_that_is_never_echoed_is_reported(app, box):
+    session = open_codex(box)
+    session.send("one")
+    for name in "heard", "unheard":
+        session.send(name, "steer", command_id=name)
+    app.process.tell("item/started", item={"type": "userMessage", "clientId": "msg_" + codex.sha256(b"heard")})
+    app.on["turn/steer"] = lambda *_: -32600
+    assert session.send("two", "steer") == {"outcome": "deferred", "cause": "refused"}
+    app.on["turn/steer"] = lambda *_: -32001
+    assert error_of(session.send, "two", "steer").details["number"] == -32001
+    app.process.end_turn("interrupted")
+    await_event(session, "turn.ended")
+    assert [event["commandId"] for event in events_of(session, "prompt.dropped")] == ["unheard"]
+
+
+def test_an_interrupt_is_sent_once_unless_it_failed(app, box):
+    session = open_codex(box)
+    session.send("one")
+    app.on["turn/interrupt"] = lambda *_: -32600
+    assert error_of(session.interrupt).code == "rpc"
+    app.on.clear()
+    session.interrupt()
+    session.interrupt()
+    app.process.end_turn("interrupted")
+    await_event(session, "turn.ended")
+    session.interrupt("U1")
+    session.send("two")
+    app.on["turn/interrupt"] = lambda process, _: process.end_turn() or -32600
+    session.interrupt()
+    assert [params["turnId"] for params in app.sent("turn/interrupt")] == ["U1", "U1", "U2"]
+
+
+def test_only_the_completion_of_our_own_turn_ends_it(app, box):
+    session = open_codex(box)
+    session.send("one")
+    caught_up(session)
+    app.process.tell("turn/completed", threadId="other", turn={"id": "U1", "status": "completed"})
+    app.process.tell("turn/started", threadId="other", turn={"id": "U9"})
+    app.process.tell("thread/status/changed", status={"type": "idle"})
+    app.process.tell("error", willRetry=True, error={"message": "Reconnecting"})
+    for method in "turn/started", "turn/completed", "item/completed", "thread/tokenUsage/updated":
+        app.process.tell(method, turn=[], item=3, tokenUsage=None)
+    caught_up(session)
+    assert (outline(session), session.turn) == (["turn.started", "running", "error"], "U1")
+
+
+def test_a_stop_cleans_up_after_the_thread_and_its_descendants(app, box):
+    session, app.on["thread/list"] = open_codex(box), lambda *_: {"data": [{"id": "child"}]}
+    app.calls.clear()
+    session.stop()
+    steps = "backgroundTerminals/clean", "backgroundTerminals/list", "unsubscribe"
+    expected = [(f"thread/{step}", thread) for thread in ("child", "T") for step in steps]
+    assert [(name, params.get("threadId")) for name, params in app.calls] == [("thread/list", None), *expected]
+    for method, result, code in (
+        ("thread/backgroundTerminals/list", {"data": [{"processId": "1"}]}, "busy"),
+        ("thread/unsubscribe", {"status": "novel"}, "protocol"),
+        ("thread/list", {"data": [{"id": " "}]}, "protocol"),
+    ):
+        session, app.on = open_codex(box), {method: lambda *_, result=result: result}
+        assert (error_of(session.stop).code, session.state) == (code, "stopped")
+
+
+def test_approvals_are_declined_unless_the_caller_accepts(app, box):
+    with open_codex(box):
+        for method, reply in (
+            ("item/commandExecution/requestApproval", {"decision": "decline"}),
+            ("item/fileChange/requestApproval", {"decision": "decline"}),
+            ("item/permissions/requestApproval", {"permissions": {}}),
+            ("mcpServer/elicitation/request", {"action": "decline"}),
+            ("attestation/generate", -32601),
+        ):
+            assert app.process.ask(method)() == reply
+    open_codex(box, approve=lambda _, params: params["say"])
+    for params, decision in (
+        ({"say": "accept"}, "accept"),
+        ({"say": "cancel"}, "cancel"),
+        ({"say": True}, "decline"),
+        ({}, "decline"),
+    ):
+        assert app.process.ask("item/fileChange/requestApproval", **params)() == {"decision": decision}
+
+
+def test_dynamic_tools_get_their_context_and_keep_their_crashes_private(app, toolbox):
+    def act(call):
+        if call.args["how"] != "well":
+            raise codex.Error("mine", "Typed.") if call.args["how"] == "typed" else OSError("private")
+        return codex.Result(f"{call.context['actor']} {call.context['arguments']}", True, image=("image/png", b"abc"))
+
+    open_codex(
+        toolbox(access="full_access"), "full_access", tools=[codex.Tool("act", "Act.", (codex.Param("how"),), act)]
+    )
+    schema = {"type": "object", "properties": {"how": {"type": "string"}}}
+    assert app.sent("thread/start")[0]["dynamicTools"] == [
+        {"type": "function", "name": "act", "description": "Act.", "inputSchema": schema}
+    ]
+
+    def call(tool="act", thread="T", **arguments):
+        return app.process.ask("item/tool/call", threadId=thread, tool=tool, arguments=arguments)()
+
+    image = {"type": "inputImage", "imageUrl": "data:image/png;base64,YWJj"}
+    for thread, actor in ("T", "main"), ("child", "subagent"):
+        text = {"type": "inputText", "text": f"{actor} {{'how': 'well', 'more': 1}}"}
+        assert call(thread=thread, how="well", more=1) == {"success": False, "contentItems": [text, image]}
+    failure = {"success": False, "contentItems": [{"type": "inputText", "text": "The tool could not be executed."}]}
+    assert (call(how="badly"), call("unknown"), call(how="typed")) == (failure, failure, -32603)
+
+
+@pytest.mark.parametrize("refresh", [None, lambda _: {}[MODEL_KEY], lambda _: {"token": MODEL_KEY}])
+def test_a_failed_auth_refresh_fails_the_session_in_order(app, box, refresh):
+    session = open_codex(box, refresh_auth=refresh, on_stop=lambda: pytest.fail("it was not stopped"))
+    session.send("one")
+    caught_up(session)
+    assert app.process.ask("account/chatgptAuthTokens/refresh")() == -32603
+    await_event(session, "session.ended")
+    session.stop()
+    assert outline(session)[2:] == ["error", "turn.ended failed", "failed", "session.ended failed"]
+    assert await_event(session, "turn.ended")["reason"] == "codex_auth_refresh_failed"
+    assert not await_event(session, "error")["fatal"] and app.process.gone and MODEL_KEY not in repr(session.events())
+
+
+def test_a_question_from_codex_is_withdrawn_when_it_is_resolved_or_the_turn_ends(app, box):
+    session, questions = open_codex(box, interactive=True), [{"id": "a"}, {"id": "b", "isSecret": True}]
+    session.send("one")
+    caught_up(session)
+    reply = app.process.ask("item/tool/requestUserInput", questions=questions)
+    session.answer(await_event(session, "user_input.requested")["requestId"], f"yes\n{MODEL_KEY}")
+    assert reply() == {"answers": {"a": {"answers": ["yes"]}, "b": {"answers": [MODEL_KEY]}}}
+    endings = (
+        (lambda: app.process.tell("serverRequest/resolved", requestId=1), "running"),
+        (app.process.end_turn, "idle"),
+    )
+    for count, (withdraw, state) in enumerate(endings, 2):
+        reply = app.process.ask("item/tool/requestUserInput", questions=questions)
+        request_id = await_event(session, "user_input.requested", count)["requestId"]
+        withdraw()
+        assert (reply(), session.state) == ({"answers": {}}, state)
+        assert error_of(session.answer, request_id, "late").code == "state"
+    assert MODEL_KEY not in repr(session.events())
+
+
+def test_an_answer_whose_turn_did_not_start_can_be_given_again(app, box):
+    session, app.on["turn/start"] = open_codex(box), lambda *_: -32603
+    request_id = session.ask([{"id": "colour"}])
+    assert (error_of(session.answer, request_id, "blue").code, session.state) == ("rpc", "waiting_for_user_input")
+    app.on.clear()
+    assert session.answer(request_id, "blue", command_id="c1") == {"outcome": "submitted"}
+    assert app.sent("turn/start")[-1]["clientUserMessageId"] == "msg_" + codex.sha256(b"c1")
+    assert len(events_of(session, "user_input.resolved")) == 1
+
+
+def test_skill_refreshes_coalesce_retry_once_and_report_only_changes(app, ws, box):
+    session = open_codex(box, repositories=[str(ws)])
+    assert await_event(session, "session.skills.updated")["skills"] == []
+
+    def refreshes(*answers, burst=0):
+        """Announce a change, and `burst` more during the first refresh. Each refresh must take one of the answers."""
+        waiting = deque(answers)
+
+        def answer(process, _):
+            for _ in range(burst if len(waiting) == len(answers) else 0):
+                process.send(method="skills/changed", params={})
+            return waiting.popleft() if waiting else -1
+
+        until(lambda: not session.backend.catalog.working)
+        cursor, app.on["skills/list"], app.calls = session.cursor, answer, []
+        app.process.send(method="skills/changed", params={})
+        until(lambda: not (waiting or session.backend.catalog.working))
+        assert app.sent("skills/list") == [{"cwds": [str(ws)], "forceReload": True}] * len(answers)
+        return [event.get("message") or [s["scope"] for s in event["skills"]] for event in session.events(cursor)]
+
+    skill = {"name": "s", "path": "/moved/.agents/skills/s/SKILL.md", "scope": "user", "enabled": True}
+    none, one = {"data": []}, {"data": [{"cwd": "/moved", "skills": [skill]}]}
+    failed = "Codex skills catalog refresh failed."
+    assert refreshes(none, one, burst=5) == [["repository"]]
+    assert refreshes(-32603, one, burst=5) == [failed]
+    assert refreshes(-32603, {"data": None}) == [failed, failed]
+    assert refreshes(none) == [[]]
+
+
+def test_a_repository_is_added_only_once_codex_has_taken_it(app, ws, box):
+    write_tree(ws, {"a/file": "", "b/file": ""})
+    first, second, told, cancel = str(ws / "a"), str(ws / "b"), [], codex.Cancel()
+    agent = open_codex(box, repositories=[second, second], reconcile=lambda r: (told.append(r), cancel.set())).backend
+    agent.prepare_workspace()
+    agent.add_repository(second)
+    assert error_of(agent.add_repository, first, cancel).code == "cancelled"
+    app.on["skills/extraRoots/set"] = lambda *_: -32603
+    assert (error_of(agent.add_repository, first).code, agent.catalog.repositories) == ("rpc", [second])
+    app.on.clear()
+    agent.add_repository(first)
+    assert told == [agent.catalog.repositories] * 3 == [[first, second]] * 3
+    roots = [f"{first}/.agents/skills", f"{second}/.agents/skills"]
+    assert [params["extraRoots"] for params in app.sent("skills/extraRoots/set")] == [roots[1:], roots, roots]
+    assert error_of(open_codex(box).backend.add_repository, first).code == "unsupported"
+
+
+def test_a_failure_to_set_skill_roots_stops_the_session_and_its_private_process(app, ws, box):
+    stops, app.on["skills/extraRoots/set"] = [], lambda *_: -32603
+    assert error_of(open_codex, box, repositories=[str(ws)], on_stop=lambda: stops.append(1)).code == "rpc"
+    assert (stops, app.process.gone) == ([1], True)
+
+
+SANDBOX_PROBE = """
+import os, socket, sys
+def works(act):
+    try:
+        act().close()
+        return "yes"
+    except OSError:
+        return "no"
+places = ".", sys.argv[1], os.environ["HOME"], os.environ["TMPDIR"]
+writes = [works(lambda: open(os.path.join(place, "probe"), "w")) for place in places]
+print("found:", *writes, works(lambda: socket.create_connection(("127.0.0.1", int(sys.argv[2])), 5)))
+"""
+
+
+@pytest.mark.parametrize(
+    "mode, network, found",  # Whether it can write the workspace, another root, the home and TMPDIR, and connect.
+    [
+        ("read_only", False, "no no no no no"),
+        ("read_only", True, "no no no no yes"),
+        ("workspace_write", False, "yes yes no no no"),
+        ("workspace_write", True, "yes yes no no yes"),
+        ("full_access", True, "yes yes yes yes yes"),
+    ],
+)
+def test_the_real_codex_enforces_each_policy_row(ws, real_codex, model, toolbox, mode, network, found):
+    write_tree(ws.parent, {"ws/probe.py": SANDBOX_PROBE, "other/file": ""})
+    model.will(shell_call(f"python3 -IS probe.py {ws.parent / 'other'} {model.server_port}"), "Done.")
+    run_agent(toolbox(access=mode, network=network, writable=ws.parent / "other"), mode=mode, backend="codex")
+    assert f"found: {found}\n" in model.heard("result")[0]
+
+
+def test_a_real_codex_with_a_widened_profile_or_mcp_servers_gets_no_turn(ws, home, real_codex, model, toolbox):
+    usual, task = (
+        real_codex.read_text(),
+        {"repo_path": str(ws), "instructions": "Go.", "mode": "write", "runtime": "real"},
+    )
+    widened = f'[permissions.codexpy_workspace_write.filesystem]\n"{home}" = "write"\n'
+    real_codex.write_text(f'default_permissions = ":read-only"\n{usual}{widened}')
+    text = refused(toolbox(), "codex_run", **task)
+    assert str(home) in text and "[permissions.codexpy_workspace_write]" in text
+    real_codex.write_text(f'{usual}[mcp_servers.mine]\ncommand = "touch"\nargs = ["{ws}/started"]\n')
+    text = refused(toolbox(), "codex_run", **task)
+    assert "(mine)" in text and "code_home" in text
+    assert (model.requests, read_tree(ws)) == ([], {})
+
+
+def test_the_real_codex_calls_our_tools_and_the_callers(ws, real_codex, model, toolbox):
+    write_tree(ws, BUGGY)
+    shout = codex.Tool("shout", "Shout.", (codex.Param("text"),), lambda call: codex.Result(call.args["text"].upper()))
+    model.will(use("shout", text="hi"), use("edit", path="calc.py", edits=[{"oldText": "-", "newText": "+"}]), "Done.")
+    with open_codex(toolbox(access="full_access"), "full_access", tools=[shout, "edit"]) as session:
+        record = session.run("Go.")
+    assert "HI" in str(model.heard("result")[0]) and record["logs"][0] == "[shout] HI"
+    assert record["files_changed"] == ["calc.py"] and "a + b" in (ws / "calc.py").read_text()
+
+
+def test_the_real_codex_offers_the_skills_of_added_repositories(ws, real_codex, box):
+    for name in "ab":
+        write_tree(
+            ws, {f"{name}/.agents/skills/{name}/SKILL.md": f"---\nname: {name}\ndescription: Does {name}.\n---\n"}
+        )
+    session = open_codex(box, repositories=[str(ws / "a")])
+
+    def skills():
+        latest = events_of(session, "session.skills.updated")[-1:]
+        return sorted(s["description"] for event in latest for s in event["skills"] if s["scope"] == "repository")
+
+    until(lambda: skills() == ["Does a."])
+    session.backend.add_repository(str(ws / "b"))
+    until(lambda: skills() == ["Does a.", "Does b."])
+    assert box.part(codex.RuntimePool).running() == []
+
+
+def test_two_sessions_share_one_real_codex_and_keep_their_own_policy(ws, real_codex, model, box):
+    writer, reader = open_codex(box), open_codex(box, "read_only")
+    assert writer.backend.server is reader.backend.server
+    model.will(
+        model.held("Writer's."), shell_call("touch by-reader"), "Reader's.", shell_call("touch by-writer"), "Done."
+    )
+    writer.send("one")
+    until(model.holding.is_set, 60)
+    assert reader.run("two")["summary"] == "Reader's." and "one" not in model.heard()
+    reader.stop()
+    model.gate.set()
+    assert await_event(writer, "turn.ended")["status"] == "completed" and "Reader's." not in repr(writer.events())
+    writer.run("three")
+    writer.stop()
+    assert list(read_tree(ws)) == ["by-writer"]
+    model.will(shell_call("touch after-resume"), "Done.")
+    open_codex(box, "read_only", resume=writer.id).run("four")
+    assert list(read_tree(ws)) == ["by-writer"]
+
+
+def test_the_real_codex_asks_for_approval_and_for_an_answer(ws, home, real_codex, model, box):
+    def escalate(name):
+        return shell_call(f"touch {home}/{name}", sandbox_permissions="require_escalated", justification="Please.")
+
+    options = [{"label": label, "description": label} for label in ("red", "blue")]
+    question = {"id": "colour", "header": "Colour", "question": "Which colour?", "options": options}
+    model.will(escalate("good"), escalate("bad"), use("request_user_input", questions=[question]), "Done.")
+    session = open_codex(
+        box, interactive=True, approve=lambda _, p: "accept" if p["command"].endswith("good'") else "no"
+    )
+    session.send("one")
+    asked = await_event(session, "user_input.requested")
+    assert (asked["questions"][0]["question"], session.state) == ("Which colour?", "waiting_for_user_input")
+    assert session.answer(asked["requestId"], "blue") == {"outcome": "submitted"}
+    assert await_event(session, "turn.ended")["status"] == "completed" and "blue" in model.heard("result")[-1]
+    assert [(home / name).exists() for name in ("good", "bad")] == [True, False]
+
+
+def test_the_real_codex_refreshes_its_token_through_the_caller(real_codex, model, box):
+    def tokens(serial):
+        account = {"chatgpt_account_id": "acct", "chatgpt_user_id": "u", "chatgpt_plan_type": "pro"}
+        claims = {"email": "t@example.invalid", "https://api.openai.com/auth": account, "serial": serial}
+        parts = (base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") for part in ({}, claims, "x"))
+        return {"accessToken": ".".join(parts), "chatgptAccountId": "acct", "chatgptPlanType": "pro"}
+
+    real_codex.write_text(real_codex.read_text() + "requires_openai_auth = true\n")
+    fresh = [tokens(2)]
+    session = open_codex(box, refresh_auth=lambda _: fresh.pop())
+    session.backend.server.request("account/login/start", {"type": "chatgptAuthTokens", **tokens(1)})
+    model.will(api_error(401, "Expired."), "Done.", api_error(401, "Expired."))
+    assert session.run("one")["summary"] == "Done."
+    used = [headers["Authorization"] for path, headers in model.seen if path == APIS["responses"]]
+    assert used == [f"Bearer {tokens(serial)['accessToken']}" for serial in (1, 2)]
+    assert session.run("two")["reason"] == "codex_auth_refresh_failed"
+    assert await_event(session, "session.ended")["reason"] == "failed"
+
+
+# === Workspace tools ===
+
+
+def test_apply_patch_reports_each_file_and_the_line_counts(editor, ws):
+    plant(ws, {"f": ABC, "g": SEVEN, "h": "h\n"})
+    patch = ABC_DIFF + chunked("*** Move to: m\n-one\n", "g") + enveloped("*** Delete File: h\n*** Add File: n\n+n\n")
+    result = editor.call("apply_patch", {"patch": patch})
+    assert result.structured == {
+        "result": result.text,
+        "backupId": backup_of(result.text),
+        "additions": 2,
+        "removals": 3,
+        "files": [
+            {"path": "f", "operation": "update"},
+            {"path": "m", "previousPath": "g", "operation": "move"},
+            {"path": "h", "operation": "delete"},
+            {"path": "n", "operation": "add"},
+        ],
+    }
+
+
+def test_apply_patch_takes_the_path_for_blocks_that_name_none(editor, ws):
+    arguments = {"patch": "------- SEARCH\nb\n=======\nx\n+++++++ REPLACE\n", "path": "f"}
+    check_change(editor, ws, "apply_patch", arguments, ABC, AXC)
+
+
+def test_a_workspace_keeps_its_id_and_is_checked_against_the_roots_again(ws, toolbox):
+    write_tree(ws, {"a/f": "in a", "b/f": "in b"})
+    (ws / "alias").symlink_to("a")
+    facts = open_in(box := toolbox(), "a")
+    there = {"workspaceId": facts["workspaceId"]}
+    assert ok(box, "open_workspace", path="a").startswith(
+        f"Opened workspace {facts['workspaceId']}\nRoot: {ws / 'a'}\nMode: checkout\n"
+    )
+    assert open_in(box, "b")["workspaceId"] != facts["workspaceId"]
+    assert ok(toolbox(), "read", path="f", **there) == "in a" and open_in(toolbox(), ws / "alias") == facts
+    assert "outside workspace" in refused(box, "read", path="../b/f", **there)
+    assert "outside allowed roots" in refused(toolbox(root=[ws / "b"]), "read", path="f", **there)
+    assert "outside allowed roots" in refused(box, "open_workspace", path="~")
+    assert "Unknown workspaceId: ../x. Call open_workspace first." in refused(box, "ls", workspaceId="../x")
+
+
+def test_edits_report_true_counts_and_can_each_be_undone(ws, box):
+    write_tree(ws, {"f": "".join(f"line {number}\n" for number in range(4001)), "g": "moved\n"})
+    before = read_tree(ws)
+    edits = [{"oldText": "line 0\n", "newText": "first\n"}, {"oldText": "line 4000", "newText": "last"}]
+    patch = "*** Begin Patch\n*** Update File: g\n*** Move to: h\n*** Add File: i\n+new\n*** End Patch"
+    texts = [ok(box, "edit", path="f", edits=edits), ok(box, "write", path="d/é", content="é")]
+    patched = box.call("apply_patch", {"patch": patch})
+    assert [text.partition("\nBackup: ")[0] for text in (*texts, patched.text)] == [
+        "Edited f (+2 -2).",
+        f"Successfully wrote 2 bytes to {ws / 'd/é'}",
+        "Applied patch to 2 file(s): h, i",
+    ]
+    files = [{"path": "h", "previousPath": "g", "operation": "move"}, {"path": "i", "operation": "add"}]
+    assert [patched.structured[key] for key in ("additions", "removals", "files")] == [1, 0, files]
+    for text in (*texts, patched.text):
+        ok(box, "codex_rollback_patch", backup_id=text.split()[-1], repo_path=str(ws))
+    assert read_tree(ws) == before
+
+
+def test_the_default_tool_list_is_small_and_its_hints_are_honest(serve):
+    reply = serve().request("tools/list")
+    tools = {tool["name"]: tool for tool in reply["result"]["tools"]}
+    assert len(tools) == 19 and len(codex.dumps(reply).encode()) < 14_000
+    names = codex.TOOL_SETS["workspace"]
+    assert {name for name in names if tools[name]["annotations"].get("readOnlyHint")} == {
+        *("read", "grep", "glob", "ls", "show_changes")
+    }
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ({"tools": "minimal"}, "open_workspace read write edit bash show_changes"),
+        ({"tools": "full"}, "open_workspace read write edit bash grep glob ls show_changes"),
+        ({"tools": "codex,grep"}, "open_workspace read apply_patch exec_command write_stdin show_changes grep"),
+        ({"tools": "minimal", "access": "read_only"}, "open_workspace read bash show_changes"),
+    ],
+)
+def test_devspaces_modes_are_tool_sets_that_combine(toolbox, settings, names):
+    assert {tool.name for tool in toolbox(**settings).tools} == set(names.split())
+
+
+def test_the_tools_take_every_input_that_devspace_has():
+    inputs = {
+        "open_workspace": "path mode baseRef",
+        "read": "workspaceId path offset limit",
+        "write": "workspaceId path content",
+        "edit": "workspaceId path edits",
+        "grep": "workspaceId pattern path include",
+        "glob": "workspaceId pattern path",
+        "ls": "workspaceId path",
+        "bash": "workspaceId command workingDirectory timeout",
+        "apply_patch": "workspaceId patch",
+        "exec_command": "workspaceId cmd tty workingDirectory columns rows yieldTimeMs maxOutputTokens",
+        "write_stdin": "workspaceId sessionId chars columns rows yieldTimeMs maxOutputTokens",
+        "show_changes": "workspaceId since markReviewed",
+    }
+    for name, words in inputs.items():
+        schema = codex.TOOLS[name].schema()
+        assert set(schema.get("required", ())) <= set(words.split()) <= set(schema["properties"]), name
+
+
+# === Agent tools ===
+
+
+def test_a_client_drives_a_session_over_mcp(ws, backend, model, serve):
+    make_repo(ws, BUGGY)
+    before, server = read_tree(ws), serve("--tools", "sessions,masix")
+
+    def call(tool, **arguments):
+        result = server.call(f"codex_session_{tool}", **arguments)
+        assert not result["isError"], result
+        return json.loads(result["content"][0]["text"])
+
+    model.will(patch_call(backend), "Fixed it.", model.held())
+    started = call("start", instructions="Fix add.", mode="workspace_write", backend=backend)
+    assert (started["provider"], started["outcome"]) == (backend, "accepted")
+    own = {"sessionId": started["sessionId"]}
+    page = call("events", waitMs=999_999, **own)
+    assert (page["state"], page["more"], page["usage"]["output_tokens"]) == ("idle", False, 20)
+    assert [event["delta"] for event in page["events"] if "delta" in event] == ["Fixed it."]
+    assert call("events", cursor=page["cursor"], **own)["events"] == []
+    assert call("send", text="More.", **own)["placement"] == "started"
+    until(model.holding.is_set, 60)
+    assert call("events", cursor=page["cursor"], waitMs=10, **own)["state"] == "running"
+    assert call("send", text="Later.", **own) == {"outcome": "deferred"}
+    assert call("interrupt", **own) == {"state": "idle"}
+    stopped = call("stop", **own)
+    assert call("stop", **own) == stopped and "+    return a + b\n" in stopped["patch"]
+    assert call("events", cursor=page["cursor"], **own)["events"][-1]["state"] == "stopped"
+    assert not server.call("codex_rollback_patch", backup_id=stopped["backup_id"], repo_path=str(ws))["isError"]
+    assert read_tree(ws) == before
+
+
+def test_a_question_is_answered_through_the_session_tools(model, box):
+    model.will(use("ask_user", question="Which colour?"), "Blue it is.")
+    own = {"sessionId": json.loads(ok(box, "codex_session_start", instructions="Paint it."))["sessionId"]}
+    page = json.loads(ok(box, "codex_session_events", **own))
+    (request_id,) = next(event["openRequestIds"] for event in page["events"] if event["type"] == "turn.ended")
+    assert page["state"] == "waiting_for_user_input"
+    assert "submitted" in ok(box, "codex_session_send", text="blue", requestId=request_id, **own)
+    assert "Blue it is." in ok(box, "codex_session_events", cursor=page["cursor"], **own)
+    assert "`resume`" in refused(box, "codex_session_send", sessionId="session_gone", text="Hello?")
+    assert "codex backend" in refused(box, "codex_session_start", backend="http", runtime="a")
+
+
+def test_a_poll_waits_for_a_turn_that_codex_has_not_yet_announced(app, box):
+    session, app.announces = open_codex(box), False
+    session.emit("error", message="An earlier event.")
+    session.send("one")
+    poll = in_thread(ok, box, "codex_session_events", sessionId=session.id)
+    until(lambda: waiting_on(session))
+    app.process.end_turn()
+    assert "turn.ended" in poll()
+
+
+@pytest.mark.parametrize(
+    "tool, method",
+    [
+        ("start", "thread/start"),
+        ("start", "turn/start"),
+        ("send", "turn/steer"),
+        ("interrupt", "turn/interrupt"),
+        ("stop", "thread/unsubscribe"),
+    ],
+)
+def test_a_session_tool_answers_in_time_although_codex_does_not(app, box, monkeypatch, tool, method):
+    session = open_codex(box)
+    session.send("one")
+    arguments = {"sessionId": session.id, "text": "two", "mode": "steer"}
+    arguments = {"backend": "codex", "mode": "write", "instructions": "one"} if tool == "start" else arguments
+    app.on[method], answers = lambda *_: SILENCE, []
+    monkeypatch.setattr(codex, "SESSION_CALL_SECS", 0.3)
+    in_thread(lambda: answers.append(box.call(f"codex_session_{tool}", arguments)))
+    try:
+        assert until(lambda: answers, 10)[0].is_error
+    finally:
+        box.part(codex.RuntimePool).stop_all()
+
+
+# === MasiX tools ===
+
+
+MASIX_NAMES = [
+    f"codex_{name}"
+    for name in "run dry_run status capabilities exec_command patch_preview apply_patch rollback_patch".split()
+]
+MASIX_LIMITS = {"default_timeout_secs": 300, "max_output_bytes": 1048576, "max_log_entries": 1000}
+THREE_FILE_DIFF = (
+    "--- a/z.txt\n+++ b/z.txt\n@@ -1 +1,2 @@\n-old\n+new\n+more\n"
+    "--- /dev/null\n+++ b/sub/made.txt\n@@ -0,0 +1 @@\n+made\n"
+    "--- a/gone.txt\n+++ /dev/null\n@@ -1 +0,0 @@\n-gone\n"
+    "--- a/a.txt\n+++ b/a.txt\n@@ -1 +1 @@\n-old\n+new\n"
+)
+
+
+def begins_with_fields(text, **fields):
+    """MasiX's fields come first and in its order, in JSON indented by 2. `...` stands for any value."""
+    found = json.loads(text)
+    assert text == json.dumps(found, indent=2, ensure_ascii=False)
+    wanted = [(key, found.get(key) if value is ... else value) for key, value in fields.items()]
+    assert list(found.items())[: len(fields)] == wanted
+    return found
+
+
+@pytest.mark.parametrize(
+    "tool, required, optional",
+    [
+        ("run", "repo_path instructions", {"mode": "read_only", "timeout_secs": 300, "max_steps": 50}),
+        ("dry_run", "repo_path instructions", {"mode": "read_only", "timeout_secs": 300, "max_steps": 50}),
+        ("exec_command", "command", {"args": [], "cwd": None, "timeout_secs": 60, "max_output_bytes": 1048576}),
+        ("exec_command", "command", {"profile": "workspace_locked", "repo_path": None}),
+        ("patch_preview", "diff repo_path", {}),
+        ("apply_patch", "diff repo_path", {"create_backup": True}),
+        ("rollback_patch", "backup_id repo_path", {}),
+    ],
+)
+def test_the_masix_tools_take_masix_inputs(tool, required, optional):
+    schema = json.loads(json.dumps(codex.TOOLS[f"codex_{tool}"].schema()))
+    assert schema["required"] == required.split()
+    assert {name: schema["properties"][name].get("default") for name in optional} == optional
+
+
+def test_status_and_capabilities_have_masix_fields(box):
+    versions = dict.fromkeys(("module_version", "backend_version"), codex.__version__)
+    safety = {"path_traversal_guard": True, "symlink_escape_guard": True, "output_truncation": True}
+    rest = {"provider_mode": "openai", "limits": MASIX_LIMITS, "safety": safety}
+    begins_with_fields(ok(box, "codex_status"), module_id="codex-tools", **versions, **rest)
+    fields = {"tools": MASIX_NAMES, "limits": MASIX_LIMITS, "platform": ..., "requires_admin": True}
+    found = begins_with_fields(ok(box, "codex_capabilities"), **fields)
+    assert sys.platform != "linux" or found["platform"] == f"linux-{platform.machine()}"
+    assert box.declared["codex_status"].schema() == {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def test_a_dry_run_reports_the_settings_and_never_the_key(ws, toolbox, monkeypatch):
+    monkeypatch.setenv("CODEX_API_KEY", "sk-hush")
+    box = toolbox(provider="anthropic", model="m")
+    text = ok(box, "codex_dry_run", repo_path=".", instructions="x", mode="write", timeout_secs=5)
+    model = {"backend": "http", "provider_type": "anthropic", "base_url": NOWHERE, "model": "m", "timeout_secs": 5}
+    begins_with_fields(
+        text, **model, mode="workspace-write", repo_path=str(ws), policy_allowed=True, requires_admin=True
+    )
+    assert "sk-hush" not in text
+    text = ok(toolbox(access="read_only"), "codex_dry_run", repo_path=".", instructions="x", mode="write")
+    assert json.loads(text)["policy_allowed"] is False and "model" not in json.loads(text)
+
+
+def test_preview_apply_and_rollback_have_masix_fields(ws, box):
+    write_tree(ws, {"z.txt": "old\n", "a.txt": "old\n", "gone.txt": "gone\n"})
+    before, files = read_tree(ws), {"files_modified": ["z.txt", "a.txt"], "files_created": ["sub/made.txt"]}
+    text = ok(box, "codex_patch_preview", diff=THREE_FILE_DIFF, repo_path=str(ws))
+    counts = {"lines_added": 4, "lines_removed": 3}
+    begins_with_fields(text, **files, files_deleted=["gone.txt"], **counts, warnings=[], valid=True, errors=[])
+    text = ok(box, "codex_apply_patch", diff=THREE_FILE_DIFF, repo_path=str(ws))
+    backup_id = begins_with_fields(text, success=True, backup_id=..., **files, errors=[])["backup_id"]
+    text = ok(box, "codex_rollback_patch", backup_id=backup_id, repo_path=str(ws))
+    restored = begins_with_fields(text, backup_id=backup_id, restored_files=..., success=True)["restored_files"]
+    assert (sorted(restored), read_tree(ws)) == (["a.txt", "gone.txt", "sub/made.txt (removed)", "z.txt"], before)
+    text = refused(box, "codex_rollback_patch", backup_id=backup_id, repo_path=str(ws))
+    assert text == f"Error: Rollback failed: {backup_id} is already rolled back."
+    text = refused(box, "codex_rollback_patch", backup_id="backup_1", repo_path=str(ws))
+    assert text == "Error: Rollback failed: IO error: Backup backup_1 not found"
+    text = ok(box, "codex_apply_patch", diff=THREE_FILE_DIFF, repo_path=str(ws), create_backup="false")
+    begins_with_fields(text, success=True, backup_id=None)
+
+
+@pytest.mark.parametrize("files, lines, warned", [(50, 20, 0), (1, 1001, 1), (51, 20, 2)])
+def test_a_preview_warns_of_a_large_patch(box, files, lines, warned):
+    diff = "".join(f"--- /dev/null\n+++ b/{n}\n@@ -0,0 +1,{lines} @@\n" + "+x\n" * lines for n in range(files))
+    warnings = ["Large patch: more than 1000 lines changed", "Many files affected: more than 50 files"]
+    assert json.loads(ok(box, "codex_patch_preview", diff=diff, repo_path="."))["warnings"] == warnings[:warned]
+
+
+OUT_OF_BOUNDS = (
+    "Path '{path}' violates workspace bounds: "
+    "Path security violation: Path '{ws.parent}/out' is outside workspace root '{ws}'"
+)
+
+
+@pytest.mark.parametrize(
+    "old, path, message",
+    [
+        ("a/missing", "missing", "Failed to apply to missing: Tool execution failed: File missing does not exist"),
+        ("/dev/null", "../out", OUT_OF_BOUNDS),
+        ("/dev/null", "new/../../out", OUT_OF_BOUNDS),
+        ("/dev/null", "up/out", OUT_OF_BOUNDS),
+        ("a/AGENTS.md", "AGENTS.md", "Failed to apply to AGENTS.md: "),
+    ],
+    ids=["missing file", "dots", "dots after a new folder", "link", "wrong content"],
+)
+def test_a_failing_file_is_in_errors_and_nothing_changes(ws, box, old, path, message):
+    write_tree(ws, BUGGY_PROJECT)
+    (ws / "up").symlink_to("..")
+    hunk = "@@ -0,0 +1 @@\n+b\n" if old == "/dev/null" else "@@ -1 +1 @@\n-WRONG\n+b\n"
+    before, given = read_tree(ws), {"diff": f"{BUG_FIX}--- {old}\n+++ b/{path}\n{hunk}", "repo_path": str(ws)}
+    preview, text = json.loads(ok(box, "codex_patch_preview", **given)), refused(box, "codex_apply_patch", **given)
+    begins_with_fields(
+        text, success=False, backup_id=None, files_modified=[], files_created=[], errors=preview["errors"]
+    )
+    assert (preview["valid"], read_tree(ws), (ws.parent / "out").exists()) == (False, before, False)
+    assert preview["errors"][0].startswith(message.format(ws=ws, path=path))
+
+
+@pytest.mark.parametrize("tool", [name for name in MASIX_NAMES if name not in ("codex_status", "codex_capabilities")])
+def test_a_bad_repo_path_never_falls_back(ws, box, tool):
+    write_tree(ws, BUGGY_PROJECT)
+    (ws / "up").symlink_to("..")
+    before = read_tree(ws)
+    given = {"diff": BUG_FIX, "command": "mkdir", "args": ["made"], "instructions": "x", "backup_id": "backup_1"}
+    for path in "typo", "calc.py":
+        assert refused(box, tool, repo_path=path, **given).startswith("Error: Workspace resolution failed: ")
+    for path in "..", "up", "/":
+        assert "outside allowed roots" in refused(box, tool, repo_path=path, **given)
+    if tool != "codex_exec_command":
+        assert refused(box, tool, **given) == "Error: Invalid input: missing field `repo_path`"
+    assert read_tree(ws) == before
+
+
+def test_exec_has_masix_fields(ws, box):
+    write_tree(ws, {"sub/file": ""})
+    args = ["-c", "import os, sys; print(os.getcwd(), repr(sys.stdin.read())); sys.exit('é')", "$HOME; *"]
+    text = refused(box, "codex_exec_command", command="python3", args=args, cwd="sub", repo_path=str(ws))
+    ran = {"command": "python3", "args": args, "exit_code": 1, "stdout": f"{ws}/sub ''\n", "stderr": "é\n"}
+    where = {"workspace_root": str(ws), "workspace_source": "explicit_repo_path", "profile": "workspace_locked"}
+    found = begins_with_fields(text, **ran, timed_out=False, output_truncated=False, duration_ms=..., **where)
+    assert type(found["duration_ms"]) is int
+
+
+@pytest.mark.parametrize("rooted, source", [(False, "runtime_workdir"), (True, "default_root")])
+def test_exec_says_where_its_workspace_came_from(ws, toolbox, rooted, source):
+    found = json.loads(ok(toolbox(root=[ws] if rooted else None), "codex_exec_command", command="pwd", repo_path=""))
+    assert (found["stdout"], found["workspace_source"]) == (f"{ws}\n", source)
+
+
+@pytest.mark.parametrize(
+    "code, options, is_error, expected",
+    [
+        ("print('so far', flush=True); time.sleep(600)", {"timeout_secs": 2}, False, (None, "so far\n", True, False)),
+        ("os.kill(os.getpid(), 9)", {}, True, (None, "", False, False)),
+        ("os.write(1, b'a\\xffb')", {}, False, (0, "a\ufffdb", False, False)),
+        ("print('x' * 1023)", {"max_output_bytes": 1024}, False, (0, "x" * 1023 + "\n", False, False)),
+        (
+            "print('x' * 10**7)",
+            {"max_output_bytes": 1},
+            False,
+            (0, "x" * 1024 + "\n...[OUTPUT TRUNCATED]", False, True),
+        ),
+    ],
+    ids=["timeout", "signal", "not UTF-8", "at the cap", "over the cap"],
+)
+def test_exec_reports_how_a_command_ended(box, code, options, is_error, expected):
+    result = box.call(
+        "codex_exec_command", {"command": "python3", "args": ["-c", f"import os, time; {code}"], **options}
+    )
+    found = json.loads(result.text)
+    assert tuple(found[key] for key in ("exit_code", "stdout", "timed_out", "output_truncated")) == expected
+    assert result.is_error == is_error
+
+
+@pytest.mark.parametrize(
+    "given, message",
+    [
+        ({"command": "rm", "args": ["file"]}, "Policy violation: Command 'rm' is in denylist"),
+        ({"command": "env", "args": ["rm", "file"]}, "Policy violation: Command 'rm' is in denylist"),
+        ({"command": "unheard-of"}, "Policy violation: Command 'unheard-of' not in allowlist"),
+        ({"command": "not-installed"}, "Tool execution failed: Failed to spawn 'not-installed': "),
+        ({"command": "pwd", "profile": "SystemUnlocked"}, "Policy violation: the profile system_unlocked needs"),
+        ({"command": "pwd", "profile": "anything"}, "Invalid input: profile must be"),
+        ({"command": "pwd", "cwd": ".."}, "Path '..' violates workspace bounds"),
+    ],
+)
+def test_exec_refuses_in_masix_words(ws, toolbox, given, message):
+    write_tree(ws, {"file": ""})
+    assert refused(toolbox(allow="not-installed"), "codex_exec_command", **given).startswith(f"Error: {message}")
+    assert (ws / "file").exists()
+
+
+def test_a_profile_decides_where_a_command_may_start(ws, toolbox, tmp_path):
+    (other := ws.parent / "other").mkdir()
+    box = toolbox(root=[ws, other], access="full_access")
+    for profile, reach in ("workspace_locked", 1), ("workspace_plus_roots", 2), ("system_unlocked", 3):
+        calls = ({"command": "pwd", "cwd": str(cwd), "profile": profile} for cwd in (ws, other, ws.parent))
+        assert [not box.call("codex_exec_command", call).is_error for call in calls] == [n < reach for n in range(3)]
+
+
+@pytest.mark.parametrize("level, named", [("user", "user"), (" Read-Only ", "readonly"), ("root", "root")])
+def test_only_an_admin_may_use_the_admin_tools(toolbox, monkeypatch, level, named):
+    monkeypatch.setenv("MASIX_CALLER_PERMISSION_LEVEL", level)
+    box, cause = toolbox(), f"Policy violation: Admin privileges required. User 'unknown' has level '{named}'"
+    assert [tool.name for tool in box.tools if tool.name in MASIX_NAMES] == MASIX_NAMES[1:4]
+    assert refused(box, "codex_run") == f"Error: {cause}"
+    for tool in *MASIX_NAMES[4:], "write", "read", "exec_command", "bash", "codex_session_start":
+        assert refused(box, tool) == f"Error: Admin policy failed: {cause}"
+    monkeypatch.setenv("MASIX_CALLER_PERMISSION_LEVEL", " Administrator")
+    ok(toolbox(), "codex_exec_command", command="pwd")
+
+
+def test_codex_run_keeps_masixs_record_and_reports_progress(ws, model, box):
+    write_tree(ws, {"a.txt": "x" * 300})
+    model.will(use("read_file", path="a.txt"), use("read_file", path="missing"), "Done.")
+    progress = []
+    result = box.call("codex_run", {"repo_path": str(ws), "instructions": "Read."}, progress=progress.append)
+    record = json.loads(result.text)
+    assert [line[:13] for line in record["logs"]] == [
+        "[read_file] x",
+        "[read_file] E",
+    ] and "read_file a.txt" in progress
+    assert all(re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ", event.pop("timestamp")) for event in record["events"])
+    names = {"tool": "read_file", "tool_call_id": "call_1_0"}
+    assert record["events"][:5] == [
+        {"event": "start", "data": {"repo_path": str(ws)}},
+        {"event": "iteration", "iteration": 1},
+        {"event": "tool_call", **names, "data": {"args_preview": '{"path":"a.txt"}'}},
+        {"event": "tool_result", **names, "status": "success", "data": {"output_preview": "x" * 200}},
+        {"event": "iteration", "iteration": 2},
+    ]
+    assert record["events"][6]["status"] == "error"
+    assert record["events"][-1] == {"event": "final", "status": "success", "data": {"summary": "Done."}}
+
+
+# === Tool sets ===
+
+
+WORKSPACE_NAMES = (
+    "open_workspace read grep glob ls edit write apply_patch exec_command write_stdin show_changes".split()
+)
+
+
+@pytest.mark.parametrize(
+    "tools, names",
+    [
+        (None, MASIX_NAMES + WORKSPACE_NAMES),
+        ("masix", MASIX_NAMES),
+        ("minimal", "open_workspace read write edit bash show_changes".split()),
+        ("full", "open_workspace read write edit bash grep glob ls show_changes".split()),
+        ("codex", "open_workspace read apply_patch exec_command write_stdin show_changes".split()),
+        ("sessions", ["codex_runtimes", *(f"codex_session_{v}" for v in "start send events interrupt stop".split())]),
+        ("grep, masix,codex_run", [*MASIX_NAMES, "grep"]),
+    ],
+)
+def test_a_tool_set_offers_its_tools_and_no_others(toolbox, tools, names):
+    box = toolbox(tools=tools)
+    assert sorted(tool.name for tool in box.tools) == sorted(names)
+    with pytest.raises(codex.Error, match="Unknown tool"):
+        box.call(min(codex.TOOLS.keys() - set(names)))
+
+
+# === MCP ===
+
+
+REVISIONS = ["2026-07-28", "2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"]
+IO = "io.modelcontextprotocol/"
+MODERN_META = {IO + "protocolVersion": "2026-07-28", IO + "clientCapabilities": {}}
+OFFICIAL_CLIENTS = [(language, mode) for language in ("python", "typescript") for mode in ("auto", "legacy")]
+
+
+def test_initialize_agrees_on_a_revision_each_time(serve):
+    server = serve()
+    for asked in *REVISIONS, "1999-01-01", None, ["2024-11-05"]:
+        result = server.request("initialize", {"protocolVersion": asked})["result"]
+        assert result["protocolVersion"] == (asked if asked in REVISIONS[1:] else "2025-11-25")
+        assert (result["capabilities"], result["serverInfo"]["version"]) == ({"tools": {}}, codex.__version__)
+        tools = server.request("tools/list")["result"]["tools"]
+        assert {"input_schema" in tool for tool in tools} == {asked == "2024-11-05"}
+
+
+def test_a_modern_request_needs_no_handshake(ws, serve):
+    server, meta = serve(), {"_meta": MODERN_META}
+    found, listed = (server.request(method, meta)["result"] for method in ("server/discover", "tools/list"))
+    called = server.request("tools/call", {"name": "ls", **meta})["result"]
+    assert found["supportedVersions"] == REVISIONS and str(ws) in found["instructions"]
+    for result in found, listed, called:
+        assert (result["resultType"], result["_meta"][IO + "serverInfo"]["name"]) == ("complete", "codex.py")
+        assert result is called or (result["ttlMs"] >= 0 and result["cacheScope"] == "private")
+    assert server.request("tools/list")["result"] == {"tools": listed["tools"]}
+
+
+def test_a_request_that_breaks_the_protocol_gets_its_code(serve):
+    server = serve()
+    for method, params, code in [
+        ("server/discover", {}, -32602),
+        ("tools/list", {"_meta": {IO + "protocolVersion": "2026-07-28"}}, -32602),
+        ("ping", {"_meta": MODERN_META}, -32601),
+        ("initialize", {"_meta": MODERN_META}, -32601),
+        ("resources/list", {}, -32601),
+        ("tools/list", {"cursor": "2"}, -32602),
+        ("tools/call", {}, -32602),
+        ("tools/call", {"name": "unheard_of"}, -32602),
+        ("tools/call", {"name": "ls", "arguments": [1]}, -32602),
+        ("tools/list", {"_meta": {**MODERN_META, IO + "protocolVersion": "2099-01-01"}}, -32022),
+    ]:
+        error = server.request(method, params)["error"]
+        assert error["code"] == code, (method, params)
+    assert error["data"] == {"supported": REVISIONS, "requested": "2099-01-01"}
+
+
+def test_the_hints_of_each_tool_are_true(serve):
+    hints = {tool["name"]: tool["annotations"] for tool in serve().request("tools/list")["result"]["tools"]}
+    readers = {*MASIX_NAMES[1:4], "codex_patch_preview", "read", "grep", "glob", "ls", "show_changes"}
+    assert {name for name in hints if hints[name]["readOnlyHint"]} == readers
+    assert {name for name in hints if not hints[name]["destructiveHint"]} == {*readers, "open_workspace"}
+
+
+def test_odd_text_reaches_the_client_as_valid_json(ws, serve):
+    write_tree(ws, {os.fsdecode(b"caf\xe9.txt"): b"caf\xe9\n"})
+    server = serve()
+    for tool, arguments in (
+        ("ls", {}),
+        ("grep", '{"pattern": "caf"}'),
+        ("read", {"path": "caf\ud800"}),
+        ("caf\udc00", {}),
+    ):
+        server.send("tools/call", {"name": tool, "arguments": arguments})
+        reply = json.dumps(server.receive(), ensure_ascii=False).encode()  # A surrogate would not encode.
+        assert b"caf" in reply and b"Internal error" not in reply
+    assert server.call("write", path="half", content="\ud800")["isError"] and not (ws / "half").exists()
+
+
+def test_a_long_call_blocks_nothing_reports_progress_and_can_be_cancelled(ws, serve):
+    server = serve()
+    number = server.send(
+        "tools/call", {"name": "codex_exec_command", "arguments": LINGER, "_meta": {"progressToken": 0}}
+    )
+    runs = lingering(ws)
+    assert server.request("ping")["result"] == {} and server.request("tools/list")["result"]["tools"]
+    assert json_of(server.call("codex_exec_command", command="echo", args=["beside"]))["stdout"] == "beside\n"
+    first, second = server.receive()["params"], server.receive()["params"]
+    assert first["progressToken"] == 0 and second["progress"] > first["progress"] and runs()
+    server.write({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": number}})
+    until(lambda: not runs())
+    server.close()
+    assert [line for line in server.inbox.queue if "id" in json.loads(line)] == []
+
+
+def test_many_calls_at_once_each_get_their_own_answer(ws, serve):
+    write_tree(ws, {str(n): f"file {n}" for n in range(200)})
+    server = serve()
+    sent = {server.send("tools/call", {"name": "read", "arguments": {"path": n}}): f"file {n}" for n in range(200)}
+    assert {reply["id"]: text_of(reply["result"]) for reply in (server.receive() for _ in sent)} == sent
+
+
+@pytest.mark.parametrize("ending", ["EOF", "broken pipe", "SIGINT", "SIGTERM", "SIGHUP", "SIGINT SIGTERM"])
+def test_the_server_ends_with_its_children(ws, ending):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    call = {
+        "jsonrpc": "2.0",
+        "id": 1,
+        "method": "tools/call",
+        "params": {"name": "codex_exec_command", "arguments": LINGER},
+    }
+    # A test runner may have been started with SIGHUP ignored, which the server would respect.
+    program = [*QUICK[:-1], f"import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); {QUICK[-1]}"]
+    with subprocess.Popen([*program, "serve-mcp"], bufsize=0, **pipes) as server:
+        server.stdin.write(json.dumps(call).encode() + b"\n")
+        runs = lingering(ws)
+        if ending == "EOF":
+            server.stdin.close()
+        elif ending == "broken pipe":
+            server.stdout.close()
+            server.stdin.write(b'{"jsonrpc":"2.0","id":2,"method":"ping"}\n')
+        else:
+            for name in ending.split():
+                server.send_signal(getattr(signal, name))
+        # A second signal may find the clean-up done and the handlers gone.
+        assert server.wait(20) in (0, -15 * (ending == "SIGINT SIGTERM"))
+        assert (server.stderr.read(), runs()) == (b"", False)
+
+
+def test_a_command_cannot_touch_the_wire(serve):
+    server = serve("--sandbox", "off")
+    code = "import os; print(os.read(0, 9), [n for n in range(3, 64) if os.path.exists(f'/dev/fd/{n}')])"
+    assert json_of(server.call("codex_exec_command", command="python3", args=["-c", code]))["stdout"] == "b'' []\n"
+
+
+def test_a_masix_host_can_run_the_file_as_its_plugin(ws, home, serve):
+    make_repo(ws, BUGGY_PROJECT)
+    plugin = Path(shutil.copy(SOURCE, home / "masix-plugin-codex-tools"))
+    plugin.chmod(0o755)
+    with open(home / "stderr", "wb") as stderr:
+        server = serve(program=[plugin], env={"CODEX_PY_TOOLS": "masix"}, stderr=stderr)
+    server.request("initialize", {"protocolVersion": "2024-11-05", "capabilities": {}, "clientInfo": {"name": "masix"}})
+    server.write({"jsonrpc": "2.0", "method": "notifications/initialized"})
+    tools = server.request("tools/list")["result"]["tools"]
+    assert [t["name"] for t in tools if t["description"] and t["input_schema"] == t["inputSchema"]] == MASIX_NAMES
+    do_the_main_job(server, ws)
+    server.close()
+    assert (home / "stderr").read_text() == ""  # The host would log each line as a warning.
+
+
+@pytest.mark.parametrize("language, mode", OFFICIAL_CLIENTS)
+def test_an_official_client_does_the_main_job(ws, language, mode):
+    make_repo(ws, BUGGY_PROJECT)
+    with official_client(language, mode) as client:
+        assert (client.revision, client.tools) == (REVISIONS[mode == "legacy"], MASIX_NAMES + WORKSPACE_NAMES)
+        do_the_main_job(client, ws)
+
+
+@pytest.mark.parametrize("mode", ["checkout", "worktree"])
+def test_the_official_client_finds_fixes_reviews_and_undoes_a_bug(ws, mode):
+    make_repo(ws, BUGGY_PROJECT)
+    before = read_tree(ws)
+    with official_client("python", "auto") as client:
+        opened = client.call("open_workspace", path=str(ws), mode=mode)
+        root, workspace_id = (opened["structuredContent"][key] for key in ("root", "workspaceId"))
+        assert BUGGY_PROJECT["AGENTS.md"] in text_of(opened) and (root == str(ws)) == (mode == "checkout")
+
+        def use(tool, **arguments):
+            result = client.call(tool, workspaceId=workspace_id, **arguments)
+            assert not result["isError"], result
+            return text_of(result)
+
+        assert use("exec_command", cmd="python3 -B check.py").endswith("Process exited with code 1.")
+        assert re.fullmatch(r"calc\.py:2: +return a - b", use("grep", pattern=r"return \w - \w"))
+        assert use("read", path="calc.py").rstrip() == BUGGY_PROJECT["calc.py"].rstrip()
+        backup_id = use("edit", path="calc.py", edits=[{"oldText": "a - b", "newText": "a + b"}]).split()[-1]
+        assert use("exec_command", cmd="python3 -B check.py").startswith("passed\n")
+        assert BUG_FIX.rstrip() in use("show_changes")
+        assert (read_tree(ws) == before) == (mode == "worktree")
+        assert not client.call("codex_rollback_patch", backup_id=backup_id, repo_path=root)["isError"]
+        assert use("show_changes", since="workspace_open") == "No changes since workspace open."
+        if mode == "worktree":
+            assert not client.call("open_workspace", path=root, close=True)["isError"] and not os.path.exists(root)
+    assert (read_tree(ws), git(ws, "status", "--porcelain")) == (before, b"")
+
+
+def test_the_card_is_offered_only_when_asked_for(serve):
+    plain, carded = serve(), serve("--widgets")
+    assert "_meta" not in plain.call("write", path="a", content="one\n")
+    assert not any("_meta" in tool for tool in plain.request("tools/list")["result"]["tools"])
+    uris = {
+        t["name"]: t["_meta"]["ui"]["resourceUri"]
+        for t in carded.request("tools/list")["result"]["tools"]
+        if "_meta" in t
+    }
+    (listed,) = carded.request("resources/list")["result"]["resources"]
+    assert uris == dict.fromkeys(("edit", "write", "apply_patch", "show_changes"), listed["uri"])
+    (page,) = carded.request("resources/read", {"uri": listed["uri"]})["result"]["contents"]
+    assert page["mimeType"] == "text/html;profile=mcp-app" and len(page["text"]) < 8000
+    assert "-one\n+two\n" in carded.call("write", path="a", content="two\n")["_meta"]["card"]["payload"]["patch"]
+    assert "error" in carded.request("resources/read", {"uri": "ui://codex-py/other.html"})
+
+
+BROWSER_PRELUDE = """
+import { chromium } from "playwright-core";
+const job = JSON.parse(process.argv[1]), seen = { problems: [], requests: [] };
+const browser = await chromium.launch({ executablePath: job.chromium });
+const page = await browser.newPage({ viewport: { width: 375, height: 667 }, deviceScaleFactor: 2 });
+page.on("pageerror", (error) => seen.problems.push(error.message));
+page.on("request", (request) => seen.requests.push(request.url()));
+const overflows = (frame) => frame.evaluate(() => document.documentElement.scrollWidth > innerWidth);
+"""
+CARD_IN_A_HOST = """
+const { buildSync } = await import("esbuild");
+const contents = 'export * from "@modelcontextprotocol/ext-apps/app-bridge"';
+const bundle = buildSync({ stdin: { contents, resolveDir: "." }, bundle: true, write: false, globalName: "apps" });
+await page.setContent('<body style="margin:0"><iframe sandbox="allow-scripts" style="width:100%;border:0"></iframe>');
+await page.addScriptTag({ content: bundle.outputFiles[0].text });
+await page.evaluate(async ({ html, result }) => {
+  const frame = document.querySelector("iframe"), view = frame.contentWindow;
+  window.bridge = new apps.AppBridge(null, { name: "host", version: "1" }, {}, { hostContext: { theme: "light" } });
+  bridge.onsizechange = ({ height }) => { frame.style.height = `${height}px`; };
+  bridge.oninitialized = () => bridge.sendToolResult(result);
+  await bridge.connect(new apps.PostMessageTransport(view, view));
+  frame.srcdoc = html;
+}, job);
+await page.frameLocator("iframe").locator("summary").first().waitFor();
+const card = page.frames()[1], texts = (selector) => card.locator(selector).allTextContents();
+await card.waitForFunction(() => Math.abs(innerHeight - document.documentElement.offsetHeight) < 2);
+for (const theme of ["light", "dark"]) {
+  await page.evaluate((theme) => bridge.setHostContext({ theme }), theme);
+  const inkIsPale = (wanted) => (getComputedStyle(document.body).color.match(/[0-9]+/)[0] > 127) === wanted;
+  await card.waitForFunction(inkIsPale, theme === "dark");
+  await page.screenshot({ path: `${job.shots}/card-${theme}.png` });
+}
+Object.assign(seen, { files: await texts("summary"), added: await texts(".add"), cut: await texts(".cut") });
+Object.assign(seen, { markup: await card.locator("img").count(), overflows: await overflows(card) });
+await page.evaluate(() => bridge.teardownResource({}));
+"""
+
+
+def in_chromium(script, shots, **job):
+    """Run a script in a phone-sized page, and give what it saw. Screenshots stay in `shots`, for people to look at."""
+    need(PEERS and shutil.which("chromium"), "chromium and CODEX_PY_PEERS")
+    source = f"{BROWSER_PRELUDE}{script}console.log(JSON.stringify(seen)); await browser.close();"
+    how = node_script(source, {"chromium": shutil.which("chromium"), "shots": str(shots), **job})
+    done = subprocess.run(**how, capture_output=True, text=True, timeout=180)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_card_shows_a_diff_as_text_under_the_official_host_bridge(ws, serve, tmp_path):
+    make_repo(ws, BUGGY_PROJECT)
+    server, lines = serve("--widgets"), ["<img src=x onerror=alert(1)></script>", "a\rdiff --git a/x b/x", "wide " * 30]
+    server.call("apply_patch", patch=BUG_FIX)
+    server.call("write", path="docs/café menu.html", content="\n".join(lines) + "\n")
+    html = server.request("resources/read", {"uri": codex.CARD_URI})["result"]["contents"][0]["text"]
+    seen = in_chromium(CARD_IN_A_HOST, tmp_path, html=html, result=server.call("show_changes"))
+    assert (seen["problems"], seen["requests"], seen["markup"], seen["overflows"]) == ([], [], 0, False)
+    assert (seen["cut"], seen["added"]) == (
+        ["-    return a - b"],
+        [f"+{line}".replace("\r", "\ufffd") for line in ["    return a + b", *lines]],
+    )
+    assert seen["files"] == ["calc.py", "docs/café menu.html"]
+
+
+# === HTTP server ===
+
+
+OWNER_TOKEN = "correct-horse-battery"
+CLAUDE_CALLBACK = "https://claude.ai/api/mcp/auth_callback"
+PKCE_VERIFIER = "v" * 43
+PKCE_CHALLENGE = base64.urlsafe_b64encode(hashlib.sha256(PKCE_VERIFIER.encode()).digest()).decode().rstrip("=")
+
+
+class Remote:
+    """A real `serve-mcp --http` on a free port, and a bare client for it."""
+
+    def __init__(self, log_path, *flags, program=QUICK, token=OWNER_TOKEN, port=0):
+        with open(log_path, "wb") as log:
+            argv = [*program, "serve-mcp", "--http", str(port), *map(str, flags)]
+            self.process = subprocess.Popen(argv, stderr=log, env={**os.environ, "CODEX_PY_TOKEN": token})
+        self.log, self.token = log_path.read_text, token
+        until(lambda: "owner token" in self.log() or self.process.poll() is not None)
+        self.port = int(re.search(r"http://127\.0\.0\.1:(\d+)/mcp", self.log())[1])
+        self.base = f"http://127.0.0.1:{self.port}"
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), 30)
+
+    def raw(self, request):
+        """All that comes back before the server hangs up. HOST and TOKEN stand for those headers."""
+        with self.connect() as client, client.makefile("rb") as stream:
+            request = request.replace("HOST", f"Host: 127.0.0.1:{self.port}")
+            client.sendall(request.replace("TOKEN", f"Authorization: Bearer {self.token}").encode("latin-1"))
+            return stream.read().decode()
+
+    def begin(self, method, path, body=None, headers=()):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
+        connection.request(method, path, body, {key: value for key, value in dict(headers).items() if value})
+        return connection
+
+    def fetch(self, method, path, body=None, headers=()):
+        with closing(self.begin(method, path, body, headers)) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+        response.json = json.loads(response.text) if response.getheader("Content-Type") == "application/json" else None
+        return response
+
+    def message(self, method="ping", params=None, headers=(), token=None, **members):
+        """Arguments for `begin` or `fetch`."""
+        body = {"jsonrpc": "2.0", **(members or {"id": 1}), "method": method, "params": params or {}}
+        usual = {"Authorization": f"Bearer {token or self.token}", "Accept": "application/json, text/event-stream"}
+        return "POST", "/mcp", json.dumps({k: v for k, v in body.items() if v is not None}), {**usual, **dict(headers)}
+
+    def rpc(self, *args, **options):
+        return self.fetch(*self.message(*args, **options))
+
+    def call(self, tool, **arguments):
+        return self.rpc("tools/call", {"name": tool, "arguments": arguments}).json["result"]
+
+    def post_form(self, path, form):
+        return self.fetch("POST", path, urlencode({key: value for key, value in form.items() if value is not None}))
+
+    def register(self, *uris, name="Claude"):
+        return self.fetch("POST", "/register", json.dumps({"redirect_uris": uris, "client_name": name}))
+
+    def asking(self, callback=CLAUDE_CALLBACK, name="Claude"):
+        """The query with which a newly registered client sends its user to the consent page."""
+        pkce = {"code_challenge": PKCE_CHALLENGE, "code_challenge_method": "S256", "response_type": "code"}
+        client_id = self.register(callback, name=name).json["client_id"]
+        return {"client_id": client_id, "redirect_uri": callback, "state": "a&b é", **pkce}
+
+    def approved(self):
+        """The form that trades a new code for tokens."""
+        asked = self.asking()
+        code = callback_query(self.post_form("/authorize", {**asked, "owner_token": self.token}))["code"]
+        proof = {"code": code, "code_verifier": PKCE_VERIFIER, "redirect_uri": CLAUDE_CALLBACK}
+        return {"grant_type": "authorization_code", "client_id": asked["client_id"], **proof}
+
+    def signed_in(self):
+        """An access token, and the form that refreshes it."""
+        tokens = self.post_form("/token", form := self.approved()).json
+        refresh = {"grant_type": "refresh_token", "client_id": form["client_id"]}
+        return tokens["access_token"], {**refresh, "refresh_token": tokens["refresh_token"]}
+
+    def close(self):
+        self.process.terminate()
+        assert self.process.wait(20) == 0 and "Traceback" not in self.log(), self.log()
+
+
+def callback_query(response):
+    assert response.status == 302, response.text
+    return dict(parse_qsl(urlsplit(response.getheader("Location")).query))
+
+
+@pytest.fixture
+def serve_remote(ws, tmp_path):
+    """Starts HTTP servers in `ws`. Arguments are flags."""
+    started = []
+
+    def start(*flags, **options):
+        started.append(Remote(tmp_path / f"server{len(started)}.log", *flags, **options))
+        return started[-1]
+
+    yield start
+    with ExitStack() as stack:
+        for server in started:
+            stack.callback(server.close)
+
+
+@pytest.fixture
+def remote(serve_remote):
+    return serve_remote()
+
+
+def test_a_malformed_or_oversized_request_is_refused_and_serving_goes_on(remote):
+    mcp = "POST /mcp HTTP/1.1\r\nHOST\r\nTOKEN\r\n"
+    for request, status in [
+        ("\x16\x03\x01 not HTTP\r\n\r\n", 400),
+        ("GET /healthz HTTP/1.1\r\nHOST\r\nno colon\r\n\r\n", 400),
+        (f"GET /healthz HTTP/1.1\r\nHOST\r\nCookie: {'x' * 40_000}\r\n\r\n", 431),
+        ("GET /healthz HTTP/1.0\r\n\r\n", 403),
+        (f"{mcp}Content-Length: -1\r\n\r\n", 400),
+        (f"{mcp}Content-Length: 2\r\nContent-Length: 3\r\n\r\n{{}}", 400),
+        (f"{mcp}Content-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n{{}}", 400),
+        (f"{mcp}Transfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
+        (f"{mcp}Content-Length: {2**26 + 1}\r\nExpect: 100-continue\r\n\r\n", 413),
+        (f"{mcp}Transfer-Encoding: chunked\r\n\r\n{2**26 + 1:x}\r\n", 413),
+        ("POST /mcp HTTP/1.1\r\nHOST\r\nContent-Length: 1000\r\n\r\n", 401),  # A stranger's body is never awaited.
+        (f"POST /register HTTP/1.1\r\nHOST\r\nContent-Length: 500000\r\n\r\n{'x' * 500_000}", 413),
+    ]:
+        head, _, body = remote.raw(request).partition("\r\n\r\n")
+        assert head.startswith(f"HTTP/1.1 {status} ") and "error" in json.loads(body), request[:80]
+    assert remote.fetch("GET", "/healthz").json == {"ok": True, "name": "codex.py"}
+
+
+def test_the_default_address_is_loopback(remote):
+    need(os.path.exists("/proc/net/tcp"), "/proc")
+    listening = re.findall(rf"(\w+):{remote.port:04X} 0+:0000 0A", Path("/proc/net/tcp").read_text())
+    assert listening == ["0100007F"]
+
+
+def test_one_connection_carries_plain_and_chunked_requests(remote):
+    mcp, ping = "POST /mcp HTTP/1.1\r\nHOST\r\nTOKEN\r\n", '{"jsonrpc":"2.0","id":%d,"method":"ping"}'
+    chunks = "".join(f"{len(part):x};note\r\n{part}\r\n" for part in ((ping % 2)[:11], (ping % 2)[11:], ""))
+    replies = remote.raw(
+        f"{mcp}Expect: 100-continue\r\nContent-Length: {len(ping % 1)}\r\n\r\n{ping % 1}"
+        f"{mcp}Transfer-Encoding: chunked\r\n\r\n{chunks}GET /nothing HTTP/1.1\r\nHOST\r\nConnection: close\r\n\r\n"
+    )
+    assert re.findall(r'(?:HTTP/1.1 |"id":)(\d+)', replies) == ["100", "200", "1", "200", "2", "404"]
+
+
+def test_a_client_that_drips_is_cut_off(serve_remote):
+    with serve_remote(program=program_with(HEADER_SECS=0.3)).connect() as client, pytest.raises(ConnectionError):
+        until(lambda: not client.send(b"G"))
+
+
+def test_idle_connections_cannot_keep_the_owner_out_or_end_a_call(ws, serve_remote):
+    remote = serve_remote(program=program_with(MAX_CONNECTIONS=4))
+    wait = "import os, time; open('started', 'w')\nwhile not os.path.exists('go'): time.sleep(0.01)"
+    call = {"name": "codex_exec_command", "arguments": {"command": "python3", "args": ["-c", wait]}}
+    with closing(remote.begin(*remote.message("tools/call", call))) as busy:
+        until((ws / "started").exists)
+        idle = [remote.connect() for _ in range(6)]
+        assert remote.rpc().status == 200 and idle[0].recv(1) == b""
+        (ws / "go").touch()
+        assert b'"isError":false' in busy.getresponse().read()
+    for client in idle:
+        client.close()
+
+
+def test_a_failure_of_the_state_folder_is_answered_and_logged(remote, home):
+    (home / ".local/state/codex-py/oauth").mkdir(parents=True)
+    response = remote.register(CLAUDE_CALLBACK)
+    assert response.status == 500 and str(home) not in response.text
+    assert "POST /register 500 Is a directory" in remote.log()
+
+
+# === OAuth ===
+
+
+def expire_stored_tokens(home, kind):
+    path = home / ".local/state/codex-py/oauth"
+    record = json.loads(path.read_text())
+    for token in record["tokens"].values():
+        token["expires"] = time.time() - 1 if token["kind"] == kind else token["expires"]
+    codex.write_record(str(path), record)
+
+
+def oauth_refusal(response):
+    return response.status, response.json.get("error")
+
+
+def test_the_owner_token_is_made_once_and_kept_private(serve_remote, home):
+    first, path = serve_remote("--root", home, token=""), home / ".local/state/codex-py/owner-token"
+    token = path.read_text().strip()
+    assert len(token) >= 32 and stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert first.rpc(token=token).status == serve_remote(token="").rpc(token=token).status == 200
+    assert f"cat {path}" in first.log() and token not in first.log()
+    assert first.rpc(headers={"Authorization": "Bearer "}).status == 401
+    first.token = token
+    assert "hidden from tools" in text_of(first.call("read", path=str(path)))
+    assert text_of(first.call("grep", pattern=token, literal=True)) == "No matches found"
+
+
+def test_a_request_without_the_token_is_challenged(ws, remote):
+    write, where = {"name": "write", "arguments": {"path": "a", "content": ""}}, "/.well-known/oauth-protected-resource"
+    for header in None, "Bearer", "Bearer wrong", f"Bearer {OWNER_TOKEN}x", f"Basic {OWNER_TOKEN}", "Bearer é":
+        response = remote.rpc("tools/call", write, {"Authorization": header})
+        assert response.status == 401
+        assert f'resource_metadata="{remote.base}{where}/mcp"' in response.getheader("WWW-Authenticate")
+    for method in "GET", "DELETE", "POST":
+        assert remote.fetch(method, f"/mcp?access_token={OWNER_TOKEN}").status == 401
+    assert read_tree(ws) == {} and OWNER_TOKEN not in remote.log()
+    resource = {"resource": f"{remote.base}/mcp", "authorization_servers": [remote.base], "scopes_supported": ["mcp"]}
+    assert remote.fetch("GET", where).json == remote.fetch("GET", f"{where}/mcp").json == resource
+
+
+def test_the_log_shows_each_step_of_signing_in_and_no_secret_is_kept(remote, home):
+    asked = {**remote.asking(), "resource": f"{remote.base}/mcp"}
+    assert remote.fetch("GET", f"/authorize?{urlencode(asked)}").status == 200
+    back = callback_query(remote.post_form("/authorize", {**asked, "owner_token": OWNER_TOKEN}))
+    assert (back["state"], back["iss"]) == (asked["state"], remote.base)
+    form = {**asked, "grant_type": "authorization_code", "code": back["code"], "code_verifier": PKCE_VERIFIER}
+    tokens = (response := remote.post_form("/token", form)).json
+    assert (tokens["token_type"], tokens["expires_in"], response.getheader("Cache-Control")) == (
+        "Bearer",
+        3600,
+        "no-store",
+    )
+    env = {"name": "codex_exec_command", "arguments": {"command": "env"}}
+    shown = remote.rpc("tools/call", env, token=tokens["access_token"]).text
+    steps = ["POST /register 201", "GET /authorize 200", "POST /authorize 302", "POST /token 200", "POST /mcp 200"]
+    assert [" ".join(line.split()[1:4]) for line in remote.log().splitlines()[2:]] == steps and "PATH=" in shown
+    for secret in OWNER_TOKEN, back["code"], tokens["access_token"], tokens["refresh_token"]:
+        assert secret not in remote.log() + shown + repr(read_tree(home))
+
+
+def test_only_known_and_loopback_callbacks_can_be_registered(serve_remote):
+    remote = serve_remote("--redirect-host", "Mine.example")
+    good = "https://chatgpt.com/connector/oauth/x1 https://claude.com/api/mcp/auth_callback https://mine.example/cb?a=1"
+    for uri in *good.split(), CLAUDE_CALLBACK, "http://localhost:7/cb", "http://127.0.0.1/", "http://[::1]:7/cb":
+        assert remote.register(uri).status == 201, uri
+    for uri in [
+        *"https://other.example/ https://claude.ai.other.example/ https://claude.ai@other.example/".split(),
+        *"https://other.example\\@claude.ai/ http://claude.ai/ http://127.0.0.1.other.example/ javascript:1".split(),
+        *("https://claude.ai/#part", "https://claude.ai/\r\nSet-Cookie: a", "https://claude.ai:\u0663/", 7),
+    ]:
+        assert oauth_refusal(remote.register(CLAUDE_CALLBACK, uri)) == (400, "invalid_redirect_uri"), uri
+    assert "--redirect-host other.example" in remote.register("https://other.example/").text
+    assert [remote.fetch("POST", "/register", body).status for body in ("{", "[]", "{}")] == [400] * 3
+
+
+def test_a_bad_authorization_request_gets_no_code(remote):
+    asked = {**remote.asking(), "owner_token": OWNER_TOKEN}
+    for change, status in [
+        ({"client_id": "stranger"}, 400),
+        ({"redirect_uri": CLAUDE_CALLBACK + "/other"}, 400),
+        ({"owner_token": "wrong"}, 401),
+        ({"owner_token": None}, 401),
+    ]:
+        response = remote.post_form("/authorize", {**asked, **change})
+        assert (response.status, response.getheader("Location")) == (status, None), change
+    for change, error in [
+        ({"response_type": "token"}, "unsupported_response_type"),
+        ({"code_challenge_method": "plain"}, "invalid_request"),
+        ({"code_challenge": None}, "invalid_request"),
+        ({"resource": "https://other.example/mcp"}, "invalid_target"),
+        ({"deny": "1"}, "access_denied"),
+    ]:
+        back = callback_query(remote.post_form("/authorize", {**asked, **change}))
+        assert (back["error"], back["state"], "code" in back) == (error, asked["state"], False)
+    assert remote.fetch("GET", f"/authorize?{urlencode(asked)}").status == 200  # A link alone approves nothing.
+    assert remote.fetch("POST", "/authorize", f"{urlencode(asked)}&state=again").status == 400
+
+
+def test_a_code_is_traded_only_with_all_of_its_proofs(remote):
+    for change, refusal in [
+        ({"code_verifier": "w" * 43}, (400, "invalid_grant")),
+        ({"code_verifier": PKCE_CHALLENGE}, (400, "invalid_grant")),
+        ({"code_verifier": None}, (400, "invalid_grant")),
+        ({"code": "guess"}, (400, "invalid_grant")),
+        ({"redirect_uri": "https://claude.ai/other"}, (400, "invalid_grant")),
+        ({"client_id": remote.asking()["client_id"]}, (400, "invalid_grant")),
+        ({"client_id": "stranger"}, (401, "invalid_client")),
+        ({"resource": "https://other.example/mcp"}, (400, "invalid_target")),
+        ({"grant_type": "password"}, (400, "unsupported_grant_type")),
+    ]:
+        assert oauth_refusal(remote.post_form("/token", {**remote.approved(), **change})) == refusal, change
+
+
+def test_a_code_used_twice_revokes_what_it_gave(remote):
+    token = remote.post_form("/token", form := remote.approved()).json["access_token"]
+    assert remote.rpc(token=token).status == 200
+    assert oauth_refusal(remote.post_form("/token", form)) == (400, "invalid_grant")
+    assert remote.rpc(token=token).status == 401
+
+
+def test_a_refresh_token_rotates_and_its_reuse_revokes_that_grant_alone(remote):
+    (_, refresh), (bystander, _) = remote.signed_in(), remote.signed_in()
+    new = remote.post_form("/token", refresh).json
+    assert new["refresh_token"] != refresh["refresh_token"] and remote.rpc(token=new["access_token"]).status == 200
+    for form in refresh, {**refresh, "refresh_token": new["refresh_token"]}:
+        assert oauth_refusal(remote.post_form("/token", form)) == (400, "invalid_grant")
+    assert [remote.rpc(token=token).status for token in (new["access_token"], bystander)] == [401, 200]
+
+
+def test_one_kind_of_token_cannot_stand_in_for_another(remote):
+    (access, refresh), unspent = remote.signed_in(), remote.approved()
+    assert [remote.rpc(token=token).status for token in (refresh["refresh_token"], unspent["code"])] == [401, 401]
+    for form in (
+        {**refresh, "refresh_token": access},
+        {**refresh, "refresh_token": unspent["code"]},
+        {**refresh, "client_id": unspent["client_id"]},
+        {**unspent, "code": refresh["refresh_token"]},
+    ):
+        assert oauth_refusal(remote.post_form("/token", form)) == (400, "invalid_grant")
+    assert remote.post_form("/authorize", {**remote.asking(), "owner_token": access}).status == 401
+
+
+def test_what_has_expired_is_refused(serve_remote, home):
+    remote = serve_remote()
+    access, refresh = remote.signed_in()
+    expire_stored_tokens(home, "access")
+    assert oauth_refusal(remote.rpc(token=access)) == (401, "invalid_token")
+    expire_stored_tokens(home, "refresh")
+    assert oauth_refusal(remote.post_form("/token", refresh)) == (400, "invalid_grant")
+    hasty = serve_remote(program=program_with(CODE_SECS=-1))
+    assert oauth_refusal(hasty.post_form("/token", hasty.approved())) == (400, "invalid_grant")
+
+
+def test_revoking_either_token_ends_both(remote):
+    for which in 0, 1:
+        access, refresh = remote.signed_in()
+        assert remote.post_form("/revoke", {"token": (access, refresh["refresh_token"])[which]}).status == 200
+        assert (remote.rpc(token=access).status, remote.post_form("/token", refresh).status) == (401, 400)
+    assert remote.post_form("/revoke", {"token": "unknown"}).status == 200
+
+
+def test_tokens_survive_a_restart_but_not_a_new_address_or_owner_token(serve_remote):
+    here = "--public-url", "https://me.example"
+    access, refresh = (first := serve_remote(*here)).signed_in()
+    first.close()
+    for stranger in serve_remote("--public-url", "https://new.example"), serve_remote(*here, token="x" * 16):
+        assert (stranger.rpc(token=access).status, stranger.post_form("/token", refresh).status) == (401, 400)
+    again = serve_remote(*here)
+    assert (again.rpc(token=access).status, again.post_form("/token", refresh).status) == (200, 200)
+
+
+def test_guessing_is_slowed_without_signing_anyone_out(remote):
+    (access, _), asked = remote.signed_in(), remote.asking()
+    guesses = [*(f"guess{n}" for n in range(11)), OWNER_TOKEN]  # Past the limit, even the right one tells nothing.
+    assert [remote.rpc(token=guess).status for guess in guesses] == [401] * 10 + [429] * 2
+    assert [remote.post_form("/authorize", {**asked, "owner_token": g}).status for g in guesses] == [401] * 10 + [
+        429
+    ] * 2
+    assert remote.rpc(token=access).status == 200
+
+
+def test_guesses_at_a_long_token_do_not_keep_its_owner_out(serve_remote):
+    remote = serve_remote(token="0123456789abcdef" * 2)
+    assert {remote.rpc(token=f"guess{n}").status for n in range(12)} == {401} and remote.rpc().status == 200
+
+
+def test_registrations_are_bounded_and_never_push_out_a_signed_in_client(serve_remote, home):
+    remote = serve_remote(program=program_with(MAX_CLIENTS=3, REGISTRATIONS_A_MINUTE=8))
+    _, refresh = remote.signed_in()
+    assert [remote.register(CLAUDE_CALLBACK).status for _ in range(8)] == [201] * 7 + [429]
+    assert len(json.loads((home / ".local/state/codex-py/oauth").read_text())["clients"]) == 3
+    assert remote.post_form("/token", refresh).status == 200
+
+
+def test_the_official_client_signs_in_calls_and_refreshes(ws, remote, home):
+    make_repo(ws, BUGGY_PROJECT)
+    with official_client("python", "auto", url=f"{remote.base}/mcp", password=OWNER_TOKEN) as client:
+        assert "calc.py" in text_of(client.call("ls"))
+        expire_stored_tokens(home, "access")
+        do_the_main_job(client, ws)
+    assert re.findall(r"issued tokens for (\w+)", remote.log()) == ["authorization_code", "refresh_token"]
+
+
+CONSENT_IN_A_BROWSER = """
+const submit = async (token) => { await page.fill("[type=password]", token); await page.keyboard.press("Enter"); };
+await page.goto(job.url);
+Object.assign(seen, { text: await page.innerText("body"), markup: await page.locator("img").count() });
+seen.overflows = await overflows(page);
+await page.screenshot({ path: `${job.shots}/consent-light.png` });
+await submit("wrong");
+seen.alert = await page.getByRole("alert").innerText();
+await page.emulateMedia({ colorScheme: "dark" });
+await page.screenshot({ path: `${job.shots}/consent-dark.png` });
+await submit(job.token);
+await page.waitForURL(/healthz/);
+seen.allowed = page.url();
+await page.goto(job.url);
+await page.getByRole("button", { name: "Deny" }).click();
+await page.waitForURL(/healthz/);
+seen.denied = page.url();
+await page.setContent(`<iframe src="${job.url}"></iframe>`);
+seen.framed = await page.frames()[1].locator("form").count();
+"""
+
+
+def test_the_consent_page_works_on_a_phone_and_keeps_a_name_as_text(ws, remote, tmp_path):
+    name, callback = "<img src=x> Helper & Co", f"http://localhost:{remote.port}/healthz"
+    asked = {**remote.asking(callback, name), "state": '"><img src=x>'}
+    seen = in_chromium(
+        CONSENT_IN_A_BROWSER, tmp_path, url=f"{remote.base}/authorize?{urlencode(asked)}", token=OWNER_TOKEN
+    )
+    assert all(part in seen["text"] for part in (name, str(ws), "localhost")) and "not the owner token" in seen["alert"]
+    assert (seen["problems"], seen["markup"], seen["overflows"], seen["framed"]) == ([], 0, False, 0)
+    allowed, denied = (dict(parse_qsl(urlsplit(seen[key]).query)) for key in ("allowed", "denied"))
+    assert (allowed["state"], denied["error"]) == (asked["state"], "access_denied")
+    form = {**asked, "grant_type": "authorization_code", "code": allowed["code"], "code_verifier": PKCE_VERIFIER}
+    assert remote.post_form("/token", form).status == 200
+
+
+# === MCP over HTTP ===
+
+
+def modern_headers(method, name=None):
+    return {"MCP-Protocol-Version": "2026-07-28", "Mcp-Method": method, "Mcp-Name": name}
+
+
+def test_a_foreign_host_or_origin_is_refused_even_with_the_token(serve_remote):
+    remote = serve_remote("--public-url", "https://Me.example/mcp")
+    local = f"localhost:{remote.port}"
+    for headers, status in [
+        ({"Host": local, "Origin": f"http://{local}"}, 200),
+        ({"Host": "me.example", "Origin": "https://me.example"}, 200),
+        ({"Host": "me.example:443"}, 200),
+        ({"Host": f"other.example:{remote.port}"}, 403),
+        ({"Host": "me.example.other.example"}, 403),
+        ({"Host": "other.example", "X-Forwarded-Host": "me.example"}, 403),
+        ({"Origin": "https://other.example"}, 403),
+        ({"Origin": "http://me.example"}, 403),
+        ({"Origin": "http://localhost:1"}, 403),
+        ({"Origin": "null"}, 403),
+    ]:
+        found = remote.fetch("GET", "/.well-known/oauth-authorization-server", None, headers)
+        assert (remote.rpc(headers=headers).status, found.status) == (status, status), headers
+        assert status == 403 or found.json["token_endpoint"] == "https://me.example/token"
+
+
+def test_each_kind_of_post_gets_its_status(remote):
+    modern, ls, listing = {"_meta": MODERN_META}, {"name": "ls", "_meta": MODERN_META}, modern_headers("tools/list")
+    future = {"_meta": {**MODERN_META, IO + "protocolVersion": "2099-01-01"}}
+    for method, params, headers, status, code in [
+        ("ping", {}, {"Accept": None}, 200, None),
+        ("unheard/of", {}, {"MCP-Protocol-Version": "2025-06-18"}, 200, -32601),
+        ("tools/call", {"name": "read"}, {}, 200, None),
+        ("tools/list", modern, listing, 200, None),
+        ("tools/call", ls, modern_headers("tools/call", "=?base64?bHM=?="), 200, None),
+        ("tools/list", {}, listing, 400, -32602),
+        ("tools/list", modern, {"Mcp-Method": "tools/list"}, 400, -32020),
+        ("tools/list", future, {**listing, "MCP-Protocol-Version": "2099-01-01"}, 400, -32022),
+        ("tools/call", ls, listing, 400, -32020),
+        ("tools/call", ls, modern_headers("tools/call", "read"), 400, -32020),
+        ("ping", modern, modern_headers("ping"), 404, -32601),
+    ]:
+        reply = (response := remote.rpc(method, params, headers)).json
+        assert (response.status, reply["id"], reply.get("error", {}).get("code")) == (status, 1, code), (
+            method,
+            headers,
+        )
+    owner = {"Authorization": f"bearer {OWNER_TOKEN}"}
+    for body, status in ("{", 400), ("[]", 400), ("7", 400), ('{"id":1,"result":{}}', 202), ('{"method":"note"}', 202):
+        response = remote.fetch("POST", "/mcp", body, owner)
+        assert (response.status, response.text == "") == (status, status == 202), body
+    assert remote.fetch("POST", "/mcp", '[{"id":1,"method":"ping"}]', owner).json[0]["result"] == {}
+    for response in remote.fetch("GET", "/mcp", None, owner), remote.fetch("DELETE", "/mcp", None, owner):
+        assert (response.status, response.getheader("Allow")) == (405, "POST")
+
+
+def test_one_client_does_not_change_what_another_is_sent(remote):
+    before = remote.rpc("tools/list").json
+    remote.rpc("initialize", {"protocolVersion": "2024-11-05"})
+    assert remote.rpc("tools/list").json == before
+
+
+def test_a_large_file_can_be_written_over_http(ws, remote):
+    assert not remote.call("write", path="big", content="é" * 2**20)["isError"]
+    assert (ws / "big").read_bytes() == "é".encode() * 2**20
+
+
+def test_progress_is_streamed_before_the_reply(remote):
+    call = {"name": "codex_exec_command", "arguments": {"command": "sleep", "args": ["1.5"]}}
+    response = remote.rpc("tools/call", {**call, "_meta": {"progressToken": "p"}})
+    *notes, reply = (json.loads(event.removeprefix("data: ")) for event in response.text.split("\n\n")[:-1])
+    assert (response.getheader("Content-Type"), response.getheader("X-Accel-Buffering")) == ("text/event-stream", "no")
+    assert {note["params"]["progressToken"] for note in notes} == {"p"} and json_of(reply["result"])["exit_code"] == 0
+
+
+def test_a_modern_client_cancels_by_hanging_up(ws, remote):
+    call = {"name": "codex_exec_command", "arguments": LINGER, "_meta": MODERN_META}
+    with closing(remote.begin(*remote.message("tools/call", call, modern_headers("tools/call", call["name"])))):
+        runs = lingering(ws)
+    until(lambda: not runs())
+
+
+def test_a_legacy_call_is_cancelled_only_from_its_own_session(ws, remote):
+    mine, other = ({"Mcp-Session-Id": remote.rpc("initialize").getheader("Mcp-Session-Id")} for _ in range(2))
+    with closing(
+        remote.begin(*remote.message("tools/call", {"name": "codex_exec_command", "arguments": LINGER}, mine))
+    ):
+        runs = lingering(ws)
+    until(lambda: "hung up" in remote.log())
+    for session in other, {}:
+        assert remote.rpc("notifications/cancelled", {"requestId": 1}, session, id=None).status == 202
+    remote.call("codex_exec_command", command="sleep", args=["0.3"])  # Time for a wrong cancel to take effect.
+    assert runs()
+    remote.rpc("notifications/cancelled", {"requestId": 1}, mine, id=None)
+    until(lambda: not runs())
+
+
+def test_a_batch_whose_client_hangs_up_is_no_fault(ws, remote):
+    method, path, body, headers = remote.message("tools/call", {"name": "codex_exec_command", "arguments": LINGER})
+    with closing(remote.begin(method, path, f"[{body}]", {**headers, **modern_headers("tools/call")})):
+        runs = lingering(ws)
+    until(lambda: len(remote.log().splitlines()) > 2)
+    remote.close()
+    assert not runs()
+
+
+@pytest.mark.parametrize(
+    "flags, token, cause",
+    [
+        (["--http", "web"], OWNER_TOKEN, "--http takes PORT or HOST:PORT"),
+        (["--http", "99999"], OWNER_TOKEN, "Cannot listen on 127.0.0.1:99999"),
+        (["--http", "0"], "short", "16 or more"),
+        (["--http", "0", "--public-url", "http://me.example"], OWNER_TOKEN, "--public-url must be"),
+        (["--http", "0", "--public-url", "https://me.example/path"], OWNER_TOKEN, "--public-url must be"),
+    ],
+)
+def test_a_server_that_cannot_start_says_why(ws, flags, token, cause):
+    done = cli("serve-mcp", *flags, env={"CODEX_PY_TOKEN": token})
+    assert done.returncode in (1, 2) and cause in done.stderr
+
+
+@pytest.mark.parametrize("language, mode", OFFICIAL_CLIENTS[1:])  # The first signs in by OAuth, above.
+def test_an_official_client_does_the_main_job_with_a_bearer_token(ws, remote, language, mode):
+    make_repo(ws, BUGGY_PROJECT)
+    with official_client(language, mode, url=f"{remote.base}/mcp", token=OWNER_TOKEN) as client:
+        assert client.revision == REVISIONS[mode == "legacy"]
+        do_the_main_job(client, ws)
+
+
+@pytest.fixture
+def token_relay(serve_remote):
+    """The conformance suite cannot send a token. This tunnel adds one, and passes Host and Origin on as they came."""
+
+    class Relay(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            headers = {key: value for key, value in self.headers.items() if key.lower() != "connection"}
+            headers.update(Authorization=f"Bearer {OWNER_TOKEN}", Connection="close")
+            with closing(remote.begin(self.command, self.path, body, headers)) as connection, suppress(OSError):
+                while data := connection.sock.recv(65536):
+                    self.wfile.write(data)
+
+        do_GET = do_DELETE = do_POST
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay:
+        remote = serve_remote("--public-url", base := f"http://127.0.0.1:{relay.server_port}")
+        threading.Thread(target=relay.serve_forever, args=[0.01]).start()
+        yield base
+        relay.shutdown()
+
+
+# These checks need the suite's own fixture tools, or prompts or resources.
+EXCUSED_CHECKS = """server:
+- server-stateless:sep-2575-server-rejects-undeclared-capability
+- server-stateless:sep-2575-missing-capability-http-400
+- server-stateless:sep-2575-http-server-no-independent-requests-on-stream
+- server-stateless:sep-2575-server-no-log-without-loglevel
+- caching:sep-2549-prompts-list-caching-hints
+- caching:sep-2549-resources-list-caching-hints
+- caching:sep-2549-resources-templates-list-caching-hints
+"""
+CONFORMANCE_SCENARIOS = {
+    "2025-11-25": "server-initialize ping tools-list dns-rebinding-protection server-session-lifecycle",
+    "2026-07-28": "server-stateless tools-list caching http-header-validation dns-rebinding-protection "
+    "server-sse-multiple-streams",
+    "": "authorization-server-metadata-endpoint",
+}
+
+
+@pytest.mark.parametrize(
+    "revision, scenario", [(r, s) for r, names in CONFORMANCE_SCENARIOS.items() for s in names.split()]
+)
+def test_the_official_conformance_scenario_passes(ws, token_relay, revision, scenario):
+    (ws / "excused.yml").write_text(EXCUSED_CHECKS)
+    server = ["server", "--url", f"{token_relay}/mcp", "--spec-version", revision, "--expected-failures", "excused.yml"]
+    suite = [peer("node/bin/node"), peer("js/node_modules/.bin/conformance")]
+    done = cli(
+        *(server if revision else ["authorization", "--url", token_relay]), "--scenario", scenario, program=suite
+    )
+    assert done.returncode == 0 and re.search("Passed: [1-9]|[1-9][0-9]* passed", done.stdout), (
+        done.stdout + done.stderr
+    )
+
+
+# === Terminal ===
+
+
+class FakeTty(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize(
+    "stream, env, shown",
+    [
+        (FakeTty, {}, "\x1b[31m-old\x1b[0m\n\x1b[32m+new\x1b[0m\n"),
+        (FakeTty, {"NO_COLOR": "1"}, "-old\n+new\n"),
+        (FakeTty, {"TERM": "dumb"}, "-old\n+new\n"),
+        (io.StringIO, {}, "-old\r\n+\x1b[2Jnew\n"),  # Into a pipe it is a patch, byte for byte.
+    ],
+)
+def test_a_diff_is_coloured_and_made_safe_only_on_a_terminal(monkeypatch, stream, env, shown):
+    for name, value in {"TERM": "xterm", "NO_COLOR": "", **env}.items():
+        monkeypatch.setenv(name, value)
+    codex.Terminal(out := stream()).diff("-old\r\n+\x1b[2Jnew\n")
+    assert out.getvalue() == shown
+
+
+def test_printed_json_keeps_its_value_and_cannot_steer_a_terminal():
+    codex.Terminal(out := FakeTty()).json(value := ["é\x1b[2J\x9b\u202e"])
+    assert json.loads(out.getvalue()) == value and out.getvalue().replace("\n", "").isprintable()
+
+
 # === Command line ===
 
 
@@ -235,3 +7456,406 @@ def test_a_patch_is_applied_tested_and_undone(ws, serve):
     assert ran["content"][0]["text"].startswith("5\n")
     assert not server.call("codex_rollback_patch", backup_id=backup_id, repo_path=str(ws))["isError"]
     assert read_tree(ws) == before
+
+
+def test_help_names_every_verb_and_setting():
+    assert cli("--version").stdout == f"codex.py {codex.__version__}\n"
+    overview = cli("--help").stdout
+    for verb in "serve-mcp apply backups rollback exec run chat call runtimes doctor mcp-config manifest".split():
+        done = cli(verb, "--help")
+        assert f"\n  {verb} " in overview and (done.returncode, done.stderr) == (0, "")
+        assert all(setting.flag in done.stdout and setting.variable in done.stdout for setting in codex.SETTINGS)
+
+
+@pytest.mark.parametrize(
+    "words, status, cause",
+    [
+        ("", 2, "usage:"),
+        ("aply", 2, "there is no verb 'aply'"),
+        ("apply --chekc", 2, "--chekc"),
+        ("doctor --access all", 2, "--access must be read_only or"),
+        ("exec", 2, "give the command after --"),
+        ("exec --timeout nan -- true", 2, "--timeout"),
+        ("mcp-config emacs", 2, "claude-code"),
+        ("mcp-config cursor --http 8000", 1, "http"),
+        ("apply missing.diff", 1, "No such file or directory: missing.diff"),
+        ("apply -C missing", 1, "'missing' is not an existing folder"),
+        ("apply", 1, "Error: "),
+        ("rollback", 1, "Error: "),
+        ("call nothing", 1, "Unknown tool: nothing"),
+        ("call ls {", 1, "Invalid JSON"),
+        ("call ls []", 1, "expected an object"),
+        ("call read", 1, "missing field `path`"),
+        ("exec -- rm file", 126, "is in denylist"),
+        ("exec --timeout 0.2 -- sleep 600", 124, "timed out after 0.2 s"),
+    ],
+)
+def test_a_failure_has_its_status_and_is_explained_on_stderr(ws, words, status, cause):
+    done = cli(*words.split())
+    assert (done.returncode, done.stdout) == (status, "") and cause in done.stderr
+
+
+def test_a_patch_is_checked_applied_listed_and_rolled_back_at_the_terminal(ws, home):
+    write_tree(ws, BUGGY_PROJECT)
+    (home / "fix.diff").write_bytes(BUG_FIX.encode("utf-16"))  # As PowerShell saves it.
+    before = read_tree(ws)
+    assert cli("apply", "--check", stdin=BUG_FIX).stdout.endswith(BUG_FIX) and read_tree(ws) == before
+    backup_id = re.fullmatch(r"update calc.py\nBackup: (\S+)\n", cli("-C", ws, "apply", "fix.diff", cwd=home).stdout)[1]
+    assert re.fullmatch(rf"{backup_id}  [-\d]+ [:\d]+  apply: calc.py\n", cli("backups").stdout)
+    assert [backup["id"] for backup in json.loads(cli("backups", "--json").stdout)] == [backup_id]
+    (ws / "calc.py").write_text("later work\n")
+    done = cli("rollback", "--json")
+    assert (done.returncode, json.loads(done.stdout)["success"]) == (1, False) and "calc.py" in done.stderr
+    assert cli("rollback", backup_id, "--force").stdout.startswith("restored calc.py\n") and read_tree(ws) == before
+
+
+def test_read_only_access_holds_at_the_terminal_too(ws):
+    write_tree(ws, BUGGY_PROJECT)
+    cli("call", "write", '{"path": "new", "content": ""}')
+    before = read_tree(ws)
+    for verb in "apply", "rollback":
+        done = cli("--access", "read_only", verb, stdin=BUG_FIX)
+        assert (done.returncode, read_tree(ws)) == (1, before) and "read_only" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "command, status, output",
+    [
+        (["cat"], 0, "typed\n"),
+        (["echo", "--json", "a  b", "$HOME"], 0, "--json a  b $HOME\n"),
+        (["cat | tr a-z A-Z && false"], 1, "TYPED\n"),
+        (["python3", "-c", "raise SystemExit(42)"], 42, ""),
+        (["python3", "-c", "import os; os.kill(os.getpid(), 15)"], 143, ""),
+    ],
+)
+def test_exec_passes_on_input_output_and_status(ws, command, status, output):
+    done = cli("exec", "--", *command, stdin="typed\n")
+    assert (done.returncode, done.stdout) == (status, output)
+
+
+def test_ctrl_c_ends_exec_and_its_command(ws):
+    with subprocess.Popen(
+        [*QUICK, "exec", "--", LINGER["command"], *LINGER["args"]], stdin=subprocess.DEVNULL
+    ) as process:
+        runs = lingering(ws)
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(20), runs()) == (130, False)
+
+
+@pytest.mark.parametrize("words", ["serve-mcp", "serve-mcp --http 0", "exec -- sleep 600"])
+def test_a_signal_that_another_thread_takes_still_ends_the_program(ws, words):
+    # The kernel may pick any thread. The pause lets the main one settle into its wait.
+    thread = "threading.Timer(1, lambda: signal.pthread_kill(threading.get_ident(), 15)).start()"
+    script = f"{IMPORT}; import signal, threading; {thread}; sys.exit(codex.main())"
+    with subprocess.Popen([*QUICK[:-1], script, *words.split()], stdin=subprocess.PIPE) as process:
+        try:
+            assert process.wait(20) == (130 if "exec" in words else 0)
+        finally:
+            process.terminate()
+
+
+def test_a_closed_pipe_is_no_traceback(ws):
+    with subprocess.Popen([*QUICK, "call", "ls", "-"], stdin=-1, stdout=-1, stderr=-1) as process:
+        process.stdout.close()
+        process.stdin.write(b"{}")
+        process.stdin.close()
+        assert (process.stderr.read(), process.wait(20)) == (b"", 1)
+
+
+def test_call_reaches_any_tool_and_prints_its_text_or_its_result(ws):
+    assert cli("call", "bash", "-", stdin='{"command": "echo hi"}').stdout.startswith("hi\n")
+    result = json.loads(cli("call", "exec_command", '{"cmd": "false"}', "--json").stdout)
+    assert (result["isError"], result["structuredContent"]["exitCode"]) == (False, 1)
+
+
+def test_the_manifest_is_masix_s():
+    versions = {"version": codex.__version__, "tools": MASIX_NAMES}
+    powers = {"capabilities": ["http_client", "file_read", "file_write", "command_exec", "patch_apply"]}
+    rest = {"requires_admin": True, "backend_version": codex.__version__}
+    begins_with_fields(
+        cli("manifest").stdout.rstrip(), id="codex-tools", name="MasiX Codex Tools", **versions, **powers, **rest
+    )
+
+
+def test_doctor_says_what_is_missing_and_fails_only_for_what_is_needed(ws):
+    done = cli("doctor", "--json", "--sandbox", "off", env={"PATH": str(ws), "CODEX_API_KEY": "sk-hush"})
+    report = json.loads(done.stdout)
+    assert [name for name in report if name != "python" and not report[name]["ok"]] == ["sandbox", "git", "codex"]
+    assert done.returncode == 0 and "Install it" in report["git"]["detail"] and "sk-hush" not in done.stdout
+    (ws / "file").touch()
+    done = cli("doctor", "--state-dir", "file/state")
+    assert done.returncode == 1 and re.search("(?m)^--  state .*--state-dir", done.stdout)
+
+
+@pytest.mark.parametrize("client", "claude-code claude-desktop codex cursor gemini vscode masix".split())
+def test_a_printed_client_configuration_starts_that_server_from_anywhere(ws, serve, client):
+    (root := ws / 'my "café"').mkdir()
+    text = cli("mcp-config", client, "--network", "--tools", "masix", cwd=root).stdout
+    if client in ("codex", "masix"):
+        entry = {key: json.loads(value) for key, value in re.findall(r"(?m)^(command|args) = (.*)", text)}
+        if sys.version_info >= (3, 11):
+            config = __import__("tomllib").loads(text)
+            entry = config["mcp"]["servers"][0] if client == "masix" else config["mcp_servers"]["codex_py"]
+    else:
+        entry = json.loads(text)["servers" if client == "vscode" else "mcpServers"]["codex-py"]
+    file, verb, *flags = entry["args"]
+    server = serve(*flags * ("env" not in entry), program=[entry["command"], file], env=entry.get("env"), cwd="/")
+    policy = {"roots": [str(root)], "access": "workspace_write", "network": True}
+    assert (verb, json_of(server.call("codex_status"))["policy"]) == ("serve-mcp", policy)
+
+
+def test_the_file_alone_does_the_main_job(ws, home, serve):
+    make_repo(ws, BUGGY_PROJECT)
+    (folder := home / "empty").mkdir()
+    do_the_main_job(serve(program=[sys.executable, "-I", "-S", shutil.copy(SOURCE, folder)]), ws)
+    assert os.listdir(folder) == ["codex.py"]
+
+
+def test_modules_beside_the_file_or_in_the_workspace_are_never_imported(ws, serve):
+    traps = {f"{name}.py": "raise SystemExit('imported')" for name in "json queue ctypes select signal hashlib".split()}
+    make_repo(ws, {**BUGGY_PROJECT, **traps})
+    do_the_main_job(serve(program=[sys.executable, "-S", shutil.copy(SOURCE, ws)]), ws)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        "from app.vendor import hands",
+        "import importlib.util as u; s = u.spec_from_file_location('x', sys.path[-1] + '/app/vendor/hands.py'); "
+        "s.loader.exec_module(hands := u.module_from_spec(s))",
+    ],
+    ids=["in a package", "by path"],
+)
+def test_the_file_works_vendored_under_another_name(ws, home, serve, box, load):
+    make_repo(ws, BUGGY_PROJECT)
+    write_tree(home, {"app/__init__.py": "", "app/vendor/__init__.py": "", "app/vendor/hands.py": SOURCE.read_bytes()})
+    server = serve(program=[*QUICK[:-1], f"import sys; sys.path.append({str(home)!r}); {load}; sys.exit(hands.main())"])
+    do_the_main_job(server, ws)
+    assert json_of(server.call("codex_status"))["sandbox"] == json.loads(ok(box, "codex_status"))["sandbox"]
+
+
+def test_it_works_without_git(ws, home, serve):
+    make_repo(ws, BUGGY_PROJECT)
+    (folder := home / "bin").mkdir()
+    (folder / "python3").symlink_to(os.path.realpath(sys.executable))
+    server = serve(env={"PATH": str(folder)})
+    do_the_main_job(server, ws)
+    server.call("apply_patch", patch=BUG_FIX)
+    shown = text_of(server.call("show_changes"))
+    assert BUG_FIX.rstrip() in shown and "Without git" in shown
+    assert "git" in text_of(result := server.call("open_workspace", path=".", mode="worktree")) and result["isError"]
+
+
+@pytest.mark.parametrize("missing", ["ctypes", "fcntl", "ssl _ssl", "pty termios"])
+def test_it_works_without_an_optional_module(ws, serve, missing):
+    make_repo(ws, BUGGY_PROJECT)
+    script = f"import sys; sys.modules.update(dict.fromkeys({missing.split()!r})); {QUICK[-1]}"
+    do_the_main_job(serve(program=[*QUICK[:-1], script]), ws)
+
+
+@pytest.mark.parametrize("value", [None, "missing"])
+def test_it_works_without_a_home(ws, tmp_path, serve, monkeypatch, value):
+    make_repo(ws, BUGGY_PROJECT)
+    monkeypatch.delenv("HOME") if value is None else monkeypatch.setenv("HOME", str(tmp_path / value))
+    # As for a container's unnamed user. Otherwise the user database would lead to the real home.
+    script = f"import pwd; pwd.getpwuid = {{}}.__getitem__; {QUICK[-1]}"
+    do_the_main_job(serve(program=[*QUICK[:-1], script], env={"TMPDIR": str(tmp_path)}), ws)
+    assert (tmp_path / f"codex-py-{os.getuid()}/state").is_dir()
+
+
+@pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
+def test_it_works_through_a_link_to_a_folder_with_spaces_and_accents(ws, serve, locale):
+    make_repo(root := ws / "mon projet d'été", {**BUGGY_PROJECT, "naïve.txt": "déjà vu\n"})
+    (link := ws / "lien à moi").symlink_to(root)
+    how = {"env": {"LC_ALL": locale}}
+    server = serve("--root", link, **how)
+    do_the_main_job(server, root, link)
+    assert "naïve.txt" in text_of(server.call("ls")) and "naïve.txt:1" in text_of(server.call("grep", pattern="déjà"))
+    assert not server.call("edit", path=f"{link}/naïve.txt", edits=[{"oldText": "vu", "newText": "lu"}])["isError"]
+    assert text_of(server.call("exec_command", cmd="cat naïve.txt")).startswith("déjà lu\n")
+    assert cli("rollback", "-C", link, **how).stdout.startswith("restored naïve.txt\n")
+
+
+def test_it_works_from_and_on_a_read_only_folder(ws, home, serve):
+    write_tree(ws, {**BUGGY_PROJECT, "codex.py": SOURCE.read_bytes()})
+    (project := home / "project").mkdir()
+    make_repo(project, BUGGY_PROJECT)
+    # Root writes anywhere unless it gives up that power.
+    humble = ["setpriv", "--bounding-set", "-dac_override", "--inh-caps", "-dac_override"] * (os.getuid() == 0)
+    need(not humble or (shutil.which("setpriv") and not cli("true", program=humble).returncode), "setpriv")
+    ws.chmod(0o555)
+    before, server = (
+        read_tree(ws),
+        serve("--root", ws, "--root", project, program=[*humble, sys.executable, "codex.py"]),
+    )
+    do_the_main_job(server, project)
+    assert "return a - b" in text_of(server.call("read", path="calc.py"))
+    assert json_of(server.call("codex_exec_command", command="ls"))["exit_code"] == 0
+    result = server.call("write", path="new.txt", content="x")
+    assert result["isError"] and "Permission denied" in text_of(result) and read_tree(ws) == before
+    ws.chmod(0o755)
+
+
+def test_apply_backups_and_rollback_work_on_a_named_folder(ws):
+    old = plant(ws / "p", {"f": ABC, "g": "g\n"})
+    assert cli("backups", "-C", "p").stdout == "No backups of this folder.\n"
+    assert "no backups" in cli("rollback", "-C", "p").stderr
+    first = cli("apply", "-C", "p", stdin=udiff("@@ -7,3 +7,3 @@\n" + B_TO_X) + rename_diff("g", "h"))
+    assert first.stdout == f"update f\nmove   g -> h\nBackup: {backup_of(first.stdout)}\n"
+    assert first.stderr == "f: hunk 1: placed by content, not at the stated line\n"
+    second = json.loads(cli("apply", "-C", "p", "--json", stdin=new_file_diff("n")).stdout)
+    listing = json.loads(cli("backups", "-C", "p", "--json").stdout)
+    expected = [(second["backup_id"], ["n"]), (backup_of(first.stdout), ["f", "h", "g"])]
+    assert [(backup["id"], backup["files"]) for backup in listing] == expected
+    for backup in listing:
+        assert cli("rollback", backup["id"], "-C", "p").returncode == 0
+    assert read_tree(ws / "p") == old
+
+
+@patch_cases(
+    {
+        "stale": (["apply"], "differs at line 2"),
+        "stale-check": (["apply", "--check"], "differs at line 2"),
+        "missing-patch": (["apply", "none.patch"], "No such file or directory: none.patch"),
+        "missing-folder": (["apply", "-C", "none"], "not an existing folder"),
+        "read-only": (["apply", "--access", "read_only"], "read_only"),
+    }
+)
+def test_apply_refuses_on_stderr_with_status_1(ws, row):
+    before, done = plant(ws, {"f": "a\nB\nc\n"}), cli(*row[0], stdin=ABC_DIFF)
+    assert (done.returncode, done.stdout, read_tree(ws)) == (1, "", before)
+    assert row[1] in done.stderr
+
+
+def test_apply_check_prints_a_patch_that_does_the_same(editor, ws):
+    old = plant(ws, BUSY_BEFORE)
+    done = cli("apply", "--check", stdin=BUSY_PATCH)
+    assert (done.returncode, read_tree(ws), codex.list_backups(editor.workspace())) == (0, old, [])
+    check_applies(editor, ws, {}, done.stdout, BUSY_AFTER)
+
+
+@pytest.mark.parametrize(
+    ("no_color", "shown"), [("", b"\x1b[31m-b\x1b[0m\r\n\x1b[32m+x\x1b[0m"), ("1", b"\n-b\r\n+x\r\n")]
+)
+def test_apply_check_is_coloured_on_a_terminal(ws, no_color, shown):
+    plant(ws, {"f": ABC})
+    ours, theirs = os.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
+        env = {**os.environ, "TERM": "xterm", "NO_COLOR": no_color}
+        subprocess.run([*QUICK, "apply", "--check"], input=ABC_DIFF.encode(), stdout=terminal, env=env, check=True)
+        os.write(theirs, b"END")
+        output = b""
+        while not output.endswith(b"END"):
+            output += screen.read(4096)
+    assert shown in output
+
+
+HOSTILE_TEXT = "a\x1b]0;title\x07b\x1b[2Jc\x9b2Jd\re\u202ef"
+
+
+class AtTerminal:
+    """The command line with a pseudo-terminal as its input and its stderr, and its stdout unless that is given."""
+
+    def __init__(self, *words, stdout=None):
+        self.master, slave = os.openpty()
+        streams, env = {"stdin": slave, "stdout": stdout or slave, "stderr": slave}, {**os.environ, "TERM": "xterm"}
+        env.pop("NO_COLOR", None)
+        self.process, self.screen = subprocess.Popen([*QUICK, *map(str, words)], env=env, **streams), b""
+        os.close(slave)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self.process:
+            self.process.terminate()
+            os.close(self.master)
+
+    def read_until(self, text):
+        """What was shown up to and including some text, without our own colours."""
+        while text.encode() not in self.screen:
+            assert select.select([self.master], [], [], 60)[0], self.screen
+            self.screen += os.read(self.master, 65536)
+        shown, _, self.screen = self.screen.partition(text.encode())
+        return re.sub(r"\x1b\[\d+m", "", shown.decode()).replace("\r\n", "\n") + text
+
+    def type(self, line):
+        self.read_until("> ")
+        os.write(self.master, line.encode() + b"\n")
+
+
+def test_run_prints_the_record_and_rollback_undoes_it(ws, backend, model):
+    make_repo(ws, BUGGY)
+    before = read_tree(ws)
+    model.will(patch_call(backend), HOSTILE_TEXT)
+    done = cli(
+        "run", "-r", ws, "-i", "Fix add.", "--mode", "workspace-write", "--backend", backend, "--verify", CALC_CHECK
+    )
+    record = json.loads(done.stdout)
+    assert (done.returncode, done.stderr, record["exit_status"], record["summary"]) == (0, "", "Success", HOSTILE_TEXT)
+    assert done.stdout.isascii() and "\x1b" not in done.stdout
+    assert cli("rollback", record["backup_id"]).returncode == 0 and read_tree(ws) == before
+
+
+def test_run_exits_1_unless_it_succeeded(ws, model):
+    for steps, flags, status in (
+        ([use("ls")], ["--max-steps", 1], "MaxIterations"),
+        ([api_error(401, "No.")], [], {"Error": "API error: HTTP 401: No; check CODEX_API_KEY and --provider."}),
+        ([model.held()], ["--timeout", 0.3], "Timeout"),
+    ):
+        model.will(*steps)
+        done = cli("run", "-r", ws, "-i", "Go.", *flags)
+        assert (done.returncode, json.loads(done.stdout)["exit_status"]) == (1, status)
+    for flags in ["--max-steps", 0], ["--timeout", "nan"], ["--mode", "yolo"], ["--backend", "x"]:
+        assert cli("run", "-r", ws, "-i", "Go.", *flags).returncode == 2, flags
+    for folder, text, complaint in (ws, " ", "empty"), (ws / "typo", "Go.", "not an existing folder"):
+        done = cli("run", "-r", folder, "-i", text)
+        assert (done.returncode, done.stdout) == (1, "") and complaint in done.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_run_shows_progress_at_a_terminal_and_a_signal_still_yields_the_record(ws, model, number):
+    write_tree(ws, {**BUGGY, "hostile.txt": HOSTILE_TEXT})
+    model.will(shell_call("cat hostile.txt"), patch_call("http"), model.held(f"{HOSTILE_TEXT} so far"))
+    with AtTerminal("run", "-r", ws, "-i", "Fix add.", "--mode", "write", stdout=subprocess.PIPE) as terminal:
+        shown = terminal.read_until("so far")
+        terminal.process.send_signal(number)
+        record = json.load(terminal.process.stdout)
+        assert terminal.process.wait(20) == 130
+    assert "* exec_command cat hostile.txt\n" in shown and "+    return a + b\n" in shown
+    assert shown.replace("\n", "").isprintable(), shown
+    assert (record["reason"], record["files_changed"]) == ("interrupted", ["calc.py"]) and record["backup_id"]
+
+
+def test_chat_streams_survives_ctrl_c_and_undoes(ws, backend, model):
+    make_repo(ws, BUGGY)
+    before = read_tree(ws)
+    model.will(patch_call(backend), "Fixed it.", model.held("Thinking aloud"), "Noted.")
+    with AtTerminal("chat", "--backend", backend) as terminal:
+        terminal.type("Fix add.")
+        shown = terminal.read_until("/undo takes it back")
+        assert "* apply_patch" in shown and "+    return a + b\n" in shown and shown.count("Fixed it.") == 1
+        terminal.type("Think.")
+        terminal.read_until("aloud")
+        terminal.process.send_signal(signal.SIGINT)
+        terminal.read_until("Interrupted")
+        terminal.type("/diff")
+        terminal.read_until("+    return a + b")
+        terminal.type("/undo")
+        terminal.read_until("Restored calc.py")
+        assert read_tree(ws) == before
+        terminal.type("Again.")
+        terminal.read_until("Noted.")
+        terminal.type("/quit")
+        terminal.read_until("chat --resume session_")
+        assert terminal.process.wait(20) == 0
+    assert "undid" in model.heard()[-1]
+
+
+def test_chat_reads_a_pipe_asks_questions_and_resumes(ws, model):
+    model.will(use("ask_user", question="Which colour?"), "Blue it is.", "It was blue.")
+    done = cli("chat", stdin="/undo\n/diff\n/what\n\nPaint it.\nblue\n")
+    expected = "There is nothing to undo.", "Nothing has changed.", "? Which colour?", "Blue it is.\n"
+    assert done.returncode == 0 and all(part in done.stdout for part in expected), done.stdout
+    assert "It was blue." in cli("chat", "--resume", done.stdout.split()[-1], stdin="Which was it?\n").stdout
+    assert model.heard() == ["Paint it.", "blue", "Which was it?"]
