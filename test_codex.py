@@ -879,6 +879,56 @@ def test_every_public_name_has_a_docstring():
     assert [name for name in codex.__all__ if (getattr(codex, name).__doc__ or f"{name}(").startswith(f"{name}(")] == []
 
 
+def manual_section(title):
+    return (SOURCE.parent / "README.md").read_text(encoding="utf-8").split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
+def manual_rows(title):
+    rows = [line.strip("| ").split(" | ") for line in manual_section(title).splitlines() if line.startswith("| `")]
+    return [[cell.replace("`", "").replace("\\", "").strip(" |") for cell in [*row, ""]] for row in rows]
+
+
+def manual_examples(language):
+    return re.findall(f"(?s)```{language}\n(.*?)```", (SOURCE.parent / "README.md").read_text(encoding="utf-8"))
+
+
+def test_the_manual_lists_every_tool_setting_verb_and_public_name():
+    inputs = {name: ", ".join(p.name + "*" * p.required for p in tool.params) for name, tool in codex.TOOLS.items()}
+    assert {row[0]: row[3] for row in manual_rows("Tools")} == inputs
+    assert all(row[0] in codex.TOOL_SETS[row[1]] for row in manual_rows("Tools"))
+    settings = [(s.flag, s.variable, s.help.replace("'*'", "*"), ", ".join(s.choices)) for s in codex.SETTINGS]
+    wanted = [
+        [flag, variable, f"{text}: {choices}" if choices else text, ""] for flag, variable, text, choices in settings
+    ]
+    assert manual_rows("Settings") == wanted
+    assert [row[0] for row in manual_rows("Command line")] == list(codex.VERBS)
+    assert [name for name in codex.__all__ if f"`{name}" not in manual_section("Library")] == []
+
+
+def test_the_examples_of_the_manual_run(model, ws):
+    shutil.copy(SOURCE, ws)
+    start, demo = manual_examples("sh")
+    ping = b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n'
+    assert json.loads(cli(start.splitlines()[0], program=["sh", "-c"], stdin=ping).stdout)["result"] == {}
+    shown = cli(demo, program=["sh", "-ec"])
+    assert (shown.returncode, shown.stdout.splitlines()[2]) == (0, "5")
+    broken, fix = read_tree(ws / "demo"), {"path": "calc.py", "edits": [{"oldText": "a - b", "newText": "a + b"}]}
+    assert b"a - b" in broken["calc.py"][1]
+    model.will(Say(calls=(("edit", fix),)), "Fixed.")
+    for example, opening in zip(manual_examples("python"), ("False Edited calc.py", "done diff --git")):
+        assert cli(example, program=[sys.executable, "-Bc"]).stdout.startswith(opening)
+        assert (ws / "demo/calc.py").read_text() == "def add(a, b):\n    return a + b\n"
+        assert cli("rollback", "-C", "demo").returncode == 0
+        assert read_tree(ws / "demo") == broken
+    assert not model.script
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="TOML needs Python 3.11")
+def test_the_config_of_the_manual_is_read(ws):
+    (ws / "config.toml").write_text(*manual_examples("toml"))
+    assert cli("runtimes", "--config", "config.toml").stdout == "default  Codex without MCP servers\n"
+
+
 # === Foundations ===
 
 
@@ -1305,6 +1355,12 @@ def test_a_folder_swapped_for_a_link_after_the_check_is_not_followed(editor, ws)
     assert read_tree(ws.with_name("outside")) == beyond
 
 
+@pytest.mark.parametrize("tool", ["read", "open_workspace"])
+def test_an_overlong_path_is_refused_before_it_is_resolved(box, tool):
+    assert len(message := refused(box, tool, path="a/" * 1_000_000)) < 300
+    assert "4096" in message
+
+
 # === Patch parsing ===
 
 
@@ -1608,6 +1664,11 @@ def test_git_options_do_not_change_what_its_patch_does(editor, ws, command):
     check_applies(editor, ws, before, git(repo, *command.split()).decode(), after)
 
 
+def test_a_huge_line_above_a_block_is_read_in_one_pass():
+    [edit] = codex.parse_patch("a" * 1_000_000 + "\n<<<<<<< SEARCH\n=======\nx\n>>>>>>> REPLACE\n").edits
+    assert edit.blocks == [[([], ["x"])]]
+
+
 # === Line diffs ===
 
 
@@ -1636,6 +1697,11 @@ def test_line_counts_leave_out_headers_but_not_lines_that_look_like_them():
     before, after = (codex.Blob(data, 0o100644) for data in (b"-- a\nb\n", b"++ a\nb\n++ c"))
     changes = [codex.Change("f", before, after), codex.Change("g", None, before), codex.Change("h", after, None)]
     assert codex.count_lines(codex.render_diff(changes)) == (4, 4)
+
+
+def test_a_few_lines_are_found_among_many_new_ones():
+    new = ["new"] * 300 + ["kept", "kept"] + ["new"] * 300
+    assert codex.diff_lines(["old", "kept", "kept", "old"], new).count(" kept") == 2
 
 
 # === Hunk placement ===
@@ -2227,6 +2293,13 @@ def test_a_mutated_patch_applies_or_is_refused_and_never_crashes(editor, ws):
         assert read_tree(ws) == before, patch
         outcomes.add(result.is_error)
     assert outcomes == {True, False}
+
+
+def test_too_many_edits_are_refused_with_the_limit(box, ws):
+    write_tree(ws, {"f": "".join(f"<{number}>\n" for number in range(201))})
+    edits = [{"oldText": f"<{number}>", "newText": "x"} for number in range(201)]
+    assert "200 edits" in refused(box, "edit", path="f", edits=edits)
+    assert "(+200 -200)" in ok(box, "edit", path="f", edits=edits[:200])
 
 
 # === Transactions ===
@@ -3976,6 +4049,12 @@ def test_huge_files_and_trees_are_bounded_and_say_so(ws, box, monkeypatch):
     (ws / "huge").unlink()
 
 
+def test_braces_give_every_alternative_or_a_refusal(box, ws):
+    write_tree(ws, {"f200.txt": ""})
+    assert ok(box, "glob", pattern="f{" + ",".join(map(str, range(256))) + "}.txt") == "f200.txt"
+    assert "256 alternatives" in refused(box, "glob", pattern="{a,b}" * 9)
+
+
 # === Instructions and skills ===
 
 
@@ -4132,6 +4211,12 @@ def test_calls_past_the_queue_limit_are_refused_and_the_rest_are_served(monkeypa
     release.set()
     assert rpc.workers.wait(20) and rpc.workers.requests == {}
     assert [(reply["id"], "Busy" in str(reply)) for reply in replies] == [(3, True), (0, False), (2, False)]
+
+
+def test_an_oversized_batch_is_refused_with_the_limit(serve):
+    server = serve()
+    server.write([{"jsonrpc": "2.0", "id": number, "method": "ping"} for number in range(4097)])
+    assert "4096" in server.receive()["error"]["message"]
 
 
 # === Tool model ===
