@@ -65,6 +65,7 @@ MAX_JSON_DEPTH = 200
 SIGNAL_POLL_SECS = 0.25
 ANDROID = hasattr(sys, "getandroidapilevel")
 WINDOWS = os.name == "nt"
+WARNINGS_LOCK = threading.Lock()
 
 
 class RecordType(type):
@@ -187,9 +188,6 @@ def log(message: str) -> None:
         sys.stderr.flush()
 
 
-WARNINGS_LOCK = threading.Lock()
-
-
 @contextmanager
 def silenced_warnings() -> Iterator[None]:
     """For compiling somebody else's code or pattern. The filters are global, hence the lock."""
@@ -275,7 +273,7 @@ def plural(number: int, noun: str) -> str:
 
 def finite(text: str) -> float:
     number = float(text)
-    if number - number != 0:
+    if number - number != 0:  # True of NaN and the infinities alone, and it saves importing math.
         raise ValueError(f"{shorten(text, 20)} is not a finite number")
     return number
 
@@ -645,7 +643,7 @@ def default_state_dir(env: Mapping[str, str], home: str) -> str:
     if os.path.isabs(env.get("XDG_STATE_HOME", "")):
         return os.path.join(env["XDG_STATE_HOME"], "codex-py")
     usual = os.path.join(home, ".local", "state", "codex-py")
-    if os.path.isabs(home) and (os.access(usual, os.W_OK) or os.access(home, os.W_OK)) or WINDOWS:
+    if WINDOWS or (os.path.isabs(home) and (os.access(usual, os.W_OK) or os.access(home, os.W_OK))):
         return usual
     import tempfile
 
@@ -720,10 +718,22 @@ class Blob(NamedTuple):
     mode: int
 
 
+def is_dir(blob: Blob | None) -> bool:
+    return blob is not None and stat.S_ISDIR(blob.mode)
+
+
+def file_only(blob: Blob | None) -> Blob | None:
+    return None if is_dir(blob) else blob
+
+
 def within(path: str, folder: str) -> bool:
     if sys.platform in ("darwin", "win32"):  # Their file systems usually ignore case.
         path, folder = path.lower(), folder.lower()
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(within(path, folder) for folder in folders)
 
 
 def parents(path: str) -> Iterator[str]:
@@ -862,10 +872,10 @@ def admit(policy: Policy, path: str | None = None) -> Workspace:
     workspace, origin = Workspace(root, policy), root
     if within(root, policy.worktrees_dir):
         origin = field(workspace_record(policy, workspace.id), "source", str) or root
-    if not any(within(origin, allowed) for allowed in policy.roots):
+    if not within_any(origin, policy.roots):
         roots = ", ".join(policy.roots)
         raise Error("outside_roots", f"Path is outside allowed roots: {path}. The roots (--root) are: {roots}")
-    if any(within(root, hidden) for hidden in policy.hidden):
+    if within_any(root, policy.hidden):
         raise Error("hidden_path", f"{root} is hidden from tools: it holds secrets or codex.py's own state.")
     if not os.path.isdir(root):
         raise Error("not_found", f"Workspace resolution failed: '{path or root}' is not an existing folder.")
@@ -901,6 +911,11 @@ class Hunk(NamedTuple):
     new_open: bool = False
     maybe_cut: bool = False  # The patch stops here, short of the counts, so it is whole only at the file's end.
     spare: int = 0  # How many final lines may be prose or padding, to be dropped if the hunk fits nowhere with them.
+
+    @property
+    def toggles_line_end(self) -> bool:
+        """Whether it adds or removes the final line end, which it can do only at the end of the file."""
+        return self.old_open != self.new_open
 
     def side(self, skip: str) -> list[str]:
         return [line[1:] for line in self.lines if line[0] != skip]
@@ -950,11 +965,14 @@ def tidy_patch(text: str, notes: list[str]) -> list[str]:
         if not all(line.startswith(margin) or not line.strip() for line in inside):
             return lines  # Only its markers are indented, which the format allows.
     notes.append("removed the indentation or quoting in front of the patch")
-    bare = margin.rstrip()
-    return [
-        line[len(margin) :] if line.startswith(margin) else "" if line.rstrip() in ("", bare) else "\0" + line
-        for line in lines
-    ]
+    return [without_margin(line, margin) for line in lines]
+
+
+def without_margin(line: str, margin: str) -> str:
+    """A line that lacks the margin gets a NUL in front, so that it cannot pass for a line of the patch."""
+    if line.startswith(margin):
+        return line[len(margin) :]
+    return "" if line.rstrip() in ("", margin.rstrip()) else "\0" + line
 
 
 def unquote_name(text: str) -> str:
@@ -1163,26 +1181,26 @@ class PatchParser:
         headers = self.git_headers()
         index = re.match(r"([0-9a-f]+)\.\.([0-9a-f]+)(?: (\d+))?", headers.get("index", ""))
         stated = [headers.get(key, "").strip() for key in ("new mode", "new file mode", "deleted file mode")]
-        mode = next(filter(None, stated), index and index[3] or "0")
+        mode = next(filter(None, stated), "") or (index and index[3]) or "0"
         if mode == "160000":
             self.fail("submodule changes cannot be applied. Use git submodule.")
         if not re.fullmatch("0|100[0-7]{3}|120000", mode):
             self.fail(f"'{shorten(mode, 20)}' is not a file mode.")
         edit = self.section_names(headers)._replace(mode=int(mode, 8), series=self.series)
         edit = edit._replace(blob_ids=(index[1], index[2]) if index else ("", ""))
+        lacks_content = False
         if self.peek() == "GIT binary patch":
             edit = edit._replace(binary=self.binary())
         elif self.at_own_header(headers):
             self.at += 2
             edit = edit._replace(hunks=self.hunks())
-            if not edit.hunks and (edit.action == "update" or (edit.action == "create" and not headers)):
-                self.truncated(f"there is no hunk for {edit.names[0]}")
+            lacks_content = edit.action == "update" or (edit.action == "create" and not headers)
         elif not self.peek().startswith("Binary files "):
-            empty = not index or re.match("0+$|e69de29|473a0f4", max(edit.blob_ids))  # Git's ids of no content.
-            if (edit.action == "update" and "new mode" not in headers) or not (empty or index and index[1] == index[2]):
-                self.truncated(f"there is no hunk for {edit.names[0]}")
+            empty = re.match("0+$|e69de29|473a0f4", max(edit.blob_ids))  # Git's ids of no content.
+            rewritten = edit.blob_ids[0] != edit.blob_ids[1] and not empty
+            lacks_content = rewritten or (edit.action == "update" and "new mode" not in headers)
         edited = headers.get("similarity index", "100%") != "100%" and not self.peek().startswith("Binary files ")
-        if edited and not (edit.hunks or edit.binary):
+        if (lacks_content or edited) and not (edit.hunks or edit.binary):
             self.truncated(f"there is no hunk for {edit.names[0]}")
         if not any(stated) and not stat.S_ISLNK(edit.mode):
             edit = edit._replace(mode=0)  # The mode on an index line is no request to change it.
@@ -1194,16 +1212,16 @@ class PatchParser:
                 source, target = (unquote_name(headers[f"{word} {end}"]) for end in ("from", "to"))
                 return Edit("diff", action, (target,), source)
         git_old, git_new = old, new = split_git_names(headers.get("diff --git", ""))
-        absent = ("new file mode" in headers, "deleted file mode" in headers)
+        created, deleted = "new file mode" in headers, "deleted file mode" in headers
         if self.at_own_header(headers):
-            absent = (absent[0] or header_name(self.peek()[4:]) == NO_FILE, absent[1])
-            absent = (absent[0], absent[1] or header_name(self.peek(1)[4:]) == NO_FILE)
+            created = created or header_name(self.peek()[4:]) == NO_FILE
+            deleted = deleted or header_name(self.peek(1)[4:]) == NO_FILE
             old, new = unquote_name(self.peek()[4:]), unquote_name(self.peek(1)[4:])
             if git_old and old in (git_old, NO_FILE) and new in (git_new, NO_FILE):
                 old, new = git_old, git_new
-        if not old or not new or all(absent):
+        if not old or not new or (created and deleted):
             self.fail("cannot tell which file this section is for.")
-        action = "create" if absent[0] else "delete" if absent[1] else "update"
+        action = "create" if created else "delete" if deleted else "update"
         if action == "update" and (old[:2], new[:2]) == ("a/", "b/") and old[2:] != new[2:]:
             is_backup = re.fullmatch(re.escape(new[2:]) + r"(?:\.orig|\.old|\.bak|~)", old[2:])
             return Edit("diff", "update", (new[2:],)) if is_backup else Edit("diff", "move", (new[2:],), old[2:])
@@ -1278,7 +1296,7 @@ class PatchParser:
             body.pop()  # The signature of a mail.
             self.at += 1
         rest = without_padding([line.strip() and line for line in body[length:]]) if length is not None else []
-        if length is not None and (not rest or rest[0] in ("--", "-- ", "---") and not rest[1:]):
+        if length is not None and rest in ([], ["--"], ["-- "], ["---"]):
             hunk = read_hunk_body(body[:length])
             self.check_end(fits=True, padded=length < len(body))
         else:
@@ -1293,7 +1311,8 @@ class PatchParser:
         hunk, whole = read_hunk_body(kept), read_hunk_body(body)
         short = len(whole.side("+")) < counts[0] or len(whole.side("-")) < counts[1]
         last = self.at >= len(self.lines)
-        if last and short and (not body or not self.terminated and body[-1][:1] in ("+", "-")):
+        ends_on_change = bool(body) and body[-1][:1] in ("+", "-")
+        if last and short and (not body or (ends_on_change and not self.terminated)):
             self.truncated("its last hunk stops short of its line counts")
         self.check_end(fits=False, padded=len(kept) < len(body))
         # A list after an empty line reads as context and removed lines. Only the file can tell which it is.
@@ -1302,9 +1321,10 @@ class PatchParser:
             first -= 1
         if self.fence is None and first < len(kept) and not kept[first] and length in (None, first):
             hunk = hunk._replace(spare=len(kept) - first)
-        if counts[0] >= 0 and not hunk.spare and "line counts were wrong; the hunks' lines were used" not in self.notes:
-            self.notes.append("line counts were wrong; the hunks' lines were used")
-        return hunk._replace(maybe_cut=last and short and body[0][:1] in " " and body[-1][:1] in ("+", "-"))
+        note = "line counts were wrong; the hunks' lines were used"
+        if counts[0] >= 0 and not hunk.spare and note not in self.notes:
+            self.notes.append(note)
+        return hunk._replace(maybe_cut=last and short and ends_on_change and body[0][:1] in ("", " "))
 
     def check_end(self, fits: bool, padded: bool) -> None:
         """Refuse a line without a marker in the midst of a hunk: skipping it would drop the lines that follow."""
@@ -1318,7 +1338,7 @@ class PatchParser:
         if re.match(AFTER_HUNK, line) and not (goes_on and re.match(r"[A-Z_]+\s*$", line)):
             return
         goes_on = goes_on and not (padded and re.match(r"- \S|---+$| +[-*\d]", self.peek(ahead)))
-        if goes_on and not (fits and padded) or not fits and (self.fence is not None or not padded):
+        if (goes_on and not (fits and padded)) or (not fits and (self.fence is not None or not padded)):
             text = shorten(line.lstrip("\0"), 80)
             self.fail(f"{text!r} is inside a hunk, so it must start with a space, '+' or '-'.")
 
@@ -1352,10 +1372,11 @@ class PatchParser:
                     self.fail(f"each line of an added file must start with '+', unlike {shorten(self.peek(), 80)!r}.")
                 self.at += 1
             body = [line or "+" for line in without_padding(self.lines[first : self.at])]
-            self.at += self.peek().rstrip() == "*** End of File"
+            if self.peek().rstrip() == "*** End of File":
+                self.at += 1
             return Edit("envelope", "create", (path,), hunks=[read_hunk_body(body)] if body else [])
-        move = re.fullmatch(r"\*\*\* Move to: *(\S.*)", self.peek().strip())
-        self.at += bool(move)
+        if move := re.fullmatch(r"\*\*\* Move to: *(\S.*)", self.peek().strip()):
+            self.at += 1
         if self.at_file_header() and self.peek(2).startswith("@@"):
             self.at += 2
         chunks = list(self.chunks(end))
@@ -1378,10 +1399,10 @@ class PatchParser:
                     self.fail(f"{shorten(self.peek(), 80)!r} must start with a space, '+' or '-'.")
                 self.at += 1
             body = self.lines[first : self.at]
-            at_end = self.peek().rstrip() == "*** End of File"
-            self.at += at_end
-            while at_end and not self.peek():
+            if at_end := self.peek().rstrip() == "*** End of File":
                 self.at += 1
+                while not self.peek():
+                    self.at += 1
             hunk = read_hunk_body(body if at_end else without_padding(body))
             if numbers and not hunk.side("+") and not at_end:  # They are all that says where these lines go.
                 hunk = hunk._replace(start=int(numbers[1]))
@@ -1448,9 +1469,27 @@ class Change(NamedTuple):
     before: Blob | None
     after: Blob | None
 
+    @property
+    def operation(self) -> str | None:
+        """What happens to the file: "add", "update" or "delete". None when only a folder comes or goes."""
+        if file_only(self.after):
+            return "update" if file_only(self.before) else "add"
+        return "delete" if file_only(self.before) else None
+
+
+def lines_with_ends(text: str) -> list[str]:
+    """Split at LF alone, unlike `str.splitlines`."""
+    return re.findall("[^\n]*\n|[^\n]+", text)
+
 
 def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
+
+
+def common_ends(one: Sequence[object], other: Sequence[object]) -> tuple[int, int]:
+    """The lengths of the shared head, and of the shared tail of what is left."""
+    head = common_prefix(one, other)
+    return head, common_prefix(one[head:][::-1], other[head:][::-1])
 
 
 def shortest_edit(old: list[str], new: list[str]) -> list[tuple[int, int]]:
@@ -1504,8 +1543,7 @@ def landmarks(old: list[str], new: list[str]) -> list[tuple[int, int]]:
 
 def diff_lines(old: list[str], new: list[str]) -> list[str]:
     """Both texts as one list, each line behind " ", "-" or "+"."""
-    head = common_prefix(old, new)
-    tail = common_prefix(old[head:][::-1], new[head:][::-1])
+    head, tail = common_ends(old, new)
     a, b = old[head : len(old) - tail], new[head : len(new) - tail]
     pairs, i, j = [], 0, 0
     for x, y in [*(landmarks(a, b) if len(a) + len(b) > 200 else []), (len(a), len(b))]:
@@ -1524,12 +1562,13 @@ def diff_lines(old: list[str], new: list[str]) -> list[str]:
 
 
 def render_hunks(old: str, new: str) -> Iterator[str]:
-    lines = diff_lines(*(re.findall("[^\n]*\n|[^\n]+", text) for text in (old, new)))
+    lines = diff_lines(lines_with_ends(old), lines_with_ends(new))
     marks = "".join([line[0] for line in lines])
     old_at = new_at = done = 0
     for run in re.finditer("[-+]+(?: {1,6}[-+]+)*", marks):
         first, last = max(run.start() - 3, 0), run.end() + 3
-        old_at, new_at, done, part = old_at + first - done, new_at + first - done, last, marks[first:last]
+        old_at, new_at = old_at + first - done, new_at + first - done
+        done, part = last, marks[first:last]
         old_count, new_count = len(part) - part.count("+"), len(part) - part.count("-")
         yield f"@@ -{old_at + bool(old_count)},{old_count} +{new_at + bool(new_count)},{new_count} @@\n"
         for line in lines[first:last]:
@@ -1545,10 +1584,6 @@ def quote_name(name: str) -> str:
 
 def git_mode(blob: Blob) -> str:
     return "120000" if stat.S_ISLNK(blob.mode) else "100755" if blob.mode & 0o100 else "100644"
-
-
-def file_only(blob: Blob | None) -> Blob | None:
-    return None if blob is None or stat.S_ISDIR(blob.mode) else blob
 
 
 def render_change(change: Change, source: str = "") -> str:
@@ -1769,7 +1804,7 @@ class Text:
         key = (step, tuple(old if step < SHIFTED else hunk.lines))
         if key not in self.spots:
             self.spots[key] = list(self.search(hunk, loosen(old, step), step))
-        if hunk.at_end or hunk.old_open != hunk.new_open:
+        if hunk.at_end or hunk.toggles_line_end:
             return [spot for spot in self.spots[key][-1:] if spot.end == len(self.lines)]
         return self.spots[key]
 
@@ -1831,7 +1866,7 @@ class Text:
             if last and spot.start == spot.end and out and not terminated:
                 out[-1] += self.cr
             out += self.rewrite(hunk, spot)
-            if last and hunk.old_open != hunk.new_open:
+            if last and hunk.toggles_line_end:
                 terminated = hunk.old_open
             if last and out and not terminated:
                 out[-1] = out[-1].removesuffix("\r")
@@ -1849,7 +1884,9 @@ def ambiguity(starts: Sequence[int], advice: str = "Add surrounding lines to pic
 
 
 def refuse_elision(text: Text, lines: list[str]) -> None:
-    for line in lines if any(line[0] == "-" for line in lines) else ():
+    if not any(line[0] == "-" for line in lines):
+        return
+    for line in lines:
         if line[0] == "+" and re.match(ELISION, line[1:]) and not text.finder(SHIFTED).find([line[1:].strip()]):
             raise Error("elision", f"{shorten(line[1:].strip())!r} stands for code. Write that code out in full.")
 
@@ -1888,9 +1925,8 @@ class Placer:
         text, old, new = self.text, bare_lines(hunk.side("+")), bare_lines(hunk.side("-"))
         if not old:
             return [self.insertion(hunk)]
-        pinned = hunk.old_open != hunk.new_open
-        if text.holds(hunk.start, old) and hunk.start is not None:
-            if not pinned or hunk.start + len(old) == len(text.lines):
+        if hunk.start is not None and text.holds(hunk.start, old):
+            if not hunk.toggles_line_end or hunk.start + len(old) == len(text.lines):
                 return [Spot(hunk.start, hunk.start + len(old))]
         loosely_there = hunk.start is not None and text.holds(hunk.start, old, SHIFTED)
         for stated in hunk.new_start, hunk.start:
@@ -1904,9 +1940,10 @@ class Placer:
                 if loosely_there and hunk.start is not None:
                     return self.at_stated_line(hunk.start, spots)
                 return spots
-        for step in (EXACT, SHIFTED) if new != old and any(map(str.strip, new)) else ():
-            if (done := text.finder(step).find(loosen(new, step))) and (self.distinctive(hunk) or len(new) > 3):
-                raise applied_error(done[0])
+        if new != old and any(map(str.strip, new)) and (self.distinctive(hunk) or len(new) > 3):
+            for step in EXACT, SHIFTED:
+                if done := text.finder(step).find(loosen(new, step)):
+                    raise applied_error(done[0])
         if (spot := self.misquoted_edge(hunk, old, new)) and self.after([spot], floors, hunk):
             return [spot]
         raise self.miss(hunk, old)
@@ -1915,9 +1952,8 @@ class Placer:
         starts = self.starts(spots)
         index = bisect_left(starts, stated)
         if starts[index : index + 1] != [stated]:
-            raise ambiguity(
-                [stated, *starts[:20]], "The stated line differs in white space or quotes: quote it exactly."
-            )
+            advice = "The stated line differs in white space or quotes: quote it exactly."
+            raise ambiguity([stated, *starts[:20]], advice)
         return [spots[index]]
 
     @staticmethod
@@ -1925,7 +1961,7 @@ class Placer:
         """Whether finding the new side means anything. A deletion's one-sided context is there before and after."""
         marks = "".join(line[0] for line in hunk.lines)
         adds = any(line[0] == "+" and line[1:].strip() for line in hunk.lines)
-        return adds or "-" in marks and marks[0] == marks[-1] == " "
+        return adds or ("-" in marks and marks[0] == marks[-1] == " ")
 
     def insertion(self, hunk: Hunk) -> Spot:
         size = len(self.text.lines)
@@ -2065,7 +2101,8 @@ class Placer:
         placed, cursor = {}, len(self.text.lines) if backwards else 0
         for number in sorted(found, reverse=backwards):
             spots = found[number][1]
-            index = bisect_left(self.starts(spots), cursor + backwards) - backwards
+            starts = self.starts(spots)
+            index = bisect_left(starts, cursor + 1) - 1 if backwards else bisect_left(starts, cursor)
             while backwards and index >= 0 and spots[index].end > cursor:
                 index -= 1
             if not 0 <= index < len(spots):
@@ -2083,12 +2120,13 @@ class Placer:
             old, new = text.bare[spot.start : spot.end], bare_lines(text.rewrite(hunk, spot))
         # An old side that lies within the new one matches for ever, so look for the new side around it.
         one_sided = hunk.start != spot.start or "+" in (hunk.lines[0][0], hunk.lines[-1][0])
-        if len(new) > len(old) and one_sided:
-            offsets = Finder(new).find(old) if old else [0, len(new)] if hunk.start is None else [0]
-            for offset in offsets:
-                if text.holds(spot.start - offset, new, TRAILING) and not self.trusted:
+        if len(new) > len(old) and one_sided and not self.trusted:
+            ends = [0, len(new)] if hunk.start is None else [0]
+            for offset in Finder(new).find(old) if old else ends:
+                if text.holds(spot.start - offset, new, TRAILING):
                     raise applied_error(spot.start - offset)
-        if old == new and spot.end == len(text.lines) and hunk.old_open == text.terminated != hunk.new_open:
+        end_is_done = hunk.toggles_line_end and hunk.old_open == text.terminated
+        if old == new and spot.end == len(text.lines) and end_is_done:
             raise applied_error(spot.start)
         if not self.trusted:
             refuse_elision(text, hunk.lines)
@@ -2135,8 +2173,8 @@ def leniencies(hunk: Hunk, spot: Spot) -> Iterator[str]:
 # === Patch planning ===
 # Pure, over a tree that it only reads. `Edit`s become `Change`s, all in memory; below here, formats do not exist.
 
-
 MAX_EDITS = 200
+REPLACE_ADVICE = "Add surrounding text to pick one, or set replaceAll."
 
 
 class Tree(Protocol):
@@ -2173,7 +2211,7 @@ def apply_delta(source: bytes, delta: bytes) -> bytes:
     for op in stream:
         if op & 0x80:
             offset = sum(next(stream, 0) << 8 * bit for bit in range(4) if op >> bit & 1)
-            size = sum(next(stream, 0) << 8 * bit for bit in range(3) if op >> 4 + bit & 1)
+            size = sum(next(stream, 0) << 8 * bit for bit in range(3) if op >> (4 + bit) & 1)
             out += source[offset : offset + (size or 0x10000)]
         else:
             out += bytes(islice(stream, op))
@@ -2233,7 +2271,7 @@ class Planner:
         self.notes: list[str] = []
         self.problems: list[Error] = []
         self.sources: dict[str, Blob | None] = {}  # What this commit moves or copies, as it was before the commit.
-        self.leaving: set[str] = set()  # The paths that this commit moves away or deletes, until something lands there.
+        self.leaving: set[str] = set()  # The paths that this commit moves away, until something lands there.
 
     def read(self, path: str) -> Blob | None:
         if path not in self.original:
@@ -2286,7 +2324,7 @@ class Planner:
             hint = f" There is {', '.join(others)}: was the patch made from another folder?" if others else ""
             raise Error("not_found", f"File {names[0]} does not exist.{hint}")
         path, blob = next(iter(found.items()))
-        if stat.S_ISDIR(blob.mode):
+        if is_dir(blob):
             raise Error("not_a_file", f"{path} is a folder, not a file.")
         return path, blob
 
@@ -2312,38 +2350,49 @@ class Planner:
                 with suppress(Error):
                     path = self.locate(edit.source, follow=False)
                     self.sources[path] = file_only(self.read(path))
-                    self.leaving.update([path] if edit.action == "move" else [])
+                    if edit.action == "move":
+                        self.leaving.add(path)
 
     def apply(self, edit: Edit) -> None:
-        link = stat.S_ISLNK(edit.mode)
         if edit.action == "update" and len(edit.hunks) == 1 and edit.hunks[0].start == 0:
             if not edit.hunks[0].side("+") and not any(self.read(self.locate(name, True)) for name in edit.names):
                 edit = edit._replace(action="create")  # "@@ -0,0" says so, as it does to git, without /dev/null.
         if edit.blocks:
             self.apply_blocks(edit)
         elif edit.action == "create":
-            path = self.locate(edit.names[0], follow=edit.form == "envelope")
-            hunks = [hunk._replace(lines=hunk.lines[: len(hunk.lines) - hunk.spare]) for hunk in edit.hunks]
-            if any(line[0] == "-" or line[0] == " " and line.strip() for hunk in hunks for line in hunk.lines):
-                raise Error("invalid_patch", "each line of a new file must start with '+'.")
-            hunks = [hunk._replace(lines=["+" + line for line in hunk.side("-")], start=0) for hunk in hunks]
-            self.land(edit, path, self.edited(edit._replace(hunks=hunks), path, self.blank(path)))
+            self.create(edit)
         elif edit.action == "delete":
-            path, blob = self.existing(edit.names, follow=False)
-            unquoted = edit.form == "envelope" or blob_matches(edit.blob_ids[0], blob.data) and not edit.hunks
-            known = len(self.problems)
-            if not unquoted and decode_saved(self.edited(edit, path, blob).data) and known == len(self.problems):
-                raise Error("no_match", "the file holds more than the patch deletes. Quote all of it.")
-            self.put(path, None)
+            self.delete(edit)
         elif edit.source:
             self.transfer(edit)
         else:
-            path, blob = self.existing(edit.names, follow=not link)
-            if link != stat.S_ISLNK(blob.mode):
-                raise Error("no_match", "the patch is for a symbolic link, and this is a file.")
-            self.put(path, self.edited(edit, path, blob))
-            if path in self.leaving:
-                self.sources[path] = self.draft[path]
+            self.update(edit)
+
+    def create(self, edit: Edit) -> None:
+        path, hunks = self.locate(edit.names[0], follow=edit.form == "envelope"), []
+        for hunk in edit.hunks:
+            lines = hunk.lines[: len(hunk.lines) - hunk.spare]
+            if any(line[0] != "+" and line.strip() for line in lines):
+                raise Error("invalid_patch", "each line of a new file must start with '+'.")
+            hunks.append(hunk._replace(lines=["+" + line[1:] for line in lines], start=0))
+        self.land(edit, path, self.edited(edit._replace(hunks=hunks), path, self.blank(path)))
+
+    def delete(self, edit: Edit) -> None:
+        path, blob = self.existing(edit.names, follow=False)
+        unquoted = edit.form == "envelope" or (not edit.hunks and blob_matches(edit.blob_ids[0], blob.data))
+        known = len(self.problems)
+        if not unquoted and decode_saved(self.edited(edit, path, blob).data) and known == len(self.problems):
+            raise Error("no_match", "the file holds more than the patch deletes. Quote all of it.")
+        self.put(path, None)
+
+    def update(self, edit: Edit) -> None:
+        link = stat.S_ISLNK(edit.mode)
+        path, blob = self.existing(edit.names, follow=not link)
+        if link != stat.S_ISLNK(blob.mode):
+            raise Error("no_match", "the patch is for a symbolic link, and this is a file.")
+        self.put(path, self.edited(edit, path, blob))
+        if path in self.leaving:
+            self.sources[path] = self.draft[path]
 
     def blank(self, path: str) -> Blob:
         """An empty file to start from. One that replaces a file keeps that file's mode."""
@@ -2355,17 +2404,17 @@ class Planner:
         if source == target:
             self.apply(edit._replace(action="update", source=""))
             return
-        blob = edit.form == "diff" and self.sources.get(source) or self.existing([edit.source], follow=False)[1]
+        earlier = self.sources.get(source) if edit.form == "diff" else None
+        blob = earlier or self.existing([edit.source], follow=False)[1]
         if stat.S_ISLNK(blob.mode) and edit.form == "envelope" and file_only(self.read(target)):
             raise Error("exists", f"{target} exists, and this is a symbolic link that may point to it.")
         if stat.S_ISLNK(blob.mode) and edit.hunks and not stat.S_ISLNK(edit.mode):
-            raise Error(
-                "bad_path", "this is a symbolic link. Move it, and edit the file that it points to, separately."
-            )
+            advice = "Move it, and edit the file that it points to, separately."
+            raise Error("bad_path", f"this is a symbolic link. {advice}")
         self.land(edit, target, self.edited(edit, source, blob))
         if edit.action == "move":
             self.moves[target] = source
-            if edit.form != "diff" or source in self.leaving or not self.sources.get(source):
+            if not earlier or source in self.leaving:
                 self.put(source, None)
 
     def land(self, edit: Edit, path: str, blob: Blob) -> None:
@@ -2400,8 +2449,9 @@ class Planner:
             if edit.action != "delete" and (not data or b"\0" in data):
                 raise Error("invalid_patch", "a symbolic link needs a target.")
             mode = stat.S_IFLNK | 0o777
-        elif edit.mode and stat.S_ISREG(mode) and edit.mode & 0o100 != mode & 0o100:
-            mode = mode | (mode & 0o444) >> 2 if edit.mode & 0o100 else mode & ~0o111
+        elif edit.mode and stat.S_ISREG(mode) and (edit.mode ^ mode) & stat.S_IXUSR:
+            for_readers = (mode & 0o444) >> 2  # Whoever may read it may run it.
+            mode = mode | for_readers if edit.mode & stat.S_IXUSR else mode & ~0o111
         return Blob(data, mode)
 
     def record(
@@ -2447,7 +2497,7 @@ class Planner:
         """Replace a whole file, keeping its encoding, byte order mark and line ends."""
         path = self.locate(name, follow=True)
         blob = self.read(path) or self.blank(path)
-        if stat.S_ISDIR(blob.mode):
+        if is_dir(blob):
             raise Error("not_a_file", f"{path} is a folder, not a file.")
         text = Text(blob.data)
         if text.cr and "\r" not in content:
@@ -2467,7 +2517,8 @@ class Planner:
                 self.refuse(path, error, f"edit {number}: ")
             else:
                 spans += [(*span, number) for span in found]
-                self.notes += [f"{path}: edit {number}: {leniency}"] if leniency else []
+                if leniency:
+                    self.notes.append(f"{path}: edit {number}: {leniency}")
         pieces, done, previous = [text.mark], 0, 0
         for start, end, new, number in sorted(spans):
             if start < done:
@@ -2480,23 +2531,20 @@ class Planner:
         """Make the folders that new files need, and drop those that the changes empty."""
         for path in [path for path, blob in self.draft.items() if blob and blob != self.original[path]]:
             for folder in parents(path):
-                blob = self.read(folder)
-                if blob and not stat.S_ISDIR(blob.mode):
+                if file_only(blob := self.read(folder)):
                     self.refuse(path, Error("bad_path", f"{folder} is a file or a link, so nothing can be put in it."))
                 if blob:
                     break
                 was = self.original[folder]
-                self.put(folder, was if was and stat.S_ISDIR(was.mode) else Blob(b"", stat.S_IFDIR | self.permissions))
+                self.put(folder, was if is_dir(was) else Blob(b"", stat.S_IFDIR | self.permissions))
         needed = {folder for path, blob in self.draft.items() if blob for folder in parents(path)}
         emptied = {folder for path, blob in self.draft.items() if not blob and prune for folder in parents(path)}
         for folder in sorted(emptied - needed - self.draft.keys(), reverse=True):
             if self.is_emptied(folder):
                 self.put(folder, None)
         for path, blob in list(self.draft.items()):
-            was = self.original[path]
-            if was and stat.S_ISDIR(was.mode) and not (blob and stat.S_ISDIR(blob.mode)):
-                if blob and not self.is_emptied(path):
-                    self.refuse(path, Error("not_a_file", f"{path} is a folder with files in it."))
+            if is_dir(self.original[path]) and file_only(blob) and not self.is_emptied(path):
+                self.refuse(path, Error("not_a_file", f"{path} is a folder with files in it."))
 
     def is_emptied(self, folder: str) -> bool:
         return all(self.draft.get(child, True) is None for child in self.tree.children(folder))
@@ -2546,17 +2594,22 @@ def stands_apart(text: Text, old: list[str], taken: set[int], added: set[str]) -
 
 def restyled(text: Text, spans: list[tuple[int, int]], old: str, new: str) -> Iterator[tuple[int, int, str]]:
     """`new` for each span that matched `old`. What both share is context, and keeps the file's quotes and line ends."""
-    head = common_prefix(old, new)
-    tail = common_prefix(old[head:][::-1], new[head:][::-1])
-    middles = (re.findall("[^\n]*\n|[^\n]+", side[head : len(side) - tail]) for side in (old, new))
+    head, tail = common_ends(old, new)
+    middles = (lines_with_ends(side[head : len(side) - tail]) for side in (old, new))
     pieces, line_end = [" " + old[:head], *diff_lines(*middles), " " + old[len(old) - tail :]], 0
     for start, end in spans:
-        line_end = line_end if line_end < 0 or line_end > start else text.body.find("\n", start)
-        cr = text.cr if line_end < 0 else "\r" * text.body.endswith("\r", 0, line_end)
+        if 0 <= line_end <= start:
+            line_end = text.body.find("\n", start)
+        cr = text.cr  # For a last line that has no end to go by.
+        if line_end >= 0:
+            cr = "\r" if text.body.endswith("\r", 0, line_end) else ""
         found, out = iter(re.findall(r"(?s)\r\n|.", text.body[start:end])), []
         for piece in pieces:
-            kept = "" if piece[0] == "+" else "".join(islice(found, len(piece) - 1))
-            out.append({" ": kept, "-": "", "+": text.native(piece[1:]).replace("\n", cr + "\n")}[piece[0]])
+            if piece[0] == "+":
+                out.append(text.native(piece[1:]).replace("\n", cr + "\n"))
+            else:
+                matched = "".join(islice(found, len(piece) - 1))
+                out.append(matched if piece[0] == " " else "")
         yield start, end, "".join(out)
 
 
@@ -2565,7 +2618,6 @@ def find_replacements(text: Text, old: str, new: str, everywhere: bool) -> tuple
     old, new = (side.removeprefix(text.mark).replace("\r\n", "\n") for side in (old, new))
     if not old:
         raise Error("invalid_input", "oldText is empty. Quote the text to replace, or use write.")
-    ending = text.cr + "\n"
     for leniency, loose in ("", str), (LENIENCIES[FOLDED], fold):
         body = loose(text.body)
         pattern = re.compile(re.escape(loose(old)).replace("\\\n", "\r?\n") if "\r" in body else re.escape(loose(old)))
@@ -2575,19 +2627,24 @@ def find_replacements(text: Text, old: str, new: str, everywhere: bool) -> tuple
         if not everywhere and (len(spans) > 1 or twin):
             starts = [start for start, _ in spans] + ([twin.start()] if twin else [])
             rows = [body.count("\n", 0, start) for start in starts[:8]] + starts[8:]
-            raise ambiguity(rows, "Add surrounding text to pick one, or set replaceAll.")
+            raise ambiguity(rows, REPLACE_ADVICE)
         if spans:
             refuse_elision(text, diff_lines(old.split("\n"), new.split("\n")))
             return list(restyled(text, spans, old, new)), leniency
-    whole = old.endswith("\n") and (not new or new.endswith("\n"))
-    sides = [
-        side.split("\n")[:-1] if whole or side is old and old.endswith("\n") else side.split("\n")
-        for side in (old, new)
-    ]
+    return replace_lines(text, old, new, everywhere)
+
+
+def replace_lines(text: Text, old: str, new: str, everywhere: bool) -> tuple[list[tuple[int, int, str]], str]:
+    """Text that is not in the file as it is quoted may still fit as whole lines, the way that a hunk does."""
+    old_lines, new_lines = old.split("\n"), new.split("\n")
+    if not old_lines[-1]:
+        old_lines.pop()
+        if not new_lines[-1]:
+            new_lines.pop()
     placer = Placer(text, "blocks")
-    hunk, spots = placer.options(Hunk(diff_lines(*sides)))
+    hunk, spots = placer.options(Hunk(diff_lines(old_lines, new_lines)))
     if len(spots) > 1 and not everywhere:
-        raise ambiguity(placer.starts(spots), "Add surrounding text to pick one, or set replaceAll.")
+        raise ambiguity(placer.starts(spots), REPLACE_ADVICE)
     offsets = [0]
     for line in text.lines:
         offsets.append(offsets[-1] + len(line) + 1)
@@ -2595,8 +2652,9 @@ def find_replacements(text: Text, old: str, new: str, everywhere: bool) -> tuple
     for spot in spots:
         placer.check(hunk, spot)
         lines = "".join(line + "\n" for line in text.rewrite(hunk, spot))
-        unterminated = spot.end == len(text.lines) and not text.terminated
-        replacements.append((offsets[spot.start], offsets[spot.end], lines.removesuffix(ending * unterminated)))
+        if spot.end == len(text.lines) and not text.terminated:
+            lines = lines.removesuffix(text.cr + "\n")
+        replacements.append((offsets[spot.start], offsets[spot.end], lines))
     return replacements, "; ".join(leniencies(hunk, spots[0]))
 
 
@@ -2632,6 +2690,10 @@ def backups_folder(workspace: Workspace) -> str:
 def backup_ids(workspace: Workspace) -> list[str]:
     """Oldest first."""
     return [name for name in names_in(backups_folder(workspace)) if re.fullmatch(BACKUP_ID, name)]
+
+
+def newest_backup(workspace: Workspace) -> str:
+    return max(backup_ids(workspace), default="")
 
 
 def write_journal(workspace: Workspace, changes: list[Change], label: str, folder: str) -> str:
@@ -2693,20 +2755,20 @@ def stage(workspace: Workspace, draft: str, change: Change, blob: Blob) -> None:
 def remove(workspace: Workspace, path: str, blob: Blob) -> None:
     with workspace.at(path) as (folder, name):
         try:
-            (os.rmdir if stat.S_ISDIR(blob.mode) else os.unlink)(name, dir_fd=folder)
+            (os.rmdir if is_dir(blob) else os.unlink)(name, dir_fd=folder)
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # A folder that gained a file stays.
                 raise
 
 
 def install(workspace: Workspace, draft: str, change: Change, blob: Blob) -> None:
-    if change.before and stat.S_ISDIR(change.before.mode) != stat.S_ISDIR(blob.mode):
+    if change.before and is_dir(change.before) != is_dir(blob):
         remove(workspace, change.path, change.before)
     with workspace.at(change.path) as (folder, name):
-        if not stat.S_ISDIR(blob.mode):
+        if not is_dir(blob):
             with workspace.at(draft) as (draft_folder, draft_name):
                 os.replace(draft_name, name, src_dir_fd=draft_folder, dst_dir_fd=folder)
-        elif not (change.before and stat.S_ISDIR(change.before.mode)):
+        elif not is_dir(change.before):
             os.mkdir(name, stat.S_IMODE(blob.mode), dir_fd=folder)
             with suppress(OSError), workspace.folder(change.path) as (made, _):
                 if made and folder and blob.mode != stat.S_IFDIR | new_file_mode():
@@ -2747,11 +2809,12 @@ def blocked_paths(workspace: Workspace, changes: list[Change]) -> set[str]:
     going, folders, blocked = {change.path for change in changes if not change.after}, {""}, set()
     for path, now, before in sorted(change for change in changes if change.after):
         folder = path.rpartition("/")[0]
-        if folder not in folders and (blob := workspace.read(folder)) and not file_only(blob):
+        if folder not in folders and is_dir(workspace.read(folder)):
             folders.add(folder)
-        inside = workspace.children(path) if now and not file_only(now) else []
+        inside = workspace.children(path) if is_dir(now) else []
         for child in inside:
-            inside += workspace.children(child) if child in going and not file_only(workspace.read(child)) else []
+            if child in going and not file_only(workspace.read(child)):
+                inside += workspace.children(child)
         if folder not in folders or (file_only(before) and not going.issuperset(inside)):
             blocked.add(path)
         elif not file_only(before):
@@ -2769,7 +2832,7 @@ def undo_journal(workspace: Workspace, path: str) -> list[str]:
     for entry, before in saved:
         now, after = workspace.read(entry["path"]), field(entry, "after", dict)
         # Between a file and a folder of one name, there is a moment with neither.
-        between = not now and before and after and stat.S_ISDIR(before.mode) != stat.S_ISDIR(after["mode"])
+        between = not now and before and after and is_dir(before) != stat.S_ISDIR(after["mode"])
         if now != before and (fingerprint(now) == after.get("print") or between):
             changes.append(Change(entry["path"], now, before))
         elif fingerprint(now) != fingerprint(before):
@@ -2889,7 +2952,7 @@ def list_backups(workspace: Workspace) -> list[Json]:
 
 def find_backup(workspace: Workspace, backup_id: str | None) -> str:
     if backup_id is None:
-        backup_id = "".join(backup_ids(workspace)[-1:])
+        backup_id = newest_backup(workspace)
         if not backup_id:
             raise Error("not_found", f"Rollback failed: there are no backups of {workspace.root}.")
     top = os.path.dirname(backups_folder(workspace))
@@ -2920,22 +2983,15 @@ def rollback(workspace: Workspace, backup_id: str | None, force: bool = False) -
             now = planner.read(name)
             if fingerprint(now) not in (after.get("print"), fingerprint(before)):
                 drifted.append(name)
-            if (
-                before
-                and now
-                and before.mode == after.get("mode")
-                and stat.S_IFMT(now.mode) == stat.S_IFMT(before.mode)
-            ):
-                before = before._replace(
-                    mode=now.mode
-                )  # The change did not touch the mode, so neither does its undoing.
+            if before and now and stat.S_IFMT(now.mode) == stat.S_IFMT(before.mode):
+                if before.mode == after.get("mode"):  # The change left the mode alone, and so does its undoing.
+                    before = before._replace(mode=now.mode)
             planner.put(name, before)
         if drifted and not force:
             advice = "Roll back the later changes first, or force it: what is there now is then backed up too."
             raise Error("drift", f"Rollback failed: changed since {undone[0]}: {', '.join(drifted)}. {advice}")
         for name in sorted(planner.draft, reverse=True):  # A folder that the change made stays if it has gained files.
-            was = planner.original[name]
-            if not planner.draft[name] and was and stat.S_ISDIR(was.mode) and not planner.is_emptied(name):
+            if not planner.draft[name] and is_dir(planner.original[name]) and not planner.is_emptied(name):
                 del planner.draft[name]
         if all(blob == planner.original[name] for name, blob in planner.draft.items()):
             raise Error("no_change", f"Rollback failed: {undone[0]} is already rolled back.")
@@ -3068,7 +3124,7 @@ class ShellScanner:
         for piece in re.findall(r"(?s)\\.|\$\?|\$(?:\\\n)*[\w({\[@*#$!-]\w*|`|[^\\$`]+|.", body):
             if piece == "$?":
                 parts.append("")
-            elif piece == "`" or piece[0] == "$" != piece:
+            elif piece == "`" or (piece[0] == "$" and len(piece) > 1):
                 raise shell_refusal(piece)
             elif piece != "\\\n":
                 parts[-1] += piece[1] if piece[0] == "\\" and piece[1] in '$`"\\' else piece
@@ -3087,8 +3143,10 @@ class ShellScanner:
             self.script.append(f"{operator.rstrip('-')}'{target.text}'")
         else:
             command.files.append((">" in operator, target))
-            both = operator.startswith("&")  # Only bash knows &>.
-            self.script.append(f"{operator[both:]} {target.source}{' 2>&1' * both}")
+            if operator.startswith("&"):  # Only bash knows &>.
+                self.script.append(f"{operator[1:]} {target.source} 2>&1")
+            else:
+                self.script.append(f"{operator} {target.source}")
 
     def here_documents(self) -> None:
         for delimiter, strip_tabs, quoted in self.documents:
@@ -3097,7 +3155,7 @@ class ShellScanner:
                 line = self.take(r"([^\n]*)\n|([^\n]+)\Z")
                 if not line:
                     raise shell_refusal(f"<<{delimiter.text}", f"End it with a line that is just {delimiter.text}.")
-                body.append((line[1] or line[2] or "").lstrip("\t" * strip_tabs))
+                body.append((line[1] or line[2] or "").lstrip("\t" if strip_tabs else ""))
                 if body[-1] == delimiter.text:
                     break
                 if not quoted and re.search(r"[$`\\]", body[-1]):
@@ -3116,8 +3174,9 @@ class ShellScanner:
                 if not begun and match[0] != "\n":
                     raise shell_refusal(match[0], "Put a command before it.")
                 self.script.append(match[0])
-                self.commands += [command] * begun
-                command, joiner, begun = Simple([], []), match[0] if begun else joiner, False
+                if begun:
+                    self.commands.append(command)
+                    command, joiner, begun = Simple([], []), match[0], False
                 if match[0] == "\n":
                     self.here_documents()
                 continue
@@ -3128,7 +3187,8 @@ class ShellScanner:
                 raise shell_refusal(self.text[self.at : self.at + 40].split(" ")[0] or self.text[-1])
             begun = True
         self.here_documents()
-        self.commands += [command] * begun
+        if begun:
+            self.commands.append(command)
         if not self.commands or (not begun and joiner in ("&&", "||", "|")):
             raise shell_refusal(joiner or "(nothing)", "A command is missing.")
         return self
@@ -3148,8 +3208,9 @@ class CommandRules(NamedTuple):
         """Refuse a program that the lists refuse. Gives its base name."""
         from fnmatch import fnmatchcase
 
-        def listed(patterns: Iterable[str], *names: str) -> bool:
-            return any(name == p or "*" in p != "./*" and fnmatchcase(name, p) for p in patterns for name in names)
+        def listed(patterns: Sequence[str], *names: str) -> bool:
+            globs = [pattern for pattern in patterns if "*" in pattern and pattern != "./*"]
+            return any(name in patterns or any(fnmatchcase(name, glob) for glob in globs) for name in names)
 
         base = re.sub(r"(?i)\.exe$", "", os.path.basename(spelled))
         known = self.identify(os.path.normpath(os.path.join(cwd, spelled))) if os.path.dirname(spelled) else base
@@ -3160,7 +3221,8 @@ class CommandRules(NamedTuple):
             return base
         advice = f"The operator can admit it with --allow {shell_quote(spelled)}."
         if base in DEFAULT_DENY.split():
-            advice = "Delete files with a patch. " * (base == "rm") + advice
+            if base == "rm":
+                advice = f"Delete files with a patch. {advice}"
             raise Error("denied", f"Policy violation: Command '{spelled}' is in denylist. {advice}")
         if "*" in self.policy.deny or not listed(DEFAULT_ALLOW.split(), known):
             if spelled in ("if", "for", "while", "until", "case", "function", "!", "[[", "eval"):
@@ -3206,7 +3268,8 @@ class CommandRules(NamedTuple):
             if option == "--":
                 break
             if key in valued.split():
-                at += key == option
+                if key == option:  # Its value is the next word.
+                    at += 1
                 if key == "-I" and at <= len(words):
                     marker = option[2:] or words[at - 1].text
             elif option not in alone.split():
@@ -3222,11 +3285,9 @@ class CommandRules(NamedTuple):
 
     def check_shell(self, name: str, words: list[Word], cwd: str, depth: int) -> None:
         flags = ""
-        while (
-            words and re.fullmatch("-[celnuvx]*o?|--(?:login|noprofile|norc)", words[0].text) and words[0].text != "-"
-        ):
-            flags += "" if words[0].text.startswith("--") else words[0].text
-            words = words[1 + words[0].text.endswith("o") :]
+        while words and re.fullmatch("-(?:[celnuvx]+o?|o)|--(?:login|noprofile|norc)", option := words[0].text):
+            flags += "" if option.startswith("--") else option
+            words = words[2:] if option.endswith("o") else words[1:]
         if words and words[0].fixed and "c" in flags:
             self.check_script(words[0].text, cwd, depth)
         elif words and words[0].fixed and not words[0].text.startswith(("-", "+")):
@@ -3643,7 +3704,7 @@ class Sandbox(NamedTuple):
         """What a command under these limits can still do."""
         landlock, confined, fenced = self.level == "landlock", self.level != "none", "/" not in limits.writable
         exposed = any(within(h, w) and os.path.lexists(h) for h in limits.hidden for w in limits.writable if w != "/")
-        filtered = self.level == "namespace" or landlock and can_filter_sockets()
+        filtered = self.level == "namespace" or (landlock and can_filter_sockets())
         gaps = {
             "writes outside the workspace": not confined and fenced,
             "reads of hidden paths": not confined,
@@ -3652,8 +3713,8 @@ class Sandbox(NamedTuple):
             "truncating outside files": landlock and fenced and self.abi < 3,
             "modes and times of outside files": landlock and fenced,
             "other terminals and /dev/shm": landlock and fenced,
-            ".git/hooks and .git/config": not confined or not fenced or landlock and bool(limits.writable),
-            "hidden paths inside writable folders": confined and not fenced or landlock and exposed,
+            ".git/hooks and .git/config": not confined or not fenced or (landlock and bool(limits.writable)),
+            "hidden paths inside writable folders": (confined and not fenced) or (landlock and exposed),
             "signals to other processes": self.abi < 6,
             "Unix sockets outside": self.abi < 9 or not fenced,
             "ending detached descendants": not self.adopts,
@@ -4034,8 +4095,9 @@ def confinement_request(level: str, limits: Limits) -> Json:
     roots = limits.writable if level == "namespace" and "/" not in limits.writable else ()
     protected, pinned = [path for root in roots for path in guarded_git_paths(root)], set[str]()
     for root in roots:
-        for path in (path for path in (*protected, *hidden) if within(path, root)):
-            pinned.update(os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
+        for path in (*protected, *hidden):
+            if within(path, root):
+                pinned.update(os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
     paths = {"writable": limits.writable, "hidden": hidden, "protected": protected, "pinned": pinned}
     encoded = {key: [os.fsencode(path) for path in group] for key, group in paths.items()}
     return {"level": level, "filter": not limits.network and can_filter_sockets(), **encoded}
@@ -4057,8 +4119,8 @@ class Processes:
     def scratch(self, name: str = "") -> str:
         """A private temporary folder. Commands may write its `t`; keep that short, since a socket's path must be."""
         with self.lock:
-            places = [self.env.get(key, "") for key in ("TMPDIR", "TEMP")]
             if not self.scratch_dir:
+                places = [self.env.get(key, "") for key in ("TMPDIR", "TEMP")]
                 if not (top := next((p for p in places if os.path.isabs(p) and os.access(p, os.W_OK)), "")):
                     import tempfile
 
@@ -4121,8 +4183,8 @@ class Processes:
                 return None
             # Our own folders must exist to be hidden, or a command could plant a journal or settings in them.
             private_folder(self.policy.state_dir)
-            for path in (path for path in limits.hidden if path.endswith("/codex-py")):
-                if any(within(path, root) for root in limits.writable):
+            for path in limits.hidden:
+                if path.endswith("/codex-py") and within_any(path, limits.writable):
                     with suppress(Error):
                         private_folder(path)
             launcher = self.launcher(sandbox.level, limits.network)
@@ -4159,9 +4221,8 @@ class Processes:
                 request.update(cwd=os.fsencode(cwd), terminal=isinstance(stdin, tuple))
                 request.update(env={os.fsencode(name): os.fsencode(value) for name, value in env.items()})
                 child = self.start_kept(request, limits, streams) if limits or kept else None
-                process = Process(
-                    child or PlainChild([program, *argv[1:]], cwd, env, streams), feed, outputs, request["terminal"]
-                )
+                child = child or PlainChild([program, *argv[1:]], cwd, env, streams)
+                process = Process(child, feed, outputs, request["terminal"])
                 ours.pop_all()
         except (OSError, ValueError) as error:
             raise Error("spawn", f"Tool execution failed: Failed to spawn '{argv[0]}': {explain(error)}") from None
@@ -4218,10 +4279,9 @@ def command_limits(workspace: Workspace, profile: str | None, level: str) -> Lim
     writable = [workspace.root, *policy.writable, *(policy.roots if profile == "workspace_plus_roots" else ())]
     if linked := git_folders(workspace.root):
         # Only a mount can guard the hooks and the config inside a writable folder. Else grant just enough to commit.
-        shared = (
-            [linked[1]] if level == "namespace" else [f"{linked[1]}/{name}" for name in ("objects", "refs", "logs")]
-        )
-        writable += [linked[0], *(path for path in shared if os.path.isdir(path) and not os.path.islink(path))]
+        own, common = linked
+        shared = [common] if level == "namespace" else [f"{common}/{name}" for name in ("objects", "refs", "logs")]
+        writable += [own, *(path for path in shared if os.path.isdir(path) and not os.path.islink(path))]
     return Limits(tuple(writable) if policy.permits("workspace_write") else (), policy.hidden, policy.network)
 
 
@@ -4281,7 +4341,8 @@ def shell_argv(processes: Processes, text: str, scanner: ShellScanner | None) ->
     if not shell:
         raise Error("unsupported", "There is no sh on PATH, so run one program at a time, without shell syntax.")
     # Debian's bash reads ~/.bashrc even with -c when it believes that sshd started it.
-    return [shell, *["--norc"] * (shell == "bash"), "-c", scanner.rebuilt() if scanner else text]
+    options = ["--norc", "-c"] if shell == "bash" else ["-c"]
+    return [shell, *options, scanner.rebuilt() if scanner else text]
 
 
 def start_command(processes: Processes, command: Command, sinks: Sequence[Sink], stdin: Stdin = "null") -> Process:
@@ -4292,7 +4353,7 @@ def start_command(processes: Processes, command: Command, sinks: Sequence[Sink],
         temporary = env["TMPDIR"] = processes.scratch("t")
         for name, usual in ("XDG_CACHE_HOME", ".cache"), ("npm_config_cache", ".npm"):
             place = env.get(name) or os.path.join(env.get("HOME", ""), usual)
-            if not any(within(real_path(place), root) for root in limits.writable):
+            if not within_any(real_path(place), limits.writable):
                 env[name] = os.path.join(temporary, usual)
         limits = limits._replace(writable=(*limits.writable, temporary))
     return processes.spawn(command.argv, command.cwd, sinks, stdin=stdin, env=env, limits=limits)
@@ -4320,15 +4381,15 @@ def command_hints(processes: Processes, command: Command, process: Process, outp
             hints.append("The sandbox keeps .git/config read-only. Use git -c, or ask for --access full_access.")
         elif re.search(r"read-only file system|permission denied|erofs|eacces|resource busy", output):
             flag = "--writable DIR" if command.limits.writable else "--access workspace_write"
-            hints.append(
-                f"The sandbox may have refused a path. Write in the workspace, or ask the operator for {flag}."
-            )
+            advice = f"Write in the workspace, or ask the operator for {flag}."
+            hints.append(f"The sandbox may have refused a path. {advice}")
     return hints
 
 
 def sandbox_line(processes: Processes, limits: Limits) -> str:
-    gaps = ", ".join(processes.sandbox().gaps(limits))
-    return f"[sandbox: {processes.sandbox().level}{f'; not enforced: {gaps}' if gaps else ''}]"
+    sandbox = processes.sandbox()
+    gaps = ", ".join(sandbox.gaps(limits))
+    return f"[sandbox: {sandbox.level}; not enforced: {gaps}]" if gaps else f"[sandbox: {sandbox.level}]"
 
 
 class Job(NamedTuple):
@@ -4425,17 +4486,11 @@ class Git(NamedTuple):
         if not find_program("git", self.processes.env):
             raise Error("no_git", "This needs git, which is not installed.")
         config = [part for pair in (*GIT_HARDENING.split(), *self.options) for part in ("-c", pair)]
-        env = {
-            **self.processes.env,
-            "GIT_ALLOW_PROTOCOL": "",
-            "GIT_NO_LAZY_FETCH": "1",
-            "LC_ALL": "C",
-            **self.variables,
-        }
+        env = {**self.processes.env, "GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
+        env.update(self.variables)
         argv, out, errors = ["git", "--no-pager", "--no-optional-locks", *config, *args], bytearray(), Output(2000)
-        process = self.processes.spawn(
-            argv, self.folder, [out.extend, errors.add], stdin="pipe", env=env, limits=self.limits
-        )
+        sinks: list[Sink] = [out.extend, errors.add]
+        process = self.processes.spawn(argv, self.folder, sinks, stdin="pipe", env=env, limits=self.limits)
         process.write(feed, 300, Cancel())
         process.release_stdin()
         process.finish(300, Cancel())
@@ -4460,8 +4515,9 @@ class Git(NamedTuple):
 
 def repository_top(root: str) -> str | None:
     while not os.path.exists(os.path.join(root, ".git")):
-        if root == (root := os.path.dirname(root)):
+        if (parent := os.path.dirname(root)) == root:
             return None
+        root = parent
     return root
 
 
@@ -4475,7 +4531,7 @@ class Checkpoint(NamedTuple):
         if not self.tree:
             return ["Without git, this covers only what these tools changed, not what commands or Codex did."]
         names = ", ".join(self.left_out)
-        return [f"What commands did is not covered in nested repositories and huge files: {names}"] * bool(names)
+        return [f"What commands did is not covered in nested repositories and huge files: {names}"] if names else []
 
 
 @contextmanager
@@ -4487,11 +4543,11 @@ def shadow_repository(processes: Processes, workspace: Workspace) -> Iterator[Gi
             query = ("rev-parse", "--show-object-format", "--git-path", "objects")
             facts = Git(processes, workspace.root).line(*query) if repository_top(workspace.root) else ""
             kind, _, borrowed = facts.partition("\n")
-            extension = "\trepositoryformatversion = 1\n[extensions]\n\tobjectformat = sha256\n" * (kind == "sha256")
+            extension = "\trepositoryformatversion = 1\n[extensions]\n\tobjectformat = sha256\n"
             files = {
                 "objects/info/alternates": borrowed and real_path(borrowed, workspace.root) + "\n",
                 "info/attributes": "* -text -filter -ident -working-tree-encoding\n",
-                "config": f"[core]\n\tfsync = none\n\tcompression = 1\n{extension}",
+                "config": "[core]\n\tfsync = none\n\tcompression = 1\n" + (extension if kind == "sha256" else ""),
                 "HEAD": "ref: refs/heads/none\n",
             }
             private_folder(folder, "refs")
@@ -4522,9 +4578,10 @@ def snapshot(shadow: Git, workspace: Workspace, mark: Checkpoint) -> Checkpoint:
             info = os.lstat(path)
         except OSError:
             return False
-        usable = stat.S_ISLNK(info.st_mode) or stat.S_ISREG(info.st_mode) and os.access(path, os.R_OK)
+        usable = stat.S_ISLNK(info.st_mode) or (stat.S_ISREG(info.st_mode) and os.access(path, os.R_OK))
         small = info.st_size <= MAX_SNAPSHOT_FILE_BYTES
-        if name in names_now and (not small or not usable and os.path.exists(os.path.join(path, ".git"))):
+        nested = not usable and os.path.exists(os.path.join(path, ".git"))
+        if name in names_now and (nested or not small):
             left_out.append(os.fsdecode(name))
         return usable and small and plain_folders[folder] and not workspace.hides(os.fsdecode(name))
 
@@ -4537,7 +4594,7 @@ def snapshot(shadow: Git, workspace: Workspace, mark: Checkpoint) -> Checkpoint:
 
 def checkpoint(processes: Processes, workspace: Workspace, anywhere: bool = False) -> Checkpoint:
     """A folder outside any repository may be huge and has nothing to borrow, so it is saved only with `anywhere`."""
-    mark = Checkpoint("", time.time_ns(), "".join(backup_ids(workspace)[-1:]))
+    mark = Checkpoint("", time.time_ns(), newest_backup(workspace))
     if anywhere or repository_top(workspace.root):
         with suppress(Error), shadow_repository(processes, workspace) as shadow:
             mark = snapshot(shadow, workspace, mark)
@@ -4570,10 +4627,11 @@ def saved_versions(shadow: Git, old_tree: str, new_tree: str) -> Iterator[tuple[
 def changes_since(processes: Processes, workspace: Workspace, mark: Checkpoint) -> tuple[list[Change], Checkpoint]:
     """What differs from a checkpoint, and a checkpoint of now. Backups add what git ignores, and exact modes."""
     before: dict[str, Blob | None] = {}
-    now = Checkpoint("", time.time_ns(), "".join(backup_ids(workspace)[-1:]))
+    now = Checkpoint("", time.time_ns(), newest_backup(workspace))
     for name in backup_ids(workspace):
-        for entry, blob in read_journal(os.path.join(backups_folder(workspace), name)) if name > mark.backup else ():
-            before.setdefault(entry["path"], blob)
+        if name > mark.backup:
+            for entry, blob in read_journal(os.path.join(backups_folder(workspace), name)):
+                before.setdefault(entry["path"], blob)
     if mark.tree:
         with shadow_repository(processes, workspace) as shadow:
             now = snapshot(shadow, workspace, now)
@@ -4583,7 +4641,7 @@ def changes_since(processes: Processes, workspace: Workspace, mark: Checkpoint) 
                         continue
                 with suppress(Error, OSError):  # Git knows the executable bit; the other bits are taken as they are.
                     like = before.get(path) or workspace.read(path)
-                    if blob and like and git_mode(like) == git_mode(blob) and not stat.S_ISDIR(like.mode):
+                    if blob and like and git_mode(like) == git_mode(blob) and not is_dir(like):
                         blob = blob._replace(mode=like.mode)
                 before[path] = blob
     changes = []
@@ -4617,10 +4675,8 @@ def create_worktree(processes: Processes, source: Workspace, base_ref: str) -> W
     git = Git(processes, top).for_content()
     if not git.line("rev-parse", "--verify", "-q", "HEAD", quiet=True):
         raise Error("git", f"{top} has no commits yet. Commit once, or open it as a checkout.")
-    sha = (
-        "" if base_ref.startswith("-") else git.line("rev-parse", "--verify", "-q", base_ref + "^{commit}", quiet=True)
-    )
-    if not sha:
+    query = ("rev-parse", "--verify", "-q", base_ref + "^{commit}")
+    if base_ref.startswith("-") or not (sha := git.line(*query, quiet=True)):
         raise Error("git", f"baseRef '{base_ref}' is not a commit, branch or tag of {top}.")
     dirty = bool(git.run("status", "--porcelain=v1", "--ignore-submodules"))
     name = re.sub(r"[^A-Za-z0-9._-]", "-", os.path.basename(top))[:80]
@@ -4638,22 +4694,13 @@ def close_worktree(processes: Processes, workspace: Workspace, keep_ignored: boo
 
     policy, record = workspace.policy, workspace_record(workspace.policy, workspace.id)
     policy.require("workspace_write", "closing a worktree")
-    if not field(record, "worktree", dict):
+    if not (worktree := field(record, "worktree", dict)):
         raise Error("invalid_input", f"{workspace.root} is not a managed worktree, so there is nothing to close.")
     git = Git(processes, workspace.root).for_content()
-    ignored = ["--ignored"] * keep_ignored
+    ignored = ["--ignored"] if keep_ignored else []
     if changed := git.line("status", "--porcelain=v1", "--untracked-files=all", "--ignore-submodules=dirty", *ignored):
         raise Error("dirty", f"The worktree has uncommitted work, so it stays:\n{clip(changed, 2000)}")
-    if git.line(
-        "rev-list",
-        "-1",
-        "HEAD",
-        "--not",
-        "--branches",
-        "--tags",
-        "--remotes",
-        field(record, "worktree", dict)["baseSha"],
-    ):
+    if git.line("rev-list", "-1", "HEAD", "--not", "--branches", "--tags", "--remotes", worktree["baseSha"]):
         raise Error("dirty", "The worktree has commits that no branch holds, so it stays. Run: git branch NAME")
     git._replace(folder=field(record, "source", str)).run("worktree", "remove", "--force", workspace.root)
     os.unlink(os.path.join(policy.state_dir, "workspaces", workspace.id))
@@ -4693,13 +4740,13 @@ GROUP_NUMBERS = count()
 
 
 def class_regex(token: str) -> str:
-    negated, out = token[1] in "!^", ""
-    for name, low, high in re.findall(r"(?s)\[:(\w+):\]|(\\.|.)(?:-(\\.|.))?", token[1 + negated : -1]):
+    negation, out = "^" if token[1] in "!^" else "", ""
+    for name, low, high in re.findall(r"(?s)\[:(\w+):\]|(\\.|.)(?:-(\\.|.))?", token[1 + len(negation) : -1]):
         if name:
             out += POSIX_CLASSES.get(name, "")
         else:
             out += re.escape(low[-1]) + (f"-{re.escape(high[-1])}" if high and high[-1] > low[-1] else "")
-    return f"(?!/)[{'^' * negated}{out}]" if out else "(?!)"
+    return f"(?!/)[{negation}{out}]" if out else "(?!)"
 
 
 def join_with_gaps(pieces: list[str], gap: str) -> str:
@@ -4765,7 +4812,8 @@ class IgnoreFile:
         self.rules: list[tuple[str, bool, bool, bool]] = []  # Regex, has a slash, folders only, ignores.
         for line in text.replace("\r\n", "\n").split("\n"):
             trimmed = line.rstrip(" ")
-            line = line[: len(trimmed) + (len(trimmed) - len(trimmed.rstrip("\\"))) % 2]
+            backslashes = len(trimmed) - len(trimmed.rstrip("\\"))
+            line = line[: len(trimmed) + backslashes % 2]  # An escaped space stays.
             pattern = line.removeprefix("!").removesuffix("/")
             if pattern and not line.startswith("#") and len(pattern) <= 1000:
                 regex = glob_regex(pattern.removeprefix("/"))
@@ -4881,7 +4929,7 @@ class Walk:
             pending += reversed(below)
 
     def caveat(self) -> list[str]:
-        return ["[The search stopped early: this folder is very large. Give a narrower path.]"] * self.partial
+        return ["[The search stopped early: this folder is very large. Give a narrower path.]"] if self.partial else []
 
 
 def paged(lines: Iterable[str], noun: str, offset: int, limit: int, max_chars: int) -> list[str]:
@@ -4893,21 +4941,23 @@ def paged(lines: Iterable[str], noun: str, offset: int, limit: int, max_chars: i
             last = offset + len(page) - 1
             return [*page, f"\n[Showing {noun} {offset}-{last}; there are more. Use offset={last + 1} to continue.]"]
         page.append(line)
-    return page or [f"[There are fewer than {offset} {noun}.]"] * (offset > 1)
+    return [f"[There are fewer than {offset} {noun}.]"] if offset > 1 and not page else page
 
 
 def list_folder(walk: Walk, path: str, offset: int, max_chars: int) -> str:
     entries = walk.entries(walk.workspace.locate_folder(path), recurse=False)
-    names = sorted((e.path.rpartition("/")[2] + "/" * (e.kind == "folder") for e in entries), key=str.lower)
-    notes = [f"[{walk.ignored} more ignored by git. They can be read or listed by name.]"] * bool(walk.ignored)
-    return "\n".join([*(paged(names, "entries", offset, 500, max_chars) or ["(empty)"]), *notes])
+    names = [entry.path.rpartition("/")[2] + ("/" if entry.kind == "folder" else "") for entry in entries]
+    page = paged(sorted(names, key=str.lower), "entries", offset, 500, max_chars) or ["(empty)"]
+    if walk.ignored:
+        page.append(f"[{walk.ignored} more ignored by git. They can be read or listed by name.]")
+    return "\n".join(page)
 
 
 def find_files(walk: Walk, pattern: str, path: str, offset: int, max_chars: int) -> str:
     start = walk.workspace.locate_folder(path)
     matches = glob_matcher(pattern.removeprefix(walk.workspace.root))
     paths = (entry.path for entry in walk.entries(start) if entry.kind != "folder")
-    found = (path for path in paths if matches(path[len(start) :].lstrip("/")) or start and matches(path))
+    found = (path for path in paths if matches(path[len(start) :].lstrip("/")) or (start and matches(path)))
     page = paged(found, "files", offset, 1000, max_chars) or ["No files found matching pattern"]
     return "\n".join([*page, *walk.caveat()])
 
@@ -4956,7 +5006,7 @@ class Search:
             except (re.error, RecursionError, OverflowError) as error:
                 raise Error("invalid_input", f"Invalid regex: {error}. Escape it, or set literal to true.") from None
             self.worker = processes.spawn(helper_argv(), walk.workspace.root, [self.answers.extend, len], stdin="pipe")
-            code = shipped([regex_worker], {}, pattern, int(re.I) * ignore_case)
+            code = shipped([regex_worker], {}, pattern, int(re.I) if ignore_case else 0)
             self.worker.write(code, SEARCH_SECS, walk.cancel)
 
     def candidates(self, entries: Iterable[Entry]) -> Iterator[tuple[str, list[str], Sequence[int]]]:
@@ -4967,7 +5017,7 @@ class Search:
             wide = data[:1] >= b"\xfe" and marked_encoding(data)
             if len(data) > MAX_GREP_FILE_BYTES:
                 self.skipped.append(path)
-            elif wide or quick in (data.lower() if self.ignore_case else data) and b"\0" not in data[:8000]:
+            elif wide or (quick in (data.lower() if self.ignore_case else data) and b"\0" not in data[:8000]):
                 lines = as_latin1(decode_saved(data)).replace("\r\n", "\n").removesuffix("\n").split("\n")
                 subjects = map(str.lower, lines) if self.ignore_case else lines
                 if data and (rows := [row for row, line in enumerate(subjects) if needle in line]):
@@ -5093,8 +5143,10 @@ def render_page(held: str, page: Page, total: int | None) -> str:
         size = page.max_chars - 10
         more = f"Use offset={page.offset} and column={page.column + size} to continue"
         return f"{lines[0][:size]}\n\n[Line {page.offset} is longer than a page. {more}.]"
-    if last == total or not held:
-        return "\n".join(shown) + "\n" * held.endswith("\n") if held else "(empty file)"
+    if not held:
+        return "(empty file)"
+    if last == total:
+        return "\n".join(shown) + ("\n" if held.endswith("\n") else "")
     if len(shown) == page.limit and total:
         note = f"{total - last} more lines in file"
     else:
@@ -5116,7 +5168,8 @@ def read_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tu
             descriptor = os.open(name, O_READ, dir_fd=folder)
     except (FileNotFoundError, NotADirectoryError):
         others = ", ".join(workspace.lookalikes(located))
-        raise Error("not_found", f"File {path} does not exist.{f' There is {others}.' * bool(others)}") from None
+        hint = f" There is {others}." if others else ""
+        raise Error("not_found", f"File {path} does not exist.{hint}") from None
     with open(descriptor, "rb") as file:
         head = file.peek(8192)[:8000]
         if kind := next((kind for magic, kind in IMAGE_TYPES.items() if re.match(magic, head)), None):
@@ -5126,7 +5179,8 @@ def read_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tu
         wide = marked_encoding(head)
         if b"\0" in head and not wide:
             return f"{path} is a binary file of {info.st_size} bytes. Use a command such as file or od on it.", None
-        file.seek(2 if wide else 3 * head.startswith(b"\xef\xbb\xbf"))
+        if wide or head.startswith(b"\xef\xbb\xbf"):
+            file.seek(2 if wide else 3)  # Past the byte order mark.
         stream = io.TextIOWrapper(file, wide or "utf-8", "replace" if wide else "surrogateescape", newline="\n")
         return as_latin1(read_lines(stream, page, cancel)), None
 
@@ -5203,16 +5257,16 @@ def find_skills(settings: Settings, workspace: Workspace) -> tuple[list[Skill], 
             path = real_path(found)
             # The user may link their own skills from anywhere. A repository's may not lead out of it.
             escapes = within(folder, workspace.root) and not within(path, workspace.root)
-            if escapes or any(within(path, hidden) for hidden in workspace.policy.hidden):
+            if escapes or within_any(path, workspace.policy.hidden):
                 continue
             fields = front_matter(as_latin1(decode_saved(read_small(path, limit=65536))))
             default = os.path.basename(os.path.dirname(found) if found.endswith("SKILL.md") else found[:-3])
             name, description = shorten(fields.get("name") or default, 100), fields.get("description", "")
+            well_named = len(name) <= 64 and re.fullmatch("[a-z0-9]+(?:-[a-z0-9]+)*", name)
             faults = {
                 "it has no description in its front matter, so it is left out": not description,
                 "its description is over 1024 characters": len(description) > 1024,
-                "a name has up to 64 of a-z, 0-9 and single inner hyphens": len(name) > 64
-                or not re.fullmatch("[a-z0-9]+(?:-[a-z0-9]+)*", name),
+                "a name has up to 64 of a-z, 0-9 and single inner hyphens": not well_named,
             }
             diagnostics += [{"type": "warning", "message": m, "path": path} for m, bad in faults.items() if bad]
             if description and name in skills:
@@ -5232,7 +5286,7 @@ def instruction_files(settings: Settings, workspace: Workspace) -> list[Json]:
             with suppress(Error):
                 inside = folder == workspace.root
                 path = workspace.absolute(workspace.locate(name)) if inside else real_path(name, folder)
-                if os.path.isfile(path) and (inside or not any(within(path, h) for h in workspace.policy.hidden)):
+                if os.path.isfile(path) and (inside or not within_any(path, workspace.policy.hidden)):
                     text = as_latin1(decode_saved(read_small(path))).replace("\r\n", "\n")
                     content = clip(text, MAX_INSTRUCTION_CHARS, "; read the file for them")
                     loaded.append({"path": name if inside else path, "content": content})
