@@ -30,7 +30,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, compress, count, groupby, islice
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Callable, NoReturn, Protocol, TypeVar, Union
+from typing import TYPE_CHECKING, Any, Callable, NoReturn, Protocol, TypeVar, Union, cast
 
 if TYPE_CHECKING:
     import argparse
@@ -5356,9 +5356,11 @@ class Workers:
 
     def cancel(self, key: object = None) -> None:
         """Cancel one request, or with no key all of them."""
-        for request in list(self.requests.values()) if key is None else [self.requests.get(key)]:
-            if request:
+        if key is None:
+            for request in list(self.requests.values()):
                 request.cancel.set()
+        elif named := self.requests.get(key):
+            named.cancel.set()
 
 
 class Peer:
@@ -5444,8 +5446,9 @@ class Peer:
                     self.write(replies if is_batch else replies[0])
             finally:
                 done()
-                for action in (action for request in requests for action in request.afterwards):
-                    action()
+                for request in requests:
+                    for action in request.afterwards:
+                        action()
 
         if not any(self.is_slow(request.method) for request in requests):
             respond()
@@ -5474,11 +5477,10 @@ class Peer:
                 self.workers.cancel((self.scope, params["requestId"]))
             self.notice(method, params)
         elif not method or request_id is None or (self.strict and message.get("jsonrpc", "2.0") != "2.0"):
-            batch, single = (
-                f"a batch holds 1 to {MAX_QUEUED_CALLS} messages",
-                "it needs a method, and a string or an integer as its id",
-            )
-            error = rpc_error(-32600, f"Invalid request: {batch if isinstance(message, list) else single}.")
+            fault = "it needs a method, and a string or an integer as its id"
+            if isinstance(message, list):
+                fault = f"a batch holds 1 to {MAX_QUEUED_CALLS} messages"
+            error = rpc_error(-32600, f"Invalid request: {fault}.")
             return self.error_reply(error, request_id) if self.strict else None
         elif not isinstance(message.get("params") or {}, dict):
             return self.error_reply(rpc_error(-32602, "Invalid params: they must be an object."), request_id)
@@ -5539,10 +5541,16 @@ class Tool(NamedTuple):
     def schema(self, expert: bool = True) -> Json:
         return object_schema(self.params, expert)
 
+    def declaration(self, schema_key: str) -> Json:
+        """For the model of one of our sessions. Each API has its own name for the schema."""
+        return {"name": self.name, "description": self.description, schema_key: self.schema(expert=False)}
+
 
 def object_schema(params: Sequence[Param], expert: bool) -> Json:
     properties = {}
-    for param in (param for param in params if expert or not param.expert):
+    for param in params:
+        if param.expert and not expert:
+            continue
         schema = present(type=param.kind, description=param.help or None, enum=list(param.choices) or None)
         if param.kind == "array":
             schema["items"] = object_schema(param.items, expert) if param.items else {"type": "string"}
@@ -5573,17 +5581,18 @@ def read_value(param: Param, value: Any) -> Any:
         return choose(str(value), param.choices, param.name) if param.choices else str(value)
     if param.kind in ("integer", "number") and type(value) in (int, float):
         value = min(max(value, param.bounds[0]), param.bounds[1]) if param.bounds else value
-        if param.kind == "number" or value == int(value):
-            return value if param.kind == "number" else int(value)
+        if param.kind == "number":
+            return value
+        if value == int(value):
+            return int(value)
     if (param.kind, type(value)) in (("boolean", bool), ("object", dict)):
         return value
     if param.kind == "array" and param.items and isinstance(value, (list, dict)):
         return [read_arguments(param.items, item) for item in (value if isinstance(value, list) else [value])]
     if param.kind == "array" and isinstance(value, (list, tuple)):
         return [read_value(Param(f"each of {param.name}"), item) for item in value]
-    raise Error(
-        "invalid_input", f"Invalid input: {param.name} must be of type {param.kind}: {shorten(repr(value), 60)}"
-    )
+    shown = shorten(repr(value), 60)
+    raise Error("invalid_input", f"Invalid input: {param.name} must be of type {param.kind}: {shown}")
 
 
 def read_arguments(params: Sequence[Param], given: Any) -> Json:
@@ -5846,6 +5855,13 @@ class Session:
             if not self.stopped:
                 self.append(kind, **payload)
 
+    def warn(self, message: str) -> None:
+        self.emit("error", message=message, fatal=False, source="provider")
+
+    def add_usage(self, input_tokens: int, output_tokens: int) -> None:
+        self.usage["input_tokens"] += input_tokens
+        self.usage["output_tokens"] += output_tokens
+
     def enter(self, state: str) -> None:
         with self.changed:
             asked = [self.questions[key] for key in self.open_questions()]
@@ -5864,7 +5880,7 @@ class Session:
     def check(self, target: Json | None, cancel: Cancel | None = None) -> None:
         if cancel:
             cancel.check()
-        if any(target.get(key) != value for key, value in self.identity().items() if target is not None):
+        if target is not None and any(target.get(key) != value for key, value in self.identity().items()):
             raise Error("state", f"That command is addressed to another session, not to {self.id}.")
 
     def check_live(self, target: Json | None = None, cancel: Cancel | None = None) -> None:
@@ -5927,7 +5943,7 @@ class Session:
 
     def await_turn(self, cancel: Cancel) -> None:
         """Codex rejects a steer or an interrupt that comes before it has announced the turn."""
-        cancel.wait(self.changed, lambda: self.stopped or not self.starting and self.turn in (None, self.begun), 30)
+        cancel.wait(self.changed, lambda: self.stopped or (not self.starting and self.turn in (None, self.begun)), 30)
 
     def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> Json:
         turn = None
@@ -6113,7 +6129,7 @@ class Session:
         """What changed since the session began, or since a mark. With `backup`, also one id that undoes all of it."""
         mark = mark or self.mark
         changes, now = changes_since(self.box.processes, self.workspace, mark) if mark else ([], None)
-        files = [change.path for change in changes if file_only(change.before) or file_only(change.after)]
+        files = [change.path for change in changes if change.operation]
         report: Json = {"patch": render_diff(changes) or None, "files_changed": files}
         if backup:
             report["backup_id"] = record_backup(self.workspace, changes, "agent run") if changes else None
@@ -6177,7 +6193,9 @@ class Task:
             return "interrupted"
         if time.monotonic() >= self.session.deadline:
             return "deadline"
-        return "log_limit" if len(self.logs) >= MAX_LOG_ENTRIES else "steps" if self.session.steps_left < 0 else None
+        if len(self.logs) >= MAX_LOG_ENTRIES:
+            return "log_limit"
+        return "steps" if self.session.steps_left < 0 else None
 
     def turn(self, text: str, origin: str) -> tuple[str, str]:
         """Run a turn to its end. Gives why it ended, and the error if there was one."""
@@ -6217,7 +6235,8 @@ class Task:
     def pursue(self, text: str, verify: str | None) -> tuple[str, str]:
         origin, session = "user", self.session
         command = prepare_command(session.box.processes, session.workspace, verify) if verify else None
-        text += f"\n\nThe task is done only when this command passes: {verify}" if verify else ""
+        if verify:
+            text += f"\n\nThe task is done only when this command passes: {verify}"
         for _ in range(MAX_VERIFY_ROUNDS):
             reason, error = self.turn(text, origin)
             if reason != "done" or not (command and verify):
@@ -6236,7 +6255,8 @@ class Task:
     def run(self, text: str, verify: str | None, timeout_secs: float, max_steps: int, end_commands: bool) -> Json:
         session = self.session
         session.check_live(cancel=self.cancel)
-        mark, spent = session.checkpoint() if session.ended or session.resumed else None, dict(session.usage)
+        mark = session.checkpoint() if session.ended or session.resumed else None
+        spent = dict(session.usage)
         session.steps_left, session.deadline = max_steps, time.monotonic() + timeout_secs
         self.note("start", data={"repo_path": session.workspace.root})
         try:
@@ -6286,6 +6306,18 @@ def stop_quietly(session: Session, reason: str | None = None) -> None:
         log(f"While stopping {session.id}: {error}")
 
 
+def prune_transcripts(policy: Policy) -> None:
+    folder = os.path.join(policy.state_dir, "sessions")
+    paths = [os.path.join(folder, name) for name in names_in(folder)]
+    if len(paths) <= MAX_TRANSCRIPTS:
+        return
+    with suppress(OSError):
+        for path in sorted(paths, key=os.path.getmtime)[:-MAX_TRANSCRIPTS]:
+            with suppress(Error):  # One from a newer version stays.
+                if path.endswith(".tmp") or read_record(path):
+                    os.unlink(path)
+
+
 class Sessions:
     """The bounded table of a toolbox's sessions."""
 
@@ -6306,13 +6338,7 @@ class Sessions:
             if sum(not known.stopped for known in self.table.values()) >= MAX_SESSIONS:
                 raise Error("busy", f"{MAX_SESSIONS} sessions are open. Stop one first.")
             self.table[session.id] = session
-        folder = os.path.join(self.policy.state_dir, "sessions")
-        if len(names := names_in(folder)) > MAX_TRANSCRIPTS:
-            with suppress(OSError):
-                for path in sorted((os.path.join(folder, n) for n in names), key=os.path.getmtime)[:-MAX_TRANSCRIPTS]:
-                    with suppress(Error):  # One from a newer version stays.
-                        if path.endswith(".tmp") or read_record(path):
-                            os.unlink(path)
+        prune_transcripts(self.policy)
 
     def get(self, session_id: str) -> Session:
         if session := self.table.get(session_id):
@@ -6390,15 +6416,19 @@ def cut_stream() -> Error:
 def model_error(body: Any, status: int = 200) -> Error:
     """A server's complaint, which may come inside a 200. The status then stands in its `code`, or not at all."""
     body = body[0] if isinstance(body, list) and body else body
-    inner = body.get("error") or body if isinstance(body, dict) else body
+    inner = (body.get("error") or body) if isinstance(body, dict) else body
     text = field(inner, "message", str) or (inner if isinstance(inner, str) else dumps(inner))
     kind = f"{field(inner, 'code', str)} {field(inner, 'type', str)}"
-    status = (field(inner, "code", int) or 200) if status == 200 else status
+    if status == 200:
+        status = field(inner, "code", int) or 200
     if re.match(r"(?i)\s*<(?:!doctype|html|head|\?xml)", text):
         title = re.search(r"(?is)<title>([^<]*)", text)
-        text = f"a web page{f' titled {title[1].strip()!r}' if title else ''}, not a model API; check --base-url"
-        kind += " invalid_request" * (status == 200)
-    said = f"API error: {f'HTTP {status}: ' * (status != 200)}{shorten(' '.join(text.split()), 400).rstrip('.')}"
+        titled = f" titled {title[1].strip()!r}" if title else ""
+        text = f"a web page{titled}, not a model API; check --base-url"
+        if status == 200:
+            kind += " invalid_request"  # Asking again would fetch the same page.
+    lead = "API error:" if status == 200 else f"API error: HTTP {status}:"
+    said = f"{lead} {shorten(' '.join(text.split()), 400).rstrip('.')}"
     if status == 413 or re.search(OVERFLOW, f"{kind} {text}"):
         return Error("overflow", f"{said}; use a model with a larger context (--model), or lower --max-tokens.")
     advice = {
@@ -6462,7 +6492,7 @@ class ChatWire:
         same = (call for call in reversed(calls) if piece.get("index") in (None, call["index"]))
         call, call_id, function = next(same, None), field(piece, "id", str), field(piece, "function", dict)
         whole = call and call["name"] and function.get("name") and not call_id and piece.get("index") is None
-        if not call or whole or call_id and call["id"] and call_id != call["id"]:
+        if not call or whole or (call_id and call["id"] and call_id != call["id"]):
             calls.append(call := {"index": piece.get("index"), "id": "", "name": "", "arguments": [], "extra": None})
         call.update(id=call["id"] or call_id, name=call["name"] or field(function, "name", str))
         call["extra"] = piece.get("extra_content") or call["extra"]
@@ -6471,7 +6501,10 @@ class ChatWire:
 
     def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply:
         texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning_content": [], "reasoning": []}
-        details, pieces, usage, reason, closed = [], list[Json](), Json(), "", False
+        details: list[Any] = []
+        pieces: list[Json] = []
+        usage: Json = {}
+        reason = ""
         for event in events:
             choice = next(iter(objects(event, "choices")), {})
             if event.get("error") or choice.get("finish_reason") == "error":
@@ -6484,10 +6517,13 @@ class ChatWire:
             for piece in objects(delta, "tool_calls"):
                 self.add_call(pieces, piece)
             details += field(delta, "reasoning_details", list)
-            usage, reason = field(event, "usage", dict) or usage, field(choice, "finish_reason", str) or reason
-            if closed := event.get("type") == "done" or ("message" in choice and "delta" not in choice):
+            usage = field(event, "usage", dict) or usage
+            reason = field(choice, "finish_reason", str) or reason
+            if event.get("type") == "done" or ("message" in choice and "delta" not in choice):
                 break
-        if not (closed and reason):
+        else:
+            raise cut_stream()
+        if not reason:
             raise cut_stream()
         joined = {key: text for key, parts in texts.items() if (text := "".join(parts))}
         message: Json = {"role": "assistant", "content": None, **joined, **present(reasoning_details=details or None)}
@@ -6499,9 +6535,9 @@ class ChatWire:
             entry = present(id=call.id, type="function", function=function, extra_content=piece["extra"])
             message.setdefault("tool_calls", []).append(entry)
         ends = {"done": "stop tool_calls function_call", "cut": "length", "refusal": "content_filter"}
-        end, text = "refusal" if "refusal" in joined else ending(reason, ends), joined.get("content", "")
+        end = "refusal" if "refusal" in joined else ending(reason, ends)
         tokens = field(usage, "prompt_tokens", int), field(usage, "completion_tokens", int)
-        return Reply([message], joined.get("refusal", text), calls, end, *tokens)
+        return Reply([message], joined.get("refusal") or joined.get("content", ""), calls, end, *tokens)
 
 
 class ResponsesWire:
@@ -6552,7 +6588,9 @@ class ResponsesWire:
         text = "".join(field(part, "text", str) or field(part, "refusal", str) for part in parts)
         reason = field(response.get("incomplete_details"), "reason", str) or field(response, "status", str)
         end = ending(reason, {"done": "completed", "cut": "max_output_tokens", "refusal": "content_filter"})
-        end, usage = "refusal" if any(part.get("type") == "refusal" for part in parts) else end, response.get("usage")
+        if any(part.get("type") == "refusal" for part in parts):
+            end = "refusal"
+        usage = response.get("usage")
         return Reply(items, text, calls, end, field(usage, "input_tokens", int), field(usage, "output_tokens", int))
 
 
@@ -6632,6 +6670,7 @@ WIRES: dict[str, Wire] = {"chat": ChatWire(), "responses": ResponsesWire(), "mes
 
 DEFAULT_MODELS = {"openai": "gpt-6.2-sol", "anthropic": "claude-opus-5-6", "openai-compatible": "default"}
 HOSTED = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com/v1"}
+BASE_URL = r"(https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?)(/[!-~]*?)??/*(\?[!-~]*)?"  # Origin, path, query.
 MODEL_RETRIES = 4
 
 
@@ -6669,9 +6708,7 @@ def model_endpoint(settings: Settings) -> Endpoint:
     url = settings.values.get("base_url") or settings.env.get(usual.replace("API_KEY", "BASE_URL"), "").strip()
     if not url and provider not in HOSTED:
         raise Error("config", f"The provider {provider} needs a server. Set --base-url or CODEX_BASE_URL.")
-    parts = re.fullmatch(
-        r"(https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?)(/[!-~]*?)??/*(\?[!-~]*)?", url or HOSTED[provider]
-    )
+    parts = re.fullmatch(BASE_URL, url or HOSTED[provider])
     if not parts or any(int(port) > 65535 for port in re.findall(r":(\d+)$", parts[1])):
         raise Error("config", "--base-url must look like http://127.0.0.1:11434/v1, with no user name or password.")
     path = re.sub(r"/(?:chat/completions|responses|messages)$", "", parts[2] or "")
@@ -6777,9 +6814,9 @@ def exchange(
     import http.client
     import socket
 
-    sockets, answers = list[socket.socket](), list[T]()
+    sockets: list[socket.socket] = []
 
-    def attempt() -> None:
+    def attempt() -> T:
         connection, target, headers = open_connection(endpoint.base + path + endpoint.query, env)
         with ExitStack() as stack:
             stack.callback(connection.close)
@@ -6789,15 +6826,14 @@ def exchange(
             connection.sock.settimeout(endpoint.idle_secs)
             payload = None if body is None else dumps(body).encode()
             connection.request("POST" if payload else "GET", target, payload, {**endpoint.headers(), **headers})
-            answers.append(read(response_events(stack.enter_context(connection.getresponse()), endpoint.key)))
+            return read(response_events(stack.enter_context(connection.getresponse()), endpoint.key))
 
     try:
-        detached(attempt, cancel)
+        return cast(T, detached(attempt, cancel))  # With no time limit, it gives what `attempt` gave.
     except socket.timeout:
         silence = f"was silent for {endpoint.idle_secs} s; raise --idle-timeout" if sockets else "did not answer"
-        raise Error(
-            "model", f"HTTP request failed: {endpoint.base} {silence}, or check --base-url.", retry=True
-        ) from None
+        message = f"HTTP request failed: {endpoint.base} {silence}, or check --base-url."
+        raise Error("model", message, retry=True) from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         advice = "SSL_CERT_FILE" if "CERTIFICATE" in str(error) else "--base-url, and that the server runs"
         message = f"HTTP request failed: {endpoint.base}: {explain(error)}; check {advice}."
@@ -6806,7 +6842,6 @@ def exchange(
         for open_socket in sockets:  # Closing would not wake a blocked read.
             with suppress(OSError):
                 socket.socket.shutdown(open_socket, socket.SHUT_RDWR)
-    return answers[0]
 
 
 def choose_model(settings: Settings, endpoint: Endpoint, cancel: Cancel) -> str:
@@ -6814,9 +6849,8 @@ def choose_model(settings: Settings, endpoint: Endpoint, cancel: Cancel) -> str:
         return str(settings.values.get("model") or DEFAULT_MODELS[endpoint.provider])
     listing: Json = {}
     with suppress(Error):  # What is wrong with the server will show at the first request, which is retried.
-        listing = exchange(
-            endpoint._replace(idle_secs=10), settings.env, "/models", None, lambda e: next(e, {}), cancel
-        )
+        impatient = endpoint._replace(idle_secs=10)
+        listing = exchange(impatient, settings.env, "/models", None, lambda events: next(events, {}), cancel)
     names = [field(model, "id", str) for model in objects(listing, "data")]
     if len(names) > 1:
         raise Error("config", f"The server has several models. Set --model to one of: {shorten(', '.join(names), 400)}")
@@ -6841,6 +6875,7 @@ CORRECTIONS = {
     "cut": "Your reply was cut off at the output limit, and nothing in it ran. Do less at once, in smaller calls.",
     "empty": "Your reply was empty. Call a tool, or say what you did.",
     "call as text": "You wrote a tool call as text, so it did not run. Make it a real tool call.",
+    "loop": "You are repeating the same calls with the same results. Do something else, or stop and say why.",
 }
 
 
@@ -6849,9 +6884,8 @@ def system_prompt(settings: Settings, workspace: Workspace) -> str:
     parts = [SYSTEM_PROMPT, f"The folder holds: {shorten(' '.join(n for n in names if n[:1] not in '[.'), 500)}"]
     if not workspace.policy.permits("workspace_write"):
         parts.append("You may read and run, but not change files.")
-    parts += [
-        f"Instructions from {file['path']}:\n{file['content']}" for file in instruction_files(settings, workspace)
-    ]
+    for file in instruction_files(settings, workspace):
+        parts.append(f"Instructions from {file['path']}:\n{file['content']}")
     if skills := find_skills(settings, workspace)[0]:
         parts.append("Skills. Read one's file when it fits the task:")
         parts += [f"- {skill.path}: {shorten(skill.description, 300)}" for skill in skills]
@@ -6866,7 +6900,9 @@ def reply_fault(reply: Reply, max_tokens: int, tools: Iterable[str]) -> str | No
         return None
     names = "|".join(map(re.escape, (*tools, *MASIX_TOOL_NAMES)))
     as_text = rf'<tool_call>|<function[=_]|"name"\s*:\s*"(?:{names})"\s*,\s*"(?:arguments|parameters|input)"'
-    return "call as text" if re.search(as_text, reply.text) else None if reply.text.strip() else "empty"
+    if re.search(as_text, reply.text):
+        return "call as text"
+    return None if reply.text.strip() else "empty"
 
 
 def is_looping(acts: Sequence[object]) -> bool:
@@ -6880,7 +6916,7 @@ class HttpAgent:
         self.session, self.box, self.thread_id = session, box, session.id
         self.endpoint = model_endpoint(settings)
         self.wire = WIRES[self.endpoint.api]
-        tools = [{"name": t.name, "description": t.description, "parameters": t.schema(False)} for t in box.tools]
+        tools = [tool.declaration("parameters") for tool in box.tools]
         self.prompt = Prompt(
             model=choose_model(settings, self.endpoint, cancel),
             system=self.redact(field(stored, "system", str) or system_prompt(settings, session.workspace)),
@@ -6891,11 +6927,8 @@ class HttpAgent:
         )
         self.history = objects(stored, "history")
         self.digest: list[list[str]] = field(stored, "digest", list)  # [who, what], for a fresh start.
-        if stored and (stored.get("api"), stored.get("model"), stored.get("tools")) != (
-            self.endpoint.api,
-            self.prompt.model,
-            tools,
-        ):
+        bound_to = {"api": self.endpoint.api, "model": self.prompt.model, "tools": tools}
+        if stored and any(stored.get(key) != value for key, value in bound_to.items()):
             self.restart(AGENT_PAGE_CHARS)  # The old history is bound to its API, its model and its tools.
         box.page_chars = AGENT_PAGE_CHARS
         self.lock = threading.Lock()
@@ -6961,11 +6994,8 @@ class HttpAgent:
         try:
             self.save()
         except (Error, OSError) as error:
-            self.warn(f"The transcript was not saved: {explain(error)}")
+            self.session.warn(f"The transcript was not saved: {explain(error)}")
         self.session.on_turn_ended(turn, status, reason, message)
-
-    def warn(self, message: str) -> None:
-        self.session.emit("error", message=message, fatal=False, source="provider")
 
     def tell(self, text: str) -> None:
         self.history.append({"role": "user", "content": text})
@@ -6983,7 +7013,8 @@ class HttpAgent:
         return bool(prompts)
 
     def loop(self) -> None:
-        strikes, acts, loop_warned, self.asked = 0, list[object](), False, False
+        acts: list[object] = []
+        strikes, loop_warned, self.asked = 0, False, False
         while True:
             self.take_prompts()
             self.save()
@@ -7006,14 +7037,11 @@ class HttpAgent:
                 self.tell(CORRECTIONS[fault])
             elif is_looping(acts):
                 if loop_warned:
-                    raise Error(
-                        "loop", "The model keeps repeating the same calls; reword the task, or try another --model."
-                    )
-                self.tell(
-                    "You are repeating the same calls with the same results. Do something else, or stop and say why."
-                )
+                    advice = "reword the task, or try another --model"
+                    raise Error("loop", f"The model keeps repeating the same calls; {advice}.")
+                self.tell(CORRECTIONS["loop"])
                 acts, loop_warned = [], True
-            elif (self.asked or not reply.calls and reply.end == "done") and not self.take_prompts(last=True):
+            elif (self.asked or (not reply.calls and reply.end == "done")) and not self.take_prompts(last=True):
                 return
 
     def accept(self, reply: Reply) -> None:
@@ -7023,8 +7051,8 @@ class HttpAgent:
             self.session.on_item("item.completed", {"type": "agentMessage", "id": new_id("item"), "text": reply.text})
 
     def run_calls(self, calls: list[ToolCall]) -> list[object]:
-        """Every call gets exactly one result, also when the turn is interrupted among them."""
-        results = []
+        """Every call gets exactly one result, also when the turn is interrupted. Gives the acts for `is_looping`."""
+        results, acts = [], list[object]()
         for call in calls:
             item = {"type": "toolCall", "id": call.id, "tool": call.name, "arguments": call.arguments}
             self.session.on_item("item.started", item)
@@ -7034,17 +7062,13 @@ class HttpAgent:
             self.session.on_item("item.completed", {**item, **outcome})
             self.digest.append(["tool", f"{call.name} {shorten(dumps(call.arguments))} gave: {clip(text, 1000)}"])
             results.append((call, text, result.is_error))
-        self.history += self.wire.results(results) if results else []
-        self.digest = [
-            entry for i, entry in enumerate(self.digest, -len(self.digest)) if entry[0] == "user" or i >= -200
-        ]
-        # Ids and times differ each time without anything having changed. A silent process is waited for, not a loop.
-        acts = ((call, re.sub(rf"{BACKUP_ID}|\d+\.\d+ ?s\b", "", text)) for call, text, _ in results)
-        return [
-            (call.name, call.arguments, text)
-            for call, text in acts
-            if call.name != "write_stdin" or "running" not in text
-        ]
+            if call.name != "write_stdin" or "running" not in text:  # Waiting for a silent process is no loop.
+                # Ids and times differ each time without anything having changed.
+                acts.append((call.name, call.arguments, re.sub(rf"{BACKUP_ID}|\d+\.\d+ ?s\b", "", text)))
+        if results:
+            self.history += self.wire.results(results)
+        self.digest[:-200] = [entry for entry in self.digest[:-200] if entry[0] == "user"]
+        return acts
 
     def run_call(self, call: ToolCall) -> Result:
         if call.arguments is None:
@@ -7064,7 +7088,8 @@ class HttpAgent:
         """Begin a new history: the user's prompts, and as much of the latest work as fits in `room` characters."""
         lines: list[str] = []
         for who, what in reversed(self.digest):
-            what = clip(what, 2000) if who == "user" and lines and room < 0 and what is not self.digest[0][1] else what
+            if who == "user" and lines and room < 0 and what is not self.digest[0][1]:
+                what = clip(what, 2000)  # Only the task and the latest prompt stay whole, whatever the room.
             room -= len(what)
             if who == "user" or room >= 0:
                 lines.append(f"[{who}] {what}")
@@ -7079,13 +7104,12 @@ class HttpAgent:
             except Error as error:
                 if error.code != "overflow":
                     raise
-            self.warn("The conversation outgrew the model's context, and was shortened.")
+            self.session.warn("The conversation outgrew the model's context, and was shortened.")
             self.restart(min(size // 4, 2 * AGENT_PAGE_CHARS))
             self.box.page_chars = max(min(self.box.page_chars, size // 4), 2000)
             if shrunk:  # Some servers count the room for the reply as part of the prompt.
-                self.prompt = self.prompt._replace(
-                    max_tokens=min(self.prompt.max_tokens, 4096 if shrunk == 1 else 1024)
-                )
+                cap = 4096 if shrunk == 1 else 1024
+                self.prompt = self.prompt._replace(max_tokens=min(self.prompt.max_tokens, cap))
         return self.ask()
 
     def ask(self) -> Reply:
@@ -7103,32 +7127,30 @@ class HttpAgent:
                 reply = exchange(self.endpoint, self.box.settings.env, self.wire.path, body, read, cancel)
             except Error as error:
                 if re.search(r"Item with id 'rs_.*not found", error.message) and any("id" in i for i in self.history):
-                    kept = (
-                        item for item in self.history if item.get("type") != "reasoning"
-                    )  # Some gateways lose them.
+                    # Some gateways lose the reasoning items.
+                    kept = (item for item in self.history if item.get("type") != "reasoning")
                     self.history = [{key: value for key, value in item.items() if key != "id"} for item in kept]
                     continue
-                wait_secs = error.details.get("wait_secs")
-                wait_secs = min(0.5 * 2**attempt, 8) * (1 - os.urandom(1)[0] / 1024) if wait_secs is None else wait_secs
+                if (wait_secs := error.details.get("wait_secs")) is None:
+                    jitter = 1 - os.urandom(1)[0] / 1024
+                    wait_secs = min(0.5 * 2**attempt, 8) * jitter
                 attempt += 1
                 too_late = wait_secs > min(self.session.deadline - time.monotonic(), 600)
                 if not error.details.get("retry") or attempt > MODEL_RETRIES or too_late:
                     raise
-                self.warn(f"{error} Trying again in {wait_secs:.1f} s.")
+                self.session.warn(f"{error} Trying again in {wait_secs:.1f} s.")
                 cancel.sleep(wait_secs)
             else:
                 self.count_tokens(reply, len(dumps(body)))
                 return reply
 
     def count_tokens(self, reply: Reply, request_chars: int) -> None:
-        self.session.usage["input_tokens"] += reply.input_tokens
-        self.session.usage["output_tokens"] += reply.output_tokens
+        self.session.add_usage(reply.input_tokens, reply.output_tokens)
         # Ollama cuts a long prompt without a word, and the count then sticks at its window.
         if 1000 < reply.input_tokens < request_chars / 8 and not (self.warned_of_window or self.endpoint.official):
             self.warned_of_window = True
-            self.warn(
-                f"The server read only {reply.input_tokens} tokens, so it may be cutting the prompt; raise num_ctx."
-            )
+            sign = f"The server read only {reply.input_tokens} tokens"
+            self.session.warn(f"{sign}, so it may be cutting the prompt; raise num_ctx.")
 
 
 # === Codex wire ===
@@ -7168,8 +7190,9 @@ def thread_policy(
         "workspace_write cannot have a read-only root": mode == "workspace_write" and not all(w for _, w in roots),
         "dynamic tools run outside its sandbox, so they need full_access": has_tools and mode != "full_access",
     }
-    for obstacle in (obstacle for obstacle, found in obstacles.items() if found):
-        raise Error("unsupported", f"Codex cannot express this policy: {obstacle}.")
+    for obstacle, found in obstacles.items():
+        if found:
+            raise Error("unsupported", f"Codex cannot express this policy: {obstacle}.")
     config: Json = {"features.multi_agent": False, "features.multi_agent_v2": False}
     config.update(present(suppress_unstable_features_warning=True, web_search=None if network else "disabled"))
     sandbox: Json = {"type": "readOnly", "networkAccess": network}
@@ -7194,7 +7217,7 @@ def expect(condition: object, what: str) -> None:
 
 
 def is_clean(value: object) -> bool:
-    return isinstance(value, str) and value == value.strip() != ""
+    return isinstance(value, str) and value != "" and value == value.strip()
 
 
 def is_strings(value: object) -> bool:
@@ -7212,11 +7235,8 @@ class Binding(NamedTuple):
 def decode_binding(result: Any, from_read: bool = False) -> Binding:
     thread = field(result, "thread", dict)
     expect(is_clean(thread.get("id")), "thread id")
-    cwd, parent, tag = (
-        (thread if from_read else result).get("cwd"),
-        thread.get("parentThreadId", ""),
-        thread.get("threadSource"),
-    )
+    cwd = (thread if from_read else result).get("cwd")
+    parent, tag = thread.get("parentThreadId", ""), thread.get("threadSource")
     expect(isinstance(cwd, str) and cwd, "cwd")
     expect(parent is None or is_clean(parent), "parentThreadId")
     expect(tag is None or is_clean(tag), "threadSource")
@@ -7274,9 +7294,8 @@ def refuse_lost_thread(threads: list[Json], cwd: str) -> NoReturn:
     """The answer to thread/start was lost, and these threads carry its tag. None of them can be verified."""
     bindings = [decode_binding({"thread": thread}, from_read=True) for thread in threads]
     if len(threads) > 1 or bindings[0].cwd != cwd or threads[0].keys() & {"sandbox", "runtimeWorkspaceRoots"}:
-        raise Error(
-            "invalid_state", "Codex's answer to thread/start was lost, and the threads with our tag are not ours."
-        )
+        message = "Codex's answer to thread/start was lost, and the threads with our tag are not ours."
+        raise Error("invalid_state", message)
     raise Error("unsupported", f"Codex started thread {bindings[0].id}, but never showed its policy. Try again.")
 
 
@@ -7303,13 +7322,12 @@ def catalog_skills(result: Any, roots: Sequence[str]) -> list[Json]:
     skills = []
     for skill in (skill for entry in objects(result, "data") for skill in objects(entry, "skills")):
         path, scope = field(skill, "path", str), field(skill, "scope", str)
-        if scope == "repo" or (scope == "user" and any(within(path, root) for root in roots)):
+        if scope == "repo" or (scope == "user" and within_any(path, roots)):
             scope = "repository"
         if skill.get("enabled") is True:
             texts = {key: field(skill, key, str) for key in ("name", "description")}
-            skills.append(
-                {"id": "skill_" + sha256(b"codex-skill\0" + well_formed(path).encode()), **texts, "scope": scope}
-            )
+            digest = sha256(b"codex-skill\0" + well_formed(path).encode())
+            skills.append({"id": f"skill_{digest}", **texts, "scope": scope})
     return skills
 
 
@@ -7333,6 +7351,12 @@ class Runtime(NamedTuple):
     description: str | None = None
     tags: Sequence[str] = ()
     metadata: Any = None
+
+    @property
+    def program(self) -> str:
+        """A name to look up on PATH, or an absolute path."""
+        binary = os.path.expanduser(self.binary or "codex")
+        return os.path.abspath(binary) if os.path.dirname(binary) else binary
 
     def summary(self) -> Json:
         # TOML has dates and NaN, which JSON has not.
@@ -7360,7 +7384,8 @@ def read_runtime(name: str, table: Any) -> Runtime:
 
 def configured_runtimes(settings: Settings) -> dict[str, Runtime]:
     path, runtimes = settings.values.get("runtimes_file", ""), {}
-    for tables in read_config(path).get("app_runtimes", {}) if os.path.exists(path) else {}, settings.runtimes:
+    from_file = read_config(path).get("app_runtimes", {}) if os.path.exists(path) else {}
+    for tables in from_file, settings.runtimes:
         if not isinstance(tables, dict):
             raise Error("config", "app_runtimes must be a table of tables, one for each runtime.")
         runtimes.update({name: read_runtime(name, table) for name, table in tables.items()})
@@ -7384,20 +7409,18 @@ class AppServer:
         self.lines, self.errors = Lines(), Output(0, 4096)
         self.peer = Peer(self.write, self.serve, self.notice, strict=False)
         env = {**{k: v for k, v in box.settings.env.items() if k not in OWN_SECRETS}, **runtime.env}
-        cwd, binary = real_path(runtime.current_dir or os.sep), os.path.expanduser(runtime.binary or "codex")
-        argv = [os.path.abspath(binary) if os.path.dirname(binary) else binary, "app-server"]
-        argv += ["--analytics-default-enabled"] * analytics
+        cwd, argv = real_path(runtime.current_dir or os.sep), [runtime.program, "app-server"]
+        if analytics:
+            argv.append("--analytics-default-enabled")
         failed = f"Cannot start the Codex runtime '{runtime.name}'"
         if not find_program(argv[0], env):
-            raise Error("start", f"{failed}: {binary} was not found. {CODEX_MISSING}", name=runtime.name)
+            raise Error("start", f"{failed}: {argv[0]} was not found. {CODEX_MISSING}", name=runtime.name)
         if not os.path.isdir(cwd):
             raise Error("start", f"{failed}: its current_dir, {cwd}, is not a folder.", name=runtime.name)
+        spawn, sinks = box.processes.spawn, [self.feed, self.feed_errors]
         with ExitStack() as stack:
             try:
-                sinks = [self.feed, self.feed_errors]
-                self.process = box.processes.spawn(
-                    argv, cwd, sinks, stdin="pipe", env=env, kept=True, on_exit=self.lost
-                )
+                self.process = spawn(argv, cwd, sinks, stdin="pipe", env=env, kept=True, on_exit=self.lost)
                 stack.callback(self.process.close)
                 self.handshake(client or {"name": "codex_py", "version": __version__})
             except Error as error:
@@ -7453,8 +7476,9 @@ class AppServer:
     def notice(self, method: str, params: Json) -> None:
         if method == "thread/started":
             self.announced.append(field(params, "thread", dict))
+        for_all = method == "skills/changed" and "threadId" not in params
         for thread_id, listener in list(self.listeners.items()):
-            if params.get("threadId", thread_id if method == "skills/changed" else None) == thread_id:
+            if for_all or params.get("threadId") == thread_id:
                 listener.on_notice(method, params)
 
     def serve(self, request: Request) -> Json:
@@ -7477,10 +7501,9 @@ class AppServer:
     def inventory(self, method: str, params: Json, cancel: Cancel | None = None) -> list[Json]:
         entries: list[Json] = []
         cursors: list[str] = []
+        cursor = None
         while True:
-            page = self.request(
-                method, {**params, "limit": 100, **present(cursor="".join(cursors[-1:]) or None)}, cancel
-            )
+            page = self.request(method, {**params, "limit": 100, **present(cursor=cursor)}, cancel)
             data, cursor = (page.get("data"), page.get("nextCursor")) if isinstance(page, dict) else (None, None)
             expect(isinstance(data, list) and len(data) == len(objects(page, "data")) <= 100, f"page of {method}")
             entries += objects(page, "data")
@@ -7541,9 +7564,8 @@ class RuntimePool:
             raise Error("not_found", f"There is no Codex runtime named '{shorten(name, 60)}'. The runtimes: {known}.")
         runtime = self.runtimes.get(name, Runtime())
         keys = ("binary", "code_home", "current_dir", "mirror_stdio", "startup_timeout_ms")
-        runtime = runtime._replace(
-            **{key: getattr(self.defaults, key) for key in keys if getattr(runtime, key) is None}
-        )
+        inherited = {key: getattr(self.defaults, key) for key in keys if getattr(runtime, key) is None}
+        runtime = runtime._replace(**inherited)
         home = present(CODEX_HOME=runtime.code_home and real_path(runtime.code_home))
         return deepcopy(runtime._replace(env={**home, **self.defaults.env, **runtime.env}))
 
@@ -7619,7 +7641,7 @@ def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions) 
     roots = [workspace.root, *(policy.writable if policy.permits("workspace_write") else ())]
     if values.get("hide") or values.get("deny"):
         raise Error("unsupported", "Codex cannot enforce --hide or --deny. Use the http backend, or drop them.")
-    if policy.access == "workspace_write" and any(within(policy.state_dir, root) for root in roots):
+    if policy.access == "workspace_write" and within_any(policy.state_dir, roots):
         raise Error("unsupported", f"Codex could write our backups in {policy.state_dir}. Choose a narrower folder.")
     approvals, writable = "on-request" if options.approve else "never", [(root, True) for root in roots]
     wanted = thread_policy(workspace.root, writable, policy.access, policy.network, bool(box.tools), approvals)
@@ -7647,30 +7669,26 @@ class SkillCatalog:
                 background(self.work)
 
     def work(self) -> None:
-        failures = 0
+        retry = False  # A failure earns one more try.
         while True:
             with self.lock:
-                self.working = (self.wanted or failures == 1) and not self.session.stopped
+                self.working = (self.wanted or retry) and not self.session.stopped
                 self.wanted = False
                 if not self.working:
                     return
             try:
                 self.refresh()
-                failures = 0
+                retry = False
             except Error:
-                failures = failures % 2 + 1
-                message = "Codex skills catalog refresh failed."
-                self.session.emit("error", message=message, fatal=False, source="provider")
+                retry = not retry
+                self.session.warn("Codex skills catalog refresh failed.")
 
     def refresh(self) -> None:
-        result, repositories = (
-            self.server.request("skills/list", {"cwds": [self.cwd], "forceReload": True}),
-            self.repositories,
-        )
+        result = self.server.request("skills/list", {"cwds": [self.cwd], "forceReload": True})
+        repositories = self.repositories
         reported = [field(entry, "cwd", str) or self.cwd for entry in objects(result, "data")]
-        rebased = [
-            os.path.normpath(os.path.join(c, os.path.relpath(r, self.cwd))) for c in reported for r in repositories
-        ]
+        relative = [os.path.relpath(root, self.cwd) for root in repositories]
+        rebased = [os.path.normpath(os.path.join(cwd, path)) for cwd in reported for path in relative]
         roots = skill_roots([*repositories, *rebased])
         skills = catalog_skills(result, [*roots, *(os.path.realpath(root) for root in roots if os.path.exists(root))])
         if skills != self.last:
@@ -7705,11 +7723,10 @@ class CodexAgent:
     def refuse_mcp_servers(self, params: Json, cancel: Cancel) -> None:
         if not self.policy.confined:
             return
-        # Listing their status would start them, so look at the configuration first.
-        config = (
-            field(self.server.request("config/read", {"cwd": self.cwd}, cancel), "config", dict) if not params else {}
-        )
-        names = list(field(config, "mcp_servers", dict))
+        names: list[str] = []
+        if not params:  # Listing their status would start them, so look at the configuration first.
+            config = field(self.server.request("config/read", {"cwd": self.cwd}, cancel), "config", dict)
+            names = list(field(config, "mcp_servers", dict))
         query = {**params, "detail": "toolsAndAuthOnly"}
         names = names or [field(e, "name", str) for e in self.server.inventory("mcpServerStatus/list", query, cancel)]
         if names:
@@ -7735,10 +7752,7 @@ class CodexAgent:
 
     def create(self, cancel: Cancel) -> Binding:
         tag, model = new_id("codexpy"), self.box.settings.values.get("model")
-        tools = [
-            {"type": "function", "name": t.name, "description": t.description, "inputSchema": t.schema(False)}
-            for t in self.box.tools
-        ]
+        tools = [{"type": "function", **tool.declaration("inputSchema")} for tool in self.box.tools]
         params = {**self.policy.params, **present(threadSource=tag, model=model, dynamicTools=tools or None)}
         try:
             result = self.server.request("thread/start", params, cancel)
@@ -7749,21 +7763,18 @@ class CodexAgent:
             raise
         self.thread_id = decode_binding(result).id
         binding = self.verify(result, Binding(self.thread_id, self.cwd, tag), cancel)
-        # A thread with neither a name nor a turn is forgotten at exit.
-        self.server.request(
-            "thread/name/set", {"threadId": self.thread_id, "name": f"codex.py {self.session.id}"}, cancel
-        )
+        name = f"codex.py {self.session.id}"  # A thread with neither a name nor a turn is forgotten at exit.
+        self.server.request("thread/name/set", {"threadId": self.thread_id, "name": name}, cancel)
         return binding
 
     def resume(self, binding: Binding, cancel: Cancel) -> Binding:
-        deadline, thread = time.monotonic() + CODEX_REQUEST_SECS, {"threadId": binding.id}
+        deadline = time.monotonic() + CODEX_REQUEST_SECS
+        params = {"threadId": binding.id, "excludeTurns": True, **self.policy.params}
         self.unsubscribe(binding.id)  # On a loaded thread, the policy would be ignored without a word.
         self.thread_id = binding.id
         while True:
             try:
-                result = self.server.request(
-                    "thread/resume", {**thread, "excludeTurns": True, **self.policy.params}, cancel
-                )
+                result = self.server.request("thread/resume", params, cancel)
                 return self.verify(result, binding, cancel, resumed=True)
             except Error as error:
                 if "is closing; retry" not in error.message or time.monotonic() > deadline:
@@ -7779,12 +7790,11 @@ class CodexAgent:
         return {"threadId": self.thread_id, "input": content, "clientUserMessageId": message_id}
 
     def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> str:
-        values, approvals, self.cancel = self.box.settings.values, self.policy.params["approvalPolicy"], Cancel()
+        self.cancel = Cancel()
+        values, approvals = self.box.settings.values, self.policy.params["approvalPolicy"]
         params = present(cwd=self.cwd, model=values.get("model"), effort=values.get("effort"), approvalPolicy=approvals)
-        result = self.server.request(
-            "turn/start", {**self.message(text, message_id, attachments), **params, "summary": "auto"}
-        )
-        turn = field(field(result, "turn", dict), "id", str)
+        params.update(self.message(text, message_id, attachments), summary="auto")
+        turn = field(field(self.server.request("turn/start", params), "turn", dict), "id", str)
         expect(is_clean(turn), "turn id")
         return turn
 
@@ -7814,10 +7824,9 @@ class CodexAgent:
             with suppress(Error):
                 self.server.peer.request("turn/interrupt", {"threadId": self.thread_id, "turnId": turn}, 5)
         below = self.server.inventory("thread/list", {"ancestorThreadId": self.thread_id})
-        tags = [entry.get("threadSource") for entry in below]
-        expect(
-            all(is_clean(entry.get("id")) for entry in below) and all(t is None or is_clean(t) for t in tags), "thread"
-        )
+        for entry in below:
+            tag = entry.get("threadSource")
+            expect(is_clean(entry.get("id")) and (tag is None or is_clean(tag)), "thread")
         for thread_id in (*(entry["id"] for entry in below), self.thread_id):
             self.clean_terminals(thread_id)
             self.unsubscribe(thread_id)
@@ -7884,11 +7893,10 @@ class CodexAgent:
             if method == "item/completed" and item.get("type") in TOOL_ITEMS:
                 session.on_step()  # Codex does not say when it asks its model, but it does so after each tool.
         elif method == "error":
-            session.emit("error", message=field(params.get("error"), "message", str), fatal=False, source="provider")
+            session.warn(field(params.get("error"), "message", str))
         elif method == "thread/tokenUsage/updated" and session.turn:
             last = field(params.get("tokenUsage"), "last", dict)
-            session.usage["input_tokens"] += field(last, "inputTokens", int)
-            session.usage["output_tokens"] += field(last, "outputTokens", int)
+            session.add_usage(field(last, "inputTokens", int), field(last, "outputTokens", int))
         elif method == "serverRequest/resolved":
             session.withdraw(self.questions.pop(dumps(params.get("requestId")), ""))
         elif method == "skills/changed":
@@ -7899,15 +7907,11 @@ class CodexAgent:
             self.session.fail(reason, message, fatal)
 
     def refresh_auth(self, params: Json) -> Json | None:
-        refresh, answers = self.options.refresh_auth, []
-
-        def ask(function: Callable[[Json], Json]) -> None:
+        if refresh := self.options.refresh_auth:
             with suppress(Exception):  # Its text may hold a token.
-                answers.append(function(params))
-
-        if refresh:
-            background(ask, refresh).join(9.5)  # Codex gives up after 10 s.
-        return answers[0] if answers and isinstance(answers[0], dict) and answers[0].get("accessToken") else None
+                tokens = detached(lambda: refresh(params), Cancel(), 9.5)  # Codex gives up after 10 s.
+                return tokens if isinstance(tokens, dict) and tokens.get("accessToken") else None
+        return None
 
     def on_request(self, request: Request) -> Json:
         if request.method == "item/tool/call":
@@ -7958,6 +7962,7 @@ class CodexAgent:
 UNBOUNDED = (1, sys.maxsize)
 WORKSPACE_ID = Param("workspaceId", expert=True)
 OFFSET = Param("offset", "integer", default=1, bounds=UNBOUNDED, expert=True)
+REPLACEMENT = (Param("oldText", required=True), Param("newText", required=True), Param("replaceAll", "boolean"))
 JOB_PARAMS = (
     Param("yieldTimeMs", "integer", "Longest wait", bounds=(0, 30_000)),
     Param("maxOutputTokens", "integer", default=10_000, bounds=(1, 100_000), expert=True),
@@ -7974,26 +7979,24 @@ WORKSPACE_INSTRUCTION = (
 def file_changes(plan: Plan) -> list[Json]:
     """One entry per file, with a move as one."""
     entries = []
-    for path, before, after in plan.changes:
-        before, after = file_only(before), file_only(after)
-        if after and path in plan.moves:
-            entries.append({"path": path, "previousPath": plan.moves[path], "operation": "move"})
-        elif after or (before and path not in plan.moves.values()):
-            entries.append({"path": path, "operation": "update" if before and after else "add" if after else "delete"})
+    for change in plan.changes:
+        if change.path in plan.moves and file_only(change.after):
+            entries.append({"path": change.path, "previousPath": plan.moves[change.path], "operation": "move"})
+        elif change.operation and change.path not in plan.moves.values():
+            entries.append({"path": change.path, "operation": change.operation})
     return entries
 
 
 def plan_diff(plan: Plan) -> str:
     before = {change.path: change.before for change in plan.changes}
     moves = {target: source for target, source in plan.moves.items() if not before[target]}
-    sources = set(moves.values())
-    return "".join(
-        render_change(change._replace(before=before[moves[change.path]]), moves[change.path])
-        if change.path in moves
-        else render_change(change)
-        for change in plan.changes
-        if change.path not in sources
-    )
+    sources, sections = set(moves.values()), []
+    for change in plan.changes:
+        if source := moves.get(change.path):
+            sections.append(render_change(change._replace(before=before[source]), source))
+        elif change.path not in sources:
+            sections.append(render_change(change))
+    return "".join(sections)
 
 
 def change_files(call: Call, label: str, decide: Callable[[Planner], object]) -> tuple[Outcome, str]:
@@ -8021,9 +8024,8 @@ def write_tool(call: Call) -> Result:
     path, content = call.args["path"], call.args["content"]
     outcome, diff = change_files(call, "write", lambda planner: planner.write(path, content))
     written, blob = next((c.path, c.after) for c in outcome.plan.changes if c.after and file_only(c.after))
-    return change_result(
-        f"Successfully wrote {len(blob.data)} bytes to {call.workspace().absolute(written)}", outcome, diff
-    )
+    summary = f"Successfully wrote {len(blob.data)} bytes to {call.workspace().absolute(written)}"
+    return change_result(summary, outcome, diff)
 
 
 def edit_tool(call: Call) -> Result:
@@ -8076,10 +8078,8 @@ def ls_tool(call: Call) -> Result:
 
 
 def glob_tool(call: Call) -> Result:
-    args = call.args
-    return Result(
-        find_files(start_walk(call), args["pattern"], args["path"] or "", args["offset"], call.box.page_chars)
-    )
+    args, walk = call.args, start_walk(call)
+    return Result(find_files(walk, args["pattern"], args["path"] or "", args["offset"], call.box.page_chars))
 
 
 def grep_tool(call: Call) -> Result:
@@ -8131,7 +8131,8 @@ def describe_workspace(facts: Json) -> str:
         ("Available nested instructions", "availableAgentsFiles", "path"),
         ("Available skills", "skills", "name"),
     ):
-        lines += [f"{title}: {', '.join(item[name] for item in facts[key])}"] * bool(facts[key])
+        if facts[key]:
+            lines.append(f"{title}: {', '.join(item[name] for item in facts[key])}")
     lines.append(facts["instruction"])
     if field(facts.get("worktree"), "dirtySource", bool):
         lines.append(f"{facts['sourceRoot']} has uncommitted changes, which are not in this worktree.")
@@ -8168,15 +8169,14 @@ def show_changes_tool(call: Call) -> Result:
 
 def job_result(call: Call, job: Job) -> Result:
     process, processes = job.process, call.box.processes
+    limit = max(256, call.args["maxOutputTokens"] * 4)
+    if call.box.pinned:
+        limit = min(limit, call.box.page_chars)
     with process.changed:
-        status, limit = process.status, max(256, call.args["maxOutputTokens"] * 4)
-        text, truncated = job.output.text(
-            min(limit, call.box.page_chars) if call.box.pinned else limit, status is not None
-        )
-    facts: Json = {
-        "running": status is None,
-        "wallTimeMs": round(((process.finished or time.monotonic()) - process.began) * 1000),
-    }
+        status = process.status
+        text, truncated = job.output.text(limit, final=status is not None)
+    elapsed_secs = (process.finished or time.monotonic()) - process.began
+    facts: Json = {"running": status is None, "wallTimeMs": round(elapsed_secs * 1000)}
     if status is None:
         facts["sessionId"], closing = job.number, f"Process running with session ID {job.number}."
     elif status < 0:
@@ -8192,12 +8192,15 @@ def job_result(call: Call, job: Job) -> Result:
 
 
 def resize(job: Job, args: Json) -> bool:
-    if not (args["columns"] or args["rows"]) or job.process.stdin is None:
+    if not (args["columns"] or args["rows"]):
         return False
-    if not job.process.terminal:
-        raise Error("invalid_input", f"Process session {job.number} has no terminal to resize. Start it with tty.")
-    size = os.get_terminal_size(job.process.stdin)
-    set_terminal_size(job.process.stdin, args["columns"] or size.columns, args["rows"] or size.lines)
+    with job.process.writing:  # Else its exit could close the descriptor, and another terminal take the number.
+        if job.process.stdin is None:
+            return False
+        if not job.process.terminal:
+            raise Error("invalid_input", f"Process session {job.number} has no terminal to resize. Start it with tty.")
+        size = os.get_terminal_size(job.process.stdin)
+        set_terminal_size(job.process.stdin, args["columns"] or size.columns, args["rows"] or size.lines)
     return True
 
 
@@ -8207,13 +8210,9 @@ def exec_command_tool(call: Call) -> Result:
         raise Error("invalid_input", "apply_patch is a tool here, not a program. Call it with the patch as `patch`.")
     size = (args["columns"] or 80, args["rows"] or 24) if args["tty"] else None
     job = jobs.start(reviewed_workspace(call), args["cmd"], args["workingDirectory"] or "", size)
+    window_ms = 10_000 if args["yieldTimeMs"] is None else args["yieldTimeMs"]
     try:
-        job.settle(
-            (10_000 if args["yieldTimeMs"] is None else args["yieldTimeMs"]) / 1000,
-            call.cancel,
-            call.progress,
-            eager=False,
-        )
+        job.settle(window_ms / 1000, call.cancel, call.progress, eager=False)
     except Error:  # The caller will never learn its id.
         job.process.close()
         jobs.forget(job)
@@ -8245,7 +8244,8 @@ def write_stdin_tool(call: Call) -> Result:
         process.release_stdin()
     if args["kill"]:
         process.close()
-    window_ms = (250 if acted else 5000) if args["yieldTimeMs"] is None else args["yieldTimeMs"]
+    if (window_ms := args["yieldTimeMs"]) is None:
+        window_ms = 250 if acted else 5000
     if acted or not job.output.head:
         job.settle(window_ms / 1000, call.cancel, call.progress, eager=not acted)
     with process.changed:
@@ -8253,34 +8253,36 @@ def write_stdin_tool(call: Call) -> Result:
     return job_result(call, job)
 
 
+def last_page(processes: Processes, text: str, gapped: bool) -> str:
+    """The end of a command's output. If there is more, all of it goes to a file that `read` can reach."""
+    lines = text[-(PAGE_CHARS - 1000) :].split("\n")[-PAGE_LINES:]
+    page, total = "\n".join(lines), text.count("\n") + 1
+    if page == text:
+        return page or "(no output)"
+    folder = processes.scratch("output")
+    for old in names_in(folder)[:-9]:
+        with suppress(OSError):
+            os.unlink(os.path.join(folder, old))
+    write_private(saved := os.path.join(folder, f"{time.time_ns()}.txt"), [text.encode()])
+    full = f"Showing lines {total - len(lines) + 1}-{total} of {total}. Full output: {saved}"
+    ends = f"Showing the last {len(lines)} lines. The first and last 512 KiB: {saved}. Redirect to a file for all"
+    return f"{page}\n\n[{ends if gapped else full}]"
+
+
 def bash_tool(call: Call) -> Result:
-    processes, output, limit = call.box.processes, Output(MIB // 2, MIB // 2), call.args["timeout"]
-    command = prepare_command(
-        processes, reviewed_workspace(call), call.args["command"], call.args["workingDirectory"] or ""
-    )
+    args, processes, output = call.args, call.box.processes, Output(MIB // 2, MIB // 2)
+    command = prepare_command(processes, reviewed_workspace(call), args["command"], args["workingDirectory"] or "")
     process = start_command(processes, command, [output.add])
-    in_time = call.finish(process, limit)
-    whole, gapped = output.text(2 * MIB)
-    whole = whole.removesuffix("\n")
-    lines = whole[-(PAGE_CHARS - 1000) :].split("\n")[-PAGE_LINES:]
-    parts, total = ["\n".join(lines) or "(no output)"], whole.count("\n") + 1
-    if len(parts[0]) < len(whole):
-        folder = processes.scratch("output")
-        for old in names_in(folder)[:-9]:
-            with suppress(OSError):
-                os.unlink(os.path.join(folder, old))
-        write_private(saved := os.path.join(folder, f"{time.time_ns()}.txt"), [whole.encode()])
-        full = f"Showing lines {total - len(lines) + 1}-{total} of {total}. Full output: {saved}"
-        ends = f"Showing the last {len(lines)} lines. The first and last 512 KiB: {saved}. Redirect to a file for all"
-        parts.append(f"\n[{ends if gapped else full}]")
-    parts += [*command_hints(processes, command, process, whole), sandbox_line(processes, command.limits)]
-    if not in_time:
-        parts.append(f"Command timed out after {limit:g} seconds")
+    timed_out = not call.finish(process, args["timeout"])
+    text, gapped = output.text(2 * MIB)
+    parts = [last_page(processes, text.removesuffix("\n"), gapped)]
+    parts += [*command_hints(processes, command, process, text), sandbox_line(processes, command.limits)]
+    if timed_out:
+        parts.append(f"Command timed out after {args['timeout']:g} seconds")
     elif status := process.status:
-        parts.append(
-            f"Command exited {f'with code {status}' if status > 0 else f'after signal {signal_name(-status)}'}"
-        )
-    return Result("\n".join(parts), is_error=process.status != 0 or not in_time)
+        how = f"with code {status}" if status > 0 else f"after signal {signal_name(-status)}"
+        parts.append(f"Command exited {how}")
+    return Result("\n".join(parts), is_error=process.status != 0 or timed_out)
 
 
 WORKSPACE_TOOLS = (
@@ -8341,16 +8343,7 @@ WORKSPACE_TOOLS = (
         "Replace text in a file. Each oldText must occur once in the file as it is now, unless replaceAll is set.",
         (
             Param("path", required=True),
-            Param(
-                "edits",
-                "array",
-                required=True,
-                items=(
-                    Param("oldText", required=True),
-                    Param("newText", required=True),
-                    Param("replaceAll", "boolean"),
-                ),
-            ),
+            Param("edits", "array", required=True, items=REPLACEMENT),
             Param("replaceAll", "boolean", expert=True),
             WORKSPACE_ID,
         ),
@@ -8431,11 +8424,16 @@ BASH_TOOL = Tool(
 AGENT_TOOL_NAMES = ("read", "grep", "glob", "ls", "edit", "write", "apply_patch", "exec_command", "write_stdin")
 SESSION_CALL_SECS = 45  # Clients give up on a call after 60 s.
 SESSION_ID = Param("sessionId", required=True)
+BACKENDS = ("http", "codex")
 MODE = Param("mode", default="read_only", choices=ACCESS)
 BACKEND_PARAMS = (
-    Param("backend", help="http (a model API; default) or codex", choices=("http", "codex")),
+    Param("backend", help="http (a model API; default) or codex", choices=BACKENDS),
     Param("runtime", help="Which configured Codex to use"),
 )
+
+
+def choose_backend(backend: str | None, runtime: str | None) -> str:
+    return choose(backend or ("codex" if runtime else "http"), BACKENDS, "backend")
 
 
 def session_tools(session: Session, tools: Sequence[Tool | str] | None, interactive: bool) -> list[Tool]:
@@ -8448,14 +8446,11 @@ def session_tools(session: Session, tools: Sequence[Tool | str] | None, interact
         tools = AGENT_TOOL_NAMES if session.provider == "http" else ()
     chosen = [known.get(tool) if isinstance(tool, str) else tool for tool in tools]
     if not all(tool and re.fullmatch(r"(?!mcp__)[a-zA-Z0-9_-]{1,64}", tool.name) for tool in chosen):
-        raise Error(
-            "invalid_input", f"A tool is a Tool named in letters, digits, _ and -, or one of: {', '.join(known)}"
-        )
+        names = ", ".join(known)
+        raise Error("invalid_input", f"A tool is a Tool named in letters, digits, _ and -, or one of: {names}")
     if interactive and session.provider == "http":
-        question = Param("question", required=True)
-        chosen.append(
-            Tool("ask_user", "Ask the user, if you cannot go on without an answer.", (question,), ask_user, "reads")
-        )
+        description = "Ask the user, if you cannot go on without an answer."
+        chosen.append(Tool("ask_user", description, (Param("question", required=True),), ask_user, "reads"))
     return list(filter(None, chosen))
 
 
@@ -8482,13 +8477,11 @@ def open_session(
     if stored is None:
         raise Error("not_found", f"Unknown session: {resume}")
     options, cancel = CodexOptions(**codex_options), cancel or Cancel()
-    backend = choose(
-        stored.get("backend") or backend or ("codex" if options.runtime else "http"), ("http", "codex"), "backend"
-    )
+    backend = choose_backend(stored.get("backend") or backend, options.runtime)
     if backend == "http" and options != CodexOptions():
         raise Error("invalid_input", "A runtime and the other Codex options need the codex backend.")
     policy = box.policy.narrowed(choose(mode or stored.get("mode") or "read_only", ACCESS, "mode"))
-    workspace = Workspace(box.workspace(stored.get("root") or folder and os.fspath(folder)).root, policy)
+    workspace = Workspace(box.workspace(stored.get("root") or (folder and os.fspath(folder))).root, policy)
     session, key = Session(box, workspace, backend, resume), model_key(box.settings)[0]
     session.secret = key if len(key) >= 8 else ""  # Local servers take "x" or "none", which are no secrets.
     session.interactive = interactive
@@ -8526,9 +8519,8 @@ def in_time(handler: Callable[[Call], Result]) -> Callable[[Call], Result]:
             result = detached(lambda: handler(call._replace(cancel=own)), call.cancel, SESSION_CALL_SECS)
         if result is None:
             own.set()
-            raise Error(
-                "timeout", f"No answer within {SESSION_CALL_SECS} s. It may still happen: check before you retry."
-            )
+            advice = "It may still happen: check before you retry."
+            raise Error("timeout", f"No answer within {SESSION_CALL_SECS} s. {advice}")
         return result
 
     return run
@@ -8556,13 +8548,12 @@ def session_send_tool(call: Call) -> Result:
 def session_events_tool(call: Call) -> Result:
     """Waits for the turn's end rather than for the next event, and joins text deltas: each poll costs a model turn."""
     session, after = called_session(call), call.args["cursor"]
-    call.cancel.wait(
-        session.changed,
-        lambda: (
-            not (session.turn or session.starting) or session.cursor > after and session.state.startswith("waiting")
-        ),
-        call.args["waitMs"] / 1000,
-    )
+
+    def has_news() -> bool:
+        asks = session.cursor > after and session.state == "waiting_for_user_input"
+        return asks or not (session.turn or session.starting)
+
+    call.cancel.wait(session.changed, has_news, call.args["waitMs"] / 1000)
     events, page, room = session.events(after), list[Json](), PAGE_CHARS
     for event in events:
         event = {key: value for key, value in event.items() if key not in session.identity()}
@@ -8571,7 +8562,8 @@ def session_events_tool(call: Call) -> Result:
         if page and room < 0:
             break
         page.append({**event, "delta": page.pop()["delta"] + event["delta"]} if joins else event)
-    cursor, missed = page[-1]["seq"] if page else after, events[0]["seq"] - after - 1 if events else 0
+    cursor = page[-1]["seq"] if page else after
+    missed = events[0]["seq"] - after - 1 if events else 0
     facts = present(state=session.state, cursor=cursor, more=cursor < session.cursor, missed=missed or None)
     return Result(dumps({**session.identity(), **facts, "usage": session.usage, "events": page}))
 
@@ -8595,10 +8587,9 @@ def runtimes_report(box: Toolbox) -> Json:
     pool = box.part(RuntimePool)
     report: Json = {"available": pool.available(), "running": pool.running()}
     if not pool.runtimes:
-        found = find_program("codex", box.settings.env)
-        report["note"] = (
-            f"None is configured, so {found} is used." if found else f"Codex was not found. {CODEX_MISSING}"
-        )
+        report["note"] = f"Codex was not found. {CODEX_MISSING}"
+        if found := find_program("codex", box.settings.env):
+            report["note"] = f"None is configured, so {found} is used."
     return report
 
 
@@ -8718,28 +8709,29 @@ def run_tool(call: Call) -> Result:
 
 
 def dry_run_tool(call: Call) -> Result:
-    values, args, problem = call.box.settings.values, call.args, None
-    backend = args["backend"] or ("codex" if args["runtime"] else "http")
-    root = call.workspace().root
+    box, values, args, problem = call.box, call.box.settings.values, call.args, None
+    backend, root = choose_backend(args["backend"], args["runtime"]), call.workspace().root
     try:
-        call.box.policy.narrowed(args["mode"])
+        box.policy.narrowed(args["mode"])
         if backend == "http":
-            model_endpoint(call.box.settings)
-        elif not find_program(
-            os.path.expanduser(call.box.part(RuntimePool).prepare(args["runtime"]).binary or "codex"),
-            call.box.settings.env,
-            os.getcwd(),
-        ):
+            model_endpoint(box.settings)
+        elif not find_program(box.part(RuntimePool).prepare(args["runtime"]).program, box.settings.env):
             problem = f"Codex was not found. {CODEX_MISSING}"
     except Error as error:
         problem = error.message
-    facts = present(backend=backend, provider_type=values.get("provider", "openai"), base_url=values.get("base_url"))
-    facts.update(
-        present(model=values.get("model")), timeout_secs=args["timeout_secs"], mode=args["mode"].replace("_", "-")
+    facts = present(
+        backend=backend,
+        provider_type=values.get("provider", "openai"),
+        base_url=values.get("base_url"),
+        model=values.get("model"),
+        timeout_secs=args["timeout_secs"],
+        mode=args["mode"].replace("_", "-"),
+        repo_path=root,
+        policy_allowed=not problem,
+        requires_admin=True,
+        problem=problem,
     )
-    return json_result(
-        {**facts, **present(repo_path=root, policy_allowed=not problem, requires_admin=True, problem=problem)}
-    )
+    return json_result(facts)
 
 
 def sandbox_status(box: Toolbox) -> Json:
@@ -8768,9 +8760,8 @@ def status_tool(call: Call) -> Result:
 def platform_name() -> str:
     """In Rust's words, as MasiX has it."""
     machine = (os.environ.get("PROCESSOR_ARCHITECTURE", "") if WINDOWS else os.uname().machine).lower()
-    machine = {"amd64": "x86_64", "arm64": "aarch64", "armv7l": "arm", "armv8l": "arm", "i686": "x86"}.get(
-        machine, machine
-    )
+    aliases = {"amd64": "x86_64", "arm64": "aarch64", "armv7l": "arm", "armv8l": "arm", "i686": "x86"}
+    machine = aliases.get(machine, machine)
     system = {"darwin": "macos", "win32": "windows"}.get(sys.platform, sys.platform)
     return f"android-{machine}-termux" if ANDROID else f"{system}-{machine}"
 
@@ -8789,8 +8780,9 @@ def exec_tool(call: Call) -> Result:
     process = start_command(processes, command, [output.add for output in outputs])
     timed_out = not call.finish(process, args["timeout_secs"])
     taken, status = [output.take() for output in outputs], process.status
-    stdout, stderr = (head + "\n...[OUTPUT TRUNCATED]" * bool(dropped) for head, _, dropped in taken)
+    stdout, stderr = (f"{head}\n...[OUTPUT TRUNCATED]" if dropped else head for head, _, dropped in taken)
     signalled = status is None or status < 0
+    fallback = "default_root" if "root" in call.box.settings.values else "runtime_workdir"
     facts = {
         "command": args["command"],
         "args": args["args"],
@@ -8801,11 +8793,7 @@ def exec_tool(call: Call) -> Result:
         "output_truncated": any(dropped for _, _, dropped in taken),
         "duration_ms": round((time.monotonic() - process.began) * 1000),
         "workspace_root": workspace.root,
-        "workspace_source": "explicit_repo_path"
-        if args["repo_path"]
-        else "default_root"
-        if "root" in call.box.settings.values
-        else "runtime_workdir",
+        "workspace_source": "explicit_repo_path" if args["repo_path"] else fallback,
         "profile": args["profile"],
         "sandbox": processes.sandbox().report(command.limits),
     }
@@ -8815,14 +8803,8 @@ def exec_tool(call: Call) -> Result:
 
 
 def files_by_kind(plan: Plan) -> Json:
-    kinds: Json = {"files_modified": [], "files_created": [], "files_deleted": []}
-    for change in plan.changes:
-        before, after = file_only(change.before), file_only(change.after)
-        if before or after:
-            kinds["files_modified" if before and after else "files_created" if after else "files_deleted"].append(
-                change.path
-            )
-    return kinds
+    kinds = {"files_modified": "update", "files_created": "add", "files_deleted": "delete"}
+    return {key: [change.path for change in plan.changes if change.operation == kind] for key, kind in kinds.items()}
 
 
 def problems_of(error: Error | OSError) -> list[str]:
@@ -8836,34 +8818,33 @@ def preview_tool(call: Call) -> Result:
     except (Error, OSError) as error:
         errors = problems_of(error)
     added, removed = count_lines(plan_diff(plan))
-    warnings = ["Large patch: more than 1000 lines changed"] * (added + removed > 1000)
-    warnings += ["Many files affected: more than 50 files"] * (len(file_changes(plan)) > 50) + plan.notes
+    warnings = []
+    if added + removed > 1000:
+        warnings.append("Large patch: more than 1000 lines changed")
+    if len(file_changes(plan)) > 50:
+        warnings.append("Many files affected: more than 50 files")
+    warnings += plan.notes
     counts = {"lines_added": added, "lines_removed": removed}
     return json_result({**files_by_kind(plan), **counts, "warnings": warnings, "valid": not errors, "errors": errors})
 
 
 def apply_tool(call: Call) -> Result:
     workspace, outcome, errors = reviewed_workspace(call), Outcome(Plan([], {}, []), None), []
+    diff, backup = call.args["diff"], call.args["create_backup"]
     try:
-        outcome = transact(
-            workspace,
-            lambda planner: plan_patch(planner, call.args["diff"]),
-            "codex_apply_patch",
-            call.args["create_backup"],
-        )
+        outcome = transact(workspace, lambda planner: plan_patch(planner, diff), "codex_apply_patch", backup)
     except (Error, OSError) as error:
         errors = problems_of(error)
     files = files_by_kind(outcome.plan)
     added = {"files_deleted": files.pop("files_deleted"), "warnings": outcome.plan.notes}
-    return json_result(
-        {"success": not errors, "backup_id": outcome.backup_id, **files, "errors": errors, **added}, bool(errors)
-    )
+    facts = {"success": not errors, "backup_id": outcome.backup_id, **files, "errors": errors, **added}
+    return json_result(facts, is_error=bool(errors))
 
 
 def rollback_report(workspace: Workspace, backup_id: str | None, force: bool) -> Json:
     undone, outcome = rollback(workspace, backup_id, force)
-    files = [change for change in outcome.plan.changes if file_only(change.before) or file_only(change.after)]
-    restored = [change.path + " (removed)" * (not file_only(change.after)) for change in files]
+    files = [change for change in outcome.plan.changes if change.operation]
+    restored = [f"{change.path} (removed)" if change.operation == "delete" else change.path for change in files]
     return {"backup_id": undone, "restored_files": restored, "success": True, "undo_backup_id": outcome.backup_id}
 
 
@@ -8960,6 +8941,7 @@ def open_toolbox(*, env: Mapping[str, str] | None = None, **settings: Any) -> To
 
 LEGACY_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 MODERN_REVISION = "2026-07-28"
+REVISIONS = (MODERN_REVISION, *reversed(LEGACY_REVISIONS))
 META = "io.modelcontextprotocol/"
 SERVER_INFO = {"name": "codex.py", "version": __version__}
 CARD_URI = "ui://codex-py/review.html"
@@ -9023,8 +9005,8 @@ def modern_version(params: Json) -> str:
 
 
 def check_version(version: str) -> None:
-    if version not in (MODERN_REVISION, *LEGACY_REVISIONS):
-        data = {"supported": [MODERN_REVISION, *reversed(LEGACY_REVISIONS)], "requested": shorten(version)}
+    if version not in REVISIONS:
+        data = {"supported": list(REVISIONS), "requested": shorten(version)}
         raise rpc_error(-32022, "Unsupported protocol version", data)
 
 
@@ -9056,11 +9038,10 @@ class McpServer:
         if method == "tools/list":
             if params.get("cursor"):
                 raise rpc_error(-32602, "Invalid params: the tool list has one page, so there is no cursor.")
-            return {
-                "tools": [self.listing(tool, not modern and self.revision == "2024-11-05") for tool in self.box.tools]
-            }
+            for_masix = not modern and self.revision == "2024-11-05"
+            return {"tools": [self.listing(tool, for_masix) for tool in self.box.tools]}
         if method == "server/discover":
-            return {"supportedVersions": [MODERN_REVISION, *reversed(LEGACY_REVISIONS)], **self.introduction()}
+            return {"supportedVersions": list(REVISIONS), **self.introduction()}
         if method == "initialize" and not modern:
             asked = params.get("protocolVersion")
             revision = str(asked) if asked in LEGACY_REVISIONS else LEGACY_REVISIONS[-1]
@@ -9102,11 +9083,8 @@ class McpServer:
             return {"resourceTemplates": []}
         if params.get("uri") != CARD_URI:
             raise rpc_error(-32602, "Resource not found", {"uri": shorten(field(params, "uri", str))})
-        return {
-            "contents": [
-                {**card, "text": CARD, "_meta": {"ui": {"csp": {"connectDomains": [], "resourceDomains": []}}}}
-            ]
-        }
+        meta: Json = {"ui": {"csp": {"connectDomains": [], "resourceDomains": []}}}
+        return {"contents": [{**card, "text": CARD, "_meta": meta}]}
 
     def call(self, request: Request) -> Json:
         name, arguments = field(request.params, "name", str), request.params.get("arguments")
@@ -9114,9 +9092,8 @@ class McpServer:
 
         def progress(message: str) -> None:
             if type(token) in (str, int) and not request.cancel.cancelled:
-                request.peer.notify(
-                    "notifications/progress", {"progressToken": token, "progress": next(ticks), "message": message}
-                )
+                params = {"progressToken": token, "progress": next(ticks), "message": message}
+                request.peer.notify("notifications/progress", params)
 
         if isinstance(arguments, str):
             with suppress(Error):
@@ -9248,7 +9225,8 @@ class Connection:
         return self.take(at + len(end))[:at].decode("latin-1")
 
     def read_head(self) -> None:
-        self.deadline, self.unread, self.method, self.path = time.monotonic() + HEADER_SECS, True, "-", "-"
+        self.deadline = time.monotonic() + HEADER_SECS
+        self.unread, self.method, self.path = True, "-", "-"
         first, *lines = self.take_until(b"\r\n\r\n").lstrip("\r\n").split("\r\n")
         start = re.fullmatch(r"([A-Z]{1,10}) (/[!->@-~]*)(?:\?([!-~]*))? HTTP/1\.([01])", first)
         pairs = [re.fullmatch(r"([!-9;-~]+):([^\0\r\n]*)", line) for line in lines]
@@ -9262,9 +9240,11 @@ class Connection:
         self.unread = "transfer-encoding" in self.headers or self.headers.get("content-length", "0") != "0"
 
     def read_body(self, limit: int) -> bytes:
-        self.deadline, body = time.monotonic() + (BODY_SECS if self.idle_since is None else HEADER_SECS), bytearray()
+        self.deadline = time.monotonic() + (BODY_SECS if self.idle_since is None else HEADER_SECS)
+        body = bytearray()
         length, coding = self.headers.get("content-length", "0"), self.headers.get("transfer-encoding", "").lower()
-        if not re.fullmatch("[0-9]{1,18}", length) or coding not in ("", "chunked" * (length == "0")):
+        chunked = coding == "chunked" and length == "0"
+        if not re.fullmatch("[0-9]{1,18}", length) or (coding and not chunked):
             raise http_error(400, "The length of the body is unclear.")
 
         def add(size: int) -> None:
@@ -9275,13 +9255,13 @@ class Connection:
             body.extend(self.take(size))
 
         add(int(length))
-        while coding:
+        while chunked:
             if not (size := re.fullmatch(r"([0-9a-fA-F]{1,12})(?:;.*)?", self.take_until(b"\r\n"))):
                 raise http_error(400, "A chunk of the body has no size.")
             add(int(size[1], 16))
             while self.take_until(b"\r\n"):  # Trailers.
                 pass
-            coding = coding if int(size[1], 16) else ""
+            chunked = int(size[1], 16) > 0
         self.unread = False
         return bytes(body)
 
@@ -9293,11 +9273,9 @@ class Connection:
         from http import HTTPStatus
 
         usual = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-        lines = [
-            f"HTTP/1.1 {status} {HTTPStatus(status).phrase}",
-            *(f"{k}: {v}" for k, v in {**usual, **headers}.items()),
-        ]
-        self.send("\r\n".join([*lines, "", ""]).encode("latin-1") + (b"" if self.method == "HEAD" else body))
+        fields = "".join(f"{name}: {value}\r\n" for name, value in {**usual, **headers}.items())
+        head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{fields}\r\n"
+        self.send(head.encode("latin-1") + (b"" if self.method == "HEAD" else body))
 
     def respond(self, response: Response) -> bool:
         """Whether the connection can take another request."""
@@ -9495,6 +9473,11 @@ def redirect_host(uri: object) -> str:
     return match[2].lower() if match and (match[1] == "https" or is_loopback(match[2])) else ""
 
 
+def names_resource(form: dict[str, str], base: str) -> bool:
+    """Whether a request is for us. Clients name the endpoint, the origin, or nothing."""
+    return form.get("resource", base).rstrip("/") in (base, base + "/mcp")
+
+
 class OAuth:
     def __init__(self, settings: Settings) -> None:
         self.policy = settings.policy
@@ -9534,7 +9517,8 @@ class OAuth:
     def check_bearer(self, header: str, base: str) -> Response | None:
         """A refusal, or None for the owner."""
         scheme, _, token = header.partition(" ")
-        token, cause = token.strip() if scheme.lower() == "bearer" else "", "no token"
+        token = token.strip() if scheme.lower() == "bearer" else ""
+        cause = "no token"
         if known := self.stored()["tokens"].get(self.seal(token)):
             live = known["kind"] == "access" and known["expires"] > time.time()
             if live and known["resource"] == base + "/mcp":
@@ -9549,33 +9533,30 @@ class OAuth:
             if verdict is None:
                 return oauth_error("slow_down", "Too many wrong tokens. Wait a minute.", 429)
             cause = "the token is wrong or revoked"
-        fault = 'error="invalid_token", ' * bool(token)
+        fault = 'error="invalid_token", ' if token else ""
         challenge = f'Bearer {fault}resource_metadata="{base}/.well-known/oauth-protected-resource/mcp", scope="mcp"'
         return oauth_error("invalid_token", cause, 401)._replace(headers={"WWW-Authenticate": challenge})
 
     @staticmethod
     def metadata(path: str, base: str) -> Response | None:
         if path.removesuffix("/mcp") == "/.well-known/oauth-protected-resource":
-            return Response(
-                200, {"resource": base + "/mcp", "authorization_servers": [base], "scopes_supported": ["mcp"]}
-            )
+            resource = {"resource": base + "/mcp", "authorization_servers": [base], "scopes_supported": ["mcp"]}
+            return Response(200, resource)
         if path != "/.well-known/oauth-authorization-server":
             return None
         paths = {"authorization": "authorize", "token": "token", "registration": "register", "revocation": "revoke"}
-        return Response(
-            200,
-            {
-                "issuer": base,
-                **{f"{name}_endpoint": f"{base}/{path}" for name, path in paths.items()},
-                "scopes_supported": ["mcp"],
-                "response_types_supported": ["code"],
-                "grant_types_supported": ["authorization_code", "refresh_token"],
-                "code_challenge_methods_supported": ["S256"],
-                "token_endpoint_auth_methods_supported": ["none"],
-                "revocation_endpoint_auth_methods_supported": ["none"],
-                "authorization_response_iss_parameter_supported": True,
-            },
-        )
+        server = {
+            "issuer": base,
+            **{f"{name}_endpoint": f"{base}/{path}" for name, path in paths.items()},
+            "scopes_supported": ["mcp"],
+            "response_types_supported": ["code"],
+            "grant_types_supported": ["authorization_code", "refresh_token"],
+            "code_challenge_methods_supported": ["S256"],
+            "token_endpoint_auth_methods_supported": ["none"],
+            "revocation_endpoint_auth_methods_supported": ["none"],
+            "authorization_response_iss_parameter_supported": True,
+        }
+        return Response(200, server)
 
     def register(self, body: bytes) -> Response:
         try:
@@ -9619,11 +9600,10 @@ class OAuth:
 
         if form.get("response_type") != "code":
             return back(error="unsupported_response_type", error_description="response_type must be code")
-        if form.get("code_challenge_method") != "S256" or not re.fullmatch(
-            "[A-Za-z0-9_-]{43}", form.get("code_challenge", "")
-        ):
+        challenge = form.get("code_challenge", "")
+        if form.get("code_challenge_method") != "S256" or not re.fullmatch("[A-Za-z0-9_-]{43}", challenge):
             return back(error="invalid_request", error_description="PKCE with S256 is required")
-        if form.get("resource", base).rstrip("/") not in (base, base + "/mcp"):
+        if not names_resource(form, base):
             return back(error="invalid_target", error_description=f"resource must be {base}/mcp")
         if not posted:
             return self.consent(client, form, 200, "")
@@ -9635,7 +9615,7 @@ class OAuth:
         if not verdict:
             return self.consent(client, form, 401, "That is not the owner token.")
         code, grant = new_token(), {"client": form["client_id"], "grant": new_id("grant"), "resource": base + "/mcp"}
-        proof = {"uri": uri, "challenge": form["code_challenge"], "expires": time.time() + CODE_SECS, "used": False}
+        proof = {"uri": uri, "challenge": challenge, "expires": time.time() + CODE_SECS, "used": False}
         with state_lock(self.policy.state_dir):
             self.codes = {**dict(list(self.codes.items())[-99:]), self.seal(code): {**grant, **proof}}
         return back(code=code)
@@ -9654,34 +9634,28 @@ class OAuth:
             host=escape(redirect_host(form["redirect_uri"])),
             powers=powers[self.policy.access],
             folders="".join(f"<li>{escape(well_formed(root))}</li>" for root in self.policy.roots),
-            problem=f'<p class="problem" role="alert">{problem}</p>' * bool(problem),
+            problem=f'<p class="problem" role="alert">{problem}</p>' if problem else "",
             fields="".join(f'<input type="hidden" name="{k}" value="{escape(form[k])}">' for k in carried if k in form),
         )
-        return Response(
-            status, PAGE % content, PAGE_HEADERS, problem or f"asked the owner about {client['client_name']}"
-        )
+        note = problem or f"asked the owner about {client['client_name']}"
+        return Response(status, PAGE % content, PAGE_HEADERS, note)
 
     def token(self, form: dict[str, str], base: str) -> Response:
-        redeem = {"authorization_code": self.redeem_code, "refresh_token": self.redeem_refresh}.get(
-            form.get("grant_type", "")
-        )
-        if not redeem:
+        by_code = form.get("grant_type") == "authorization_code"
+        if not by_code and form.get("grant_type") != "refresh_token":
             return oauth_error("unsupported_grant_type", "Use authorization_code or refresh_token.")
         if form.get("client_id") not in self.stored()["clients"]:
             return oauth_error("invalid_client", "Register again.", 401)  # A 401 is what makes Claude do so.
-        key = self.seal(form.get("code" if redeem == self.redeem_code else "refresh_token", ""))
+        key = self.seal(form.get("code" if by_code else "refresh_token", ""))
         if key not in self.codes and key not in self.stored()["tokens"]:  # Strangers must not make us write.
             return oauth_error("invalid_grant", "It is unknown, expired or revoked.")
         with self.changing() as record:
-            grant, fault = redeem(key, form, record)
+            grant, fault = self.redeem_code(key, form, record) if by_code else self.redeem_refresh(key, record)
             if not fault and (grant["client"] != form["client_id"] or grant["expires"] < time.time()):
                 fault = "It has expired, or belongs to another client."
             if fault:
                 return oauth_error("invalid_grant", fault)
-            if grant["resource"] != base + "/mcp" or form.get("resource", base).rstrip("/") not in (
-                base,
-                base + "/mcp",
-            ):
+            if grant["resource"] != base + "/mcp" or not names_resource(form, base):
                 return oauth_error("invalid_target", "It was issued for another resource.")
             if key in record["tokens"]:
                 record["tokens"][key] = {**grant, "kind": "spent"}
@@ -9705,7 +9679,7 @@ class OAuth:
             return code, "The code_verifier is wrong."
         return code, "" if form.get("redirect_uri") == code["uri"] else "The redirect_uri is not the one authorized."
 
-    def redeem_refresh(self, key: str, _: dict[str, str], record: Json) -> tuple[Json, str]:
+    def redeem_refresh(self, key: str, record: Json) -> tuple[Json, str]:
         token = record["tokens"].get(key, {})
         if token.get("kind") == "spent":
             self.revoke_grant(record, token["grant"])
@@ -9759,10 +9733,8 @@ class McpEndpoint:
         host, origin = headers.get("host", "").lower().removesuffix(":443"), headers.get("origin")
         if host not in self.local and host != (self.public.partition("://")[2] or None):
             raise http_error(403, f"The Host {shorten(host, 80)!r} is not ours. Behind a tunnel, set --public-url.")
-        if origin is not None and origin.lower() not in (
-            self.public or None,
-            *(f"http://{name}" for name in self.local),
-        ):
+        origins = [self.public or None, *(f"http://{name}" for name in self.local)]
+        if origin is not None and origin.lower() not in origins:
             raise http_error(403, f"The Origin {shorten(origin, 80)!r} is not ours.")
         return self.public or f"http://{host}"
 
@@ -9795,21 +9767,16 @@ class McpEndpoint:
         try:
             message = loads(body)
         except Error as error:
-            return Response(
-                400,
-                {"jsonrpc": "2.0", "error": {"code": -32700, "message": f"Parse error: {error}"}},
-                note=error.message,
-            )
+            fault = {"code": -32700, "message": f"Parse error: {error}"}
+            return Response(400, {"jsonrpc": "2.0", "error": fault}, note=error.message)
         method, params = field(message, "method", str), field(message, "params", dict)
-        stated = (
-            method != "initialize" and headers.get("mcp-protocol-version", LEGACY_REVISIONS[1]) not in LEGACY_REVISIONS
-        )
-        modern, note = (
-            stated or is_modern(method, params),
-            f"{method} {field(params, 'name', str)}".strip() or "message",
-        )
-        peer = self.server.peer(outbox.put, not modern and headers.get("mcp-session-id") or new_id("post"))
-        if modern and method and type(message.get("id")) in (str, int):
+        stated = headers.get("mcp-protocol-version", LEGACY_REVISIONS[1])
+        modern = is_modern(method, params) or (method != "initialize" and stated not in LEGACY_REVISIONS)
+        modern_request = modern and method and type(message.get("id")) in (str, int)
+        note = f"{method} {field(params, 'name', str)}".strip() or "message"
+        session_id = None if modern else headers.get("mcp-session-id")
+        peer = self.server.peer(outbox.put, session_id or new_id("post"))
+        if modern_request:
             try:
                 check_modern_headers(message, headers)
             except Error as error:
@@ -9818,7 +9785,7 @@ class McpEndpoint:
         try:
             reply = self.relay(connection, outbox)
         except OSError:
-            if modern and method and type(message.get("id")) in (str, int):
+            if modern_request:
                 self.server.workers.cancel((peer.scope, message["id"]))  # In this era, hanging up is how one cancels.
             return Response(0, note=f"{note}: the client hung up")
         if isinstance(reply, Response):
@@ -9826,18 +9793,15 @@ class McpEndpoint:
         code = field(field(reply, "error", dict), "code", int)
         status = 404 if modern and code == -32601 else 400 if code == -32600 else 200
         session = {"Mcp-Session-Id": new_token()} if method == "initialize" and not code else {}
-        return Response(status, reply, session, f"{note}{f': error {code}' * bool(code)}")
+        return Response(status, reply, session, f"{note}: error {code}" if code else note)
 
     @staticmethod
     def relay(connection: Connection, outbox: Any) -> Any:
         """The reply, if it comes first and soon. Otherwise all is streamed, with signs of life for tunnels."""
         from queue import Empty
 
-        can_stream, streaming, last = (
-            "text/event-stream" in connection.headers.get("accept", ""),
-            False,
-            time.monotonic(),
-        )
+        can_stream = "text/event-stream" in connection.headers.get("accept", "")
+        streaming, last = False, time.monotonic()
         while True:
             try:
                 message = outbox.get(timeout=0.1)
@@ -9854,9 +9818,8 @@ class McpEndpoint:
                 return Response(0)
             if can_stream and not streaming:
                 streaming = True
-                connection.send_head(
-                    200, {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no", "Connection": "close"}
-                )
+                headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no", "Connection": "close"}
+                connection.send_head(200, headers)
             if streaming:
                 connection.send(f"data: {dumps(message)}\n\n".encode() if message else b":\n\n")
             last = time.monotonic()
@@ -9907,8 +9870,13 @@ class Terminal:
         self.midline = not text.endswith("\n") if text else self.midline
         self.raw((f"\x1b[{COLOURS[colour]}m{text}\x1b[0m" if colour and self.coloured else text).encode())
 
+    def end_line(self) -> None:
+        if self.midline:
+            self.write("\n")
+
     def line(self, text: str = "", colour: str = "") -> None:
-        self.write("\n" * self.midline + text, colour)
+        self.end_line()
+        self.write(text, colour)
         self.write("\n")
 
     def json(self, value: object) -> None:
@@ -9932,12 +9900,12 @@ class Terminal:
             self.streamed = True
         elif kind == "item.completed" and item.get("type") == "agentMessage":
             self.write("" if self.streamed else field(item, "text", str))
-            self.write("\n" * self.midline)
+            self.end_line()
             self.streamed = False
         elif kind == "item.started" and "tool" in item:
             self.line(f"* {describe_call(item)}", "cyan")
         elif kind == "item.completed" and item.get("diff"):
-            self.write("\n" * self.midline)
+            self.end_line()
             self.diff(printable(item["diff"]))
         elif kind == "item.completed" and "tool" in item:
             lines = [line for line in field(item, "output", str).strip().split("\n") if not line.startswith("[sandbox")]
@@ -9945,7 +9913,9 @@ class Terminal:
                 lines = [plural(len(lines), "line")]
             elif not any(lines):
                 lines = ["ok" if item.get("success") else "failed"]
-            for line in lines if len(lines) <= 8 else [*lines[:3], f"... {len(lines) - 7} more lines", *lines[-4:]]:
+            if len(lines) > 8:
+                lines = [*lines[:3], f"... {len(lines) - 7} more lines", *lines[-4:]]
+            for line in lines:
                 self.line(f"  {shorten(line, 160)}", "dim" if item.get("success") else "red")
         elif kind == "error":
             self.line(event["message"], "yellow")
@@ -10054,7 +10024,8 @@ def rollback_verb(run: Invocation) -> int:
 
 def exec_verb(run: Invocation) -> int:
     words, processes = run.args.command, run.box.processes
-    words = words[words[:1] == ["--"] :]
+    if words[0] == "--":
+        words = words[1:]
     try:
         # One word with spaces or operators in it is a shell string.
         is_script = len(words) == 1 and re.search(r"[\s;|&<>]", words[0]) and not os.path.exists(words[0])
@@ -10081,15 +10052,13 @@ def run_verb(run: Invocation) -> int:
         result = run_task(run.box, given, cancel, run.err.event if run.err.is_tty else lambda _: None)
     status = result["exit_status"]
     spelled = {"success": "Success", "timeout": "Timeout", "max_iterations": "MaxIterations"}
-    run.err.write("\n" * run.err.midline)
-    run.out.json(
-        {
-            **dict.fromkeys(("patch", "summary", "logs")),
-            **result,
-            "exit_status": spelled.get(status) or {"Error": status.removeprefix("error: ")},
-        }
-    )
-    return 0 if status == "success" else 130 if cancel.cancelled else 1
+    record = {**dict.fromkeys(("patch", "summary", "logs")), **result}  # These come first, as in MasiX.
+    record["exit_status"] = spelled.get(status) or {"Error": status.removeprefix("error: ")}
+    run.err.end_line()
+    run.out.json(record)
+    if status == "success":
+        return 0
+    return 130 if cancel.cancelled else 1
 
 
 class Chat:
@@ -10099,7 +10068,7 @@ class Chat:
         self.undone = False
 
     def ask(self, prompt: str = "> ") -> str:
-        self.out.write("\n" * self.out.midline)
+        self.out.end_line()
         return input(prompt if sys.stdin.isatty() else "").strip()
 
     def command(self, text: str) -> None:
@@ -10124,7 +10093,8 @@ class Chat:
     def turn(self, text: str) -> bool:
         """False if a signal other than Ctrl-C came, which means leave."""
         cancel, caught = Cancel(), []
-        text, self.undone = "(I undid your last changes to the files.)\n" * self.undone + text, False
+        if self.undone:
+            text, self.undone = f"(I undid your last changes to the files.)\n{text}", False
         limits = {"verify": self.args.verify, "timeout_secs": self.args.timeout, "max_steps": self.args.max_steps}
 
         def interrupt(number: int) -> None:
@@ -10157,7 +10127,7 @@ class Chat:
                     raise
                 self.out.line("\n(/quit or Ctrl-D leaves)", "dim")
             except EOFError:
-                self.out.write("\n" * self.out.is_tty)
+                self.out.write("\n" if self.out.is_tty else "")
                 return
 
 
@@ -10210,11 +10180,13 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
 
     def sandbox() -> tuple[bool, str]:
         status = sandbox_status(box)
-        text = status["level"] + f", Landlock ABI {status['landlock_abi']}" * bool(status["landlock_abi"])
+        text = status["level"]
+        text += f", Landlock ABI {status['landlock_abi']}" if status["landlock_abi"] else ""
         text += f" ({status['reason']})" if "reason" in status else ""
         text += f". Not enforced: {', '.join([*status['not_enforced'], 'CPU, memory, disk and process counts'])}."
-        advice = " Commands can do all that you can. Confinement takes Linux 5.13 with Landlock, or a container."
-        return status["level"] != "none", text + advice * (status["level"] == "none")
+        if status["level"] == "none":
+            text += " Commands can do all that you can. Confinement takes Linux 5.13 with Landlock, or a container."
+        return status["level"] != "none", text
 
     def git() -> tuple[bool, str]:
         if not find_program("git", box.processes.env):
@@ -10228,8 +10200,8 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
 
     def codex() -> tuple[bool, str]:
         pool = box.part(RuntimePool)
-        binaries = [os.path.expanduser(pool.prepare(name).binary or "codex") for name in pool.runtimes or ["default"]]
-        found = [find_program(binary, settings.env, os.getcwd()) for binary in binaries]
+        binaries = [pool.prepare(name).program for name in pool.runtimes or ["default"]]
+        found = [find_program(binary, settings.env) for binary in binaries]
         if None in found:
             return False, f"{binaries[found.index(None)]} not found; only --backend codex needs it. {CODEX_MISSING}"
         return True, ", ".join(map(str, found))
@@ -10250,36 +10222,40 @@ def doctor_verb(run: Invocation) -> int:
         try:
             ok, detail = check()
         except (Error, OSError) as error:
-            ok, detail = False, explain(error) + " Only the agent needs a model." * (name == "model")
+            ok, detail = False, explain(error) + (" Only the agent needs a model." if name == "model" else "")
         report[name] = {"ok": ok, "detail": detail}
     run.report(report, (f"{'ok' if c['ok'] else '--'}  {name:8} {c['detail']}" for name, c in report.items()))
     return int(not (report["roots"]["ok"] and report["state"]["ok"]))
 
 
-def mcp_config_verb(run: Invocation) -> int:
-    client, values, policy = run.args.client, run.box.settings.values, run.box.policy
-    if run.args.http:
-        raise Error("config", "mcp-config sets up stdio. For --http, give the client the URL and the owner token.")
-    chosen = {"root": policy.roots, **{s.key: values[s.key] for s in SETTINGS if getattr(run.args, s.key) is not None}}
-    args, env = [os.path.abspath(__file__), "serve-mcp"], {}
-    for setting in (setting for setting in SETTINGS if setting.key in chosen):
-        value = chosen[setting.key]
+def server_command(run: Invocation) -> tuple[str, list[str], dict[str, str]]:
+    """The program that serves with this command line's settings, and those both as arguments and as variables."""
+    values, args, env = run.box.settings.values, ["serve-mcp"], {}
+    chosen = {s.key: values[s.key] for s in SETTINGS if getattr(run.args, s.key) is not None}
+    chosen.setdefault("root", run.box.policy.roots)
+    for setting in SETTINGS:
+        if (value := chosen.get(setting.key)) is None:
+            continue
         items = [str(item) for item in (value if isinstance(value, tuple) else [value])]
         env[setting.variable] = (os.pathsep if setting.kind == "paths" else ",").join(items)
-        args += (
-            [setting.flag] if setting.kind == "switch" else [word for item in items for word in (setting.flag, item)]
-        )
+        for item in items:
+            args += [setting.flag] if setting.kind == "switch" else [setting.flag, item]
     if __name__ != "__main__" and os.path.basename(sys.argv[0]).startswith("codex-py"):
-        command, args = os.path.abspath(sys.argv[0]), args[1:]  # Installed, it starts from cached bytecode.
-    else:
-        command = sys.executable
+        return os.path.abspath(sys.argv[0]), args, env  # Installed, it starts from cached bytecode.
+    return sys.executable, [os.path.abspath(__file__), *args], env
+
+
+def mcp_config_verb(run: Invocation) -> int:
+    if run.args.http:
+        raise Error("config", "mcp-config sets up stdio. For --http, give the client the URL and the owner token.")
+    client = run.args.client
+    command, args, env = server_command(run)
     run.err.line(f"Put this in {MCP_CLIENTS[client]}:", "dim")
     entry = f"command = {dumps(command)}\nargs = {dumps(args)}"
     if client == "codex":
         run.out.line(f"[mcp_servers.codex_py]\n{entry}\ntool_timeout_sec = 1800")
-        run.out.line(
-            '# Without this, `codex exec` refuses every tool that writes.\ndefault_tools_approval_mode = "approve"'
-        )
+        run.out.line("# Without this, `codex exec` refuses every tool that writes.")
+        run.out.line('default_tools_approval_mode = "approve"')
     elif client == "masix":  # A plugin sync resets the command and its arguments, and keeps the environment.
         install = f"--file {shell_quote(os.path.abspath(__file__))} --plugin codex-tools --version {__version__}"
         run.out.line(f"# masix plugin install-file {install} --package-type mcp_binary")
@@ -10299,6 +10275,7 @@ def manifest_verb(run: Invocation) -> int:
     return 0
 
 
+# argparse puts the names of these three into its messages: "invalid mode value".
 def positive(text: str) -> float:
     if not 0 < (number := finite(text)) < 1e6:
         raise ValueError(text)
@@ -10327,7 +10304,7 @@ AS_JSON: Json = {"--json": {"action": "store_true", "help": "print JSON"}}
 AGENT_ARGUMENTS: Json = {
     "--max-steps": {"type": steps, "default": 50, "metavar": "N", "help": "most model requests (default: 50)"},
     "--verify": {"metavar": "CMD", "help": "succeed only when this command passes"},
-    "--backend": {"choices": ("http", "codex"), "help": "a model API (the default), or OpenAI's Codex"},
+    "--backend": {"choices": BACKENDS, "help": "a model API (the default), or OpenAI's Codex"},
     "--runtime": {"metavar": "NAME", "help": "which configured Codex to use"},
 }
 VERBS = {
@@ -10437,26 +10414,32 @@ def parse_command_line(program: str, name: str, words: list[str]) -> Any:
         parser.add_argument(*spellings.split(), **options)
     group = parser.add_argument_group("settings (a flag beats its variable, which beats the config file)")
     for setting in SETTINGS:
-        how: Json = {"action": "append" if setting.kind in ("names", "paths") else "store"}
-        how["metavar"] = "|".join(setting.choices) or setting.kind.upper().removesuffix("S")
-        how = {"action": "store_const", "const": True} if setting.kind == "switch" else how
+        how: Json = {"action": "store_const", "const": True}
+        if setting.kind != "switch":
+            how = {"action": "append" if setting.kind in ("names", "paths") else "store"}
+            how["metavar"] = "|".join(setting.choices) or setting.kind.upper().removesuffix("S")
         group.add_argument(setting.flag, help=f"{setting.help} [{setting.variable}]", **how)
     args = parser.parse_args(words)
     if name == "exec" and args.command in ([], ["--"]):
         parser.error("give the command after --")
     try:
-        for setting in (setting for setting in SETTINGS if getattr(args, setting.key) is not None):
-            convert_setting(setting, getattr(args, setting.key), setting.flag)
+        for setting in SETTINGS:
+            if (value := getattr(args, setting.key)) is not None:
+                convert_setting(setting, value, setting.flag)
     except Error as error:
         parser.error(error.message)
     return args
 
 
+def verb_index(words: list[str]) -> int | None:
+    """Settings may stand before the verb."""
+    valued = {setting.flag for setting in SETTINGS if setting.kind != "switch"} | {"-C"}
+    return next((i for i, word in enumerate(words) if word[:1] != "-" and (not i or words[i - 1] not in valued)), None)
+
+
 def dispatch(words: list[str], out: Terminal, err: Terminal) -> int:
     program = os.path.basename(sys.argv[0] if __name__ != "__main__" and "codex" in sys.argv[0] else __file__)
-    valued = {setting.flag for setting in SETTINGS if setting.kind != "switch"} | {"-C"}
-    # Settings may stand before the verb.
-    at = next((i for i, word in enumerate(words) if word[:1] != "-" and (not i or words[i - 1] not in valued)), None)
+    at = verb_index(words)
     if at is None or words[at] not in VERBS:
         if "--version" in words or {"-h", "--help", "help"}.intersection(words):
             out.line(f"codex.py {__version__}" if "--version" in words else usage(program))
@@ -10476,15 +10459,18 @@ def dispatch(words: list[str], out: Terminal, err: Terminal) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and give its exit status."""
-    out, err, caught = Terminal(sys.stdout), Terminal(sys.stderr), [0.0]
+    out, err = Terminal(sys.stdout), Terminal(sys.stderr)
+    words = list(sys.argv[1:] if argv is None else argv)
+    at, deaf_until = verb_index(words), 0.0
 
     def interrupt(number: int) -> None:
         # Claude Code sends SIGINT and, 0.1 s later, SIGTERM. The second must not break off the clean-up of the first.
-        if time.monotonic() > caught[0]:
-            caught[0] = time.monotonic() + (0 if "chat" in words[:1] else 3)
+        nonlocal deaf_until
+        if time.monotonic() > deaf_until:
+            if at is None or words[at] != "chat":  # There, Ctrl-C is not the end.
+                deaf_until = time.monotonic() + 3
             raise KeyboardInterrupt(number)
 
-    words = list(sys.argv[1:] if argv is None else argv)
     try:
         with on_signals(interrupt):
             return dispatch(words, out, err)
