@@ -1686,8 +1686,12 @@ class Finder:
         """Where each run of `width` lines starts. Width 0 is like 1, for the expected lines alone."""
         if width not in self.indexes:
             index = self.indexes[width] = {}
-            pieces = enumerate(self.keys if width <= 1 else zip(*(self.keys[i:] for i in range(width))))
-            for at, piece in pieces if width else compress(pieces, map(self.expected.__contains__, self.keys)):
+            pieces: Iterable[tuple[int, Any]] = enumerate(self.keys)
+            if width > 1:
+                pieces = enumerate(zip(*(self.keys[i:] for i in range(width))))
+            elif width == 0:
+                pieces = compress(pieces, map(self.expected.__contains__, self.keys))
+            for at, piece in pieces:
                 index.setdefault(piece, []).append(at)
         return self.indexes[width]
 
@@ -1832,8 +1836,11 @@ class Text:
 
     def rewrite(self, hunk: Hunk, spot: Spot) -> list[str]:
         """The lines for a spot: context as the file has it, added lines in the file's style."""
-        rows = (spot.step == SPACED and self.rows(hunk, spot.start)) or range(spot.start, spot.end)
-        take, put = (spot.step >= SHIFTED and self.shift(hunk, rows)) or ("", "")
+        rows: Sequence[int] = range(spot.start, spot.end)
+        if spot.step == SPACED:
+            rows = self.rows(hunk, spot.start) or rows
+        shift = self.shift(hunk, rows) if spot.step >= SHIFTED else None
+        take, put = shift or ("", "")
         near = min(spot.start, len(self.lines) - (1 if self.terminated else 2))
         cr = "\r" if near >= 0 and self.lines[near].endswith("\r") else ""
         out, done, old_rows = [], spot.start, iter(rows)
@@ -2956,7 +2963,8 @@ def find_backup(workspace: Workspace, backup_id: str | None) -> str:
         if not backup_id:
             raise Error("not_found", f"Rollback failed: there are no backups of {workspace.root}.")
     top = os.path.dirname(backups_folder(workspace))
-    for folder in (workspace.id, *names_in(top)) if re.fullmatch(BACKUP_ID, backup_id) else ():
+    folders = (workspace.id, *names_in(top)) if re.fullmatch(BACKUP_ID, backup_id) else ()
+    for folder in folders:
         path = os.path.join(top, folder, backup_id)
         if record := read_record(path):
             root = field(record, "root", str)
@@ -3313,8 +3321,8 @@ class CommandRules(NamedTuple):
         try:
             scanner = ShellScanner(text).scan()
             for words, files in scanner.commands:
-                for writes, target in () if anything else files:
-                    if not re.fullmatch("/dev/(?:null|zero|tty|std(?:in|out|err))", target.text):
+                for writes, target in files:
+                    if not anything and not re.fullmatch("/dev/(?:null|zero|tty|std(?:in|out|err))", target.text):
                         self.check_path(os.path.join(cwd, target.text), writes)
                 words = self.check_assignments(words)
                 self.check_words(words, cwd, depth)
@@ -3360,10 +3368,11 @@ def enter_shared_namespaces(libc: Any, network: bool) -> None:
 
     user, group = os.geteuid(), os.getegid()
     libc_call(libc, "unshare", (0x10000000 if user else 0) | (0 if network else 0x40000000))  # NEWUSER, NEWNET
-    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
-    for name, content in maps.items() if user else ():
-        with open(f"/proc/self/{name}", "wb", buffering=0) as file:
-            file.write(content.encode())
+    if user:
+        maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+        for name, content in maps.items():
+            with open(f"/proc/self/{name}", "wb", buffering=0) as file:
+                file.write(content.encode())
     if not network:
         handle = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
         libc_call(libc, "ioctl", handle.fileno(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up
@@ -3382,7 +3391,8 @@ def mount_view(libc: Any, request: Json) -> None:
         libc_call(libc, "mount", source, target, None, 0x5000, None)  # BIND, REC
 
     def set_read_only(path: bytes, on: bool) -> None:  # mount_setattr; setting is recursive, clearing is not.
-        libc_call(libc, "syscall", 442, -100, path, 0x8000 * on, struct.pack("4Q", on, not on, 0, 0), 32)
+        flags = 0x8000 if on else 0  # AT_RECURSIVE
+        libc_call(libc, "syscall", 442, -100, path, flags, struct.pack("4Q", on, not on, 0, 0), 32)
 
     libc_call(libc, "unshare", 0x20000)  # NEWNS
     libc_call(libc, "mount", None, b"/", None, 0x44000, None)  # REC, PRIVATE
@@ -3441,7 +3451,8 @@ def restrict_files(libc: Any, abi: int, request: Json) -> None:
 
     devices = [b"/dev/" + name for name in b"null zero full tty ptmx pts shm".split()]
     rules = [(path, ~make_devices & ~(read if path == b"/" else 0)) for path in (*request["writable"], *devices)]
-    rules += [(path, read) for path in readable_around(hidden)] if hidden else []
+    if hidden:
+        rules += [(path, read) for path in readable_around(hidden)]
     for path, rights in rules:
         try:
             descriptor = os.open(path, os.O_PATH | (os.O_NOFOLLOW if rights == read else 0))
@@ -4080,8 +4091,8 @@ def guarded_git_paths(root: str) -> Iterator[str]:
     names = [".git/hooks", ".git/config"] if os.path.isdir(root + "/.git") else [".git"]
     if os.path.isfile(root + "/HEAD"):
         names += ["hooks", "config"] if os.path.isdir(root + "/objects") else ["commondir", "gitdir"]
-    for path in (os.path.join(root, name) for name in names):
-        if os.path.realpath(path) == path:
+    for name in names:
+        if os.path.realpath(path := os.path.join(root, name)) == path:
             if path.endswith("/hooks"):
                 with suppress(OSError):  # Only what exists can be guarded.
                     os.mkdir(path)
@@ -5216,10 +5227,12 @@ def scalar(first: str, rest: list[str]) -> str:
 
 def front_matter(text: str) -> dict[str, str]:
     lines = [line.rstrip() for line in re.split(r"\r\n|\r|\n", text.lstrip())]
+    if lines[0] != "---":
+        return {}
     end = next((index for index, line in enumerate(lines) if index and line in ("---", "...")), 0)
     values: dict[str, tuple[str, list[str]]] = {}
     rest: list[str] = []
-    for line in lines[1:end] if lines[0] == "---" else ():
+    for line in lines[1:end]:
         if pair := re.match(r"""["']?([\w-]+)["']?[ \t]*:(.*)""", line):
             rest = []
             values[pair[1].lower()] = pair[2].strip(), rest
@@ -6580,10 +6593,11 @@ class ResponsesWire:
         if response.get("status") == "failed":
             raise model_error(response.get("error") or "the response failed")
         calls = []
-        for item in (item for item in items if item.get("type") == "function_call"):
-            call_id, raw = field(item, "call_id", str) or new_id("call"), item.get("arguments")
-            calls.append(call := ToolCall(call_id, field(item, "name", str), parse_arguments(raw)))
-            item.update(call_id=call_id, arguments=echoed_arguments(raw, call.arguments))
+        for item in items:
+            if item.get("type") == "function_call":
+                call_id, raw = field(item, "call_id", str) or new_id("call"), item.get("arguments")
+                calls.append(call := ToolCall(call_id, field(item, "name", str), parse_arguments(raw)))
+                item.update(call_id=call_id, arguments=echoed_arguments(raw, call.arguments))
         parts = [part for item in items if item.get("type") == "message" for part in objects(item, "content")]
         text = "".join(field(part, "text", str) or field(part, "refusal", str) for part in parts)
         reason = field(response.get("incomplete_details"), "reason", str) or field(response, "status", str)
@@ -6646,10 +6660,11 @@ class MessagesWire:
 
     def finish(self, blocks: list[Json], final: Json, usage: Json) -> Reply:
         calls = []
-        for block in (block for block in blocks if block.get("type") == "tool_use"):
-            call_id = field(block, "id", str) or new_id("call")
-            calls.append(call := ToolCall(call_id, field(block, "name", str), parse_arguments(block.get("input"))))
-            block.update(id=call_id, input=call.arguments or {})
+        for block in blocks:
+            if block.get("type") == "tool_use":
+                call_id = field(block, "id", str) or new_id("call")
+                calls.append(call := ToolCall(call_id, field(block, "name", str), parse_arguments(block.get("input"))))
+                block.update(id=call_id, input=call.arguments or {})
         blocks = [block for block in blocks if block.get("type") != "text" or field(block, "text", str).strip()]
         text = "".join(field(block, "text", str) for block in blocks)
         ends = {"done": "end_turn tool_use stop_sequence", "refusal": "refusal", "pause": "pause_turn"}
@@ -7320,7 +7335,7 @@ def catalog_skills(result: Any, roots: Sequence[str]) -> list[Json]:
     """Codex calls skills from extra roots the user's. Those under a repository's roots are the repository's."""
     expect(isinstance(result, dict) and isinstance(result.get("data"), list), "skill list")
     skills = []
-    for skill in (skill for entry in objects(result, "data") for skill in objects(entry, "skills")):
+    for skill in chain.from_iterable(objects(entry, "skills") for entry in objects(result, "data")):
         path, scope = field(skill, "path", str), field(skill, "scope", str)
         if scope == "repo" or (scope == "user" and within_any(path, roots)):
             scope = "repository"
@@ -9233,7 +9248,8 @@ class Connection:
         if not start or not all(pairs):
             raise http_error(400, "That is not an HTTP/1.1 request.")
         self.method, self.path, self.query, self.headers = start[1], start[2], start[3] or "", {}
-        for name, value in ((pair[1].lower(), pair[2].strip()) for pair in pairs if pair):
+        for pair in filter(None, pairs):
+            name, value = pair[1].lower(), pair[2].strip()
             self.headers[name] = f"{self.headers[name]}, {value}" if name in self.headers else value
         if start[4] == "0":
             self.headers["connection"] = "close"
@@ -9259,8 +9275,9 @@ class Connection:
             if not (size := re.fullmatch(r"([0-9a-fA-F]{1,12})(?:;.*)?", self.take_until(b"\r\n"))):
                 raise http_error(400, "A chunk of the body has no size.")
             add(int(size[1], 16))
-            while self.take_until(b"\r\n"):  # Trailers.
-                pass
+            while self.take_until(b"\r\n"):  # Only the last chunk, which is empty, may have trailers.
+                if int(size[1], 16):
+                    raise http_error(400, "A chunk of the body is longer than its size.")
             chunked = int(size[1], 16) > 0
         self.unread = False
         return bytes(body)
@@ -10395,9 +10412,10 @@ and commands that the kernel confines where it can.
 
 def parse_command_line(program: str, name: str, words: list[str]) -> Any:
     """Only the chosen verb gets a parser, and the way that clients start the server needs none: it saves a tenth."""
-    if name == "serve-mcp" and words[0::2] == ["--root"] * len(words[1::2]) and all(map(os.path.isdir, words[1::2])):
+    flags, roots = words[0::2], words[1::2]
+    if name == "serve-mcp" and flags == ["--root"] * len(roots) and all(map(os.path.isdir, roots)):
         unset = dict.fromkeys(("folder", "json", *(setting.key for setting in SETTINGS)))
-        return SimpleNamespace(**{**unset, "root": words[1::2] or None})
+        return SimpleNamespace(**{**unset, "root": roots or None})
     import argparse
 
     parser = argparse.ArgumentParser(
