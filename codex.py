@@ -357,7 +357,9 @@ def private_folder(*parts: str) -> str:
         try:
             os.makedirs(path, 0o700, exist_ok=True)
         except OSError as error:
-            raise Error("state", f"Cannot keep state ({explain(error)}). Choose a folder with --state-dir.") from None
+            raise Error(
+                "state_dir", f"Cannot keep state ({explain(error)}). Choose a folder with --state-dir."
+            ) from None
     return path
 
 
@@ -649,7 +651,7 @@ def default_state_dir(env: Mapping[str, str], home: str) -> str:
 
     spare = os.path.join(tempfile.gettempdir(), f"codex-py-{os.getuid()}")
     if os.lstat(private_folder(spare)).st_uid != os.getuid():  # Anyone can plant a folder of that name.
-        raise Error("state", f"There is no home folder, and {spare} belongs to another user. Set --state-dir.")
+        raise Error("state_dir", f"There is no home folder, and {spare} belongs to another user. Set --state-dir.")
     return os.path.join(spare, "state")
 
 
@@ -658,6 +660,13 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
         for folder in values.get(key, ()):
             if not os.path.isdir(folder):
                 raise Error("config", f"--{key} {folder} is not an existing folder.")
+    # A guard that was mistyped would guard nothing, and nobody would notice.
+    for path in values.get("hide", ()):
+        if re.search("[*?,]", os.path.basename(path)) and not os.path.lexists(path):
+            raise Error("config", f"--hide takes a path, not a pattern or a list: {path}. Repeat it for each.")
+    for name in values.get("deny", ()):
+        if " " in name and not os.path.lexists(name):
+            raise Error("config", f"--deny takes a program's name, without arguments: '{name}'.")
     roots = values.get("root")
     if not roots:
         here = real_path(".")
@@ -2177,11 +2186,111 @@ def leniencies(hunk: Hunk, spot: Spot) -> Iterator[str]:
         yield "placed by content, not at the stated line"
 
 
+# === Replacements ===
+# Pure. "This text for that", as blocks and the edit tool give it, in terms of hunks and spans.
+
+REPLACE_ADVICE = "Add surrounding text to pick one, or set replaceAll."
+
+
+def block_hunk(text: Text, splits: list[tuple[list[str], list[str]]]) -> Hunk:
+    """A SEARCH/REPLACE block as a hunk. A heading's underline looks like the divider, so the file picks the split."""
+    if len(splits) > 1:
+        hunks = [Hunk(diff_lines(old, new)) for old, new in splits]
+        fitting = [split for split, hunk in zip(splits, hunks) if text.matches(hunk, SPACED) or not split[0]]
+        if len(fitting) > 1:
+            raise Error("ambiguous_match", "several of its '=======' lines could be the divider. Use a unified diff.")
+        old, new = (fitting or splits)[0]
+        underlined = loosen(splits[-1][0][: len(old) + 1], SHIFTED)
+        if old and (old, new) != splits[-1] and text.finder(SHIFTED).find(underlined):
+            old, new = splits[splits.index((old, new)) + 1]  # The file has this underline, so the rest is misquoted.
+        if new and re.fullmatch("={5,9}", new[-1]) and len("".join(new[-2:-1])) != len(new[-1]):
+            raise Error("invalid_patch", "it has a second '=======' line just before its REPLACE marker. Remove that.")
+    else:
+        old, new = splits[0]
+    if not any(map(str.strip, old)):
+        if text.lines:
+            raise Error("no_match", "its SEARCH part is empty, but the file is not. Quote the lines to replace.")
+        old = []
+    return Hunk(diff_lines(old, new))
+
+
+def stands_apart(text: Text, old: list[str], taken: set[int], added: set[str]) -> bool:
+    """Whether waiting blocks cannot change where this one goes: it holds a line that is unique, before and after."""
+    finder, keys = text.finder(SHIFTED), loosen(bare_lines(old), SHIFTED)
+    unique = any(key and key not in added and len(finder.find([key])) == 1 for key in keys)
+    return unique and any(taken.isdisjoint(range(at, at + len(keys))) for at in finder.find(keys))
+
+
+def restyled(text: Text, spans: list[tuple[int, int]], old: str, new: str) -> Iterator[tuple[int, int, str]]:
+    """`new` for each span that matched `old`. What both share is context, and keeps the file's quotes and line ends."""
+    head, tail = common_ends(old, new)
+    middles = (lines_with_ends(side[head : len(side) - tail]) for side in (old, new))
+    pieces, line_end = [" " + old[:head], *diff_lines(*middles), " " + old[len(old) - tail :]], 0
+    for start, end in spans:
+        if 0 <= line_end <= start:
+            line_end = text.body.find("\n", start)
+        cr = text.cr  # For a last line that has no end to go by.
+        if line_end >= 0:
+            cr = "\r" if text.body.endswith("\r", 0, line_end) else ""
+        found, out = iter(re.findall(r"(?s)\r\n|.", text.body[start:end])), []
+        for piece in pieces:
+            if piece[0] == "+":
+                out.append(text.native(piece[1:]).replace("\n", cr + "\n"))
+            else:
+                matched = "".join(islice(found, len(piece) - 1))
+                out.append(matched if piece[0] == " " else "")
+        yield start, end, "".join(out)
+
+
+def find_replacements(text: Text, old: str, new: str, everywhere: bool) -> tuple[list[tuple[int, int, str]], str]:
+    """The spans of the text to replace, with what, and the leniency that it took."""
+    old, new = (side.removeprefix(text.mark).replace("\r\n", "\n") for side in (old, new))
+    if not old:
+        raise Error("invalid_input", "oldText is empty. Quote the text to replace, or use write.")
+    for leniency, loose in ("", str), (LENIENCIES[FOLDED], fold):
+        body = loose(text.body)
+        pattern = re.compile(re.escape(loose(old)).replace("\\\n", "\r?\n") if "\r" in body else re.escape(loose(old)))
+        spans = [match.span() for match in pattern.finditer(body)]
+        # "aa" is in "aaa" twice.
+        twin = len(spans) == 1 and pattern.search(body, spans[0][0] + 1 + body.startswith("\r\n", spans[0][0]))
+        if not everywhere and (len(spans) > 1 or twin):
+            starts = [start for start, _ in spans] + ([twin.start()] if twin else [])
+            rows = [body.count("\n", 0, start) for start in starts[:8]] + starts[8:]
+            raise ambiguity(rows, REPLACE_ADVICE)
+        if spans:
+            refuse_elision(text, diff_lines(old.split("\n"), new.split("\n")))
+            return list(restyled(text, spans, old, new)), leniency
+    return replace_lines(text, old, new, everywhere)
+
+
+def replace_lines(text: Text, old: str, new: str, everywhere: bool) -> tuple[list[tuple[int, int, str]], str]:
+    """Text that is not in the file as it is quoted may still fit as whole lines, the way that a hunk does."""
+    old_lines, new_lines = old.split("\n"), new.split("\n")
+    if not old_lines[-1]:
+        old_lines.pop()
+        if not new_lines[-1]:
+            new_lines.pop()
+    placer = Placer(text, "blocks")
+    hunk, spots = placer.options(Hunk(diff_lines(old_lines, new_lines)))
+    if len(spots) > 1 and not everywhere:
+        raise ambiguity(placer.starts(spots), REPLACE_ADVICE)
+    offsets = [0]
+    for line in text.lines:
+        offsets.append(offsets[-1] + len(line) + 1)
+    replacements = []
+    for spot in spots:
+        placer.check(hunk, spot)
+        lines = "".join(line + "\n" for line in text.rewrite(hunk, spot))
+        if spot.end == len(text.lines) and not text.terminated:
+            lines = lines.removesuffix(text.cr + "\n")
+        replacements.append((offsets[spot.start], offsets[spot.end], lines))
+    return replacements, "; ".join(leniencies(hunk, spots[0]))
+
+
 # === Patch planning ===
 # Pure, over a tree that it only reads. `Edit`s become `Change`s, all in memory; below here, formats do not exist.
 
 MAX_EDITS = 200
-REPLACE_ADVICE = "Add surrounding text to pick one, or set replaceAll."
 
 
 class Tree(Protocol):
@@ -2570,101 +2679,6 @@ class Planner:
         return Plan(changes, moves, [*self.notes, *syntax_warnings(changes)])
 
 
-def block_hunk(text: Text, splits: list[tuple[list[str], list[str]]]) -> Hunk:
-    """A SEARCH/REPLACE block as a hunk. A heading's underline looks like the divider, so the file picks the split."""
-    if len(splits) > 1:
-        hunks = [Hunk(diff_lines(old, new)) for old, new in splits]
-        fitting = [split for split, hunk in zip(splits, hunks) if text.matches(hunk, SPACED) or not split[0]]
-        if len(fitting) > 1:
-            raise Error("ambiguous_match", "several of its '=======' lines could be the divider. Use a unified diff.")
-        old, new = (fitting or splits)[0]
-        underlined = loosen(splits[-1][0][: len(old) + 1], SHIFTED)
-        if old and (old, new) != splits[-1] and text.finder(SHIFTED).find(underlined):
-            old, new = splits[splits.index((old, new)) + 1]  # The file has this underline, so the rest is misquoted.
-        if new and re.fullmatch("={5,9}", new[-1]) and len("".join(new[-2:-1])) != len(new[-1]):
-            raise Error("invalid_patch", "it has a second '=======' line just before its REPLACE marker. Remove that.")
-    else:
-        old, new = splits[0]
-    if not any(map(str.strip, old)):
-        if text.lines:
-            raise Error("no_match", "its SEARCH part is empty, but the file is not. Quote the lines to replace.")
-        old = []
-    return Hunk(diff_lines(old, new))
-
-
-def stands_apart(text: Text, old: list[str], taken: set[int], added: set[str]) -> bool:
-    """Whether waiting blocks cannot change where this one goes: it holds a line that is unique, before and after."""
-    finder, keys = text.finder(SHIFTED), loosen(bare_lines(old), SHIFTED)
-    unique = any(key and key not in added and len(finder.find([key])) == 1 for key in keys)
-    return unique and any(taken.isdisjoint(range(at, at + len(keys))) for at in finder.find(keys))
-
-
-def restyled(text: Text, spans: list[tuple[int, int]], old: str, new: str) -> Iterator[tuple[int, int, str]]:
-    """`new` for each span that matched `old`. What both share is context, and keeps the file's quotes and line ends."""
-    head, tail = common_ends(old, new)
-    middles = (lines_with_ends(side[head : len(side) - tail]) for side in (old, new))
-    pieces, line_end = [" " + old[:head], *diff_lines(*middles), " " + old[len(old) - tail :]], 0
-    for start, end in spans:
-        if 0 <= line_end <= start:
-            line_end = text.body.find("\n", start)
-        cr = text.cr  # For a last line that has no end to go by.
-        if line_end >= 0:
-            cr = "\r" if text.body.endswith("\r", 0, line_end) else ""
-        found, out = iter(re.findall(r"(?s)\r\n|.", text.body[start:end])), []
-        for piece in pieces:
-            if piece[0] == "+":
-                out.append(text.native(piece[1:]).replace("\n", cr + "\n"))
-            else:
-                matched = "".join(islice(found, len(piece) - 1))
-                out.append(matched if piece[0] == " " else "")
-        yield start, end, "".join(out)
-
-
-def find_replacements(text: Text, old: str, new: str, everywhere: bool) -> tuple[list[tuple[int, int, str]], str]:
-    """The spans of the text to replace, with what, and the leniency that it took."""
-    old, new = (side.removeprefix(text.mark).replace("\r\n", "\n") for side in (old, new))
-    if not old:
-        raise Error("invalid_input", "oldText is empty. Quote the text to replace, or use write.")
-    for leniency, loose in ("", str), (LENIENCIES[FOLDED], fold):
-        body = loose(text.body)
-        pattern = re.compile(re.escape(loose(old)).replace("\\\n", "\r?\n") if "\r" in body else re.escape(loose(old)))
-        spans = [match.span() for match in pattern.finditer(body)]
-        # "aa" is in "aaa" twice.
-        twin = len(spans) == 1 and pattern.search(body, spans[0][0] + 1 + body.startswith("\r\n", spans[0][0]))
-        if not everywhere and (len(spans) > 1 or twin):
-            starts = [start for start, _ in spans] + ([twin.start()] if twin else [])
-            rows = [body.count("\n", 0, start) for start in starts[:8]] + starts[8:]
-            raise ambiguity(rows, REPLACE_ADVICE)
-        if spans:
-            refuse_elision(text, diff_lines(old.split("\n"), new.split("\n")))
-            return list(restyled(text, spans, old, new)), leniency
-    return replace_lines(text, old, new, everywhere)
-
-
-def replace_lines(text: Text, old: str, new: str, everywhere: bool) -> tuple[list[tuple[int, int, str]], str]:
-    """Text that is not in the file as it is quoted may still fit as whole lines, the way that a hunk does."""
-    old_lines, new_lines = old.split("\n"), new.split("\n")
-    if not old_lines[-1]:
-        old_lines.pop()
-        if not new_lines[-1]:
-            new_lines.pop()
-    placer = Placer(text, "blocks")
-    hunk, spots = placer.options(Hunk(diff_lines(old_lines, new_lines)))
-    if len(spots) > 1 and not everywhere:
-        raise ambiguity(placer.starts(spots), REPLACE_ADVICE)
-    offsets = [0]
-    for line in text.lines:
-        offsets.append(offsets[-1] + len(line) + 1)
-    replacements = []
-    for spot in spots:
-        placer.check(hunk, spot)
-        lines = "".join(line + "\n" for line in text.rewrite(hunk, spot))
-        if spot.end == len(text.lines) and not text.terminated:
-            lines = lines.removesuffix(text.cr + "\n")
-        replacements.append((offsets[spot.start], offsets[spot.end], lines))
-    return replacements, "; ".join(leniencies(hunk, spots[0]))
-
-
 def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
     patch = parse_patch(text, default_path)
     planner.notes += patch.notes
@@ -2977,11 +2991,10 @@ def find_backup(workspace: Workspace, backup_id: str | None) -> str:
 
 def rollback(workspace: Workspace, backup_id: str | None, force: bool = False) -> tuple[str, Outcome]:
     """Undo a backup's change, with a backup of its own. Gives the id that was undone."""
-    undone = []
+    path = find_backup(recover(workspace), backup_id)
+    undone = os.path.basename(path)
 
     def decide(planner: Planner) -> None:
-        path = find_backup(workspace, backup_id)
-        undone.append(os.path.basename(path))
         saved, drifted = read_journal(path), []
         links = {entry["path"] for entry, _ in saved if stat.S_ISLNK(field(entry["after"], "mode", int))}
         for entry, before in saved:
@@ -2997,15 +3010,14 @@ def rollback(workspace: Workspace, backup_id: str | None, force: bool = False) -
             planner.put(name, before)
         if drifted and not force:
             advice = "Roll back the later changes first, or force it: what is there now is then backed up too."
-            raise Error("drift", f"Rollback failed: changed since {undone[0]}: {', '.join(drifted)}. {advice}")
+            raise Error("drift", f"Rollback failed: changed since {undone}: {', '.join(drifted)}. {advice}")
         for name in sorted(planner.draft, reverse=True):  # A folder that the change made stays if it has gained files.
             if not planner.draft[name] and is_dir(planner.original[name]) and not planner.is_emptied(name):
                 del planner.draft[name]
         if all(blob == planner.original[name] for name, blob in planner.draft.items()):
-            raise Error("no_change", f"Rollback failed: {undone[0]} is already rolled back.")
+            raise Error("no_change", f"Rollback failed: {undone} is already rolled back.")
 
-    outcome = transact(workspace, decide, f"rollback of {backup_id or 'the newest'}", prune=False)
-    return undone[0], outcome
+    return undone, transact(workspace, decide, f"rollback of {undone}", prune=False)
 
 
 # === Command rules ===
@@ -3055,7 +3067,7 @@ SHELL_PIECE = (
     r""" | (?P<status>\$\?) | (?P<glob>[*?\[\]]) | (?P<plain>[^ \t\n;&|<>()'"\\$`*?\[\]]+)"""
 )
 SHELL_ADVICE = {
-    "$": "Write the value out, or put the text in single quotes.",
+    "$": "Write the value out, or put the text in single quotes. For a commit message, use git commit -F - <<'EOF'.",
     "`": "Run the inner command first and use its output, or put the text in single quotes.",
     "(": "Run the commands one after another, or quote the parenthesis.",
     "&": "Leave it out: exec_command keeps a long-lived program running and returns a sessionId.",
@@ -3228,9 +3240,11 @@ class CommandRules(NamedTuple):
         if listed(allow, known, spelled):
             return base
         advice = f"The operator can admit it with --allow {shell_quote(spelled)}."
+        if " " in spelled:
+            advice = "Give the program alone, and its arguments apart from it."
         if base in DEFAULT_DENY.split():
-            if base == "rm":
-                advice = f"Delete files with a patch. {advice}"
+            other_way = {"rm": "Delete files with a patch. ", "chmod": "Run a script as: bash FILE. "}
+            advice = other_way.get(base, "") + advice
             raise Error("denied", f"Policy violation: Command '{spelled}' is in denylist. {advice}")
         if "*" in self.policy.deny or not listed(DEFAULT_ALLOW.split(), known):
             if spelled in ("if", "for", "while", "until", "case", "function", "!", "[[", "eval"):
@@ -4300,6 +4314,9 @@ def command_rules(processes: Processes, workspace: Workspace, limits: Limits) ->
     def check_path(path: str, writes: bool) -> None:
         resolved = real_path(path)
         home = next((root for root in (workspace.root, *limits.writable) if within(resolved, root)), workspace.root)
+        if not within(resolved, home):
+            advice = "Use a path inside it, or pipe the output to tail."
+            raise Error("outside_workspace", f"Policy violation: '{path}' is outside workspace root '{home}'. {advice}")
         Workspace(home, workspace.policy).locate(path, write=writes)
 
     def identify(path: str) -> str:
@@ -4389,7 +4406,9 @@ def command_hints(processes: Processes, command: Command, process: Process, outp
         if not command.limits.network and re.search(offline + r"|socket(?s:.*)not permitted|listen eperm", output):
             hints.append("The sandbox keeps the network off. The operator can allow it with --network.")
         elif "could not write config file" in output:
-            hints.append("The sandbox keeps .git/config read-only. Use git -c, or ask for --access full_access.")
+            hints.append("The sandbox keeps .git/config read-only. Changing it takes --access full_access.")
+        elif process.status == 126:
+            hints.append("If the file is not executable, run it as: bash FILE")
         elif re.search(r"read-only file system|permission denied|erofs|eacces|resource busy", output):
             flag = "--writable DIR" if command.limits.writable else "--access workspace_write"
             advice = f"Write in the workspace, or ask the operator for {flag}."
@@ -4473,16 +4492,12 @@ class Jobs:
 
 # === Git ===
 # Plain git runs programs that a repository's configuration names, and commands may have written that configuration.
-# So every call is hardened, and checkpoints live in a repository of our own: the user's index, refs and objects are
-# never written, and no filter stands between a file and its saved bytes.
+# So every call is hardened.
 
 GIT_HARDENING = (
     "core.fsmonitor=false core.hooksPath=/dev/null diff.autoRefreshIndex=false safe.bareRepository=explicit "
     "log.showSignature=false protocol.allow=never gc.auto=0 maintenance.auto=false submodule.recurse=false"
 )
-MAX_SNAPSHOT_FILE_BYTES = 64 * MIB
-CHECKPOINT_DAYS = 30
-WORKTREE_IDLE_SECS = 3 * 24 * 3600
 
 
 class Git(NamedTuple):
@@ -4532,6 +4547,14 @@ def repository_top(root: str) -> str | None:
     return root
 
 
+# === Checkpoints ===
+# What a workspace was at some moment. They live in a repository of our own: the user's index, refs and objects are
+# never written, and no filter stands between a file and its saved bytes.
+
+MAX_SNAPSHOT_FILE_BYTES = 64 * MIB
+CHECKPOINT_DAYS = 30
+
+
 class Checkpoint(NamedTuple):
     tree: str  # Empty without git: then only the backups tell what changed.
     time_ns: int
@@ -4540,7 +4563,8 @@ class Checkpoint(NamedTuple):
 
     def caveats(self) -> list[str]:
         if not self.tree:
-            return ["Without git, this covers only what these tools changed, not what commands or Codex did."]
+            covered = "this covers only what these tools changed, not what commands or Codex did"
+            return [f"Without git, or a repository that it accepts, {covered}."]
         names = ", ".join(self.left_out)
         return [f"What commands did is not covered in nested repositories and huge files: {names}"] if names else []
 
@@ -4674,6 +4698,12 @@ def new_folders(workspace: Workspace, changes: list[Change]) -> list[Change]:
             made.add(folder)
             found.append(Change(folder, None, workspace.read(folder)))
     return found
+
+
+# === Worktrees ===
+# Linked git worktrees that we make, and remove only when no work would be lost.
+
+WORKTREE_IDLE_SECS = 3 * 24 * 3600
 
 
 def create_worktree(processes: Processes, source: Workspace, base_ref: str) -> Workspace:
@@ -4999,6 +5029,19 @@ def required_text(pattern: str) -> str:
     return text[:-1] if pattern[lead.end() : lead.end() + 1] in ("*", "?", "{") else text
 
 
+def read_listed(name: str, folder: int | None) -> bytes:
+    """A file that a walk has just seen to be one. Most fit one read, which saves asking for their size."""
+    try:
+        descriptor = os.open(name, O_READ, dir_fd=folder)
+        try:
+            data = os.read(descriptor, 65536)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+    return data if len(data) < 65536 else read_small(name, folder, MAX_GREP_FILE_BYTES + 1)
+
+
 class Search:
     """One grep. Plain text is found here; the lines that a regex must judge go to a worker in batches."""
 
@@ -5024,7 +5067,7 @@ class Search:
         """Each text file that may match: its path, its lines, and the numbers of those that hold the needle."""
         needle, quick = self.needle, self.needle.encode() if self.needle.isascii() else b""
         for path, _, folder, name in entries:
-            data = read_small(name, folder, MAX_GREP_FILE_BYTES + 1)
+            data = read_listed(name, folder)
             wide = data[:1] >= b"\xfe" and marked_encoding(data)
             if len(data) > MAX_GREP_FILE_BYTES:
                 self.skipped.append(path)
@@ -5608,13 +5651,21 @@ def read_value(param: Param, value: Any) -> Any:
     raise Error("invalid_input", f"Invalid input: {param.name} must be of type {param.kind}: {shown}")
 
 
+def respelled(given: Json) -> Json:
+    """Keys without case or separators. A `workspace_id` that was ignored would send an edit to the wrong folder."""
+    keys = {
+        str(key).lower().replace("_", "").replace("-", ""): value for key, value in given.items() if value is not None
+    }
+    return {"workingdirectory": keys.get("workdir", keys.get("cwd")), **keys}
+
+
 def read_arguments(params: Sequence[Param], given: Any) -> Json:
     """Every input, checked or at its default. A null counts as absent, and unknown keys are ignored."""
     if not isinstance(given, dict):
         raise Error("invalid_input", f"Invalid input: expected an object with {', '.join(p.name for p in params)}.")
-    arguments = {}
+    arguments, loose = {}, respelled(given)
     for param in params:
-        value = given.get(param.name)
+        value = given.get(param.name, loose.get(param.name.lower().replace("_", "")))
         absent = value is None or (value == "" and (param.kind != "string" or param.choices))
         if absent and param.required:
             raise Error("invalid_input", f"Invalid input: missing field `{param.name}`")
@@ -5724,11 +5775,22 @@ class Toolbox:
             if tool.effect in ("writes", "runs"):
                 self.part(Reviews).wait()
             args = read_arguments(tool.params, {} if arguments is None else arguments)
-            return tool.run(Call(self, args, cancel or Cancel(), progress, context or {}))
+            if tool.effect in ("writes", "runs") and respelled(arguments or {}).get("dryrun") in (True, "true"):
+                raise Error("invalid_input", f"Invalid input: {name} has no dry run, so nothing was done.")
+            result = tool.run(Call(self, args, cancel or Cancel(), progress, context or {}))
+            changes = tool.effect == "writes" or "workingDirectory" in args
+            return self.with_place(result) if changes and args.get("workspaceId", "") is None else result
         except (Error, OSError, UnicodeError) as error:
             if tool.effect == "unknown":  # A caller's own function: its session decides what the model may learn.
                 raise
             return Result(f"Error: {clip(explain(error), PAGE_CHARS)}", is_error=True)
+
+    def with_place(self, result: Result) -> Result:
+        """Say where a call without a workspaceId worked, if that may be a slip: a worktree has the same files."""
+        if self.pinned or self.part(Reviews).pending.keys() <= set(self.policy.roots[:1]):
+            return result
+        text = f"[In {self.policy.roots[0]}, since no workspaceId was given.]\n{result.text}"
+        return result._replace(text=text, structured=result.structured and {**result.structured, "result": text})
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -5756,9 +5818,11 @@ class Reviews:
                 earlier.join()
             with suppress(Error, OSError):
                 record = workspace_record(workspace.policy, workspace.id) or {}
-                if again or "workspace_open" not in record:
+                shown = record.get("last_shown")
+                if again or not shown or (not shown[0] and repository_top(workspace.root)):
                     mark = checkpoint(self.processes, workspace)
-                    save_workspace(workspace, workspace_open=mark, last_shown=record.get("last_shown", mark))
+                    stands = shown and (shown[0] or not mark.tree)  # Not one from before the folder had a repository.
+                    save_workspace(workspace, workspace_open=mark, last_shown=shown if stands else mark)
 
         with self.lock:
             if again or workspace.root not in self.pending:
@@ -6958,7 +7022,11 @@ class HttpAgent:
 
     def save(self) -> None:
         fields = {"api": self.endpoint.api, "model": self.prompt.model, "system": self.prompt.system}
-        fields.update(json.loads(self.redact(json.dumps({"history": self.history, "digest": self.digest}))))
+        text, secret = (
+            json.dumps({"history": self.history, "digest": self.digest}),
+            json.dumps(self.session.secret)[1:-1],
+        )
+        fields.update(json.loads(text.replace(secret, "[key]") if secret else text))
         self.session.save(**fields, tools=self.prompt.tools)
 
     def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> str:
@@ -7503,6 +7571,8 @@ class AppServer:
                 return tokens
             message = "Codex auth refresh failed."
             request.afterwards.append(lambda: self.fail_listeners("codex_auth_refresh_failed", message, fatal=False))
+            if not listeners:  # Otherwise the sessions close it as they fail.
+                request.afterwards.append(self.close)
             self.auth_failed = True
             raise rpc_error(-32603, message)
         # A thread that we do not know is a sub-agent's. With one session on this process, it is that session's.
@@ -8102,9 +8172,15 @@ def grep_tool(call: Call) -> Result:
     search = Search(call.box.processes, walk, args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]))
     try:
         blocks = search.render(grep_entries(walk, args["path"] or "", args["include"] or ""), args["context"])
-        page = paged(blocks, "matches", args["offset"], args["limit"], call.box.page_chars) or ["No matches found"]
+        page = paged(blocks, "matches", args["offset"], args["limit"], call.box.page_chars)
     finally:
         search.close()
+    if not page:
+        slips = {
+            r"[Alternatives are a|b here, without the backslash.]": r"\|" in args["pattern"] and not args["literal"],
+            "[For several globs, write *.{py,md}.]": re.fullmatch("[^{]*,.*", args["include"] or ""),
+        }
+        page = ["No matches found", *(hint for hint, applies in slips.items() if applies)]
     if search.skipped:
         names = shorten(", ".join(search.skipped), 300)
         page.append(f"[Not searched, being over {MAX_GREP_FILE_BYTES // MIB} MiB: {names}. Run grep as a command.]")
@@ -8160,7 +8236,7 @@ def show_changes_tool(call: Call) -> Result:
     workspace, since, offset = reviewed_workspace(call), call.args["since"], call.args["offset"]
     record = workspace_record(workspace.policy, workspace.id) or {}
     if since not in record:
-        raise Error("state", f"No checkpoint could be kept in {workspace.policy.state_dir}. Check --state-dir.")
+        raise Error("state_dir", f"No checkpoint could be kept in {workspace.policy.state_dir}. Check --state-dir.")
     mark = Checkpoint(*record[since])
     try:
         changes, now = changes_since(call.box.processes, workspace, mark)
@@ -9955,21 +10031,8 @@ def on_signals(action: Callable[[int], object]) -> Iterator[None]:
         yield
 
 
-# === Command line ===
-# Results go to stdout, progress and errors to stderr. Exit 0 done, 1 refused or failed, 2 usage, 130 interrupted.
-
-MCP_CLIENTS = {
-    "claude-code": ".mcp.json in your project",
-    "claude-desktop": "claude_desktop_config.json (Settings, Developer, Edit Config)",
-    "codex": "~/.codex/config.toml",
-    "cursor": ".cursor/mcp.json or ~/.cursor/mcp.json",
-    "gemini": "~/.gemini/settings.json",
-    "vscode": ".vscode/mcp.json",
-    "masix": "MasiX's config.toml",
-}
-CHAT_HELP = (
-    "/diff shows what changed, /undo takes back the last turn's changes, /quit leaves. Ctrl-C interrupts a turn."
-)
+# === Verbs ===
+# What each verb does. Results go to stdout, progress and errors to stderr.
 
 
 class Invocation(NamedTuple):
@@ -9991,7 +10054,11 @@ def serve_verb(run: Invocation) -> int:
     with suppress(KeyboardInterrupt):  # For a server, a signal is the usual way to be stopped.
         if address := run.box.settings.values.get("http"):
             serve_http(run.box, address)
+        elif run.args.public_url:
+            raise Error("config", "--public-url needs --http PORT.")
         else:
+            if os.isatty(0):
+                log("Waiting for an MCP client on standard input. To set one up, see mcp-config --help.")
             serve_stdio(run.box)
     return 0
 
@@ -10073,9 +10140,40 @@ def run_verb(run: Invocation) -> int:
     record["exit_status"] = spelled.get(status) or {"Error": status.removeprefix("error: ")}
     run.err.end_line()
     run.out.json(record)
+    if args.mode == "read_only" and run.err.is_tty:
+        run.err.line("This run was read_only. To let it edit, add --mode workspace_write.", "dim")
     if status == "success":
         return 0
     return 130 if cancel.cancelled else 1
+
+
+def call_verb(run: Invocation) -> int:
+    text = run.args.arguments
+    result = run.box.call(run.args.tool, loads(read_input("-") if text == "-" else text))
+    run.box.part(Reviews).wait()
+    if run.args.json:
+        run.out.json(McpServer(run.box).wire_result(run.args.tool, result))
+    elif (stream := run.err if result.is_error and not result.text.startswith("{") else run.out).is_tty:
+        stream.line(result.text.removesuffix("\n"))
+    else:
+        stream.raw(well_formed(result.text).removesuffix("\n").encode() + b"\n")
+    if run.box.jobs.of():
+        run.err.line("The command ends with this call. To let it finish, use the verb exec.", "yellow")
+    return int(result.is_error)
+
+
+def runtimes_verb(run: Invocation) -> int:
+    report = runtimes_report(run.box)
+    rows = [f"{r['name']}  {r['description'] or ''}  {' '.join(r['tags'])}".rstrip() for r in report["available"]]
+    return run.report(report, rows or [report["note"]])
+
+
+# === Chat ===
+# A session in the terminal.
+
+CHAT_HELP = (
+    "/diff shows what changed, /undo takes back the last turn's changes, /quit leaves. Ctrl-C interrupts a turn."
+)
 
 
 class Chat:
@@ -10163,23 +10261,23 @@ def chat_verb(run: Invocation) -> int:
     return int(failed)
 
 
-def call_verb(run: Invocation) -> int:
-    text = run.args.arguments
-    result = run.box.call(run.args.tool, loads(read_input("-") if text == "-" else text))
-    run.box.part(Reviews).wait()
-    if run.args.json:
-        run.out.json(McpServer(run.box).wire_result(run.args.tool, result))
-    elif (stream := run.err if result.is_error and not result.text.startswith("{") else run.out).is_tty:
-        stream.line(result.text.removesuffix("\n"))
-    else:
-        stream.raw(well_formed(result.text).removesuffix("\n").encode() + b"\n")
-    return int(result.is_error)
+# === Set-up verbs ===
+# What helps somebody begin: what works on this host, and what to tell a client.
+
+MCP_CLIENTS = {
+    "claude-code": ".mcp.json in your project",
+    "claude-desktop": "claude_desktop_config.json (Settings, Developer, Edit Config)",
+    "codex": "~/.codex/config.toml",
+    "cursor": ".cursor/mcp.json or ~/.cursor/mcp.json",
+    "gemini": "~/.gemini/settings.json",
+    "vscode": ".vscode/mcp.json",
+    "masix": "MasiX's config.toml",
+}
 
 
-def runtimes_verb(run: Invocation) -> int:
-    report = runtimes_report(run.box)
-    rows = [f"{r['name']}  {r['description'] or ''}  {' '.join(r['tags'])}".rstrip() for r in report["available"]]
-    return run.report(report, rows or [report["note"]])
+def warn_of_wide_root(run: Invocation) -> None:
+    if within_any(real_path(run.box.settings.home or os.sep), run.box.policy.roots):
+        run.err.line("Your home folder is in a root, so commands can rewrite your dotfiles. Use a project's.", "yellow")
 
 
 def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
@@ -10241,6 +10339,7 @@ def doctor_verb(run: Invocation) -> int:
         except (Error, OSError) as error:
             ok, detail = False, explain(error) + (" Only the agent needs a model." if name == "model" else "")
         report[name] = {"ok": ok, "detail": detail}
+    warn_of_wide_root(run)
     run.report(report, (f"{'ok' if c['ok'] else '--'}  {name:8} {c['detail']}" for name, c in report.items()))
     return int(not (report["roots"]["ok"] and report["state"]["ok"]))
 
@@ -10267,6 +10366,7 @@ def mcp_config_verb(run: Invocation) -> int:
         raise Error("config", "mcp-config sets up stdio. For --http, give the client the URL and the owner token.")
     client = run.args.client
     command, args, env = server_command(run)
+    warn_of_wide_root(run)
     run.err.line(f"Put this in {MCP_CLIENTS[client]}:", "dim")
     entry = f"command = {dumps(command)}\nargs = {dumps(args)}"
     if client == "codex":
@@ -10293,6 +10393,10 @@ def manifest_verb(run: Invocation) -> int:
 
 
 # argparse puts the names of these three into its messages: "invalid mode value".
+# === Command line ===
+# Arguments and exit statuses: 0 done, 1 refused or failed, 2 usage, 130 interrupted. Never a traceback.
+
+
 def positive(text: str) -> float:
     if not 0 < (number := finite(text)) < 1e6:
         raise ValueError(text)
@@ -10341,7 +10445,7 @@ VERBS = {
         rollback_verb,
         "undo a change; the undoing has a backup too",
         {
-            "id": {"nargs": "?", "help": "a backup id (default: the newest)"},
+            "id": {"nargs": "?", "help": "a backup id (default: the newest, so a second rollback redoes)"},
             "--force": {"action": "store_true", "help": "even if the files changed since"},
             **FOLDER,
             **AS_JSON,
@@ -10360,7 +10464,7 @@ VERBS = {
         run_verb,
         "give an agent one task, and print its record as JSON",
         {
-            "-r --repo": {"dest": "folder", "metavar": "DIR", "required": True, "help": "the project folder"},
+            "-r -C --repo": {"dest": "folder", "metavar": "DIR", "required": True, "help": "the project folder"},
             "-i --instructions": {"metavar": "TEXT", "required": True, "help": "the task"},
             "--mode": {"type": mode, "default": "read_only", "help": f"{', '.join(ACCESS)} (default: read_only)"},
             "--timeout": {"type": positive, "default": 300, "metavar": "S", "help": "seconds (default: 300)"},
@@ -10418,9 +10522,11 @@ def parse_command_line(program: str, name: str, words: list[str]) -> Any:
         return SimpleNamespace(**{**unset, "root": roots or None})
     import argparse
 
+    named = ((key.upper(), options) for key, options in VERBS[name].arguments.items() if key[0] != "-")
+    operands = [f"[{key}]" if options.get("nargs") == "?" else key for key, options in named]
     parser = argparse.ArgumentParser(
         prog=f"{program} {name}",
-        usage="%(prog)s [OPTIONS]" + "".join(f" [{key.upper()}]" for key in VERBS[name].arguments if key[0] != "-"),
+        usage=" ".join(["%(prog)s [OPTIONS]", *operands]),
         description=VERBS[name].help,
         epilog="Secrets are variables only: CODEX_API_KEY for the model, CODEX_PY_TOKEN for --http. "
         f"Tool sets: {', '.join(TOOL_SETS)}.",
@@ -10466,7 +10572,14 @@ def dispatch(words: list[str], out: Terminal, err: Terminal) -> int:
         return 2
     args = parse_command_line(program, words[at], words[:at] + words[at + 1 :])
     try:
-        settings = load_settings({s.key: getattr(args, s.key) for s in SETTINGS}, os.environ, args.folder)
+        given = {setting.key: getattr(args, setting.key) for setting in SETTINGS}
+        settings = load_settings(given, os.environ, args.folder)
+        if "-C" in VERBS[words[at]].arguments and not (args.folder or args.root) and "root" in settings.values:
+            # The roots come from a file or a variable, and whoever types a verb means the folder that they are in.
+            if within_any(real_path("."), settings.policy.roots):
+                settings = load_settings(given, os.environ, ".")
+            elif err.is_tty:
+                err.line(f"Working in {''.join(settings.policy.roots[:1])}. For another folder, use -C.", "dim")
         with make_toolbox(settings, ("all",) if words[at] == "call" else ("masix", "workspace")) as box:
             return VERBS[words[at]].run(Invocation(box, args, out, err))
     except (Error, OSError) as error:

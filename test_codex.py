@@ -758,7 +758,17 @@ def in_thread(function, *args, **options):
 # === Shape ===
 
 
-PURE_SECTIONS = ("Patch parsing", "Line diffs", "Hunk placement", "Command rules", "Model wires", "Codex wire")
+PURE_SECTIONS = (
+    "Replacements",
+    "Patch planning",
+    "Ignore rules",
+    "Patch parsing",
+    "Line diffs",
+    "Hunk placement",
+    "Command rules",
+    "Model wires",
+    "Codex wire",
+)
 
 
 def source_sections():
@@ -1161,6 +1171,22 @@ def test_an_empty_home_is_not_the_file_system_root(ws, monkeypatch):
 def test_the_file_system_root_is_never_a_default_root():
     done = cli("call", "ls", cwd="/")
     assert (done.returncode, done.stdout) == (1, "") and "Start with --root DIR" in done.stderr
+
+
+@pytest.mark.parametrize("flags", [("--hide", "*.env"), ("--hide", ".env,setup.cfg"), ("--deny", "git push")])
+def test_a_guard_that_would_guard_nothing_is_refused(ws, flags):
+    done = cli("exec", *flags, "--", "echo", "ran")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert f"{flags[0]} takes" in done.stderr
+
+
+def test_a_verb_works_in_the_current_folder_when_that_lies_in_a_configured_root(ws):
+    assert cli("exec", "--", "pwd", env={"CODEX_PY_ROOTS": str(ws.parent)}).stdout == f"{ws}\n"
+
+
+def test_a_root_that_holds_the_home_folder_is_warned_of(ws, home):
+    assert "home folder" in cli("mcp-config", "cursor", cwd=home).stderr
+    assert "home folder" not in cli("mcp-config", "cursor").stderr
 
 
 # === Workspaces ===
@@ -3809,6 +3835,13 @@ def test_each_reason_for_having_no_worktree_has_its_own_message(ws, toolbox, box
     assert "outside allowed roots" in refused(toolbox(root=[ws / "sub"]), "open_workspace", path=root)
 
 
+def test_a_folder_that_becomes_a_repository_gets_a_real_checkpoint(toolbox, ws):
+    assert "Without git" in ok(toolbox(), "show_changes")
+    make_repo(ws, {"a": "1\n"})
+    ok(later := toolbox(), "bash", command="echo 2 >> a")
+    assert ok(later, "show_changes").startswith("Changed 1 file (+1 -0).\ndiff --git")
+
+
 # === Ignore rules ===
 
 
@@ -4022,7 +4055,7 @@ def test_grep_agrees_with_gnu_grep(ws, box):
         theirs = subprocess.run(["grep", *flags, "-e", pattern, *names], capture_output=True, text=True).stdout
         expected = re.sub(r"(?m)^[\w/]+[:-]\d+[:-]", r"\g<0> ", theirs).removesuffix("\n") or "No matches found"
         ours = ok(box, "grep", pattern=pattern, literal=literal, ignoreCase=fold, context=context, limit=2000)
-        assert ours == expected, (pattern, flags)
+        assert ours.partition("\n[Alternatives")[0] == expected, (pattern, flags)
 
 
 def test_a_pathological_regex_is_stopped_and_stalls_nothing_else(ws, serve):
@@ -4053,6 +4086,12 @@ def test_braces_give_every_alternative_or_a_refusal(box, ws):
     write_tree(ws, {"f200.txt": ""})
     assert ok(box, "glob", pattern="f{" + ",".join(map(str, range(256))) + "}.txt") == "f200.txt"
     assert "256 alternatives" in refused(box, "glob", pattern="{a,b}" * 9)
+
+
+def test_an_empty_search_points_out_a_likely_slip(box, ws):
+    write_tree(ws, {"a.py": "one\n"})
+    assert "without the backslash" in ok(box, "grep", pattern=r"one\|two")
+    assert "*.{py,md}" in ok(box, "grep", pattern="one", include="*.py,*.md")
 
 
 # === Instructions and skills ===
@@ -4298,6 +4337,18 @@ def test_read_only_access_neither_lists_nor_runs_the_tools_that_write(ws, toolbo
     assert set(box.declared) - {tool.name for tool in box.tools} == {*writers, "codex_rollback_patch"}
     assert "access is read_only" in refused(box, "write", path="a", content="b")
     assert read_tree(ws) == {}
+
+
+def test_an_input_in_another_spelling_is_not_ignored(box, ws):
+    (ws / "sub").mkdir()
+    other = box.call("open_workspace", {"path": "sub"}).structured["workspaceId"]
+    assert ok(box, "write", path="f", content="x", workspace_id=other).startswith("Successfully")
+    assert ok(box, "exec_command", cmd="ls", workdir="sub").splitlines()[:2] == [
+        f"[In {ws}, since no workspaceId was given.]",
+        "f",
+    ]
+    assert "no dry run" in refused(box, "write", path="g", content="x", dry_run=True)
+    assert list(read_tree(ws)) == ["sub", "sub/f"]
 
 
 # === Sessions ===
@@ -7024,6 +7075,7 @@ def test_a_malformed_or_oversized_request_is_refused_and_serving_goes_on(remote)
         (f"{mcp}Content-Length: 2\r\nContent-Length: 3\r\n\r\n{{}}", 400),
         (f"{mcp}Content-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n{{}}", 400),
         (f"{mcp}Transfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
+        (f"{mcp}Transfer-Encoding: chunked\r\n\r\n2\r\nabXX\r\n\r\n0\r\n\r\n", 400),
         (f"{mcp}Content-Length: {2**26 + 1}\r\nExpect: 100-continue\r\n\r\n", 413),
         (f"{mcp}Transfer-Encoding: chunked\r\n\r\n{2**26 + 1:x}\r\n", 413),
         ("POST /mcp HTTP/1.1\r\nHOST\r\nContent-Length: 1000\r\n\r\n", 401),  # A stranger's body is never awaited.
