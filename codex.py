@@ -6310,10 +6310,9 @@ class Task:
         return None if process.status == 0 else f"{shown}\n(exit status {process.status})"
 
     def pursue(self, text: str, verify: str | None) -> tuple[str, str]:
+        """The model hears of `verify` only when it fails: told at once, a small one writes a plan and calls nothing."""
         origin, session = "user", self.session
         command = prepare_command(session.box.processes, session.workspace, verify) if verify else None
-        if verify:
-            text += f"\n\nThe task is done only when this command passes: {verify}"
         for _ in range(MAX_VERIFY_ROUNDS):
             reason, error = self.turn(text, origin)
             if reason != "done" or not (command and verify):
@@ -6951,9 +6950,9 @@ AGENT_PAGE_CHARS = 16_000
 MAX_STRIKES = 3
 MASIX_TOOL_NAMES = {"read_file": "read", "list_dir": "ls", "write_file": "write"}
 CORRECTIONS = {
-    "cut": "Your reply was cut off at the output limit, and nothing in it ran. Do less at once, in smaller calls.",
+    "cut": "Your reply was cut off at the output limit, and nothing in it ran. Make one small tool call at a time.",
     "empty": "Your reply was empty. Call a tool, or say what you did.",
-    "call as text": "You wrote a tool call as text, so it did not run. Make it a real tool call.",
+    "call as text": "You wrote a tool call as text, so it did not run. Make one real tool call, with no other text.",
     "loop": "You are repeating the same calls with the same results. Do something else, or stop and say why.",
 }
 
@@ -7109,7 +7108,7 @@ class HttpAgent:
             fault = reply_fault(reply, self.prompt.max_tokens, self.box.declared)
             broken = fault or (reply.calls and all(call.arguments is None for call in reply.calls))
             strikes = strikes + 1 if broken else 0
-            if fault in (None, "call as text"):
+            if not fault:  # A bad reply stays out of the history, where a small model would copy it.
                 self.accept(reply)
                 acts += self.run_calls(reply.calls)
             self.cancel.check()
@@ -8527,12 +8526,28 @@ def choose_backend(backend: str | None, runtime: str | None) -> str:
     return choose(backend or ("codex" if runtime else "http"), BACKENDS, "backend")
 
 
+def flat_edit_tool(call: Call) -> Result:
+    """Small models garble a list of objects, so the agent is shown one replacement a call. Both forms work."""
+    if not call.args["edits"] and None in (call.args["oldText"], call.args["newText"]):
+        raise Error("invalid_input", "Invalid input: give both oldText and newText.")
+    return edit_tool(call._replace(args={**call.args, "edits": call.args["edits"] or [call.args]}))
+
+
+def flattened(edit: Tool) -> Tool:
+    path, edits = edit.params[:2]
+    singles = (param._replace(required=False) for param in edits.items)
+    description = "Replace oldText with newText in a file. oldText must occur once, unless replaceAll is set."
+    params = (path, *singles, edits._replace(required=False, expert=True))
+    return edit._replace(description=description, params=params, run=flat_edit_tool)
+
+
 def session_tools(session: Session, tools: Sequence[Tool | str] | None, interactive: bool) -> list[Tool]:
     def ask_user(call: Call) -> Result:
         session.ask([{"id": "question", "question": call.args["question"]}])
         return Result("Asked. The answer comes as the user's next message.")
 
     known = {tool.name: tool for tool in (*WORKSPACE_TOOLS, BASH_TOOL)}
+    known["edit"] = flattened(known["edit"])
     if tools is None:
         tools = AGENT_TOOL_NAMES if session.provider == "http" else ()
     chosen = [known.get(tool) if isinstance(tool, str) else tool for tool in tools]

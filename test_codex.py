@@ -4521,7 +4521,7 @@ def test_a_failing_verify_goes_back_to_the_model(ws, session, backend, model):
     model.will("It was fine already.", patch_call(backend), "Now it is.")
     record = session.run("Fix add.", verify=CALC_CHECK)
     assert (record["exit_status"], record["summary"], record["verify"]["passed"]) == ("success", "Now it is.", True)
-    assert CALC_CHECK in model.heard(request=0)[-1] and "AssertionError: -1" in model.heard(request=1)[-1]
+    assert CALC_CHECK in model.heard(request=1)[-1] and "AssertionError: -1" in model.heard(request=1)[-1]
 
 
 def test_an_interrupted_run_is_undone_although_its_command_was_still_writing(ws, backend, model, box):
@@ -5307,6 +5307,15 @@ def test_a_callers_own_tool_replaces_the_usual_ones_and_its_crash_stays_private(
     codex.open_session(box, tools=[divide, "ls"]).run("Divide.")
     assert [tool["function"]["name"] for tool in model.requests[0]["tools"]] == ["divide", "ls"]
     assert model.heard("result") == ["3", "The tool could not be executed."]
+
+
+def test_the_agent_edits_with_flat_arguments_too(model, box, ws):
+    write_tree(ws, {"f": "a b\n"})
+    halves = {"path": "f", "oldText": "a"}, {"path": "f", "oldText": "a", "newText": "x"}
+    model.will(*(Say(calls=(("edit", arguments),)) for arguments in halves), "Done.")
+    record = json.loads(ok(box, "codex_run", repo_path=str(ws), instructions="Edit.", mode="write"))
+    assert "both oldText and newText" in record["logs"][0]
+    assert (ws / "f").read_text() == "x b\n"
 
 
 # === Codex wire ===
