@@ -1,15 +1,31 @@
 """Confined commands through MCP."""
 
 import time
+from collections.abc import Iterator
 from statistics import median
 
-from client import SERVERS, connect, result_of, text_of
+from client import SERVERS, Client, connect, result_of, text_of
 from harness import INSTALLED, RIVAL, Cost, compare, expect, report, side_by_side, usage
 
 
 def run_true(name: str) -> Cost:
     with connect(SERVERS[name]) as client:
         return Cost(median(client.timed("exec_command", "code 0", cmd="true") for _ in range(20)))
+
+
+def repl_steps(client: Client) -> Iterator[float]:
+    """The seconds that each step takes. Here alone, a command that still runs is the right answer."""
+    session = None
+    for wanted, chars in (">>>", None), ("\n2\n", "1+1\n"), ("KeyboardInterrupt", "\x03"):
+        began = time.perf_counter()
+        if chars:
+            client.start("write_stdin", sessionId=session, chars=chars)
+        else:
+            client.start("exec_command", cmd="python3", tty=True)
+        result = client.receive()["result"]
+        expect(wanted in text_of(result), result)
+        session = result["structuredContent"]["sessionId"]
+        yield time.perf_counter() - began
 
 
 def run() -> None:
@@ -23,12 +39,7 @@ def run() -> None:
         expect(result["structuredContent"]["outputTruncated"], result)
         report("memory added by 1 GiB of output", usage(client.pid).peak_mib - before, "MiB", 10)
 
-        steps = [client.timed("exec_command", ">>>", cmd="python3", tty=True)]
-        number = int(text_of(client.call("write_stdin")).split()[0])
-        for chars, wanted in ("1+1\n", "\n2\n"), ("\x03", "KeyboardInterrupt"):
-            steps.append(client.timed("write_stdin", wanted, sessionId=number, chars=chars))
-        client.call("write_stdin", sessionId=number, kill=True)
-        report("a Python REPL: the slowest of open, `1+1`, Ctrl-C", max(steps) / 1000, "s", 0.5)
+        report("a Python REPL: the slowest of open, `1+1`, Ctrl-C", max(repl_steps(client)), "s", 0.5)
 
         began = time.perf_counter()
         for _ in [client.start("exec_command", cmd="sleep 0.5") for _ in range(50)]:
