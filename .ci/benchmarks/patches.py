@@ -69,7 +69,7 @@ def apply(engine: str, case: Case) -> Cost:
 
 
 def race(case: Case, engines: Sequence[str]) -> dict[str, Cost]:
-    return side_by_side(lambda engine: apply(engine, case), engines, runs=5)
+    return side_by_side(lambda engine: apply(engine, case), engines, runs=11)
 
 
 def run() -> None:
