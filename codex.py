@@ -26,11 +26,12 @@ import threading
 import time
 from bisect import bisect_left
 from collections import deque, namedtuple
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, compress, count, groupby, islice
+from functools import lru_cache
+from itertools import chain, compress, count, groupby, islice, takewhile
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Callable, NoReturn, Protocol, TypeVar, Union, cast
+from typing import TYPE_CHECKING, Any, Callable, Literal, NoReturn, Protocol, TypeVar, Union, cast
 
 if TYPE_CHECKING:
     import argparse
@@ -889,6 +890,498 @@ def admit(policy: Policy, path: str | None = None) -> Workspace:
     if not os.path.isdir(root):
         raise Error("not_found", f"Workspace resolution failed: '{path or root}' is not an existing folder.")
     return workspace
+
+
+# === Ignore rules ===
+# Pure. Git's patterns as regular expressions that cannot backtrack without bound.
+
+POSIX_CLASSES = {
+    "alnum": "a-zA-Z0-9",
+    "alpha": "a-zA-Z",
+    "blank": r" \t",
+    "cntrl": r"\0-\x1f\x7f",
+    "digit": "0-9",
+    "graph": "!-~",
+    "lower": "a-z",
+    "print": " -~",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r"\s",
+    "upper": "A-Z",
+    "xdigit": "0-9a-fA-F",
+}
+GLOB_TOKEN = r"(?s)\\.|\*+|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^\]\\\[]|\[(?!:\w+:\]))*\]|."
+GROUP_NUMBERS = count()
+
+
+def class_regex(token: str) -> str:
+    negation, out = "^" if token[1] in "!^" else "", ""
+    for name, low, high in re.findall(r"(?s)\[:(\w+):\]|(\\.|.)(?:-(\\.|.))?", token[1 + len(negation) : -1]):
+        if name:
+            out += POSIX_CLASSES.get(name, "")
+        else:
+            out += re.escape(low[-1]) + (f"-{re.escape(high[-1])}" if high and high[-1] > low[-1] else "")
+    return f"(?!/)[{negation}{out}]" if out else "(?!)"
+
+
+def join_with_gaps(pieces: list[str], gap: str) -> str:
+    """The earliest match of a middle piece is always as good as any, so commit to it. `re` got atomic groups only in
+    3.11; a look-ahead with a back-reference does the same."""
+    out = pieces[0]
+    for piece in pieces[1:-1]:
+        name = f"g{next(GROUP_NUMBERS)}"
+        out += f"(?=(?P<{name}>{gap}?{piece}))(?P={name})"
+    return out + gap + pieces[-1] if len(pieces) > 1 else out
+
+
+def glob_regex(pattern: str) -> str:
+    """`*` and `?` stay within a name, and `**` crosses folders. The result is matched against the path plus "/"."""
+    names: list[list[str]] = [[]]
+    for token in re.findall(GLOB_TOKEN, pattern):
+        if token in ("/", "\\/"):
+            names.append([])
+        else:
+            names[-1].append(token)
+    runs = [""]
+    for index, tokens in enumerate(names):
+        if len(tokens) == 1 and tokens[0].startswith("**"):
+            runs.append("[^/]+/" if index == len(names) - 1 else "")
+            continue
+        pieces = [""]
+        for token in tokens:
+            if token[0] == "*":
+                pieces.append("")
+            elif token in ("[", "\\", "?"):
+                pieces[-1] += "[^/]" if token == "?" else "(?!)"  # To git, an open bracket matches nothing.
+            else:
+                pieces[-1] += class_regex(token) if token[0] == "[" else re.escape(token[-1])
+        runs[-1] += join_with_gaps(pieces, "[^/]*") + "/"
+    return join_with_gaps(runs, "(?:[^/]+/)*")
+
+
+def expand_braces(pattern: str) -> list[str]:
+    done, pending = [], [pattern]
+    while pending:
+        text = pending.pop()
+        if group := re.search(r"\{([^{}]*,[^{}]*)\}", text):
+            pending += [text[: group.start()] + choice + text[group.end() :] for choice in group[1].split(",")]
+        else:
+            done.append(text)
+        if len(done) + len(pending) > 256:
+            raise Error("invalid_input", "A glob's braces may give 256 alternatives at most.")
+    return done
+
+
+def glob_matcher(pattern: str) -> Callable[[str], object]:
+    """A caller's glob, with {a,b}. It matches at any depth, unless it starts with / or ./"""
+    if len(pattern) > 1000:
+        raise Error("invalid_input", "A glob may have 1000 characters at most.")
+    rooted = [re.sub(r"^\.?/", "", p) if p.startswith(("/", "./")) else "**/" + p for p in expand_braces(pattern)]
+    regex = re.compile("|".join(f"(?:{glob_regex(p.rstrip('/'))})" for p in rooted))
+    return lambda path: regex.fullmatch(path + "/")
+
+
+class IgnoreFile:
+    """The rules of one file. The last that matches a path decides."""
+
+    def __init__(self, text: str, base: str, any_case: bool) -> None:
+        self.base = base  # The file's folder, from the repository's top, with a final slash.
+        self.flags = re.IGNORECASE if any_case else 0
+        self.rules: list[tuple[str, bool, bool, bool]] = []  # Regex, has a slash, folders only, ignores.
+        for line in text.replace("\r\n", "\n").split("\n"):
+            trimmed = line.rstrip(" ")
+            backslashes = len(trimmed) - len(trimmed.rstrip("\\"))
+            line = line[: len(trimmed) + backslashes % 2]  # An escaped space stays.
+            pattern = line.removeprefix("!").removesuffix("/")
+            if pattern and not line.startswith("#") and len(pattern) <= 1000:
+                regex = glob_regex(pattern.removeprefix("/"))
+                self.rules.append((regex, "/" in pattern, line.endswith("/"), not line.startswith("!")))
+        # Most paths match no rule, and one search for names and one for paths shows that.
+        groups = ("|".join(rule[0] for rule in self.rules if rule[1] == slash) or "(?!)" for slash in (False, True))
+        self.any_name, self.any_path = (re.compile(group, self.flags).fullmatch for group in groups)
+
+    def verdict(self, path: str, name: str, is_folder: bool) -> bool | None:
+        subjects = name + "/", path[len(self.base) :] + "/"
+        if self.any_name(subjects[0]) or self.any_path(subjects[1]):
+            for regex, has_slash, folders_only, ignores in reversed(self.rules):
+                if (is_folder or not folders_only) and re.fullmatch(regex, subjects[has_slash], self.flags):
+                    return ignores
+        return None
+
+
+@lru_cache(maxsize=64)
+def ignore_file(data: bytes, base: str, any_case: bool) -> IgnoreFile:
+    """Compiling a usual .gitignore takes longer than walking a usual project, so the result is kept."""
+    return IgnoreFile(decode_saved(data), base, any_case)
+
+
+def is_ignored(files: Sequence[IgnoreFile], path: str, name: str, is_folder: bool) -> bool:
+    for file in reversed(files):
+        if (verdict := file.verdict(path, name, is_folder)) is not None:
+            return verdict
+    return False
+
+
+# === Git's files ===
+# Pure. Git's configuration and index, read without git: it may be missing, and it blocks on a FIFO.
+
+CONFIG_LINE = (
+    r"""(?m)^[ \t]*(?:\[(?P<section>[\w.-]+)(?:[ \t]+"(?P<subsection>(?:[^"\\\n]|\\.)*)")?\][ \t]*)?"""
+    r"(?:(?P<key>[A-Za-z][\w-]*)[ \t]*(?:=(?P<value>(?:[^\\\n]|\\[\s\S])*))?)?"
+)
+CONFIG_ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
+INDEX_STAT_BYTES = 40  # What an entry holds before its hash.
+INDEX_EXTENDED_FLAG = 0x40
+
+
+def config_value(raw: str) -> str:
+    """Without quotes, escapes, a comment, and the blanks at its ends."""
+    value, blanks, quoted = "", "", False
+    for token in re.findall(r"\\[\s\S]|.", raw):
+        if token in "#;" and not quoted:
+            break
+        if token.isspace() and not quoted:
+            blanks += " " if value else ""
+            continue
+        value, blanks = value + blanks, ""
+        if token == '"':
+            quoted = not quoted
+        else:
+            value += CONFIG_ESCAPES.get(token[1], token[1]) if len(token) == 2 else token
+    return value
+
+
+def config_entries(text: str) -> Iterator[tuple[str, str]]:
+    """Each key and value, in order, as `git config --list` spells them. A key with no value is true."""
+    section = ""
+    for line in re.finditer(CONFIG_LINE, text.replace("\r\n", "\n")):
+        if line["section"]:
+            section = line["section"].lower() + "."
+            if line["subsection"] is not None:
+                section += re.sub(r"\\(.)", r"\1", line["subsection"]) + "."
+        if line["key"]:
+            yield section + line["key"].lower(), "true" if line["value"] is None else config_value(line["value"])
+
+
+def config_is_true(value: str) -> bool:
+    return value.lower() not in ("", "false", "no", "off", "0")
+
+
+def index_number(data: bytes, at: int) -> tuple[int, int]:
+    """A number of variable length, as version 4 writes it, and where it ends."""
+    number = data[at] & 0x7F
+    while data[at] & 0x80 and number < len(data):
+        at += 1
+        number = (number + 1) << 7 | data[at] & 0x7F
+    return number, at + 1
+
+
+def parse_index(data: bytes, hash_bytes: int) -> tuple[list[bytes], str]:
+    """The paths of an index, and for a split one the hash of its shared part. Damage ends the list."""
+    version = int.from_bytes(data[4:8], "big")
+    if data[:4] != b"DIRC" or version not in (2, 3, 4):
+        return [], ""
+    paths: list[bytes] = []
+    path, at = b"", 12
+    with suppress(IndexError, ValueError):
+        for _ in range(int.from_bytes(data[8:12], "big")):
+            flags = at + INDEX_STAT_BYTES + hash_bytes
+            start = flags + (4 if data[flags] & INDEX_EXTENDED_FLAG else 2)
+            if version == 4:  # A path is told by how it differs from the one before.
+                dropped, start = index_number(data, start)
+                end = data.index(0, start)
+                path = (path[: len(path) - dropped] + data[start:end])[:MAX_PATH_CHARS]
+                at = end + 1
+            else:
+                end = data.index(0, start)
+                path = data[start:end]
+                at += (end - at) // 8 * 8 + 8
+            paths.append(path)
+    while at + 8 + hash_bytes < len(data):  # Extensions: each has a name and a size.
+        if data[at : at + 4] == b"link":
+            return paths, data[at + 8 : at + 8 + hash_bytes].hex()
+        at += 8 + int.from_bytes(data[at + 4 : at + 8], "big")
+    return paths, ""
+
+
+# === Walk ===
+# What is in a workspace, and what git would ignore there. No process is started, no link is followed, and nothing
+# blocks on a FIFO.
+
+MAX_WALK_ENTRIES = 500_000
+MAX_CONFIG_FILES = 50  # They can include each other.
+SEARCH_SECS = 20
+VERSION_CONTROL = (".git", ".hg", ".svn")
+
+
+def read_small(path: str, folder: int | None = None, limit: int = MIB) -> bytes:
+    """The start of a regular file, or nothing."""
+    try:
+        descriptor = os.open(path, O_READ, dir_fd=folder)
+    except OSError:
+        return b""
+    try:
+        info = os.fstat(descriptor)
+        return os.read(descriptor, min(info.st_size, limit)) if stat.S_ISREG(info.st_mode) else b""
+    finally:
+        os.close(descriptor)
+
+
+def read_linked(path: str) -> bytes:
+    """Like `read_small`, for the files that git reads through links, as dotfile managers make them."""
+    return b"" if "\0" in path else read_small(os.path.realpath(path))
+
+
+def repository_top(root: str) -> str | None:
+    while not os.path.exists(os.path.join(root, ".git")):
+        if (parent := os.path.dirname(root)) == root:
+            return None
+        root = parent
+    return root
+
+
+def own_git_folder(top: str) -> str | None:
+    """Where a repository, submodule or linked worktree keeps its HEAD and index. None if the folder is none of them."""
+    folder = os.path.join(top, ".git")
+    if (pointer := read_linked(folder)).startswith(b"gitdir:"):
+        folder = os.path.join(top, os.fsdecode(pointer.removeprefix(b"gitdir:").strip()))
+    return os.path.realpath(folder) if os.path.lexists(os.path.join(folder, "HEAD")) else None
+
+
+@lru_cache(maxsize=8)
+def indexed_paths(index: str, version: object, hash_bytes: int, any_case: bool) -> list[bytes]:
+    """The tracked paths, sorted. `version` only tells the cache when the file has changed."""
+    paths, shared = parse_index(read_small(index, limit=MAX_FILE_BYTES), hash_bytes)
+    if shared:  # It may still list a few paths that are no longer tracked, which errs toward showing a file.
+        rest = os.path.join(os.path.dirname(index), f"sharedindex.{shared}")
+        paths += parse_index(read_small(rest, limit=MAX_FILE_BYTES), hash_bytes)[0]
+    return sorted(map(bytes.lower, paths) if any_case else paths)
+
+
+class Repository:
+    """What git would know at the top of a work tree. A folder that is no repository gets the user's settings alone."""
+
+    def __init__(self, top: str, home: str, env: Mapping[str, str]) -> None:
+        self.top, self.home = top, home
+        self.own = own_git_folder(top)
+        self.common = self.own
+        if self.own and (common := read_linked(os.path.join(self.own, "commondir")).strip()):
+            self.common = os.path.join(self.own, os.fsdecode(common))
+        self.user_folder = os.path.join(env.get("XDG_CONFIG_HOME") or os.path.join(home, ".config"), "git")
+        self.files_read = 0
+        self.config = dict(chain.from_iterable(map(self.read_config, self.config_files(env))))
+        self.any_case = config_is_true(self.config.get("core.ignorecase", ""))
+        self.paths: list[bytes] | None = None
+
+    def config_files(self, env: Mapping[str, str]) -> Iterator[str]:
+        """The weakest first."""
+        if not config_is_true(env.get("GIT_CONFIG_NOSYSTEM", "")):
+            yield env.get("GIT_CONFIG_SYSTEM", "/etc/gitconfig")
+        if "GIT_CONFIG_GLOBAL" in env:
+            yield env["GIT_CONFIG_GLOBAL"]
+        else:
+            yield os.path.join(self.user_folder, "config")
+            yield os.path.join(self.home, ".gitconfig")
+        if self.own and self.common:
+            yield os.path.join(self.common, "config")
+            yield os.path.join(self.own, "config.worktree")
+
+    def read_config(self, path: str) -> Iterator[tuple[str, str]]:
+        self.files_read += 1
+        if self.files_read > MAX_CONFIG_FILES:
+            return
+        folder = os.path.dirname(path)
+        for key, value in config_entries(decode_saved(read_linked(path))):
+            conditional = re.fullmatch(r"includeif\.(.*)\.path", key)
+            if key == "include.path" or (conditional and self.meets(conditional[1], folder)):
+                yield from self.read_config(self.expand(value, folder))
+            else:
+                yield key, value
+
+    def meets(self, condition: str, folder: str) -> bool:
+        """Whether an `includeIf` holds. Those on the repository's place and on its branch are understood."""
+        kind, _, pattern = condition.partition(":")
+        if not self.own or kind not in ("gitdir", "gitdir/i", "onbranch") or len(pattern) > 1000:
+            return False
+        pattern += "**" if pattern.endswith("/") else ""
+        if kind == "onbranch":
+            subject = os.fsdecode(read_small(os.path.join(self.own, "HEAD")).strip()).removeprefix("ref: refs/heads/")
+        else:
+            subject = self.own.replace(os.sep, "/")
+            rooted = pattern.startswith(("~/", "./")) or os.path.isabs(pattern)
+            pattern = self.expand(pattern.removeprefix("./"), folder) if rooted else "**/" + pattern
+        regex = glob_regex(pattern.replace(os.sep, "/").lstrip("/"))
+        return bool(re.fullmatch(regex, subject.lstrip("/") + "/", re.IGNORECASE if kind == "gitdir/i" else 0))
+
+    def expand(self, path: str, folder: str) -> str:
+        return os.path.join(self.home, path[2:]) if path.startswith("~/") else os.path.join(folder, path)
+
+    def rule_files(self) -> list[str]:
+        """The sources of rules other than .gitignore, the weakest first."""
+        users = self.expand(self.config.get("core.excludesfile", os.path.join(self.user_folder, "ignore")), self.top)
+        return [users, os.path.join(self.common, "info", "exclude")] if self.common else [users]
+
+    def tracked(self) -> list[bytes]:
+        if self.paths is None:
+            self.paths = []
+            if self.own:
+                hash_bytes = 32 if self.config.get("extensions.objectformat") == "sha256" else 20
+                with suppress(OSError):
+                    info = os.stat(index := os.path.join(self.own, "index"))
+                    version = info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+                    self.paths = indexed_paths(index, version, hash_bytes, self.any_case)
+        return self.paths
+
+    def tracks(self, path: str, is_folder: bool) -> bool:
+        """Whether the index holds this file or submodule, or anything in this folder."""
+        paths = self.tracked()
+        name = os.fsencode(path).lower() if self.any_case else os.fsencode(path)
+
+        def first_from(start: bytes) -> bytes:
+            at = bisect_left(paths, start)
+            return paths[at] if at < len(paths) else b""
+
+        return first_from(name) == name or (is_folder and first_from(name + b"/").startswith(name + b"/"))
+
+
+class Scope(NamedTuple):
+    """The rules that hold in one folder."""
+
+    repository: Repository
+    prefix: str  # The folder, from the repository's top, with a final slash.
+    files: tuple[IgnoreFile, ...]
+    excluded: bool = False  # A rule matched this folder or one above it, so only what is tracked counts here.
+
+    def matches(self, name: str, is_folder: bool) -> bool:
+        return self.excluded or is_ignored(self.files, self.prefix + name, name, is_folder)
+
+    def ignores(self, name: str, is_folder: bool) -> bool:
+        return self.matches(name, is_folder) and not self.repository.tracks(self.prefix + name, is_folder)
+
+    def with_own_rules(self) -> Scope:
+        data = b"" if self.excluded else read_small(os.path.join(self.repository.top, self.prefix, ".gitignore"))
+        if not data:
+            return self
+        return self._replace(files=(*self.files, ignore_file(data, self.prefix, self.repository.any_case)))
+
+
+class Ignores:
+    """Tells what git would ignore in a workspace, whether or not there is a repository or a git program.
+
+    Each folder's rules are read once, when first needed, so make a new one to see rules that have changed. A nested
+    repository or submodule starts afresh, unless it is itself ignored.
+    """
+
+    def __init__(self, workspace: Workspace, home: str, env: Mapping[str, str] | None = None) -> None:
+        self.workspace, self.home = workspace, home
+        self.env = os.environ if env is None else env
+        self.scopes: dict[str, Scope] = {}
+
+    def ignored(self, path: str, is_folder: bool) -> bool:
+        """True if rules match the path or a folder above it, and it neither is nor holds a tracked file."""
+        folder, _, name = path.rpartition("/")
+        return bool(name) and self.scope(folder).ignores(name, is_folder)
+
+    def scope(self, folder: str) -> Scope:
+        if folder not in self.scopes:
+            if not self.scopes:
+                self.scopes[""] = self.root_scope()
+            unknown = list(takewhile(lambda path: path not in self.scopes, chain([folder], parents(folder))))
+            for path in reversed(unknown):
+                above, _, name = path.rpartition("/")
+                self.scopes[path] = self.below(self.scopes[above], name)
+        return self.scopes[folder]
+
+    def root_scope(self) -> Scope:
+        root = self.workspace.root
+        top = repository_top(root) or root
+        scope = self.top_scope(top)
+        for name in filter(None, root[len(top) :].split(os.sep)):
+            scope = self.below(scope, name)
+        # A repository of dotfiles in HOME ignores everything, and has no say in the projects under it.
+        return self.top_scope(root) if scope.excluded else scope
+
+    def top_scope(self, top: str) -> Scope:
+        repository = Repository(top, self.home, self.env)
+        sources = filter(None, map(read_linked, repository.rule_files()))
+        return Scope(
+            repository, "", tuple(ignore_file(data, "", repository.any_case) for data in sources)
+        ).with_own_rules()
+
+    def below(self, outer: Scope, name: str, names: Container[str] = (".git", ".gitignore")) -> Scope:
+        """The scope of a subfolder. A caller that has listed it saves two looks at the disk by giving its `names`."""
+        if ".git" in names and not outer.ignores(name, True):
+            folder = os.path.join(outer.repository.top, outer.prefix, name)
+            if os.path.lexists(os.path.join(folder, ".git")) and own_git_folder(folder):
+                return self.top_scope(folder)
+        scope = Scope(outer.repository, f"{outer.prefix}{name}/", outer.files, outer.matches(name, True))
+        return scope.with_own_rules() if ".gitignore" in names else scope
+
+
+class Entry(NamedTuple):
+    path: str
+    kind: Literal["file", "folder", "other"]  # The last is for links and devices.
+    dir_fd: int | None  # With `name`, reaches the entry until the walk moves on.
+    name: str
+
+
+class Walk:
+    """The entries under a folder that git would not ignore: each folder's own in order, then its subfolders'."""
+
+    def __init__(self, workspace: Workspace, home: str, cancel: Cancel, secs: float = SEARCH_SECS) -> None:
+        self.workspace, self.cancel = workspace, cancel
+        self.ignores = Ignores(workspace, home)
+        self.deadline = time.monotonic() + secs
+        self.partial = False
+        self.ignored = 0
+
+    def scope_of(self, folder: str, outer: Scope | None, names: Container[str]) -> Scope | None:
+        """None where nothing is left out: whoever names an ignored folder wants to see into it."""
+        if outer:
+            return self.ignores.below(outer, folder.rpartition("/")[2], names)
+        if not self.ignores.ignored(folder, True):
+            return self.ignores.scope(folder)
+        absolute = self.workspace.absolute(folder)
+        return self.ignores.top_scope(absolute) if ".git" in names and own_git_folder(absolute) else None
+
+    def entries(self, start: str, skip: Iterable[str] = (), recurse: bool = True) -> Iterator[Entry]:
+        pending: list[tuple[str, Scope | None]] = [(start, None)]
+        seen, skipped = 0, {*VERSION_CONTROL, *skip}
+        while pending:
+            self.cancel.check()
+            if seen > MAX_WALK_ENTRIES or time.monotonic() > self.deadline:
+                self.partial = True
+                return
+            (folder, outer), below = pending.pop(), []
+            with ExitStack() as stack:
+                try:
+                    descriptor, prefix = stack.enter_context(self.workspace.folder(folder))
+                    with os.scandir(prefix if descriptor is None else descriptor) as scan:
+                        found = {entry.name: entry for entry in islice(scan, MAX_WALK_ENTRIES + 1)}
+                except OSError:
+                    if folder == start:
+                        raise
+                    continue
+                base, seen = folder + "/" if folder else "", seen + len(found)
+                scope = self.scope_of(folder, outer, found)
+                has_rules = scope and (scope.files or scope.excluded)
+                for name in sorted(found.keys() - skipped):
+                    path, kind = base + name, kind_of(found[name])
+                    if scope and has_rules and scope.ignores(name, kind == "folder"):
+                        self.ignored += 1
+                    elif not (self.workspace.hidden and self.workspace.hides(path)):
+                        yield Entry(path, kind, descriptor, prefix + name)
+                        if kind == "folder" and recurse:
+                            below.append((path, scope))
+            pending += reversed(below)
+
+    def caveat(self) -> list[str]:
+        return ["[The search stopped early: this folder is very large. Give a narrower path.]"] if self.partial else []
+
+
+def kind_of(entry: os.DirEntry[str]) -> Literal["file", "folder", "other"]:
+    if entry.is_file(follow_symlinks=False):
+        return "file"
+    return "folder" if entry.is_dir(follow_symlinks=False) else "other"
 
 
 # === Patch parsing ===
@@ -4539,14 +5032,6 @@ class Git(NamedTuple):
         return self._replace(options=tuple(blanks), limits=Limits(writable, self.processes.policy.hidden, False))
 
 
-def repository_top(root: str) -> str | None:
-    while not os.path.exists(os.path.join(root, ".git")):
-        if (parent := os.path.dirname(root)) == root:
-            return None
-        root = parent
-    return root
-
-
 # === Checkpoints ===
 # What a workspace was at some moment. They live in a repository of our own: the user's index, refs and objects are
 # never written, and no filter stands between a file and its saved bytes.
@@ -4759,126 +5244,6 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
                 close_worktree(processes, workspace, keep_ignored=True)
 
 
-# === Ignore rules ===
-# Pure. Git's patterns as regular expressions that cannot backtrack without bound.
-
-POSIX_CLASSES = {
-    "alnum": "a-zA-Z0-9",
-    "alpha": "a-zA-Z",
-    "blank": r" \t",
-    "cntrl": r"\0-\x1f\x7f",
-    "digit": "0-9",
-    "graph": "!-~",
-    "lower": "a-z",
-    "print": " -~",
-    "punct": r"!-/:-@\[-`{-~",
-    "space": r"\s",
-    "upper": "A-Z",
-    "xdigit": "0-9a-fA-F",
-}
-GLOB_TOKEN = r"(?s)\\.|\*+|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^\]\\\[]|\[(?!:\w+:\]))*\]|."
-GROUP_NUMBERS = count()
-
-
-def class_regex(token: str) -> str:
-    negation, out = "^" if token[1] in "!^" else "", ""
-    for name, low, high in re.findall(r"(?s)\[:(\w+):\]|(\\.|.)(?:-(\\.|.))?", token[1 + len(negation) : -1]):
-        if name:
-            out += POSIX_CLASSES.get(name, "")
-        else:
-            out += re.escape(low[-1]) + (f"-{re.escape(high[-1])}" if high and high[-1] > low[-1] else "")
-    return f"(?!/)[{negation}{out}]" if out else "(?!)"
-
-
-def join_with_gaps(pieces: list[str], gap: str) -> str:
-    """The earliest match of a middle piece is always as good as any, so commit to it. `re` got atomic groups only in
-    3.11; a look-ahead with a back-reference does the same."""
-    out = pieces[0]
-    for piece in pieces[1:-1]:
-        name = f"g{next(GROUP_NUMBERS)}"
-        out += f"(?=(?P<{name}>{gap}?{piece}))(?P={name})"
-    return out + gap + pieces[-1] if len(pieces) > 1 else out
-
-
-def glob_regex(pattern: str) -> str:
-    """`*` and `?` stay within a name, and `**` crosses folders. The result is matched against the path plus "/"."""
-    names: list[list[str]] = [[]]
-    for token in re.findall(GLOB_TOKEN, pattern):
-        if token in ("/", "\\/"):
-            names.append([])
-        else:
-            names[-1].append(token)
-    runs = [""]
-    for index, tokens in enumerate(names):
-        if len(tokens) == 1 and tokens[0].startswith("**"):
-            runs.append("[^/]+/" if index == len(names) - 1 else "")
-            continue
-        pieces = [""]
-        for token in tokens:
-            if token[0] == "*":
-                pieces.append("")
-            elif token in ("[", "\\", "?"):
-                pieces[-1] += "[^/]" if token == "?" else "(?!)"  # To git, an open bracket matches nothing.
-            else:
-                pieces[-1] += class_regex(token) if token[0] == "[" else re.escape(token[-1])
-        runs[-1] += join_with_gaps(pieces, "[^/]*") + "/"
-    return join_with_gaps(runs, "(?:[^/]+/)*")
-
-
-def expand_braces(pattern: str) -> list[str]:
-    done, pending = [], [pattern]
-    while pending:
-        text = pending.pop()
-        if group := re.search(r"\{([^{}]*,[^{}]*)\}", text):
-            pending += [text[: group.start()] + choice + text[group.end() :] for choice in group[1].split(",")]
-        else:
-            done.append(text)
-        if len(done) + len(pending) > 256:
-            raise Error("invalid_input", "A glob's braces may give 256 alternatives at most.")
-    return done
-
-
-def glob_matcher(pattern: str) -> Callable[[str], object]:
-    """A caller's glob, with {a,b}. It matches at any depth, unless it starts with / or ./"""
-    if len(pattern) > 1000:
-        raise Error("invalid_input", "A glob may have 1000 characters at most.")
-    rooted = [re.sub(r"^\.?/", "", p) if p.startswith(("/", "./")) else "**/" + p for p in expand_braces(pattern)]
-    regex = re.compile("|".join(f"(?:{glob_regex(p.rstrip('/'))})" for p in rooted))
-    return lambda path: regex.fullmatch(path + "/")
-
-
-class IgnoreFile:
-    def __init__(self, text: str, base: str) -> None:
-        self.base = base  # The file's folder, from the repository's top, with a final slash.
-        self.rules: list[tuple[str, bool, bool, bool]] = []  # Regex, has a slash, folders only, ignores.
-        for line in text.replace("\r\n", "\n").split("\n"):
-            trimmed = line.rstrip(" ")
-            backslashes = len(trimmed) - len(trimmed.rstrip("\\"))
-            line = line[: len(trimmed) + backslashes % 2]  # An escaped space stays.
-            pattern = line.removeprefix("!").removesuffix("/")
-            if pattern and not line.startswith("#") and len(pattern) <= 1000:
-                regex = glob_regex(pattern.removeprefix("/"))
-                self.rules.append((regex, "/" in pattern, line.endswith("/"), not line.startswith("!")))
-        # Most paths match no rule, and one search for names and one for paths shows that.
-        groups = ("|".join(rule[0] for rule in self.rules if rule[1] == slash) or "(?!)" for slash in (False, True))
-        self.any_name, self.any_path = (re.compile(group).fullmatch for group in groups)
-
-    def verdict(self, path: str, name: str, is_folder: bool) -> bool | None:
-        subjects = name + "/", path[len(self.base) :] + "/"
-        if self.any_name(subjects[0]) or self.any_path(subjects[1]):
-            for regex, has_slash, folders_only, ignores in reversed(self.rules):
-                if (is_folder or not folders_only) and re.fullmatch(regex, subjects[has_slash]):
-                    return ignores
-        return None
-
-
-def is_ignored(files: Sequence[IgnoreFile], path: str, name: str, is_folder: bool) -> bool:
-    for file in reversed(files):
-        if (verdict := file.verdict(path, name, is_folder)) is not None:
-            return verdict
-    return False
-
-
 # === Browsing ===
 # Reading a workspace. Nothing here follows a link out, and whatever is cut says how to get the rest.
 
@@ -4886,91 +5251,7 @@ PAGE_CHARS = 35_000  # Clients pass a result of this size to the model whole.
 PAGE_LINES = 2000
 MAX_IMAGE_BYTES = 4 * MIB + MIB // 2
 MAX_GREP_FILE_BYTES = 32 * MIB
-MAX_WALK_ENTRIES = 500_000
-SEARCH_SECS = 20
 IMAGE_TYPES = {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
-
-
-def read_small(path: str, folder: int | None = None, limit: int = MIB) -> bytes:
-    """The start of a regular file, or nothing."""
-    try:
-        descriptor = os.open(path, O_READ, dir_fd=folder)
-    except OSError:
-        return b""
-    try:
-        info = os.fstat(descriptor)
-        return os.read(descriptor, min(info.st_size, limit)) if stat.S_ISREG(info.st_mode) else b""
-    finally:
-        os.close(descriptor)
-
-
-class Entry(NamedTuple):
-    path: str
-    kind: str  # "file", "folder", or "other" for links and devices.
-    dir_fd: int | None  # With `name`, reaches the entry until the walk moves on.
-    name: str
-
-
-class Walk:
-    """The entries under a folder that git would not ignore: each folder's own in order, then its subfolders'."""
-
-    def __init__(self, workspace: Workspace, home: str, cancel: Cancel, secs: float = SEARCH_SECS) -> None:
-        self.workspace, self.home, self.cancel = workspace, home, cancel
-        self.deadline = time.monotonic() + secs
-        self.top = repository_top(workspace.root) or workspace.root
-        self.prefix = (workspace.root[len(self.top) :].replace(os.sep, "/").strip("/") + "/").lstrip("/")
-        self.partial = False
-        self.ignored = 0
-        if self.prefix and self.inherited_rules("") is None:  # The repository around it wants nothing to do with it.
-            self.top, self.prefix = workspace.root, ""
-
-    def inherited_rules(self, start: str) -> list[IgnoreFile] | None:
-        """The rules from above a folder. None if they ignore it: whoever names such a folder wants to see into it."""
-        linked, path = git_folders(self.top), (self.prefix + start).rstrip("/")
-        sources = [(real_path(".config/git/ignore", self.home), "")]
-        sources.append((os.path.join(linked[1] if linked else os.path.join(self.top, ".git"), "info", "exclude"), ""))
-        above = ["", *(folder + "/" for folder in reversed(list(parents(path))))] if path else []
-        sources += [(os.path.join(self.top, base, ".gitignore"), base) for base in above]
-        files = [IgnoreFile(decode_saved(data), base) for source, base in sources if (data := read_small(source))]
-        for folder in filter(None, (path, *parents(path))):
-            if is_ignored([f for f in files if folder.startswith(f.base)], folder, folder.rpartition("/")[2], True):
-                return None
-        return files
-
-    def entries(self, start: str, skip: Iterable[str] = (), recurse: bool = True) -> Iterator[Entry]:
-        pending, seen, skipped = [(start, self.inherited_rules(start))], 0, {".git", ".hg", ".svn", *skip}
-        while pending:
-            self.cancel.check()
-            if seen > MAX_WALK_ENTRIES or time.monotonic() > self.deadline:
-                self.partial = True
-                return
-            (folder, rules), below = pending.pop(), []
-            with ExitStack() as stack:
-                try:
-                    descriptor, prefix = stack.enter_context(self.workspace.folder(folder))
-                    with os.scandir(prefix if descriptor is None else descriptor) as scan:
-                        found = {entry.name: entry for entry in islice(scan, MAX_WALK_ENTRIES + 1)}
-                except OSError:
-                    if folder == start:
-                        raise
-                    continue
-                base, seen = folder + "/" if folder else "", seen + len(found)
-                if rules is not None and ".gitignore" in found:
-                    text = decode_saved(read_small(prefix + ".gitignore", descriptor))
-                    rules = [*rules, IgnoreFile(text, self.prefix + base)]
-                for name in sorted(found.keys() - skipped):
-                    path, is_file = base + name, found[name].is_file(follow_symlinks=False)
-                    kind = "file" if is_file else "folder" if found[name].is_dir(follow_symlinks=False) else "other"
-                    if rules and is_ignored(rules, self.prefix + path, name, kind == "folder"):
-                        self.ignored += 1
-                    elif not (self.workspace.hidden and self.workspace.hides(path)):
-                        yield Entry(path, kind, descriptor, prefix + name)
-                        if kind == "folder" and recurse:
-                            below.append((path, rules))
-            pending += reversed(below)
-
-    def caveat(self) -> list[str]:
-        return ["[The search stopped early: this folder is very large. Give a narrower path.]"] if self.partial else []
 
 
 def paged(lines: Iterable[str], noun: str, offset: int, limit: int, max_chars: int) -> list[str]:

@@ -762,6 +762,7 @@ PURE_SECTIONS = (
     "Replacements",
     "Patch planning",
     "Ignore rules",
+    "Git's files",
     "Patch parsing",
     "Line diffs",
     "Hunk placement",
@@ -1385,6 +1386,168 @@ def test_a_folder_swapped_for_a_link_after_the_check_is_not_followed(editor, ws)
 def test_an_overlong_path_is_refused_before_it_is_resolved(box, tool):
     assert len(message := refused(box, tool, path="a/" * 1_000_000)) < 300
     assert "4096" in message
+
+
+# === Ignore rules ===
+
+
+def test_ignore_rules_agree_with_git(ws, home, box):
+    rng, names = random.Random(7), ["a", "b", "ab", "a.b", "A", "1", "a b", "a ", "#a", "!a", "[a]", "*", "-", "]"]
+    pieces = [*"aaab.1/////***?! #-][", "**", "**/", "/**", "[ab]", "[!a]", "[^a-b]", "[]a]", "[b-a]", "[a-]", "\\"]
+    pieces += ["[[:upper:]]", "[[:digit:]a]", "[\\]]", "\\ ", "\\#", "\\!", "\\*", "\\[a]"]
+    paths = {"/".join(rng.choices(names[:3] * 3 + names, k=rng.randint(1, 4))) for _ in range(200)}
+    files = sorted(paths - {folder for path in paths for folder in codex.parents(path)})
+    write_tree(ws, dict.fromkeys(files, ""))
+    git(ws, "init", "-q")
+    for _ in range(150):
+        rules = {}
+        for place in ".gitignore", "a/.gitignore", "a/b/.gitignore", ".git/info/exclude", "../home/.config/git/ignore":
+            lines = ["!" * (rng.random() < 0.3) + "".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(3)]
+            # Against its manual, git lets the stars of "a**/b" cross folders.
+            lines = [
+                line
+                for line in lines
+                if not re.search(r"[^/*]\*{2,}\\?/", line) and not re.search(r"/.*[^/*]\*{2,} *$", line)
+            ]
+            rules[place] = rng.choice(["", "\ufeff"]) + rng.choice(["\n", "\r\n"]).join(lines) + rng.choice(["", "\n"])
+        write_tree(ws, rules)
+        asked = subprocess.run(
+            ["git", "check-ignore", "-z", "--stdin"], input="\0".join(files).encode(), capture_output=True
+        )
+        kept = set(files) - set(asked.stdout.decode().split("\0"))
+        assert set(ok(box, "glob", pattern="*").split("\n")) & set(files) == kept, rules
+
+
+def test_patterns_full_of_stars_cannot_stall_the_server(ws, box):
+    write_tree(ws, {"a/" * 40 + "a" * 200: "", ".gitignore": "*a" * 40 + "b\n" + "**/a/" * 20 + "b\n"})
+    assert ok(box, "glob", pattern="**/a/" * 20 + "*a" * 40 + "b") == "No files found matching pattern"
+    assert ok(box, "glob", pattern="**/a/" * 20 + "*a" * 40) == "a/" * 40 + "a" * 200
+
+
+# === Git's files ===
+
+
+def test_configuration_is_read_as_git_reads_it(ws):
+    text = (
+        '[core]\r\n\tExcludesFile = "~/my ; rules"  # why\n\tbare\n; no = 1\n[Remote "Or\\"igin"] url=a  b ;c\n'
+        '[alias]\n  long = one \\\n two\\tthree\n  empty =\n[a.B]\nk = x" y "\\\\\n'
+    )
+    write_tree(ws, {"config": text})
+    listed = git(ws, "config", "--file", "config", "--list", "--null").decode().split("\0")[:-1]
+    expected = [tuple(pair.split("\n", 1)) if "\n" in pair else (pair, "true") for pair in listed]
+    assert list(codex.config_entries(text)) == expected and len(expected) == 6
+
+
+@pytest.mark.parametrize("kind", ["sha1", "sha256"])
+@pytest.mark.parametrize("version", ["2", "3", "4"])
+def test_every_version_of_the_index_is_read(ws, version, kind):
+    git(ws, "init", "-q", f"--object-format={kind}")
+    write_tree(ws, dict.fromkeys(["a", "é", "d/" + "x" * 200, "d/y", *("n" * size for size in range(1, 10))], ""))
+    git(ws, "add", *["--intent-to-add"] * (version != "2"), ".")
+    git(ws, "update-index", "--index-version", version)
+    data, size = (ws / ".git/index").read_bytes(), {"sha1": 20, "sha256": 32}[kind]
+    tracked = git(ws, "ls-files", "-z").split(b"\0")[:-1]
+    assert data[7] == int(version) and codex.parse_index(data, size) == (tracked, "")
+    for end in range(len(data)):
+        paths = codex.parse_index(data[:end], size)[0]
+        assert paths == tracked[: len(paths)]
+
+
+# === Walk ===
+
+
+def ignored_among(box, *paths):
+    """A final slash marks a folder."""
+    ignores = codex.Ignores(box.workspace(), box.settings.home)
+    return [path for path in paths if ignores.ignored(path.rstrip("/"), path.endswith("/"))]
+
+
+@pytest.mark.parametrize("split", ["--no-split-index", "--split-index"])
+def test_a_tracked_file_is_never_ignored(ws, box, split):
+    make_repo(ws, dict.fromkeys(["kept.log", "out/deep/kept", "out-2"], "x"))
+    git(ws, "update-index", split)
+    write_tree(ws, {".gitignore": "*.log\nout/\nou/\n", "out/.gitignore": "!*", "out/new": "x", "new.log": "x"})
+    ignored = ["new.log", "gone.log", "out/new", "out/gone/", "out/gone/f", "ou/"]
+    assert ignored_among(box, "", "kept.log", "out/", "out/deep/", "out/deep/kept", *ignored) == ignored
+    assert ok(box, "glob", pattern="*").split("\n")[:4] == [".gitignore", "kept.log", "out-2", "out/deep/kept"]
+    git(ws, "add", "-f", "new.log")
+    assert ignored_among(box, "new.log") == []
+
+
+def test_a_nested_repository_or_submodule_has_its_own_rules(ws, box):
+    make_repo(ws.parent / "library", {".gitignore": "*.tmp\n", "a.log": "x"})
+    make_repo(ws, {".gitignore": "*.log\nclone/\nmodule/\n"})
+    git(ws, "-c", "protocol.file.allow=always", "submodule", "add", "-f", "../library", "module")
+    for name in "nested", "clone":
+        git(ws, "clone", "../library", name)
+    write_tree(ws, {".git/modules/module/info/exclude": "*.own", "fake/.git/x": "", "clone/b.tmp": "x"})
+    ignored = ["module/b.tmp", "module/b.own", "nested/b.tmp", "clone/", "clone/a.log", "fake/b.log"]
+    assert ignored_among(box, "module/", "module/b.log", "nested/b.log", "nested/b.own", *ignored) == ignored
+    assert ok(box, "grep", pattern="^x").split("\n")[:2] == ["module/a.log:1: x", "nested/a.log:1: x"]
+    assert ok(box, "ls", path="clone").startswith(".gitignore\na.log\n[1 more ignored")
+
+
+EXCLUDES = "[core]\nexcludesFile = ~/rules\n"
+
+
+@pytest.mark.parametrize(
+    "files, variables",
+    [
+        ({"home/.gitconfig": EXCLUDES}, {}),
+        ({"home/.config/git/config": EXCLUDES}, {}),
+        ({"xdg/git/config": EXCLUDES}, {"XDG_CONFIG_HOME": "xdg"}),
+        ({"xdg/git/ignore": "*.a"}, {"XDG_CONFIG_HOME": "xdg"}),
+        ({"other": EXCLUDES}, {"GIT_CONFIG_GLOBAL": "other"}),
+        ({"other": EXCLUDES, "home/.gitconfig": ""}, {"GIT_CONFIG_SYSTEM": "other"}),
+        ({"home/.gitconfig": EXCLUDES, "ws/.git/config": "[core]\nexcludesfile=own", "ws/own": "*.b"}, {}),
+        ({"home/.gitconfig": "[core]\nexcludesFile =\n"}, {}),
+        ({"home/.gitconfig": EXCLUDES + "ignoreCase\n"}, {}),
+        ({"home/.gitconfig": "[include]\npath = more", "home/more": EXCLUDES}, {}),
+        *(
+            ({"home/.gitconfig": f'[includeIf "{condition}"]\npath = ~/more', "home/more": EXCLUDES}, {})
+            for condition in ("gitdir:ws/", "gitdir:~/", "gitdir/i:/**/WS/.git", "onbranch:main", "onbranch:x/")
+        ),
+    ],
+)
+def test_rules_come_from_wherever_git_takes_them(ws, home, toolbox, monkeypatch, files, variables):
+    git(ws, "init", "-q")
+    write_tree(ws.parent, {"home/rules": "*.a", "home/.config/git/ignore": "*.c", **files})
+    for name, path in variables.items():
+        monkeypatch.setenv(name, str(ws.parent / path))
+    paths = ["f.a", "f.A", "f.b", "f.c"]
+    theirs = subprocess.run(["git", "check-ignore", *paths], capture_output=True, text=True)
+    assert (ignored_among(toolbox(), *paths), "") == (theirs.stdout.split(), theirs.stderr)
+
+
+def test_a_fifo_or_a_loop_among_gits_files_blocks_nothing(ws, home, box):
+    write_tree(ws, {".git/HEAD": "", ".git/info/x": "", "sub/.gitignore": "*.log"})
+    write_tree(home, {".gitconfig": "[include]\n" + "path = .gitconfig\n" * 9 + "path = \0"})
+    for name in ".gitignore", ".git/index", ".git/config", ".git/info/exclude", ".git/commondir", "sub/.git":
+        os.mkfifo(ws / name)
+    assert ignored_among(box, "a.log", "sub/a.log") == ["sub/a.log"]
+
+
+def test_ignore_rules_hold_without_git_and_from_above_the_workspace(ws, toolbox):
+    write_tree(ws, {".gitignore": "*.log\n/sub/out/\n", "sub/.gitignore": "!keep.log\n"})
+    write_tree(ws, dict.fromkeys(["sub/a.log", "sub/keep.log", "sub/out/f", "sub/f"], "x"))
+    assert ok(toolbox(), "glob", pattern="*", path="sub") == "sub/.gitignore\nsub/f\nsub/keep.log"
+    git(ws, "init", "-q")
+    assert ok(toolbox(root=[ws / "sub"]), "grep", pattern="x") == "f:1: x\nkeep.log:1: x"
+
+
+def test_an_ignored_folder_can_be_browsed_by_name(ws, box):
+    write_tree(ws, {".gitignore": "out/\n.venv\n", "out/f": "x", ".venv/.gitignore": "*\n", ".venv/lib/m.py": "x"})
+    assert ok(box, "ls") == ".gitignore\n[2 more ignored by git. They can be read or listed by name.]"
+    assert ok(box, "grep", pattern="x") == "No matches found"
+    assert ok(box, "ls", path="out") == "f"
+    assert ok(box, "ls", path=".venv/lib") == "m.py"
+    assert ok(box, "grep", pattern="x", path=".venv") == ".venv/lib/m.py:1: x"
+
+
+def test_a_dotfiles_repository_above_the_workspace_does_not_hide_it(ws, box):
+    write_tree(ws, {"../.gitignore": "*\n", ".gitignore": "*.log\n", "f": "", "a.log": ""})
+    git(ws.parent, "init", "-q")
+    assert ok(box, "glob", pattern="*") == ".gitignore\nf"
 
 
 # === Patch parsing ===
@@ -3842,7 +4005,7 @@ def test_a_folder_that_becomes_a_repository_gets_a_real_checkpoint(toolbox, ws):
     assert ok(later, "show_changes").startswith("Changed 1 file (+1 -0).\ndiff --git")
 
 
-# === Ignore rules ===
+# === Browsing ===
 
 
 def every_page(box, tool, **arguments):
@@ -3856,65 +4019,6 @@ def every_page(box, tool, **arguments):
         if not note:
             return pages
         arguments.update(offset=int(note[1]), column=int(note[2] or 1))
-
-
-def test_ignore_rules_agree_with_git(ws, home, box):
-    rng, names = random.Random(7), ["a", "b", "ab", "a.b", "A", "1", "a b", "a ", "#a", "!a", "[a]", "*", "-", "]"]
-    pieces = [*"aaab.1/////***?! #-][", "**", "**/", "/**", "[ab]", "[!a]", "[^a-b]", "[]a]", "[b-a]", "[a-]", "\\"]
-    pieces += ["[[:upper:]]", "[[:digit:]a]", "[\\]]", "\\ ", "\\#", "\\!", "\\*", "\\[a]"]
-    paths = {"/".join(rng.choices(names[:3] * 3 + names, k=rng.randint(1, 4))) for _ in range(200)}
-    files = sorted(paths - {folder for path in paths for folder in codex.parents(path)})
-    write_tree(ws, dict.fromkeys(files, ""))
-    git(ws, "init", "-q")
-    for _ in range(150):
-        rules = {}
-        for place in ".gitignore", "a/.gitignore", "a/b/.gitignore", ".git/info/exclude", "../home/.config/git/ignore":
-            lines = ["!" * (rng.random() < 0.3) + "".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(3)]
-            # Against its manual, git lets the stars of "a**/b" cross folders.
-            lines = [
-                line
-                for line in lines
-                if not re.search(r"[^/*]\*{2,}\\?/", line) and not re.search(r"/.*[^/*]\*{2,} *$", line)
-            ]
-            rules[place] = rng.choice(["", "\ufeff"]) + rng.choice(["\n", "\r\n"]).join(lines) + rng.choice(["", "\n"])
-        write_tree(ws, rules)
-        asked = subprocess.run(
-            ["git", "check-ignore", "-z", "--stdin"], input="\0".join(files).encode(), capture_output=True
-        )
-        kept = set(files) - set(asked.stdout.decode().split("\0"))
-        assert set(ok(box, "glob", pattern="*").split("\n")) & set(files) == kept, rules
-
-
-def test_ignore_rules_hold_without_git_and_from_above_the_workspace(ws, toolbox):
-    write_tree(ws, {".gitignore": "*.log\n/sub/out/\n", "sub/.gitignore": "!keep.log\n"})
-    write_tree(ws, dict.fromkeys(["sub/a.log", "sub/keep.log", "sub/out/f", "sub/f"], "x"))
-    assert ok(toolbox(), "glob", pattern="*", path="sub") == "sub/.gitignore\nsub/f\nsub/keep.log"
-    git(ws, "init", "-q")
-    assert ok(toolbox(root=[ws / "sub"]), "grep", pattern="x") == "f:1: x\nkeep.log:1: x"
-
-
-def test_an_ignored_folder_can_be_browsed_by_name(ws, box):
-    write_tree(ws, {".gitignore": "out/\n.venv\n", "out/f": "x", ".venv/.gitignore": "*\n", ".venv/lib/m.py": "x"})
-    assert ok(box, "ls") == ".gitignore\n[2 more ignored by git. They can be read or listed by name.]"
-    assert ok(box, "grep", pattern="x") == "No matches found"
-    assert ok(box, "ls", path="out") == "f"
-    assert ok(box, "ls", path=".venv/lib") == "m.py"
-    assert ok(box, "grep", pattern="x", path=".venv") == ".venv/lib/m.py:1: x"
-
-
-def test_a_dotfiles_repository_above_the_workspace_does_not_hide_it(ws, box):
-    write_tree(ws, {"../.gitignore": "*\n", ".gitignore": "*.log\n", "f": "", "a.log": ""})
-    git(ws.parent, "init", "-q")
-    assert ok(box, "glob", pattern="*") == ".gitignore\nf"
-
-
-def test_patterns_full_of_stars_cannot_stall_the_server(ws, box):
-    write_tree(ws, {"a/" * 40 + "a" * 200: "", ".gitignore": "*a" * 40 + "b\n" + "**/a/" * 20 + "b\n"})
-    assert ok(box, "glob", pattern="**/a/" * 20 + "*a" * 40 + "b") == "No files found matching pattern"
-    assert ok(box, "glob", pattern="**/a/" * 20 + "*a" * 40) == "a/" * 40 + "a" * 200
-
-
-# === Browsing ===
 
 
 def test_read_shows_text_in_any_encoding_and_names_what_is_not_text(ws, box):
