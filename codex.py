@@ -26,7 +26,7 @@ import threading
 import time
 from bisect import bisect_left
 from collections import deque, namedtuple
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from itertools import chain, compress, count, groupby, islice, takewhile
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     import argparse
     import http.client
     import socket
+    from io import BufferedReader
 
 __version__ = "0.1.0"
 __all__ = [
@@ -476,6 +477,8 @@ ACCESS = ("read_only", "workspace_write", "full_access")
 HOME_SECRETS = (
     ".ssh .gnupg .aws .kube .docker .config/gh .config/gcloud .netrc .git-credentials .codex/auth.json .config/codex-py"
 )
+HOST_AND_PORT = r"((?:\*\.)?[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63}){0,30}|\[[0-9a-f:.]{2,45}\])\.?(?::([0-9]{1,5}))?"
+WEB_PORTS = (80, 443)
 
 
 class Setting(NamedTuple):
@@ -496,6 +499,9 @@ SETTINGS = (
     Setting("root", "CODEX_PY_ROOTS", "paths", "a folder that tools may work in (default: the working directory)"),
     Setting("access", "CODEX_PY_ACCESS", "text", "the most that a caller may do (default: workspace_write)", ACCESS),
     Setting("network", "CODEX_PY_NETWORK", "switch", "let commands use the network (default: only under full_access)"),
+    Setting(
+        "allow_host", "CODEX_PY_ALLOW_HOSTS", "names", "let commands reach NAME[:PORT] although the network is off"
+    ),
     Setting("allow", "CODEX_PY_ALLOW", "names", "admit a program; '*' admits any program and any shell syntax"),
     Setting("deny", "CODEX_PY_DENY", "names", "refuse a program; '*' empties the default allowlist"),
     Setting("writable", "CODEX_PY_WRITABLE", "paths", "another folder that commands may write"),
@@ -535,6 +541,7 @@ class Policy(NamedTuple):
     hidden: tuple[str, ...]
     sandbox: str
     state_dir: str
+    hosts: tuple[str, ...]  # As `parse_host` spells them.
 
     @property
     def worktrees_dir(self) -> str:
@@ -656,6 +663,34 @@ def default_state_dir(env: Mapping[str, str], home: str) -> str:
     return os.path.join(spare, "state")
 
 
+def parse_host(text: str) -> tuple[str, ...]:
+    """NAME[:PORT] in the one spelling that is compared: "name:port", once for each port that it stands for."""
+    spelled = text.strip().lower()
+    if not spelled.isascii():
+        name, colon, port = spelled.partition(":")
+        with suppress(UnicodeError):
+            spelled = name.encode("idna").decode() + colon + port
+    parts = re.fullmatch(HOST_AND_PORT, spelled)
+    if not parts or not 0 < int(parts[2] or 1) < 1 << 16:
+        forms = "example.org, example.org:8443, *.example.org or [::1]:8080, without a scheme or a path"
+        raise Error("invalid_input", f"{shorten(text, 80)!r} is not a host. Write it as {forms}.")
+    return tuple(f"{parts[1]}:{port}" for port in ([int(parts[2])] if parts[2] else WEB_PORTS))
+
+
+def host_allowed(patterns: Iterable[str], host: str) -> bool:
+    """Whether a host is among some. Both sides are as `parse_host` gives them."""
+    return any(host.endswith(pattern[1:]) if pattern.startswith("*.") else host == pattern for pattern in patterns)
+
+
+def allowed_hosts(names: Sequence[str]) -> tuple[str, ...]:
+    if "*" in names:
+        raise Error("config", "--allow-host takes names. To allow every host, use --network.")
+    try:
+        return tuple(dict.fromkeys(host for name in names for host in parse_host(name)))
+    except Error as error:
+        raise Error("config", f"--allow-host: {error}") from None
+
+
 def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: str) -> Policy:
     for key in ("root", "writable"):
         for folder in values.get(key, ()):
@@ -686,6 +721,7 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
         hidden=tuple(dict.fromkeys(hidden)),
         sandbox=values.get("sandbox", "auto"),
         state_dir=state_dir,
+        hosts=allowed_hosts(values.get("allow_host", ())),
     )
 
 
@@ -3844,18 +3880,15 @@ class CommandRules(NamedTuple):
         return None if anything else scanner
 
 
-# === Launcher ===
-# What runs in other processes. The server has threads, so it never forks and never confines itself. It starts one
-# small launcher, which forks a keeper per command, which forks the command. Only the command is confined. The keeper
-# outlives it, adopts its orphans, and ends them all when the command exits or the server hangs up, or dies.
-# These functions travel to the launcher as code objects (see `shipped`): they use only each other, LAUNCHER_CONSTANTS,
-# os, sys, marshal and suppress, and have no default arguments.
+# === Confinement ===
+# What the kernel is told, in the launcher and its children: namespaces, mounts, Landlock and seccomp. These functions
+# travel there as code objects (see `shipped`). So they use only each other, LAUNCHER_CONSTANTS, os, sys, marshal and
+# suppress, and have no default arguments.
 
 # Per machine: seccomp's architecture, and the number of socket().
 SECCOMP_TABLES = {"x86_64": (0xC000003E, 41), "aarch64": (0xC00000B7, 198)}
 # Landlock's file rights by the ABI that brought them, less EXECUTE and READ_DIR, which stay unrestricted.
 LANDLOCK_RIGHTS = {1: 0x1FF6, 2: 1 << 13, 3: 1 << 14, 5: 1 << 15, 9: 1 << 16}
-LAUNCHER_CONSTANTS = {"SECCOMP_TABLES": SECCOMP_TABLES, "LANDLOCK_RIGHTS": LANDLOCK_RIGHTS}
 
 
 def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
@@ -3874,60 +3907,120 @@ def enter_shared_namespaces(libc: Any, network: bool) -> None:
     import struct
 
     user, group = os.geteuid(), os.getegid()
-    libc_call(libc, "unshare", (0x10000000 if user else 0) | (0 if network else 0x40000000))  # NEWUSER, NEWNET
+    kinds = 0x20000 | (0x10000000 if user else 0) | (0 if network else 0x40000000)  # NEWNS, NEWUSER, NEWNET
+    libc_call(libc, "unshare", kinds)
     if user:
         maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
         for name, content in maps.items():
             with open(f"/proc/self/{name}", "wb", buffering=0) as file:
                 file.write(content.encode())
+    libc_call(libc, "mount", None, b"/", None, 0x84000, None)  # REC, SLAVE: the host's mounts come in, ours stay here.
     if not network:
         handle = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
         libc_call(libc, "ioctl", handle.fileno(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up
         handle.close()
 
 
+def mount_overlay(libc: Any, folder: bytes, store: bytes) -> int:
+    """Mount a copy-on-write view of a folder at `store/view`, and open it. What changes goes to `store/upper`."""
+    work = b"work-%d" % os.getpid()  # That of a volatile mount serves only once, and a launcher may be the second.
+    for name in b"upper", b"view", work:
+        os.makedirs(os.path.join(store, name), exist_ok=True)
+    lower = os.open(folder, os.O_PATH)
+    try:
+        os.chdir(store)  # Options are split at commas and colons, so no path of the user's may be among them.
+        os.chmod("upper", os.fstat(lower).st_mode & 0o7777 | 0o700)
+        # Without `volatile`, the unmounting syncs the whole disk, for files that are about to be deleted.
+        options = b"lowerdir=/proc/self/fd/%d,upperdir=upper,workdir=%s,userxattr,index=off,volatile" % (lower, work)
+        libc_call(libc, "mount", b"overlay", b"view", b"overlay", 6, options)  # NOSUID, NODEV
+        if not os.access("view", os.W_OK):
+            raise OSError("the file system of TMPDIR cannot hold an overlay's changes")
+        return os.open("view", os.O_PATH)
+    finally:
+        os.close(lower)
+        os.chdir("/")
+
+
 def is_under(path: bytes, folders: Iterable[bytes]) -> bool:
     return any((path + b"/").startswith(folder.rstrip(b"/") + b"/") for folder in folders)
 
 
-def mount_view(libc: Any, request: Json) -> None:
-    """A view of the file system that is read-only but for the writable roots, and lacks the hidden paths."""
+def mount_points() -> dict[bytes, bool]:
+    """Where something is mounted, and whether it is writable."""
+    with open("/proc/self/mountinfo", "rb") as file:
+        rows = [line.split(None, 6) for line in file]
+    return {row[4].decode("unicode_escape").encode("latin-1"): row[5].startswith(b"rw") for row in rows}
+
+
+def bind_mount(libc: Any, source: bytes, target: bytes) -> None:
+    libc_call(libc, "mount", source, target, None, 0x5000, None)  # BIND, REC
+
+
+def set_read_only(libc: Any, path: bytes, on: bool) -> None:
+    """Setting it takes in the mounts below, and clearing it does not."""
     import struct
 
-    def bind(source: bytes, target: bytes) -> None:
-        libc_call(libc, "mount", source, target, None, 0x5000, None)  # BIND, REC
+    flags = 0x8000 if on else 0  # AT_RECURSIVE
+    libc_call(libc, "syscall", 442, -100, path, flags, struct.pack("4Q", on, not on, 0, 0), 32)  # mount_setattr
 
-    def set_read_only(path: bytes, on: bool) -> None:  # mount_setattr; setting is recursive, clearing is not.
-        flags = 0x8000 if on else 0  # AT_RECURSIVE
-        libc_call(libc, "syscall", 442, -100, path, flags, struct.pack("4Q", on, not on, 0, 0), 32)
 
-    libc_call(libc, "unshare", 0x20000)  # NEWNS
-    libc_call(libc, "mount", None, b"/", None, 0x44000, None)  # REC, PRIVATE
-    roots = request["writable"]
-    if b"/" not in roots:
-        for path in sorted({*roots, *request["pinned"]}):
-            bind(path, path)
-        with open("/proc/self/mountinfo", "rb") as file:
-            rows = [line.split() for line in file]
-        points = {row[4].decode("unicode_escape").encode("latin-1"): row[5].startswith(b"rw") for row in rows}
-        set_read_only(b"/", True)
-        for point, was_writable in points.items():
-            if was_writable and is_under(point, roots) and os.path.exists(point):
-                set_read_only(point, False)
-        for path in request["protected"]:
-            bind(path, path)
-            set_read_only(path, True)
-        if os.path.isdir("/dev/shm") and not any(is_under(path, [b"/dev/shm"]) for path in [*roots, request["cwd"]]):
-            libc_call(libc, "mount", b"tmpfs", b"/dev/shm", b"tmpfs", 6, None)  # NOSUID, NODEV
-        with suppress(OSError):  # The private devpts covers our own terminal's name; ttyname() finds it here.
-            bind(os.fsencode(os.ttyname(0)), b"/dev/console")
-        libc_call(libc, "mount", b"devpts", b"/dev/pts", b"devpts", 0, b"newinstance,ptmxmode=0666")
-        bind(b"/dev/pts/ptmx", b"/dev/ptmx")
-    for path in request["hidden"]:
+def mount_layers(libc: Any, layers: dict[bytes, bytes], real: list[bytes]) -> None:
+    """Cover folders with their copy-on-write views, and bring back what has to stay real inside them."""
+    for view in layers.values():
+        # An overlay remembers every name that it has looked up, and would miss what the user has installed since.
+        libc_call(libc, "mount", None, view, None, 0x26, None)  # REMOUNT, NOSUID, NODEV
+    sources = {path: os.open(layers.get(path, path), os.O_PATH) for path in (*layers, *real)}
+    for path in sorted(sources):
+        if not os.path.exists(path):  # It came into being after a command had removed the folder above it.
+            os.makedirs(path)
+        if os.path.realpath(path) != path:
+            raise OSError(0, f"a command has put a link in the place of {os.fsdecode(path)}")
+        bind_mount(libc, b"/proc/self/fd/%d" % sources[path], path)
+        os.close(sources[path])
+
+
+def mount_devices(libc: Any, request: Json, stdin: int) -> None:
+    """Shared memory and terminals of the command's own."""
+    needed = [*request["writable"], request["cwd"]]
+    if os.path.isdir("/dev/shm") and not any(is_under(path, [b"/dev/shm"]) for path in needed):
+        libc_call(libc, "mount", b"tmpfs", b"/dev/shm", b"tmpfs", 6, None)  # NOSUID, NODEV
+    with suppress(OSError):  # The private devpts covers our own terminal's name; ttyname() finds it here.
+        bind_mount(libc, os.fsencode(os.ttyname(stdin)), b"/dev/console")
+    libc_call(libc, "mount", b"devpts", b"/dev/pts", b"devpts", 0, b"newinstance,ptmxmode=0666")
+    bind_mount(libc, b"/dev/pts/ptmx", b"/dev/ptmx")
+
+
+def guard_paths(libc: Any, request: Json, guarded: Container[bytes]) -> None:
+    """Make the protected paths read-only and cover the hidden ones, except those that are `guarded` already."""
+    for path in request["protected"]:
+        if path not in guarded and os.path.exists(path):
+            bind_mount(libc, path, path)
+            set_read_only(libc, path, True)
+    for path in map(os.path.realpath, filter(os.path.exists, request["hidden"])):
+        if path in guarded or path == b"/proc":  # A link may lead there, and the keeper cannot do without it.
+            continue
         if os.path.isdir(path):
             libc_call(libc, "mount", b"tmpfs", path, b"tmpfs", 1, None)  # RDONLY
-        elif os.path.exists(path):
-            bind(b"/dev/null", path)
+        else:
+            bind_mount(libc, b"/dev/null", path)
+
+
+def mount_view(libc: Any, request: Json, stdin: int) -> None:
+    """A view of the file system that is read-only but for the writable roots and layers, and lacks the hidden paths."""
+    libc_call(libc, "unshare", 0x20000)  # NEWNS
+    libc_call(libc, "mount", None, b"/", None, 0x44000, None)  # REC, PRIVATE
+    roots, layers = request["writable"], request["layers"]
+    if b"/" not in roots:
+        mount_layers(libc, layers, request["real"])
+        for path in sorted({*roots, *request["pinned"]}.difference(request["real"])):
+            bind_mount(libc, path, path)
+        points = mount_points()
+        set_read_only(libc, b"/", True)
+        for point, was_writable in points.items():
+            if was_writable and (point in layers or is_under(point, roots)) and os.path.exists(point):
+                set_read_only(libc, point, False)
+        mount_devices(libc, request, stdin)
+    guard_paths(libc, request, ())
 
 
 def readable_around(hidden: list[bytes]) -> Iterator[bytes]:
@@ -3947,19 +4040,21 @@ def restrict_files(libc: Any, abi: int, request: Json) -> None:
     import struct
 
     read, on_files, make_devices = 1 << 2, 0x1C006, 1 << 6 | 1 << 11
-    hidden = request["hidden"] if request["level"] == "landlock" else []
-    handled = sum(rights for since, rights in LANDLOCK_RIGHTS.items() if since <= abi) & ~(0 if hidden else read)
+    unreadable = request["unreadable"]
+    handled = sum(rights for since, rights in LANDLOCK_RIGHTS.items() if since <= abi) & ~(0 if unreadable else read)
     scoped = 3 if abi >= 6 else 0  # Signals and abstract sockets stay inside the sandbox.
     ruleset = libc_call(libc, "syscall", 444, struct.pack("3Q", handled, 0, scoped), 24, 0)
 
     def grant(descriptor: int, rights: int) -> None:
-        rights &= handled if os.fstat(descriptor).st_mode & 0o170000 == 0o040000 else handled & on_files
-        libc_call(libc, "syscall", 445, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
+        if rights & ~on_files and os.fstat(descriptor).st_mode & 0o170000 != 0o040000:
+            rights &= on_files
+        libc_call(libc, "syscall", 445, ruleset, 1, struct.pack("=Qi", rights & handled, descriptor), 0)
 
     devices = [b"/dev/" + name for name in b"null zero full tty ptmx pts shm".split()]
-    rules = [(path, ~make_devices & ~(read if path == b"/" else 0)) for path in (*request["writable"], *devices)]
-    if hidden:
-        rules += [(path, read) for path in readable_around(hidden)]
+    writable = (*request["writable"], *request["layers"], *devices)
+    rules = [(path, ~make_devices & ~(read if path == b"/" else 0)) for path in writable]
+    if unreadable:
+        rules += [(path, read) for path in readable_around(unreadable)]
     for path, rights in rules:
         try:
             descriptor = os.open(path, os.O_PATH | (os.O_NOFOLLOW if rights == read else 0))
@@ -3995,6 +4090,15 @@ def restrict_sockets(libc: Any, families: list[int]) -> None:
     libc_call(libc, "prctl", 22, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0)
 
 
+# === Launcher ===
+# What runs in other processes. The server has threads, so it never forks and never confines itself. It starts one
+# small launcher, which forks a keeper per command, which forks the command. Only the command is confined. The keeper
+# outlives it, adopts its orphans, and ends them all when the command exits or the server hangs up, or dies. If a keeper
+# is killed, the launcher does that in its place. These functions travel as those above do.
+
+LAUNCHER_CONSTANTS = {"SECCOMP_TABLES": SECCOMP_TABLES, "LANDLOCK_RIGHTS": LANDLOCK_RIGHTS}
+
+
 def become_command(libc: Any, abi: int, request: Json, streams: Sequence[int]) -> None:
     import signal
 
@@ -4006,10 +4110,8 @@ def become_command(libc: Any, abi: int, request: Json, streams: Sequence[int]) -
         import termios
 
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    for name in "SIGPIPE", "SIGXFSZ", "SIGINT", "SIGQUIT", "SIGHUP":  # Python or nohup ignores these; exec keeps that.
+    for name in "SIGPIPE", "SIGXFSZ", "SIGQUIT":  # Python or a shell ignores these, and exec would keep that.
         signal.signal(getattr(signal, name), signal.SIG_DFL)
-    if request["level"] == "namespace":
-        mount_view(libc, request)
     if request["level"] != "none":
         restrict_files(libc, abi, request)
         if request["filter"]:
@@ -4022,37 +4124,60 @@ def become_command(libc: Any, abi: int, request: Json, streams: Sequence[int]) -
     os.execve(request["program"], request["argv"], request["env"])
 
 
-def own_children() -> Iterator[int]:
+def parent_pids() -> dict[int, int]:
+    """The parent of every process."""
+    found = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                yield int(name)
+            found[int(name)] = int(file.read().rpartition(b")")[2].split()[1])
+    return found
+
+
+def kill_children(spared: Container[int]) -> list[int]:
+    """An unreaped child keeps its pid, so no stranger can be hit."""
+    own = os.getpid()
+    victims = [pid for pid, parent in parent_pids().items() if parent == own and pid not in spared]
+    for pid in victims:
+        with suppress(PermissionError):  # A setuid program; all we can do is wait.
+            os.kill(pid, 9)
+    return victims
 
 
 def sweep() -> int:
-    """Kill and reap every descendant. An unreaped child keeps its pid, so no stranger can be hit."""
+    """Kill and reap every descendant."""
     killed = 0
     with suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
-                victims = list(own_children())
-                for pid in victims:
-                    with suppress(PermissionError):  # A setuid program; all we can do is wait.
-                        os.kill(pid, 9)
-                for pid in victims or [-1]:
+                for pid in kill_children(()) or [-1]:
                     killed += os.WIFSIGNALED(os.waitpid(pid, 0)[1])
     return killed
 
 
-def watch_command(pid: int, control: int, wake: int) -> int:
-    """Wait for the command. A byte from the server is a signal to pass on; its hanging up ends the command."""
+def signal_pipe() -> int:
+    """A pipe that gets the number of each signal that this process handles."""
+    import signal
+
+    wake, alarm = os.pipe()
+    os.set_blocking(alarm, False)
+    signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+    return wake
+
+
+def watch_command(libc: Any, request: Json, pid: int, control: int, wake: int) -> int:
+    """Wait for the command. A byte from the server is a signal to pass on. Its hanging up ends the command, and so
+    does a signal that asks the keeper to stop."""
     import select
+    import signal
     import time
 
     def send(number: int) -> None:
         with suppress(OSError):
             os.killpg(pid, number)
 
+    # The kernel drops the mount on a file when somebody outside replaces it, as `git config` and most editors do.
+    # That wakes a watcher of this table. A hidden path that is new wakes nothing, hence the look every second.
+    mounts = [os.open("/proc/self/mountinfo", os.O_RDONLY)] if request["level"] == "namespace" else []
     deadline = None
     while True:
         while (exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and exited.si_pid != pid:
@@ -4061,38 +4186,55 @@ def watch_command(pid: int, control: int, wake: int) -> int:
             if not exited:
                 send(9)
             return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        ready = select.select([wake] if deadline else [wake, control], [], [], 0.05 if deadline else None)[0]
-        if wake in ready:
-            os.read(wake, 512)
+        patience_secs = 0.05 if deadline else 1 if mounts else None
+        ready, _, changed = select.select([wake] if deadline else [wake, control], [], mounts, patience_secs)
+        if mounts and (changed or not ready):
+            with suppress(OSError):
+                guard_paths(libc, request, mount_points())
+        stop = wake in ready and any(number != signal.SIGCHLD for number in os.read(wake, 512))
         if control in ready:
             order = b""
             with suppress(OSError):
                 order = os.read(control, 1)
-            send(order[0] if order else 15)
-            if not order:
-                deadline = time.monotonic() + 0.5  # Time for git to remove its locks.
+            if order:
+                send(order[0])
+            stop = stop or not order
+        if stop and not deadline:
+            send(15)
+            deadline = time.monotonic() + 0.5  # Time for git to remove its locks.
 
 
-def keep(libc: Any, abi: int, descriptors: Sequence[int], wake: int) -> None:
-    """The keeper. It reports `started PID` or `failed WHY`, and then `exited STATUS LEFTOVERS`."""
+def failure_text(error: BaseException) -> bytes:
+    return (getattr(error, "strerror", None) or str(error) or repr(error)).encode(errors="replace")
+
+
+def keep(libc: Any, abi: int, descriptors: Sequence[int]) -> None:
+    """The keeper. It reports `started PID OWN-PID` or `failed WHY`, and then `exited STATUS LEFTOVERS`."""
     *streams, control = descriptors
+    wake = signal_pipe()
     with open(control, "rb", closefd=False) as file:
         request = marshal.loads(file.read(int(file.readline())))
+    try:
+        if request["level"] == "namespace":  # The keeper shares the view, so that it can mend it.
+            mount_view(libc, request, streams[0])
+    except OSError as error:
+        os.write(control, b"failed %s\n" % failure_text(error))
+        return
     failures, report = os.pipe()  # Closed by exec, so a failed set-up never looks like the command's own status.
     pid = os.fork()
     if not pid:
         try:
             become_command(libc, abi, request, streams)
         except BaseException as error:
-            os.write(report, (getattr(error, "strerror", None) or repr(error)).encode(errors="replace"))
+            os.write(report, failure_text(error))
         finally:
             os._exit(127)
     try:
         for descriptor in (report, *streams):
             os.close(descriptor)
         failure = os.read(failures, 1000)
-        os.write(control, b"failed %s\n" % failure if failure else b"started %d\n" % pid)
-        status = watch_command(pid, control, wake)
+        os.write(control, b"failed %s\n" % failure if failure else b"started %d %d\n" % (pid, os.getpid()))
+        status = watch_command(libc, request, pid, control, wake)
     finally:
         leftovers = sweep()
         with suppress(OSError):  # Without a subreaper, the group is all that we can reach.
@@ -4104,13 +4246,8 @@ def keep(libc: Any, abi: int, descriptors: Sequence[int], wake: int) -> None:
 def await_command(libc: Any, abi: int, adopts: bool, taken: int) -> None:
     """A keeper is forked ahead of its command, which takes that fork off the caller's wait."""
     import _socket
-    import signal
     import struct
 
-    wake, alarm = os.pipe()
-    os.set_blocking(alarm, False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
     if adopts:
         libc_call(libc, "prctl", 36, 1, 0, 0, 0)  # CHILD_SUBREAPER
     channel = _socket.socket(fileno=os.dup(0))
@@ -4122,14 +4259,96 @@ def await_command(libc: Any, abi: int, adopts: bool, taken: int) -> None:
     os.write(taken, b"more" if ancillary else b"done")
     os.close(taken)
     if ancillary:
-        keep(libc, abi, struct.unpack("4i", ancillary[0][2]), wake)
+        keep(libc, abi, struct.unpack("4i", ancillary[0][2]))
 
 
-def launcher(level: str, network: bool, scratch: str) -> None:
-    """Standard input is a socket to the server, which first hears `ready ABI ADOPTS` or `failed WHY`."""
+def reap_keepers(keepers: set[int], wake: int) -> None:
+    """Wait for a signal. What a killed keeper has left behind is the launcher's child by then, and ends too."""
+    os.read(wake, 512)
+    with suppress(OSError):
+        while (exited := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = exited
+            orderly = pid in keepers and not status
+            keepers.discard(pid)
+            if not orderly:
+                with suppress(OSError):
+                    kill_children(keepers)
+
+
+def fork_keepers(libc: Any, abi: int, adopts: bool) -> None:
+    """Have one keeper ready until the server hangs up, and then wait for the last."""
+    import select
     import signal
 
-    for name in "_socket", "select", "struct", "time":  # Once here, not once for each command.
+    # Whoever stops a service signals all its processes at once. Dying of that, we would leave the commands behind.
+    for number in signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+        signal.signal(number, lambda *_: None)
+    wake, keepers, word = signal_pipe(), set[int](), b""
+    while word != b"done":
+        answer, taken = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                await_command(libc, abi, adopts, taken)
+            finally:
+                os._exit(0)
+        keepers.add(pid)
+        os.close(taken)
+        while answer not in select.select([answer, wake], [], [])[0]:
+            reap_keepers(keepers, wake)
+        word = os.read(answer, 4)
+        os.close(answer)
+    while keepers:
+        reap_keepers(keepers, wake)
+    sweep()
+
+
+def remove_scratch(folder: str) -> None:
+    """Remove a tree, even with folders that are closed to their owner: an overlay makes such, and so does Go."""
+    import shutil
+
+    for parent, names, _ in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in names):
+            with suppress(OSError):
+                if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                    os.chmod(path, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def listen_inside(address: str, port: int) -> int:
+    """A listening socket on the commands' loopback, for the server to accept from."""
+    import _socket
+
+    listener = _socket.socket(_socket.AF_INET6 if ":" in address else _socket.AF_INET)
+    listener.bind((address, port))
+    listener.listen(128)
+    return listener.detach()
+
+
+def announce(libc: Any, plan: Json, facts: Json) -> None:
+    """Open the layers and listeners that the plan asks for, and hand the server those that could be had."""
+    import _socket
+    import struct
+
+    opened, failures = {}, {}
+    for folder, store in plan["layers"].items():
+        try:
+            opened[folder] = mount_overlay(libc, os.fsencode(folder), os.fsencode(store))
+        except OSError as error:
+            failures[folder] = failure_text(error).decode()
+    for address in plan["listeners"]:
+        with suppress(OSError):
+            opened[address] = listen_inside(*address)
+    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(opened)}i", *opened.values()))]
+    channel = _socket.socket(fileno=os.dup(0))
+    channel.sendmsg([marshal.dumps({**facts, "opened": list(opened), "failures": failures})], rights if opened else [])
+    channel.close()
+    for descriptor in opened.values():
+        os.close(descriptor)
+
+
+def launcher(plan: Json) -> None:
+    """Standard input is a socket to the server, which first hears what works, or why the plan's level `failed`."""
+    for name in "_socket", "select", "signal", "struct", "time":  # Once here, not once for each command.
         __import__(name)
     libc, abi, adopts = None, 0, False
     try:
@@ -4138,37 +4357,28 @@ def launcher(level: str, network: bool, scratch: str) -> None:
         libc = ctypes.CDLL(None, use_errno=True)
         libc.syscall.restype = ctypes.c_long
         with suppress(OSError):
-            adopts = not libc_call(libc, "prctl", 36, 0, 0, 0, 0) and os.path.exists("/proc/self/stat")
-        if level != "none":
+            adopts = not libc_call(libc, "prctl", 36, 1, 0, 0, 0) and os.path.exists("/proc/self/stat")
+        if plan["level"] != "none":
             abi = libc_call(libc, "syscall", 444, None, 0, 1)
-        if level == "namespace":
-            enter_shared_namespaces(libc, network)
+        if plan["level"] == "namespace":
+            enter_shared_namespaces(libc, plan["network"])
     except (ImportError, OSError, AttributeError) as error:
-        if level != "none":
-            os.write(0, f"failed {getattr(error, 'strerror', None) or error}\n".encode())
+        if plan["level"] != "none":
+            os.write(0, marshal.dumps({"failed": failure_text(error).decode()}))
             return
-    os.write(0, b"ready %d %d\n" % (abi, adopts))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while True:
-        answer, taken = os.pipe()
-        if not os.fork():
-            try:
-                await_command(libc, abi, adopts, taken)
-            finally:
-                os._exit(0)
-        os.close(taken)
-        if os.read(answer, 4) == b"done":
-            break
-        os.close(answer)
-    if os.path.isdir(scratch):  # The server was killed before it could tidy up.
-        import shutil
-
-        shutil.rmtree(scratch, ignore_errors=True)
+    announce(libc, plan, {"abi": abi, "adopts": adopts})
+    fork_keepers(libc, abi, adopts)
+    for store in plan["layers"].values():  # The server was killed before it could tidy up.
+        with suppress(OSError):
+            libc_call(libc, "umount2", os.fsencode(store) + b"/view", 2)  # DETACH
+    remove_scratch(plan["scratch"])
 
 
 LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
-    *(launcher, await_command, keep, watch_command, sweep, own_children, become_command, restrict_sockets),
-    *(restrict_files, readable_around, mount_view, is_under, enter_shared_namespaces, libc_call),
+    *(launcher, announce, listen_inside, remove_scratch, fork_keepers, reap_keepers, await_command, keep, failure_text),
+    *(watch_command, signal_pipe, sweep, kill_children, parent_pids, become_command, restrict_sockets, restrict_files),
+    *(readable_around, mount_view, guard_paths, mount_devices, mount_layers, set_read_only, bind_mount, mount_points),
+    *(is_under, mount_overlay, enter_shared_namespaces, libc_call),
 )
 BOOTSTRAP = (
     "import marshal, os, sys; from contextlib import suppress; code, constants, args = marshal.load(sys.stdin.buffer); "
@@ -4183,20 +4393,563 @@ def shipped(functions: Sequence[Callable[..., object]], constants: Json, *args: 
     return marshal.dumps(([function.__code__ for function in functions], constants, args))  # type: ignore[arg-type]
 
 
+# === Scratch space ===
+# Where commands may write without changing anything of the user's. At level `namespace`, /tmp and the caches are
+# layers: copy-on-write views that all commands share. The file tools reach what is private in them, and nothing real.
+
+SHARED_TMP = os.sep + "tmp"  # Only level `namespace` relies on it. Termux has none.
+MAX_LINKS = 40
+# Caches below the home folder, and the variables that move each.
+CACHES = {".cache": "XDG_CACHE_HOME", ".npm": "npm_config_cache", ".cargo": "CARGO_HOME", "go": "GOPATH"}
+CACHES |= {".gradle": "GRADLE_USER_HOME", ".m2": "MAVEN_USER_HOME"}
+OTHER_CACHES = ".yarn .bun/install/cache .local/share/pnpm/store .nuget .ivy2"
+OTHER_CACHE_VARIABLES = """
+    NPM_CONFIG_CACHE YARN_CACHE_FOLDER DENO_DIR GOCACHE GOMODCACHE PIP_CACHE_DIR UV_CACHE_DIR POETRY_CACHE_DIR
+    PRE_COMMIT_HOME CCACHE_DIR COMPOSER_CACHE_DIR NUGET_PACKAGES
+"""
+# Many programs fail unless they can write these two. The others hold settings and programs, and serve read-only too.
+NEEDED_WRITABLE = (".cache", ".npm")
+
+
+class Layer(NamedTuple):
+    """A folder that commands see copy-on-write."""
+
+    folder: str
+    store: str  # Holds the changes in `upper`, and in the launcher's namespace the mount `view`.
+    descriptor: int  # Of that mount, which the server has no other way to reach.
+
+
+class View(NamedTuple):
+    """The file system as confined commands see it. Paths are absolute, and but for `resolve` have no links."""
+
+    layers: tuple[Layer, ...] = ()
+    real: tuple[str, ...] = ()  # What stays real inside a layer.
+
+    def layer_of(self, path: str) -> Layer | None:
+        if within_any(path, self.real):
+            return None
+        return next((layer for layer in self.layers if within(path, layer.folder)), None)
+
+    def reach(self, path: str) -> str:
+        """The server's own path to what commands find at this one."""
+        layer = self.layer_of(path)
+        return f"/proc/self/fd/{layer.descriptor}/.{path[len(layer.folder) :]}" if layer else path
+
+    def resolve(self, path: str) -> str:
+        """Like `real_path`, with the links that commands have made and without those that they have removed."""
+        outside = real_path(path)  # It checks the path's form, too.
+        if not self.layers:
+            return outside
+        resolved, pending, links = "/", path.split("/")[::-1], 0
+        while pending and links <= MAX_LINKS:
+            step = os.path.normpath(os.path.join(resolved, pending.pop()))
+            try:
+                target = os.readlink(self.reach(step))
+            except OSError:
+                resolved = step
+            else:
+                resolved, links = "/" if os.path.isabs(target) else resolved, links + 1
+                pending += target.split("/")[::-1]
+        if pending:
+            raise Error("bad_path", f"Cannot resolve '{shorten(path)}': it leads through too many links.")
+        return resolved
+
+
+def outermost(paths: Iterable[str]) -> list[str]:
+    chosen: list[str] = []
+    for path in sorted(paths):
+        if not within_any(path, chosen):
+            chosen.append(path)
+    return chosen
+
+
+def layer_folders(policy: Policy, env: Mapping[str, str], home: str) -> list[str]:
+    """The folders to make copy-on-write, none inside another."""
+    names = [*CACHES, *OTHER_CACHES.split()]
+    for variable in (*CACHES.values(), *OTHER_CACHE_VARIABLES.split()):
+        names += filter(os.path.isabs, env.get(variable, "").split(os.pathsep))
+    places = (os.path.join(home, name) for name in names)
+    caches = {real_path(place) for place in places if os.path.isabs(place) and os.path.isdir(place)}
+    # GOPATH is often the home folder itself, and a write there has to fail rather than vanish.
+    wanted = {real_path(SHARED_TMP), *(cache for cache in caches if not within(real_path(home), cache))}
+    excluded = (*policy.roots, *policy.writable, *policy.hidden)
+    return outermost(folder for folder in wanted if os.path.isdir(folder) and not within_any(folder, excluded))
+
+
+def git_folders(root: str) -> tuple[str, str] | None:
+    """A linked worktree's own and common git folders. Commands can rewrite `.git`, so the link back must agree."""
+    with suppress(OSError, Error):
+        if not os.path.isfile(marker := os.path.join(root, ".git")):
+            return None
+        with open(marker, "rb") as file:
+            own = real_path(os.fsdecode(file.read(4096).removeprefix(b"gitdir:").strip()), root)
+        common = os.path.dirname(os.path.dirname(own))
+        marks = (os.path.join(own, "gitdir"), os.path.join(common, "HEAD"))
+        if os.path.dirname(own) == os.path.join(common, "worktrees") and all(map(os.path.isfile, marks)):
+            with open(os.path.join(own, "gitdir"), "rb") as file:
+                if real_path(os.fsdecode(file.read(4096).strip()), own) == marker:
+                    return None if within(own, root) else (own, common)
+    return None
+
+
+def real_folders(policy: Policy) -> set[str]:
+    """What no layer may cover: a commit into a copy of a root's repository would seem to work, and be lost."""
+    folders = {*policy.roots, *policy.writable, policy.worktrees_dir}
+    for top in filter(None, map(repository_top, policy.roots)):
+        folders.add(top)
+        if linked := git_folders(top):
+            folders.add(linked[1].removesuffix("/.git"))
+    return folders | set(map(os.fsdecode, mount_points()))  # An overlay leaves out what is mounted below it.
+
+
+def layered_view(layers: tuple[Layer, ...], real: Iterable[str]) -> View:
+    folders = [layer.folder for layer in layers]
+    return View(layers, tuple(outermost(path for path in real if path not in folders and within_any(path, folders))))
+
+
+def moved_caches(env: Mapping[str, str], home: str, is_writable: Callable[[str], bool]) -> dict[str, str]:
+    """The caches that are of no use to commands where they are: {name below home: present place}."""
+    moved = {}
+    for name, variable in CACHES.items():
+        place = env.get(variable) or env.get(variable.upper()) or os.path.join(home, name)
+        place = place.partition(os.pathsep)[0]
+        if (name in NEEDED_WRITABLE or not os.path.isdir(place)) and not is_writable(real_path(place)):
+            moved[name] = place
+    return moved
+
+
+def with_java_options(env: Mapping[str, str], options: str) -> dict[str, str]:
+    """For Maven and Gradle. JAVA_TOOL_OPTIONS would reach every JVM, but each would announce it on stderr."""
+    return {name: f"{env.get(name, '')} {options}".strip() for name in ("MAVEN_OPTS", "GRADLE_OPTS")}
+
+
+def cache_variables(env: Mapping[str, str], moved: Collection[str], temporary: str) -> dict[str, str]:
+    variables = {CACHES[name]: os.path.join(temporary, name) for name in moved}
+    if ".m2" in moved and len(temporary.split()) == 1:  # Maven takes this from no variable of its own.
+        variables |= with_java_options(env, f"-Dmaven.repo.local={temporary}/.m2/repository")
+    return variables
+
+
+# === Proxy ===
+# The commands' only way out of their network namespace. It listens on their loopback, and is served from here. It
+# reads the head of a request and no TLS. A name is resolved once, and an address that was judged is the one dialled.
+
+MAX_PROXY_CONNECTIONS = 256  # More wait their turn.
+MAX_PROXY_HEAD_BYTES = 65536
+MAX_REFUSED_HOSTS = 10  # Named in one result.
+PROXY_WAIT_SECS = 30  # For a request's head, for a connection, and for the rest of an answer once its client is silent.
+PROXY_ADDRESS = ("127.0.0.1", 0)
+PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
+OWN_LOOPBACK = "localhost,127.0.0.1,::1,0.0.0.0,.localhost"
+PROXY_REQUEST = r"(?i)CONNECT (\S+) HTTP/1\.[01]|([A-Z-]+) http://(?:[^\s/?#@]*@)?([^\s/?#]+)(\S*) (HTTP/1\.[01])"
+HOP_HEADERS = r"(?i)(?:connection|keep-alive|proxy-[\w-]+)\s*:"
+# They take a refusal for a passing fault, and would try again for 8 to 70 s.
+FEW_RETRIES = dict.fromkeys(("PIP_RETRIES", "UV_HTTP_RETRIES", "CARGO_NET_RETRY", "npm_config_fetch_retries"), "1")
+FEW_RETRIES["npm_config_fetch_retry_mintimeout"] = "100"
+
+
+class Visitor(Protocol):
+    """A command, as the proxy knows it."""
+
+    granted: tuple[str, ...]
+    refused: dict[str, Error]  # By host, until a result has named them.
+
+
+def is_loopback(host: str) -> bool:
+    return bool(re.fullmatch(r"(?i)(?:.+\.)?localhost|127(?:\.\d+){3}|\[?::1\]?|0\.0\.0\.0", host))
+
+
+def proxy_for(scheme: str, host: str, env: Mapping[str, str]) -> str:
+    def variable(name: str) -> str:
+        return env.get(name) or env.get(name.upper(), "")
+
+    exempt = (re.sub(r"^\*?\.|:\d+$", "", name.strip().lower()) for name in variable("no_proxy").split(","))
+    if is_loopback(host) or any(name and (name in ("*", host) or host.endswith("." + name)) for name in exempt):
+        return ""
+    proxy = variable(f"{scheme}_proxy") or variable("all_proxy")
+    return proxy if "://" in proxy or not proxy else "http://" + proxy
+
+
+def upstream_proxy(scheme: str, host: str, env: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """The operator's own proxy for a host, if there is one: its HOST:PORT, and the headers that it wants."""
+    import base64
+    from urllib.parse import unquote, urlsplit
+
+    proxy = urlsplit(proxy_for(scheme, host, env))
+    if proxy.scheme not in ("", "http"):
+        raise Error("config", f"A {proxy.scheme} proxy is not supported. Set {scheme}_proxy to an http:// one.")
+    login = base64.b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
+    address = f"{proxy.netloc.rpartition('@')[2]}{'' if proxy.port else ':80'}" if proxy.netloc else ""
+    return address, {"Proxy-Authorization": f"Basic {login}"} if proxy.username else {}
+
+
+def split_host(host: str) -> tuple[str, int]:
+    name, _, port = host.rpartition(":")
+    return name.strip("[]"), int(port)
+
+
+def is_public(address: str) -> bool:
+    """Whether an IP address is on the internet, and not this machine's or its network's in any spelling."""
+    from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+
+    parsed = ip_address(address.partition("%")[0])
+    if isinstance(parsed, IPv6Address):
+        translated = IPv4Address(parsed.packed[12:]) if parsed in ip_network("64:ff9b::/96") else None
+        if inner := parsed.ipv4_mapped or parsed.sixtofour or translated:
+            return is_public(str(inner))
+        if parsed not in ip_network("2000::/3"):
+            return False
+    return parsed.is_global and not parsed.is_multicast
+
+
+def forwarded_ports(hosts: Iterable[str]) -> dict[tuple[str, int], str]:
+    """Commands reach their own loopback without the proxy. So an allowed port of the real one gets a listener there."""
+    forwards = {}
+    for host in hosts:
+        name, port = split_host(host)
+        if is_loopback(name) and "*" not in name:
+            forwards[name if name == "::1" or name.startswith("127.") else "127.0.0.1", port] = host
+    return forwards
+
+
+def proxy_variables(env: Mapping[str, str], port: int, any_host: bool) -> dict[str, str]:
+    """What sends commands to the proxy. With `any_host` to reach, also the programs that ignore the usual names."""
+    ours = [name for name in env if re.fullmatch("(?i)npm_config_(?:https_)?proxy|pip_proxy", name)]
+    names = (*PROXY_VARIABLES, *map(str.upper, PROXY_VARIABLES), *ours)
+    variables = dict.fromkeys(names, f"http://127.0.0.1:{port}") | dict.fromkeys(("no_proxy", "NO_PROXY"), OWN_LOOPBACK)
+    variables |= {name: value for name, value in FEW_RETRIES.items() if name not in env and name.upper() not in env}
+    if any_host:
+        options = [f"-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={port}" for scheme in ("http", "https")]
+        variables |= with_java_options(env, " ".join([*options, "-Daether.connector.http.useSystemProperties=true"]))
+    return variables
+
+
+def keeper_behind(client: socket.socket, keepers: Container[int]) -> int | None:
+    """The keeper whose descendant holds the other end of a connection. The kernel says so, and no token can be lent."""
+    import socket
+
+    def spelled(address: tuple[str, int]) -> str:  # An IPv6 socket's row ends the same way.
+        return f"{int.from_bytes(socket.inet_aton(address[0]), sys.byteorder):08X}:{address[1]:04X}"
+
+    ends = spelled(client.getpeername()), spelled(client.getsockname())
+    parent_of, tables = parent_pids(), dict[str, set[str]]()
+    for pid in parent_of:
+        line = [pid]
+        while (parent := parent_of.get(line[-1])) and parent not in keepers and parent not in line:
+            line.append(parent)
+        if parent and parent in keepers:
+            with suppress(OSError):
+                if (network := os.readlink(f"/proc/{parent}/ns/net")) not in tables:
+                    tables[network] = sockets_between(parent, *ends)
+                if not tables[network].isdisjoint(open_files(pid)):
+                    return parent
+    return None
+
+
+def sockets_between(pid: int, local: str, remote: str) -> set[str]:
+    """The TCP sockets with these ends in a process's network, named as a descriptor's link names them."""
+    for table in "tcp", "tcp6":
+        with suppress(OSError), open(f"/proc/{pid}/net/{table}", encoding="ascii") as file:
+            rows = (row for row in map(str.split, file) if row[1].endswith(local) and row[2].endswith(remote))
+            if found := {f"socket:[{row[9]}]" for row in rows}:
+                return found
+    return set()
+
+
+def open_files(pid: int) -> Iterator[str]:
+    with suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                yield os.readlink(f"/proc/{pid}/fd/{number}")
+
+
+def read_head(stream: BufferedReader) -> list[str]:
+    """The first line and the headers of an HTTP message."""
+    lines: list[str] = []
+    room = MAX_PROXY_HEAD_BYTES
+    while (line := stream.readline(room)) not in (b"\r\n", b"\n") or not lines:
+        room -= len(line)
+        lines.append(line.decode("latin-1").rstrip("\r\n"))
+        if not line.endswith(b"\n") or "\r" in lines[-1]:
+            raise Error("bad_message", "the head of an HTTP message is malformed, cut short or too long")
+    return lines
+
+
+def head_bytes(lines: Iterable[str]) -> bytes:
+    return "".join(f"{line}\r\n" for line in (*lines, "")).encode("latin-1", "replace")
+
+
+def closing_head(lines: Sequence[str], extra: Iterable[str] = ()) -> bytes:
+    """A head that ends the connection with its message. A client would send its next request there, for any host."""
+    kept = (line for line in lines[1:] if not re.match(HOP_HEADERS, line))
+    return head_bytes([lines[0], *kept, *extra, "Connection: close"])
+
+
+def body_size(head: Sequence[str]) -> int | None:
+    """The length of a request's body, or None if it comes in chunks."""
+    framing = [line for line in head[1:] if re.match(r"(?i)\s*(?:content-length|transfer-encoding)\s*:", line)]
+    stated = re.fullmatch(
+        r"(?i)(?:content-length: *([0-9]{1,18}) *|transfer-encoding: *(chunked) *)?", "\n".join(framing)
+    )
+    if not stated:
+        raise Error("bad_message", "the length of the request's body is unclear")
+    return None if stated[2] else int(stated[1] or 0)
+
+
+def pass_on(source: BufferedReader, target: socket.socket, size: int = sys.maxsize) -> None:
+    while size and (chunk := source.read1(min(size, 65536))):
+        target.sendall(chunk)
+        size -= len(chunk)
+
+
+def pass_chunks(source: BufferedReader, target: socket.socket) -> None:
+    """Pass on a chunked body, without its trailers."""
+    while size := int(source.readline(1000).partition(b";")[0], 16):
+        target.sendall(b"%x\r\n" % abs(size))
+        pass_on(source, target, abs(size) + 2)
+    target.sendall(b"0\r\n\r\n")
+
+
+def hang_up(connection: socket.socket, how: int = 2) -> None:
+    """Wakes whatever waits on it, as closing would not. With 1, only our sending ends."""
+    with suppress(OSError):
+        connection.shutdown(how)
+
+
+class Proxy:
+    """Lets commands reach the operator's hosts, and each command those that were granted to it. It refuses any other
+    at once, and notes that on the command."""
+
+    def __init__(
+        self,
+        listeners: Mapping[int, str],  # Descriptors, each with the one host that it leads to; the proxy's with none.
+        hosts: Sequence[str],
+        env: Mapping[str, str],
+        visitor_of: Callable[[socket.socket], Visitor | None],
+    ) -> None:
+        import socket
+
+        self.hosts, self.env, self.visitor_of = hosts, env, visitor_of
+        self.listeners = {socket.socket(fileno=descriptor): host for descriptor, host in listeners.items()}
+        self.port: int = next(listener for listener, host in self.listeners.items() if not host).getsockname()[1]
+        self.slots = threading.Semaphore(MAX_PROXY_CONNECTIONS)
+        self.lock = threading.Lock()
+        self.connections: set[socket.socket] = set()
+        self.closed = False
+        self.threads = [background(self.accept, listener) for listener in self.listeners]
+
+    def accept(self, listener: socket.socket) -> None:
+        while not self.closed:
+            try:
+                client = listener.accept()[0]
+            except OSError:  # We are closed, or short of descriptors.
+                time.sleep(0 if self.closed else 0.1)
+                continue
+            self.slots.acquire()
+            background(self.serve, client, self.listeners[listener])
+
+    @contextmanager
+    def holding(self, connection: socket.socket) -> Iterator[socket.socket]:
+        """Own a socket for a while, so that `close` can end the wait on it."""
+        with connection:
+            with self.lock:
+                if self.closed:
+                    raise OSError("codex.py is shutting down")
+                self.connections.add(connection)
+            try:
+                yield connection
+            finally:
+                with self.lock:
+                    self.connections.discard(connection)
+
+    def serve(self, client: socket.socket, forwards_to: str) -> None:
+        with suppress(OSError, ValueError), ExitStack() as stack:
+            stack.callback(self.slots.release)
+            stack.enter_context(self.holding(client))
+            visit = Visit(self, client, stack, forwards_to)
+            try:
+                visit.forward() if forwards_to else visit.proxy_request()
+            except Error as error:
+                visit.refuse(error)
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            for connection in (*self.listeners, *self.connections):
+                hang_up(connection)
+        self.slots.release(len(self.threads))
+        for thread in self.threads:
+            thread.join()
+        for listener in self.listeners:
+            listener.close()
+
+
+class Visit:
+    """One connection to the proxy, and the one that it leads to. `stack` closes both."""
+
+    def __init__(self, proxy: Proxy, client: socket.socket, stack: ExitStack, host: str) -> None:
+        self.proxy, self.client, self.stack, self.host = proxy, client, stack, host
+        self.speaks_http = not host
+        self.requests = self.reader(client)
+
+    def reader(self, connection: socket.socket) -> BufferedReader:
+        connection.setsockopt(6, 1, 1)  # TCP_NODELAY: what we pass on has been gathered once already.
+        return self.stack.enter_context(connection.makefile("rb"))
+
+    def forward(self) -> None:
+        server = self.dial("")[0]
+        self.relay(server, self.reader(server), None)
+
+    def proxy_request(self) -> None:
+        self.client.settimeout(PROXY_WAIT_SECS)
+        head = read_head(self.requests)
+        self.client.settimeout(None)
+        request = re.fullmatch(PROXY_REQUEST, head[0])
+        if not request or "*" in (request[1] or request[3]):
+            raise Error("bad_message", "this proxy takes CONNECT HOST:PORT, or a request for an http:// address")
+        if request[1]:
+            self.host = parse_host(request[1])[-1]
+            self.tunnel()
+        else:
+            self.host = parse_host(request[3])[0]
+            self.fetch(request[2], request[3], "/" + request[4].removeprefix("/"), request[5], head)
+
+    def tunnel(self) -> None:
+        server, for_upstream = self.dial("http" if self.host.endswith(":80") else "https")
+        answers = self.reader(server)
+        if for_upstream is None:
+            self.client.sendall(head_bytes(["HTTP/1.1 200 Connection established"]))
+        else:
+            server.sendall(head_bytes([f"CONNECT {self.host} HTTP/1.1", f"Host: {self.host}", *for_upstream]))
+            answer = read_head(answers)[0]
+            if not re.match(r"HTTP/\S+ 2", answer):
+                raise Error("unreachable", f"the operator's proxy answered {shorten(printable(answer), 80)}")
+            self.client.sendall(head_bytes([answer]))
+        self.relay(server, answers, None)
+
+    def fetch(self, method: str, authority: str, path: str, version: str, head: Sequence[str]) -> None:
+        size = body_size(head)
+        server, for_upstream = self.dial("http")
+        target = path if for_upstream is None else f"http://{authority}{path}"
+        headers = (line for line in head[1:] if not re.match(r"(?i)host\s*:", line))
+        server.sendall(
+            closing_head([f"{method} {target} {version}", f"Host: {authority}", *headers], for_upstream or ())
+        )
+
+        def send_body() -> None:
+            pass_chunks(self.requests, server) if size is None else pass_on(self.requests, server, size)
+            while self.requests.read1(65536):  # A second request has not been judged, so it goes nowhere.
+                pass
+
+        self.relay(server, self.reader(server), send_body)
+
+    def dial(self, scheme: str) -> tuple[socket.socket, list[str] | None]:
+        """Judge the host, and connect to it. If that is to the operator's proxy instead, its headers come too."""
+        if not host_allowed(self.proxy.hosts, self.host):
+            visitor = self.proxy.visitor_of(self.client)
+            if not (visitor and host_allowed(visitor.granted, self.host)):
+                raise Error("host_refused", "the sandbox does not allow this host")
+        try:
+            upstream, headers = upstream_proxy(scheme, split_host(self.host)[0], self.proxy.env) if scheme else ("", {})
+            if not upstream:
+                return self.connect(self.judged_addresses()), None
+            if self.host not in self.proxy.hosts:
+                with suppress(OSError):  # Often only the operator's proxy can resolve names.
+                    self.judged_addresses()
+            return self.connect(resolve_host(upstream)), [f"{name}: {value}" for name, value in headers.items()]
+        except (OSError, ValueError) as error:
+            raise Error("unreachable", explain(error)) from None
+
+    def judged_addresses(self) -> list[Any]:
+        addresses = resolve_host(self.host)
+        if self.host not in self.proxy.hosts and not all(is_public(address[0]) for *_, address in addresses):
+            raise Error("host_private", "it has a private address, which takes its exact name in --allow-host")
+        return addresses
+
+    def connect(self, addresses: Sequence[Any]) -> socket.socket:
+        import socket
+
+        failure = OSError("it has no address")
+        for family, *_, address in addresses:
+            try:
+                server = self.stack.enter_context(self.proxy.holding(socket.socket(family)))
+                server.settimeout(PROXY_WAIT_SECS / min(len(addresses), 6))  # A dead IPv6 route must leave time.
+                server.connect(address)
+                server.settimeout(None)
+                return server
+            except OSError as error:
+                failure = error
+        raise failure
+
+    def relay(self, server: socket.socket, answers: BufferedReader, send_body: Callable[[], None] | None) -> None:
+        """Copy both ways until both are done: anything at all, or with `send_body` one request and its answer."""
+
+        def pass_answer() -> None:
+            with suppress(OSError, Error):
+                if send_body:
+                    while re.match(r"HTTP/\S+ 1", (head := read_head(answers))[0]):  # Such as 100 Continue.
+                        self.client.sendall(head_bytes(head))
+                    self.client.sendall(closing_head(head))
+                pass_on(answers, self.client)
+            hang_up(self.client, 1)
+
+        answering = background(pass_answer)
+        with suppress(OSError, ValueError):
+            send_body() if send_body else pass_on(self.requests, server)
+        hang_up(server, 1)
+        answering.join(PROXY_WAIT_SECS)
+        hang_up(server)
+        hang_up(self.client)
+        answering.join()
+
+    def refuse(self, error: Error) -> None:
+        """The command's note comes first: once it has the answer, it may exit at any moment."""
+        visitor = self.proxy.visitor_of(self.client) if self.host else None
+        if visitor and len(visitor.refused) < MAX_REFUSED_HOSTS:
+            visitor.refused[self.host] = error
+        if self.speaks_http:
+            status = 400 if not self.host else 403 if error.code.startswith("host_") else 502
+            reason = " ".join(f"codex.py: {self.host or 'bad request'}: {error}".split())
+            body = f"{reason}\n".encode()
+            head = [f"HTTP/1.1 {status} {reason}", "Content-Type: text/plain", f"Content-Length: {len(body)}"]
+            self.client.sendall(closing_head(head) + body)
+            hang_up(self.client, 1)
+            self.client.settimeout(1)
+            while self.requests.read1(65536):  # Closing with unread input would reset the connection, answer and all.
+                pass
+
+
+def resolve_host(host: str) -> list[Any]:
+    import socket
+
+    return socket.getaddrinfo(*split_host(host), type=socket.SOCK_STREAM)
+
+
 # === Processes ===
 # The only spawner. Output is bounded while it is read, and a process is finished when it exits, not at end of file.
 
 SECRET_VARIABLES = r"(?i).*(?:KEY|SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIAL).*|SSH_AUTH_SOCK"
 UNSAFE_VARIABLES = r"BASH_ENV|ENV|BASH_FUNC_.*|CDPATH|GIT_(?!(?:AUTHOR|COMMITTER)_|SSL_CA|EXEC_PATH$).*"
+# They name programs that wait for a person, and would be preferred to the quiet ones below.
+WAITING_VARIABLES = r"VISUAL|(?:HG|[A-Z]+_)EDITOR|(?:MAN|[A-Z]+_)PAGER|(?:SSH|SUDO)_ASKPASS.*"
 OWN_SECRETS = ("CODEX_API_KEY", "CODEX_PY_TOKEN")
 QUIET_VARIABLES = {
     **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER"), "cat"),
+    "EDITOR": "true",
     "GIT_EDITOR": ":",
+    # Not GIT_SEQUENCE_EDITOR, which would also beat the editor that a command names with `git -c` or GIT_EDITOR.
+    "GIT_CONFIG_PARAMETERS": r"""'sequence.editor=sh -c "${GIT_EDITOR:-:} \"\$@\"" sh'""",
+    "GIT_ASKPASS": "",
     "GIT_TERMINAL_PROMPT": "0",
+    "GCM_INTERACTIVE": "never",
     "NO_COLOR": "1",
     "TERM": "dumb",
     "CODEX_CI": "1",
 }
+MAX_TYPED_LINE_BYTES = 4000 if sys.platform in ("linux", "android") else 1000  # Just under what a terminal holds.
+LINE_ENDING_KEYS = b"\r\n\x03\x04\x15"  # Enter, and Ctrl-C, Ctrl-D and Ctrl-U.
+NO_HOSTS = "--allow-host has no effect, since it takes the sandbox level namespace"
+MAX_LISTENERS = 200  # A message between processes carries at most 253 descriptors.
 MAX_PROCESSES = 4 if ANDROID else 64  # Android kills an app's children beyond 32, and each of ours has a keeper.
 Sink = Callable[[bytes], object]
 Stdin = Union[str, tuple[int, int]]  # "null", "pipe" or "inherit"; or the columns and rows of a terminal.
@@ -4208,6 +4961,14 @@ class Limits(NamedTuple):
     writable: tuple[str, ...]
     hidden: tuple[str, ...]
     network: bool
+    hosts: tuple[str, ...] = ()  # Granted by the user for this command alone, as "name:port".
+    layered: bool = False  # Whether it sees /tmp and the caches copy-on-write, where that can be had.
+
+
+def can_list_around(paths: Iterable[str]) -> bool:
+    """Whether every folder above these paths can be listed. Landlock hides a path by granting all that is beside it."""
+    folders = {folder or "/" for path in paths for folder in ("", *parents(path))}
+    return all(os.access(folder, os.R_OK) or not os.path.exists(folder) for folder in folders)
 
 
 class Sandbox(NamedTuple):
@@ -4223,6 +4984,8 @@ class Sandbox(NamedTuple):
         landlock, confined, fenced = self.level == "landlock", self.level != "none", "/" not in limits.writable
         exposed = any(within(h, w) and os.path.lexists(h) for h in limits.hidden for w in limits.writable if w != "/")
         filtered = self.level == "namespace" or (landlock and can_filter_sockets())
+        mounted = self.level == "namespace" and fenced  # A mount is lost with its file, until the keeper mends it.
+        repository = mounted and any(os.path.lexists(f"{root}/.git") for root in limits.writable)
         gaps = {
             "writes outside the workspace": not confined and fenced,
             "reads of hidden paths": not confined,
@@ -4233,6 +4996,9 @@ class Sandbox(NamedTuple):
             "other terminals and /dev/shm": landlock and fenced,
             ".git/hooks and .git/config": not confined or not fenced or (landlock and bool(limits.writable)),
             "hidden paths inside writable folders": (confined and not fenced) or (landlock and exposed),
+            ".git/config just after the user replaces it": repository,
+            "hidden paths just after the user replaces them": mounted
+            and (exposed or not can_list_around(limits.hidden)),
             "signals to other processes": self.abi < 6,
             "Unix sockets outside": self.abi < 9 or not fenced,
             "ending detached descendants": not self.adopts,
@@ -4252,21 +5018,33 @@ def can_filter_sockets() -> bool:
 
 
 def command_environment(settings: Settings) -> dict[str, str]:
-    kept, dropped = settings.values.get("keep_env", ()), re.compile(f"{SECRET_VARIABLES}|(?-i:{UNSAFE_VARIABLES})")
+    kept = settings.values.get("keep_env", ())
+    dropped = re.compile(f"{SECRET_VARIABLES}|(?-i:{UNSAFE_VARIABLES}|{WAITING_VARIABLES})")
     env = {k: v for k, v in settings.env.items() if k not in OWN_SECRETS and (k in kept or not dropped.fullmatch(k))}
     # A relative entry would let a file in the workspace pose as an allowed program.
     env["PATH"] = os.pathsep.join(filter(os.path.isabs, env.get("PATH", os.defpath).split(os.pathsep)))
     return {"LANG": "C.UTF-8", **env, **QUIET_VARIABLES}
 
 
-def find_program(name: str, env: Mapping[str, str], cwd: str = "") -> str | None:
+def find_program(name: str, env: Mapping[str, str], cwd: str = "", seen: Callable[[str], str] = str) -> str | None:
+    """`seen` gives the path at which to look in place of each candidate."""
     folders = [cwd] if os.path.dirname(name) else env.get("PATH", os.defpath).split(os.pathsep)
     for folder in folders:
         for suffix in ("", ".exe", ".com") if WINDOWS else ("",):
             path = os.path.join(folder, name + suffix)
-            if os.path.isabs(path) and os.path.isfile(path) and os.access(path, os.X_OK):
+            if os.path.isabs(path) and os.path.isfile(file := seen(path)) and os.access(file, os.X_OK):
                 return path
     return None
+
+
+def edits_lines(terminal: int) -> bool:
+    """Whether a terminal holds back what is typed until the line ends, as it does unless a program reads keys."""
+    import termios
+
+    try:
+        return bool(termios.tcgetattr(terminal)[3] & termios.ICANON)
+    except termios.error:
+        return False
 
 
 def whole_characters(data: bytes) -> int:
@@ -4342,7 +5120,7 @@ class KeptChild:
         if not answer.startswith(b"started "):
             self.release()
             raise OSError(answer.decode(errors="replace").removeprefix("failed ").strip() or "its keeper died")
-        self.pid = int(answer.split()[1])
+        self.pid, self.keeper = map(int, answer.split()[1:])
 
     def signal(self, number: int) -> None:
         with suppress(OSError):
@@ -4417,6 +5195,9 @@ class Process:
         self.status: int | None = None  # Negative for a signal.
         self.leftovers = 0
         self.ended_by_us = False
+        self.granted: tuple[str, ...] = ()
+        self.refused: dict[str, Error] = {}
+        self.line_bytes = 0  # Typed at its terminal since the last line end.
         self.pumps = [background(self.pump, *pair) for pair in outputs.items()]
 
     def pump(self, descriptor: int, sink: Sink) -> None:
@@ -4457,7 +5238,7 @@ class Process:
         try:
             while self.stdin is not None and done < len(data) and not (cancel.cancelled or self.finished):
                 try:
-                    done += os.write(self.stdin, data[done : done + 65536])
+                    done += (self.type_in if self.terminal else os.write)(self.stdin, data[done : done + 65536])
                 except BlockingIOError:
                     if time.monotonic() > deadline or self.ended_by_us:
                         break
@@ -4466,6 +5247,19 @@ class Process:
             pass
         finally:
             self.writing.release()
+        return done
+
+    def type_in(self, terminal: int, data: bytes) -> int:
+        """Write some of the data. A terminal drops the rest of a long line, unless Ctrl-D passes it on in parts."""
+        if not edits_lines(terminal):
+            self.line_bytes = 0
+            return os.write(terminal, data)
+        if self.line_bytes >= MAX_TYPED_LINE_BYTES and data[0] not in LINE_ENDING_KEYS:
+            os.write(terminal, b"\x04")
+            self.line_bytes = 0
+        done = os.write(terminal, data[: max(MAX_TYPED_LINE_BYTES - self.line_bytes, 1)])
+        last_end = max(data.rfind(key, 0, done) for key in LINE_ENDING_KEYS)
+        self.line_bytes = self.line_bytes + done if last_end < 0 else done - last_end - 1
         return done
 
     def release_stdin(self) -> None:
@@ -4540,9 +5334,9 @@ def helper_argv() -> list[str]:
 
 
 class Launcher:
-    """The server's end of a launcher."""
+    """The server's end of a launcher. `opened` has the descriptors that it handed over, which the caller owns."""
 
-    def __init__(self, level: str, network: bool, env: Mapping[str, str], scratch: str) -> None:
+    def __init__(self, plan: Json, env: Mapping[str, str]) -> None:
         import socket
 
         self.channel, far = socket.socketpair()
@@ -4552,15 +5346,19 @@ class Launcher:
         except BaseException:
             self.channel.close()
             raise
-        answer = ""
-        with suppress(OSError):
+        facts, rights = {"failed": "the system killed the attempt"}, list[Any]()
+        with suppress(OSError, EOFError):
             self.channel.settimeout(30)
-            self.channel.sendall(shipped(LAUNCHER_CODE, LAUNCHER_CONSTANTS, level, network, scratch))
-            answer = self.channel.recv(1000).decode(errors="replace")
-        if not answer.startswith("ready "):
+            self.channel.sendall(shipped(LAUNCHER_CODE, LAUNCHER_CONSTANTS, plan))
+            answer, rights, *_ = self.channel.recvmsg(MIB // 8, 2048, socket.MSG_CMSG_CLOEXEC)
+            facts = marshal.loads(answer)
+        if "failed" in facts:
             self.close()
-            raise OSError(answer.removeprefix("failed ").strip() or "the system killed the attempt")
-        self.abi, self.adopts = map(int, answer.split()[1:])
+            raise OSError(facts["failed"])
+        self.facts: Json = facts
+        self.opened: dict[Any, int] = dict(zip(facts["opened"], memoryview(rights[0][2] if rights else b"").cast("i")))
+        self.view = View()
+        self.proxy: Proxy | None = None
 
     def start(self, request: Json, streams: Sequence[int]) -> KeptChild:
         import socket
@@ -4568,29 +5366,13 @@ class Launcher:
         control, far = socket.socketpair()
         with far, suppress(OSError):  # If this fails, the control socket shows it.
             socket.send_fds(self.channel, [b"."], [*streams, far.fileno()])
-        return KeptChild(control, {**request, "adopts": self.adopts})
+        return KeptChild(control, {**request, "adopts": self.facts["adopts"]})
 
     def close(self) -> None:
         """Running commands go on under their keepers. The launcher goes first, so that it leaves the scratch folder."""
         self.child.popen.kill()
         self.child.popen.wait()
         self.channel.close()
-
-
-def git_folders(root: str) -> tuple[str, str] | None:
-    """A linked worktree's own and common git folders. Commands can rewrite `.git`, so the link back must agree."""
-    with suppress(OSError, Error):
-        if not os.path.isfile(marker := os.path.join(root, ".git")):
-            return None
-        with open(marker, "rb") as file:
-            own = real_path(os.fsdecode(file.read(4096).removeprefix(b"gitdir:").strip()), root)
-        common = os.path.dirname(os.path.dirname(own))
-        marks = (os.path.join(own, "gitdir"), os.path.join(common, "HEAD"))
-        if os.path.dirname(own) == os.path.join(common, "worktrees") and all(map(os.path.isfile, marks)):
-            with open(os.path.join(own, "gitdir"), "rb") as file:
-                if real_path(os.fsdecode(file.read(4096).strip()), own) == marker:
-                    return None if within(own, root) else (own, common)
-    return None
 
 
 def guarded_git_paths(root: str) -> Iterator[str]:
@@ -4607,35 +5389,50 @@ def guarded_git_paths(root: str) -> Iterator[str]:
                 yield path
 
 
-def confinement_request(level: str, limits: Limits) -> Json:
+def unreadable_paths(level: str, limits: Limits, layers: Sequence[str]) -> list[str]:
+    """The hidden paths that Landlock is to close. Unlike a mount, it holds when the user replaces or creates one."""
+    if "/" in limits.writable:  # A command could not read what it has just made beside a hidden path.
+        return [path for path in limits.hidden if level == "landlock" and os.path.lexists(path)]
+    paths = [path for path in limits.hidden if not within_any(path, (*limits.writable, *layers))]
+    return paths if level == "landlock" or can_list_around(paths) else []
+
+
+def confinement_request(level: str, limits: Limits, view: View) -> Json:
     """Limits as the launcher wants them. A pinned folder cannot be renamed, which would free what is guarded in it."""
-    hidden = [path for path in limits.hidden if os.path.lexists(path)]
     roots = limits.writable if level == "namespace" and "/" not in limits.writable else ()
-    protected, pinned = [path for root in roots for path in guarded_git_paths(root)], set[str]()
+    layers = {layer.folder: f"{layer.store}/view" for layer in view.layers if limits.layered}
+    stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views there hide nothing.
+    hidden, pinned = [*limits.hidden, *stores], set[str]()
+    protected = [path for root in roots for path in guarded_git_paths(root)]
     for root in roots:
         for path in (*protected, *hidden):
-            if within(path, root):
+            if within(path, root) and os.path.lexists(path):
                 pinned.update(os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
-    paths = {"writable": limits.writable, "hidden": hidden, "protected": protected, "pinned": pinned}
-    encoded = {key: [os.fsencode(path) for path in group] for key, group in paths.items()}
-    return {"level": level, "filter": not limits.network and can_filter_sockets(), **encoded}
+    real = outermost(path for path in (*view.real, *roots) if within_any(path, layers) and os.path.exists(path))
+    paths = {"writable": limits.writable, "hidden": hidden, "protected": protected, "pinned": pinned, "real": real}
+    paths["unreadable"] = unreadable_paths(level, limits, list(layers))
+    request: Json = {key: [os.fsencode(path) for path in group] for key, group in paths.items()}
+    request["layers"] = {os.fsencode(folder): os.fsencode(mount) for folder, mount in layers.items()}
+    return {"level": level, "filter": not limits.network and can_filter_sockets(), **request}
 
 
 class Processes:
     """Starts every process, and ends those that remain."""
 
     def __init__(self, settings: Settings) -> None:
-        self.policy = settings.policy
+        self.settings, self.policy = settings, settings.policy
         self.env = command_environment(settings)
         self.lock = threading.RLock()
         self.launchers: dict[tuple[str, bool], Launcher] = {}
+        self.handed_over = ExitStack()  # What launchers opened. Commands use it even after their launcher has died.
+        self.starting: set[threading.Event] = set()
         self.running: set[Process] = set()
         self.probed: Sandbox | None = None
         self.scratch_dir = ""
         self.closed = False
 
     def scratch(self, name: str = "") -> str:
-        """A private temporary folder. Commands may write its `t`; keep that short, since a socket's path must be."""
+        """A private temporary folder, or one in it. Nothing there outlasts us."""
         with self.lock:
             if not self.scratch_dir:
                 places = [self.env.get(key, "") for key in ("TMPDIR", "TEMP")]
@@ -4647,6 +5444,58 @@ class Processes:
                 self.scratch_dir = path
             return private_folder(self.scratch_dir, name).rstrip(os.sep)
 
+    def temporary(self) -> str:
+        """The commands' TMPDIR. Termux's own is private to it already, and its programs meet there."""
+        if ANDROID and os.path.isdir(own := self.env.get("TMPDIR", "")):
+            return real_path(own)
+        return self.scratch("t")  # Short, since a socket's path must be.
+
+    def output_folder(self) -> str:
+        return self.scratch("output")
+
+    def commands_launcher(self) -> Launcher | None:
+        level = self.sandbox().level
+        return self.launcher(level, self.policy.network) if level == "namespace" else None
+
+    def view(self) -> View:
+        """What callers' commands see. Under full_access they have the real /tmp and caches."""
+        launcher = self.commands_launcher()
+        return launcher.view if launcher and self.policy.access != "full_access" else View()
+
+    def seen(self, path: str) -> str:
+        """Where the server finds what commands see at an absolute path."""
+        view = self.view()
+        return view.reach(view.resolve(path))
+
+    def is_scratch(self, path: str) -> bool:
+        """Whether commands can write a resolved path without changing anything of the user's."""
+        if within_any(path, self.policy.hidden):
+            return False
+        is_root = any(within(path, root) and not within(self.temporary(), root) for root in self.policy.roots)
+        return not is_root and (within(path, self.temporary()) or bool(self.view().layer_of(path)))
+
+    def moved_caches(self, limits: Limits) -> dict[str, str]:
+        if self.sandbox().level == "none" or "/" in limits.writable:
+            return {}
+        launcher = self.commands_launcher()
+        view = launcher.view if launcher else View()
+
+        def is_writable(path: str) -> bool:
+            return within_any(path, limits.writable) or bool(view.layer_of(path))
+
+        return moved_caches(self.env, self.settings.home, is_writable)
+
+    def surroundings(self, limits: Limits) -> tuple[dict[str, str], Limits]:
+        """The environment and the limits of a caller's command, with scratch space, caches and the proxy."""
+        env, launcher = dict(self.env), self.commands_launcher()
+        if launcher and launcher.proxy:
+            env |= proxy_variables(env, launcher.proxy.port, bool(self.policy.hosts or limits.hosts))
+        if "/" in limits.writable:
+            return env, limits
+        env["TMPDIR"] = temporary = self.temporary()
+        env |= cache_variables(env, self.moved_caches(limits), temporary)
+        return env, limits._replace(writable=(*limits.writable, temporary), layered=True)
+
     def launcher(self, level: str, network: bool) -> Launcher:
         key = (level, network and level == "namespace")
         with self.lock:
@@ -4655,14 +5504,52 @@ class Processes:
             if key in self.launchers and self.launchers[key].child.popen.poll() is not None:
                 self.launchers.pop(key).close()
             if key not in self.launchers:
-                self.launchers[key] = Launcher(*key, self.env, self.scratch())
+                self.launchers[key] = self.launch(*key)
             return self.launchers[key]
+
+    def launch(self, level: str, network: bool) -> Launcher:
+        """Start a launcher. The one that runs callers' commands has the layers, and with the network off the proxy."""
+        stores: dict[str, str] = {}
+        forwards: dict[tuple[str, int], str] = {}
+        if level == "namespace" and network == self.policy.network:
+            for folder in layer_folders(self.policy, self.env, self.settings.home):
+                stores[folder] = os.path.join(self.scratch("layers"), folder.replace("/", "%")[-200:])
+            if not network:
+                forwards = {
+                    **dict(islice(forwarded_ports(self.policy.hosts).items(), MAX_LISTENERS)),
+                    PROXY_ADDRESS: "",
+                }
+        plan = {"level": level, "network": network, "scratch": self.scratch()}
+        launcher = Launcher({**plan, "layers": stores, "listeners": list(forwards)}, self.env)
+        opened = launcher.opened
+        if layers := tuple(
+            Layer(folder, store, opened[folder]) for folder, store in stores.items() if folder in opened
+        ):
+            for layer in layers:
+                self.handed_over.callback(os.close, layer.descriptor)
+            launcher.view = layered_view(layers, {*real_folders(self.policy), self.temporary()})
+        if PROXY_ADDRESS in opened:
+            listeners = {opened[address]: host for address, host in forwards.items() if address in opened}
+            launcher.proxy = Proxy(listeners, self.policy.hosts, self.settings.env, self.visitor_of)
+            self.handed_over.callback(launcher.proxy.close)
+        return launcher
+
+    def visitor_of(self, client: socket.socket) -> Process | None:
+        """The command that made a connection to the proxy."""
+        for started in list(self.starting):  # It may be quicker than our own note of its start.
+            started.wait(5)
+        kept = {child.keeper: p for p in list(self.running) if isinstance(child := p.child, KeptChild)}
+        keeper = keeper_behind(client, kept)
+        return kept[keeper] if keeper else None
 
     def probe(self, level: str) -> Launcher:
         """Run the real set-up, and see that a write outside its limits fails."""
-        launcher, inside = self.launcher(level, self.policy.network), self.scratch("t")
+        launcher = self.launcher(level, self.policy.network)
         if level != "none":
-            request = confinement_request(level, Limits((inside,), (self.scratch("hidden"),), network=False))
+            inside = self.temporary()
+            limits = Limits((inside,), (self.scratch("hidden"),), network=False, layered=True)
+            real = (*launcher.view.real, self.scratch())  # In a layer, the write would succeed.
+            request = confinement_request(level, limits, launcher.view._replace(real=real))
             request.update(argv=[], cwd=os.fsencode(inside), terminal=False)
             with open(os.devnull, "r+b") as null:
                 status = launcher.start(request, [null.fileno()] * 3).wait()[0]
@@ -4672,7 +5559,10 @@ class Processes:
 
     def sandbox(self) -> Sandbox:
         with self.lock:
-            self.probed = self.probed or self.find_level()
+            if not self.probed:
+                self.probed = self.find_level()
+                if self.policy.hosts and not self.policy.network and self.probed.level != "namespace":
+                    log(f"{NO_HOSTS} ({self.probed.reason}).")
             return self.probed
 
     def find_level(self) -> Sandbox:
@@ -4685,12 +5575,11 @@ class Processes:
             levels, reasons = levels[1:], ["--sandbox is landlock"]
         for level in levels:
             try:
-                launcher = self.probe(level)
-                return Sandbox(level, launcher.abi, bool(launcher.adopts), "; ".join(reasons))
+                facts = self.probe(level).facts
+                return Sandbox(level, facts["abi"], facts["adopts"], "; ".join(reasons))
             except (OSError, Error) as error:
                 reasons.append(f"{'launcher' if level == 'none' else level}: {explain(error)}")
-                while self.launchers:
-                    self.launchers.popitem()[1].close()
+                self.close_launchers()
         return Sandbox("none", reason="; ".join(reasons))
 
     def start_kept(self, request: Json, limits: Limits | None, streams: Sequence[int]) -> Child | None:
@@ -4706,7 +5595,7 @@ class Processes:
                     with suppress(Error):
                         private_folder(path)
             launcher = self.launcher(sandbox.level, limits.network)
-            return launcher.start({**request, **confinement_request(sandbox.level, limits)}, streams)
+            return launcher.start({**request, **confinement_request(sandbox.level, limits, launcher.view)}, streams)
         if not can_launch():
             return None
         try:
@@ -4714,6 +5603,14 @@ class Processes:
         except (OSError, Error):
             return None
         return launcher.start({**request, "level": "none"}, streams)
+
+    def locate_program(self, name: str, env: Mapping[str, str], cwd: str, limits: Limits | None) -> str:
+        """An earlier command may have built or installed it in a layer."""
+        seen = self.seen if limits and limits.layered else str
+        if program := find_program(name, env, cwd) or find_program(name, env, cwd, seen):
+            return program
+        exists = os.path.dirname(name) and os.path.exists(seen(os.path.join(cwd, name)))
+        raise OSError("it is not executable" if exists else "no such program")
 
     def spawn(
         self,
@@ -4728,11 +5625,9 @@ class Processes:
         on_exit: Callable[[Process], object] = lambda _: None,
     ) -> Process:
         env = self.env if env is None else env
-        program = find_program(argv[0], env, cwd)
+        self.starting.add(started := threading.Event())
         try:
-            if not program:
-                exists = os.path.dirname(argv[0]) and os.path.exists(os.path.join(cwd, argv[0]))
-                raise OSError("it is not executable" if exists else "no such program")
+            program = self.locate_program(argv[0], env, cwd, limits)
             with ExitStack() as theirs, ExitStack() as ours:
                 streams, feed, outputs = open_streams(stdin, sinks, theirs, ours)
                 request: Json = {"program": os.fsencode(program), "argv": [to_bytes(word) for word in argv]}
@@ -4741,20 +5636,29 @@ class Processes:
                 child = self.start_kept(request, limits, streams) if limits or kept else None
                 child = child or PlainChild([program, *argv[1:]], cwd, env, streams)
                 process = Process(child, feed, outputs, request["terminal"])
+                process.granted = limits.hosts if limits else ()
+                self.running.add(process)
                 ours.pop_all()
         except (OSError, ValueError) as error:
             raise Error("spawn", f"Tool execution failed: Failed to spawn '{argv[0]}': {explain(error)}") from None
+        finally:
+            self.starting.discard(started)
+            started.set()
 
         def reap() -> None:
             process.reap()
             self.running.discard(process)
             on_exit(process)
 
-        self.running.add(process)
         background(reap)
         if self.closed:
             process.end()
         return process
+
+    def close_launchers(self) -> None:
+        while self.launchers:
+            self.launchers.popitem()[1].close()
+        self.handed_over.close()
 
     def close(self) -> None:
         self.closed = True
@@ -4764,12 +5668,9 @@ class Processes:
         for process in running:
             process.close()
         with self.lock:
-            while self.launchers:
-                self.launchers.popitem()[1].close()
+            self.close_launchers()
             if self.scratch_dir:
-                import shutil
-
-                shutil.rmtree(self.scratch_dir, ignore_errors=True)
+                remove_scratch(self.scratch_dir)
 
 
 # === Commands ===
@@ -7083,37 +7984,17 @@ def model_endpoint(settings: Settings) -> Endpoint:
     return Endpoint(provider, api, base, parts[3] or "", key, idle_secs)
 
 
-def is_loopback(host: str) -> bool:
-    return bool(re.fullmatch(r"(?i)(?:.+\.)?localhost|127(?:\.\d+){3}|\[?::1\]?|0\.0\.0\.0", host))
-
-
-def proxy_for(scheme: str, host: str, env: Mapping[str, str]) -> str:
-    def variable(name: str) -> str:
-        return env.get(name) or env.get(name.upper(), "")
-
-    exempt = (re.sub(r"^\*?\.|:\d+$", "", name.strip().lower()) for name in variable("no_proxy").split(","))
-    if is_loopback(host) or any(name and (name in ("*", host) or host.endswith("." + name)) for name in exempt):
-        return ""
-    proxy = variable(f"{scheme}_proxy") or variable("all_proxy")
-    return proxy if "://" in proxy or not proxy else "http://" + proxy
-
-
 def open_connection(url: str, env: Mapping[str, str]) -> tuple[http.client.HTTPConnection, str, dict[str, str]]:
     """A connection, the target to request on it, and any headers for a proxy."""
-    import base64
     import http.client
-    from urllib.parse import unquote, urlsplit
+    from urllib.parse import urlsplit
 
     parts = urlsplit(url)
-    proxy = urlsplit(proxy_for(parts.scheme, parts.hostname or "", env))
-    if proxy.scheme not in ("", "http"):
-        raise Error("config", f"A {proxy.scheme} proxy is not supported. Set {parts.scheme}_proxy to an http:// one.")
-    login = base64.b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
-    headers = {"Proxy-Authorization": f"Basic {login}"} if proxy.username else {}
-    address = f"{proxy.netloc.rpartition('@')[2]}{'' if proxy.port else ':80'}" if proxy.netloc else parts.netloc
+    proxy, headers = upstream_proxy(parts.scheme, parts.hostname or "", env)
+    address = proxy or parts.netloc
     target = url[len(parts.scheme) + 3 + len(parts.netloc) :]
     if parts.scheme == "http":
-        return http.client.HTTPConnection(address, timeout=10), url if proxy.netloc else target, headers
+        return http.client.HTTPConnection(address, timeout=10), url if proxy else target, headers
     try:
         import ssl
     except ImportError:
@@ -7123,7 +8004,7 @@ def open_connection(url: str, env: Mapping[str, str]) -> tuple[http.client.HTTPC
     except OSError as error:
         raise Error("config", f"Cannot read SSL_CERT_FILE ({explain(error)}).") from None
     connection = http.client.HTTPSConnection(address, timeout=10, context=context)
-    if proxy.netloc:
+    if proxy:
         connection.set_tunnel(parts.hostname or "", parts.port or 443, headers)
     return connection, target, {}
 
@@ -9516,6 +10397,22 @@ class McpServer:
         self.workers.wait(1)
 
 
+def is_abandoned(source: int, writing: threading.Lock) -> bool:
+    """Whether the client has closed our input and reads no more. Stuck in a reply, our reader never sees the end."""
+    import select
+
+    if not hasattr(select, "poll"):
+        return False
+    watch = select.poll()
+    watch.register(source, getattr(select, "POLLRDHUP", 0))  # For a socket. A pipe's end is reported unasked.
+    if not any(events != select.POLLNVAL for _, events in watch.poll(0)):
+        return False
+    if not writing.acquire(timeout=1):
+        return True
+    writing.release()
+    return False
+
+
 def serve_stdio(box: Toolbox) -> None:
     # Keep the protocol's descriptors to ourselves, so that no child and no stray print can touch them.
     source, wire, lock, server = os.dup(0), os.dup(1), threading.Lock(), McpServer(box)
@@ -9551,7 +10448,7 @@ def serve_stdio(box: Toolbox) -> None:
 
     try:
         background(read)
-        while not over.wait(SIGNAL_POLL_SECS):
+        while not (over.wait(SIGNAL_POLL_SECS) or is_abandoned(source, lock)):
             pass
     finally:
         server.close()

@@ -3049,7 +3049,7 @@ def test_any_string_is_scanned_or_refused(box):
         assert said is None or re.match("shell_syntax|not_allowed|invalid_input|outside_workspace", said), said
 
 
-# === Launcher ===
+# === Confinement ===
 
 
 SANDBOX_LEVELS = ["namespace", "landlock", "none"]
@@ -3161,6 +3161,7 @@ GAP_WITNESSES = {
     "Unix sockets outside": ["reach a socket by path", "reach an abstract socket"],
     "other terminals and /dev/shm": ["open another terminal", "write shared memory"],
 }
+BRIEF_GAPS = {".git/config just after the user replaces it", "hidden paths just after the user replaces them"}
 
 
 @pytest.fixture
@@ -3223,7 +3224,8 @@ def test_the_gaps_that_are_reported_are_the_true_ones(confined, attempts, monkey
     )
     box = confined(level, hide=[".env"])
     outcomes, reported = attempts(box)
-    assert reported == open_gaps(outcomes)
+    assert reported - BRIEF_GAPS == open_gaps(outcomes)
+    assert reported & BRIEF_GAPS == (BRIEF_GAPS if level == "namespace" else set())
     status = json.loads(ok(box, "codex_status"))["sandbox"]
     assert (status["level"], set(status["not_enforced"])) == (level, reported)
 
