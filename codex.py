@@ -28,7 +28,7 @@ from bisect import bisect_left
 from collections import deque, namedtuple
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain, compress, count, groupby, islice, takewhile
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, Literal, NoReturn, Protocol, TypeVar, Union, cast
@@ -1435,8 +1435,14 @@ CHANGED_LINE = r"[-+](?:[^-+>\s\d]|\t| {4})|\+  "
 # Lines that tools and wrappers put directly after a hunk.
 AFTER_HUNK = (
     r"diff |Index: |={5}|Only in |Binary files |Common subdirectories|commit [0-9a-f]{7}|From |-- ?$|```|~~~"
-    r"|\*\*\* (?:End|Begin)|</\w+>\s*$|[A-Z_]{1,12}\s*$|base-commit: |Submodule "
+    r"|\*\*\* (?:End|Begin)|</\w+>\s*$|[A-Z_]{1,12}\s*$|base-commit: |Submodule |Property changes on: "
 )
+# "```python", or the "<source>python" and "<pre>" that aider asks for when the code itself holds backticks.
+FENCE = r"(?:```+|~~~+|</?\w+>)[\w+#-]*"
+MAX_EDITS = 200
+Form = Literal["diff", "envelope", "blocks"]
+Action = Literal["update", "create", "delete", "move", "copy"]
+Split = tuple[list[str], list[str]]  # A block's old and new lines.
 
 
 class Hunk(NamedTuple):
@@ -1462,16 +1468,18 @@ class Hunk(NamedTuple):
 class Edit(NamedTuple):
     """One operation on one file."""
 
-    form: str  # "diff", "envelope" or "blocks".
-    action: str  # "update", "create", "delete", "move" or "copy".
+    form: Form
+    action: Action
     names: tuple[str, ...]  # The path. A plain diff can leave several readings, of which the tree picks one.
     source: str = ""
     hunks: Sequence[Hunk] = ()
-    blocks: Sequence[list[tuple[list[str], list[str]]]] = ()  # Per block, each way to split it into old and new.
+    blocks: Sequence[list[Split]] = ()  # Per block, each way to split it into old and new.
     mode: int = 0  # Git's mode for the result, where stated.
     binary: tuple[str, bytes] | None = None
     blob_ids: tuple[str, str] = ("", "")
     series: int = 0  # Which mail or commit this is from.
+    from_git: bool = False  # It has a `diff --git` line, so its paths may start at the top of the repository.
+    from_diff: bool = False  # `diff -r` printed it, from two real files.
 
 
 class Patch(NamedTuple):
@@ -1482,11 +1490,12 @@ class Patch(NamedTuple):
 def tidy_patch(text: str, notes: list[str]) -> list[str]:
     """Undo what saving, mailing or pasting did to a patch, and split it into lines."""
     text = text.removeprefix("\ufeff")
+    # `git diff --color=always`, or a copy from a terminal.
     coloured = re.search(r"(?m)^[ \t>]*\x1b\[[0-9;]*m(?:diff |--- |@@ |\*\*\* )", text)
     if coloured and not re.search(OPENER, text[: coloured.start()]):  # After a plain header, colour is content.
         text = re.sub(r"\x1b\[[0-9;]*[mK]", "", text)
         notes.append("removed colour codes from the patch")
-    if "\n" not in text.rstrip("\n") and "\r" in text:
+    if "\n" not in text.rstrip("\n") and "\r" in text:  # Pasted through a terminal, which sends CR for each line end.
         text = text.replace("\r", "\n")
     openers = list(re.finditer(OPENER, text))
     first = next((opener for opener in openers if not opener[1]), openers[0] if openers else None)
@@ -1495,7 +1504,7 @@ def tidy_patch(text: str, notes: list[str]) -> list[str]:
     # A diff of a CRLF file has CR on its body lines only. On a header, it came from saving the patch.
     if text[first.start() :].partition("\n")[0].endswith("\r"):
         text = text.replace("\r\n", "\n").removesuffix("\r")
-    lines, margin = text.split("\n"), first[1]
+    lines, margin = text.split("\n"), first[1]  # "> " in a reply to a mail, or four spaces in a list.
     if not margin:
         return lines
     if "Begin Patch" in first[0] and not margin.strip():
@@ -1523,10 +1532,14 @@ def unquote_name(text: str) -> str:
 
         return to_text(re.sub(rb"\\([0-3][0-7]{2}|.)", unescape, to_bytes(quoted[1])))
     name, tab, _ = text.partition("\t")
+    name = re.sub(r"^([ab])\\", r"\1/", name)  # "a\src\f", as written on Windows. The planner sees to the rest.
+    # "f 2024-01-02 10:00", where the tab has become a space.
     return name if tab else re.sub(r" \d{4}-\d\d-\d\d \d\d:\d\d[\d:. +-]*$", "", name).rstrip()
 
 
 def header_name(text: str) -> str:
+    if re.search(r"\s\((?:nonexistent|revision 0)\)\s*$", text):  # Subversion's names for the absent side.
+        return NO_FILE
     # `diff -N` dates the absent side at the epoch, in local time.
     epoch = re.search(r"\s(19(?:70-01-01|69-12-31)) (\d\d):(\d\d):00(?:\.0+)? ?(?:([+-]\d\d)(\d\d))?\s*$", text)
     if epoch:
@@ -1549,14 +1562,15 @@ def split_git_names(text: str) -> tuple[str, str]:
 
 def name_readings(old: str, new: str) -> tuple[str, ...]:
     """The paths that a pair of header names can mean, the likeliest first."""
-    (old_top, _, old_rest), (new_top, _, new_rest) = old.partition("/"), new.partition("/")
+    separator = "/" if "/" in old + new else "\\"  # "old\f" and "new\f", from diff on Windows.
+    (old_top, _, old_rest), (new_top, _, new_rest) = old.partition(separator), new.partition(separator)
     if NO_FILE in (old, new) or old == new:
         name = old if new == NO_FILE else new
         return (name[2:], name) if name[:2] in ("a/", "b/") else (name,)
-    if old_rest and old_rest == new_rest and old_top:
+    if old_rest and old_rest == new_rest and old_top:  # "i/f" and "w/f" from git, or "old/f" and "new/f" from diff -r.
         is_prefix = len(old_top) == len(new_top) == 1 or ".." in (old_top, new_top)
         return (new_rest,) if is_prefix else (new_rest, new)
-    return new, old
+    return new, old  # "f.orig" and "f", or "f" and "f.new".
 
 
 def inflate(lines: list[str], size: int) -> bytes:
@@ -1583,7 +1597,7 @@ def read_hunk_body(body: list[str]) -> Hunk:
         if line.startswith("\\"):
             opened += lines[-1][0].replace(" ", "-+") if lines else ""
         else:
-            lines.append(line if line.rstrip("\r") else " " + line)
+            lines.append(line if line.rstrip("\r") else " " + line)  # Editors and models strip that lone space.
             if opened:  # Only the last line of a side can lack its end.
                 opened = "" if lines[-1][0] == " " else opened.replace(lines[-1][0], "")
     return Hunk(lines, old_open="-" in opened, new_open="+" in opened)
@@ -1611,6 +1625,8 @@ def counted_length(body: list[str], old_count: int, new_count: int) -> int | Non
 
 
 class PatchParser:
+    """Reads a text from top to bottom, once. It gives every edit in it, or raises: it never gives only some."""
+
     def __init__(self, text: str, default_path: str = "") -> None:
         self.notes: list[str] = []
         self.lines = tidy_patch(text, self.notes)
@@ -1620,6 +1636,7 @@ class PatchParser:
         self.at = 0
         self.edits: list[Edit] = []
         self.block_path = default_path
+        self.blocks: dict[str, list[list[Split]]] = {}  # By path, since the last edit in another format.
         self.fence: int | None = None  # The line of the code fence that is open.
         self.series = 0
 
@@ -1636,6 +1653,7 @@ class PatchParser:
     def parse(self) -> Patch:
         while self.at < len(self.lines):
             line = self.peek()
+            # An indented marker opens a patch only at first. Later it is more likely a diff's context line.
             if line.strip() == "*** Begin Patch" and (line[0] == "*" or not self.edits):
                 self.envelope()
             elif re.match(BLOCK_OPEN, line):
@@ -1660,7 +1678,7 @@ class PatchParser:
         if fence := re.match(r" {0,3}(?:```+|~~~~?)([^`~]*)$", line):
             self.fence = self.at if self.fence is None or fence[1].strip() else None
         elif line[:1] == "-" and self.fence is not None and re.search(r"sh(?:ell)?\s*$", self.lines[self.fence]):
-            pass  # An option of a command.
+            pass  # "-k name", an option of a command in a "```sh" block.
         elif last and last.form == "diff" and last.series == self.series and re.match(CHANGED_LINE, line):
             self.fail(f"{shorten(line, 80)!r} is outside any hunk. Does a line above it lack its space, '+' or '-'?")
         elif re.match(MAIL_START, line):
@@ -1685,7 +1703,21 @@ class PatchParser:
             self.notes.append(f"ignored the indented or quoted patch on line {self.at + 1}")
         elif line.startswith("Only in "):
             self.notes.append(f"'{shorten(line)}' has no content, so it was skipped; use diff -N")
+        elif line.startswith("Property changes on: ") and self.peek(1).startswith("____"):
+            self.skip_properties()
+        elif (
+            line.startswith("Index: ") and self.peek(1).startswith("====") and self.peek(2)[:4] not in ("--- ", "diff")
+        ):
+            self.notes.append(f"'{shorten(line)}' may have no content, as for an empty or binary file: check it")
         self.at += 1
+
+    def skip_properties(self) -> None:
+        """Subversion prints "+*" and the like for properties, which are not lines of the file."""
+        self.notes.append(f"skipped '{shorten(self.peek())}'; set them with svn")
+        while self.at + 1 < len(self.lines) and not re.match("Index: |diff |```", self.peek(1)):
+            if self.at_file_header(1):
+                return
+            self.at += 1
 
     def skip_mail_message(self) -> None:
         """A commit message may quote a patch, so go on from the `---` line that ends it."""
@@ -1716,6 +1748,8 @@ class PatchParser:
         return headers
 
     def section(self) -> None:
+        command = self.lines[self.at - 1] if self.at else ""
+        from_diff = bool(re.match(r"diff -.*(?<=\s)-\w*r|diff -\w*r", command) and re.search(r"\t\d{4}-", self.peek()))
         headers = self.git_headers()
         index = re.match(r"([0-9a-f]+)\.\.([0-9a-f]+)(?: (\d+))?", headers.get("index", ""))
         stated = [headers.get(key, "").strip() for key in ("new mode", "new file mode", "deleted file mode")]
@@ -1725,7 +1759,8 @@ class PatchParser:
         if not re.fullmatch("0|100[0-7]{3}|120000", mode):
             self.fail(f"'{shorten(mode, 20)}' is not a file mode.")
         edit = self.section_names(headers)._replace(mode=int(mode, 8), series=self.series)
-        edit = edit._replace(blob_ids=(index[1], index[2]) if index else ("", ""))
+        blob_ids = (index[1], index[2]) if index else ("", "")
+        edit = edit._replace(blob_ids=blob_ids, from_git=bool(headers), from_diff=from_diff)
         lacks_content = False
         if self.peek() == "GIT binary patch":
             edit = edit._replace(binary=self.binary())
@@ -1745,10 +1780,10 @@ class PatchParser:
         self.edits.append(edit)
 
     def section_names(self, headers: dict[str, str]) -> Edit:
-        for word, action in ("rename", "move"), ("copy", "copy"):
+        for word in "rename", "copy":
             if f"{word} from" in headers and f"{word} to" in headers:
                 source, target = (unquote_name(headers[f"{word} {end}"]) for end in ("from", "to"))
-                return Edit("diff", action, (target,), source)
+                return Edit("diff", "copy" if word == "copy" else "move", (target,), source)
         git_old, git_new = old, new = split_git_names(headers.get("diff --git", ""))
         created, deleted = "new file mode" in headers, "deleted file mode" in headers
         if self.at_own_header(headers):
@@ -1759,8 +1794,9 @@ class PatchParser:
                 old, new = git_old, git_new
         if not old or not new or (created and deleted):
             self.fail("cannot tell which file this section is for.")
-        action = "create" if created else "delete" if deleted else "update"
+        action: Action = "create" if created else "delete" if deleted else "update"
         if action == "update" and (old[:2], new[:2]) == ("a/", "b/") and old[2:] != new[2:]:
+            # A model's rename has just "--- a/old" and "+++ b/new". But "a/f.orig" is the copy that was compared.
             is_backup = re.fullmatch(re.escape(new[2:]) + r"(?:\.orig|\.old|\.bak|~)", old[2:])
             return Edit("diff", "update", (new[2:],)) if is_backup else Edit("diff", "move", (new[2:],), old[2:])
         names = name_readings(old, new)
@@ -1786,12 +1822,12 @@ class PatchParser:
 
     def hunks(self) -> list[Hunk]:
         hunks = []
-        if self.peek()[:1] in ("+", "-", " ") and not self.at_file_header():
+        if self.peek()[:1] in ("+", "-", " ") and not self.at_file_header():  # Lines right below "+++", with no "@@".
             hunks.append(self.hunk(None))
-        while not self.peek() and self.peek(1)[:2] in ("", "@@"):
+        while not self.peek() and self.peek(1)[:2] in ("", "@@"):  # An empty line between "+++" and "@@".
             self.at += 1
         while self.peek().startswith("@@") and not self.peek().startswith("@@@"):
-            header = re.match(HUNK_HEADER, self.peek())
+            header = re.match(HUNK_HEADER, self.peek())  # None for "@@", "@@ ... @@" and "@@ -X,Y +X,Y @@".
             if self.at == len(self.lines) - 1 and self.peek().startswith("@@ -"):
                 self.truncated("it stops in the header of a hunk")
             self.at += 1
@@ -1799,7 +1835,7 @@ class PatchParser:
         return [hunk for hunk in hunks if hunk.lines]
 
     def later_hunks(self) -> None:
-        """Hunks that prose parts from their file's header."""
+        """Hunks that prose parts from their file's header, as when each has a fence of its own."""
         if self.peek().startswith("@@@"):
             self.prose("@@@ ")
         named = self.path_above("").rpartition("/")[2]
@@ -1834,7 +1870,7 @@ class PatchParser:
             body.pop()  # The signature of a mail.
             self.at += 1
         rest = without_padding([line.strip() and line for line in body[length:]]) if length is not None else []
-        if length is not None and rest in ([], ["--"], ["-- "], ["---"]):
+        if length is not None and rest in ([], ["--"], ["-- "], ["---"]):  # A signature or a rule below a whole hunk.
             hunk = read_hunk_body(body[:length])
             self.check_end(fits=True, padded=length < len(body))
         else:
@@ -1845,6 +1881,7 @@ class PatchParser:
         return hunk._replace(start=starts[0], new_start=starts[1])
 
     def miscounted_hunk(self, body: list[str], counts: tuple[int, int], length: int | None) -> Hunk:
+        """Models cannot count: "@@ -1,3 +1,3 @@" may head any number of lines. The lines are believed."""
         kept = without_padding(body)
         hunk, whole = read_hunk_body(kept), read_hunk_body(body)
         short = len(whole.side("+")) < counts[0] or len(whole.side("-")) < counts[1]
@@ -1893,7 +1930,7 @@ class PatchParser:
         while self.at < end:
             line = self.peek().strip()
             header = re.fullmatch(r"\*\*\* (Add|Update|Delete) File: *(\S.*)", line)
-            if not header and line and not line.startswith("*** Environment ID:"):
+            if not header and line and not line.startswith("*** Environment ID:"):  # Newer Codex versions add that.
                 self.fail(f"expected '*** Add File:', '*** Update File:' or '*** Delete File:', not {shorten(line)!r}.")
             self.at += 1
             if header:
@@ -1909,13 +1946,15 @@ class PatchParser:
                 if self.peek()[:1] not in "+" and not self.peek().startswith("\\ "):
                     self.fail(f"each line of an added file must start with '+', unlike {shorten(self.peek(), 80)!r}.")
                 self.at += 1
-            body = [line or "+" for line in without_padding(self.lines[first : self.at])]
-            if self.peek().rstrip() == "*** End of File":
+            body = [
+                line or "+" for line in without_padding(self.lines[first : self.at])
+            ]  # An empty line lacks its "+".
+            if self.peek().rstrip() == "*** End of File":  # It belongs to updates, but models end new files with it.
                 self.at += 1
             return Edit("envelope", "create", (path,), hunks=[read_hunk_body(body)] if body else [])
         if move := re.fullmatch(r"\*\*\* Move to: *(\S.*)", self.peek().strip()):
             self.at += 1
-        if self.at_file_header() and self.peek(2).startswith("@@"):
+        if self.at_file_header() and self.peek(2).startswith("@@"):  # A whole unified diff inside the envelope.
             self.at += 2
         chunks = list(self.chunks(end))
         if move:
@@ -1928,7 +1967,7 @@ class PatchParser:
         while self.at < end and not self.peek().startswith("*** "):
             anchors, numbers = [], None
             while self.peek().startswith("@@"):
-                if not (numbers := re.match(HUNK_HEADER, self.peek())):  # Numbers are no anchor.
+                if not (numbers := re.match(HUNK_HEADER, self.peek())):  # "@@ -8,6 +8,7 @@" is no anchor.
                     anchors.append(self.peek()[2:].strip().removesuffix("@@").strip())
                 self.at += 1
             first = self.at
@@ -1945,6 +1984,7 @@ class PatchParser:
             if numbers and not hunk.side("+") and not at_end:  # They are all that says where these lines go.
                 hunk = hunk._replace(start=int(numbers[1]))
             if hunk.lines:
+                # A last line of one space may only set the chunk apart. "@@ ..." is no anchor either.
                 spare = int(hunk.lines[-1] == " " and len(hunk.side("+")) > 1)
                 yield hunk._replace(anchors=tuple(a for a in anchors if a.strip(".")), at_end=at_end, spare=spare)
 
@@ -1954,8 +1994,10 @@ class PatchParser:
             line = self.lines[index].lstrip("\0").strip()
             if re.match(BLOCK_CLOSE, line):
                 break
-            if line and not re.fullmatch(r"(?:```+|~~~+)[\w+#-]*|</?\w+>", line):
-                name = re.sub(r"(?i)^(?:(?:file(?:name)?|path):|//) +", "", line.lstrip("`~").strip("#*`: "))
+            if line and not re.fullmatch(FENCE, line):
+                line = re.sub(r"^<\w+>|</\w+>$", "", line).lstrip("`~")  # "<path>f</path>", or "```f.py".
+                name = line.strip("#*`: ")  # "### **f.py**:"
+                name = re.sub(r"(?i)^(?:(?:file(?:name)?|path):|//) +", "", name)  # "File: f.py", or "// f.js".
                 name = re.sub(r"^.* \**`(?=[^\s`]+\.\w+$)", "", name).strip("*` ")  # As in "Then, in `a.py`:".
                 # A sentence is no path. A path with spaces shows itself by its folder or its extension.
                 if name and not name.endswith((".", "!", "?")) and (" " not in name or re.search(r"/|\.\w+$", name)):
@@ -1964,7 +2006,7 @@ class PatchParser:
         return default
 
     def block(self) -> None:
-        self.block_path = self.path_above(self.block_path)
+        self.block_path = self.path_above(self.block_path)  # Models name a file once, for several blocks.
         if not self.block_path:
             self.fail("this SEARCH block names no file. Put the path alone on the line above it.")
         divider = r"={5,9}\s*$" if self.peek().startswith("<") else r"={3,}\s*$"
@@ -1981,11 +2023,12 @@ class PatchParser:
             self.fail(f"the block of line {first} has {len(dividers)} '=======' lines; it needs one.")
         self.at += 1
         splits = [(body[:index], body[index + 1 :]) for index in dividers]
-        previous = self.edits[-1] if self.edits else None
-        if previous and previous.names == (self.block_path,) and isinstance(previous.blocks, list):
-            previous.blocks.append(splits)
-        else:
-            self.edits.append(Edit("blocks", "update", (self.block_path,), blocks=[splits]))
+        if self.edits and self.edits[-1].form != "blocks":
+            self.blocks = {}
+        if self.block_path not in self.blocks:
+            self.blocks[self.block_path] = []
+            self.edits.append(Edit("blocks", "update", (self.block_path,), blocks=self.blocks[self.block_path]))
+        self.blocks[self.block_path].append(splits)
 
 
 def parse_patch(text: str, default_path: str = "") -> Patch:
@@ -2159,31 +2202,25 @@ def count_lines(diff: str) -> tuple[int, int]:
     return diff.count("\n+") - headers, diff.count("\n-") - headers
 
 
-# === Hunk placement ===
-# Pure. Where a hunk goes in a text, or why it goes nowhere. Matching runs from strict to loose; the first step that
-# finds anything decides, and two candidates with nothing to choose between them are a refusal.
+# === File text ===
+# Pure. A file as lines: finding some, and putting others in their place. Untouched bytes stay, and no file is left in
+# two encodings. Lines are made a block at a time, since a list of them all would be several times the file's size.
 
 EXACT, TRAILING, FOLDED, SHIFTED, SPACED = range(5)
-LENIENCIES = (
-    "",
-    "ignored trailing spaces",
-    "matched typographic quotes, dashes or spaces with plain ones",
-    "adjusted the indentation",
-    "kept blank lines that the patch left out",
-)
 FOLDS = {
+    **{0xDC00 + byte: chr(byte) for byte in range(0x80, 0x100)},  # A Latin-1 file, quoted as `read` shows it.
     **dict.fromkeys([*range(0x2010, 0x2016), 0x2212], "-"),
     **dict.fromkeys(range(0x2018, 0x201C), "'"),
     **dict.fromkeys(range(0x201C, 0x2020), '"'),
-    **dict.fromkeys([0xA0, *range(0x2002, 0x200B), 0x202F, 0x205F, 0x3000], " "),
-    **{0xDC00 + byte: chr(byte) for byte in range(0xA1, 0x100)},  # A Latin-1 file, quoted as `read` shows it.
+    **dict.fromkeys([0xA0, 0xDCA0, *range(0x2002, 0x200B), 0x202F, 0x205F, 0x3000], " "),
 }
-ELISION = (
-    r"(?i)\s*(?:#|//|/\*|<!--|--|\{/\*)\s*[(\[]?(?:(?:\.\.\.|\u2026)\s*[(\[]?(?:the )?"
-    r"(?:rest\b|remain|existing|unchanged|previous|other \w+ (?:unchanged|remain)|same as)"
-    r"|(?:the )?rest of (?:the )?(?:code|file|function|method|class) (?:\w+ )?(?:unchanged|the same))"
-)
-MAX_EXCERPTS = 10
+UTF8_MARK = b"\xef\xbb\xbf"
+NOT_ASCII = "[^\0-\x7f]+"
+STRAY_BYTE = "[\udc80-\udcff]"  # How `to_text` keeps a byte that is not UTF-8.
+BLOCK_BYTES = 64 * 1024
+MAX_CACHED_BLOCKS = 128
+MAX_COMPARED_LINES = 200_000_000
+MAX_LOOSELY_COMPARED_LINES = 10_000_000
 
 
 def fold(text: str) -> str:
@@ -2203,50 +2240,646 @@ def loosen(lines: list[str], step: int) -> list[str]:
 def bare_lines(lines: list[str]) -> list[str]:
     """Lines without what never prevents a match: a CR, or a byte order mark."""
     lines = [line.removesuffix("\r") for line in lines]
-    return [line.removeprefix("\ufeff") for line in lines[:1]] + lines[1:]
+    if lines:
+        lines[0] = lines[0].removeprefix("\ufeff")
+    return lines
 
 
 def indentation(line: str) -> str:
     return line[: len(line) - len(line.lstrip())]
 
 
+def codec_name(encoding: str) -> str:
+    """Python's own name for an encoding that a caller gave."""
+    import codecs
+
+    try:
+        "a".encode(encoding)  # Unlike the look-up, this refuses codecs that are not for text, such as hex.
+    except (LookupError, ValueError):
+        advice = "Give one of Python's, such as cp1252, shift_jis or gb18030."
+        raise Error("invalid_input", f"Unknown encoding {shorten(encoding, 40)!r}. {advice}") from None
+    return codecs.lookup(encoding).name
+
+
+def file_codec(data: bytes, encoding: str) -> str:
+    """The codec for a file that starts so: the caller's, in the byte order that the file announces. "" is UTF-8."""
+    marked, given = marked_encoding(data) or "", encoding and codec_name(encoding)
+    if not given or (given == "utf-16" and marked):
+        return marked
+    return "utf-8" if given == "utf-8-sig" and data else given
+
+
+def encode_text(text: str, codec: str) -> bytes:
+    try:
+        return text.encode(codec)
+    except UnicodeError as error:
+        what = ascii(error.object[error.start]) if isinstance(error, UnicodeEncodeError) else "this text"
+        advice = "Leave it out, or write the whole file with encoding utf-8."
+        raise Error("encoding", f"{codec} cannot hold {what}. {advice}") from None
+
+
+def transcode(data: bytes, codec: str) -> bytes:
+    """A file as UTF-8, if its codec can give the very same bytes back."""
+    try:
+        text = data.decode(codec)
+        if not data or text.encode(codec) == data:
+            return text.encode()
+        cause = "would change bytes that the edit does not touch"
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        cause = f"cannot decode line {line}"
+    raise Error("encoding", f"{codec} {cause}. Give the file's own encoding, or none to change ASCII text alone.")
+
+
+class Rows:
+    """The lines of some bytes, split at LF. Only the blocks that were used last are held as text."""
+
+    def __init__(self, data: bytes, top: int) -> None:
+        self.data = data
+        self.offsets = [top]  # Where each block starts, and where the last ends.
+        self.firsts = [0]  # The line at each of those places.
+        self.cache: dict[int, list[str]] = {}
+        while (start := self.offsets[-1]) < len(data):
+            end = data.find(b"\n", start + BLOCK_BYTES) + 1 or len(data)
+            self.offsets.append(end)
+            self.firsts.append(self.firsts[-1] + data.count(b"\n", start, end - 1) + 1)
+
+    def view(self, index: int) -> memoryview:
+        """A block's bytes, without its last LF."""
+        start, end = self.offsets[index : index + 2]
+        return memoryview(self.data)[start : end - self.data.endswith(b"\n", start, end)]
+
+    def block(self, index: int) -> list[str]:
+        if index not in self.cache:
+            if len(self.cache) >= MAX_CACHED_BLOCKS:
+                self.cache.clear()
+            self.cache[index] = str(self.view(index), "utf-8", "surrogateescape").split("\n")
+        return self.cache[index]
+
+    def blocks(self) -> Iterator[list[str]]:
+        return map(self.block, range(len(self.firsts) - 1))
+
+    def between(self, start: int, end: int) -> list[str]:
+        firsts = self.firsts
+        lines: list[str] = []
+        index = bisect_left(firsts, start + 1) - 1
+        while start < end and start < firsts[-1]:
+            lines += self.block(index)[start - firsts[index] : end - firsts[index]]
+            index += 1
+            start = firsts[index]
+        return lines
+
+    def copy(self, out: bytearray, start: int, end: int) -> None:
+        """Add lines to `out`, each with an LF."""
+        index = bisect_left(self.firsts, start + 1) - 1
+        while start < end:
+            first, following = self.firsts[index : index + 2]
+            if start == first and end >= following:
+                out += self.view(index)
+            else:
+                out += to_bytes("\n".join(self.block(index)[start - first : end - first]))
+            out += b"\n"
+            start = following
+            index += 1
+
+    def offset(self, row: int) -> int:
+        """Where a line starts in the bytes."""
+        index = bisect_left(self.firsts, row + 1) - 1
+        if row == self.firsts[index]:
+            return self.offsets[index]
+        return self.offsets[index] + len(to_bytes("\n".join(self.between(self.firsts[index], row)))) + 1
+
+
 class Finder:
-    """Finds runs of lines. It looks only where a run's rarest piece is, so many searches cost about one pass."""
+    """Where lines are, going by their loosest form. One pass over the file serves all the lines that were expected."""
 
-    def __init__(self, keys: list[str]) -> None:
-        self.keys = keys
-        self.indexes: dict[int, dict[Any, list[int]]] = {}
-        self.found: dict[tuple[str, ...], list[int]] = {}
-        self.spent = 0
-        self.expected: set[str] = set()  # Lines that will be looked for. Indexing only those is several times faster.
+    def __init__(self, rows: Rows, expected: Iterable[str]) -> None:
+        self.rows = rows
+        self.expected = expected
+        self.places: dict[str, Sequence[int]] = {}
+        self.runs: dict[int, dict[tuple[str, ...], list[int]]] = {}
+        self.spent = 0  # How many places it has handed out to be checked.
 
-    def index(self, width: int = 1) -> dict[Any, list[int]]:
-        """Where each run of `width` lines starts. Width 0 is like 1, for the expected lines alone."""
-        if width not in self.indexes:
-            index = self.indexes[width] = {}
-            pieces: Iterable[tuple[int, Any]] = enumerate(self.keys)
-            if width > 1:
-                pieces = enumerate(zip(*(self.keys[i:] for i in range(width))))
-            elif width == 0:
-                pieces = compress(pieces, map(self.expected.__contains__, self.keys))
-            for at, piece in pieces:
-                index.setdefault(piece, []).append(at)
-        return self.indexes[width]
+    def keys(self) -> Iterator[list[str]]:
+        plain = self.rows.data.isascii()
+        for block in self.rows.blocks():
+            yield list(map(str.strip, block if plain else map(fold, block)))
 
-    def find(self, wanted: list[str]) -> list[int]:
-        run = tuple(wanted)
-        if run and run not in self.found:
-            # Where single lines are too common to narrow anything, index several at a time.
-            width = min(len(run), 8) if self.spent > 4 * len(self.keys) else 1
-            index = self.index(0 if width == 1 and self.expected.issuperset(run) else width)
-            pieces = run if width == 1 else [run[i : i + width] for i in range(len(run) - width + 1)]
-            offset, places = min(enumerate(index.get(piece, []) for piece in pieces), key=lambda pair: len(pair[1]))
-            self.spent += len(places)
-            if len(places) * len(run) > 200_000_000:
+    def lookup(self, keys: list[str]) -> list[Sequence[int]]:
+        """The lines that hold each key."""
+        if missing := set(keys).difference(self.places):
+            from array import array
+
+            missing.update(loosen(list(self.expected), SHIFTED))
+            self.expected = ()
+            found = {key: array("i") for key in missing}
+            for first, block in zip(self.rows.firsts, self.keys()):
+                for at in compress(count(), map(found.__contains__, block)):
+                    found[block[at]].append(first + at)
+            self.places.update(found)
+        return [self.places[key] for key in keys]
+
+    def lookup_runs(self, keys: list[str], width: int) -> list[Sequence[int]]:
+        """Like `lookup`, for each run of `width` keys. Blank lines of the file are passed over."""
+        if width not in self.runs:
+            index = self.runs[width] = {}
+            window: deque[str] = deque(maxlen=width)
+            starts: deque[int] = deque(maxlen=width)
+            for at, key in enumerate(chain.from_iterable(self.keys())):
+                if key:
+                    window.append(key)
+                    starts.append(at)
+                    index.setdefault(tuple(window), []).append(starts[0])
+        return [self.runs[width].get(tuple(keys[at : at + width]), []) for at in range(len(keys) - width + 1)]
+
+    def rarest(self, keys: list[str]) -> tuple[int, Sequence[int]]:
+        """The key that is the best place to start looking for them all, and the lines to look at."""
+        places = self.lookup(keys)
+        if self.spent > self.rows.firsts[-1] and len(keys) > 1:  # Single lines are too common to narrow anything.
+            places = self.lookup_runs(keys, min(len(keys), 8))
+        sizes = list(map(len, places))
+        self.spent += min(sizes)
+        best = sizes.index(min(sizes))
+        return best, places[best]
+
+
+class Text:
+    """A file's lines, and the means to give its bytes back unchanged. `expected` are lines that will be looked for."""
+
+    def __init__(self, data: bytes, encoding: str = "", expected: Iterable[str] = ()) -> None:
+        self.original = data
+        self.codec = file_codec(data, encoding)
+        try:
+            self.data = transcode(data, self.codec) if self.codec else data
+        except Error:
+            if encoding:
+                raise
+            self.codec, self.data = "", data  # It only starts as UTF-16 would.
+        self.mark = "\ufeff" if self.data.startswith(UTF8_MARK) else ""
+        self.top = len(self.mark.encode())
+        self.rows = Rows(self.data, self.top)
+        self.size = self.rows.firsts[-1]
+        self.terminated = self.data.endswith(b"\n") or not self.size
+        self.has_cr = b"\r" in self.data
+        ended_lines = self.size - (not self.terminated)
+        self.cr = "\r" if self.has_cr and self.data.count(b"\r\n") * 2 > ended_lines else ""
+        self.finder = Finder(self.rows, expected)
+        self.found: dict[tuple[int, tuple[str, ...]], list[int]] = {}
+
+    def lines(self, start: int, end: int) -> list[str]:
+        """Lines without their ends."""
+        lines = self.rows.between(start, end)
+        return [line.removesuffix("\r") for line in lines] if self.has_cr else lines
+
+    def line_at(self, offset: int) -> int:
+        return self.data.count(b"\n", 0, offset)
+
+    def holds(self, at: int | None, wanted: list[str], step: int = EXACT) -> bool:
+        if at is None or not 0 <= at <= self.size - len(wanted):
+            return False
+        lines = self.lines(at, at + len(wanted))
+        return lines == wanted or (step > EXACT and loosen(lines, step) == loosen(wanted, step))
+
+    def find(self, wanted: list[str], step: int = EXACT) -> list[int]:
+        """Where a run of lines starts."""
+        search = step, tuple(wanted)
+        if wanted and search not in self.found:
+            keys = loosen(wanted, SHIFTED)
+            offsets = list(compress(count(), keys)) or [0]
+            best, places = self.finder.rarest([keys[offset] for offset in offsets])
+            if len(places) * len(wanted) > (MAX_LOOSELY_COMPARED_LINES if step else MAX_COMPARED_LINES):
                 raise Error("too_large", "the file repeats too much to search for so long a hunk. Use shorter hunks.")
-            starts = (at - offset for at in places if at >= offset)
-            self.found[run] = [at for at in starts if self.keys[at : at + len(run)] == wanted]
-        return self.found.get(run, [])
+            starts = (at - offsets[best] for at in places)
+            self.found[search] = [at for at in starts if self.holds(at, wanted, step)]
+        return self.found.get(search, [])
+
+    def filled(self, row: int, direction: int) -> Iterator[tuple[int, str]]:
+        """The lines that are not blank, from a row up or down, in their loosest form."""
+        while 0 <= row < self.size:
+            if key := fold(self.rows.between(row, row + 1)[0]).strip():
+                yield row, key
+            row += direction
+
+    def resembling(self, wanted: list[str]) -> Iterator[range]:
+        """The passages that are these lines, but for indentation and blank lines."""
+        keys = list(filter(None, loosen(wanted, SHIFTED)))
+        best, places = self.finder.rarest(keys) if keys else (0, [])
+        for at in places if len(places) * len(keys) <= MAX_LOOSELY_COMPARED_LINES // 10 else []:
+            first, _ = next(islice(self.filled(at, -1), best, None), (self.size, ""))
+            same = [row for key, (row, line) in zip(keys, self.filled(first, 1)) if key == line]
+            if len(same) == len(keys):
+                yield range(first, same[-1] + 1)
+
+    @cached_property
+    def stray_line(self) -> int:
+        """The first line, from 1, with a byte that is not UTF-8. 0 if there is none."""
+        for index in range(0 if self.data.isascii() else len(self.rows.firsts) - 1):
+            try:
+                str(self.rows.view(index), "utf-8")
+            except UnicodeDecodeError as error:
+                return self.line_at(self.rows.offsets[index] + error.start) + 1
+        return 0
+
+    @cached_property
+    def spellings(self) -> dict[str, set[str]]:
+        """Each stretch of text outside ASCII, as `read` shows it, with the ways in which the file writes it."""
+        runs = set(self.mark)
+        for block in self.rows.blocks():
+            runs.update(re.findall(NOT_ASCII, "\n".join(block)))
+        spellings: dict[str, set[str]] = {}
+        for run in runs:
+            spellings.setdefault(as_latin1(run), set()).add(run)
+        return spellings
+
+    @cached_property
+    def is_latin1(self) -> bool:
+        """Whether all that is outside ASCII is bytes that Latin-1 has letters and signs for."""
+        return all(re.fullmatch("[\udca0-\udcff]+", run) for runs in self.spellings.values() for run in runs)
+
+    @cached_property
+    def seems_utf8(self) -> bool:
+        """Whether a file for which another encoding was given has text outside ASCII, and all of that is UTF-8."""
+        return not (self.codec.startswith("utf") or self.original.isascii() or Text(self.original).stray_line)
+
+    def native(self, text: str) -> str:
+        """New text as this file writes it. Raises if that would put a second encoding into it."""
+        if text.isascii():
+            return text
+        if self.codec:
+            if self.seems_utf8:
+                raise Error("encoding", f"the file is UTF-8, so {self.codec} would be a second encoding. Give none.")
+            return text
+        has_bytes = re.search(STRAY_BYTE, text)
+        if has_bytes and not self.stray_line and not self.data.isascii():
+            raise Error("encoding", "the file is UTF-8, and the new text is not. Save the patch as UTF-8.")
+        return re.sub(NOT_ASCII, self.respell, text) if self.stray_line and not has_bytes else text
+
+    def respell(self, run: re.Match[str]) -> str:
+        if len(known := self.spellings.get(run[0], set())) == 1:
+            return min(known)
+        if self.is_latin1 and re.fullmatch("[\xa0-\xff]+", run[0]):
+            return run[0].encode("latin-1").decode("ascii", "surrogateescape")
+        raise Error(
+            "encoding",
+            f"line {self.stray_line} is not UTF-8, so adding {shorten(run[0], 20)!r} could leave two encodings in the "
+            "file. Use read and edit with its encoding, such as cp1252 or shift_jis; or write it with encoding utf-8.",
+        )
+
+    def encode(self, data: bytes | bytearray) -> bytes:
+        """From the UTF-8 that is used here to the file's own encoding."""
+        return encode_text(data.decode("utf-8", "surrogateescape"), self.codec) if self.codec else bytes(data)
+
+
+# === Placeholders ===
+# Pure. Text that only stands for other text: "// ... rest unchanged", or what `read` puts around a file's lines.
+# Wording alone proves little, so the less sure the wording is, the more code must vanish where the remark appears.
+
+COMMENT_OPEN = r"""(?:#+|//+|\{?/\*+|\{#|<!--|--|;+|%+|\(\*|REM\b|\"{3}|'{3}|[*'] )"""
+COMMENT_CLOSE = r"""(?:\*+/\}?|#\}|-->|\*\)|\"{3}|'{3})"""
+DOTS = "(?:\\.{3,}|\\. \\. \\.|[\u2026\u22ef\u22ee]+)"
+SAME_WORDS = "unchanged unmodified untouched intact omitted elided snip snipped truncated brevity"
+STAYING_WORDS = "same remain remains stay stays before kept preserved continues continue shown skipped changes change"
+EARLIER_WORDS = "rest remainder remaining existing previous original other others old earlier prior more everything"
+CODE_WORDS = (
+    "code implementation logic body content contents function functions method methods class classes module component "
+    "components imports tests test cases definitions declarations fields properties props members handlers routes "
+    "helper helpers styles markup html css jsx config configuration settings script lines section sections stuff file"
+)
+FILLER_WORDS = (
+    "the of your my all is are as and for in from to a this here goes go keep no not else above below it was unless "
+    "exactly previously defined etc follows with many several"
+)
+NUMBERED_LINE = r"(?=[ \d]{6}\t) *(\d+)\t|\s*(\d+)(?: ?[:|\u2192\u2502] ?|\t)"
+PAGE_NOTE = r"\[.*\b(?:offset=\d+|encoding to).*\]\s*$"
+Wording = Literal["sure", "likely", "possible", "plain"]
+
+
+def remark_in(line: str) -> tuple[str, bool] | None:
+    """The words of a comment or an aside, and whether they are the whole line."""
+    line = line.strip()
+    if len(line) > 200:
+        return None
+    if comment := re.match(COMMENT_OPEN, line):
+        return re.sub(COMMENT_CLOSE + "$", "", line[comment.end() :]).strip(" -=*"), True
+    prose = r"[\w .,'\u2026-]"
+    # Not "...rest," or "[...items]", which are JavaScript; nor "(a, b)".
+    if re.fullmatch(rf"[(\[<]?{DOTS}(?: {prose}*|{prose}*{DOTS})[)\]>]?|[(\[<]\w+ {prose}*[)\]>]", line):
+        return line, True
+    if trailing := re.search(r"\s(?:#|//|/\*) (.*?)(?:\*/.*)?$", line):
+        return trailing[1].strip(), False
+    return None
+
+
+def wording_of(remark: str) -> Wording:
+    """How much a remark sounds like "more code belongs here". A real comment has words of its own."""
+    words = re.findall(r"[^\W\d]\w*", remark.lower())
+    vocabulary = SAME_WORDS, STAYING_WORDS, EARLIER_WORDS, CODE_WORDS, FILLER_WORDS
+    same, staying, earlier, code, filler = (sum(map(kind.split().count, words)) for kind in vocabulary)
+    own = len(words) - (same + staying + earlier + code + filler)
+    opens = re.match(rf"[(\[<]? ?{DOTS}", remark)
+    closes = re.search(rf"{DOTS} ?[)\]>]?$", remark)
+    rest_of = "rest of" in remark.lower()
+    signs = bool(same) + bool(same or staying) + bool(earlier) + bool(code) + bool(opens or closes) + rest_of
+    if (same or staying or earlier) and signs >= 3 + max(own - bool(opens), 0):
+        return "sure"
+    if (opens and (closes or own <= 1)) or (signs >= 2 + own // 2 and own <= 3) or (closes and not own):
+        return "likely"
+    return "possible" if opens or closes or same or (signs >= 2 and own <= 5) else "plain"
+
+
+def is_placeholder(line: str) -> bool:
+    """Whether a line reads like one, wherever it is."""
+    remark = remark_in(line)
+    return bool(re.fullmatch(rf"\s*{DOTS}\s*", line) or (remark and wording_of(remark[0]) in ("sure", "likely")))
+
+
+def is_code(line: str) -> bool:
+    return bool(re.search(r"\w", line)) and not re.match(rf"\s*{COMMENT_OPEN}", line)
+
+
+def changed_stretches(lines: list[str]) -> Iterator[list[str]]:
+    """The runs of changed lines in a diff. A shared blank line or brace is chance, and does not end one."""
+    for changed, group in groupby(lines, lambda line: line[0] != " " or not re.search(r"\w", line)):
+        if changed:
+            yield list(group)
+
+
+class StandIn(NamedTuple):
+    """A new remark, in a change that removes code."""
+
+    line: str
+    lost: int  # How many more lines of code go than come, where it is.
+    refused: bool
+
+
+def stand_ins(lines: list[str]) -> Iterator[StandIn]:
+    """The remarks that a diff puts in the place of code."""
+    if not any(line[0] == "+" and remark_in(line[1:]) for line in lines):
+        return
+    if not any(line[0] == "-" and is_code(line[1:]) for line in lines):
+        return
+    for stretch in changed_stretches(lines):
+        lost = sum({"-": 1, "+": -1}[line[0]] for line in stretch if line[0] != " " and is_code(line[1:]))
+        new = [line[1:] for line in stretch if line[0] != "-"]
+        added = {line[1:] for line in stretch if line[0] == "+"}
+        for above, line, below in zip(["", *new], new, [*new[1:], ""]):
+            if line in added and (remark := remark_in(line)):
+                # A real comment comes with the code or the paragraph that it belongs to.
+                in_paragraph = any(other.strip()[:2] == line.strip()[:2] for other in (above, below))
+                alone = remark[1] and not in_paragraph and not (below in added and is_code(below))
+                least_lost = {"sure": -len(lines), "likely": 1, "possible": 4} if alone else {"sure": 1, "likely": 12}
+                wording = wording_of(remark[0])
+                refused = wording in least_lost and lost >= least_lost[wording]
+                if refused or (alone and lost > 0):
+                    yield StandIn(line.strip(), lost, refused)
+
+
+def has_line_numbers(text: Text, added: list[str]) -> bool:
+    """Whether lines carry counting numbers in front: in `read`'s own layout, or before lines that the file has bare."""
+    filled = [line for line in added if line.strip()]
+    numbered = [match for line in filled if (match := re.match(NUMBERED_LINE, line))]
+    if len(numbered) < max(2, len(filled) // 2):
+        return False
+    numbers = [int((match[1] or match[2])[:12]) for match in numbered]
+    if sum(b == a + 1 for a, b in zip(numbers, numbers[1:])) * 2 < len(numbers):
+        return False
+    if any(re.match(NUMBERED_LINE, line) for line in text.lines(0, 50)):
+        return False  # Such is the file.
+    # Numbering a list or a table is an edit too, so other layouts count only where they spoil indented code.
+    indented = [rest for match in numbered if indentation(rest := match.string[match.end() :]) and rest.strip()]
+    return bool(numbered[-1][1]) or any(text.finder.lookup(loosen(indented, SHIFTED)))
+
+
+def refuse_placeholders(text: Text, lines: list[str]) -> list[StandIn]:
+    """Refuse a diff that adds a stand-in which the file does not have. Gives the remarks that are merely suspect."""
+    added = [line[1:] for line in lines if line[0] == "+"]
+    if len(added) > 1 and has_line_numbers(text, added):
+        raise Error("elision", "its lines start with line numbers, as read shows them. Send the text without those.")
+    for line in added:
+        if line[:1] == "[" and re.match(PAGE_NOTE, line[:400]) and not text.find([line], SHIFTED):
+            advice = "Leave it out. If there were more pages, use edit, or read them all first."
+            raise Error("elision", f"{shorten(line.strip())!r} is a note from read, not part of the file. {advice}")
+    found = list(stand_ins(lines))
+    for stand_in in found:
+        if stand_in.refused and not text.find([stand_in.line], SHIFTED):
+            advice = "Write that code out in full. If it is a real comment, add it in an edit of its own."
+            raise Error("elision", f"{shorten(stand_in.line)!r} stands for code. {advice}")
+    return found
+
+
+# === Near misses ===
+# Pure. The passage that a quote was meant to be, and how the two differ, so that the next try is right.
+
+MAX_EXCERPTS = 20
+MAX_EXCERPT_LINES = 80
+MAX_ALIGNED_PAIRS = 200_000
+MAX_SKIPPED_LINES = 40
+# What each slip costs an alignment. Leaving lines out is the commonest, and a long omission is still one slip.
+OMITTED_COST, FURTHER_OMITTED_COST = 45, 4
+INVENTED_COST, INVENTED_BLANK_COST = 100, 48
+UNLIKE_COST, ALIKE_COST, RESPACED_COST = 98, 60, 5
+
+
+class Alignment(NamedTuple):
+    """A quote laid against a file, up to some line of each."""
+
+    cost: float
+    pair: tuple[int, int] | None = None  # The last line of the quote that has a line of the file, and that line.
+    before: Any = None  # The alignment up to that pair.
+
+    def pairs(self) -> list[tuple[int, int]]:
+        pairs, link = [], self
+        while link.pair:
+            pairs.append(link.pair)
+            link = link.before
+        return pairs[::-1]
+
+
+def tokens_of(line: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+|\S", line[:500]))
+
+
+def likeness(one: set[str], other: set[str]) -> float:
+    return len(one & other) / (len(one | other) or 1)
+
+
+def align(text: Text, quote: list[str], start: int) -> Alignment:
+    """The cheapest way to lay a quote on the lines near `start`: an edit distance, free at both ends of the file."""
+    reach = max(2, min(MAX_SKIPPED_LINES, MAX_ALIGNED_PAIRS // len(quote) // 2))
+    top = max(start - reach, 0)
+    lines = text.lines(top, start + len(quote) + reach)
+    keys, tokens = loosen(lines, SHIFTED), list(map(tokens_of, lines))
+    best = dict.fromkeys(range(len(lines) + 1), Alignment(0))  # By how many of `lines` are used up.
+    for number, (quoted, key) in enumerate(zip(quote, loosen(quote, SHIFTED))):
+        own = tokens_of(quoted)
+        invented = INVENTED_COST if re.search(r"\w", key) else INVENTED_BLANK_COST
+        above, best, omitting = best, {}, Alignment(float("inf"))
+        middle = min(start - top + number + 1, len(lines))
+        for used in range(max(middle - reach, 0), min(middle + reach, len(lines)) + 1):
+            ways = []
+            if way := above.get(used - 1):
+                if keys[used - 1] == key:
+                    cost: float = RESPACED_COST * (lines[used - 1] != quoted)
+                else:
+                    cost = UNLIKE_COST - (UNLIKE_COST - ALIKE_COST) * likeness(own, tokens[used - 1])
+                ways.append(Alignment(way.cost + cost, (number, top + used - 1), way))
+            if way := above.get(used):
+                ways.append(Alignment(way.cost + invented, way.pair, way.before))
+            here = best[used] = min(*ways, omitting, key=cost_of) if ways else omitting
+            cost = here.cost + OMITTED_COST
+            if omitting.cost + FURTHER_OMITTED_COST < cost:
+                here, cost = omitting, omitting.cost + FURTHER_OMITTED_COST
+            omitting = Alignment(cost, here.pair, here.before)
+    return min(best.values(), key=cost_of)
+
+
+def cost_of(alignment: Alignment) -> float:
+    return alignment.cost
+
+
+def likely_starts(text: Text, quote: list[str], stated: int) -> list[int]:
+    """Where most of the quoted lines are, each weighed by its rarity. The best place is first."""
+    keys, votes = loosen(quote, SHIFTED), dict[int, float]()
+    for offset, (key, places) in enumerate(zip(keys, text.finder.lookup(keys))):
+        near = max(bisect_left(places, stated) - 50, 0)
+        for at in places[near : near + 100] if key else []:
+            start = max(at - offset, 0)
+            votes[start] = votes.get(start, 0) + bool(re.search(r"\w", key)) + 1 / len(places)
+    return sorted(votes, key=lambda start: (-votes[start], abs(start - stated)))
+
+
+def most_alike(text: Text, quote: list[str], stated: int) -> list[int]:
+    """For a quote with no line right: where it would start if its longest line is the one most like it."""
+    offset, longest = max(enumerate(quote), key=lambda pair: len(pair[1].strip()))
+    own, top = tokens_of(longest), max(stated - 10_000, 0) if stated < text.size else 0
+    scores = [likeness(own, tokens_of(line)) for line in text.lines(top, top + 20_000)]
+    if not scores or (max(scores) <= 0.1 and text.size >= 20):
+        return []
+    return [max(top + scores.index(max(scores)) - offset, 0)]
+
+
+def nearest_passage(text: Text, quote: list[str], stated: int) -> list[tuple[int, int]]:
+    """Pairs of a quoted line and the file's line that it was meant to be. None, if the file has nothing like it."""
+    starts = likely_starts(text, quote, stated)[: 4 if len(quote) < 200 else 1]
+    alignments = [align(text, quote, start) for start in starts]
+    if not alignments or min(map(cost_of, alignments)) >= ALIKE_COST * len(quote) / 2:
+        starts += most_alike(text, quote, stated)
+        alignments += [align(text, quote, start) for start in starts[len(alignments) :]]
+    if not alignments:
+        return []
+    beside = [(number, starts[0] + number) for number in range(min(len(quote), text.size - starts[0]))]
+    return min(alignments, key=cost_of).pairs() or beside
+
+
+def visible(line: str, around: int = 0) -> str:
+    """A line with a name for each character that cannot be seen. Of a long one, the part around a column."""
+    line = as_latin1(line)
+    if len(line) > 200 and around > 120:
+        line = "..." + line[around - 80 :]
+    return "".join(char if char.isprintable() or char == "\t" else f"<U+{ord(char):04X}>" for char in shorten(line))
+
+
+def describe_spaces(spaces: str) -> str:
+    names = {" ": "space", "\t": "tab"}
+    runs = (plural(len(list(run)), names.get(char) or f"<U+{ord(char):04X}>") for char, run in groupby(spaces))
+    return shorten(" and ".join(runs), 80) or "nothing"
+
+
+def describe_character(char: str) -> str:
+    import unicodedata
+
+    return f"U+{ord(char):04X} {unicodedata.name(char, '')}".strip() if char else "nothing"
+
+
+def hard_to_see(quoted: str, actual: str) -> str:
+    """A difference between two lines in words, if the eye would miss it."""
+    column = common_prefix(quoted, actual)
+    if indentation(quoted) != indentation(actual) and quoted.strip() == actual.strip():
+        where, sides = "the indentation", [describe_spaces(indentation(line)) for line in (quoted, actual)]
+    elif quoted.split() == actual.split():
+        column = len(quoted[:column].rstrip())
+        where = "the line's end" if quoted.rstrip() == actual.rstrip() else f"column {column + 1}"
+        sides = [describe_spaces(indentation(line[column:])) for line in (quoted, actual)]
+    elif not (quoted[column : column + 2] + actual[column : column + 2]).isascii():
+        column += quoted[column : column + 1] == actual[column : column + 1]
+        where, sides = f"column {column + 1}", [describe_character(s[column : column + 1]) for s in (quoted, actual)]
+    else:
+        return ""
+    return f"at {where}, the patch has {sides[0]} and the file has {sides[1]}"
+
+
+class Difference(NamedTuple):
+    """One line of a comparison. A line that only one side has is None on the other."""
+
+    row: int
+    quoted: str | None
+    actual: str | None
+
+    def render(self, hints: set[str]) -> list[str]:
+        """As lines of a diff. A hint that is in `hints` was given before."""
+        if self.quoted == self.actual:
+            return [" " + visible(self.actual or "")]
+        column = common_prefix(self.quoted or "", self.actual or "")
+        sides = ("-", self.quoted), ("+", self.actual)
+        lines = [mark + visible(line, column) for mark, line in sides if line is not None]
+        hint = hard_to_see(self.quoted, self.actual) if self.quoted is not None and self.actual is not None else ""
+        if hint and hint not in hints:
+            hints.add(hint)
+            lines.append("? " + hint)
+        return lines
+
+
+def differences(text: Text, quote: list[str], pairs: list[tuple[int, int]]) -> Iterator[Difference]:
+    number, row = 0, pairs[0][1]
+    for next_number, next_row in pairs:
+        yield from (Difference(row, quoted, None) for quoted in quote[number:next_number])
+        for at, line in enumerate(text.lines(row, next_row + 1), row):
+            yield Difference(at, as_latin1(quote[next_number]) if at == next_row else None, as_latin1(line))
+        number, row = next_number + 1, next_row + 1
+    yield from (Difference(row, quoted, None) for quoted in quote[number:])
+
+
+def compare_quote(text: Text, quote: list[str], pairs: list[tuple[int, int]]) -> str:
+    """A quote against a passage of the file: the first difference, then all of them as a diff."""
+    rows = list(differences(text, quote, pairs))
+    wrong = [index for index, row in enumerate(rows) if row.quoted != row.actual]
+    start, end = pairs[0][1], pairs[-1][1] + 1
+    if not wrong:
+        return f"The nearest passage starts at line {start + 1}."
+    first = rows[wrong[0]]
+    quoted, actual = ("(no such line)" if line is None else repr(shorten(line)) for line in first[1:])
+    shown = {index + step for index in wrong for step in range(-3, 4)} if len(rows) > 30 else range(len(rows))
+    diff, hints = [], set[str]()
+    for is_shown, group in groupby(range(len(rows)), shown.__contains__):
+        indexes = list(group)
+        if is_shown:
+            diff += [line for index in indexes[: MAX_EXCERPT_LINES + 1] for line in rows[index].render(hints)]
+        else:
+            diff.append(f"@@ {plural(len(indexes), 'line')} alike @@")
+    if len(diff) > MAX_EXCERPT_LINES:
+        diff[MAX_EXCERPT_LINES:] = [f"@@ and more: read lines {start + 1}-{end} again @@"]
+    report = [
+        f"The nearest passage starts at line {start + 1} and differs at line {first.row + 1}:",
+        f"  the patch has: {quoted}",
+        f"  the file has:  {actual}",
+        f"@@ -1,{len(quote)} +{start + 1},{end - start} @@ '-' is only in the patch, '+' only in the file",
+    ]
+    return "\n".join(report + diff)
+
+
+def near_miss(text: Text, quote: list[str], stated: int, detailed: bool) -> str:
+    """What to tell whoever quoted lines that are not in the file."""
+    if not detailed:
+        starts = likely_starts(text, quote, stated)
+        return f"The nearest passage starts near line {starts[0] + 1}." if starts else "Read the file again."
+    if pairs := nearest_passage(text, quote, stated):
+        return compare_quote(text, quote, pairs)
+    return f"Nothing in the file is like {shorten(quote[0])!r}. Read the file again."
+
+
+# === Splicing ===
+# Pure. What a hunk makes of the place that it was given: context stays as the file has it, and added lines take on the
+# file's indentation, line ends and encoding.
 
 
 class Spot(NamedTuple):
@@ -2256,380 +2889,442 @@ class Spot(NamedTuple):
     note: str = ""
 
 
-class Text:
-    """A file's lines, and the means to give its bytes back unchanged."""
-
-    def __init__(self, data: bytes) -> None:
-        self.encoding = marked_encoding(data)
-        try:
-            text = data.decode(self.encoding) if self.encoding else to_text(data)
-        except UnicodeDecodeError:
-            self.encoding, text = None, to_text(data)
-        self.mark = "\ufeff" if text.startswith("\ufeff") else ""
-        self.body = text[len(self.mark) :]
-        self.lines = self.body.split("\n")
-        self.terminated = not self.lines[-1]
-        if self.terminated:
-            self.lines.pop()
-        returns = text.count("\r\n")
-        self.cr = "\r" if returns * 2 > len(self.lines) - (not self.terminated) else ""
-        self.bare = [line.removesuffix("\r") for line in self.lines] if "\r" in text else self.lines
-        self.latin1 = not text.isascii() and not self.encoding and data.decode("utf-8", "ignore").isascii()
-        self.finders: dict[int, Finder] = {}
-        self.filled: list[int] = []
-        self.spots: dict[tuple[int, tuple[str, ...]], list[Spot]] = {}
-
-    def encode(self, text: str) -> bytes:
-        return well_formed(text).encode(self.encoding) if self.encoding else to_bytes(text)
-
-    def native(self, text: str) -> str:
-        """New text in the file's own encoding, as far as that can hold it."""
-        if self.latin1 and not text.isascii():
-            with suppress(UnicodeEncodeError):
-                return text.encode("latin-1", "surrogateescape").decode("ascii", "surrogateescape")
-        return text
-
-    def finder(self, step: int) -> Finder:
-        if step not in self.finders:
-            if step == SPACED:
-                keys = self.finder(SHIFTED).keys
-                self.filled = [at for at, key in enumerate(keys) if key]
-                self.finders[step] = Finder([keys[at] for at in self.filled])
-            else:
-                keys = loosen(self.bare, step)
-                same = next((finder for finder in self.finders.values() if finder.keys == keys), None)
-                self.finders[step] = same or Finder(keys)
-        return self.finders[step]
-
-    def holds(self, at: int | None, wanted: list[str], step: int = EXACT) -> bool:
-        if at is None or not 0 <= at <= len(self.bare) - len(wanted):
-            return False
-        return loosen(self.bare[at : at + len(wanted)], step) == loosen(wanted, step)
-
-    def rows(self, hunk: Hunk, start: int) -> list[int] | None:
-        """The file's line for each old line of a hunk, passing over blank lines between two context lines."""
-        rows, at, previous = [], start, ""
-        for line in hunk.lines:
-            if line[0] == previous == " " and line.strip():
-                while at < len(self.bare) and not self.bare[at].strip():
-                    at += 1
-            if line[0] != "+":
-                if not self.holds(at, bare_lines([line[1:]]), SHIFTED):
-                    return None
-                rows.append(at)
-                at += 1
-            previous = line[0]
-        return rows
-
-    def shift(self, hunk: Hunk, rows: Iterable[int]) -> tuple[str, str] | None:
-        """The indentation to take from and to put before the hunk's lines, if one pair fits them all."""
-        shifts = set()
-        for quoted, row in zip(bare_lines(hunk.side("+")), rows):
-            if quoted.strip():
-                theirs, ours = indentation(fold(quoted)), indentation(fold(self.bare[row]))
-                shared = min(len(theirs), len(ours))
-                if not (ours.endswith(theirs) or theirs.endswith(ours)):
-                    return None
-                shifts.add((theirs[: len(theirs) - shared], ours[: len(ours) - shared]))
-        if len(shifts) != 1:
-            return None
-        take, put = shifts.pop()
-        if (take, put) == ("", " ") and len(ours) % 2 == 0 and not any(line[0] == "-" for line in hunk.lines):
-            # Context lines that lack their marker lose one space. The added lines, which have theirs, lost none.
-            added = (indentation(line[1:]) for line in hunk.lines if line[0] == "+" and line[1:].strip())
-            put = put * (len(next(added, "")) % 2)
-        fits = all(line.startswith(take, 1) for line in hunk.lines if line[0] == "+" and line[1:].strip())
-        return (take, put) if fits else None
-
-    def matches(self, hunk: Hunk, step: int) -> list[Spot]:
-        old = bare_lines(hunk.side("+"))
-        key = (step, tuple(old if step < SHIFTED else hunk.lines))
-        if key not in self.spots:
-            self.spots[key] = list(self.search(hunk, loosen(old, step), step))
-        if hunk.at_end or hunk.toggles_line_end:
-            return [spot for spot in self.spots[key][-1:] if spot.end == len(self.lines)]
-        return self.spots[key]
-
-    def search(self, hunk: Hunk, keys: list[str], step: int) -> Iterator[Spot]:
-        if step < SPACED:
-            for at in self.finder(step).find(keys):
-                if step < SHIFTED or self.shift(hunk, range(at, at + len(keys))):
-                    yield Spot(at, at + len(keys), step)
-            return
-        lead = next((index for index, key in enumerate(keys) if key), 0)
-        for index in self.finder(step).find([key for key in keys if key]):
-            rows = self.rows(hunk, self.filled[index] - lead)
-            if rows and self.shift(hunk, rows):
-                yield Spot(rows[0], rows[-1] + 1, step)
-
-    def verbatim(self, hunk: Hunk, spot: Spot, trusted: bool) -> bool:
-        """Whether the old side is the file's very bytes, line ends and byte order mark included."""
-        lines = self.lines[spot.start : spot.end]
-        if not lines:
-            return not self.lines or any(line.endswith("\r") for line in hunk.lines) or trusted
-        if spot.start == 0:
-            lines[0] = self.mark + lines[0]
-        unterminated = spot.end == len(self.lines) and not self.terminated
-        return lines == hunk.side("+") and hunk.old_open == unterminated
-
-    def rewrite(self, hunk: Hunk, spot: Spot) -> list[str]:
-        """The lines for a spot: context as the file has it, added lines in the file's style."""
-        rows: Sequence[int] = range(spot.start, spot.end)
-        if spot.step == SPACED:
-            rows = self.rows(hunk, spot.start) or rows
-        shift = self.shift(hunk, rows) if spot.step >= SHIFTED else None
-        take, put = shift or ("", "")
-        near = min(spot.start, len(self.lines) - (1 if self.terminated else 2))
-        cr = "\r" if near >= 0 and self.lines[near].endswith("\r") else ""
-        out, done, old_rows = [], spot.start, iter(rows)
-        for line in hunk.lines:
-            if line[0] == "+":
-                text = self.native(line[1:].removesuffix("\r"))
-                text = text.removeprefix(self.mark) if done == 0 else text
-                out.append((put + text[len(take) :] if text.strip() else text) + cr)
-                continue
-            row = next(old_rows)
-            if line[0] == " ":
-                out += self.lines[done : row + 1]
-                if row == len(self.lines) - 1 and not self.terminated:
-                    out[-1] += cr
-            done = row + 1
-        return out
-
-    def splice(self, placed: Iterable[tuple[Spot, Hunk]], literal: bool, trusted: bool = False) -> bytes:
-        """The file with the hunks applied. With `literal`, a hunk that matches byte for byte is written so too."""
-        out: list[str] = []
-        done, mark, terminated = 0, self.mark, self.terminated
-        for spot, hunk in sorted(placed, key=lambda pair: pair[0][:2]):
-            out += self.lines[done : spot.start]
-            done, last = spot.end, spot.end == len(self.lines)
-            if literal and self.verbatim(hunk, spot, trusted):
-                out += hunk.side("-")
-                mark = "" if spot.start == 0 < spot.end else mark
-                terminated = not hunk.new_open if last else terminated
-                continue
-            if last and spot.start == spot.end and out and not terminated:
-                out[-1] += self.cr
-            out += self.rewrite(hunk, spot)
-            if last and hunk.toggles_line_end:
-                terminated = hunk.old_open
-            if last and out and not terminated:
-                out[-1] = out[-1].removesuffix("\r")
-        out += self.lines[done:]
-        return self.encode(mark + "\n".join(out) + ("\n" if out and terminated else ""))
+def spaced_rows(text: Text, hunk: Hunk, start: int) -> list[int] | None:
+    """The file's line for each old line of a hunk, passing over blank lines between two context lines."""
+    rows, at, previous = [], start, ""
+    for line in hunk.lines:
+        if line[0] == previous == " " and line.strip():
+            at, _ = next(text.filled(at, 1), (text.size, ""))
+        if line[0] != "+":
+            if not text.holds(at, bare_lines([line[1:]]), SHIFTED):
+                return None
+            rows.append(at)
+            at += 1
+        previous = line[0]
+    return rows
 
 
-def applied_error(at: int) -> Error:
-    return Error("already_applied", f"already applied: the file has its result at line {at + 1}. Leave this hunk out.")
+def indent_shift(text: Text, hunk: Hunk, rows: Sequence[int]) -> tuple[str, str] | None:
+    """The indentation to take from and to put before the hunk's lines, if one pair fits them all."""
+    shifts, lines = set(), text.lines(rows[0], rows[-1] + 1)
+    for quoted, row in zip(bare_lines(hunk.side("+")), rows):
+        if quoted.strip():
+            theirs, ours = indentation(fold(quoted)), indentation(fold(lines[row - rows[0]]))
+            shared = min(len(theirs), len(ours))
+            if not (ours.endswith(theirs) or theirs.endswith(ours)):
+                return None
+            shifts.add((theirs[: len(theirs) - shared], ours[: len(ours) - shared]))
+    if len(shifts) != 1:
+        return None
+    take, put = shifts.pop()
+    added = [fold(line[1:]) for line in hunk.lines if line[0] == "+" and line[1:].strip()]
+    if (take, put) == ("", " ") and len(ours) % 2 == 0 and not any(line[0] == "-" for line in hunk.lines):
+        # "  a" for the context "   a": a line that lacks its marker loses one space. Added lines lost none.
+        put = put * (len(indentation(added[0] if added else "")) % 2)
+    return (take, put) if all(line.startswith(take) for line in added) else None
 
 
-def ambiguity(starts: Sequence[int], advice: str = "Add surrounding lines to pick one.") -> Error:
-    where = ", ".join(str(at + 1) for at in starts[:8]) + (f" and {len(starts) - 8} more" if len(starts) > 8 else "")
-    return Error("ambiguous_match", f"ambiguous: it fits at lines {where}. {advice}")
+def forgiven_spaces(quoted: str, actual: str) -> dict[int, str]:
+    """The odd spaces that a quote has for the file's plain ones, as a web page leaves them. New text has them too."""
+    if quoted.isascii():
+        return {}
+    return {ord(char): " " for char in set(quoted) - set(actual) if FOLDS.get(ord(char)) == " "}
 
 
-def refuse_elision(text: Text, lines: list[str]) -> None:
-    if not any(line[0] == "-" for line in lines):
-        return
-    for line in lines:
-        if line[0] == "+" and re.match(ELISION, line[1:]) and not text.finder(SHIFTED).find([line[1:].strip()]):
-            raise Error("elision", f"{shorten(line[1:].strip())!r} stands for code. Write that code out in full.")
+def in_style(text: Text, line: str, spaces: Mapping[int, str]) -> str:
+    """A line of a hunk. If it is added, then in the file's encoding, and with plain spaces for these `spaces`."""
+    return line if line[0] != "+" or line.isascii() else text.native(line.translate(spaces))
+
+
+def rewrite(text: Text, hunk: Hunk, spot: Spot, spaces: Mapping[int, str]) -> list[str]:
+    """The lines for a spot."""
+    rows: Sequence[int] = range(spot.start, spot.end)
+    if spot.step == SPACED:
+        rows = spaced_rows(text, hunk, spot.start) or rows
+    shift = indent_shift(text, hunk, rows) if spot.step >= SHIFTED else None
+    take, put = shift or ("", "")
+    near = min(spot.start, text.size - (1 if text.terminated else 2))
+    cr = "\r" if text.has_cr and near >= 0 and text.rows.between(near, near + 1)[0].endswith("\r") else ""
+    there = text.rows.between(spot.start, spot.end)
+    out, done, old_rows = [], spot.start, iter(rows)
+    for line in hunk.lines:
+        if line[0] == "+":
+            added = in_style(text, line, spaces)[1:].removesuffix("\r").removeprefix(text.mark if done == 0 else "")
+            out.append((put + added[len(take) :] if added.strip() else added) + cr)
+            continue
+        row = next(old_rows)
+        if line[0] == " ":
+            out += there[done - spot.start : row + 1 - spot.start]
+            if row == text.size - 1 and not text.terminated:
+                out[-1] += cr
+        done = row + 1
+    return out
+
+
+def spaces_to_fold(text: Text, placed: Iterable[tuple[Spot, Hunk]]) -> dict[int, str]:
+    spaces = {}
+    for spot, hunk in placed:
+        if spot.step:
+            spaces.update(forgiven_spaces("".join(hunk.side("+")), "".join(text.lines(spot.start, spot.end))))
+    return spaces
+
+
+def is_verbatim(text: Text, hunk: Hunk, spot: Spot, trusted: bool) -> bool:
+    """Whether the old side is the file's very bytes, line ends and byte order mark included."""
+    lines = text.rows.between(spot.start, spot.end)
+    if not lines:
+        return not text.size or any(line.endswith("\r") for line in hunk.lines) or trusted
+    if spot.start == 0:
+        lines[0] = text.mark + lines[0]
+    unterminated = spot.end == text.size and not text.terminated
+    return lines == hunk.side("+") and hunk.old_open == unterminated
+
+
+def converts(text: Text, hunks: Iterable[Hunk]) -> bool:
+    """Whether a diff removes every byte outside ASCII, as one does that takes a file to another encoding."""
+    removed = to_bytes("".join(line for hunk in hunks for line in hunk.lines if line[0] == "-"))
+    plain = bytes(range(128))
+    return not removed.isascii() and len(removed.translate(None, plain)) == len(text.data.translate(None, plain))
+
+
+def splice(
+    text: Text, placed: list[tuple[Spot, Hunk]], literal: bool = False, trusted: bool = False, generated: bool = False
+) -> bytes:
+    """The file with the hunks applied. With `literal`, a hunk that matches byte for byte is written so too.
+
+    Its encoding is still checked, unless it is `trusted` to be made from this file, or `generated` from two real ones.
+    """
+    out, done = bytearray(), 0
+    mark, terminated = text.mark, text.terminated
+    spaces = spaces_to_fold(text, placed)
+    as_given = trusted or generated or text.data.isascii() or converts(text, (hunk for _, hunk in placed))
+    for spot, hunk in sorted(placed, key=lambda pair: pair[0][:2]):
+        text.rows.copy(out, done, spot.start)
+        done, last = spot.end, spot.end == text.size
+        if literal and is_verbatim(text, hunk, spot, trusted):
+            lines = hunk.side("-")
+            if spaces or not as_given:
+                lines = hunk._replace(lines=[in_style(text, line, spaces) for line in hunk.lines]).side("-")
+            out += to_bytes("\n".join([*lines, ""]))
+            mark = "" if spot.start == 0 < spot.end else mark
+            terminated = not hunk.new_open if last else terminated
+            continue
+        if last and spot.start == spot.end and out and not terminated:
+            out[-1:] = text.cr.encode() + b"\n"
+        out += to_bytes("\n".join([*rewrite(text, hunk, spot, spaces), ""]))
+        if last and hunk.toggles_line_end:
+            terminated = hunk.old_open
+        if last and not terminated and out.endswith(b"\r\n"):
+            del out[-2]
+    text.rows.copy(out, done, text.size)
+    if not terminated:
+        del out[-1:]
+    out[:0] = mark.encode()
+    return text.encode(out)
+
+
+# === Hunk placement ===
+# Pure. Where a hunk goes in a text, or why it goes nowhere. Matching runs from strict to loose; the first step that
+# finds anything decides, and two candidates with nothing to choose between them are a refusal.
+
+LENIENCIES = (
+    "",
+    "ignored trailing spaces",  # "a" for the file's "a  ": models cannot see them, and editors strip them.
+    "matched typographic quotes, dashes or spaces with plain ones",  # "it's" for a curly one, or the other way round.
+    "adjusted the indentation",  # A method quoted from column 0.
+    "kept blank lines that the patch left out",  # Two functions quoted without the gap between them.
+)
+MAX_CANDIDATES = 8
+
+
+class Anchoring(NamedTuple):
+    """What a hunk's `@@` lines say of its place."""
+
+    floors: list[int]  # The lines that they can lead to.
+    adrift: bool  # The last of them is not in the file, so they narrow the place but do not choose it.
+
+
+class Options(NamedTuple):
+    hunk: Hunk  # As it has to be read to fit.
+    spots: list[Spot]  # In file order.
+
+
+class Placement(NamedTuple):
+    """By hunk number: the spot of each hunk that changes something, and the refusal of each that has none."""
+
+    placed: dict[int, tuple[Spot, Hunk]]
+    errors: dict[int, Error]
+
+
+def applied_error(at: int, advice: str = "Leave this hunk out.") -> Error:
+    return Error("already_applied", f"already applied: the file has its result at line {at + 1}. {advice}")
+
+
+def ambiguity(starts: Sequence[int], advice: str = "Add surrounding lines to pick one.", total: int = 0) -> Error:
+    rows = list(starts[:MAX_CANDIDATES])
+    more = max(total, len(starts)) - len(rows)
+    where = ", ".join(str(at + 1) for at in rows) + (f" and {more} more" if more else "")
+    return Error("ambiguous_match", f"ambiguous: it fits at lines {where}. {advice}", rows=rows)
+
+
+def starts_of(spots: list[Spot]) -> list[int]:
+    return [spot.start for spot in spots[:MAX_CANDIDATES]]
+
+
+def first_from(spots: list[Spot], row: int) -> int:
+    """The index of the first spot that starts at a row or below it."""
+    return bisect_left(spots, (row,))
+
+
+def spot_at(spots: list[Spot], row: int) -> Spot | None:
+    index = first_from(spots, row)
+    return spots[index] if index < len(spots) and spots[index].start == row else None
+
+
+def adds_substance(hunk: Hunk) -> bool:
+    """Whether it brings any line that it does not also take away, white space apart."""
+    removed, added = (set(loosen([line[1:] for line in hunk.lines if line[0] == mark], SHIFTED)) for mark in "-+")
+    return bool(added - removed - {""})
+
+
+def is_distinctive(hunk: Hunk) -> bool:
+    """Whether finding the new side means anything. A deletion's one-sided context is there before and after."""
+    marks = "".join(line[0] for line in hunk.lines)
+    adds = any(line[0] == "+" and line[1:].strip() for line in hunk.lines)
+    return adds or ("-" in marks and marks[0] == marks[-1] == " ")
+
+
+def touched_points(hunk: Hunk, spot: Spot) -> set[int]:
+    """What a hunk changes at a spot. Line N is the point 2N + 1, and the gap above it is 2N."""
+    points, row, previous = set(), spot.start, " "
+    for line in hunk.lines:
+        if line[0] == "-" or (line[0], previous) == ("+", " "):
+            points.add(2 * row + (line[0] == "-"))
+        row += line[0] != "+"
+        previous = line[0]
+    return points
+
+
+def without_blank_end(hunk: Hunk) -> Hunk | None:
+    """A hunk whose last context lines are blank, read as if the file ended above them."""
+    kept = len(hunk.lines)
+    while kept and hunk.lines[kept - 1] in (" ", " \r"):
+        kept -= 1
+    shorter = hunk._replace(lines=hunk.lines[:kept], at_end=True, spare=0, old_open=False, new_open=False)
+    return shorter if kept < len(hunk.lines) and shorter.side("+") else None
 
 
 class Placer:
-    """Places the hunks of one edit in one text."""
+    """Places hunks in one text. It keeps nothing between calls but the searches that it has made."""
 
-    def __init__(self, text: Text, form: str, trusted: bool = False) -> None:
+    def __init__(self, text: Text, form: Form, trusted: bool = False) -> None:
         self.text = text
         self.form = form
         self.trusted = trusted  # Whether the patch proves that it was made from this very file.
-        self.excerpts = 0
-        self.adrift: set[tuple[str, ...]] = set()  # Anchors whose last is not in the file, so it chooses nothing.
-        self.start_lists: dict[int, tuple[list[Spot], list[int]]] = {}
+        self.searches: dict[tuple[int, tuple[str, ...]], list[Spot]] = {}
 
-    def starts(self, spots: list[Spot]) -> list[int]:
-        """Hunks that read alike share one list of spots, which can be as long as the file: index it once."""
-        if id(spots) not in self.start_lists:
-            self.start_lists[id(spots)] = spots, [spot.start for spot in spots]
-        return self.start_lists[id(spots)][1]
+    def matches(self, hunk: Hunk, step: int) -> list[Spot]:
+        old = bare_lines(hunk.side("+"))
+        key = step, tuple(old if step < SHIFTED else hunk.lines)
+        if key not in self.searches:
+            self.searches[key] = list(self.search(hunk, old, step))
+        if hunk.at_end or hunk.toggles_line_end:
+            return [spot for spot in self.searches[key][-1:] if spot.end == self.text.size]
+        return self.searches[key]
 
-    def options(self, hunk: Hunk) -> tuple[Hunk, list[Spot]]:
-        """Every place where the hunk could go. Raises if there is none."""
-        try:
-            spots = self.candidates(hunk)
-            if hunk.anchors in self.adrift and len(spots) == 1:
-                spots = [spots[0]._replace(note=spots[0].note or "placed by content: its anchor is not in the file")]
-            return hunk, spots
-        except Error as error:
-            if error.code != "no_match" or not hunk.spare:
-                raise
-        hunk = hunk._replace(lines=hunk.lines[: -hunk.spare], spare=0)
-        return hunk, [spot._replace(note="took its last lines for prose") for spot in self.candidates(hunk)]
+    def search(self, hunk: Hunk, old: list[str], step: int) -> Iterator[Spot]:
+        if step < SPACED:
+            for at in self.text.find(old, step):
+                if step < SHIFTED or indent_shift(self.text, hunk, range(at, at + len(old))):
+                    yield Spot(at, at + len(old), step)
+            return
+        blanks = next(compress(count(), loosen(old, SHIFTED)), 0)
+        for passage in self.text.resembling(old):
+            rows = spaced_rows(self.text, hunk, passage.start - blanks)
+            if rows and indent_shift(self.text, hunk, rows):
+                yield Spot(rows[0], rows[-1] + 1, step)
 
-    def candidates(self, hunk: Hunk) -> list[Spot]:
-        text, old, new = self.text, bare_lines(hunk.side("+")), bare_lines(hunk.side("-"))
+    def options(self, hunk: Hunk, detailed: bool = True) -> Options:
+        """Every place where the hunk could go. Raises if there is none, `detailed` or in a line."""
+        # "a\n".split("\n") has an empty last line, which a model or its script then quotes as context.
+        ending = without_blank_end(hunk)
+        past_end = "dropped its last, blank, context line, which is past the end of the file"
+        if ending and hunk.start == self.text.size - len(old := bare_lines(ending.side("+"))):
+            if self.text.holds(hunk.start, old):
+                return Options(ending, [Spot(self.text.size - len(old), self.text.size, note=past_end)])
+        readings = [(hunk, "")]
+        if hunk.spare:  # A list such as "- keeps the old name", below a diff that has no fence.
+            readings.append((hunk._replace(lines=hunk.lines[: -hunk.spare], spare=0), "took its last lines for prose"))
+        quoted = readings[-1][0]
+        for reading, note in [*readings, (ending, past_end)] if ending else readings:
+            if spots := self.candidates(reading, detailed):
+                return Options(reading, [spot._replace(note=note) for spot in spots] if note else spots)
+        raise self.miss(quoted, detailed)
+
+    def candidates(self, hunk: Hunk, detailed: bool) -> list[Spot]:
+        text, old = self.text, bare_lines(hunk.side("+"))
         if not old:
             return [self.insertion(hunk)]
         if hunk.start is not None and text.holds(hunk.start, old):
-            if not hunk.toggles_line_end or hunk.start + len(old) == len(text.lines):
+            if not hunk.toggles_line_end or hunk.start + len(old) == text.size:
                 return [Spot(hunk.start, hunk.start + len(old))]
-        loosely_there = hunk.start is not None and text.holds(hunk.start, old, SHIFTED)
+        new = bare_lines(hunk.side("-"))
+        loosely_there = text.holds(hunk.start, old, SHIFTED)
         for stated in hunk.new_start, hunk.start:
             if stated is not None and new and text.holds(stated, new) and not (loosely_there and len(new) < len(old)):
-                raise applied_error(stated)
-        floors = self.floors(hunk)
+                raise self.result_found(hunk, stated, detailed)
+        anchoring = self.anchoring(hunk)
         for step in range(len(LENIENCIES)):
-            if spots := self.after(text.matches(hunk, step), floors, hunk):
-                if step > EXACT and self.distinctive(hunk) and (done := text.finder(EXACT).find(new)):
-                    raise applied_error(done[0])
-                if loosely_there and hunk.start is not None:
-                    return self.at_stated_line(hunk.start, spots)
-                return spots
-        if new != old and any(map(str.strip, new)) and (self.distinctive(hunk) or len(new) > 3):
-            for step in EXACT, SHIFTED:
-                if done := text.finder(step).find(loosen(new, step)):
-                    raise applied_error(done[0])
-        if (spot := self.misquoted_edge(hunk, old, new)) and self.after([spot], floors, hunk):
-            return [spot]
-        raise self.miss(hunk, old)
-
-    def at_stated_line(self, stated: int, spots: list[Spot]) -> list[Spot]:
-        starts = self.starts(spots)
-        index = bisect_left(starts, stated)
-        if starts[index : index + 1] != [stated]:
-            advice = "The stated line differs in white space or quotes: quote it exactly."
-            raise ambiguity([stated, *starts[:20]], advice)
-        return [spots[index]]
+            if spots := self.after(self.matches(hunk, step), anchoring, hunk):
+                if step > EXACT and is_distinctive(hunk) and (done := text.find(new)):
+                    raise self.result_found(hunk, done[0], detailed)
+                return self.narrowed(spots, hunk.start if loosely_there else None, anchoring)
+        if new != old and any(map(str.strip, new)) and is_distinctive(hunk):
+            if done := text.find(new) or starts_of(self.matches(Hunk([" " + line for line in new]), SHIFTED)):
+                raise self.result_found(hunk, done[0], detailed)
+        spot = self.misquoted_edge(hunk, old, new)
+        return self.after([spot], anchoring, hunk) if spot else []
 
     @staticmethod
-    def distinctive(hunk: Hunk) -> bool:
-        """Whether finding the new side means anything. A deletion's one-sided context is there before and after."""
-        marks = "".join(line[0] for line in hunk.lines)
-        adds = any(line[0] == "+" and line[1:].strip() for line in hunk.lines)
-        return adds or ("-" in marks and marks[0] == marks[-1] == " ")
+    def narrowed(spots: list[Spot], stated: int | None, anchoring: Anchoring) -> list[Spot]:
+        """`stated` is a line that holds the old side loosely, and so rules out every other."""
+        if stated is not None:
+            if not (spot := spot_at(spots, stated)):
+                advice = "The stated line differs in white space or quotes: quote it exactly."
+                raise ambiguity([stated, *starts_of(spots)], advice, len(spots) + 1)
+            return [spot]
+        if anchoring.adrift and len(spots) == 1:  # "@@ the retry loop", which describes the place.
+            return [spots[0]._replace(note=spots[0].note or "placed by content: its anchor is not in the file")]
+        return spots
 
     def insertion(self, hunk: Hunk) -> Spot:
-        size = len(self.text.lines)
-        if hunk.anchors and not hunk.at_end:
-            floors = self.floors(hunk)
+        size = self.text.size
+        if hunk.anchors and not hunk.at_end:  # "@@ class A:" and added lines alone: they go below that line.
+            floors = self.anchoring(hunk).floors
             if not floors:
                 raise Error("no_match", f"its anchor {shorten(hunk.anchors[-1])!r} is not in the file.")
             if len(floors) > 1:
                 raise ambiguity(floors, "Use an anchor that occurs once, or add context lines.")
             return Spot(floors[0] + 1, floors[0] + 1)
-        if (self.form == "envelope" and hunk.start is None) or not size:
+        if (self.form == "envelope" and hunk.start is None) or not size:  # A bare "@@" appends, as it does in Codex.
             return Spot(size, size)
         if hunk.start is None or hunk.start > size:
             raise Error("no_match", "it has no context lines and no usable line number. Quote the lines around it.")
         return Spot(hunk.start, hunk.start)
 
-    def floors(self, hunk: Hunk) -> list[int]:
-        """The lines that a hunk's anchors can lead to. Each anchor narrows the one before it."""
+    def anchoring(self, hunk: Hunk) -> Anchoring:
+        """Each anchor narrows the one before it, as "@@ class B" and then "@@ def m" do."""
         floors: list[int] = []
         found: list[int] = []
         for anchor in loosen(list(hunk.anchors), SHIFTED):
-            finder = self.text.finder(SHIFTED)
-            found = finder.find([anchor]) or [at for at, key in enumerate(finder.keys) if key.startswith(anchor)]
+            found = self.text.find([anchor], SHIFTED)
+            if not found:  # "@@ def run", for "def run(self):".
+                keys = chain.from_iterable(self.text.finder.keys())
+                found = [at for at, key in enumerate(keys) if key.startswith(anchor)]
             if floors and found:
                 following = {bisect_left(found, floor + 1) for floor in floors}
                 found = [found[index] for index in sorted(following) if index < len(found)]
             floors = found or (floors if hunk.side("+") else [])
-        if hunk.anchors and not found:
-            self.adrift.add(hunk.anchors)
-        return floors
+        return Anchoring(floors, bool(hunk.anchors and not found))
 
-    def after(self, spots: list[Spot], floors: list[int], hunk: Hunk) -> list[Spot]:
-        """The first spot after each floor. One that quotes the anchor itself counts as after it."""
+    def after(self, spots: list[Spot], anchoring: Anchoring, hunk: Hunk) -> list[Spot]:
+        """The first spot after each floor. One that repeats the anchor as its context counts as after it."""
+        floors = anchoring.floors
         if not floors or not spots:
             return spots
-        reach, starts = len(hunk.side("+")) - 1, self.starts(spots)
-        firsts = {bisect_left(starts, floor - reach) for floor in floors}
-        if hunk.anchors in self.adrift:
+        reach = len(hunk.side("+")) - 1
+        firsts = {first_from(spots, floor - reach) for floor in floors}
+        if anchoring.adrift:
             return spots[min(firsts) :]
         chosen = [spots[index] for index in sorted(firsts) if index < len(spots)]
         if len(floors) == 1 and chosen:
             # The passage that the anchor means may be nearer: already changed, or quoted a little wrongly.
-            finder, stop = self.text.finder(FOLDED), chosen[0].start
-            for skip in "-+" if self.distinctive(hunk) else "+":
-                places = finder.find(loosen(bare_lines(hunk.side(skip)), FOLDED))
+            stop = chosen[0].start
+            for skip in "-+" if is_distinctive(hunk) else "+":
+                places = self.text.find(bare_lines(hunk.side(skip)), FOLDED)
                 index = bisect_left(places, floors[0] - reach)
-                if index < len(places) and places[index] < stop:
-                    raise applied_error(places[index]) if skip == "-" else ambiguity([places[index], stop])
+                if index < len(places) and (at := places[index]) < stop:
+                    raise self.result_found(hunk, at, True) if skip == "-" else ambiguity([at, stop])
         return chosen
 
     def misquoted_edge(self, hunk: Hunk, old: list[str], new: list[str]) -> Spot | None:
-        """The last resort: one wrong outermost context line, when no other place is within one line of matching."""
+        """The last resort, for a word misremembered in an outermost context line, if no other place is as close."""
         margins = common_prefix(old, new), common_prefix(old[::-1], new[::-1])
         if min(margins) < 3 or hunk.lines[0][0] + hunk.lines[-1][0] != "  " or hunk.at_end or hunk.old_open:
             return None
-        finder, keys, half = self.text.finder(SHIFTED), loosen(old, SHIFTED), len(old) // 2
+        text, keys, half = self.text, loosen(old, SHIFTED), len(old) // 2
         # With one line wrong, one half of the hunk is right.
-        first, second = finder.find(keys[:half]), finder.find(keys[half:])
+        first, second = text.find(old[:half], SHIFTED), text.find(old[half:], SHIFTED)
         if len(first) + len(second) > 1000:
             return None
+
+        def lines_right(at: int) -> int:
+            return sum(map(str.__eq__, keys, loosen(text.lines(at, at + len(old)), SHIFTED)))
+
         starts = {at for at in (*first, *(at - half for at in second)) if at >= 0}
-        near = [at for at in starts if sum(map(str.__eq__, keys, finder.keys[at : at + len(old)])) >= len(old) - 1]
-        if len(near) != 1 or near[0] + len(old) > len(finder.keys):
+        near = [at for at in starts if lines_right(at) >= len(old) - 1]
+        if len(near) != 1 or near[0] + len(old) > text.size:
             return None
         at = near[0]
         for edge, rest, offset in (0, old[1:], 1), (len(old) - 1, old[:-1], 0):
-            if self.text.holds(at + offset, rest, FOLDED) and not re.match(ELISION + r"|\s*\.\.\.\s*$", old[edge]):
+            if text.holds(at + offset, rest, FOLDED) and not is_placeholder(old[edge]):
                 return Spot(at, at + len(old), FOLDED, f"kept line {at + edge + 1}, which the patch misquotes")
         return None
 
-    def nearest(self, hunk: Hunk, old: list[str]) -> int | None:
-        """Where most of the old lines are, each weighed by its rarity; failing that, the line most alike."""
-        finder, votes = self.text.finder(SHIFTED), dict[int, float]()
-        for offset, key in enumerate(loosen(old, SHIFTED)):
-            places = finder.index().get(key, []) if key else []
-            for at in places[:50]:
-                votes[max(at - offset, 0)] = votes.get(max(at - offset, 0), 0) + 1 + 1 / len(places)
-        if votes:
-            return max(votes, key=lambda at: (votes[at], -abs(at - (hunk.start or 0))))
-        if self.excerpts > 3 or not finder.keys:
-            return None
-        offset, longest = max(enumerate(old), key=lambda pair: len(pair[1].strip()))
-        words = set(re.findall(r"\w+|\S", longest[:500]))
+    def result_found(self, hunk: Hunk, at: int, detailed: bool) -> Error:
+        """The refusal of a hunk whose new side is in the file. A model drops what is "already applied", so be sure."""
+        text, old, new = self.text, bare_lines(hunk.side("+")), bare_lines(hunk.side("-"))
+        result = range(at, at + len(new))
+        # The result of an addition holds the old side for ever. Any other match means that the change may be to come.
+        grows = sum(map(bool, loosen(new, SHIFTED))) > sum(map(bool, loosen(old, SHIFTED)))
+        passages = (rows for rows in text.resembling(old) if not (grows and rows[0] in result and rows[-1] in result))
+        if (passage := next(passages, None)) is None:
+            return applied_error(at) if self.is_done(hunk, result, detailed) else self.miss(hunk, detailed)
+        row = passage.start + 1
+        pinned = at in (hunk.start, hunk.new_start) or hunk.anchors
+        if pinned and adds_substance(hunk) and text.find(old) and (passage.stop <= at or passage.start >= result.stop):
+            return applied_error(at, f"If it is meant for the like passage at line {row}, say so by line or context.")
+        facts = f"the file has its new lines at line {at + 1}, and its old lines at line {row}"
+        if text.find(old):
+            return Error("ambiguous_match", f"{facts}. If those are to change, give that line or more context.")
+        comparison = compare_quote(text, old, align(text, old, passage.start).pairs()) if detailed else ""
+        advice = "If those are still to change, quote them exactly."
+        return Error("no_match", f"{facts} but for white space or quotes. {advice} {comparison}".rstrip())
 
-        def likeness(at: int) -> float:
-            theirs = set(re.findall(r"\w+|\S", finder.keys[at][:500]))
-            return len(words & theirs) / (len(words | theirs) or 1)
+    def is_done(self, hunk: Hunk, result: range, detailed: bool) -> bool:
+        """Whether a new side that is in the file shows the hunk's work, and not a misquote beside common lines."""
+        text, marks = self.text, "".join(line[0] for line in hunk.lines)
+        closed_above = marks[0] == " " or result.start == 0
+        closed_below = marks[-1] == " " or result.stop == text.size
+        if closed_above and closed_below and " " in marks and (result.start == hunk.new_start or "+" in marks):
+            return True
+        kept = set(loosen(hunk.side("-"), SHIFTED))
+        removed = [key for key in loosen(hunk.side("+"), SHIFTED) if key not in kept and re.search(r"\w", key)]
+        if not (closed_above and closed_below):
+            if not adds_substance(hunk) or any(text.finder.lookup(removed)):
+                return False
+        pairs = nearest_passage(text, bare_lines(hunk.side("+")), result.start) if detailed and removed else []
+        return not any(
+            row not in result and any(likeness(tokens_of(line), tokens_of(key)) > 0.5 for key in removed[:100])
+            for _, row in pairs
+            for line in text.lines(row, row + 1)
+        )
 
-        best = max(range(min(len(finder.keys), 20_000)), key=likeness)
-        return max(best - offset, 0) if likeness(best) > 0.1 or len(finder.keys) < 20 else None
-
-    def miss(self, hunk: Hunk, old: list[str]) -> Error:
-        self.excerpts += 1
-        if (hunk.anchors or hunk.at_end) and (elsewhere := self.text.finder(EXACT).find(old)):
+    def miss(self, hunk: Hunk, detailed: bool) -> Error:
+        old = bare_lines(hunk.side("+"))
+        if (hunk.anchors or hunk.at_end) and (elsewhere := self.text.find(old)):
             where = "at the end of the file" if hunk.at_end else f"after the anchor {shorten(hunk.anchors[-1])!r}"
             return Error("no_match", f"its lines are at line {elsewhere[0] + 1}, not {where}.")
-        at, lines = self.nearest(hunk, old), self.text.bare
-        if at is None:
-            return Error("no_match", f"nothing in the file is like {shorten(old[0])!r}. Read the file again.")
-        for step in SHIFTED, EXACT:
-            same = common_prefix(loosen(old, step), loosen(lines[at : at + len(old)], step))
-            if same < len(old):
-                break
-        same = min(same, len(old) - 1)
-        actual = repr(shorten(as_latin1(lines[at + same]))) if at + same < len(lines) else "(the end of the file)"
-        report = [
-            f"its lines are not in the file. The nearest passage starts at line {at + 1} and differs at line "
-            f"{at + same + 1}:",
-            f"  the patch has: {shorten(old[same])!r}",
-            f"  the file has:  {actual}",
-        ]
-        if self.excerpts <= MAX_EXCERPTS:
-            rows = range(at + max(same - 6, 0), min(at + len(old) + 1, at + same + 7, len(lines)))
-            report += [f"  {row + 1:>5} | {shorten(as_latin1(lines[row]))}" for row in rows]
-        return Error("no_match", "\n".join(report))
+        stated = hunk.start or next(iter(self.anchoring(hunk).floors), 0)
+        return Error("no_match", f"its lines are not in the file. {near_miss(self.text, old, stated, detailed)}")
 
-    def choose(self, found: dict[int, tuple[Hunk, list[Spot]]]) -> dict[int, Spot]:
-        """Settle hunks with several spots, where line numbers or file order leave no doubt."""
+    def choose(self, found: dict[int, Options]) -> dict[int, Spot]:
+        """Settle hunks with several spots, where line numbers, file order or the other hunks leave no doubt."""
         chosen = {number: spots[0] for number, (_, spots) in found.items() if len(spots) == 1}
-        if self.form == "envelope" and len(chosen) < len(found):
+        if self.form == "envelope" and len(chosen) < len(found):  # Codex's format lists chunks in file order.
             earliest, latest = self.in_order(found, False), self.in_order(found, True)
             chosen.update({number: spot for number, spot in earliest.items() if latest.get(number) == spot})
-        located = ((found[number][0].start, spot) for number, spot in chosen.items() if spot.end > spot.start)
+        located = ((found[number].hunk.start, spot) for number, spot in chosen.items() if spot.end > spot.start)
         offsets = {spot.start - stated for stated, spot in located if stated is not None}
         for number, (hunk, spots) in found.items():
             if hunk.start is None:
@@ -2637,17 +3332,20 @@ class Placer:
             if spots[0].start == spots[0].end and offsets - {0}:
                 del chosen[number]  # It has nothing but its number, and the other hunks show that numbers are off.
             elif len(spots) > 1 and len(offsets) == 1 and spots[0].step == EXACT:
-                with suppress(Error):
-                    chosen[number] = self.at_stated_line(hunk.start + min(offsets), spots)[0]
+                if spot := spot_at(spots, hunk.start + min(offsets)):  # The file gained lines above all the hunks.
+                    chosen[number] = spot
+        for _ in range(MAX_CANDIDATES):
+            if len(chosen) == len(found) or not (more := self.by_elimination(found, chosen)):
+                break
+            chosen.update(more)
         return chosen
 
-    def in_order(self, found: dict[int, tuple[Hunk, list[Spot]]], backwards: bool) -> dict[int, Spot]:
+    def in_order(self, found: dict[int, Options], backwards: bool) -> dict[int, Spot]:
         """Place each hunk as early (or as late) as file order allows. Where both ways agree, there is no other."""
-        placed, cursor = {}, len(self.text.lines) if backwards else 0
+        placed, cursor = {}, self.text.size if backwards else 0
         for number in sorted(found, reverse=backwards):
-            spots = found[number][1]
-            starts = self.starts(spots)
-            index = bisect_left(starts, cursor + 1) - 1 if backwards else bisect_left(starts, cursor)
+            spots = found[number].spots
+            index = first_from(spots, cursor + 1) - 1 if backwards else first_from(spots, cursor)
             while backwards and index >= 0 and spots[index].end > cursor:
                 index -= 1
             if not 0 <= index < len(spots):
@@ -2656,34 +3354,59 @@ class Placer:
             cursor = spots[index].start if backwards else spots[index].end
         return placed
 
+    @staticmethod
+    def by_elimination(found: dict[int, Options], chosen: dict[int, Spot]) -> dict[int, Spot]:
+        """One hunk sent N times, for the N places that no other hunk changes. N is most often 1."""
+        claimed = {point for number, spot in chosen.items() for point in touched_points(found[number].hunk, spot)}
+        alike: dict[tuple[object, ...], list[int]] = {}
+        for number, (hunk, spots) in found.items():
+            if number not in chosen and len(spots) > 1:
+                alike.setdefault((*hunk.lines, hunk.anchors), []).append(number)
+        settled: dict[int, Spot] = {}
+        for numbers in alike.values():
+            hunk, spots = found[numbers[0]]
+            unclaimed = (
+                spot
+                for spot in spots
+                if claimed.isdisjoint(range(2 * spot.start + 1, 2 * spot.end))
+                and claimed.isdisjoint(touched_points(hunk, spot))
+            )
+            free = list(islice(unclaimed, len(numbers) + 1))
+            if len(free) == len(numbers):
+                note = "placed where no other hunk goes" if len(free) == 1 else "sent once for each of its places"
+                settled.update(zip(numbers, (spot._replace(note=spot.note or note) for spot in free)))
+        return settled
+
     def check(self, hunk: Hunk, spot: Spot) -> None:
         """Refuse a hunk that has a place, but would do harm there."""
         text, old, new = self.text, bare_lines(hunk.side("+")), bare_lines(hunk.side("-"))
-        if hunk.maybe_cut and spot.end < len(text.lines):
+        if hunk.maybe_cut and spot.end < text.size:
             raise Error("truncated_patch", "the patch looks truncated: it stops short of its counts. Send it whole.")
         if spot.step > TRAILING:
-            old, new = text.bare[spot.start : spot.end], bare_lines(text.rewrite(hunk, spot))
+            old = text.lines(spot.start, spot.end)
+            new = bare_lines(rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
         # An old side that lies within the new one matches for ever, so look for the new side around it.
         one_sided = hunk.start != spot.start or "+" in (hunk.lines[0][0], hunk.lines[-1][0])
         if len(new) > len(old) and one_sided and not self.trusted:
             ends = [0, len(new)] if hunk.start is None else [0]
-            for offset in Finder(new).find(old) if old else ends:
+            offsets = (
+                at for at in range(len(new) - len(old) + 1) if new[at] == old[0] and new[at : at + len(old)] == old
+            )
+            for offset in offsets if old else ends:
                 if text.holds(spot.start - offset, new, TRAILING):
                     raise applied_error(spot.start - offset)
         end_is_done = hunk.toggles_line_end and hunk.old_open == text.terminated
-        if old == new and spot.end == len(text.lines) and end_is_done:
+        if old == new and spot.end == text.size and end_is_done:
             raise applied_error(spot.start)
-        if not self.trusted:
-            refuse_elision(text, hunk.lines)
+        if not self.trusted and len(old) > 0:
+            refuse_placeholders(text, hunk.lines)
 
-    def place(self, hunks: Sequence[Hunk]) -> tuple[dict[int, tuple[Spot, Hunk]], dict[int, Error]]:
-        """The spot of each hunk that changes something, and the refusal of each that has none, by number from 1."""
-        found, errors = {}, {}
-        if len(hunks) > 1:
-            self.text.finder(EXACT).expected = {line[1:].removesuffix("\r") for hunk in hunks for line in hunk.lines}
-        for number, hunk in enumerate(hunks, 1):
+    def place(self, hunks: Mapping[int, Hunk], excerpts: int = MAX_EXCERPTS) -> Placement:
+        """Place hunks that all quote this one text. The first `excerpts` refusals are told in full."""
+        found, errors = dict[int, Options](), dict[int, Error]()
+        for number, hunk in hunks.items():
             try:
-                found[number] = self.options(hunk)
+                found[number] = self.options(hunk, len(errors) < excerpts)
             except Error as error:
                 errors[number] = error
         chosen, placed = self.choose(found), {}
@@ -2694,7 +3417,7 @@ class Placer:
                 if number not in chosen and spots[0].start == spots[0].end:
                     raise Error("no_match", "it has no context, and the patch's line numbers are off. Add context.")
                 if number not in chosen:
-                    raise ambiguity(self.starts(spots))
+                    raise ambiguity(starts_of(spots), total=len(spots))
                 self.check(hunk, chosen[number])
                 placed[number] = chosen[number], hunk
             except Error as error:
@@ -2705,7 +3428,7 @@ class Placer:
                 errors[number] = Error("overlap", f"it overlaps hunk {previous} at line {spot.start + 1}. Merge them.")
             if spot.end > end:
                 end, previous = spot.end, number
-        return placed, errors
+        return Placement({number: pair for number, pair in placed.items() if number not in errors}, errors)
 
 
 def leniencies(hunk: Hunk, spot: Spot) -> Iterator[str]:
@@ -2715,111 +3438,415 @@ def leniencies(hunk: Hunk, spot: Spot) -> Iterator[str]:
         yield "placed by content, not at the stated line"
 
 
-# === Replacements ===
-# Pure. "This text for that", as blocks and the edit tool give it, in terms of hunks and spans.
+def quoted_lines(hunks: Iterable[Hunk]) -> Iterator[str]:
+    """All that placing these hunks may look for."""
+    for hunk in hunks:
+        yield from hunk.anchors
+        yield from (line[1:] for line in hunk.lines)
 
-REPLACE_ADVICE = "Add surrounding text to pick one, or set replaceAll."
+
+# === Blocks ===
+# Pure. SEARCH/REPLACE blocks as hunks. Each sees the result of the last.
 
 
-def block_hunk(text: Text, splits: list[tuple[list[str], list[str]]]) -> Hunk:
-    """A SEARCH/REPLACE block as a hunk. A heading's underline looks like the divider, so the file picks the split."""
-    if len(splits) > 1:
-        hunks = [Hunk(diff_lines(old, new)) for old, new in splits]
-        fitting = [split for split, hunk in zip(splits, hunks) if text.matches(hunk, SPACED) or not split[0]]
-        if len(fitting) > 1:
-            raise Error("ambiguous_match", "several of its '=======' lines could be the divider. Use a unified diff.")
-        old, new = (fitting or splits)[0]
-        underlined = loosen(splits[-1][0][: len(old) + 1], SHIFTED)
-        if old and (old, new) != splits[-1] and text.finder(SHIFTED).find(underlined):
-            old, new = splits[splits.index((old, new)) + 1]  # The file has this underline, so the rest is misquoted.
-        if new and re.fullmatch("={5,9}", new[-1]) and len("".join(new[-2:-1])) != len(new[-1]):
-            raise Error("invalid_patch", "it has a second '=======' line just before its REPLACE marker. Remove that.")
-    else:
-        old, new = splits[0]
+def append_advice(text: Text, old_side: str, new_side: str) -> str:
+    last = next(text.filled(text.size - 1, -1), None)
+    if not last:
+        return "Use write."
+    line = shorten(as_latin1(text.lines(last[0], last[0] + 1)[0]))
+    return f"To append, put its last lines in {old_side}, and those and the new ones in {new_side}. It ends: {line!r}"
+
+
+def divide(placer: Placer, splits: list[Split]) -> Split:
+    """An underline or a merge conflict has a line like the divider. The longest SEARCH that matches is meant."""
+    text = placer.text
+    fitting = [at for at, (old, new) in enumerate(splits) if old and placer.matches(Hunk(diff_lines(old, new)), SPACED)]
+    index = max(fitting, default=0)
+    if index + 1 < len(splits) and (old := splits[index][0]):
+        in_conflict = sum(line.startswith("<<<<<<<") - line.startswith(">>>>>>>") for line in old) > 0
+        if text.find(splits[-1][0][: len(old) + 1], SHIFTED) or (in_conflict and not fitting):
+            index += 1  # The file has this line too, so what follows it is misquoted.
+    old, new = splits[index]
+    if new and re.fullmatch("={5,9}", new[-1]) and new[-1] not in old and len("".join(new[-2:-1])) != len(new[-1]):
+        raise Error("invalid_patch", "it has a second '=======' line just before its REPLACE marker. Remove that.")
+    return old, new
+
+
+def block_hunk(placer: Placer, splits: list[Split]) -> Hunk:
+    old, new = divide(placer, splits) if len(splits) > 1 else splits[0]
     if not any(map(str.strip, old)):
-        if text.lines:
-            raise Error("no_match", "its SEARCH part is empty, but the file is not. Quote the lines to replace.")
+        if placer.text.size:
+            advice = append_advice(placer.text, "SEARCH", "REPLACE")
+            raise Error(
+                "no_match", f"its SEARCH part is empty, but the file is not. Quote the lines to replace. {advice}"
+            )
         old = []
     return Hunk(diff_lines(old, new))
 
 
-def stands_apart(text: Text, old: list[str], taken: set[int], added: set[str]) -> bool:
-    """Whether waiting blocks cannot change where this one goes: it holds a line that is unique, before and after."""
-    finder, keys = text.finder(SHIFTED), loosen(bare_lines(old), SHIFTED)
-    unique = any(key and key not in added and len(finder.find([key])) == 1 for key in keys)
-    return unique and any(taken.isdisjoint(range(at, at + len(keys))) for at in finder.find(keys))
+def changes_nothing(splits: list[Split]) -> bool:
+    """Models send such a block to show that they looked at a passage, and often misquote it."""
+    return any(old == new and any(map(str.strip, old)) for old, new in splits)
 
 
-def restyled(text: Text, spans: list[tuple[int, int]], old: str, new: str) -> Iterator[tuple[int, int, str]]:
-    """`new` for each span that matched `old`. What both share is context, and keeps the file's quotes and line ends."""
-    head, tail = common_ends(old, new)
-    middles = (lines_with_ends(side[head : len(side) - tail]) for side in (old, new))
-    pieces, line_end = [" " + old[:head], *diff_lines(*middles), " " + old[len(old) - tail :]], 0
-    for start, end in spans:
-        if 0 <= line_end <= start:
-            line_end = text.body.find("\n", start)
-        cr = text.cr  # For a last line that has no end to go by.
-        if line_end >= 0:
-            cr = "\r" if text.body.endswith("\r", 0, line_end) else ""
-        found, out = iter(re.findall(r"(?s)\r\n|.", text.body[start:end])), []
-        for piece in pieces:
-            if piece[0] == "+":
-                out.append(text.native(piece[1:]).replace("\n", cr + "\n"))
-            else:
-                matched = "".join(islice(found, len(piece) - 1))
-                out.append(matched if piece[0] == " " else "")
-        yield start, end, "".join(out)
+class BlockRun:
+    """Applies a file's blocks in order. Those that provably cannot meet wait, and share one pass over the file."""
+
+    def __init__(self, data: bytes, blocks: Sequence[list[Split]]) -> None:
+        self.pending = {number: splits for number, splits in enumerate(blocks, 1) if not changes_nothing(splits)}
+        self.expected = {line for splits in blocks for side in splits[0] for line in side}
+        self.start_from(data)
+
+    def start_from(self, data: bytes) -> None:
+        self.placer = Placer(Text(data, expected=self.expected), "blocks")
+        self.waiting: list[tuple[Spot, Hunk]] = []
+        self.taken: set[int] = set()  # The lines that the waiting blocks quote.
+        self.added: set[str] = set()  # The lines that they add.
+
+    def result(self) -> bytes:
+        return splice(self.placer.text, self.waiting)
+
+    def stands_apart(self, splits: list[Split]) -> bool:
+        """Whether waiting blocks cannot change where this one goes: it has a line that is unique, before and after."""
+        text, old = self.placer.text, bare_lines(splits[0][0])
+        keys = loosen(old, SHIFTED)
+        unique = any(len(at) == 1 and key and key not in self.added for key, at in zip(keys, text.finder.lookup(keys)))
+        if len(splits) > 1 or not unique:
+            return False
+        return any(self.taken.isdisjoint(range(at, at + len(old))) for at in text.find(old, SHIFTED))
+
+    def place_next(self, number: int, excerpts: int) -> Placement:
+        """Place one block, or with it the later ones that are the same. Their spots are in `placer.text`."""
+        splits = self.pending.pop(number)
+        if self.waiting and not self.stands_apart(splits):
+            self.start_from(self.result())
+        try:
+            hunk = block_hunk(self.placer, splits)
+        except Error as error:
+            return Placement({}, {number: error})
+        placement = self.placer.place({number: hunk}, excerpts)
+        if excerpts > 0 and any(error.code == "ambiguous_match" for error in placement.errors.values()):
+            placement = self.place_among_later(number, hunk, splits) or placement
+        for spot, hunk in placement.placed.values():
+            self.waiting.append((spot, hunk))
+            self.taken.update(range(spot.start, spot.end))
+            self.added.update(loosen([line[1:] for line in hunk.lines if line[0] == "+"], SHIFTED))
+        return placement
+
+    def place_among_later(self, number: int, hunk: Hunk, splits: list[Split]) -> Placement | None:
+        """A block with several places has just one if the later blocks need all the others."""
+        twins = {number: hunk, **{later: hunk for later, other in self.pending.items() if other == splits}}
+        nearby = islice(self.pending.items(), MAX_EDITS)
+        others = {later: Hunk(diff_lines(*other[0])) for later, other in nearby if len(other) == 1 and other[0][0]}
+        placed = self.placer.place({**others, **twins}, excerpts=0).placed
+        if not placed.keys() >= twins.keys():
+            return None
+        for twin in twins:
+            self.pending.pop(twin, None)
+        return Placement({twin: placed[twin] for twin in twins}, {})
 
 
-def find_replacements(text: Text, old: str, new: str, everywhere: bool) -> tuple[list[tuple[int, int, str]], str]:
-    """The spans of the text to replace, with what, and the leniency that it took."""
-    old, new = (side.removeprefix(text.mark).replace("\r\n", "\n") for side in (old, new))
-    if not old:
-        raise Error("invalid_input", "oldText is empty. Quote the text to replace, or use write.")
-    for leniency, loose in ("", str), (LENIENCIES[FOLDED], fold):
-        body = loose(text.body)
-        pattern = re.compile(re.escape(loose(old)).replace("\\\n", "\r?\n") if "\r" in body else re.escape(loose(old)))
-        spans = [match.span() for match in pattern.finditer(body)]
-        # "aa" is in "aaa" twice.
-        twin = len(spans) == 1 and pattern.search(body, spans[0][0] + 1 + body.startswith("\r\n", spans[0][0]))
-        if not everywhere and (len(spans) > 1 or twin):
-            starts = [start for start, _ in spans] + ([twin.start()] if twin else [])
-            rows = [body.count("\n", 0, start) for start in starts[:8]] + starts[8:]
-            raise ambiguity(rows, REPLACE_ADVICE)
+# === Replacements ===
+# Pure. "This text for that", as the edit tool gives it. A quote may be part of a line, and is held to the same checks
+# as a hunk all the same.
+
+REPLACE_ADVICE = "Add surrounding text to pick one, or set replaceAll."
+# Lines that may well stand further left than the one above them.
+BLOCK_END = r"\s*(?:[)\]}]|</|#|(?:else|elif|elsif|except|catch|finally|case|default|when|end\w*|fi|done|esac)\b)"
+
+
+class Replacement(NamedTuple):
+    old: str
+    new: str
+    everywhere: bool = False
+
+
+class Swap(NamedTuple):
+    """New bytes for a span of `Text.data`."""
+
+    start: int
+    end: int
+    new: bytes
+    note: str = ""
+
+
+def quote_pattern(text: Text, old: str, folded: bool) -> bytes:
+    """A regex for a quote. Folding the file instead would take a second copy of it."""
+    forms = {char: [to_bytes(char)] for char in set(fold(old) if folded else old)}
+    for point, plain in FOLDS.items() if folded else ():
+        if plain in forms and (point < 0xDC00 or text.stray_line) and to_bytes(chr(point)) in text.data:
+            forms[plain].append(to_bytes(chr(point)))
+    pieces = {char: b"|".join(map(re.escape, ways)) for char, ways in forms.items()}
+    pieces.update({char: b"(?:%s)" % pieces[char] for char, ways in forms.items() if len(ways) > 1})
+    if text.has_cr:
+        pieces["\n"] = b"\r?\n"
+    return b"".join(map(pieces.__getitem__, fold(old) if folded else old))
+
+
+def occurrences(text: Text, old: str) -> tuple[list[tuple[int, int]], str]:
+    """The spans that hold a quote, and the leniency that it took. If there is one, also a second that overlaps it."""
+    for folded in (False,) if old.isascii() and text.data.isascii() else (False, True):
+        pattern = re.compile(quote_pattern(text, old, folded))
+        spans = [match.span() for match in pattern.finditer(text.data, text.top)]
+        if text.stray_line:
+            spans = [span for span in spans if is_whole(text, *span)]
+        if len(spans) == 1:  # "aa" is in "aaa" twice.
+            start, end = spans[0]
+            twin = pattern.search(text.data, start + 1 + text.data.startswith(b"\r\n", start), 3 * end - 2 * start + 8)
+            spans += [twin.span()] if twin and twin.start() < end else []
         if spans:
-            refuse_elision(text, diff_lines(old.split("\n"), new.split("\n")))
-            return list(restyled(text, spans, old, new)), leniency
-    return replace_lines(text, old, new, everywhere)
+            return spans, LENIENCIES[FOLDED] if folded else ""
+    return [], ""
 
 
-def replace_lines(text: Text, old: str, new: str, everywhere: bool) -> tuple[list[tuple[int, int, str]], str]:
+def is_whole(text: Text, start: int, end: int) -> bool:
+    """Whether a span of a file that is not all UTF-8 leaves the characters at its ends in one piece."""
+    parts = text.data[max(start - 3, 0) : start], text.data[start:end], text.data[end : end + 3]
+    if "".join(map(to_text, parts)) != to_text(b"".join(parts)):
+        return False
+    # In Shift-JIS, GBK and Big5, the second byte of a character can be that of a letter or a backslash.
+    return text.is_latin1 or not (re.search(STRAY_BYTE + "$", to_text(parts[0])) and b"@" <= parts[1][:1] <= b"~")
+
+
+def margin_before(text: Text, start: int) -> str:
+    """The white space between the start of a line and a place in it. "" if there is anything else."""
+    above = text.data[max(start - 400, text.top) : start]
+    margin = above[len(above.rstrip(b" \t")) :]
+    at_line_start = start - len(margin) == text.top or above.endswith(b"\n" + margin)
+    return margin.decode() if at_line_start else ""
+
+
+def indent_later_lines(text: str, margin: str) -> str:
+    return re.sub(r"\n(?=.*\S)", "\n" + margin, text) if margin else text
+
+
+def lost_margin(text: Text, end: int, old: str, new: str, margin: str) -> bool:
+    """Whether a quote that starts `margin` into its line's indentation has lost as much on the lines of `new`.
+
+    Models also leave out the first line's indentation alone, and write the lines below it in full.
+    """
+    first, _, quoted_below = old.partition("\n")
+    below = [line for line in new.split("\n")[1:] if line.strip()]
+    if not (below and first.strip()):
+        return False
+    moved_down = first in below and not new.startswith(first + "\n")
+    advice = f"oldText leaves out its line's indentation ({describe_spaces(margin)}). Give it, in newText too."
+    if quoted_below:  # These lines matched, so they have theirs.
+        if moved_down and first not in quoted_below.split("\n"):
+            raise Error("ambiguous_match", advice)
+        return False
+    if own := indentation(first):  # One space too few is a slip on that line alone.
+        return not (margin == " " and len(own) % 2 and len(indentation(below[0])) % 2 == 0)
+    if moved_down:
+        return True
+    if indentation(below[0]) or not new.split("\n")[1].strip() or re.match(BLOCK_END, below[0]):
+        return False
+    # A line at column 0, right below an indented one. If the block goes on after it, that cannot be meant.
+    following = re.compile(rb"\n([ \t]*)\S").search(text.data, end - old.endswith("\n"))
+    if following and following[1] and not indentation(below[-1]):
+        return True
+    raise Error("ambiguous_match", advice)
+
+
+def has_result(text: Text, start: int, end: int, old: str, new: str) -> bool:
+    """Whether a match of `old` is part of `new`, as it is for ever once "retries = 3" has become "retries = 30"."""
+    offsets = [match.start() for match in islice(re.finditer(re.escape(old), new), 2)] if old in new else []
+    if not offsets or not new.replace(old, "").strip():  # Doubling a quote or a blank line can well be done twice.
+        return False
+    reach = 8 * len(new) + 400
+    above, below = (
+        fold(to_text(part)).replace("\r\n", "\n")
+        for part in (text.data[max(start - reach, text.top) : start], text.data[end : end + reach])
+    )
+    depth = indentation(above.rpartition("\n")[2] + old)
+    for offset in offsets:
+        head, tail = fold(new[:offset]), fold(new[offset + len(old) :])
+        stated = indentation(head.rpartition("\n")[2] + old)
+        for margin in {"", depth.removesuffix(stated)}:
+            # The "x" stands for the quote, which is the text of the line that it starts.
+            before, after = indent_later_lines(head + "x", margin)[:-1], indent_later_lines(tail, margin)
+            if above.endswith(before) and below.startswith(after):
+                outside = above[: len(above) - len(before)][::-1], below[len(after) :]
+                if ends_there(before[::-1], outside[0]) and ends_there(after, outside[1]):
+                    return True
+    return False
+
+
+def ends_there(added: str, rest: str) -> bool:
+    """Whether added text that the file has is not merely the start of a longer word or line."""
+    if "\n" in added and added.rpartition("\n")[2].strip():
+        return not rest.partition("\n")[0].strip()
+    return not re.fullmatch(r"\w\w", added[-1:] + rest[:1])
+
+
+def cut_word(text: Text, start: int, end: int, old: str, new: str) -> str:
+    """The word that a quote of several cuts in two, where the change is: "x = 1" is in "max = 1" and "x = 15"."""
+    edges = (start, old[:1] != new[:1]), (end, not new.endswith(old[-1]) or new.startswith(old))
+    for at, changed in edges if len(old.split()) > 1 else ():
+        if changed and at and re.fullmatch(rb"\w\w", text.data[at - 1 : at + 1]):
+            left, right = re.split(rb"\W", text.data[max(at - 40, 0) : at]), re.split(rb"\W", text.data[at : at + 40])
+            return (left[-1] + right[0]).decode()
+    return ""
+
+
+def restyle(text: Text, start: int, end: int, pieces: list[str], cr: str) -> bytes:
+    """A span with a diff of its quote applied. What is shared keeps the file's quotes and line ends."""
+    actual = to_text(text.data[start:end])
+    spaces = forgiven_spaces("".join(piece for piece in pieces if piece[0] != "+"), actual)
+    found, out = iter(re.findall(r"(?s)\r\n|.", actual) if "\r" in actual else actual), []
+    for piece in pieces:
+        if piece[0] == "+":
+            out.append(in_style(text, piece, spaces)[1:].replace("\n", cr + "\n"))
+        else:
+            matched = "".join(islice(found, len(piece) - 1))
+            out.append(matched if piece[0] == " " else "")
+    return to_bytes("".join(out))
+
+
+def diff_quote(old: str, new: str) -> list[str]:
+    """Like `diff_lines`, but what the two share at their ends need not be whole lines."""
+    head, tail = common_ends(old, new)
+    while head and not old[head - 1].isascii():  # Text outside ASCII is respelled a stretch at a time.
+        head -= 1
+    while tail and not old[-tail].isascii():
+        tail -= 1
+    middles = (lines_with_ends(side[head : len(side) - tail]) for side in (old, new))
+    return [" " + old[:head], *diff_lines(*middles), " " + old[len(old) - tail :]]
+
+
+def swap_spans(text: Text, spans: list[tuple[int, int]], edit: Replacement, leniency: str) -> Iterator[Swap]:
+    old, new, line_end = edit.old, edit.new, -1
+    diffs: dict[tuple[str, str], list[str]] = {}
+    for start, end in spans:
+        margin, sides, note = margin_before(text, start), (old, new), leniency
+        if (
+            margin
+            and old.strip()
+            and indentation(new).endswith(margin + indentation(old))
+            and old.strip() == new.strip()
+        ):
+            facts = f"line {text.line_at(start) + 1} is indented by {describe_spaces(margin + indentation(old))}"
+            if indentation(new) == margin + indentation(old):
+                raise Error("no_match", f"{facts}, as newText is. To indent it further, quote all its indentation.")
+        if margin and lost_margin(text, end, old, new, margin):
+            sides, note = (old, indent_later_lines(new, margin)), LENIENCIES[SHIFTED]
+        if margin and "\n" in old and (not new or new[0] == "\n") and old.endswith("\n"):
+            start, sides = start - len(margin), (margin + old, sides[1])  # Else the next line would gain the margin.
+        if word := cut_word(text, start, end, old, new):
+            fact = f"its oldText ends or starts inside {word!r}, on line {text.line_at(start) + 1}"
+            if word.isdigit():
+                raise Error("no_match", f"{fact}. Quote the whole number.")
+            note = f"warning: {fact}"
+        if text.has_cr and line_end < start:
+            line_end = text.data.find(b"\n", start) % (len(text.data) + 1)
+        cr = text.cr  # For a last line that has no end to go by.
+        if 0 <= line_end < len(text.data):
+            cr = "\r" if text.data.endswith(b"\r", 0, line_end) else ""
+        if sides not in diffs:
+            diffs[sides] = diff_quote(*sides)
+        yield Swap(start, end, restyle(text, start, end, diffs[sides], cr), note)
+
+
+def swap_lines(text: Text, edit: Replacement, times: int, detailed: bool) -> Iterator[Swap]:
     """Text that is not in the file as it is quoted may still fit as whole lines, the way that a hunk does."""
-    old_lines, new_lines = old.split("\n"), new.split("\n")
+    old_lines, new_lines = edit.old.split("\n"), edit.new.split("\n")
     if not old_lines[-1]:
         old_lines.pop()
         if not new_lines[-1]:
             new_lines.pop()
     placer = Placer(text, "blocks")
-    hunk, spots = placer.options(Hunk(diff_lines(old_lines, new_lines)))
-    if len(spots) > 1 and not everywhere:
-        raise ambiguity(placer.starts(spots), REPLACE_ADVICE)
-    offsets = [0]
-    for line in text.lines:
-        offsets.append(offsets[-1] + len(line) + 1)
-    replacements = []
+    hunk, spots = placer.options(Hunk(diff_lines(old_lines, new_lines)), detailed)
+    if len(spots) not in (1, times) and not edit.everywhere:
+        raise ambiguity(starts_of(spots), REPLACE_ADVICE, len(spots))
     for spot in spots:
         placer.check(hunk, spot)
-        lines = "".join(line + "\n" for line in text.rewrite(hunk, spot))
-        if spot.end == len(text.lines) and not text.terminated:
+        lines = "".join(line + "\n" for line in rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
+        if spot.end == text.size and not text.terminated:
             lines = lines.removesuffix(text.cr + "\n")
-        replacements.append((offsets[spot.start], offsets[spot.end], lines))
-    return replacements, "; ".join(leniencies(hunk, spots[0]))
+        note = "; ".join(leniencies(hunk, spot))
+        yield Swap(text.rows.offset(spot.start), text.rows.offset(spot.end), to_bytes(lines), note)
+
+
+def find_swaps(text: Text, edit: Replacement, times: int, others: Sequence[Swap], detailed: bool) -> list[Swap]:
+    """What an edit does that was sent so many `times`. It keeps clear of the `others`, if that settles its place."""
+    if not edit.old:
+        advice = append_advice(text, "oldText", "newText")
+        raise Error("invalid_input", f"oldText is empty. Quote the text to replace, or use write. {advice}")
+    spans, leniency = occurrences(text, edit.old)
+    if not spans:
+        return list(swap_lines(text, edit, times, detailed))
+    if edit.everywhere:
+        spans = spans[:1] if len(spans) == 2 and spans[1][0] < spans[0][1] else spans
+    elif len(spans) > 1:
+        unclaimed = (span for span in spans if not any(claims(text, other, *span) for other in others))
+        if len(free := list(islice(unclaimed, times + 1))) != times:
+            rows = [text.line_at(start) for start, _ in spans[:MAX_CANDIDATES]]
+            raise ambiguity(rows, REPLACE_ADVICE, len(spans))
+        spans, leniency = free, "placed where no other edit goes" if times == 1 else "sent once for each of its places"
+    to_do = [span for span in spans if not has_result(text, *span, edit.old, edit.new)]
+    if not to_do:
+        raise applied_error(text.line_at(spans[0][0]), "Leave this edit out, or quote all of that result.")
+    if len(to_do) < len(spans):
+        leniency = f"left {plural(len(spans) - len(to_do), 'place')} where the file has newText already"
+    refuse_placeholders(text, diff_lines(edit.old.split("\n"), edit.new.split("\n")))
+    return list(swap_spans(text, to_do, edit, leniency))
+
+
+def claims(text: Text, swap: Swap, start: int, end: int) -> bool:
+    """Whether a swap changes something within a span, and does not just quote it."""
+    if swap.start >= end or swap.end <= start:
+        return False
+    head, tail = common_ends(text.data[swap.start : swap.end], swap.new)
+    first, last = swap.start + head, swap.end - tail
+    return (first <= end and last >= start) if first == last else (first < end and last > start)
+
+
+def replace_text(
+    text: Text, edits: Sequence[Replacement], excerpts: int
+) -> tuple[list[tuple[Swap, int]], dict[int, Error]]:
+    """The swaps in file order, each with the number of its edit, and the refusals by number."""
+    numbers: dict[Replacement, list[int]] = {}
+    for number, edit in enumerate(edits, 1):
+        old, new = (side.removeprefix(text.mark).replace("\r\n", "\n") for side in edit[:2])
+        if old != new or not old:
+            numbers.setdefault(Replacement(old, new, edit.everywhere), []).append(number)
+    swaps, errors = list[tuple[Swap, int]](), dict[int, Error]()
+    for second_try in False, True:
+        others = [swap for swap, _ in swaps]
+        for edit, (number, *again) in numbers.items():
+            if second_try and not (others and number in errors and errors[number].code == "ambiguous_match"):
+                continue
+            errors.pop(number, None)
+            try:
+                found = find_swaps(text, edit, 1 + len(again), others, len(errors) < excerpts)
+            except Error as error:
+                errors[number] = error
+                continue
+            swaps += [(swap, number) for swap in found]
+            if again and (len(found) == 1 or edit.everywhere):
+                errors[again[0]] = Error("overlap", f"it overlaps edit {number}, which is the same. Send it once.")
+    swaps.sort()
+    for (above, previous), (swap, number) in zip(swaps, swaps[1:]):
+        if swap.start < above.end:
+            errors[number] = Error("overlap", f"it overlaps edit {previous}. Merge them.")
+    return swaps, errors
+
+
+def apply_swaps(text: Text, swaps: Iterable[Swap]) -> bytes:
+    pieces: list[bytes | memoryview] = []
+    data, done = memoryview(text.data), 0
+    for swap in swaps:
+        pieces += [data[done : swap.start], swap.new]
+        done = swap.end
+    return text.encode(b"".join([*pieces, data[done:]]))
 
 
 # === Patch planning ===
 # Pure, over a tree that it only reads. `Edit`s become `Change`s, all in memory; below here, formats do not exist.
 
-MAX_EDITS = 200
+MAX_CHECKED_JSON_BYTES = 16 * MIB  # Notebooks hold their pictures.
+JSON_SUFFIXES = (".json", ".ipynb", ".geojson", ".webmanifest")
+MIN_SUSPECT_LOSS = 10
 
 
 class Tree(Protocol):
@@ -2880,14 +3907,26 @@ def apply_binary(edit: Edit, kind: str, payload: bytes, data: bytes) -> bytes:
     return result
 
 
+def parse_python(data: bytes) -> None:
+    with silenced_warnings():
+        compile(data, "<edit>", "exec", dont_inherit=True)
+
+
+def parse_toml(data: bytes) -> None:
+    with suppress(ImportError):
+        import tomllib
+
+        tomllib.loads(decode_saved(data))
+
+
 def syntax_error(path: str, data: bytes) -> str | None:
-    """Why a Python or JSON file does not parse."""
+    """Why a Python, JSON or TOML file does not parse. None for a file of another kind, or too large to try."""
+    suffix = os.path.splitext(path)[1].lower()
     try:
-        if path.endswith(".json"):
+        if suffix in JSON_SUFFIXES and len(data) <= MAX_CHECKED_JSON_BYTES:
             json.loads(data)
-        else:
-            with silenced_warnings():
-                compile(data, "<edit>", "exec", dont_inherit=True)
+        elif suffix in (".py", ".pyi", ".pyw", ".toml") and len(data) <= MIB:
+            (parse_toml if suffix == ".toml" else parse_python)(data)
     except (SyntaxError, json.JSONDecodeError) as error:
         return f"line {error.lineno or 1}: {error.msg}"
     except (ValueError, RecursionError, MemoryError) as error:
@@ -2895,19 +3934,54 @@ def syntax_error(path: str, data: bytes) -> str | None:
     return None
 
 
+def odd_indentation(data: bytes) -> int:
+    """The first line, from 1, that is indented with no-break spaces. 0 if there is none."""
+    found = b"\xc2\xa0" in data and re.search(b"(?m)^[ \t]*\xc2\xa0[ \t\xc2]", data)
+    return data.count(b"\n", 0, found.start()) + 1 if found else 0
+
+
 def syntax_warnings(changes: list[Change]) -> Iterator[str]:
     for path, before, after in changes:
-        if after and stat.S_ISREG(after.mode) and path.endswith((".py", ".json")) and len(after.data) <= MIB:
-            problem = syntax_error(path, after.data)
-            if problem and not (before and syntax_error(path, before.data)):
-                yield f"{path}: warning: it does not parse after this edit: {problem}"
+        if not after or not stat.S_ISREG(after.mode):
+            continue
+        problem = syntax_error(path, after.data)
+        if problem and not (before and syntax_error(path, before.data)):
+            yield f"{path}: warning: it does not parse after this edit: {problem}"
+        if (line := odd_indentation(after.data)) and not (before and odd_indentation(before.data)):
+            yield f"{path}: warning: line {line} is indented with no-break spaces (U+00A0)"
+
+
+def whole_file(text: Text, content: str) -> bytes:
+    """New content for a file, with its byte order mark, line ends and encoding."""
+    if text.cr and "\r" not in content:
+        content = content.replace("\n", "\r\n")
+    return text.encode(to_bytes(text.mark + text.native(content.removeprefix(text.mark))))
+
+
+def restated(data: bytes, encoding: str) -> Text:
+    """A file that is about to be replaced in some encoding, which need not be its own."""
+    with suppress(Error):
+        text = Text(data, encoding)
+        if not text.seems_utf8 and (text.codec.startswith("utf") or not marked_encoding(data)):
+            return text
+    plain = decode_saved(data).encode("ascii", "replace").decode()  # Enough to go by for line ends and lost code.
+    return Text(encode_text(plain, codec_name(encoding)), encoding)
 
 
 class Planner:
     """A draft of the tree. Operations run on it in order, and what fails is collected so that all of it is told."""
 
-    def __init__(self, tree: Tree, permissions: int, overwrite: bool = True) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        permissions: int,
+        overwrite: bool = True,
+        enclosing: Callable[[str, bytes, list[int]], list[str]] | None = None,
+        subfolder: Callable[[], str] = str,
+    ) -> None:
         self.tree = tree
+        self.enclosing = enclosing  # Names the definition around each of some lines of a file.
+        self.subfolder = subfolder  # Gives the tree's place in its repository, such as "src/".
         self.permissions = permissions  # For new files and folders.
         self.overwrite = overwrite  # Whether an envelope may replace a file: only with a backup.
         self.original: dict[str, Blob | None] = {}
@@ -2978,7 +4052,58 @@ class Planner:
         lead = {"outside_workspace": "", "not_found": lead + "Tool execution failed: "}.get(error.code, lead)
         self.problems.append(Error(error.code, lead + error.message))
 
-    def run(self, edits: list[Edit]) -> None:
+    def with_slashes(self, name: str, generated: bool = False) -> str:
+        """Take "src\\new.txt" for a Windows path, unless a file has that name or a program is the patch's author."""
+        if "\\" not in name or not re.fullmatch(r'[^"<>|?*]*[^"<>|?*\\]', name):
+            return name
+        path = name.replace("\\", "/")
+        if self.exists(name) or (generated and not self.exists(path.rpartition("/")[0])):
+            return name
+        self.notes.append(f"took {name} for {path}")
+        return path
+
+    def exists(self, name: str) -> bool:
+        with suppress(Error):
+            return bool(self.read(self.locate(name, follow=False)))
+        return False
+
+    def from_the_top(self, edits: list[Edit]) -> str:
+        """The folder to take off a git diff's paths: made in src/, it still names "src/new.txt". Else ""."""
+        paths = [(edit.source or edit.names[0], edit.action != "create") for edit in edits if edit.from_git]
+        if not (paths and (prefix := self.subfolder())):
+            return ""
+        inside = [(path, must_exist) for path, must_exist in paths if path.startswith(prefix)]
+        if not inside or any(must_exist and self.exists(path) for path, must_exist in paths):
+            return ""
+        if not self.exists(prefix[:-1]):
+            return prefix
+        # There is a src/src too. The reading wins under which the patch's files, or their folders, are there.
+        needed = [path if must_exist else path.rpartition("/")[0] for path, must_exist in inside]
+        is_clear = any(self.exists(path[len(prefix) :]) and not self.exists(path) for path in needed)
+        return prefix if is_clear else ""
+
+    def respelled(self, edit: Edit, prefix: str) -> Edit:
+        """An edit with its paths as this tree has them."""
+
+        def respell(name: str) -> str:
+            name = self.with_slashes(
+                name, edit.from_diff or bool(edit.blob_ids[0]) or (edit.from_git and not edit.hunks)
+            )
+            if prefix and edit.from_git and not name.startswith(prefix):
+                raise Error("bad_path", f"{name} is outside {prefix}. Apply the patch at the top of the repository.")
+            return name[len(prefix) :] if edit.from_git else name
+
+        return edit._replace(names=tuple(map(respell, edit.names)), source=edit.source and respell(edit.source))
+
+    def run(self, given: list[Edit]) -> None:
+        edits = []
+        if prefix := self.from_the_top(given):
+            self.notes.append(f"took the patch's paths from the top of the repository, where this folder is {prefix}")
+        for edit in given:
+            try:
+                edits.append(self.respelled(edit, prefix))
+            except Error as error:
+                self.refuse(edit.source or edit.names[0], error)
         for _, group in groupby(edits, lambda edit: edit.series):
             self.begin_commit(together := list(group))
             for edit in together:
@@ -3020,7 +4145,10 @@ class Planner:
             if any(line[0] != "+" and line.strip() for line in lines):
                 raise Error("invalid_patch", "each line of a new file must start with '+'.")
             hunks.append(hunk._replace(lines=["+" + line[1:] for line in lines], start=0))
-        self.land(edit, path, self.edited(edit._replace(hunks=hunks), path, self.blank(path)))
+        blob = self.edited(edit._replace(hunks=hunks), path, self.blank(path))
+        if edit.form == "envelope" and (was := file_only(self.original[path])):  # Deleted first or not, it is replaced.
+            self.check_rewrite(path, Text(was.data), to_text(blob.data))
+        self.land(edit, path, blob)
 
     def delete(self, edit: Edit) -> None:
         path, blob = self.existing(edit.names, follow=False)
@@ -3035,7 +4163,9 @@ class Planner:
         path, blob = self.existing(edit.names, follow=not link)
         if link != stat.S_ISLNK(blob.mode):
             raise Error("no_match", "the patch is for a symbolic link, and this is a file.")
-        self.put(path, self.edited(edit, path, blob))
+        self.put(path, edited := self.edited(edit, path, blob))
+        if blob.data and not edited.data and edit.form == "diff" and not edit.from_git:
+            self.notes.append(f"{path}: it is empty now. To delete a file, a diff needs '+++ {NO_FILE}'")
         if path in self.leaving:
             self.sources[path] = self.draft[path]
 
@@ -3087,9 +4217,14 @@ class Planner:
             if edit.action == "update" and edit.blob_ids[0] != edit.blob_ids[1]:
                 if blob_matches(edit.blob_ids[1], data):
                     raise Error("already_applied", "already applied: the file has the patch's result.")
-            text, trusted = Text(data), blob_matches(edit.blob_ids[0], data)
-            placed = self.record(path, *Placer(text, edit.form, trusted).place(edit.hunks))
-            data = text.splice(placed, edit.form == "diff" or edit.action == "create", trusted)
+            text = Text(data, expected=quoted_lines(edit.hunks))
+            trusted = blob_matches(edit.blob_ids[0], data)
+            placement = Placer(text, edit.form, trusted).place(dict(enumerate(edit.hunks, 1)), self.excerpts)
+            self.record(path, text, placement, "hunk")
+            literal = edit.form == "diff" or edit.action == "create"
+            data = splice(text, list(placement.placed.values()), literal, trusted, edit.from_diff)
+            if not (trusted or edit.from_diff):
+                self.note_encoding(path, text)
         if stat.S_ISLNK(edit.mode):
             if edit.action != "delete" and (not data or b"\0" in data):
                 raise Error("invalid_patch", "a symbolic link needs a target.")
@@ -3099,78 +4234,103 @@ class Planner:
             mode = mode | for_readers if edit.mode & stat.S_IXUSR else mode & ~0o111
         return Blob(data, mode)
 
-    def record(
-        self,
-        path: str,
-        placed: dict[int, tuple[Spot, Hunk]],
-        errors: dict[int, Error],
-        noun: str = "hunk",
-        base: int = 0,
-    ) -> list[tuple[Spot, Hunk]]:
-        """Keep the refusals and the leniencies of a placement, and give back what can be applied."""
+    @property
+    def excerpts(self) -> int:
+        """How many more refusals are worth telling in full."""
+        return MAX_EXCERPTS - len(self.problems)
+
+    def refuse_parts(self, path: str, text: Text, errors: dict[int, Error], noun: str) -> None:
         for number, error in sorted(errors.items()):
-            self.refuse(path, error, f"{noun} {base + number}: ")
-        used: dict[str, list[str]] = {}
-        for number, (spot, hunk) in placed.items():
-            for leniency in leniencies(hunk, spot):
-                used.setdefault(leniency, []).append(str(base + number))
-        self.notes += [f"{path}: {noun} {shorten(', '.join(numbers), 60)}: {note}" for note, numbers in used.items()]
-        return [pair for number, pair in placed.items() if number not in errors]
+            rows = error.details.get("rows")
+            if rows and self.enclosing and self.excerpts > 0:
+                names = self.enclosing(path, text.data, [row + 1 for row in rows])
+                places = [f"  line {row + 1}: in {name}" for row, name in zip(rows, names) if name]
+                error = Error(error.code, "\n".join([error.message, *places]))
+            self.refuse(path, error, f"{noun} {number}: ")
+
+    def note_parts(self, path: str, used: Iterable[tuple[int, str]], noun: str) -> None:
+        """One note for each leniency, with the numbers of the parts that needed it."""
+        numbers: dict[str, list[str]] = {}
+        for number, note in sorted(set(used)):
+            numbers.setdefault(note, []).append(str(number))
+        self.notes += [
+            f"{path}: {noun} {shorten(', '.join(parts), 60)}: {note}" for note, parts in numbers.items() if note
+        ]
+
+    def note_encoding(self, path: str, text: Text) -> None:
+        if text.stray_line:
+            self.notes.append(
+                f"{path}: line {text.stray_line} is not UTF-8. Such bytes were taken as Latin-1, and kept"
+            )
+
+    def record(self, path: str, text: Text, placement: Placement, noun: str) -> None:
+        """Keep the refusals and the leniencies of a placement."""
+        self.refuse_parts(path, text, placement.errors, noun)
+        used = ((n, note) for n, (spot, hunk) in placement.placed.items() for note in leniencies(hunk, spot))
+        self.note_parts(path, used, noun)
 
     def apply_blocks(self, edit: Edit) -> None:
-        """Each block sees the result of the last. Those that provably cannot meet share one pass over the file."""
+        idle = [number for number, splits in enumerate(edit.blocks, 1) if changes_nothing(splits)]
+        self.note_parts(edit.names[0], ((n, "skipped: its SEARCH and REPLACE are the same") for n in idle), "block")
+        if len(idle) == len(edit.blocks):
+            return
         path = self.locate(edit.names[0], follow=True)
         fresh = not self.read(path) and not any(map(str.strip, edit.blocks[0][0][0]))
         blob = self.blank(path) if fresh else self.existing(edit.names, follow=True)[1]
-        placer, taken, added = Placer(Text(blob.data), "blocks"), set[int](), set[str]()
-        waiting: list[tuple[Spot, Hunk]] = []
-        for number, splits in enumerate(edit.blocks):
-            if waiting and not (len(splits) == 1 and stands_apart(placer.text, splits[0][0], taken, added)):
-                placer = Placer(Text(placer.text.splice(waiting, literal=False)), "blocks")
-                waiting, taken, added = [], set(), set()
-            try:
-                outcome = placer.place([block_hunk(placer.text, splits)])
-            except Error as error:
-                outcome = {}, {1: error}
-            for spot, hunk in self.record(path, *outcome, "block", number):
-                waiting.append((spot, hunk))
-                taken.update(range(spot.start, spot.end))
-                added.update(loosen([line[1:] for line in hunk.lines if line[0] == "+"], SHIFTED))
-        self.put(path, blob._replace(data=placer.text.splice(waiting, literal=False)))
+        run = BlockRun(blob.data, edit.blocks)
+        for number in list(run.pending):
+            if number in run.pending:
+                placement = run.place_next(number, self.excerpts)
+                self.record(path, run.placer.text, placement, "block")
+        self.note_encoding(path, run.placer.text)
+        self.put(path, blob._replace(data=run.result()))
 
-    def write(self, name: str, content: str) -> None:
-        """Replace a whole file, keeping its encoding, byte order mark and line ends."""
-        path = self.locate(name, follow=True)
+    def check_rewrite(self, path: str, text: Text, content: str) -> None:
+        """Refuse a whole new file that only stands for parts of the old one."""
+        new = bare_lines(content.split("\n"))
+        if len(text.data) > MAX_MESSAGE_BYTES or not text.size:
+            lines = ["+" + line for line in new]
+        else:
+            lines = diff_lines([as_latin1(line) for line in text.lines(0, text.size)], new)
+        for line, lost, refused in refuse_placeholders(text, lines):
+            if lost >= MIN_SUSPECT_LOSS and not refused:
+                self.notes.append(f"{path}: warning: {shorten(line, 80)!r} is where {lost} lines of code were")
+
+    def write(self, name: str, content: str, encoding: str = "") -> str:
+        """Replace a whole file, keeping its byte order mark, line ends and, unless one is given, its encoding."""
+        path = self.locate(self.with_slashes(name), follow=True)
         blob = self.read(path) or self.blank(path)
         if is_dir(blob):
             raise Error("not_a_file", f"{path} is a folder, not a file.")
-        text = Text(blob.data)
-        if text.cr and "\r" not in content:
-            content = content.replace("\n", "\r\n")
-        self.put(path, blob._replace(data=text.encode(text.mark + text.native(content.removeprefix(text.mark)))))
+        text = restated(blob.data, encoding) if encoding else Text(blob.data)
+        try:
+            self.check_rewrite(path, text, content)
+            self.put(path, blob._replace(data=whole_file(text, content)))
+        except Error as error:
+            self.refuse(path, error)
+        if not content.isascii():
+            self.note_encoding(path, text)
+        return path
 
-    def replace(self, name: str, edits: Sequence[tuple[str, str, bool]]) -> None:
-        """Apply (old, new, everywhere) replacements, each matched against the file as it is now."""
+    def replace(self, name: str, edits: Sequence[Replacement], encoding: str = "") -> str:
+        """Apply replacements, each matched against the file as it is now."""
         if len(edits) > MAX_EDITS:  # Each is a search of the whole file.
             raise Error("too_large", f"One call takes {MAX_EDITS} edits at most. Use apply_patch.")
-        path, blob = self.existing([name], follow=True)
-        text, spans = Text(blob.data), []
-        for number, (old, new, everywhere) in enumerate(edits, 1):
-            try:
-                found, leniency = find_replacements(text, old, new, everywhere)
-            except Error as error:
-                self.refuse(path, error, f"edit {number}: ")
-            else:
-                spans += [(*span, number) for span in found]
-                if leniency:
-                    self.notes.append(f"{path}: edit {number}: {leniency}")
-        pieces, done, previous = [text.mark], 0, 0
-        for start, end, new, number in sorted(spans):
-            if start < done:
-                self.refuse(path, Error("overlap", f"it overlaps edit {previous}. Merge them."), f"edit {number}: ")
-            pieces += [text.body[done:start], new]
-            done, previous = end, number
-        self.put(path, blob._replace(data=text.encode("".join(pieces) + text.body[done:])))
+        path, blob = self.existing([self.with_slashes(name)], follow=True)
+        expected = (line for edit in edits for line in f"{edit.old}\n{edit.new}".split("\n"))
+        try:
+            text = Text(blob.data, encoding, expected)
+            swaps, errors = replace_text(text, edits, self.excerpts)
+            self.refuse_parts(path, text, errors, "edit")
+            if not errors:
+                self.put(path, blob._replace(data=apply_swaps(text, (swap for swap, _ in swaps))))
+        except Error as error:
+            self.refuse(path, error)
+            return path
+        idle = [(n, "skipped: its oldText and newText are the same") for n, e in enumerate(edits, 1) if e.old == e.new]
+        self.note_parts(path, [*idle, *((number, swap.note) for swap, number in swaps)], "edit")
+        self.note_encoding(path, text)
+        return path
 
     def settle_folders(self, prune: bool) -> None:
         """Make the folders that new files need, and drop those that the changes empty."""
@@ -9276,7 +10436,7 @@ def write_tool(call: Call) -> Result:
 
 def edit_tool(call: Call) -> Result:
     path, everywhere = call.args["path"], call.args["replaceAll"]
-    edits = [(e["oldText"], e["newText"], bool(e["replaceAll"] or everywhere)) for e in call.args["edits"]]
+    edits = [Replacement(e["oldText"], e["newText"], bool(e["replaceAll"] or everywhere)) for e in call.args["edits"]]
     if not edits:
         raise Error("invalid_input", "Invalid input: edits is empty. Give at least one oldText and newText.")
     outcome, diff = change_files(call, "edit", lambda planner: planner.replace(path, edits))

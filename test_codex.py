@@ -759,6 +759,11 @@ def in_thread(function, *args, **options):
 
 
 PURE_SECTIONS = (
+    "File text",
+    "Placeholders",
+    "Near misses",
+    "Splicing",
+    "Blocks",
     "Replacements",
     "Patch planning",
     "Ignore rules",
@@ -1963,7 +1968,7 @@ def test_a_hunk_lands_alike_in_every_format(editor, ws, row):
         "addition-applied": ("a\nx\nb\n", " a\n+x\n", "already applied"),
         "addition-above-applied": ("x\na\n", "+x\n a\n", "already applied"),
         "removal-applied": ("a\nc\n", " a\n-b\n c\n", "already applied"),
-        "indenting-applied": ("  a\n  b\n", "-a\n-b\n+  a\n+  b\n", "already applied"),
+        "indenting-applied": ("  a\n  b\n", "-a\n-b\n+  a\n+  b\n", "has its new lines at line 1"),
         "wrapping-applied": ("try:\n  b\nend\n", "-b\n+try:\n+  b\n+end\n", "already applied"),
         "shifted-addition-applied": ("  a\n  x\n", " a\n+x\n", "already applied"),
         "addition-with-a-skipped-blank-applied": ("a\n\nb\nx\n", " a\n b\n+x\n", "already applied"),
@@ -2056,7 +2061,6 @@ def test_numbers_anchors_and_order_choose_the_place(editor, ws, row):
             "lines 1, 3",
         ),
         "empty-search": (ABC, search_block("", "x\n"), "SEARCH part is empty"),
-        "two-possible-dividers": ("T\n=======\nb\n", search_block("T\n=======\nb\n", "x\n"), "divider"),
         "stale-below-an-underline": (
             "T\n=======\nb\n",
             search_block("T\n=======\nold\n", "T\n=======\nx\n"),
@@ -2075,7 +2079,7 @@ def test_a_refusal_names_every_failing_hunk_and_shows_the_file(editor, ws):
     report = refused(editor, "apply_patch", patch=patch + udiff("@@\n-a\n", "h"))
     assert re.findall(r"Failed to apply to (\w(?:: hunk \d)?)", report) == ["f: hunk 2", "f: hunk 3", "g: hunk 1", "h"]
     assert "starts at line 3 and differs at line 4:\n  the patch has: 'for'\n  the file has:  'four'\n" in report
-    assert "    3 | three\n      4 | four\n      5 | five\n" in report
+    assert "\n three\n-for\n+four\n" in report
     assert report.endswith("Nothing was changed.")
 
 
