@@ -25,13 +25,14 @@ import stat
 import threading
 import time
 from bisect import bisect_left
-from collections import deque, namedtuple
+from collections import Counter, deque, namedtuple
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, lru_cache
 from itertools import chain, compress, count, groupby, islice, takewhile
+from operator import attrgetter
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Callable, Literal, NoReturn, Protocol, TypeVar, Union, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Literal, NoReturn, Protocol, TypeVar, Union, cast
 
 if TYPE_CHECKING:
     import argparse
@@ -346,9 +347,11 @@ class Lines:
 
 
 # === State files ===
-# Our own records: private to the user, replaced whole, and stamped with a format version.
+# Our own records: private to the user, replaced whole, and stamped with the format version of their kind. Locks and
+# leases end with the process that holds them.
 
-FORMAT = 1
+LOCK_SECS = 120
+LEASE_FORMAT = 1
 O_BINARY: int = getattr(os, "O_BINARY", 0)
 THREAD_LOCKS: dict[str, threading.Lock] = {}
 
@@ -378,9 +381,23 @@ def write_all(descriptor: int, data: bytes) -> None:
         rest = rest[os.write(descriptor, rest) :]
 
 
-def write_private(path: str, chunks: Iterable[bytes]) -> None:
+def sync_path(path: str, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_folder(path: str) -> None:
+    with suppress(OSError):  # Windows and some Android file systems cannot.
+        sync_path(path, os.O_RDONLY)
+
+
+def write_private(path: str, chunks: Iterable[bytes], draft_folder: str = "") -> None:
     """Replace a file in one step, and return once it is on the disk."""
-    draft = f"{path}.{os.urandom(4).hex()}.tmp"
+    folder, name = os.path.split(path)
+    draft = os.path.join(draft_folder or folder, f"{name}.{os.urandom(4).hex()}.tmp")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, 0o600), "wb") as file:
             file.writelines(chunks)
@@ -391,39 +408,49 @@ def write_private(path: str, chunks: Iterable[bytes]) -> None:
         with suppress(OSError):
             os.unlink(draft)
         raise
-    with suppress(OSError), ExitStack() as stack:  # Windows and some Android file systems cannot sync a folder.
-        folder = os.open(os.path.dirname(path), os.O_RDONLY)
-        stack.callback(os.close, folder)
-        os.fsync(folder)
+    sync_folder(folder)
 
 
-def write_record(path: str, record: Json, attachments: Iterable[bytes] = ()) -> None:
+def record_line(record: Json, version: int) -> bytes:
     """A record is one line of JSON, then any raw bytes that it describes."""
-    write_private(path, [json.dumps({"format": FORMAT, **record}).encode() + b"\n", *attachments])
+    return json.dumps({"format": version, **record}).encode() + b"\n"
 
 
-def read_record(path: str) -> Json | None:
+def write_record(path: str, record: Json, attachments: Iterable[bytes] = (), version: int = 1) -> None:
+    write_private(path, [record_line(record, version), *attachments])
+
+
+def damaged(path: str) -> Error:
+    return Error("damaged", f"{path} is damaged and is left alone. Move it away to go on.")
+
+
+def parse_record(line: bytes, path: str, newest_version: int) -> Json:
     try:
-        with open(path, "rb") as file:
-            record = json.loads(file.readline())
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+        record = json.loads(line)
     except ValueError:
         record = None
     version = field(record, "format", int)
-    if version > FORMAT:
+    if version > newest_version:
         raise Error("newer_format", f"{path} was written by a newer codex.py and is left alone. Upgrade to use it.")
     if not version:
-        raise Error("damaged", f"{path} is damaged and is left alone. Move it away to go on.")
+        raise damaged(path)
     return dict(record)
 
 
-def try_flock(descriptor: int) -> bool | None:
+def read_record(path: str, newest_version: int = 1) -> Json | None:
+    try:
+        with open(path, "rb") as file:
+            return parse_record(file.readline(), path, newest_version)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def try_flock(descriptor: int, shared: bool = False) -> bool | None:
     """Whether the lock was taken, or None where the system or the file system has no flock."""
     try:
         import fcntl
 
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except (ImportError, OSError):
@@ -452,20 +479,84 @@ def try_claim(path: str) -> bool:
 
 
 @contextmanager
-def state_lock(folder: str, timeout_secs: float = 120) -> Iterator[None]:
-    """One holder at a time among threads and processes. Workspaces can nest, so all edits lock the state folder."""
-    path, deadline = os.path.join(private_folder(folder), "lock"), time.monotonic() + timeout_secs
-    with THREAD_LOCKS.setdefault(path, threading.Lock()), ExitStack() as stack:
+def state_lock(
+    folder: str, timeout_secs: float = LOCK_SECS, cancel: Cancel | None = None, shared: bool = False, name: str = "lock"
+) -> Iterator[None]:
+    """One holder at a time among threads and processes, or any number with `shared` where there is flock."""
+    path, deadline = os.path.join(private_folder(folder), name), time.monotonic() + timeout_secs
+
+    def check_patience() -> None:
+        if cancel:
+            cancel.check()
+        if time.monotonic() > deadline:
+            raise Error("busy", f"Another codex.py has held {path} for {timeout_secs:g} s. Try again.")
+
+    with ExitStack() as stack:
+        if not shared:  # Threads queue here, which is quicker than polling the file.
+            turn = THREAD_LOCKS.setdefault(path, threading.Lock())
+            while not turn.acquire(timeout=0.05):
+                check_patience()
+            stack.callback(turn.release)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         stack.callback(os.close, descriptor)
-        while not (taken := try_flock(descriptor)):
+        while not (taken := try_flock(descriptor, shared)):
             if taken is None and try_claim(path + ".owner"):
                 stack.callback(os.unlink, path + ".owner")
                 break
-            if time.monotonic() > deadline:
-                raise Error("busy", f"Another codex.py has held {path} for {timeout_secs:g} s. Try again.")
+            check_patience()
             time.sleep(0.005)
         yield
+
+
+@contextmanager
+def named_lock(
+    state_dir: str, name: str, cancel: Cancel | None = None, shared: bool = False, timeout_secs: float = LOCK_SECS
+) -> Iterator[None]:
+    """Each thing has a lock of its own, so that slow work on one holds up no other."""
+    with state_lock(private_folder(state_dir, "locks"), timeout_secs, cancel, shared, name):
+        yield
+
+
+class Lease:
+    """A file that tells other processes that this one is at work. If it dies, the file stays, and shows that."""
+
+    def __init__(self, folder: str, record: Json) -> None:
+        self.name = f"{time.time_ns()}_{os.urandom(4).hex()}"
+        self.path = os.path.join(private_folder(folder), self.name)
+        self.descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, 0o600)
+        try:
+            try_flock(self.descriptor)
+            write_all(self.descriptor, record_line({**record, "pid": os.getpid()}, LEASE_FORMAT))
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self, remove: bool = True) -> None:
+        os.close(self.descriptor)
+        with suppress(OSError):
+            if remove:
+                os.unlink(self.path)
+            else:
+                os.replace(self.path, self.path + ".over")
+
+
+def read_lease(path: str) -> tuple[Json, bool]:
+    """Its record, and whether its holder is still at work."""
+    record: Json = {}
+    free: bool | None = True
+    with suppress(FileNotFoundError, Error), open(path, "rb") as file:
+        free = try_flock(file.fileno())
+        record = parse_record(file.readline(), path, LEASE_FORMAT)
+    if free is not None or path.endswith(".over") or not record:
+        return record, free is False
+    try:
+        if WINDOWS:
+            os.rename(path, path)  # It fails while the file is open anywhere.
+        else:
+            os.kill(record["pid"], 0)
+    except OSError as error:
+        return record, isinstance(error, PermissionError)
+    return record, not WINDOWS
 
 
 # === Settings ===
@@ -473,6 +564,7 @@ def state_lock(folder: str, timeout_secs: float = 120) -> Iterator[None]:
 # config file. The result is a ceiling: callers may narrow it, and nothing widens it.
 
 MAX_PATH_CHARS = 4096
+DEFAULT_HISTORY_BYTES = 1024 * MIB
 ACCESS = ("read_only", "workspace_write", "full_access")
 HOME_SECRETS = (
     ".ssh .gnupg .aws .kube .docker .config/gh .config/gcloud .netrc .git-credentials .codex/auth.json .config/codex-py"
@@ -484,7 +576,7 @@ WEB_PORTS = (80, 443)
 class Setting(NamedTuple):
     key: str  # The config key and the library's keyword. With hyphens, it is the flag.
     variable: str
-    kind: str  # "text", "path", "number" or "switch"; or the lists "names" and "paths".
+    kind: str  # "text", "path", "number", "size" or "switch"; or the lists "names" and "paths".
     help: str
     choices: tuple[str, ...] = ()
 
@@ -513,6 +605,12 @@ SETTINGS = (
     Setting("tools", "CODEX_PY_TOOLS", "names", "tool sets or tool names to offer (default: masix,workspace)"),
     Setting("skill_path", "CODEX_PY_SKILL_PATHS", "paths", "another folder to search for skills"),
     Setting("state_dir", "CODEX_PY_STATE_DIR", "path", "backups and records (default: ~/.local/state/codex-py)"),
+    Setting(
+        "history_size",
+        "CODEX_PY_HISTORY_SIZE",
+        "size",
+        "disk for undoing commands, per workspace (default: 1G; 0 is off)",
+    ),
     Setting("config", "CODEX_PY_CONFIG", "path", "settings file (default: ~/.config/codex-py/config.toml or .json)"),
     Setting("provider", "CODEX_PROVIDER", "text", "whose model the agent uses (default: openai)", PROVIDERS),
     Setting("base_url", "CODEX_BASE_URL", "text", "the model server, such as http://127.0.0.1:11434/v1"),
@@ -541,6 +639,7 @@ class Policy(NamedTuple):
     hidden: tuple[str, ...]
     sandbox: str
     state_dir: str
+    history_bytes: int
     hosts: tuple[str, ...]  # As `parse_host` spells them.
 
     @property
@@ -578,6 +677,15 @@ def real_path(path: str, base: str = "") -> str:
         raise Error("bad_path", f"Cannot resolve '{shorten(path)}': {explain(error)}") from None
 
 
+def parse_size(text: str) -> int | None:
+    """Bytes, from 0 or such as 500M. A small bare number was surely meant in some unit, so it is none."""
+    size = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])(?:i?b)?)?", text.lower(), re.ASCII)
+    if not size:
+        return None
+    number = int(float(size[1]) * 1024 ** " kmgt".index(size[2] or " "))
+    return number if number >= 1024 or not float(size[1]) else None
+
+
 def convert_setting(setting: Setting, value: Any, origin: str, base: str = "") -> Any:
     """Check one value. `base` is the folder that relative paths start from."""
     if setting.kind in ("names", "paths"):
@@ -593,6 +701,8 @@ def convert_setting(setting: Setting, value: Any, origin: str, base: str = "") -
             return text.lower() in ("1", "true", "yes", "on")
         if setting.kind == "number" and re.fullmatch("[0-9]{1,9}", text) and int(text):
             return int(text)
+        if setting.kind == "size" and (size := parse_size(text)) is not None:
+            return size
         if setting.choices:
             for choice in setting.choices:
                 if choice.replace("-", "_") == text.lower().replace("-", "_"):
@@ -600,6 +710,7 @@ def convert_setting(setting: Setting, value: Any, origin: str, base: str = "") -
         elif setting.kind in ("text", "path") and not isinstance(value, bool):
             return real_path(text, base) if setting.kind == "path" else text
     kinds = {"switch": "true or false", "number": "a whole number above 0", "text": "text", "path": "a path"}
+    kinds["size"] = "0 or a size with its unit, such as 500M"
     wanted = " or ".join(setting.choices) or kinds.get(setting.kind, "a list of strings")
     raise Error("config", f"{origin} must be {wanted}, not {shorten(repr(value), 60)}.")
 
@@ -721,6 +832,7 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
         hidden=tuple(dict.fromkeys(hidden)),
         sandbox=values.get("sandbox", "auto"),
         state_dir=state_dir,
+        history_bytes=values.get("history_size", DEFAULT_HISTORY_BYTES),
         hosts=allowed_hosts(values.get("allow_host", ())),
     )
 
@@ -752,9 +864,25 @@ def load_settings(given: Json, env: Mapping[str, str], named_folder: str | None 
 # The one path check. A path that passed it is relative, has no links among its folders, and is opened without
 # following any, so a command that swaps a folder for a link in the meantime gains nothing.
 
+WORKSPACE_FORMAT = 1
 MAX_FILE_BYTES = 256 * MIB
+NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 O_NOFOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
 O_READ: int = os.O_RDONLY | O_NOFOLLOW | O_BINARY | getattr(os, "O_NONBLOCK", 0)  # A FIFO must not block the open.
+
+
+Owner = tuple[int, int]  # The user and the group.
+SHARED_VALUES: dict[Any, Any] = {}
+
+
+def shared_value(value: T) -> T:
+    """One object for equal values. A large tree has few modes and owners, and its index is kept in memory."""
+    known: T = SHARED_VALUES.setdefault(value, value)
+    return known
+
+
+def owner_of(info: os.stat_result) -> Owner:
+    return shared_value((info.st_uid, info.st_gid))
 
 
 class Blob(NamedTuple):
@@ -762,14 +890,23 @@ class Blob(NamedTuple):
 
     data: bytes
     mode: int
+    owner: Owner | None = None  # None for what is new.
 
 
-def is_dir(blob: Blob | None) -> bool:
-    return blob is not None and stat.S_ISDIR(blob.mode)
+class Node(Protocol):
+    @property
+    def mode(self) -> int: ...
 
 
-def file_only(blob: Blob | None) -> Blob | None:
-    return None if is_dir(blob) else blob
+N = TypeVar("N", bound=Node)
+
+
+def is_dir(node: Node | None) -> bool:
+    return node is not None and stat.S_ISDIR(node.mode)
+
+
+def file_only(node: N | None) -> N | None:
+    return None if is_dir(node) else node
 
 
 def within(path: str, folder: str) -> bool:
@@ -788,15 +925,29 @@ def parents(path: str) -> Iterator[str]:
         yield path
 
 
+def workspace_id(root: str) -> str:
+    return "ws_" + sha256(os.fsencode(root))[:12]
+
+
+class Author(NamedTuple):
+    """The session on whose behalf a workspace is used, if any."""
+
+    id: str
+    warnings: list[str]  # Of what history could not cover for it.
+
+
 class Workspace:
-    def __init__(self, root: str, policy: Policy) -> None:
+    """A folder that tools work in. No path that it gives or opens lies outside it, or is hidden."""
+
+    def __init__(self, root: str, policy: Policy, author: str = "") -> None:
         self.root = root
         self.policy = policy
+        self.author = Author(author, [])
         self.hidden = tuple(self.relative(path) for path in policy.hidden if within(path, root))
 
     @property
     def id(self) -> str:
-        return "ws_" + sha256(os.fsencode(self.root))[:12]
+        return workspace_id(self.root)
 
     def relative(self, absolute: str) -> str:
         return absolute[len(self.root) :].lstrip(os.sep).replace(os.sep, "/")
@@ -857,22 +1008,35 @@ class Workspace:
             error.filename = path
             raise
 
+    def stat(self, path: str) -> os.stat_result | None:
+        try:
+            with self.at(path) as (folder, name):
+                return os.lstat(name, dir_fd=folder)
+        except OSError as error:
+            if error.errno not in NOTHING_THERE:
+                raise
+            return None
+
+    def has_folder(self, path: str) -> bool:
+        info = self.stat(path)
+        return info is not None and stat.S_ISDIR(info.st_mode)
+
     def read(self, path: str) -> Blob | None:
         try:
             with self.at(path) as (folder, name):
                 info = os.lstat(name, dir_fd=folder)
                 if stat.S_ISDIR(info.st_mode):
-                    return Blob(b"", info.st_mode)
+                    return Blob(b"", info.st_mode, owner_of(info))
                 if stat.S_ISLNK(info.st_mode):
-                    return Blob(os.fsencode(os.readlink(name, dir_fd=folder)), stat.S_IFLNK | 0o777)
+                    return Blob(os.fsencode(os.readlink(name, dir_fd=folder)), stat.S_IFLNK | 0o777, owner_of(info))
                 if not stat.S_ISREG(info.st_mode):
                     raise Error("not_a_file", f"{path} is a pipe, socket or device, not a file.")
                 if info.st_size > MAX_FILE_BYTES:
                     raise Error("too_large", f"{path} is over {MAX_FILE_BYTES // MIB} MiB. Use a command on it.")
                 with open(os.open(name, O_READ, dir_fd=folder), "rb", buffering=0) as file:
-                    return Blob(file.readall(), info.st_mode)
+                    return Blob(file.readall(), info.st_mode, owner_of(info))
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+            if error.errno not in NOTHING_THERE:
                 raise
             return None
 
@@ -896,17 +1060,17 @@ def new_file_mode() -> int:
     return 0o777 & ~mask
 
 
-def workspace_record(policy: Policy, workspace_id: str) -> Json | None:
-    if not re.fullmatch("ws_[0-9a-f]{12}", workspace_id):
+def workspace_record(policy: Policy, key: str) -> Json | None:
+    if not re.fullmatch("ws_[0-9a-f]{12}", key):
         return None
-    return read_record(os.path.join(policy.state_dir, "workspaces", workspace_id))
+    return read_record(os.path.join(policy.state_dir, "workspaces", key), WORKSPACE_FORMAT)
 
 
 def save_workspace(workspace: Workspace, **fields: Any) -> Json:
     folder = private_folder(workspace.policy.state_dir, "workspaces")
-    with state_lock(workspace.policy.state_dir):
+    with named_lock(workspace.policy.state_dir, f"record-{workspace.id}"):
         record = {**(workspace_record(workspace.policy, workspace.id) or {}), "root": workspace.root, **fields}
-        write_record(os.path.join(folder, workspace.id), record)
+        write_record(os.path.join(folder, workspace.id), record, version=WORKSPACE_FORMAT)
     return record
 
 
@@ -1173,6 +1337,22 @@ def repository_top(root: str) -> str | None:
             return None
         root = parent
     return root
+
+
+def git_folders(root: str) -> tuple[str, str] | None:
+    """A linked worktree's own and common git folders. Commands can rewrite `.git`, so the link back must agree."""
+    with suppress(OSError, Error):
+        if not os.path.isfile(marker := os.path.join(root, ".git")):
+            return None
+        with open(marker, "rb") as file:
+            own = real_path(os.fsdecode(file.read(4096).removeprefix(b"gitdir:").strip()), root)
+        common = os.path.dirname(os.path.dirname(own))
+        marks = (os.path.join(own, "gitdir"), os.path.join(common, "HEAD"))
+        if os.path.dirname(own) == os.path.join(common, "worktrees") and all(map(os.path.isfile, marks)):
+            with open(os.path.join(own, "gitdir"), "rb") as file:
+                if real_path(os.fsdecode(file.read(4096).strip()), own) == marker:
+                    return None if within(own, root) else (own, common)
+    return None
 
 
 def own_git_folder(top: str) -> str | None:
@@ -2043,6 +2223,16 @@ def parse_patch(text: str, default_path: str = "") -> Patch:
 MAX_DIFF_STEPS = 1500
 
 
+Operation = Literal["add", "update", "delete", "move"]
+
+
+def operation_between(before: Node | None, after: Node | None) -> Operation | None:
+    """What happens to a file. None when only a folder comes, goes or changes."""
+    if file_only(after):
+        return "update" if file_only(before) else "add"
+    return "delete" if file_only(before) else None
+
+
 class Change(NamedTuple):
     """One path, from one state to another. None means that nothing is there."""
 
@@ -2051,11 +2241,41 @@ class Change(NamedTuple):
     after: Blob | None
 
     @property
-    def operation(self) -> str | None:
-        """What happens to the file: "add", "update" or "delete". None when only a folder comes or goes."""
-        if file_only(self.after):
-            return "update" if file_only(self.before) else "add"
-        return "delete" if file_only(self.before) else None
+    def operation(self) -> Operation | None:
+        return operation_between(self.before, self.after)
+
+
+class Changing(Protocol):
+    @property
+    def path(self) -> str: ...
+    @property
+    def operation(self) -> Operation | None: ...
+
+
+class FileChange(NamedTuple):
+    """One file of a report. Every list of changed files, whoever changed them, is made of these."""
+
+    path: str
+    operation: Operation
+    previous: str = ""  # Where a moved file was.
+
+    def facts(self) -> Json:
+        return present(path=self.path, previousPath=self.previous or None, operation=self.operation)
+
+    def row(self) -> str:
+        return f"{self.operation:6} " + " -> ".join(map(quote_name, filter(None, (self.previous, self.path))))
+
+
+def changed_files(changes: Iterable[Changing], moves: Mapping[str, str] | None = None) -> list[FileChange]:
+    """`moves` leads from each new path to the old one, and the two then count as one file."""
+    moves = moves or {}
+    sources, files = set(moves.values()), []
+    for change in changes:
+        if change.path in moves and change.operation in ("add", "update"):
+            files.append(FileChange(change.path, "move", moves[change.path]))
+        elif change.operation and change.path not in sources:
+            files.append(FileChange(change.path, change.operation))
+    return files
 
 
 def lines_with_ends(text: str) -> list[str]:
@@ -2192,12 +2412,8 @@ def render_change(change: Change, source: str = "") -> str:
     return f"diff --git {old} {new}\n" + "".join(out) if out else ""
 
 
-def render_diff(changes: Iterable[Change]) -> str:
-    return "".join(map(render_change, changes))
-
-
 def count_lines(diff: str) -> tuple[int, int]:
-    """Lines added and removed in a diff that `render_diff` made."""
+    """Lines added and removed in a diff that `render_change` made."""
     headers = len(re.findall(r"(?m)^diff --git .*\n(?:[a-z].*\n)*--- ", diff))
     return diff.count("\n+") - headers, diff.count("\n-") - headers
 
@@ -3021,6 +3237,75 @@ def splice(
         del out[-1:]
     out[:0] = mark.encode()
     return text.encode(out)
+
+
+# === Merges ===
+# Pure. Two changes to one text as one, and which new text is an old one that was moved and edited.
+
+MAX_LINE_OWNERS = 4  # A line that more of the deleted files have says nothing about which of them moved.
+
+
+class Splice(NamedTuple):
+    start: int
+    end: int
+    lines: tuple[str, ...]
+
+    def reach(self, base: list[str]) -> tuple[int, int]:
+        """Where it could as well have been. Among repeated lines, an insertion or a deletion has several places."""
+        if self.lines and self.start < self.end:
+            return self.start, self.end
+        block, back, ahead = self.lines or base[self.start : self.end], 0, 0
+        while back < self.start and base[self.start - back - 1] == block[(-back - 1) % len(block)]:
+            back += 1
+        while self.end + ahead < len(base) and base[self.end + ahead] == block[ahead % len(block)]:
+            ahead += 1
+        return self.start - back, self.end + ahead
+
+
+def splices(base: list[str], changed: list[str]) -> Iterator[Splice]:
+    at = 0
+    for is_same, group in groupby(diff_lines(base, changed), lambda line: line[0] == " "):
+        lines = list(group)
+        added = tuple(line[1:] for line in lines if line[0] == "+")
+        start, at = at, at + len(lines) - len(added)
+        if not is_same:
+            yield Splice(start, at, added)
+
+
+def merge_lines(base: list[str], one: list[str], other: list[str]) -> list[str] | None:
+    """Both changes of a text, or None if any two of their parts overlap or touch without being the same."""
+    sides = set(splices(base, one)), set(splices(base, other))
+    reached = [-1, -1]  # How far each side's parts so far may have gone.
+    own = ((splice.reach(base), side) for side in (0, 1) for splice in sides[side] - sides[1 - side])
+    for (start, end), side in sorted(own):
+        if start <= reached[1 - side]:
+            return None
+        reached[side] = max(reached[side], end)
+    merged, done = list[str](), 0
+    for splice in sorted(sides[0] | sides[1]):
+        merged += [*base[done : splice.start], *splice.lines]
+        done = splice.end
+    return merged + base[done:]
+
+
+def similar_pairs(gone: Mapping[str, set[int]], new: Iterable[tuple[str, set[int]]]) -> dict[str, str]:
+    """From each new file to the deleted one that it shares half its lines with. Files come as their lines' hashes."""
+    owners: dict[int, list[str]] = {}
+    for path, lines in gone.items():
+        for line in lines:
+            owners.setdefault(line, []).append(path)
+    scores = []
+    for path, lines in new:
+        votes = Counter(old for line in lines if len(found := owners.get(line, ())) <= MAX_LINE_OWNERS for old in found)
+        for old, _ in votes.most_common(MAX_LINE_OWNERS):
+            scores.append((len(lines & gone[old]) / max(len(lines), len(gone[old])), path, old))
+    pairs: dict[str, str] = {}
+    taken = set()
+    for score, path, old in sorted(scores, reverse=True):
+        if score >= 0.5 and path not in pairs and old not in taken:
+            pairs[path] = old
+            taken.add(old)
+    return pairs
 
 
 # === Hunk placement ===
@@ -4170,9 +4455,11 @@ class Planner:
             self.sources[path] = self.draft[path]
 
     def blank(self, path: str) -> Blob:
-        """An empty file to start from. One that replaces a file keeps that file's mode."""
+        """An empty file to start from. One that replaces a file keeps that file's mode and owner."""
         blob = self.read(path)
-        return Blob(b"", blob.mode if blob and stat.S_ISREG(blob.mode) else stat.S_IFREG | self.permissions & 0o666)
+        if blob and stat.S_ISREG(blob.mode):
+            return blob._replace(data=b"")
+        return Blob(b"", stat.S_IFREG | self.permissions & 0o666)
 
     def transfer(self, edit: Edit) -> None:
         source, target = self.locate(edit.source, follow=False), self.locate(edit.names[0], follow=False)
@@ -4206,7 +4493,7 @@ class Planner:
         self.put(path, blob)
 
     def edited(self, edit: Edit, path: str, blob: Blob) -> Blob:
-        data, mode = blob
+        data, mode, owner = blob
         if data == b"\xef\xbb\xbf" and edit.hunks and edit.hunks[0].lines[0] == "-\ufeff":
             # An empty file as Visual Studio saves it. To git, its byte order mark is a line.
             rest = edit.hunks[0]._replace(lines=edit.hunks[0].lines[1:], old_open=False)
@@ -4232,7 +4519,7 @@ class Planner:
         elif edit.mode and stat.S_ISREG(mode) and (edit.mode ^ mode) & stat.S_IXUSR:
             for_readers = (mode & 0o444) >> 2  # Whoever may read it may run it.
             mode = mode | for_readers if edit.mode & stat.S_IXUSR else mode & ~0o111
-        return Blob(data, mode)
+        return Blob(data, mode, owner)
 
     @property
     def excerpts(self) -> int:
@@ -4332,7 +4619,7 @@ class Planner:
         self.note_encoding(path, text)
         return path
 
-    def settle_folders(self, prune: bool) -> None:
+    def settle_folders(self) -> None:
         """Make the folders that new files need, and drop those that the changes empty."""
         for path in [path for path, blob in self.draft.items() if blob and blob != self.original[path]]:
             for folder in parents(path):
@@ -4343,7 +4630,7 @@ class Planner:
                 was = self.original[folder]
                 self.put(folder, was if is_dir(was) else Blob(b"", stat.S_IFDIR | self.permissions))
         needed = {folder for path, blob in self.draft.items() if blob for folder in parents(path)}
-        emptied = {folder for path, blob in self.draft.items() if not blob and prune for folder in parents(path)}
+        emptied = {folder for path, blob in self.draft.items() if not blob for folder in parents(path)}
         for folder in sorted(emptied - needed - self.draft.keys(), reverse=True):
             if self.is_emptied(folder):
                 self.put(folder, None)
@@ -4354,8 +4641,8 @@ class Planner:
     def is_emptied(self, folder: str) -> bool:
         return all(self.draft.get(child, True) is None for child in self.tree.children(folder))
 
-    def finish(self, prune: bool = True) -> Plan:
-        self.settle_folders(prune)
+    def finish(self) -> Plan:
+        self.settle_folders()
         if self.problems:
             messages = [problem.message for problem in self.problems]
             raise Error(self.problems[0].code, "\n".join([*messages, "Nothing was changed."]), problems=messages)
@@ -4375,12 +4662,1324 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 
 
 # === Transactions ===
-# Every write to a workspace happens here. The old content reaches the disk before the first file changes, as a journal
-# in `pending/`. Moving that journal to `backups/` is the commit; whoever finds one left behind undoes it.
+# Every write to a workspace happens here, as `Delta`s. They name contents by their hashes, so one file at a time is in
+# memory, and whoever holds the list and those contents can take back a change that stopped at any point.
 
-MAX_BACKUPS = 500
-MAX_BACKUP_BYTES = 1024 * MIB
+UNREAD = "~"  # Starts the digest of what was not read. Its size, time and inode then stand for its content.
+EXCLUDED = "!"  # Starts the digest of what history leaves out: `.git`, and folders that a tool rebuilds.
+ContentOf = Callable[["Version"], bytes]
+
+
+class Version(NamedTuple):
+    """What stands at a path, without its data."""
+
+    mode: int
+    size: int
+    digest: str  # The SHA-256 of a file, or of a link's target. A folder has none.
+    owner: Owner | None = None
+
+    @property
+    def hashed(self) -> bool:
+        return self.digest[:1] not in ("", UNREAD, EXCLUDED)
+
+    @property
+    def excluded(self) -> bool:
+        return self.digest[:1] == EXCLUDED
+
+    @property
+    def opaque(self) -> bool:
+        """Whether nothing is known of what it holds. It can be moved, but not made again."""
+        return self.digest[:1] in (UNREAD, EXCLUDED)
+
+
+class Delta(NamedTuple):
+    """A `Change` without its data."""
+
+    path: str
+    before: Version | None
+    after: Version | None
+    ignored: bool = False  # By git's rules, at the time. Never set for a tool's own edit.
+
+    @property
+    def operation(self) -> Operation | None:
+        return None if self.excluded else operation_between(self.before, self.after)
+
+    @property
+    def excluded(self) -> bool:
+        return all(version.excluded for version in self.versions)
+
+    @property
+    def versions(self) -> list[Version]:
+        return [version for version in (self.before, self.after) if version]
+
+
+def version_of(blob: Blob | None) -> Version | None:
+    if blob is None:
+        return None
+    return Version(blob.mode, len(blob.data), "" if is_dir(blob) else sha256(blob.data), blob.owner)
+
+
+def unread_version(info: os.stat_result) -> Version:
+    identity = f"{UNREAD}{info.st_size}:{info.st_mtime_ns}:{info.st_ino}"  # All three survive a rename.
+    return Version(info.st_mode, info.st_size, identity, owner_of(info))
+
+
+def excluded_version(info: os.stat_result) -> Version:
+    return Version(info.st_mode, 0, f"{EXCLUDED}{info.st_ino}", owner_of(info))
+
+
+def same_content(one: Version | None, other: Version | None) -> bool:
+    """Type and content. Not permissions: some file systems ignore them, which would look like an edit."""
+    if not one or not other:
+        return one is other
+    if stat.S_IFMT(one.mode) != stat.S_IFMT(other.mode):
+        return False
+    return is_dir(one) or one.digest == other.digest or (one.excluded and other.excluded)
+
+
+def same_state(one: Version | None, other: Version | None) -> bool:
+    """Content, permissions and, where both are known, owners."""
+    if not one or not other:
+        return one is other
+    same_owner = one.owner == other.owner or not (one.owner and other.owner)
+    return same_content(one, other) and one.mode == other.mode and same_owner
+
+
+def survey(workspace: Workspace, path: str, known: Sequence[Version]) -> Version | None:
+    """What stands at a path now, in terms that can be compared with the versions that are known of it."""
+    info = workspace.stat(path)
+    if not info:
+        return None
+    if any(version.excluded and stat.S_IFMT(version.mode) == stat.S_IFMT(info.st_mode) for version in known):
+        return excluded_version(info)
+    unread = unread_version(info)
+    if all(version.digest != unread.digest for version in known):
+        with suppress(Error, PermissionError):  # Too large, no file, or closed to us.
+            return version_of(workspace.read(path))
+    return unread
+
+
+def opaque_moves(deltas: Iterable[Delta]) -> dict[str, str]:
+    """From the new path to the old one, for each opaque thing that left one place and came to another."""
+    left: dict[tuple[str, str], str] = {}
+    came: dict[tuple[str, str], str] = {}
+    for delta in deltas:
+        version, *others = delta.versions
+        if version.opaque and not others:
+            # A new folder often gets the inode of one that was just removed, so its name has to agree too.
+            name = delta.path.rpartition("/")[2] if version.excluded or is_dir(version) else ""
+            (left if delta.before else came)[version.digest, name] = delta.path
+    return {path: left[identity] for identity, path in came.items() if identity in left}
+
+
+def draft_paths(backup_id: str, deltas: Sequence[Delta]) -> dict[str, str]:
+    """Where each path's new content waits: in the nearest folder that this change neither makes nor removes."""
+    changing = {delta.path for delta in deltas if not (is_dir(delta.before) and is_dir(delta.after))}
+    drafts = {}
+    for number, delta in enumerate(deltas):
+        folder = next((folder + "/" for folder in parents(delta.path) if folder not in changing), "")
+        drafts[delta.path] = f"{folder}.{backup_id}.{number}.tmp"
+    return drafts
+
+
+def give_attributes(descriptor: int, mode: int, owner: Owner | None) -> None:
+    """Set the owner and the mode, as far as this user and this file system can."""
+    if owner:
+        for user in owner[0], -1:  # Only root can give a file away, but a member of its group can keep that.
+            with suppress(OSError, AttributeError):
+                os.fchown(descriptor, user, owner[1])
+                break
+    if stat.S_ISREG(mode) and mode & (stat.S_ISUID | stat.S_ISGID) and owner_of(os.fstat(descriptor)) != owner:
+        mode &= ~(stat.S_ISUID | stat.S_ISGID)  # It would run with the rights of somebody who never agreed to that.
+    with suppress(OSError, AttributeError):  # Android's shared storage has no modes.
+        os.fchmod(descriptor, stat.S_IMODE(mode))
+
+
+def inherited_owner(folder: int | None) -> Owner | None:
+    """What root makes in somebody's folder is theirs."""
+    return owner_of(os.fstat(folder)) if folder is not None and os.geteuid() == 0 else None
+
+
+class Writer:
+    """Carries one list of deltas out. No file is ever seen half written, and none is removed before all are in."""
+
+    def __init__(self, workspace: Workspace, deltas: Sequence[Delta], drafts: dict[str, str]) -> None:
+        self.workspace = workspace
+        self.deltas = sorted(deltas, key=lambda delta: delta.path)
+        self.drafts = drafts
+        self.moves = opaque_moves(deltas)
+
+    def carry_out(self, content_of: ContentOf, restoring: bool) -> None:
+        """With `restoring`, a folder that is about to change is written to even if its mode forbids that."""
+        for path, before, _, _ in self.deltas:
+            if restoring and before and is_dir(before) and not before.opaque and before.mode & 0o700 != 0o700:
+                self.set_attributes(path, before._replace(mode=before.mode | 0o700))
+        for delta in self.deltas:  # All new content is written aside first, where a full disk harms nothing.
+            if delta.after and delta.after.hashed:
+                self.stage(delta, delta.after, content_of(delta.after))
+        for delta in self.in_order():
+            if delta.after:
+                self.install(delta, delta.after)
+            elif delta.before:
+                self.remove(delta.path, delta.before)
+        for path, before, after, _ in reversed(self.deltas):  # Last, since a folder's mode may forbid filling it.
+            is_done = path in self.moves or (after and not before and after.mode & 0o700 == 0o700)
+            if after and not after.hashed and not is_done:
+                self.set_attributes(path, after)
+
+    def in_order(self) -> list[Delta]:
+        """Folders before what goes into them, and removals last, unless a file is to take their folder's place."""
+        puts = [delta for delta in self.deltas if delta.after]
+        files = {delta.path for delta in puts if not is_dir(delta.after)}
+        moved = set(self.moves.values())
+        removals = [delta for delta in reversed(self.deltas) if not delta.after and delta.path not in moved]
+        in_the_way = [delta for delta in removals if not files.isdisjoint(parents(delta.path))]
+        return [*in_the_way, *puts, *(delta for delta in removals if files.isdisjoint(parents(delta.path)))]
+
+    def stage(self, delta: Delta, version: Version, data: bytes) -> None:
+        owner = version.owner or (delta.before.owner if delta.before and not is_dir(delta.before) else None)
+        mode = version.mode if owner else version.mode & ~(stat.S_ISUID | stat.S_ISGID)
+        try:
+            with self.workspace.at(self.drafts[delta.path]) as (folder, name):
+                owner = owner or inherited_owner(folder)
+                if stat.S_ISLNK(mode):
+                    os.symlink(os.fsdecode(data), name, dir_fd=folder)
+                    with suppress(OSError, AttributeError):
+                        os.chown(name, *(owner or (-1, -1)), dir_fd=folder, follow_symlinks=False)
+                    return
+                descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, mode & 0o777, dir_fd=folder)
+            try:
+                write_all(descriptor, data)
+                give_attributes(descriptor, mode, owner)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            error.filename = delta.path
+            raise
+
+    def install(self, delta: Delta, version: Version) -> None:
+        if delta.before and is_dir(delta.before) != is_dir(version):
+            self.remove(delta.path, delta.before)
+        source = self.drafts[delta.path] if version.hashed else self.moves.get(delta.path)
+        with self.workspace.at(delta.path) as (folder, name):
+            if source:
+                with self.workspace.at(source) as (source_folder, source_name):
+                    os.replace(source_name, name, src_dir_fd=source_folder, dst_dir_fd=folder)
+            elif is_dir(version) and not is_dir(delta.before):
+                os.mkdir(name, stat.S_IMODE(version.mode) | 0o700, dir_fd=folder)
+                self.set_attributes(
+                    delta.path, version._replace(mode=version.mode | 0o700)
+                )  # Its owner is handed down.
+
+    def remove(self, path: str, version: Version) -> None:
+        with self.workspace.at(path) as (folder, name):
+            try:
+                (os.rmdir if is_dir(version) else os.unlink)(name, dir_fd=folder)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # A folder that gained a file stays.
+                    raise
+
+    def set_attributes(self, path: str, version: Version) -> None:
+        """For what is changed where it stands: a folder, or a file that was not read."""
+        with suppress(OSError, NotImplementedError, ValueError), self.workspace.at(path) as (folder, name):
+            try:
+                descriptor = os.open(name, O_READ, dir_fd=folder)
+            except PermissionError:
+                os.chmod(name, version.mode & 0o777, dir_fd=folder, follow_symlinks=False)
+                return
+            try:
+                is_new = not version.owner and version.mode == stat.S_IFDIR | new_file_mode()
+                mode = os.fstat(descriptor).st_mode if is_new else version.mode  # It keeps what its parent gave it.
+                give_attributes(descriptor, mode, version.owner or inherited_owner(folder))
+            finally:
+                os.close(descriptor)
+
+
+def discard_drafts(workspace: Workspace, drafts: Iterable[str]) -> None:
+    for draft in drafts:
+        if workspace.stat(draft):  # On a read-only file system, unlinking fails even for a missing name.
+            with workspace.at(draft) as (folder, name):
+                os.unlink(name, dir_fd=folder)
+
+
+def blocked_paths(workspace: Workspace, deltas: Sequence[Delta]) -> set[str]:
+    """What cannot go back: its folder was removed or replaced, or a folder that took its place has gained files."""
+    going = {delta.path for delta in deltas if not delta.after}
+    folders, blocked = {""}, set()
+    for path, now, wanted, _ in sorted((delta for delta in deltas if delta.after), key=lambda delta: delta.path):
+        folder = path.rpartition("/")[0]
+        if folder not in folders and workspace.has_folder(folder):
+            folders.add(folder)
+        inside = workspace.children(path) if is_dir(now) and not is_dir(wanted) else []
+        for child in inside:
+            if child in going and workspace.has_folder(child):
+                inside += workspace.children(child)
+        if folder not in folders or not going.issuperset(inside):
+            blocked.add(path)
+        elif is_dir(wanted):
+            folders.add(path)
+    return blocked
+
+
+def take_back(workspace: Workspace, backup_id: str, deltas: Sequence[Delta], content_of: ContentOf) -> list[str]:
+    """Put back what an unfinished change touched. Gives the files that were edited since, which are left alone."""
+    drafts = draft_paths(backup_id, deltas)
+    discard_drafts(workspace, drafts.values())
+    back, edited = [], []
+    for delta in deltas:
+        path, before, after, _ = delta
+        now = survey(workspace, path, delta.versions)
+        if same_state(now, before):
+            continue
+        # Between a file and a folder of one name, there is a moment with neither.
+        between = not now and before and after and is_dir(before) != is_dir(after)
+        if same_content(now, after) or between or (is_dir(now) and is_dir(before)):
+            back.append(Delta(path, now, before))
+        elif not same_content(now, before):
+            edited.append(path)
+    blocked = blocked_paths(workspace, back)
+    back = [delta for delta in back if delta.path not in blocked]
+    moves = opaque_moves(back)
+    paired = {*moves, *moves.values()}
+    halves = {d.path for d in back if len(d.versions) == 1 and d.versions[0].opaque and d.path not in paired}
+    Writer(workspace, [delta for delta in back if delta.path not in halves], drafts).carry_out(content_of, True)
+    return edited + sorted(blocked | halves)
+
+
+@contextmanager
+def tree_lock(workspace: Workspace, cancel: Cancel | None = None) -> Iterator[None]:
+    """One writer at a time in a folder. Workspaces can nest, so a writer also takes a share in each folder above."""
+    state_dir, above = workspace.policy.state_dir, [workspace.root]
+    while (parent := os.path.dirname(above[0])) != above[0]:
+        above.insert(0, parent)
+    with ExitStack() as stack:
+        stack.enter_context(state_lock(state_dir, cancel=cancel, shared=True))  # Version 0.1.0 takes this one whole.
+        for folder in above:
+            shared = folder != workspace.root
+            stack.enter_context(named_lock(state_dir, f"tree-{workspace_id(folder)}", cancel, shared=shared))
+        yield
+
+
+def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: bool = True) -> Plan:
+    planner = Planner(workspace, new_file_mode(), overwrite=keep)
+    decide(planner)
+    return planner.finish()
+
+
+# === Saved contents ===
+# The contents of one workspace's files, once each, by their hashes. A pack is a row of batches, and a batch is a record
+# that lists hashes and sizes, followed by those bytes. So a pack describes itself, and a torn end costs one batch.
+
+CONTENTS_FORMAT = 1
+BATCH_BYTES = 4 * MIB
+BATCH_ITEMS = 2000
+PACK_BYTES = 16 * MIB
+WASTE_SHARE = 0.05  # A pack is rewritten when more of it than this is no longer needed.
+
+
+class Place(NamedTuple):
+    path: str
+    offset: int
+    size: int
+
+
+def read_batches(path: str, start: int) -> Iterator[tuple[dict[str, Place], int]]:
+    """Each whole batch of a pack from an offset on, with the offset of its end."""
+    with open(path, "rb") as file:
+        length = os.fstat(file.fileno()).st_size
+        while start < length:
+            file.seek(start)
+            try:
+                record = parse_record(file.readline(MIB), path, CONTENTS_FORMAT)
+            except Error as error:
+                if error.code == "damaged":
+                    return
+                raise
+            start, places = file.tell(), {}
+            for digest, size in field(record, "sizes", dict).items():
+                places[digest] = Place(path, start, size)
+                start += size
+            if start <= length:
+                yield places, start
+
+
+class Contents:
+    """Gives back exactly what it was given, or says that it cannot. The caller holds the workspace's history lock."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.places: dict[str, Place] = {}
+        self.borrowed: dict[str, Place] = {}  # In a backup of format 1, or in the store of a project that has moved.
+        self.sizes: dict[str, int] = {}  # Of each pack.
+        self.ends: dict[str, int] = {}  # Where its last whole batch ends.
+        self.batch: dict[str, bytes] = {}
+        self.batch_bytes = 0
+        self.losses = 0  # Goes up whenever something that was here may be gone.
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values()) + self.batch_bytes
+
+    def refresh(self) -> None:
+        """Learn what other processes have added or removed, and forget what was added here but never flushed."""
+        self.batch, self.batch_bytes = {}, 0
+        packs = (os.path.join(self.folder, name) for name in names_in(self.folder))
+        self.sizes = {path: os.path.getsize(path) for path in packs}
+        if any(self.sizes.get(path, 0) < end for path, end in self.ends.items()):
+            self.places, self.ends = {}, {}
+            self.losses += 1
+        for path, size in self.sizes.items():
+            if size > self.ends.get(path, 0):
+                for places, end in read_batches(path, self.ends.get(path, 0)):
+                    self.places.update(places)
+                    self.ends[path] = end
+
+    def owns(self, digest: str) -> bool:
+        return digest in self.places or digest in self.batch
+
+    def has(self, version: Version) -> bool:
+        return self.owns(version.digest) or version.digest in self.borrowed
+
+    def get(self, version: Version) -> bytes:
+        return self.fetch(version.digest)
+
+    def fetch(self, digest: str) -> bytes:
+        if digest in self.batch:
+            return self.batch[digest]
+        place = self.places.get(digest) or self.borrowed.get(digest)
+        if place:
+            with suppress(FileNotFoundError), open(place.path, "rb") as file:
+                file.seek(place.offset)
+                if sha256(data := file.read(place.size)) == digest:
+                    return data
+            self.places.pop(digest, None)  # So that the next look saves it again, if the tree still has it.
+            self.losses += 1
+        where = place.path if place else self.folder
+        raise Error("damaged", f"A saved file in {where} is damaged or gone, so nothing was restored from it.")
+
+    def add(self, digest: str, data: bytes) -> None:
+        if not self.owns(digest):
+            self.batch[digest] = data
+            self.batch_bytes += len(data)
+            if self.batch_bytes >= BATCH_BYTES or len(self.batch) >= BATCH_ITEMS:
+                self.flush()
+
+    def flush(self) -> None:
+        """Append the batch to the newest pack, or to a new one if that is full or torn."""
+        if not self.batch:
+            return
+        path = max(self.sizes, default="")
+        if not path or self.sizes[path] >= PACK_BYTES or self.sizes[path] != self.ends.get(path):
+            path = self.new_pack()
+        start = self.sizes.setdefault(path, 0)
+        sizes = {digest: len(data) for digest, data in self.batch.items()}
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | O_BINARY, 0o600), "wb", MIB) as file:
+            file.write(head := record_line({"sizes": sizes}, CONTENTS_FORMAT))
+            file.writelines(self.batch.values())
+        start += len(head)
+        for digest, size in sizes.items():
+            self.places[digest] = Place(path, start, size)
+            start += size
+        self.sizes[path] = self.ends[path] = start
+        self.batch, self.batch_bytes = {}, 0
+
+    def new_pack(self) -> str:
+        """Names sort by age, and none is used twice: another process may still remember a pack that has gone."""
+        newest = os.path.basename(max(self.sizes, default="")).partition("_")[0]
+        number = int(newest) + 1 if newest.isdigit() else 0
+        return os.path.join(private_folder(self.folder), f"{number:08d}_{os.urandom(4).hex()}")
+
+    @contextmanager
+    def adding(self) -> Iterator[Callable[[], None]]:
+        """Gives a function that puts what was added on the disk. If the block fails to write, none of it stays."""
+        earlier = dict(self.sizes)
+
+        def sync() -> None:
+            self.flush()
+            for path, size in self.sizes.items():
+                if size != earlier.get(path):
+                    sync_path(path, os.O_WRONLY)
+            if self.sizes.keys() - earlier.keys():
+                sync_folder(self.folder)
+
+        try:
+            yield sync
+        except OSError:
+            for path in self.sizes:
+                with suppress(OSError):
+                    if path in earlier:
+                        os.truncate(path, earlier[path])
+                    else:
+                        os.unlink(path)
+            raise
+
+    def retain(self, needed: set[str]) -> None:
+        """Free the rest. A pack goes only when what is needed of it is safe in another, and the emptiest go first."""
+        useful: dict[str, list[str]] = {path: [] for path in self.sizes}
+        for digest in needed & self.places.keys():
+            useful[self.places[digest].path].append(digest)
+        weights = {path: sum(self.places[digest].size for digest in digests) for path, digests in useful.items()}
+        wasteful = [path for path, size in self.sizes.items() if weights[path] <= size * (1 - WASTE_SHARE)]
+        for path in wasteful:
+            self.ends[path] = 0  # Nothing more is appended to it.
+        try:
+            for path in sorted(wasteful, key=weights.__getitem__):
+                self.copy_out(useful[path])
+                os.unlink(path)
+        finally:
+            self.places, self.ends = {}, {}
+            self.losses += 1
+            self.refresh()
+
+    def copy_out(self, digests: list[str]) -> None:
+        with self.adding() as sync:
+            for digest in digests:
+                with suppress(Error):  # What is damaged is not worth moving.
+                    data = self.fetch(digest)
+                    del self.places[digest]
+                    self.add(digest, data)
+            sync()
+
+
+# === Entries ===
+# The files of a history, one for each entry. An entry that we are about to carry out first reaches the disk in
+# `pending/`, after the contents that it names. Moving it to its workspace's folder is the commit; whoever finds one
+# left behind takes it back. Format 1, in `backups/`, held the old contents itself, and is read where it lies.
+
+ENTRY_FORMAT = 2
 BACKUP_ID = r"backup_\d{13}_[0-9a-f]{6}"
+NAMES_SHOWN = 5
+# A "run" is a set of other entries. An "upgrade" holds what changed since a mark of version 0.1.0, for that mark alone.
+EntryKind = Literal["edit", "command", "outside", "undo", "run", "upgrade", "unreadable"]
+
+
+class HistoryEntry(NamedTuple):
+    """An entry without its deltas."""
+
+    id: str
+    kind: EntryKind
+    label: str
+    author: str = ""  # The session that made it.
+    commands: Sequence[str] = ()  # The leases of the commands that report it.
+    shared: bool = False  # Whether other commands were running too.
+    members: Sequence[str] = ()  # The entries that it stands for. It then has no deltas of its own.
+    undoes: Sequence[str] = ()
+    old_head: str = ""  # The commit that git's HEAD left meanwhile.
+    names: Sequence[str] = ()  # The first few of its files, and the number of them all.
+    files: int = 0
+    deltas: int = 0
+
+    @property
+    def time(self) -> int:
+        return int(self.id[7:17])
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is itself a step from one state of the tree to the next."""
+        return self.kind in ("edit", "command", "outside", "undo") and not self.members
+
+
+def history_folder(policy: Policy, root: str) -> str:
+    return os.path.join(policy.state_dir, "history", workspace_id(root))
+
+
+def entry_folders(state_dir: str, key: str) -> tuple[str, str]:
+    """For the workspace with this id: where entries go, and where those of format 1 lie."""
+    return os.path.join(state_dir, "history", key, "entries"), os.path.join(state_dir, "backups", key)
+
+
+def entry_paths(policy: Policy, root: str) -> dict[str, str]:
+    """By id, oldest first."""
+    is_id = re.compile(BACKUP_ID).fullmatch
+    folders = entry_folders(policy.state_dir, workspace_id(root))
+    return dict(
+        sorted((name, folder + os.sep + name) for folder in folders for name in names_in(folder) if is_id(name))
+    )
+
+
+def backup_id_after(newest: str) -> str:
+    """Ids sort by time, also within a millisecond and when the clock is set back. None ends in zeros by chance."""
+    millisecond = max(time.time_ns() // 10**6, int(newest[7:20] or 0) + 1)
+    return f"backup_{millisecond:013d}_{int.from_bytes(os.urandom(3), 'big') or 1:06x}"
+
+
+def named_paths(deltas: Iterable[Delta]) -> list[str]:
+    """The files among deltas. Only where there is none, the folders."""
+    shown = [delta for delta in deltas if not delta.excluded]
+    return [delta.path for delta in shown if delta.operation] or [delta.path + "/" for delta in shown]
+
+
+def described(entry: HistoryEntry, deltas: Sequence[Delta]) -> HistoryEntry:
+    names = named_paths(deltas)
+    return entry._replace(names=names[:NAMES_SHOWN], files=len(names))
+
+
+def write_entry(path: str, root: str, entry: HistoryEntry, deltas: Sequence[Delta], draft_folder: str) -> None:
+    record = {**entry._replace(deltas=len(deltas))._asdict(), "root": root}
+    lines = (json.dumps(delta, separators=(",", ":")).encode() + b"\n" for delta in deltas)
+    write_private(path, chain([record_line(record, ENTRY_FORMAT)], lines), draft_folder)
+
+
+def parse_version(row: Any) -> Version | None:
+    if row is None:
+        return None
+    mode, size, digest, owner = row
+    return Version(shared_value(int(mode)), int(size), digest, owner and shared_value((owner[0], owner[1])))
+
+
+def read_entry(path: str) -> HistoryEntry:
+    """Never fails: what cannot be read is an entry that says why."""
+    backup_id = os.path.basename(path)
+    try:
+        record = read_record(path, ENTRY_FORMAT) or {}
+        if record["format"] == 1:
+            return described(format_1_entry(backup_id, record), format_1_deltas(path, record, {}))
+        return HistoryEntry(backup_id, *(record[key] for key in HistoryEntry._fields[1:]))
+    except (Error, OSError) as error:
+        return HistoryEntry(backup_id, "unreadable", explain(error))
+    except (KeyError, TypeError, ValueError):
+        return HistoryEntry(backup_id, "unreadable", damaged(path).message)
+
+
+def read_deltas(path: str, contents: Contents) -> list[Delta]:
+    with open(path, "rb") as file:
+        record = parse_record(file.readline(), path, ENTRY_FORMAT)
+        with suppress(KeyError, TypeError, ValueError):
+            if record["format"] == 1:
+                return format_1_deltas(path, record, contents.borrowed, file.tell())
+            rows = map(json.loads, file)
+            deltas = [Delta(name, parse_version(old), parse_version(new), ignored) for name, old, new, ignored in rows]
+            if len(deltas) == record["deltas"]:
+                return deltas
+    raise damaged(path)
+
+
+def format_1_entry(backup_id: str, record: Json) -> HistoryEntry:
+    """That format had no kinds: only the label tells."""
+    label = record["label"]
+    if rolled_back := re.fullmatch(f"rollback of ({BACKUP_ID})", label):
+        return HistoryEntry(backup_id, "undo", label, undoes=[rolled_back[1]])
+    return HistoryEntry(backup_id, "run" if label == "agent run" else "edit", label)
+
+
+def format_1_deltas(path: str, record: Json, places: dict[str, Place], offset: int = 0) -> list[Delta]:
+    """Also notes in `places` where the old contents lie, which follow the record in its order."""
+
+    def version(side: Json | None) -> Version | None:
+        if not side:
+            return None
+        digest = "" if stat.S_ISDIR(side["mode"]) else side["print"].partition(":")[2]
+        return Version(side["mode"], side.get("size", 0), digest)
+
+    deltas = [Delta(row["path"], version(row["before"]), version(row["after"])) for row in record["entries"]]
+    for before in (delta.before for delta in deltas if delta.before and delta.before.hashed):
+        places[before.digest] = Place(path, offset, before.size)
+        offset += before.size
+    return deltas
+
+
+def unfinished_changes(workspace: Workspace) -> list[tuple[str, Workspace]]:
+    """The pending entries that touch a workspace, each with its own workspace. Some may still be under way."""
+    policy, found = workspace.policy, []
+    pending = os.path.join(policy.state_dir, "pending")
+    for name in names_in(pending):
+        if re.fullmatch(BACKUP_ID, name):
+            path = os.path.join(pending, name)
+            try:
+                root = field(read_record(path, sys.maxsize), "root", str)
+            except Error:  # It names no workspace, so it must not stop any.
+                with suppress(FileNotFoundError):
+                    os.replace(path, aside := os.path.join(private_folder(policy.state_dir, "damaged"), name))
+                    log(f"The record of an interrupted change is damaged, and was set aside as {aside}")
+                continue
+            if os.path.isdir(root) and (within(root, workspace.root) or within(workspace.root, root)):
+                found.append((path, Workspace(root, policy)))
+    return found
+
+
+def keep_entry(workspace: Workspace, pending: str) -> None:
+    folder = private_folder(history_folder(workspace.policy, workspace.root), "entries")
+    os.replace(pending, os.path.join(folder, os.path.basename(pending)))
+
+
+def recover_change(workspace: Workspace, pending: str) -> None:
+    contents = Contents(os.path.join(history_folder(workspace.policy, workspace.root), "contents"))
+    contents.refresh()
+    backup_id = os.path.basename(pending)
+    if edited := take_back(workspace, backup_id, read_deltas(pending, contents), contents.get):
+        keep_entry(workspace, pending)
+        log(f"Undid an interrupted change, except in {', '.join(edited)}: edited since. Backup: {backup_id}")
+    else:
+        os.unlink(pending)
+        log(f"Undid an interrupted change in {workspace.root}.")
+
+
+def recover(workspace: Workspace, cancel: Cancel | None = None) -> Workspace:
+    """Make the workspace whole before it is used. This also waits out a commit that is under way."""
+    for pending, owner in unfinished_changes(workspace):
+        with tree_lock(owner, cancel):
+            if os.path.exists(pending):
+                recover_change(owner, pending)
+    return workspace
+
+
+@contextmanager
+def writing(workspace: Workspace, cancel: Cancel) -> Iterator[None]:
+    """Hold a whole tree, so that no other codex.py can change what a plan is made from."""
+    workspace.policy.require("workspace_write", "changing files")
+    while True:
+        with tree_lock(workspace, cancel):
+            if not unfinished_changes(workspace):
+                yield
+                return
+        recover(workspace, cancel)
+
+
+def commit(workspace: Workspace, pending: str, deltas: Sequence[Delta], content_of: ContentOf, keep: bool) -> None:
+    """Carry out the entry that waits at `pending`, or leave the tree as it was."""
+    backup_id = os.path.basename(pending)
+    try:
+        restoring = read_entry(pending).kind == "undo"
+        Writer(workspace, deltas, draft_paths(backup_id, deltas)).carry_out(content_of, restoring)
+        if keep:
+            keep_entry(workspace, pending)
+        else:
+            os.unlink(pending)
+    except BaseException as error:
+        state = "Nothing was changed."
+        try:
+            if os.path.exists(pending):
+                take_back(workspace, backup_id, deltas, content_of)
+                os.unlink(pending)
+        except (Error, OSError):
+            state = "The old files come back when codex.py next uses this workspace."
+        if isinstance(error, OSError):
+            raise Error("write_failed", f"Cannot write ({explain(error)}). {state}") from None
+        raise
+
+
+# === Index ===
+# What the tree was at the last look. Its file is a header, a snapshot, and a line for each look since, so a small
+# change costs a small write, and another process reads only what is new.
+
+INDEX_FORMAT = 1
+ROWS_A_LINE = 2000
+UNTRUSTED = 0  # A stamp that makes the next look read the file again.
+ASSUMED = 1  # The same, for what we wrote ourselves: the file system may have given it another owner.
+stamp_fields = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino", "st_mode")
+
+
+class Listing(NamedTuple):
+    """One folder of the index."""
+
+    stamps: dict[str, int]  # The hash of each name's `stamp_fields`.
+    versions: dict[str, Version]
+    subfolders: set[str]  # Those that are walked.
+
+
+class Index:
+    """The tree as of the entry `newest`. A process that fails to save it reads it anew, so the file is the truth."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.forget()
+
+    def forget(self) -> None:
+        self.folders: dict[str, Listing] = {}
+        self.header = b""  # Empty while there is no index. Each snapshot has its own.
+        self.offset = 0
+        self.appended = 0  # Rows since the snapshot.
+        self.newest = ""
+        self.head = ""  # The commit that git's HEAD named.
+        self.unsaved_rows: set[str] | None = set()  # None when only a snapshot will do.
+        self.saved_facts = ("", "")
+        self.audited: int | None = None  # The `losses` of the contents when `lacking` was worked out.
+        self.lacking: set[str] = set()  # Files that are small enough to save, but are not saved.
+
+    def listing(self, folder: str) -> Listing:
+        return self.folders.get(folder) or self.folders.setdefault(folder, Listing({}, {}, set()))
+
+    def row(self, path: str) -> tuple[int, Version | None]:
+        folder, _, name = path.rpartition("/")
+        listing = self.folders.get(folder)
+        return (listing.stamps.get(name, UNTRUSTED), listing.versions.get(name)) if listing else (UNTRUSTED, None)
+
+    def version(self, path: str) -> Version | None:
+        return self.row(path)[1]
+
+    def walks(self, folder: str) -> bool:
+        version = self.version(folder)
+        return not folder or (version is not None and not version.digest)
+
+    def below(self, folder: str) -> Iterator[tuple[str, Version]]:
+        pending = [folder]
+        while pending:
+            folder = pending.pop()
+            base, listing = folder + "/" if folder else "", self.folders.get(folder)
+            if listing:
+                yield from ((base + name, version) for name, version in listing.versions.items())
+                pending += [base + name for name in listing.subfolders]
+
+    def put(self, path: str, stamp: int, version: Version | None) -> None:
+        folder, _, name = path.rpartition("/")
+        listing = self.listing(folder) if version else self.folders.get(folder)
+        if listing and version:
+            listing.stamps[name], listing.versions[name] = stamp, version
+        elif listing and name in listing.stamps:
+            del listing.stamps[name], listing.versions[name]
+        if listing and version and not version.digest:
+            listing.subfolders.add(name)
+        elif listing and name in listing.subfolders:
+            self.drop_folder(path)
+            listing.subfolders.remove(name)
+        if self.unsaved_rows is not None:
+            self.unsaved_rows.add(path)
+            if len(self.unsaved_rows) > ROWS_A_LINE:
+                self.unsaved_rows = None
+
+    def drop_folder(self, path: str) -> None:
+        for folder in [path, *(inner for inner, version in self.below(path) if not version.digest)]:
+            self.folders.pop(folder, None)
+
+    def load(self) -> bool:
+        """Read what is new in the file. False if it is damaged: there is then no index, until the next look."""
+        try:
+            with open(self.path, "rb") as file:
+                self.read_lines(file)
+        except FileNotFoundError:
+            self.forget()
+        except (Error, KeyError, TypeError, ValueError) as error:
+            self.forget()
+            if isinstance(error, Error) and error.code != "damaged":
+                raise
+            return False
+        return True
+
+    def read_lines(self, file: BinaryIO) -> None:
+        header, snapshot_rows = file.readline(), 0
+        if header != self.header or os.fstat(file.fileno()).st_size < self.offset:
+            self.forget()
+            snapshot_rows = parse_record(header, self.path, INDEX_FORMAT)["rows"]
+            self.header, self.offset, self.appended = header, len(header), -snapshot_rows
+        file.seek(self.offset)
+        self.unsaved_rows, torn = None, False
+        for line in file:
+            if torn := not line.endswith(b"\n"):
+                break
+            self.newest, self.head, rows = json.loads(line)
+            for path, stamp, version in rows:
+                self.put(path, stamp, parse_version(version))
+            self.offset += len(line)
+            self.appended += len(rows)
+            self.audited = None
+        if self.appended < 0:
+            raise damaged(self.path)
+        self.unsaved_rows = None if torn else set()
+        self.saved_facts = self.newest, self.head
+
+    def line(self, paths: Iterable[str]) -> bytes:
+        rows = [[path, *self.row(path)] for path in paths]
+        return json.dumps([self.newest, self.head, rows], separators=(",", ":")).encode() + b"\n"
+
+    def save(self) -> None:
+        changed = self.unsaved_rows
+        if self.header and changed == set() and self.saved_facts == (self.newest, self.head):
+            return
+        total = sum(len(listing.versions) for listing in self.folders.values())
+        if not self.header or changed is None or self.appended > total + ROWS_A_LINE:
+            self.write_snapshot(total)
+        else:
+            with open(self.path, "ab") as file:
+                file.write(line := self.line(sorted(changed)))
+            self.offset += len(line)
+            self.appended += len(changed)
+        self.unsaved_rows = set()
+        self.saved_facts = self.newest, self.head
+
+    def write_snapshot(self, total: int) -> None:
+        header = record_line({"rows": total, "id": new_id("index")}, INDEX_FORMAT)
+        paths = (path for path, _ in self.below(""))
+        lines = (self.line(islice(paths, ROWS_A_LINE)) for _ in range(total // ROWS_A_LINE + 1))
+        write_private(self.path, chain([header], lines))
+        self.header, self.offset, self.appended = header, os.path.getsize(self.path), 0
+
+
+# === Looks ===
+# Comparing the tree with the index, and saving what differs. No link is followed. What could not be seen before is
+# never taken for new, since an undo would remove it.
+
+MAX_SAVED_FILE_BYTES = 64 * MIB
+MAX_LOOK_DEPTH = 100
+UNSEEN = UNREAD  # The whole digest of what could not even be listed or examined.
+FINE_TICK_NS = 20_000_000  # Longer than the kernel's clock tick, and than exFAT's.
+COARSE_TICK_NS = 2_000_000_000  # FAT's. It is assumed of any time that is a whole second.
+ALWAYS_REBUILT = {"node_modules", "__pycache__"}
+REBUILT_MARKS = ("pyvenv.cfg", "CACHEDIR.TAG")
+REBUILT_IF_IGNORED = set(
+    """build _build dist target obj .tox .nox .venv venv .eggs .gradle .next .nuxt .svelte-kit .turbo .parcel-cache
+    .angular .dart_tool .zig-cache zig-out .stack-work dist-newstyle .build DerivedData Pods htmlcov""".split()
+)
+
+
+class Unread(NamedTuple):
+    """A file whose stamp differs from the index's."""
+
+    path: str
+    size: int
+    adopted: bool  # It is taken into the index as it is, and counts as no change.
+
+
+def is_recent(info: os.stat_result, now_ns: int) -> bool:
+    """Whether the file could be written again without its times showing it."""
+    tick = FINE_TICK_NS if info.st_mtime_ns % 10**9 else COARSE_TICK_NS
+    return abs(now_ns - info.st_mtime_ns) < tick or abs(now_ns - info.st_ctime_ns) < FINE_TICK_NS
+
+
+def read_with_status(name: str, folder: int | None, max_bytes: int) -> tuple[os.stat_result, bytes | None]:
+    """A file or a link, with its status from before the reading. The data is None if it is too long, or closed."""
+    try:
+        descriptor = os.open(name, O_READ, dir_fd=folder)
+    except OSError:
+        info = os.lstat(name, dir_fd=folder)
+        return info, os.fsencode(os.readlink(name, dir_fd=folder)) if stat.S_ISLNK(info.st_mode) else None
+    try:
+        info = os.fstat(descriptor)
+        if not stat.S_ISREG(info.st_mode) or info.st_size > max_bytes:
+            return info, None
+        data = os.read(descriptor, info.st_size)
+        while len(data) < info.st_size and (more := os.read(descriptor, info.st_size - len(data))):
+            data += more
+        return info, data
+    except OSError:
+        return os.fstat(descriptor), None
+    finally:
+        os.close(descriptor)
+
+
+class Look:
+    """One pass over the tree. It brings the index up to date in memory, and collects the deltas."""
+
+    def __init__(
+        self, workspace: Workspace, index: Index, contents: Contents, ignores: Ignores, cancel: Cancel, at_work: bool
+    ) -> None:
+        self.workspace = workspace
+        self.index = index
+        self.contents = contents
+        self.ignores = ignores
+        self.cancel = cancel
+        self.at_work = at_work  # Whether a command of ours has been running.
+        self.deadline = float("inf")
+        self.deltas: list[Delta] = []
+        self.unread: list[Unread] = []
+        self.adopted = set() if index.header else {""}  # Folders that are seen for the first time, but are not new.
+
+    def absorb(self, deltas: Sequence[Delta]) -> list[Delta]:
+        """Take an entry that is newer than the index into it. Gives what had happened at its paths before, unseen."""
+        index, paths = self.index, {delta.path for delta in deltas}
+        for folder in sorted({folder for path in paths for folder in parents(path)} - paths):
+            if not index.version(folder) and index.walks(folder.rpartition("/")[0]):
+                if (info := self.workspace.stat(folder)) and stat.S_ISDIR(info.st_mode):
+                    self.compare(folder, info, False)
+        for path, before, after, _ in deltas:
+            known = index.version(path)
+            if index.walks(path.rpartition("/")[0]) and not (known and known.opaque):
+                if not same_content(known, before):
+                    self.note(path, known, before)
+                if not is_dir(after) and path in index.folders:
+                    for inner in {f"{path}/{name}" for name in index.folders[path].versions} - paths:
+                        self.settle(inner, UNTRUSTED, None)
+        for path, _, after, _ in sorted(deltas, key=lambda delta: delta.path):
+            stays_closed = is_dir(after) and is_dir(index.version(path)) and not index.walks(path)
+            if index.walks(path.rpartition("/")[0]) and not stays_closed:
+                index.put(path, ASSUMED, after)
+        unseen, self.deltas = self.deltas, []
+        return unseen
+
+    def scan(self, limit_secs: float) -> None:
+        self.deadline = time.monotonic() + limit_secs
+        with self.workspace.folder("") as (descriptor, _):
+            self.visit("", descriptor, "" in self.adopted)
+
+    def visit(self, folder: str, descriptor: int | None, adopting: bool) -> None:
+        self.cancel.check()
+        if time.monotonic() > self.deadline:
+            raise Error("too_large", "the look took too long")
+        base, listing, names = folder + "/" if folder else "", self.index.listing(folder), []
+        stamps = listing.stamps
+        with os.scandir(self.workspace.absolute(folder) if descriptor is None else descriptor) as entries:
+            for entry in entries:  # All that a command which changes nothing costs is in this loop.
+                name = entry.name
+                try:
+                    info = entry.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+                except OSError:
+                    self.pass_over(base + name, stat.S_IFREG)
+                else:
+                    if stamps.get(name) != hash(stamp_fields(info)):
+                        self.compare(base + name, info, adopting)
+                names.append(name)
+        for name in sorted(stamps.keys() - names):
+            self.settle(base + name, UNTRUSTED, None)
+        for name in list(listing.subfolders):
+            self.descend(base + name, name, descriptor, adopting)
+
+    def descend(self, path: str, name: str, parent: int | None, adopting: bool) -> None:
+        if self.workspace.hidden and self.workspace.hides(path):
+            return
+        descriptor = None
+        try:
+            if path.count("/") >= MAX_LOOK_DEPTH:
+                raise OSError(errno.ENAMETOOLONG, "too deep")
+            if parent is not None:
+                descriptor = os.open(name, O_READ | os.O_DIRECTORY, dir_fd=parent)
+            self.visit(path, descriptor, adopting or path in self.adopted)
+        except OSError:  # It costs only itself: what the index has of it stays.
+            if not self.index.listing(path).versions and (version := self.index.version(path)):
+                self.index.put(path, UNTRUSTED, version._replace(digest=UNSEEN))
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def pass_over(self, path: str, mode: int) -> None:
+        if not self.index.version(path):
+            self.index.put(path, UNTRUSTED, Version(mode, 0, UNSEEN))
+
+    def compare(self, path: str, info: os.stat_result, adopting: bool) -> None:
+        if self.workspace.hidden and self.workspace.hides(path):
+            return
+        old, name = self.index.version(path), path.rpartition("/")[2]
+        adopting = adopting or (old is not None and old.digest == UNSEEN and not is_dir(old))
+        if name == ".git" or (stat.S_ISDIR(info.st_mode) and self.is_rebuilt(path, name)):
+            self.settle(path, hash(stamp_fields(info)), excluded_version(info), adopting)
+        elif stat.S_ISDIR(info.st_mode):
+            if old and old.opaque and (is_dir(old) or old.digest == UNSEEN):
+                self.adopted.add(path)
+            self.settle(path, hash(stamp_fields(info)), Version(info.st_mode, 0, "", owner_of(info)), adopting)
+        elif stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
+            self.unread.append(Unread(path, info.st_size, adopting))
+        elif old:  # A pipe, a socket or a device holds nothing.
+            self.settle(path, UNTRUSTED, None)
+
+    def is_rebuilt(self, path: str, name: str) -> bool:
+        if name in ALWAYS_REBUILT:
+            return True
+        if self.at_work and self.index.walks(path) and self.index.listing(path).versions:
+            return False  # A command cannot take files out of history by marking their folder.
+        if name in REBUILT_IF_IGNORED and self.ignores.ignored(path, True):
+            return True
+        return any(os.path.lexists(self.workspace.absolute(f"{path}/{mark}")) for mark in REBUILT_MARKS)
+
+    def settle(self, path: str, stamp: int, new: Version | None, adopted: bool = False) -> None:
+        """Put what was found in the index, and note how it differs."""
+        old_stamp, old = self.index.row(path)
+        if is_dir(old) and not is_dir(new):
+            for inner, version in list(self.index.below(path)):
+                self.note(inner, version, None)
+        if old and new and old_stamp == ASSUMED:
+            old = old._replace(owner=None, mode=old.mode | new.mode & stat.S_ISGID)
+        if not adopted and not same_state(old, new):
+            self.note(path, old, new)
+        if (stamp, new) != (old_stamp, old):
+            self.index.put(path, stamp, new)
+
+    def note(self, path: str, old: Version | None, new: Version | None) -> None:
+        delta = Delta(path, old, new)
+        if not (delta.excluded and old and new) and not self.workspace.hides(path):
+            self.deltas.append(delta._replace(ignored=self.ignores.ignored(path, is_dir(new or old))))
+
+    def retry_lacking(self, room: float) -> None:
+        """Also read the files that an earlier look could not save, as far as there is room for them now."""
+        lacking = self.index.lacking
+        if lacking and room > 0:
+            for path in sorted(lacking - {file.path for file in self.unread}):
+                version = self.index.version(path)
+                if not version or is_dir(version) or version.excluded or self.workspace.hides(path):
+                    lacking.discard(path)
+                elif version.size <= room:
+                    room -= version.size
+                    self.unread.append(Unread(path, version.size, False))
+
+    def read(self, chosen: Container[str] | None) -> None:
+        """Read the files that differ, and save the chosen ones; with None, all that are small enough."""
+        for folder, files in groupby(self.unread, lambda file: file.path.rpartition("/")[0]):
+            with ExitStack() as stack:
+                try:
+                    descriptor, prefix = stack.enter_context(self.workspace.folder(folder))
+                except OSError:
+                    continue
+                for file in files:
+                    self.cancel.check()
+                    saves = file.size <= MAX_SAVED_FILE_BYTES and (chosen is None or file.path in chosen)
+                    self.read_file(file, prefix + file.path.rpartition("/")[2], descriptor, saves)
+        self.unread = []
+
+    def read_file(self, file: Unread, name: str, folder: int | None, saves: bool) -> None:
+        old, began_ns = self.index.version(file.path), time.time_ns()
+        max_bytes = MAX_SAVED_FILE_BYTES if saves else -1
+        if old and old.hashed and old.size == file.size:
+            max_bytes = max(max_bytes, old.size)  # Only its hash can tell whether it changed.
+        try:
+            info, data = read_with_status(name, folder, max_bytes)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError):
+                self.settle(file.path, UNTRUSTED, None)
+            return
+        if not (stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)):
+            return  # It was replaced a moment ago, which the next look will see.
+        if data is None:
+            new = unread_version(info)
+        else:
+            new = Version(shared_value(info.st_mode), len(data), sha256(data), owner_of(info))
+            if saves:
+                self.contents.add(new.digest, data)
+        if self.contents.owns(new.digest) or info.st_size > MAX_SAVED_FILE_BYTES:
+            self.index.lacking.discard(file.path)
+        else:
+            self.index.lacking.add(file.path)
+        was_unread = old is not None and old.opaque and same_state(old, unread_version(info))
+        stamp = UNTRUSTED if is_recent(info, began_ns) else hash(stamp_fields(info))
+        self.settle(file.path, stamp, new, file.adopted or was_unread)
+
+
+def head_commit(root: str) -> str:
+    """The commit that git's HEAD names, read without git. Empty if there is none, or its refs are not in files."""
+    top = repository_top(root)
+    if not top:
+        return ""
+    own, common = git_folders(top) or (own_git_folder(top) or top,) * 2
+    head = os.fsdecode(read_small(os.path.join(own, "HEAD"), limit=4096)).strip()
+    if ref := re.fullmatch(r"ref: (refs/(?:[^\s./\0][^\s/\0]*/?)+)", head):
+        head = os.fsdecode(read_small(os.path.join(common, ref[1]), limit=100)).strip()
+        if not head:
+            packed = read_small(os.path.join(common, "packed-refs"), limit=16 * MIB)
+            line_start, found, _ = packed.partition(os.fsencode(f" {ref[1]}\n"))
+            head = os.fsdecode(line_start.rpartition(b"\n")[2]) if found else ""
+    return head if re.fullmatch("[0-9a-f]{40,64}", head) else ""
+
+
+# === History store ===
+# One workspace's contents, entries and index, under one lock and one budget.
+
+MAX_ENTRIES = 5000
+STORE_DAYS = 30
+FILL_SHARE = 0.9  # Making room stops here, so that the next changes fit without more of it.
+PAST_SHARE = 0.25  # Recent entries get this much before the tree as it is gets any.
+FULL_DISK_BYTES = 64 * MIB  # With less free than this, old entries are not given up for new ones.
+SMALL_FILE_BYTES = MIB  # An ignored file up to this size, such as .env, is kept as long as its entry is.
+
+
+class Budget(NamedTuple):
+    used: int
+    limit: int
+    free: int  # On the disk.
+
+
+class Store:
+    """All that is kept for one workspace. Only `entries` and `deltas` may be used outside `locked`."""
+
+    def __init__(self, policy: Policy, root: str) -> None:
+        self.policy = policy
+        self.root = root
+        self.folder = history_folder(policy, root)
+        self.contents = Contents(os.path.join(self.folder, "contents"))
+        self.index = Index(os.path.join(self.folder, "index"))
+        self.paths: dict[str, str] = {}
+        self.known: dict[str, HistoryEntry] = {}
+        self.sizes: dict[str, int] = {}
+
+    @contextmanager
+    def locked(self, cancel: Cancel) -> Iterator[None]:
+        with named_lock(self.policy.state_dir, f"history-{workspace_id(self.root)}", cancel):
+            os.utime(private_folder(self.policy.state_dir, "history", workspace_id(self.root)))
+            recover(Workspace(self.root, self.policy), cancel)
+            for name in names_in(self.folder):
+                if name.endswith(".tmp"):  # We hold the lock, so its writer has died.
+                    os.unlink(os.path.join(self.folder, name))
+            self.contents.refresh()
+            self.paths = entry_paths(self.policy, self.root)
+            yield
+
+    @property
+    def newest(self) -> str:
+        return next(reversed(self.paths), "")
+
+    def entry(self, backup_id: str) -> HistoryEntry:
+        entry = self.known.get(backup_id) or read_entry(self.paths[backup_id])
+        if entry.kind != "unreadable":
+            self.known[backup_id] = entry
+        return entry
+
+    def entries(self, after: str = "") -> list[HistoryEntry]:
+        """Oldest first."""
+        return [self.entry(backup_id) for backup_id in self.paths if backup_id > after]
+
+    def deltas(self, entry: HistoryEntry) -> list[Delta]:
+        return read_deltas(self.paths[entry.id], self.contents)
+
+    def draft(self, entry: HistoryEntry, deltas: Sequence[Delta], folder: str) -> str:
+        """Write an entry into a folder, and give its path."""
+        path = os.path.join(private_folder(folder), entry.id)
+        write_entry(path, self.root, entry if entry.members else described(entry, deltas), deltas, self.folder)
+        return path
+
+    def add(self, entry: HistoryEntry, deltas: Sequence[Delta] = ()) -> None:
+        """Record what has already happened."""
+        self.draft(entry, deltas, os.path.join(self.folder, "entries"))
+        self.count_in()
+
+    def count_in(self) -> None:
+        self.paths = entry_paths(self.policy, self.root)
+        with suppress(OSError):  # The entry is made, and must not be reported as failed.
+            self.drop(list(self.paths)[:-MAX_ENTRIES])
+
+    def drop(self, backup_ids: Iterable[str]) -> None:
+        """Remove entries. How far that went is recorded first, so that a view can say what it lacks."""
+        readable = [backup_id for backup_id in backup_ids if self.entry(backup_id).kind != "unreadable"]
+        if readable:
+            write_record(os.path.join(self.folder, "pruned"), {"through": max(readable)}, version=INDEX_FORMAT)
+        for backup_id in readable:
+            os.unlink(self.paths.pop(backup_id))
+        self.known = {key: entry for key, entry in self.known.items() if key in self.paths}
+
+    def lacks_after(self, backup_id: str) -> bool:
+        """Whether entries that came after this one are gone."""
+        with suppress(Error):
+            if pruned := read_record(os.path.join(self.folder, "pruned"), INDEX_FORMAT):
+                return field(pruned, "through", str) > backup_id
+        return bool(backup_id) and backup_id not in self.paths
+
+    def entry_sizes(self) -> dict[str, int]:
+        """Those of format 1 are left out: they were kept under limits of their own, and do not grow."""
+        own = (pair for pair in self.paths.items() if pair[1].startswith(self.folder))
+        self.sizes = {key: self.sizes.get(key) or os.path.getsize(path) for key, path in own}
+        return self.sizes
+
+    def budget(self) -> Budget:
+        import shutil
+
+        used, free = self.contents.size + sum(self.entry_sizes().values()), shutil.disk_usage(self.folder).free
+        # With command history off, the backups of edits still need a bound.
+        return Budget(used, min(self.policy.history_bytes or DEFAULT_HISTORY_BYTES, (free + used) // 4), free)
+
+
+class Keeper:
+    """Decides what a full store keeps: the latest change, then recent entries, the tree as it is, and older entries."""
+
+    def __init__(self, store: Store, ignores: Ignores, limit: int) -> None:
+        self.store = store
+        self.ignores = ignores
+        self.limit = limit
+        self.digests: set[str] = set()
+        self.size = 0
+
+    def take(self, versions: Iterable[Version], share: float, extra: int = 0) -> bool:
+        """Keep all of these contents, if the total then stays within a share of the budget."""
+        places = self.store.contents.places
+        fresh = {version.digest for version in versions if version.digest in places} - self.digests
+        cost = extra + sum(places[digest].size for digest in fresh)
+        if self.size + cost > self.limit * share:
+            return False
+        self.digests |= fresh
+        self.size += cost
+        return True
+
+    def take_entries(self, entries: deque[HistoryEntry], share: float) -> Iterator[Version]:
+        """Keep entries from the newest back, while they fit. Gives what large ignored files would add to them."""
+        while entries:
+            essential, optional = list[Version](), list[Version]()
+            for delta in self.readable_deltas(entries[-1]):
+                for version in delta.versions:
+                    (optional if delta.ignored and version.size > SMALL_FILE_BYTES else essential).append(version)
+            if not self.take(essential, share, self.store.sizes.get(entries[-1].id, 0)):
+                return
+            entries.pop()
+            yield from optional
+
+    def readable_deltas(self, entry: HistoryEntry) -> list[Delta]:
+        try:
+            return self.store.deltas(entry)
+        except Error as error:
+            if error.code != "damaged":  # A newer version's entry may need any of the contents.
+                raise
+            return []
+
+    def rank(self, path: str, size: int) -> tuple[bool, float]:
+        """Unignored before ignored. Then size times age, which puts the newest and the smallest first."""
+        age_hours = 0.0
+        with suppress(OSError):
+            age_hours = max(time.time() - os.lstat(os.path.join(self.store.root, path)).st_mtime, 0) / 3600
+        return self.ignores.ignored(path, False), (size + 1) * (age_hours + 1)
+
+    def take_tree(self, unread: Sequence[Unread]) -> set[str]:
+        """Keep the saved files that rank highest. Gives the unread ones that have a place among them."""
+        index, chosen = self.store.index, set()
+        waiting = {file.path: file.size for file in unread if file.size <= MAX_SAVED_FILE_BYTES}
+        saved = {path: version.size for path, version in index.below("") if self.store.contents.owns(version.digest)}
+        for path, size in sorted({**saved, **waiting}.items(), key=lambda pair: self.rank(*pair)):
+            if path not in waiting:
+                self.take(filter(None, [index.version(path)]), FILL_SHARE)
+            elif self.take((), FILL_SHARE, size):
+                chosen.add(path)
+        return chosen
+
+    def fill_rest(self, used: int, unread: Sequence[Unread]) -> set[str]:
+        """Give nothing up. Gives the files that fit beside it all."""
+        self.digests, self.size = set(self.store.contents.places), used
+        return self.take_tree(unread)
+
+    def make_room(self, replaced: Sequence[Version], unread: Sequence[Unread]) -> set[str]:
+        """Free what does not fit. `replaced` is what undoing the change at hand needs. Gives the files to save."""
+        entries, everything = deque(self.store.entries()), float("inf")
+        self.take(replaced, everything)
+        while entries:  # The newest change of ours stays, whatever it takes.
+            newest = entries.pop()
+            self.take((d.before for d in self.readable_deltas(newest) if d.before), everything)
+            if newest.is_step and newest.kind != "outside":
+                break
+        optional = list(self.take_entries(entries, self.size / max(self.limit, 1) + PAST_SHARE))
+        chosen = self.take_tree(unread)
+        for version in [*optional, *self.take_entries(entries, FILL_SHARE)]:
+            self.take([version], FILL_SHARE)
+        self.store.drop([entry.id for entry in entries if entry.id in self.store.sizes])
+        self.store.contents.retain(self.digests)
+        return chosen
+
+
+def drop_unused_stores(policy: Policy, but: str) -> None:
+    top = os.path.join(policy.state_dir, "history")
+    if names_in(os.path.join(policy.state_dir, "pending")):
+        return  # An interrupted change still needs its contents.
+    for name in set(names_in(top)) - {but}:
+        folder = os.path.join(top, name)
+        with suppress(Error, OSError):
+            if time.time() - os.path.getmtime(folder) > STORE_DAYS * 24 * 3600:
+                import shutil
+
+                with named_lock(policy.state_dir, f"history-{name}", timeout_secs=0):
+                    refuse_newer_store(folder)
+                    shutil.rmtree(folder)
+
+
+def refuse_newer_store(folder: str) -> None:
+    entries = os.path.join(folder, "entries")
+    newest = [(os.path.join(entries, name), ENTRY_FORMAT) for name in names_in(entries)[-1:]]
+    for path, version in [(os.path.join(folder, "index"), INDEX_FORMAT), *newest]:
+        try:
+            read_record(path, version)
+        except Error as error:
+            if error.code != "damaged":
+                raise
+
+
+# === Timeline ===
+# The one history of a workspace. An edit writes its own entry. Whatever else changes the files is found by a look, and
+# belongs to a command if one holds a lease, even one whose process has died; otherwise it came from outside.
+
+SLOW_LOOK_SECS = 3
+PAUSE_SECS = 300  # After a look that took too long. A cold cache or a busy machine can cause one, so it is tried again.
+MAX_TIMELINES = 8  # Kept in memory, each with its index.
+MAX_LABEL_CHARS = 1000
 
 
 class Outcome(NamedTuple):
@@ -4388,325 +5987,1008 @@ class Outcome(NamedTuple):
     backup_id: str | None
 
 
-def fingerprint(blob: Blob | None) -> str | None:
-    """Type and content. Not permissions: some file systems ignore them, which would look like an edit."""
-    return blob and f"{stat.S_IFMT(blob.mode):o}:{sha256(blob.data)}"
+class Holder(NamedTuple):
+    """A command that holds a lease on a timeline."""
+
+    lease: str
+    label: str
+    author: str
+    live: bool
 
 
-def backups_folder(workspace: Workspace) -> str:
-    return os.path.join(workspace.policy.state_dir, "backups", workspace.id)
+class Timeline:
+    """Records each change of a workspace's files once, in order. Any number of threads and processes may share it."""
 
+    def __init__(self, workspace: Workspace, settings: Settings) -> None:
+        self.workspace = workspace
+        self.settings = settings
+        self.store = Store(workspace.policy, workspace.root)
+        self.leases = os.path.join(self.store.folder, "running")
+        self.attended: set[str] = set()  # The leases of the commands that a caller is waiting for.
+        self.remarks: dict[str, list[str]] = {}  # By lease: what its looks found that no entry tells.
+        self.looked_at = 0.0  # When the last look began.
+        self.changed = threading.Condition()
+        self.ahead = 0  # Work in the background that everything else has to follow.
 
-def backup_ids(workspace: Workspace) -> list[str]:
-    """Oldest first."""
-    return [name for name in names_in(backups_folder(workspace)) if re.fullmatch(BACKUP_ID, name)]
+    @contextmanager
+    def locked(self, cancel: Cancel) -> Iterator[Store]:
+        self.wait(cancel)
+        with self.store.locked(cancel):
+            yield self.store
 
+    def wait(self, cancel: Cancel) -> None:
+        cancel.wait(self.changed, lambda: not self.ahead, None)
 
-def newest_backup(workspace: Workspace) -> str:
-    return max(backup_ids(workspace), default="")
+    def do_first(self, work: Callable[[], object], cancel: Cancel) -> None:
+        """Do some work under the lock, in the background, but before anything that is asked for from now on."""
 
-
-def write_journal(workspace: Workspace, changes: list[Change], label: str, folder: str) -> str:
-    # Ids sort by time, also within one millisecond and when the clock is set back.
-    newest = max((int(name.split("_")[1]) for name in backup_ids(workspace)[-1:]), default=0)
-    backup_id = f"backup_{max(time.time_ns() // 10**6, newest + 1):013d}_{os.urandom(3).hex()}"
-    entries = [
-        {
-            "path": path,
-            "before": before and {"mode": before.mode, "size": len(before.data), "print": fingerprint(before)},
-            "after": after and {"mode": after.mode, "print": fingerprint(after)},
-        }
-        for path, before, after in changes
-    ]
-    record = {"id": backup_id, "root": workspace.root, "time": time.time(), "label": label, "entries": entries}
-    write_record(os.path.join(folder, backup_id), record, (change.before.data for change in changes if change.before))
-    return backup_id
-
-
-def read_journal(path: str) -> list[tuple[Json, Blob | None]]:
-    """Each entry of a backup with the content that it saved, checked against its hash."""
-    saved = []
-    with open(path, "rb") as file:
-        file.readline()
-        for entry in objects(read_record(path), "entries"):
-            before = field(entry, "before", dict)
-            blob = Blob(file.read(field(before, "size", int)), field(before, "mode", int)) if before else None
-            if fingerprint(blob) != before.get("print") or not field(entry, "path", str):
-                raise Error("damaged", f"The backup {path} is damaged, so nothing was restored from it.")
-            saved.append((entry, blob))
-    return saved
-
-
-def draft_paths(backup_id: str, paths: Sequence[str]) -> list[str]:
-    """Where each path's new content waits: in the nearest folder that this change neither makes nor removes."""
-    changing = set(paths)
-    folders = (next((f + "/" for f in parents(path) if f not in changing), "") for path in paths)
-    return [f"{folder}.{backup_id}.{number}.tmp" for number, folder in enumerate(folders)]
-
-
-def stage(workspace: Workspace, draft: str, change: Change, blob: Blob) -> None:
-    with workspace.at(draft) as (folder, name):
-        if stat.S_ISLNK(blob.mode):
-            os.symlink(os.fsdecode(blob.data), name, dir_fd=folder)
-            return
-        descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, blob.mode & 0o777, dir_fd=folder)
-    try:
-        write_all(descriptor, blob.data)
-        with suppress(OSError, AttributeError):  # Only root can give a file away.
-            owner = os.lstat(workspace.absolute(change.path if change.before else draft.rpartition("/")[0]))
-            if change.before or os.geteuid() == 0:
-                os.fchown(descriptor, owner.st_uid, owner.st_gid)
-        with suppress(OSError, AttributeError):  # Android's shared storage has no modes.
-            os.fchmod(descriptor, stat.S_IMODE(blob.mode))
-    finally:
-        os.close(descriptor)
-
-
-def remove(workspace: Workspace, path: str, blob: Blob) -> None:
-    with workspace.at(path) as (folder, name):
-        try:
-            (os.rmdir if is_dir(blob) else os.unlink)(name, dir_fd=folder)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # A folder that gained a file stays.
-                raise
-
-
-def install(workspace: Workspace, draft: str, change: Change, blob: Blob) -> None:
-    if change.before and is_dir(change.before) != is_dir(blob):
-        remove(workspace, change.path, change.before)
-    with workspace.at(change.path) as (folder, name):
-        if not is_dir(blob):
-            with workspace.at(draft) as (draft_folder, draft_name):
-                os.replace(draft_name, name, src_dir_fd=draft_folder, dst_dir_fd=folder)
-        elif not is_dir(change.before):
-            os.mkdir(name, stat.S_IMODE(blob.mode), dir_fd=folder)
-            with suppress(OSError), workspace.folder(change.path) as (made, _):
-                if made and folder and blob.mode != stat.S_IFDIR | new_file_mode():
-                    os.fchmod(made, stat.S_IMODE(blob.mode))  # A folder that comes back: the umask has no say.
-                if made and folder and os.geteuid() == 0:
-                    os.fchown(made, os.fstat(folder).st_uid, os.fstat(folder).st_gid)
-
-
-def discard_drafts(workspace: Workspace, drafts: Iterable[str]) -> None:
-    for draft in drafts:
-        with suppress(FileNotFoundError, NotADirectoryError), workspace.at(draft) as (folder, name):
-            os.lstat(name, dir_fd=folder)  # On a read-only file system, unlinking fails even for a missing name.
-            os.unlink(name, dir_fd=folder)
-
-
-def carry_out(workspace: Workspace, changes: list[Change], drafts: dict[str, str]) -> None:
-    """Write all new content aside, where a full disk harms nothing; then swap it in; and remove files last."""
-    puts = sorted((change for change in changes if change.after), key=lambda change: change.path)
-    files = {change.path for change in puts if file_only(change.after)}
-    removals = sorted((change for change in changes if not change.after), key=lambda change: change.path, reverse=True)
-    in_the_way = [change for change in removals if not files.isdisjoint(parents(change.path))]
-    for change in puts:
-        if blob := file_only(change.after):
+        def run() -> None:
             try:
-                stage(workspace, drafts[change.path], change, blob)
-            except OSError as error:
-                error.filename = change.path
-                raise
-    for change in (*in_the_way, *puts, *(change for change in removals if files.isdisjoint(parents(change.path)))):
-        if change.after:
-            install(workspace, drafts[change.path], change, change.after)
-        elif change.before:
-            remove(workspace, change.path, change.before)
+                with suppress(Error, OSError), self.store.locked(cancel):  # Whoever comes next meets the same fault.
+                    work()
+            finally:
+                with self.changed:
+                    self.ahead -= 1
+                    self.changed.notify_all()
 
+        with self.changed:
+            self.ahead += 1
+        background(run)
 
-def blocked_paths(workspace: Workspace, changes: list[Change]) -> set[str]:
-    """What cannot go back: its folder was removed or replaced, or a folder that took its place has gained files."""
-    going, folders, blocked = {change.path for change in changes if not change.after}, {""}, set()
-    for path, now, before in sorted(change for change in changes if change.after):
-        folder = path.rpartition("/")[0]
-        if folder not in folders and is_dir(workspace.read(folder)):
-            folders.add(folder)
-        inside = workspace.children(path) if is_dir(now) else []
-        for child in inside:
-            if child in going and not file_only(workspace.read(child)):
-                inside += workspace.children(child)
-        if folder not in folders or (file_only(before) and not going.issuperset(inside)):
-            blocked.add(path)
-        elif not file_only(before):
-            folders.add(path)
-    return blocked
+    def newest(self) -> str:
+        return max(entry_paths(self.workspace.policy, self.workspace.root), default="")
 
+    def ignores(self) -> Ignores:
+        return Ignores(self.workspace, self.settings.home, self.settings.env)
 
-def undo_journal(workspace: Workspace, path: str) -> list[str]:
-    """Put back what an unfinished change touched. Gives the files that were edited since, which are left alone."""
-    saved = read_journal(path)
-    paths = [entry["path"] for entry, _ in saved]
-    drafts = dict(zip(paths, draft_paths(os.path.basename(path), paths)))
-    discard_drafts(workspace, drafts.values())
-    changes, edited = [], []
-    for entry, before in saved:
-        now, after = workspace.read(entry["path"]), field(entry, "after", dict)
-        # Between a file and a folder of one name, there is a moment with neither.
-        between = not now and before and after and is_dir(before) != stat.S_ISDIR(after["mode"])
-        if now != before and (fingerprint(now) == after.get("print") or between):
-            changes.append(Change(entry["path"], now, before))
-        elif fingerprint(now) != fingerprint(before):
-            edited.append(entry["path"])
-    blocked = blocked_paths(workspace, changes)
-    carry_out(workspace, [change for change in changes if change.path not in blocked], drafts)
-    return edited + sorted(blocked)
+    def why_off(self) -> str:
+        """Why what commands do is not recorded, or nothing if it is."""
+        policy = self.workspace.policy
+        if not policy.permits("workspace_write"):
+            return "access is read_only"
+        if not policy.history_bytes:
+            return "--history-size is 0"
+        with suppress(OSError):
+            if abs(time.time() - os.path.getmtime(os.path.join(self.store.folder, "paused"))) < PAUSE_SECS:
+                return f"listing this folder takes over {SLOW_LOOK_SECS:g} s (open a smaller one)"
+        return ""
 
+    def holders(self, claimant: str) -> list[Holder]:
+        """The first is the likeliest cause of a change: the one that asks, or one that was cut off, or the newest."""
+        holders = []
+        for name in reversed(names_in(self.leases)):
+            record, live = read_lease(os.path.join(self.leases, name))
+            holders.append(Holder(name, field(record, "label", str), field(record, "author", str), live))
+        return sorted(holders, key=lambda holder: (holder.lease != claimant, holder.live))
 
-def keep_backup(workspace: Workspace, journal: str) -> None:
-    folder = private_folder(workspace.policy.state_dir, "backups", workspace.id)
-    os.replace(journal, os.path.join(folder, os.path.basename(journal)))
-
-
-def prune_backups(workspace: Workspace) -> None:
-    total = 0
-    for age, name in enumerate(reversed(backup_ids(workspace))):
-        path = os.path.join(backups_folder(workspace), name)
-        with suppress(OSError, Error):
-            total += os.path.getsize(path)
-            if age and (age >= MAX_BACKUPS or total > MAX_BACKUP_BYTES) and read_record(path):
-                os.unlink(path)
-
-
-def recover_locked(workspace: Workspace) -> None:
-    pending = os.path.join(workspace.policy.state_dir, "pending")
-    for name in names_in(pending):
-        path = os.path.join(pending, name)
-        if not re.fullmatch(BACKUP_ID, name):
-            os.unlink(path)  # A journal that was never finished, so no file changed.
-            continue
-        root = field(read_record(path), "root", str)
-        if os.path.isdir(root) and (within(root, workspace.root) or within(workspace.root, root)):
-            owner = Workspace(root, workspace.policy)
-            if edited := undo_journal(owner, path):
-                keep_backup(owner, path)
-                log(f"Undid an interrupted change, except in {', '.join(edited)}: edited since. Backup: {name}")
-            else:
-                os.unlink(path)
-                log(f"Undid an interrupted change in {root}.")
-
-
-def recover(workspace: Workspace) -> Workspace:
-    """Make the workspace whole before it is used. This also waits out a commit that is under way."""
-    if names_in(os.path.join(workspace.policy.state_dir, "pending")):
-        with state_lock(workspace.policy.state_dir):
-            recover_locked(workspace)
-    return workspace
-
-
-def commit(workspace: Workspace, changes: list[Change], label: str, keep: bool) -> str | None:
-    pending = private_folder(workspace.policy.state_dir, "pending")
-    paths, journal = [change.path for change in changes], None
-    try:
-        backup_id = write_journal(workspace, changes, label, pending)
-        journal = os.path.join(pending, backup_id)
-        carry_out(workspace, changes, dict(zip(paths, draft_paths(backup_id, paths))))
-        if keep:
-            keep_backup(workspace, journal)
-        else:
-            os.unlink(journal)
-    except BaseException as error:
-        state = "Nothing was changed."
+    def look(self, cancel: Cancel, claimant: str = "", limit_secs: float = float("inf")) -> list[str]:
+        """Record what has changed since the last look. Gives warnings. If it fails, it is as if it had not begun."""
+        store, index, began = self.store, self.store.index, time.monotonic()
+        holders, warnings = self.holders(claimant), []
+        if not index.load():
+            warnings.append("History's index was damaged, and has been made anew. It missed what changed just before.")
         try:
-            if journal and os.path.exists(journal):
-                undo_journal(workspace, journal)
-                os.unlink(journal)
+            look = Look(self.workspace, index, store.contents, self.ignores(), cancel, at_work=bool(holders))
+            self.absorb_entries(look, holders)
+            look.scan(limit_secs)
+            chosen = self.files_to_save(look)
+            with store.contents.adding() as sync:
+                look.read(chosen)
+                sync()
+                self.record(look.deltas, holders)
+                if not index.header:
+                    index.save()
+        except BaseException:
+            index.forget()
+            raise
+        try:
+            index.save()
         except OSError:
-            state = "The old files come back when codex.py next uses this workspace."
-        if isinstance(error, OSError):
-            raise Error("write_failed", f"Cannot write ({explain(error)}). {state}") from None
-        raise
-    with suppress(OSError):  # The change is made, and must not be reported as failed.
-        prune_backups(workspace)
-    return backup_id if keep else None
+            index.forget()  # The entry is made, and the next look takes it into the older index.
+        for holder in holders:
+            if not holder.live:
+                os.unlink(os.path.join(self.leases, holder.lease))
+            elif holder.lease in self.remarks:
+                self.remarks[holder.lease] += warnings
+        self.looked_at = began
+        return warnings
 
+    def absorb_entries(self, look: Look, holders: list[Holder]) -> None:
+        """Edits leave the index alone, so that they never wait for it to be read."""
+        store = self.store
+        for entry in store.entries(store.index.newest) if store.index.header else ():
+            with suppress(Error):  # What a damaged entry did is found by the look.
+                unseen = look.absorb(store.deltas(entry)) if entry.is_step else []
+                if unseen and entry.kind in ("edit", "undo"):
+                    store.add(self.attributed(f"{entry.id[:-6]}000000", holders), unseen)  # Just before it.
 
-def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: bool = True, prune: bool = True) -> Plan:
-    planner = Planner(workspace, new_file_mode(), overwrite=keep)
-    decide(planner)
-    return planner.finish(prune)
+    def attributed(self, backup_id: str, holders: list[Holder]) -> HistoryEntry:
+        if not holders:
+            return HistoryEntry(backup_id, "outside", "changes from outside")
+        first = holders[0]
+        beside = [h.lease for h in holders[1:] if h.lease in self.attended and h.author == first.author]
+        return HistoryEntry(backup_id, "command", first.label, first.author, [first.lease, *beside], len(holders) > 1)
 
+    def files_to_save(self, look: Look) -> set[str] | None:
+        """Make room if need be. None means all of them."""
+        store, index = self.store, self.store.index
+        if index.audited != store.contents.losses:
+            files = ((path, version) for path, version in index.below("") if version.size <= MAX_SAVED_FILE_BYTES)
+            index.lacking = {path for path, v in files if v.size and not store.contents.owns(v.digest)}
+            index.audited = store.contents.losses
+        if not look.unread and not index.lacking:
+            return None
+        budget = store.budget()
+        wanted = sum(file.size for file in look.unread if file.size <= MAX_SAVED_FILE_BYTES)
+        if budget.used + wanted <= budget.limit or not wanted:
+            look.retry_lacking(budget.limit * FILL_SHARE - budget.used - wanted)
+            return None
+        keeper = Keeper(store, look.ignores, budget.limit)
+        if budget.free < FULL_DISK_BYTES:
+            return keeper.fill_rest(budget.used, look.unread)
+        replaced = [*(delta.before for delta in look.deltas), *(index.version(file.path) for file in look.unread)]
+        return keeper.make_room(list(filter(None, replaced)), look.unread)
 
-def transact(
-    workspace: Workspace, decide: Callable[[Planner], object], label: str, keep: bool = True, prune: bool = True
-) -> Outcome:
-    """Plan and commit under one lock, so that no other codex.py can change what the plan was made from."""
-    workspace.policy.require("workspace_write", "changing files")
-    with state_lock(workspace.policy.state_dir):
-        recover_locked(workspace)
-        plan = preview(workspace, decide, keep, prune)
-        return Outcome(plan, commit(workspace, plan.changes, label, keep))
+    def record(self, deltas: list[Delta], holders: list[Holder]) -> None:
+        store, index, head = self.store, self.store.index, head_commit(self.workspace.root)
+        entry = self.attributed(backup_id_after(max(store.newest, index.newest)), holders)
+        if named_paths(deltas):
+            store.add(entry._replace(old_head=index.head if index.head != head else ""), deltas)
+        else:  # An entry for a cache that came or went would only stand in the way of `undo`.
+            for lease in self.remarks.keys() & set(entry.commands):
+                self.remarks[lease] += loss_warnings(store.contents, deltas)
+        index.newest, index.head = store.newest, head
 
+    def look_first(self, cancel: Cancel, asked_at: float) -> list[str]:
+        """The look before something of ours. One that began since this one was asked for does as well."""
+        if not self.why_off() and self.looked_at < asked_at:
+            try:
+                return self.look(cancel, limit_secs=SLOW_LOOK_SECS)
+            except Error as error:
+                if error.code != "too_large":
+                    raise
+                write_private(os.path.join(self.store.folder, "paused"), [])
+        if cause := self.why_off():
+            raise Error("history_off", cause)
+        return []
 
-def record_backup(workspace: Workspace, changes: list[Change], label: str) -> str:
-    """Make a backup of changes that are already on the disk."""
-    with state_lock(workspace.policy.state_dir):
-        folder = private_folder(workspace.policy.state_dir, "backups", workspace.id)
-        backup_id = write_journal(workspace, changes, label, folder)
-        prune_backups(workspace)
-    return backup_id
-
-
-def list_backups(workspace: Workspace) -> list[Json]:
-    """Newest first. One that cannot be read is listed with the reason."""
-    listing = []
-    for name in reversed(backup_ids(workspace)):
+    def catch_up(self, cancel: Cancel, begin: bool = False) -> list[str]:
+        """Look before a view or an undo, and give warnings. Without `begin`, only if there has been a look before."""
+        if not (begin or os.path.exists(self.store.index.path)):
+            return []
         try:
-            record = read_record(os.path.join(backups_folder(workspace), name))
+            return self.look_first(cancel, time.monotonic())
+        except (Error, OSError) as error:
+            cancel.check()
+            return [
+                f"Only the tools' own edits are covered here, not the latest work of commands: {why_failed(error)}."
+            ]
+
+    def unsaved(self, paths: Sequence[str], cancel: Cancel) -> list[str]:
+        """What at or below these paths would be lost for good. Raises, with the reason, if history is off."""
+        with self.locked(cancel) as store:
+            self.look_first(cancel, time.monotonic())
+            store.index.load()
+            rows = [row for path in paths for row in ((path, store.index.version(path)), *store.index.below(path))]
+            found = [path for path, version in rows if version and is_lost(store.contents, path, version)]
+        return found + [hidden for hidden in self.workspace.hidden if {hidden, *parents(hidden), ""} & set(paths)]
+
+    def edit(
+        self, workspace: Workspace, decide: Callable[[Planner], object], label: str, cancel: Cancel, keep: bool = True
+    ) -> Outcome:
+        """Plan a change and commit it, as the workspace's author. Without `keep`, it leaves no entry."""
+        workspace.policy.require("workspace_write", "changing files")
+        with self.locked(cancel) as store, writing(workspace, cancel):
+            plan, data, deltas = preview(workspace, decide, keep), {}, []
+            for path, *blobs in plan.changes:
+                before, after = versions = [version_of(blob) for blob in blobs]
+                data.update({v.digest: blob.data for v, blob in zip(versions, blobs) if v and blob and v.hashed})
+                deltas.append(Delta(path, before, after))
+            entry = HistoryEntry(backup_id_after(store.newest), "edit", label, workspace.author.id)
+            self.carry_out(workspace, entry, deltas, data.items(), lambda version: data[version.digest], keep)
+        return Outcome(plan, entry.id if keep else None)
+
+    def carry_out(
+        self,
+        workspace: Workspace,
+        entry: HistoryEntry,
+        deltas: Sequence[Delta],
+        to_save: Iterable[tuple[str, bytes]],
+        content_of: ContentOf,
+        keep: bool = True,
+    ) -> None:
+        """Save the contents of both sides, whatever the budget, and then change the tree."""
+        store = self.store
+        try:
+            with store.contents.adding() as sync:
+                for digest, data in to_save:
+                    store.contents.add(digest, data)
+                sync()
+                pending = store.draft(entry, deltas, os.path.join(workspace.policy.state_dir, "pending"))
+        except OSError as error:
+            if error.errno == errno.EFBIG and deltas:
+                error.filename = max(deltas, key=lambda delta: max(version.size for version in delta.versions)).path
+            raise Error("write_failed", f"Cannot write a backup: {why_failed(error)}. Nothing was changed.") from None
+        commit(workspace, pending, deltas, content_of, keep)
+        with suppress(Error, OSError):  # The change is made, and must not be reported as failed.
+            store.count_in()
+            budget = store.budget()
+            if budget.used > budget.limit and budget.free >= FULL_DISK_BYTES:
+                store.index.load()
+                Keeper(store, self.ignores(), budget.limit).make_room((), ())
+
+    def group(
+        self, kind: EntryKind, label: str, author: str, members: Sequence[HistoryEntry], deltas: list[Delta]
+    ) -> str:
+        """One id for several entries, which come to these deltas. It is no step, so nothing is counted twice."""
+        entry = HistoryEntry(backup_id_after(self.store.newest), kind, label, author, members=[m.id for m in members])
+        self.store.add(described(entry, deltas))
+        return entry.id
+
+    def content(self, path: str, version: Version) -> bytes | None:
+        """From the store, or from the tree if it is still there."""
+        with suppress(Error, OSError):
+            if self.store.contents.has(version):
+                return self.store.contents.get(version)
+            blob = self.workspace.read(path) if version.hashed else None
+            if blob and sha256(blob.data) == version.digest:
+                return blob.data
+        return None
+
+
+def why_failed(error: Error | OSError) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"the state folder's disk is full ({error.strerror})"
+    return explain(error).rstrip(".")
+
+
+def is_lost(contents: Contents, path: str, version: Version) -> bool:
+    """Whether neither an undo nor a tool could make this again."""
+    if version.excluded:
+        return path.rpartition("/")[2] == ".git"
+    return bool(version.digest) and not contents.has(version)
+
+
+def unrestorable(contents: Contents, deltas: Sequence[Delta]) -> list[tuple[str, Version]]:
+    """What these deltas replaced or removed without its being saved. A Python cache is not worth the mention."""
+    moved, found = set(opaque_moves(deltas).values()), []
+    for path, before, after, _ in deltas:
+        if before and before.digest and not contents.has(before) and not same_content(before, after):
+            if path not in moved and path.rpartition("/")[2] != "__pycache__":
+                found.append((path, before))
+    return found
+
+
+def some_of(names: Sequence[str], total: int | None = None) -> str:
+    """A few names, then a count."""
+    shown = [quote_name(shorten(name)) for name in names[:NAMES_SHOWN]]
+    rest = (len(names) if total is None else total) - len(shown)
+    return ", ".join(shown) + (f" and {rest} more" if rest else "")
+
+
+def why_unsaved(path: str, version: Version) -> str:
+    if version.excluded:
+        return "history leaves .git out" if path.rpartition("/")[2] == ".git" else "a tool rebuilds it"
+    if version.size > MAX_SAVED_FILE_BYTES:
+        return f"over {MAX_SAVED_FILE_BYTES // MIB} MiB"
+    return "unreadable, or past --history-size or a quarter of the disk's free space"
+
+
+def unsaved_warnings(lost: Iterable[tuple[str, Version]]) -> list[str]:
+    by_cause: dict[str, list[str]] = {}
+    for path, version in lost:
+        by_cause.setdefault(why_unsaved(path, version), []).append(path)
+    return [f"Not saved ({cause}), so undo cannot bring back: {some_of(paths)}" for cause, paths in by_cause.items()]
+
+
+def loss_warnings(contents: Contents, deltas: Sequence[Delta]) -> list[str]:
+    return unsaved_warnings(unrestorable(contents, deltas))
+
+
+class History:
+    """The timelines of one server's workspaces."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.timelines: dict[str, Timeline] = {}
+        self.lock = threading.Lock()
+        self.closing = Cancel()  # Ends work in the background. The next look, in any process, takes it up.
+
+    def of(self, workspace: Workspace) -> Timeline:
+        root, policy = workspace.root, self.settings.policy
+        with self.lock:
+            is_first = not self.timelines
+            timeline = self.timelines.pop(root, None) or Timeline(Workspace(root, policy), self.settings)
+            idle = [key for key, known in self.timelines.items() if not (known.ahead or known.remarks)]
+            for key in idle[: max(len(self.timelines) + 1 - MAX_TIMELINES, 0)]:
+                del self.timelines[key]
+            self.timelines[root] = timeline
+        if is_first and policy.permits("workspace_write"):
+            drop_unused_stores(policy, but=workspace.id)
+        return timeline
+
+    def wait(self) -> None:
+        for timeline in list(self.timelines.values()):
+            timeline.wait(Cancel())
+
+    def close(self) -> None:
+        self.closing.set()
+
+
+# === Views ===
+# Any range or set of entries as one change: its files, and its diff. `show_changes`, `history`, a command's result and
+# a run's record are all made here.
+
+MAX_DIFF_FILE_BYTES = 16 * MIB
+MAX_DIFF_CHARS = 32 * MIB
+MAX_RENAME_BYTES = 32 * MIB  # Of the deleted files, and of the new ones, that are compared to find renames.
+MAX_BACKUPS_LISTED = 500
+PRUNED = "Older entries have been dropped from history (see --history-size), so some of the changes may be missing."
+SHARED = "Other commands ran at the same time, so some of these changes may be theirs."
+
+
+class Review(NamedTuple):
+    files: list[FileChange]
+    diff: str
+    counts: dict[str, tuple[int, int]]  # Lines added and removed, for each file that is in the diff.
+    warnings: list[str]
+
+
+def merged_version(timeline: Timeline, delta: Delta, now: Version | None) -> Version | None:
+    """A text file as it is `now`, less what the delta did to it. None unless that leaves the later lines alone."""
+    texts = []
+    for version in delta.after, now, delta.before:
+        is_small_file = version and stat.S_ISREG(version.mode) and version.size <= MAX_DIFF_FILE_BYTES
+        data = timeline.content(delta.path, version) if version and is_small_file else None
+        if data is None or b"\0" in data:
+            return None
+        texts.append(lines_with_ends(to_text(data)))
+    lines = merge_lines(*texts)
+    if lines is None or not now:
+        return None
+    data = to_bytes("".join(lines))
+    timeline.store.contents.add(digest := sha256(data), data)
+    return now._replace(size=len(data), digest=digest)
+
+
+def net_deltas(timeline: Timeline, entries: Sequence[HistoryEntry], warnings: list[str]) -> list[Delta]:
+    """What entries come to together. Lines that others changed between two of them are left out where they can be."""
+    net: dict[str, Delta] = {}
+    for entry in reversed(entries):
+        try:
+            deltas = timeline.store.deltas(entry)
         except Error as error:
-            record = {"label": error.message}
-        entries = [e for e in objects(record, "entries") if not stat.S_ISDIR((e["after"] or e["before"])["mode"])]
-        files = [entry["path"] for entry in entries]
-        listing.append({"id": name, "time": int(name[7:17]), "label": field(record, "label", str), "files": files})
-    return listing
+            warnings.append(error.message)
+            continue
+        for delta in deltas:
+            if later := net.get(delta.path):
+                follows = same_content(later.before, delta.after)
+                before = delta.before if follows else merged_version(timeline, delta, later.before) or delta.before
+                delta = Delta(delta.path, before, later.after, delta.ignored and later.ignored)
+            net[delta.path] = delta
+    changed = (delta for _, delta in sorted(net.items()) if not same_state(delta.before, delta.after))
+    return [delta for delta in changed if not timeline.workspace.hides(delta.path)]
 
 
-def find_backup(workspace: Workspace, backup_id: str | None) -> str:
-    if backup_id is None:
-        backup_id = newest_backup(workspace)
-        if not backup_id:
-            raise Error("not_found", f"Rollback failed: there are no backups of {workspace.root}.")
-    top = os.path.dirname(backups_folder(workspace))
-    folders = (workspace.id, *names_in(top)) if re.fullmatch(BACKUP_ID, backup_id) else ()
-    for folder in folders:
-        path = os.path.join(top, folder, backup_id)
-        if record := read_record(path):
+def pair_off(
+    gone: dict[str, Version], new: dict[str, Version], key: Callable[[str, Version], object]
+) -> dict[str, str]:
+    """Match new files with deleted ones of the same key, in order, and take both out. A key of None matches nothing."""
+    waiting: dict[object, deque[str]] = {}
+    for path, version in gone.items():
+        waiting.setdefault(key(path, version), deque()).append(path)
+    waiting.pop(None, None)
+    pairs = {path: sources.popleft() for path, v in new.items() if (sources := waiting.get(key(path, v)))}
+    for target, source in pairs.items():
+        del new[target], gone[source]
+    return pairs
+
+
+def line_sets(timeline: Timeline, files: dict[str, Version]) -> Iterator[tuple[str, set[int]]]:
+    room = MAX_RENAME_BYTES
+    for path, version in files.items():
+        if stat.S_ISREG(version.mode) and version.size <= min(room, MAX_DIFF_FILE_BYTES):
+            room -= version.size
+            yield path, set(map(hash, (timeline.content(path, version) or b"").splitlines()))
+
+
+def find_renames(timeline: Timeline, deltas: Sequence[Delta]) -> dict[str, str]:
+    """From each new path to the old one: for the same content, or else for at least half of the same lines."""
+    gone = {delta.path: delta.before for delta in deltas if delta.before and delta.operation == "delete"}
+    new = {delta.path: delta.after for delta in deltas if delta.after and delta.operation == "add"}
+    renames = pair_off(gone, new, lambda path, v: (v.digest, stat.S_IFMT(v.mode), path.rpartition("/")[2]))
+    renames |= pair_off(gone, new, lambda _, v: (v.digest, stat.S_IFMT(v.mode)) if v.size else None)
+    if gone and new:
+        renames |= similar_pairs(dict(line_sets(timeline, gone)), line_sets(timeline, new))
+    return renames
+
+
+def render_delta(timeline: Timeline, delta: Delta, source: str) -> str | None:
+    """None if a side is not at hand, or is too large."""
+    blobs: list[Blob | None] = []
+    for path, version in (source or delta.path, delta.before), (delta.path, delta.after):
+        if not version or is_dir(version):
+            blobs.append(None)
+        elif same_content(delta.before, delta.after):
+            blobs.append(Blob(b"", version.mode))
+        elif version.size <= MAX_DIFF_FILE_BYTES and (data := timeline.content(path, version)) is not None:
+            blobs.append(Blob(data, version.mode))
+        else:
+            return None
+    return render_change(Change(delta.path, blobs[0], blobs[1]), source)
+
+
+def ignored_line(deltas: Iterable[Delta]) -> list[str]:
+    names = [delta.path for delta in deltas if delta.ignored and delta.operation]
+    return [f"Changed, but ignored by git and so in no diff: {some_of(names)}"] if names else []
+
+
+def review(timeline: Timeline, deltas: Sequence[Delta], renames: bool = True) -> Review:
+    shown = {delta.path: delta for delta in deltas if not delta.ignored}
+    files = changed_files(shown.values(), find_renames(timeline, list(shown.values())) if renames else {})
+    sections, counts, left_out, room = [], {}, [], MAX_DIFF_CHARS
+    for file in files:
+        delta = shown[file.path]._replace(before=shown[file.previous or file.path].before)
+        if room > 0 and (section := render_delta(timeline, delta, file.previous)) is not None:
+            sections.append(section)
+            counts[file.path] = count_lines(section)
+            room -= len(section)
+        else:
+            left_out.append(file.path)
+    warnings = [f"Not in the diff, being too large or not saved: {some_of(left_out)}"] if left_out else []
+    return Review(files, "".join(sections), counts, [*warnings, *ignored_line(deltas)])
+
+
+def review_lines(found: Review) -> Iterator[str]:
+    """For a reader: the totals, a line for each file if there are several, the warnings, and the diff."""
+    added, removed = (sum(pair[side] for pair in found.counts.values()) for side in (0, 1))
+    if found.files:
+        yield f"Changed {plural(len(found.files), 'file')} (+{added} -{removed})."
+    for file in found.files if len(found.files) > 1 else ():
+        counts = found.counts.get(file.path)
+        yield file.row() + (f" (+{counts[0]} -{counts[1]})" if counts else "")
+    yield from found.warnings
+    yield from (shorten(line, 2000) for line in as_latin1(found.diff).split("\n")[:-1])
+
+
+def under(folder: str, path: str) -> bool:
+    return not folder or path == folder or path.startswith(folder + "/")
+
+
+def undone_ids(entries: Sequence[HistoryEntry]) -> set[str]:
+    """Which of a timeline's entries are undone. An undo that was itself undone counts for nothing."""
+    undone: set[str] = set()
+    for entry in reversed(entries):
+        if entry.id not in undone:
+            undone.update(entry.undoes)
+    return undone | {entry.id for entry in entries if entry.members and undone.issuperset(entry.members)}
+
+
+def steps_of(store: Store, entry: HistoryEntry) -> list[HistoryEntry]:
+    """The entries that hold the deltas behind an id, as far as they are still there."""
+    return [store.entry(key) for key in entry.members if key in store.paths] if entry.members else [entry]
+
+
+def listing(timeline: Timeline, path: str, cancel: Cancel) -> list[Json]:
+    """The entries that touch a path, newest first."""
+    with timeline.locked(cancel) as store:
+        timeline.catch_up(cancel)
+        entries = [entry for entry in store.entries() if entry.kind != "upgrade"]
+        undone = undone_ids(entries)
+        if path:
+            touching: set[str] = set()
+            for entry in entries:
+                with suppress(Error):
+                    if touching.intersection(entry.members) or any(under(path, d.path) for d in store.deltas(entry)):
+                        touching.add(entry.id)
+            entries = [entry for entry in entries if entry.id in touching]
+    return [entry_facts(entry, entry.id in undone) for entry in reversed(entries)]
+
+
+def entry_facts(entry: HistoryEntry, undone: bool) -> Json:
+    facts = {"id": entry.id, "time": entry.time, "kind": entry.kind, "label": entry.label, "undone": undone}
+    return {**facts, "files": list(entry.names), "file_count": entry.files}
+
+
+def entry_row(facts: Json) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(facts["time"]))
+    label = shorten(" ".join(facts["label"].split()), 80)
+    names = some_of(facts["files"], facts["file_count"]) or "no files"
+    return f"{facts['id']}  {when}  {facts['kind']:7} {'(undone) ' * facts['undone']}{label}: {names}"
+
+
+def is_backup(entry: HistoryEntry) -> bool:
+    """Whether `backups` and a bare `rollback` see it."""
+    return entry.kind in ("edit", "run", "undo", "unreadable")
+
+
+def list_backups(timeline: Timeline, cancel: Cancel) -> list[Json]:
+    """Newest first, each with all of its files. One that cannot be read is listed with the reason."""
+    rows = []
+    with timeline.locked(cancel) as store:
+        for entry in islice(filter(is_backup, reversed(store.entries())), MAX_BACKUPS_LISTED):
+            deltas = net_deltas(timeline, steps_of(store, entry), []) if entry.members else []
+            with suppress(Error):
+                deltas = deltas or store.deltas(entry)
+            files = [delta.path for delta in deltas if delta.operation and not delta.ignored]
+            rows.append({"id": entry.id, "time": entry.time, "label": entry.label, "files": files})
+    return rows
+
+
+def run_changes(timeline: Timeline, author: Author, after: str, backup: bool, renames: bool = False) -> Json:
+    """What a session changed after an entry, and nobody else did. With `backup`, also one id for all of it."""
+    with timeline.locked(cancel := Cancel()) as store:
+        warnings = timeline.catch_up(cancel) if names_in(timeline.leases) else []
+        entries = store.entries(after)
+        undone = undone_ids(entries)
+        steps = [entry for entry in entries if entry.author == author.id and not entry.members]
+        steps = [entry for entry in steps if entry.id not in undone]
+        deltas = net_deltas(timeline, steps, warnings)
+        found = review(timeline, deltas, renames)
+        report: Json = {"patch": found.diff or None, "files_changed": [file.path for file in found.files]}
+        if backup:
+            wanted = named_paths(deltas)
+            report["backup_id"] = timeline.group("run", "agent run", author.id, steps, deltas) if wanted else None
+        warnings += [*author.warnings, *loss_warnings(store.contents, deltas), *found.warnings]
+        warnings += [PRUNED] * store.lacks_after(after) + [SHARED] * any(step.shared for step in steps)
+    ignored = [delta.path for delta in deltas if delta.ignored and delta.operation]
+    return {**report, **present(ignored_files_changed=ignored or None, note="\n".join(dict.fromkeys(warnings)) or None)}
+
+
+def no_history(workspace: Workspace, what: str) -> str:
+    """Says so, and points to a folder above that has one."""
+    folder = workspace.root
+    while (parent := os.path.dirname(folder)) != folder:
+        folder = parent
+        if entry_paths(workspace.policy, folder):
+            return f"{what} The folder above it, {folder}, has a history: name that one."
+    return what
+
+
+# === Watches ===
+# A command's hold on a timeline, from the look before it to the look after it, and what it is told of them.
+
+
+class Changed(NamedTuple):
+    """What a command did to the files since it was last asked."""
+
+    backup_id: str | None = None
+    files: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    def lines(self) -> list[str]:
+        """To end a result with."""
+        names = [f"Changed: {some_of(self.files)}"] if self.files else []
+        return [*self.warnings, *names, *([f"Backup: {self.backup_id}"] if self.backup_id else [])]
+
+
+class Watch:
+    """Makes what a command changes its own entry, even if this process dies. Where it cannot, the command is told."""
+
+    def __init__(self, timeline: Timeline, workspace: Workspace, label: str, cancel: Cancel) -> None:
+        self.timeline = timeline
+        self.author = workspace.author
+        self.label = shorten(label, MAX_LABEL_CHARS)
+        self.lease: Lease | None = None
+        self.key = self.cursor = ""
+        self.entries: list[HistoryEntry] = []  # Not reported yet.
+        self.warnings: list[str] = []
+        if workspace.policy.permits("workspace_write"):
+            try:
+                self.begin(cancel)
+            except (Error, OSError) as error:
+                cancel.check()
+                self.warn(f"History is off, so what this changes cannot be undone: {why_failed(error)}.")
+
+    def warn(self, warning: str) -> None:
+        self.warnings.append(warning)
+        self.author.warnings.append(warning)
+
+    def begin(self, cancel: Cancel) -> None:
+        timeline, asked_at = self.timeline, time.monotonic()
+        if cause := timeline.why_off():
+            raise Error("history_off", cause)
+        with timeline.locked(cancel) as store:
+            self.warnings += timeline.look_first(cancel, asked_at)
+            self.lease = Lease(timeline.leases, {"label": self.label, "author": self.author.id})
+            self.key, self.cursor = self.lease.name, store.newest
+            timeline.remarks[self.key] = []
+            self.attend(True)
+
+    def attend(self, waiting: bool) -> None:
+        """Commands that callers wait for together report the same entries. One in the background reports its own."""
+        if waiting and self.lease:
+            self.timeline.attended.add(self.key)
+        else:
+            self.timeline.attended.discard(self.key)
+
+    def has_company(self) -> bool:
+        return len(names_in(self.timeline.leases)) > 1
+
+    def look(self, cancel: Cancel, last: bool = False, idle: bool = False) -> None:
+        """One that is known to have been `idle` claims nothing: what changed meanwhile is somebody else's."""
+        timeline, asked_at = self.timeline, time.monotonic()
+        if not self.lease:
+            return
+        try:
+            with timeline.locked(cancel) as store:
+                if self.lease:
+                    if timeline.looked_at < asked_at and not idle:
+                        timeline.look(cancel, self.key)
+                    self.entries += [entry for entry in store.entries(self.cursor) if self.key in entry.commands]
+                    self.cursor = store.newest
+                    for remark in timeline.remarks[self.key]:
+                        self.warn(remark)
+                    timeline.remarks[self.key] = []
+                if last:
+                    self.release()
+        except (Error, OSError) as error:
+            if not last:
+                cancel.check()
+            self.warnings.append(f"What it changed is not in history yet: {why_failed(error)}. The next look adds it.")
+        finally:
+            if last:
+                self.release(abandon=True)
+
+    def release(self, abandon: bool = False) -> None:
+        """With `abandon`, the next look still takes what it finds for this command's."""
+        lease, self.lease = self.lease, None
+        if lease:
+            lease.close(remove=not abandon)
+            self.attend(False)
+            self.timeline.remarks.pop(self.key, None)
+
+    def report(self, cancel: Cancel) -> Changed:
+        changed = Changed()
+        if self.entries:
+            try:
+                with self.timeline.locked(cancel):
+                    changed = self.summarize()
+            except (Error, OSError) as error:
+                cancel.check()
+                self.warnings.append(f"It changed files, which history could not list: {why_failed(error)}.")
+        warnings, self.warnings = self.warnings, []
+        return changed._replace(warnings=[*warnings, *changed.warnings])
+
+    def summarize(self) -> Changed:
+        store, warnings = self.timeline.store, list[str]()
+        entries, self.entries = [entry for entry in self.entries if entry.id in store.paths], []
+        deltas = net_deltas(self.timeline, entries, warnings)
+        if not named_paths(deltas):
+            return Changed(warnings=warnings)
+        warnings += loss_warnings(store.contents, deltas)
+        if any(entry.shared for entry in entries):
+            warnings.append(SHARED)
+        backup_id = entries[0].id
+        if len(entries) > 1:
+            backup_id = self.timeline.group("command", self.label, self.author.id, entries, deltas)
+        apart = ignored_line(deltas)
+        files = named_paths(delta for delta in deltas if not (delta.ignored and apart))
+        return Changed(backup_id, files, [*warnings, *apart])
+
+
+# === Undo ===
+# Taking entries back, newest first and all or nothing. Only what an entry is known to have made is removed, later work
+# is never replaced unless that is forced, and whatever is replaced or removed is saved first.
+
+RESTLESS_SECS = 0.3  # A file that changes again within this is being rewritten by some program.
+
+
+class UndoOrder(NamedTuple):
+    backup_id: str | None = None
+    since: str | None = None
+    path: str = ""  # Relative to the workspace.
+    force: bool = False
+    author: str = ""  # With no id, take back this session's latest run.
+    rollback: bool = False  # The older verb: it has its own default, and goes round later lines only for a given id.
+
+    @property
+    def verb(self) -> str:
+        return "Rollback" if self.rollback else "Undo"
+
+    @property
+    def merges(self) -> bool:
+        return not self.rollback or (self.backup_id is not None and not self.force)
+
+    def refusal(self, code: str, reason: str) -> Error:
+        return Error(code, f"{self.verb} failed: {reason}")
+
+
+class Undone(NamedTuple):
+    entry: HistoryEntry  # The one that was asked for.
+    backup_id: str  # Of the undoing.
+    files: list[FileChange]
+    warnings: list[str]
+
+
+def restored(version: Version | None, now: Version | None, after: Version | None) -> Version | None:
+    """An old version to put back. Its mode and owner come back only if the entry changed them."""
+    if not (version and now and after) or stat.S_IFMT(version.mode) != stat.S_IFMT(now.mode):
+        return version
+    mode = now.mode if version.mode == after.mode else version.mode
+    changed_hands = version.owner and after.owner and version.owner != after.owner
+    return version._replace(mode=mode, owner=version.owner if changed_hands else now.owner)
+
+
+class Reversal:
+    """Works out the deltas that take some entries back, from the tree as it is now."""
+
+    def __init__(self, timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Cancel) -> None:
+        self.timeline = timeline
+        self.contents = timeline.store.contents
+        self.workspace = workspace
+        self.order = order
+        self.cancel = cancel
+        self.chains: dict[str, list[Delta]] = {}  # What happened to each path, newest first.
+        self.spared: set[Delta] = set()  # They may hold the only copy of something that was lost.
+        self.deltas: dict[str, Delta] = {}
+        self.conflicts: list[str] = []
+        self.lost: dict[str, Version] = {}
+        self.left: dict[str, list[str]] = {}  # Paths, by the reason why they stay as they are.
+
+    def add(self, deltas: Sequence[Delta]) -> None:
+        """Take an entry's deltas, older than those so far."""
+        if not self.order.force and unrestorable(self.contents, deltas):
+            moves = opaque_moves(deltas)
+            for delta in deltas:
+                if delta.after and not is_dir(delta.after) and delta.path not in moves:
+                    if not file_only(delta.before) or delta.after.opaque:
+                        self.spared.add(delta)
+        for delta in deltas:
+            if under(self.order.path, delta.path):
+                self.chains.setdefault(delta.path, []).append(delta)
+
+    def leave(self, path: str, reason: str) -> None:
+        self.left.setdefault(reason, []).append(path)
+
+    def plan(self) -> list[Delta]:
+        for path, history in self.chains.items():
+            self.cancel.check()
+            self.check_path(path, history)
+            now = survey(self.workspace, path, [version for delta in history for version in delta.versions])
+            wanted = self.walk_back(history, now)
+            if not same_state(now, wanted):
+                self.deltas[path] = Delta(path, now, wanted, all(delta.ignored for delta in history))
+        self.pass_over_restless()
+        if not self.conflicts:
+            self.drop_impossible()
+            self.settle_folders()
+        return list(self.deltas.values())
+
+    def check_path(self, path: str, history: list[Delta]) -> None:
+        for folder in parents(path):
+            if any(stat.S_ISLNK(v.mode) for delta in self.chains.get(folder, ()) for v in delta.versions):
+                return  # That link is taken back too, and nothing is ever written through one.
+        is_moved_whole = all(delta.excluded for delta in history)
+        if self.workspace.locate(path, write=not is_moved_whole, follow=False) != path:
+            raise self.order.refusal("drift", f"a folder above {path} has become a symbolic link.")
+
+    def walk_back(self, history: list[Delta], now: Version | None) -> Version | None:
+        """What a path is to become."""
+        if same_content(now, history[-1].before):
+            return restored(history[-1].before, now, history[0].after or now)
+        state = now
+        for delta in history:
+            path, before, after, ignored = delta
+            if delta in self.spared and state:
+                self.leave(path, "since it may hold what was not saved (force removes it)")
+                break
+            if same_content(state, after) or same_content(state, before):
+                state = restored(before, state, after or state)
+            elif delta.excluded or (is_dir(before) and is_dir(after)):
+                continue
+            elif ignored and not (self.order.force and self.order.path):
+                self.leave(path, "since it is ignored by git and has changed again (force with its path goes on)")
+                return now
+            elif (
+                self.order.merges and not ignored and before and (merged := merged_version(self.timeline, delta, state))
+            ):
+                state = restored(before._replace(size=merged.size, digest=merged.digest), state, after)
+            elif self.order.force:
+                state = restored(before, state, after)
+            else:
+                self.conflicts.append(path)
+                return now
+        return state
+
+    def pass_over_restless(self) -> None:
+        """A file that some program keeps rewriting would stand in the way for ever."""
+
+        def stamps() -> list[object]:
+            return [(info := self.workspace.stat(path)) and stamp_fields(info) for path in self.conflicts]
+
+        if self.conflicts:
+            earlier = stamps()
+            self.cancel.sleep(RESTLESS_SECS)
+            restless = {path for path, one, other in zip(self.conflicts, earlier, stamps()) if one != other}
+            for path in sorted(restless):
+                self.leave(path, "since another program keeps rewriting it")
+            self.conflicts = [path for path in self.conflicts if path not in restless]
+
+    def drop_impossible(self) -> None:
+        """Give up on what cannot be made again, and on what cannot be saved before it goes."""
+        moves = opaque_moves(self.deltas.values())
+        for path, now, wanted, _ in list(self.deltas.values()):
+            if path in moves or (same_content(now, wanted) and now and not now.hashed):
+                continue
+            if wanted and wanted.digest and not same_content(now, wanted) and not self.contents.has(wanted):
+                self.lost[path] = wanted
+                del self.deltas[path]
+        for path in self.deltas.keys() - {*moves, *moves.values()}:
+            _, now, wanted, _ = delta = self.deltas[path]
+            if now and now.opaque and not same_content(now, wanted):
+                now = now if now.excluded else survey(self.workspace, path, ())
+                self.deltas[path] = delta._replace(before=now)
+                if now and now.opaque:
+                    del self.deltas[path]
+                    if not now.excluded:
+                        self.leave(path, "since it is too large to save, or cannot be read")
+
+    def settle_folders(self) -> None:
+        """Keep the folders that are not emptied, and make those that are needed."""
+        moved = set(opaque_moves(self.deltas.values()).values())
+        for path, now, wanted, _ in sorted(self.deltas.values(), key=lambda delta: delta.path, reverse=True):
+            if is_dir(now) and not is_dir(wanted) and path not in moved:
+                if any(child not in self.deltas or self.deltas[child].after for child in self.workspace.children(path)):
+                    if wanted:
+                        raise self.order.refusal("drift", f"{path} has become a folder with files in it. Move it away.")
+                    del self.deltas[path]
+                    self.leave(path + "/", "since it holds other files")
+        for folder in {folder for delta in self.deltas.values() if delta.after for folder in parents(delta.path)}:
+            planned = self.deltas.get(folder)
+            if planned and is_dir(planned.after) or (not planned and self.workspace.has_folder(folder)):
+                continue
+            if planned and planned.after or (not planned and self.workspace.stat(folder)):
+                raise self.order.refusal("drift", f"{folder} is no longer a folder. Move it away.")
+            self.deltas[folder] = Delta(
+                folder, planned and planned.before, Version(stat.S_IFDIR | new_file_mode(), 0, "")
+            )
+
+    def to_save(self) -> Iterator[tuple[str, bytes]]:
+        """Both sides of each delta, where the store lacks them: what goes must be there for a redo."""
+        for delta in self.deltas.values():
+            for version in delta.versions:
+                if version.hashed and not self.contents.owns(version.digest):
+                    self.cancel.check()
+                    if (data := self.timeline.content(delta.path, version)) is None:
+                        cause = "has just changed" if version is delta.before else "has a damaged backup"
+                        raise self.order.refusal("drift", f"{delta.path} {cause}. Nothing was changed.")
+                    yield version.digest, data
+
+    def warnings(self) -> list[str]:
+        left = [f"Left as it is, {reason}: {some_of(paths)}" for reason, paths in self.left.items()]
+        lost = ((path, version) for path, version in self.lost.items() if not path.endswith("__pycache__"))
+        return [*unsaved_warnings(lost), *left]
+
+
+def adopt_moved(timeline: Timeline, order: UndoOrder, backup_id: str) -> None:
+    """Borrow the entries of the workspace that has this id, if its folder is gone: the project has then moved here."""
+    store, state_dir = timeline.store, timeline.workspace.policy.state_dir
+    keys = {key for top in ("history", "backups") for key in names_in(os.path.join(state_dir, top))}
+    for folder in (folder for key in sorted(keys) for folder in entry_folders(state_dir, key)):
+        if record := read_record(os.path.join(folder, backup_id), ENTRY_FORMAT):
             root = field(record, "root", str)
-            # When its folder is gone, the project has moved here: the content check will tell if that is so.
-            if root == workspace.root or not os.path.isdir(root):
-                return path
-            raise Error("not_found", f"Rollback failed: backup {backup_id} belongs to {root}. Name that folder.")
-    raise Error("not_found", f"Rollback failed: IO error: Backup {shorten(backup_id, 80)} not found")
+            if os.path.isdir(root):
+                raise order.refusal("not_found", f"backup {backup_id} belongs to {root}. Name that folder.")
+            other = Store(store.policy, root)
+            other.contents.refresh()
+            store.contents.borrowed.update(other.contents.places)
+            wanted = {backup_id, *field(record, "members", list)}
+            store.paths.update({key: path for key, path in entry_paths(store.policy, root).items() if key in wanted})
 
 
-def rollback(workspace: Workspace, backup_id: str | None, force: bool = False) -> tuple[str, Outcome]:
-    """Undo a backup's change, with a backup of its own. Gives the id that was undone."""
-    path = find_backup(recover(workspace), backup_id)
-    undone = os.path.basename(path)
+def find_entry(timeline: Timeline, order: UndoOrder, backup_id: str) -> HistoryEntry:
+    store = timeline.store
+    if backup_id not in store.paths and re.fullmatch(BACKUP_ID, backup_id):
+        adopt_moved(timeline, order, backup_id)
+    if backup_id not in store.paths:
+        raise order.refusal("not_found", f"IO error: Backup {shorten(backup_id, 80)} not found")
+    return store.entry(backup_id)
 
-    def decide(planner: Planner) -> None:
-        saved, drifted = read_journal(path), []
-        links = {entry["path"] for entry, _ in saved if stat.S_ISLNK(field(entry["after"], "mode", int))}
-        for entry, before in saved:
-            name, after = entry["path"], field(entry, "after", dict)
-            if links.isdisjoint(parents(name)) and workspace.locate(name, write=True, follow=False) != name:
-                raise Error("drift", f"Rollback failed: a folder above {name} has become a symbolic link.")
-            now = planner.read(name)
-            if fingerprint(now) not in (after.get("print"), fingerprint(before)):
-                drifted.append(name)
-            if before and now and stat.S_IFMT(now.mode) == stat.S_IFMT(before.mode):
-                if before.mode == after.get("mode"):  # The change left the mode alone, and so does its undoing.
-                    before = before._replace(mode=now.mode)
-            planner.put(name, before)
-        if drifted and not force:
-            advice = "Roll back the later changes first, or force it: what is there now is then backed up too."
-            raise Error("drift", f"Rollback failed: changed since {undone}: {', '.join(drifted)}. {advice}")
-        for name in sorted(planner.draft, reverse=True):  # A folder that the change made stays if it has gained files.
-            if not planner.draft[name] and is_dir(planner.original[name]) and not planner.is_emptied(name):
-                del planner.draft[name]
-        if all(blob == planner.original[name] for name, blob in planner.draft.items()):
-            raise Error("no_change", f"Rollback failed: {undone} is already rolled back.")
 
-    return undone, transact(workspace, decide, f"rollback of {undone}", prune=False)
+def default_entry(timeline: Timeline, order: UndoOrder, undone: set[str]) -> HistoryEntry:
+    """For `rollback`, the newest backup. For `undo`, the newest edit or command that still stands."""
+    store, workspace = timeline.store, timeline.workspace
+    for entry in reversed(store.entries()):
+        if order.rollback:
+            fits = is_backup(entry)
+        elif order.author:
+            fits = entry.kind == "run" and entry.author == order.author and entry.id not in undone
+        elif entry.is_step and entry.kind in ("edit", "command") and entry.id not in undone:
+            fits = not order.path or any(under(order.path, delta.path) for delta in store.deltas(entry))
+        else:
+            fits = entry.kind == "unreadable"  # Nobody can tell what it is, so it is not passed over in silence.
+        if fits:
+            return entry
+    lack = f"there are no backups of {workspace.root}." if order.rollback else "there is nothing to undo."
+    raise order.refusal("not_found", lack if store.paths else no_history(workspace, lack))
+
+
+def steps_since(store: Store, first: HistoryEntry) -> list[HistoryEntry]:
+    """An entry and every later one of ours. An undo and what it undid cancel out."""
+    start = min([first.id, *first.members])
+    later = {entry.id: entry for entry in store.entries() if entry.id >= start and entry.id != first.id}
+    steps = {key: entry for key, entry in later.items() if entry.kind == "unreadable" or entry.is_step}
+    steps = {key: entry for key, entry in steps.items() if entry.kind != "outside"}
+    if not first.members:
+        steps[first.id] = first
+    for key in sorted(steps, reverse=True):
+        if key in steps and steps[key].undoes and steps.keys() >= set(steps[key].undoes):
+            for cancelled in (*steps[key].undoes, key):
+                del steps[cancelled]
+    return [steps[key] for key in sorted(steps)]
+
+
+def later_entries(store: Store, steps: Sequence[HistoryEntry], paths: Iterable[str]) -> str:
+    """Names the other entries that have touched these paths since the first step."""
+    own, wanted, found = {step.id for step in steps}, set(paths), []
+    for entry in store.entries(steps[0].id):
+        with suppress(Error):
+            if entry.is_step and entry.id not in own and not wanted.isdisjoint(d.path for d in store.deltas(entry)):
+                found.append(f"{entry.id} ({shorten(' '.join(entry.label.split()), 60)})")
+    more = f" and {len(found) - NAMES_SHOWN} more" if len(found) > NAMES_SHOWN else ""
+    return ", ".join(found[::-1][:NAMES_SHOWN]) + more
+
+
+def check_reversal(reversal: Reversal, entry: HistoryEntry, steps: Sequence[HistoryEntry], is_undone: bool) -> None:
+    """Refuse an undo that would harm later work, or that can do nothing."""
+    order, store = reversal.order, reversal.timeline.store
+    if reversal.conflicts:
+        later = later_entries(store, steps, reversal.conflicts)
+        advice = f"Take the later changes back first{f' ({later})' * bool(later)}, or force it"
+        names = shorten(", ".join(reversal.conflicts), 2000)
+        reason = f"changed since {entry.id}: {names}. {advice}: what is there now is then backed up too."
+        raise order.refusal("drift", reason)
+    if reversal.deltas:
+        return
+    if is_undone:
+        raise order.refusal("no_change", f"{entry.id} is already rolled back.")
+    if any(is_lost(store.contents, path, version) for path, version in reversal.lost.items()):
+        told = " ".join(f"{warning}." for warning in reversal.warnings())
+        raise order.refusal("not_saved", f"nothing of {entry.id} can be taken back. {told} An earlier id still can.")
+    if not reversal.chains:
+        raise order.refusal("no_change", f"{entry.id} changed nothing{f' in {order.path}' * bool(order.path)}.")
+    # A bare `undo` has to get past an entry that leaves it nothing to do.
+    if (order.rollback or order.backup_id or order.since) and not reversal.warnings():
+        later = later_entries(store, steps, reversal.chains)
+        cause = f"A later change did that, and can itself be undone: {later}." if later else "Something else did that."
+        raise order.refusal("no_change", f"the files of {entry.id} are already as they were before it. {cause}")
+
+
+def undo(timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Cancel) -> Undone:
+    """Take back what the order names, with an entry of its own."""
+    workspace.policy.require("workspace_write", "changing files")
+    if order.backup_id is not None and order.since is not None:
+        raise Error("invalid_input", "Invalid input: give an id or since, not both.")
+    with timeline.locked(cancel) as store:
+        warnings = timeline.catch_up(cancel)
+        backup_id, undone = backup_id_after(store.newest), undone_ids(store.entries())
+        named = order.since if order.backup_id is None else order.backup_id
+        entry = default_entry(timeline, order, undone) if named is None else find_entry(timeline, order, named)
+        if missing := [key for key in entry.members if key not in store.paths]:
+            if not order.force:
+                lack = (
+                    f"{len(missing)} of the {len(entry.members)} entries of {entry.id} have been dropped from history"
+                )
+                raise order.refusal("not_saved", f"{lack}. Force takes the others back.")
+            warnings.append(PRUNED)
+        steps = steps_since(store, entry) if order.since else steps_of(store, entry)
+        if entry.members and not order.since:
+            steps = [step for step in steps if step.id not in undone] or steps
+        reversal = Reversal(timeline, workspace, order, cancel)
+        for step in reversed(steps):
+            reversal.add(store.deltas(step))
+        with writing(workspace, cancel):
+            deltas = reversal.plan()
+            check_reversal(reversal, entry, steps, entry.id in undone)
+            label = f"{order.verb.lower()} {'since' if order.since else 'of'} {entry.id}"
+            whole = [step.id for step in steps if all(under(order.path, d.path) for d in store.deltas(step))]
+            record = HistoryEntry(backup_id, "undo", label + f" in {order.path}" * bool(order.path), undoes=whole)
+            timeline.carry_out(workspace, record, deltas, reversal.to_save(), store.contents.get)
+    if old_head := next((step.old_head for step in steps if step.old_head), ""):
+        warnings.append(f"Git's HEAD was {old_head} before. Files are restored, but not git's refs, index or stash.")
+    files = changed_files(sorted(deltas, key=lambda delta: delta.path))
+    return Undone(entry, backup_id, files, [*warnings, *reversal.warnings()])
 
 
 # === Command rules ===
@@ -5634,22 +7916,6 @@ def layer_folders(policy: Policy, env: Mapping[str, str], home: str) -> list[str
     wanted = {real_path(SHARED_TMP), *(cache for cache in caches if not within(real_path(home), cache))}
     excluded = (*policy.roots, *policy.writable, *policy.hidden)
     return outermost(folder for folder in wanted if os.path.isdir(folder) and not within_any(folder, excluded))
-
-
-def git_folders(root: str) -> tuple[str, str] | None:
-    """A linked worktree's own and common git folders. Commands can rewrite `.git`, so the link back must agree."""
-    with suppress(OSError, Error):
-        if not os.path.isfile(marker := os.path.join(root, ".git")):
-            return None
-        with open(marker, "rb") as file:
-            own = real_path(os.fsdecode(file.read(4096).removeprefix(b"gitdir:").strip()), root)
-        common = os.path.dirname(os.path.dirname(own))
-        marks = (os.path.join(own, "gitdir"), os.path.join(common, "HEAD"))
-        if os.path.dirname(own) == os.path.join(common, "worktrees") and all(map(os.path.isfile, marks)):
-            with open(os.path.join(own, "gitdir"), "rb") as file:
-                if real_path(os.fsdecode(file.read(4096).strip()), own) == marker:
-                    return None if within(own, root) else (own, common)
-    return None
 
 
 def real_folders(policy: Policy) -> set[str]:
@@ -6834,9 +9100,12 @@ class Processes:
 
 
 # === Commands ===
-# A caller's command under the policy: checked against the rules, then started inside its limits.
+# A caller's command under the policy. Whichever tool or verb it comes from, it is checked against the rules, counted
+# against one cap, started inside its limits between two looks at the tree, and ends in one record.
 
 PROFILES = ("workspace_locked", "workspace_plus_roots", "system_unlocked")
+LAST_LOOK_SECS = 5
+UNREAD_EXIT_SECS = 300
 QUIET_SECS = 0.1
 # An unfinished line that ends as prompts do, and is not a test runner's or a download's progress.
 PROMPT = r"(?:\A|[\r\n])(?![^\r\n]*(?:\.py::|\d%\]? ?\Z))(?:[^\r\n]*[>$#:?%)\]]|\.\.\.) ?\Z"
@@ -6848,6 +9117,8 @@ class Command(NamedTuple):
     argv: list[str]
     cwd: str
     limits: Limits
+    workspace: Workspace
+    text: str  # As the caller gave it.
 
 
 def command_limits(workspace: Workspace, profile: str | None, level: str) -> Limits:
@@ -6912,7 +9183,8 @@ def prepare_command(
     if sandbox.level == "none" and (policy.access == "read_only" or policy.sandbox in ("require", "landlock")):
         demand = "read_only access" if policy.access == "read_only" else f"--sandbox {policy.sandbox}"
         raise Error("unconfined", f"No command runs: {demand} needs kernel confinement ({sandbox.reason}).")
-    return Command(argv, cwd, limits)
+    text = command if isinstance(command, str) else " ".join(map(shell_quote, command))
+    return Command(argv, cwd, limits, workspace, text)
 
 
 def shell_argv(processes: Processes, text: str, scanner: ShellScanner | None) -> list[str]:
@@ -6976,15 +9248,148 @@ def sandbox_line(processes: Processes, limits: Limits) -> str:
     return f"[sandbox: {sandbox.level}; not enforced: {gaps}]" if gaps else f"[sandbox: {sandbox.level}]"
 
 
+def worktree_users(policy: Policy, root: str) -> str | None:
+    """The folder of leases on the managed worktree that a path lies in, if it lies in one."""
+    if not within(root, policy.worktrees_dir):
+        return None
+    name = root[len(policy.worktrees_dir) :].strip(os.sep).partition(os.sep)[0]
+    return os.path.join(policy.state_dir, "occupied", name)
+
+
+@contextmanager
+def occupying(workspace: Workspace, who: str) -> Iterator[None]:
+    """Keep any codex.py from removing the managed worktree that something is at work in."""
+    with ExitStack() as stack:
+        if users := worktree_users(workspace.policy, workspace.root):
+            with state_lock(users):
+                if not os.path.isdir(workspace.root):
+                    raise Error("not_found", f"The worktree {workspace.root} has just been closed.")
+                stack.callback(Lease(os.path.join(users, "leases"), {"who": who}).close)
+        yield
+
+
+class Exit(NamedTuple):
+    """How a command stands, or how it ended."""
+
+    status: int | None  # None while it runs. Negative for a signal.
+    secs: float
+    changed: Changed
+    timed_out: bool = False
+
+    @property
+    def code(self) -> int | None:
+        return self.status if self.status is not None and self.status >= 0 else None
+
+    @property
+    def signal(self) -> str | None:
+        return signal_name(-self.status) if self.status and self.status < 0 else None
+
+
+class Running:
+    """A command from its start until the look after it. It lets go of what it holds by itself, asked or not."""
+
+    def __init__(self, command: Command, process: Process, watch: Watch, held: ExitStack) -> None:
+        self.command = command
+        self.process = process
+        self.watch = watch
+        self.over = False
+        background(self.conclude, held)
+
+    def conclude(self, held: ExitStack) -> None:
+        try:
+            with held:
+                self.process.wait(None, Cancel())
+        finally:
+            with self.process.changed:
+                self.over = True
+                self.process.changed.notify_all()
+
+    def check(self, cancel: Cancel) -> Exit:
+        """How it stands, with what it has changed since it was last asked."""
+        process, status = self.process, self.process.status
+        if status is None:
+            self.watch.look(cancel)
+            self.watch.attend(False)
+        else:
+            cancel.wait(process.changed, lambda: self.over, None)
+        return Exit(status, (process.finished or time.monotonic()) - process.began, self.watch.report(cancel))
+
+    def finish(self, timeout_secs: float | None, cancel: Cancel, progress: Callable[[str], object] = len) -> Exit:
+        """Wait for the exit, with a sign of life each second. It is ended at the limit, or on a cancel."""
+        process = self.process
+        deadline = time.monotonic() + (float("inf") if timeout_secs is None else timeout_secs)
+        try:
+            while not (ended := process.wait(min(deadline - time.monotonic(), 1), cancel)):
+                if time.monotonic() >= deadline:
+                    break
+                progress(f"running for {time.monotonic() - process.began:.0f} s")
+        finally:
+            process.close()
+        return self.check(cancel)._replace(timed_out=not ended)
+
+    def close(self) -> None:
+        self.process.close()
+        Cancel().wait(self.process.changed, lambda: self.over, LAST_LOOK_SECS)
+
+
+class Commands:
+    """The one owner of a server's commands. None runs uncounted, or unseen by history without saying so."""
+
+    def __init__(self, processes: Processes, history: History) -> None:
+        self.processes = processes
+        self.history = history
+        self.changed = threading.Condition()
+        self.slots: list[bool] = []  # For each open command, whether it may stay for good.
+
+    @contextmanager
+    def slot(self, lasting: bool, cancel: Cancel) -> Iterator[None]:
+        """A place under the cap. It is worth waiting for only while some command has a time limit."""
+        with self.changed:
+            cancel.wait(self.changed, lambda: len(self.slots) < MAX_PROCESSES or all(self.slots), None)
+            if len(self.slots) >= MAX_PROCESSES:
+                advice = "End one with write_stdin and kill, or list them with write_stdin alone."
+                raise Error("busy", f"{MAX_PROCESSES} processes are running already. {advice}")
+            self.slots.append(lasting)
+            self.changed.notify_all()
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.slots.remove(lasting)
+                self.changed.notify_all()
+
+    def start(
+        self, command: Command, sinks: Sequence[Sink], cancel: Cancel, stdin: Stdin = "null", lasting: bool = False
+    ) -> Running:
+        with ExitStack() as stack:
+            stack.enter_context(self.slot(lasting, cancel))
+            stack.enter_context(occupying(command.workspace, "a command"))
+            watch = Watch(self.history.of(command.workspace), command.workspace, command.text, cancel)
+            stack.callback(watch.look, self.history.closing, last=True)
+            process = start_command(self.processes, command, sinks, stdin)
+            return Running(command, process, watch, stack.pop_all())
+
+    def close(self) -> None:
+        """End what still runs, and give the last looks a moment. One that is cut off is made up for by the next."""
+        self.processes.close()
+        Cancel().wait(self.changed, lambda: not self.slots, LAST_LOOK_SECS)
+        self.history.close()
+
+
 class Job(NamedTuple):
     """A command that callers come back to."""
 
     number: int
-    root: str
-    text: str
-    command: Command
-    process: Process
+    running: Running
     output: Output
+
+    @property
+    def process(self) -> Process:
+        return self.running.process
+
+    @property
+    def command(self) -> Command:
+        return self.running.command
 
     def settle(self, window_secs: float, cancel: Cancel, progress: Callable[[str], object], eager: bool) -> None:
         """Wait for the exit, the window's end, or silence at a prompt. With `eager`, silence after any output."""
@@ -7003,28 +9408,25 @@ class Job(NamedTuple):
 
 
 class Jobs:
-    """The bounded table of jobs."""
+    """One toolbox's jobs, by number. Those that have exited stay for a while, until their status is read."""
 
-    def __init__(self, processes: Processes) -> None:
-        self.processes = processes
+    def __init__(self, commands: Commands) -> None:
+        self.commands = commands
         self.table: dict[int, Job] = {}
         self.numbers = count(1)
         self.lock = threading.Lock()
 
-    def start(self, workspace: Workspace, text: str, folder: str, size: tuple[int, int] | None) -> Job:
-        command, output = prepare_command(self.processes, workspace, text, folder), Output(MIB // 2, MIB // 2)
+    def start(self, command: Command, size: tuple[int, int] | None, cancel: Cancel) -> Job:
+        output = Output(MIB // 2, MIB // 2)
+        # Given no path and an open pipe, ripgrep would search the pipe.
+        stdin = size or ("null" if re.search(r"(?:^|[;&\n])\s*rg\s", command.text) else "pipe")
+        running = self.commands.start(command, [output.add], cancel, stdin, lasting=True)
         with self.lock:
             finished = sorted((job.process.finished, job.number) for job in self.table.values() if job.process.finished)
-            for when, number in finished:
-                if when < time.monotonic() - 300 or (len(self.table) >= MAX_PROCESSES and when < time.monotonic() - 1):
+            for age, (when, number) in enumerate(reversed(finished)):
+                if age >= MAX_PROCESSES or when < time.monotonic() - UNREAD_EXIT_SECS:
                     del self.table[number]
-            if len(self.table) >= MAX_PROCESSES:
-                advice = "End one with write_stdin and kill, or list them with write_stdin alone."
-                raise Error("busy", f"{MAX_PROCESSES} processes are running already. {advice}")
-            # Given no path and an open pipe, ripgrep would search the pipe.
-            stdin = size or ("null" if re.search(r"(?:^|[;&\n])\s*rg\s", text) else "pipe")
-            process = start_command(self.processes, command, [output.add], stdin)
-            job = Job(next(self.numbers), workspace.root, text, command, process, output)
+            job = Job(next(self.numbers), running, output)
             self.table[job.number] = job
         return job
 
@@ -7034,13 +9436,13 @@ class Jobs:
 
     def of(self, root: str | None = None) -> list[Job]:
         with self.lock:
-            return [job for job in self.table.values() if root in (None, job.root)]
+            return [job for job in self.table.values() if root in (None, job.command.workspace.root)]
 
     def close(self) -> None:
         for job in self.of():
             job.process.end()
         for job in self.of():
-            job.process.close()
+            job.running.close()
             self.forget(job)
 
 
@@ -7093,157 +9495,114 @@ class Git(NamedTuple):
         return self._replace(options=tuple(blanks), limits=Limits(writable, self.processes.policy.hidden, False))
 
 
-# === Checkpoints ===
-# What a workspace was at some moment. They live in a repository of our own: the user's index, refs and objects are
-# never written, and no filter stands between a file and its saved bytes.
+# === Marks ===
+# Places in a timeline that a view counts from. Version 0.1.0 kept each as a tree in a git repository of its own. Such a
+# mark is carried over when it is first used: what differs from it then becomes an entry that only it knows.
 
-MAX_SNAPSHOT_FILE_BYTES = 64 * MIB
-CHECKPOINT_DAYS = 30
+MarkName = Literal["workspace_open", "last_shown", "unfinished", "pages"]
 
 
-class Checkpoint(NamedTuple):
-    tree: str  # Empty without git: then only the backups tell what changed.
+class Mark(NamedTuple):
+    after: str  # The newest entry that it already includes.
+    upgrade: str = ""  # The entry that leads from an old mark up to there.
+    through: str = ""  # Where a diff that is read in pages ends.
+
+
+class OldMark(NamedTuple):
+    tree: str  # Empty if there was no git: then only the backups tell what changed.
     time_ns: int
     backup: str  # The newest backup that it already includes.
-    left_out: Sequence[str] = ()  # The first few nested repositories and huge files, which the tree lacks.
-
-    def caveats(self) -> list[str]:
-        if not self.tree:
-            covered = "this covers only what these tools changed, not what commands or Codex did"
-            return [f"Without git, or a repository that it accepts, {covered}."]
-        names = ", ".join(self.left_out)
-        return [f"What commands did is not covered in nested repositories and huge files: {names}"] if names else []
+    left_out: Sequence[str] = ()
 
 
-@contextmanager
-def shadow_repository(processes: Processes, workspace: Workspace) -> Iterator[Git]:
-    """Our repository for a workspace, locked. It borrows the user's objects, so only changed files are copied."""
-    folder = private_folder(workspace.policy.state_dir, "checkpoints", workspace.id)
-    with state_lock(folder):
-        if not os.path.exists(os.path.join(folder, "HEAD")):
-            query = ("rev-parse", "--show-object-format", "--git-path", "objects")
-            facts = Git(processes, workspace.root).line(*query) if repository_top(workspace.root) else ""
-            kind, _, borrowed = facts.partition("\n")
-            extension = "\trepositoryformatversion = 1\n[extensions]\n\tobjectformat = sha256\n"
-            files = {
-                "objects/info/alternates": borrowed and real_path(borrowed, workspace.root) + "\n",
-                "info/attributes": "* -text -filter -ident -working-tree-encoding\n",
-                "config": "[core]\n\tfsync = none\n\tcompression = 1\n" + (extension if kind == "sha256" else ""),
-                "HEAD": "ref: refs/heads/none\n",
-            }
-            private_folder(folder, "refs")
-            for name, content in files.items():
-                private_folder(folder, os.path.dirname(name))
-                with open(os.path.join(folder, name), "wb") as file:
-                    file.write(os.fsencode(content))
-        with suppress(FileNotFoundError):
-            os.unlink(os.path.join(folder, "index.lock"))  # We hold the lock, so this one is from a killed git.
-        own = {"GIT_DIR": folder, "GIT_WORK_TREE": workspace.root, "GIT_CONFIG_GLOBAL": os.devnull}
-        yield Git(processes, workspace.root, variables={**own, "GIT_CONFIG_NOSYSTEM": "1"})
+def stored_marks(workspace: Workspace) -> dict[str, Mark | OldMark]:
+    record = workspace_record(workspace.policy, workspace.id) or {}
+    old: dict[str, OldMark] = {
+        name: OldMark(*record[name]) for name in ("workspace_open", "last_shown") if name in record
+    }
+    return {**old, **{name: Mark(*mark) for name, mark in field(record, "marks", dict).items() if mark}}
 
 
-def snapshot(shadow: Git, workspace: Workspace, mark: Checkpoint) -> Checkpoint:
-    """Save the tracked and the unignored files as the mark's tree."""
-    lister = Git(shadow.processes, workspace.root) if repository_top(workspace.root) else shadow
-    listed = lister.run("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    has_index = os.path.exists(os.path.join(shadow.variables["GIT_DIR"], "index"))
-    known = set(shadow.run("ls-files", "-z").split(b"\0") if has_index else ())
-    plain_folders: dict[str, bool] = {}
-    names_now, left_out = set(listed.split(b"\0")), []
-
-    def fits(name: bytes) -> bool:
-        path = workspace.absolute(os.fsdecode(name))
-        if (folder := os.path.dirname(path)) not in plain_folders:
-            plain_folders[folder] = os.path.realpath(folder) == folder
-        try:
-            info = os.lstat(path)
-        except OSError:
-            return False
-        usable = stat.S_ISLNK(info.st_mode) or (stat.S_ISREG(info.st_mode) and os.access(path, os.R_OK))
-        small = info.st_size <= MAX_SNAPSHOT_FILE_BYTES
-        nested = not usable and os.path.exists(os.path.join(path, ".git"))
-        if name in names_now and (nested or not small):
-            left_out.append(os.fsdecode(name))
-        return usable and small and plain_folders[folder] and not workspace.hides(os.fsdecode(name))
-
-    kept = set(filter(fits, (known | names_now) - {b""}))
-    for flags, names in (["--force-remove"], known - kept - {b""}), (["--add", "--remove", "--replace"], kept):
-        if names:
-            shadow.run("update-index", *flags, "-z", "--stdin", feed=b"\0".join(sorted(names)) + b"\0")
-    return mark._replace(tree=shadow.line("write-tree", "--missing-ok"), left_out=sorted(left_out)[:10])
+def save_marks(workspace: Workspace, marks: Mapping[MarkName, Mark | None]) -> None:
+    """The caller holds the history lock."""
+    kept = field(workspace_record(workspace.policy, workspace.id), "marks", dict)
+    save_workspace(workspace, marks={**kept, **marks})
 
 
-def checkpoint(processes: Processes, workspace: Workspace, anywhere: bool = False) -> Checkpoint:
-    """A folder outside any repository may be huge and has nothing to borrow, so it is saved only with `anywhere`."""
-    mark = Checkpoint("", time.time_ns(), newest_backup(workspace))
-    if anywhere or repository_top(workspace.root):
-        with suppress(Error), shadow_repository(processes, workspace) as shadow:
-            mark = snapshot(shadow, workspace, mark)
-            stamp = os.path.join(shadow.variables["GIT_DIR"], "HEAD")
-            if time.time() - os.path.getmtime(stamp) > 24 * 3600:
-                os.utime(stamp)
-                record = workspace_record(workspace.policy, workspace.id) or {}
-                kept = [record[key][0] for key in ("workspace_open", "last_shown") if key in record]
-                shadow.run("prune", f"--expire={CHECKPOINT_DAYS}.days.ago", mark.tree, *filter(None, kept), quiet=True)
-    return mark
+def mark_opening(timeline: Timeline, again: bool, cancel: Cancel) -> None:
+    """Mark, in the background, that a workspace is opened. Unless it is opened `again`, earlier marks stand."""
+
+    def work() -> None:
+        timeline.catch_up(cancel, begin=True)
+        now, known = Mark(timeline.store.newest), stored_marks(timeline.workspace)
+        marks: dict[MarkName, Mark | None] = {"workspace_open": now} if "last_shown" in known else {}
+        save_marks(timeline.workspace, marks or {"workspace_open": now, "last_shown": now})
+
+    if again or not (timeline.ahead or "last_shown" in stored_marks(timeline.workspace)):
+        timeline.do_first(work, cancel)
 
 
-def saved_versions(shadow: Git, old_tree: str, new_tree: str) -> Iterator[tuple[str, Blob | None]]:
-    """Each path that differs between two trees, as the older one has it."""
-    fields = shadow.run("diff-tree", "-r", "-z", "--no-renames", old_tree, new_tree).split(b"\0")
-    rows = [(header[1:].split(), os.fsdecode(name)) for header, name in zip(fields[0::2], fields[1::2])]
-    wanted = b"".join(row[2] + b"\n" for row, _ in rows if int(row[0], 8))
-    batch, at = shadow.run("cat-file", "--batch", feed=wanted) if wanted else b"", 0
-    for row, path in rows:
-        if not (mode := int(row[0], 8)):
-            yield path, None
+def steps_from(store: Store, mark: Mark, warnings: list[str]) -> list[HistoryEntry]:
+    if store.lacks_after(mark.after) or (mark.upgrade and mark.upgrade not in store.paths):
+        warnings.append(PRUNED)
+    entries = [entry for entry in store.entries(mark.after) if not mark.through or entry.id <= mark.through]
+    steps = [entry for entry in entries if entry.is_step or entry.kind == "unreadable"]
+    return [store.entry(mark.upgrade), *steps] if mark.upgrade in store.paths else steps
+
+
+def old_tree(processes: Processes, timeline: Timeline, mark: OldMark) -> Iterator[tuple[str, Blob | None]]:
+    """Each path that differs from an old mark's tree, as that has it."""
+    workspace, index = timeline.workspace, timeline.store.index
+    folder = os.path.join(workspace.policy.state_dir, "checkpoints", workspace.id)
+    git = Git(processes, workspace.root, variables={"GIT_DIR": folder, "GIT_CONFIG_GLOBAL": os.devnull})
+    rows = (row.partition(b"\t") for row in git.run("ls-tree", "-r", "-z", "--full-tree", mark.tree).split(b"\0")[:-1])
+    saved = {os.fsdecode(name): facts.decode().split() for facts, _, name in rows}
+    for path, (mode_digits, _, blob_id) in saved.items():
+        now, mode = None, int(mode_digits, 8)
+        with suppress(Error, OSError):
+            now = file_only(workspace.read(path))
+        if now and git_mode(now) == mode_digits:
+            if blob_matches(blob_id, now.data):
+                continue
+            mode = now.mode  # Git knows the executable bit; the other bits are taken as they are.
+        yield path, Blob(git.run("cat-file", "blob", blob_id), mode | 0o777 if stat.S_ISLNK(mode) else mode)
+    ignores, folders = timeline.ignores(), {folder for path in saved for folder in parents(path)}
+    for path, version in list(index.below("")):
+        if path in saved or path in folders or version.opaque or ignores.ignored(path, is_dir(version)):
             continue
-        start = batch.index(b"\n", at) + 1
-        if not (size := batch[at:start].split()[-1]).isdigit():
-            raise Error("git", f"the saved version of {path} is gone: git has pruned it")
-        at = start + int(size) + 1
-        yield path, Blob(batch[start : at - 1], mode | 0o777 if stat.S_ISLNK(mode) else mode)
+        # That tree left out nested repositories, and files that were ignored at the time. Neither is new.
+        nested = any(index.version(f"{folder}/.git") for folder in (path, *parents(path)))
+        if not nested and (info := workspace.stat(path)) and info.st_ctime_ns >= mark.time_ns - FINE_TICK_NS:
+            yield path, None
 
 
-def changes_since(processes: Processes, workspace: Workspace, mark: Checkpoint) -> tuple[list[Change], Checkpoint]:
-    """What differs from a checkpoint, and a checkpoint of now. Backups add what git ignores, and exact modes."""
-    before: dict[str, Blob | None] = {}
-    now = Checkpoint("", time.time_ns(), newest_backup(workspace))
-    for name in backup_ids(workspace):
-        if name > mark.backup:
-            for entry, blob in read_journal(os.path.join(backups_folder(workspace), name)):
-                before.setdefault(entry["path"], blob)
-    if mark.tree:
-        with shadow_repository(processes, workspace) as shadow:
-            now = snapshot(shadow, workspace, now)
-            for path, blob in saved_versions(shadow, mark.tree, now.tree):
-                with suppress(OSError):  # A file that an ignore rule let go of is not new, and undo must not delete it.
-                    if not blob and os.lstat(workspace.absolute(path)).st_ctime_ns < mark.time_ns - 20_000_000:
-                        continue
-                with suppress(Error, OSError):  # Git knows the executable bit; the other bits are taken as they are.
-                    like = before.get(path) or workspace.read(path)
-                    if blob and like and git_mode(like) == git_mode(blob) and not is_dir(like):
-                        blob = blob._replace(mode=like.mode)
-                before[path] = blob
-    changes = []
-    for path, blob in sorted(before.items()):
-        with suppress(Error, OSError):  # It has become too large, or something that is no file.
-            if (current := workspace.read(path)) != blob and not workspace.hides(path):
-                changes.append(Change(path, blob, current))
-    return changes + new_folders(workspace, changes), now
-
-
-def new_folders(workspace: Workspace, changes: list[Change]) -> list[Change]:
-    """Git does not track folders. One that holds nothing but new files is taken to be new."""
-    made = {change.path for change in changes if not change.before}
-    folders = {folder for path in made for folder in parents(path)} - {change.path for change in changes}
-    folders -= {folder for change in changes if change.before for folder in parents(change.path)}
-    found = []
-    for folder in sorted(folders, reverse=True):
-        if made.issuperset(workspace.children(folder)):
-            made.add(folder)
-            found.append(Change(folder, None, workspace.read(folder)))
-    return found
+def upgrade_mark(processes: Processes, timeline: Timeline, old: OldMark, author: str, warnings: list[str]) -> Mark:
+    """The caller holds the history lock, and has just looked."""
+    store, workspace = timeline.store, timeline.workspace
+    if not workspace.policy.permits("workspace_write"):
+        return Mark(old.backup)
+    before: dict[str, Version | None] = {}
+    for delta in net_deltas(timeline, steps_from(store, Mark(old.backup), []), warnings):
+        if not delta.ignored:
+            before[delta.path] = delta.before
+    with store.contents.adding() as sync:
+        try:
+            for path, blob in old_tree(processes, timeline, old) if old.tree else ():
+                before[path] = version = version_of(blob)
+                if blob and version:
+                    store.contents.add(version.digest, blob.data)
+        except Error as error:
+            warnings.append(f"A mark of version 0.1.0 can be read only in part, so changes may be missing: {error}")
+        deltas = [Delta(path, version, survey(workspace, path, ())) for path, version in before.items()]
+        deltas = [delta for delta in deltas if not same_state(delta.before, delta.after)]
+        for delta in deltas:
+            for version in delta.versions:
+                if version.hashed and (data := timeline.content(delta.path, version)) is not None:
+                    store.contents.add(version.digest, data)
+        sync()
+        entry = HistoryEntry(backup_id_after(store.newest), "upgrade", "changes since a mark of version 0.1.0", author)
+        store.add(entry, deltas)
+    return Mark(entry.id, entry.id)
 
 
 # === Worktrees ===
@@ -7275,24 +9634,51 @@ def create_worktree(processes: Processes, source: Workspace, base_ref: str) -> W
     return workspace
 
 
+def refuse_uncommitted(git: Git, keep_ignored: bool, place: str = "The worktree") -> None:
+    """`git status` would run a submodule's filters, so it is kept out of them, and each is asked by itself."""
+    ignored = ["--ignored"] if keep_ignored else []
+    if changed := git.line("status", "--porcelain=v1", "--untracked-files=all", "--ignore-submodules=dirty", *ignored):
+        raise Error("dirty", f"{place} has uncommitted work, so it stays:\n{clip(changed, 2000)}")
+    for row in git.line("ls-files", "--stage", "-z").split("\0"):
+        name = row.partition("\t")[2]
+        if row.startswith("160000 ") and names_in(folder := os.path.join(git.folder, name)):
+            place = f"The worktree's submodule {name}"
+            if not own_git_folder(folder):
+                raise Error("dirty", f"{place} is not checked out but holds files, so it stays.")
+            inner = Git(git.processes, folder).for_content()._replace(limits=git.limits)
+            refuse_uncommitted(inner, keep_ignored, place)
+            # Its repository lies inside the worktree's own, so only what is on a remote would survive.
+            if inner.line("rev-list", "-1", "--all", "--not", "--remotes"):
+                raise Error("dirty", f"{place} has commits or stashes that no remote holds, so it stays.")
+
+
+def refuse_occupied(leases: str) -> None:
+    for name in names_in(leases):
+        record, live = read_lease(os.path.join(leases, name))
+        if live:
+            advice = "Wait for it, or end it first: a command with write_stdin, an agent with codex_session_stop."
+            raise Error("busy", f"Processes are running in this worktree: {field(record, 'who', str)}. {advice}")
+
+
 def close_worktree(processes: Processes, workspace: Workspace, keep_ignored: bool = False) -> None:
-    """Remove a managed worktree, unless that would lose work."""
+    """Remove a managed worktree, unless it is in use or work would be lost. Its history stays until it is old."""
     import shutil
 
     policy, record = workspace.policy, workspace_record(workspace.policy, workspace.id)
     policy.require("workspace_write", "closing a worktree")
-    if not (worktree := field(record, "worktree", dict)):
+    worktree, users = field(record, "worktree", dict), worktree_users(policy, workspace.root)
+    if not worktree or not users:
         raise Error("invalid_input", f"{workspace.root} is not a managed worktree, so there is nothing to close.")
-    git = Git(processes, workspace.root).for_content()
-    ignored = ["--ignored"] if keep_ignored else []
-    if changed := git.line("status", "--porcelain=v1", "--untracked-files=all", "--ignore-submodules=dirty", *ignored):
-        raise Error("dirty", f"The worktree has uncommitted work, so it stays:\n{clip(changed, 2000)}")
-    if git.line("rev-list", "-1", "HEAD", "--not", "--branches", "--tags", "--remotes", worktree["baseSha"]):
-        raise Error("dirty", "The worktree has commits that no branch holds, so it stays. Run: git branch NAME")
-    git._replace(folder=field(record, "source", str)).run("worktree", "remove", "--force", workspace.root)
-    os.unlink(os.path.join(policy.state_dir, "workspaces", workspace.id))
-    for kind in "checkpoints", "backups":
-        shutil.rmtree(os.path.join(policy.state_dir, kind, workspace.id), ignore_errors=True)
+    with state_lock(users), tree_lock(workspace):
+        refuse_occupied(os.path.join(users, "leases"))
+        git = Git(processes, workspace.root).for_content()
+        refuse_uncommitted(git, keep_ignored)
+        if git.line("rev-list", "-1", "HEAD", "--not", "--branches", "--tags", "--remotes", worktree["baseSha"]):
+            raise Error("dirty", "The worktree has commits that no branch holds, so it stays. Run: git branch NAME")
+        git._replace(folder=field(record, "source", str)).run("worktree", "remove", "--force", workspace.root)
+        os.unlink(os.path.join(policy.state_dir, "workspaces", workspace.id))
+    for folder in users, os.path.join(policy.state_dir, "checkpoints", workspace.id):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def prune_worktrees(processes: Processes, policy: Policy) -> None:
@@ -8027,15 +10413,8 @@ class Call(NamedTuple):
     def workspace(self) -> Workspace:
         return self.box.workspace(self.args.get("repo_path"), self.args.get("workspaceId"))
 
-    def finish(self, process: Process, timeout_secs: float) -> bool:
-        """Like `Process.finish`, with a sign of life each second."""
-        while timeout_secs > 1 and not self.cancel.cancelled:
-            with suppress(Error):
-                if process.wait(1, self.cancel):
-                    break
-                self.progress(f"running for {time.monotonic() - process.began:.0f} s")
-            timeout_secs -= 1
-        return process.finish(timeout_secs, self.cancel)
+    def timeline(self, workspace: Workspace) -> Timeline:
+        return self.box.history.of(workspace)
 
 
 class Toolbox:
@@ -8045,7 +10424,10 @@ class Toolbox:
         self.settings, self.policy, self.parent = settings, settings.policy, parent
         self.declared = {tool.name: tool for tool in tools}
         self.processes: Processes = parent.processes if parent else Processes(settings)
-        self.jobs = Jobs(self.processes)
+        self.history: History = parent.history if parent else History(settings)
+        self.commands: Commands = parent.commands if parent else Commands(self.processes, self.history)
+        self.jobs = Jobs(self.commands)
+        self.opened: set[str] = set()  # The roots of the workspaces that were opened or changed.
         self.pinned: Workspace | None = None
         self.page_chars = PAGE_CHARS
         self.parts: dict[object, Any] = {}
@@ -8114,8 +10496,6 @@ class Toolbox:
         try:
             if refusal := self.refusal(tool):
                 raise Error("policy", refusal)
-            if tool.effect in ("writes", "runs"):
-                self.part(Reviews).wait()
             args = read_arguments(tool.params, {} if arguments is None else arguments)
             if tool.effect in ("writes", "runs") and respelled(arguments or {}).get("dryrun") in (True, "true"):
                 raise Error("invalid_input", f"Invalid input: {name} has no dry run, so nothing was done.")
@@ -8129,7 +10509,7 @@ class Toolbox:
 
     def with_place(self, result: Result) -> Result:
         """Say where a call without a workspaceId worked, if that may be a slip: a worktree has the same files."""
-        if self.pinned or self.part(Reviews).pending.keys() <= set(self.policy.roots[:1]):
+        if self.pinned or self.opened <= set(self.policy.roots[:1]):
             return result
         text = f"[In {self.policy.roots[0]}, since no workspaceId was given.]\n{result.text}"
         return result._replace(text=text, structured=result.structured and {**result.structured, "result": text})
@@ -8137,52 +10517,17 @@ class Toolbox:
     def close(self) -> None:
         with ExitStack() as stack:
             if not self.parent:
-                stack.callback(self.processes.close)
+                stack.callback(self.commands.close)
             for part in sorted(self.parts.values(), key=lambda part: hasattr(part, "closes_first")):
                 stack.callback(part.close)
             stack.callback(self.jobs.close)
-
-
-class Reviews:
-    """The checkpoints that `show_changes` compares with. Taking one reads the whole tree, so that happens in the
-    background, and only the tools that change things wait for it."""
-
-    def __init__(self, box: Toolbox) -> None:
-        self.processes = box.processes
-        self.pending: dict[str, threading.Thread] = {}
-        self.lock = threading.Lock()
-
-    def begin(self, workspace: Workspace, again: bool = False) -> None:
-        """Mark the opening of a workspace. Unless it is opened `again`, a mark from before a restart stands."""
-
-        def take(earlier: threading.Thread | None) -> None:
-            if earlier:
-                earlier.join()
-            with suppress(Error, OSError):
-                record = workspace_record(workspace.policy, workspace.id) or {}
-                shown = record.get("last_shown")
-                if again or not shown or (not shown[0] and repository_top(workspace.root)):
-                    mark = checkpoint(self.processes, workspace)
-                    stands = shown and (shown[0] or not mark.tree)  # Not one from before the folder had a repository.
-                    save_workspace(workspace, workspace_open=mark, last_shown=shown if stands else mark)
-
-        with self.lock:
-            if again or workspace.root not in self.pending:
-                self.pending[workspace.root] = background(take, self.pending.get(workspace.root))
-
-    def wait(self) -> None:
-        for thread in list(self.pending.values()):
-            thread.join()
-
-    def close(self) -> None:
-        for thread in list(self.pending.values()):
-            thread.join(1)
 
 
 # === Sessions ===
 # The rules that both agent backends share. A backend starts, steers and interrupts turns, and reports back through
 # the `on_` methods. Backends are never called with the session's lock held.
 
+SESSION_FORMAT = 1
 MAX_EVENTS = 4096
 MAX_EVENT_CHARS = 16_000
 MAX_SESSIONS = 32
@@ -8194,7 +10539,7 @@ MAX_VERIFY_ROUNDS = 5
 class Backend(Protocol):
     thread_id: str
 
-    def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> str: ...
+    def start(self, text: str, message_id: str, attachments: Sequence[Json], cancel: Cancel) -> str: ...
     def steer(self, turn_id: str, text: str, message_id: str, attachments: Sequence[Json]) -> str: ...
     def interrupt(self, turn_id: str) -> None: ...
     def end_commands(self) -> None: ...
@@ -8227,9 +10572,10 @@ class Session:
 
     backend: Backend
 
-    def __init__(self, box: Toolbox, workspace: Workspace, provider: str, session_id: str | None = None) -> None:
+    def __init__(self, box: Toolbox, workspace: Workspace, provider: str, began: str) -> None:
         self.box, self.workspace, self.provider = box, workspace, provider
-        self.id = session_id or new_id("session")
+        self.id = workspace.author.id
+        self.began = began  # The newest entry of history before its own.
         self.thread_id = self.id
         self.state = "idle"
         self.changed = threading.Condition()
@@ -8248,8 +10594,7 @@ class Session:
         self.questions: dict[str, Question] = {}
         self.on_stop: Callable[[], object] = lambda: None
         self.cleanup = ExitStack()
-        self.mark: Checkpoint | None = None
-        self.resumed = self.interactive = False
+        self.interactive = False
         self.finisher: threading.Thread | None = None
         self.report: Json = {}  # The changes that `codex_session_stop` reported, so that a second stop repeats them.
 
@@ -8352,7 +10697,7 @@ class Session:
             with self.delivering():
                 if turn:
                     return self.steer(turn, text, message_id, attachments)
-                return self.start(text, message_id, attachments)
+                return self.start(text, message_id, attachments, cancel)
         except Error as error:
             if error.code != "delivery_unknown":
                 self.prompts.pop(message_id, None)
@@ -8364,10 +10709,10 @@ class Session:
         """Codex rejects a steer or an interrupt that comes before it has announced the turn."""
         cancel.wait(self.changed, lambda: self.stopped or (not self.starting and self.turn in (None, self.begun)), 30)
 
-    def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> Json:
+    def start(self, text: str, message_id: str, attachments: Sequence[Json], cancel: Cancel) -> Json:
         turn = None
         try:
-            turn = self.backend.start(text, message_id, attachments)
+            turn = self.backend.start(text, message_id, attachments, cancel)
         finally:
             with self.changed:
                 self.starting = False
@@ -8535,26 +10880,19 @@ class Session:
     def save(self, **fields: Any) -> None:
         """Store what a later process needs to resume."""
         policy = self.workspace.policy
-        record = {"backend": self.provider, "root": self.workspace.root, "mode": policy.access, "mark": self.mark}
+        record = {"backend": self.provider, "root": self.workspace.root, "mode": policy.access, "began": self.began}
         private_folder(policy.state_dir, "sessions")
-        write_record(transcript_path(policy, self.id), {**record, **fields})
+        write_record(transcript_path(policy, self.id), {**record, **fields}, version=SESSION_FORMAT)
 
-    def checkpoint(self) -> Checkpoint | None:
-        writes = self.workspace.policy.permits("workspace_write")
-        anywhere = self.provider == "codex"  # Its edits pass through none of our tools, so they have no backups.
-        return checkpoint(self.box.processes, self.workspace, anywhere) if writes else None
+    @property
+    def timeline(self) -> Timeline:
+        return self.box.history.of(self.workspace)
 
-    def changes(self, mark: Checkpoint | None = None, backup: bool = False) -> Json:
-        """What changed since the session began, or since a mark. With `backup`, also one id that undoes all of it."""
-        mark = mark or self.mark
-        changes, now = changes_since(self.box.processes, self.workspace, mark) if mark else ([], None)
-        files = [change.path for change in changes if change.operation]
-        report: Json = {"patch": render_diff(changes) or None, "files_changed": files}
-        if backup:
-            report["backup_id"] = record_backup(self.workspace, changes, "agent run") if changes else None
-        if now and now.caveats():
-            report["note"] = now.caveats()[0]
-        return report
+    def changes(self, mark: str | None = None, backup: bool = False, *, renames: bool = False) -> Json:
+        """What this session has changed, in all or after a backup id. With `backup`, also one id that undoes that."""
+        if not self.workspace.policy.permits("workspace_write"):
+            return {"patch": None, "files_changed": [], **({"backup_id": None} if backup else {})}
+        return run_changes(self.timeline, self.workspace.author, self.began if mark is None else mark, backup, renames)
 
     def run(
         self,
@@ -8619,7 +10957,7 @@ class Task:
     def turn(self, text: str, origin: str) -> tuple[str, str]:
         """Run a turn to its end. Gives why it ended, and the error if there was one."""
         session, waiting = self.session, self.session.open_questions()
-        sent = session.answer(waiting[0], text) if waiting else session.send(text, origin=origin)
+        sent = session.answer(waiting[0], text) if waiting else session.send(text, origin=origin, cancel=self.cancel)
         if sent["outcome"] == "deferred":
             raise Error("busy", "A turn is running in this session. Wait for it, or interrupt it.")
         cut_by, patience = None, float("inf")
@@ -8641,15 +10979,15 @@ class Task:
 
     def check(self, command: Command, text: str) -> str | None:
         """Run the verifying command. Gives its output if it fails."""
-        output, processes = Output(4000, 4000), self.session.box.processes
-        process = start_command(processes, command, [output.add])
-        process.finish(max(self.session.deadline - time.monotonic(), 0), self.cancel)
+        output = Output(4000, 4000)
+        running = self.session.box.commands.start(command, [output.add], self.cancel)
+        status = running.finish(max(self.session.deadline - time.monotonic(), 0), self.cancel).status
         shown = bounded(output.text(4000)[0], self.session.secret)
-        self.verdict = {"command": text, "passed": process.status == 0, "exit_code": process.status, "output": shown}
+        self.verdict = {"command": text, "passed": status == 0, "exit_code": status, "output": shown}
         item = {"id": new_id("verify"), "tool": "verify", "arguments": {"cmd": text}}
         for kind in "item.started", "item.completed":
-            self.record({"type": kind, "item": {**item, "success": process.status == 0, "output": shown}})
-        return None if process.status == 0 else f"{shown}\n(exit status {process.status})"
+            self.record({"type": kind, "item": {**item, "success": status == 0, "output": shown}})
+        return None if status == 0 else f"{shown}\n(exit status {status})"
 
     def pursue(self, text: str, verify: str | None) -> tuple[str, str]:
         """The model hears of `verify` only when it fails: told at once, a small one writes a plan and calls nothing."""
@@ -8670,19 +11008,28 @@ class Task:
             text, origin = f"`{verify}` failed:\n{failure}\nFix the cause with the tools.", "supervisor"
         return "verify_failed", f"`{verify}` still fails after {MAX_VERIFY_ROUNDS} tries"
 
+    def starting_point(self) -> str:
+        """What an earlier task's commands have written since, or the user has saved beside them, is not this one's."""
+        timeline = self.session.timeline
+        self.session.workspace.author.warnings.clear()
+        if names_in(timeline.leases):
+            with suppress(Error, OSError), timeline.locked(self.cancel):
+                timeline.catch_up(self.cancel)
+        return timeline.newest()
+
     def run(self, text: str, verify: str | None, timeout_secs: float, max_steps: int, end_commands: bool) -> Json:
         session = self.session
         session.check_live(cancel=self.cancel)
-        mark = session.checkpoint() if session.ended or session.resumed else None
+        mark = self.starting_point()
         spent = dict(session.usage)
         session.steps_left, session.deadline = max_steps, time.monotonic() + timeout_secs
         self.note("start", data={"repo_path": session.workspace.root})
         try:
             reason, error = self.pursue(text, verify)
         except Error as problem:
-            if not self.steps and problem.code != "delivery_unknown":
+            if not self.steps and problem.code not in ("delivery_unknown", "cancelled"):
                 raise
-            reason, error = "error", problem.message
+            reason, error = ("interrupted", "") if problem.code == "cancelled" else ("error", problem.message)
         finally:
             session.steps_left, session.deadline = sys.maxsize, float("inf")
         endings = {
@@ -8732,7 +11079,7 @@ def prune_transcripts(policy: Policy) -> None:
     with suppress(OSError):
         for path in sorted(paths, key=os.path.getmtime)[:-MAX_TRANSCRIPTS]:
             with suppress(Error):  # One from a newer version stays.
-                if path.endswith(".tmp") or read_record(path):
+                if path.endswith(".tmp") or read_record(path, SESSION_FORMAT):
                     os.unlink(path)
 
 
@@ -9350,7 +11697,7 @@ class HttpAgent:
         fields.update(json.loads(text.replace(secret, "[key]") if secret else text))
         self.session.save(**fields, tools=self.prompt.tools)
 
-    def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> str:
+    def start(self, text: str, message_id: str, attachments: Sequence[Json], cancel: Cancel) -> str:
         if attachments:
             raise Error("unsupported", "Attachments need the codex backend.")
         turn = new_id("turn")
@@ -10102,6 +12449,65 @@ class SkillCatalog:
             self.session.emit("session.skills.updated", skills=skills)
 
 
+class TurnWatch:
+    """Codex changes files by itself, so history counts each turn as a command, until its last command has ended."""
+
+    def __init__(self, session: Session, has_commands: Callable[[], object]) -> None:
+        self.session = session
+        self.has_commands = has_commands
+        self.watch: Watch | None = None
+        self.lock = threading.RLock()
+        self.acted = False  # If it used no tool, whatever changed meanwhile is somebody else's.
+        self.open_items: set[str] = set()
+        self.lingering = Cancel()
+
+    def begin(self, prompt: str, cancel: Cancel) -> None:
+        session = self.session
+        with self.lock:
+            self.lingering.set()
+            if self.watch:
+                return
+        watch = Watch(session.timeline, session.workspace, f"Codex: {bounded(prompt, session.secret)}", cancel)
+        with self.lock:
+            self.watch, self.acted = watch, False
+
+    def on_tool(self, item_id: str, done: bool) -> None:
+        with self.lock:
+            self.acted = True
+            (self.open_items.discard if done else self.open_items.add)(item_id)
+            if done and self.watch and self.watch.has_company():
+                self.watch.look(Cancel())  # Or a command that ends before this turn does would claim it.
+
+    def on_turn_ended(self, completed: bool) -> None:
+        """A turn that is cut off may have started a command that Codex had not yet told of."""
+        with self.lock:
+            self.acted = self.acted or not completed
+            if completed and not self.open_items:
+                self.end()
+            elif self.watch:
+                self.watch.look(Cancel())
+                self.lingering = Cancel()
+                background(self.linger, self.lingering)
+
+    def linger(self, cancel: Cancel) -> None:
+        with suppress(Error):
+            cancel.sleep(1)
+            while self.has_commands():
+                cancel.sleep(1)
+        with self.lock:
+            if not cancel.cancelled:
+                self.end()
+
+    def end(self, unheard: bool = False) -> None:
+        """With `unheard`, the turn may have done things that were never reported."""
+        with self.lock:
+            self.lingering.set()
+            self.open_items.clear()
+            if self.watch:
+                self.watch.look(Cancel(), last=True, idle=not (self.acted or unheard))
+            self.watch = None
+
+
 class CodexAgent:
     def __init__(self, session: Session, box: Toolbox, stored: Json, options: CodexOptions, cancel: Cancel) -> None:
         self.session, self.box, self.options = session, box, options
@@ -10113,6 +12519,7 @@ class CodexAgent:
         self.thread_id, self.cwd = "", session.workspace.root
         self.catalog = SkillCatalog(session, self.server, self.cwd, repositories)
         self.roots_lock = threading.Lock()
+        self.turns = TurnWatch(session, lambda: self.terminals(self.thread_id))
         self.questions: dict[object, str] = {}  # From Codex's request id to ours.
         self.cancel = Cancel()
         try:
@@ -10195,12 +12602,18 @@ class CodexAgent:
         content = [{"type": "text", "text": text}, *attachments]
         return {"threadId": self.thread_id, "input": content, "clientUserMessageId": message_id}
 
-    def start(self, text: str, message_id: str, attachments: Sequence[Json]) -> str:
+    def start(self, text: str, message_id: str, attachments: Sequence[Json], cancel: Cancel) -> str:
         self.cancel = Cancel()
         values, approvals = self.box.settings.values, self.policy.params["approvalPolicy"]
         params = present(cwd=self.cwd, model=values.get("model"), effort=values.get("effort"), approvalPolicy=approvals)
         params.update(self.message(text, message_id, attachments), summary="auto")
-        turn = field(field(self.server.request("turn/start", params), "turn", dict), "id", str)
+        try:
+            self.turns.begin(text, cancel)
+            turn = field(field(self.server.request("turn/start", params), "turn", dict), "id", str)
+        except Error as error:
+            if error.details.get("write_state") != "possible_write":
+                self.turns.on_turn_ended(completed=True)
+            raise
         expect(is_clean(turn), "turn id")
         return turn
 
@@ -10213,17 +12626,23 @@ class CodexAgent:
     def interrupt(self, turn_id: str) -> None:
         self.server.request("turn/interrupt", {"threadId": self.thread_id, "turnId": turn_id})
 
+    def terminals(self, thread_id: str) -> list[Json]:
+        return self.server.inventory("thread/backgroundTerminals/list", {"threadId": thread_id})
+
     def clean_terminals(self, thread_id: str | None = None) -> None:
         """End the commands that outlived their turn, as one does when its turn is interrupted."""
         thread, deadline = {"threadId": thread_id or self.thread_id}, time.monotonic() + 2
         self.server.request("thread/backgroundTerminals/clean", thread)
-        while self.server.inventory("thread/backgroundTerminals/list", thread):
+        while self.terminals(thread["threadId"]):
             if time.monotonic() > deadline:
                 raise Error("busy", f"Commands of Codex's thread {thread['threadId']} are still running.")
             time.sleep(0.05)
 
     def end_commands(self) -> None:
-        self.clean_terminals()
+        try:
+            self.clean_terminals()
+        finally:
+            self.turns.end(unheard=True)
 
     def release(self) -> None:
         if turn := self.session.turn:
@@ -10240,6 +12659,7 @@ class CodexAgent:
     def close(self) -> None:
         self.cancel.set()
         with ExitStack() as stack:
+            stack.callback(self.turns.end, unheard=True)
             if self.private or self.server.auth_failed:
                 stack.callback(self.server.close)
             stack.callback(self.server.listeners.pop, self.thread_id, None)
@@ -10290,11 +12710,14 @@ class CodexAgent:
             session.on_step()
         elif method == "turn/completed" and is_clean(turn.get("id")):
             self.cancel.set()
+            self.turns.on_turn_ended(completed=turn.get("status") == "completed")
             error = field(turn.get("error"), "message", str)
             session.on_turn_ended(turn["id"], field(turn, "status", str) or "failed", error=error or None)
         elif method == "item/agentMessage/delta":
             session.emit("message.delta", delta=field(params, "delta", str))
         elif method in ("item/started", "item/completed"):
+            if item.get("type") in TOOL_ITEMS:
+                self.turns.on_tool(field(item, "id", str), done=method == "item/completed")
             session.on_item(method.replace("/", "."), neutral_item(item))
             if method == "item/completed" and item.get("type") in TOOL_ITEMS:
                 session.on_step()  # Codex does not say when it asks its model, but it does so after each tool.
@@ -10365,6 +12788,7 @@ class CodexAgent:
 # === Workspace tools ===
 # DevSpace's names and inputs, as thin handlers over the sections above.
 
+HISTORY_PAGE = 50
 UNBOUNDED = (1, sys.maxsize)
 WORKSPACE_ID = Param("workspaceId", expert=True)
 OFFSET = Param("offset", "integer", default=1, bounds=UNBOUNDED, expert=True)
@@ -10378,19 +12802,8 @@ JOB_PARAMS = (
 )
 WORKSPACE_INSTRUCTION = (
     "Reuse this workspaceId. Read a nested instruction file before working in its folder, and a skill's file when the "
-    "skill fits. Change files with edit, write or apply_patch rather than commands: each returns a backup id."
+    "skill fits. Whatever changes files, a command too, returns a backup id; undo takes it back."
 )
-
-
-def file_changes(plan: Plan) -> list[Json]:
-    """One entry per file, with a move as one."""
-    entries = []
-    for change in plan.changes:
-        if change.path in plan.moves and file_only(change.after):
-            entries.append({"path": change.path, "previousPath": plan.moves[change.path], "operation": "move"})
-        elif change.operation and change.path not in plan.moves.values():
-            entries.append({"path": change.path, "operation": change.operation})
-    return entries
 
 
 def plan_diff(plan: Plan) -> str:
@@ -10407,16 +12820,18 @@ def plan_diff(plan: Plan) -> str:
 
 def change_files(call: Call, label: str, decide: Callable[[Planner], object]) -> tuple[Outcome, str]:
     """Commit a change for one of the workspace tools. Gives its diff too."""
-    outcome = transact(reviewed_workspace(call), decide, label)
+    workspace = reviewed_workspace(call)
+    outcome = call.timeline(workspace).edit(workspace, decide, label, call.cancel)
     return outcome, plan_diff(outcome.plan)
 
 
 def reviewed_workspace(call: Call) -> Workspace:
-    """Nobody has to open the first root, so its checkpoint is taken before the first thing that may change it."""
-    workspace = call.workspace()
-    if "show_changes" in call.box.declared:
-        call.box.part(Reviews).begin(workspace)
-        call.box.part(Reviews).wait()
+    """Nobody has to open the first root, so it is marked before the first thing that may change it."""
+    box, workspace = call.box, call.workspace()
+    if "show_changes" in box.declared and workspace.root not in box.opened:
+        with box.lock:
+            mark_opening(call.timeline(workspace), False, box.history.closing)
+            box.opened.add(workspace.root)
     return workspace
 
 
@@ -10446,7 +12861,8 @@ def edit_tool(call: Call) -> Result:
 def apply_patch_tool(call: Call) -> Result:
     text, path = call.args["patch"], call.args.get("path") or ""
     outcome, diff = change_files(call, "apply_patch", lambda planner: plan_patch(planner, text, path))
-    files, (additions, removals) = file_changes(outcome.plan), count_lines(diff)
+    files = [file.facts() for file in changed_files(outcome.plan.changes, outcome.plan.moves)]
+    additions, removals = count_lines(diff)
     summary = f"Applied patch to {len(files)} file(s): {', '.join(file['path'] for file in files)}"
     return change_result(summary, outcome, diff, {"additions": additions, "removals": removals, "files": files})
 
@@ -10512,9 +12928,7 @@ def open_workspace_tool(call: Call) -> Result:
     box, args = call.box, call.args
     workspace = box.workspace(args["path"])
     if args["close"]:
-        if box.jobs.of(workspace.root):
-            raise Error("busy", "Processes are running in this worktree. End them with write_stdin first.")
-        box.part(Reviews).wait()
+        call.timeline(workspace).wait(call.cancel)
         close_worktree(box.processes, workspace)
         return Result(f"Closed and removed the worktree {workspace.root}")
     if args["mode"] == "worktree":
@@ -10525,7 +12939,9 @@ def open_workspace_tool(call: Call) -> Result:
     found = (entry.path for entry in walk.entries("", UNSEARCHED) if entry.name.endswith(INSTRUCTION_NAMES))
     nested = sorted({p for p in found if os.path.basename(p) in INSTRUCTION_NAMES} - {f["path"] for f in loaded})
     skills, diagnostics = find_skills(box.settings, workspace)
-    box.part(Reviews).begin(workspace, again=True)
+    box.opened.add(workspace.root)
+    if "show_changes" in box.declared:
+        mark_opening(call.timeline(workspace), True, box.history.closing)
     instruction = WORKSPACE_INSTRUCTION
     if walk.partial or len(nested) > 200:
         instruction += " The list of nested instruction files is partial: glob for AGENTS.md where you work."
@@ -10553,30 +12969,95 @@ def describe_workspace(facts: Json) -> str:
     return "\n".join(lines + [f"\n--- {file['path']} ---\n{file['content']}" for file in facts["agentsFiles"]])
 
 
+def narrowing_path(call: Call, workspace: Workspace) -> str:
+    """It need not exist: what was deleted is in history too."""
+    return workspace.locate(call.args["path"], follow=False) if call.args["path"] else ""
+
+
+def mark_to_show(call: Call, timeline: Timeline, warnings: list[str]) -> Mark:
+    """Later pages and single files belong to the diff that was cut, although the mark has moved past it."""
+    args, marks = call.args, stored_marks(timeline.workspace)
+    if args["since"] not in marks:
+        raise Error("state_dir", f"No mark could be kept in {call.box.policy.state_dir}. Check --state-dir.")
+    mark = marks[args["since"]]
+    if args["offset"] > 1:
+        mark = marks.get("pages", mark)
+    elif args["path"] and args["since"] == "last_shown":
+        mark = marks.get("unfinished", mark)
+    if isinstance(mark, OldMark):
+        mark = upgrade_mark(call.box.processes, timeline, mark, "", warnings)
+        if mark.upgrade:
+            save_marks(timeline.workspace, {args["since"]: mark})
+    return mark
+
+
 def show_changes_tool(call: Call) -> Result:
-    workspace, since, offset = reviewed_workspace(call), call.args["since"], call.args["offset"]
-    record = workspace_record(workspace.policy, workspace.id) or {}
-    if since not in record:
-        raise Error("state_dir", f"No checkpoint could be kept in {workspace.policy.state_dir}. Check --state-dir.")
-    mark = Checkpoint(*record[since])
-    try:
-        changes, now = changes_since(call.box.processes, workspace, mark)
-    except Error as error:
-        now = checkpoint(call.box.processes, workspace)
-        save_workspace(workspace, workspace_open=now, last_shown=now)
-        raise Error(error.code, f"The checkpoint is no longer usable ({error}). Changes now count from here.") from None
-    arrived = {c.after: c.path for c in changes if not c.before and c.after and c.after.data}
-    moves = {arrived[c.before]: c.path for c in changes if not c.after and c.before in arrived}
-    plan = Plan(changes, moves, [])
-    diff, files = as_latin1(plan_diff(plan)), file_changes(plan)
-    heading = "Changed {} (+{} -{}).".format(plural(len(files), "file"), *count_lines(diff))
-    if not files:
-        heading = f"No changes since {'last shown changes' if since == 'last_shown' else 'workspace open'}."
-    lines = (shorten(line, 2000) for line in diff.split("\n")[:-1])
-    page = paged(lines, "diff lines", offset, sys.maxsize, PAGE_CHARS)
-    if call.args["markReviewed"] and not (page and page[-1].startswith("\n[Showing")):  # Not before the last page.
-        save_workspace(workspace, last_shown=now if now.tree else checkpoint(call.box.processes, workspace))
-    return Result("\n".join([heading, *now.caveats(), *page]), diff=diff)
+    args, workspace = call.args, reviewed_workspace(call)
+    timeline, path = call.timeline(workspace), narrowing_path(call, workspace)
+    with timeline.locked(call.cancel) as store:
+        warnings = timeline.catch_up(call.cancel, begin=True)
+        mark = mark_to_show(call, timeline, warnings)
+        deltas = net_deltas(timeline, steps_from(store, mark, warnings), warnings)
+        found = review(timeline, [delta for delta in deltas if under(path, delta.path)])
+        lines = list(review_lines(found._replace(warnings=[*warnings, *found.warnings])))
+        if not found.files:
+            start = "last shown changes" if args["since"] == "last_shown" else "workspace open"
+            lines.insert(0, f"No changes{f' in {path}' * bool(path)} since {start}.")
+        page = paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_CHARS)
+        if args["offset"] == 1:
+            is_cut = page != lines
+            marks: dict[MarkName, Mark | None] = {"pages": mark._replace(through=store.newest) if is_cut else None}
+            if args["markReviewed"] and not path:
+                marks.update({"last_shown": Mark(store.newest), "unfinished": mark if is_cut else None})
+            save_marks(workspace, marks)
+    return Result("\n".join(page), diff=as_latin1(found.diff))
+
+
+def entry_review(timeline: Timeline, backup_id: str, path: str, cancel: Cancel) -> tuple[Json, Review]:
+    with timeline.locked(cancel) as store:
+        if backup_id not in store.paths:
+            lack = f"There is no entry {shorten(backup_id, 80)} in the history of {timeline.workspace.root}."
+            raise Error("not_found", lack if store.paths else no_history(timeline.workspace, lack))
+        entry = store.entry(backup_id)
+        steps = steps_of(store, entry)
+        warnings = [PRUNED] * (len(steps) < len(entry.members))
+        deltas = [delta for delta in net_deltas(timeline, steps, warnings) if under(path, delta.path)]
+        found = review(timeline, deltas)
+        warnings += [*loss_warnings(store.contents, deltas), *found.warnings]
+        return entry_facts(entry, entry.id in undone_ids(store.entries())), found._replace(warnings=warnings)
+
+
+def listing_lines(workspace: Workspace, rows: list[Json], path: str) -> list[str]:
+    if path:
+        return [entry_row(row) for row in rows] or [f"No entry touches {path}."]
+    return [entry_row(row) for row in rows] or [no_history(workspace, "This folder has no history.")]
+
+
+def history_tool(call: Call) -> Result:
+    args, workspace = call.args, call.workspace()
+    timeline, path = call.timeline(workspace), narrowing_path(call, workspace)
+    if not args["id"]:
+        lines = listing_lines(workspace, listing(timeline, path, call.cancel), path)
+        return Result("\n".join(paged(lines, "entries", args["offset"], HISTORY_PAGE, PAGE_CHARS)))
+    facts, found = entry_review(timeline, args["id"], path, call.cancel)
+    lines = [entry_row(facts), *review_lines(found)]
+    return Result("\n".join(paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_CHARS)))
+
+
+def undone_lines(undone: Undone, since: bool) -> list[str]:
+    entry = undone.entry
+    lines = [f"Undid {entry.id} ({shorten(' '.join(entry.label.split()), 80)}){' and all of ours since' * since}."]
+    for verb, operations in ("Restored", ("add", "update")), ("Removed", ("delete",)):
+        if names := [file.path for file in undone.files if file.operation in operations]:
+            lines.append(f"{verb}: {some_of(names)}")
+    return [*lines, *["No file had to change."] * (not undone.files), *undone.warnings, f"Backup: {undone.backup_id}"]
+
+
+def undo_tool(call: Call) -> Result:
+    args, workspace = call.args, reviewed_workspace(call)
+    order = UndoOrder(args["id"] or None, args["since"] or None, narrowing_path(call, workspace), bool(args["force"]))
+    undone = undo(call.timeline(workspace), workspace, order, call.cancel)
+    return Result("\n".join(undone_lines(undone, bool(order.since))))
 
 
 def job_result(call: Call, job: Job) -> Result:
@@ -10584,23 +13065,22 @@ def job_result(call: Call, job: Job) -> Result:
     limit = max(256, call.args["maxOutputTokens"] * 4)
     if call.box.pinned:
         limit = min(limit, call.box.page_chars)
+    end = job.running.check(call.cancel)
     with process.changed:
-        status = process.status
-        text, truncated = job.output.text(limit, final=status is not None)
-    elapsed_secs = (process.finished or time.monotonic()) - process.began
-    facts: Json = {"running": status is None, "wallTimeMs": round(elapsed_secs * 1000)}
-    if status is None:
+        text, truncated = job.output.text(limit, final=end.status is not None)
+    facts: Json = {"running": end.status is None, "wallTimeMs": round(end.secs * 1000)}
+    if end.status is None:
         facts["sessionId"], closing = job.number, f"Process running with session ID {job.number}."
-    elif status < 0:
-        facts["signal"], closing = signal_name(-status), f"Process exited after signal {signal_name(-status)}."
+    elif end.signal:
+        facts["signal"], closing = end.signal, f"Process exited after signal {end.signal}."
     else:
-        facts["exitCode"], closing = status, f"Process exited with code {status}."
-    if status is not None:
+        facts["exitCode"], closing = end.code, f"Process exited with code {end.code}."
+    if end.status is not None:
         call.box.jobs.forget(job)
     notes = [*command_hints(processes, job.command, process, text), sandbox_line(processes, job.command.limits)]
-    text = "\n".join([*filter(None, [text.removesuffix("\n")]), *notes, closing])
+    text = "\n".join([*filter(None, [text.removesuffix("\n")]), *notes, closing, *end.changed.lines()])
     facts.update(outputTruncated=truncated, sandbox=processes.sandbox().report(job.command.limits))
-    return Result(text, structured={"result": text, **facts})
+    return Result(text, structured={"result": text, **facts, **present(backupId=end.changed.backup_id)})
 
 
 def resize(job: Job, args: Json) -> bool:
@@ -10621,29 +13101,31 @@ def exec_command_tool(call: Call) -> Result:
     if re.match(r"\s*apply_patch\s*<<", args["cmd"]):  # Models trained on Codex expect this to be a program.
         raise Error("invalid_input", "apply_patch is a tool here, not a program. Call it with the patch as `patch`.")
     size = (args["columns"] or 80, args["rows"] or 24) if args["tty"] else None
-    job = jobs.start(reviewed_workspace(call), args["cmd"], args["workingDirectory"] or "", size)
+    command = prepare_command(call.box.processes, reviewed_workspace(call), args["cmd"], args["workingDirectory"] or "")
+    job = jobs.start(command, size, call.cancel)
     window_ms = 10_000 if args["yieldTimeMs"] is None else args["yieldTimeMs"]
     try:
         job.settle(window_ms / 1000, call.cancel, call.progress, eager=False)
+        return job_result(call, job)
     except Error:  # The caller will never learn its id.
         job.process.close()
         jobs.forget(job)
         raise
-    return job_result(call, job)
 
 
 def write_stdin_tool(call: Call) -> Result:
     args, workspace, notes = call.args, call.workspace(), ""
     if args["sessionId"] is None:
         jobs = call.box.jobs.of(workspace.root)
-        rows = [f"{j.number}\t{'exited' if j.process.finished else 'running'}\t{shorten(j.text)}" for j in jobs]
+        rows = [f"{j.number}\t{'exited' if j.process.finished else 'running'}\t{shorten(j.command.text)}" for j in jobs]
         return Result("\n".join(rows) or "No process sessions.")
     job = call.box.jobs.table.get(args["sessionId"])
     if not job:
         raise Error("not_found", f"Unknown process session: {args['sessionId']}")
-    if job.root != workspace.root:
+    if job.command.workspace.root != workspace.root:
         raise Error("not_found", f"Process session {job.number} does not belong to workspace {workspace.id}.")
     process, data = job.process, to_bytes(args["chars"] or "")
+    job.running.watch.attend(bool(data))
     acted = resize(job, args) or data or args["closeStdin"]
     if b"\x03" in data and not (process.terminal and isinstance(process.child, KeptChild)):
         process.child.signal(2)  # With no controlling terminal, nothing else would turn the byte into a signal.
@@ -10684,17 +13166,18 @@ def last_page(processes: Processes, text: str, gapped: bool) -> str:
 def bash_tool(call: Call) -> Result:
     args, processes, output = call.args, call.box.processes, Output(MIB // 2, MIB // 2)
     command = prepare_command(processes, reviewed_workspace(call), args["command"], args["workingDirectory"] or "")
-    process = start_command(processes, command, [output.add])
-    timed_out = not call.finish(process, args["timeout"])
+    running = call.box.commands.start(command, [output.add], call.cancel)
+    end = running.finish(args["timeout"], call.cancel, call.progress)
     text, gapped = output.text(2 * MIB)
     parts = [last_page(processes, text.removesuffix("\n"), gapped)]
-    parts += [*command_hints(processes, command, process, text), sandbox_line(processes, command.limits)]
-    if timed_out:
+    parts += [*command_hints(processes, command, running.process, text), sandbox_line(processes, command.limits)]
+    if end.timed_out:
         parts.append(f"Command timed out after {args['timeout']:g} seconds")
-    elif status := process.status:
-        how = f"with code {status}" if status > 0 else f"after signal {signal_name(-status)}"
-        parts.append(f"Command exited {how}")
-    return Result("\n".join(parts), is_error=process.status != 0 or timed_out)
+    elif end.status:
+        parts.append(
+            f"Command exited after signal {end.signal}" if end.signal else f"Command exited with code {end.code}"
+        )
+    return Result("\n".join([*parts, *end.changed.lines()]), is_error=end.status != 0 or end.timed_out)
 
 
 WORKSPACE_TOOLS = (
@@ -10809,11 +13292,32 @@ WORKSPACE_TOOLS = (
         (
             Param("since", default="last_shown", choices=("last_shown", "workspace_open")),
             Param("markReviewed", "boolean", "Move the last_shown mark", True),
+            Param("path"),
             OFFSET,
             WORKSPACE_ID,
         ),
         show_changes_tool,
         "reads",
+    ),
+    Tool(
+        "history",
+        "List what edits, commands and others changed, newest first. With an id, show its diff.",
+        (Param("id"), Param("path"), OFFSET, WORKSPACE_ID),
+        history_tool,
+        "reads",
+    ),
+    Tool(
+        "undo",
+        "Take back the last edit or command, or the entry of a backup id. Later work by others stays.",
+        (
+            Param("id"),
+            Param("since", help="An id: undo it and all of ours after it"),
+            Param("path", help="Only this file or folder"),
+            Param("force", "boolean", "Replace later changes too"),
+            WORKSPACE_ID,
+        ),
+        undo_tool,
+        "writes",
     ),
 )
 BASH_TOOL = Tool(
@@ -10834,6 +13338,7 @@ BASH_TOOL = Tool(
 # Opening a session on either backend, and the tools that reach sessions.
 
 AGENT_TOOL_NAMES = ("read", "grep", "glob", "ls", "edit", "write", "apply_patch", "exec_command", "write_stdin")
+MAX_FILES_REPORTED = 1000
 SESSION_CALL_SECS = 45  # Clients give up on a call after 60 s.
 SESSION_ID = Param("sessionId", required=True)
 BACKENDS = ("http", "codex")
@@ -10869,6 +13374,7 @@ def session_tools(session: Session, tools: Sequence[Tool | str] | None, interact
         return Result("Asked. The answer comes as the user's next message.")
 
     known = {tool.name: tool for tool in (*WORKSPACE_TOOLS, BASH_TOOL)}
+    del known["undo"]  # It would let an agent take back what others did, outside of its own run's backup.
     known["edit"] = flattened(known["edit"])
     if tools is None:
         tools = AGENT_TOOL_NAMES if session.provider == "http" else ()
@@ -10880,6 +13386,20 @@ def session_tools(session: Session, tools: Sequence[Tool | str] | None, interact
         description = "Ask the user, if you cannot go on without an answer."
         chosen.append(Tool("ask_user", description, (Param("question", required=True),), ask_user, "reads"))
     return list(filter(None, chosen))
+
+
+def session_beginning(box: Toolbox, workspace: Workspace, stored: Json, cancel: Cancel) -> str:
+    """The newest entry before a session's own. One that 0.1.0 stored first gets an entry for its work so far."""
+    timeline = box.history.of(workspace)
+    if "began" in stored:
+        return field(stored, "began", str)
+    if not stored.get("mark") or not workspace.policy.permits("workspace_write"):
+        return timeline.newest()
+    with timeline.locked(cancel) as store:
+        workspace.author.warnings.extend(timeline.catch_up(cancel, begin=True))
+        began = store.newest
+        upgrade_mark(box.processes, timeline, OldMark(*stored["mark"]), *workspace.author)
+    return began
 
 
 def open_session(
@@ -10901,7 +13421,7 @@ def open_session(
     `interactive` lets the model ask questions. Setting `cancel` stops the session. Codex also takes the fields of
     `CodexOptions`.
     """
-    stored = read_record(transcript_path(box.policy, resume)) if resume else {}
+    stored = read_record(transcript_path(box.policy, resume), SESSION_FORMAT) if resume else {}
     if stored is None:
         raise Error("not_found", f"Unknown session: {resume}")
     options, cancel = CodexOptions(**codex_options), cancel or Cancel()
@@ -10909,16 +13429,17 @@ def open_session(
     if backend == "http" and options != CodexOptions():
         raise Error("invalid_input", "A runtime and the other Codex options need the codex backend.")
     policy = box.policy.narrowed(choose(mode or stored.get("mode") or "read_only", ACCESS, "mode"))
-    workspace = Workspace(box.workspace(stored.get("root") or (folder and os.fspath(folder))).root, policy)
-    session, key = Session(box, workspace, backend, resume), model_key(box.settings)[0]
+    root = box.workspace(stored.get("root") or (folder and os.fspath(folder))).root
+    workspace = Workspace(root, policy, author=resume or new_id("session"))
+    session = Session(box, workspace, backend, session_beginning(box, workspace, stored, cancel))
+    key = model_key(box.settings)[0]
     session.secret = key if len(key) >= 8 else ""  # Local servers take "x" or "none", which are no secrets.
     session.interactive = interactive
     with ExitStack() as stack:
+        stack.enter_context(occupying(workspace, "an agent"))
         own = stack.enter_context(box.within(workspace, session_tools(session, tools, interactive)))
         box.part(Sessions).add(session)
         try:
-            session.mark = Checkpoint(*stored["mark"]) if stored.get("mark") else session.checkpoint()
-            session.resumed = bool(stored)
             if backend == "http":
                 session.backend = HttpAgent(session, own, stored, cancel)
             else:
@@ -11003,12 +13524,24 @@ def session_interrupt_tool(call: Call) -> Result:
     return json_result({"state": session.state})
 
 
+def fit_for_a_client(record: Json) -> Json:
+    """A run's record, with its patch and its lists of files cut to what a client passes on."""
+    rest = f"the history tool with the id {record.get('backup_id')} gives all of it"
+    cut: Json = {}
+    if len(record["patch"] or "") > PAGE_CHARS:
+        cut.update(patch=clip(record["patch"], PAGE_CHARS, f"; {rest}"), patch_truncated=True)
+    for key in "files_changed", "ignored_files_changed":
+        if len(files := record.get(key, ())) > MAX_FILES_REPORTED:
+            cut[key] = files[:MAX_FILES_REPORTED]
+            cut[f"{key}_truncated"] = f"These are {MAX_FILES_REPORTED} of {len(files)}; {rest}."
+    return {**record, **cut}
+
+
 def session_stop_tool(call: Call) -> Result:
     session = called_session(call)
     session.stop()
     session.report = session.report or session.changes(backup=True)
-    patch = session.report["patch"] and clip(session.report["patch"], PAGE_CHARS, "; use show_changes or git diff")
-    return json_result({"state": session.state, **session.report, "patch": patch, "usage": session.usage})
+    return json_result({"state": session.state, **fit_for_a_client(session.report), "usage": session.usage})
 
 
 def runtimes_report(box: Toolbox) -> Json:
@@ -11133,7 +13666,7 @@ def run_tool(call: Call) -> Result:
         if event["type"] == "step.started" or (event["type"] == "item.started" and "tool" in event["item"]):
             call.progress(describe_call(event["item"]) if "item" in event else "asking the model")
 
-    return json_result(present(**run_task(call.box, call.args, call.cancel, report)))
+    return json_result(present(**fit_for_a_client(run_task(call.box, call.args, call.cancel, report))))
 
 
 def dry_run_tool(call: Call) -> Result:
@@ -11205,34 +13738,37 @@ def exec_tool(call: Call) -> Result:
         processes, workspace, [args["command"], *args["args"]], args["cwd"] or "", args["profile"]
     )
     outputs = Output(args["max_output_bytes"]), Output(args["max_output_bytes"])
-    process = start_command(processes, command, [output.add for output in outputs])
-    timed_out = not call.finish(process, args["timeout_secs"])
-    taken, status = [output.take() for output in outputs], process.status
+    running = call.box.commands.start(command, [output.add for output in outputs], call.cancel)
+    end = running.finish(args["timeout_secs"], call.cancel, call.progress)
+    taken = [output.take() for output in outputs]
     stdout, stderr = (f"{head}\n...[OUTPUT TRUNCATED]" if dropped else head for head, _, dropped in taken)
-    signalled = status is None or status < 0
     fallback = "default_root" if "root" in call.box.settings.values else "runtime_workdir"
     facts = {
         "command": args["command"],
         "args": args["args"],
-        "exit_code": None if timed_out or signalled else status,
+        "exit_code": None if end.timed_out else end.code,
         "stdout": stdout,
         "stderr": stderr,
-        "timed_out": timed_out,
+        "timed_out": end.timed_out,
         "output_truncated": any(dropped for _, _, dropped in taken),
-        "duration_ms": round((time.monotonic() - process.began) * 1000),
+        "duration_ms": round(end.secs * 1000),
         "workspace_root": workspace.root,
         "workspace_source": "explicit_repo_path" if args["repo_path"] else fallback,
         "profile": args["profile"],
         "sandbox": processes.sandbox().report(command.limits),
     }
-    hints = command_hints(processes, command, process, stdout[-10_000:] + stderr[-10_000:])
-    facts.update(present(signal=signal_name(-status) if status and signalled else None, hints=hints or None))
-    return json_result(facts, is_error=status != 0 and not timed_out)
+    hints = command_hints(processes, command, running.process, stdout[-10_000:] + stderr[-10_000:])
+    facts.update(present(signal=end.signal, hints=hints or None))
+    facts.update(present(changes=end.changed.lines() or None, backup_id=end.changed.backup_id))
+    return json_result(facts, is_error=end.status != 0 and not end.timed_out)
 
 
 def files_by_kind(plan: Plan) -> Json:
-    kinds = {"files_modified": "update", "files_created": "add", "files_deleted": "delete"}
-    return {key: [change.path for change in plan.changes if change.operation == kind] for key, kind in kinds.items()}
+    files, kinds = (
+        changed_files(plan.changes),
+        {"files_modified": "update", "files_created": "add", "files_deleted": "delete"},
+    )
+    return {key: [file.path for file in files if file.operation == kind] for key, kind in kinds.items()}
 
 
 def problems_of(error: Error | OSError) -> list[str]:
@@ -11249,7 +13785,7 @@ def preview_tool(call: Call) -> Result:
     warnings = []
     if added + removed > 1000:
         warnings.append("Large patch: more than 1000 lines changed")
-    if len(file_changes(plan)) > 50:
+    if len(changed_files(plan.changes, plan.moves)) > 50:
         warnings.append("Many files affected: more than 50 files")
     warnings += plan.notes
     counts = {"lines_added": added, "lines_removed": removed}
@@ -11260,7 +13796,10 @@ def apply_tool(call: Call) -> Result:
     workspace, outcome, errors = reviewed_workspace(call), Outcome(Plan([], {}, []), None), []
     diff, backup = call.args["diff"], call.args["create_backup"]
     try:
-        outcome = transact(workspace, lambda planner: plan_patch(planner, diff), "codex_apply_patch", backup)
+        timeline = call.timeline(workspace)
+        outcome = timeline.edit(
+            workspace, lambda plan: plan_patch(plan, diff), "codex_apply_patch", call.cancel, backup
+        )
     except (Error, OSError) as error:
         errors = problems_of(error)
     files = files_by_kind(outcome.plan)
@@ -11269,15 +13808,18 @@ def apply_tool(call: Call) -> Result:
     return json_result(facts, is_error=bool(errors))
 
 
-def rollback_report(workspace: Workspace, backup_id: str | None, force: bool) -> Json:
-    undone, outcome = rollback(workspace, backup_id, force)
-    files = [change for change in outcome.plan.changes if change.operation]
-    restored = [f"{change.path} (removed)" if change.operation == "delete" else change.path for change in files]
-    return {"backup_id": undone, "restored_files": restored, "success": True, "undo_backup_id": outcome.backup_id}
+def rollback_report(undone: Undone) -> Json:
+    files = [f"{file.path} (removed)" if file.operation == "delete" else file.path for file in undone.files]
+    report = {"backup_id": undone.entry.id, "restored_files": files, "success": True}
+    return {**report, "undo_backup_id": undone.backup_id, **present(warnings=undone.warnings or None)}
 
 
 def rollback_tool(call: Call) -> Result:
-    return json_result(rollback_report(call.workspace(), call.args["backup_id"], bool(call.args["force"])))
+    workspace, order = (
+        call.workspace(),
+        UndoOrder(call.args["backup_id"], force=bool(call.args["force"]), rollback=True),
+    )
+    return json_result(rollback_report(undo(call.timeline(workspace), workspace, order, call.cancel)))
 
 
 MASIX_TOOLS = (
@@ -11339,13 +13881,14 @@ MASIX_TOOLS = (
 # === Tool sets ===
 
 TOOLS = {tool.name: tool for tool in (*MASIX_TOOLS, *WORKSPACE_TOOLS, BASH_TOOL, *SESSION_TOOLS)}
+REVIEW_TOOLS = ("show_changes", "history", "undo")
 TOOL_SETS = {
     "masix": [tool.name for tool in MASIX_TOOLS],
     "workspace": [tool.name for tool in WORKSPACE_TOOLS],
     "sessions": [tool.name for tool in SESSION_TOOLS],
-    "minimal": ["open_workspace", "read", "write", "edit", "bash", "show_changes"],
-    "full": ["open_workspace", "read", "write", "edit", "bash", "grep", "glob", "ls", "show_changes"],
-    "codex": ["open_workspace", "read", "apply_patch", "exec_command", "write_stdin", "show_changes"],
+    "minimal": ["open_workspace", "read", "write", "edit", "bash", *REVIEW_TOOLS],
+    "full": ["open_workspace", "read", "write", "edit", "bash", "grep", "glob", "ls", *REVIEW_TOOLS],
+    "codex": ["open_workspace", "read", "apply_patch", "exec_command", "write_stdin", *REVIEW_TOOLS],
     "all": list(TOOLS),
 }
 
@@ -11486,8 +14029,8 @@ class McpServer:
         instructions = (
             f"Coding tools for: {', '.join(policy.roots) or 'no folder yet (start the server with --root)'}. Access is "
             f"{policy.access}, and commands have {'the' if policy.network else 'no'} network. Open a project once with "
-            "open_workspace, if it is listed, to get its instructions. Change files with the edit and patch tools "
-            "rather than commands: they never half apply, and return a backup id that undoes the change."
+            "open_workspace, if it is listed, to get its instructions. The edit and patch tools never half apply. "
+            "Whatever changes files, a command too, returns a backup id that undoes the change."
         )
         return {"capabilities": present(tools={}, resources={} if self.widgets else None), "instructions": instructions}
 
@@ -11824,6 +14367,7 @@ class HttpServer:
 # One owner, who proves it with the owner token: as a bearer token, or as the password on the consent page. Only hashes
 # of issued tokens are stored. A grant is one consent; using a code or a refresh token twice revokes all of its grant.
 
+OAUTH_FORMAT = 1
 ACCESS_TOKEN_SECS = 3600
 REFRESH_TOKEN_SECS = 30 * 24 * 3600
 CODE_SECS = 300
@@ -11872,7 +14416,7 @@ def owner_token(settings: Settings) -> tuple[str, str]:
     token, origin = settings.env.get("CODEX_PY_TOKEN", "").strip(), "It is the value of CODEX_PY_TOKEN."
     if not token:
         path = os.path.join(settings.policy.state_dir, "owner-token")
-        with state_lock(settings.policy.state_dir):
+        with named_lock(settings.policy.state_dir, "oauth"):
             if not os.path.exists(path):
                 write_private(path, [new_token().encode() + b"\n"])
         token, origin = decode_saved(read_small(real_path(path))).strip(), f"To see it: cat {shell_quote(path)}"
@@ -11943,18 +14487,18 @@ class OAuth:
             info = os.stat(self.path)
             stamp = info.st_ino, info.st_mtime_ns, info.st_size
         if not stamp or stamp != self.cache[0]:
-            record = read_record(self.path)
+            record = read_record(self.path, OAUTH_FORMAT)
             self.cache = stamp, {key: field(record, key, dict) for key in ("clients", "tokens")}
         return self.cache[1]
 
     @contextmanager
     def changing(self) -> Iterator[Json]:
-        with state_lock(self.policy.state_dir):
+        with named_lock(self.policy.state_dir, "oauth"):
             record = {key: dict(table) for key, table in self.stored().items()}
             yield record
             live = [pair for pair in record["tokens"].items() if pair[1]["expires"] > time.time()]
             live.sort(key=lambda pair: pair[1]["kind"] != "spent")  # The spent ones go first when room runs out.
-            write_record(self.path, {**record, "tokens": dict(live[-MAX_TOKENS:])})
+            write_record(self.path, {**record, "tokens": dict(live[-MAX_TOKENS:])}, version=OAUTH_FORMAT)
 
     def seal(self, token: str) -> str:
         """The owner token goes into the hash, so changing it signs every client out."""
@@ -12062,7 +14606,7 @@ class OAuth:
             return self.consent(client, form, 401, "That is not the owner token.")
         code, grant = new_token(), {"client": form["client_id"], "grant": new_id("grant"), "resource": base + "/mcp"}
         proof = {"uri": uri, "challenge": challenge, "expires": time.time() + CODE_SECS, "used": False}
-        with state_lock(self.policy.state_dir):
+        with named_lock(self.policy.state_dir, "oauth"):
             self.codes = {**dict(list(self.codes.items())[-99:]), self.seal(code): {**grant, **proof}}
         return back(code=code)
 
@@ -12432,31 +14976,61 @@ def apply_verb(run: Invocation) -> int:
     def decide(planner: Planner) -> None:
         plan_patch(planner, text)
 
-    plan, backup_id = (preview(workspace, decide), None) if run.args.check else transact(workspace, decide, "apply")
-    files = file_changes(plan)
+    if run.args.check:
+        plan, backup_id = preview(workspace, decide), None
+    else:
+        plan, backup_id = run.box.history.of(workspace).edit(workspace, decide, "apply", Cancel())
+    files = changed_files(plan.changes, plan.moves)
     if run.args.json:
         diff = present(diff=plan_diff(plan) if run.args.check else None)
-        return run.report({"success": True, "backup_id": backup_id, "files": files, "notes": plan.notes, **diff}, ())
+        facts = [file.facts() for file in files]
+        return run.report({"success": True, "backup_id": backup_id, "files": facts, "notes": plan.notes, **diff}, ())
     if plan.notes:
         run.err.line("\n".join(plan.notes), "yellow")
     if run.args.check:
         run.out.diff(plan_diff(plan))
         return 0
-    rows = [f"{f['operation']:6} {f['previousPath'] + ' -> ' if 'previousPath' in f else ''}{f['path']}" for f in files]
-    return run.report(None, ["\n".join([*rows, f"Backup: {backup_id}"])])
+    return run.report(None, ["\n".join([*(file.row() for file in files), f"Backup: {backup_id}"])])
 
 
 def backups_verb(run: Invocation) -> int:
-    backups = list_backups(run.box.workspace())
+    workspace = run.box.workspace()
+    backups = list_backups(run.box.history.of(workspace), Cancel())
     times = (time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(backup["time"])) for backup in backups)
     rows = [f"{b['id']}  {when}  {b['label']}: {shorten(' '.join(b['files']), 80)}" for b, when in zip(backups, times)]
-    return run.report(backups, rows or ["No backups of this folder."])
+    return run.report(backups, rows or [no_history(workspace, "No backups of this folder.")])
 
 
 def rollback_verb(run: Invocation) -> int:
-    report = rollback_report(run.box.workspace(), run.args.id, run.args.force)
-    closing = f"Rolled back {report['backup_id']}. To redo it, roll back {report['undo_backup_id']}."
-    return run.report(report, [*(f"restored {name}" for name in report["restored_files"]), closing])
+    workspace, order = run.box.workspace(), UndoOrder(run.args.id, force=run.args.force, rollback=True)
+    undone = undo(run.box.history.of(workspace), workspace, order, Cancel())
+    report = rollback_report(undone)
+    closing = f"Rolled back {undone.entry.id}. To redo it, roll back {undone.backup_id}."
+    return run.report(report, [*(f"restored {name}" for name in report["restored_files"]), *undone.warnings, closing])
+
+
+def history_verb(run: Invocation) -> int:
+    workspace = run.box.workspace()
+    timeline, path = run.box.history.of(workspace), workspace.locate(run.args.path or "", follow=False)
+    if not run.args.id:
+        rows = listing(timeline, path, Cancel())
+        return run.report(rows, listing_lines(workspace, rows, path))
+    facts, found = entry_review(timeline, run.args.id, path, Cancel())
+    if run.args.json:
+        changes = [file.facts() for file in found.files]
+        return run.report({**facts, "changes": changes, "diff": found.diff, "warnings": found.warnings}, ())
+    run.out.line("\n".join([entry_row(facts), *review_lines(found._replace(diff=""))]))
+    run.out.diff(found.diff)
+    return 0
+
+
+def undo_verb(run: Invocation) -> int:
+    args, workspace = run.args, run.box.workspace()
+    order = UndoOrder(args.id, args.since, workspace.locate(args.path or "", follow=False), args.force)
+    undone = undo(run.box.history.of(workspace), workspace, order, Cancel())
+    report = {"success": True, "undone": undone.entry.id, "backup_id": undone.backup_id}
+    report.update(files=[file.facts() for file in undone.files], warnings=undone.warnings)
+    return run.report(report, undone_lines(undone, bool(order.since)))
 
 
 def exec_verb(run: Invocation) -> int:
@@ -12469,14 +15043,17 @@ def exec_verb(run: Invocation) -> int:
         command = prepare_command(processes, run.box.workspace(), words[0] if is_script else words)
         if processes.sandbox().level == "none" and run.box.policy.sandbox != "off":
             run.err.line(sandbox_line(processes, command.limits), "yellow")
-        process = start_command(processes, command, [], "inherit")
+        running = run.box.commands.start(command, [], Cancel(), "inherit")
     except Error as error:
         run.err.line(f"Error: {error}", "red")
         return 126
-    if not process.finish(run.args.timeout, Cancel()):
+    end = running.finish(run.args.timeout, Cancel())
+    for line in end.changed.lines():
+        run.err.line(line, "yellow" if line in end.changed.warnings else "dim")
+    if end.timed_out:
         run.err.line(f"Error: timed out after {run.args.timeout:g} s.", "red")
         return 124
-    status = process.status or 0
+    status = end.status or 0
     if status and run.err.is_tty and processes.sandbox().level != "none":
         run.err.line("It ran in the sandbox. If that was the cause, see --network and --writable.", "dim")
     return status if status >= 0 else 128 - status
@@ -12503,7 +15080,7 @@ def run_verb(run: Invocation) -> int:
 def call_verb(run: Invocation) -> int:
     text = run.args.arguments
     result = run.box.call(run.args.tool, loads(read_input("-") if text == "-" else text))
-    run.box.part(Reviews).wait()
+    run.box.history.wait()
     if run.args.json:
         run.out.json(McpServer(run.box).wire_result(run.args.tool, result))
     elif (stream := run.err if result.is_error and not result.text.startswith("{") else run.out).is_tty:
@@ -12532,7 +15109,6 @@ CHAT_HELP = (
 class Chat:
     def __init__(self, run: Invocation, session: Session) -> None:
         self.args, self.out, self.session = run.args, run.out, session
-        self.backups: list[str] = []
         self.undone = False
 
     def ask(self, prompt: str = "> ") -> str:
@@ -12541,17 +15117,29 @@ class Chat:
 
     def command(self, text: str) -> None:
         if text == "/diff":
-            changes = self.session.changes()
+            changes = self.session.changes(renames=True)
             self.out.diff(changes["patch"] or "Nothing has changed.\n")
             if "note" in changes:
                 self.out.line(changes["note"], "dim")
-        elif text == "/undo" and self.backups:
-            restored = rollback_report(self.session.workspace, self.backups[-1], force=False)["restored_files"]
-            self.backups.pop()
-            self.undone = True
-            self.out.line(f"Restored {', '.join(restored)}")
+        elif text == "/undo":
+            self.undo_turn()
         else:
-            self.out.line("There is nothing to undo." if text == "/undo" else CHAT_HELP)
+            self.out.line(CHAT_HELP)
+
+    def undo_turn(self) -> None:
+        session = self.session
+        try:
+            undone = undo(session.timeline, session.workspace, UndoOrder(author=session.id), Cancel())
+        except Error as error:
+            if error.code not in ("not_found", "policy"):
+                raise
+            self.out.line("There is nothing to undo.")
+            return
+        self.undone = True
+        if undone.files:
+            self.out.line(f"Restored {shorten(', '.join(rollback_report(undone)['restored_files']), 1000)}")
+        for warning in undone.warnings:
+            self.out.line(warning, "yellow")
 
     def show(self, event: Json) -> None:
         self.out.event(event)
@@ -12573,9 +15161,11 @@ class Chat:
             result = self.session.run(text, on_event=self.show, cancel=cancel, end_commands=False, **limits)
         if result["reason"] not in ("done", "question"):
             self.out.line(result["summary"], "yellow")
+        if "note" in result:
+            self.out.line(result["note"], "yellow")
         if result.get("backup_id"):
-            self.backups.append(result["backup_id"])
-            self.out.line(f"Changed {shorten(', '.join(result['files_changed']))}. /undo takes it back.", "dim")
+            names = result["files_changed"] or result.get("ignored_files_changed") or ["folders"]
+            self.out.line(f"Changed {shorten(', '.join(names))}. /undo takes it back.", "dim")
         return all(number == 2 for number in caught)
 
     def loop(self) -> None:
@@ -12643,8 +15233,24 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
         return True, f"{', '.join(policy.roots)} ({policy.access}, network {'on' if policy.network else 'off'})"
 
     def state() -> tuple[bool, str]:
-        with state_lock(policy.state_dir):
-            return True, policy.state_dir
+        with named_lock(policy.state_dir, "doctor"):
+            probe = os.path.join(policy.state_dir, "probe")
+            write_private(probe, [bytes(65536)])  # Only a write shows a full disk.
+            os.unlink(probe)
+        return True, policy.state_dir
+
+    def history() -> tuple[bool, str]:
+        timeline = box.history.of(box.workspace())
+        if cause := timeline.why_off():
+            return False, f"what commands change cannot be undone: {cause}."
+        with timeline.locked(Cancel()) as store:
+            budget, is_sound = store.budget(), store.index.load()
+        text = f"{budget.used / MIB:.1f} of {budget.limit / MIB:.1f} MiB used for {store.root}."
+        if budget.limit < policy.history_bytes:
+            text += " That is a quarter of the disk's free space."
+        if not is_sound:
+            text += " Its index is damaged; the next command makes it anew."
+        return is_sound and budget.free >= FULL_DISK_BYTES, text
 
     def sandbox() -> tuple[bool, str]:
         status = sandbox_status(box)
@@ -12658,7 +15264,7 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
 
     def git() -> tuple[bool, str]:
         if not find_program("git", box.processes.env):
-            return False, "not found. Install it for worktrees, and to review and undo what commands change."
+            return False, "not found. Install it if you want worktrees."
         return True, Git(box.processes, os.sep).line("--version")
 
     def model() -> tuple[bool, str]:
@@ -12681,7 +15287,7 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
         lacks = "".join(f"; no {module}, so no {use}" for module, use in needs.items() if not find_spec(module))
         return not lacks, f"{sys.version.split()[0]} on {platform_name()}, codex.py {__version__}{lacks}"
 
-    return {check.__name__: check for check in (python, roots, state, sandbox, git, model, codex)}
+    return {check.__name__: check for check in (python, roots, state, history, sandbox, git, model, codex)}
 
 
 def doctor_verb(run: Invocation) -> int:
@@ -12774,6 +15380,7 @@ class Verb(NamedTuple):
 
 
 FOLDER: Json = {"-C": {"dest": "folder", "metavar": "DIR", "help": "work in this folder"}}
+NARROWING: Json = {"--path": {"metavar": "P", "help": "only this file or folder"}}
 AS_JSON: Json = {"--json": {"action": "store_true", "help": "print JSON"}}
 AGENT_ARGUMENTS: Json = {
     "--max-steps": {"type": steps, "default": 50, "metavar": "N", "help": "most model requests (default: 50)"},
@@ -12793,7 +15400,24 @@ VERBS = {
             **AS_JSON,
         },
     ),
-    "backups": Verb(backups_verb, "list this folder's backups, newest first", {**FOLDER, **AS_JSON}),
+    "history": Verb(
+        history_verb,
+        "list all that changed this folder, newest first, or show one entry's diff",
+        {"id": {"nargs": "?", "help": "a backup id"}, **NARROWING, **FOLDER, **AS_JSON},
+    ),
+    "undo": Verb(
+        undo_verb,
+        "take back the last edit or command; again, the one before it",
+        {
+            "id": {"nargs": "?", "help": "take back this entry; the id of an undo redoes"},
+            "--since": {"metavar": "ID", "help": "take back this entry and every later edit and command"},
+            "--force": {"action": "store_true", "help": "even over later changes, which are then saved too"},
+            **NARROWING,
+            **FOLDER,
+            **AS_JSON,
+        },
+    ),
+    "backups": Verb(backups_verb, "list this folder's edits, runs and rollbacks, newest first", {**FOLDER, **AS_JSON}),
     "rollback": Verb(
         rollback_verb,
         "undo a change; the undoing has a backup too",

@@ -770,6 +770,7 @@ PURE_SECTIONS = (
     "Git's files",
     "Patch parsing",
     "Line diffs",
+    "Merges",
     "Hunk placement",
     "Command rules",
     "Model wires",
@@ -887,7 +888,7 @@ def test_listing_tools_loads_nothing_heavy_and_writes_nothing(ws, home):
     script = f"{IMPORT}; codex.main(); print(sorted(sys.modules.keys() & {HEAVY_MODULES!r}), file=sys.stderr)"
     before = read_tree(home)
     done = cli("serve-mcp", stdin='{"jsonrpc":"2.0","id":1,"method":"tools/list"}', program=[*QUICK[:-1], script])
-    assert len(json.loads(done.stdout)["result"]["tools"]) == 19
+    assert len(json.loads(done.stdout)["result"]["tools"]) == 21
     assert (done.stderr, read_tree(home), read_tree(ws)) == ("[]\n", before, {})
 
 
@@ -1231,7 +1232,7 @@ def planted(ws, files):
 
 @pytest.fixture
 def editor(toolbox):
-    """The tools that change files, without the git checkpoints that `show_changes` takes."""
+    """The tools that change files, without the first look that `show_changes` needs."""
     return toolbox(tools="masix,apply_patch,edit,write,read")
 
 
@@ -1270,6 +1271,27 @@ def backup_of(text):
 
 def undo(box, ws, backup_id, **arguments):
     return json.loads(ok(box, "codex_rollback_patch", backup_id=backup_id, repo_path=str(ws), **arguments))
+
+
+def timeline_of(box):
+    return box.history.of(box.workspace())
+
+
+def transact(box, decide):
+    return timeline_of(box).edit(box.workspace(), decide, "test", codex.Cancel())
+
+
+def roll_back(box, backup_id=None):
+    order = codex.UndoOrder(backup_id, rollback=True)
+    return codex.undo(timeline_of(box), box.workspace(), order, codex.Cancel()).backup_id
+
+
+def backups_of(box):
+    return codex.list_backups(timeline_of(box), codex.Cancel())
+
+
+def store_of(box):
+    return Path(timeline_of(box).store.folder)
 
 
 def patch_cases(rows):
@@ -1383,7 +1405,7 @@ def test_a_folder_swapped_for_a_link_after_the_check_is_not_followed(editor, ws)
         (ws / "d").symlink_to("../outside")
 
     with pytest.raises(codex.Error):
-        codex.transact(editor.workspace(), decide, "test")
+        transact(editor, decide)
     assert read_tree(ws.with_name("outside")) == beyond
 
 
@@ -1890,7 +1912,7 @@ def test_texts_too_far_apart_to_search_still_get_a_right_diff(monkeypatch):
 def test_line_counts_leave_out_headers_but_not_lines_that_look_like_them():
     before, after = (codex.Blob(data, 0o100644) for data in (b"-- a\nb\n", b"++ a\nb\n++ c"))
     changes = [codex.Change("f", before, after), codex.Change("g", None, before), codex.Change("h", after, None)]
-    assert codex.count_lines(codex.render_diff(changes)) == (4, 4)
+    assert codex.count_lines("".join(map(codex.render_change, changes))) == (4, 4)
 
 
 def test_a_few_lines_are_found_among_many_new_ones():
@@ -2210,7 +2232,7 @@ def test_without_a_backup_an_envelope_overwrites_nothing(editor, ws):
     overwrite = {"diff": enveloped("*** Add File: f\n+x\n"), **arguments}
     check_refusal(editor, ws, "codex_apply_patch", overwrite, ABC, "needs a backup")
     assert json.loads(ok(editor, "codex_apply_patch", diff=ABC_DIFF, **arguments))["backup_id"] is None
-    assert (read_tree(ws), codex.list_backups(editor.workspace())) == (planted(ws, {"f": AXC}), [])
+    assert (read_tree(ws), backups_of(editor)) == (planted(ws, {"f": AXC}), [])
 
 
 def test_blocks_in_one_patch_do_what_they_do_one_by_one():
@@ -2394,36 +2416,36 @@ def random_history(repo, seed, length):
     return trees
 
 
-def apply_bytes(workspace, patch):
-    return codex.transact(workspace, lambda planner: codex.plan_patch(planner, codex.decode_saved(patch)), "test")
+def apply_bytes(box, patch):
+    return transact(box, lambda planner: codex.plan_patch(planner, codex.decode_saved(patch)))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_gits_diffs_of_random_trees_give_gits_trees_and_roll_back(editor, ws, seed):
-    repo, workspace = ws.with_name("repo"), editor.workspace()
+    repo = ws.with_name("repo")
     trees = random_history(repo, seed, 20)
     for step in range(1, len(trees)):
         commits = f"HEAD~{len(trees) - step}", f"HEAD~{len(trees) - step - 1}"
         for options in "--no-renames", "-U0 -M30", "-U1 --no-prefix", "-C --find-copies-harder":
             patch = git(repo, "diff", "--binary", *options.split(), *commits)
-            backup_id = apply_bytes(workspace, patch).backup_id
+            backup_id = apply_bytes(editor, patch).backup_id
             assert read_tree(ws) == trees[step], patch
-            redo = codex.rollback(workspace, backup_id)[1].backup_id
+            redo = roll_back(editor, backup_id)
             assert read_tree(ws) == trees[step - 1], patch
-        codex.rollback(workspace, redo)
+        roll_back(editor, redo)
         assert read_tree(ws) == trees[step]
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_series_of_random_commits_applies_as_one_change(editor, ws, seed):
-    repo, workspace = ws.with_name("repo"), editor.workspace()
+    repo = ws.with_name("repo")
     trees = random_history(repo, f"series {seed}", 10)
-    apply_bytes(workspace, git(repo, "format-patch", "--stdout", "HEAD~10..HEAD~6"))
+    apply_bytes(editor, git(repo, "format-patch", "--stdout", "HEAD~10..HEAD~6"))
     for command in "format-patch --stdout -C --cover-letter", "log --reverse --patch --binary":
         assert read_tree(ws) == trees[4]
-        apply_bytes(workspace, git(repo, *command.split(), "HEAD~6..HEAD"))
+        apply_bytes(editor, git(repo, *command.split(), "HEAD~6..HEAD"))
         assert read_tree(ws) == trees[-1]
-        codex.rollback(workspace, None)
+        roll_back(editor)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -2439,7 +2461,7 @@ def test_recursive_diffs_of_random_trees_apply(editor, ws, seed):
         expected = check_out(new, files)
         options = {"cwd": ws.parent, "capture_output": True, "env": {**os.environ, "TZ": "XYZ+3:30"}}
         if patch := subprocess.run(["diff", "-ruN", "ws", "new"], **options).stdout:
-            apply_bytes(editor.workspace(), patch)
+            apply_bytes(editor, patch)
         assert read_tree(ws) == expected, patch
 
 
@@ -2452,7 +2474,7 @@ def test_git_applies_the_diffs_that_we_print(editor, ws):
         after = check_out(copy, files)
         sides = [{path: codex.Blob(data, mode) for path, (mode, data) in tree.items()} for tree in (before, after)]
         changes = [codex.Change(path, *(side.get(path) for side in sides)) for path in sorted({*before, *after})]
-        if patch := codex.to_bytes(codex.render_diff(changes)):
+        if patch := codex.to_bytes("".join(map(codex.render_change, changes))):
             git(ws, "apply", stdin=patch)
         assert read_tree(ws) == after, patch
 
@@ -2481,8 +2503,8 @@ def test_a_mutated_patch_applies_or_is_refused_and_never_crashes(editor, ws):
         patch = "".join(lines)[: rng.choice([None, None, rng.randrange(400)])]
         result = editor.call("apply_patch", {"patch": patch})
         if not result.is_error:
-            codex.rollback(editor.workspace(), None)
-            shutil.rmtree(codex.backups_folder(editor.workspace()))
+            roll_back(editor)
+            shutil.rmtree(store_of(editor))
         assert read_tree(ws) == before, patch
         outcomes.add(result.is_error)
     assert outcomes == {True, False}
@@ -2558,16 +2580,15 @@ def journals(box):
 def test_a_fault_at_any_step_of_a_commit_leaves_the_old_tree_or_the_new(editor, ws, error, lasting):
     old, new, outcomes = plant(ws, BUSY_BEFORE), planted(ws, BUSY_AFTER), set()
     workspace = editor.workspace()
-    changes = codex.preview(workspace, lambda planner: codex.plan_patch(planner, BUSY_PATCH)).changes
     for step in range(1, 1000):
         said = "interrupted"
         with disk_fault(step, error, lasting) as calls:
             try:
-                codex.commit(workspace, changes, "test", True)
+                apply_bytes(editor, BUSY_PATCH.encode())
                 said = "done"
             except codex.Error as failure:
                 said = failure.message
-            except (KeyboardInterrupt, Killed):
+            except (KeyboardInterrupt, Killed, OSError):
                 error.__traceback__ = None
         if "Nothing was changed" in said:
             assert read_tree(ws) == old, (step, calls[step - 1])
@@ -2576,7 +2597,7 @@ def test_a_fault_at_any_step_of_a_commit_leaves_the_old_tree_or_the_new(editor, 
         assert not journals(editor)
         outcomes.add(tree == new)
         if tree == new:
-            codex.rollback(workspace, None)
+            roll_back(editor)
             assert read_tree(ws) == old
         if len(calls) < step:
             break
@@ -2587,7 +2608,7 @@ def crash_at_the_end(box, patch=BUSY_PATCH):
     """Leave things as a kill does when every file is in place and the journal is still pending."""
     backup_id = backup_of(ok(box, "apply_patch", patch=patch))
     journal = Path(box.policy.state_dir, "pending", backup_id)
-    Path(codex.backups_folder(box.workspace()), backup_id).rename(journal)
+    Path(store_of(box), "entries", backup_id).rename(journal)
     return journal
 
 
@@ -2612,10 +2633,11 @@ def test_the_backup_is_synced_before_the_tree_changes(editor, ws, monkeypatch):
         synced.append((os.fstat(descriptor).st_ino, read_tree(ws) == old))
 
     monkeypatch.setattr(os, "fsync", watch)
-    backup = Path(codex.backups_folder(editor.workspace()), backup_of(ok(editor, "apply_patch", patch=ABC_DIFF)))
+    backup = Path(store_of(editor), "entries", backup_of(ok(editor, "apply_patch", patch=ABC_DIFF)))
     folder = Path(editor.policy.state_dir, "pending")
-    assert {(backup.stat().st_ino, True), (folder.stat().st_ino, True)} <= set(synced)
-    assert backup.read_text().endswith(ABC) and not backup.stat().st_mode & 0o077
+    (pack,) = (store_of(editor) / "contents").iterdir()
+    assert {(path.stat().st_ino, True) for path in (pack, pack.parent, backup, folder)} <= set(synced)
+    assert ABC in pack.read_text() and not (backup.stat().st_mode | pack.stat().st_mode) & 0o077
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT"])
@@ -2817,27 +2839,29 @@ def test_a_backup_follows_a_moved_project_and_no_other(ws):
 
 @patch_cases(
     {
-        "newer": (b'"format": 1', b'"format": 2', "newer codex.py"),
-        "other-content": (b"a\nb\nc\n", b"a\nB\nc\n", "damaged"),
-        "cut": (b"a\nb\nc\n", b"a\n", "damaged"),
-        "no-json": (b'{"format"', b"format", "damaged"),
-        "path-outside": (b'"path": "f"', b'"path": "../f"', "outside workspace"),
+        "newer": ("entries", b'"format": 2', b'"format": 3', "newer codex.py"),
+        "other-content": ("contents", b"a\nb\nc\n", b"a\nB\nc\n", "damaged"),
+        "cut-contents": ("contents", b"a\nb\nc\n", b"a\n", "Not saved"),
+        "cut-entry": ("entries", b"false]\n", b"", "damaged"),
+        "no-json": ("entries", b'{"format"', b"format", "damaged"),
+        "path-outside": ("entries", b'["f",', b'["../f",', "outside workspace"),
     }
 )
 def test_a_backup_that_cannot_be_trusted_is_refused_and_left_alone(editor, ws, row):
     plant(ws, {"f": ABC})
-    backup = Path(codex.backups_folder(editor.workspace()), backup_of(ok(editor, "apply_patch", patch=ABC_DIFF)))
-    backup.write_bytes(data := backup.read_bytes().replace(*row[:2]))
+    backup = Path(store_of(editor), "entries", backup_of(ok(editor, "apply_patch", patch=ABC_DIFF)))
+    (spoiled,) = (store_of(editor) / row[0]).iterdir()
+    spoiled.write_bytes(data := spoiled.read_bytes().replace(*row[1:3]))
     arguments = {"backup_id": backup.name, "repo_path": str(ws), "force": True}
-    check_refusal(editor, ws, "codex_rollback_patch", arguments, {}, row[2])
-    assert [entry["id"] for entry in codex.list_backups(editor.workspace())] == [backup.name]
-    assert backup.read_bytes() == data
+    check_refusal(editor, ws, "codex_rollback_patch", arguments, {}, row[3])
+    assert [entry["id"] for entry in backups_of(editor)] == [backup.name]
+    assert spoiled.read_bytes() == data
 
 
 def test_a_journal_of_a_newer_format_stops_changes_and_is_left_alone(editor, ws):
     plant(ws, {"f": ABC})
     journal = crash_at_the_end(editor, ABC_DIFF)
-    journal.write_bytes(data := journal.read_bytes().replace(b'"format": 1', b'"format": 2'))
+    journal.write_bytes(data := journal.read_bytes().replace(b'"format": 2', b'"format": 3'))
     check_refuses(editor, ws, {}, new_file_diff("g"), "newer codex.py")
     assert journal.read_bytes() == data
 
@@ -2848,21 +2872,21 @@ def test_an_unknown_backup_is_not_found(editor, ws, backup_id):
     check_refusal(editor, ws, "codex_rollback_patch", {"backup_id": backup_id, "repo_path": str(ws)}, {}, "not found")
 
 
-def test_backups_are_pruned_by_number_and_size_but_never_the_newest(editor, ws, monkeypatch):
+def test_entries_are_pruned_by_number_and_size_but_never_the_newest(toolbox, ws, monkeypatch):
     def write(content):
         return backup_of(ok(editor, "write", path="f", content=content))
 
-    monkeypatch.setattr(codex, "MAX_BACKUPS", 3)
+    editor = toolbox(tools="write,undo", history_size="1K")
     monkeypatch.setattr(time, "time_ns", lambda: 10**18)  # Ids must sort even while the clock stands still.
-    ids, workspace = [write(str(number)) for number in range(6)], editor.workspace()
-    assert codex.backup_ids(workspace) == ids[-3:]
-    newer = Path(codex.backups_folder(workspace), ids[-3])
-    newer.write_text('{"format": 2}\n')
-    monkeypatch.setattr(codex, "MAX_BACKUP_BYTES", 1)
-    newest = write("last")
-    assert codex.backup_ids(workspace) == [newer.name, newest]
-    undo(editor, ws, newest)
-    assert (ws / "f").read_text() == "5"
+    ids = [write(str(number) * 2000) for number in range(6)]
+    assert ids == sorted(ids) and os.listdir(store_of(editor) / "entries") == ids[-1:]
+    ok(editor, "undo")
+    assert (ws / "f").read_text() == "4" * 2000
+    editor = toolbox(tools="write")
+    monkeypatch.setattr(codex, "MAX_ENTRIES", 3)
+    (newer := store_of(editor) / "entries/backup_0000000000001_000001").write_text('{"format": 3}\n')
+    ids = [write(str(number)) for number in range(6)]
+    assert sorted(os.listdir(newer.parent)) == [newer.name, *ids[-3:]]
 
 
 # === Command rules ===
@@ -3808,10 +3832,10 @@ def test_bash_gives_the_end_of_the_output_and_saves_the_rest_where_read_can_go(b
 
 
 def open_in(box, path=".", **arguments):
-    """Open a workspace, and wait until its checkpoint is taken: the tests change files behind the tools' backs."""
+    """Open a workspace, and wait until its first look is taken: the tests change files behind the tools' backs."""
     result = box.call("open_workspace", {"path": str(path), **arguments})
     assert not result.is_error, result.text
-    ok(box, "show_changes", workspaceId=result.structured["workspaceId"], markReviewed=False)
+    box.history.wait()
     return result.structured
 
 
@@ -3826,7 +3850,7 @@ def test_changes_by_tools_and_commands_make_one_diff_that_git_can_apply(ws, box)
     printed(box, "echo 2 >> append; mv old new; mv gone x.log; mkdir 'a b'; printf é > 'a b/é'; ln -s edit link")
     printed(box, "echo after > untracked; python3 -c 'import os; os.chmod(\"tool.sh\", 0o755)'")
     heading, _, diff = ok(box, "show_changes").partition("\n")
-    assert heading == "Changed 8 files (+5 -3)." and "rename from old" in diff and "x.log" not in diff
+    assert heading == "Changed 8 files (+5 -3)." and "rename from old" in diff and "b/x.log" not in diff
     git(copy, "apply", stdin=diff.encode() + b"\n")
     (ws / "x.log").unlink()
     assert read_tree(copy) == read_tree(ws)
@@ -3880,15 +3904,14 @@ def test_changes_are_shown_in_any_kind_of_repository(ws, toolbox, kind):
     assert re.fullmatch(r"(?s)Changed 1 file \(\+1 -0\).*\+\+\+ b/f\n.* 1\r\n\+2\r", ok(box, "show_changes"))
 
 
-def test_without_git_only_our_own_changes_are_shown_and_it_says_so(ws, box):
+def test_without_git_all_changes_are_shown_too(ws, box):
     ok(box, "write", path="ours", content="1\n")
     printed(box, "echo 2 > theirs")
-    text = ok(box, "show_changes")
-    assert text.startswith("Changed 1 file (+1 -0).\nWithout git") and "theirs" not in text
+    assert ok(box, "show_changes").startswith("Changed 2 files (+2 -0).\nadd    ours (+1 -0)\nadd    theirs (+1 -0)\n")
     assert ok(box, "show_changes").startswith("No changes")
 
 
-def test_a_long_diff_comes_in_pages_and_is_marked_only_at_the_last(ws, box):
+def test_a_long_diff_comes_in_pages(ws, box):
     make_repo(ws, {})
     printed(box, "seq 20000 > numbers")
     pages = every_page(box, "show_changes")
@@ -3910,19 +3933,17 @@ def test_what_show_changes_cannot_compare_is_named(ws, box):
     make_repo(ws, {})
     open_in(box)
     write_tree(ws, {"nested/f": "2\n", "huge": ""})
-    os.truncate(ws / "huge", codex.MAX_SNAPSHOT_FILE_BYTES + 1)
+    os.truncate(ws / "huge", codex.MAX_SAVED_FILE_BYTES + 1)
     text = ok(box, "show_changes")
-    assert "nested" in text and "huge" in text
+    assert "-1\n+2" in text and "Not in the diff, being too large or not saved: huge" in text
 
 
-def test_a_checkpoint_that_git_has_pruned_is_admitted_and_replaced(ws, box):
+def test_a_mark_does_not_rest_on_the_repository(ws, box):
     make_repo(ws, {"f": "1\n"})
     open_in(box)
     shutil.rmtree(ws / ".git")
     make_repo(ws, {"f": "2\n"})
-    assert "Changes now count from here" in refused(box, "show_changes")
-    write_tree(ws, {"f": "3\n"})
-    assert ok(box, "show_changes").endswith("-2\n+3")
+    assert ok(box, "show_changes").endswith("-1\n+2")
 
 
 def test_our_git_calls_run_nothing_that_the_repository_names(ws, toolbox):
@@ -4002,13 +4023,6 @@ def test_each_reason_for_having_no_worktree_has_its_own_message(ws, toolbox, box
     assert "not a managed worktree" in attempt(box, close=True)
     root = open_in(box, mode="worktree")["root"]
     assert "outside allowed roots" in refused(toolbox(root=[ws / "sub"]), "open_workspace", path=root)
-
-
-def test_a_folder_that_becomes_a_repository_gets_a_real_checkpoint(toolbox, ws):
-    assert "Without git" in ok(toolbox(), "show_changes")
-    make_repo(ws, {"a": "1\n"})
-    ok(later := toolbox(), "bash", command="echo 2 >> a")
-    assert ok(later, "show_changes").startswith("Changed 1 file (+1 -0).\ndiff --git")
 
 
 # === Browsing ===
@@ -4444,7 +4458,7 @@ def test_every_schema_is_one_that_all_clients_take(box):
 
 def test_read_only_access_neither_lists_nor_runs_the_tools_that_write(ws, toolbox):
     box, writers = toolbox(access="read_only"), {"edit", "write", "apply_patch", "codex_apply_patch"}
-    assert set(box.declared) - {tool.name for tool in box.tools} == {*writers, "codex_rollback_patch"}
+    assert set(box.declared) - {tool.name for tool in box.tools} == {*writers, "codex_rollback_patch", "undo"}
     assert "access is read_only" in refused(box, "write", path="a", content="b")
     assert read_tree(ws) == {}
 
@@ -4707,7 +4721,7 @@ def test_a_run_that_ends_badly_says_why_and_can_still_be_undone(ws, model, box, 
     record = run_agent(box, **limits)
     assert (record["reason"], record["exit_status"]) == (reason, status or f"error: {record['summary']}")
     assert summary in record["summary"] and record["logs"][0].startswith("[apply_patch] Applied")
-    assert "+    return a + b\n" in record["patch"] and "Without git" in record["note"]
+    assert "+    return a + b\n" in record["patch"] and "note" not in record
     ok(box, "codex_rollback_patch", backup_id=record["backup_id"], repo_path=str(ws))
     assert read_tree(ws) == before
 
@@ -6430,20 +6444,23 @@ def test_edits_report_true_counts_and_can_each_be_undone(ws, box):
 def test_the_default_tool_list_is_small_and_its_hints_are_honest(serve):
     reply = serve().request("tools/list")
     tools = {tool["name"]: tool for tool in reply["result"]["tools"]}
-    assert len(tools) == 19 and len(codex.dumps(reply).encode()) < 14_000
+    assert len(tools) == 21 and len(codex.dumps(reply).encode()) < 14_000
     names = codex.TOOL_SETS["workspace"]
     assert {name for name in names if tools[name]["annotations"].get("readOnlyHint")} == {
-        *("read", "grep", "glob", "ls", "show_changes")
+        *("read", "grep", "glob", "ls", "show_changes", "history")
     }
 
 
 @pytest.mark.parametrize(
     ("settings", "names"),
     [
-        ({"tools": "minimal"}, "open_workspace read write edit bash show_changes"),
-        ({"tools": "full"}, "open_workspace read write edit bash grep glob ls show_changes"),
-        ({"tools": "codex,grep"}, "open_workspace read apply_patch exec_command write_stdin show_changes grep"),
-        ({"tools": "minimal", "access": "read_only"}, "open_workspace read bash show_changes"),
+        ({"tools": "minimal"}, "open_workspace read write edit bash show_changes history undo"),
+        ({"tools": "full"}, "open_workspace read write edit bash grep glob ls show_changes history undo"),
+        (
+            {"tools": "codex,grep"},
+            "open_workspace read apply_patch exec_command write_stdin show_changes history undo grep",
+        ),
+        ({"tools": "minimal", "access": "read_only"}, "open_workspace read bash show_changes history"),
     ],
 )
 def test_devspaces_modes_are_tool_sets_that_combine(toolbox, settings, names):
@@ -6792,7 +6809,7 @@ def test_codex_run_keeps_masixs_record_and_reports_progress(ws, model, box):
 
 
 WORKSPACE_NAMES = (
-    "open_workspace read grep glob ls edit write apply_patch exec_command write_stdin show_changes".split()
+    "open_workspace read grep glob ls edit write apply_patch exec_command write_stdin show_changes history undo".split()
 )
 
 
@@ -6801,9 +6818,9 @@ WORKSPACE_NAMES = (
     [
         (None, MASIX_NAMES + WORKSPACE_NAMES),
         ("masix", MASIX_NAMES),
-        ("minimal", "open_workspace read write edit bash show_changes".split()),
-        ("full", "open_workspace read write edit bash grep glob ls show_changes".split()),
-        ("codex", "open_workspace read apply_patch exec_command write_stdin show_changes".split()),
+        ("minimal", "open_workspace read write edit bash show_changes history undo".split()),
+        ("full", "open_workspace read write edit bash grep glob ls show_changes history undo".split()),
+        ("codex", "open_workspace read apply_patch exec_command write_stdin show_changes history undo".split()),
         ("sessions", ["codex_runtimes", *(f"codex_session_{v}" for v in "start send events interrupt stop".split())]),
         ("grep, masix,codex_run", [*MASIX_NAMES, "grep"]),
     ],
@@ -6866,7 +6883,7 @@ def test_a_request_that_breaks_the_protocol_gets_its_code(serve):
 
 def test_the_hints_of_each_tool_are_true(serve):
     hints = {tool["name"]: tool["annotations"] for tool in serve().request("tools/list")["result"]["tools"]}
-    readers = {*MASIX_NAMES[1:4], "codex_patch_preview", "read", "grep", "glob", "ls", "show_changes"}
+    readers = {*MASIX_NAMES[1:4], "codex_patch_preview", "read", "grep", "glob", "ls", "show_changes", "history"}
     assert {name for name in hints if hints[name]["readOnlyHint"]} == readers
     assert {name for name in hints if not hints[name]["destructiveHint"]} == {*readers, "open_workspace"}
 
@@ -7898,7 +7915,7 @@ def test_it_works_without_git(ws, home, serve):
     do_the_main_job(server, ws)
     server.call("apply_patch", patch=BUG_FIX)
     shown = text_of(server.call("show_changes"))
-    assert BUG_FIX.rstrip() in shown and "Without git" in shown
+    assert BUG_FIX.rstrip() in shown
     assert "git" in text_of(result := server.call("open_workspace", path=".", mode="worktree")) and result["isError"]
 
 
@@ -7986,7 +8003,7 @@ def test_apply_refuses_on_stderr_with_status_1(ws, row):
 def test_apply_check_prints_a_patch_that_does_the_same(editor, ws):
     old = plant(ws, BUSY_BEFORE)
     done = cli("apply", "--check", stdin=BUSY_PATCH)
-    assert (done.returncode, read_tree(ws), codex.list_backups(editor.workspace())) == (0, old, [])
+    assert (done.returncode, read_tree(ws), backups_of(editor)) == (0, old, [])
     check_applies(editor, ws, {}, done.stdout, BUSY_AFTER)
 
 
