@@ -27,7 +27,7 @@ import time
 from bisect import bisect_left
 from collections import Counter, deque, namedtuple
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property, lru_cache
 from itertools import chain, compress, count, groupby, islice, takewhile
 from operator import attrgetter
@@ -36,7 +36,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Literal, NoReturn, Pr
 
 if TYPE_CHECKING:
     import argparse
+    import ast
     import http.client
+    import io
     import socket
     from io import BufferedReader
 
@@ -1133,8 +1135,26 @@ def join_with_gaps(pieces: list[str], gap: str) -> str:
     return out + gap + pieces[-1] if len(pieces) > 1 else out
 
 
-def glob_regex(pattern: str) -> str:
-    """`*` and `?` stay within a name, and `**` crosses folders. The result is matched against the path plus "/"."""
+def name_regex(tokens: list[str], classes: bool) -> str:
+    """One name of a pattern. Without `classes`, brackets stand for themselves."""
+    pieces = [""]
+    for token in tokens:
+        if token[0] == "*":
+            pieces.append("")
+        elif token[0] == "[" and not classes:
+            pieces[-1] += re.escape(token)
+        elif token in ("[", "\\", "?"):
+            pieces[-1] += "[^/]" if token == "?" else "(?!)"  # To git, an open bracket matches nothing.
+        else:
+            pieces[-1] += class_regex(token) if token[0] == "[" else re.escape(token[-1])
+    return join_with_gaps(pieces, "[^/]*") + "/"
+
+
+def glob_regex(pattern: str, plain_brackets: bool = False) -> str:
+    """`*` and `?` stay within a name, and `**` crosses folders. The result is matched against the path plus "/".
+
+    With `plain_brackets`, `[id]` also matches a name that is spelled so, as web frameworks name their folders.
+    """
     names: list[list[str]] = [[]]
     for token in re.findall(GLOB_TOKEN, pattern):
         if token in ("/", "\\/"):
@@ -1145,16 +1165,12 @@ def glob_regex(pattern: str) -> str:
     for index, tokens in enumerate(names):
         if len(tokens) == 1 and tokens[0].startswith("**"):
             runs.append("[^/]+/" if index == len(names) - 1 else "")
-            continue
-        pieces = [""]
-        for token in tokens:
-            if token[0] == "*":
-                pieces.append("")
-            elif token in ("[", "\\", "?"):
-                pieces[-1] += "[^/]" if token == "?" else "(?!)"  # To git, an open bracket matches nothing.
-            else:
-                pieces[-1] += class_regex(token) if token[0] == "[" else re.escape(token[-1])
-        runs[-1] += join_with_gaps(pieces, "[^/]*") + "/"
+        elif plain_brackets and any(token[0] == "[" for token in tokens):
+            # The look-ahead keeps a name that fits both ways from being tried twice.
+            plain = name_regex(tokens, classes=False)
+            runs[-1] += f"(?:{plain}|(?!{name_regex(tokens, classes=False)}){name_regex(tokens, classes=True)})"
+        else:
+            runs[-1] += name_regex(tokens, classes=True)
     return join_with_gaps(runs, "(?:[^/]+/)*")
 
 
@@ -1171,13 +1187,42 @@ def expand_braces(pattern: str) -> list[str]:
     return done
 
 
-def glob_matcher(pattern: str) -> Callable[[str], object]:
-    """A caller's glob, with {a,b}. It matches at any depth, unless it starts with / or ./"""
-    if len(pattern) > 1000:
-        raise Error("invalid_input", "A glob may have 1000 characters at most.")
-    rooted = [re.sub(r"^\.?/", "", p) if p.startswith(("/", "./")) else "**/" + p for p in expand_braces(pattern)]
-    regex = re.compile("|".join(f"(?:{glob_regex(p.rstrip('/'))})" for p in rooted))
-    return lambda path: regex.fullmatch(path + "/")
+class Globs:
+    """A caller's choice of files: a glob with {a,b}, or a list in which each `!glob` leaves files or folders out.
+
+    A glob matches at any depth, unless it starts with / or ./
+    """
+
+    def __init__(self, text: str) -> None:
+        if len(text) > 1000:
+            raise Error("invalid_input", "A glob may have 1000 characters at most.")
+        is_list = re.search(r"(?:^|[\s,])!", text)
+        listed = re.split(r"[\s,]+(?![^{]*\})", text) if is_list else [text]
+        patterns = [pattern for item in filter(None, listed) for pattern in expand_braces(item)]
+        wanted = [pattern for pattern in patterns if not pattern.startswith("!")]
+        unwanted = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
+        if not is_list and not unwanted and len(wanted) > 1:
+            wanted.append(text)  # A name can have braces too.
+        self.wanted = self.compiled(wanted or ["*"]).fullmatch
+        self.unwanted = self.compiled(unwanted).match
+        # Whoever spells out a name means it, even if it is ignored or a link.
+        names = (name for pattern in wanted for name in pattern.split("/") if "*" not in name)
+        self.names = {re.sub(r"\\(.)", r"\1", name) for name in names}
+        self.by_place = any("/" in pattern.removeprefix("**/") for pattern in wanted)
+
+    @staticmethod
+    def compiled(patterns: list[str]) -> re.Pattern[str]:
+        rooted = [re.sub(r"^\.?/", "", p) if p.startswith(("/", "./")) else "**/" + p for p in patterns]
+        whole = [pattern + "**" if pattern.endswith("/") else pattern for pattern in rooted]
+        return re.compile("|".join(glob_regex(pattern, plain_brackets=True) for pattern in whole) or "(?!)")
+
+    def rules_out(self, path: str, start: str) -> bool:
+        return bool(self.unwanted(path[len(start) :].lstrip("/") + "/") or (start and self.unwanted(path + "/")))
+
+    def selects(self, path: str, start: str = "") -> bool:
+        """A glob may be written from the root, or from the folder in which a search starts."""
+        found = self.wanted(path + "/") or (start and self.wanted(path[len(start) + 1 :] + "/"))
+        return bool(found) and not self.rules_out(path, start)
 
 
 class IgnoreFile:
@@ -1533,71 +1578,948 @@ class Ignores:
         return scope.with_own_rules() if ".gitignore" in names else scope
 
 
+FileKind = Literal["file", "folder", "other"]  # The last is for links and devices.
+
+
 class Entry(NamedTuple):
     path: str
-    kind: Literal["file", "folder", "other"]  # The last is for links and devices.
+    kind: FileKind
     dir_fd: int | None  # With `name`, reaches the entry until the walk moves on.
     name: str
 
 
+class Unlisted(NamedTuple):
+    """A folder that a walk has yet to list."""
+
+    path: str
+    real: str  # The same, unless the walk came through a link.
+    outer: Scope | None  # That of the folder above, where it is at hand.
+
+
+def kind_of(entry: os.DirEntry[str]) -> FileKind:
+    if entry.is_file(follow_symlinks=False):
+        return "file"
+    return "folder" if entry.is_dir(follow_symlinks=False) else "other"
+
+
 class Walk:
-    """The entries under a folder that git would not ignore: each folder's own in order, then its subfolders'."""
+    """The entries under a folder that git would not ignore: each folder's own in order, then its subfolders'.
 
-    def __init__(self, workspace: Workspace, home: str, cancel: Cancel, secs: float = SEARCH_SECS) -> None:
+    It keeps account of all that it passes over, so that a result can say what it does not cover.
+    """
+
+    def __init__(self, workspace: Workspace, settings: Settings, cancel: Cancel, secs: float = SEARCH_SECS) -> None:
         self.workspace, self.cancel = workspace, cancel
-        self.ignores = Ignores(workspace, home)
+        self.ignores = Ignores(workspace, settings.home, settings.env)
         self.deadline = time.monotonic() + secs
+        self.with_ignored = False
+        self.named: set[str] = set()  # Entries of these names are wanted although they are ignored, or are links.
+        self.followed: set[str] = set()
         self.partial = False
-        self.ignored = 0
-
-    def scope_of(self, folder: str, outer: Scope | None, names: Container[str]) -> Scope | None:
-        """None where nothing is left out: whoever names an ignored folder wants to see into it."""
-        if outer:
-            return self.ignores.below(outer, folder.rpartition("/")[2], names)
-        if not self.ignores.ignored(folder, True):
-            return self.ignores.scope(folder)
-        absolute = self.workspace.absolute(folder)
-        return self.ignores.top_scope(absolute) if ".git" in names and own_git_folder(absolute) else None
+        self.ignored: list[str] = []  # A folder has a final slash.
+        self.links: list[str] = []
+        self.unreadable: list[str] = []
 
     def entries(self, start: str, skip: Iterable[str] = (), recurse: bool = True) -> Iterator[Entry]:
-        pending: list[tuple[str, Scope | None]] = [(start, None)]
-        seen, skipped = 0, {*VERSION_CONTROL, *skip}
+        pending, seen = [Unlisted(start, start, None)], 0
+        skipped = {*VERSION_CONTROL, *skip} - self.named
         while pending:
             self.cancel.check()
             if seen > MAX_WALK_ENTRIES or time.monotonic() > self.deadline:
                 self.partial = True
                 return
-            (folder, outer), below = pending.pop(), []
+            folder, below = pending.pop(), list[Unlisted]()
             with ExitStack() as stack:
                 try:
-                    descriptor, prefix = stack.enter_context(self.workspace.folder(folder))
+                    descriptor, prefix = stack.enter_context(self.workspace.folder(folder.real))
                     with os.scandir(prefix if descriptor is None else descriptor) as scan:
                         found = {entry.name: entry for entry in islice(scan, MAX_WALK_ENTRIES + 1)}
                 except OSError:
-                    if folder == start:
+                    if folder.path == start:
                         raise
+                    self.unreadable.append(folder.path + "/")
                     continue
-                base, seen = folder + "/" if folder else "", seen + len(found)
-                scope = self.scope_of(folder, outer, found)
-                has_rules = scope and (scope.files or scope.excluded)
-                for name in sorted(found.keys() - skipped):
-                    path, kind = base + name, kind_of(found[name])
-                    if scope and has_rules and scope.ignores(name, kind == "folder"):
-                        self.ignored += 1
-                    elif not (self.workspace.hidden and self.workspace.hides(path)):
-                        yield Entry(path, kind, descriptor, prefix + name)
-                        if kind == "folder" and recurse:
-                            below.append((path, scope))
-            pending += reversed(below)
+                seen += len(found)
+                self.partial |= len(found) > MAX_WALK_ENTRIES
+                for path, kind, name in self.sift(folder, found, skipped, below):
+                    yield Entry(path, kind, descriptor, prefix + name)
+            if recurse:
+                pending += reversed(below)
 
-    def caveat(self) -> list[str]:
-        return ["[The search stopped early: this folder is very large. Give a narrower path.]"] if self.partial else []
+    def sift(
+        self, folder: Unlisted, found: Mapping[str, os.DirEntry[str]], skipped: set[str], below: list[Unlisted]
+    ) -> list[tuple[str, FileKind, str]]:
+        """The path, kind and name of what counts in a folder. The folders among that are added to `below`."""
+        scope = self.scope_of(folder, found)
+        ignores = scope.ignores if scope and (scope.files or scope.excluded) else None
+        base, real_base = (path + "/" if path else "" for path in (folder.path, folder.real))
+        kept = []
+        for name in sorted(found.keys() - skipped):
+            path, kind = base + name, kind_of(found[name])
+            if self.workspace.hidden and self.workspace.hides(real_base + name):
+                continue
+            if ignores and name not in self.named and ignores(name, kind == "folder"):
+                self.ignored.append(path + "/" if kind == "folder" else path)
+                continue
+            kept.append((path, kind, name))
+            if kind == "folder":
+                below.append(Unlisted(path, real_base + name, scope))
+            elif kind == "other" and found[name].is_symlink():
+                if name in self.named and (target := self.follow(path)) is not None:
+                    below.append(Unlisted(path, target, None))
+                else:
+                    self.links.append(path)
+        return kept
+
+    def scope_of(self, folder: Unlisted, names: Container[str]) -> Scope | None:
+        """None where nothing is left out: whoever names an ignored folder wants to see into it."""
+        name = folder.real.rpartition("/")[2]
+        if self.with_ignored:
+            return None
+        if folder.outer and name not in self.named:
+            return self.ignores.below(folder.outer, name, names)
+        if not (scope := self.ignores.scope(folder.real)).excluded:
+            return scope
+        absolute = self.workspace.absolute(folder.real)
+        return self.ignores.top_scope(absolute) if ".git" in names and own_git_folder(absolute) else None
+
+    def follow(self, link: str) -> str | None:
+        """The folder in the workspace that a link leads to. Each link is followed once, since links can rule a loop."""
+        with suppress(Error):
+            if (itself := self.workspace.locate(link, follow=False)) not in self.followed:
+                self.followed.add(itself)
+                return self.workspace.locate_folder(link)
+        return None
 
 
-def kind_of(entry: os.DirEntry[str]) -> Literal["file", "folder", "other"]:
-    if entry.is_file(follow_symlinks=False):
-        return "file"
-    return "folder" if entry.is_dir(follow_symlinks=False) else "other"
+# === Languages ===
+# Pure. What an outline knows of each language, as patterns. A comment or string that is never closed runs to the end of
+# the text, since a pattern that failed there would be tried again at each later opening, in quadratic time.
+#
+# A rule sees a statement's head: no comments or decorators, every string and bracket emptied, and a space only between
+# two words. So `static <T> List<T> of(T item) throws E { ... }` arrives as `static<>List<>of()throws E{}`.
+
+# Where a statement stands: in a file or namespace, among a type's members, in a block of code, in round or square
+# brackets, or in one of Go's `type (...)` groups.
+Standing = Literal["top", "type", "code", "list", "group"]
+DefinitionKind = Literal["function", "type", "module", "heading", "variable"]
+IN_BRACES: tuple[Standing, ...] = ("top", "type", "code")
+OUTSIDE_CODE: tuple[Standing, ...] = ("top", "type")
+MAX_COMMENT_NESTING = 3
+
+
+class Rule(NamedTuple):
+    """One form of definition. Without a name it is a mere wrapper, such as `extern "C" {}`, and is not listed."""
+
+    kind: DefinitionKind  # A variable is listed only if there are definitions in it.
+    head: str  # Its group `name` is the name, and `alias` another by which it is known.
+    places: tuple[Standing, ...] = IN_BRACES
+    naming: str = ""  # For a name that lies in brackets: this is searched in the source, and its groups are joined.
+    inside: Standing | None = None  # What its body is, where the kind does not tell.
+
+
+class Language(NamedTuple):
+    """With a `separator`, a definition ends where its brackets close. Without, where the lines under it end."""
+
+    name: str
+    endings: str
+    comment: str
+    literal: str
+    rules: tuple[Rule, ...]
+    template: str = ""  # A quote, and what opens code inside such a string.
+    separator: str = ""  # Between two statements, whose brackets have been emptied.
+    decorator: str = "(?!)"
+    generics: bool = False  # Whether < and > can be brackets.
+    directive: str = "(?!)"  # A line for the preprocessor. Its group `macro` is a definition's name.
+    rank: str = r"(?m)^(?P<rank>[ \t]*)(?=\S)"  # A line is under those before it whose group `rank` is shorter.
+    goes_on: str = "(?!)"  # A line that belongs to a definition although it is not under it.
+    closer: str = ""  # If there is such a word, it alone ends a definition, on a line that is not under it.
+
+
+def in_line(quote: str) -> str:
+    """A string that closes on its line. A quote that does not, as in JSX's `Don't`, is left alone."""
+    return rf"{quote}(?<!\\{quote})[^{quote}\\\n]*(?:\\[\s\S][^{quote}\\\n]*)*{quote}"
+
+
+def over_lines(quote: str) -> str:
+    return rf"{quote}[^{quote}\\]*(?:\\[\s\S][^{quote}\\]*)*{quote}?"
+
+
+def up_to(start: str, end: str) -> str:
+    return rf"{start}[\s\S]*?(?:{end}|\Z)"
+
+
+def nesting_comment(depth: int = MAX_COMMENT_NESTING) -> str:
+    inner = nesting_comment(depth - 1) + "|" if depth else ""
+    return rf"/\*(?:[^*/]+|{inner}/|\*(?!/))*(?:\*/)?"
+
+
+SHORT_STRING = in_line('"') + "|" + in_line("'")
+C_COMMENT = r"//.*|" + up_to(r"/\*", r"\*/")
+NESTING_COMMENT = r"//.*|" + nesting_comment()
+TEXT_BLOCK = r'"""(?:[^"\\]+|\\[\s\S]|"(?!""))*(?:""")?'
+HERE_DOCUMENT = r"""[ \t]*["'\\]?(?P<word>\w+)\b.*(?:\n(?![ \t]*(?P=word)\b{}).*)*(?:\n[ \t]*(?P=word))?"""
+ANNOTATION = r"@(?!interface\b)[\w$.:]+(?:<>)?(?:\(\))?"
+DIRECTIVE = (
+    r"(?m:^)[ \t]*#[ \t]*(?:define[ \t]+(?P<macro>\w+)(?=\()|(?P<branch>if|el|endif))?"
+    rf"(?:[^\\\n/\"']+|\\\r?[\s\S]|{C_COMMENT}|{SHORT_STRING}|.)*"
+)
+AFTER_BLOCK = r"(?<=\{\})(?!\s*[,=.;])"
+DEFINED = r"(?P<name>[\w$]+)"
+MODIFIERS = r"(?:\w+ )*?"
+NOT_A_STATEMENT = (
+    r"(?!(?:if|else|for|foreach|while|do|switch|case|try|catch|return|throw|yield|await|assert|synchronized(?=\()"
+    r"|using|lock|fixed|goto|function|sizeof|static_assert|_Static_assert|typedef|friend)\b)"
+)
+
+PYTHON = Language(
+    "Python",
+    ".py .pyi .pyw",
+    comment="#.*",
+    literal="|".join([TEXT_BLOCK, TEXT_BLOCK.replace('"', "'"), SHORT_STRING]),
+    rules=(Rule("function", rf"(?:async )?def {DEFINED}"), Rule("type", rf"class {DEFINED}")),
+    decorator="@.*",
+    goes_on=r"[)\]}]",
+)
+
+JS_NAME = r'(?P<name>#?[\w$]+|\[\]|"")'
+JS_TYPED = r"[?!]?(?::(?:[^=]|=>)*)?"
+JS_FUNCTION = r"(?:async ?)?(?:function\b|(?:<>)?\(\)(?::[^=]*)?=>|[\w$]+=>)"
+JS_VARIABLE = rf"(?:export )?(?:const|let|var) {DEFINED}{JS_TYPED}="
+JS_MODIFIERS = r"(?:(?:public|private|protected|static|abstract|override|readonly|declare|async|get|set)\b ?)*\*?"
+JS_METHOD = rf"{JS_MODIFIERS}{JS_NAME}\??(?:<>)?\(\)"
+JS_TYPE = r"(?:void|string|number|boolean|any|unknown|never|[A-Z][\w.]*)(?:<>|\[\]|[|&][\w.]+)*"
+JS_EXPORT = r"(?:(?:export|default|declare|abstract|const|return) )*"
+JAVASCRIPT = Language(
+    "JavaScript and TypeScript",
+    ".js .jsx .mjs .cjs .ts .tsx .mts .cts",
+    comment=rf"(?<!http:)(?<!https:)(?:{C_COMMENT})",
+    literal="|".join(
+        [
+            SHORT_STRING,
+            # A slash opens a regex where no value has come before it.
+            r"(?:(?<=[(,=:\[&|?;])|(?<=[\s(]!)|(?<==>)|(?<=\breturn)|(?m:^)(?=[ \t]*/\S))[ \t]*/(?![/*>])"
+            r"(?:[^/\\\[\n]+|\\.|\[(?:[^\]\\\n]+|\\.)*\]?)*/?",
+        ]
+    ),
+    template="`${",
+    rules=(
+        Rule("function", rf"{JS_EXPORT}!?(?:async )?function[ *]{DEFINED}", (*IN_BRACES, "list")),
+        Rule("function", rf"export (?P<name>default) ?{JS_FUNCTION}"),
+        Rule("type", r"export (?P<name>default) class(?:\{| extends )"),
+        Rule("type", rf"{JS_EXPORT}(?:class|interface|enum) (?!extends ){DEFINED}.*\{{\}}"),
+        Rule("type", rf"{JS_EXPORT}type {DEFINED}(?:<>)?="),
+        Rule("module", rf'{JS_EXPORT}(?:(?:namespace|module)\b ?|(?=global))(?P<name>[\w$.]+|"")\{{\}}'),
+        Rule("function", rf"{JS_VARIABLE}(?:{JS_FUNCTION}|(?:React\.)?(?:memo|forwardRef|useCallback)\b)"),
+        Rule("type", rf"{JS_VARIABLE}class\b"),
+        Rule("variable", JS_VARIABLE, ("top",)),
+        Rule("function", rf"{JS_MODIFIERS}{JS_NAME}{JS_TYPED}={JS_FUNCTION}", ("type",)),
+        Rule("function", rf"(?:this\.)?(?P<name>[\w$.]+)={JS_FUNCTION}"),
+        Rule("type", r"(?P<name>[\w$.]+)=class\b"),
+        Rule("function", rf"(?!new\(){JS_METHOD}(?:[:{{]|$)", ("type",)),
+        Rule(
+            "function", rf"(?!(?:if|for|while|switch|catch|with|function|await)\(){JS_METHOD}(?::.*)?\{{\}}$", ("code",)
+        ),
+        # In braces, `name: () => void` declares a type and defines nothing.
+        Rule("function", rf"{JS_NAME}:(?!(?:<>)?\(\)=>{JS_TYPE}$){JS_FUNCTION}", ("code",)),
+    ),
+    separator=(
+        r";|,(?!(?:\s*[\w$.]+(?:<>)?\s*,){0,20}\s*[\w$.]+(?:<>)?\s*\{\})"  # Not in `implements A, B {}`.
+        r"|(?<=\{\})(?=[ \t]*[\w$#*@])(?![ \t]*(?:as|satisfies|extends) )"
+        r"|(?<=\{\})(?=[^\S\n]*\n\s*\{)"
+        r'|(?<=[\w$)\]}">!])(?<!=>)(?<!\bextends)(?<!\bimplements)[^\S\n]*\n'
+        r"(?!\s*(?:[-+.?:|&=/%{,;>]|\* |(?:extends|implements|as|satisfies|instanceof)\s))"
+    ),
+    decorator=ANNOTATION,
+    generics=True,
+)
+
+GO = Language(
+    "Go",
+    ".go",
+    comment=C_COMMENT,
+    literal=SHORT_STRING + "|`[^`]*`?",
+    rules=(
+        Rule("function", rf"func {DEFINED}", ("top",)),
+        Rule("function", r"func\(\)\w+\(\)", ("top",), naming=r"(\w+)(?:\[[^\[\]]*\])?\s*\)\s*(\w+)"),
+        Rule("type", rf"type {DEFINED}"),
+        Rule("module", r"type\(\)", inside="group"),
+        Rule("type", DEFINED, ("group",)),
+        Rule("function", rf"{DEFINED}\(\)(?<!func\(\))", ("type",)),
+    ),
+    separator=r';|(?<=[\w)\]}"])[^\S\n]*\n',
+)
+
+RUST_MODIFIERS = r'(?:(?:pub|default|const|async|unsafe|safe|auto|extern)\b(?: |\(\)|""|\[\])?)*'
+RUST = Language(
+    "Rust",
+    ".rs",
+    comment=NESTING_COMMENT,
+    literal="|".join(
+        [up_to(r'\b[bc]?r(?P<hashes>#*)"', '"(?P=hashes)'), over_lines('"'), r"'(?:\\.[^'\n]{0,9}|[^'\\])'"]
+    ),
+    rules=(
+        Rule("function", rf"{RUST_MODIFIERS}fn (?:r#)?(?P<name>\w+)"),
+        Rule("type", rf"{RUST_MODIFIERS}(?:struct|enum|union|trait|type) (?P<name>\w+)"),
+        Rule("module", rf"{RUST_MODIFIERS}mod (?P<name>\w+)"),
+        Rule(
+            "type",
+            rf"{RUST_MODIFIERS}impl\b(?:<>)?(?:.*?\bfor\b(?!<>[\w&]))?(?:[ &*]|'\w+|(?:mut|const|dyn)\b|\w*::)*"
+            r"(?P<name>[\w$]+|\[\]|\(\)|!)",
+        ),
+        Rule("function", rf"(?:macro_rules!|{RUST_MODIFIERS}macro )(?P<name>\w+)"),
+    ),
+    separator=r";|#!\[\]|" + AFTER_BLOCK,
+    decorator=r"#\[\]",
+    generics=True,
+)
+
+C_ATTRIBUTE = r"(?:[A-Z_][A-Z_\d]*|__attribute__|__declspec|alignas|decltype|noexcept|requires|explicit)\(\)"
+C_NAME = r"(?P<name>(?:\w+(?:<>)?::)*(?:operator\b(?:\(\))?[^(]*|~?\w+))(?:<>)?\(\)"
+C_BEFORE_NAME = rf"(?:{C_ATTRIBUTE}|\"\"|\[\]|[\w :<>*&])*?(?:(?<![\w:~])|(?=~))(?!{C_ATTRIBUTE})"
+C_AFTER_NAME = r"(?:$|[{:=&,A-Z_-]|\[\].|(?:const|volatile|noexcept|throw|override|final|requires|try|asm)\b)"
+C_TAG = rf"(?:struct|union|enum|class)\b(?:{C_ATTRIBUTE}|\[\]| |class |struct |[A-Z_\d]+(?: (?!final)|\[\]))*"
+C_FAMILY = Language(
+    "C and C++",
+    ".c .h .cc .cpp .cxx .c++ .hh .hpp .hxx .h++ .inl .cu .cuh .ino",
+    comment=C_COMMENT,
+    literal="|".join(
+        [up_to(r'R"(?P<fence>[^\s()"]{0,16})\(', r'\)(?P=fence)"'), r"(?!(?<=[\da-fA-F])'\w\w)(?:" + SHORT_STRING + ")"]
+    ),
+    rules=(
+        Rule("module", r'(?:\w+ )?extern""\{\}|namespace\{\}'),
+        Rule("module", rf"{MODIFIERS}namespace (?P<name>[\w:]+).*\{{\}}"),
+        Rule("type", r"typedef\b[^{]*\(\)\(\)", naming=r"(\w+)\s*\)\s*\("),
+        Rule(
+            "type",
+            rf"typedef {MODIFIERS}{C_TAG}(?P<alias>\w*)(?::[^{{]*)?\{{\}}(?:{C_ATTRIBUTE}|\w+ |\*)*(?P<name>\w+)",
+        ),
+        Rule("type", rf"typedef\b[^,]*?\b(?P<name>\w+)(?:\[\]|\(\))*?(?:{C_ATTRIBUTE})?(?:,|$)"),
+        Rule("type", r"(?:template<>)?using (?P<name>\w+)="),
+        Rule("type", rf"(?:\w+(?: |\(\)|<>))*?{C_TAG}(?P<name>\w+(?:::\w+)*)(?:<>)? ?(?:final)?(?::[^{{]*)?\{{\}}"),
+        Rule("function", r"[\w *]*[ *](?P<name>\w+) (?:OF|__P|PARAMS)\(\)$", ("top",)),  # A prototype from before ANSI.
+        Rule("function", rf"(?=\w+(?:<>)?::){C_NAME}(?:.*\{{\}}|.*=default)", ("top",)),
+        Rule(
+            "function",
+            rf"(?:friend\b(?=.*\{{\}})|{NOT_A_STATEMENT}){C_BEFORE_NAME}(?<=.){C_NAME}{C_AFTER_NAME}",
+            OUTSIDE_CODE,
+        ),
+        Rule("function", rf"(?!{C_ATTRIBUTE}|[a-z_]+\(\)$){NOT_A_STATEMENT}{C_NAME}{C_AFTER_NAME}", ("type",)),
+        Rule("function", r"[\w *]+\(\)\(\)\{\}", ("top",), naming=r"\([\s*]*(\w+)"),
+        # The likes of TEST(Suite, Case) { ... }
+        Rule("function", r"[A-Z_\d]+\(\)\{\}", ("top",), naming=r"\(\s*(\w+)(?:,\s*(\w+)\s*\))?"),
+        Rule("function", rf"{NOT_A_STATEMENT}{C_BEFORE_NAME}{C_NAME}.*\{{\}}", OUTSIDE_CODE),
+        Rule("function", rf"{NOT_A_STATEMENT}[\w *&]*?\b(?P<name>\w+)\(\)(?:const)?\{{\}}", OUTSIDE_CODE),
+    ),
+    separator=(
+        r";(?!(?:[^;{}=]{1,80};){0,12}\s*\{\})"  # Not after the parameters of a K&R function.
+        rf"|{AFTER_BLOCK}(?!\s*\{{)"  # Not after the initialisers of a constructor.
+        rf"(?!\s*(?:{C_ATTRIBUTE}\s*|[A-Z_]+ )?\**\w+(?:\[\])*\s*[,;=])"  # Not in `struct {} name;`.
+        r"|\b(?:public|private|protected|signals|slots)\s*:(?!:)"
+        r"|(?<=[A-Z)])[ \t]*\n[ \t\r]*\n(?!\s*[{:])"  # After a macro that needs no semicolon.
+    ),
+    generics=True,
+    directive=DIRECTIVE,
+)
+
+JAVA_TYPE = Rule(
+    "type", rf"[\w @-]*?\b(?:class|interface|enum|struct|record(?! class| struct)) @?{DEFINED}(?:[ :<({{]|$)"
+)
+JAVA_METHOD = rf"{NOT_A_STATEMENT}[\w$ .<>\[\]?*]*?(?<=[ >\]?*]){DEFINED}(?:<>)?\(\)"
+JAVA = Language(
+    "Java",
+    ".java",
+    comment=C_COMMENT,
+    literal=TEXT_BLOCK + "|" + SHORT_STRING,
+    rules=(
+        JAVA_TYPE,
+        Rule("function", JAVA_METHOD, OUTSIDE_CODE),
+        Rule("function", rf"(?!new ){JAVA_METHOD}(?:throws [^{{]*)?\{{\}}", ("code",)),  # In an anonymous class.
+        Rule("function", rf"(?![A-Z_\d]{{2,}}\(){DEFINED}\(\)(?:throws [^{{]*)?\{{\}}$", ("type",)),
+        Rule("function", r"(?:public |private )?(?P<name>[A-Z]\w*[a-z]\w*)\{\}$", ("type",)),  # A record's constructor.
+    ),
+    separator=";|" + AFTER_BLOCK,
+    decorator=ANNOTATION,
+    generics=True,
+)
+
+CSHARP_TYPED = r"(?:[\w .<>?*]|(?<=[\w>])\(\)(?=\w)|^\(\))*?(?<=[ >?*).])"
+CSHARP = Language(
+    "C#",
+    ".cs .csx",
+    comment=C_COMMENT,
+    literal="|".join([up_to('(?P<quotes>"{3,})', "(?P=quotes)"), r'@\$?"(?:[^"]+|"")*"?', SHORT_STRING]),
+    rules=(
+        Rule("module", r"namespace (?P<name>[\w.]+)\{\}"),
+        Rule("type", rf"{MODIFIERS}delegate\b.*?\b{DEFINED}(?:<>)?\(\)$", OUTSIDE_CODE),
+        JAVA_TYPE._replace(places=OUTSIDE_CODE),
+        Rule("function", r"[^={]*?\b(?P<name>operator\b[^(]*)\(\)", ("type",)),
+        Rule("function", rf"(?:{CSHARP_TYPED})?(?P<name>~?\w+)(?:<>)?\(\)(?:$|[:{{]|=>|where )", ("type",)),
+        Rule("function", rf"{CSHARP_TYPED}{DEFINED}(?:\{{\}}|=>)", ("type",)),  # A property.
+        Rule("function", rf"(?!new\b){JAVA_METHOD}(?:\{{\}}|=>)", ("top", "code")),
+    ),
+    separator=";|" + AFTER_BLOCK,
+    decorator=r"\[\]",
+    generics=True,
+    directive=DIRECTIVE,
+)
+
+KOTLIN = Language(
+    "Kotlin",
+    ".kt .kts",
+    comment=NESTING_COMMENT,
+    literal="|".join([up_to('"""', '"{3,}'), in_line("'"), in_line("`")]),
+    template='"${',
+    rules=(
+        Rule("type", rf"{MODIFIERS}(?:class|interface|object|typealias) {DEFINED}"),
+        Rule("type", rf"{MODIFIERS}(?P<name>companion) object\b"),
+        Rule("function", rf'{MODIFIERS}fun\b[^=:{{]*?(?P<name>\b\w+|"")\(\)'),
+        Rule("function", rf"{MODIFIERS}(?P<name>constructor)\(\)", ("type",)),
+    ),
+    separator=(
+        r';|(?:(?<=[\w)\]}">?!])|(?<=\.\*))(?<!->)(?<!\belse)(?<!\bwhere)(?<!\bif \(\))[^\S\n]*\n'
+        r"(?!\s*(?:[.?:={,&|]|(?:where|by|else|catch|finally|as)\b))"
+        r"(?!(?<=[\w>]\n)\s*(?:@\w+\s+)?(?:(?:public|private|internal|protected) )?constructor\b)"
+    ),
+    decorator=ANNOTATION,
+    generics=True,
+)
+
+RUBY = Language(
+    "Ruby",
+    ".rb .rake .gemspec .ru Rakefile Gemfile",
+    comment="#.*|" + up_to("(?m:^)=begin", r"\n=end"),
+    literal="|".join(
+        [
+            r"<<(?:[-~]|(?=[A-Z'\"]))(?![ \t])" + HERE_DOCUMENT.format(r"\r?\n"),
+            r"""\$['"`]|(?<=[\s(,\[])\?\\?[^\w\s]""",  # A variable such as $', and a character such as ?".
+            over_lines("'"),
+            in_line("`"),
+            r"(?:(?<=[(\[,=~|&!])|(?<=\bwhen)|(?<=\bif))[ \t]*" + over_lines("/"),
+            r"%[qQrwWi]?(?:\{[^{}]*\}|\([^()]*\)|\[[^\[\]]*\])|%[qQr](?P<fence>[!|/'\"]).*?(?:(?P=fence)|(?=\n))",
+        ]
+    ),
+    rules=(
+        Rule("function", rf"{MODIFIERS}def\b ?(?:[@$]*\w+(?:\.|::))?(?P<name>\w+(?:[?!]|=(?=\())?|[^\w(;]+)"),
+        Rule("type", r"(?:class|module)\b ?(?P<name>[\w:]+)"),
+    ),
+    template='"#{',
+    closer=r"end\b",
+)
+
+PHP = Language(
+    "PHP",
+    ".php .phtml",
+    comment=r"#(?!\[).*|" + C_COMMENT,
+    literal="|".join(
+        [
+            over_lines('"'),
+            over_lines("'"),
+            "<<<" + HERE_DOCUMENT.format(""),
+            r"(?:\A|\?>)[\s\S]*?(?:<\?(?:php)?|\n(?=\n\Z))",  # The page around the code.
+        ]
+    ),
+    rules=(
+        Rule("function", rf'(?:"")?{MODIFIERS}function[ &]{DEFINED}'),
+        Rule("type", rf'(?:"")?(?!new |return ){MODIFIERS}(?:class|interface|trait|enum) {DEFINED}.*\{{\}}'),
+        Rule("module", r'(?:"")?namespace (?P<name>[\w\\]+)\{\}'),
+    ),
+    separator=r';|"\s*"|(?<=\{\})',
+    decorator=r"#\[\]",
+)
+
+SH_FUNCTION_NAME = r"(?P<name>[\w:.+@/-]+)"
+SHELL_SCRIPT = Language(
+    "shell",
+    ".sh .bash .zsh .ksh .bats .bashrc .zshrc .profile",
+    comment=r"(?<![^\s;(])#.*",
+    literal="|".join(
+        [
+            r"\\[\s\S]|\(\([^()\n]*\)\)",  # The second may hold a shift, which is no here-document.
+            r"(?<!<)<<-?(?![ \t]*\d)" + HERE_DOCUMENT.format(r"\r?\n"),
+            r"\$" + over_lines("'"),
+            "'[^']*'?",
+        ]
+    ),
+    template='"$(',
+    rules=(
+        Rule("function", rf"(?:then |else |do )?function {SH_FUNCTION_NAME}", (*IN_BRACES, "list")),
+        Rule("function", rf"(?:then |else |do )?{SH_FUNCTION_NAME}\(\)[{{(]", (*IN_BRACES, "list")),
+    ),
+    separator=r";|&&|\|\||(?<=\S)[^\S\n]*\n(?!\s*\{\})(?!(?<=\(\)\n)\(\))",
+)
+
+MARKDOWN = Language(
+    "Markdown",
+    ".md .markdown .mdx",
+    comment="(?!)",
+    literal="|".join(
+        [
+            r"(?m:^)[ \t]*(?P<fence>`{3,}(?!`)(?!.*`)|~{3,}).*(?:\n(?![ \t]*(?P=fence)[`~]*[ \t\r]*\n).*)*(?:\n.*)?",
+            r"\A---\r?\n[\s\S]*?\n---",
+            up_to("(?m:^)<!--", "-->"),
+        ]
+    ),
+    rules=(Rule("heading", "", naming=r"\A[ \t]*(.*?)(?:[ \t]+#+)?[ \t\r]*(?:\n|$)"),),
+    rank=r"(?m)^ {0,3}(?:(?P<rank>#{1,6})[ \t]"
+    r"|(?<![^\n\r]\n)(?<![^\n]\r\n)(?=\w.*\n(?:(?P<first>=+)|--+)[ \t\r]*$))",
+)
+LANGUAGES = (PYTHON, JAVASCRIPT, GO, RUST, C_FAMILY, JAVA, KOTLIN, CSHARP, RUBY, PHP, SHELL_SCRIPT, MARKDOWN)
+INTERPRETERS = {
+    r"python[\d.]*": PYTHON,
+    "node|deno|bun": JAVASCRIPT,
+    "ruby": RUBY,
+    "php": PHP,
+    "(?:ba|da|[akz])?sh": SHELL_SCRIPT,
+}
+
+
+def language_of(filename: str, text: str) -> Language | None:
+    """By the name's ending, or else by a first line that names an interpreter."""
+    name = filename.rpartition("/")[2]
+    ending = name[name.rfind(".") :].lower() if "." in name else name
+    for language in LANGUAGES:
+        if ending in language.endings.split():
+            return language
+    first_line = text[:200].partition("\n")[0] if text.startswith(("#!", "\ufeff#!")) else ""
+    for program, language in INTERPRETERS.items():
+        if re.search(rf"[/ ](?:{program})\b", first_line):
+            return language
+    return None
+
+
+# === Outlines ===
+# Pure. The definitions in a text, in time linear in its size. Comments and strings are masked, what is left is cut
+# into statements, and a language's rules say which of those define something. Python that parses goes through `ast`.
+
+MAX_OUTLINE_CHARS = 16 * MIB
+MAX_AST_CHARS = MIB  # A syntax tree takes a hundred times the memory of its text.
+MAX_NAMED_CHARS = 2 * MIB  # Where an outline is a courtesy, which nobody asked to wait for.
+MAX_HEAD_CHARS = 300
+MAX_SIGNATURE_CHARS = 120
+# Masks keep every offset. Each of these counts as white space.
+COMMENT_MASK = "\f"
+BRANCH_MASKS = {"if": "\x1c", "el": "\x1d", "endif": "\x1e"}
+CLOSING_BRACKETS = {"(": ")", "[": "]", "{": "}", "<": ">"}
+BRACKET = r"[(){}\[\]\x1c-\x1e]"
+ANGLE_BRACKET = r"<(?<!<<)(?<!operator<)(?![<=])(?:(?<=\w<)|(?<=template <)|(?! ))|>(?<![=-]>)|;"
+AFTER_SIGNATURE = r"(?<==>)|\s=\s(?!0|default|delete)|\swhere\s|\s:\s[\w:]+(?:<>)?(?:\(\)|\{\}[,\s])"
+ONE_LINER = r"[\s;)]end\s*$|\bdef [^\s(]+(?:\([^()]*\) ?| )=\s"  # Ruby has these two.
+BODY_PLACES: dict[DefinitionKind, Standing] = {"type": "type", "module": "top"}
+
+
+class Definition(NamedTuple):
+    """Lines count from 1."""
+
+    name: str  # With those of the definitions around it, as in Class.method.
+    kind: DefinitionKind
+    signature: str
+    depth: int
+    first: int  # With its decorators and the comment above them.
+    line: int
+    last: int
+    alias: str = ""
+
+
+class Outline(NamedTuple):
+    definitions: list[Definition]  # In the order of the text.
+    caveat: str = ""  # Why some may be missing or end on the wrong line.
+
+
+class Extent(NamedTuple):
+    """A definition by its offsets in the text."""
+
+    lead: int  # Where its decorators start.
+    start: int
+    end: int
+    name: str
+    kind: DefinitionKind
+    signature: str
+    alias: str = ""
+
+
+class MaskedText:
+    """A text, and a copy of the same length in which comments are blank and strings are empty."""
+
+    def __init__(self, text: str, language: Language) -> None:
+        self.language = language
+        # After the added line ends, only a string or a comment that is never closed can reach the end of the text.
+        self.text = re.sub(r"[\f\x1c-\x1e]", " ", text.removeprefix("\ufeff")) + "\n\n"
+        self.line_ends = [found.start() for found in re.finditer("\n", self.text)]
+        self.line_count = text.count("\n") + (not text.endswith("\n"))
+        self.macros: list[Extent] = []
+        self.sound = True
+        self.code = "".join(self.masked()) + "\n"
+
+    def masked(self) -> Iterator[str]:
+        language, at = self.language, 0
+        opener = language.template[0] if language.template else "(?!)"
+        hidden = f"(?P<comment>{language.comment})|(?P<directive>{language.directive})|{language.literal}"
+        next_hidden = re.compile(f"{hidden}|(?P<template>{opener})").search
+        while found := next_hidden(self.text, at):
+            yield self.text[at : found.start()]
+            at = self.template_end(found.end()) if found["template"] else found.end()
+            self.sound &= at < len(self.text)
+            yield self.mask(found, at - found.start())
+        yield self.text[at:]
+
+    def template_end(self, at: int) -> int:
+        """Where a string ends that has code in it, which can hold such strings in turn."""
+        language = self.language
+        quote, hole = language.template[0], language.template[1:]
+        left, right = hole[-1], CLOSING_BRACKETS[hole[-1]]
+        in_string = re.compile(rf"\\[\s\S]|{quote}|{re.escape(hole)}")
+        in_code = re.compile(f"{language.comment}|{language.literal}|[{quote}{left}{right}]")
+        awaited = [quote]
+        while awaited and (found := (in_string if awaited[-1] == quote else in_code).search(self.text, at)):
+            at = found.end()
+            if found[0] == awaited[-1]:
+                awaited.pop()
+            elif found[0] in (quote, hole, left):
+                awaited.append(quote if found[0] == quote else right)
+        return len(self.text) if awaited else at
+
+    def mask(self, found: re.Match[str], size: int) -> str:
+        if found["comment"]:
+            return COMMENT_MASK * size
+        if found["directive"]:
+            if found["macro"]:
+                signature = self.signature(found.start(), found.start() + found[0].find(")") + 1, self.text)
+                self.macros.append(Extent(found.start(), *found.span(), found["macro"], "function", signature))
+            return BRANCH_MASKS.get(found["branch"], "").ljust(size)
+        return '"'.ljust(size - 1) + '"' if size > 1 else " " * size
+
+    def line_at(self, offset: int) -> int:
+        return bisect_left(self.line_ends, offset) + 1
+
+    def line_start(self, line: int) -> int:
+        return self.line_ends[line - 2] + 1 if line > 1 else 0
+
+    def with_comment(self, offset: int) -> int:
+        """The line of an offset, or the first line of the comment that stands right above it."""
+        line = first = self.line_at(offset)
+        if offset - self.line_start(line) > MAX_HEAD_CHARS or self.code[self.line_start(line) : offset].strip():
+            return line
+        while line > 1:
+            line -= 1
+            start = self.line_start(line)
+            above = self.code[start : self.line_start(line + 1)]
+            if above.strip() or COMMENT_MASK not in above or self.text.startswith("#!/", start):
+                break
+            if not start or self.code[start - 1] != COMMENT_MASK:  # Else the comment began further up.
+                first = line
+        return first
+
+    def signature(self, start: int, end: int, code: str = "") -> str:
+        """A stretch of the text on one line, without its comments."""
+        end = min(end, start + 10 * MAX_SIGNATURE_CHARS)
+        text, code = self.text[start:end], (code or self.code)[start:end]
+        if COMMENT_MASK in code:
+            text = " ".join(text[kept.start() : kept.end()] for kept in re.finditer(f"[^{COMMENT_MASK}]+", code))
+        text = " ".join(text.split())
+        return shorten(re.sub(r"(?<=[(\[]) |,? (?=[)\]])", "", text), MAX_SIGNATURE_CHARS)
+
+
+def pair_brackets(source: MaskedText) -> dict[int, int]:
+    """Where each bracket closes. A brace outranks the others, and a < that nothing closes was a comparison."""
+    code, pairs = source.code, {}
+    opened: list[int] = []
+    braces = 0
+    for at in bracket_offsets(source, opened):
+        char = code[at]
+        if char in CLOSING_BRACKETS:
+            opened.append(at)
+            braces += char == "{"
+            continue
+        while opened and char != ">" and code[opened[-1]] == "<":
+            opened.pop()
+        while char == "}" and braces and code[opened[-1]] != "{":
+            source.sound &= code[opened.pop()] == "<"
+        if opened and CLOSING_BRACKETS[code[opened[-1]]] == char:
+            pairs[opened.pop()] = at
+            braces -= char == "}"
+        elif char == "}":
+            source.sound = False
+    unclosed = [at for at in opened if code[at] != "<"]
+    source.sound &= not unclosed
+    return {**pairs, **{at: len(code) - 1 for at in unclosed if code[at] == "{"}}
+
+
+def bracket_offsets(source: MaskedText, opened: Sequence[int]) -> Iterator[int]:
+    """If a branch of an #if changes what is open, the other branches would do so again, and are passed over."""
+    depths: list[int] = []
+    passing = 0  # The level of the #if whose other branches are being passed over.
+    for found in re.finditer(f"{BRACKET}|{ANGLE_BRACKET}" if source.language.generics else BRACKET, source.code):
+        char = found[0]
+        if char == BRANCH_MASKS["if"]:
+            depths.append(len(opened))
+        elif char == BRANCH_MASKS["el"]:
+            if depths and not passing and depths[-1] != len(opened):
+                passing = len(depths)
+        elif char == BRANCH_MASKS["endif"]:
+            passing = 0 if passing == len(depths) else passing
+            del depths[-1:]
+        elif not passing:
+            yield found.start()
+
+
+class Bracketed:
+    """What lies between two brackets, with the brackets inside it emptied."""
+
+    def __init__(self, code: str, pairs: dict[int, int], start: int, end: int) -> None:
+        self.start = start
+        self.inner: list[int] = []  # Where each inner bracket opens in the code.
+        self.marks: list[int] = []  # Where it opens in the flat text.
+        self.pairs = pairs
+        pieces, size = [], 0
+        next_bracket, at = re.compile(r"[(\[{<]").search, start
+        while found := next_bracket(code, at, end):
+            at = found.end()
+            if found.start() in pairs:
+                pieces.append(code[start:at])
+                size += at - start
+                self.inner.append(found.start())
+                self.marks.append(size - 1)
+                at = start = pairs[found.start()]
+        self.flat = "".join(pieces) + code[start:end]
+
+    def offset(self, at: int) -> int:
+        """From a place in the flat text to that in the code."""
+        before = bisect_left(self.marks, at) - 1
+        return self.start + at if before < 0 else self.pairs[self.inner[before]] + at - self.marks[before] - 1
+
+    def statements(self, language: Language) -> Iterator[tuple[int, int, int]]:
+        """For each: where its decorators start, where it starts, and where it ends."""
+        decorators = re.compile(rf"\s*()(?:(?:{language.decorator})\s*)*").match
+        separators = (found.span() for found in re.finditer(language.separator, self.flat))
+        at, lead = 0, None
+        for end, after in (*separators, (len(self.flat), 0)):
+            if prefix := decorators(self.flat, at, end):
+                if lead is None and prefix.start(1) < end:
+                    lead = prefix.start(1)
+                if lead is not None and prefix.end() < end:
+                    closed = self.flat[end:after] == ";"
+                    yield lead, prefix.end(), after if closed else at + len(self.flat[at:end].rstrip())
+                    lead = None
+            at = after
+
+
+def statement_head(statement: str, language: Language) -> str:
+    """A statement as the rules see it. A long one loses its middle, which bounds the time that a rule can take."""
+    words = re.sub(language.decorator, " ", statement).split()
+    head = re.sub(r" (?:(?![\w$])|(?<![\w$] ))", "", " ".join(words)).removesuffix(";")
+    return head if len(head) <= MAX_HEAD_CHARS else head[: MAX_HEAD_CHARS - 40] + head[-40:]
+
+
+@lru_cache(maxsize=64)
+def rules_in(name: str, place: Standing) -> list[tuple[Rule, re.Pattern[str]]]:
+    language = next(language for language in LANGUAGES if language.name == name)
+    return [(rule, re.compile(rule.head)) for rule in language.rules if place in rule.places]
+
+
+def recognise(source: MaskedText, statement: str, start: int, place: Standing) -> tuple[Rule, str, str] | None:
+    """The first rule that fits a statement, and the name and alias that it gives."""
+    rules = rules_in(source.language.name, place)
+    head = statement_head(statement, source.language) if rules else ""
+    for rule, pattern in rules:
+        if found := pattern.match(head):
+            groups = found.groupdict("")
+            name, naming = groups.get("name", ""), rule.naming
+            if name in ('""', "[]"):
+                naming = r"""(?:"([^"]*)|'([^']*)|`([^`]*))""" if name == '""' else r"(\[[^\[\]]*\])"
+            if naming:
+                parts = re.search(naming, source.text[start : start + MAX_HEAD_CHARS])
+                name = ".".join(filter(None, parts.groups())) if parts else name
+            return rule, re.sub(r"(?:<>)?::|\.prototype\.", ".", name), groups.get("alias", "")
+    return None
+
+
+def block_signature(source: MaskedText, block: Bracketed, start: int, end: int, kind: DefinitionKind) -> str:
+    """A statement without its body, its value, or the constraints that follow its parameters."""
+    statement, after = block.flat[start:end].rstrip(";"), ""
+    size = len(statement.removesuffix("{}"))
+    if statement.startswith("typedef") and (body := statement.rfind("{}")) >= 0:
+        size, after = body, " {...} " + " ".join(statement[body + 2 :].split())
+    elif kind == "variable":
+        size = statement.find("=")
+    elif kind == "function" and (rest := re.compile(AFTER_SIGNATURE).search(statement, statement.find("()") + 1)):
+        size = min(size, rest.start())
+    return shorten(source.signature(block.offset(start), block.offset(start + size)) + after, MAX_SIGNATURE_CHARS)
+
+
+def by_brackets(source: MaskedText, cancel: Cancel) -> Iterator[Extent]:
+    code, pairs = source.code, pair_brackets(source)
+    braces = sorted(at for at in pairs if code[at] == "{")
+    pending: list[tuple[int, int, Standing]] = [(0, len(code), "top")]
+    while pending:
+        cancel.check()
+        opening, closing, place = pending.pop()
+        block = Bracketed(code, pairs, opening, closing)
+        places: dict[int, Standing] = {}
+        for lead, start, end in block.statements(source.language):
+            if not (known := recognise(source, block.flat[start:end], block.offset(start), place)):
+                continue
+            rule, name, alias = known
+            for at in block.inner[bisect_left(block.marks, start) : bisect_left(block.marks, end)]:
+                if code[at] == "{" or rule.inside:
+                    places[at] = rule.inside or BODY_PLACES.get(rule.kind, "code")
+            if name:
+                offsets = block.offset(lead), block.offset(start), block.offset(end - 1) + 1
+                yield Extent(*offsets, name, rule.kind, block_signature(source, block, start, end, rule.kind), alias)
+        for at in block.inner:
+            holds_braces = bisect_left(braces, at) < bisect_left(braces, pairs[at])
+            if (holds_braces or at in places) and pairs[at] - at > 3:
+                pending.append((at + 1, pairs[at], places.get(at, "code" if code[at] == "{" else "list")))
+
+
+def ranked_lines(source: MaskedText) -> Iterator[tuple[int, int, int, int]]:
+    """Each line that counts: its rank, and where it starts, its words start, and it ends."""
+    for line in re.finditer(source.language.rank, source.code):
+        # Markdown's other kind of heading is underlined, with = for the first level and - for the second.
+        rank = len(line["rank"].expandtabs()) if line["rank"] is not None else 1 if line["first"] else 2
+        yield rank, line.start(), line.end(), source.code.index("\n", line.end())
+
+
+def by_rank(source: MaskedText) -> Iterator[Extent]:
+    """For languages that nest by indentation or by the level of a heading."""
+    code, language = source.code, source.language
+    decorator, goes_on = re.compile(language.decorator).match, re.compile(language.goes_on).match
+    closer = re.compile(language.closer or "(?!)").match
+    unclosed: list[tuple[int, Extent]] = []
+    lead = None
+    for rank, margin, start, end in ranked_lines(source):
+        if goes_on(code, start):
+            continue
+        while unclosed and unclosed[-1][0] >= rank and not language.closer:
+            yield unclosed.pop()[1]._replace(end=last_code(code, margin))
+        if closer(code, start):
+            while unclosed and unclosed[-1][0] > rank:  # Its own closer was not where it belongs.
+                yield unclosed.pop()[1]._replace(end=last_code(code, margin))
+            if unclosed and unclosed[-1][0] == rank:
+                yield unclosed.pop()[1]._replace(end=end)
+        lead = start if lead is None else lead
+        if decorator(code, start):
+            continue
+        if known := recognise(source, code[start:end], start, "top"):
+            rule, name, _ = known
+            found = Extent(lead, start, end, name, rule.kind, line_signature(source, margin, end))
+            if language.closer and re.search(ONE_LINER, code[start:end]):
+                yield found
+            else:
+                unclosed.append((rank, found))
+        lead = None
+    end = last_code(code, len(code))
+    yield from (found._replace(end=end) for _, found in unclosed)
+
+
+def last_code(code: str, before: int) -> int:
+    """Where the code ends, without the blanks and comments that come before an offset."""
+    while before and code[before - 1].isspace():
+        before -= 1
+    return before
+
+
+def line_signature(source: MaskedText, start: int, end: int) -> str:
+    """A definition's first line, and the lines that its brackets run into."""
+    depth = 0
+    for mark in re.finditer(r"[()\[\]:\n]", source.code[start : start + 10 * MAX_SIGNATURE_CHARS]):
+        depth += (mark[0] in "([") - (mark[0] in ")]") if source.language is not MARKDOWN else 0
+        if depth <= 0 and (mark[0] == "\n" or (mark[0] == ":" and source.language is PYTHON)):
+            return source.signature(start, start + mark.start())
+    return source.signature(start, end)
+
+
+def python_tree(text: str) -> ast.Module:
+    import ast
+
+    text = well_formed(re.sub(r"\r(?!\n)", " ", text.removeprefix("\ufeff")))  # Only LF ends a line here.
+    with silenced_warnings():
+        if sys.version_info < (3, 11):  # There `ast` crashes on a very deep tree, which this refuses.
+            import symtable
+
+            symtable.symtable(text, "<outline>", "exec")
+        return ast.parse(text)
+
+
+def by_syntax_tree(source: MaskedText, tree: ast.Module) -> Iterator[Extent]:
+    import ast
+
+    pending: list[ast.AST] = [tree]
+    while pending:
+        node = pending.pop()
+        for part in "body", "orelse", "finalbody", "handlers", "cases":
+            pending += getattr(node, part, ())
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            lead = source.line_start(min(part.lineno for part in (node, *node.decorator_list)))
+            start, end = source.line_start(node.lineno), source.line_ends[(node.end_lineno or node.lineno) - 1]
+            kind: DefinitionKind = "type" if isinstance(node, ast.ClassDef) else "function"
+            yield Extent(lead, start, end, node.name, kind, line_signature(source, start, end))
+
+
+def nest_definitions(source: MaskedText, found: Iterable[Extent]) -> list[Definition]:
+    ordered = sorted(found, key=lambda one: (one.start, -one.end))
+    definitions: list[Definition] = []
+    around: list[tuple[int, str]] = []  # The end and the name of each definition that is still open.
+    for index, one in enumerate(ordered, 1):
+        if one.kind == "variable" and (index == len(ordered) or ordered[index].start >= one.end):
+            continue
+        while around and around[-1][0] <= one.start:
+            around.pop()
+        name = f"{around[-1][1]}.{one.name}"[-MAX_HEAD_CHARS:] if around else one.name
+        last = min(source.line_at(one.end - 1), source.line_count)
+        lines = source.with_comment(one.lead), source.line_at(one.start), last
+        definitions.append(Definition(name, one.kind, one.signature, len(around), *lines, one.alias))
+        around.append((one.end, name))
+    return definitions
+
+
+def outline(filename: str, text: str, cancel: Cancel | None = None) -> Outline | None:
+    """The definitions in a file's text. None if its language is not known."""
+    if not (language := language_of(filename, text)):
+        return None
+    if len(text) > MAX_OUTLINE_CHARS:
+        return Outline([], f"it is over {MAX_OUTLINE_CHARS // MIB} MiB, too large to outline")
+    source, caveat = MaskedText(text, language), ""
+    if language is PYTHON and len(text) <= MAX_AST_CHARS:
+        try:
+            return Outline(nest_definitions(source, by_syntax_tree(source, python_tree(text))))
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            where = f" at line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
+            version = "{}.{}".format(*sys.version_info)
+            caveat = f"Python {version} cannot parse it{where}, so this goes by indentation"
+    found = by_brackets(source, cancel or Cancel()) if language.separator else by_rank(source)
+    definitions = nest_definitions(source, [*source.macros, *found])
+    if not source.sound:
+        caveat = "its brackets or quotes do not seem to pair up, so definitions may be missing or end wrongly"
+    return Outline(definitions, caveat)
+
+
+def definitions_named(definitions: Sequence[Definition], symbol: str) -> list[Definition]:
+    """The definitions that a caller means: by a whole name or its last parts, in any language's spelling."""
+    symbol = symbol.strip().removesuffix("()")
+    spellings = {
+        symbol,
+        symbol.lstrip("# "),
+        re.sub(r"::|->|(?<=\w)#|\.prototype\.", ".", re.sub(r"[(*)]", "", symbol)),
+    }
+    endings = tuple("." + spelling for spelling in spellings)
+    found = [one for one in definitions if one.name in spellings or one.name.endswith(endings) or one.alias == symbol]
+    # The name of a class does not mean its constructors, and a qualified one means itself before any longer one.
+    types = {one.name for one in found if one.kind == "type"}
+    found = [one for one in found if one.name.rpartition(".")[0] not in types]
+    return [one for one in found if one.name in spellings and "." in one.name] or found
+
+
+def enclosing(definitions: Sequence[Definition], line: int) -> Definition | None:
+    """The innermost definition that holds a line."""
+    return next((one for one in reversed(definitions) if one.first <= line <= one.last), None)
+
+
+def enclosing_names(filename: str, data: bytes, lines: Iterable[int]) -> list[str]:
+    """For each line, the name of the definition around it, or nothing."""
+    found = outline(filename, as_latin1(decode_saved(data))) if len(data) <= MAX_NAMED_CHARS else None
+    around = (enclosing(found.definitions if found else (), line) for line in lines)
+    return [one.name if one else "" for one in around]
 
 
 # === Patch parsing ===
@@ -4961,7 +5883,7 @@ def tree_lock(workspace: Workspace, cancel: Cancel | None = None) -> Iterator[No
 
 
 def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: bool = True) -> Plan:
-    planner = Planner(workspace, new_file_mode(), overwrite=keep)
+    planner = Planner(workspace, new_file_mode(), overwrite=keep, enclosing=enclosing_names)
     decide(planner)
     return planner.finish()
 
@@ -9696,9 +10618,14 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
 
 PAGE_CHARS = 35_000  # Clients pass a result of this size to the model whole.
 PAGE_LINES = 2000
+SHORT_FILE_LINES = 100
+SHORTCUT = "[outline=true lists its definitions, and symbol=NAME reads one.] "
 MAX_IMAGE_BYTES = 4 * MIB + MIB // 2
-MAX_GREP_FILE_BYTES = 32 * MIB
 IMAGE_TYPES = {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
+
+
+class NextPage(str):
+    """The last line of a page that was cut."""
 
 
 def paged(lines: Iterable[str], noun: str, offset: int, limit: int, max_chars: int) -> list[str]:
@@ -9708,9 +10635,30 @@ def paged(lines: Iterable[str], noun: str, offset: int, limit: int, max_chars: i
         max_chars -= len(line) + 1
         if page and (len(page) >= limit or max_chars < 0):
             last = offset + len(page) - 1
-            return [*page, f"\n[Showing {noun} {offset}-{last}; there are more. Use offset={last + 1} to continue.]"]
+            advice = f"\n[Showing {noun} {offset}-{last}; there are more. Use offset={last + 1} to continue.]"
+            return [*page, NextPage(advice)]
         page.append(line)
     return [f"[There are fewer than {offset} {noun}.]"] if offset > 1 and not page else page
+
+
+def is_cut(page: Sequence[str]) -> bool:
+    return bool(page) and isinstance(page[-1], NextPage)
+
+
+def with_notes(page: Sequence[str], notes: Iterable[str]) -> str:
+    """The advice on how to get the next page stays last."""
+    end = len(page) - is_cut(page)
+    return "\n".join([*page[:end], *notes, *page[end:]])
+
+
+def walk_notes(walk: Walk) -> list[str]:
+    """What went wrong in a walk."""
+    notes = []
+    if walk.unreadable:
+        notes.append(f"[Not searched, since they could not be read: {some_of(walk.unreadable)}.]")
+    if walk.partial:
+        notes.append("[The search stopped early: this folder is very large. Give a narrower path.]")
+    return notes
 
 
 def list_folder(walk: Walk, path: str, offset: int, max_chars: int) -> str:
@@ -9718,165 +10666,17 @@ def list_folder(walk: Walk, path: str, offset: int, max_chars: int) -> str:
     names = [entry.path.rpartition("/")[2] + ("/" if entry.kind == "folder" else "") for entry in entries]
     page = paged(sorted(names, key=str.lower), "entries", offset, 500, max_chars) or ["(empty)"]
     if walk.ignored:
-        page.append(f"[{walk.ignored} more ignored by git. They can be read or listed by name.]")
-    return "\n".join(page)
-
-
-def find_files(walk: Walk, pattern: str, path: str, offset: int, max_chars: int) -> str:
-    start = walk.workspace.locate_folder(path)
-    matches = glob_matcher(pattern.removeprefix(walk.workspace.root))
-    paths = (entry.path for entry in walk.entries(start) if entry.kind != "folder")
-    found = (path for path in paths if matches(path[len(start) :].lstrip("/")) or (start and matches(path)))
-    page = paged(found, "files", offset, 1000, max_chars) or ["No files found matching pattern"]
-    return "\n".join([*page, *walk.caveat()])
-
-
-def regex_worker(pattern: str, flags: int) -> None:
-    """Runs in a process of its own, since one slow match holds every thread of an interpreter and cannot be stopped."""
-    import re
-
-    if os.name == "posix":  # It has no keeper. `re` lets signal handlers run, so it can notice the server's death.
-        signals, server = __import__("_signal"), os.getppid()
-        signals.signal(signals.SIGALRM, lambda *_: os.getppid() == server or os._exit(1))
-        signals.setitimer(signals.ITIMER_REAL, 0.2, 0.2)
-    search = re.compile(pattern, flags).search
-    with suppress(EOFError):
-        while True:
-            texts = marshal.loads(marshal.load(sys.stdin.buffer))
-            rows = [[number for number, line in enumerate(text.split("\n")) if search(line)] for text in texts]
-            sys.stdout.write(f"{rows}\n")
-            sys.stdout.flush()
-
-
-def required_text(pattern: str) -> str:
-    """Plain text that every match of a regex starts with. Files and lines without it need no closer look."""
-    lead = re.match(r"(?:\^|\\b)?((?:[^\\.^$*+?{}\[\]|()]|\\\W)*)", pattern)
-    if not lead or "|" in re.sub(r"\([^()]*\)", "", re.sub(r"\\.|\[[^\]]*\]", "", pattern)):
-        return ""
-    text = re.sub(r"\\(.)", r"\1", lead[1])
-    return text[:-1] if pattern[lead.end() : lead.end() + 1] in ("*", "?", "{") else text
-
-
-def read_listed(name: str, folder: int | None) -> bytes:
-    """A file that a walk has just seen to be one. Most fit one read, which saves asking for their size."""
-    try:
-        descriptor = os.open(name, O_READ, dir_fd=folder)
-        try:
-            data = os.read(descriptor, 65536)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return b""
-    return data if len(data) < 65536 else read_small(name, folder, MAX_GREP_FILE_BYTES + 1)
-
-
-class Search:
-    """One grep. Plain text is found here; the lines that a regex must judge go to a worker in batches."""
-
-    def __init__(self, processes: Processes, walk: Walk, pattern: str, literal: bool, ignore_case: bool) -> None:
-        self.walk, self.ignore_case = walk, ignore_case
-        self.skipped: list[str] = []
-        self.answers = bytearray()
-        self.worker: Process | None = None
-        needle = pattern if literal else required_text(pattern)
-        self.needle = needle.lower() if ignore_case else needle
-        if not literal and re.search(r"[\\.^$*+?{}\[\]|()]", pattern):
-            pattern = re.sub(r"\[:(\w+):\]", lambda name: POSIX_CLASSES.get(name[1], name[0]), pattern)
-            try:
-                with silenced_warnings():
-                    re.compile(pattern)
-            except (re.error, RecursionError, OverflowError) as error:
-                raise Error("invalid_input", f"Invalid regex: {error}. Escape it, or set literal to true.") from None
-            self.worker = processes.spawn(helper_argv(), walk.workspace.root, [self.answers.extend, len], stdin="pipe")
-            code = shipped([regex_worker], {}, pattern, int(re.I) if ignore_case else 0)
-            self.worker.write(code, SEARCH_SECS, walk.cancel)
-
-    def candidates(self, entries: Iterable[Entry]) -> Iterator[tuple[str, list[str], Sequence[int]]]:
-        """Each text file that may match: its path, its lines, and the numbers of those that hold the needle."""
-        needle, quick = self.needle, self.needle.encode() if self.needle.isascii() else b""
-        for path, _, folder, name in entries:
-            data = read_listed(name, folder)
-            wide = data[:1] >= b"\xfe" and marked_encoding(data)
-            if len(data) > MAX_GREP_FILE_BYTES:
-                self.skipped.append(path)
-            elif wide or (quick in (data.lower() if self.ignore_case else data) and b"\0" not in data[:8000]):
-                lines = as_latin1(decode_saved(data)).replace("\r\n", "\n").removesuffix("\n").split("\n")
-                subjects = map(str.lower, lines) if self.ignore_case else lines
-                if data and (rows := [row for row, line in enumerate(subjects) if needle in line]):
-                    yield path, lines, rows
-
-    def judge(self, worker: Process, texts: list[str]) -> list[list[int]]:
-        left = max(self.walk.deadline - time.monotonic(), 1)
-        worker.write(marshal.dumps(marshal.dumps(texts)), left, self.walk.cancel)
-        self.walk.cancel.wait(worker.changed, lambda: self.answers.endswith(b"\n") or worker.finished, left)
-        if not self.answers.endswith(b"]\n"):
-            raise Error("timeout", f"The regex took over {SEARCH_SECS} s. Avoid nested repetition such as (a+)+.")
-        rows: list[list[int]] = json.loads(self.answers)
-        self.answers.clear()
-        return rows
-
-    def hits(self, entries: Iterable[Entry]) -> Iterator[tuple[str, list[str], int]]:
-        files = self.candidates(entries)
-        while True:
-            batch, size = [], 0
-            for file in files:
-                batch.append(file)
-                size += len(file[1]) + 50
-                if not self.worker or size > 20_000:
-                    break
-            if not batch:
-                return
-            chosen: list[Any] = [range(len(rows)) for _, _, rows in batch]
-            if self.worker:
-                chosen = self.judge(self.worker, ["\n".join([lines[row] for row in rows]) for _, lines, rows in batch])
-            for (path, lines, rows), picks in zip(batch, chosen):
-                yield from ((path, lines, rows[pick]) for pick in picks)
-
-    def render(self, entries: Iterable[Entry], context: int) -> Iterator[str]:
-        """A block per match. Context stops short of the next match, so that no line is shown twice."""
-        hits, shown = self.hits(entries), ("", -1)
-        hit = next(hits, None)
-        while hit:
-            (path, lines, row), hit = hit, next(hits, None)
-            first = max(row - context, shown[1] + 1 if shown[0] == path else 0)
-            last = min(row + context, hit[2] - 1 if hit and hit[0] == path else len(lines) - 1)
-            gap = ["--"] if context and shown[0] and shown != (path, first - 1) else []
-            marks = ((at, ":" if at == row else "-") for at in range(first, last + 1))
-            yield "\n".join(gap + [f"{path}{mark}{at + 1}{mark} {self.excerpt(lines[at])}" for at, mark in marks])
-            shown = path, last
-
-    def excerpt(self, line: str) -> str:
-        if len(line) <= 500:
-            return line
-        start = max((line.lower() if self.ignore_case else line).find(self.needle) - 100, 0)
-        return f"{line[start : start + 500]} [characters {start + 1}-{start + 500} of {len(line)}; use read]"
-
-    def close(self) -> None:
-        if self.worker:
-            self.worker.end()
-
-
-def grep_entries(walk: Walk, path: str, include: str) -> Iterator[Entry]:
-    """The files to search. The path may be a folder, a file or a glob."""
-    workspace, filters = walk.workspace, [glob_matcher(include)] if include else []
-    start = workspace.locate(path)
-    if not os.path.exists(workspace.absolute(start)) and re.search(r"[*?\[{]", path):
-        start, filters = "", [*filters, glob_matcher(start)]
-    if os.path.isfile(workspace.absolute(start)):
-        with workspace.at(start) as (folder, name):
-            yield Entry(start, "file", folder, name)
-        return
-    for entry in walk.entries(workspace.locate_folder(start)):
-        if entry.kind == "file" and (not filters or all(matches(entry.path) for matches in filters)):
-            yield entry
+        page.append(f"[{len(walk.ignored)} more ignored by git. They can be read or listed by name.]")
+    return "\n".join([*page, *walk_notes(walk)])
 
 
 class Page(NamedTuple):
-    offset: int = 1
+    offset: int = 0  # The start, where a caller gave none.
     limit: int | None = None
     column: int = 1
     numbered: bool = False
     max_chars: int = PAGE_CHARS
+    has_outline: bool = False
 
 
 def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
@@ -9921,10 +10721,12 @@ def render_page(held: str, page: Page, total: int | None) -> str:
             break
         shown.append(line)
     last = page.offset + len(shown) - 1
+    is_short = total and total <= SHORT_FILE_LINES and len(shown) == page.limit
+    shortcut = SHORTCUT if page.has_outline and not is_short else ""
     if not shown:
         size = page.max_chars - 10
         more = f"Use offset={page.offset} and column={page.column + size} to continue"
-        return f"{lines[0][:size]}\n\n[Line {page.offset} is longer than a page. {more}.]"
+        return f"{lines[0][:size]}\n\n{shortcut}[Line {page.offset} is longer than a page. {more}.]"
     if not held:
         return "(empty file)"
     if last == total:
@@ -9933,13 +10735,11 @@ def render_page(held: str, page: Page, total: int | None) -> str:
         note = f"{total - last} more lines in file"
     else:
         note = f"Showing lines {page.offset}-{last} of {total or 'many'}"
-    return "\n".join(shown) + f"\n\n[{note}. Use offset={last + 1} to continue.]"
+    return "\n".join(shown) + f"\n\n{shortcut}[{note}. Use offset={last + 1} to continue.]"
 
 
-def read_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tuple[str, tuple[str, bytes] | None]:
-    """A page of a file as text; for an image, a note and its media type and bytes."""
-    import io
-
+def open_to_read(workspace: Workspace, path: str) -> io.BufferedReader:
+    """A regular file of the workspace, or an error that says what is there in its place."""
     located = workspace.locate(path)
     try:
         with workspace.at(located) as (folder, name):
@@ -9947,12 +10747,34 @@ def read_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tu
             if not stat.S_ISREG(info.st_mode):
                 what = "a folder. Use ls" if stat.S_ISDIR(info.st_mode) else "a pipe, socket or device, not a file"
                 raise Error("not_a_file", f"{path} is {what}.")
-            descriptor = os.open(name, O_READ, dir_fd=folder)
+            return open(os.open(name, O_READ, dir_fd=folder), "rb")
     except (FileNotFoundError, NotADirectoryError):
         others = ", ".join(workspace.lookalikes(located))
         hint = f" There is {others}." if others else ""
         raise Error("not_found", f"File {path} does not exist.{hint}") from None
-    with open(descriptor, "rb") as file:
+
+
+def read_tail(stream: io.TextIOWrapper[Any], page: Page, cancel: Cancel) -> str:
+    """A negative offset counts lines from the end."""
+    start, deadline = stream.tell(), time.monotonic() + SEARCH_SECS
+    total, last = 0, "\n"
+    while piece := stream.read(65536):
+        if cancel.cancelled or time.monotonic() > deadline:
+            raise Error("timeout", "The end of this file is too far to reach. Run tail as a command.")
+        total, last = total + piece.count("\n"), piece[-1]
+    total += last != "\n"
+    stream.seek(start)
+    first = max(total + page.offset + 1, 1)
+    heading = f"[offset={page.offset} counts from the end: this starts at line {first} of {total}.]\n"
+    return heading + read_lines(stream, page._replace(offset=first), cancel)
+
+
+def read_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tuple[str, tuple[str, bytes] | None]:
+    """A page of a file as text; for an image, a note and its media type and bytes."""
+    import io
+
+    with open_to_read(workspace, path) as file:
+        info = os.fstat(file.fileno())
         head = file.peek(8192)[:8000]
         if kind := next((kind for magic, kind in IMAGE_TYPES.items() if re.match(magic, head)), None):
             if info.st_size > MAX_IMAGE_BYTES:
@@ -9964,7 +10786,528 @@ def read_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tu
         if wide or head.startswith(b"\xef\xbb\xbf"):
             file.seek(2 if wide else 3)  # Past the byte order mark.
         stream = io.TextIOWrapper(file, wide or "utf-8", "replace" if wide else "surrogateescape", newline="\n")
-        return as_latin1(read_lines(stream, page, cancel)), None
+        known = language_of(path, to_text(head[:200])) and info.st_size <= MAX_OUTLINE_CHARS
+        page = page._replace(offset=page.offset or 1, has_outline=bool(known))
+        return as_latin1((read_tail if page.offset < 0 else read_lines)(stream, page, cancel)), None
+
+
+# === Searching ===
+# glob and grep. A search that finds nothing says what it passed over and how to search that. One that finds something
+# still says so where a caller could not know: for what was unreadable, too large, or behind a link in the workspace.
+
+MAX_GREP_FILE_BYTES = 32 * MIB
+MAX_LINE_CHARS = 500
+MAX_MATCH_LINES = 40
+MAX_LINKS_EXAMINED = 200
+NAMING_SECS = 3  # For outlining the files of one page of matches.
+REGEX_SIGNS = r"[\\.^$*+?{}\[\]|()]"
+
+
+class Selection:
+    """The files under a folder that some globs choose, and an account of those that a walk could not offer."""
+
+    def __init__(self, walk: Walk, start: str, patterns: Iterable[str]) -> None:
+        self.walk, self.start = walk, start
+        self.patterns = [pattern for pattern in patterns if pattern]
+        self.globs = [Globs(pattern.replace(walk.workspace.root + "/", "/")) for pattern in self.patterns]
+        self.folders: list[str] = []  # Those that the globs match, as a caller may have meant what is in them.
+        self.any_file = False
+        walk.named = {name for globs in self.globs for name in globs.names}
+
+    def selects(self, path: str) -> bool:
+        return all(globs.selects(path, self.start) for globs in self.globs)
+
+    def files(self) -> Iterator[Entry]:
+        workspace = self.walk.workspace
+        if os.path.isfile(workspace.absolute(self.start)):
+            self.any_file = True
+            with workspace.at(self.start) as (folder, name):
+                yield Entry(self.start, "file", folder, name)
+            return
+        for entry in self.walk.entries(workspace.locate_folder(self.start)):
+            if self.globs and not self.selects(entry.path):
+                continue
+            if entry.kind == "folder":
+                self.folders.append(entry.path)
+            else:
+                self.any_file = True
+                yield entry
+
+    def could_matter(self, path: str, is_folder: bool) -> bool:
+        return not any(globs.rules_out(path, self.start) for globs in self.globs) if is_folder else self.selects(path)
+
+    def covers(self, target: str, is_folder: bool) -> bool:
+        """Whether the place that a link leads to was searched under its own name."""
+        under_start = not self.start or (target + "/").startswith(self.start + "/")
+        if not under_start or (not self.walk.with_ignored and self.walk.ignores.ignored(target, is_folder)):
+            return False
+        return not any(globs.by_place for globs in self.globs) if is_folder else self.selects(target)
+
+    def link_notes(self, empty: bool, linked_files: bool) -> Iterator[str]:
+        workspace, inside, outside = self.walk.workspace, [], []
+        kinds = ((link, os.path.isdir(workspace.absolute(link))) for link in self.walk.links)
+        links = [pair for pair in kinds if (pair[1] or linked_files) and self.could_matter(*pair)]
+        for link, is_folder in links[:MAX_LINKS_EXAMINED]:
+            try:
+                if os.path.exists(workspace.absolute(link)) and not self.covers(workspace.locate(link), is_folder):
+                    inside.append(link)
+            except Error as error:
+                if error.code == "outside_workspace":
+                    outside.append(link)
+        if inside := inside + [link for link, _ in links[MAX_LINKS_EXAMINED:]]:
+            yield f"[Links not followed: {some_of(inside)}. Give one as path to search it.]"
+        if outside and empty:
+            yield f"[Links not followed out of the workspace: {some_of(outside)}. A command can search them.]"
+
+    def slips(self) -> Iterator[str]:
+        """Why the globs may have chosen no file."""
+        if self.folders:
+            yield f"[Only folders match: {some_of(self.folders)}. For the files in one, add /** to its name.]"
+        for pattern in self.patterns:
+            if re.fullmatch(r"[^{!]*(?:,| \*)[^!]*", pattern):
+                yield "[For several globs, write *.{py,md}.]"
+            if re.search(r"\\[\w*]", pattern):
+                yield "[Separate folders with /, not with a backslash.]"
+            if pattern.startswith(("/", "~/", "../")) and not pattern.startswith(self.walk.workspace.root):
+                yield f"[A glob reaches only what is under {self.walk.workspace.absolute(self.start)}.]"
+
+    def notes(self, empty: bool, linked_files: bool = False) -> Iterator[str]:
+        if empty and not self.any_file:
+            yield from self.slips()
+        ignored = [path for path in self.walk.ignored if empty and self.could_matter(path.rstrip("/"), path[-1] == "/")]
+        if ignored:
+            shown = some_of(sorted(ignored, key=lambda path: path.count("/", 0, -1)))
+            yield f"[Skipped as ignored by git: {shown}. Give one as path, or set includeIgnored.]"
+        yield from self.link_notes(empty, linked_files)
+        yield from walk_notes(self.walk)
+
+
+def find_files(walk: Walk, pattern: str, path: str, offset: int, max_chars: int) -> str:
+    selection = Selection(walk, walk.workspace.locate_folder(path), [pattern])
+    page = paged((entry.path for entry in selection.files()), "files", offset, 1000, max_chars)
+    return with_notes(page or ["No files found matching pattern"], selection.notes(not page))
+
+
+def grep_selection(walk: Walk, path: str, include: str) -> Selection:
+    """The path may be a folder, a file or a glob."""
+    start = walk.workspace.locate(path)
+    if not os.path.exists(walk.workspace.absolute(start)) and re.search(r"[*?\[{]", path):
+        return Selection(walk, "", [start, include])
+    return Selection(walk, start, [include])
+
+
+def regex_worker(pattern: str, flags: int) -> None:
+    """Runs in a process of its own, since one slow match holds every thread of an interpreter and cannot be stopped.
+
+    For each text it answers with the first row, the last row and the column of each match.
+    """
+    import re
+
+    if os.name == "posix":  # It has no keeper. `re` lets signal handlers run, so it can notice the server's death.
+        signals, server = __import__("_signal"), os.getppid()
+        signals.signal(signals.SIGALRM, lambda *_: os.getppid() == server or os._exit(1))
+        signals.setitimer(signals.ITIMER_REAL, 0.2, 0.2)
+    search = re.compile(pattern, flags).search
+
+    def in_lines(text: str) -> list[list[int]]:
+        return [[row, row, found.start()] for row, found in enumerate(map(search, text.split("\n"))) if found]
+
+    def across_lines(text: str) -> list[list[int]]:
+        spans, at, row = [], 0, 0
+        while at < len(text) and (found := search(text, at)) and found.start() < len(text):
+            start, end = found.start(), max(found.start(), found.end() - 1)
+            first = row + text.count("\n", at, start)
+            row = first + text.count("\n", start, end) + 1
+            spans.append([first, row - 1, start - text.rfind("\n", 0, start) - 1])
+            at = text.index("\n", end) + 1  # No line is shown twice.
+        return spans
+
+    with suppress(EOFError):
+        while True:
+            texts = marshal.loads(marshal.load(sys.stdin.buffer))
+            sys.stdout.write(f"{list(map(across_lines if flags & re.MULTILINE else in_lines, texts))}\n")
+            sys.stdout.flush()
+
+
+def required_text(pattern: str) -> str:
+    """Plain text that every match of a regex starts with. Files and lines without it need no closer look."""
+    lead = re.match(r"(?:\^|\\b)?((?:[^\\.^$*+?{}\[\]|()]|\\\W)*)", pattern)
+    if not lead or "|" in re.sub(r"\([^()]*\)", "", re.sub(r"\\.|\[[^\]]*\]", "", pattern)):
+        return ""
+    text = re.sub(r"\\(.)", r"\1", lead[1])
+    return text[:-1] if pattern[lead.end() : lead.end() + 1] in ("*", "?", "{") else text
+
+
+def read_listed(name: str, folder: int | None) -> bytes:
+    """A file that a walk has just seen to be one. Most fit one read, which saves asking for their size."""
+    descriptor = os.open(name, O_READ, dir_fd=folder)
+    try:
+        data = os.read(descriptor, 65536)
+    finally:
+        os.close(descriptor)
+    return data if len(data) < 65536 else read_small(name, folder, MAX_GREP_FILE_BYTES + 1)
+
+
+class Query(NamedTuple):
+    """What a grep looks for."""
+
+    pattern: str
+    literal: bool = False
+    ignore_case: bool = False
+    multiline: bool = False
+
+    @property
+    def names_line_end(self) -> bool:
+        """Such a pattern could match no single line. `[^\\n]` does not count."""
+        outside_classes = re.findall(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?|.", self.pattern)
+        return "\n" in self.pattern if self.literal else "\n" in outside_classes or r"\n" in outside_classes
+
+    @property
+    def flags(self) -> int:
+        """A pattern that spells out its line ends keeps the dot for the rest of a line."""
+        flags = re.IGNORECASE if self.ignore_case else 0
+        if self.names_line_end:
+            return int(flags | re.MULTILINE)
+        return int(flags | re.MULTILINE | re.DOTALL if self.multiline else flags)
+
+    def regex(self) -> str | None:
+        """None where a search for plain text does as well."""
+        if self.literal or not re.search(REGEX_SIGNS, self.pattern):
+            return re.escape(self.pattern.replace("\r\n", "\n")) if self.names_line_end else None
+        pattern = re.sub(r"\[:(\w+):\]", lambda name: POSIX_CLASSES.get(name[1], name[0]), self.pattern)
+        if self.names_line_end:
+            pattern = re.sub(r"(?<!\\)\\r(?=\\n)", "", pattern)  # Lines are searched without their CR.
+        try:
+            with silenced_warnings():
+                re.compile(pattern)
+        except (re.error, RecursionError, OverflowError) as error:
+            raise Error("invalid_input", f"Invalid regex: {error}. Escape it, or set literal to true.") from None
+        return pattern
+
+    def slips(self) -> Iterator[str]:
+        """Why it may have matched nothing."""
+        if self.literal:
+            return
+        if r"\|" in self.pattern:
+            yield "[Alternatives are a|b here, without the backslash.]"
+        if re.search(r"\\<\w|\w\\>", self.pattern):
+            yield r"[The edge of a word is \b here.]"
+        if re.search(r"\(\?[a-z]*s[a-z]*[):]|\[\\s\\S\]", self.pattern) and not self.flags & re.MULTILINE:
+            yield "[Each line was searched alone. Set multiline for a match to span lines.]"
+
+
+class Hit(NamedTuple):
+    """A match. Rows and the column count from 0."""
+
+    path: str
+    lines: list[str]
+    row: int
+    last: int
+    column: int
+
+
+class Search:
+    """One grep. Plain text is found here; the lines that a regex must judge go to a worker in batches."""
+
+    def __init__(self, processes: Processes, selection: Selection, query: Query) -> None:
+        self.selection, self.walk, self.query = selection, selection.walk, query
+        self.spans_lines = bool(query.flags & re.MULTILINE)
+        self.too_large: list[str] = []
+        self.binary: list[str] = []
+        self.shown: list[Hit] = []
+        self.answers = bytearray()
+        self.worker: Process | None = None
+        needle = re.split("[\r\n]", query.pattern if query.literal else required_text(query.pattern))[0]
+        self.needle = needle.lower() if query.ignore_case else needle
+        if (regex := query.regex()) is not None:
+            sinks: list[Sink] = [self.answers.extend, len]
+            self.worker = processes.spawn(helper_argv(), self.walk.workspace.root, sinks, stdin="pipe")
+            self.worker.write(shipped([regex_worker], {}, regex, query.flags), SEARCH_SECS, self.walk.cancel)
+
+    def candidates(self) -> Iterator[tuple[str, list[str], Sequence[int]]]:
+        """Each text file that may match, as its lines and the rows that hold the needle."""
+        needle, ignore_case = self.needle, self.query.ignore_case
+        quick = needle.encode() if needle.isascii() else b""
+        for path, kind, folder, name in self.selection.files():
+            try:
+                data = read_listed(name, folder) if kind == "file" else b""
+            except OSError:
+                self.walk.unreadable.append(path)
+                continue
+            wide = data[:1] >= b"\xfe" and marked_encoding(data)
+            if len(data) > MAX_GREP_FILE_BYTES:
+                self.too_large.append(path)
+            elif not wide and quick not in (data.lower() if ignore_case else data):
+                continue
+            elif not wide and b"\0" in data[:8000]:
+                self.binary.append(path)
+            elif data:
+                lines = as_latin1(decode_saved(data)).replace("\r\n", "\n").removesuffix("\n").split("\n")
+                subjects = map(str.lower, lines) if ignore_case else lines
+                if rows := [row for row, line in enumerate(subjects) if needle in line]:
+                    yield path, lines, range(len(lines)) if self.spans_lines else rows
+
+    def judge(self, worker: Process, texts: list[str]) -> list[list[list[int]]]:
+        left = max(self.walk.deadline - time.monotonic(), 1)
+        worker.write(marshal.dumps(marshal.dumps(texts)), left, self.walk.cancel)
+        self.walk.cancel.wait(worker.changed, lambda: self.answers.endswith(b"\n") or worker.finished, left)
+        if not self.answers.endswith(b"]\n"):
+            raise Error("timeout", f"The regex took over {SEARCH_SECS} s. Avoid nested repetition such as (a+)+.")
+        spans: list[list[list[int]]] = json.loads(self.answers)
+        self.answers.clear()
+        return spans
+
+    def hits(self) -> Iterator[Hit]:
+        files = self.candidates()
+        if not self.worker:
+            for path, lines, rows in files:
+                for row in rows:
+                    line = lines[row].lower() if self.query.ignore_case else lines[row]
+                    yield Hit(path, lines, row, row, line.find(self.needle))
+            return
+        ending = "\n" if self.spans_lines else ""
+        while True:
+            batch, size = [], 0
+            for file in files:
+                batch.append(file)
+                size += len(file[1]) + 50
+                if size > 20_000:
+                    break
+            if not batch:
+                return
+            texts = ["\n".join([lines[row] for row in rows]) + ending for _, lines, rows in batch]
+            for (path, lines, rows), spans in zip(batch, self.judge(self.worker, texts)):
+                yield from (Hit(path, lines, rows[first], rows[last], column) for first, last, column in spans)
+
+    def blocks(self, context: int, offset: int) -> Iterator[str]:
+        """A block per match. Context stops short of the next match, so that no line is shown twice."""
+        hits, shown = self.hits(), ("", -1)
+        following = next(hits, None)
+        for number in count(1):
+            if not following:
+                return
+            hit, following = following, next(hits, None)
+            first = max(hit.row - context, shown[1] + 1 if shown[0] == hit.path else 0)
+            stop = following.row if following and following.path == hit.path else len(hit.lines)
+            last = min(hit.last + context, stop - 1)
+            gap = ["--"] if context and shown[0] and shown != (hit.path, first - 1) else []
+            if number >= offset:
+                self.shown.append(hit)
+            yield "\n".join([*gap, *match_rows(hit, first, last)])
+            shown = hit.path, last
+
+    def page(self, output: str, context: int, offset: int, limit: int, max_chars: int) -> str:
+        if output == "content":
+            # A tenth of the page is kept for the names of definitions.
+            page = paged(self.blocks(context, offset), "matches", offset, limit, max_chars - max_chars // 10)
+            shown = self.shown[: len(page) - is_cut(page)]
+            room = max_chars - sum(map(len, page)) - len(page)
+            notes = list(definition_notes(shown, room, self.walk.cancel))
+        else:
+            files = groupby(self.hits(), lambda hit: hit.path)
+            rows = (f"{path}:{sum(1 for _ in hits)}" if output == "count" else path for path, hits in files)
+            page, notes = paged(rows, "files", offset, limit, max_chars), []
+        return with_notes(page or ["No matches found"], [*notes, *self.notes(not page)])
+
+    def notes(self, empty: bool) -> Iterator[str]:
+        if empty:
+            yield from self.query.slips()
+        if empty and self.selection.globs and not self.selection.any_file:
+            yield f"[No file was searched, since none fits {' and '.join(self.selection.patterns)}.]"
+        if empty and self.binary:
+            yield f"[Not searched, being binary: {some_of(self.binary)}. Run grep -a as a command.]"
+        if self.too_large:
+            size = MAX_GREP_FILE_BYTES // MIB
+            yield f"[Not searched, being over {size} MiB: {some_of(self.too_large)}. Run grep as a command.]"
+        yield from self.selection.notes(empty, linked_files=True)
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.end()
+
+
+def match_rows(hit: Hit, first: int, last: int) -> Iterator[str]:
+    """A match and its context. Of a long line it shows the part that matched, and of a long match its start."""
+    for row in range(first, last + 1):
+        if hit.row + MAX_MATCH_LINES <= row <= hit.last:
+            if row == hit.last:
+                yield f"[The match goes on to line {row + 1}; use read.]"
+            continue
+        line, mark = hit.lines[row], ":" if hit.row <= row <= hit.last else "-"
+        if len(line) > MAX_LINE_CHARS:
+            start = max(hit.column - 100, 0) if row == hit.row else 0
+            end = min(start + MAX_LINE_CHARS, len(line))
+            line = f"{line[start:end]} [characters {start + 1}-{end} of {len(line)}; use read]"
+        yield f"{hit.path}{mark}{row + 1}{mark} {line}"
+
+
+def definition_notes(hits: Sequence[Hit], room: int, cancel: Cancel) -> Iterator[str]:
+    """For each file, which definitions its matches lie in. They follow the rows, which thus stay plain grep's."""
+    deadline = time.monotonic() + NAMING_SECS
+    for path, group in groupby(hits, lambda hit: hit.path):
+        in_file = list(group)
+        if not language_of(path, in_file[0].lines[0]):
+            continue
+        note = definition_note(in_file, cancel) if time.monotonic() < deadline else None
+        room -= len(note or "") + 1
+        if note is None or room < 0:
+            yield f"[From {path} on, the definitions around matches are not named. Ask for fewer matches.]"
+            return
+        if note:
+            yield note
+
+
+def definition_note(hits: Sequence[Hit], cancel: Cancel) -> str:
+    path, lines = hits[0].path, hits[0].lines
+    if sum(map(len, lines)) > MAX_NAMED_CHARS:
+        return f"[{path} is too large for its definitions to be named here. Use read with outline.]"
+    found = outline(path, "\n".join(lines), cancel)
+    lines_in: dict[Definition, list[str]] = {}
+    for hit in hits:
+        # A long line may hold many definitions, and its number does not tell which is meant.
+        around = found and len(lines[hit.row]) <= 4 * MAX_LINE_CHARS and enclosing(found.definitions, hit.row + 1)
+        if around:
+            lines_in.setdefault(around, []).append(str(hit.row + 1))
+    parts = [f"{', '.join(numbers)} in {one.name} ({one.line}-{one.last})" for one, numbers in lines_in.items()]
+    return f"[{path}: {'; '.join(parts)}]" if parts else ""
+
+
+# === Reading by definition ===
+# Outlines and single definitions of a workspace's files.
+
+MAX_TOP_NAMES = 40
+FILES_PER_OUTLINE = 200
+
+
+def outline_file(workspace: Workspace, path: str, cancel: Cancel) -> tuple[str, Outline]:
+    with open_to_read(workspace, path) as file:
+        data = file.read(MAX_OUTLINE_CHARS + 1)
+    if len(data) > MAX_OUTLINE_CHARS:
+        raise Error("too_large", f"{path} is over {MAX_OUTLINE_CHARS // MIB} MiB, too large to outline. Use grep.")
+    text = as_latin1(decode_saved(data))
+    if (found := outline(path, text, cancel) or outline(workspace.locate(path), text, cancel)) is None:
+        known = ", ".join(language.name for language in LANGUAGES)
+        raise Error("unsupported", f"No outline for the language of {path}. Use read or grep. Outlines know {known}.")
+    return text, found
+
+
+def outline_notes(path: str, found: Outline) -> list[str]:
+    return [f"[{path}: {found.caveat}.]"] if found.caveat else []
+
+
+def outline_page(path: str, found: Outline, definitions: Sequence[Definition], page: Page) -> str:
+    rows = (f"{' ' * min(one.depth, 20)}{one.line}-{one.last} {one.signature}" for one in definitions)
+    shown = paged(rows, "definitions", max(page.offset, 1), page.limit or PAGE_LINES, page.max_chars)
+    return with_notes(shown or [f"No functions or types were found in {path}."], outline_notes(path, found))
+
+
+def find_symbol(path: str, found: Outline, symbol: str) -> list[Definition]:
+    if matches := definitions_named(found.definitions, symbol):
+        return matches
+    from difflib import get_close_matches
+
+    by_last_part = {one.name.rpartition(".")[2].lower(): one.name for one in found.definitions[:5000]}
+    near = get_close_matches(shorten(symbol).rpartition(".")[2].lower(), by_last_part)
+    hint = f" There is {', '.join(by_last_part[name] for name in near)}." if near else ""
+    advice = "Use outline to list them, or grep for a variable or an import."
+    message = f"{path} has no function or type named {shorten(symbol)}.{hint} {advice}"
+    raise Error("not_found", "\n".join([message, *outline_notes(path, found)]))
+
+
+def read_outline(workspace: Workspace, path: str, symbol: str, page: Page, cancel: Cancel) -> str:
+    """With a symbol, the outline of that alone."""
+    found = outline_file(workspace, path, cancel)[1]
+    definitions = found.definitions
+    if symbol:
+        names = {one.name for one in find_symbol(path, found, symbol)}
+        prefixes = tuple(name + "." for name in names)
+        definitions = [one for one in definitions if one.name in names or one.name.startswith(prefixes)]
+    return outline_page(path, found, definitions, page)
+
+
+def read_symbol(workspace: Workspace, path: str, symbol: str, page: Page, cancel: Cancel) -> str:
+    """One definition. The offset is a line of the file: it picks among several, and goes on in a long one."""
+    import io
+
+    text, found = outline_file(workspace, path, cancel)
+    matches = find_symbol(path, found, symbol)
+    picked = matches[0] if len(matches) == 1 else enclosing(matches, page.offset)
+    if not picked:
+        heading = f"[{len(matches)} definitions fit {symbol}. Give a fuller name, or a line of one as offset.]"
+        rows = "\n".join(f"{one.line}-{one.last} {one.name}: {one.signature}" for one in matches)
+        return "\n".join([heading, clip(rows, page.max_chars, "; use outline"), *outline_notes(path, found)])
+    start = page.offset if picked.line < page.offset <= picked.last else picked.first
+    up_to_its_end = io.StringIO("\n".join(text.split("\n", picked.last)[: picked.last]), newline="\n")
+    heading = f"[{picked.name}: lines {picked.first}-{picked.last} of {path}]"
+    body = read_lines(up_to_its_end, page._replace(offset=start), cancel)
+    return "\n".join([heading, *outline_notes(path, found), body])
+
+
+def top_level_names(definitions: Iterable[Definition]) -> list[str]:
+    """A namespace that wraps a whole file says nothing, so what is in a module counts too."""
+    names, depth = [], 0
+    for one in definitions:
+        if one.depth <= depth:
+            depth = one.depth + (one.kind == "module")
+            names.append(one.name if not one.depth else one.name.rpartition(".")[2])
+    return list(dict.fromkeys(names))
+
+
+class FolderOutline:
+    """The definitions of the source files under a folder."""
+
+    def __init__(self, walk: Walk, path: str) -> None:
+        self.walk = walk
+        self.selection = Selection(walk, walk.workspace.locate_folder(path), [])
+        self.others: list[str] = []  # Files that have no outline.
+
+    def texts(self) -> Iterator[tuple[str, str]]:
+        for path, kind, folder, name in self.selection.files():
+            self.walk.cancel.check()
+            if time.monotonic() > self.walk.deadline:
+                self.walk.partial = True
+                return
+            if kind != "file":
+                continue
+            try:
+                may_be_known = language_of(path, "") or "." not in path.rpartition("/")[2]
+                text = as_latin1(decode_saved(read_listed(name, folder))) if may_be_known else ""
+            except OSError:
+                self.walk.unreadable.append(path)
+                continue
+            if language_of(path, text):
+                yield path, text
+            else:
+                self.others.append(path)
+
+    def row(self, path: str, text: str) -> str:
+        found = outline(path, text, self.walk.cancel) or Outline([])
+        names = top_level_names(found.definitions)
+        shown = ", ".join(shorten(name, 80) for name in names[:MAX_TOP_NAMES]) or "(none)"
+        more = f" and {len(names) - MAX_TOP_NAMES} more" if len(names) > MAX_TOP_NAMES else ""
+        return f"{path}: {shown}{more}" + (f" [{found.caveat}]" if found.caveat else "")
+
+    def names(self, page: Page) -> str:
+        offset = max(page.offset, 1)
+        rows = (self.row(*file) if number >= offset else "" for number, file in enumerate(self.texts(), 1))
+        shown = paged(rows, "files", offset, page.limit or FILES_PER_OUTLINE, page.max_chars)
+        return with_notes(shown or ["No source files were found."], self.notes(not shown))
+
+    def places_of(self, symbol: str) -> Iterator[str]:
+        word = (re.findall(r"\w+", symbol) or [""])[-1]
+        for path, text in self.texts():
+            if word in text and (found := outline(path, text, self.walk.cancel)):
+                for one in definitions_named(found.definitions, symbol):
+                    yield f"{path}:{one.line}-{one.last} {one.name}: {one.signature}"
+
+    def places(self, symbol: str, page: Page) -> str:
+        shown = paged(self.places_of(symbol), "definitions", max(page.offset, 1), page.limit or 100, page.max_chars)
+        return with_notes(shown or [f"No function or type named {symbol} was found."], self.notes(not shown))
+
+    def notes(self, empty: bool) -> Iterator[str]:
+        if self.others:
+            yield f"[No outline for the language of {some_of(self.others)}.]"
+        yield from self.selection.notes(empty, linked_files=True)
 
 
 # === Instructions and skills ===
@@ -10339,8 +11682,8 @@ def object_schema(params: Sequence[Param], expert: bool) -> Json:
         if param.kind == "array":
             schema["items"] = object_schema(param.items, expert) if param.items else {"type": "string"}
         if expert:
-            low, high = param.bounds or (None, None)
-            schema.update(present(default=param.default, minimum=low, maximum=None if high == sys.maxsize else high))
+            low, high = (None if abs(bound) == sys.maxsize else bound for bound in param.bounds or (sys.maxsize,) * 2)
+            schema.update(present(default=param.default, minimum=low, maximum=high))
         properties[param.name] = schema
     required = [param.name for param in params if param.required]
     closed = None if params else False
@@ -11627,7 +12970,7 @@ CORRECTIONS = {
 
 
 def system_prompt(settings: Settings, workspace: Workspace) -> str:
-    names = list_folder(Walk(workspace, settings.home, Cancel()), "", 1, PAGE_CHARS).split("\n")
+    names = list_folder(Walk(workspace, settings, Cancel()), "", 1, PAGE_CHARS).split("\n")
     parts = [SYSTEM_PROMPT, f"The folder holds: {shorten(' '.join(n for n in names if n[:1] not in '[.'), 500)}"]
     if not workspace.policy.permits("workspace_write"):
         parts.append("You may read and run, but not change files.")
@@ -12791,6 +14134,7 @@ class CodexAgent:
 HISTORY_PAGE = 50
 UNBOUNDED = (1, sys.maxsize)
 WORKSPACE_ID = Param("workspaceId", expert=True)
+INCLUDE_IGNORED = Param("includeIgnored", "boolean", expert=True)
 OFFSET = Param("offset", "integer", default=1, bounds=UNBOUNDED, expert=True)
 REPLACEMENT = (Param("oldText", required=True), Param("newText", required=True), Param("replaceAll", "boolean"))
 JOB_PARAMS = (
@@ -12878,50 +14222,61 @@ def advertised_place(box: Toolbox, workspace: Workspace, path: str) -> Workspace
     return Workspace(place if os.path.isdir(place) else os.path.dirname(place), workspace.policy) if place else None
 
 
-def read_tool(call: Call) -> Result:
-    args, workspace = call.args, call.workspace()
-    page = Page(args["offset"], args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_chars)
+def readable_place(call: Call, path: str) -> tuple[Workspace, str]:
+    """The workspace and the path in it, or else the place outside it that a reading tool may reach."""
+    box, workspace = call.box, call.workspace()
     try:
-        text, image = read_file(workspace, args["path"], page, call.cancel)
+        workspace.locate(path)
     except Error as error:
-        path = real_path(args["path"], workspace.root)
-        if error.code != "outside_workspace" or not (place := advertised_place(call.box, workspace, path)):
+        if error.code != "outside_workspace":
             raise
-        text, image = read_file(place, path, page, call.cancel)
-    return Result(text, image=image)
+        absolute = real_path(path, workspace.root)
+        if place := advertised_place(box, workspace, absolute):
+            return place, absolute
+        if within_any(absolute, workspace.policy.hidden) or not any(tool.effect == "runs" for tool in box.tools):
+            raise
+        advice = "search it" if os.path.isdir(absolute) else f"print it: cat {shell_quote(absolute)}"
+        raise Error(error.code, f"{error}. A command can {advice}") from None
+    return workspace, path
 
 
-def start_walk(call: Call) -> Walk:
-    return Walk(call.workspace(), call.box.settings.home, call.cancel)
+def start_walk(call: Call, workspace: Workspace) -> Walk:
+    walk = Walk(workspace, call.box.settings, call.cancel)
+    walk.with_ignored = bool(call.args.get("includeIgnored"))
+    return walk
+
+
+def read_tool(call: Call) -> Result:
+    args, (workspace, path) = call.args, readable_place(call, call.args["path"])
+    page = Page(args["offset"] or 0, args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_chars)
+    symbol = (args["symbol"] or "").strip()
+    if not (symbol or args["outline"]):
+        text, image = read_file(workspace, path, page, call.cancel)
+        return Result(text, image=image)
+    if page.offset < 0:
+        raise Error("invalid_input", "Invalid input: a negative offset does not go with outline or symbol.")
+    if os.path.isdir(workspace.absolute(workspace.locate(path))):
+        folder = FolderOutline(start_walk(call, workspace), path)
+        return Result(folder.places(symbol, page) if symbol else folder.names(page))
+    return Result((read_outline if args["outline"] else read_symbol)(workspace, path, symbol, page, call.cancel))
 
 
 def ls_tool(call: Call) -> Result:
-    return Result(list_folder(start_walk(call), call.args["path"] or "", call.args["offset"], call.box.page_chars))
+    walk = start_walk(call, call.workspace())
+    return Result(list_folder(walk, call.args["path"] or "", call.args["offset"], call.box.page_chars))
 
 
 def glob_tool(call: Call) -> Result:
-    args, walk = call.args, start_walk(call)
+    args, walk = call.args, start_walk(call, call.workspace())
     return Result(find_files(walk, args["pattern"], args["path"] or "", args["offset"], call.box.page_chars))
 
 
 def grep_tool(call: Call) -> Result:
-    args, walk = call.args, start_walk(call)
-    search = Search(call.box.processes, walk, args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]))
-    try:
-        blocks = search.render(grep_entries(walk, args["path"] or "", args["include"] or ""), args["context"])
-        page = paged(blocks, "matches", args["offset"], args["limit"], call.box.page_chars)
-    finally:
-        search.close()
-    if not page:
-        slips = {
-            r"[Alternatives are a|b here, without the backslash.]": r"\|" in args["pattern"] and not args["literal"],
-            "[For several globs, write *.{py,md}.]": re.fullmatch("[^{]*,.*", args["include"] or ""),
-        }
-        page = ["No matches found", *(hint for hint, applies in slips.items() if applies)]
-    if search.skipped:
-        names = shorten(", ".join(search.skipped), 300)
-        page.append(f"[Not searched, being over {MAX_GREP_FILE_BYTES // MIB} MiB: {names}. Run grep as a command.]")
-    return Result("\n".join([*page, *walk.caveat()]))
+    args, (workspace, path) = call.args, readable_place(call, call.args["path"] or "")
+    selection = grep_selection(start_walk(call, workspace), path, args["include"] or "")
+    query = Query(args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]), bool(args["multiline"]))
+    with closing(Search(call.box.processes, selection, query)) as search:
+        return Result(search.page(args["output"], args["context"], args["offset"], args["limit"], call.box.page_chars))
 
 
 def open_workspace_tool(call: Call) -> Result:
@@ -12935,7 +14290,7 @@ def open_workspace_tool(call: Call) -> Result:
         prune_worktrees(box.processes, box.policy)
         workspace = create_worktree(box.processes, workspace, args["baseRef"] or "HEAD")
     worktree = save_workspace(workspace).get("worktree")
-    walk, loaded = Walk(workspace, box.settings.home, call.cancel, secs=1.5), instruction_files(box.settings, workspace)
+    walk, loaded = Walk(workspace, box.settings, call.cancel, secs=1.5), instruction_files(box.settings, workspace)
     found = (entry.path for entry in walk.entries("", UNSEARCHED) if entry.name.endswith(INSTRUCTION_NAMES))
     nested = sorted({p for p in found if os.path.basename(p) in INSTRUCTION_NAMES} - {f["path"] for f in loaded})
     skills, diagnostics = find_skills(box.settings, workspace)
@@ -13196,11 +14551,13 @@ WORKSPACE_TOOLS = (
     ),
     Tool(
         "read",
-        "Read a text file or an image. Long files come in pages.",
+        "Read a text file or an image. Long files come in pages: in big code, get the outline, then a symbol.",
         (
             Param("path", required=True),
-            Param("offset", "integer", "First line, from 1", 1, bounds=UNBOUNDED),
+            Param("offset", "integer", "First line, from 1", bounds=(-sys.maxsize, sys.maxsize)),
             Param("limit", "integer", "Number of lines", bounds=UNBOUNDED),
+            Param("outline", "boolean", "List the definitions of a file or folder"),
+            Param("symbol", help="Read one, such as Class.method"),
             Param("column", "integer", default=1, bounds=UNBOUNDED, expert=True),
             Param("lineNumbers", "boolean", expert=True),
             WORKSPACE_ID,
@@ -13214,10 +14571,13 @@ WORKSPACE_TOOLS = (
         (
             Param("pattern", required=True),
             Param("path", help="Folder, file or glob"),
-            Param("include", help="Glob, such as *.py"),
+            Param("include", help="Glob, such as *.py, or *.py !tests"),
             Param("literal", "boolean"),
             Param("ignoreCase", "boolean"),
             Param("context", "integer", "Lines around each match", 0, bounds=(0, 20)),
+            Param("output", default="content", choices=("content", "files", "count")),
+            Param("multiline", "boolean", "Let a match span lines", expert=True),
+            INCLUDE_IGNORED,
             Param("limit", "integer", default=100, bounds=(1, 2000), expert=True),
             OFFSET,
             WORKSPACE_ID,
@@ -13228,7 +14588,7 @@ WORKSPACE_TOOLS = (
     Tool(
         "glob",
         "Find files by name, such as *.py or src/**/*.{ts,tsx}. Skips ignored files.",
-        (Param("pattern", required=True), Param("path"), OFFSET, WORKSPACE_ID),
+        (Param("pattern", required=True), Param("path"), INCLUDE_IGNORED, OFFSET, WORKSPACE_ID),
         glob_tool,
         "reads",
     ),

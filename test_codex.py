@@ -767,6 +767,8 @@ PURE_SECTIONS = (
     "Replacements",
     "Patch planning",
     "Ignore rules",
+    "Languages",
+    "Outlines",
     "Git's files",
     "Patch parsing",
     "Line diffs",
@@ -1449,6 +1451,8 @@ def test_patterns_full_of_stars_cannot_stall_the_server(ws, box):
     write_tree(ws, {"a/" * 40 + "a" * 200: "", ".gitignore": "*a" * 40 + "b\n" + "**/a/" * 20 + "b\n"})
     assert ok(box, "glob", pattern="**/a/" * 20 + "*a" * 40 + "b") == "No files found matching pattern"
     assert ok(box, "glob", pattern="**/a/" * 20 + "*a" * 40) == "a/" * 40 + "a" * 200
+    write_tree(ws, {"[a]/" * 60 + "f": ""})
+    assert ok(box, "glob", pattern="*[a]*/" * 60 + "g") == "No files found matching pattern"
 
 
 # === Git's files ===
@@ -1565,7 +1569,7 @@ def test_ignore_rules_hold_without_git_and_from_above_the_workspace(ws, toolbox)
 def test_an_ignored_folder_can_be_browsed_by_name(ws, box):
     write_tree(ws, {".gitignore": "out/\n.venv\n", "out/f": "x", ".venv/.gitignore": "*\n", ".venv/lib/m.py": "x"})
     assert ok(box, "ls") == ".gitignore\n[2 more ignored by git. They can be read or listed by name.]"
-    assert ok(box, "grep", pattern="x") == "No matches found"
+    assert ok(box, "grep", pattern="x").startswith("No matches found\n[Skipped as ignored by git: .venv/, out/.")
     assert ok(box, "ls", path="out") == "f"
     assert ok(box, "ls", path=".venv/lib") == "m.py"
     assert ok(box, "grep", pattern="x", path=".venv") == ".venv/lib/m.py:1: x"
@@ -1575,6 +1579,313 @@ def test_a_dotfiles_repository_above_the_workspace_does_not_hide_it(ws, box):
     write_tree(ws, {"../.gitignore": "*\n", ".gitignore": "*.log\n", "f": "", "a.log": ""})
     git(ws.parent, "init", "-q")
     assert ok(box, "glob", pattern="*") == ".gitignore\nf"
+
+
+# === Outlines ===
+
+# In a sample, a comment `<Name` marks the line on which a definition starts, and `Name>` that on which it ends.
+MARKED_SOURCES = {
+    "a.py": '''
+@decorated(
+    1)
+async def fetch(a,  # <fetch
+    b: "def fake():",
+):
+    """
+def not_this(): pass
+"""
+    def inner(): return 1  # <fetch.inner fetch.inner> fetch>
+
+# class Commented:
+if True:
+    class A(Base):  # <A
+        @property
+        def f(self):  # <A.f
+            return [
+    1]  # A.f> A>
+''',
+    "a.tsx": r"""
+export default async function* run<T extends { a: 1 }>(x: T): Promise<{ b: 2 }> { // <run
+  const text = `${x.map((y) => { if (y) { return `}${"`"}` } })} function fake() {`, re = /[/{]"/g
+  try { go() } catch (error) { if (a < b) { half = a / 2 } }
+  const inner = (a: number): number => // <run.inner
+    a + 1 // run.inner>
+  return <p onClick={() => { go() }}>Don't see http://x.invalid {text}</p>
+} // run>
+@Component({ a: 1 })
+export abstract class A<T> extends B<T> implements C, D { // <A
+  @Input() name: string = "}"
+  static async *[Symbol.iterator]() {} // <A.[Symbol.iterator] A.[Symbol.iterator]>
+  get size(): { n: number } { // <A.size
+    return { n: 1 }
+  } // A.size>
+  #hidden = async () => {} // <A.#hidden A.#hidden>
+  abstract draw(): void; // <A.draw A.draw>
+} // A>
+interface I { // <I
+  callback: () => void
+  method?(a: string): void // <I.method I.method>
+} // I>
+export type U = // <U
+  | { a: 1 }
+  | null // U>
+namespace N { export const enum E { a } } // <N <N.E N.E> N>
+export const api = { // <api
+  plain: 1,
+  get(id) { return id }, // <api.get api.get>
+  "on-put": function () {}, // <api.on-put api.on-put>
+} // api>
+const settings = { a: 1 }
+;(function () {
+  Old.prototype.method = function () {} // <Old.method Old.method>
+})()
+""",
+    "a.go": """
+type ( // The names in a group count.
+\tID int // <ID ID>
+\tReader interface { // <Reader
+\t\tRead(p []byte) (int, error) // <Reader.Read Reader.Read>
+\t} // Reader>
+)
+type Stack[T any] struct { // <Stack
+\tdone func() error
+} // Stack>
+func (s *Stack[T]) Push(v T) interface{} { // <Stack.Push
+\tgo func() { _ = `}
+func fake() {` }()
+\treturn '}'
+} // Stack.Push>
+func external(a int) int // <external external>
+""",
+    "a.rs": """
+#![allow(unused)]
+/* /* fn fake() { */ { */
+#[derive(Debug)]
+pub(crate) struct Pair<'a>(&'a str, [u8; 2]); // <Pair Pair>
+impl<'a, T> fmt::Display for &'a mut Wrap<T> where T: Fn() -> u8 { // <Wrap
+    pub const unsafe extern "C" fn show(&self) -> char // <Wrap.show
+    where T: Copy,
+    {
+        let _ = r#"}" fn fake() {"#;
+        '}'
+    } // Wrap.show>
+} // Wrap>
+mod inner { // <inner
+    trait T { fn f(); } // <inner.T <inner.T.f inner.T.f> inner.T>
+} // inner>
+macro_rules! twice { () => {}; } // <twice twice>
+""",
+    "a.c": """
+#define MAX(a, b) /* <MAX */ \\
+    ({ a; }) // MAX>
+typedef struct node { // <node_t
+    int (*compare)(int);
+} node_t; // node_t>
+typedef void (*handler)(int); // <handler handler>
+API(int) declared(const char *format, ...) PRINTF(1, 2); // <declared declared>
+struct node *first = make(1);
+MODULE_LICENSE("MIT");
+static struct node * // <find
+find(int key)
+{
+#ifdef A
+    if (key) {
+#else
+    if (!key) {
+#endif
+        for_each(key) { puts("}"); }
+    }
+} // find>
+int old(a, b) // <old
+    int a; char *b;
+{ return '{'; } // old>
+""",
+    "a.cpp": """
+namespace app { // <app
+template <typename T, int N = 1'000>
+class EXPORT Box final : public Base<T> { // Starts above. <<app.Box
+public:
+    Box(int a) : a_{a}, b_(R"x(}")x") {} // <app.Box.Box app.Box.Box>
+    virtual ~Box() = default; // <app.Box.~Box app.Box.~Box>
+    bool operator<(const Box& other) const; // <app.Box.operator< app.Box.operator<>
+}; // app.Box>
+} // app>
+extern "C" {
+std::vector<int> Box<T>::items() const { // <Box.items
+    return [&]() { return 1; }();
+} // Box.items>
+}
+TEST(Suite, Case) {} // <Suite.Case Suite.Case>
+""",
+    "A.java": '''
+@SuppressWarnings({"a", "b"})
+public final class A<T> implements B { // <A
+    static { init(); }
+    private final int size = compute();
+    A() throws E {} // <A.A A.A>
+    public static <U> @Nullable List<U[]> of(U item) { // <A.of
+        if (a) { return call("""
+            } void fake() {"""); } else if (b) {}
+        return new Runnable() {
+            @Override public void run() {} // <A.of.run A.of.run>
+        };
+    } // A.of>
+    enum Kind { ONE(1) {}, TWO(2); abstract int n(); } // <A.Kind <A.Kind.n A.Kind.n> A.Kind>
+    record Point(int x) {} // <A.Point A.Point>
+} // A>
+''',
+    "a.kt": """
+import a.b.*
+data class User(val name: String) // <User User>
+sealed class A<T> : // <A
+    B() {
+    @JvmStatic
+    suspend fun <R> List<R>.second(): R = // <A.second
+        first { "${it.map { "}" }}" }
+            .next() // A.second>
+    companion object { // <A.companion
+        fun `has spaces`() {} // <A.companion.has_spaces A.companion.has_spaces>
+    } // A.companion>
+} // A>
+""",
+    "a.cs": """
+namespace App.Core { // <App.Core
+  [Serializable]
+  public partial class A<T> : B where T : new() { // <App.Core.A
+    #region Don't
+    int count = Make();
+    public int Size { get; set; } = 1; // <App.Core.A.Size App.Core.A.Size>
+    public A() : base(@"}\\") {} // <App.Core.A.A App.Core.A.A>
+    async Task<(int, int)> Run<U>() => // <App.Core.A.Run
+        await Go(); // App.Core.A.Run>
+    #endregion
+  } // App.Core.A>
+} // App.Core>
+""",
+    "a.rb": """
+module App # <App
+class A < B # <App.A
+  def self.make(a, # <App.A.make
+                b)
+    text = <<~TEXT
+  end
+  def fake
+    TEXT
+    "#{a["}"]} it's" =~ /["]/ if b
+  rescue Error
+    nil
+  end # App.A.make>
+  def ==(other) = true # <App.A.== App.A.==>
+  private def empty?; end # <App.A.empty? App.A.empty?>
+end # App.A>
+end # App>
+""",
+    "a.php": """<p>It's {</p>
+<?php
+#[Attribute]
+final class A extends B { // <A
+    abstract protected function &find(): ?int; // <A.find A.find>
+    public static function make() { // <A.make
+        return function () { return <<<TEXT
+            } function fake() {
+            TEXT; };
+    } // A.make>
+} // A>
+?> don't } <?php
+function helper() {} // <helper helper>
+""",
+    "script": """#!/usr/bin/env bash
+build() { # <build
+  case $1 in a) echo "$(echo "}")" ${#1} \\' $((1 << n)) ;; esac
+  cat <<-'END'
+} fake() {
+\tEND
+} # build>
+function do-it # <do-it
+{
+  inner() ( cd ..; ) # <do-it.inner do-it.inner>
+} # do-it>
+""",
+}
+
+
+def spans_of(filename, text):
+    found = codex.outline(filename, text)
+    return [(one.name.replace(" ", "_"), one.line, one.last) for one in found.definitions], found.caveat
+
+
+def marked_spans(text):
+    starts, ends = {}, {}
+    for number, line in enumerate(text.split("\n"), 1):
+        for mark in re.split(r" (?://|#|/\*) ", line + " # ")[1].split():
+            if mark.startswith("<"):
+                starts[mark.lstrip("<")] = number - mark.startswith("<<")
+            elif mark.endswith(">"):
+                ends[mark[:-1]] = number
+    return [(name, line, ends[name]) for name, line in starts.items()]
+
+
+@pytest.mark.parametrize("filename", MARKED_SOURCES)
+def test_an_outline_has_each_definition_with_its_lines_and_nothing_else(filename):
+    text = MARKED_SOURCES[filename]
+    for saved in text, text.rstrip("\n"), "\ufeff" + text.replace("\n", "\r\n"):
+        assert spans_of(filename, saved) == (marked_spans(text), "")
+
+
+@pytest.mark.parametrize("damage", ["print 'old'", "x = (", "\0", "x = (a" + " + a" * 200_000 + ")"], ids=len)
+def test_python_that_does_not_parse_is_outlined_by_indentation(damage):
+    text = MARKED_SOURCES["a.py"].replace("\n    1]", " 1]")
+    spans, caveat = spans_of("a.py", text + damage)
+    assert spans == marked_spans(text) and "by indentation" in caveat
+
+
+def test_a_markdown_heading_holds_all_up_to_the_next_of_its_level():
+    text = "---\ntitle: x\n---\n# Top #\n```sh\n# code\n```\n## C# (new\ntext\n\n"
+    text += "Underlined\n---\n#tag\n\nNext\n====\nend\n"
+    expected = [("Top", 4, 13), ("Top.C#_(new", 8, 9), ("Top.Underlined", 11, 13), ("Next", 15, 17)]
+    assert spans_of("a.md", text) == spans_of("a.md", text.replace("\n", "\r\n")) == (expected, "")
+
+
+@pytest.mark.parametrize(
+    "filename, text, signature",
+    [
+        ("a.py", "def f(\n    a: int,  # why\n    b='x:y',\n) -> T: pass", "def f(a: int, b='x:y') -> T"),
+        (
+            "a.ts",
+            "export const f = async (a /* why */): Promise<T> => a + 1",
+            "export const f = async (a): Promise<T> =>",
+        ),
+        ("a.rs", "#[inline]\npub fn f<T>(a: T) -> T\nwhere\n    T: Copy,\n{ a }", "pub fn f<T>(a: T) -> T"),
+        ("a.c", "typedef struct tag { int a; } name;", "typedef struct tag {...} name"),
+        ("a.cpp", "A::A(int a) : a_(a) {}", "A::A(int a)"),
+        ("a.kt", "fun f(a: Int = 1): Int = a + 1", "fun f(a: Int = 1): Int"),
+    ],
+)
+def test_a_signature_is_one_line_without_comments_or_body(filename, text, signature):
+    assert [one.signature for one in codex.outline(filename, text).definitions] == [signature]
+
+
+def test_minified_code_is_outlined():
+    text = '!function(){function a(b){return b<1?/}/:"{"}class C{m(){}static n(){}}var d=()=>{},e=function(){}}();'
+    assert [name for name, _, _ in spans_of("a.min.js", text)[0]] == ["a", "C", "C.m", "C.n", "d", "e"]
+
+
+@pytest.mark.parametrize("text", ["int f() {\n  if (a) {\n}\n", "int f() {}\n}\n", "int f() {}\n/* int g() {}\n"])
+def test_an_outline_says_when_it_has_lost_its_way(text):
+    spans, caveat = spans_of("a.c", text)
+    assert spans[0][:2] == ("f", 1) and "do not seem to pair up" in caveat
+
+
+def test_any_damage_gives_an_outline_within_the_file():
+    rng = random.Random(15)
+    for filename, sample in [*MARKED_SOURCES.items(), ("a.md", MARKED_SOURCES["a.rb"])]:
+        for _ in range(60):
+            cuts = sorted(rng.choices(range(25, len(sample)), k=4))
+            text = (
+                sample[: cuts[0]] + sample[cuts[1] : cuts[2]] * 2 + rng.choice("{}()\"'`\n\udc80") + sample[cuts[3] :]
+            )
+            for one in codex.outline(filename, text).definitions:
+                assert 1 <= one.first <= one.line <= one.last <= text.count("\n") + 1, (filename, text)
 
 
 # === Patch parsing ===
@@ -4216,6 +4527,265 @@ def test_an_empty_search_points_out_a_likely_slip(box, ws):
     write_tree(ws, {"a.py": "one\n"})
     assert "without the backslash" in ok(box, "grep", pattern=r"one\|two")
     assert "*.{py,md}" in ok(box, "grep", pattern="one", include="*.py,*.md")
+
+
+# === Searching ===
+
+
+@pytest.mark.parametrize("folder", ["[id]", "[...slug]", "[[...slug]]", "(group)", "{a,b}", "{{name}}", "a b"])
+def test_a_glob_finds_a_folder_with_signs_in_its_name(ws, box, folder):
+    write_tree(ws, {f"app/{folder}/page.ts": "x", "app/other/page.ts": "x"})
+    for pattern in f"app/{folder}/**", f"{folder}/*.[jt]s", f"app/{folder}/":
+        assert ok(box, "glob", pattern=pattern) == f"app/{folder}/page.ts"
+        for where in {"include": pattern}, {"path": pattern}:
+            assert ok(box, "grep", pattern="x", **where) == f"app/{folder}/page.ts:1: x"
+
+
+def test_what_is_ignored_is_found_by_its_name_or_said_to_be_skipped(ws, box):
+    make_repo(ws, {"dist/kept.js": "", "src/a.js": ""})
+    write_tree(ws, {".gitignore": "dist/\nnode_modules/\n.env\n*.log\n"})
+    write_tree(ws, dict.fromkeys(["dist/out.js", "web/node_modules/p/index.js", ".env", "a.log"], "needle"))
+    rows = {
+        "dist/out.js": "dist/out.js",
+        f"{ws}/dist/o*": "dist/out.js",
+        "**/node_modules/p/**": "web/node_modules/p/index.js",
+        "web/node_modules/*/index.js": "web/node_modules/p/index.js",
+        ".env": ".env",
+    }
+    for pattern, path in rows.items():
+        assert ok(box, "glob", pattern=pattern) == path
+        assert ok(box, "grep", pattern="needle", include=pattern) == f"{path}:1: needle"
+    assert ok(box, "grep", pattern="needle", path="dist") == "dist/out.js:1: needle"
+    note = "[Skipped as ignored by git: {}. Give one as path, or set includeIgnored.]"
+    skipped = note.format(".env, a.log, dist/out.js, web/node_modules/")
+    assert ok(box, "grep", pattern="needle") == f"No matches found\n{skipped}"
+    assert ok(box, "glob", pattern="*.log !web") == "No files found matching pattern\n" + note.format("a.log")
+    assert ok(box, "glob", pattern="*.log", includeIgnored=True) == "a.log"
+    assert len(ok(box, "grep", pattern="needle", includeIgnored=True).split("\n")) == 4
+
+
+def test_a_link_is_followed_by_its_name_or_said_to_be_skipped(ws, toolbox):
+    write_tree(ws, {"lib/a.py": "needle", "app/b.py": "other", "private/c.py": "needle", "../out/d.py": "far"})
+    for name, target in {"shared": "../lib", "loop": ".", "spy": "..", "away": "../../out"}.items():
+        (ws / "app" / name).symlink_to(target)
+    box = toolbox(hide=["private"])
+    assert ok(box, "grep", pattern="needle") == "lib/a.py:1: needle"
+    assert ok(box, "glob", pattern="app/shared/*.py").split("\n")[0] == "app/shared/a.py"
+    assert ok(box, "grep", pattern="needle", include="shared/**").split("\n")[0] == "app/shared/a.py:1: needle"
+    inside = "[Links not followed: app/shared, app/spy. Give one as path to search it.]"
+    assert ok(box, "grep", pattern="other", path="app") == f"app/b.py:1: other\n{inside}"
+    assert "app/shared" in ok(box, "glob", pattern="app/*/a.py")
+    assert "out of the workspace: app/away. A command can" in ok(box, "grep", pattern="far")
+    assert ok(box, "glob", pattern="away/*").startswith("No files found")
+    everything = ok(box, "glob", pattern="{loop,spy}/**")
+    assert "app/loop/b.py" in everything and "app/spy/lib/a.py" in everything and "private" not in everything
+
+
+def test_a_search_names_what_it_could_not_read(ws, box, monkeypatch):
+    write_tree(ws, {"a": "x", "locked": "x", "shut/f": "x", "blob": b"only\0"})
+    assert "being binary: blob. Run grep -a" in ok(box, "grep", pattern="only")
+    real_open = os.open
+
+    def open_unless_locked(path, *args, **options):  # Permissions would not stop root.
+        if path in ("locked", "shut"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_open(path, *args, **options)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "open", open_unless_locked)
+        found = ok(box, "grep", pattern="x")
+    assert found == "a:1: x\n[Not searched, since they could not be read: locked, shut/.]"
+
+
+@pytest.mark.parametrize(
+    "arguments, hint",
+    [
+        ({"include": "src"}, "Only folders match: src. For the files in one, add /**"),
+        ({"include": "*.rs"}, "No file was searched, since none fits *.rs"),
+        ({"include": "*.py *.md"}, "*.{py,md}"),
+        ({"include": "src\\a.py"}, "not with a backslash"),
+        ({"include": "../*.py"}, "reaches only what is under"),
+        ({"pattern": r"\<one\>"}, r"\b here"),
+        ({"pattern": r"one[\s\S]*two"}, "Set multiline"),
+    ],
+)
+def test_an_empty_search_says_why_it_may_be_empty(ws, box, arguments, hint):
+    write_tree(ws, {"src/a.py": "one\ntwo\n"})
+    assert hint in ok(box, "grep", **{"pattern": "one", **arguments})
+
+
+def test_grep_lists_files_counts_and_leaves_out(ws, box):
+    write_tree(ws, {"a.py": "x\nx x\n", "a.md": "x", "test_a.py": "x", "tests/b.py": "x", "none.py": ""})
+    for pattern in "x", "[x]":
+        assert ok(box, "grep", pattern=pattern, output="count") == "a.md:1\na.py:2\ntest_a.py:1\ntests/b.py:1"
+        pages = every_page(box, "grep", pattern=pattern, output="files", limit=3)
+        assert pages == ["a.md\na.py\ntest_a.py\n", "tests/b.py"]
+    rows = {
+        "!*.py": "a.md",
+        "!tests": "a.md a.py test_a.py",
+        "*.py !test_* !tests/": "a.py",
+        "!tests/**,*.{py,md}, !a.*": "test_a.py",
+        "{*.py,!test*}": "a.py",
+    }
+    for include, expected in rows.items():
+        assert ok(box, "grep", pattern="x", include=include, output="files").split("\n") == expected.split()
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_pattern_can_span_lines(ws, box, line_end):
+    write_tree(ws, {"f": "call(\n  a,\n)\ncall(b)\nend".replace("\n", line_end), "long": "top\n" + "x\n" * 99})
+    first_two, all_three = "f:1: call(\nf:2:   a,", "f:1: call(\nf:2:   a,\nf:3: )"
+    rows = [
+        ({"pattern": r"call\(.*?\)", "multiline": True}, f"{all_three}\nf:4: call(b)"),
+        ({"pattern": r"CALL\(\s+a", "multiline": True, "ignoreCase": True, "context": 1}, f"{first_two}\nf-3- )"),
+        ({"pattern": r"\(\n.*,$"}, first_two),
+        ({"pattern": r"\(\r\n +a"}, first_two),
+        ({"pattern": "call(\n  a", "literal": True}, first_two),
+        ({"pattern": r"^end\n"}, "f:5: end"),
+        ({"pattern": r"call[^\n]\s*a"}, "No matches found"),
+        ({"pattern": r"call\([^)]*\)", "multiline": True, "output": "count"}, "f:2"),
+    ]
+    for arguments, expected in rows:
+        assert ok(box, "grep", **arguments) == expected, arguments
+    cut = ok(box, "grep", pattern="top.*", multiline=True)
+    assert cut.endswith("long:40: x\n[The match goes on to line 100; use read.]")
+
+
+def test_a_long_line_shows_the_part_that_a_regex_matched(ws, box):
+    write_tree(ws, {"f": "pin " + "x" * 5000 + " pin7 " + "x" * 50})
+    for arguments in {"pattern": r"pin\d"}, {"pattern": r"\w+7"}, {"pattern": r"\w+7", "multiline": True}:
+        shown = f"f:1: {'x' * 99} pin7 {'x' * 50} [characters 4906-5060 of 5060; use read]"
+        assert ok(box, "grep", **arguments) == shown
+
+
+SHOP = """import tax
+
+# Sold goods.
+@register
+class Cart:
+    def total(self):
+        return tax.add(1)
+
+    # Why it is cached.
+    @cached
+    def price(self):
+        return tax.add(2) + tax.add(
+            3)
+
+
+def total(): return tax.add(4)
+"""
+
+
+def test_grep_names_the_definitions_around_the_matches_of_a_page(ws, box):
+    write_tree(ws, {"shop.py": SHOP, "z.go": "func (c *Cart) Sum() {\n\ttax()\n}\n", "notes.txt": "tax"})
+    lines = ok(box, "grep", pattern="tax").split("\n")
+    assert all(re.match(r"[\w.]+:\d+: ", line) for line in lines[:-2])
+    assert lines[-2:] == [
+        "[shop.py: 7 in Cart.total (6-7); 12 in Cart.price (11-13); 16 in total (16-16)]",
+        "[z.go: 2 in Cart.Sum (1-3)]",
+    ]
+    page = every_page(box, "grep", pattern="tax", offset=3, limit=1)[0]
+    assert page == "shop.py:7:         return tax.add(1)\n[shop.py: 7 in Cart.total (6-7)]\n"
+
+
+def test_names_that_do_not_fit_the_page_are_said_to_be_missing(ws, box):
+    write_tree(ws, {f"{number}.py": f"def {'f' * 250}():\n    hit\n" for number in range(200)})
+    text = ok(box, "grep", pattern="hit", limit=2000)
+    assert len(text) < 36_000 and text.count(":2:") == 200 and text.endswith("are not named. Ask for fewer matches.]")
+
+
+# === Reading by definition ===
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_read_gives_an_outline_or_one_definition(ws, box, encoding):
+    write_tree(ws, {"shop.py": SHOP.replace("\n", "\r\n").encode(encoding)})
+    cart = "5-13 class Cart\n 6-7 def total(self)\n 11-13 def price(self)"
+    price = "[Cart.price: lines 9-13 of shop.py]\n" + "\n".join(SHOP.split("\n")[8:13])
+    several = "[2 definitions fit total. Give a fuller name, or a line of one as offset.]"
+    rows = [
+        ({"outline": True}, f"{cart}\n16-16 def total()"),
+        ({"outline": True, "symbol": "Cart"}, cart),
+        *(({"symbol": name}, price) for name in ("Cart.price", "price", "Cart::price", "Cart#price", "price()")),
+        ({"symbol": "total"}, f"{several}\n6-7 Cart.total: def total(self)\n16-16 total: def total()"),
+        ({"symbol": "total", "offset": 16}, "[total: lines 16-16 of shop.py]\ndef total(): return tax.add(4)"),
+    ]
+    for arguments, expected in rows:
+        assert ok(box, "read", path="shop.py", **arguments) == expected, arguments
+    assert "\n     3\t# Sold goods.\n" in ok(box, "read", path="shop.py", symbol="Cart", lineNumbers=True)
+    assert "named prize. There is Cart.price." in refused(box, "read", path="shop.py", symbol="prize")
+
+
+@pytest.mark.parametrize(
+    "name, text, symbol, lines",
+    [
+        ("a.java", "int a; // Not this.\n/** Doc.\n\n */\n@A\nclass B {\n  B() {}\n}\n", "B", "2-8"),
+        ("a.rs", "// Not this.\n\n/// Doc.\n#[test]\nfn f() {}\n", "f", "3-5"),
+        ("a.c", "int a; /* Not\n this. */\ntypedef struct tag {\n} name;\n", "tag", "3-4"),
+        ("a.go", "// Doc.\nfunc (s *S) F() {}\nfunc F() {}\n", "(*S).F", "1-2"),
+        ("a.ts", "@A()\n@B\nexport class C {}\n", "C", "1-3"),
+        ("a.sh", "#!/bin/sh\n# Doc.\nf() { :; }\n", "f", "2-3"),
+        ("a.md", "# A\n## Set-up (v1.2)\ntext\n## B\n", "## Set-up (v1.2)", "2-3"),
+    ],
+)
+def test_a_definition_comes_with_its_decorators_and_its_comment(ws, box, name, text, symbol, lines):
+    write_tree(ws, {name: text})
+    assert ok(box, "read", path=name, symbol=symbol).split("\n")[0].endswith(f": lines {lines} of {name}]")
+
+
+def test_long_outlines_and_definitions_come_in_pages_and_a_cut_read_mentions_them(ws, box):
+    methods = "".join(f"    def f{number}(self): pass\n" for number in range(3000))
+    write_tree(ws, {"a.py": f"import b\nclass A:\n{methods}x = 1\n", "a.txt": methods})
+    rows = "".join(every_page(box, "read", path="a.py", outline=True)).split("\n")
+    assert rows == ["2-3002 class A", *(f" {n + 3}-{n + 3} def f{n}(self)" for n in range(3000))]
+    pages = [page.partition("\n")[2] for page in every_page(box, "read", path="a.py", symbol="A")]
+    assert len(pages) > 1 and "".join(pages) + "\n" == f"class A:\n{methods}"
+    for arguments in {}, {"limit": 10}:
+        assert re.search("outline.*symbol.* to continue.]$", ok(box, "read", path="a.py", **arguments))
+    assert "outline" not in ok(box, "read", path="a.txt")
+
+
+def test_an_outline_says_what_it_cannot_do(ws, box):
+    write_tree(ws, {"a.lua": "function f() end", "empty.py": "", "bad.py": "def f(:\n", "big.c": ""})
+    os.truncate(ws / "big.c", codex.MAX_OUTLINE_CHARS + 1)
+    for arguments in {"outline": True}, {"symbol": "f"}:
+        assert "No outline for the language of a.lua" in refused(box, "read", path="a.lua", **arguments)
+        assert "cannot parse it at line 1" in ok(box, "read", path="bad.py", **arguments)
+        assert "too large to outline" in refused(box, "read", path="big.c", **arguments)
+        assert "outside workspace" in refused(box, "read", path="..", **arguments)
+    assert ok(box, "read", path="empty.py", outline=True) == "No functions or types were found in empty.py."
+
+
+def test_a_folder_gives_top_level_names_and_the_places_of_a_symbol(ws, box):
+    files = {"shop.py": SHOP, "sub/a.cpp": "namespace n { struct S { int total(); }; }", "run": "#!/bin/sh\nf() { :; }"}
+    write_tree(ws / "src", {**files, "a.png": "", "out/b.py": "", ".gitignore": "out"})
+    note = "[No outline for the language of src/.gitignore, src/a.png.]"
+    rows = ["src/run: f", "src/shop.py: Cart, total", "src/sub/a.cpp: n, S"]
+    assert ok(box, "read", path="src", outline=True).split("\n") == [*rows, note]
+    pages = every_page(box, "read", path="src", outline=True, limit=1)
+    assert [page.split("\n")[0] for page in pages] == rows
+    assert ok(box, "read", path=".", symbol="S.total") == f"src/sub/a.cpp:1-1 n.S.total: int total()\n{note}"
+    assert "ignored by git: src/out/" in ok(box, "read", path=".", symbol="absent")
+
+
+def test_a_negative_offset_counts_from_the_end(ws, box):
+    for data in b"a\nb\nc\n", "a\r\nb\r\nc\r\n".encode("utf-16"):
+        write_tree(ws, {"f": data})
+        assert (
+            ok(box, "read", path="f", offset=-2)
+            == "[offset=-2 counts from the end: this starts at line 2 of 3.]\nb\nc\n"
+        )
+        assert ok(box, "read", path="f", offset=-9).endswith("line 1 of 3.]\na\nb\nc\n")
+
+
+def test_a_file_outside_the_workspace_is_refused_with_a_way_to_see_it(ws, toolbox):
+    write_tree(ws.parent, {"site/my lib.py": "source", "secret/key": "x"})
+    box = toolbox(hide=["../secret"])
+    advice = refused(box, "read", path="../site/my lib.py").rpartition("A command can print it: ")[2]
+    assert ok(box, "bash", command=advice).startswith("source")
+    assert "A command can" not in refused(box, "read", path="../secret/key")
+    assert "A command can" not in refused(toolbox(tools="read"), "read", path="../site/my lib.py")
 
 
 # === Instructions and skills ===

@@ -100,11 +100,23 @@ def front_matter(data: bytes) -> None:
 def ignore(data: bytes) -> None:
     text = codex.to_text(data)
     paths = ["a", "src/a.py", "a/" * 30 + "b", "a" * 200, text[-30:]]
-    files = [codex.IgnoreFile(text, "")]
+    files = [codex.IgnoreFile(text, "", any_case=False)]
     for path in paths:
         for is_folder in False, True:
             codex.is_ignored(files, path, path.rpartition("/")[2], is_folder)
-    list(map(codex.glob_matcher(text.partition("\n")[0]), paths))
+    list(map(codex.Globs(text.partition("\n")[0]).selects, paths))
+
+
+def git_files(data: bytes) -> None:
+    list(codex.config_entries(codex.to_text(data)))
+    codex.parse_index(data, 20)
+
+
+def outline(data: bytes) -> None:
+    text = codex.as_latin1(codex.to_text(data))
+    for language in codex.LANGUAGES:
+        for one in codex.outline("a" + language.endings.split()[0], text).definitions:
+            assert 1 <= one.first <= one.line <= one.last <= text.count("\n") + 1, (language.name, one)
 
 
 def binary_patch(kind: str, payload: bytes) -> str:
@@ -184,6 +196,11 @@ STREAMS = [
     stream({"type": "error", "error": {"code": 429, "type": "x", "message": "<html><title>a"}}),
 ]
 SKILLS = ["---\nname: 'a''b' # c\ndescription: >-\n  one\n\n  two\n\"k\": \"a\\n\\u00e9\"\r\nl: |\n  x\n---\nbody\n"]
+GIT_FILES = ['[a "b"]\nc = "d;" \\\n e # f\n', "DIRC\0\0\0\4\0\0\0\1" + "\0" * 63 + "a\0link\0\0\0\24" + "b" * 40]
+SOURCES = [
+    "# a\n@b\nclass A:\n  def f(x):\n    ''' <<~E\nE\n  end\n```\n",
+    "/* a */\n#if b\nclass A<T> { void f() { g(`${h}`, /}/); } }\n#else\nfunc (a A) f() {}\nfn g() {}\n#endif\n",
+]
 RULES = ["**/a/**/*.{py,c}\n!/src/\n# c\n\\#a\\ \n[a-z][!0-9][[:alpha:]]?*\r\n[]-a]\\\n"]
 
 TARGETS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
@@ -195,5 +212,7 @@ TARGETS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
         (events, STREAMS),
         (front_matter, SKILLS),
         (ignore, RULES),
+        (git_files, GIT_FILES),
+        (outline, SOURCES),
     ]
 }
