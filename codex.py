@@ -968,8 +968,7 @@ class Workspace:
         else:
             absolute = os.path.join(real_path(folder, self.root), name)
         if not within(absolute, self.root):
-            cause = f"Path security violation: Path '{absolute}' is outside workspace root '{self.root}'"
-            raise Error("outside_workspace", f"Path '{path}' violates workspace bounds: {cause}")
+            raise self.outside(path)
         relative = self.relative(absolute)
         if self.hides(relative):
             raise Error("hidden_path", f"Path '{path}' is hidden from tools: it holds secrets or codex.py's own state.")
@@ -977,6 +976,10 @@ class Workspace:
         if write and re.search(r"(?i)(?:^|[/\\])(?:\.git|git~1)[. ]*(?:[/\\:]|$)", absolute):
             raise Error("git_path", f"Path '{path}' is inside .git, which these tools never write. Use a git command.")
         return relative
+
+    def outside(self, path: str, advice: str = "") -> Error:
+        cause = f"Path security violation: Path '{real_path(path, self.root)}' is outside workspace root '{self.root}'"
+        return Error("outside_workspace", f"Path '{path}' violates workspace bounds: {cause}{advice}")
 
     def locate_folder(self, path: str) -> str:
         relative = self.locate(path)
@@ -990,7 +993,7 @@ class Workspace:
         if WINDOWS:
             yield None, os.path.join(self.absolute(path), "")
             return
-        descriptor = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
+        descriptor = os.open(self.absolute(""), os.O_RDONLY | os.O_DIRECTORY)
         try:
             for name in filter(None, path.split("/")):
                 outer, descriptor = descriptor, os.open(name, O_READ | os.O_DIRECTORY, dir_fd=descriptor)
@@ -5694,6 +5697,16 @@ def opaque_moves(deltas: Iterable[Delta]) -> dict[str, str]:
     return {path: left[identity] for identity, path in came.items() if identity in left}
 
 
+def planned_deltas(plan: Plan) -> tuple[list[Delta], dict[str, bytes]]:
+    """A plan's changes, and their contents by digest."""
+    deltas, data = [], {}
+    for path, *blobs in plan.changes:
+        before, after = versions = [version_of(blob) for blob in blobs]
+        data.update({v.digest: blob.data for v, blob in zip(versions, blobs) if v and blob and v.hashed})
+        deltas.append(Delta(path, before, after))
+    return deltas, data
+
+
 def draft_paths(backup_id: str, deltas: Sequence[Delta]) -> dict[str, str]:
     """Where each path's new content waits: in the nearest folder that this change neither makes nor removes."""
     changing = {delta.path for delta in deltas if not (is_dir(delta.before) and is_dir(delta.after))}
@@ -7101,11 +7114,8 @@ class Timeline:
         """Plan a change and commit it, as the workspace's author. Without `keep`, it leaves no entry."""
         workspace.policy.require("workspace_write", "changing files")
         with self.locked(cancel) as store, writing(workspace, cancel):
-            plan, data, deltas = preview(workspace, decide, keep), {}, []
-            for path, *blobs in plan.changes:
-                before, after = versions = [version_of(blob) for blob in blobs]
-                data.update({v.digest: blob.data for v, blob in zip(versions, blobs) if v and blob and v.hashed})
-                deltas.append(Delta(path, before, after))
+            plan = preview(workspace, decide, keep)
+            deltas, data = planned_deltas(plan)
             entry = HistoryEntry(backup_id_after(store.newest), "edit", label, workspace.author.id)
             self.carry_out(workspace, entry, deltas, data.items(), lambda version: data[version.digest], keep)
         return Outcome(plan, entry.id if keep else None)
@@ -8878,6 +8888,38 @@ def cache_variables(env: Mapping[str, str], moved: Collection[str], temporary: s
     return variables
 
 
+class PrivateTmp(Workspace):
+    """The commands' /tmp, as far as it is theirs: the files that they wrote, and the folders that they made."""
+
+    def __init__(self, view: View, layer: Layer, policy: Policy) -> None:
+        super().__init__(layer.folder, policy)
+        self.view, self.layer = view, layer
+
+    def absolute(self, path: str) -> str:
+        return self.view.reach(super().absolute(path))
+
+    def is_private(self, path: str, write: bool) -> bool:
+        real = os.path.join(self.root, path)
+        if os.path.lexists(real):
+            replaces = write and "/" not in path and not os.path.isdir(real)
+            return replaces or os.path.isfile(os.path.join(self.layer.store, "upper", path))
+        new = [folder for folder in parents(path) if not os.path.lexists(os.path.join(self.root, folder))]
+        first_new = new[-1] if new else path
+        # A new name in a real folder is more likely a slip, such as a path beside the workspace, than a scratch file.
+        return "/" not in first_new or os.path.lexists(self.absolute(first_new))
+
+    def locate(self, path: str, *, write: bool = False, follow: bool = True) -> str:
+        resolved = self.view.resolve(os.path.join(self.root, path))
+        relative = self.relative(resolved)
+        if self.view.layer_of(resolved) != self.layer or self.hides(relative) or not self.is_private(relative, write):
+            reach = "reach only new files and folders, and what commands have written"
+            raise Error("outside_workspace", f"In {self.root}, the file tools {reach}")
+        return relative
+
+    def lookalikes(self, path: str) -> list[str]:
+        return []
+
+
 # === Proxy ===
 # The commands' only way out of their network namespace. It listens on their loopback, and is served from here. It
 # reads the head of a request and no TLS. A name is resolved once, and an address that was judged is the one dialled.
@@ -9159,7 +9201,6 @@ class Visit:
             self.host = parse_host(request[1])[-1]
             self.tunnel()
         else:
-            self.host = parse_host(request[3])[0]
             self.fetch(request[2], request[3], "/" + request[4].removeprefix("/"), request[5], head)
 
     def tunnel(self) -> None:
@@ -9176,7 +9217,7 @@ class Visit:
         self.relay(server, answers, None)
 
     def fetch(self, method: str, authority: str, path: str, version: str, head: Sequence[str]) -> None:
-        size = body_size(head)
+        size, self.host = body_size(head), parse_host(authority)[0]
         server, for_upstream = self.dial("http")
         target = path if for_upstream is None else f"http://{authority}{path}"
         headers = (line for line in head[1:] if not re.match(r"(?i)host\s*:", line))
@@ -9273,8 +9314,294 @@ def resolve_host(host: str) -> list[Any]:
     return socket.getaddrinfo(*split_host(host), type=socket.SOCK_STREAM)
 
 
+# === Command output ===
+# What a program prints is bounded while it is read. A result shows it as a terminal would, and whatever the result has
+# no room for goes to a file.
+
+KEPT_BYTES = MIB // 2  # Of each end of a command's output, in memory.
+MAX_SAVED_BYTES = 16 * MIB  # Of one output's start, in a file. Its end is kept as well.
+MAX_SAVED_FILES = 50
+MAX_SAVED_TOTAL_BYTES = 128 * MIB
+LIVE_ROWS = 200  # How far up a program can still redraw.
+LIVE_CHARS = 100_000
+MAX_COLUMNS = 1000
+# What moves the cursor or erases, in the forms that progress bars and prompts use. Other escapes are dropped.
+CURSOR_CONTROL = r"(\r|\x08|\x1b[78]|\x1b\[[0-9;]{0,12}[A-HJKPfsu])"
+UNFINISHED_ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*|[\]P_^][^\x07\x1b\n]*\x1b?|[ -/]*)\Z"
+
+
+def whole_characters(data: bytes) -> int:
+    """The length of `data` without a UTF-8 sequence that stops short at its end."""
+    cut = re.search(rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z", data[-3:])
+    return len(data) - (len(cut[0]) if cut else 0)
+
+
+class Output:
+    """The first and the last bytes of a stream, and the count of those between. Given a folder, it saves those too."""
+
+    def __init__(self, head_bytes: int, tail_bytes: int = 0, folder: Callable[[], str] | None = None) -> None:
+        self.head_bytes, self.tail_bytes, self.folder = head_bytes, tail_bytes, folder
+        self.head, self.tail = bytearray(), bytearray()
+        self.dropped = 0
+        self.saved: SavedOutput | None = None
+
+    def add(self, chunk: bytes) -> None:
+        if len(self.head) + len(self.tail) + len(chunk) > self.head_bytes + self.tail_bytes:
+            self.save()
+        if self.saved:
+            self.saved.add(chunk)
+        room = self.head_bytes - len(self.head)
+        self.head += chunk[:room]
+        self.tail += chunk[room:]
+        if (excess := len(self.tail) - self.tail_bytes) > 0:
+            del self.tail[:excess]
+            self.dropped += excess
+
+    def save(self) -> None:
+        if self.folder and not self.saved:
+            self.saved = SavedOutput(self.folder)
+            self.saved.add(bytes(self.head + self.tail))
+
+    def take(self) -> tuple[str, str, int]:
+        """The head, the tail if anything was dropped, and how many bytes were."""
+        head, tail = bytes(self.head), bytes(self.tail)
+        if not self.dropped:
+            return (head + tail).decode(errors="replace"), "", 0
+        head, tail = head[: whole_characters(head)], re.sub(rb"\A[\x80-\xbf]{1,3}", b"", tail)
+        return head.decode(errors="replace"), tail.decode(errors="replace"), self.dropped
+
+    def whereabouts(self) -> str:
+        """Save all that has arrived, and say where it is. This ends the output."""
+        self.save()
+        return self.saved.finish() if self.saved else "the rest was not kept"
+
+
+class SavedOutput:
+    """A bounded file in a folder that keeps only the newest. A failure to write it costs nothing but the file."""
+
+    def __init__(self, folder: Callable[[], str]) -> None:
+        self.size = 0
+        self.overflow = Output(0, KEPT_BYTES)
+        self.path = self.failure = ""
+        try:
+            self.path = os.path.join(folder(), f"{time.time_ns()}-{os.urandom(2).hex()}.txt")
+            prune_saved_output(os.path.dirname(self.path))
+            os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        except (OSError, Error) as error:
+            self.failure = explain(error)
+
+    def write(self, data: bytes) -> None:
+        try:
+            if data and not self.failure:
+                with open(os.open(self.path, os.O_WRONLY | os.O_APPEND | O_NOFOLLOW | O_BINARY), "ab") as file:
+                    file.write(data)
+        except OSError as error:
+            self.failure = explain(error)
+
+    def add(self, chunk: bytes) -> None:
+        room = max(MAX_SAVED_BYTES - self.size, 0)
+        self.size += len(chunk)
+        self.write(chunk[:room])
+        self.overflow.add(chunk[room:])
+
+    def finish(self) -> str:
+        dropped = self.overflow.dropped
+        self.write((b"\n... %d bytes omitted ...\n" % dropped if dropped else b"") + self.overflow.tail)
+        if self.failure:
+            return f"the rest could not be saved: {self.failure}"
+        part = f"its first {MAX_SAVED_BYTES // MIB} MiB and its end are" if dropped else "all of it is"
+        return f"for read and grep, {part} in {self.path}"
+
+
+def prune_saved_output(folder: str) -> None:
+    total = 0
+    for age, name in enumerate(reversed(names_in(folder)), 1):
+        with suppress(OSError):
+            total += os.path.getsize(path := os.path.join(folder, name))
+            if age >= MAX_SAVED_FILES or total > MAX_SAVED_TOTAL_BYTES:
+                os.unlink(path)
+
+
+class Screen:
+    """The last rows of a terminal, which a program can still redraw. Older ones go to `commit`.
+
+    A row is a line as it was printed, however often it wraps. `columns` only tells where the cursor goes.
+    """
+
+    def __init__(self, commit: Callable[[str], object], columns: int) -> None:
+        self.commit, self.columns = commit, columns
+        self.rows = [""]
+        self.row = self.column = 0
+        self.home: int | None = None  # The row from which absolute positions count.
+        self.mark: tuple[int, int] | None = None  # Where the cursor was saved.
+        self.returned_from = 0  # Where a terminal's cursor would be after the carriage return that came last.
+
+    def feed(self, text: str) -> None:
+        if "\r" in text:
+            text = text.replace("\r\n", "\n")
+        redraws = "\r" in text or "\x08" in text or "\x1b" in text
+        for index, piece in enumerate(re.split(CURSOR_CONTROL, text) if redraws else [text]):
+            if index % 2:
+                self.obey(piece)
+            elif piece := strip_escapes(piece):
+                self.write(piece)
+        self.scroll(len(self.rows) - LIVE_ROWS)
+        if sum(map(len, self.rows)) > LIVE_CHARS:
+            self.scroll(len(self.rows) - 1)
+            if len(self.rows[0]) > LIVE_CHARS // 2:
+                self.flush()
+
+    def write(self, text: str) -> None:
+        self.returned_from = 0
+        while text and (self.row, self.column) != (len(self.rows) - 1, len(self.rows[-1])):
+            line, newline, text = text.partition("\n")
+            if line:
+                old = self.rows[self.row].ljust(self.column)
+                self.rows[self.row] = old[: self.column] + line + old[self.column + len(line) :]
+                self.column += len(line)
+            if newline:
+                self.go(self.row + 1, 0)
+        if text:  # Nearly all output comes this way, so only the lines that stay live are split off.
+            first, *others = text.rsplit("\n", LIVE_ROWS)
+            self.rows[-1] += first
+            self.rows += others
+            self.row, self.column = len(self.rows) - 1, len(self.rows[-1])
+            if len(others) == LIVE_ROWS:
+                self.scroll(len(self.rows) - LIVE_ROWS)
+
+    def go(self, row: int, column: int) -> None:
+        self.row = max(row, 0)
+        self.rows += [""] * (self.row + 1 - len(self.rows))
+        self.column = max(min(column, max(len(self.rows[self.row]), MAX_COLUMNS)), 0)
+
+    def margin(self) -> int:
+        """Where in its row the cursor's line of the terminal begins. A full line wraps only at the next character."""
+        column = max(self.column - (self.column >= len(self.rows[self.row])), 0)
+        return column - column % self.columns if self.columns else 0
+
+    def go_up(self, lines: int) -> None:
+        self.column = self.returned_from or self.column
+        margin = self.margin()
+        offset = self.column - margin
+        for _ in range(lines):
+            if margin:
+                margin -= self.columns
+            elif self.row:
+                self.go(self.row - 1, len(self.rows[self.row - 1]))
+                margin = self.margin()
+        self.go(self.row, margin + offset)
+
+    def carriage_return(self) -> None:
+        """To the start of the row, so that a bar that is wider than the terminal still redraws itself."""
+        margin = self.margin()
+        forced_wrap = margin and self.rows[self.row][margin:] == " "  # readline's way to begin the next line.
+        self.column, self.returned_from = margin if forced_wrap else 0, margin
+
+    def fixed_home(self) -> int:
+        """A program that takes the whole screen gets a fresh one, below what was printed before."""
+        if self.home is None:
+            self.home = len(self.rows) - (not self.rows[-1])
+        return self.home
+
+    def erase(self, whole_screen: bool, part: int) -> None:
+        line, margin = self.rows[self.row], self.margin()
+        if part == 0:
+            self.rows[self.row] = line[: self.column]
+            if whole_screen:
+                del self.rows[self.row + 1 :]
+        elif part == 1:
+            self.rows[self.row] = line[:margin].ljust(self.column + 1) + line[self.column + 1 :]
+        elif not whole_screen:
+            self.rows[self.row] = line[:margin]
+        elif part == 2:
+            self.go(self.fixed_home(), 0)
+            self.rows[self.row :] = [""]
+
+    def obey(self, control: str) -> None:
+        if control == "\r":
+            self.carriage_return()
+            return
+        first, second, *_ = (int(number or 0) for number in f"{control[2:-1]};".split(";"))
+        action, steps = control[-1], max(first, 1)
+        if action in "AF":
+            self.go_up(min(steps, LIVE_ROWS))
+        elif action in "BE":
+            self.go(min(self.row + steps, len(self.rows)), self.column)
+        elif action in "CD\x08":
+            self.go(self.row, self.column + (steps if action == "C" else -steps))
+        elif action in "Hf":
+            self.go(self.fixed_home() + min(steps, LIVE_ROWS // 2) - 1, second - 1)
+        elif action in "JK":
+            self.erase(action == "J", first)
+        elif action == "P":
+            self.rows[self.row] = self.rows[self.row][: self.column] + self.rows[self.row][self.column + steps :]
+        elif action in "s7":
+            self.mark = self.row, self.column
+        elif action in "u8" and self.mark:
+            self.go(*self.mark)
+        if action in "EFG":
+            self.go(self.row, self.margin() + (steps - 1 if action == "G" else 0))
+        if action not in "JK":
+            self.returned_from = 0
+
+    def scroll(self, rows: int) -> None:
+        if rows > 0:
+            self.commit("\n".join(self.rows[:rows]) + "\n")
+            del self.rows[:rows]
+            self.row = max(self.row - rows, 0)
+            self.home = self.home - rows if self.home is not None and self.home >= rows else None
+            self.mark = (self.mark[0] - rows, self.mark[1]) if self.mark and self.mark[0] >= rows else None
+
+    def flush(self) -> None:
+        """Commit everything, and begin a new screen."""
+        while len(self.rows) > self.row + 1 and not self.rows[-1]:
+            self.rows.pop()
+        self.commit("\n".join(self.rows))
+        self.rows, self.home, self.mark = [""], None, None
+        self.row = self.column = self.returned_from = 0
+
+
+class Transcript:
+    """A command's output as a terminal would show it, since it was last taken. A cut says where the rest is."""
+
+    def __init__(self, folder: Callable[[], str], columns: int = 0) -> None:
+        self.folder = folder
+        self.output = Output(KEPT_BYTES, KEPT_BYTES, folder)
+        self.screen = Screen(lambda text: self.output.add(text.encode()), columns)
+        self.unfinished = b""  # The rest of this character or escape sequence is still to come.
+        self.ending = b""  # The last bytes as they came, by which a prompt is told. Empty when nothing is new.
+        self.last_arrival = 0.0
+
+    def add(self, chunk: bytes) -> None:
+        data = self.unfinished + chunk
+        escape = re.compile(UNFINISHED_ESCAPE.encode()).search(data, max(len(data) - 2048, 0))
+        end = escape.start() if escape else whole_characters(data)
+        self.screen.feed(data[:end].decode(errors="replace"))
+        self.unfinished, self.ending = data[end:], (self.ending + chunk[-200:])[-200:]
+        self.last_arrival = time.monotonic()
+
+    def take(self, final: bool = True) -> Output:
+        if final:
+            self.screen.feed(self.unfinished.decode(errors="replace"))
+            self.unfinished = b""
+        self.screen.flush()
+        taken, self.output, self.ending = self.output, Output(KEPT_BYTES, KEPT_BYTES, self.folder), b""
+        return taken
+
+    def text(self, limit: int, final: bool = True) -> tuple[str, bool]:
+        """Take it as text of about `limit` characters at most, from both ends, and say whether it was cut."""
+        output = self.take(final)
+        head, tail, dropped = output.take()
+        if not dropped and len(head) <= limit:
+            return head, False
+        first, last = head[: limit // 2], (tail or head)[-(limit // 2) :]
+        dropped += len(head) + len(tail) - len(first) - len(last)
+        return f"{first}\n... output truncated ({dropped} characters omitted; {output.whereabouts()}) ...\n{last}", True
+
+
 # === Processes ===
-# The only spawner. Output is bounded while it is read, and a process is finished when it exits, not at end of file.
+# The only spawner, and the owner of the launchers and the scratch folder. A process is finished when it exits, not at
+# end of file.
 
 SECRET_VARIABLES = r"(?i).*(?:KEY|SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIAL).*|SSH_AUTH_SOCK"
 UNSAFE_VARIABLES = r"BASH_ENV|ENV|BASH_FUNC_.*|CDPATH|GIT_(?!(?:AUTHOR|COMMITTER)_|SSL_CA|EXEC_PATH$).*"
@@ -9393,56 +9720,6 @@ def edits_lines(terminal: int) -> bool:
         return bool(termios.tcgetattr(terminal)[3] & termios.ICANON)
     except termios.error:
         return False
-
-
-def whole_characters(data: bytes) -> int:
-    """The length of `data` without a UTF-8 sequence that stops short at its end."""
-    cut = re.search(rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z", data[-3:])
-    return len(data) - (len(cut[0]) if cut else 0)
-
-
-class Output:
-    """The first and the last bytes of a stream, and the count of those between."""
-
-    def __init__(self, head_bytes: int, tail_bytes: int = 0) -> None:
-        self.head_bytes, self.tail_bytes = head_bytes, tail_bytes
-        self.head, self.tail = bytearray(), bytearray()
-        self.dropped = 0
-        self.last_arrival = 0.0
-
-    def add(self, chunk: bytes) -> None:
-        room = self.head_bytes - len(self.head)
-        self.head += chunk[:room]
-        self.tail += chunk[room:]
-        if (excess := len(self.tail) - self.tail_bytes) > 0:
-            del self.tail[:excess]
-            self.dropped += excess
-        self.last_arrival = time.monotonic()
-
-    def take(self, final: bool = True) -> tuple[str, str, int]:
-        """Drain it: the head, the tail if anything was dropped, and how many bytes were."""
-        head, tail, dropped = bytes(self.head), bytes(self.tail), self.dropped
-        self.head, self.tail, self.dropped = bytearray(), bytearray(), 0
-        if dropped:
-            head, tail = head[: whole_characters(head)], re.sub(rb"\A[\x80-\xbf]{1,3}", b"", tail)
-        else:
-            head, tail = b"", head + tail
-        if not final:  # The rest of a character or of an escape sequence is still to come.
-            escape = re.search(rb"\x1b(?:\[[0-?]*)?\Z", tail[-32:])
-            end = len(tail) - len(escape[0]) if escape else whole_characters(tail)
-            tail, self.head = tail[:end], bytearray(tail[end:])
-        texts = head.decode(errors="replace"), tail.decode(errors="replace")
-        return (*texts, dropped) if dropped else (texts[1], "", 0)
-
-    def text(self, limit: int, final: bool = True) -> tuple[str, bool]:
-        """Drain it as plain text of about `limit` characters at most, and say whether it was cut."""
-        head, tail, dropped = self.take(final)
-        head, tail = (strip_escapes(part).replace("\r\n", "\n") for part in (head, tail))
-        if not dropped:
-            return clip(head, limit), len(head) > limit
-        first, last = head[: limit // 2], tail[-(limit // 2) :]
-        dropped += len(head) + len(tail) - len(first) - len(last)
-        return f"{first}\n... output truncated ({dropped} characters omitted) ...\n{last}", True
 
 
 class Child(Protocol):
@@ -9838,9 +10115,9 @@ class Processes:
         env, launcher = dict(self.env), self.commands_launcher()
         if launcher and launcher.proxy:
             env |= proxy_variables(env, launcher.proxy.port, bool(self.policy.hosts or limits.hosts))
+        env["TMPDIR"] = temporary = self.temporary()
         if "/" in limits.writable:
             return env, limits
-        env["TMPDIR"] = temporary = self.temporary()
         env |= cache_variables(env, self.moved_caches(limits), temporary)
         return env, limits._replace(writable=(*limits.writable, temporary), layered=True)
 
@@ -10021,6 +10298,161 @@ class Processes:
                 remove_scratch(self.scratch_dir)
 
 
+# === Hints ===
+# What a command's caller cannot see for itself, above all where the sandbox was the cause. A hint says only what holds
+# at this level, and a next move that works. Programs often exit 0 after such a failure, so clear signs count even then.
+
+OFFLINE_SIGNS = (
+    r"(?i)network is unreachable|resolve host|name resolution|getaddrinfo|eai_again|unknownhost|listen eperm"
+    r"|socket(?s:.{0,2000})not permitted|connect eperm|couldn't connect to server|connection.{0,100}not permitted"
+)
+REFUSED_SIGNS = r"(?i)connection refused|econnrefused|couldn't connect to server"
+LOOPBACK_PORT = r"\b(localhost|127\.0\.0\.1)(?::| port |', port=)(\d{1,5})\b"
+GUARD_SIGNS = "(?i:read-only file system|(?:device or )?resource busy)"
+GIT_CONFIG_SIGNS = rf"(?m)^\w+: could not (?:write|lock) config file .{{0,500}}\.git/config: {GUARD_SIGNS}"
+GIT_HOOK_SIGNS = rf"\.git/(?:hooks|config)\b.{{0,200}}{GUARD_SIGNS}|{GUARD_SIGNS}.{{0,200}}\.git/(?:hooks|config)\b"
+SIGNAL_SIGNS = r"(?m)^.{0,200}\bp?kill(?:all)?: .{0,100}Operation not permitted$"
+SOCKET_SIGNS = r"(?i)\.sock\b.{0,100}permission denied"
+CACHE_SIGNS = r"(?i)poetry|pre-commit|pipenv|\.cache\b|\.npm\b|offline"
+READ_ONLY_SIGNS = r"(?m)(?:: |\] |: EROFS: )[Rr]ead-only file system\b|\(Read-only file system\)"
+DENIED_SIGNS = r"(?i)permission denied(?! \(publickey)|eacces"
+# How programs complain when a hidden path is gone, without naming it.
+SECRET_SIGNS = {
+    ".ssh": r"(?i)couldn't load public key|couldn't get agent socket|permission denied \(publickey|host key verif",
+    ".gnupg": r"(?i)gpg failed to sign|no secret key|gpg: .*keyblock resource",
+    ".aws": r"(?i)unable to locate credentials|config profile .* could not be found",
+    ".kube": r"(?i)current-context is not set|no configuration has been provided",
+    ".config/gh": r"gh auth login",
+    ".config/gcloud": r"gcloud auth login",
+    ".git-credentials": r"could not read (?:Username|Password) for",
+    ".netrc": r"could not read (?:Username|Password) for",
+}
+
+
+class Hints:
+    """The hints for one result of a command. `text` is the command, and `output` what the result shows of it."""
+
+    def __init__(self, processes: Processes, limits: Limits, text: str, process: Process, output: str) -> None:
+        self.processes, self.limits, self.text, self.process = processes, limits, text, process
+        self.output = output if len(output) <= 20_000 else f"{output[:5000]}\n{output[-15_000:]}"
+        self.level, self.policy = processes.sandbox().level, processes.policy
+        self.failed = bool(process.status) and not process.ended_by_us
+
+    def all(self) -> list[str]:
+        hints = list(self.of_process())
+        if self.level != "none":
+            hints += list(self.of_hosts()) or self.of_network()
+            hints += list(self.of_hidden_paths()) or self.of_writes()
+            hints += self.of_neighbours()
+            hints += self.of_caches()
+        return hints
+
+    def shows(self, signs: str) -> bool:
+        return bool(self.output and re.search(signs, self.output))
+
+    def of_process(self) -> Iterator[str]:
+        process = self.process
+        if process.leftovers and not process.ended_by_us:
+            yield f"Ended {plural(process.leftovers, 'leftover background program')}."
+        if process.status == -9 and not process.ended_by_us:
+            cause = "Android's limit on child processes (see Developer options)" if ANDROID else "a lack of memory"
+            yield f"Something else killed it, perhaps {cause}."
+        if process.status == 126 and self.shows("Permission denied"):
+            yield "If the file is not executable, give it to its interpreter, as in: bash FILE"
+        rebased = process.status == 0 and re.search(r"\brebase\b.{0,200} -(?:i|-interactive)\b", self.text)
+        if rebased and not re.search("(?i)editor|autosquash|--exec| -x ", self.text):
+            example = "GIT_SEQUENCE_EDITOR=\"sed -i '2s/pick/fixup/'\""
+            yield f"No editor opens here, so the rebase took its list unchanged. To edit that, set {example}."
+
+    def of_hosts(self) -> Iterator[str]:
+        refused = self.process.refused
+        noted = {host: refused.pop(host) for host in list(refused)}
+        if lacking := [host for host, error in noted.items() if error.code == "host_refused"]:
+            advice = f"The operator can allow that with --allow-host {','.join(lacking)}."
+            yield f"The sandbox refused the connection to {', '.join(lacking)}. {advice}"
+        yield from (f"Could not reach {host}: {error}." for host, error in noted.items() if host not in lacking)
+
+    def of_network(self) -> Iterator[str]:
+        if self.limits.network or not self.failed:
+            return
+        if self.level != "namespace":
+            if self.shows(OFFLINE_SIGNS) or self.shows(REFUSED_SIGNS):
+                advice = "The operator can allow it with --network." + (f" {NO_HOSTS}." if self.policy.hosts else "")
+                yield f"The sandbox keeps the network off, loopback too. {advice}"
+        elif self.shows(REFUSED_SIGNS):
+            named = re.search(LOOPBACK_PORT, f"{self.output}\n{self.text}")
+            flags = f"--allow-host {':'.join(named.groups()) if named else 'localhost:PORT'}, or --network"
+            yield f"Commands share a loopback of their own. A server that none of them started takes {flags}."
+        elif self.shows(OFFLINE_SIGNS):
+            way = "Only programs that use $HTTPS_PROXY can reach a host that --allow-host names."
+            yield f"The sandbox keeps the network off. {way} The operator can allow all of it with --network."
+
+    def of_hidden_paths(self) -> Iterator[str]:
+        home = real_path(self.processes.settings.home) + os.sep
+        searched = self.text + (self.output if self.failed else "")
+        hidden = [path for path in self.limits.hidden if self.concerns(path, home, searched) and os.path.lexists(path)]
+        if hidden:
+            names = ", ".join(f"~/{path[len(home) :]}" if path.startswith(home) else path for path in hidden)
+            advice = "Leave this step to the user."
+            if self.failed and self.shows("failed to write commit object|unable to sign the tag"):
+                advice = "Leave the signing to the user, or go without it: git commit --no-gpg-sign, git tag --no-sign."
+            yield f"The sandbox hides {names} from commands, so what is there seems empty, missing or closed. {advice}"
+
+    def concerns(self, path: str, home: str, searched: str) -> bool:
+        """Whether the command or its failure names a hidden path, or is what a program says for want of it."""
+        if self.failed and path.startswith(home) and self.shows(SECRET_SIGNS.get(path[len(home) :], "(?!)")):
+            return True
+        if os.path.basename(path) not in searched:
+            return False
+        in_writable = within_any(path, (folder for folder in self.limits.writable if folder != "/"))
+        if in_writable and self.level == "landlock":
+            return False  # It is not hidden there, as the sandbox's line says.
+        spellings = [path, *(path[len(root) + 1 :] for root in self.policy.roots if within(path, root))]
+        spellings += [f"{start}/{path[len(home) :]}" for start in ("~", "$HOME") if path.startswith(home)]
+        return bool(re.search(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, spellings))})(?![\w.-])", searched))
+
+    def of_writes(self) -> Iterator[str]:
+        if "/" in self.limits.writable:
+            return
+        guarded = self.level == "namespace" and self.limits.writable
+        if guarded and self.shows(GIT_CONFIG_SIGNS):
+            advice = "Name the remote and the branch in each command, and give settings as git -c NAME=VALUE."
+            yield (
+                f"The sandbox keeps .git/config read-only, so no setting, remote or upstream was saved. {advice} "
+                "Changing it takes --access full_access."
+            )
+        elif guarded and self.shows(GIT_HOOK_SIGNS):
+            yield "The sandbox keeps .git/hooks and .git/config read-only. Changing them takes --access full_access."
+        elif self.shows(READ_ONLY_SIGNS) if self.level == "namespace" else self.failed and self.shows(DENIED_SIGNS):
+            places = f"{'the workspace and ' if self.limits.writable else ''}$TMPDIR ({self.processes.temporary()})"
+            flag = "--writable DIR" if self.limits.writable else "--access workspace_write"
+            yield f"The sandbox may have refused a path. Commands can write in {places}. Anything else takes {flag}."
+        elif self.failed and self.shows("(?i)invalid cross-device link|exdev"):
+            yield (
+                "In the sandbox no rename or hard link leads from one writable folder to another, and no folder that "
+                "was in /tmp or a cache beforehand can be renamed. Use mv or cp, which copy."
+            )
+
+    def of_neighbours(self) -> Iterator[str]:
+        abi = self.processes.sandbox().abi
+        if abi >= 6 and self.shows(SIGNAL_SIGNS):
+            yield "A command can signal only what it started itself. End another command with write_stdin and kill."
+        if abi >= 9 and self.failed and "/" not in self.limits.writable and self.shows(SOCKET_SIGNS):
+            yield "The sandbox closes Unix sockets outside, such as Docker's. They take --access full_access."
+
+    def of_caches(self) -> Iterator[str]:
+        """A program that keeps environments in its cache finds none in an empty one, and does not say so."""
+        if not self.failed or not re.search(CACHE_SIGNS, self.text + self.output):
+            return
+        caches = self.processes.moved_caches(self.limits)
+        if moved := {name: place for name, place in caches.items() if os.path.isdir(place)}:
+            variables, flags = " and ".join(CACHES[name] for name in moved), " --writable ".join(moved.values())
+            yield (
+                f"The sandbox has no copy-on-write caches here, so it points {variables} into $TMPDIR, where nothing "
+                f"that the user installed is found. The operator can open the real ones with --writable {flags}."
+            )
+
+
 # === Commands ===
 # A caller's command under the policy. Whichever tool or verb it comes from, it is checked against the rules, counted
 # against one cap, started inside its limits between two looks at the tree, and ends in one record.
@@ -10122,16 +10554,10 @@ def shell_argv(processes: Processes, text: str, scanner: ShellScanner | None) ->
 
 
 def start_command(processes: Processes, command: Command, sinks: Sequence[Sink], stdin: Stdin = "null") -> Process:
-    env, limits = {**processes.env, "PWD": command.cwd}, command.limits
+    env, limits = processes.surroundings(command.limits)
+    env["PWD"] = command.cwd
     if isinstance(stdin, tuple):  # Python's newer prompt redraws its line at each key, which reads badly as text.
         env.update(TERM="xterm-256color", PYTHON_BASIC_REPL="1")
-    if processes.sandbox().level != "none" and "/" not in limits.writable:
-        temporary = env["TMPDIR"] = processes.scratch("t")
-        for name, usual in ("XDG_CACHE_HOME", ".cache"), ("npm_config_cache", ".npm"):
-            place = env.get(name) or os.path.join(env.get("HOME", ""), usual)
-            if not within_any(real_path(place), limits.writable):
-                env[name] = os.path.join(temporary, usual)
-        limits = limits._replace(writable=(*limits.writable, temporary))
     return processes.spawn(command.argv, command.cwd, sinks, stdin=stdin, env=env, limits=limits)
 
 
@@ -10139,29 +10565,6 @@ def signal_name(number: int) -> str:
     import signal
 
     return next((known.name for known in signal.Signals if known == number), f"SIG{number}")
-
-
-def command_hints(processes: Processes, command: Command, process: Process, output: str) -> list[str]:
-    """What the caller cannot see for itself: leftovers, and failures that look like the sandbox's doing."""
-    hints, output = [], output[-20_000:].lower()
-    if process.leftovers and not process.ended_by_us:
-        hints.append(f"Ended {plural(process.leftovers, 'leftover background program')}.")
-    if process.status == -9 and not process.ended_by_us:
-        cause = "Android's limit on child processes (see Developer options)" if ANDROID else "a lack of memory"
-        hints.append(f"Something else killed it, perhaps {cause}.")
-    if process.status and processes.sandbox().level != "none":
-        offline = r"network is unreachable|resolve host|name resolution|getaddrinfo|eai_again|connection refused"
-        if not command.limits.network and re.search(offline + r"|socket(?s:.*)not permitted|listen eperm", output):
-            hints.append("The sandbox keeps the network off. The operator can allow it with --network.")
-        elif "could not write config file" in output:
-            hints.append("The sandbox keeps .git/config read-only. Changing it takes --access full_access.")
-        elif process.status == 126:
-            hints.append("If the file is not executable, run it as: bash FILE")
-        elif re.search(r"read-only file system|permission denied|erofs|eacces|resource busy", output):
-            flag = "--writable DIR" if command.limits.writable else "--access workspace_write"
-            advice = f"Write in the workspace, or ask the operator for {flag}."
-            hints.append(f"The sandbox may have refused a path. {advice}")
-    return hints
 
 
 def sandbox_line(processes: Processes, limits: Limits) -> str:
@@ -10249,6 +10652,9 @@ class Running:
             process.close()
         return self.check(cancel)._replace(timed_out=not ended)
 
+    def hints(self, processes: Processes, output: str) -> Hints:
+        return Hints(processes, self.command.limits, self.command.text, self.process, output)
+
     def close(self) -> None:
         self.process.close()
         Cancel().wait(self.process.changed, lambda: self.over, LAST_LOOK_SECS)
@@ -10303,7 +10709,7 @@ class Job(NamedTuple):
 
     number: int
     running: Running
-    output: Output
+    output: Transcript
 
     @property
     def process(self) -> Process:
@@ -10322,7 +10728,7 @@ class Job(NamedTuple):
             if tick % 40 == 0:
                 progress(f"running for {time.monotonic() - process.began:.0f} s")
             with process.changed:
-                seen, last = output.last_arrival, bytes((output.head[-200:] + output.tail[-200:])[-200:])
+                seen, last = output.last_arrival, output.ending
             waiting = last and (eager or re.search(PROMPT, strip_escapes(last.decode(errors="replace"))))
             if waiting and time.monotonic() - seen >= QUIET_SECS:
                 return
@@ -10339,7 +10745,7 @@ class Jobs:
         self.lock = threading.Lock()
 
     def start(self, command: Command, size: tuple[int, int] | None, cancel: Cancel) -> Job:
-        output = Output(MIB // 2, MIB // 2)
+        output = Transcript(self.commands.processes.output_folder, size[0] if size else 0)
         # Given no path and an open pipe, ripgrep would search the pipe.
         stdin = size or ("null" if re.search(r"(?:^|[;&\n])\s*rg\s", command.text) else "pipe")
         running = self.commands.start(command, [output.add], cancel, stdin, lasting=True)
@@ -12322,7 +12728,7 @@ class Task:
 
     def check(self, command: Command, text: str) -> str | None:
         """Run the verifying command. Gives its output if it fails."""
-        output = Output(4000, 4000)
+        output = Transcript(self.session.box.processes.output_folder)
         running = self.session.box.commands.start(command, [output.add], self.cancel)
         status = running.finish(max(self.session.deadline - time.monotonic(), 0), self.cancel).status
         shown = bounded(output.text(4000)[0], self.session.secret)
@@ -14144,6 +14550,7 @@ JOB_PARAMS = (
     Param("rows", "integer", bounds=(1, 1000), expert=True),
     WORKSPACE_ID,
 )
+SCRATCH_NOTE = "This is scratch space for commands: it has no history, and does not outlast the server."
 WORKSPACE_INSTRUCTION = (
     "Reuse this workspaceId. Read a nested instruction file before working in its folder, and a skill's file when the "
     "skill fits. Whatever changes files, a command too, returns a backup id; undo takes it back."
@@ -14162,10 +14569,54 @@ def plan_diff(plan: Plan) -> str:
     return "".join(sections)
 
 
-def change_files(call: Call, label: str, decide: Callable[[Planner], object]) -> tuple[Outcome, str]:
-    """Commit a change for one of the workspace tools. Gives its diff too."""
-    workspace = reviewed_workspace(call)
-    outcome = call.timeline(workspace).edit(workspace, decide, label, call.cancel)
+def place_of(call: Call, path: str, use: Literal["read", "edit", "write"]) -> tuple[Workspace, str]:
+    """Where a tool's path leads, and the path to use there: the workspace, or scratch space as commands spell it."""
+    processes, workspace = call.box.processes, call.workspace()
+    if variable := re.match(r"\$(?:TMPDIR|\{TMPDIR\})(?=/|$)", path):
+        path = processes.temporary() + path[variable.end() :]
+    spelled = os.path.normpath(path)
+    if not os.path.isabs(path) or within(spelled, workspace.root) or within(real_path(path), workspace.root):
+        return workspace, path
+    if use == "read" and processes.scratch_dir and within(spelled, processes.output_folder()):
+        return Workspace(processes.output_folder(), workspace.policy), path
+    if (processes.scratch_dir or ANDROID) and within(spelled, processes.temporary()) and processes.is_scratch(spelled):
+        return Workspace(processes.temporary(), workspace.policy), path
+    if within(spelled, SHARED_TMP):
+        try:
+            return private_tmp(processes, path, replaces=use == "write"), path
+        except Error as lack:
+            raise workspace.outside(path, f". {lack}") from None
+    return workspace, path
+
+
+def private_tmp(processes: Processes, path: str, replaces: bool) -> PrivateTmp:
+    view = processes.view()
+    layer = view.layer_of(real_path(SHARED_TMP))
+    if not layer:
+        raise Error("outside_workspace", f"The scratch folder is $TMPDIR, which is {processes.temporary()}")
+    place = PrivateTmp(view, layer, processes.policy)
+    place.locate(path, write=replaces)
+    return place
+
+
+def change_scratch(call: Call, place: Workspace, decide: Callable[[Planner], object]) -> Outcome:
+    with state_lock(call.box.processes.scratch()):
+        plan = preview(place, decide)
+        deltas, data = planned_deltas(plan)
+        writer = Writer(place, deltas, draft_paths(new_id("draft"), deltas))
+        writer.carry_out(lambda version: data[version.digest], restoring=False)
+    return Outcome(plan, None)
+
+
+def change_files(
+    call: Call, label: str, decide: Callable[[Planner], object], place: Workspace | None = None
+) -> tuple[Outcome, str]:
+    """Commit a change for one of the workspace tools, in the workspace or the `place_of` a path. Gives its diff too."""
+    if place and place.root != call.workspace().root:
+        outcome = change_scratch(call, place, decide)
+    else:
+        workspace = reviewed_workspace(call)
+        outcome = call.timeline(workspace).edit(workspace, decide, label, call.cancel)
     return outcome, plan_diff(outcome.plan)
 
 
@@ -14180,25 +14631,28 @@ def reviewed_workspace(call: Call) -> Workspace:
 
 
 def change_result(summary: str, outcome: Outcome, diff: str, structured: Json | None = None) -> Result:
-    text = clip("\n".join([summary, *outcome.plan.notes]), PAGE_CHARS) + f"\nBackup: {outcome.backup_id}"
+    text = clip("\n".join([summary, *outcome.plan.notes]), PAGE_CHARS)
+    text += f"\nBackup: {outcome.backup_id}" if outcome.backup_id else f"\n{SCRATCH_NOTE}"
     extra = {"result": text, "backupId": outcome.backup_id}
     return Result(text, structured=structured and {**extra, **structured}, diff=diff)
 
 
 def write_tool(call: Call) -> Result:
-    path, content = call.args["path"], call.args["content"]
-    outcome, diff = change_files(call, "write", lambda planner: planner.write(path, content))
+    place, path = place_of(call, call.args["path"], "write")
+    content = call.args["content"]
+    outcome, diff = change_files(call, "write", lambda planner: planner.write(path, content), place)
     written, blob = next((c.path, c.after) for c in outcome.plan.changes if c.after and file_only(c.after))
-    summary = f"Successfully wrote {len(blob.data)} bytes to {call.workspace().absolute(written)}"
+    summary = f"Successfully wrote {len(blob.data)} bytes to {os.path.join(place.root, written)}"
     return change_result(summary, outcome, diff)
 
 
 def edit_tool(call: Call) -> Result:
-    path, everywhere = call.args["path"], call.args["replaceAll"]
+    place, path = place_of(call, call.args["path"], "edit")
+    everywhere = call.args["replaceAll"]
     edits = [Replacement(e["oldText"], e["newText"], bool(e["replaceAll"] or everywhere)) for e in call.args["edits"]]
     if not edits:
         raise Error("invalid_input", "Invalid input: edits is empty. Give at least one oldText and newText.")
-    outcome, diff = change_files(call, "edit", lambda planner: planner.replace(path, edits))
+    outcome, diff = change_files(call, "edit", lambda planner: planner.replace(path, edits), place)
     return change_result("Edited {} (+{} -{}).".format(path, *count_lines(diff)), outcome, diff)
 
 
@@ -14212,12 +14666,10 @@ def apply_patch_tool(call: Call) -> Result:
 
 
 def advertised_place(box: Toolbox, workspace: Workspace, path: str) -> Workspace | None:
-    """Outside the workspace, `read` reaches what we advertise: skills, the user's instructions, and saved output."""
+    """Outside the workspace, `read` reaches what we advertise: skills, and the user's instructions."""
     skills = (skill.path for skill in find_skills(box.settings, workspace)[0] if os.path.isabs(skill.path))
     places = [os.path.dirname(file) if file.endswith("SKILL.md") else file for file in skills]
     places += [file["path"] for file in instruction_files(box.settings, workspace) if os.path.isabs(file["path"])]
-    if box.processes.scratch_dir:
-        places.append(box.processes.scratch("output"))
     place = next((place for place in places if within(path, place)), None)
     return Workspace(place if os.path.isdir(place) else os.path.dirname(place), workspace.policy) if place else None
 
@@ -14226,7 +14678,8 @@ def readable_place(call: Call, path: str) -> tuple[Workspace, str]:
     """The workspace and the path in it, or else the place outside it that a reading tool may reach."""
     box, workspace = call.box, call.workspace()
     try:
-        workspace.locate(path)
+        found = place_of(call, path, "read")
+        found[0].locate(found[1])
     except Error as error:
         if error.code != "outside_workspace":
             raise
@@ -14237,7 +14690,7 @@ def readable_place(call: Call, path: str) -> tuple[Workspace, str]:
             raise
         advice = "search it" if os.path.isdir(absolute) else f"print it: cat {shell_quote(absolute)}"
         raise Error(error.code, f"{error}. A command can {advice}") from None
-    return workspace, path
+    return found
 
 
 def start_walk(call: Call, workspace: Workspace) -> Walk:
@@ -14262,13 +14715,14 @@ def read_tool(call: Call) -> Result:
 
 
 def ls_tool(call: Call) -> Result:
-    walk = start_walk(call, call.workspace())
-    return Result(list_folder(walk, call.args["path"] or "", call.args["offset"], call.box.page_chars))
+    place, path = place_of(call, call.args["path"] or "", "read")
+    return Result(list_folder(start_walk(call, place), path, call.args["offset"], call.box.page_chars))
 
 
 def glob_tool(call: Call) -> Result:
-    args, walk = call.args, start_walk(call, call.workspace())
-    return Result(find_files(walk, args["pattern"], args["path"] or "", args["offset"], call.box.page_chars))
+    args = call.args
+    place, path = place_of(call, args["path"] or "", "read")
+    return Result(find_files(start_walk(call, place), args["pattern"], path, args["offset"], call.box.page_chars))
 
 
 def grep_tool(call: Call) -> Result:
@@ -14415,7 +14869,7 @@ def undo_tool(call: Call) -> Result:
     return Result("\n".join(undone_lines(undone, bool(order.since))))
 
 
-def job_result(call: Call, job: Job) -> Result:
+def job_result(call: Call, job: Job, note: str = "") -> Result:
     process, processes = job.process, call.box.processes
     limit = max(256, call.args["maxOutputTokens"] * 4)
     if call.box.pinned:
@@ -14432,8 +14886,8 @@ def job_result(call: Call, job: Job) -> Result:
         facts["exitCode"], closing = end.code, f"Process exited with code {end.code}."
     if end.status is not None:
         call.box.jobs.forget(job)
-    notes = [*command_hints(processes, job.command, process, text), sandbox_line(processes, job.command.limits)]
-    text = "\n".join([*filter(None, [text.removesuffix("\n")]), *notes, closing, *end.changed.lines()])
+    notes = [*job.running.hints(processes, text).all(), sandbox_line(processes, job.command.limits)]
+    text = "\n".join([*filter(None, [note, text.removesuffix("\n")]), *notes, closing, *end.changed.lines()])
     facts.update(outputTruncated=truncated, sandbox=processes.sandbox().report(job.command.limits))
     return Result(text, structured={"result": text, **facts, **present(backupId=end.changed.backup_id)})
 
@@ -14448,6 +14902,8 @@ def resize(job: Job, args: Json) -> bool:
             raise Error("invalid_input", f"Process session {job.number} has no terminal to resize. Start it with tty.")
         size = os.get_terminal_size(job.process.stdin)
         set_terminal_size(job.process.stdin, args["columns"] or size.columns, args["rows"] or size.lines)
+    with job.process.changed:
+        job.output.screen.columns = args["columns"] or size.columns
     return True
 
 
@@ -14469,7 +14925,7 @@ def exec_command_tool(call: Call) -> Result:
 
 
 def write_stdin_tool(call: Call) -> Result:
-    args, workspace, notes = call.args, call.workspace(), ""
+    args, workspace, note = call.args, call.workspace(), ""
     if args["sessionId"] is None:
         jobs = call.box.jobs.of(workspace.root)
         rows = [f"{j.number}\t{'exited' if j.process.finished else 'running'}\t{shorten(j.command.text)}" for j in jobs]
@@ -14488,44 +14944,41 @@ def write_stdin_tool(call: Call) -> Result:
     if args["closeStdin"] and process.terminal:
         data += b"\x04" * (1 if data[-1:] in b"\r\n" else 2)  # In the midst of a line, the first only flushes it.
     if (taken := process.write(data, 5, call.cancel)) < len(data) and not process.finished:
-        notes = f"The program took only {taken} of {len(data)} bytes: it is not reading its input.\n"
+        note = f"The program took only {taken} of {len(data)} bytes: it is not reading its input."
     if args["closeStdin"] and not process.terminal:
         process.release_stdin()
     if args["kill"]:
         process.close()
     if (window_ms := args["yieldTimeMs"]) is None:
         window_ms = 250 if acted else 5000
-    if acted or not job.output.head:
+    if acted or not job.output.ending:
         job.settle(window_ms / 1000, call.cancel, call.progress, eager=not acted)
-    with process.changed:
-        job.output.head[:0] = notes.encode()
-    return job_result(call, job)
+    return job_result(call, job, note)
 
 
-def last_page(processes: Processes, text: str, gapped: bool) -> str:
-    """The end of a command's output. If there is more, all of it goes to a file that `read` can reach."""
+def last_page(output: Output) -> str:
+    """The end of a command's output, and if there is more, where that is."""
+    head, tail, dropped = output.take()
+    text = (tail or head).removesuffix("\n")
     lines = text[-(PAGE_CHARS - 1000) :].split("\n")[-PAGE_LINES:]
     page, total = "\n".join(lines), text.count("\n") + 1
-    if page == text:
+    if page == text and not dropped:
         return page or "(no output)"
-    folder = processes.scratch("output")
-    for old in names_in(folder)[:-9]:
-        with suppress(OSError):
-            os.unlink(os.path.join(folder, old))
-    write_private(saved := os.path.join(folder, f"{time.time_ns()}.txt"), [text.encode()])
-    full = f"Showing lines {total - len(lines) + 1}-{total} of {total}. Full output: {saved}"
-    ends = f"Showing the last {len(lines)} lines. The first and last 512 KiB: {saved}. Redirect to a file for all"
-    return f"{page}\n\n[{ends if gapped else full}]"
+    rest = output.whereabouts()
+    if dropped or not output.saved or output.saved.failure:
+        return f"{page}\n\n[Showing the last {plural(len(lines), 'line')}; {rest}]"
+    return f"{page}\n\n[Showing lines {total - len(lines) + 1}-{total} of {total}. Full output: {output.saved.path}]"
 
 
 def bash_tool(call: Call) -> Result:
-    args, processes, output = call.args, call.box.processes, Output(MIB // 2, MIB // 2)
+    args, processes = call.args, call.box.processes
+    output = Transcript(processes.output_folder)
     command = prepare_command(processes, reviewed_workspace(call), args["command"], args["workingDirectory"] or "")
     running = call.box.commands.start(command, [output.add], call.cancel)
     end = running.finish(args["timeout"], call.cancel, call.progress)
-    text, gapped = output.text(2 * MIB)
-    parts = [last_page(processes, text.removesuffix("\n"), gapped)]
-    parts += [*command_hints(processes, command, running.process, text), sandbox_line(processes, command.limits)]
+    with running.process.changed:
+        page = last_page(output.take())
+    parts = [page, *running.hints(processes, page).all(), sandbox_line(processes, command.limits)]
     if end.timed_out:
         parts.append(f"Command timed out after {args['timeout']:g} seconds")
     elif end.status:
@@ -14607,7 +15060,7 @@ WORKSPACE_TOOLS = (
     ),
     Tool(
         "write",
-        "Create a file, or replace all of it.",
+        "Create a file, or replace all of it. For scratch files use $TMPDIR/NAME, which is private.",
         (Param("path", required=True), Param("content", required=True), WORKSPACE_ID),
         write_tool,
         "writes",
@@ -15059,7 +15512,13 @@ def sandbox_status(box: Toolbox) -> Json:
     sandbox, policy = box.processes.sandbox(), box.policy
     writable = {"read_only": (), "workspace_write": (*policy.roots, *policy.writable), "full_access": ("/",)}
     report = sandbox.report(Limits(writable[policy.access], policy.hidden, policy.network))
-    return {**report, "landlock_abi": sandbox.abi, **present(reason=sandbox.reason or None)}
+    report["copy_on_write"] = [layer.folder for layer in box.processes.view().layers]
+    launcher = box.processes.commands_launcher()
+    report["hosts"] = list(policy.hosts) if launcher and launcher.proxy else []
+    failures = launcher.facts["failures"].items() if launcher else ()
+    notes = [f"{folder} is not copy-on-write ({why})" for folder, why in failures]
+    notes += [NO_HOSTS] if policy.hosts and not (policy.network or report["hosts"]) else []
+    return {**report, "landlock_abi": sandbox.abi, **present(reason=sandbox.reason or None, notes=notes or None)}
 
 
 def status_tool(call: Call) -> Result:
@@ -15097,7 +15556,7 @@ def exec_tool(call: Call) -> Result:
     command = prepare_command(
         processes, workspace, [args["command"], *args["args"]], args["cwd"] or "", args["profile"]
     )
-    outputs = Output(args["max_output_bytes"]), Output(args["max_output_bytes"])
+    outputs = [Output(args["max_output_bytes"], 0, processes.output_folder) for _ in range(2)]
     running = call.box.commands.start(command, [output.add for output in outputs], call.cancel)
     end = running.finish(args["timeout_secs"], call.cancel, call.progress)
     taken = [output.take() for output in outputs]
@@ -15117,7 +15576,8 @@ def exec_tool(call: Call) -> Result:
         "profile": args["profile"],
         "sandbox": processes.sandbox().report(command.limits),
     }
-    hints = command_hints(processes, command, running.process, stdout[-10_000:] + stderr[-10_000:])
+    hints = running.hints(processes, f"{stdout[-10_000:]}\n{stderr[-9000:]}").all()
+    hints += [f"{name} was cut; {cut.whereabouts()}" for name, cut in zip(("stdout", "stderr"), outputs) if cut.dropped]
     facts.update(present(signal=end.signal, hints=hints or None))
     facts.update(present(changes=end.changed.lines() or None, backup_id=end.changed.backup_id))
     return json_result(facts, is_error=end.status != 0 and not end.timed_out)
@@ -16393,6 +16853,11 @@ def undo_verb(run: Invocation) -> int:
     return run.report(report, undone_lines(undone, bool(order.since)))
 
 
+def names_private_tmp(processes: Processes, command: Command) -> bool:
+    paths = re.findall(rf"""(?<![\w./]){SHARED_TMP}(?![\w.-])[^\s'";&|<>)]{{0,1000}}""", command.text)
+    return any(processes.view().layer_of(real_path(path)) for path in paths)
+
+
 def exec_verb(run: Invocation) -> int:
     words, processes = run.args.command, run.box.processes
     if words[0] == "--":
@@ -16403,11 +16868,18 @@ def exec_verb(run: Invocation) -> int:
         command = prepare_command(processes, run.box.workspace(), words[0] if is_script else words)
         if processes.sandbox().level == "none" and run.box.policy.sandbox != "off":
             run.err.line(sandbox_line(processes, command.limits), "yellow")
+        if names_private_tmp(processes, command):
+            advice = "Write in the workspace, or give --writable DIR"
+            run.err.line(
+                f"Note: {SHARED_TMP} is private to this command, and its changes there are lost. {advice}.", "yellow"
+            )
         running = run.box.commands.start(command, [], Cancel(), "inherit")
     except Error as error:
         run.err.line(f"Error: {error}", "red")
         return 126
     end = running.finish(run.args.timeout, Cancel())
+    for line in running.hints(processes, "").of_hosts():
+        run.err.line(line, "yellow")
     for line in end.changed.lines():
         run.err.line(line, "yellow" if line in end.changed.warnings else "dim")
     if end.timed_out:
@@ -16415,7 +16887,7 @@ def exec_verb(run: Invocation) -> int:
         return 124
     status = end.status or 0
     if status and run.err.is_tty and processes.sandbox().level != "none":
-        run.err.line("It ran in the sandbox. If that was the cause, see --network and --writable.", "dim")
+        run.err.line("It ran in the sandbox. If that was the cause, see --allow-host, --network and --writable.", "dim")
     return status if status >= 0 else 128 - status
 
 
@@ -16447,6 +16919,8 @@ def call_verb(run: Invocation) -> int:
         stream.line(result.text.removesuffix("\n"))
     else:
         stream.raw(well_formed(result.text).removesuffix("\n").encode() + b"\n")
+    if (scratch := run.box.processes.scratch_dir) and names_in(os.path.join(scratch, "output")):
+        run.err.line("The saved output goes with this call. For all of it, use the verb exec.", "yellow")
     if run.box.jobs.of():
         run.err.line("The command ends with this call. To let it finish, use the verb exec.", "yellow")
     return int(result.is_error)
@@ -16618,6 +17092,9 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
         text += f", Landlock ABI {status['landlock_abi']}" if status["landlock_abi"] else ""
         text += f" ({status['reason']})" if "reason" in status else ""
         text += f". Not enforced: {', '.join([*status['not_enforced'], 'CPU, memory, disk and process counts'])}."
+        for title, key in ("Copy-on-write", "copy_on_write"), ("Hosts", "hosts"):
+            text += f" {title}: {', '.join(status[key])}." if status[key] else ""
+        text += "".join(f" {note}." for note in status.get("notes", ()))
         if status["level"] == "none":
             text += " Commands can do all that you can. Confinement takes Linux 5.13 with Landlock, or a container."
         return status["level"] != "none", text

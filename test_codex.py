@@ -30,9 +30,11 @@ import subprocess
 import symtable
 import sys
 import sysconfig
+import tarfile
 import threading
 import time
 import types
+import zipfile
 import zlib
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -755,6 +757,37 @@ def in_thread(function, *args, **options):
     return lambda: until(lambda: outcome, 60)[0]
 
 
+@pytest.fixture
+def other_tmp(tmp_path, monkeypatch):
+    """Another folder stands in for /tmp. So the test's own are like any on the disk, though pytest makes them there."""
+    (path := tmp_path.resolve() / "tmp").mkdir(exist_ok=True)
+    monkeypatch.setattr(codex, "SHARED_TMP", str(path))
+    return path
+
+
+def outcome_of(box, cmd, **arguments):
+    """The whole result of a command that may fail."""
+    result = box.call("exec_command", {"cmd": cmd, "yieldTimeMs": 30_000, **arguments})
+    assert result.structured and not result.structured["running"], result.text
+    return result.text
+
+
+def write_wheel(folder, name, source):
+    """A package of one module, whose `main` is a program of the same name."""
+    files = {
+        f"{name}.py": source,
+        f"{name}-1.0.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n",
+        f"{name}-1.0.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{name}-1.0.dist-info/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",
+    }
+    files[f"{name}-1.0.dist-info/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{name}-1.0.dist-info/RECORD"])
+    folder.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(wheel := folder / f"{name}-1.0-py3-none-any.whl", "w") as archive:
+        for path, text in files.items():
+            archive.writestr(path, text)
+    return wheel
+
+
 # === Shape ===
 
 
@@ -1196,6 +1229,34 @@ def test_a_verb_works_in_the_current_folder_when_that_lies_in_a_configured_root(
 def test_a_root_that_holds_the_home_folder_is_warned_of(ws, home):
     assert "home folder" in cli("mcp-config", "cursor", cwd=home).stderr
     assert "home folder" not in cli("mcp-config", "cursor").stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "hosts"),
+    [
+        (" Example.ORG. ", ("example.org:80", "example.org:443")),
+        ("*.example.org:08443", ("*.example.org:8443",)),
+        ("[::1]:80", ("[::1]:80",)),
+        ("bücher.example:1", ("xn--bcher-kva.example:1",)),
+    ],
+)
+def test_a_host_has_one_spelling(text, hosts):
+    assert codex.parse_host(text) == hosts
+
+
+@pytest.mark.parametrize(
+    "text", ["https://a.example", "a.example/x", "a:0", "a:65536", "a.*", "*a.example", "::1", "a b", "*"]
+)
+def test_a_mistyped_host_is_refused_at_the_start(toolbox, text):
+    with pytest.raises(codex.Error, match="--allow-host.*(is not a host|use --network)"):
+        toolbox(allow_host=text)
+
+
+def test_a_host_is_allowed_by_its_whole_name_and_its_port():
+    patterns = codex.allowed_hosts(["a.example", "*.b.example:8080"])
+    wanted = ["a.example:80", "a.example:443", "x.b.example:8080", "x.y.b.example:8080"]
+    others = ["a.example:22", "x.a.example:80", "xa.example:80", "b.example:8080", "xb.example:8080", "x.b.example:80"]
+    assert [host for host in wanted + others if codex.host_allowed(patterns, host)] == wanted
 
 
 # === Workspaces ===
@@ -3504,7 +3565,7 @@ BRIEF_GAPS = {".git/config just after the user replaces it", "hidden paths just 
 
 
 @pytest.fixture
-def attempts(ws, home):
+def attempts(ws, home, other_tmp):
     """Makes every attempt on things of the test's own. Gives the outcomes, and what the result says is not enforced."""
     make_repo(ws, {".env": "secret", "attempt.py": ATTEMPT_SCRIPT})
     write_tree(ws.parent, {"out/file": "text", "out/doomed": "", "out/twin": ""})
@@ -3711,7 +3772,7 @@ def test_a_dev_server_is_there_for_the_next_command_and_for_nobody_else(ws, conf
 
 
 @pytest.mark.parametrize("level", ["namespace", "landlock"])
-def test_a_failure_that_the_sandbox_caused_names_the_flag(ws, confined, level):
+def test_a_failure_that_the_sandbox_caused_names_the_flag(ws, other_tmp, confined, level):
     box = confined(level)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         connect = f'python3 -c "import socket; socket.create_connection({listener.getsockname()})"'
@@ -3765,6 +3826,655 @@ def test_after_a_good_probe_a_failed_set_up_runs_nothing(ws, confined, monkeypat
     (ws / "broken").touch()
     assert "Failed to spawn 'touch': no room" in refused(box, "exec_command", cmd="touch ran")
     assert not (ws / "ran").exists()
+
+
+HOLD_SCRIPT = 'printf "ready> "; while read -r line; do eval "$line"; printf "done> "; done\n'
+
+
+def open_shell(ws, box):
+    """A command that stays open. Gives a function that has it run a line."""
+    write_tree(ws, {"hold.sh": HOLD_SCRIPT})
+    number = box.call("exec_command", {"cmd": "sh hold.sh", "yieldTimeMs": 30_000}).structured["sessionId"]
+    return lambda line: ok(box, "write_stdin", sessionId=number, chars=f"{line}\n", yieldTimeMs=30_000)
+
+
+def save_by_rename(path, text):
+    path.with_name("draft").write_text(text)
+    path.with_name("draft").replace(path)
+
+
+def test_landlock_keeps_hidden_what_the_user_replaces_or_creates(ws, home, other_tmp, confined, monkeypatch):
+    # Mounts on files are silently left out, so that nothing but Landlock can be what stops the read.
+    skipped = "name == 'mount' and args[1].endswith((b'.netrc', b'.aws'))"
+    wrap_system_calls(monkeypatch, f"return 0 if {skipped} else real_call(libc, name, *args)")
+    write_tree(home, {".netrc": "old", "notes/a": "plain"})
+    run = open_shell(ws, confined("namespace"))
+    save_by_rename(home / ".netrc", "new secret")
+    write_tree(home, {".aws/credentials": "new secret"})
+    text = run("cat ~/.netrc ~/.aws/credentials ~/notes/a")
+    assert text.count("Permission denied") == 2 and "plain" in text and "new secret" not in text
+
+
+@pytest.mark.parametrize("place", ["below tmp", "elsewhere"])
+def test_the_keeper_mends_the_mounts_that_the_user_has_undone(ws, home, confined, request, place):
+    if place == "elsewhere":
+        request.getfixturevalue("other_tmp")
+    make_repo(ws, {".env": "old"})
+    write_tree(home, {".netrc": "old"})
+    box = confined("namespace", hide=[".env", "later"])
+    run = open_shell(ws, box)
+    git(ws, "config", "a.b", "c")
+    for path in ws / ".env", home / ".netrc", ws / "later":
+        save_by_rename(path, "new secret")
+    assert "new secret" not in run("cat ~/.netrc")
+    until(lambda: "new secret" not in run("cat .env later") and "Read-only" in run("true >> .git/config"))
+    assert all(gap in run("true") for gap in BRIEF_GAPS)
+
+
+# === Scratch space ===
+
+
+@pytest.fixture
+def layered(confined):
+    """Opens a toolbox whose commands have a copy-on-write /tmp."""
+
+    def open_one(**settings):
+        box = confined("namespace", **settings)
+        need(box.processes.view().layer_of(codex.SHARED_TMP), "overlay mounts")
+        return box
+
+    return open_one
+
+
+@pytest.fixture
+def tmp_name():
+    """A path directly in the real /tmp that is nobody's."""
+    need(os.access("/tmp", os.W_OK), "/tmp")
+    yield (path := Path("/tmp", f"codex-py-test-{os.urandom(6).hex()}"))
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def test_tmp_shows_what_is_there_and_keeps_every_change_to_itself(ws, layered, tmp_name):
+    write_tree(tmp_name, {"kept": "real\n", "changed": "real\n", "removed": "", "old/file": ""})
+    write_tree(ws, {"change.sh": f"cd {tmp_name}; echo more >> changed; rm removed; mv old new; echo made > made"})
+    before, box = read_tree(tmp_name), layered()
+    printed(box, "sh change.sh")
+    listing = f"ls {tmp_name}; cat {tmp_name}/kept {tmp_name}/changed"
+    assert printed(box, listing).split() == "changed kept made new real real more".split()
+    assert printed(layered(), listing).split() == "changed kept old removed real real".split()
+    scratch = box.processes.scratch()
+    box.close()
+    assert read_tree(tmp_name) == before and not os.path.exists(scratch)
+
+
+def test_what_the_user_puts_there_later_is_seen(home, other_tmp, layered):
+    write_tree(home, {".cache/replaced": "old\n"})
+    box, cmd = layered(), f"cat {other_tmp}/new {home}/.cache/replaced"
+    assert "No such file" in outcome_of(box, cmd)
+    (other_tmp / "new").write_text("new\n")
+    save_by_rename(home / ".cache/replaced", "replaced\n")
+    assert printed(box, cmd) == "new\nreplaced\n"
+
+
+def test_roots_and_their_repositories_below_tmp_stay_real(layered, tmp_name):
+    make_repo(tmp_name / "repo", {"sub/f": ""})
+    write_tree(tmp_name, {"second/f": "", "extra/f": ""})
+    settings = {"root": [tmp_name / "repo/sub", tmp_name / "second"], "writable": [tmp_name / "extra"]}
+    printed(box := layered(**settings), "touch new ../../extra/new ../../private")
+    assert sorted(str(path.relative_to(tmp_name)) for path in tmp_name.rglob("new")) == ["extra/new", "repo/sub/new"]
+    assert not (tmp_name / "private").exists()
+    for cmd in "touch ../../second/new", "touch ../new", "git commit --allow-empty -m lost":
+        assert "Read-only file system" in outcome_of(box, cmd), cmd
+    for cmd in "touch other", "touch ../../extra/other":
+        assert "Read-only file system" in outcome_of(layered(**settings, access="read_only"), cmd), cmd
+
+
+def test_hidden_paths_stay_hidden_and_unwritable_in_a_layer(ws, layered, tmp_name):
+    write_tree(tmp_name, {"conf/key": "secret", "keys/id": "secret", "state/note": "secret"})
+    box = layered(hide=[tmp_name / "conf/key", tmp_name / "keys"], state_dir=tmp_name / "state")
+    tries = (
+        f"cat conf/key keys/id state/note; grep -rs secret . {box.processes.scratch()}; mv conf moved; cat moved/key"
+    )
+    write_tree(ws, {"try.sh": f"cd {tmp_name}; {tries}; touch keys/new; touch state/new"})
+    text = outcome_of(box, "sh try.sh")
+    assert "secret" not in text and text.count("Read-only file system") == 2
+    for path in "conf/key", "keys/new", "state/note":
+        refused(box, "read", path=str(tmp_name / path))
+        refused(box, "write", path=str(tmp_name / path), content="planted")
+
+
+def test_a_socket_in_tmp_does_not_lead_out(layered, tmp_name):
+    with socket.create_server(str(tmp_name), family=socket.AF_UNIX):
+        connect = f"import socket; socket.socket(socket.AF_UNIX).connect('{tmp_name}')"
+        assert "ConnectionRefusedError" in outcome_of(layered(), f'python3 -c "{connect}"')
+
+
+def test_a_program_that_exists_only_in_a_layer_can_be_started(ws, other_tmp, layered, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{other_tmp}/bin")
+    write_tree(ws, {"install.sh": f"cd {other_tmp}; mkdir bin; cp /bin/echo real; ln -s {other_tmp}/real bin/say"})
+    printed(box := layered(allow="say"), "sh install.sh")
+    assert json.loads(ok(box, "codex_exec_command", command="say", args=["hi"]))["stdout"] == "hi\n"
+
+
+def test_caches_are_copy_on_write_wherever_variables_put_them(ws, home, other_tmp, layered, monkeypatch):
+    moved = ws.parent / "odd, cache:1"
+    monkeypatch.setenv("PRE_COMMIT_HOME", str(ws.parent / "hooks"))
+    monkeypatch.setenv("GOPATH", str(home))
+    caches = [*(home / name for name in (".npm", ".cargo", ".m2", ".gradle", "go")), moved, ws.parent / "hooks"]
+    for cache in caches:
+        write_tree(cache, {"old": "real\n"})
+    (home / ".cache").symlink_to(moved)
+    before, box = read_tree(ws.parent), layered(state_dir=other_tmp / "state")
+    files = shlex.join(str(cache / "old") for cache in caches)
+    printed(box, f"sed -i s/real/own/ {files}")
+    assert printed(box, f"cat {files}") == "own\n" * len(caches)
+    assert "Read-only file system" in outcome_of(box, f"touch {home}/new")
+    assert {path: entry for path, entry in read_tree(ws.parent).items() if "tmp/state" not in path} == before
+
+
+def test_a_cache_that_does_not_exist_yet_is_made_in_the_scratch_folder(home, other_tmp, layered, monkeypatch):
+    for name in "CARGO_HOME", "GOPATH", "GRADLE_USER_HOME", "npm_config_cache":
+        monkeypatch.delenv(name, raising=False)
+    box = layered()
+    places = printed(box, "printenv XDG_CACHE_HOME npm_config_cache CARGO_HOME GOPATH GRADLE_USER_HOME").split()
+    printed(box, shlex.join(["mkdir", *places]))
+    assert len(os.listdir(box.processes.temporary())) == 5 and set(os.listdir(home)) == {".gitconfig", ".local"}
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_without_overlays_tmpdir_is_the_scratch_folder_and_results_say_so(
+    home, other_tmp, confined, monkeypatch, level
+):
+    no_overlay = "if args[0] == b'overlay': raise OSError(19, 'No such device')"
+    wrap_system_calls(monkeypatch, f"{no_overlay}\n    return real_call(libc, name, *args)")
+    write_tree(home, {".cache/tool/env": "installed\n"})
+    box = confined(level)
+    scratch = printed(box, "printenv TMPDIR").strip()
+    assert scratch in outcome_of(box, f"touch {other_tmp}/f")
+    assert scratch in refused(box, "write", path=f"{other_tmp}/f", content="")
+    assert printed(box, f"cat {home}/.cache/tool/env") == "installed\n"
+    hint = outcome_of(box, f"cat {scratch}/.cache/tool/env")
+    assert "XDG_CACHE_HOME" in hint and f"--writable {home}/.cache" in hint
+    assert printed(confined(level, writable=[home / ".cache"]), "env").count("XDG_CACHE_HOME") == 0
+    assert json.loads(ok(box, "codex_status"))["sandbox"]["copy_on_write"] == []
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_the_file_tools_share_the_scratch_folder_with_commands_and_it_has_no_history(ws, confined, level):
+    box = confined(level)
+    path = printed(box, "printenv TMPDIR").strip() + "/deep/note"
+    assert "Backup" not in ok(box, "write", path=path, content="one\n")
+    assert "no history" in ok(box, "edit", path="$TMPDIR/deep/note", edits=[{"oldText": "one", "newText": "two"}])
+    assert printed(box, f"cat {path}; sed -i s/two/three/ {path}") == "two\n"
+    assert ok(box, "read", path=path).strip() == "three" and "three" in ok(box, "grep", pattern="thr", path=path)
+    assert not os.listdir(ws) and json.loads(cli("backups", "--json").stdout) == []
+    box.close()
+    assert not os.path.exists(path)
+
+
+def test_the_file_tools_reach_what_is_private_in_tmp_and_nothing_real(ws, other_tmp, layered):
+    write_tree(other_tmp, {"mine.txt": "real\n", "project/notes": "real\n", "project/log": "real\n"})
+    write_tree(ws.parent, {"outside": "real\n"})
+    links = f"ln -s {other_tmp}/project/notes in; ln -s {ws.parent}/outside out; ln -s {other_tmp}/a/b.py good"
+    write_tree(ws, {"make.sh": f"cd {other_tmp}; echo own > project/log; mkdir project/new; {links}; ln -s loop loop"})
+    before, box = read_tree(other_tmp), layered()
+    assert f"to {other_tmp}/a/b.py" in ok(box, "write", path=f"{other_tmp}/a/b.py", content="print(1)\n")
+    printed(box, "sh make.sh")
+    ok(box, "edit", path=f"{other_tmp}/good", edits=[{"oldText": "1", "newText": "2"}])
+    assert printed(box, f"python3 {other_tmp}/a/b.py") == "2\n"
+    assert ok(box, "read", path=f"{other_tmp}/project/log").strip() == "own"
+    assert ok(box, "ls", path=f"{other_tmp}/a") == "b.py" and "print(2)" in ok(
+        box, "grep", pattern="p", path=f"{other_tmp}/a"
+    )
+    for path in "mine.txt", "project/notes", "in", "out", "loop", "../outside":
+        assert "real\n" not in refused(box, "read", path=f"{other_tmp}/{path}"), path
+    for path in "project/notes", "project/slip", "in", "out":
+        refused(box, "write", path=f"{other_tmp}/{path}", content="own\n")
+    refused(box, "write", path="../tmp/slip", content="own\n")
+    refused(box, "edit", path=f"{other_tmp}/mine.txt", edits=[{"oldText": "real", "newText": "own"}])
+    refused(box, "grep", pattern="real", path=str(other_tmp))
+    assert "real" not in box.call("grep", {"pattern": "rea", "path": f"{other_tmp}/*.txt"}).text
+    for path in "mine.txt", "project/new/file":
+        ok(box, "write", path=f"{other_tmp}/{path}", content="own\n")
+        assert printed(box, f"cat {other_tmp}/{path}") == "own\n"
+    assert read_tree(other_tmp) == before and (ws.parent / "outside").read_text() == "real\n"
+
+
+def test_under_full_access_tmp_is_real_and_no_tool_pretends_otherwise(other_tmp, confined):
+    printed(box := confined("namespace", access="full_access"), f"touch {other_tmp}/real")
+    assert "$TMPDIR" in refused(box, "write", path=f"{other_tmp}/f", content="")
+    assert os.listdir(other_tmp) == ["real"]
+
+
+def test_exec_says_that_tmp_is_private_when_its_command_names_it(ws, layered, tmp_name):
+    layered()
+    done = cli("exec", "--", "touch", tmp_name)
+    assert (done.returncode, tmp_name.exists()) == (0, False) and "/tmp is private" in done.stderr
+    assert "private" not in cli("exec", "--", "touch", ws / "f").stderr
+
+
+def test_layers_outlast_their_launcher(other_tmp, layered):
+    printed(box := layered(), f"touch {other_tmp}/f")
+    box.processes.commands_launcher().child.popen.kill()
+    box.processes.commands_launcher().child.popen.wait()
+    assert printed(box, f"touch {other_tmp}/g; ls {other_tmp}") == "f\ng\n"
+
+
+def test_a_jvm_writes_a_temporary_file(ws, layered):
+    need(shutil.which("javac"), "a JDK")
+    body = 'System.out.println(java.io.File.createTempFile("codex-py-test", null));'
+    write_tree(ws, {"T.java": f"class T {{ public static void main(String[] a) throws Exception {{ {body} }} }}"})
+    made = printed(box := layered(), "java -XX:TieredStopAtLevel=1 T.java").split()[-1]
+    assert made.startswith("/tmp/") and printed(box, f"ls {made}") and not os.path.exists(made)
+
+
+@pytest.fixture
+def workflow_tools(ws, home, other_tmp, monkeypatch):
+    """Runs Poetry or pre-commit as the user does, outside the sandbox."""
+    monkeypatch.setenv("PATH", f"{peer('workflow/bin')}{os.pathsep}{os.environ['PATH']}")
+    settings = {"PIP_NO_INDEX": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "VIRTUALENV_NO_PERIODIC_UPDATE": "1"}
+    for name, value in {**settings, "POETRY_KEYRING_ENABLED": "false"}.items():
+        monkeypatch.setenv(name, value)
+    for name in "VIRTUAL_ENV", "CONDA_PREFIX":
+        monkeypatch.delenv(name, raising=False)
+    return lambda *argv: subprocess.run(argv, cwd=ws, check=True, capture_output=True)
+
+
+def test_poetry_uses_the_environment_that_the_user_installed(ws, home, workflow_tools, layered):
+    wheel = write_wheel(ws, "greeting", "def main(): print('hello')")
+    dependencies = f'[tool.poetry.dependencies]\npython = "^3.9"\ngreeting = {{path = "{wheel.name}"}}\n'
+    write_tree(ws, {"pyproject.toml": f"[tool.poetry]\npackage-mode = false\n{dependencies}"})
+    workflow_tools("poetry", "install")
+    before, box = read_tree(home / ".cache"), layered()
+    assert printed(box, "poetry run greeting") == "hello\n"
+    assert read_tree(home / ".cache") == before and any("greeting" in path for path in before)
+
+
+def test_a_commit_runs_the_hooks_that_pre_commit_installed(ws, home, workflow_tools, layered):
+    hooks = ws.parent / "hooks"
+    wheel = write_wheel(
+        hooks, "nofixme", "import sys\ndef main(): return any('FIXME' in open(f).read() for f in sys.argv[1:])"
+    )
+    files = {
+        "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
+        "backend.py": f"import shutil\ndef build_wheel(to, *_): shutil.copy(name := {wheel.name!r}, to); return name",
+        ".pre-commit-hooks.yaml": "- {id: nofixme, name: nofixme, entry: nofixme, language: python}\n",
+    }
+    make_repo(hooks, files)
+    config = {
+        "repos": [
+            {"repo": str(hooks), "rev": git(hooks, "rev-parse", "HEAD").decode().strip(), "hooks": [{"id": "nofixme"}]}
+        ]
+    }
+    make_repo(ws, {".pre-commit-config.yaml": json.dumps(config), "f": ""})
+    workflow_tools("pre-commit", "install", "--install-hooks")
+    shutil.rmtree(hooks)  # So that only the cache can serve.
+    before, box = read_tree(home / ".cache"), layered()
+    assert re.search(r"nofixme\.+Failed", outcome_of(box, "echo FIXME > f; git commit -am bad"))
+    assert re.search(r"nofixme\.+Passed", printed(box, "echo fine > f; git commit -am good"))
+    assert git(ws, "log", "--format=%s") == b"good\nfirst\n" and read_tree(home / ".cache") == before
+
+
+# === Proxy ===
+
+
+class Site(http.server.SimpleHTTPRequestHandler):
+    """Serves a folder, and keeps each request. It answers a POST with its body, and as a proxy refuses to tunnel."""
+
+    protocol_version = "HTTP/1.1"
+
+    def log_request(self, *_):
+        self.server.requests.append((self.requestline, dict(self.headers)))
+
+    def log_error(self, *_):
+        pass
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        while "Transfer-Encoding" in self.headers and (size := int(self.rfile.readline(), 16)):
+            body += self.rfile.read(size + 2)[:-2]
+        self.send_response(200)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_CONNECT(self):
+        self.send_response(200 if self.path.startswith("open.") else 407)
+        self.end_headers()  # What comes through the tunnel is served as the next request.
+
+
+@pytest.fixture
+def site(ws):
+    """Starts servers of a folder. Commands take 127.0.0.1 for their own loopback, and send 127.0.0.2 to the proxy."""
+    write_tree(folder := ws.parent / "site", {"hello": "hello\n"})
+    with ExitStack() as stack:
+
+        def start(address="127.0.0.2", tls=False):
+            server = http.server.ThreadingHTTPServer((address, 0), lambda *args: Site(*args, directory=folder))
+            stack.enter_context(server).requests = []
+            server.host, server.folder = f"{address}:{server.server_port}", folder
+            server.url = f"http{'s' * tls}://{server.host}"
+            if tls:
+                need(shutil.which("openssl"), "openssl")
+                make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
+                make += f" -subj /CN=test -addext subjectAltName=IP:{address},DNS:index.invalid"
+                subprocess.run(make.split(), cwd=folder, check=True, capture_output=True)
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                context.load_cert_chain(folder / "cert", folder / "key")
+                server.socket = context.wrap_socket(server.socket, server_side=True)
+            threading.Thread(target=server.serve_forever, args=[0.01]).start()
+            stack.callback(server.shutdown)
+            return server
+
+        yield start
+
+
+@pytest.fixture
+def online(confined):
+    """Opens a toolbox whose commands may reach some hosts, with curl."""
+    need(shutil.which("curl"), "curl")
+    return lambda *hosts, **settings: confined("namespace", **{"allow": "curl", "allow_host": list(hosts), **settings})
+
+
+SEND_SCRIPT = """
+import os, socket, sys
+with socket.create_connection(os.environ["http_proxy"].removeprefix("http://").split(":")) as proxy:
+    proxy.sendall(open("request", "rb").read())
+    sys.stdout.buffer.write(proxy.makefile("rb").read())
+"""
+
+
+def send_to_proxy(ws, box, data):
+    """What the proxy answers to some bytes from a command."""
+    write_tree(ws, {"send.py": SEND_SCRIPT, "request": data})
+    return printed(box, "python3 -IS send.py")
+
+
+PRIVATE_ADDRESSES = """
+    127.0.0.1 127.9.9.9 0.0.0.0 10.0.0.1 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1 224.0.0.1 255.255.255.255
+    :: ::1 fe80::1%eth0 fc00::1 fec0::1 ff02::1 ::ffff:127.0.0.1 ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::a00:1 2002:a00:1::
+"""
+
+
+def test_only_an_address_on_the_internet_is_public():
+    public = ["93.184.215.14", "172.32.0.1", "2a00:1450::1", "::ffff:93.184.215.14", "64:ff9b::5db8:d70e"]
+    assert list(filter(codex.is_public, PRIVATE_ADDRESSES.split() + public)) == public
+
+
+@pytest.mark.parametrize(("address", "tls"), [("127.0.0.2", False), ("127.0.0.2", True), ("127.0.0.1", False)])
+def test_an_allowed_host_is_reached_and_no_other(ws, site, online, address, tls):
+    other, allowed = site(address), site(address, tls)
+    write_tree(allowed.folder, {"big": (data := os.urandom(3 << 20))})
+    box, curl = online(allowed.host), f"curl -sS --cacert {allowed.folder}/cert"
+    assert printed(box, f"{curl} {allowed.url}/hello -o got {allowed.url}/big -o big; cat got") == "hello\n"
+    for framing in "", "-H 'Transfer-Encoding: chunked'":
+        printed(box, f"{curl} {framing} -H 'Expect: 100-continue' --data-binary @big {allowed.url}/ -o echoed")
+        assert (ws / "echoed").read_bytes() == data
+    assert "--allow-host" in outcome_of(box, f"{curl} {other.url}/hello") and not other.requests
+    assert not any(name.lower().startswith("proxy-") for _, headers in allowed.requests for name in headers)
+
+
+def test_a_refusal_names_each_host_once_even_when_the_command_succeeds(online):
+    box = online()
+    text = printed(box, "curl -s https://a.invalid/ https://a.invalid/x http://B.invalid:8080/ > /dev/null; true")
+    assert "--allow-host a.invalid:443,b.invalid:8080." in text and "invalid" not in printed(box, "true")
+    hints = json.loads(ok(box, "codex_exec_command", command="curl", args=["http://c.invalid"]))["hints"]
+    assert "c.invalid:80" in hints[0]
+    assert (
+        "--allow-host d.invalid:443" in cli("exec", "--allow", "curl", "--", "curl", "-s", "https://d.invalid").stderr
+    )
+
+
+def test_an_allowed_host_that_is_down_is_not_called_refused(online):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.2", 0))
+        host = "{}:{}".format(*unused.getsockname())
+        text = outcome_of(online(host), f"curl -sf http://{host}/")
+    assert f"Could not reach {host}: Connection refused" in text and "--allow-host" not in text
+
+
+def test_a_dev_server_is_reached_without_the_proxy(ws, online):
+    box = online("a.invalid")
+    write_tree(ws, {"page": "mine\n"})
+    ok(box, "exec_command", cmd="python3 -m http.server -b 127.0.0.1 8123", yieldTimeMs=0)
+    assert printed(box, "curl -s --retry 20 --retry-connrefused --retry-delay 1 localhost:8123/page") == "mine\n"
+
+
+def test_a_name_is_resolved_once_and_a_private_address_takes_the_exact_name(site, online, monkeypatch):
+    server, asked = site(), []
+    monkeypatch.setattr(
+        codex, "resolve_host", lambda host: asked.append(host) or [(socket.AF_INET, server.server_address)]
+    )
+    box = online("mirror.invalid", "*.wild.invalid")
+    assert printed(box, "curl -s -H 'Host: other.invalid' http://mirror.invalid/hello") == "hello\n"
+    assert "private address" in outcome_of(box, "curl -sf http://a.wild.invalid/hello")
+    assert "refused" in outcome_of(box, "curl -sf http://other.invalid/hello")
+    assert asked == ["mirror.invalid:80", "a.wild.invalid:80"]
+    assert [headers["Host"] for _, headers in server.requests] == ["mirror.invalid"]
+
+
+def test_a_grant_serves_the_command_that_has_it_and_no_other(ws, site, online, monkeypatch):
+    server, box = site(), online()
+    env, limits = box.processes.surroundings(codex.Limits((), (), False, hosts=(server.host,)))
+    granted = box.processes.spawn(
+        ["sh"], str(ws), [(output := bytearray()).extend], stdin="pipe", env=env, limits=limits
+    )
+    fetch = f"curl -s {server.url}/hello"
+    granted.write(f"{fetch}\n".encode(), 20, codex.Cancel())
+    until(lambda: b"private address" in output)
+    monkeypatch.setattr(codex, "is_public", lambda address: address == "127.0.0.2")
+    granted.write(f"setsid -f {fetch}\n".encode(), 20, codex.Cancel())
+    until(lambda: output.endswith(b"hello\n"))
+    assert "refused" in outcome_of(box, fetch) and len(server.requests) == 1
+
+
+def test_the_operators_own_proxy_is_used_and_its_password_is_kept_from_commands(ws, site, online, monkeypatch):
+    upstream, direct = site("127.0.0.1"), site()
+    for name in "http_proxy", "HTTPS_PROXY":
+        monkeypatch.setenv(name, f"http://me:made%40up@{upstream.host}")
+    box = online("open.invalid", "shut.invalid", direct.host)
+    assert "made" not in printed(box, "env | grep -i _proxy=")
+    assert printed(box, f"curl -sp http://open.invalid:443/hello {direct.url}/hello") == "hello\nhello\n"
+    assert "the operator's proxy answered HTTP/1.1 407" in outcome_of(box, "curl -s https://shut.invalid/")
+    send_to_proxy(ws, box, "GET http://open.invalid/a HTTP/1.1\r\n\r\nGET http://other.invalid/b HTTP/1.1\r\n\r\n")
+    seen = {line.rpartition(" ")[0]: headers.get("Proxy-Authorization") for line, headers in upstream.requests}
+    login = "Basic " + base64.b64encode(b"me:made@up").decode()
+    targets = ["CONNECT open.invalid:443", "CONNECT shut.invalid:443", "GET http://open.invalid/a"]
+    assert seen == {**dict.fromkeys(targets, login), "GET /hello": None}
+
+
+def test_a_malformed_request_gets_an_error_and_reaches_nothing(ws, site, online):
+    box = online((server := site()).host)
+    start = f"POST {server.url}/ HTTP/1.1\r\n"
+    heads = ["GET /hello HTTP/1.1\r\n", "CONNECT *.a:1 HTTP/1.1\r\n", "CONNECT a:99999 HTTP/1.1\r\n", "\xff\r\n"]
+    heads += [start + rest for rest in ("A: " + "x" * 70_000 + "\r\n", "A: b\rC: d\r\n", "Content-Length: -1\r\n")]
+    for head in [*heads, start + "Content-Length: 1\r\nTransfer-Encoding: chunked\r\n"]:
+        assert send_to_proxy(ws, box, head + "\r\n").startswith("HTTP/1.1 400 codex.py: "), head[:60]
+    assert not server.requests
+
+
+def test_more_connections_than_the_limit_wait_their_turn_and_leak_nothing(site, online, monkeypatch):
+    monkeypatch.setattr(codex, "MAX_PROXY_CONNECTIONS", 2)
+    box = online((server := site()).host)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    assert (
+        printed(box, f"curl -s -Z --no-progress-meter --parallel-max 4 '{server.url}/hello?[1-40]'") == "hello\n" * 40
+    )
+    until(lambda: len(os.listdir("/proc/self/fd")) <= descriptors)
+
+
+@pytest.mark.parametrize("sandbox", ["landlock", "off"])
+def test_at_other_levels_an_allowed_host_opens_nothing_and_that_is_said(ws, site, confined, sandbox):
+    confined("landlock")
+    flags = "--sandbox", sandbox, "--allow-host", (server := site()).host
+    connect = f"import socket; socket.create_connection({server.server_address})"
+    done = cli("exec", *flags, "--", "python3", "-c", connect)
+    assert "--allow-host has no effect" in done.stderr and bool(done.returncode) == (sandbox == "landlock")
+    assert "--allow-host has no effect" in cli("doctor", *flags).stdout
+
+
+@pytest.fixture(params=["loopback", "https"])
+def index(request, site, monkeypatch):
+    """A package index: on 127.0.0.1, or under a name and with TLS, as a public one is."""
+    for name in list(os.environ):
+        if re.match("(?i)pip_|npm_config_|.*_ca_bundle", name):
+            monkeypatch.delenv(name)
+    server = site("127.0.0.1", tls=request.param == "https")
+    if request.param == "https":
+        server.host, server.url = "index.invalid:443", "https://index.invalid"
+        monkeypatch.setattr(codex, "resolve_host", lambda _: [(socket.AF_INET, server.server_address)])
+        for name in "PIP_CERT", "npm_config_cafile":
+            monkeypatch.setenv(name, str(server.folder / "cert"))
+    return server
+
+
+def test_pip_installs_from_an_allowed_index_and_gives_up_at_once_on_another(index, online, monkeypatch):
+    write_wheel(index.folder / "simple/greeting", "greeting", "print('hello')")
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PATH", f"{peer('python-for-all/bin')}{os.pathsep}{os.environ['PATH']}")
+    install = f"python3 -m pip install --disable-pip-version-check -i {index.url}/simple -t lib greeting"
+    text = outcome_of(online(), install)
+    assert text.count("Retrying") == 1 and index.host in text and "--allow-host" in text and not index.requests
+    assert printed(online(index.host), f"{install}; python3 lib/greeting.py").endswith("hello\n")
+
+
+def test_npm_installs_from_an_allowed_index_and_gives_up_at_once_on_another(ws, index, online, monkeypatch):
+    manifest = {"name": "greeting", "version": "1.0.0"}
+    write_tree(index.folder, {"package/package.json": json.dumps(manifest), "package/index.js": "console.log('hello')"})
+    with tarfile.open(index.folder / "greeting.tgz", "w:gz") as archive:
+        archive.add(index.folder / "package", "package")
+    versions = {"1.0.0": {**manifest, "dist": {"tarball": f"{index.url}/greeting.tgz"}}}
+    write_tree(
+        index.folder, {"greeting": json.dumps({**manifest, "dist-tags": {"latest": "1.0.0"}, "versions": versions})}
+    )
+    write_tree(ws, {"package.json": "{}"})
+    monkeypatch.setenv("PATH", f"{peer('node/bin')}{os.pathsep}{os.environ['PATH']}")
+    options = f"--no-audit --no-fund --no-update-notifier --registry {index.url}"
+    text = outcome_of(online(), f"npm install {options} greeting")  # Left to itself, it would outlast the wait.
+    assert index.host in text and "--allow-host" in text and not index.requests
+    assert printed(online(index.host), f"npm install {options} greeting && node -r greeting -e 0").endswith("hello\n")
+
+
+# === Command output ===
+
+
+def shown(data, columns=0, step=None):
+    transcript = codex.Transcript(lambda: pytest.fail("nothing needs saving"), columns)
+    for at in range(0, len(data), step or len(data)):
+        transcript.add(data[at : at + (step or len(data))])
+    return transcript.text(10**6)[0]
+
+
+@pytest.mark.parametrize(
+    ("printed_text", "columns", "expected"),
+    [
+        ("1%\r2%\r100%\r\ndone\r\r\n", 0, "100%\ndone\n"),
+        ("long line\rab\n", 0, "abng line\n"),
+        ("long line\r\x1b[Kab\n", 0, "ab\n"),
+        ("long line\x1b[2K\x1b[1Gab", 0, "ab"),
+        ("working |\b/\b-\b\\\bok é日😀", 0, "working ok é日😀"),
+        ("warning\na 1\nb 1\n\x1b[2Aa 2\n\x1b[32mb 2\x1b[0m\n", 0, "warning\na 2\nb 2\n"),
+        ("warning\na\nb\nc\n\x1b[3F\x1b[Jall done\n", 0, "warning\nall done\n"),
+        ("warning\n\x1b[H\x1b[2Jone\nmore\n\x1b[H\x1b[2Jtwo\n", 0, "warning\ntwo\n"),
+        ("a\x1b7 bar\x1b8\x1b[K b\x1b]0;title\x07\x1b[?25l", 0, "a b"),
+        ("abcdef\x1b[4D\x1b[2P\x1b[1Cx", 0, "abex"),
+        ("\x1b[5Atop\x1b[99999999999C!", 0, "top" + " " * 997 + "!"),
+        ("warning\n0123456789ab\n\x1b[2A\x1b[Jshort\n", 10, "warning\nshort\n"),
+        ("warning\n0123456789abc\r\x1b[1A\x1b[Jshort", 10, "warning\nshort"),
+        ("wider than ten: 1\rwider than ten: 2", 10, "wider than ten: 2"),
+        ("$ 23456789 \rtyped on", 10, "$ 23456789typed on"),
+    ],
+)
+def test_output_is_shown_as_a_terminal_would_however_it_arrives(printed_text, columns, expected):
+    assert {shown(printed_text.encode(), columns, step) for step in (None, 1, 2, 5)} == {expected}
+
+
+def test_a_real_terminal_shows_the_same(ws):
+    need(shutil.which("tmux"), "tmux")
+    rng, tmux = random.Random(3), ["tmux", "-f", os.devnull, "-S", "socket"]
+    pieces = [
+        "word",
+        "x",
+        "longer text",
+        "\r\n",
+        "\r\n",
+        "\r",
+        "\b",
+        "\x1b[K",
+        "\x1b[2K",
+        "\x1b[A",
+        "\x1b[2F",
+        "\x1b[3G",
+    ]
+    pieces += ["\x1b[2C", "\x1b[3D", "\x1b[J", "\x1b[1K", "\x1b[2P", "\x1b[31m"]
+    for _ in range(15):
+        (ws / "data").write_bytes(data := "".join([*rng.choices(pieces, k=80), "END"]).encode())
+        subprocess.run([*tmux, "new", "-d", "-x", "300", "-y", "100", "cat data; cat"], check=True)
+        try:
+            screen = until(
+                lambda: "END" in (text := subprocess.check_output([*tmux, "capture-pane", "-p"]).decode()) and text
+            )
+        finally:
+            subprocess.run([*tmux, "kill-server"], check=True)
+            tmux[-1] += "x"
+        assert "\n".join(map(str.rstrip, shown(data, 300).split("\n"))).rstrip() == screen.rstrip(), data
+
+
+@pytest.mark.parametrize(("tool", "arguments"), [("exec_command", {}), ("exec_command", {"tty": True}), ("bash", {})])
+def test_a_progress_bar_pushes_no_warning_out(ws, box, tool, arguments):
+    bar = "for n in range(1, 20_001): print(f'\\r{n:>90}', end='\\nWARNING: mind this\\n' * (n == 9000))"
+    write_tree(ws, {"bar.py": bar})
+    text = ok(box, tool, **{"command" if tool == "bash" else "cmd": "python3 bar.py"}, **arguments)
+    assert text.split("\n")[:3] == [f"{9000:>90}", "WARNING: mind this", f"{20000:>90}"]
+
+
+def saved_path(text):
+    return re.search(r"/\S+/output/\S+\.txt", text)[0]
+
+
+@pytest.mark.parametrize("lines", [30_000, 400_000])
+@pytest.mark.parametrize("tool", ["exec_command", "bash", "codex_exec_command"])
+def test_output_that_is_cut_is_whole_in_a_file_that_read_and_grep_reach(box, tool, lines):
+    argv = {"command": "seq", "args": [str(lines)], "max_output_bytes": 1000}
+    given = {"exec_command": {"cmd": f"seq {lines}"}, "bash": {"command": f"seq {lines}"}}.get(tool, argv)
+    path = saved_path(ok(box, tool, **given))
+    assert Path(path).read_text().split() == [str(number) for number in range(1, lines + 1)]
+    assert ok(box, "read", path=path, offset=15_000, limit=1).startswith("15000\n")
+    assert ok(box, "grep", path=path, pattern="^15000$").endswith(":15000: 15000")
+    assert printed(box, f"grep -c 0 {path}") != "0\n"
+    refused(box, "write", path=path, content="")
+
+
+def test_saved_output_is_bounded_and_says_what_it_lacks(box, monkeypatch):
+    monkeypatch.setattr(codex, "MAX_SAVED_BYTES", codex.MIB)
+    monkeypatch.setattr(codex, "MAX_SAVED_FILES", 3)
+    text = printed(box, "seq 1000000")
+    saved = Path(saved_path(text)).read_text()
+    assert "its first 1 MiB and its end" in text and len(saved) < 1.6 * codex.MIB
+    assert re.fullmatch(r"(?s)1\n2\n.*\n\.\.\. \d+ bytes omitted \.\.\.\n.*\n1000000\n", saved)
+    paths = [saved_path(printed(box, "seq 1000", maxOutputTokens=1)) for _ in range(5)]
+    assert list(map(os.path.exists, paths)) == [False, False, True, True, True]
+
+
+def test_output_that_cannot_be_saved_is_still_shown(box):
+    Path(box.processes.scratch(), "output").touch()
+    text = printed(box, "seq 400000")
+    assert text.startswith("1\n") and text.endswith("400000\n") and "could not be saved" in text
+
+
+def test_output_keeps_its_head_and_tail_and_whole_characters():
+    rng = random.Random(6)
+    for _ in range(300):
+        text = "".join(rng.choices(["a", "é", "日", "😀", "\x1b[31m", "\n"], k=rng.randint(0, 60)))
+        data, roomy, tight, polled, at = text.encode(), codex.Transcript(str), codex.Output(9, 9), "", 0
+        while chunk := data[at : (at := at + rng.randint(1, 7))]:
+            roomy.add(chunk)
+            tight.add(chunk)
+            polled += roomy.text(1000, final=False)[0]
+            assert len(tight.head) + len(tight.tail) <= 18
+        assert polled == text.replace("\x1b[31m", "")
+        head, tail, dropped = tight.take()
+        assert text.startswith(head) and text.endswith(tail) and dropped == max(len(data) - 18, 0)
 
 
 # === Processes ===
@@ -3874,21 +4584,6 @@ def test_commands_get_no_secrets_and_no_descriptors_of_ours(toolbox, monkeypatch
     assert printed(box, "ls /proc/self/fd").split() == ["0", "1", "2", "3"]
 
 
-def test_output_keeps_its_head_and_tail_and_whole_characters():
-    rng = random.Random(6)
-    for _ in range(300):
-        text = "".join(rng.choices(["a", "é", "日", "😀", "\x1b[31m", "\n"], k=rng.randint(0, 60)))
-        data, roomy, tight, polled, at = text.encode(), codex.Output(500, 500), codex.Output(9, 9), "", 0
-        while chunk := data[at : (at := at + rng.randint(1, 7))]:
-            roomy.add(chunk)
-            tight.add(chunk)
-            polled += roomy.text(1000, final=False)[0]
-            assert len(tight.head) + len(tight.tail) <= 18
-        assert polled == text.replace("\x1b[31m", "")
-        head, tail, dropped = tight.take()
-        assert text.startswith(head) and text.endswith(tail) and dropped == max(len(data) - 18, 0)
-
-
 def test_many_commands_run_at_once_and_leak_nothing(ws, box):
     printed(box, "true")
     descriptors = len(os.listdir("/proc/self/fd"))
@@ -3976,6 +4671,112 @@ def test_other_systems_take_the_plain_path_and_say_so(ws, serve, prelude, reason
         number = server.call("exec_command", cmd="sleep 300", tty=tty, yieldTimeMs=0)["structuredContent"]["sessionId"]
         assert "SIGINT" in text_of_call(server, "write_stdin", sessionId=number, chars="\x03", yieldTimeMs=20_000)
     assert serve("--access", "read_only", program=program_after(prelude)).call("exec_command", cmd="ls")["isError"]
+
+
+@pytest.mark.parametrize("parts", [[6000], [4000], [4095], [3000, 1000, 3000], [70_000]])
+def test_a_long_line_typed_at_a_terminal_arrives_whole(ws, box, parts):
+    ok(box, "exec_command", cmd="cat > typed", tty=True, yieldTimeMs=0)
+    for size in parts:
+        type_into(box, "é" * (size // 2) + "x" * (size % 2), yieldTimeMs=0)
+    assert type_into(box, "\nnext\n", closeStdin=True)["exitCode"] == 0
+    assert [len(line) for line in (ws / "typed").read_bytes().split(b"\n")] == [sum(parts), 4, 0]
+
+
+def test_a_program_that_reads_keys_gets_a_long_line_unaltered(ws, box):
+    ok(box, "exec_command", cmd="stty raw -echo; printf '> '; head -c 9000 > typed", tty=True, yieldTimeMs=30_000)
+    assert type_into(box, "x" * 9000)["exitCode"] == 0 and (ws / "typed").read_text() == "x" * 9000
+
+
+def test_no_editor_of_the_users_waits_and_one_that_the_command_names_is_used(ws, home, toolbox, monkeypatch):
+    for number in range(5):
+        make_repo(ws, {f"f{number}": ""})
+    for key in "sequence.editor", "core.editor":
+        git(ws, "config", key, "sleep 600 #")
+    for name in "EDITOR", "VISUAL", "HGEDITOR", "GIT_SEQUENCE_EDITOR":
+        monkeypatch.setenv(name, "sleep 600")
+    write_tree(ws, {"edit.sh": "${HGEDITOR:-${VISUAL:-$EDITOR}} file"})
+    box, drop = toolbox(), "sed -i 1d"
+    printed(box, "sh edit.sh; git commit --amend -q")
+    advice = re.search(r"GIT_SEQUENCE_EDITOR=\".*\"", printed(box, "git rebase -i HEAD~2"))[0]
+    for start in f"{advice} git", f"git -c sequence.editor='{drop}'", f"GIT_EDITOR='{drop}' git":
+        write_tree(ws, {"rebase.sh": f"{start} rebase -i HEAD~2"})
+        printed(box, "sh rebase.sh")
+    assert git(ws, "rev-list", "--count", "HEAD") == b"2\n"
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
+def test_nothing_outlives_a_signal_to_the_server_and_its_helpers_together(ws, serve, name):
+    write_tree(ws, {"family.sh": FAMILY_SCRIPT})
+    (temporary := ws.parent / "tmp").mkdir()
+    server = serve(env={"TMPDIR": str(temporary)})
+    server.call("exec_command", cmd="sh family.sh", yieldTimeMs=0)
+    family, everyone = family_pids(ws), descendants(server.process.pid)
+    try:
+        for pid in [*(pid for pid in everyone if pid not in family), server.process.pid]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, getattr(signal, name))
+        server.process.wait(20)
+        until(lambda: not any(map(is_running, everyone)), 10)
+    finally:
+        for pid in filter(is_running, everyone):
+            os.kill(pid, signal.SIGKILL)
+    assert not os.listdir(temporary)
+
+
+def test_the_launcher_ends_what_a_killed_keeper_leaves(ws, box):
+    write_tree(ws, {"family.sh": FAMILY_SCRIPT})
+    ok(box, "exec_command", cmd="cat", yieldTimeMs=0)
+    ok(box, "exec_command", cmd="sh family.sh", yieldTimeMs=0)
+    family = family_pids(ws)
+    os.kill(next(p.child.keeper for p in box.processes.running if family[0] in descendants(p.child.keeper)), 9)
+    until(lambda: not any(map(is_running, family)))
+    assert type_into(box, "spared\n", closeStdin=True)["result"].startswith("spared\n")
+
+
+# === Hints ===
+
+
+def test_a_checkout_that_could_not_save_its_upstream_says_so_and_what_works(ws, confined):
+    make_repo(origin := ws.parent / "origin", {"f": ""})
+    git(origin, "branch", "topic")
+    git(ws, "clone", "-q", str(origin), ".")
+    box = confined("namespace")
+    assert "no setting, remote or upstream was saved" in printed(box, "git checkout topic")
+    assert "sandbox" not in printed(box, "git pull -q origin topic; git -c a.b=c config a.b")
+    assert (
+        "--access full_access" in (text := outcome_of(box, "cp f .git/hooks/pre-commit")) and "--writable" not in text
+    )
+    assert "sandbox" not in printed(confined("namespace", access="full_access"), "git branch -u origin/topic")
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_a_failure_for_want_of_a_hidden_path_names_it(ws, home, other_tmp, confined, level):
+    need(shutil.which("ssh-keygen"), "ssh-keygen")
+    make_repo(ws, {"f": ""})
+    write_tree(home, {".netrc": "secret", ".ssh/config": ""})
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", home / ".ssh/made-up"], check=True)
+    for pair in ("gpg.format", "ssh"), ("user.signingkey", "~/.ssh/made-up.pub"), ("commit.gpgsign", "true"):
+        git(ws, "config", *pair)
+    box = confined(level)
+    assert re.search("hides ~/.ssh .*git commit --no-gpg-sign", outcome_of(box, "git commit --allow-empty -m x"))
+    assert "hides" not in printed(box, f"git commit --no-gpg-sign --allow-empty -m x; ls -a {home}")
+    text = outcome_of(box, f"cat {home}/.netrc")
+    assert "hides ~/.netrc" in text and "--writable" not in text
+    assert "hides" not in outcome_of(box, f"cat {home}/.aws/credentials")  # There is none to hide.
+
+
+def test_a_hint_is_given_only_where_it_is_true(ws, other_tmp, confined):
+    write_tree(ws, {"plain": "", "stop.sh": "kill $PPID"})
+    write_tree(other_tmp, {"old/f": ""})
+    box = confined("namespace")
+    text = outcome_of(box, "./plain")
+    assert "bash FILE" in text and "--writable" not in text
+    assert "--writable" in printed(box, "touch ../f 2>&1 | cat")
+    assert "the workspace" not in outcome_of(confined("namespace", access="read_only"), "touch f")
+    assert "--writable" not in outcome_of(confined("landlock", access="full_access"), "echo Permission denied; false")
+    assert ("write_stdin" in outcome_of(box, "sh stop.sh")) == (box.processes.sandbox().abi >= 6)
+    assert "Use mv" in outcome_of(box, f"python3 -c \"import os; os.rename('{other_tmp}/old', '{other_tmp}/new')\"")
+    printed(box, f"mv {other_tmp}/old {other_tmp}/new")
 
 
 # === Commands ===
@@ -4114,7 +4915,7 @@ def test_a_command_that_cannot_start_names_the_cause(ws, box):
 
 
 @pytest.mark.parametrize("level", ["namespace", "landlock"])
-def test_profiles_stay_under_the_operators_ceiling(ws, confined, level):
+def test_profiles_stay_under_the_operators_ceiling(ws, other_tmp, confined, level):
     (second := ws.parent / "second").mkdir()
 
     def touch(box, path, profile):
@@ -7658,6 +8459,20 @@ def test_the_card_shows_a_diff_as_text_under_the_official_host_bridge(ws, serve,
         [f"+{line}".replace("\r", "\ufffd") for line in ["    return a + b", *lines]],
     )
     assert seen["files"] == ["calc.py", "docs/café menu.html"]
+
+
+@pytest.mark.parametrize("channel", ["pipe", "socket"])
+def test_closing_stdin_ends_the_server_although_nobody_reads_its_replies(ws, channel):
+    ours, theirs = os.pipe()[::-1] if channel == "pipe" else [end.detach() for end in socket.socketpair()]
+    requests = [{"id": "x" * 300_000, "method": "ping"}, {"id": 2, "method": "ping"}]
+    with subprocess.Popen([*QUICK, "serve-mcp"], stdin=theirs, stdout=subprocess.PIPE) as server:
+        try:
+            os.close(theirs)
+            with open(ours, "wb") as file:
+                file.write("".join(json.dumps(request) + "\n" for request in requests).encode())
+            assert server.wait(20) == 0
+        finally:
+            server.kill()
 
 
 # === HTTP server ===
