@@ -9,6 +9,7 @@ import agent
 import browsing
 import commands
 import growth
+import history
 import limits
 import patches
 import remote
@@ -21,6 +22,7 @@ BENCHMARKS = {
     "start": startup.run,
     "patch": patches.run,
     "exec": commands.run,
+    "history": history.run,
     "browse": browsing.run,
     "agent": agent.run,
     "http": remote.run,
