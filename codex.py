@@ -12272,42 +12272,437 @@ class Toolbox:
             stack.callback(self.jobs.close)
 
 
-# === Sessions ===
-# The rules that both agent backends share. A backend starts, steers and interrupts turns, and reports back through
-# the `on_` methods. Backends are never called with the session's lock held.
+# === Event log ===
+# What happened in a session, in order. Inside, an event is a record; `wire_event` gives the object that callers see.
 
-SESSION_FORMAT = 1
 MAX_EVENTS = 4096
 MAX_EVENT_CHARS = 16_000
-MAX_SESSIONS = 32
-MAX_TRANSCRIPTS = 200
-MAX_LOG_ENTRIES = 1000
-MAX_VERIFY_ROUNDS = 5
+MAX_EVENT_ITEMS = 500
+
+SessionState = Literal["idle", "running", "waiting_for_user_input", "stopping", "stopped", "failed"]
+SessionOutcome = Literal["stopped", "failed"]
+TurnStatus = Literal["completed", "interrupted", "failed"]
 
 
-class Backend(Protocol):
-    thread_id: str
+class StateChanged(NamedTuple):
+    state: SessionState
 
-    def start(self, text: str, message_id: str, attachments: Sequence[Json], cancel: Cancel) -> str: ...
-    def steer(self, turn_id: str, text: str, message_id: str, attachments: Sequence[Json]) -> str: ...
-    def interrupt(self, turn_id: str) -> None: ...
-    def end_commands(self) -> None: ...
-    def close(self) -> None: ...
+
+class SkillsUpdated(NamedTuple):
+    skills: list[Json]
+
+
+class SessionEnded(NamedTuple):
+    reason: SessionOutcome
+    detail: str | None = None
+    error: str | None = None
+
+
+class TurnStarted(NamedTuple):
+    turn_id: str
+
+
+class TurnEnded(NamedTuple):
+    turn_id: str
+    actor: Literal["main"]
+    status: TurnStatus
+    reason: str | None = None
+    error: str | None = None
+    open_request_ids: list[str] | None = None
+
+
+class StepStarted(NamedTuple):
+    turn_id: str | None
+
+
+class MessageDelta(NamedTuple):
+    delta: str
+
+
+class ItemStarted(NamedTuple):
+    turn_id: str | None
+    item: Json
+    command_id: str | None = None  # These three are set when the item echoes a prompt.
+    origin: str | None = None
+    author: str | None = None
+
+
+class ItemCompleted(NamedTuple):
+    turn_id: str | None
+    item: Json
+    command_id: str | None = None
+    origin: str | None = None
+    author: str | None = None
+
+
+class PromptDropped(NamedTuple):
+    turn_id: str
+    command_id: str
+    origin: str
+    author: str | None
+
+
+class InputRequested(NamedTuple):
+    request_id: str
+    questions: list[Json]
+    blocking: bool
+
+
+class InputResolved(NamedTuple):
+    request_id: str  # The answer is left out, since it may be secret.
+    withdrawn: Literal[True] | None = None
+
+
+class Trouble(NamedTuple):
+    message: str
+    fatal: bool = False
+    source: Literal["provider"] = "provider"
+
+
+Event = Union[
+    StateChanged,
+    SkillsUpdated,
+    SessionEnded,
+    TurnStarted,
+    TurnEnded,
+    StepStarted,
+    MessageDelta,
+    ItemStarted,
+    ItemCompleted,
+    PromptDropped,
+    InputRequested,
+    InputResolved,
+    Trouble,
+]
+EVENT_TYPES: dict[type[Event], str] = {
+    StateChanged: "session.state.changed",
+    SkillsUpdated: "session.skills.updated",
+    SessionEnded: "session.ended",
+    TurnStarted: "turn.started",
+    TurnEnded: "turn.ended",
+    StepStarted: "step.started",
+    MessageDelta: "message.delta",
+    ItemStarted: "item.started",
+    ItemCompleted: "item.completed",
+    PromptDropped: "prompt.dropped",
+    InputRequested: "user_input.requested",
+    InputResolved: "user_input.resolved",
+    Trouble: "error",
+}
+
+
+def camel_case(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(map(str.capitalize, rest))
+
+
+def wire_event(event: Event, **envelope: Any) -> Json:
+    """A field without a value is left out, but for the turn's id, which is null outside a turn."""
+    fields = event._asdict().items()
+    payload = {camel_case(name): value for name, value in fields if value is not None or name == "turn_id"}
+    return {"type": EVENT_TYPES[type(event)], **envelope, **payload}
+
+
+class EventLog:
+    """The newest events, numbered from 1, with no long string and no key in them. Its condition guards a session."""
+
+    def __init__(self, secret: str) -> None:
+        self.secret = secret
+        self.changed = threading.Condition()
+        self.entries: deque[tuple[int, Event]] = deque(maxlen=MAX_EVENTS)
+        self.cursor = 0  # The number of the newest event.
+        self.sealed = False  # The session is ending, and its backend is no longer heard.
+        self.closed = False  # The last event is in.
+
+    def redact(self, text: str) -> str:
+        return text.replace(self.secret, "[key]") if self.secret else text
+
+    def bounded(self, value: Any) -> Any:
+        """A copy that is fit to keep."""
+        if isinstance(value, str):
+            return clip(self.redact(value), MAX_EVENT_CHARS)
+        if isinstance(value, dict):
+            return {key: self.bounded(item) for key, item in value.items()}
+        return [self.bounded(item) for item in value[:MAX_EVENT_ITEMS]] if isinstance(value, list) else value
+
+    def append(self, event: Event) -> None:
+        with self.changed:
+            self.cursor += 1
+            self.entries.append((self.cursor, type(event)(*map(self.bounded, event))))
+            self.changed.notify_all()
+
+    def emit(self, event: Event) -> None:
+        """Append, unless the log is sealed."""
+        with self.changed:
+            if not self.sealed:
+                self.append(event)
+
+    def warn(self, message: str) -> None:
+        self.emit(Trouble(message))
+
+    def read(self, after: int, wait_secs: float, cancel: Cancel) -> list[tuple[int, Event]]:
+        """The events above a cursor, waiting for one if need be."""
+        cancel.wait(self.changed, lambda: self.cursor > after or self.closed, wait_secs)
+        with self.changed:
+            return list(islice(reversed(self.entries), max(self.cursor - after, 0)))[::-1]
+
+
+# === Turns ===
+# Where a session stands: its turn, the prompts on their way, and its open questions. A backend reports here, and never
+# sees the session. All of it is guarded by the log's condition.
+
+ANNOUNCE_SECS = 30
+FATAL_REASONS = ("connection_lost", "codex_auth_refresh_failed")  # The session fails next, so it is never idle.
+
+
+class UserPrompt(NamedTuple):
+    """What a caller sent to the agent."""
+
+    text: str
+    command_id: str
+    origin: str = "user"
+    author: str | None = None
+    attachments: Sequence[Json] = ()
+
+    @property
+    def message_id(self) -> str:
+        return "msg_" + sha256(to_bytes(self.command_id))
+
+    @property
+    def for_model(self) -> str:
+        """The author goes into the text, because only one of the APIs has a field for it."""
+        name = " ".join((self.author or "").split())
+        return f"[From {name}]\n{self.text}" if name else self.text
 
 
 class Question:
+    """What the user was asked. With a `reply`, a running turn waits for it; otherwise the answer starts a turn."""
+
     def __init__(self, reply: Callable[[str], object] | None) -> None:
-        self.reply = reply  # For one that a running turn waits on. Otherwise the answer starts a turn.
-        self.announced = self.delivered = False
+        self.reply = reply
+        self.announced = False
+        self.delivered = False
 
 
-def bounded(value: Any, secret: str) -> Any:
-    """A copy that is fit to keep: no long strings, and not the key."""
-    if isinstance(value, str):
-        return clip(value.replace(secret, "[key]") if secret else value, MAX_EVENT_CHARS)
-    if isinstance(value, dict):
-        return {key: bounded(item, secret) for key, item in value.items()}
-    return [bounded(item, secret) for item in value[:500]] if isinstance(value, list) else value
+class Usage(NamedTuple):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0  # The part of the input that the server had cached.
+
+
+class Meter:
+    """What a session has spent, and what its present task may still spend."""
+
+    def __init__(self) -> None:
+        self.usage = Usage()
+        self.steps_left = sys.maxsize
+        self.deadline = float("inf")
+
+    def add(self, usage: Usage) -> None:
+        self.usage = Usage(*(old + new for old, new in zip(self.usage, usage)))
+
+    def since(self, earlier: Usage) -> Usage:
+        return Usage(*(now - then for now, then in zip(self.usage, earlier)))
+
+    @property
+    def secs_left(self) -> float:
+        return max(self.deadline - time.monotonic(), 0)
+
+    @contextmanager
+    def limited(self, max_steps: int, timeout_secs: float) -> Iterator[None]:
+        self.steps_left, self.deadline = max_steps, time.monotonic() + timeout_secs
+        try:
+            yield
+        finally:
+            self.steps_left, self.deadline = sys.maxsize, float("inf")
+
+
+class Turns:
+    """The state of a session, and the events that follow from it. At most one turn is active."""
+
+    def __init__(self, log: EventLog) -> None:
+        self.log = log
+        self.meter = Meter()
+        self.state: SessionState = "idle"
+        self.starting = False  # A start is on its way to the backend, and counts as a turn.
+        self.active: str | None = None
+        self.announced: str | None = None
+        self.ended: deque[str] = deque(maxlen=64)
+        self.interrupting: set[str] = set()
+        self.prompts: dict[str, UserPrompt] = {}  # By message id, until the echo is complete.
+        self.steered: dict[str, str | None] = {}  # By message id, until the echo begins: the turn that took it.
+        self.questions: dict[str, Question] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.active or self.starting)
+
+    def check_live(self) -> None:
+        if self.log.sealed:
+            raise Error("state", "The session has ended. Start another, or resume it.")
+
+    def enter(self, state: SessionState) -> None:
+        with self.log.changed:
+            if state != self.state:
+                self.state = state
+                self.log.append(StateChanged(state))
+
+    def settle(self) -> None:
+        """Enter the state that the turn and the questions amount to."""
+        if self.log.sealed:
+            return
+        asked = self.open_questions().values()
+        if any(question.reply or not self.active for question in asked):
+            self.enter("waiting_for_user_input")
+        else:
+            self.enter("running" if self.active else "idle")
+
+    def await_announcement(self, cancel: Cancel) -> None:
+        """Codex rejects a steer or an interrupt that comes before it has announced the turn."""
+
+        def is_ready() -> bool:
+            return self.log.sealed or (not self.starting and self.active in (None, self.announced))
+
+        cancel.wait(self.log.changed, is_ready, ANNOUNCE_SECS)
+
+    def open_questions(self) -> dict[str, Question]:
+        return {request_id: question for request_id, question in self.questions.items() if not question.delivered}
+
+    def ask(self, questions: list[Json], reply: Callable[[str], object] | None = None) -> str:
+        with self.log.changed:
+            self.check_live()
+            request_id = new_id("request")
+            self.questions[request_id] = Question(reply)
+            self.log.emit(InputRequested(request_id, questions, blocking=bool(reply)))
+            self.settle()
+        return request_id
+
+    def withdraw(self, request_id: str) -> None:
+        with self.log.changed:
+            if request_id in self.open_questions() and not self.log.sealed:
+                del self.questions[request_id]
+                self.log.emit(InputResolved(request_id, withdrawn=True))
+                self.settle()
+
+    def forget(self, message_id: str) -> None:
+        self.prompts.pop(message_id, None)
+        self.steered.pop(message_id, None)
+
+    def report_dropped(self) -> None:
+        """A steer that was never echoed is lost with its turn."""
+        for message_id, turn in list(self.steered.items()):
+            if turn and turn in self.ended:
+                prompt = self.prompts[message_id]
+                self.log.emit(PromptDropped(turn, prompt.command_id, prompt.origin, prompt.author))
+                self.forget(message_id)
+
+    def on_turn_started(self, turn: str) -> None:
+        with self.log.changed:
+            if turn not in self.ended and not self.log.sealed:
+                self.active = self.announced = turn
+                self.log.emit(TurnStarted(turn))
+                self.settle()
+
+    def on_step(self) -> bool:
+        """Count a step. False when there is none left."""
+        self.meter.steps_left -= 1
+        if self.meter.steps_left >= 0:
+            self.log.emit(StepStarted(self.active))
+        return self.meter.steps_left >= 0
+
+    def on_item(self, kind: type[ItemStarted | ItemCompleted], item: Json) -> None:
+        with self.log.changed:
+            message_id = field(item, "clientId", str)
+            prompt = self.prompts.get(message_id)
+            self.steered.pop(message_id, None)
+            if kind is ItemCompleted:
+                self.forget(message_id)
+            sender = (prompt.command_id, prompt.origin, prompt.author) if prompt else ()
+            self.log.emit(kind(self.active, item, *sender))
+
+    def on_turn_ended(self, turn: str, status: TurnStatus, reason: str | None = None, error: str | None = None) -> None:
+        with self.log.changed:
+            if turn in self.ended or self.log.sealed:
+                return
+            for request_id, question in self.open_questions().items():
+                if question.reply:
+                    self.withdraw(request_id)
+            self.ended.append(turn)
+            self.report_dropped()
+            self.log.emit(TurnEnded(turn, "main", status, reason, error, list(self.open_questions()) or None))
+            if self.active in (turn, None):
+                self.active = None
+                self.interrupting.clear()
+                if reason not in FATAL_REASONS:
+                    self.settle()
+
+
+# === Sessions ===
+# The commands that both agent backends take, and a session's end. A backend is never called with the log's condition
+# held.
+
+SESSION_FORMAT = 1
+MAX_SESSIONS = 32
+MAX_TRANSCRIPTS = 200
+KEPT_CLOSED_SESSIONS = 4  # So that their last events can still be read.
+
+
+class Backend(Protocol):
+    """What runs a session's turns. It refuses a steer for a turn that cannot take one with the code `no_turn`."""
+
+    thread_id: str
+
+    def start(self, prompt: UserPrompt, cancel: Cancel) -> str: ...
+    def steer(self, turn_id: str, prompt: UserPrompt) -> str: ...
+    def interrupt(self, turn_id: str) -> None: ...
+    def end_commands(self) -> None: ...
+
+
+class Lifetime:
+    """Ends a session once, by a stop or by a failure, and closes what the session owns."""
+
+    def __init__(self, turns: Turns, on_stop: Callable[[], object]) -> None:
+        self.turns = turns
+        self.log = turns.log
+        self.on_stop = on_stop
+        self.owned = ExitStack()
+        self.finisher: threading.Thread | None = None
+
+    def fail(self, reason: str, message: str, fatal: bool = True) -> None:
+        """The backend cannot go on."""
+        with self.log.changed:
+            if self.log.sealed:
+                return
+            self.log.emit(Trouble(message, fatal))
+            if self.turns.active:
+                self.turns.on_turn_ended(self.turns.active, "failed", reason, message)
+            self.turns.enter("failed")
+            self.log.sealed = True
+        self.finish(SessionEnded("failed", error=message))
+
+    def stop(self, reason: str | None = None) -> None:
+        """A second caller waits for the first."""
+        with self.log.changed:
+            if self.log.sealed:
+                self.log.changed.wait_for(lambda: self.log.closed or self.finisher is threading.current_thread(), 60)
+                return
+            self.log.sealed = True
+            self.turns.enter("stopping")
+        self.finish(SessionEnded("stopped", detail=reason))
+
+    def finish(self, end: SessionEnded) -> None:
+        self.finisher = threading.current_thread()
+        try:
+            with self.owned:
+                if end.reason == "stopped":
+                    self.on_stop()
+        finally:
+            with self.log.changed:
+                self.log.append(end)
+                self.turns.enter(end.reason)
+                self.turns.active = None
+                self.log.closed = True
+                self.log.changed.notify_all()
 
 
 def transcript_path(policy: Policy, session_id: str) -> str:
@@ -12316,103 +12711,95 @@ def transcript_path(policy: Policy, session_id: str) -> str:
     return os.path.join(policy.state_dir, "sessions", session_id)
 
 
+class Seat(NamedTuple):
+    """A session as its backend sees it: where it works, and what it reports to."""
+
+    provider: str
+    workspace: Workspace
+    timeline: Timeline
+    began: str  # The newest entry of history before the session's own.
+    interactive: bool
+    turns: Turns
+    lifetime: Lifetime
+
+    @property
+    def id(self) -> str:
+        return self.workspace.author.id
+
+    @property
+    def log(self) -> EventLog:
+        return self.turns.log
+
+    def identity(self, thread_id: str) -> Json:
+        return {"provider": self.provider, "sessionId": self.id, "providerSessionId": thread_id}
+
+    def save(self, **fields: Any) -> None:
+        """Store what a later process needs to resume."""
+        policy = self.workspace.policy
+        record = {"backend": self.provider, "root": self.workspace.root, "mode": policy.access, "began": self.began}
+        private_folder(policy.state_dir, "sessions")
+        write_record(transcript_path(policy, self.id), {**record, **fields}, version=SESSION_FORMAT)
+
+
+@contextmanager
+def delivering() -> Iterator[None]:
+    """Say of a lost connection whether the command can be sent again."""
+    try:
+        yield
+    except Error as error:
+        if error.code != "connection_lost":
+            raise
+        if error.details["write_state"] == "before_write":
+            recovery = {"kind": "retry", "reason": "provider_connection_lost"}
+            raise Error("not_accepted", f"Not accepted: {error}", recovery=recovery) from error
+        raise Error("delivery_unknown", f"It may or may not have arrived, so do not resend it: {error}") from error
+
+
 class Session:
-    """A conversation with an agent, read through a cursor on its event log. Make one with `open_session`."""
+    """A conversation with an agent, read through a cursor on its event log."""
 
-    backend: Backend
+    def __init__(self, seat: Seat, backend: Backend) -> None:
+        self.seat = seat
+        self.backend = backend
+        self.id = seat.id
+        self.provider = seat.provider
+        self.thread_id = backend.thread_id
+        self.workspace = seat.workspace
+        self.turns = seat.turns
+        self.log = seat.log
 
-    def __init__(self, box: Toolbox, workspace: Workspace, provider: str, began: str) -> None:
-        self.box, self.workspace, self.provider = box, workspace, provider
-        self.id = workspace.author.id
-        self.began = began  # The newest entry of history before its own.
-        self.thread_id = self.id
-        self.state = "idle"
-        self.changed = threading.Condition()
-        self.log: deque[Json] = deque(maxlen=MAX_EVENTS)
-        self.cursor = 0  # The number of the newest event.
-        self.secret = ""
-        self.usage = {"input_tokens": 0, "output_tokens": 0}
-        self.steps_left = sys.maxsize
-        self.deadline = float("inf")
-        self.turn: str | None = None
-        self.starting = self.stopped = self.closed = False
-        self.begun: str | None = None
-        self.ended: deque[str] = deque(maxlen=64)
-        self.interrupting: set[str] = set()
-        self.prompts: dict[str, Json] = {}  # By message id, until the echo comes.
-        self.questions: dict[str, Question] = {}
-        self.on_stop: Callable[[], object] = lambda: None
-        self.cleanup = ExitStack()
-        self.interactive = False
-        self.finisher: threading.Thread | None = None
-        self.report: Json = {}  # The changes that `codex_session_stop` reported, so that a second stop repeats them.
-
-    def __enter__(self) -> Session:
+    def __enter__(self: T) -> T:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    @property
+    def state(self) -> SessionState:
+        return self.turns.state
+
+    @property
+    def usage(self) -> Json:
+        return self.turns.meter.usage._asdict()
+
     def identity(self) -> Json:
-        return {"provider": self.provider, "sessionId": self.id, "providerSessionId": self.thread_id}
+        return self.seat.identity(self.thread_id)
 
-    def append(self, kind: str, **payload: Any) -> None:
-        with self.changed:
-            self.cursor += 1
-            self.log.append({"seq": self.cursor, "type": kind, **self.identity(), **bounded(payload, self.secret)})
-            self.changed.notify_all()
-
-    def emit(self, kind: str, **payload: Any) -> None:
-        """Log a backend's event, unless the session has been stopped."""
-        with self.changed:
-            if not self.stopped:
-                self.append(kind, **payload)
-
-    def warn(self, message: str) -> None:
-        self.emit("error", message=message, fatal=False, source="provider")
-
-    def add_usage(self, input_tokens: int, output_tokens: int) -> None:
-        self.usage["input_tokens"] += input_tokens
-        self.usage["output_tokens"] += output_tokens
-
-    def enter(self, state: str) -> None:
-        with self.changed:
-            asked = [self.questions[key] for key in self.open_questions()]
-            if (state == "idle" and asked) or (state == "running" and any(question.reply for question in asked)):
-                state = "waiting_for_user_input"
-            if state != self.state:
-                self.state = state
-                self.append("session.state.changed", state=state)
+    def numbered(self, seq: int, event: Event) -> Json:
+        return {"seq": seq, **wire_event(event, **self.identity())}
 
     def events(self, after: int = 0, wait_secs: float = 0, cancel: Cancel | None = None) -> list[Json]:
         """The events whose `seq` is above a cursor, waiting for one if need be. A gap in `seq` means they were lost."""
-        (cancel or Cancel()).wait(self.changed, lambda: self.cursor > after or self.closed, wait_secs)
-        with self.changed:
-            return list(islice(reversed(self.log), max(self.cursor - after, 0)))[::-1]
+        return [self.numbered(*entry) for entry in self.log.read(after, wait_secs, cancel or Cancel())]
 
-    def check(self, target: Json | None, cancel: Cancel | None = None) -> None:
-        if cancel:
-            cancel.check()
+    def check_target(self, target: Json | None) -> None:
         if target is not None and any(target.get(key) != value for key, value in self.identity().items()):
             raise Error("state", f"That command is addressed to another session, not to {self.id}.")
 
-    def check_live(self, target: Json | None = None, cancel: Cancel | None = None) -> None:
-        self.check(target, cancel)
-        if self.stopped:
-            raise Error("state", f"Session {self.id} has ended. Start another, or resume it.")
-
-    @staticmethod
-    @contextmanager
-    def delivering() -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            if error.code != "connection_lost":
-                raise
-            if error.details["write_state"] == "before_write":
-                recovery = {"kind": "retry", "reason": "provider_connection_lost"}
-                raise Error("not_accepted", f"Not accepted: {error}", recovery=recovery) from error
-            raise Error("delivery_unknown", f"It may or may not have arrived, so do not resend it: {error}") from error
+    def check_live(self, target: Json | None, cancel: Cancel) -> None:
+        cancel.check()
+        self.check_target(target)
+        self.turns.check_live()
 
     def send(
         self,
@@ -12427,390 +12814,119 @@ class Session:
         cancel: Cancel | None = None,
     ) -> Json:
         """Start a turn. During one, a "next" prompt is deferred (send it again later) and a "steer" joins it."""
-        mode, origin = choose(mode, ("next", "steer"), "mode"), choose(origin, ("user", "supervisor"), "origin")
-        command_id, cancel = command_id or new_id("command"), cancel or Cancel()
-        message_id = "msg_" + sha256(to_bytes(command_id))
-        with self.changed:
+        mode = choose(mode, ("next", "steer"), "mode")
+        origin = choose(origin, ("user", "supervisor"), "origin")
+        prompt = UserPrompt(text, command_id or new_id("command"), origin, author, attachments)
+        turns, cancel = self.turns, cancel or Cancel()
+        with self.log.changed:
             self.check_live(target, cancel)
             if not text.strip():
                 raise Error("invalid_input", "Invalid input: the prompt is empty.")
             if mode == "steer":
-                self.await_turn(cancel)
-                self.check_live()
-            turn, busy = self.turn, bool(self.turn or self.starting)
-            if busy and (mode == "next" or not turn):
+                turns.await_announcement(cancel)
+                turns.check_live()
+            turn = turns.active
+            if turns.busy and (mode == "next" or not turn):
                 return {"outcome": "deferred"}
-            self.starting = self.starting or not busy
-            self.prompts[message_id] = present(commandId=command_id, origin=origin, author=author)
+            turns.prompts[prompt.message_id] = prompt
+            if turn:
+                turns.steered[prompt.message_id] = None
+            else:
+                turns.starting = True
         try:
-            with self.delivering():
-                if turn:
-                    return self.steer(turn, text, message_id, attachments)
-                return self.start(text, message_id, attachments, cancel)
+            with delivering():
+                return self.steer(turn, prompt) if turn else self.start(prompt, cancel)
         except Error as error:
             if error.code != "delivery_unknown":
-                self.prompts.pop(message_id, None)
-            if turn and error.details.get("number") == -32600:
+                with self.log.changed:
+                    turns.forget(prompt.message_id)
+            if error.code == "no_turn":
                 return {"outcome": "deferred", "cause": error.message}
             raise
 
-    def await_turn(self, cancel: Cancel) -> None:
-        """Codex rejects a steer or an interrupt that comes before it has announced the turn."""
-        cancel.wait(self.changed, lambda: self.stopped or (not self.starting and self.turn in (None, self.begun)), 30)
-
-    def start(self, text: str, message_id: str, attachments: Sequence[Json], cancel: Cancel) -> Json:
-        turn = None
+    def start(self, prompt: UserPrompt, cancel: Cancel) -> Json:
+        turns, turn = self.turns, None
         try:
-            turn = self.backend.start(text, message_id, attachments, cancel)
+            turn = self.backend.start(prompt, cancel)
         finally:
-            with self.changed:
-                self.starting = False
-                if turn and turn not in self.ended and not self.stopped:
-                    self.turn = turn
-                self.changed.notify_all()
+            with self.log.changed:
+                turns.starting = False
+                if turn and turn not in turns.ended and not self.log.sealed:
+                    turns.active = turn
+                self.log.changed.notify_all()
         return {"outcome": "accepted", "placement": "started", "turnId": turn}
 
-    def steer(self, turn: str, text: str, message_id: str, attachments: Sequence[Json]) -> Json:
-        turn = self.backend.steer(turn, text, message_id, attachments)
-        with self.changed:
-            if message_id in self.prompts:
-                self.prompts[message_id]["turnId"] = turn
-                self.report_dropped()
+    def steer(self, turn: str, prompt: UserPrompt) -> Json:
+        turn = self.backend.steer(turn, prompt)
+        with self.log.changed:
+            if prompt.message_id in self.turns.steered:
+                self.turns.steered[prompt.message_id] = turn
+                self.turns.report_dropped()
         return {"outcome": "accepted", "placement": "steered", "turnId": turn}
-
-    def report_dropped(self) -> None:
-        for message_id, prompt in list(self.prompts.items()):
-            if prompt.get("turnId") in self.ended:
-                self.emit("prompt.dropped", **self.prompts.pop(message_id))
 
     def interrupt(
         self, turn_id: str | None = None, *, target: Json | None = None, cancel: Cancel | None = None
     ) -> None:
         """End a turn, the active one by default. The session goes on."""
-        with self.changed:
+        turns, cancel = self.turns, cancel or Cancel()
+        with self.log.changed:
             self.check_live(target, cancel)
-            self.await_turn(cancel or Cancel())
-            turn = turn_id or self.turn
-            if not turn or turn in self.ended or turn in self.interrupting:
+            turns.await_announcement(cancel)
+            turn = turn_id or turns.active
+            if not turn or turn in turns.ended or turn in turns.interrupting:
                 return
-            self.interrupting.add(turn)
-        try:
-            with self.delivering():
+            turns.interrupting.add(turn)
+        with delivering():
+            try:
                 self.backend.interrupt(turn)
-        except Error as error:
-            self.interrupting.discard(turn)
-            # The refusal can overtake the news that the turn is over.
-            if error.code != "rpc" or not Cancel().wait(self.changed, lambda: turn in self.ended, 0.2):
-                raise
-
-    def open_questions(self) -> list[str]:
-        return [request_id for request_id, question in self.questions.items() if not question.delivered]
+            except Error as error:
+                turns.interrupting.discard(turn)
+                # A refusal can overtake the news that the turn is over.
+                refused = error.code != "connection_lost"
+                if not (refused and Cancel().wait(self.log.changed, lambda: turn in turns.ended, 0.2)):
+                    raise
 
     def ask(self, questions: list[Json], reply: Callable[[str], object] | None = None) -> str:
         """Put questions to the user. Gives the request id that `answer` takes."""
-        with self.changed:
-            self.check_live()
-            request_id = new_id("request")
-            self.questions[request_id] = Question(reply)
-            self.emit("user_input.requested", requestId=request_id, questions=questions, blocking=bool(reply))
-            if reply or not self.turn:
-                self.enter("waiting_for_user_input")
-        return request_id
+        return self.turns.ask(questions, reply)
 
     def answer(self, request_id: str, text: str, *, command_id: str | None = None, target: Json | None = None) -> Json:
-        with self.changed:
-            self.check_live(target)
-            question = self.questions.get(request_id)
+        """Answer a question, once. The answer goes to the turn that waits for it, or else starts one."""
+        with self.log.changed:
+            self.check_live(target, Cancel())
+            question = self.turns.questions.get(request_id)
             if not question:
                 raise Error("state", f"There is no open question {shorten(request_id, 60)}.")
             if question.delivered:
                 return {"outcome": "already_delivered"}
-            if not question.reply and (self.turn or self.starting):
+            if not question.reply and self.turns.busy:
                 return {"outcome": "deferred"}
             if not question.announced:
                 question.announced = True
-                self.emit("user_input.resolved", requestId=request_id)  # Without the answer, which may be secret.
+                self.log.emit(InputResolved(request_id))
             if question.reply:
                 question.delivered = True
                 question.reply(text)
-                self.enter("running")
+                self.turns.settle()
                 return {"outcome": "submitted"}
         if self.send(text, command_id=command_id)["outcome"] == "deferred":
             return {"outcome": "deferred"}
-        with self.changed:
+        with self.log.changed:
             question.delivered = True
-            if not self.stopped:
-                self.enter("running" if self.turn else "idle")
+            self.turns.settle()
         return {"outcome": "submitted"}
-
-    def withdraw(self, request_id: str) -> None:
-        with self.changed:
-            if request_id in self.open_questions() and not self.stopped:
-                del self.questions[request_id]
-                self.emit("user_input.resolved", requestId=request_id, withdrawn=True)
-                self.enter("running" if self.turn else "idle")
-
-    def on_turn_started(self, turn: str) -> None:
-        with self.changed:
-            if turn not in self.ended and not self.stopped:
-                self.turn = self.begun = turn
-                self.emit("turn.started", turnId=turn)
-                self.enter("running")
-
-    def on_step(self) -> bool:
-        """Count a step. False when there is none left."""
-        self.steps_left -= 1
-        if self.steps_left >= 0:
-            self.emit("step.started", turnId=self.turn)
-        return self.steps_left >= 0
-
-    def on_item(self, kind: str, item: Json) -> None:
-        with self.changed:
-            message_id = field(item, "clientId", str)
-            prompt = self.prompts.get(message_id, {})
-            prompt.pop("turnId", None)  # It was echoed, so it cannot be dropped any more.
-            if kind == "item.completed":
-                self.prompts.pop(message_id, None)
-            self.emit(kind, turnId=self.turn, item=item, **prompt)
-
-    def on_turn_ended(self, turn: str, status: str, reason: str | None = None, error: str | None = None) -> None:
-        with self.changed:
-            if turn in self.ended or self.stopped:
-                return
-            for request_id in [key for key in self.open_questions() if self.questions[key].reply]:
-                self.withdraw(request_id)
-            self.ended.append(turn)
-            self.report_dropped()
-            details = present(reason=reason, error=error, openRequestIds=self.open_questions() or None)
-            self.emit("turn.ended", turnId=turn, actor="main", status=status, **details)
-            if self.turn in (turn, None):
-                self.turn = None
-                self.interrupting.clear()
-                if reason not in ("connection_lost", "codex_auth_refresh_failed"):
-                    self.enter("idle")
-
-    def fail(self, reason: str, message: str, fatal: bool = True) -> None:
-        """The backend cannot go on."""
-        with self.changed:
-            if self.stopped:
-                return
-            self.emit("error", message=message, fatal=fatal, source="provider")
-            if self.turn:
-                self.on_turn_ended(self.turn, "failed", reason, message)
-            self.enter("failed")
-            self.stopped = True
-        self.finish("failed", error=message)
 
     def stop(self, reason: str | None = None, *, target: Json | None = None) -> None:
         """End the session and what it started. Safe to call again, and from any thread."""
-        with self.changed:
-            self.check(target)
-            if self.stopped:
-                self.changed.wait_for(lambda: self.closed or self.finisher is threading.current_thread(), 60)
-                return
-            self.stopped = True
-            self.enter("stopping")
-        self.finish("stopped", **present(detail=reason))
-
-    def finish(self, outcome: str, **details: str) -> None:
-        self.finisher = threading.current_thread()
-        try:
-            with self.cleanup:
-                self.cleanup.callback(self.backend.close)
-                if outcome == "stopped":
-                    self.on_stop()
-        finally:
-            with self.changed:
-                self.append("session.ended", reason=outcome, **details)
-                self.enter(outcome)
-                self.turn, self.closed = None, True
-                self.changed.notify_all()
-
-    def save(self, **fields: Any) -> None:
-        """Store what a later process needs to resume."""
-        policy = self.workspace.policy
-        record = {"backend": self.provider, "root": self.workspace.root, "mode": policy.access, "began": self.began}
-        private_folder(policy.state_dir, "sessions")
-        write_record(transcript_path(policy, self.id), {**record, **fields}, version=SESSION_FORMAT)
-
-    @property
-    def timeline(self) -> Timeline:
-        return self.box.history.of(self.workspace)
+        self.check_target(target)
+        self.seat.lifetime.stop(reason)
 
     def changes(self, mark: str | None = None, backup: bool = False, *, renames: bool = False) -> Json:
         """What this session has changed, in all or after a backup id. With `backup`, also one id that undoes that."""
         if not self.workspace.policy.permits("workspace_write"):
             return {"patch": None, "files_changed": [], **({"backup_id": None} if backup else {})}
-        return run_changes(self.timeline, self.workspace.author, self.began if mark is None else mark, backup, renames)
-
-    def run(
-        self,
-        text: str,
-        *,
-        verify: str | None = None,
-        timeout_secs: float = 300,
-        max_steps: int = 50,
-        on_event: Callable[[Json], object] = lambda _: None,
-        cancel: Cancel | None = None,
-        end_commands: bool = True,
-    ) -> Json:
-        """Carry one task through, and give its record. However it ends, `backup_id` undoes what it changed.
-
-        Commands that it left running are ended first, since what they wrote later would stand in the way of that.
-        """
-        return Task(self, on_event, cancel or Cancel()).run(text, verify, timeout_secs, max_steps, end_commands)
-
-
-class Task:
-    """One task in a session: its turns, its verification, and its record in MasiX's shape."""
-
-    def __init__(self, session: Session, on_event: Callable[[Json], object], cancel: Cancel) -> None:
-        self.session, self.on_event, self.cancel = session, on_event, cancel
-        self.cursor = session.cursor
-        self.logs: list[str] = []
-        self.events: list[Json] = []
-        self.steps = 0
-        self.summary = ""
-        self.verdict: Json | None = None
-
-    def note(self, event: str, **fields: Any) -> None:
-        self.events.append({"event": event, "timestamp": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), **fields})
-
-    def record(self, event: Json) -> None:
-        item = field(event, "item", dict)
-        names = {"tool": item.get("tool"), "tool_call_id": item.get("id")}
-        if event["type"] == "step.started":
-            self.steps += 1
-            self.note("iteration", iteration=self.steps)
-        elif event["type"] == "item.started" and "tool" in item:
-            self.note("tool_call", **names, data={"args_preview": dumps(item.get("arguments"))[:200]})
-        elif event["type"] == "item.completed" and "tool" in item:
-            output, status = field(item, "output", str), "success" if item.get("success") else "error"
-            self.logs.append(f"[{item['tool']}] {clip(output, 2000)}")
-            self.note("tool_result", **names, status=status, data={"output_preview": output[:200]})
-        elif event["type"] == "item.completed" and item.get("type") == "agentMessage":
-            self.summary = field(item, "text", str)
-        elif event["type"] == "error" and not event["fatal"]:
-            self.logs.append(f"[warning] {event['message']}")
-        self.on_event(event)
-
-    def limit_reached(self) -> str | None:
-        if self.cancel.cancelled:
-            return "interrupted"
-        if time.monotonic() >= self.session.deadline:
-            return "deadline"
-        if len(self.logs) >= MAX_LOG_ENTRIES:
-            return "log_limit"
-        return "steps" if self.session.steps_left < 0 else None
-
-    def turn(self, text: str, origin: str) -> tuple[str, str]:
-        """Run a turn to its end. Gives why it ended, and the error if there was one."""
-        session, waiting = self.session, self.session.open_questions()
-        sent = session.answer(waiting[0], text) if waiting else session.send(text, origin=origin, cancel=self.cancel)
-        if sent["outcome"] == "deferred":
-            raise Error("busy", "A turn is running in this session. Wait for it, or interrupt it.")
-        cut_by, patience = None, float("inf")
-        while time.monotonic() < patience:
-            for event in session.events(self.cursor, 0.05):
-                self.cursor = event["seq"]
-                self.record(event)
-                if event["type"] == "turn.ended" and event["status"] == "completed":
-                    return "question" if "openRequestIds" in event else "done", ""
-                if event["type"] in ("turn.ended", "session.ended"):
-                    failed = "failed" in (event.get("status"), event.get("reason"))
-                    reason = event.get("reason") if event["type"] == "turn.ended" else None
-                    return cut_by or reason or ("error" if failed else "interrupted"), event.get("error", "")
-            if not cut_by and (cut_by := self.limit_reached()):
-                patience = time.monotonic() + 10
-                with suppress(Error):
-                    session.interrupt()
-        return cut_by or "error", ""
-
-    def check(self, command: Command, text: str) -> str | None:
-        """Run the verifying command. Gives its output if it fails."""
-        output = Transcript(self.session.box.processes.output_folder)
-        running = self.session.box.commands.start(command, [output.add], self.cancel)
-        status = running.finish(max(self.session.deadline - time.monotonic(), 0), self.cancel).status
-        shown = bounded(output.text(4000)[0], self.session.secret)
-        self.verdict = {"command": text, "passed": status == 0, "exit_code": status, "output": shown}
-        item = {"id": new_id("verify"), "tool": "verify", "arguments": {"cmd": text}}
-        for kind in "item.started", "item.completed":
-            self.record({"type": kind, "item": {**item, "success": status == 0, "output": shown}})
-        return None if status == 0 else f"{shown}\n(exit status {status})"
-
-    def pursue(self, text: str, verify: str | None) -> tuple[str, str]:
-        """The model hears of `verify` only when it fails: told at once, a small one writes a plan and calls nothing."""
-        origin, session = "user", self.session
-        command = prepare_command(session.box.processes, session.workspace, verify) if verify else None
-        for _ in range(MAX_VERIFY_ROUNDS):
-            reason, error = self.turn(text, origin)
-            if reason != "done" or not (command and verify):
-                return reason, error
-            try:
-                failure = self.check(command, verify)
-            except Error as problem:
-                return self.limit_reached() or "error", problem.message
-            if failure is None:
-                return "done", ""
-            if limit := self.limit_reached():
-                return limit, ""
-            text, origin = f"`{verify}` failed:\n{failure}\nFix the cause with the tools.", "supervisor"
-        return "verify_failed", f"`{verify}` still fails after {MAX_VERIFY_ROUNDS} tries"
-
-    def starting_point(self) -> str:
-        """What an earlier task's commands have written since, or the user has saved beside them, is not this one's."""
-        timeline = self.session.timeline
-        self.session.workspace.author.warnings.clear()
-        if names_in(timeline.leases):
-            with suppress(Error, OSError), timeline.locked(self.cancel):
-                timeline.catch_up(self.cancel)
-        return timeline.newest()
-
-    def run(self, text: str, verify: str | None, timeout_secs: float, max_steps: int, end_commands: bool) -> Json:
-        session = self.session
-        session.check_live(cancel=self.cancel)
-        mark = self.starting_point()
-        spent = dict(session.usage)
-        session.steps_left, session.deadline = max_steps, time.monotonic() + timeout_secs
-        self.note("start", data={"repo_path": session.workspace.root})
-        try:
-            reason, error = self.pursue(text, verify)
-        except Error as problem:
-            if not self.steps and problem.code not in ("delivery_unknown", "cancelled"):
-                raise
-            reason, error = ("interrupted", "") if problem.code == "cancelled" else ("error", problem.message)
-        finally:
-            session.steps_left, session.deadline = sys.maxsize, float("inf")
-        endings = {
-            "done": ("success", "success", self.summary or "Task completed"),
-            "deadline": ("timeout", "timeout", f"Timeout after {timeout_secs:g}s"),
-            "steps": ("max_iterations", "max_iterations", "Max iterations exceeded"),
-            "log_limit": ("error: Log limit", "log_limit", "Log limit exceeded"),
-            "question": ("error: Waiting for an answer", reason, self.summary or "Waiting for an answer"),
-        }
-        error = error or reason.capitalize()
-        status, final, summary = endings.get(reason, (f"error: {error}", reason, error))
-        self.note("final", status=final, data={"summary": summary})
-        if end_commands:
-            with suppress(Error):
-                session.backend.end_commands()
-        try:
-            changes = session.changes(mark, backup=True)
-        except (Error, OSError) as problem:
-            changes = {"patch": None, "note": f"No diff or backup of the whole run: {explain(problem)}"}
-        return {
-            "summary": summary,
-            "exit_status": status,
-            "patch": changes.pop("patch"),
-            "logs": self.logs[:MAX_LOG_ENTRIES],
-            "events": self.events,
-            "reason": reason,
-            **changes,
-            "usage": {key: session.usage[key] - spent[key] for key in spent},
-            "steps": self.steps,
-            "session_id": session.id,
-            **present(verify=self.verdict),
-        }
+        since = self.seat.began if mark is None else mark
+        return run_changes(self.seat.timeline, self.workspace.author, since, backup, renames)
 
 
 def stop_quietly(session: Session, reason: str | None = None) -> None:
@@ -12840,19 +12956,34 @@ class Sessions:
     def __init__(self, box: Toolbox) -> None:
         self.policy = box.policy
         self.table: dict[str, Session] = {}
+        self.opening: set[str] = set()
+        self.reports: dict[str, Json] = {}  # The changes that a stop reported, so that a second one repeats them.
         self.lock = threading.Lock()
+
+    @contextmanager
+    def reserving(self, session_id: str) -> Iterator[None]:
+        """Hold a place while a session is being opened."""
+        with self.lock:
+            live = self.opening | {key for key, known in self.table.items() if not known.log.sealed}
+            if session_id in live:
+                raise Error("busy", f"Session {session_id} is still open here. Send to it, or stop it first.")
+            if len(live) >= MAX_SESSIONS:
+                raise Error("busy", f"{MAX_SESSIONS} sessions are open. Stop one first.")
+            self.opening.add(session_id)
+        try:
+            prune_transcripts(self.policy)
+            yield
+        finally:
+            with self.lock:
+                self.opening.remove(session_id)
 
     def add(self, session: Session) -> None:
         with self.lock:
-            if session.id in self.table and not self.table[session.id].stopped:
-                raise Error("busy", f"Session {session.id} is still open here. Send to it, or stop it first.")
-            over = [key for key, known in self.table.items() if known.closed]
-            for key in over[:-4]:  # The last few stay, so that their final events can be read.
-                del self.table[key]
-            if sum(not known.stopped for known in self.table.values()) >= MAX_SESSIONS:
-                raise Error("busy", f"{MAX_SESSIONS} sessions are open. Stop one first.")
+            closed = [key for key, known in self.table.items() if known.log.closed]
+            for key in (*closed[:-KEPT_CLOSED_SESSIONS], session.id):
+                self.table.pop(key, None)
+                self.reports.pop(key, None)
             self.table[session.id] = session
-        prune_transcripts(self.policy)
 
     def get(self, session_id: str) -> Session:
         if session := self.table.get(session_id):
@@ -12861,9 +12992,232 @@ class Sessions:
         raise Error("not_found", f"Unknown session: {shorten(session_id, 60)}. {advice}")
 
     def close(self) -> None:
-        opened = [session for session in list(self.table.values()) if hasattr(session, "backend")]
-        for thread in [background(stop_quietly, session) for session in opened]:
+        for thread in [background(stop_quietly, session) for session in list(self.table.values())]:
             thread.join(10)
+
+
+# === Tasks ===
+# One task in a session, carried to its end: its turns, its limits, its verification, and its record in MasiX's shape.
+
+MAX_LOG_ENTRIES = 1000
+MAX_VERIFY_ROUNDS = 5
+INTERRUPT_SECS = 10
+
+
+class TaskEnd(NamedTuple):
+    reason: str
+    error: str = ""
+
+
+class TaskRecord:
+    """What a task's events add up to."""
+
+    def __init__(self) -> None:
+        self.logs: list[str] = []
+        self.events: list[Json] = []
+        self.steps = 0
+        self.summary = ""
+
+    def note(self, event: str, **fields: Any) -> None:
+        self.events.append({"event": event, "timestamp": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), **fields})
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, StepStarted):
+            self.steps += 1
+            self.note("iteration", iteration=self.steps)
+        elif isinstance(event, (ItemStarted, ItemCompleted)) and "tool" in event.item:
+            self.add_call(event.item, done=isinstance(event, ItemCompleted))
+        elif isinstance(event, ItemCompleted) and event.item.get("type") == "agentMessage":
+            self.summary = field(event.item, "text", str)
+        elif isinstance(event, Trouble) and not event.fatal:
+            self.logs.append(f"[warning] {event.message}")
+
+    def add_call(self, item: Json, done: bool) -> None:
+        names = {"tool": item["tool"], "tool_call_id": item.get("id")}
+        if not done:
+            self.note("tool_call", **names, data={"args_preview": dumps(item.get("arguments"))[:200]})
+            return
+        output = field(item, "output", str)
+        status = "success" if item.get("success") else "error"
+        self.logs.append(f"[{item['tool']}] {clip(output, 2000)}")
+        self.note("tool_result", **names, status=status, data={"output_preview": output[:200]})
+
+    def conclude(self, end: TaskEnd, timeout_secs: float) -> Json:
+        """The summary and the exit status, in MasiX's words."""
+        endings = {
+            "done": ("success", "success", self.summary or "Task completed"),
+            "deadline": ("timeout", "timeout", f"Timeout after {timeout_secs:g}s"),
+            "steps": ("max_iterations", "max_iterations", "Max iterations exceeded"),
+            "log_limit": ("error: Log limit", "log_limit", "Log limit exceeded"),
+            "question": ("error: Waiting for an answer", "question", self.summary or "Waiting for an answer"),
+        }
+        error = end.error or end.reason.capitalize()
+        status, final, summary = endings.get(end.reason, (f"error: {error}", end.reason, error))
+        self.note("final", status=final, data={"summary": summary})
+        return {"summary": summary, "exit_status": status}
+
+
+def task_end(event: Event, cut_by: str | None) -> TaskEnd | None:
+    """How an event ends the wait for a turn, if it does. `cut_by` is the limit for which we interrupted it."""
+    if isinstance(event, TurnEnded) and event.status == "completed":
+        return TaskEnd("question" if event.open_request_ids else "done")
+    if isinstance(event, TurnEnded):
+        return TaskEnd(
+            cut_by or event.reason or ("error" if event.status == "failed" else "interrupted"), event.error or ""
+        )
+    if isinstance(event, SessionEnded):
+        return TaskEnd(cut_by or ("error" if event.reason == "failed" else "interrupted"), event.error or "")
+    return None
+
+
+class Task:
+    """Drives a session until a task is done or a limit is reached. However it ends, there is a record."""
+
+    def __init__(
+        self, session: Session, commands: Commands, on_event: Callable[[Json], object], cancel: Cancel
+    ) -> None:
+        self.session = session
+        self.commands = commands
+        self.on_event = on_event
+        self.cancel = cancel
+        self.meter = session.turns.meter
+        self.cursor = session.log.cursor
+        self.record = TaskRecord()
+        self.verdict: Json | None = None
+
+    def limit_reached(self) -> str | None:
+        if self.cancel.cancelled:
+            return "interrupted"
+        if not self.meter.secs_left:
+            return "deadline"
+        if len(self.record.logs) >= MAX_LOG_ENTRIES:
+            return "log_limit"
+        return "steps" if self.meter.steps_left < 0 else None
+
+    def turn(self, text: str, origin: str) -> TaskEnd:
+        """Run a turn to its end."""
+        session = self.session
+        waiting = next(iter(session.turns.open_questions()), None)
+        sent = session.answer(waiting, text) if waiting else session.send(text, origin=origin, cancel=self.cancel)
+        if sent["outcome"] == "deferred":
+            raise Error("busy", "A turn is running in this session. Wait for it, or interrupt it.")
+        cut_by, patience = None, float("inf")
+        while time.monotonic() < patience:
+            for seq, event in session.log.read(self.cursor, 0.05, Cancel()):
+                self.cursor = seq
+                self.record.add(event)
+                self.on_event(session.numbered(seq, event))
+                if end := task_end(event, cut_by):
+                    return end
+            if not cut_by and (cut_by := self.limit_reached()):
+                patience = time.monotonic() + INTERRUPT_SECS
+                with suppress(Error):
+                    session.interrupt()
+        return TaskEnd(cut_by or "error")
+
+    def check(self, command: Command, text: str) -> str | None:
+        """Run the verifying command. Gives its output if it fails."""
+        output = Transcript(self.commands.processes.output_folder)
+        running = self.commands.start(command, [output.add], self.cancel)
+        status = running.finish(self.meter.secs_left, self.cancel).status
+        shown = self.session.log.bounded(output.text(4000)[0])
+        self.verdict = {"command": text, "passed": status == 0, "exit_code": status, "output": shown}
+        item: Json = {"id": new_id("verify"), "tool": "verify", "arguments": {"cmd": text}}
+        item.update(success=status == 0, output=shown)
+        for event in ItemStarted(None, item), ItemCompleted(None, item):
+            self.record.add(event)
+            self.on_event(wire_event(event))
+        return None if status == 0 else f"{shown}\n(exit status {status})"
+
+    def pursue(self, text: str, verify: str | None) -> TaskEnd:
+        """The model hears of `verify` only when it fails: told at once, a small one writes a plan and calls nothing."""
+        origin = "user"
+        command = prepare_command(self.commands.processes, self.session.workspace, verify) if verify else None
+        for _ in range(MAX_VERIFY_ROUNDS):
+            end = self.turn(text, origin)
+            if end.reason != "done" or not (command and verify):
+                return end
+            try:
+                failure = self.check(command, verify)
+            except Error as problem:
+                return TaskEnd(self.limit_reached() or "error", problem.message)
+            if failure is None:
+                return end
+            if limit := self.limit_reached():
+                return TaskEnd(limit)
+            text, origin = f"`{verify}` failed:\n{failure}\nFix the cause with the tools.", "supervisor"
+        return TaskEnd("verify_failed", f"`{verify}` still fails after {MAX_VERIFY_ROUNDS} tries")
+
+    def starting_point(self) -> str:
+        """What an earlier task's commands have written since, or the user has saved beside them, is not this one's."""
+        timeline = self.session.seat.timeline
+        self.session.workspace.author.warnings.clear()
+        if names_in(timeline.leases):
+            with suppress(Error, OSError), timeline.locked(self.cancel):
+                timeline.catch_up(self.cancel)
+        return timeline.newest()
+
+    def changes(self, mark: str) -> Json:
+        try:
+            return self.session.changes(mark, backup=True)
+        except (Error, OSError) as problem:
+            return {"patch": None, "note": f"No diff or backup of the whole run: {explain(problem)}"}
+
+    def run(self, text: str, verify: str | None, timeout_secs: float, max_steps: int, end_commands: bool) -> Json:
+        session, record = self.session, self.record
+        session.check_live(None, self.cancel)
+        mark, spent = self.starting_point(), self.meter.usage
+        record.note("start", data={"repo_path": session.workspace.root})
+        try:
+            with self.meter.limited(max_steps, timeout_secs):
+                end = self.pursue(text, verify)
+        except Error as problem:
+            if not record.steps and problem.code not in ("delivery_unknown", "cancelled"):
+                raise
+            end = TaskEnd("interrupted") if problem.code == "cancelled" else TaskEnd("error", problem.message)
+        conclusion = record.conclude(end, timeout_secs)
+        if end_commands:
+            with suppress(Error):
+                session.backend.end_commands()
+        changes = self.changes(mark)
+        return {
+            **conclusion,
+            "patch": changes.pop("patch"),
+            "logs": record.logs[:MAX_LOG_ENTRIES],
+            "events": record.events,
+            "reason": end.reason,
+            **changes,
+            "usage": self.meter.since(spent)._asdict(),
+            "steps": record.steps,
+            "session_id": session.id,
+            **present(verify=self.verdict),
+        }
+
+
+class TaskSession(Session):
+    """A session that can also carry a task through. Make one with `open_session`."""
+
+    def __init__(self, seat: Seat, backend: Backend, commands: Commands) -> None:
+        super().__init__(seat, backend)
+        self.commands = commands
+
+    def run(
+        self,
+        text: str,
+        *,
+        verify: str | None = None,
+        timeout_secs: float = 300,
+        max_steps: int = 50,
+        on_event: Callable[[Json], object] = lambda _: None,
+        cancel: Cancel | None = None,
+        end_commands: bool = True,
+    ) -> Json:
+        """Carry one task through, and give its record. However it ends, `backup_id` undoes what it changed.
+
+        Commands that it left running are ended first, since what they wrote later would stand in the way of that.
+        """
+        task = Task(self, self.commands, on_event, cancel or Cancel())
+        return task.run(text, verify, timeout_secs, max_steps, end_commands)
 
 
 # === Model wires ===
@@ -13188,6 +13542,7 @@ DEFAULT_MODELS = {"openai": "gpt-6.2-sol", "anthropic": "claude-opus-5-6", "open
 HOSTED = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com/v1"}
 BASE_URL = r"(https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?)(/[!-~]*?)??/*(\?[!-~]*)?"  # Origin, path, query.
 MODEL_RETRIES = 4
+MIN_KEY_CHARS = 8  # Local servers take "x" or "none", which are no secrets.
 
 
 class Endpoint(NamedTuple):
@@ -13285,7 +13640,7 @@ def response_events(response: http.client.HTTPResponse, key: str) -> Iterator[Js
         yield from server_events(iter(lambda: response.read1(65536), b""))
         return
     body: Any = response.read(MAX_REPLY_BYTES if response.status == 200 else 65536).decode(errors="replace")
-    body = body.replace(key, "[key]") if len(key) >= 8 else body  # Before an error is shortened, and the key with it.
+    body = body.replace(key, "[key]") if len(key) >= MIN_KEY_CHARS else body  # Before it is shortened.
     with suppress(Error):
         body = loads(body)
     if response.status == 200 and isinstance(body, dict):
@@ -13407,15 +13762,15 @@ def is_looping(acts: Sequence[object]) -> bool:
 
 
 class HttpAgent:
-    def __init__(self, session: Session, box: Toolbox, stored: Json, cancel: Cancel) -> None:
+    def __init__(self, seat: Seat, box: Toolbox, stored: Json, cancel: Cancel) -> None:
         settings = box.settings
-        self.session, self.box, self.thread_id = session, box, session.id
+        self.seat, self.turns, self.box, self.thread_id = seat, seat.turns, box, seat.id
         self.endpoint = model_endpoint(settings)
         self.wire = WIRES[self.endpoint.api]
         tools = [tool.declaration("parameters") for tool in box.tools]
         self.prompt = Prompt(
             model=choose_model(settings, self.endpoint, cancel),
-            system=self.redact(field(stored, "system", str) or system_prompt(settings, session.workspace)),
+            system=self.redact(field(stored, "system", str) or system_prompt(settings, seat.workspace)),
             tools=tools,
             max_tokens=settings.values.get("max_tokens", 16_000),
             effort=settings.values.get("effort"),
@@ -13428,46 +13783,47 @@ class HttpAgent:
             self.restart(AGENT_PAGE_CHARS)  # The old history is bound to its API, its model and its tools.
         box.page_chars = AGENT_PAGE_CHARS
         self.lock = threading.Lock()
-        self.inbox: list[tuple[str, str]] | None = None  # Prompts for the running turn. None when there is no turn.
+        self.inbox: list[UserPrompt] | None = None  # Prompts for the running turn. None when there is no turn.
         self.cancel = Cancel()
         self.thread: threading.Thread | None = None
         self.asked = self.warned_of_window = False
         self.save()
+        seat.lifetime.owned.callback(self.close)
 
     def redact(self, text: str) -> str:
-        return text.replace(self.session.secret, "[key]") if self.session.secret else text
+        return self.seat.log.redact(text)
 
     def save(self) -> None:
         fields = {"api": self.endpoint.api, "model": self.prompt.model, "system": self.prompt.system}
         text, secret = (
             json.dumps({"history": self.history, "digest": self.digest}),
-            json.dumps(self.session.secret)[1:-1],
+            json.dumps(self.seat.log.secret)[1:-1],
         )
         fields.update(json.loads(text.replace(secret, "[key]") if secret else text))
-        self.session.save(**fields, tools=self.prompt.tools)
+        self.seat.save(**fields, tools=self.prompt.tools)
 
-    def start(self, text: str, message_id: str, attachments: Sequence[Json], cancel: Cancel) -> str:
-        if attachments:
+    def start(self, prompt: UserPrompt, cancel: Cancel) -> str:
+        if prompt.attachments:
             raise Error("unsupported", "Attachments need the codex backend.")
         turn = new_id("turn")
         with self.lock:
-            self.session.check_live()  # A stop that came since the session checked would miss the new Cancel.
-            self.inbox, self.cancel = [(text, message_id)], Cancel()
+            self.turns.check_live()  # A stop that came since the session checked would miss the new Cancel.
+            self.inbox, self.cancel = [prompt], Cancel()
             self.thread = background(self.run_turn, turn)
         return turn
 
-    def steer(self, turn_id: str, text: str, message_id: str, attachments: Sequence[Json]) -> str:
+    def steer(self, turn_id: str, prompt: UserPrompt) -> str:
         with self.lock:
-            if attachments:
+            if prompt.attachments:
                 raise Error("unsupported", "Attachments need the codex backend.")
             if self.inbox is None:
-                raise rpc_error(-32600, "no active turn to steer")
-            self.inbox.append((text, message_id))
+                raise Error("no_turn", "There is no active turn to steer.")
+            self.inbox.append(prompt)
         return turn_id
 
     def interrupt(self, turn_id: str) -> None:
-        if turn_id != self.session.turn:
-            raise rpc_error(-32600, "no such turn to interrupt")
+        if turn_id != self.turns.active:
+            raise Error("no_turn", "There is no such turn to interrupt.")
         self.cancel.set()
 
     def end_commands(self) -> None:
@@ -13480,8 +13836,9 @@ class HttpAgent:
             self.thread.join(10)
 
     def run_turn(self, turn: str) -> None:
-        self.session.on_turn_started(turn)
-        status, reason, message = "completed", None, None
+        self.turns.on_turn_started(turn)
+        status: TurnStatus = "completed"
+        reason, message = None, None
         try:
             self.loop()
         except Exception as error:
@@ -13494,8 +13851,8 @@ class HttpAgent:
         try:
             self.save()
         except (Error, OSError) as error:
-            self.session.warn(f"The transcript was not saved: {explain(error)}")
-        self.session.on_turn_ended(turn, status, reason, message)
+            self.seat.log.warn(f"The transcript was not saved: {explain(error)}")
+        self.turns.on_turn_ended(turn, status, reason, message)
 
     def tell(self, text: str) -> None:
         self.history.append({"role": "user", "content": text})
@@ -13505,11 +13862,12 @@ class HttpAgent:
         with self.lock:
             prompts = self.inbox or []
             self.inbox = None if last and not prompts else []
-        for text, message_id in prompts:
+        for prompt in prompts:
+            text, message_id = prompt.for_model, prompt.message_id
             self.tell(self.redact(text))
             self.digest.append(["user", text])
             item = {"type": "userMessage", "clientId": message_id, "content": [{"type": "text", "text": text}]}
-            self.session.on_item("item.completed", item)
+            self.turns.on_item(ItemCompleted, item)
         return bool(prompts)
 
     def loop(self) -> None:
@@ -13518,7 +13876,7 @@ class HttpAgent:
         while True:
             self.take_prompts()
             self.save()
-            if not self.session.on_step():
+            if not self.turns.on_step():
                 raise Error("steps", "Max iterations exceeded")
             reply = self.ask_within_window()
             if reply.end == "refusal":
@@ -13548,18 +13906,18 @@ class HttpAgent:
         self.history += reply.items
         if reply.text.strip():
             self.digest.append(["you", clip(reply.text, 1000)])
-            self.session.on_item("item.completed", {"type": "agentMessage", "id": new_id("item"), "text": reply.text})
+            self.turns.on_item(ItemCompleted, {"type": "agentMessage", "id": new_id("item"), "text": reply.text})
 
     def run_calls(self, calls: list[ToolCall]) -> list[object]:
         """Every call gets exactly one result, also when the turn is interrupted. Gives the acts for `is_looping`."""
         results, acts = [], list[object]()
         for call in calls:
             item = {"type": "toolCall", "id": call.id, "tool": call.name, "arguments": call.arguments}
-            self.session.on_item("item.started", item)
+            self.turns.on_item(ItemStarted, item)
             result = self.run_call(call)
             text = self.redact(clip(result.text, self.box.page_chars + 500, "; ask for less at once")) or "(no output)"
             outcome = present(success=not result.is_error, output=text, diff=result.diff)
-            self.session.on_item("item.completed", {**item, **outcome})
+            self.turns.on_item(ItemCompleted, {**item, **outcome})
             self.digest.append(["tool", f"{call.name} {shorten(dumps(call.arguments))} gave: {clip(text, 1000)}"])
             results.append((call, text, result.is_error))
             if call.name != "write_stdin" or "running" not in text:  # Waiting for a silent process is no loop.
@@ -13604,7 +13962,7 @@ class HttpAgent:
             except Error as error:
                 if error.code != "overflow":
                     raise
-            self.session.warn("The conversation outgrew the model's context, and was shortened.")
+            self.seat.log.warn("The conversation outgrew the model's context, and was shortened.")
             self.restart(min(size // 4, 2 * AGENT_PAGE_CHARS))
             self.box.page_chars = max(min(self.box.page_chars, size // 4), 2000)
             if shrunk:  # Some servers count the room for the reply as part of the prompt.
@@ -13615,7 +13973,7 @@ class HttpAgent:
     def ask(self) -> Reply:
         def show(text: str) -> None:
             cancel.check()
-            self.session.emit("message.delta", delta=text)
+            self.seat.log.emit(MessageDelta(text))
 
         def read(events: Iterator[Json]) -> Reply:
             return self.wire.assemble(events, show)
@@ -13635,22 +13993,22 @@ class HttpAgent:
                     jitter = 1 - os.urandom(1)[0] / 1024
                     wait_secs = min(0.5 * 2**attempt, 8) * jitter
                 attempt += 1
-                too_late = wait_secs > min(self.session.deadline - time.monotonic(), 600)
+                too_late = wait_secs > min(self.turns.meter.secs_left, 600)
                 if not error.details.get("retry") or attempt > MODEL_RETRIES or too_late:
                     raise
-                self.session.warn(f"{error} Trying again in {wait_secs:.1f} s.")
+                self.seat.log.warn(f"{error} Trying again in {wait_secs:.1f} s.")
                 cancel.sleep(wait_secs)
             else:
                 self.count_tokens(reply, len(dumps(body)))
                 return reply
 
     def count_tokens(self, reply: Reply, request_chars: int) -> None:
-        self.session.add_usage(reply.input_tokens, reply.output_tokens)
+        self.turns.meter.add(Usage(reply.input_tokens, reply.output_tokens))
         # Ollama cuts a long prompt without a word, and the count then sticks at its window.
         if 1000 < reply.input_tokens < request_chars / 8 and not (self.warned_of_window or self.endpoint.official):
             self.warned_of_window = True
             sign = f"The server read only {reply.input_tokens} tokens"
-            self.session.warn(f"{sign}, so it may be cutting the prompt; raise num_ctx.")
+            self.seat.log.warn(f"{sign}, so it may be cutting the prompt; raise num_ctx.")
 
 
 # === Codex wire ===
@@ -13666,6 +14024,11 @@ SANDBOX_FLAGS = {
     "externalSandbox": (),
 }
 TOOL_ITEMS = ("commandExecution", "fileChange", "dynamicToolCall", "mcpToolCall")
+TURN_STATUSES: dict[str, TurnStatus] = {
+    "completed": "completed",
+    "interrupted": "interrupted",
+}  # Any other is a failure.
+CODEX_REFUSAL = -32600
 
 
 class ThreadPolicy(NamedTuple):
@@ -14156,8 +14519,8 @@ def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions) 
 class SkillCatalog:
     """Keeps a session's skill list current. Requests coalesce: any number during a refresh cause one more."""
 
-    def __init__(self, session: Session, server: AppServer, cwd: str, repositories: Iterable[str]) -> None:
-        self.session, self.server, self.cwd = session, server, cwd
+    def __init__(self, events: EventLog, server: AppServer, cwd: str, repositories: Iterable[str]) -> None:
+        self.log, self.server, self.cwd = events, server, cwd
         self.repositories = sorted(set(repositories))
         self.lock = threading.Lock()
         self.prepared = self.wanted = self.working = False
@@ -14165,7 +14528,7 @@ class SkillCatalog:
 
     def request(self) -> None:
         with self.lock:
-            self.wanted = self.prepared and not self.session.stopped
+            self.wanted = self.prepared and not self.log.sealed
             if self.wanted and not self.working:
                 self.working = True
                 background(self.work)
@@ -14174,7 +14537,7 @@ class SkillCatalog:
         retry = False  # A failure earns one more try.
         while True:
             with self.lock:
-                self.working = (self.wanted or retry) and not self.session.stopped
+                self.working = (self.wanted or retry) and not self.log.sealed
                 self.wanted = False
                 if not self.working:
                     return
@@ -14183,7 +14546,7 @@ class SkillCatalog:
                 retry = False
             except Error:
                 retry = not retry
-                self.session.warn("Codex skills catalog refresh failed.")
+                self.log.warn("Codex skills catalog refresh failed.")
 
     def refresh(self) -> None:
         result = self.server.request("skills/list", {"cwds": [self.cwd], "forceReload": True})
@@ -14195,14 +14558,14 @@ class SkillCatalog:
         skills = catalog_skills(result, [*roots, *(os.path.realpath(root) for root in roots if os.path.exists(root))])
         if skills != self.last:
             self.last = skills
-            self.session.emit("session.skills.updated", skills=skills)
+            self.log.emit(SkillsUpdated(skills))
 
 
 class TurnWatch:
     """Codex changes files by itself, so history counts each turn as a command, until its last command has ended."""
 
-    def __init__(self, session: Session, has_commands: Callable[[], object]) -> None:
-        self.session = session
+    def __init__(self, seat: Seat, has_commands: Callable[[], object]) -> None:
+        self.seat = seat
         self.has_commands = has_commands
         self.watch: Watch | None = None
         self.lock = threading.RLock()
@@ -14211,12 +14574,12 @@ class TurnWatch:
         self.lingering = Cancel()
 
     def begin(self, prompt: str, cancel: Cancel) -> None:
-        session = self.session
+        seat = self.seat
         with self.lock:
             self.lingering.set()
             if self.watch:
                 return
-        watch = Watch(session.timeline, session.workspace, f"Codex: {bounded(prompt, session.secret)}", cancel)
+        watch = Watch(seat.timeline, seat.workspace, f"Codex: {seat.log.redact(prompt)}", cancel)
         with self.lock:
             self.watch, self.acted = watch, False
 
@@ -14258,29 +14621,31 @@ class TurnWatch:
 
 
 class CodexAgent:
-    def __init__(self, session: Session, box: Toolbox, stored: Json, options: CodexOptions, cancel: Cancel) -> None:
-        self.session, self.box, self.options = session, box, options
-        self.policy = policy_for_codex(box, session.workspace, options)
+    """Runs a session's turns on a Codex thread whose policy has been verified."""
+
+    def __init__(self, seat: Seat, box: Toolbox, stored: Json, options: CodexOptions, cancel: Cancel) -> None:
+        self.seat, self.turns, self.box, self.options = seat, seat.turns, box, options
+        self.policy = policy_for_codex(box, seat.workspace, options)
         repositories = [admit(box.policy, path).root for path in options.repositories or ()]
         pool, name = options.pool or (box.parent or box).part(RuntimePool), options.runtime or stored.get("runtime")
         self.private = options.repositories is not None  # Skill roots belong to the process, not to a thread.
         self.server = pool.launch(name) if self.private else pool.start(name)
-        self.thread_id, self.cwd = "", session.workspace.root
-        self.catalog = SkillCatalog(session, self.server, self.cwd, repositories)
+        self.thread_id, self.cwd = "", seat.workspace.root
+        self.catalog = SkillCatalog(seat.log, self.server, self.cwd, repositories)
         self.roots_lock = threading.Lock()
-        self.turns = TurnWatch(session, lambda: self.terminals(self.thread_id))
+        self.watch = TurnWatch(seat, lambda: self.terminals(self.thread_id))
         self.questions: dict[object, str] = {}  # From Codex's request id to ours.
         self.cancel = Cancel()
         try:
             self.refuse_mcp_servers({}, cancel)
             binding = self.resume(Binding(*stored["binding"]), cancel) if stored else self.create(cancel)
-            session.thread_id = self.thread_id
-            session.save(binding=binding, runtime=self.server.runtime.name)
-            self.server.listeners[self.thread_id] = self
+            seat.save(binding=binding, runtime=self.server.runtime.name)
         except BaseException:
             with suppress(Error):
                 self.close()
             raise
+        seat.lifetime.owned.callback(self.close)
+        self.server.listeners[self.thread_id] = self
 
     def refuse_mcp_servers(self, params: Json, cancel: Cancel) -> None:
         if not self.policy.confined:
@@ -14325,7 +14690,7 @@ class CodexAgent:
             raise
         self.thread_id = decode_binding(result).id
         binding = self.verify(result, Binding(self.thread_id, self.cwd, tag), cancel)
-        name = f"codex.py {self.session.id}"  # A thread with neither a name nor a turn is forgotten at exit.
+        name = f"codex.py {self.seat.id}"  # A thread with neither a name nor a turn is forgotten at exit.
         self.server.request("thread/name/set", {"threadId": self.thread_id, "name": name}, cancel)
         return binding
 
@@ -14347,28 +14712,33 @@ class CodexAgent:
         status = field(self.server.request("thread/unsubscribe", {"threadId": thread_id}), "status", str)
         expect(status in ("unsubscribed", "notSubscribed", "notLoaded"), "answer to thread/unsubscribe")
 
-    def message(self, text: str, message_id: str, attachments: Sequence[Json]) -> Json:
-        content = [{"type": "text", "text": text}, *attachments]
-        return {"threadId": self.thread_id, "input": content, "clientUserMessageId": message_id}
+    def message(self, prompt: UserPrompt) -> Json:
+        content = [{"type": "text", "text": prompt.for_model}, *prompt.attachments]
+        return {"threadId": self.thread_id, "input": content, "clientUserMessageId": prompt.message_id}
 
-    def start(self, text: str, message_id: str, attachments: Sequence[Json], cancel: Cancel) -> str:
+    def start(self, prompt: UserPrompt, cancel: Cancel) -> str:
         self.cancel = Cancel()
         values, approvals = self.box.settings.values, self.policy.params["approvalPolicy"]
         params = present(cwd=self.cwd, model=values.get("model"), effort=values.get("effort"), approvalPolicy=approvals)
-        params.update(self.message(text, message_id, attachments), summary="auto")
+        params.update(self.message(prompt), summary="auto")
         try:
-            self.turns.begin(text, cancel)
+            self.watch.begin(prompt.text, cancel)
             turn = field(field(self.server.request("turn/start", params), "turn", dict), "id", str)
         except Error as error:
             if error.details.get("write_state") != "possible_write":
-                self.turns.on_turn_ended(completed=True)
+                self.watch.on_turn_ended(completed=True)
             raise
         expect(is_clean(turn), "turn id")
         return turn
 
-    def steer(self, turn_id: str, text: str, message_id: str, attachments: Sequence[Json]) -> str:
-        params = {**self.message(text, message_id, attachments), "expectedTurnId": turn_id}
-        turn = field(self.server.request("turn/steer", params), "turnId", str)
+    def steer(self, turn_id: str, prompt: UserPrompt) -> str:
+        params = {**self.message(prompt), "expectedTurnId": turn_id}
+        try:
+            turn = field(self.server.request("turn/steer", params), "turnId", str)
+        except Error as error:
+            if error.details.get("number") == CODEX_REFUSAL:
+                raise Error("no_turn", error.message) from error
+            raise
         expect(is_clean(turn), "turn id")
         return turn
 
@@ -14391,10 +14761,10 @@ class CodexAgent:
         try:
             self.clean_terminals()
         finally:
-            self.turns.end(unheard=True)
+            self.watch.end(unheard=True)
 
     def release(self) -> None:
-        if turn := self.session.turn:
+        if turn := self.turns.active:
             with suppress(Error):
                 self.server.peer.request("turn/interrupt", {"threadId": self.thread_id, "turnId": turn}, 5)
         below = self.server.inventory("thread/list", {"ancestorThreadId": self.thread_id})
@@ -14408,7 +14778,7 @@ class CodexAgent:
     def close(self) -> None:
         self.cancel.set()
         with ExitStack() as stack:
-            stack.callback(self.turns.end, unheard=True)
+            stack.callback(self.watch.end, unheard=True)
             if self.private or self.server.auth_failed:
                 stack.callback(self.server.close)
             stack.callback(self.server.listeners.pop, self.thread_id, None)
@@ -14424,12 +14794,14 @@ class CodexAgent:
         with self.roots_lock:
             if self.catalog.prepared:
                 return
-            self.session.check_live()
+            self.turns.check_live()
             try:
                 self.set_roots(self.catalog.repositories, cancel)
             except Error as error:
                 with suppress(Error):
-                    self.session.stop(f"workspace_preparation_{'aborted' if error.code == 'cancelled' else 'failed'}")
+                    self.seat.lifetime.stop(
+                        f"workspace_preparation_{'aborted' if error.code == 'cancelled' else 'failed'}"
+                    )
                 raise
             self.catalog.prepared = True
         self.catalog.request()
@@ -14439,7 +14811,8 @@ class CodexAgent:
 
     def add_repository(self, path: str, cancel: Cancel | None = None) -> None:
         """Offer another repository's skills. It grants no write access: that takes a resume under a new policy."""
-        self.session.check_live(cancel=cancel)
+        (cancel or Cancel()).check()
+        self.turns.check_live()
         if not self.private:
             raise Error("unsupported", "This session shares its Codex process. Open it with repositories=[...].")
         with self.roots_lock:
@@ -14453,36 +14826,40 @@ class CodexAgent:
         self.catalog.request()
 
     def on_notice(self, method: str, params: Json) -> None:
-        session, turn, item = self.session, field(params, "turn", dict), field(params, "item", dict)
+        turns, turn, item = self.turns, field(params, "turn", dict), field(params, "item", dict)
         if method == "turn/started" and is_clean(turn.get("id")):
-            session.on_turn_started(turn["id"])
-            session.on_step()
+            turns.on_turn_started(turn["id"])
+            turns.on_step()
         elif method == "turn/completed" and is_clean(turn.get("id")):
             self.cancel.set()
-            self.turns.on_turn_ended(completed=turn.get("status") == "completed")
+            self.watch.on_turn_ended(completed=turn.get("status") == "completed")
             error = field(turn.get("error"), "message", str)
-            session.on_turn_ended(turn["id"], field(turn, "status", str) or "failed", error=error or None)
+            turns.on_turn_ended(
+                turn["id"], TURN_STATUSES.get(field(turn, "status", str), "failed"), error=error or None
+            )
         elif method == "item/agentMessage/delta":
-            session.emit("message.delta", delta=field(params, "delta", str))
+            turns.log.emit(MessageDelta(field(params, "delta", str)))
         elif method in ("item/started", "item/completed"):
             if item.get("type") in TOOL_ITEMS:
-                self.turns.on_tool(field(item, "id", str), done=method == "item/completed")
-            session.on_item(method.replace("/", "."), neutral_item(item))
+                self.watch.on_tool(field(item, "id", str), done=method == "item/completed")
+            turns.on_item(ItemCompleted if method == "item/completed" else ItemStarted, neutral_item(item))
             if method == "item/completed" and item.get("type") in TOOL_ITEMS:
-                session.on_step()  # Codex does not say when it asks its model, but it does so after each tool.
+                turns.on_step()  # Codex does not say when it asks its model, but it does so after each tool.
         elif method == "error":
-            session.warn(field(params.get("error"), "message", str))
-        elif method == "thread/tokenUsage/updated" and session.turn:
+            turns.log.warn(field(params.get("error"), "message", str))
+        elif method == "thread/tokenUsage/updated" and turns.active:
             last = field(params.get("tokenUsage"), "last", dict)
-            session.add_usage(field(last, "inputTokens", int), field(last, "outputTokens", int))
+            turns.meter.add(
+                Usage(*(field(last, key, int) for key in ("inputTokens", "outputTokens", "cachedInputTokens")))
+            )
         elif method == "serverRequest/resolved":
-            session.withdraw(self.questions.pop(dumps(params.get("requestId")), ""))
+            turns.withdraw(self.questions.pop(dumps(params.get("requestId")), ""))
         elif method == "skills/changed":
             self.catalog.request()
 
     def on_failure(self, reason: str, message: str, fatal: bool) -> None:
         with suppress(Error):
-            self.session.fail(reason, message, fatal)
+            self.seat.lifetime.fail(reason, message, fatal)
 
     def refresh_auth(self, params: Json) -> Json | None:
         if refresh := self.options.refresh_auth:
@@ -14494,7 +14871,7 @@ class CodexAgent:
     def on_request(self, request: Request) -> Json:
         if request.method == "item/tool/call":
             return self.call_tool(request.params)
-        if request.method == "item/tool/requestUserInput" and self.session.interactive:
+        if request.method == "item/tool/requestUserInput" and self.seat.interactive:
             return self.ask_user(request)
         refusal = decline(request.method)
         if "decision" in refusal and self.options.approve:
@@ -14511,7 +14888,7 @@ class CodexAgent:
         if name not in self.box.declared:
             return decline("item/tool/call")
         try:
-            context = {**self.session.identity(), "actor": actor, "arguments": params.get("arguments")}
+            context = {**self.seat.identity(self.thread_id), "actor": actor, "arguments": params.get("arguments")}
             result = self.box.call(name, params.get("arguments"), cancel=self.cancel, context=context)
             items = [{"type": "inputText", "text": result.text}]
         except Error:
@@ -14525,10 +14902,10 @@ class CodexAgent:
 
     def ask_user(self, request: Request) -> Json:
         """The turn waits for this reply. With several questions, each line of the answer goes to one."""
-        session, questions, answers = self.session, objects(request.params, "questions"), list[str]()
-        with session.changed:
-            request_id = self.questions[dumps(request.id)] = session.ask(questions, answers.append)
-            session.changed.wait_for(lambda: answers or session.stopped or request_id not in session.questions)
+        turns, questions, answers = self.turns, objects(request.params, "questions"), list[str]()
+        with turns.log.changed:
+            request_id = self.questions[dumps(request.id)] = turns.ask(questions, answers.append)
+            turns.log.changed.wait_for(lambda: answers or turns.log.sealed or request_id not in turns.questions)
         lines = [line for answer in answers for line in answer.split("\n")]
         each = lines if len(lines) == len(questions) else answers * len(questions)
         return {"answers": {field(question, "id", str): {"answers": [text]} for question, text in zip(questions, each)}}
@@ -15181,21 +15558,21 @@ def flattened(edit: Tool) -> Tool:
     return edit._replace(description=description, params=params, run=flat_edit_tool)
 
 
-def session_tools(session: Session, tools: Sequence[Tool | str] | None, interactive: bool) -> list[Tool]:
+def session_tools(seat: Seat, tools: Sequence[Tool | str] | None) -> list[Tool]:
     def ask_user(call: Call) -> Result:
-        session.ask([{"id": "question", "question": call.args["question"]}])
+        seat.turns.ask([{"id": "question", "question": call.args["question"]}])
         return Result("Asked. The answer comes as the user's next message.")
 
     known = {tool.name: tool for tool in (*WORKSPACE_TOOLS, BASH_TOOL)}
     del known["undo"]  # It would let an agent take back what others did, outside of its own run's backup.
     known["edit"] = flattened(known["edit"])
     if tools is None:
-        tools = AGENT_TOOL_NAMES if session.provider == "http" else ()
+        tools = AGENT_TOOL_NAMES if seat.provider == "http" else ()
     chosen = [known.get(tool) if isinstance(tool, str) else tool for tool in tools]
     if not all(tool and re.fullmatch(r"(?!mcp__)[a-zA-Z0-9_-]{1,64}", tool.name) for tool in chosen):
         names = ", ".join(known)
         raise Error("invalid_input", f"A tool is a Tool named in letters, digits, _ and -, or one of: {names}")
-    if interactive and session.provider == "http":
+    if seat.interactive and seat.provider == "http":
         description = "Ask the user, if you cannot go on without an answer."
         chosen.append(Tool("ask_user", description, (Param("question", required=True),), ask_user, "reads"))
     return list(filter(None, chosen))
@@ -15227,7 +15604,7 @@ def open_session(
     on_stop: Callable[[], object] = lambda: None,
     cancel: Cancel | None = None,
     **codex_options: Any,
-) -> Session:
+) -> TaskSession:
     """Start an agent session in a folder, or resume a stored one by its id.
 
     `mode` is read_only unless given. `tools` replaces the agent's tools; for Codex they are dynamic tools.
@@ -15244,25 +15621,24 @@ def open_session(
     policy = box.policy.narrowed(choose(mode or stored.get("mode") or "read_only", ACCESS, "mode"))
     root = box.workspace(stored.get("root") or (folder and os.fspath(folder))).root
     workspace = Workspace(root, policy, author=resume or new_id("session"))
-    session = Session(box, workspace, backend, session_beginning(box, workspace, stored, cancel))
     key = model_key(box.settings)[0]
-    session.secret = key if len(key) >= 8 else ""  # Local servers take "x" or "none", which are no secrets.
-    session.interactive = interactive
-    with ExitStack() as stack:
-        stack.enter_context(occupying(workspace, "an agent"))
-        own = stack.enter_context(box.within(workspace, session_tools(session, tools, interactive)))
-        box.part(Sessions).add(session)
-        try:
-            if backend == "http":
-                session.backend = HttpAgent(session, own, stored, cancel)
-            else:
-                session.backend = CodexAgent(session, own, stored, options, cancel)
-        except BaseException:
-            box.part(Sessions).table.pop(session.id)
-            raise
-        session.on_stop = on_stop
-        session.cleanup.enter_context(stack.pop_all())
-    session.cleanup.enter_context(cancel.calling(lambda: background(stop_quietly, session, "aborted")))
+    turns = Turns(EventLog(key if len(key) >= MIN_KEY_CHARS else ""))
+    began = session_beginning(box, workspace, stored, cancel)
+    seat = Seat(backend, workspace, box.history.of(workspace), began, interactive, turns, Lifetime(turns, on_stop))
+    sessions, owned = box.part(Sessions), seat.lifetime.owned
+    with sessions.reserving(seat.id), ExitStack() as on_failure:
+        on_failure.push(owned)
+        owned.enter_context(occupying(workspace, "an agent"))
+        own = owned.enter_context(box.within(workspace, session_tools(seat, tools)))
+        agent: Backend = (
+            HttpAgent(seat, own, stored, cancel)
+            if backend == "http"
+            else CodexAgent(seat, own, stored, options, cancel)
+        )
+        session = TaskSession(seat, agent, box.commands)
+        sessions.add(session)
+        on_failure.pop_all()
+    owned.enter_context(cancel.calling(lambda: background(stop_quietly, session, "aborted")))
     if isinstance(session.backend, CodexAgent) and session.backend.private:
         session.backend.prepare_workspace(cancel)
     return session
@@ -15312,10 +15688,10 @@ def session_events_tool(call: Call) -> Result:
     session, after = called_session(call), call.args["cursor"]
 
     def has_news() -> bool:
-        asks = session.cursor > after and session.state == "waiting_for_user_input"
-        return asks or not (session.turn or session.starting)
+        asks = session.log.cursor > after and session.state == "waiting_for_user_input"
+        return asks or not session.turns.busy
 
-    call.cancel.wait(session.changed, has_news, call.args["waitMs"] / 1000)
+    call.cancel.wait(session.log.changed, has_news, call.args["waitMs"] / 1000)
     events, page, room = session.events(after), list[Json](), PAGE_CHARS
     for event in events:
         event = {key: value for key, value in event.items() if key not in session.identity()}
@@ -15326,14 +15702,14 @@ def session_events_tool(call: Call) -> Result:
         page.append({**event, "delta": page.pop()["delta"] + event["delta"]} if joins else event)
     cursor = page[-1]["seq"] if page else after
     missed = events[0]["seq"] - after - 1 if events else 0
-    facts = present(state=session.state, cursor=cursor, more=cursor < session.cursor, missed=missed or None)
+    facts = present(state=session.state, cursor=cursor, more=cursor < session.log.cursor, missed=missed or None)
     return Result(dumps({**session.identity(), **facts, "usage": session.usage, "events": page}))
 
 
 def session_interrupt_tool(call: Call) -> Result:
     session = called_session(call)
     session.interrupt(cancel=call.cancel)
-    call.cancel.wait(session.changed, lambda: not session.turn, 10)
+    call.cancel.wait(session.log.changed, lambda: not session.turns.active, 10)
     return json_result({"state": session.state})
 
 
@@ -15353,8 +15729,10 @@ def fit_for_a_client(record: Json) -> Json:
 def session_stop_tool(call: Call) -> Result:
     session = called_session(call)
     session.stop()
-    session.report = session.report or session.changes(backup=True)
-    return json_result({"state": session.state, **fit_for_a_client(session.report), "usage": session.usage})
+    reports = call.box.part(Sessions).reports
+    if session.id not in reports:
+        reports[session.id] = session.changes(backup=True)
+    return json_result({"state": session.state, **fit_for_a_client(reports[session.id]), "usage": session.usage})
 
 
 def runtimes_report(box: Toolbox) -> Json:
@@ -16941,7 +17319,7 @@ CHAT_HELP = (
 
 
 class Chat:
-    def __init__(self, run: Invocation, session: Session) -> None:
+    def __init__(self, run: Invocation, session: TaskSession) -> None:
         self.args, self.out, self.session = run.args, run.out, session
         self.undone = False
 
@@ -16963,7 +17341,7 @@ class Chat:
     def undo_turn(self) -> None:
         session = self.session
         try:
-            undone = undo(session.timeline, session.workspace, UndoOrder(author=session.id), Cancel())
+            undone = undo(session.seat.timeline, session.workspace, UndoOrder(author=session.id), Cancel())
         except Error as error:
             if error.code not in ("not_found", "policy"):
                 raise
@@ -17003,7 +17381,7 @@ class Chat:
         return all(number == 2 for number in caught)
 
     def loop(self) -> None:
-        while not self.session.stopped:
+        while not self.session.log.sealed:
             try:
                 text = self.ask()
                 if text in ("/quit", "/exit"):

@@ -5861,7 +5861,7 @@ def test_a_run_fixes_a_file_and_one_id_undoes_all_that_it_did(ws, backend, model
     assert "return a - b" in model.heard("result")[0]
     assert "-    return a - b\n+    return a + b\n" in record["patch"]
     assert sorted(record["files_changed"]) == ["calc.py", "draft.txt", "old.bin", "out/new"]
-    assert (record["steps"], record["usage"]) == (4, {"input_tokens": 400, "output_tokens": 40})
+    assert (record["steps"], record["usage"]) == (4, {"input_tokens": 400, "output_tokens": 40, "cached_tokens": 0})
     assert record["verify"] == {"command": CALC_CHECK, "passed": True, "exit_code": 0, "output": ""}
     tools = [event["tool"] for event in record["events"] if event["event"] == "tool_result"]
     assert tools == ["exec_command", "apply_patch", "exec_command", "verify"]
@@ -5891,7 +5891,7 @@ def test_turns_follow_one_another_in_one_ordered_log(session, backend, model):
     failed = session.run("two")
     assert failed["reason"] == "error" and "no such luck" in failed["exit_status"]
     assert session.run("three")["summary"] == "Third answer."
-    assert (model.heard()[-3:], model.heard("assistant")) == (["one", "two", "three"], ["First answer."])
+    assert (model.heard()[-3:], model.heard("assistant")) == (["[From ann]\none", "two", "three"], ["First answer."])
     events = session.events()
     assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
     assert {(e["provider"], e["sessionId"], e["providerSessionId"]) for e in events} == {
@@ -6107,7 +6107,7 @@ def test_a_verify_that_hangs_ends_at_the_deadline_and_one_that_is_refused_starts
 def test_the_event_log_is_bounded_and_a_reader_learns_what_it_missed(model, box):
     session = codex.open_session(box)
     for number in range(codex.MAX_EVENTS + 10):
-        session.emit("error", message="x" * 100_000 if number == 20 else str(number))
+        session.log.warn("x" * 100_000 if number == 20 else str(number))
     events = session.events()
     assert (len(events), events[0]["seq"]) == (codex.MAX_EVENTS, 11)
     assert len(events[10]["message"]) < codex.MAX_EVENT_CHARS + 100
@@ -6642,7 +6642,7 @@ def test_every_call_gets_one_result_and_history_only_grows(ws, model, toolbox, a
     model.will(Say("Looking.", looks), Say(calls=slips), use("edit", **edit), shell_call(CALC_CHECK), "Fixed it.")
     record = run_agent(toolbox(api=api))
     assert (record["summary"], record["files_changed"]) == ("Fixed it.", ["calc.py"])
-    assert record["usage"] == {"input_tokens": 500, "output_tokens": 50}
+    assert record["usage"] == {"input_tokens": 500, "output_tokens": 50, "cached_tokens": 0}
     expected = "a - b", "calc.py", "calc.py", "def add", "The tools are: read", "`path`", "Error", "nothing ran"
     results = model.heard("result")
     assert [part in text for part, text in zip((*expected, "Edited", "code 0"), results)] == [True] * 10, results
@@ -7017,7 +7017,7 @@ def open_codex(box, mode="workspace_write", **options):
 
 
 def waiting_on(session):
-    return len(session.changed._waiters)
+    return len(session.log.changed._waiters)
 
 
 def caught_up(session):
@@ -7405,7 +7405,7 @@ def test_a_turn_that_ends_before_its_start_is_answered_does_not_stay_active(app,
     session, app.announces = open_codex(box), False
     app.on["turn/start"] = lambda p, result: p.tell("turn/started", **result) or p.end_turn() or result
     assert [session.send(text)["turnId"] for text in ("one", "two")] == ["U1", "U2"]
-    assert (session.state, session.turn) == ("idle", None)
+    assert (session.state, session.turns.active) == ("idle", None)
 
 
 def test_a_start_in_flight_is_a_turn_and_a_steer_or_interrupt_waits_for_it_to_be_announced(app, box):
@@ -7462,7 +7462,7 @@ def test_only_the_completion_of_our_own_turn_ends_it(app, box):
     for method in "turn/started", "turn/completed", "item/completed", "thread/tokenUsage/updated":
         app.process.tell(method, turn=[], item=3, tokenUsage=None)
     caught_up(session)
-    assert (outline(session), session.turn) == (["turn.started", "running", "error"], "U1")
+    assert (outline(session), session.turns.active) == (["turn.started", "running", "error"], "U1")
 
 
 def test_a_stop_cleans_up_after_the_thread_and_its_descendants(app, box):
@@ -7583,7 +7583,7 @@ def test_skill_refreshes_coalesce_retry_once_and_report_only_changes(app, ws, bo
             return waiting.popleft() if waiting else -1
 
         until(lambda: not session.backend.catalog.working)
-        cursor, app.on["skills/list"], app.calls = session.cursor, answer, []
+        cursor, app.on["skills/list"], app.calls = session.log.cursor, answer, []
         app.process.send(method="skills/changed", params={})
         until(lambda: not (waiting or session.backend.catalog.working))
         assert app.sent("skills/list") == [{"cwds": [str(ws)], "forceReload": True}] * len(answers)
@@ -7904,7 +7904,7 @@ def test_a_question_is_answered_through_the_session_tools(model, box):
 
 def test_a_poll_waits_for_a_turn_that_codex_has_not_yet_announced(app, box):
     session, app.announces = open_codex(box), False
-    session.emit("error", message="An earlier event.")
+    session.log.warn("An earlier event.")
     session.send("one")
     poll = in_thread(ok, box, "codex_session_events", sessionId=session.id)
     until(lambda: waiting_on(session))
