@@ -1079,17 +1079,28 @@ def save_workspace(workspace: Workspace, **fields: Any) -> Json:
     return record
 
 
+def origins(policy: Policy, root: str) -> list[str]:
+    """The folders that a workspace counts as. In a managed worktree those are the repository that it came from, and a
+    root that was given inside that worktree."""
+    if not within(root, policy.worktrees_dir):
+        return [root]
+    name = root[len(policy.worktrees_dir) :].strip(os.sep).partition(os.sep)[0]
+    worktree = Workspace(os.path.join(policy.worktrees_dir, name), policy)
+    record = workspace_record(policy, worktree.id)
+    sources = field(record, "source", str) or root, field(field(record, "worktree", dict), "sourceRoot", str)
+    given = [folder for folder in policy.roots if within(root, folder) and within(folder, worktree.root)]
+    return [*filter(None, sources), *given]
+
+
 def admit(policy: Policy, path: str | None = None) -> Workspace:
-    """The workspace at a path, or the first root. A managed worktree counts as the repository that it came from."""
+    """The workspace at a path, or the first root."""
     if not policy.roots:
         raise Error("no_root", "No folder is open to tools: the working directory is /. Start with --root DIR.")
     root = real_path(path, policy.roots[0]) if path else policy.roots[0]
-    workspace, origin = Workspace(root, policy), root
-    if within(root, policy.worktrees_dir):
-        origin = field(workspace_record(policy, workspace.id), "source", str) or root
-    if not within_any(origin, policy.roots):
+    workspace = Workspace(root, policy)
+    if not any(within_any(origin, policy.roots) for origin in origins(policy, root)):
         roots = ", ".join(policy.roots)
-        raise Error("outside_roots", f"Path is outside allowed roots: {path}. The roots (--root) are: {roots}")
+        raise Error("outside_roots", f"Path is outside allowed roots: {path or root}. The roots (--root) are: {roots}")
     if within_any(root, policy.hidden):
         raise Error("hidden_path", f"{root} is hidden from tools: it holds secrets or codex.py's own state.")
     if not os.path.isdir(root):
@@ -1388,18 +1399,20 @@ def repository_top(root: str) -> str | None:
 
 
 def git_folders(root: str) -> tuple[str, str] | None:
-    """A linked worktree's own and common git folders. Commands can rewrite `.git`, so the link back must agree."""
-    with suppress(OSError, Error):
-        if not os.path.isfile(marker := os.path.join(root, ".git")):
-            return None
-        with open(marker, "rb") as file:
-            own = real_path(os.fsdecode(file.read(4096).removeprefix(b"gitdir:").strip()), root)
-        common = os.path.dirname(os.path.dirname(own))
-        marks = (os.path.join(own, "gitdir"), os.path.join(common, "HEAD"))
-        if os.path.dirname(own) == os.path.join(common, "worktrees") and all(map(os.path.isfile, marks)):
-            with open(os.path.join(own, "gitdir"), "rb") as file:
-                if real_path(os.fsdecode(file.read(4096).strip()), own) == marker:
-                    return None if within(own, root) else (own, common)
+    """The own and the common git folder of a linked worktree or a submodule, which lie outside it. Commands can rewrite
+    `.git`, so the link back must agree."""
+    marker = os.path.join(root, ".git")
+    if not os.path.isfile(marker) or not (own := own_git_folder(root)) or within(own, root):
+        return None
+    common = os.path.dirname(os.path.dirname(own))
+    with suppress(Error):
+        if os.path.dirname(own) == os.path.join(common, "worktrees") and os.path.isfile(os.path.join(common, "HEAD")):
+            if real_path(os.fsdecode(read_small(os.path.join(own, "gitdir")).strip()), own) == marker:
+                return own, common
+        texts = (os.fsdecode(read_small(os.path.join(own, name))) for name in ("config", "config.worktree"))
+        work_tree = dict(chain.from_iterable(map(config_entries, texts))).get("core.worktree")
+        if work_tree and real_path(work_tree, own) == root and os.path.isdir(os.path.join(own, "objects")):
+            return own, own
     return None
 
 
@@ -10937,27 +10950,91 @@ def upgrade_mark(processes: Processes, timeline: Timeline, old: OldMark, author:
 # Linked git worktrees that we make, and remove only when no work would be lost.
 
 WORKTREE_IDLE_SECS = 3 * 24 * 3600
+SUBMODULE_MODE = "160000"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
+
+
+def tracked_entries(git: Git, *pathspecs: str) -> Iterator[tuple[str, str, str]]:
+    """The mode, the object and the path of each."""
+    for row in filter(None, git.line("ls-files", "--stage", "-z", "--", *pathspecs).split("\0")):
+        facts, _, path = row.partition("\t")
+        mode, blob_id, _ = facts.split()
+        yield mode, blob_id, path
+
+
+def lfs_pointer(path: str) -> tuple[str, bytes] | None:
+    """The mode and the pointer that Git LFS would commit for a file."""
+    import hashlib
+
+    with suppress(OSError), open(os.open(path, O_READ), "rb") as file:
+        if stat.S_ISREG(mode := os.fstat(file.fileno()).st_mode):
+            digest = hashlib.sha256()
+            while piece := file.read(MIB):
+                digest.update(piece)
+            pointer = LFS_POINTER + f"oid sha256:{digest.hexdigest()}\nsize {file.tell()}\n".encode()
+            return git_mode(Blob(b"", mode)), pointer
+    return None
+
+
+def uncommitted(git: Git, *options: str) -> Iterator[str]:
+    """The rows of `git status`. With its filter off, git takes an LFS file for changed once its time stamp has."""
+    rows = git.line("status", "--porcelain=v1", "-z", "--no-renames", *options).split("\0")[:-1]
+    modified = any(row.startswith(" M") for row in rows)
+    lfs = {path: facts for *facts, path in tracked_entries(git, ":(attr:filter=lfs)")} if modified else {}
+    for row in rows:
+        state, path = row[:2], row[3:]
+        now = lfs_pointer(os.path.join(git.folder, path)) if state == " M" and path in lfs else None
+        if not (now and now[0] == lfs[path][0] and blob_matches(lfs[path][1], now[1])):
+            yield f"{state} {quote_name(path)}"
+
+
+def worktree_gaps(processes: Processes, workspace: Workspace) -> Iterator[str]:
+    """What a worktree lacks, since making it runs no filter and fetches nothing."""
+    git = Git(processes, workspace.root)
+    modules = (path for mode, _, path in tracked_entries(git) if mode == SUBMODULE_MODE)
+    if empty := [path for path in modules if not names_in(workspace.absolute(path))]:
+        advice = "`git submodule update --init` fills them, if commands may reach their remotes"
+        yield f"Submodules are empty in this worktree: {some_of(empty)}. {advice}."
+    lfs = [path for _, _, path in tracked_entries(git, ":(attr:filter=lfs)")]
+    if pointers := [path for path in lfs if read_small(workspace.absolute(path), limit=100).startswith(LFS_POINTER)]:
+        advice = "`git lfs checkout` fills in those that the source has"
+        yield f"Git LFS files hold pointers in place of their content: {some_of(pointers)}. {advice}."
+    unfiltered = (":(exclude,attr:!filter)", ":(exclude,attr:-filter)", ":(exclude,attr:filter=lfs)")
+    if others := [path for _, _, path in tracked_entries(git, ".", *unfiltered)]:
+        yield f"Files were checked out as git stores them, without their filter: {some_of(others)}."
+
+
+def top_of_repository(processes: Processes, folder: str) -> str:
+    try:
+        return Git(processes, folder).line("rev-parse", "--show-toplevel")
+    except Error as error:
+        if error.code != "git":
+            raise
+        if not repository_top(folder):
+            raise Error("git", f"{folder} is not in a git repository. Open it as a checkout.") from None
+        # Such as for safe.directory, where git's own words say what the user can do.
+        raise Error("git", f"Git refuses the repository of {folder}. Open it as a checkout. {error}") from None
 
 
 def create_worktree(processes: Processes, source: Workspace, base_ref: str) -> Workspace:
     policy = source.policy
     policy.require("workspace_write", "a worktree")
-    top = Git(processes, source.root).line("rev-parse", "--show-toplevel", quiet=True)
-    if not top:
-        raise Error("git", f"{source.root} is not in a git repository. Open it as a checkout.")
-    top = admit(policy, top).root
+    checkout = admit(policy, top_of_repository(processes, source.root))
+    top = checkout.root
     git = Git(processes, top).for_content()
     if not git.line("rev-parse", "--verify", "-q", "HEAD", quiet=True):
         raise Error("git", f"{top} has no commits yet. Commit once, or open it as a checkout.")
     query = ("rev-parse", "--verify", "-q", base_ref + "^{commit}")
     if base_ref.startswith("-") or not (sha := git.line(*query, quiet=True)):
         raise Error("git", f"baseRef '{base_ref}' is not a commit, branch or tag of {top}.")
-    dirty = bool(git.run("status", "--porcelain=v1", "--ignore-submodules"))
+    dirty = any(uncommitted(git, "--ignore-submodules"))
     name = re.sub(r"[^A-Za-z0-9._-]", "-", os.path.basename(top))[:80]
     workspace = Workspace(os.path.join(policy.worktrees_dir, f"{name}-{os.urandom(4).hex()}"), policy)
+    # For relative paths git would add an extension to the repository's config, which it may not write.
+    git = git._replace(options=(*git.options, "worktree.useRelativePaths=false"))
     git.run("worktree", "add", "--detach", workspace.root, sha)
     facts = {"path": workspace.root, "baseRef": base_ref, "baseSha": sha, "dirtySource": dirty, "sourceRoot": top}
-    source_root = field(workspace_record(policy, source.id), "source", str) or top
+    source_root = field(workspace_record(policy, checkout.id), "source", str) or top
     save_workspace(workspace, source=source_root, worktree={**facts, "detached": True, "managed": True})
     return workspace
 
@@ -10965,11 +11042,10 @@ def create_worktree(processes: Processes, source: Workspace, base_ref: str) -> W
 def refuse_uncommitted(git: Git, keep_ignored: bool, place: str = "The worktree") -> None:
     """`git status` would run a submodule's filters, so it is kept out of them, and each is asked by itself."""
     ignored = ["--ignored"] if keep_ignored else []
-    if changed := git.line("status", "--porcelain=v1", "--untracked-files=all", "--ignore-submodules=dirty", *ignored):
+    if changed := "\n".join(uncommitted(git, "--untracked-files=all", "--ignore-submodules=dirty", *ignored)):
         raise Error("dirty", f"{place} has uncommitted work, so it stays:\n{clip(changed, 2000)}")
-    for row in git.line("ls-files", "--stage", "-z").split("\0"):
-        name = row.partition("\t")[2]
-        if row.startswith("160000 ") and names_in(folder := os.path.join(git.folder, name)):
+    for mode, _, name in tracked_entries(git):
+        if mode == SUBMODULE_MODE and names_in(folder := os.path.join(git.folder, name)):
             place = f"The worktree's submodule {name}"
             if not own_git_folder(folder):
                 raise Error("dirty", f"{place} is not checked out but holds files, so it stays.")
@@ -11723,6 +11799,9 @@ INSTRUCTION_NAMES = ("AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")
 UNSEARCHED = ("node_modules", "dist", "build", ".next", ".turbo", ".cache", ".devspace")
 MAX_INSTRUCTION_CHARS = 32_000
 MAX_SKILLS = 200
+MAX_SKILL_DEPTH = 4
+MAX_SKILL_ENTRIES = 1000
+BESIDE_SKILLS = r"(?i:readme|licen[cs]e|changelog|contributing|index)\b|[A-Z_]+$"  # Papers that are no skills.
 
 
 class Skill(NamedTuple):
@@ -11761,70 +11840,153 @@ def front_matter(text: str) -> dict[str, str]:
     return {key: scalar(*value) for key, value in values.items()}
 
 
-def skill_folders(settings: Settings, workspace: Workspace) -> list[str]:
-    homes = [os.path.join(settings.home, name, "skills") for name in (".agents", ".codex")]
-    return [homes[0], workspace.absolute(".agents/skills"), homes[1], *settings.values.get("skill_path", ())]
+def project_folders(workspace: Workspace) -> list[Workspace]:
+    """The workspace and the folders above it, nearest first, up to the repository's top and inside the roots."""
+    top, folders = repository_top(workspace.root), [workspace]
+    while (folder := folders[-1].root) not in (top, os.path.dirname(folder)):
+        try:
+            folders.append(admit(workspace.policy, os.path.dirname(folder)))
+        except Error:
+            break
+    return folders
 
 
-def skill_files(folder: str, depth: int = 0) -> Iterator[str]:
-    """A folder with a SKILL.md is one skill. Loose Markdown files count at the top only."""
-    names = []
-    with suppress(OSError):
-        names = [name for name in names_in(folder)[:1000] if name[0] != "." and name != "node_modules"]
-    if "SKILL.md" in names:
-        yield os.path.join(folder, "SKILL.md")
+def shown_path(workspace: Workspace, path: str) -> str:
+    return workspace.relative(path) if within(path, workspace.root) else path
+
+
+def skill_files(folder: str, depth: int = 0) -> Iterator[tuple[str, str]]:
+    """Each skill's file, or a place that is passed over and why. Loose Markdown files count at the top only."""
+    try:
+        names = [name for name in names_in(folder) if name[0] != "." and name != "node_modules"]
+    except OSError as error:
+        yield folder, f"it cannot be read ({error.strerror})"
         return
-    for path in (os.path.join(folder, name) for name in names):
-        if depth == 0 and path.endswith(".md"):
-            yield path
-        elif depth < 4 and (depth == 0 or not os.path.islink(path)) and os.path.isdir(path):
-            yield from skill_files(path, depth + 1)
+    if "SKILL.md" in names:  # A folder with one is one skill.
+        yield os.path.join(folder, "SKILL.md"), ""
+        return
+    for name in names[:MAX_SKILL_ENTRIES]:
+        path = os.path.join(folder, name)
+        if os.path.islink(path) and not os.path.exists(path):
+            yield path, "it is a link to nothing"
+        elif depth == 0 and name.endswith(".md"):
+            yield path, ""
+        elif name.lower() == "skill.md":
+            yield path, "its name must be SKILL.md"
+        elif os.path.isdir(path) and depth and os.path.islink(path):
+            yield path, "a link is followed only at the top of a skills folder"
+        elif os.path.isdir(path):
+            yield from skill_files(path, depth + 1) if depth < MAX_SKILL_DEPTH else [(path, "it lies too deep")]
+    if len(names) > MAX_SKILL_ENTRIES:
+        yield (
+            os.path.join(folder, names[MAX_SKILL_ENTRIES]),
+            f"it and what follows come after {MAX_SKILL_ENTRIES} other entries",
+        )
 
 
-def find_skills(settings: Settings, workspace: Workspace) -> tuple[list[Skill], list[Json]]:
+class Skills:
     """The skills that a model may use, and what is wrong with the others. The first of a name wins."""
-    skills: dict[str, Skill | None] = {}
-    diagnostics = []
-    for folder in skill_folders(settings, workspace):
-        for found in islice(skill_files(folder), MAX_SKILLS):
+
+    def __init__(self, settings: Settings, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.by_name: dict[str, Skill | None] = {}  # None for one that is meant for people only.
+        self.diagnostics: list[Json] = []
+        project = project_folders(workspace)
+        own, codex = (os.path.join(settings.home, name, "skills") for name in (".agents", ".codex"))
+        shared = [folder.absolute(".agents/skills") for folder in project]
+        for folder in dict.fromkeys([own, *shared, codex, *settings.values.get("skill_path", ())]):
+            # The user may link their own skills from anywhere. A project's may not lead out of it.
+            of_project = within(folder, workspace.root) or (folder in shared and folder != own)
+            self.search(folder, project[-1].root if of_project else None)
+        self.usable = [skill for skill in self.by_name.values() if skill]
+
+    def warn(self, path: str, message: str, kind: str = "warning") -> None:
+        self.diagnostics.append({"type": kind, "message": message, "path": path})
+
+    def search(self, folder: str, bound: str | None) -> None:
+        if bound and not within(real_path(folder), bound):  # Not even the names in it are told.
+            self.warn(folder, f"it is a link that leads out of {bound}, so its skills are left out")
+            return
+        for number, (found, problem) in enumerate(skill_files(folder)):
             path = real_path(found)
-            # The user may link their own skills from anywhere. A repository's may not lead out of it.
-            escapes = within(folder, workspace.root) and not within(path, workspace.root)
-            if escapes or within_any(path, workspace.policy.hidden):
+            if number == MAX_SKILLS:
+                self.warn(folder, f"it has over {MAX_SKILLS} skills, so those from {found} on are left out")
+                return
+            if within_any(path, self.workspace.policy.hidden):
+                problem = "it is hidden from tools"
+            elif bound and not within(path, bound) and not problem:
+                problem = f"a link leads out of {bound} (to use it, give its folder as --skill-path)"
+            if problem:
+                self.warn(found, f"{problem}, so it is left out")
+            else:
+                self.add(found, path)
+
+    def add(self, found: str, path: str) -> None:
+        fields = front_matter(as_latin1(decode_saved(read_small(path, limit=65536))))
+        is_loose = not found.endswith("SKILL.md")
+        default = os.path.basename(found[:-3] if is_loose else os.path.dirname(found))
+        name, description = shorten(fields.get("name") or default, 100), fields.get("description", "")
+        if is_loose and not description and re.match(BESIDE_SKILLS, default):
+            return
+        well_named = len(name) <= 64 and re.fullmatch("[a-z0-9]+(?:-[a-z0-9]+)*", name)
+        if not description:
+            self.warn(path, "it has no description in its front matter, so it is left out")
+        if len(description) > 1024:
+            self.warn(path, "its description is over 1024 characters")
+        if not well_named:
+            self.warn(path, "a name has up to 64 of a-z, 0-9 and single inner hyphens")
+        if description and name in self.by_name:
+            self.warn(path, f"an earlier skill is named {name}", "collision")
+        elif description:
+            skill = Skill(name, shorten(description, 1024), shown_path(self.workspace, path))
+            self.by_name[name] = None if fields.get("disable-model-invocation", "").lower() == "true" else skill
+
+
+class Instructions:
+    """The user's own instructions, then the project's from the top down. In a folder, the first usable name wins."""
+
+    def __init__(self, settings: Settings, workspace: Workspace) -> None:
+        self.settings, self.workspace = settings, workspace
+        self.problems: list[str] = []
+        self.heard: set[str] = set()  # The nested folders whose instructions have been given.
+        project = project_folders(workspace)
+        self.bound = project[-1].root
+        own = self.of_folder(os.path.join(settings.home, ".codex"), users=True)
+        self.loaded = list(filter(None, [own, *(self.of_folder(folder.root) for folder in reversed(project))]))
+
+    def of_folder(self, folder: str, users: bool = False) -> Json | None:
+        """The user may link their own file from anywhere. A project's may not lead out of it."""
+        for found in (os.path.join(folder, name) for name in INSTRUCTION_NAMES):
+            if not os.path.lexists(found):
                 continue
-            fields = front_matter(as_latin1(decode_saved(read_small(path, limit=65536))))
-            default = os.path.basename(os.path.dirname(found) if found.endswith("SKILL.md") else found[:-3])
-            name, description = shorten(fields.get("name") or default, 100), fields.get("description", "")
-            well_named = len(name) <= 64 and re.fullmatch("[a-z0-9]+(?:-[a-z0-9]+)*", name)
-            faults = {
-                "it has no description in its front matter, so it is left out": not description,
-                "its description is over 1024 characters": len(description) > 1024,
-                "a name has up to 64 of a-z, 0-9 and single inner hyphens": not well_named,
-            }
-            diagnostics += [{"type": "warning", "message": m, "path": path} for m, bad in faults.items() if bad]
-            if description and name in skills:
-                diagnostics.append({"type": "collision", "message": f"an earlier skill is named {name}", "path": path})
-            elif description:
-                shown = workspace.relative(path) if within(path, workspace.root) else path
-                hidden = fields.get("disable-model-invocation", "").lower() == "true"
-                skills[name] = None if hidden else Skill(name, shorten(description, 1024), shown)
-    return [skill for skill in skills.values() if skill], diagnostics
+            path, shown = real_path(found), shown_path(self.workspace, found)
+            if within_any(path, self.workspace.policy.hidden):
+                problem = "it is hidden from tools"
+            elif not users and not within(path, self.bound):
+                problem = f"it is a link that leads out of {self.bound}"
+            elif not os.path.isfile(path) or not os.access(path, os.R_OK):
+                problem = "it is not a file that can be read"
+            else:
+                text = as_latin1(decode_saved(read_small(path))).replace("\r\n", "\n")
+                content = clip(text, MAX_INSTRUCTION_CHARS, "; read the file for them")
+                return {"path": shown if within(path, self.workspace.root) and not users else path, "content": content}
+            self.problems.append(f"{shown} was not loaded: {problem}.")
+        return None
 
-
-def instruction_files(settings: Settings, workspace: Workspace) -> list[Json]:
-    """The user's own instructions, then the root's. In each folder, the first name that exists wins."""
-    loaded = []
-    for folder in os.path.join(settings.home, ".codex"), workspace.root:
-        for name in INSTRUCTION_NAMES:
-            with suppress(Error):
-                inside = folder == workspace.root
-                path = workspace.absolute(workspace.locate(name)) if inside else real_path(name, folder)
-                if os.path.isfile(path) and (inside or not within_any(path, workspace.policy.hidden)):
-                    text = as_latin1(decode_saved(read_small(path))).replace("\r\n", "\n")
-                    content = clip(text, MAX_INSTRUCTION_CHARS, "; read the file for them")
-                    loaded.append({"path": name if inside else path, "content": content})
+    def nested(self, paths: Iterable[str]) -> Iterator[Json]:
+        """The instructions that hold for some paths and have not been given yet. Those of dependencies never are."""
+        ignores = Ignores(self.workspace, self.settings.home, self.settings.env)
+        for path in paths:
+            try:
+                located = self.workspace.locate(path)
+            except Error:
+                continue
+            for folder in reversed([located, *parents(located)]):
+                if folder.rpartition("/")[2] in UNSEARCHED or ignores.ignored(folder, True):
                     break
-    return loaded
+                if folder and folder not in self.heard and (file := self.of_folder(self.workspace.absolute(folder))):
+                    self.heard.add(folder)
+                    yield file
 
 
 # === JSON-RPC ===
@@ -12062,6 +12224,58 @@ class Result(NamedTuple):
     diff: str | None = None  # For people: the review card and the terminal.
 
 
+# Inputs are spelled here as `plain_key` gives them. Clients add these for their own use, and no result depends on them.
+CLIENTS_INPUTS = (
+    "description explanation justification reason intent thought waitforprevious taskprogress toolcallid toolaction "
+    "toolsummary chatinput randomstring"
+)
+# What other agents' tools call an input. The first word of each advice is the name that it has here.
+OTHER_TOOLS_INPUTS = {
+    "path": "file filepath filename targetfile absolutepath dir dirpath directory targetdirectory folder root paths",
+    "offset": "start startline line linenumber from fromline skip page",
+    "offset and limit": "end endline to toline range linerange viewrange lines",
+    "offset with a negative number": "tail",
+    "limit": "head headlimit max maxresults maxcount maxmatches maxlines numlines nlines m",
+    "ignoreCase": "i case caseinsensitive casesensitive nocase",
+    "include": "glob globs g type filetype filepattern includepattern files ext extension",
+    "include with !glob": "exclude excludes excludepattern excludedir ignore",
+    "pattern": "query regex regexp search text glob globpattern name e",
+    "pattern with !glob": "exclude excludes excludepattern excludepatterns ignore",
+    "context": "a b c before after aftercontext beforecontext",
+    "output": "outputmode mode l count filesonly fileswithmatches namesonly",
+    "literal": "f fixed fixedstrings isregex isregexp useregex",
+    "multiline": "u dotall",
+    "includeIgnored": "noignore ignored all respectgitignore",
+    "lineNumbers": "n numbered",
+    "symbol": "function method class name",
+    "oldText": "oldstring oldstr old search find",
+    "newText": "newstring newstr new replace replacement",
+    "edits": "oldstring oldstr oldtext newstring newstr newtext",
+    "content": "text contents filetext data",
+    "patch": "diff input",
+    "diff": "patch",
+    "cmd": "command",
+    "command": "cmd",
+    "chars": "input stdin text",
+    "yieldTimeMs": "timeout timeoutms timeoutsecs",
+    "workspaceId": "repopath workspace",
+    "repo_path": "path root workspace",
+}
+
+
+class JsonResult(Result):
+    """A result whose text is one JSON object. Programs parse that, so a note can join it only as a field."""
+
+    value: Json
+    indent: int | None
+
+
+def json_result(value: Json, is_error: bool = False, indent: int | None = 2) -> Result:
+    result = JsonResult(dumps(value, indent), is_error)
+    result.value, result.indent = value, indent
+    return result
+
+
 class Tool(NamedTuple):
     """A function that a model can call, with what the model is told of it."""
 
@@ -12128,12 +12342,72 @@ def read_value(param: Param, value: Any) -> Any:
     raise Error("invalid_input", f"Invalid input: {param.name} must be of type {param.kind}: {shown}")
 
 
+def plain_key(key: object) -> str:
+    """An input's name without case or separators."""
+    return str(key).lower().replace("_", "").replace("-", "")
+
+
 def respelled(given: Json) -> Json:
-    """Keys without case or separators. A `workspace_id` that was ignored would send an edit to the wrong folder."""
-    keys = {
-        str(key).lower().replace("_", "").replace("-", ""): value for key, value in given.items() if value is not None
-    }
+    """A `workspace_id` that was ignored would send an edit to the wrong folder."""
+    keys = {plain_key(key): value for key, value in given.items() if value is not None}
     return {"workingdirectory": keys.get("workdir", keys.get("cwd")), **keys}
+
+
+def nearest_input(key: str, params: Sequence[Param]) -> str:
+    """What a caller may have meant by an input that a tool does not have, as advice."""
+    from difflib import get_close_matches
+
+    names = {plain_key(param.name): param.name for param in params}
+    for advice, others in OTHER_TOOLS_INPUTS.items():
+        if key in others.split() and advice.partition(" ")[0] in names.values():
+            return advice
+    close = get_close_matches(key[:100], names, 1, 0.75) or [name for name in names if name in key]
+    return names[close[0]] if close else ""
+
+
+def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Iterator[str]:
+    """Each input that had no effect, with the right one where that is near."""
+    known = {plain_key(param.name): param for param in params}
+    for key, value in given.items() if isinstance(given, dict) else ():
+        plain = plain_key(key)
+        param = known.get("workingdirectory" if plain in ("workdir", "cwd") else plain)
+        if param and param.items:
+            for item in value if isinstance(value, list) else [value]:
+                yield from ignored_inputs(param.items, item, f"{param.name}[].")
+        elif not (param or value in (None, "") or plain in CLIENTS_INPUTS.split() or str(key).startswith("_")):
+            advice = nearest_input(plain, params)
+            yield prefix + shorten(str(key), 40) + (f" (use {advice})" if advice else "")
+
+
+def input_notes(tool: Tool, given: Any) -> Iterator[str]:
+    """How a call differs from what was asked. Else its result would pass for the answer to another question."""
+    if ignored := list(islice(dict.fromkeys(islice(ignored_inputs(tool.params, given), 200)), 20)):
+        inputs = ", ".join(param.name for param in tool.params) or "none"
+        yield f"Ignored input: {', '.join(ignored)}. The inputs of {tool.name} are: {inputs}."
+    if tool.effect == "reads" and isinstance(given, dict):  # A command's time limit is told when it is reached.
+        for param in tool.params:
+            value = str(respelled(given).get(plain_key(param.name)))
+            if (
+                param.bounds
+                and re.fullmatch(r"-?[1-9][0-9]{0,17}|0", value)
+                and (param.name, int(value)) != ("offset", 0)
+            ):
+                if (used := read_value(param, value)) != int(value):
+                    yield f"{param.name}={value} is out of bounds, so {used} was used."
+
+
+def with_input_notes(result: Result, notes: list[str]) -> Result:
+    """They come first, where they are read, except that an error and JSON keep their form."""
+    if not notes:
+        return result
+    if isinstance(result, JsonResult):
+        return json_result({**result.value, "input_notes": notes}, result.is_error, result.indent)
+    lines = [f"[{note}]" for note in notes]
+    text = "\n".join([result.text, *lines] if result.is_error else [*lines, result.text])
+    structured = result.structured and {**result.structured, "inputNotes": notes}
+    if structured and "result" in structured:
+        structured["result"] = text
+    return result._replace(text=text, structured=structured)
 
 
 def read_arguments(params: Sequence[Param], given: Any) -> Json:
@@ -12142,7 +12416,7 @@ def read_arguments(params: Sequence[Param], given: Any) -> Json:
         raise Error("invalid_input", f"Invalid input: expected an object with {', '.join(p.name for p in params)}.")
     arguments, loose = {}, respelled(given)
     for param in params:
-        value = given.get(param.name, loose.get(param.name.lower().replace("_", "")))
+        value = given.get(param.name, loose.get(plain_key(param.name)))
         absent = value is None or (value == "" and (param.kind != "string" or param.choices))
         if absent and param.required:
             raise Error("invalid_input", f"Invalid input: missing field `{param.name}`")
@@ -12250,11 +12524,14 @@ class Toolbox:
                 raise Error("invalid_input", f"Invalid input: {name} has no dry run, so nothing was done.")
             result = tool.run(Call(self, args, cancel or Cancel(), progress, context or {}))
             changes = tool.effect == "writes" or "workingDirectory" in args
-            return self.with_place(result) if changes and args.get("workspaceId", "") is None else result
+            if changes and args.get("workspaceId", "") is None:
+                result = self.with_place(result)
         except (Error, OSError, UnicodeError) as error:
             if tool.effect == "unknown":  # A caller's own function: its session decides what the model may learn.
                 raise
-            return Result(f"Error: {clip(explain(error), PAGE_CHARS)}", is_error=True)
+            result = Result(f"Error: {clip(explain(error), PAGE_CHARS)}", is_error=True)
+        # A caller's own function is given the raw arguments too, so none of them is known to be ignored.
+        return result if tool.effect == "unknown" else with_input_notes(result, list(input_notes(tool, arguments)))
 
     def with_place(self, result: Result) -> Result:
         """Say where a call without a workspaceId worked, if that may be a slip: a worktree has the same files."""
@@ -13735,9 +14012,9 @@ def system_prompt(settings: Settings, workspace: Workspace) -> str:
     parts = [SYSTEM_PROMPT, f"The folder holds: {shorten(' '.join(n for n in names if n[:1] not in '[.'), 500)}"]
     if not workspace.policy.permits("workspace_write"):
         parts.append("You may read and run, but not change files.")
-    for file in instruction_files(settings, workspace):
+    for file in Instructions(settings, workspace).loaded:
         parts.append(f"Instructions from {file['path']}:\n{file['content']}")
-    if skills := find_skills(settings, workspace)[0]:
+    if skills := Skills(settings, workspace).usable:
         parts.append("Skills. Read one's file when it fits the task:")
         parts += [f"- {skill.path}: {shorten(skill.description, 300)}" for skill in skills]
     return "\n".join(parts)
@@ -13754,6 +14031,15 @@ def reply_fault(reply: Reply, max_tokens: int, tools: Iterable[str]) -> str | No
     if re.search(as_text, reply.text):
         return "call as text"
     return None if reply.text.strip() else "empty"
+
+
+def paths_worked_on(call: ToolCall, result: Result) -> list[str]:
+    """Of a command, any word may be a path. One that is not has no instructions."""
+    given = respelled(call.arguments or {})
+    folder = field(given, "workingdirectory", str)
+    words = re.findall(r"[^\s'\";|&<>()=]+", field(given, "cmd", str))[:50]
+    files = [field(file, "path", str) for file in objects(result.structured, "files")]
+    return [field(given, "path", str), folder, *files, *(os.path.join(folder, word) for word in words)]
 
 
 def is_looping(acts: Sequence[object]) -> bool:
@@ -13776,6 +14062,7 @@ class HttpAgent:
             effort=settings.values.get("effort"),
             official=self.endpoint.official,
         )
+        self.instructions = Instructions(settings, seat.workspace)
         self.history = objects(stored, "history")
         self.digest: list[list[str]] = field(stored, "digest", list)  # [who, what], for a fresh start.
         bound_to = {"api": self.endpoint.api, "model": self.prompt.model, "tools": tools}
@@ -13916,6 +14203,7 @@ class HttpAgent:
             self.turns.on_item(ItemStarted, item)
             result = self.run_call(call)
             text = self.redact(clip(result.text, self.box.page_chars + 500, "; ask for less at once")) or "(no output)"
+            text += self.redact("".join(self.new_instructions(call, result)))
             outcome = present(success=not result.is_error, output=text, diff=result.diff)
             self.turns.on_item(ItemCompleted, {**item, **outcome})
             self.digest.append(["tool", f"{call.name} {shorten(dumps(call.arguments))} gave: {clip(text, 1000)}"])
@@ -13927,6 +14215,13 @@ class HttpAgent:
             self.history += self.wire.results(results)
         self.digest[:-200] = [entry for entry in self.digest[:-200] if entry[0] == "user"]
         return acts
+
+    def new_instructions(self, call: ToolCall, result: Result) -> Iterator[str]:
+        """A folder's AGENTS.md comes with the result of the first call that works there."""
+        for file in self.instructions.nested(paths_worked_on(call, result)):
+            if not (call.name == "read" and file["content"] in result.text):
+                content = clip(file["content"], self.box.page_chars // 2, "; read the file for them")
+                yield f"\n\nInstructions from {file['path']}, for work in its folder:\n{content}"
 
     def run_call(self, call: ToolCall) -> Result:
         if call.arguments is None:
@@ -13951,6 +14246,7 @@ class HttpAgent:
             room -= len(what)
             if who == "user" or room >= 0:
                 lines.append(f"[{who}] {what}")
+        self.instructions.heard.clear()  # They go with the old history.
         opening = "The conversation was shortened. This is the task and the latest work on it. Go on from here."
         self.history = [{"role": "user", "content": self.redact("\n".join([opening, *reversed(lines)]))}]
 
@@ -15043,10 +15339,10 @@ def apply_patch_tool(call: Call) -> Result:
 
 
 def advertised_place(box: Toolbox, workspace: Workspace, path: str) -> Workspace | None:
-    """Outside the workspace, `read` reaches what we advertise: skills, and the user's instructions."""
-    skills = (skill.path for skill in find_skills(box.settings, workspace)[0] if os.path.isabs(skill.path))
+    """Outside the workspace, `read` reaches what we advertise: skills and instructions."""
+    skills = (skill.path for skill in Skills(box.settings, workspace).usable if os.path.isabs(skill.path))
     places = [os.path.dirname(file) if file.endswith("SKILL.md") else file for file in skills]
-    places += [file["path"] for file in instruction_files(box.settings, workspace) if os.path.isabs(file["path"])]
+    places += [file["path"] for file in Instructions(box.settings, workspace).loaded if os.path.isabs(file["path"])]
     place = next((place for place in places if within(path, place)), None)
     return Workspace(place if os.path.isdir(place) else os.path.dirname(place), workspace.policy) if place else None
 
@@ -15112,19 +15408,22 @@ def grep_tool(call: Call) -> Result:
 
 def open_workspace_tool(call: Call) -> Result:
     box, args = call.box, call.args
-    workspace = box.workspace(args["path"])
+    workspace, notes = box.workspace(args["path"]), []
     if args["close"]:
         call.timeline(workspace).wait(call.cancel)
         close_worktree(box.processes, workspace)
         return Result(f"Closed and removed the worktree {workspace.root}")
+    if args["baseRef"] and args["mode"] != "worktree":
+        notes.append("baseRef was ignored: it goes with the mode worktree.")
     if args["mode"] == "worktree":
         prune_worktrees(box.processes, box.policy)
         workspace = create_worktree(box.processes, workspace, args["baseRef"] or "HEAD")
     worktree = save_workspace(workspace).get("worktree")
-    walk, loaded = Walk(workspace, box.settings, call.cancel, secs=1.5), instruction_files(box.settings, workspace)
+    instructions, skills = Instructions(box.settings, workspace), Skills(box.settings, workspace)
+    walk, loaded = Walk(workspace, box.settings, call.cancel, secs=1.5), instructions.loaded
     found = (entry.path for entry in walk.entries("", UNSEARCHED) if entry.name.endswith(INSTRUCTION_NAMES))
     nested = sorted({p for p in found if os.path.basename(p) in INSTRUCTION_NAMES} - {f["path"] for f in loaded})
-    skills, diagnostics = find_skills(box.settings, workspace)
+    notes += [*(worktree_gaps(box.processes, workspace) if worktree else ()), *instructions.problems]
     box.opened.add(workspace.root)
     if "show_changes" in box.declared:
         mark_opening(call.timeline(workspace), True, box.history.closing)
@@ -15133,8 +15432,9 @@ def open_workspace_tool(call: Call) -> Result:
         instruction += " The list of nested instruction files is partial: glob for AGENTS.md where you work."
     facts = present(workspaceId=workspace.id, root=workspace.root, mode="worktree" if worktree else "checkout")
     facts.update(present(sourceRoot=worktree and worktree["sourceRoot"], worktree=worktree), agentsFiles=loaded)
-    facts.update(availableAgentsFiles=[{"path": path} for path in nested[:200]], skills=[s._asdict() for s in skills])
-    facts.update(skillDiagnostics=diagnostics, instruction=instruction)
+    facts.update(availableAgentsFiles=[{"path": path} for path in nested[:200]])
+    facts.update(skills=[skill._asdict() for skill in skills.usable], skillDiagnostics=skills.diagnostics)
+    facts.update(present(instruction=instruction, notes=notes or None))
     return Result(describe_workspace(facts), structured=facts)
 
 
@@ -15150,6 +15450,7 @@ def describe_workspace(facts: Json) -> str:
     lines.append(facts["instruction"])
     if field(facts.get("worktree"), "dirtySource", bool):
         lines.append(f"{facts['sourceRoot']} has uncommitted changes, which are not in this worktree.")
+    lines += facts.get("notes", ())
     lines += [f"Skill {skill['name']} ({skill['path']}): {skill['description']}" for skill in facts["skills"]]
     lines += [f"Skill problem in {fault['path']}: {fault['message']}" for fault in facts["skillDiagnostics"]]
     return "\n".join(lines + [f"\n--- {file['path']} ---\n{file['content']}" for file in facts["agentsFiles"]])
@@ -15644,10 +15945,6 @@ def open_session(
     return session
 
 
-def json_result(value: Json, is_error: bool = False) -> Result:
-    return Result(dumps(value, indent=2), is_error)
-
-
 def in_time(handler: Callable[[Call], Result]) -> Callable[[Call], Result]:
     """Make a tool answer before the client gives up, however long Codex takes."""
 
@@ -15703,7 +16000,7 @@ def session_events_tool(call: Call) -> Result:
     cursor = page[-1]["seq"] if page else after
     missed = events[0]["seq"] - after - 1 if events else 0
     facts = present(state=session.state, cursor=cursor, more=cursor < session.log.cursor, missed=missed or None)
-    return Result(dumps({**session.identity(), **facts, "usage": session.usage, "events": page}))
+    return json_result({**session.identity(), **facts, "usage": session.usage, "events": page}, indent=None)
 
 
 def session_interrupt_tool(call: Call) -> Result:

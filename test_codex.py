@@ -5031,6 +5031,15 @@ def test_a_long_diff_comes_in_pages(ws, box):
     assert ok(box, "show_changes").startswith("No changes")
 
 
+def test_a_fifo_named_gitignore_blocks_no_edit(ws, box):
+    make_repo(ws, {"sub/f": "old\n"})
+    for name in ".gitignore", "sub/.gitignore":
+        os.mkfifo(ws / name)
+    open_in(box)
+    ok(box, "edit", path="sub/f", edits=[{"oldText": "old", "newText": "new"}])
+    assert "+new" in ok(box, "show_changes") and ok(box, "grep", pattern="new") == "sub/f:1: new"
+
+
 def test_hidden_files_stay_out_of_the_diff_and_a_fifo_does_not_stall_it(ws, toolbox):
     make_repo(ws, {".env": "old secret\n", "f": "1\n"})
     open_in(box := toolbox(hide=[".env"]))
@@ -5135,6 +5144,92 @@ def test_each_reason_for_having_no_worktree_has_its_own_message(ws, toolbox, box
     assert "not a managed worktree" in attempt(box, close=True)
     root = open_in(box, mode="worktree")["root"]
     assert "outside allowed roots" in refused(toolbox(root=[ws / "sub"]), "open_workspace", path=root)
+
+
+@pytest.fixture
+def new_git(monkeypatch):
+    """A git that knows relative worktrees, with Git LFS."""
+    monkeypatch.setenv("PATH", f"{peer('git/bin')}{os.pathsep}{os.environ['PATH']}")
+
+
+def add_submodule(root, name, files):
+    make_repo(source := root.parent / f"source-of-{name}", files)
+    git(root, "-c", "protocol.file.allow=always", "submodule", "add", "-q", source, name)
+    git(root, "commit", "-qm", "module")
+
+
+def test_a_worktree_says_what_it_lacks_and_lfs_makes_nothing_dirty(ws, new_git, toolbox):
+    git(ws, "init", "-q")
+    git(ws, "lfs", "install", "--local")
+    attributes = "*.bin filter=lfs -text\n*.key filter=crypt\n"
+    make_repo(ws, {".gitattributes": attributes, "a b.bin": b"\0large", "a.key": "sealed", "plain": ""})
+    add_submodule(ws, "module", {"f": ""})
+    os.utime(ws / "a b.bin", (1, 1))
+    box = toolbox()
+    result = box.call("open_workspace", {"path": ".", "mode": "worktree"})
+    facts, root = result.structured, Path(result.structured["root"])
+    assert not facts["worktree"]["dirtySource"] and all(note in result.text for note in facts["notes"])
+    assert [re.search(r": ([^:]*?)\.(?: `|$)", note)[1] for note in facts["notes"]] == ["module", "a b.bin", "a.key"]
+    printed(box, "git lfs checkout", workspaceId=facts["workspaceId"])
+    assert (root / "a b.bin").read_bytes() == b"\0large" and "LFS" not in ok(box, "open_workspace", path=str(root))
+    write_tree(root, {"a b.bin": b"\0LARGE"})
+    assert " M a b.bin" in refused(box, "open_workspace", path=str(root), close=True)
+    write_tree(root, {"a b.bin": b"\0large"})
+    ok(box, "open_workspace", path=str(root), close=True)
+    (ws / "a b.bin").chmod(0o755)
+    assert open_in(box, mode="worktree")["worktree"]["dirtySource"]
+
+
+def test_a_worktree_is_made_where_git_is_set_to_relative_paths(ws, new_git, toolbox):
+    make_repo(ws, {"f": ""})
+    git(ws, "config", "worktree.useRelativePaths", "true")
+    config, box = (ws / ".git/config").read_bytes(), toolbox()
+    facts = open_in(box, mode="worktree")
+    printed(box, "git commit -q --allow-empty -m work && git branch kept", workspaceId=facts["workspaceId"])
+    ok(box, "open_workspace", path=facts["root"], close=True)
+    assert (ws / ".git/config").read_bytes() == config
+
+
+def test_a_repository_that_git_refuses_is_not_called_missing(ws, toolbox):
+    make_repo(ws, {"f": ""})
+    as_a_stranger = f'GIT_CONFIG_NOSYSTEM=1 GIT_TEST_ASSUME_DIFFERENT_OWNER=1 exec {shutil.which("git")} "$@"'
+    write_tree(ws, {"../bin/git": f"#!/bin/sh\n{as_a_stranger}\n"})
+    (ws / "../bin/git").chmod(0o755)
+    box = toolbox(env={**os.environ, "PATH": f"{ws.parent}/bin{os.pathsep}{os.environ['PATH']}"})
+    text = refused(box, "open_workspace", path=".", mode="worktree")
+    assert "safe.directory" in text and "not in a git repository" not in text
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_git_can_commit_in_a_submodule_that_is_the_root(ws, confined, level):
+    make_repo(outer := ws.parent / "outer", {"f": ""})
+    add_submodule(outer, "module", {"f": ""})
+    box, own = confined(level, root=[outer / "module"]), outer / ".git/modules/module"
+    printed(box, "echo new > f && git commit -qam work")
+    assert git(outer / "module", "show", "HEAD:f") == b"new\n"
+    facts = open_in(box, mode="worktree")
+    printed(box, "git commit -q --allow-empty -m more", workspaceId=facts["workspaceId"])
+    config = (own / "config").read_bytes()
+
+    def try_to_write(path):
+        box.call("bash", {"command": f"python3 -c \"open('{path}', 'a').write('#')\""})
+        return path.exists() and path.read_bytes()
+
+    assert try_to_write(own / "new") and not try_to_write(outer / ".git/new")
+    assert level != "namespace" or (try_to_write(own / "config") == config and not try_to_write(own / "hooks/new"))
+    write_tree(outer, {"module/.git": "gitdir: ../.git\n"})  # That one does not name this folder as its own.
+    assert not try_to_write(outer / ".git/new")
+
+
+def test_the_command_line_works_inside_a_managed_worktree(ws, box, toolbox):
+    make_repo(ws, {"sub/f": "text"})
+    root, other = (Path(open_in(box, mode="worktree")["root"]) for _ in range(2))
+    for folder, path in (root, "sub/f"), (root / "sub", "f"):
+        assert cli("exec", "cat", path, cwd=folder).stdout == cli("exec", "-C", folder, "cat", path).stdout == "text"
+    assert cli("exec", "git", "commit", "--allow-empty", "-m", "work", cwd=root).returncode == 0
+    inside = toolbox(root=[root])
+    assert "outside allowed roots" in refused(inside, "open_workspace", path=str(other))
+    assert ok(inside, "ls", workspaceId=open_in(inside, mode="worktree")["workspaceId"]) == "sub/"
 
 
 # === Browsing ===
@@ -5675,6 +5770,59 @@ def test_skills_are_found_in_order_and_every_advertised_path_can_be_read(ws, hom
     assert "outside workspace" in refused(box, "write", path=facts["skills"][0]["path"], content="")
 
 
+def skill_text(description):
+    return f"---\ndescription: {description}\n---\nBody\n"
+
+
+def test_a_subfolder_gets_the_instructions_and_skills_above_it(ws, toolbox):
+    make_repo(ws / "repo", {"AGENTS.md": "Top.", "a/CLAUDE.md": "Middle.", "a/b/AGENTS.md": "Own.", "a/secret": ""})
+    write_tree(ws, {"AGENTS.md": "Above the repository.", ".agents/skills/beyond/SKILL.md": skill_text("no")})
+    skills = {".agents/skills/top": "far", ".agents/skills/twin": "far", "a/.agents/skills/twin": "near"}
+    write_tree(ws / "repo", {f"{path}/SKILL.md": skill_text(text) for path, text in skills.items()})
+    facts = open_in(box := toolbox(), "repo/a/b")
+    there = {"workspaceId": facts["workspaceId"]}
+    assert [file["content"] for file in facts["agentsFiles"]] == ["Top.", "Middle.", "Own."]
+    assert [(skill["name"], skill["description"]) for skill in facts["skills"]] == [("twin", "near"), ("top", "far")]
+    assert all(ok(box, "read", path=file["path"], **there) == file["content"] for file in facts["agentsFiles"])
+    assert all(ok(box, "read", path=skill["path"], **there).endswith("Body\n") for skill in facts["skills"])
+    assert "outside workspace" in refused(box, "read", path="../secret", **there)
+    inside_the_root = open_in(toolbox(root=[ws / "repo/a"]), "b")
+    assert [file["content"] for file in inside_the_root["agentsFiles"]] == ["Middle.", "Own."]
+    assert [skill["name"] for skill in inside_the_root["skills"]] == ["twin"]
+    in_a_worktree = open_in(box, open_in(box, "repo", mode="worktree")["root"] + "/a")
+    assert [file["content"] for file in in_a_worktree["agentsFiles"]] == ["Top.", "Middle."]
+
+
+def test_whatever_is_left_out_is_named_with_the_reason(ws, toolbox, monkeypatch):
+    skills = ws / ".agents/skills"
+    write_tree(ws, {"../out/SKILL.md": skill_text("outside"), "kept/SKILL.md": skill_text("linked within")})
+    write_tree(skills, dict.fromkeys(["lower/skill.md", "private/SKILL.md", "1/2/3/4/5/SKILL.md"], skill_text("x")))
+    write_tree(
+        skills, dict.fromkeys(["README.md", "readme.de.md", "CHANGELOG.md", "group/README.md", "bare.md"], "# Hi")
+    )
+    links = {"away": ws.parent / "out", "gone": ws / "none", "near": ws / "kept", "group/inner": ws / "kept"}
+    for name, target in links.items():
+        (skills / name).symlink_to(target)
+    (ws / "AGENTS.md").symlink_to(ws.parent / "out/SKILL.md")
+    box = toolbox(hide=[skills / "private"])
+    facts, text = open_in(box), ok(box, "open_workspace", path=".")
+    reasons = {
+        "1/2/3/4/5": "too deep",
+        "away/SKILL.md": "a link leads out",
+        "bare.md": "no description",
+        "gone": "a link to nothing",
+        "group/inner": "only at the top",
+        "lower/skill.md": "must be SKILL.md",
+        "private/SKILL.md": "hidden",
+    }
+    told = {os.path.relpath(fault["path"], skills): fault["message"] for fault in facts["skillDiagnostics"]}
+    assert list(told) == list(reasons) and all(reasons[path] in told[path] in text for path in told)
+    assert [skill["name"] for skill in facts["skills"]] == ["near"]
+    assert "AGENTS.md was not loaded: it is a link that leads out" in text
+    monkeypatch.setattr(codex, "MAX_SKILLS", 2)
+    assert "has over 2 skills" in ok(box, "open_workspace", path=".")
+
+
 # === JSON-RPC ===
 
 
@@ -5844,6 +5992,46 @@ def test_an_input_in_another_spelling_is_not_ignored(box, ws):
     ]
     assert "no dry run" in refused(box, "write", path="g", content="x", dry_run=True)
     assert list(read_tree(ws)) == ["sub", "sub/f"]
+
+
+@pytest.mark.parametrize(
+    "tool, arguments, note",
+    [
+        ("grep", {"pattern": "TEXT", "-i": True}, "-i (use ignoreCase)"),
+        ("grep", {"pattern": "t", "glob": "*.md", "-A": 2}, "glob (use include), -A (use context)"),
+        ("grep", {"pattern": "t", "output_mode": "count", "colour": 0}, "output_mode (use output), colour."),
+        ("glob", {"pattern": "*", "exclude": ["f"]}, "exclude (use pattern with !glob)"),
+        ("read", {"path": "f", "start_line": 2, "end_line": 3}, "start_line (use offset), end_line (use offset and"),
+        ("read", {"path": "f", "ofset": 2}, "ofset (use offset)"),
+        ("read", {"file_path": "f"}, "file_path (use path)"),
+        ("ls", {"cwd": "sub", "recursive": True}, "cwd, recursive. The inputs of ls are: path,"),
+        ("edit", {"path": "f", "edits": [{"oldText": "x", "newText": "", "line": 1}]}, "edits[].line."),
+        ("exec_command", {"cmd": "true", "timeout": 5}, "timeout (use yieldTimeMs)"),
+    ],
+)
+def test_an_ignored_input_is_named_with_the_right_one(ws, box, tool, arguments, note):
+    write_tree(ws, {"f": "text\n"})
+    result = box.call(tool, arguments)
+    assert f"[Ignored input: {note}" in result.text and result.text.startswith("Error: ") == result.is_error
+    assert not result.structured or result.structured["result"] == result.text
+
+
+def test_inputs_that_take_effect_or_belong_to_the_client_get_no_note(ws, box):
+    write_tree(ws, {"f": "text\n"})
+    extras = {"description": "Look", "wait_for_previous": True, "_meta": {"a": 1}, "unset": None}
+    assert ok(box, "grep", pattern="TEXT", ignore_case=True, offset=0, **extras) == "f:1: text"
+    assert "Ignored" not in ok(box, "bash", command="true", workdir=".", **extras)
+
+
+def test_a_bound_that_changes_what_is_read_is_told(ws, box):
+    write_tree(ws, {"f": "text\n"})
+    assert ok(box, "ls", offset="-5") == "[offset=-5 is out of bounds, so 1 was used.]\nf"
+    assert ok(box, "grep", pattern="t", context=50).startswith("[context=50 is out of bounds, so 20 was used.]\n")
+
+
+def test_a_result_in_json_stays_json_with_a_note(box):
+    facts = json.loads(ok(box, "codex_exec_command", command="true", timeout=5))
+    assert facts["exit_code"] == 0 and facts["input_notes"][0].startswith("Ignored input: timeout (use timeout_secs)")
 
 
 # === Sessions ===
@@ -6670,6 +6858,24 @@ def test_the_prompt_holds_the_files_instructions_and_skills(ws, home, model, box
     (system,) = model.heard("system")
     assert all(part in system for part in ("calc.py", "Use tabs.", "tidy/SKILL.md: Tidies up.")), system
     assert "Sweep first." in model.heard("result")[0] and "\\udc" not in json.dumps(model.requests)
+
+
+def test_the_agent_hears_a_nested_instruction_file_once_when_it_first_works_there(ws, model, box):
+    folders = ["a", "a/b", "patched", "ran", "entered", "asked", "unvisited", "node_modules/p", "out"]
+    write_tree(ws, {f"{folder}/AGENTS.md": f"Rule of {folder}." for folder in folders})
+    write_tree(ws, {"a/b/f": "", "ran/f": "", ".gitignore": "out\n"})
+    calls = [
+        (use("read", path="a/b/f"), ["a", "a/b"]),
+        (use("write", path="a/new/g", content=""), []),
+        (use("apply_patch", patch="*** Begin Patch\n*** Add File: patched/f\n+x\n*** End Patch"), ["patched"]),
+        (shell_call("cat ran/f && cd entered"), ["ran", "entered"]),
+        (use("read", path="asked/AGENTS.md"), ["asked"]),
+        (use("ls", path="node_modules/p"), []),
+        (use("ls", path="out"), []),
+    ]
+    model.will(*(call for call, _ in calls), "Done.")
+    run_agent(box)
+    assert [re.findall(r"Rule of (\S+)\.", text) for text in model.heard("result")] == [rules for _, rules in calls]
 
 
 def test_a_run_is_read_only_unless_asked_and_never_above_the_ceiling(ws, model, toolbox):
@@ -8368,7 +8574,9 @@ def test_the_official_client_finds_fixes_reviews_and_undoes_a_bug(ws, mode):
             return text_of(result)
 
         assert use("exec_command", cmd="python3 -B check.py").endswith("Process exited with code 1.")
-        assert re.fullmatch(r"calc\.py:2: +return a - b", use("grep", pattern=r"return \w - \w"))
+        assert re.fullmatch(
+            r"calc\.py:2: +return a - b\n\[calc.py: 2 in add \(1-2\)\]", use("grep", pattern=r"return \w - \w")
+        )
         assert use("read", path="calc.py").rstrip() == BUGGY_PROJECT["calc.py"].rstrip()
         backup_id = use("edit", path="calc.py", edits=[{"oldText": "a - b", "newText": "a + b"}]).split()[-1]
         assert use("exec_command", cmd="python3 -B check.py").startswith("passed\n")
