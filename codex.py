@@ -7023,7 +7023,7 @@ class Timeline:
             with store.contents.adding() as sync:
                 look.read(chosen)
                 sync()
-                self.record(look.deltas, holders)
+                self.record(sorted(look.deltas, key=lambda delta: delta.path), holders)
                 if not index.header:
                     index.save()
         except BaseException:

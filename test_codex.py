@@ -2292,6 +2292,26 @@ def test_a_few_lines_are_found_among_many_new_ones():
     assert codex.diff_lines(["old", "kept", "kept", "old"], new).count(" kept") == 2
 
 
+# === Merges ===
+
+
+@pytest.mark.parametrize(
+    "base, one, other, merged",
+    [
+        ("abcde", "Abcde", "abcdE", "AbcdE"),
+        ("abcde", "aXbcde", "abce", "aXbce"),
+        ("abcde", "aBcde", "aBcdE", "aBcdE"),
+        ("abcde", "aBcde", "aXcde", None),
+        ("abcde", "aBcde", "abCde", None),
+        ("abcde", "abXcde", "abYcde", None),
+        ("axxxb", "axxb", "Axxxb", None),  # Nobody can tell which x went, and the first touches the other change.
+    ],
+)
+def test_two_changes_merge_only_where_they_neither_overlap_nor_touch(base, one, other, merged):
+    for sides in (one, other), (other, one):
+        assert codex.merge_lines(list(base), *map(list, sides)) == (merged and list(merged))
+
+
 # === Hunk placement ===
 
 
@@ -2915,22 +2935,26 @@ class Killed(BaseException):
     """Stands for SIGKILL: from then on, no call reaches the disk."""
 
 
+WRITES = "write fsync replace unlink rmdir mkdir symlink truncate".split()
+
+
 @contextmanager
-def disk_fault(step, error, lasting):
-    """Make the nth file-system call fail, and with `lasting` all later ones. Gives the names of the calls made."""
+def disk_fault(step, error, lasting, only=None):
+    """Make the nth file-system call fail, and with `lasting` all later ones. Gives the names of the calls counted."""
     calls = []
 
     def faulty(name, real):
         def call(*args, **options):
-            calls.append(name)
-            if len(calls) == step or (lasting and len(calls) > step):
+            counts = not only or name in only or (name == "open" and args[1] & os.O_CREAT)
+            calls.extend([name] * bool(counts))
+            if (counts and len(calls) == step) or (lasting and len(calls) >= step):
                 raise error
             return real(*args, **options)
 
         return call
 
     with pytest.MonkeyPatch.context() as patcher:
-        for name in DISK_CALLS:
+        for name in {*DISK_CALLS, *WRITES}:
             patcher.setattr(os, name, faulty(name, getattr(os, name)))
         yield calls
 
@@ -2949,7 +2973,8 @@ def journals(box):
     ],
     ids=["full", "denied", "interrupted", "killed"],
 )
-def test_a_fault_at_any_step_of_a_commit_leaves_the_old_tree_or_the_new(editor, ws, error, lasting):
+def test_a_fault_at_any_step_of_a_commit_leaves_the_old_tree_or_the_new(editor, ws, error, lasting, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # It is still a step, but a quick one.
     old, new, outcomes = plant(ws, BUSY_BEFORE), planted(ws, BUSY_AFTER), set()
     workspace = editor.workspace()
     for step in range(1, 1000):
@@ -2984,7 +3009,8 @@ def crash_at_the_end(box, patch=BUSY_PATCH):
     return journal
 
 
-def test_a_kill_at_any_step_of_a_recovery_is_recovered_from(editor, ws):
+def test_a_kill_at_any_step_of_a_recovery_is_recovered_from(editor, ws, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
     old, workspace = plant(ws, BUSY_BEFORE), editor.workspace()
     for step in range(1, 1000):
         crash_at_the_end(editor)
@@ -3259,6 +3285,788 @@ def test_entries_are_pruned_by_number_and_size_but_never_the_newest(toolbox, ws,
     (newer := store_of(editor) / "entries/backup_0000000000001_000001").write_text('{"format": 3}\n')
     ids = [write(str(number)) for number in range(6)]
     assert sorted(os.listdir(newer.parent)) == [newer.name, *ids[-3:]]
+
+
+# === Saved contents ===
+
+
+@pytest.fixture
+def free(toolbox):
+    """A toolbox whose commands may be anything, so that these tests are about history alone."""
+    return toolbox(allow="*")
+
+
+def sh(box, command, **arguments):
+    return ok(box, "bash", command=command, **arguments)
+
+
+def packs(box):
+    return sorted((store_of(box) / "contents").iterdir())
+
+
+def disk_used(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def test_contents_are_kept_once_however_many_paths_and_entries_have_them(ws, free):
+    plant(ws, {"a": (data := os.urandom(300_000)), "b": data})
+    for command in "cp a c", "mv b d", "rm a c d":
+        sh(free, command)
+    ok(free, "undo")
+    assert (ws / "d").read_bytes() == data and len(data) < disk_used(store_of(free)) < len(data) + 10_000
+
+
+@pytest.mark.parametrize("harm", ["torn", "gone", "flipped"])
+def test_a_damaged_pack_never_gives_wrong_bytes_and_is_saved_anew(ws, toolbox, harm):
+    before = plant(ws, {"f": "precious\n"})
+    sh(first := toolbox(allow="*"), "true")
+    (pack,) = packs(first)
+    data = pack.read_bytes()
+    pack.write_bytes({"torn": data[:-3], "gone": b"", "flipped": data.replace(b"precious", b"PRECIOUS")}[harm])
+    sh(box := toolbox(allow="*"), "echo other > f")
+    if harm == "flipped":  # Only reading it back shows that.
+        assert "damaged" in refused(box, "undo") and (ws / "f").read_text() == "other\n"
+    else:
+        ok(box, "undo")
+        assert read_tree(ws) == before
+
+
+# === Entries ===
+
+
+def entries_of(folder=".", *flags):
+    return json.loads(cli("history", "--json", "-C", folder, *flags).stdout)
+
+
+def story(folder="."):
+    """A history in short, oldest first."""
+    return [" ".join([row["kind"], *row["files"]]) + " (undone)" * row["undone"] for row in entries_of(folder)][::-1]
+
+
+def released(*args, **options):
+    """Run version 0.1.0 itself."""
+    script = f"import sys; sys.path.append({str(peer('released'))!r}); import codex; sys.exit(codex.main())"
+    done = cli(*args, program=[*QUICK[:-1], script], **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_backups_of_the_first_release_are_listed_shown_and_undone(ws, free):
+    old = plant(ws, BUSY_BEFORE)
+    first = backup_of(released("apply", stdin=BUSY_PATCH))
+    middle = read_tree(ws)
+    released("call", "write", '{"path": "f", "content": "mistake\\n"}')
+    released("rollback")
+    listed, stored = released("backups", "--json"), read_tree(Path(free.policy.state_dir, "backups"))
+    for row, known in zip(json.loads(cli("backups", "--json").stdout), json.loads(listed)):
+        assert set(row.pop("files")) >= set(known.pop("files")) and row == known
+    assert [line.split()[0] + line[-9:] * ("(" in line) for line in story()] == ["edit", "edit (undone)", "undo"]
+    assert "-b\n+x\n" in ok(free, "history", id=first)
+    sh(free, "echo new > added")
+    for tree in middle, old:
+        ok(free, "undo")
+        assert read_tree(ws) == tree
+    assert (cli("rollback").returncode, read_tree(ws)) == (0, middle)
+    assert read_tree(Path(free.policy.state_dir, "backups")) == stored
+
+
+def test_a_change_that_the_first_release_left_unfinished_is_taken_back(ws, box):
+    old = plant(ws, BUSY_BEFORE)
+    backup_id = backup_of(released("apply", stdin=BUSY_PATCH))
+    state = Path(box.policy.state_dir)
+    (state / "backups" / box.workspace().id / backup_id).rename(state / "pending" / backup_id)
+    assert "Undid an interrupted change" in cli("history").stderr and read_tree(ws) == old
+
+
+@pytest.mark.parametrize("kind", ["index", "contents"])
+def test_a_store_of_a_newer_format_is_named_and_left_alone(ws, toolbox, kind):
+    plant(ws, {"f": "1\n"})
+    sh(first := toolbox(), "true")
+    path = store_of(first) / "index" if kind == "index" else packs(first)[0]
+    path.write_bytes(data := path.read_bytes().replace(b'"format": 1', b'"format": 2'))
+    assert re.search("History is off.*newer codex.py", sh(toolbox(), "echo 2 > f"))
+    assert path.read_bytes() == data
+
+
+def test_slow_history_in_one_workspace_holds_up_no_other_and_can_be_cancelled(ws, toolbox):
+    plant(ws, {"one/f": "1\n", "two/f": "1\n"})
+    one, two, cancel = toolbox(root=[ws / "one"]), toolbox(root=[ws / "two"]), codex.Cancel()
+    with timeline_of(one).locked(codex.Cancel()), codex.tree_lock(one.workspace()):
+        waiting = in_thread(one.call, "bash", {"command": "echo 2 > f"}, cancel=cancel)
+        sh(two, "echo 2 > f")
+        ok(two, "undo")
+        with codex.OAuth(two.settings).changing():
+            pass
+        assert ok(one, "grep", pattern="1") == "f:1: 1"
+        cancel.set()
+        assert "Cancelled" in waiting().text
+    assert (ws / "one/f").read_text() == (ws / "two/f").read_text() == "1\n"
+
+
+# === Looks ===
+
+
+def files_read(monkeypatch):
+    names, real = [], codex.read_with_status
+    monkeypatch.setattr(codex, "read_with_status", lambda name, *rest: names.append(name) or real(name, *rest))
+    return names
+
+
+def test_a_look_reads_only_what_differs_also_after_a_restart(ws, toolbox, monkeypatch):
+    plant(ws, {"a": "1\n", "d/b": "1\n"})
+    until(lambda: not any(codex.is_recent(os.stat(name), time.time_ns()) for name in ("a", "d/b")))
+    sh(toolbox(), "true")
+    read = files_read(monkeypatch)
+    sh(box := toolbox(), "true")
+    assert read == []
+    sh(box, "echo 2 > d/b")
+    assert set(read) == {"b"}
+
+
+def test_a_change_is_seen_when_size_and_times_cannot_show_it(ws, free, monkeypatch):
+    plant(ws, {"f": "1\n", "g": "1\n"})
+    assert "Changed: f\n" in sh(free, "touch -r f g && echo 2 > f && touch -r g f")
+    monkeypatch.setattr(codex, "stamp_fields", lambda info: (info.st_size,))  # A clock that does not tick,
+    monkeypatch.setattr(codex, "FINE_TICK_NS", 10**12)  # within one long tick.
+    assert "Changed: g\n" in sh(free, "echo 2 > g")
+
+
+def test_ignored_files_and_nested_repositories_are_saved_and_rebuilt_folders_are_not(ws, free):
+    kept = {".env": "KEY=1\n", "data/db": "rows", "lib/build/gen.py": "x\n", "empty/": "", "link": Link("nowhere")}
+    rebuilt = dict.fromkeys(("node_modules/x.js", "env/pyvenv.cfg", "cache/CACHEDIR.TAG", "dist/out"), "rebuilt")
+    make_repo(ws / "inner", {"f": "1\n"})
+    plant(ws, {".gitignore": ".env\ndata/\n/dist\n", **kept})
+    before = read_tree(ws)
+    plant(ws, rebuilt)
+    text = sh(free, "rm -r .env data lib empty link inner/f node_modules env cache dist")
+    assert "Changed: inner/f, lib/build/gen.py, link\n" in text and "in no diff: .env, data/db\n" in text
+    assert "Not saved (a tool rebuilds it), so undo cannot bring back: cache, dist, env, node_modules\n" in text
+    ok(free, "undo")
+    assert read_tree(ws) == before and b"rebuilt" not in packs(free)[0].read_bytes()
+
+
+def test_a_cache_that_comes_or_goes_is_no_entry(ws, free):
+    plant(ws, {"m.py": "", "node_modules/x": ""})
+    assert "Backup" not in sh(free, "python3 -m compileall -q m.py") and (ws / "__pycache__").exists()
+    text = sh(free, "rm -r __pycache__ node_modules")
+    assert text.endswith("cannot bring back: node_modules") and story() == []
+
+
+def test_marking_a_folder_as_a_cache_does_not_take_its_files_out_of_history(ws, free):
+    before = plant(ws, {"src/f": "1\n"})
+    sh(free, "touch src/CACHEDIR.TAG && rm src/f")
+    ok(free, "undo")
+    assert read_tree(ws) == before
+
+
+def test_files_that_come_into_view_are_not_taken_for_new(ws, free):
+    plant(ws, {".gitignore": "build\n", "build/old": "1\n", "env/pyvenv.cfg": "", "env/lib": "1\n"})
+    sh(free, "rm .gitignore env/pyvenv.cfg && touch build/new")
+    ok(free, "undo")
+    assert (ws / "build/old").exists() and (ws / "env/lib").exists() and (ws / ".gitignore").exists()
+
+
+def test_hidden_paths_are_never_copied_and_stay_out_of_older_entries(ws, toolbox):
+    plant(ws, {"secret/key": "hush one\n", "later": "hush two\n"})
+    hiding = {"allow": "*", "sandbox": "off"}
+    backup_id = backup_of(sh(box := toolbox(hide=["secret"], **hiding), "echo 1 | tee -a later secret/key > f"))
+    assert not any(b"hush one" in pack.read_bytes() for pack in packs(box))
+    box = toolbox(hide=["secret", "later"], **hiding)
+    assert "Backup" not in sh(box, "true") and "hush" not in ok(box, "history", id=backup_id)
+
+
+def test_what_cannot_be_read_costs_only_itself(ws, free):
+    if os.geteuid() == 0:
+        pytest.skip("root can read everything")
+    plant(ws, {"f": "1\n", "closed": "1\n", "shut/g": "1\n"})
+    os.mkfifo(ws / "pipe")
+    for name in "closed", "shut":
+        (ws / name).chmod(0)
+    assert "Changed: f\n" in sh(free, "echo 2 > f")
+    sh(free, "chmod 700 closed shut")
+    ok(free, "undo", since=entries_of()[-1]["id"])
+    assert [stat.S_IMODE(os.stat(name).st_mode) for name in ("closed", "shut")] == [0, 0]
+    for name in "closed", "shut":
+        (ws / name).chmod(0o700)
+    assert [(ws / name).read_text() for name in ("f", "closed", "shut/g")] == ["1\n"] * 3
+
+
+@pytest.mark.parametrize("harm", [lambda data: b"junk" + data, lambda data: data[:-20], lambda data: data + b"[1]\n"])
+def test_a_damaged_index_is_named_and_mends_itself(ws, toolbox, harm):
+    before = plant(ws, {"f": "1\n", "d/g": "1\n"})
+    time.sleep(0.05)  # So that the first look is the only one that writes.
+    sh(first := toolbox(), "true")
+    index = store_of(first) / "index"
+    index.write_bytes(harm(index.read_bytes()))
+    assert "index is damaged" in cli("doctor").stdout
+    assert "index was damaged" in sh(box := toolbox(), "echo 2 > f")
+    ok(box, "undo")
+    assert read_tree(ws) == before and "damaged" not in sh(box, "true")
+
+
+# === History store ===
+
+
+def test_the_budget_goes_to_unignored_and_small_files_and_a_loss_is_told(ws, toolbox):
+    sizes = {"big": 700_000, "source": 400_000, "ignored.bin": 350_000, "ignored.env": 100}
+    plant(ws, {".gitignore": "ignored.*\n", **{name: os.urandom(size) for name, size in sizes.items()}})
+    box = toolbox(allow="*", history_size="800K")
+    text = sh(box, "rm big source ignored.*")
+    assert re.search("Not saved .*--history-size.* bring back: big, ignored.bin\n", text)
+    assert disk_used(store_of(box)) < 800 * 1024
+    assert "bring back: big, ignored.bin" in ok(box, "undo")
+    assert sorted(os.listdir(ws)) == [".gitignore", "ignored.env", "source"]
+
+
+def test_a_full_store_gives_up_its_oldest_entries_and_says_what_a_mark_lacks(ws, toolbox):
+    plant(ws, {"keep": "1\n"})
+    box, trees = toolbox(allow="*", history_size="1M"), []
+    for _ in range(25):
+        trees.append(read_tree(ws))
+        sh(box, "head -c 100000 /dev/urandom > f")
+        assert disk_used(store_of(box)) < 1.02 * codex.MIB
+    assert "entries have been dropped" in ok(box, "show_changes")
+    while not box.call("undo").is_error:
+        assert read_tree(ws) == trees.pop()
+    assert 5 < len(trees) < 24
+
+
+def test_what_did_not_fit_is_saved_once_there_is_room(ws, toolbox):
+    before = plant(ws, {"f": os.urandom(50_000)})
+    sh(toolbox(history_size="10K"), "true")
+    assert "Not saved" not in sh(box := toolbox(allow="*"), "rm f")
+    ok(box, "undo")
+    assert read_tree(ws) == before and story() == ["command f (undone)", "undo f"]
+
+
+def test_history_takes_no_more_than_a_quarter_of_the_free_space(ws, free, monkeypatch):
+    plant(ws, {"small": os.urandom(1000), "large": os.urandom(300_000)})
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=codex.MIB))
+    assert "free space), so undo cannot bring back: large\n" in sh(free, "rm small large")
+
+
+def test_a_store_that_has_lain_unused_is_dropped(ws, toolbox):
+    plant(ws, {"old/f": "1\n", "recent/f": "1\n"})
+    stores = [store_of(box) for name in ("old", "recent") if sh(box := toolbox(root=[ws / name]), "true")]
+    os.utime(stores[0], (time.time() - 31 * 24 * 3600,) * 2)
+    sh(toolbox(), "true")
+    assert [store.exists() for store in stores] == [False, True]
+
+
+@pytest.mark.parametrize("text, size", [("0", 0), ("500M", 500 << 20), ("1.5 GiB", 3 << 29), ("2048", 2048)])
+def test_the_size_of_history_has_a_unit(toolbox, text, size):
+    assert toolbox(history_size=text).policy.history_bytes == size
+    for bad in "500", "-1", "1X", "":
+        assert "such as 500M" in error_of(toolbox, history_size=bad).message
+
+
+# === Timeline ===
+
+
+def test_each_kind_of_change_is_one_entry_in_order(ws, free):
+    plant(ws, {"f": ABC})
+    sh(free, "echo 1 > made")
+    plant(ws, {"f": "mine\n", "d/new": "a\n"})
+    ok(free, "write", path="d/new", content="b\n")
+    ok(free, "undo")
+    assert story() == ["command made", "outside d/new", "edit d/new (undone)", "outside f", "undo d/new"]
+    assert [row["label"] for row in entries_of(".", "--path", "made")] == ["echo 1 > made"]
+    assert [row["files"] for row in json.loads(cli("backups", "--json").stdout)] == [["d/new"], ["d/new"]]
+
+
+def test_read_only_access_looks_at_nothing_and_saves_nothing(ws, toolbox):
+    plant(ws, {".env": "hush\n"})
+    box = toolbox(access="read_only")
+    ok(box, "open_workspace", path=".")
+    box.call("bash", {"command": "ls"})
+    assert "access is read_only" in ok(box, "show_changes")
+    assert not any(b"hush" in data or b".env" in data for _, data in read_tree(box.policy.state_dir).values())
+
+
+def test_a_command_is_told_when_history_is_off_and_edits_still_have_backups(ws, toolbox, monkeypatch):
+    plant(ws, {"f": "1\n"})
+    box = toolbox(history_size=0)
+    assert sh(box, "echo 2 > f").endswith("cannot be undone: --history-size is 0.")
+    ok(box, "write", path="f", content="3\n")
+    assert ok(box, "undo") and (ws / "f").read_text() == "2\n"
+    monkeypatch.setattr(codex, "SLOW_LOOK_SECS", -1)
+    assert "cannot be undone: listing this folder takes over" in sh(box := toolbox(), "echo 4 > f")
+    monkeypatch.setattr(codex, "SLOW_LOOK_SECS", 30)
+    assert "cannot be undone" in sh(box, "echo 5 > f")
+    monkeypatch.setattr(codex, "PAUSE_SECS", 0)
+    assert "Backup: " in sh(box, "echo 6 > f")
+
+
+@pytest.fixture
+def small_disk(ws):
+    """A real file system of 4 MiB. Gives its path, and a function that fills it or frees it."""
+    (folder := ws.with_name("disk")).mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", folder], capture_output=True).returncode:
+        pytest.skip("only root can mount a small disk")
+
+    def fill(full):
+        with suppress(OSError):
+            (folder / "filler").write_bytes(bytes(5 * codex.MIB * full))
+
+    yield folder, fill
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_a_disk_that_was_full_is_named_and_costs_nothing_later(small_disk, ws, toolbox):
+    (disk, fill), before = small_disk, plant(ws, {"f": "1\n", "g": "1\n"})
+    box = toolbox(allow="*", state_dir=disk / "state")
+    fill(True)
+    assert re.search("cannot be undone: .*(disk is full|No space)", sh(box, "true"))
+    assert re.search("(?i)disk is full|No space", refused(box, "write", path="f", content="2\n"))
+    assert cli("doctor", "--state-dir", disk / "state").returncode == 1
+    fill(False)
+    number = box.call("exec_command", {"cmd": "read line; rm f; echo 2 > g", "yieldTimeMs": 0}).structured["sessionId"]
+    fill(True)
+    assert re.search("not in history yet: .*disk is full", type_into(box, "\n", number)["result"])
+    fill(False)
+    ok(box, "undo")
+    assert read_tree(ws) == before and not list(disk.rglob("*.tmp"))
+
+
+FAULTS = {"full": (OSError(errno.ENOSPC, "No space left on device"), False), "killed": (Killed(), True)}
+BUSY_SCRIPT = "mv d moved; rm f file l; mv folder/x file; rmdir folder; echo 2 > m; chmod 700 run; mkdir -p n/e"
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_at_any_step_of_a_look_loses_nothing(ws, toolbox, fault, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # It is still a step, but a quick one.
+    old = plant(ws, BUSY_BEFORE)
+    for step in range(1, 1000):
+        box = toolbox()
+        watch = codex.Watch(timeline_of(box), box.workspace(), "script", codex.Cancel())
+        subprocess.run(["sh", "-ec", BUSY_SCRIPT], check=True)
+        with suppress(Killed), disk_fault(step, *FAULTS[fault], only=WRITES) as calls:
+            watch.look(codex.Cancel(), last=True)
+        ok(box := toolbox(), "undo")
+        assert read_tree(ws) == old, (step, calls[step - 1 :][:1])
+        assert [row["kind"] for row in codex.listing(timeline_of(box), "", codex.Cancel())] == ["undo", "command"]
+        assert not list(store_of(box).rglob("*.tmp"))
+        shutil.rmtree(store_of(box))
+        if len(calls) < step:
+            break
+    assert 5 < step < 999
+
+
+@pytest.mark.parametrize("victim", ["run", "exec"])
+def test_a_command_is_undone_after_its_owner_was_killed(ws, model, victim):
+    before = plant(ws, {"f": "1\n", "wreck.py": "import os, time\nos.rename('f', 'started')\ntime.sleep(600)"})
+    model.will(*[shell_call("python3 wreck.py")] * (victim == "run"))
+    words = ["-r", ".", "--mode", "write", "-i", "Go."] if victim == "run" else ["--", "python3", "wreck.py"]
+    with subprocess.Popen([*QUICK, victim, *words], stdout=subprocess.DEVNULL) as process:
+        until((ws / "started").exists)
+        process.kill()
+    assert story() == ["command f started"]
+    plant(ws, {"mine": ""})
+    assert cli("undo").returncode == 0 and read_tree(ws) == {**before, **planted(ws, {"mine": ""})}
+
+
+class Wanderer:
+    """Does random things to a tree, and keeps a plain model of its history: the files before and after each step."""
+
+    def __init__(self, ws, toolbox, seed):
+        self.ws, self.toolbox, self.rng = ws, toolbox, random.Random(seed)
+        self.numbers, self.steps = iter(range(10**6)), []
+        plant(ws, {name: name + "\n" for name in ("a", "b", "d/a", "d/e/b")})
+        self.restart()
+
+    def restart(self):
+        self.box = self.toolbox(allow="*", tools="bash,write,undo,show_changes")
+
+    def files(self):
+        return {path: entry for path, entry in read_tree(self.ws).items() if not stat.S_ISDIR(entry[0])}
+
+    def path(self):
+        return self.rng.choice(["", "d/", "d/e/", "x/"]) + self.rng.choice("abc")
+
+    def script(self):
+        one, other, text = self.path(), self.path(), f"ours{next(self.numbers)}"
+        make = f"mkdir -p {os.path.dirname(other) or '.'}"
+        steps = [f"{make}; rm -f {other}; echo {text} > {other}", f"rm {one}", f"{make}; mv {one} {other}"]
+        steps += [f"chmod {self.rng.choice(['600', '755'])} {one}", "rm -r d", "mv -T d x", f"{make}; cp {one} {other}"]
+        return "; ".join(self.rng.sample(steps, self.rng.randint(1, 3))) + "; true"
+
+    def ours(self, act):
+        before, tree = self.files(), read_tree(self.ws)
+        act()
+        if read_tree(self.ws) != tree:
+            after = self.files()
+            paths = [path for path in {*before, *after} if before.get(path) != after.get(path)]
+            self.steps.append({path: (before.get(path), after.get(path)) for path in paths})
+
+    def command(self):
+        self.ours(lambda: sh(self.box, self.script()))
+
+    def edit(self):
+        self.ours(lambda: ok(self.box, "write", path=self.path(), content=f"ours{next(self.numbers)}\n"))
+
+    def killed_command(self):
+        def act():
+            hung = ["exec", "--allow", "*", "--", f"{self.script()}; echo done; exec sleep 600"]
+            with subprocess.Popen([*QUICK, *hung], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+                assert process.stdout.readline() == b"done\n"
+                process.kill()
+            ok(self.box, "show_changes")  # What the user saves before the next look is taken for the command's.
+
+        self.ours(act)
+
+    def save(self):
+        write_tree(self.ws, {self.path(): f"mine{next(self.numbers)}\n"})
+
+    def undo(self):
+        def data(entry):
+            return entry and entry[1]
+
+        now, step = self.files(), self.steps[-1] if self.steps else None
+        result = self.box.call("undo")
+        if step is None or any(data(now.get(path)) not in map(data, sides) for path, sides in step.items()):
+            assert result.is_error and self.files() == now, result.text
+            if step is None:
+                return
+            forced = backup_of(ok(self.box, "undo", force=True).rpartition("Backup")[2])
+            redone = backup_of(ok(self.box, "undo", id=forced).rpartition("Backup")[2])
+            assert self.files() == now  # What the user had saved was kept.
+            ok(self.box, "undo", id=redone)
+        else:
+            assert not result.is_error, result.text
+        for path, (before, after) in self.steps.pop().items():
+            if before and path in now and (after or now[path])[0] == before[0]:
+                before = now[path][0], before[1]  # A mode that the step left alone is not touched.
+            now[path] = before
+        assert self.files() == {path: entry for path, entry in now.items() if entry}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORY_SEEDS", "4"))))
+def test_every_undo_equals_a_plain_model_and_no_outside_save_is_lost(ws, toolbox, monkeypatch, seed):
+    monkeypatch.setattr(codex, "RESTLESS_SECS", 0)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    walker = Wanderer(ws, toolbox, seed)
+    acts = {walker.command: 6, walker.edit: 3, walker.save: 3, walker.undo: 6, walker.restart: 1}
+    acts[walker.killed_command] = 0.5
+    for act in walker.rng.choices(list(acts), list(acts.values()), k=60):
+        act()
+    while walker.steps:
+        walker.undo()
+
+
+# === Views ===
+
+
+def test_a_moved_and_edited_file_is_a_rename_in_a_diff_that_git_applies(ws, free):
+    lines = [f"line {number}\n" for number in range(3000)]
+    make_repo(ws, {"src/big.py": "".join(lines), "src/__init__.py": "", "other": "1\n"})
+    shutil.copytree(ws, copy := ws.with_name("copy"))
+    sh(free, "git mv src lib && mv lib/big.py lib/large.py && sed -i 's/^line 7$/seven/' lib/large.py")
+    text = ok(free, "show_changes")
+    moves = "move   src/__init__.py -> lib/__init__.py (+0 -0)\nmove   src/big.py -> lib/large.py (+1 -1)\n"
+    assert text.startswith(f"Changed 2 files (+1 -1).\n{moves}diff --git")
+    git(copy, "apply", stdin=text.encode() + b"\n")
+    assert read_tree(copy) == read_tree(ws)
+
+
+def test_a_cut_diff_does_not_hide_later_changes_and_can_be_read_by_page_or_by_file(ws, free):
+    sh(free, "seq 20000 > a; echo last > z")
+    first = ok(free, "show_changes")
+    assert "add    z (+1 -0)" in first and "+last" not in first
+    sh(free, "echo later > b")
+    offset = int(re.search(r"offset=(\d+)", first)[1])
+    rest = "\n".join(every_page(free, "show_changes", offset=offset))
+    assert rest.endswith("+last") and "later" not in rest
+    assert ok(free, "show_changes", path="z").endswith("+last")
+    assert ok(free, "show_changes").startswith("Changed 1 file (+1 -0).\ndiff --git a/b b/b")
+
+
+def test_history_lists_pages_and_shows_entries_but_no_ignored_content(ws, free, monkeypatch):
+    plant(ws, {".gitignore": ".env\n", ".env": "hush\n", "sub/f": "1\n"})
+    ids = [backup_of(sh(free, f"echo {number} | tee -a .env sub/f # \x1b[31m\n")) for number in range(3)]
+    monkeypatch.setattr(codex, "HISTORY_PAGE", 2)
+    assert re.findall(codex.BACKUP_ID, "".join(every_page(free, "history"))) == ids[::-1]
+    for text in ok(free, "history", id=ids[0]), cli("history", ids[0]).stdout:
+        assert "in no diff: .env" in text and " 1\n+0" in text and "hush" not in text
+    assert "\x1b" not in cli("history").stdout
+    assert json.loads(cli("history", ids[0], "--json").stdout)["changes"] == [{"path": "sub/f", "operation": "update"}]
+    assert "There is no entry nope" in refused(free, "history", id="nope")
+
+
+@pytest.mark.parametrize("verb", ["history", "undo", "backups", "rollback"])
+def test_a_subfolder_points_to_the_history_above_it(ws, free, verb):
+    plant(ws, {"sub/deep/f": "1\n"})
+    sh(free, "echo 2 > sub/deep/f")
+    done = cli(verb, cwd=ws / "sub/deep")
+    assert f"The folder above it, {ws}, has a history" in done.stdout + done.stderr
+
+
+# === Watches ===
+
+
+@pytest.mark.parametrize("way", ["exec_command", "bash", "codex_exec_command", "exec"])
+def test_every_way_to_run_a_command_reports_its_files_and_one_id(ws, box, way):
+    before = plant(ws, {"f": "1\n"})
+    command = "touch a b c d e f g; echo 2 > f"
+    if way == "exec":
+        text = cli("exec", "--", command).stderr.rstrip()
+    elif way == "codex_exec_command":
+        facts = json.loads(ok(box, way, command="sh", args=["-c", command]))
+        assert backup_of(text := "\n".join(facts["changes"])) == facts["backup_id"]
+    else:
+        result = box.call(way, {"cmd": command, "command": command})
+        assert way == "bash" or result.structured["backupId"] == backup_of(result.text)
+        text = result.text
+    assert re.search(f"Changed: a, b, c, d, e and 2 more\nBackup: {codex.BACKUP_ID}$", text)
+    undo(box, ws, backup_of(text))
+    assert read_tree(ws) == before
+
+
+def test_a_long_lived_command_has_an_entry_for_each_poll_and_none_after_its_end(ws, free):
+    script = "while read name; do touch $name; echo 'next> '; done; touch last"
+    free.call("exec_command", {"cmd": script, "yieldTimeMs": 0})
+    for name in "one", "two":
+        free.jobs.table[1].process.write(f"{name}\n".encode(), 5, codex.Cancel())
+        until((ws / name).exists)
+        assert "Backup" not in sh(free, "true")  # It is the first command's work.
+    both = type_into(free, "", yieldTimeMs=0)
+    assert "Changed: one, two\n" in both["result"]
+    free.jobs.table[1].process.release_stdin()
+    until(lambda: free.jobs.table[1].running.over)
+    plant(ws, {"mine": ""})
+    assert "Changed: last\n" in type_into(free, "")["result"]
+    ok(free, "undo", id=both["backupId"])
+    assert sorted(os.listdir(ws)) == ["last", "mine"]
+
+
+def test_commands_that_run_together_each_give_an_id_that_undoes_their_work(ws, free):
+    names = [f"f{number}" for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        texts = list(pool.map(lambda name: sh(free, f"sleep 0.1; touch {name}"), names))
+    for name, text in zip(names, texts):
+        assert f"b/{name}\n" in ok(free, "history", id=backup_of(text)) + "\n"
+    ok(free, "undo", since=entries_of()[-1]["id"])
+    assert os.listdir(ws) == []
+
+
+# === Undo ===
+
+
+def test_undo_steps_back_and_an_undos_id_redoes(ws, free):
+    trees = [plant(ws, {"f": ABC})]
+    for act in lambda: sh(free, "mv f g"), lambda: ok(free, "write", path="g", content="x"), lambda: sh(free, "rm g"):
+        act()
+        trees.append(read_tree(ws))
+    for tree in trees[-2::-1]:
+        redo = json.loads(cli("undo", "--json").stdout)["backup_id"]
+        assert read_tree(ws) == tree
+    assert "nothing to undo" in refused(free, "undo")
+    ok(free, "undo", id=redo)
+    assert read_tree(ws) == trees[1]
+    ok(free, "undo")
+    assert read_tree(ws) == trees[0]
+
+
+def test_since_takes_back_all_of_ours_or_nothing_and_path_narrows_it(ws, free):
+    plant(ws, {"a/f": "1\n", "b/f": "1\n"})
+    first = backup_of(sh(free, "echo 2 | tee a/f b/f"))
+    ok(free, "write", path="a/g", content="new\n")
+    sh(free, "rm -r a")
+    mine = plant(ws, {"b/f": "mine\n", "notes": "mine\n"})
+    assert ": b/f. " in refused(free, "undo", since=first) and read_tree(ws) == mine
+    ok(free, "undo", since=first, path="a")
+    assert read_tree(ws) == planted(ws, {"a/f": "1\n", "b/f": "mine\n", "notes": "mine\n"})
+    assert story()[:3] == ["command a/f b/f", "edit a/g (undone)", "command a/f a/g (undone)"]
+    assert "not both" in refused(free, "undo", id=first, since=first)
+
+
+def test_undo_goes_round_the_users_lines_or_names_them(ws, free):
+    plant(ws, {"f": "1\n2\n3\n4\n5\n"})
+    sh(free, "sed -i s/2/ours/ f")
+    plant(ws, {"f": "1\nours\n3\n4\nmine\n"})
+    ok(free, "undo")
+    assert (ws / "f").read_text() == "1\n2\n3\n4\nmine\n"
+    sh(free, "sed -i s/2/ours/ f")
+    touching = plant(ws, {"f": "1\nours\nmine too\n4\nmine\n"})
+    text = refused(free, "undo")
+    outside = entries_of()[0]["id"]
+    assert ": f. " in text and f"{outside} (changes from outside)" in text and read_tree(ws) == touching
+    ok(free, "undo", id=outside)
+    assert (ws / "f").read_text() == "1\nours\n3\n4\nmine\n"
+
+
+def test_an_ignored_file_that_has_changed_again_is_left(ws, free):
+    plant(ws, {".gitignore": "*.log\n", "f": "1\n", "run.log": "old\n"})
+    backup_id = backup_of(sh(free, "echo 2 | tee f run.log"))
+    plant(ws, {"run.log": "live\n"})
+    assert re.search("Left as it is, .*ignored.*: run.log", ok(free, "undo"))
+    assert [(ws / name).read_text() for name in ("f", "run.log")] == ["1\n", "live\n"]
+    ok(free, "undo", id=backup_id, path="run.log", force=True)
+    assert (ws / "run.log").read_text() == "old\n"
+
+
+def test_a_file_that_keeps_being_rewritten_costs_only_itself(ws, free):
+    plant(ws, {"f": "1\n"})
+    rewrite = "open('t', 'w').write(str(time.time())); os.rename('t', 'ws/x'); time.sleep(0.002)"
+    script = f"import os, time\nwhile True: {rewrite}"
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ws.parent) as writer:
+        try:
+            until((ws / "x").exists)
+            sh(free, "sleep 0.1; echo 2 > f")
+            assert "keeps rewriting it: x" in ok(free, "undo") and (ws / "f").read_text() == "1\n"
+        finally:
+            writer.kill()
+
+
+def test_the_only_copy_of_what_was_not_saved_is_never_removed(ws, free):
+    plant(ws, {"huge.csv": "", "f": "1\n"})
+    os.truncate(ws / "huge.csv", 70 * codex.MIB)
+    text = sh(free, "gzip -1 huge.csv")
+    assert "Not saved (over 64 MiB), so undo cannot bring back: huge.csv\n" in text
+    done = cli("rollback", backup_of(text))
+    assert done.returncode == 1 and "force removes it): huge.csv.gz" in done.stderr and (ws / "huge.csv.gz").exists()
+    assert "Removed: huge.csv.gz" in ok(free, "undo", force=True)
+
+
+def test_what_was_moved_without_being_saved_is_moved_back(ws, free, monkeypatch):
+    monkeypatch.setattr(codex, "MAX_SAVED_FILE_BYTES", 1000)
+    make_repo(ws / "src/inner", {"f": "1\n"})
+    before = plant(ws, {"src/huge": "x" * 2000, "src/__pycache__/m.pyc": "", "src/m.py": ""})
+    assert "Not saved" not in sh(free, "mv src lib")
+    after, redo = read_tree(ws), ok(free, "undo").rpartition(" ")[2]
+    assert read_tree(ws) == before and git(ws / "src/inner", "status", "--short") == b""
+    ok(free, "undo", id=redo)
+    assert read_tree(ws) == after
+
+
+def test_a_renamed_git_folder_is_not_removed_as_new(ws, toolbox):
+    make_repo(ws, {"f": "1\n"})
+    assert "history leaves .git out" in sh(box := toolbox(sandbox="off"), "mv .git old.git")
+    after = read_tree(ws)
+    assert "nothing of" in refused(box, "undo") and read_tree(ws) == after
+
+
+def test_modes_come_back_even_where_they_forbid_writing(ws, free):
+    plant(ws, {"d/private": "1\n", "d/e/run": Script("1\n"), "locked/f": "1\n"})
+    for name, mode in {"d/private": 0o600, "d/e": 0o700, "locked": 0o555}.items():
+        (ws / name).chmod(mode)
+    before = read_tree(ws)
+    for command in "rm -r d", "chmod -R a-w d", "cp -a locked copy", "chmod u+w locked; rm -r locked":
+        sh(free, command)
+        ok(free, "undo")
+        assert read_tree(ws) == before, command
+
+
+def owners(root):
+    infos = {path.relative_to(root).as_posix(): path.lstat() for path in root.rglob("*")}
+    return {path: (info.st_uid, info.st_gid, info.st_mode) for path, info in infos.items()}
+
+
+def test_root_restores_owners_and_never_makes_a_file_setuid_root(ws, free):
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    plant(ws, {"d/f": ABC, "d/tool": "x\n", "d/link": Link("f")})
+    for path in ws.rglob("*"):
+        os.lchown(path, 1234, 1235)
+    (ws / "d/tool").chmod(0o4755)
+    before = owners(ws)
+    ok(free, "apply_patch", patch=chunked("*** Move to: g\n", "d/f"))
+    assert owners(ws)["g"] == before["d/f"]
+    ok(free, "apply_patch", patch=enveloped("*** Delete File: d/tool\n"))
+    sh(free, "rm -r d")
+    ok(free, "undo", since=entries_of()[-1]["id"])
+    assert owners(ws) == before
+    released("apply", stdin=enveloped("*** Delete File: d/tool\n"))  # Its backups do not say whose a file was.
+    assert cli("rollback").returncode == 0 and owners(ws)["d/tool"][2] == 0o100755
+
+
+def test_a_group_member_keeps_the_group_of_a_file(ws):
+    if os.geteuid():
+        pytest.skip("only root can become another user")
+    plant(ws, {"f": ABC})
+    os.chown(ws / "f", 1234, 1235)
+    (ws / "f").chmod(0o2664)
+    ws.chmod(0o777)
+    # The member may not be able to reach the scratch folder or the standard library, so the writer is called by itself.
+    script = f"""{IMPORT}
+import os, types
+os.setgroups([1235]); os.setresgid(*[4321] * 3); os.setresuid(*[4321] * 3)
+now = codex.Version(0o102664, 1, "1", (1234, 1235))
+workspace = codex.Workspace(".", types.SimpleNamespace(hidden=()))
+codex.Writer(workspace, [codex.Delta("f", now, now)], {{"f": "t"}}).carry_out(lambda _: b"x", False)
+"""
+    assert cli(program=[*QUICK[:-1], script]).returncode == 0
+    assert owners(ws) == {"f": (4321, 1235, 0o100664)}
+
+
+def test_a_rollback_that_a_later_command_made_needless_names_that_command(ws, free):
+    make_repo(ws, {})
+    ok(free, "write", path="new", content="work\n")
+    cleaning = backup_of(sh(free, "git clean -fd"))
+    done = cli("rollback")
+    assert done.returncode == 1 and "already rolled back" not in done.stderr
+    assert f"can itself be undone: {cleaning} (git clean -fd)" in done.stderr
+    assert ok(free, "undo") and (ws / "new").read_text() == "work\n"
+
+
+def test_undo_gives_the_commit_that_head_left(ws, free):
+    make_repo(ws, {"f": "1\n"})
+    make_repo(ws, {"f": "2\n"})
+    git(ws, "pack-refs", "--all")
+    head = git(ws, "rev-parse", "HEAD").decode().strip()
+    sh(free, "git reset -q --hard HEAD~1 && git reflog expire --expire=now --all && git gc -q --prune=now")
+    assert f"HEAD was {head}" in ok(free, "undo") and (ws / "f").read_text() == "2\n"
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_at_any_step_of_an_undo_loses_nothing(ws, toolbox, fault, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr(codex, "MAX_SAVED_FILE_BYTES", 1000)
+    old, box = plant(ws, {**BUSY_BEFORE, "d/huge": "x" * 2000}), toolbox(allow="*", tools="bash,undo")
+    backup_id = backup_of(sh(box, BUSY_SCRIPT))
+    new, outcomes = read_tree(ws), set()
+    for step in range(1, 2000):
+        with suppress(Killed), disk_fault(step, *FAULTS[fault], only=WRITES) as calls:
+            box.call("undo", {"id": backup_id})
+        box = toolbox(tools="undo")
+        tree = read_tree(box.workspace().root)
+        assert tree in (old, new), (step, calls[step - 1 :][:1])
+        outcomes.add(tree == old)
+        if tree == old:
+            roll_back(box)
+            assert read_tree(ws) == new
+        if len(calls) < step:
+            break
+    assert outcomes == {True, False} and step > 20
+
+
+@pytest.mark.parametrize("has_git", [True, False], ids=["git", "no git, level none"])
+def test_a_real_project_comes_back_from_whatever_wrecks_it(ws, monkeypatch, has_git):
+    shutil.copytree(peer("django/django"), ws / "django")
+    write_tree(ws, {".gitignore": ".env\n*.mo\n"})
+    make_repo(ws, {})
+    write_tree(ws, {".env": "KEY=1\n", "notes/todo": "untracked\n", "django/shortcuts.py": "uncommitted = 1\n"})
+    (ws / ".env").chmod(0o600)
+    (programs := ws.with_name("bin")).mkdir()
+    for name in ["bash", "sed", "find", "mv", "rm", *["git"] * has_git]:
+        (programs / name).symlink_to(shutil.which(name))
+    (programs / "ruff").symlink_to(peer("lint/bin/ruff"))
+    wrecks = {
+        "find . -name '*.py' -exec sed -i s/import/IMPORT/ {} +": "django/__init__.py",
+        "ruff format -q --no-cache --line-length 60 django/db": "Changed: django/db/backends/",
+        "git reset -q --hard" if has_git else "echo > django/shortcuts.py": "Changed: django/shortcuts.py\n",
+        "git clean -qfdx" if has_git else "find . -name '*.mo' -delete; rm -r .env notes": "in no diff: .env",
+        "mv django/contrib lib": " more\n",
+        "find .git django/core -delete": "cannot bring back: .git\n",
+    }
+    before, env = read_tree(ws), {"HOME": os.environ["HOME"], "PATH": str(programs), "CODEX_BASE_URL": NOWHERE}
+    # A mount keeps .git from being removed, so the level with git is the next one down.
+    argv = [*QUICK, "serve-mcp", "--allow", "*", "--sandbox", "landlock" if has_git else "off", "--tools", "all"]
+    assert len(before) > 3000
+    with official_client("python", "auto", argv=argv, env=env) as client:
+        for command, report in wrecks.items():
+            text = text_of(client.call("bash", command=command, timeout=100))
+            assert report in text and "Backup: " in text, text
+            assert not client.call("undo").get("isError") and read_tree(ws) == before, command
 
 
 # === Command rules ===
@@ -4940,6 +5748,19 @@ def test_bash_gives_the_end_of_the_output_and_saves_the_rest_where_read_can_go(b
     assert "\n1000000\n" in text and len(text) < 36_000 and "Full output" not in text
 
 
+def test_all_commands_share_one_cap_and_those_with_a_time_limit_wait_for_a_place(ws, free, monkeypatch):
+    monkeypatch.setattr(codex, "MAX_PROCESSES", 2)
+    script = "touch run.$$; sleep 0.1; ls run.* | wc -l; rm run.$$"
+    calls = [("bash", {"command": script}), ("codex_exec_command", {"command": "sh", "args": ["-c", "./count"]})] * 3
+    plant(ws, {"count": Script(f"#!/bin/sh\n{script}\n")})
+    with ThreadPoolExecutor(6) as pool:
+        texts = [result.text for result in pool.map(lambda call: free.call(*call), calls)]
+    assert max(int(re.search(r'^(?:  "stdout": ")?(\d)', text, re.M)[1]) for text in texts) == 2
+    for _ in range(2):
+        ok(free, "exec_command", cmd="cat", yieldTimeMs=0)
+    assert "2 processes are running already" in refused(free, "bash", command="true")
+
+
 # === Git ===
 
 
@@ -5230,6 +6051,68 @@ def test_the_command_line_works_inside_a_managed_worktree(ws, box, toolbox):
     inside = toolbox(root=[root])
     assert "outside allowed roots" in refused(inside, "open_workspace", path=str(other))
     assert ok(inside, "ls", workspaceId=open_in(inside, mode="worktree")["workspaceId"]) == "sub/"
+
+
+# === Marks ===
+
+
+def test_marks_of_the_first_release_still_count(ws, toolbox):
+    make_repo(ws, {"f": "1\n", "gone": "g\n", ".gitignore": "*.log\n"})
+    make_repo(ws / "nested", {"n": "1\n"})
+    released("call", "open_workspace", '{"path": "."}')
+    released("exec", "--", "echo 2 >> f")
+    released("call", "show_changes")
+    released("exec", "--", "echo 3 >> f; mv gone moved; echo x > a.log")
+    released("call", "write", '{"path": "by-tool.log", "content": "1\\n"}')
+    sh(box := toolbox(), "echo 4 >> f")
+    text = ok(box, "show_changes", since="workspace_open", markReviewed=False)
+    assert text.startswith("Changed 3 files (+4 -0).\nadd    by-tool.log (+1 -0)\nupdate f (+3 -0)\nmove   gone -> ")
+    assert " 1\n 2\n+3\n+4\n" in ok(box, "show_changes") and ok(box, "show_changes").startswith("No changes")
+    assert [line.split()[0] for line in story()] == ["edit", "command"]
+
+
+# === Worktrees ===
+
+
+def test_a_worktree_stays_while_any_command_or_agent_is_at_work_in_it(ws, toolbox, model):
+    make_repo(ws, {"sub/f": ""})
+    facts, other = open_in(box := toolbox(), mode="worktree"), toolbox()
+    root, cancel = facts["root"], codex.Cancel()
+    waiting = in_thread(box.call, "bash", {"command": "sleep 200", "workspaceId": facts["workspaceId"]}, cancel=cancel)
+    until(lambda: working_in(root))
+    assert "a command" in refused(other, "open_workspace", path=root, close=True)
+    cancel.set()
+    until(lambda: waiting() and not box.commands.slots)
+    with codex.open_session(box, root):
+        assert "an agent" in refused(other, "open_workspace", path=root, close=True)
+    ok(other, "open_workspace", path=root, close=True)
+
+
+def test_a_worktree_stays_while_its_submodule_holds_work(ws, box):
+    make_repo(library := ws.with_name("library"), {"f": "1\n"})
+    make_repo(ws, {})
+    local = ("-c", "protocol.file.allow=always", "submodule")
+    git(ws, *local, "add", "-q", str(library), "lib")
+    make_repo(ws, {})
+    facts = open_in(box, mode="worktree")
+    root = Path(facts["root"])
+
+    def stays(reason):
+        os.utime(Path(box.policy.state_dir, "workspaces", facts["workspaceId"]), (1, 1))
+        codex.prune_worktrees(box.processes, box.policy)
+        assert reason in refused(box, "open_workspace", path=str(root), close=True)
+
+    write_tree(root, {"lib/stray": ""})
+    stays("submodule lib is not checked out but holds files")
+    (root / "lib/stray").unlink()
+    git(root, *local, "update", "-q", "--init")
+    ok(box, "write", path="lib/f", content="work\n", workspaceId=facts["workspaceId"])
+    stays("submodule lib has uncommitted work")
+    git(root / "lib", "stash", "-q")
+    stays("that no remote holds")
+    git(root / "lib", "stash", "drop", "-q")
+    ok(box, "open_workspace", path=str(root), close=True)
+    assert list(Path(box.policy.state_dir, "history", facts["workspaceId"], "entries").iterdir())
 
 
 # === Browsing ===
@@ -6341,6 +7224,93 @@ def test_sessions_and_transcripts_are_bounded_and_a_newer_transcript_is_left_alo
     for _ in range(8):
         codex.open_session(box).stop()
     assert stored.exists() and len(os.listdir(stored.parent)) <= 5
+
+
+def test_a_run_reports_and_undoes_moves_of_ignored_files_and_of_folders(ws, backend, model, box):
+    make_repo(ws, {".gitignore": ".env\n", ".env": "KEY=1\n", "src/a.py": "a = 1\n"})
+    before = read_tree(ws)
+    model.will(shell_call("mv .env .env.bak"), shell_call("git mv src lib || mv src lib"), "Moved.")
+    record = run_agent(box, backend=backend)
+    assert record["files_changed"] == [".env.bak", "lib/a.py", "src/a.py"]
+    assert record["ignored_files_changed"] == [".env"] and "+++ b/lib/a.py" in record["patch"]
+    assert (cli("rollback").returncode, read_tree(ws)) == (0, before)
+    assert "already rolled back" in cli("rollback", record["backup_id"]).stderr
+
+
+def test_a_session_reports_and_undoes_only_its_own_work(ws, backend, model, box):
+    plant(ws, {**BUGGY, "notes": "1\n"})
+    with ExitStack() as stack:
+        a, b = (stack.enter_context(codex.open_session(box, mode="write", backend=backend)) for _ in "ab")
+        plant(ws, {"notes": "mine\n"})
+        model.will(model.held(), patch_call(backend), shell_call("echo 1 > made"), "Fixed.")
+        idle = in_thread(b.run, "Think.")
+        until(model.holding.is_set, 60)
+        record = a.run("Fix add.")
+        model.gate.set()
+        assert (idle()["files_changed"], idle()["backup_id"], b.changes()["patch"]) == ([], None, None)
+    assert record["files_changed"] == a.changes()["files_changed"] == ["calc.py", "made"]
+    undo(box, ws, record["backup_id"])
+    assert read_tree(ws) == planted(ws, {**BUGGY, "notes": "mine\n"})
+
+
+def test_a_runs_patch_and_undo_leave_out_what_the_user_saved_between_its_steps(ws, model, box):
+    def user_saves(_):
+        (ws / "f").write_text((ws / "f").read_text().replace("3", "mine"))
+        return shell_call("sed -i s/5/five/ f")
+
+    plant(ws, {"f": "1\n2\n3\n4\n5\n"})
+    model.will(use("edit", path="f", oldText="1", newText="one"), user_saves, "Done.")
+    record = run_agent(box)
+    assert record["patch"].endswith("-1\n+one\n 2\n mine\n 4\n-5\n+five\n")
+    undo(box, ws, record["backup_id"])
+    assert (ws / "f").read_text() == "1\n2\nmine\n4\n5\n"
+
+
+def test_a_run_of_many_edits_is_undone_whole_or_says_what_is_missing(ws, model, box, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    model.will(Say(calls=[("write", {"path": f"f{number}", "content": "x"}) for number in range(510)]), "Done.")
+    record = run_agent(box)
+    assert len(record["files_changed"]) == 510 and len(backups_of(box)) == 500
+    redo = undo(box, ws, record["backup_id"])["undo_backup_id"]
+    assert os.listdir(ws) == []
+    monkeypatch.setattr(codex, "MAX_ENTRIES", 500)
+    undo(box, ws, redo)
+    assert "13 of the 510 entries" in refused(box, "undo", id=record["backup_id"]) and len(os.listdir(ws)) == 510
+
+
+def test_the_patch_in_a_runs_result_is_cut_and_says_where_the_rest_is(ws, model, box):
+    model.will(shell_call("seq 100000 > numbers"), "Done.")
+    record = json.loads(text := ok(box, "codex_run", repo_path=str(ws), instructions="Count.", mode="write"))
+    assert len(text) < 50_000 and record["patch_truncated"]
+    assert f"the history tool with the id {record['backup_id']}" in record["patch"]
+    assert ok(box, "history", id=record["backup_id"], offset=100_000).endswith("+100000")
+
+
+def test_chat_undoes_a_turn_but_not_what_the_user_saved_before_it(ws, model):
+    plant(ws, {**BUGGY, "notes": "1\n"})
+    model.will(patch_call("http"), shell_call("echo 1 > made"), "Fixed.")
+    with subprocess.Popen([*QUICK, "chat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as chat:
+        chat.stdout.readline()
+        mine = plant(ws, {"notes": "mine\n"})
+        shown = chat.communicate(b"Fix add.\n/undo\n/diff\n/undo\n", timeout=60)[0].decode()
+    assert read_tree(ws) == mine and "Nothing has changed.\nThere is nothing to undo." in shown
+
+
+def test_a_session_of_the_first_release_resumes_with_all_that_it_changed(ws, backend, model, box):
+    make_repo(ws, {**BUGGY, "old": "1\n"})
+    before = read_tree(ws)
+    model.will(patch_call(backend), shell_call("mkdir d && mv old d/new"), "Fixed.", shell_call("touch more"), "Done.")
+    first = json.loads(released("run", "-r", ".", "--mode", "write", "--backend", backend, "-i", "one"))
+    with codex.open_session(box, resume=first["session_id"]) as session:
+        assert session.run("two")["files_changed"] == ["more"] and "one" in "".join(model.heard())
+    with codex.open_session(box, resume=first["session_id"]) as session:
+        whole = session.changes(backup=True)
+    assert whole["files_changed"] == ["calc.py", "d/new", "more", "old"]
+    redo = undo(box, ws, whole["backup_id"])["undo_backup_id"]
+    assert read_tree(ws) == before
+    undo(box, ws, redo)
+    undo(box, ws, first["backup_id"])
+    assert read_tree(ws) == {**before, **planted(ws, {"more": ""})}
 
 
 # === Model wires ===
