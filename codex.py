@@ -29,7 +29,7 @@ from collections import Counter, deque, namedtuple
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property, lru_cache
-from itertools import chain, compress, count, groupby, islice, takewhile
+from itertools import chain, compress, count, groupby, islice, product, takewhile
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Literal, NoReturn, Protocol, TypeVar, Union, cast
@@ -596,8 +596,9 @@ SETTINGS = (
     Setting(
         "allow_host", "CODEX_PY_ALLOW_HOSTS", "names", "let commands reach NAME[:PORT] although the network is off"
     ),
-    Setting("allow", "CODEX_PY_ALLOW", "names", "admit a program; '*' admits any program and any shell syntax"),
-    Setting("deny", "CODEX_PY_DENY", "names", "refuse a program; '*' empties the default allowlist"),
+    Setting("allow", "CODEX_PY_ALLOW", "names", "admit a program; '*' admits any that is not denied by name"),
+    Setting("deny", "CODEX_PY_DENY", "names", "refuse a program; '*' empties the allowlist and limits shell syntax"),
+    Setting("ask", "CODEX_PY_ASK", "switch", "ask the user for a program or a host that a command lacks"),
     Setting("writable", "CODEX_PY_WRITABLE", "paths", "another folder that commands may write"),
     Setting("hide", "CODEX_PY_HIDE", "paths", "a path that tools and commands may not read, besides the home secrets"),
     Setting("keep_env", "CODEX_PY_KEEP_ENV", "names", "pass a variable to commands although it looks like a secret"),
@@ -643,6 +644,7 @@ class Policy(NamedTuple):
     state_dir: str
     history_bytes: int
     hosts: tuple[str, ...]  # As `parse_host` spells them.
+    ask: bool
 
     @property
     def worktrees_dir(self) -> str:
@@ -836,6 +838,7 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
         state_dir=state_dir,
         history_bytes=values.get("history_size", DEFAULT_HISTORY_BYTES),
         hosts=allowed_hosts(values.get("allow_host", ())),
+        ask=values.get("ask", False),
     )
 
 
@@ -7936,335 +7939,2068 @@ def undo(timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Can
     return Undone(entry, backup_id, files, [*warnings, *reversal.warnings()])
 
 
-# === Command rules ===
-# Pure. The allowlist is a guard rail against slips: python and make are on it, and they run anything. The boundary
-# is the kernel's. A shell string is scanned, checked, and rebuilt from the checked words; the original never runs.
+# === Shell scanning ===
+# Pure. Reads bash's grammar into steps and blocks, and judges nothing. It may accept what bash rejects. It never
+# passes over text that bash would run: what it cannot read is an error.
 
-DEFAULT_ALLOW = """
-    ls cat head tail wc grep find git pwd echo which dirname basename realpath readlink stat file tree du diff sort
-    uniq cut awk sed tr xargs env printenv date uname id whoami hostname cargo rustc rustup npm node yarn pnpm python
-    python3 pip pip3 go gofmt make cmake gcc g++ clang clang++ mvn gradle dotnet ruby gem bundle php composer perl
-    rustfmt clippy rg fd bat exa jq yq tomlq sqlite3
-    python3.* pytest tox nox ruff mypy pyright black isort flake8 pylint coverage uv uvx poetry npx bun deno tsc eslint
-    prettier jest vitest cc c++ ninja meson ctest just java javac rake rspec swift zig shellcheck
-    mkdir cp mv touch ln tee mktemp tar gzip gunzip zip unzip patch cmp comm nl tac rev paste od xxd base64 md5sum
-    sha1sum sha256sum egrep fgrep seq yes expr printf sleep true false test [ : exit set type ps df nproc tty stty
-    cd export timeout nice nohup time stdbuf command exec sh bash dash ./*
-"""
-DEFAULT_DENY = """
-    rm rmdir dd mkfs fdisk parted shutdown reboot halt poweroff init systemctl service apt apt-get yum dnf pacman brew
-    snap flatpak chown chmod chgrp passwd su sudo doas pkexec gksudo kdesu nc ncat netcat telnet ssh scp sftp rsync
-    curl wget aria2c tcpdump wireshark tshark nmap masscan iptables ip6tables nft ufw firewall-cmd
-"""
-# Programs that run another: options that stand alone, options that take a value, and operands before the program.
-WRAPPERS = {
-    "env": ("- -i -0 --ignore-environment", "-u --unset", 0),
-    "timeout": ("-v --foreground --preserve-status", "-s -k --signal --kill-after", 1),
-    "xargs": ("-0 -r -t -x -0r -r0 --null --no-run-if-empty", "-n -I -P -L -d -s -a -E --max-args --max-procs", 0),
-    "nice": ("", "-n", 0),
-    "nohup": ("", "", 0),
-    "setsid": ("-f -w", "", 0),
-    "time": ("-p -v", "-f", 0),
-    "stdbuf": ("", "-i -o -e", 0),
-    "command": ("", "", 0),
-    "exec": ("", "", 0),
-}
-FINDERS = {"find": ("-exec", "-execdir", "-ok", "-okdir"), "fd": ("-x", "-X", "--exec", "--exec-batch")}
-SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
-BUILTINS = ("cd", "export", "exit", "set", "type", "command", "exec", "time", ":", ".", "source")
-# Variables that decide which program a name means, or that make a shell, the loader or git run something else.
-STEERING_VARIABLES = (
-    r"PATH|CDPATH|IFS|ENV|PS4|SHELLOPTS|BASHOPTS|BASH_.*|LD_.*|DYLD_.*"
-    r"|GIT_(?!(?:AUTHOR|COMMITTER)_|SSL_CA|TERMINAL_PROMPT$).*"
-)
 MAX_COMMAND_CHARS = 120_000  # Linux takes at most 128 KiB in one argument.
-SHELL_PIECE = (
-    r"""(?sx) '(?P<single>[^']*)' | "(?P<double>(?:[^"\\]|\\.)*)" | \\(?P<escaped>.)"""
-    r""" | (?P<status>\$\?) | (?P<glob>[*?\[\]]) | (?P<plain>[^ \t\n;&|<>()'"\\$`*?\[\]]+)"""
-)
-SHELL_ADVICE = {
-    "$": "Write the value out, or put the text in single quotes. For a commit message, use git commit -F - <<'EOF'.",
-    "`": "Run the inner command first and use its output, or put the text in single quotes.",
-    "(": "Run the commands one after another, or quote the parenthesis.",
-    "&": "Leave it out: exec_command keeps a long-lived program running and returns a sessionId.",
-    "{": "Write each word out, or quote the braces.",
-    "~": "Write the full path.",
-    "'": "Close the quote.",
-    "<": "Use a file in the workspace, or a here-document such as <<'EOF'.",
-}
+MAX_SHELL_DEPTH = 32
+SHELL_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+JOINED = r"(?:\\\n)*"  # A backslash and a newline vanish, even inside an operator.
+BLANKS = r"(?:[ \t]|\\\n)*(?:#[^\n]*)?"
+WORD_END = rf"(?={JOINED}(?:[ \t\n;&|()]|[<>](?!\()|\Z))"
+OPENING_WORDS = ("if", "while", "until", "for", "select", "case", "function", "coproc", "{", "[[", "!")
+CLOSING_WORDS = ("then", "elif", "else", "fi", "do", "done", "esac", "}")
+OPENING = rf"(?:{'|'.join(map(re.escape, OPENING_WORDS))}){WORD_END}|\("
+CLOSING = rf"(?:{'|'.join(CLOSING_WORDS)}){WORD_END}|\)|;[;&]|\Z"
+REDIRECTION = rf"(?:([0-9]+|\{{{SHELL_NAME}\}}){JOINED})?(<<<|<<-?|<[&>]|>[>&|]|[<>](?!\())|(&>>?)"
+UNQUOTED_TEXT = r"""(?:[^ \t\n;&|<>()'"\\$`]|\\\n)+"""
+C_ESCAPE = r"(?s)\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{1,4})|U([0-9a-fA-F]{1,8})|(c?.))"
+
+
+class Piece(NamedTuple):
+    """A part of a word. A "number" is unknown but for being one, and a "pipe" is the name that `<(...)` gives."""
+
+    kind: Literal["text", "variable", "number", "pipe", "computed"]
+    text: str  # The text itself, or the variable's name.
+    quoted: bool = False
+    source: str = ""  # How an expansion was spelled.
 
 
 class Word(NamedTuple):
-    text: str
-    source: str  # How the rebuilt script spells it.
-    fixed: bool = True  # False when its value is known only as it runs, as with a glob.
+    pieces: Sequence[Piece]
+    source: str
 
 
-class Simple(NamedTuple):
-    """One command of a script."""
+class Redirection(NamedTuple):
+    descriptor: str
+    operator: str
+    target: Word
+    body: list[Piece]  # Of a here-document. It is filled in when the line ends.
 
-    words: list[Word]
-    files: list[tuple[bool, Word]]  # Redirections: whether each writes, and where.
+
+class Document(NamedTuple):
+    """A here-document's text, as it was written."""
+
+    delimiter: str
+    quoted: bool
+    body: str
+    closed: bool
+
+
+class Step(NamedTuple):
+    """One simple command."""
+
+    words: Sequence[Word] = ()
+    assignments: Sequence[Word] = ()
+    redirections: Sequence[Redirection] = ()
+    tested: bool = False  # Whether && or || follows, so that its failure is seen to.
+
+
+class Block(NamedTuple):
+    """Steps that do not simply run once, in order, in this shell.
+
+    "apart" is a subshell. Of "maybe", any leading part may run. Of "either", just one item runs.
+    """
+
+    kind: Literal["apart", "maybe", "either", "loop", "function"]
+    items: list[Step | Block]
+    name: str = ""  # Of a function, or of a loop's variable.
+    words: Sequence[Word] = ()  # What that variable goes through.
+
+
+class Script(NamedTuple):
+    items: list[Step | Block]
+    tokens: list[str | Word | Redirection | Document]  # The outermost text in order, less blanks and comments.
 
 
 def shell_quote(text: str) -> str:
     return text if re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII) else "'" + text.replace("'", "'\\''") + "'"
 
 
-def shell_refusal(token: str, advice: str = "") -> Error:
-    advice = advice or SHELL_ADVICE.get({")": "(", '"': "'", ">": "<"}.get(token[0], token[0]), "Quote it.")
-    other = "A script file in the workspace may use any syntax."
-    return Error("shell_syntax", f"Policy violation: {shorten(token, 40)!r} is not accepted here. {advice} {other}")
+def literal_word(text: str) -> Word:
+    return Word([Piece("text", text, quoted=True)], text)
+
+
+def computed_word(source: str) -> Word:
+    return Word([Piece("computed", "", source=source)], source)
+
+
+def is_assignment(word: Word) -> bool:
+    first = word.pieces[0]
+    return first.kind == "text" and not first.quoted and bool(re.match(rf"{SHELL_NAME}\+?=", first.text))
+
+
+def overwriting(names: Iterable[str]) -> Step:
+    """Stands for whatever gives these variables values that the text does not show."""
+    unknown = Piece("computed", "", source="...")
+    return Step(assignments=[Word([Piece("text", f"{name}="), unknown], name) for name in names])
+
+
+def c_string(body: str) -> str:
+    """The value of $'...', which ends at a NUL."""
+    letters = dict(zip("abeEfnrtv\\'\"?", "\a\b\x1b\x1b\f\n\r\t\v\\'\"?"))
+
+    def character(escape: re.Match[str]) -> str:
+        if escape[1] or escape[2]:
+            return to_text(bytes([int(escape[1], 8) & 255 if escape[1] else int(escape[2], 16)]))
+        if digits := escape[3] or escape[4]:
+            return chr(min(int(digits, 16), 0x10FFFF))
+        return chr(ord(escape[5][1]) & 31) if len(escape[5]) == 2 else letters.get(escape[5], escape[0])
+
+    return re.sub(C_ESCAPE, character, body).partition("\0")[0]
+
+
+def shell_refusal(token: str, advice: str) -> Error:
+    return Error("shell_syntax", f"Policy violation: {shorten(token, 40)!r} is not accepted here. {advice}")
+
+
+def too_deep() -> Error:
+    advice = "Put it in a script file in the workspace, and run that."
+    return Error("too_large", f"The command nests or repeats too much to check ({MAX_SHELL_DEPTH} levels). {advice}")
 
 
 class ShellScanner:
-    """Reads the part of the shell's language whose meaning is certain beforehand, and refuses the rest."""
+    """Reads one text by recursive descent. What a word runs, as in `$(...)`, is listed before the word's step."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, depth: int = 0) -> None:
         self.text = text
+        self.depth = depth
         self.at = 0
-        self.commands: list[Simple] = []
-        self.script: list[str] = []
-        self.documents: list[tuple[Word, bool, bool]] = []  # Delimiter, whether tabs go, whether it was quoted.
+        self.items: list[Step | Block] = []
+        self.tokens: list[str | Word | Redirection | Document] = []
+        self.documents: list[tuple[Redirection, Block]] = []  # Here-documents whose bodies are still to come.
+        self.in_substitution = False
+        self.rereading = 4 * len(text)  # How much may be read again, after `((` turned out to be two subshells.
+
+    def sees(self, pattern: str) -> re.Match[str] | None:
+        return re.compile(pattern).match(self.text, self.at)
 
     def take(self, pattern: str) -> re.Match[str] | None:
-        match = re.compile(pattern).match(self.text, self.at)
-        self.at = match.end() if match else self.at
+        match = self.sees(pattern)
+        if match:
+            self.at = match.end()
         return match
 
-    def word(self) -> Word | None:
-        start, text, source, unquoted, fixed = self.at, "", "", "", True
-        while piece := self.take(SHELL_PIECE):
-            kind = piece.lastgroup or ""
-            value = piece[kind]
-            unquoted += value if kind in ("plain", "glob") else "_"
-            if kind == "double":
-                value, spelled = self.double_quoted(value)
-                fixed = fixed and '"$?"' not in spelled
-            elif kind == "escaped" and value == "\n":
-                continue
-            elif kind in ("glob", "status"):
-                spelled, fixed = value, False
+    def token(self, pattern: str) -> str:
+        """Take an operator or a reserved word, if it comes next."""
+        self.take(BLANKS)
+        match = self.take(pattern)
+        if match:
+            self.tokens.append(match[0])
+        return match[0] if match else ""
+
+    def keyword(self, words: str) -> str:
+        return self.token(f"(?:{words}){WORD_END}")
+
+    def expect(self, closer: str) -> None:
+        if not (self.token(r"\)") if closer == ")" else self.keyword(closer)):
+            raise self.unexpected(f"A {closer!r} is missing.")
+
+    def unexpected(self, advice: str) -> Error:
+        rest = self.text[self.at : self.at + 40].split() or self.text[-40:].split()[-1:]
+        return shell_refusal(rest[0] if rest else "(nothing)", advice)
+
+    @contextmanager
+    def deeper(self) -> Iterator[None]:
+        self.depth += 1
+        if self.depth > MAX_SHELL_DEPTH:
+            raise too_deep()
+        yield
+        self.depth -= 1
+
+    def gather(self, mark: int) -> list[Step | Block]:
+        """Take out the items that came since there were `mark` of them."""
+        items = self.items[mark:]
+        del self.items[mark:]
+        return items
+
+    def scan(self) -> Script:
+        self.commands()
+        if self.at < len(self.text):
+            raise self.unexpected("Nothing is open that it could close. If it is text, quote it.")
+        for redirection, block in self.documents:
+            self.document(redirection, block)
+        return Script(self.items, self.tokens)
+
+    # Lists and pipelines
+
+    def newlines(self) -> None:
+        while self.token(r"\n"):
+            documents, self.documents = self.documents, []
+            for redirection, block in documents:
+                self.document(redirection, block)
+
+    def commands(self) -> None:
+        """Up to whatever closes a construct, which the caller takes."""
+        self.newlines()
+        while not self.sees(CLOSING):
+            mark = len(self.items)
+            self.and_or()
+            separator = self.token(r"&|;(?![;&])")
+            if separator == "&":
+                self.items.append(Block("apart", self.gather(mark)))
+            elif not separator and not self.sees(rf"\n|{CLOSING}"):
+                raise self.unexpected("If it is text, quote it.")
+            self.newlines()
+
+    def body(self) -> Block:
+        mark = len(self.items)
+        self.commands()
+        return Block("maybe", self.gather(mark))
+
+    def and_or(self) -> None:
+        self.pipeline()
+        previous, chained = "", Block("maybe", [])
+        while operator := self.token(r"&&|\|\|"):
+            if (previous, operator) != ("&&", "&&"):  # Only in a run of && does each step follow all before it.
+                chained = Block("maybe", [])
+                self.items.append(chained)
+            self.newlines()
+            mark, previous = len(self.items), operator
+            self.pipeline()
+            chained.items.extend(self.gather(mark))
+
+    def pipeline(self) -> None:
+        mark = len(self.items)
+        # Before a simple command, `time` is read as the program of that name.
+        while self.keyword("!") or self.token(rf"time(?:[ \t]+-p)?(?:[ \t]|\\\n)*(?=(?<!\w)(?:{OPENING})|\()"):
+            pass
+        self.command()
+        piped = False
+        while self.token(r"\|&|\|(?!\|)"):
+            self.items.append(Block("apart", self.gather(mark)))
+            self.newlines()
+            mark, piped = len(self.items), True
+            self.command()
+        if piped:
+            self.items.append(Block("apart", self.gather(mark)))
+
+    # Commands
+
+    def command(self) -> None:
+        opener = self.token(OPENING)
+        if not opener:
+            self.simple()
+            return
+        mark = len(self.items)
+        with self.deeper():
+            self.compound(opener)
+        inside, redirections = self.gather(mark), []
+        while redirection := self.redirection():
+            redirections.append(redirection)
+        if redirections:  # They are opened first.
+            self.items.append(Step(redirections=redirections))
+        self.items += inside
+
+    def compound(self, opener: str) -> None:
+        if opener == "(":
+            if not self.arithmetic():
+                self.items.append(Block("apart", self.body().items))
+                self.expect(")")
+        elif opener == "{":
+            self.commands()
+            self.expect("}")
+        elif opener in ("while", "until"):
+            self.loop(self.body().items)
+        elif opener in ("for", "select"):
+            self.for_loop()
+        elif opener == "if":
+            self.branches()
+        elif opener == "case":
+            self.case()
+        elif opener == "[[":
+            self.condition()
+        elif opener == "function":
+            self.function(self.required_word())
+        elif opener == "coproc":
+            self.token(rf"{SHELL_NAME}[ \t]+(?={OPENING})")
+            mark = len(self.items)
+            self.command()
+            self.items.append(Block("apart", self.gather(mark)))
+        else:
+            raise shell_refusal(opener, "Put it at the start of the pipeline.")
+
+    def loop(self, head: list[Step | Block], name: str = "", words: Sequence[Word] = ()) -> None:
+        self.newlines()
+        opener = self.keyword("do|{")
+        if not opener:
+            raise self.unexpected("A 'do' is missing.")
+        self.items.append(Block("loop", head + self.body().items, name, words))
+        self.expect("done" if opener == "do" else "}")
+
+    def for_loop(self) -> None:
+        mark = len(self.items)
+        if self.token(r"\(") and self.arithmetic():
+            self.token(";")
+            self.loop(self.gather(mark))
+            return
+        name, words = self.required_word().source.replace("\\\n", ""), [computed_word('"$@"')]
+        self.newlines()
+        if self.keyword("in"):
+            words = list(iter(self.word, None))
+        self.token(";")
+        self.loop([], name, words)
+
+    def branches(self) -> None:
+        self.commands()
+        self.expect("then")
+        arms: list[Step | Block] = [self.body()]
+        while self.keyword("elif"):
+            self.items.append(self.body())
+            self.expect("then")
+            arms.append(self.body())
+        arms.append(self.body() if self.keyword("else") else Block("maybe", []))
+        self.expect("fi")
+        self.items.append(Block("either", arms))
+
+    def case(self) -> None:
+        self.required_word()
+        self.newlines()
+        self.expect("in")
+        self.newlines()
+        while not self.keyword("esac"):
+            self.token(r"\(")
+            self.required_word()
+            while self.token(r"\|"):
+                self.required_word()
+            self.expect(")")
+            self.items.append(self.body())
+            if not self.token(r";;&?|;&"):
+                self.expect("esac")
+                return
+            self.newlines()
+
+    def condition(self) -> None:
+        words = [literal_word("test")]
+        self.newlines()
+        while not self.keyword(r"\]\]"):
+            if self.keyword("=~"):
+                self.take(r"(?:[ \t]|\\\n)*")
+                while self.take(r"\|") or self.pieces() or self.group():  # In a regex, | and ( are no operators.
+                    pass
+            elif not self.token(r"&&|\|\||[()]|[<>](?!\()"):
+                words.append(self.required_word("A ']]' is missing."))
+            self.newlines()
+        self.items.append(Step(words))
+
+    def function(self, name: Word) -> None:
+        self.token(r"\([ \t]*\)")
+        self.newlines()
+        if not self.sees(OPENING):
+            raise self.unexpected("A function needs a body in braces. If this is text, quote it.")
+        mark = len(self.items)
+        self.command()
+        self.items.append(Block("function", self.gather(mark), name.source))
+
+    def simple(self) -> None:
+        words: list[Word] = []
+        assignments: list[Word] = []
+        redirections = []
+        mark = 0
+        if self.sees(CLOSING):
+            raise self.unexpected("A command is missing.")
+        while True:
+            if redirection := self.redirection():
+                redirections.append(redirection)
+            elif not words and (element := self.element()):
+                assignments.append(element)
+            elif not (word := self.word()):
+                break
+            elif words or not is_assignment(word):
+                words.append(word)
             else:
-                spelled = value if kind == "plain" and re.fullmatch(r"[!^][\w.-]*", value) else shell_quote(value)
-            text, source = text + value, source + spelled
-        if odd := re.search(r"^~|^\w+=(?:.*:)?~|^[{}]$|\{[^{}]*(?:,|\.\.)", unquoted):
-            raise shell_refusal(self.text[start : self.at], SHELL_ADVICE["~" if "~" in odd[0] else "{"])
-        if text in ("[", "]", "!"):
-            return Word(text, shell_quote(text))
-        return Word(text, source, fixed) if source else None
+                assignments.append(word)
+            if assignments and not mark:
+                mark = len(self.items) + 1
+        if len(words) == 1 and self.sees(r"\([ \t]*\)"):
+            self.function(words[0])
+            return
+        if not (words or assignments or redirections):
+            raise self.unexpected("Put a command before it.")
+        if mark:  # In `a=1 b=$($a)`, the substitution comes first here, but runs after `a` has changed.
+            stale = overwriting(re.split(r"\W", word.source)[0] for word in assignments)
+            for block in self.items[mark - 1 :]:
+                if isinstance(block, Block):
+                    block.items.insert(0, stale)
+        self.items.append(Step(words, assignments, redirections, tested=bool(self.sees(r"&&|\|\|"))))
+
+    def element(self) -> Word | None:
+        """An assignment such as `a[i + 1]=x`, whose subscript may hold blanks and operators."""
+        start = self.at
+        name = self.take(rf"({SHELL_NAME}){JOINED}\[")
+        if not name:
+            return None
+        self.enclosed("]")
+        if not self.take(r"\+?="):
+            raise shell_refusal(self.text[start : self.at], "Name the program to run in full, without patterns.")
+        pieces = [Piece("text", f"{name[1]}="), Piece("computed", "", source=name[0]), *self.pieces()]
+        self.tokens.append(word := Word(pieces, self.text[start : self.at]))
+        return word
+
+    # Redirections
+
+    def redirection(self) -> Redirection | None:
+        self.take(BLANKS)
+        match = self.take(REDIRECTION)
+        if not match:
+            return None
+        target = self.required_word(f"Name a file after {match[0]}.")
+        redirection = Redirection(match[1] or "", match[2] or match[3], target, [])
+        self.tokens[-1] = redirection
+        if redirection.descriptor.startswith("{"):
+            self.items.append(overwriting([redirection.descriptor[1:-1]]))
+        if redirection.operator in ("<<", "<<-"):
+            if any(piece.source for piece in target.pieces):
+                raise shell_refusal(target.source, "Use a plain delimiter, such as <<'EOF'.")
+            self.items.append(block := Block("maybe", []))
+            self.documents.append((redirection, block))
+        return redirection
+
+    def document(self, redirection: Redirection, block: Block) -> None:
+        """Read a here-document's body, which the end of the text also closes."""
+        delimiter = "".join(piece.text for piece in redirection.target.pieces)
+        quoted = any(piece.quoted for piece in redirection.target.pieces)
+        lines, closed = [], False
+        while self.at < len(self.text):
+            self.take(r"\t*" if redirection.operator == "<<-" else "")
+            start = self.at
+            self.take(r"[^\n]*\n?" if quoted else r"(?s)(?:[^\\\n]|\\.?)*\n?")
+            line = self.text[start : self.at]
+            joined = line if quoted else line.replace("\\\n", "")
+            if joined.removesuffix("\n") == delimiter:
+                closed = True
+                break
+            if self.in_substitution and joined.startswith(delimiter) and ")" in joined[len(delimiter) :]:
+                self.at = start + len(delimiter)  # As in "$(cat <<EOF ... EOF)", which bash takes with a warning.
+                break
+            lines.append(line)
+        body, mark = "".join(lines), len(self.items)
+        self.tokens.append(Document(delimiter, quoted, body, closed))
+        redirection.body.extend([Piece("text", body, quoted=True)] if quoted else self.expansions_in(body))
+        block.items.extend(self.gather(mark))
+
+    def expansions_in(self, text: str) -> list[Piece]:
+        """Read a text in which quotes are ordinary characters."""
+        with self.deeper():
+            inner = ShellScanner(text, self.depth)
+            pieces = inner.quoted_pieces(closer="")
+        self.items += inner.items
+        return pieces
+
+    # Words
+
+    def required_word(self, advice: str = "A word is missing.") -> Word:
+        if not (word := self.word()):
+            raise self.unexpected(advice)
+        return word
+
+    def word(self) -> Word | None:
+        self.take(BLANKS)
+        start, pieces = self.at, self.pieces()
+        if not pieces:
+            return None
+        self.tokens.append(word := Word(pieces, self.text[start : self.at]))
+        return word
+
+    def pieces(self) -> list[Piece]:
+        pieces: list[Piece] = []
+        while True:
+            start = self.at
+            if match := self.take(UNQUOTED_TEXT):
+                if text := match[0].replace("\\\n", ""):
+                    pieces += self.unquoted(text, first=not pieces)
+            elif match := self.take(r"(?s)'([^']*)'|\\(.)"):
+                pieces.append(Piece("text", match[1] or match[2] or "", quoted=True))
+            elif self.take('"'):
+                pieces += self.quoted_pieces(closer='"')
+            elif self.take(r"[<>]\("):
+                self.substitution(")")
+                pieces.append(Piece("pipe", "", source=self.text[start : self.at]))
+            elif self.sees("[$`]"):
+                pieces += self.expansion(quoted=False)
+            elif self.sees("'"):
+                raise self.unexpected("Close the quote.")
+            elif self.take(r"\\"):
+                pieces.append(Piece("text", "\\", quoted=True, source="\\"))
+            else:
+                return pieces
+
+    def unquoted(self, text: str, first: bool) -> list[Piece]:
+        """Plain text, with the array's items or the extended pattern that it may open."""
+        start = self.at
+        if first and re.fullmatch(rf"{SHELL_NAME}\+?=", text) and self.take(r"\("):
+            with self.deeper():
+                self.newlines()
+                while self.word():
+                    self.newlines()
+            self.expect(")")
+            return [Piece("text", text), Piece("computed", "", source=self.text[start : self.at])]
+        if text[-1] in "?*+@!" and not self.sees(r"\([ \t]*\)") and self.group():
+            return [Piece("text", text[:-1] + "*", source=text[-1] + self.text[start : self.at])]
+        return [Piece("text", text)]
+
+    def group(self) -> bool:
+        if not self.take(r"\("):
+            return False
+        self.enclosed(")", pipes=True)
+        return True
+
+    def quoted_pieces(self, closer: str) -> list[Piece]:
+        """The inside of double quotes. With no closer, that of a here-document."""
+        pieces, start = [Piece("text", "", quoted=True)], self.at - len(closer)
+        while not self.take(closer or r"\Z"):
+            if match := self.take(rf"\\\n|\\([$`\\{closer}])|([^$`\\{closer}]+|\\)"):
+                pieces.append(Piece("text", match[1] or match[2] or "", quoted=True))
+            elif self.at < len(self.text):
+                pieces += self.expansion(quoted=True, closer=closer)
+            else:
+                raise shell_refusal(self.text[start:], "Close the quote.")
+        return pieces
+
+    def expansion(self, quoted: bool, closer: str = "") -> list[Piece]:
+        """What starts with a dollar or a backtick."""
+        start = self.at
+        kind, text = self.dollar(quoted) if self.take(rf"\${JOINED}") else self.backticks(closer)
+        source = self.text[start : self.at]
+        if kind == "text" and source.replace("\\\n", "") == "$":
+            if not quoted and self.sees('"'):  # $"..." is a string to translate.
+                return [Piece("text", "", quoted=True, source=source)]
+            return [Piece("text", "$", quoted)]
+        is_list = "@" in source and not source.startswith(("$(", "`"))  # "$@" is many words, though quoted.
+        return [Piece(kind, text, kind == "text" or (quoted and not is_list), source)]
+
+    def dollar(self, quoted: bool) -> tuple[Literal["text", "variable", "number", "computed"], str]:
+        if match := self.take(rf"\{{({SHELL_NAME})\}}|((?:{SHELL_NAME}{JOINED})(?:[A-Za-z0-9_]|\\\n)*)"):
+            name = (match[1] or match[2]).replace("\\\n", "")
+            return "number" if name == "RANDOM" else "variable", name
+        if self.take(r"[?$#!]"):
+            return "number", ""
+        if not quoted and self.sees("'"):
+            if not (match := self.take(r"(?s)'((?:[^'\\]|\\.)*)'")):
+                raise self.unexpected("Close the quote.")
+            return "text", c_string(match[1])
+        if self.take(r"\("):
+            if self.arithmetic():
+                return "number", ""
+            self.substitution(")")
+        elif self.take(r"\["):
+            self.changed_by(self.enclosed("]"))
+        elif self.take(r"\{(?:\||(?=[ \t\n]))"):  # Bash 5.3 runs ${ commands; } in the shell itself.
+            self.substitution("}")
+        elif self.take(r"\{"):
+            self.parameter(self.enclosed("}", pipes=True).replace("\\\n", ""))
+        elif not self.take(r"[0-9@*-]"):
+            return "text", ""
+        return "computed", ""
+
+    def parameter(self, inside: str) -> None:
+        if inside.endswith("@P"):  # Its value is expanded as a prompt, substitutions and all.
+            self.items.append(Step([computed_word(f"${{{inside}}}")]))
+        self.changed_by(inside)
+
+    def changed_by(self, expression: str) -> None:
+        """Any variable that is named beside an assigning operator may be assigned."""
+        if re.search(r"=|\+\+|--", expression):
+            self.items.append(overwriting(dict.fromkeys(re.findall(SHELL_NAME, expression))))
+
+    def arithmetic(self) -> bool:
+        """After one parenthesis, read the rest of `((...))`. False for a subshell, such as `((a); b)`."""
+        start, mark = self.at, len(self.items)
+        if not self.take(rf"{JOINED}\("):
+            return False
+        expression = self.enclosed(")")
+        if self.take(rf"{JOINED}\)"):
+            self.changed_by(expression)
+            return True
+        self.rereading -= self.at - start
+        if self.rereading < 0:
+            raise too_deep()
+        self.at = start
+        self.gather(mark)
+        return False
+
+    def enclosed(self, closer: str, pipes: bool = False) -> str:
+        """Read up to a closing bracket. Single quotes hide a bracket there, but not always a substitution."""
+        start, opened, opener = self.at, 1, {")": "(", "]": "["}.get(closer)
+        with self.deeper():
+            while opened:
+                if match := self.take(r"'([^']*)'"):
+                    self.expansions_in(match[1])
+                elif self.take('"'):
+                    self.quoted_pieces(closer='"')
+                elif self.sees("[$`]"):
+                    self.expansions_in("".join(piece.text for piece in self.expansion(quoted=False)))
+                elif pipes and self.take(r"[<>]\("):
+                    self.substitution(")")
+                elif match := self.take(r"(?s)[\w ]+|\\.|[^']"):
+                    opened += (match[0] == opener) - (match[0] == closer)
+                else:
+                    raise shell_refusal(self.text[start - 1 :], f"A {closer!r} or a quote is missing.")
+        return self.text[start : self.at - 1]
+
+    def substitution(self, closer: str) -> None:
+        outer = self.tokens, self.documents, self.in_substitution
+        self.tokens, self.documents, self.in_substitution = [], [], True
+        with self.deeper():
+            self.items.append(Block("apart" if closer == ")" else "maybe", self.body().items))
+        if self.documents:
+            raise self.unexpected("End the here-document before this, on a line of its own.")
+        if not self.take(re.escape(closer)):
+            raise self.unexpected(f"A {closer!r} is missing.")
+        self.tokens, self.documents, self.in_substitution = outer
+
+    def backticks(self, closer: str) -> tuple[Literal["computed"], str]:
+        advice = "Backticks run what is between them. If they are text, put them in single quotes or after <<'EOF'."
+        if not (match := self.take(r"(?s)`((?:[^`\\]|\\.)*)`")):
+            raise self.unexpected(advice)
+        text = re.sub(rf"\\\n|\\([$`\\{closer}])", lambda escape: escape[1] or "", match[1])
+        try:
+            with self.deeper():
+                self.items.append(Block("apart", ShellScanner(text, self.depth).scan().items))
+        except Error as error:
+            raise shell_refusal(match[0], advice) if error.code == "shell_syntax" else error from None
+        return "computed", ""
+
+
+# === Shell words ===
+# Pure. The arguments that a word becomes, as far as they are certain before the command runs.
+
+MAX_VALUES = 64  # With more possible values than this, a variable or a word counts as computed.
+FOLDER_KEY, PUSHED_KEY = ".", ".."  # The working directory and pushd's last one, kept among the variables.
+USUAL_IFS = " \t\n"
+
+ArgKind = Literal["fixed", "glob", "listed", "one", "many"]
+ARG_KINDS: tuple[ArgKind, ...] = ("fixed", "glob", "listed", "one", "many")
+
+
+class Arg(NamedTuple):
+    """What a word becomes.
+
+    With a computed part it is "one" unknown argument or "many", or is "listed" if find or xargs fills that part in.
+    """
+
+    text: str  # With each unknown part as it was spelled.
+    pattern: str  # A glob for all that it may be.
+    kind: ArgKind = "fixed"
+
+    @property
+    def is_computed(self) -> bool:
+        return self.kind not in ("fixed", "glob")
+
+
+Known = dict[str, tuple[Arg, ...]]  # The values that each variable may have. One that is absent may have any.
+
+
+def fixed_arg(text: str) -> Arg:
+    return Arg(text, re.sub(r"[*?[]", r"[\g<0>]", text))
+
+
+def glob_arg(text: str) -> Arg:
+    if not re.search(r"[*?[]", text):
+        return fixed_arg(text)
+    return Arg(text, re.sub(r"\[[!^]?\[:\w+:\]\]", "?", text).replace("[^", "[!"), "glob")
+
+
+def joined_args(parts: Sequence[Arg]) -> Arg:
+    kind = max((part.kind for part in parts), key=ARG_KINDS.index, default=ARG_KINDS[0])
+    return Arg("".join(part.text for part in parts), "".join(part.pattern for part in parts), kind)
+
+
+def only_value(known: Known, name: str) -> Arg | None:
+    values = known.get(name, ())
+    return values[0] if len(values) == 1 else None
+
+
+def only_text(known: Known, name: str) -> str | None:
+    value = only_value(known, name)
+    return value.text if value and value.kind == "fixed" else None
+
+
+def brace_expansions(pieces: Sequence[Piece]) -> list[list[Piece]] | None:
+    """The words that `a{b,c}` stands for, or None if they are too many. A range becomes a pattern."""
+    levels: list[list[list[list[Piece]]]] = [[[[]]]]  # For each open brace, its choices; for each, its words.
+
+    def extend(endings: list[list[Piece]]) -> None:
+        words = levels[-1][-1]
+        if len(endings) == 1:
+            for word in words:
+                word += endings[0]
+        else:
+            words[:] = [word + ending for word in words for ending in endings[: MAX_VALUES + 1]]
+
+    for piece in pieces:
+        plain = piece.kind == "text" and not piece.quoted
+        parts = re.findall(r"\{-?\w+\.\.-?\w+(?:\.\.-?\d+)?\}|[{,}]|[^{,}]+", piece.text) if plain else [""]
+        for part in parts:
+            if part == "{":
+                levels.append([[[]]])
+            elif part == "," and levels[1:]:
+                levels[-1].append([[]])
+            elif part == "}" and levels[1:]:
+                choices = levels.pop()
+                words = list(chain.from_iterable(choices))
+                extend(words if choices[1:] else [[Piece("text", "{"), *word, Piece("text", "}")] for word in words])
+            elif part.startswith("{"):
+                extend([[Piece("number" if re.match(r"\{-?\d", part) else "text", "?", source=part)]])
+            else:
+                extend([[piece._replace(text=part) if plain else piece]])
+            if len(levels[-1][-1]) > MAX_VALUES or len(levels) > MAX_SHELL_DEPTH:
+                return None
+    if levels[1:]:  # A brace is left open.
+        return None if any(level[1:] or level[0][1:] for level in levels) else [list(pieces)]
+    return levels[0][0]
+
+
+def with_home(pieces: Sequence[Piece]) -> Sequence[Piece]:
+    """With a leading tilde as the variable that it stands for."""
+    if not pieces or pieces[0].quoted or not pieces[0].text.startswith("~"):
+        return pieces
+    user, slash, rest = pieces[0].text.partition("/")
+    is_home = user == "~" and (slash or not pieces[1:])
+    home = Piece("variable" if is_home else "computed", "HOME", quoted=True, source=user)
+    return [home, Piece("text", slash + rest), *pieces[1:]]
+
+
+def piece_value(piece: Piece, known: Known) -> Arg:
+    if piece.kind == "text":
+        return fixed_arg(piece.text)
+    if piece.kind == "number":
+        return Arg(piece.source, "[0-9]*", "glob")
+    name = piece.text if piece.kind == "variable" else ""
+    if piece.source in ("$(pwd)", "`pwd`") and "pwd()" not in known:
+        name = FOLDER_KEY
+    return only_value(known, name) or Arg(piece.source, "*", "one" if piece.quoted or piece.kind == "pipe" else "many")
+
+
+def value_of(pieces: Sequence[Piece], known: Known) -> Arg:
+    """A word where nothing is split or matched, as in an assignment."""
+    return joined_args([piece_value(piece._replace(quoted=True), known) for piece in with_home(pieces)])
+
+
+def fields_of(pieces: Sequence[Piece], known: Known) -> list[Arg]:
+    """The arguments that a word without braces is split into."""
+    fields: list[list[Arg]] = [[]]
+    for piece in with_home(pieces):
+        value = piece_value(piece, known)
+        if piece.quoted or value.kind != "fixed":
+            fields[-1].append(value)
+        elif piece.kind != "text" and only_text(known, "IFS") != USUAL_IFS:
+            fields[-1].append(Arg(piece.source, "*", "many"))
+        else:
+            first, *others = re.split(f"[{USUAL_IFS}]+", value.text)
+            fields[-1] += [glob_arg(first)] if first else []
+            fields += [[glob_arg(text)] if text else [] for text in others]
+    args = [joined_args(parts) for parts in fields if parts]
+    return [fixed_arg("[") if arg.text == "[" else arg for arg in args]
+
+
+def args_of(word: Word, known: Known) -> list[Arg]:
+    braces = sum(piece.text.count("{") for piece in word.pieces if not piece.quoted)
+    words = brace_expansions(word.pieces) if 0 < braces <= MAX_VALUES else None if braces else [word.pieces]
+    if words is None:
+        return [Arg(word.source, "*", "many")]
+    return [arg for pieces in words for arg in fields_of(pieces, known)]
+
+
+# === Shell flow ===
+# Pure. Goes through a script's blocks, loops and functions without running it, and keeps the values that each variable
+# may have. It errs towards too many values, or none known, so no command that could run is missed.
+
+MAX_VARIABLES = 256
+MAX_TRACE_DEPTH = 100
+MAX_TRACE_WORK = 25 * MAX_COMMAND_CHARS  # In characters. Loops and functions are read more than once.
+STEP_WORK = 20
+INHERITED = (FOLDER_KEY, "PWD", "HOME", "TMPDIR", "PATH", "IFS")
+SET_BY_THE_SHELL = r"_|REPLY|MAPFILE|OPT(?:ARG|IND)|PIPESTATUS|FUNCNAME|LINENO|SECONDS|DIRSTACK|COPROC|BASH.*"
+EXPANDED_LATER = ("PS0", "PS1", "PS2", "PS4", "ENV", "BASH_ENV")
+CODE_IN_SUBSCRIPT = r"\w\[[^][]*(?:\$\(|`)"  # Arithmetic on a value such as 'a[$(id)]' runs it.
+DECLARERS = ("export", "declare", "typeset", "local", "readonly")
+
+
+class Opening(NamedTuple):
+    target: Arg
+    folder: str | None
+    writes: bool
+
+
+class Doubt(NamedTuple):
+    """A place where the text may start something that cannot be named."""
+
+    token: str
+    advice: str
+    slight: bool = False  # It would take a value that was made for the purpose, such as a file named `-exec`.
+
+
+class ShellFlow:
+    """Hands `run` every list of arguments that a script could come to. Work and depth are bounded."""
+
+    def __init__(self) -> None:
+        self.openings: list[Opening] = []
+        self.doubts: list[Doubt] = []
+        self.assigned: list[tuple[str, Arg]] = []
+        self.names_by_variable = False  # Whether a variable may have given a program's name.
+        self.writes: list[tuple[str, tuple[Arg, ...]]] = []  # In this shell so far. No values means any.
+        self.frozen: set[str] = set()  # Variables that an assignment no longer settles; "*" for all.
+        self.functions: dict[str, list[Block]] = {}  # One that is surely defined is also the variable "NAME()".
+        self.called: set[int] = set()
+        self.calling: list[str] = []
+        self.postponed: list[tuple[Block, Known, int]] = []  # With what was known, and how many writes there were.
+        self.input: Arg | None = None  # The current step's here-document.
+        self.depth = 0
+        self.work = 0
+
+    def run(self, args: Sequence[Arg], known: Known, tested: bool = False) -> None:
+        raise NotImplementedError
+
+    def spend(self, work: int) -> None:
+        self.work += work
+        if self.work > MAX_TRACE_WORK:
+            raise too_deep()
+
+    @contextmanager
+    def deeper(self) -> Iterator[None]:
+        self.depth += 1
+        if self.depth > MAX_TRACE_DEPTH:
+            raise too_deep()
+        yield
+        self.depth -= 1
+
+    # Variables
+
+    def write(self, known: Known, name: str, values: Iterable[Arg] = ()) -> None:
+        kept = tuple(dict.fromkeys(values))
+        unsure = self.frozen & {name, "*"} and name != FOLDER_KEY and not name.endswith("()")
+        crowded = len(kept) > MAX_VALUES or (name not in known and len(known) >= MAX_VARIABLES)
+        if unsure or crowded or re.fullmatch(SET_BY_THE_SHELL, name) or any(value.is_computed for value in kept):
+            kept = ()
+        self.spend(1)
+        self.writes.append((name, kept))
+        if kept:
+            known[name] = kept
+        else:
+            known.pop(name, None)
+
+    def forget(self, known: Known, keep: Sequence[str] = INHERITED) -> None:
+        for name in [name for name in known if name not in keep and not name.endswith("()")]:
+            self.write(known, name)
+
+    def freeze_all(self, known: Known) -> None:
+        self.frozen.add("*")
+        self.forget(known, keep=[FOLDER_KEY])
+
+    def widen(self, known: Known, mark: int, keep: Sequence[str] = ()) -> None:
+        """Let each variable also have any value that it was given since the mark."""
+        self.spend(len(self.writes) - mark)
+        for name, values in self.writes[mark:]:
+            if name in known and name not in keep:
+                known[name] = tuple(dict.fromkeys(known[name] + values))
+                if not values or len(known[name]) > MAX_VALUES:
+                    del known[name]
+
+    def assign(self, known: Known, name: str, value: Arg) -> None:
+        self.spend(len(value.text))
+        if name.endswith("+"):
+            name = name[:-1]
+            value = joined_args([only_value(known, name) or Arg("", "*", "one"), value])
+        self.assigned.append((name, value))
+        if re.match("BASH_(?:CMDS|ALIASES|FUNC_)", name):
+            self.doubts.append(Doubt(name, "It changes what a name runs. Name the program itself."))
+        if name in EXPANDED_LATER or re.search(CODE_IN_SUBSCRIPT, value.text):
+            self.embedded(value)
+        self.write(known, name, [value])
+
+    def assign_word(self, known: Known, word: Word) -> str:
+        name, _, start = word.pieces[0].text.partition("=")
+        self.assign(known, name, self.whole([Piece("text", start), *word.pieces[1:]], known))
+        return name.rstrip("+")
+
+    def embedded(self, value: Arg) -> None:
+        """Follow the substitutions in a text that bash may come to expand."""
+        if value.kind != "fixed":
+            return
+        scanner = ShellScanner("")
+        self.spend(len(value.text))
+        try:
+            scanner.expansions_in(value.text)
+        except Error:
+            self.doubts.append(Doubt(value.text, "Bash may run a part of it. Keep it in a file.", slight=True))
+        self.block(Block("apart", scanner.items), {})
+
+    # Blocks
+
+    def walk(self, items: Sequence[Step | Block], known: Known) -> None:
+        with self.deeper():
+            for item in items:
+                self.spend(STEP_WORK)
+                if isinstance(item, Step):
+                    self.step(item, known)
+                else:
+                    self.block(item, known)
+
+    def block(self, block: Block, known: Known) -> None:
+        mark = len(self.writes)
+        if block.kind == "apart":
+            with self.subshell(known) as inner:
+                self.walk(block.items, inner)
+        elif block.kind == "maybe":
+            self.walk(block.items, dict(known))
+            self.widen(known, mark)
+        elif block.kind == "either":
+            outcomes = [dict(known) for _ in block.items]
+            for arm, outcome in zip(block.items, outcomes):
+                self.walk(arm.items if isinstance(arm, Block) else [arm], outcome)
+            self.merge(known, outcomes, mark)
+        elif block.kind == "loop":
+            self.loop(block, known)
+        else:
+            self.define(block, known)
+
+    @contextmanager
+    def subshell(self, known: Known) -> Iterator[Known]:
+        """Changes stay inside. At its end come the traps, and the functions that nothing was seen to call."""
+        mark, waiting = len(self.writes), len(self.postponed)
+        yield dict(known)
+        while len(self.postponed) > waiting:
+            block, then, since = self.postponed.pop()
+            if id(block) not in self.called:
+                self.widen(then, since)
+                self.called.add(id(block) if block.name else 0)
+                self.walk(block.items, then)
+        del self.writes[mark:]
+
+    def merge(self, known: Known, outcomes: Sequence[Known], mark: int) -> None:
+        names = dict.fromkeys(name for name, _ in self.writes[mark:])
+        self.spend(len(self.writes) - mark + len(names) * len(outcomes))
+        for name in names:
+            values = tuple(dict.fromkeys(value for outcome in outcomes for value in outcome.get(name, ())))
+            if len(values) <= MAX_VALUES and all(name in outcome for outcome in outcomes):
+                known[name] = values
+            else:
+                known.pop(name, None)
+
+    def leave(self, known: Known, inner: Known, mark: int) -> None:
+        """After a body that may end at any point. One that went back to the folder that it began in always does."""
+        came_back = inner.get(FOLDER_KEY) == known.get(FOLDER_KEY)
+        self.widen(known, mark, keep=(FOLDER_KEY, "PWD") if came_back else ())
+
+    def loop(self, block: Block, known: Known) -> None:
+        """Go round until nothing new is learnt. What still changes after a second round counts as computed."""
+        values = [arg for word in block.words for arg in self.expand(word, known)]
+        for rounds in count(1):
+            before, inner, mark, functions = dict(known), dict(known), len(self.writes), len(self.postponed)
+            if block.name:
+                self.write(inner, block.name, values)
+            self.walk(block.items, inner)
+            self.leave(known, inner, mark)
+            changed = [name for name in before if known.get(name) != before[name] and name != block.name]
+            if not changed and (rounds > 1 or functions == len(self.postponed)):
+                return
+            for name in changed if rounds > 1 else ():
+                self.write(known, name)
+
+    def define(self, block: Block, known: Known) -> None:
+        bodies = self.functions.setdefault(block.name, [])
+        self.spend(len(bodies))
+        if not any(body is block for body in bodies):
+            bodies.append(block)
+        self.write(known, f"{block.name}()", [fixed_arg("")])
+        self.postponed.append((block, dict(known), len(self.writes)))
+        if block.name == "command_not_found_handle":  # Bash calls it unasked.
+            self.postponed.append((block._replace(name=""), {}, 0))
+
+    def call(self, name: str, known: Known) -> None:
+        if self.calling.count(name) > 1:
+            return
+        if name in self.calling:  # Once more, knowing nothing, stands for every deeper call.
+            self.forget(known, keep=[FOLDER_KEY, "IFS"])
+        self.calling.append(name)
+        for body in list(self.functions[name]):
+            inner, mark = dict(known), len(self.writes)
+            self.called.add(id(body))
+            self.walk(body.items, inner)
+            self.leave(known, inner, mark)
+        self.calling.pop()
+
+    # Steps
+
+    def expand(self, word: Word, known: Known) -> list[Arg]:
+        copies = MAX_VALUES if re.search(r"\{[^{]*,", word.source[:MAX_PATH_CHARS]) and word.pieces[1:] else 1
+        values = (only_value(known, piece.text) for piece in word.pieces if piece.kind == "variable")
+        self.spend(copies * sum(len(value.text) for value in values if value))
+        args = args_of(word, known)
+        self.spend(sum(1 + len(arg.text) for arg in args))
+        return args
+
+    def step(self, step: Step, known: Known) -> None:
+        """Follow it once for each way in which the variables that it uses may stand."""
+        words = [*step.words, *step.assignments, *(redirection.target for redirection in step.redirections)]
+        used = [piece.text for word in words for piece in word.pieces if piece.kind == "variable"]
+        names = [name for name in dict.fromkeys([FOLDER_KEY, "PATH", *used]) if len(known.get(name, ())) > 1]
+        ways = list(islice(product(*(known[name] for name in names)), MAX_VALUES + 1))
+        if not names or len(ways) > MAX_VALUES:
+            self.simple(step, known)
+            return
+        mark = len(self.writes)
+        outcomes = [{**known, **{name: (value,) for name, value in zip(names, way)}} for way in ways]
+        for outcome in outcomes:
+            self.spend(STEP_WORK)
+            self.simple(step, outcome)
+        self.merge(known, outcomes, mark)
+
+    def simple(self, step: Step, known: Known) -> None:
+        declares = bool(step.words) and step.words[0].source in DECLARERS
+        args = []
+        for word in step.words:
+            args += [self.declared(word, known)] if declares and is_assignment(word) else self.expand(word, known)
+        self.input = None
+        for redirection in step.redirections:
+            self.redirect(redirection, known)
+        if step.words and any(piece.kind == "variable" for piece in step.words[0].pieces):
+            self.names_by_variable = True
+        if not args or not step.assignments:
+            for word in step.assignments:
+                self.assign_word(known, word)
+            self.run(args, known, step.tested)
+            return
+        # The assignments hold for this command alone, though in some shells they outlast some builtins.
+        inner, mark = dict(known), len(self.writes)
+        names = [self.assign_word(inner, word) for word in step.assignments]
+        del self.writes[mark:]
+        self.run(args, inner, step.tested)
+        self.merge(known, [inner], mark)
+        for name in names:
+            if name not in INHERITED:
+                self.write(known, name)
+
+    def declared(self, word: Word, known: Known) -> Arg:
+        name, equals, start = word.pieces[0].text.partition("=")
+        return joined_args([fixed_arg(name + equals), self.whole([Piece("text", start), *word.pieces[1:]], known)])
+
+    def whole(self, pieces: Sequence[Piece], known: Known) -> Arg:
+        self.spend(sum(len(piece_value(piece, known).text) for piece in pieces))
+        return value_of(pieces, known)
+
+    def redirect(self, redirection: Redirection, known: Known) -> None:
+        operator, target = redirection.operator, redirection.target
+        if operator.startswith("<") and redirection.descriptor in ("", "0"):
+            self.input = None
+        if operator.startswith("<<"):
+            if redirection.descriptor in ("", "0"):
+                self.input = self.whole(target.pieces if operator == "<<<" else redirection.body, known)
+            return
+        if [piece.kind for piece in target.pieces] == ["pipe"]:
+            return
+        for arg in self.expand(target, known):
+            if not (operator in ("<&", ">&") and re.fullmatch(r"[0-9]*-?", arg.text)):
+                self.openings.append(Opening(arg, only_text(known, FOLDER_KEY), ">" in operator))
+
+
+# === Shell tracing ===
+# Pure. Follows each command through wrappers, shells and builtins to every program that it could start. Where it
+# cannot tell, it records a doubt and never guesses.
+
+BASH_ONLY = r"(?<!\$)\(\(|\[\[ |\$['\[]|&>"  # Another shell may find commands in these.
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
+SHELL_OPTION = r"[-+][a-zA-Z]+|--(?:login|noprofile|norc|posix|verbose)?"
+READERS = ("read", "mapfile", "readarray", "getopts", "unset", "let")  # They change the variables that they name.
+# Builtins, and their options that run a text or give a name to another program.
+RUNNING_OPTIONS = {"hash": "p", "mapfile": "C", "readarray": "C", "jobs": "x", "compgen": "CFW", "enable": "fn"}
+FINDERS = {"find": ("-exec", "-execdir", "-ok", "-okdir"), "fd": ("-x", "-X", "--exec", "--exec-batch")}
+FINDERS["fdfind"] = FINDERS["fd"]
+FIND_TESTS = r"-i?(?:name|path|regex|wholename)|-(?:newer|type|size|[acm](?:time|min)|m(?:ax|in)depth)"
+
+
+class Wrapper(NamedTuple):
+    """A program that runs the one named after its own options."""
+
+    alone: str = ""  # Options without a value.
+    valued: str = ""
+    operands: int = 0
+    setting: str = "(?!)"  # How a word starts that sets a variable for the program.
+
+
+WRAPPERS = {
+    "env": Wrapper("- -i -0 -v --ignore-environment --null", "-u -C --unset --chdir", setting=r"[^=$`*?[]+="),
+    "timeout": Wrapper("-v --verbose --foreground --preserve-status", "-s -k --signal --kill-after", 1),
+    "xargs": Wrapper(
+        "-0 -r -t -x -i --null --no-run-if-empty --verbose --replace",
+        "-n -I -P -L -d -s -a -E --max-args --max-procs --delimiter --arg-file",
+    ),
+    "nice": Wrapper(" ".join(f"-{digit}" for digit in range(10)), "-n --adjustment"),
+    "nohup": Wrapper(),
+    "setsid": Wrapper("-f -w --fork --wait"),
+    "time": Wrapper("-p -v -l --verbose --portability", "-f --format", setting=f"{SHELL_NAME}="),
+    "stdbuf": Wrapper(valued="-i -o -e --input --output --error"),
+    "command": Wrapper("-p -v -V"),
+    "builtin": Wrapper(),
+    "exec": Wrapper("-c -l"),
+}
+
+
+class Start(NamedTuple):
+    """A program or builtin that may start, a script that a shell may read, or a shell that reads unseen input."""
+
+    args: Sequence[Arg]
+    folder: str | None  # None when it is computed.
+    search_path: str | None
+    how: Literal["program", "script", "input"] = "program"
+
+
+def split_options(wrapper: Wrapper, args: Sequence[Arg]) -> tuple[dict[str, str], int]:
+    """A wrapper's options with their values, and where they end. One that is not known is under "?"."""
+    alone, valued = wrapper.alone.split(), wrapper.valued.split()
+    options: dict[str, str] = {}
+    at = 0
+    while at < len(args) and args[at].text.startswith("-"):
+        word, at = args[at].text, at + 1
+        if word == "--":
+            break
+        key, joiner, value = word.partition("=") if word.startswith("--") else (word[:2], word[2:], word[2:])
+        while key in alone and value and key != "-i" and len(key) == 2 and len(options) < MAX_VALUES:
+            options[key] = ""  # One of a cluster, such as -0rn1.
+            key, joiner, value = f"-{value[0]}", value[1:MAX_PATH_CHARS], value[1:MAX_PATH_CHARS]
+        if key in valued and not joiner:
+            value, at = "".join(arg.text for arg in args[at : at + 1]), at + 1
+        elif key not in valued and (key not in alone or (value and "--replace" not in alone)):
+            return {"?": word}, at
+        options[key] = value
+    return options, at
+
+
+def with_marker(arg: Arg, marker: str) -> Arg:
+    """An argument in which find or xargs puts each name in place of a marker."""
+    if marker not in arg.text:
+        return arg
+    kind = arg.kind if arg.is_computed else "listed"
+    return Arg(arg.text.replace(marker, "${input}"), arg.text.partition(marker)[0] + "*", kind)
+
+
+def program_name(spelled: str) -> str:
+    return re.sub(r"(?i)\.exe$", "", os.path.basename(spelled))
+
+
+class Trace(ShellFlow):
+    """All that a command could do, gathered by `script` or `argv`."""
+
+    def __init__(self, is_folder: Callable[[str], bool], unread_shells: Sequence[str] = ()) -> None:
+        super().__init__()
+        self.is_folder = is_folder
+        self.unread_shells = unread_shells  # Those whose here-documents need no following.
+        self.starts: list[Start] = []
+        self.scripts: list[Script] = []  # The text itself, then those given to `sh -c` and the like.
+        self.entered: list[tuple[Sequence[Arg], str | None]] = []  # The arguments of each cd, and where it leads.
+        self.shell_options: set[str] = set()
+        self.exported: set[str] = set()
+        self.made: set[str] = set()
+
+    def script(self, text: str, variables: Mapping[str, str], shell: str = "bash") -> None:
+        known = self.first_known(variables)
+        with self.subshell(known) as inner:
+            self.follow(text, inner, shell)
+
+    def argv(self, words: Sequence[str], variables: Mapping[str, str]) -> None:
+        with self.subshell(self.first_known(variables)) as inner:
+            self.run([fixed_arg(word) for word in words], inner)
 
     @staticmethod
-    def double_quoted(body: str) -> tuple[str, str]:
-        parts = [""]
-        for piece in re.findall(r"(?s)\\.|\$\?|\$(?:\\\n)*[\w({\[@*#$!-]\w*|`|[^\\$`]+|.", body):
-            if piece == "$?":
-                parts.append("")
-            elif piece == "`" or (piece[0] == "$" and len(piece) > 1):
-                raise shell_refusal(piece)
-            elif piece != "\\\n":
-                parts[-1] += piece[1] if piece[0] == "\\" and piece[1] in '$`"\\' else piece
-        return "$?".join(parts), '"$?"'.join(map(shell_quote, parts))
+    def first_known(variables: Mapping[str, str]) -> Known:
+        given = {**variables, FOLDER_KEY: variables["PWD"], "IFS": USUAL_IFS}
+        return {name: (fixed_arg(given[name]),) for name in INHERITED if name in given}
 
-    def redirection(self, operator: str, command: Simple) -> None:
-        self.take(r"[ \t]*")
-        start, target = self.at, self.word()
-        if not target or not target.fixed:
-            raise shell_refusal(operator + (target.text if target else self.text[start : start + 1]), SHELL_ADVICE["<"])
-        if operator.endswith(("<<", "<<-")):
-            quoted = re.search(r"""['"\\]""", self.text[start : self.at])
-            if not re.fullmatch(r"[\w.-]+", target.text):
-                raise shell_refusal(target.text, "Use a plain delimiter, such as <<'EOF'.")
-            self.documents.append((target, operator.endswith("-"), bool(quoted)))
-            self.script.append(f"{operator.rstrip('-')}'{target.text}'")
-        else:
-            command.files.append((">" in operator, target))
-            if operator.startswith("&"):  # Only bash knows &>.
-                self.script.append(f"{operator[1:]} {target.source} 2>&1")
+    def parse(self, text: str, shell: str = "bash") -> list[Step | Block]:
+        self.spend(STEP_WORK + len(text))
+        if shell != "bash" and (special := re.search(BASH_ONLY, text)):
+            self.doubts.append(Doubt(special[0], f"It may mean something else to {shell}. Use bash.", slight=True))
+        self.scripts.append(ShellScanner(text).scan())
+        return self.scripts[-1].items
+
+    def follow(self, text: str, known: Known, shell: str = "bash") -> None:
+        self.walk(self.parse(text, shell), known)
+
+    def start(self, args: Sequence[Arg], known: Known, how: Literal["program", "script", "input"] = "program") -> None:
+        self.spend(len(args))
+        self.starts.append(Start(args, only_text(known, FOLDER_KEY), only_text(known, "PATH"), how))
+
+    def run(self, args: Sequence[Arg], known: Known, tested: bool = False, functions: bool = True) -> None:
+        if not args:
+            return
+        first, rest = args[0], args[1:]
+        name = program_name(first.text)
+        if first.kind != "fixed" and not (first.kind == "glob" and "/" in first.text):
+            advice = "Name the program to run in full, or set its variable to plain text earlier in this command."
+            self.doubts.append(Doubt(first.text, advice))
+            return
+        if first.text in OPENING_WORDS + CLOSING_WORDS:
+            self.doubts.append(Doubt(first.text, "Write a shell keyword plainly, at the start of a command."))
+            return
+        if functions and first.text in self.functions:
+            self.call(first.text, known)
+            if f"{first.text}()" in known:
+                return
+        self.start(args, known)
+        with self.deeper():
+            if name in WRAPPERS:
+                self.unwrap(first.text, rest, known, tested)
+            elif name in SHELLS:
+                self.shell(args, known)
+            elif name in FINDERS:
+                self.finder(FINDERS[name], rest, known)
+            elif first.text in ("cd", "pushd", "popd"):
+                self.change_folder(first.text, rest, known, tested)
             else:
-                self.script.append(f"{operator} {target.source}")
+                self.builtin(first.text, rest, known)
 
-    def here_documents(self) -> None:
-        for delimiter, strip_tabs, quoted in self.documents:
-            body = []
-            while True:
-                line = self.take(r"([^\n]*)\n|([^\n]+)\Z")
-                if not line:
-                    raise shell_refusal(f"<<{delimiter.text}", f"End it with a line that is just {delimiter.text}.")
-                body.append((line[1] or line[2] or "").lstrip("\t" if strip_tabs else ""))
-                if body[-1] == delimiter.text:
-                    break
-                if not quoted and re.search(r"[$`\\]", body[-1]):
-                    raise shell_refusal(f"<<{delimiter.text}", f"Quote the delimiter: <<'{delimiter.text}'.")
-            self.script[-1] += "\n".join(body) + "\n"
-        self.documents = []
+    # Programs that run others
 
-    def scan(self) -> ShellScanner:
-        command, joiner, begun = Simple([], []), "", False
-        while self.take(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?") and self.at < len(self.text):
-            if match := self.take(r"[0-2]?>&[0-2](?![^\s;&|<>])"):
-                self.script.append(match[0])
-            elif match := self.take(r"(?:[0-2]?(?:>>|<<-?|[<>])|&>>?)(?![<>&|(])"):
-                self.redirection(match[0], command)
-            elif match := self.take(r"&&|\|\||\|(?!&)|;(?!;)|\n"):
-                if not begun and match[0] != "\n":
-                    raise shell_refusal(match[0], "Put a command before it.")
-                self.script.append(match[0])
-                if begun:
-                    self.commands.append(command)
-                    command, joiner, begun = Simple([], []), match[0], False
-                if match[0] == "\n":
-                    self.here_documents()
-                continue
-            elif not re.match(r"\d+[<>]", self.text[self.at : self.at + 20]) and (word := self.word()):
-                command.words.append(word)
-                self.script.append(word.source)
-            else:
-                raise shell_refusal(self.text[self.at : self.at + 40].split(" ")[0] or self.text[-1])
-            begun = True
-        self.here_documents()
-        if begun:
-            self.commands.append(command)
-        if not self.commands or (not begun and joiner in ("&&", "||", "|")):
-            raise shell_refusal(joiner or "(nothing)", "A command is missing.")
-        return self
+    def unwrap(self, spelled: str, args: Sequence[Arg], known: Known, tested: bool) -> None:
+        name = program_name(spelled)
+        options, end = split_options(WRAPPERS[name], args)
+        if options.get("?") in ("--version", "--help") or (name == "command" and options.keys() & {"-v", "-V"}):
+            return
+        if "?" in options:
+            self.doubts.append(Doubt(f"{name} {options['?']}", "With this option, what it runs cannot be told."))
+            return
+        operands = args[end : end + WRAPPERS[name].operands]
+        rest = args[end + len(operands) :]
+        settings = list(takewhile(lambda arg: re.match(WRAPPERS[name].setting, arg.text), rest))
+        inner = list(rest[len(settings) :])
+        # These could be more words than one, or an option, and so move the program's name.
+        loose = [arg for arg in args[:end] if arg.kind in ("glob", "many")]
+        loose += [arg for arg in operands if arg.kind != "fixed"] + [arg for arg in settings if arg.kind == "many"]
+        self.doubts += [Doubt(arg.text, "Quote it, or write its value out.", slight=True) for arg in loose]
+        if name == "xargs" and inner:
+            inner = self.with_input(inner, options)
+        if spelled in ("command", "builtin", "time") and not settings:
+            self.run(inner, known, tested, functions=spelled == "time")
+            return
+        with self.subshell(known) as apart:
+            if options.keys() & {"-C", "--chdir"}:
+                self.write(apart, FOLDER_KEY)
+            for setting in settings:
+                self.assign_arg(apart, setting)
+            self.run(inner, apart, functions=False)
+        if spelled == "time":  # It may have been the keyword, before a builtin.
+            self.forget(known)
 
-    def rebuilt(self) -> str:
-        return "".join(part if part.endswith("\n") else part + " " for part in self.script)
+    @staticmethod
+    def with_input(args: list[Arg], options: Mapping[str, str]) -> list[Arg]:
+        """The arguments as xargs makes them. Its input could name a program to a wrapper."""
+        markers = [options[key] or "{}" for key in ("-I", "-i", "--replace") if key in options]
+        if not markers:
+            return [*args, Arg("(the input of xargs)", "*", "many")]
+        return [with_marker(arg, markers[-1]) for arg in args]
 
-
-class CommandRules(NamedTuple):
-    policy: Policy
-    # (path, writes) -> raises unless a command may open it. Paths are absolute.
-    check_path: Callable[[str, bool], object]
-    # An absolute path -> its bare name if PATH leads to the same file, "./*" if it is in the workspace, else itself.
-    identify: Callable[[str], str]
-
-    def check_name(self, spelled: str, cwd: str) -> str:
-        """Refuse a program that the lists refuse. Gives its base name."""
+    def finder(self, actions: Sequence[str], args: Sequence[Arg], known: Known) -> None:
         from fnmatch import fnmatchcase
 
-        def listed(patterns: Sequence[str], *names: str) -> bool:
-            globs = [pattern for pattern in patterns if "*" in pattern and pattern != "./*"]
-            return any(name in patterns or any(fnmatchcase(name, glob) for glob in globs) for name in names)
+        at = 0
+        while at < len(args):
+            arg, at = args[at], at + 1
+            action, _, attached = arg.text.partition("=")
+            if action in actions:
+                end = at
+                while (
+                    end < len(args)
+                    and args[end].text != ";"
+                    and [a.text for a in args[end - 1 : end + 1]] != ["{}", "+"]
+                ):
+                    end += 1
+                inner = [
+                    with_marker(word, "{}") for word in [fixed_arg(attached)] * bool(attached) + list(args[at:end])
+                ]
+                with self.subshell(known) as apart:
+                    if action.endswith("dir"):
+                        self.write(apart, FOLDER_KEY)
+                    self.run(inner + [Arg("{}", "*", "many")] * ("-x" in actions), apart, functions=False)
+                at = end
+            elif arg.kind != "fixed" and not (arg.kind == "one" and re.fullmatch(FIND_TESTS, args[at - 2].text)):
+                if arg.kind == "many" or any(fnmatchcase(action, arg.pattern[:100]) for action in actions):
+                    advice = 'It could be taken for an option. Quote it, or write ./* or "./$name".'
+                    self.doubts.append(Doubt(arg.text, advice, slight=True))
 
-        base = re.sub(r"(?i)\.exe$", "", os.path.basename(spelled))
-        known = self.identify(os.path.normpath(os.path.join(cwd, spelled))) if os.path.dirname(spelled) else base
-        allow, deny = self.policy.allow, [name for name in self.policy.deny if name != "*"]
-        if listed(deny, base, known, spelled):
-            raise Error("denied", f"Policy violation: Command '{spelled}' is in denylist")
-        if listed(allow, known, spelled):
-            return base
-        advice = f"The operator can admit it with --allow {shell_quote(spelled)}."
-        if " " in spelled:
-            advice = "Give the program alone, and its arguments apart from it."
-        if base in DEFAULT_DENY.split():
-            other_way = {"rm": "Delete files with a patch. ", "chmod": "Run a script as: bash FILE. "}
-            advice = other_way.get(base, "") + advice
-            raise Error("denied", f"Policy violation: Command '{spelled}' is in denylist. {advice}")
-        if "*" in self.policy.deny or not listed(DEFAULT_ALLOW.split(), known):
-            if spelled in ("if", "for", "while", "until", "case", "function", "!", "[[", "eval"):
-                raise shell_refusal(spelled, "Use &&, || or ; in place of shell keywords.")
-            raise Error("not_allowed", f"Policy violation: Command '{spelled}' not in allowlist. {advice}")
-        return base
-
-    def check_assignments(self, words: list[Word]) -> list[Word]:
-        """Give back what follows the NAME=value words."""
-        for index, word in enumerate(words):
-            name = re.match(r"([A-Za-z_]\w*)\+?=", word.text)
-            if not name:
-                return words[index:]
-            harmless = re.fullmatch(r"GIT_(?:PAGER|(?:SEQUENCE_)?EDITOR)=(?:cat|true|:|)", word.text)
-            if re.fullmatch(STEERING_VARIABLES, name[1]) and not harmless and "*" not in self.policy.allow:
-                raise shell_refusal(name[0], "It changes which programs run. Name the program by its path instead.")
-        return []
-
-    def check_words(self, words: list[Word], cwd: str, depth: int = 0) -> None:
-        if not words:
-            return
-        if not words[0].fixed or depth > 8:
-            raise shell_refusal(words[0].text, "Name the program to run in full, without wrappers or patterns.")
-        if words[0].text in (".", "source") and words[1:]:
-            self.check_words([words[1]._replace(text=os.path.join(".", words[1].text))], cwd, depth + 1)
-            return
-        name, rest = self.check_name(words[0].text, cwd), words[1:]
-        if name in WRAPPERS and not (name == "command" and rest[:1] and rest[0].text in ("-v", "-V")):
-            self.check_words(self.unwrap(name, rest), cwd, depth + 1)
-        elif name in SHELLS:
-            self.check_shell(name, rest, cwd, depth + 1)
-        elif name in FINDERS:
-            self.check_finder(FINDERS[name], rest, cwd, depth + 1)
-        elif name == "export" and (left := self.check_assignments(rest)):
-            raise shell_refusal(left[0].text, "Write export NAME=value.")
-
-    def unwrap(self, name: str, words: list[Word]) -> list[Word]:
-        alone, valued, operands = WRAPPERS[name]
-        at, marker = 0, None
-        while at < len(words) and words[at].text.startswith("-"):
-            option, at = words[at].text, at + 1
-            key = option.partition("=")[0] if option.startswith("--") else option[:2]
+    def shell(self, args: Sequence[Arg], known: Known) -> None:
+        name, flags, at = program_name(args[0].text), "", 1
+        while at < len(args) and args[at].kind == "fixed" and re.fullmatch(SHELL_OPTION, option := args[at].text):
+            flags += option if re.match(r"-\w", option) else ""
+            at += 1 + (0 if option.startswith("--") else len(re.findall("[oO]", option)))
             if option == "--":
                 break
-            if key in valued.split():
-                if key == option:  # Its value is the next word.
-                    at += 1
-                if key == "-I" and at <= len(words):
-                    marker = option[2:] or words[at - 1].text
-            elif option not in alone.split():
-                raise shell_refusal(f"{name} {option}", "With this option, what it runs cannot be told.")
-        if loose := next((word for word in words[: at + operands] if not word.fixed), None):
-            raise shell_refusal(loose.text, "Quote it.")
-        inner = words[at + operands :]
-        if name == "xargs" and inner:  # Its input becomes arguments, which could name a program to a wrapper.
-            if marker is None:
-                return [*inner, Word("*", "*", fixed=False)]
-            return [word._replace(fixed=False) if marker in word.text else word for word in inner]
-        return self.check_assignments(inner) if name == "env" else inner
+        self.shell_options.update(arg.text for arg in args[1:at])
+        operand = args[at] if at < len(args) else None
+        if [arg.text for arg in args[1:]] in (["--version"], ["--help"]) or (at == 2 and flags == "-n"):
+            return
+        if operand and operand.text.startswith(("-", "+")) or any(arg.kind != "fixed" for arg in args[1:at]):
+            self.start(args, known, "input")
+        elif operand and "c" in flags:
+            self.child_shell(name, operand, known)
+        elif operand and "s" not in flags:
+            self.script_file(operand, known)
+        elif self.input and self.input.kind == "fixed" and name not in self.unread_shells:
+            self.child_shell(name, self.input, known)
+        else:
+            self.start(args, known, "input")
 
-    def check_shell(self, name: str, words: list[Word], cwd: str, depth: int) -> None:
-        flags = ""
-        while words and re.fullmatch("-(?:[celnuvx]+o?|o)|--(?:login|noprofile|norc)", option := words[0].text):
-            flags += "" if option.startswith("--") else option
-            words = words[2:] if option.endswith("o") else words[1:]
-        if words and words[0].fixed and "c" in flags:
-            self.check_script(words[0].text, cwd, depth)
-        elif words and words[0].fixed and not words[0].text.startswith(("-", "+")):
-            self.check_name(os.path.join(".", words[0].text), cwd)
-        elif not {name, "*"} & set(self.policy.allow) and [word.text for word in words] != ["--version"]:
-            advice = f"What this shell would run cannot be checked. Use {name} -c '...', or ask for --allow {name}."
-            raise shell_refusal(name, advice)
+    def child_shell(self, name: str, text: Arg, known: Known) -> None:
+        if text.kind != "fixed":
+            advice = f"""Put the script in single quotes, and pass values after it: {name} -c 'ls "$1"' _ "$x"."""
+            self.doubts.append(Doubt(text.text, advice, slight=text.kind in ("glob", "listed")))
+            if not self.doubts[-1].slight:
+                return
+        passed = {key: values for key, values in known.items() if key in INHERITED or key in self.exported}
+        with self.subshell({**passed, "IFS": (fixed_arg(USUAL_IFS),)}) as inner:
+            self.follow(text.text, inner, name)
 
-    def check_finder(self, actions: Sequence[str], words: list[Word], cwd: str, depth: int) -> None:
-        from fnmatch import fnmatchcase
+    def script_file(self, file: Arg, known: Known) -> None:
+        if file.is_computed or re.match("/dev/(?!shm/)|/proc/", os.path.normpath(file.text)):
+            self.doubts.append(Doubt(file.text, "Save the script in the workspace, and name that file."))
+        else:
+            self.start([file if os.path.isabs(file.text) else joined_args([fixed_arg("./"), file])], known, "script")
 
-        for index, word in enumerate(words):
-            if not word.fixed and any(fnmatchcase(action, word.text) for action in actions):
-                raise shell_refusal(word.text, "A file's name could be taken for an option. Quote it, or write ./*")
-            if word.text in actions:
-                end = next((i for i in range(index, len(words)) if words[i].text in (";", "+")), len(words))
-                inner = [w._replace(fixed=False) if "{}" in w.text else w for w in words[index + 1 : end]]
-                self.check_words(inner, cwd, depth)
+    # Builtins
 
-    def check_script(self, text: str, cwd: str, depth: int = 0) -> ShellScanner | None:
-        """Check a shell string. None means that it is to run as it is, which takes --allow '*'."""
-        anything = "*" in self.policy.allow
+    def change_folder(self, name: str, args: Sequence[Arg], known: Known, tested: bool) -> None:
+        here = only_text(known, FOLDER_KEY)
+        operands = [arg for arg in args if arg.text not in ("--", "-L", "-P")]
+        target: str | None = operands[0].text if len(operands) == 1 and operands[0].kind == "fixed" else None
+        if name == "popd" or not operands:
+            target = only_text(known, {"cd": "HOME", "popd": PUSHED_KEY}.get(name, ""))
+        elif target and target.startswith(("-", "+")):
+            target = only_text(known, "OLDPWD") if target == "-" else None
+        places = []
+        if target is not None and (here or os.path.isabs(target)):
+            places = [os.path.normpath(os.path.join(here or "", target))]
+            self.spend(len(places[0]))
+            if here and not (tested or places[0] in self.made or self.is_folder(places[0])):
+                places.append(here)  # It may fail, and the next command run here.
+        self.entered += [(args, place) for place in places[:1]] or [(args, None)]
+        self.write(known, "OLDPWD", known.get(FOLDER_KEY, ()))
+        if name != "cd":
+            self.write(known, PUSHED_KEY, known.get(FOLDER_KEY, ()) if name == "pushd" else ())
+        for key in FOLDER_KEY, "PWD":
+            self.write(known, key, map(fixed_arg, places))
+
+    def builtin(self, name: str, args: Sequence[Arg], known: Known) -> None:
+        texts = [arg.text for arg in args]
+        flags = "".join(text for text in texts if re.fullmatch(r"[-+]\w+", text))
+        if set(RUNNING_OPTIONS.get(name, "")) & set(flags):
+            self.doubts.append(Doubt(f"{name} {flags}", "With this option, what it runs cannot be told."))
+        if name in (*READERS, *DECLARERS, "test", "[") or (name == "printf" and "v" in flags):
+            for arg in args:
+                if re.search(CODE_IN_SUBSCRIPT, arg.text) or (name in DECLARERS and "=(" in arg.text):
+                    self.embedded(arg)
+        if name in DECLARERS:
+            self.declare(name, flags, args, known)
+        elif name in READERS or (name, "v" in flags, "p" in flags) in (("printf", True, False), ("wait", False, True)):
+            self.overwrite(args[:2] if name == "printf" else args, known, functions=name == "unset")
+        elif name in ("eval", "trap", "alias"):
+            self.evaluate(name, args[1:] if texts[:1] == ["--"] else args, known)
+        elif name in (".", "source") and args:
+            self.source(args[0], known)
+        elif name == "shopt":
+            self.shell_options.update(texts)
+            if "lastpipe" in texts:
+                self.freeze_all(known)
+        elif name == "mkdir" and (here := only_text(known, FOLDER_KEY)):
+            self.made.update(os.path.normpath(os.path.join(here, text)) for text in texts)
+
+    def overwrite(self, args: Sequence[Arg], known: Known, functions: bool) -> None:
+        if any(arg.kind != "fixed" for arg in args):
+            self.forget(known)
+        for arg in args:
+            for name in re.findall(SHELL_NAME, arg.text[2:] if arg.text.startswith("-") else arg.text):
+                self.write(known, name)
+            if functions:
+                self.write(known, f"{arg.text}()")
+
+    def assign_arg(self, known: Known, arg: Arg) -> None:
+        name, _, text = arg.text.partition("=")
+        self.assign(known, name, Arg(text, arg.pattern.partition("=")[2], arg.kind))
+
+    def declare(self, name: str, flags: str, args: Sequence[Arg], known: Known) -> None:
+        operands = [arg for arg in args if not arg.text.startswith(("-", "+"))]
+        if "f" in flags:
+            self.exported.update(f"{arg.text}()" for arg in operands)
+            return
+        if "n" in flags and name != "export":  # A reference: assigning one variable now changes another.
+            self.freeze_all(known)
+        for arg in operands:
+            variable = re.match(rf"({SHELL_NAME})(\+?=|\[|$)", arg.text)
+            if not variable:
+                self.forget(known)
+                continue
+            if set(flags) - set("-rxg") or (name == "local" and not self.calling):
+                self.frozen.add(variable[1])
+            if "=" in variable[2]:
+                self.assign_arg(known, arg)
+            elif name not in ("export", "readonly"):
+                self.write(known, variable[1])
+            if name == "readonly" or "r" in flags:
+                self.frozen.add(variable[1])
+
+    def evaluate(self, name: str, args: Sequence[Arg], known: Known) -> None:
+        """The builtins that take commands as text."""
+        code = args[:1] if name == "trap" else args
+        self.names_by_variable = True
+        if unknown := [arg for arg in code if arg.kind != "fixed"]:
+            slight = name == "trap"  # As in: trap "kill $pid" EXIT
+            advice = "Put it in single quotes." if slight else "Run the inner command first, then write its output out."
+            self.doubts.append(Doubt(f"{name} {unknown[0].text}", advice, slight))
+            if not slight:
+                return
+        texts = [arg.text for arg in code]
+        if name == "eval":
+            self.follow(" ".join(texts), known)
+        elif name == "alias":
+            for text in texts:
+                self.postpone(f'{text.partition("=")[2] or ":"} "$@"', known)
+            self.freeze_all(known)
+        elif args[1:] and not texts[0].startswith("-"):
+            self.postpone(texts[0], known)
+            if not all(re.fullmatch("0|(?:SIG)?(?:EXIT|INT|TERM|HUP)", arg.text.upper()) for arg in args[1:]):
+                if re.search(r"=|\b(?:read|eval|printf|for)\b", texts[0]) or self.functions:
+                    self.freeze_all(known)  # It may run between any two steps.
+
+    def postpone(self, text: str, known: Known) -> None:
+        self.postponed.append((Block("apart", self.parse(text)), dict(known), len(self.writes)))
+
+    def source(self, file: Arg, known: Known) -> None:
+        self.script_file(file, known)
+        here, path = only_text(known, FOLDER_KEY), only_text(known, "PATH")
+        if os.path.basename(file.text) != "activate":
+            self.forget(known)
+        elif path is not None and (here or os.path.isabs(file.text)):  # A virtual environment puts its folder first.
+            folder = os.path.dirname(os.path.normpath(os.path.join(here or "", file.text)))
+            self.write(known, "PATH", [fixed_arg(folder + os.pathsep + path)])
+            self.write(known, "VIRTUAL_ENV", [fixed_arg(os.path.dirname(folder))])
+
+
+# === Strict subset ===
+# Pure. Under `--deny '*'` the operator's list may be a real boundary. There a script may hold only what is certain
+# beforehand, and it is rebuilt from the checked words: the original never runs.
+
+# Variables that decide which program a name means, or that make a shell, the loader or git run something else.
+STEERING_VARIABLES = (
+    r"PATH|CDPATH|IFS|ENV|PS4|SHELLOPTS|BASHOPTS|BASH_.*|LD_.*|DYLD_.*"
+    r"|GIT_(?!(?:AUTHOR|COMMITTER)_|SSL_CA|TERMINAL_PROMPT$).*"
+)
+HARMLESS_SETTING = r"GIT_(?:PAGER|(?:SEQUENCE_)?EDITOR)=(?:cat|true|:|)"
+SUBSET_ADVICE = {
+    "$": "Write the value out, or put the text in single quotes.",
+    "`": "Run the inner command first and use its output, or put the text in single quotes.",
+    "(": "Run the commands one after another, or quote the parenthesis.",
+    "&": "Leave it out: exec_command keeps a long-lived program running and returns a sessionId.",
+    "{": "Write each word out, or quote the braces.",
+    "~": "Write the full path.",
+    **dict.fromkeys("<>", "Use a file in the workspace, or a here-document such as <<'EOF'."),
+}
+
+
+def is_strict(policy: Policy) -> bool:
+    return "*" in policy.deny and "*" not in policy.allow
+
+
+def beyond_subset(token: str, advice: str = "") -> Error:
+    return shell_refusal(token, advice or SUBSET_ADVICE.get(token[:1], "Quote it."))
+
+
+def rebuilt_word(word: Word) -> str:
+    """A word of the subset, in a spelling that every shell reads alike."""
+    spelled, unquoted = [], []
+    for piece in word.pieces:
+        unquoted.append("_" if piece.quoted or piece.source else piece.text)
+        if piece.source == "$?":
+            spelled.append('"$?"' if piece.quoted else "$?")
+        elif piece.source or "$" in unquoted[-1]:
+            raise beyond_subset(piece.source or word.source, SUBSET_ADVICE.get((piece.source or "$")[0], ""))
+        elif piece.quoted:
+            spelled.append(shell_quote(piece.text))
+        else:
+            parts = re.findall(r"[*?\[\]]|[^*?\[\]]+", piece.text)
+            spelled += [part if re.fullmatch(r"[*?\[\]]|[!^][\w.-]*", part) else shell_quote(part) for part in parts]
+    if odd := re.search(r"^~|^\w+=(?:.*:)?~|^[{}]$|\{[^{}]*(?:,|\.\.)", "".join(unquoted)):
+        raise beyond_subset(word.source, SUBSET_ADVICE["~" if "~" in odd[0] else "{"])
+    return "'!'" if spelled == ["!"] else "".join(spelled)
+
+
+def rebuilt_redirection(redirection: Redirection) -> str:
+    descriptor, operator, target, body = redirection
+    spelled = rebuilt_word(target)
+    arg = fields_of(target.pieces, {})[0]
+    if descriptor not in ("", "0", "1", "2") or arg.kind != "fixed":
+        raise beyond_subset(descriptor + operator + target.source, SUBSET_ADVICE["<"])
+    if operator in ("<<", "<<-"):
+        if not re.fullmatch(r"[\w.-]+", arg.text):
+            raise beyond_subset(arg.text, "Use a plain delimiter, such as <<'EOF'.")
+        return f"{descriptor}<<'{arg.text}'"
+    if operator in ("&>", "&>>"):  # Only bash knows these.
+        return f"{operator[1:]} {spelled} 2>&1"
+    if operator in ("<", ">", ">>") or (operator == ">&" and target.source in ("0", "1", "2")):
+        return descriptor + operator + spelled
+    raise beyond_subset(operator + target.source, SUBSET_ADVICE["<"])
+
+
+def rebuilt_document(document: Document) -> str:
+    opener = f"<<{document.delimiter}"
+    if not document.closed:
+        raise beyond_subset(opener, f"End it with a line that is just {document.delimiter}.")
+    if not document.quoted and re.search(r"[$`\\]", document.body):
+        raise beyond_subset(opener, f"Quote the delimiter: <<'{document.delimiter}'.")
+    return f"{document.body}{document.delimiter}\n"
+
+
+def rebuilt_script(script: Script) -> str:
+    """The script from its checked words alone. Whatever is not known to be in the subset is refused."""
+    parts = []
+    for token in script.tokens:
+        if isinstance(token, Word):
+            parts.append(rebuilt_word(token) + " ")
+        elif isinstance(token, Redirection):
+            parts.append(rebuilt_redirection(token) + " ")
+        elif isinstance(token, Document):
+            parts.append(rebuilt_document(token))
+        elif token in ("&&", "||", "|", ";", "\n"):
+            parts.append(token if token == "\n" else token + " ")
+        else:
+            raise beyond_subset(token, SUBSET_ADVICE.get(token, "Use &&, || or ; in place of shell keywords."))
+    if not script.items:
+        raise beyond_subset("(nothing)", "A command is missing.")
+    return "".join(parts)
+
+
+def check_subset(trace: Trace) -> None:
+    for script in trace.scripts:
+        rebuilt_script(script)
+    for name, value in trace.assigned:
+        if re.fullmatch(STEERING_VARIABLES, name) and not re.fullmatch(HARMLESS_SETTING, f"{name}={value.text}"):
+            raise beyond_subset(f"{name}=", "It changes which programs run. Name the program by its path instead.")
+    for args, place in trace.entered:
+        if len(args) != 1 or args[0].text.startswith("-") or not place:
+            raise beyond_subset("cd", "Give it one folder of the workspace.")
+    for first, *rest in (start.args for start in trace.starts):
+        if first.kind != "fixed":
+            raise beyond_subset(first.text, "Name the program to run in full, without patterns.")
+        if first.text == "export" and not all(re.match(rf"{SHELL_NAME}\+?=", arg.text) for arg in rest):
+            raise beyond_subset("export", "Write export NAME=value.")
+
+
+# === Permissions ===
+# Pure. Says what a command lacks, as data. By default the lists are a guard rail against slips: python and make are
+# on them, and they run anything. The kernel and history are what protect. A name given to `--deny` always holds.
+
+SHELL_BUILTINS = """
+    . : alias bg break builtin caller cd command compgen continue deactivate declare dirs disown eval exec exit export
+    fg getopts hash help history jobs kill let local logout mapfile popd pushd read readarray readonly return set shift
+    shopt source suspend time times trap type typeset ulimit umask unalias unset wait
+"""
+DEFAULT_ALLOW = f"""
+    {SHELL_BUILTINS} [ echo false printf pwd test true sh bash dash ./*
+
+    awk base32 base64 basename bat bc cal cat cksum clear cmp column comm cp csplit cut date dc diff diff3 dirname
+    dos2unix du egrep envsubst exa expand expr eza fd fdfind fgrep file find fmt fold gawk grep head hexdump iconv
+    install join jq less ln ls md5sum mkdir mkfifo mktemp more mv nl numfmt od paste patch readlink realpath rev rg
+    sdiff sed seq sha*sum shuf sleep sort split stat strings sync tac tail tee tomlq touch tput tr tree truncate tsort
+    unexpand uniq unix2dos uuidgen wc xmllint xxd yes yq ag cloc tokei ctags openssl sqlite3
+    bunzip2 bzcat bzip2 gunzip gzip tar unxz unzip unzstd xz xzcat zcat zgrep zip zipinfo zstd
+    arch df free getconf groups hostname id locale lscpu lsof netstat nproc pgrep pidof printenv ps pstree ss stty
+    sw_vers tty uname uptime whereis which whoami
+    env nice nohup setsid stdbuf timeout xargs git git-lfs pre-commit activate nvm.sh conda.sh os-release
+
+    python python2 python3 python3.* pypy pypy3 pip pip3 pip3.* pip-compile pip-sync pipenv pipx poetry pdm hatch uv uvx
+    conda mamba micromamba pixi pyenv virtualenv pytest py.test nosetests tox nox coverage ruff mypy pyright pyre ty
+    black isort flake8 pylint pyflakes pycodestyle pydocstyle autopep8 yapf bandit codespell cython maturin pydoc pydoc3
+    sphinx-* mkdocs pdoc jupyter ipython flask django-admin uvicorn gunicorn hypercorn fastapi streamlit celery alembic
+
+    node npm npx yarn pnpm corepack nvm bun bunx deno tsc tsx ts-node eslint prettier biome oxlint stylelint jest vitest
+    mocha ava nyc c8 playwright cypress vite webpack rollup esbuild parcel babel next nuxt astro ng turbo nx lerna gulp
+    nodemon http-server serve sass tailwindcss typedoc jsdoc prisma markdownlint
+
+    cargo cargo-* rustc rustdoc rustfmt rustup clippy wasm-pack mdbook
+    go gofmt gofumpt goimports golangci-lint gopls staticcheck gotestsum govulncheck dlv hugo
+    cc c++ gcc gcc-* g++ g++-* clang clang++ clang-* cpp gfortran as ld ar ranlib nasm nm objcopy objdump readelf size
+    strip ldd addr2line c++filt make gmake cmake ctest cpack ninja meson bazel bazelisk scons just task autoconf
+    automake autoreconf libtool pkg-config bison flex m4 ccache cppcheck gcov gcovr lcov genhtml llvm-* doxygen
+    gdb lldb valgrind strace ltrace perf hyperfine xvfb-run
+    java javac javadoc javap jar jshell mvn gradle ant kotlin kotlinc ktlint scala scalac sbt groovy clojure lein
+    dotnet msbuild ruby gem bundle bundler rake rspec rails rubocop jekyll php composer phpunit phpstan phpcs psalm
+    perl prove swift swiftc swiftlint xcodebuild dart flutter zig nim elixir mix erl rebar3 ghc cabal stack ocaml dune
+    lua luajit luarocks R Rscript julia shellcheck shfmt bats yamllint actionlint hadolint protoc buf
+    pandoc asciidoctor dot latexmk pdflatex typst msgfmt
+"""
+DEFAULT_DENY = """
+    rm rmdir dd mkfs fdisk parted shutdown reboot halt poweroff init systemctl service apt apt-get yum dnf pacman brew
+    snap flatpak chown chmod chgrp passwd su sudo doas pkexec gksudo kdesu nc ncat netcat telnet ssh scp sftp rsync
+    curl wget aria2c tcpdump wireshark tshark nmap masscan iptables ip6tables nft ufw firewall-cmd
+"""
+UNDOABLE = ("rm", "rmdir", "chmod")
+FETCHERS = ("curl", "wget")
+SYSTEM_CHANGERS = r"su|sudo|doas|pkexec|apt|apt-get|yum|dnf|pacman|brew|snap|flatpak"
+NETWORK_CLIENTS = r"curl|wget|aria2c|ssh|scp|sftp|telnet|nc|ncat|netcat"
+# Programs that start one of their arguments in ways that are not followed. `--deny` is held against those arguments.
+CARRIERS = """
+    sudo doas su busybox toybox coreutils watch flock ionice taskset chrt chroot unshare nsenter setpriv script parallel
+    gdb lldb valgrind strace ltrace perf hyperfine xvfb-run ccache
+"""
+RUNNERS = r"(?:uv|poetry|pipenv|pdm|hatch|conda|mamba|micromamba|pixi) run|(?:bundle|npm|pnpm|yarn|pyenv) exec|npx"
+DEVICES = r"/dev/(?:null|zero|full|u?random|tty|std(?:in|out|err)|fd/[0-9]+)"
+GIT_FOLDER = r"(?i)(?:^|/)\.git(?:/|$)"
+FILE_MODE = r"[0-7]+|(?:[ugoa]*(?:[-+=][rwxXstugo]*)+,?)+"
+
+
+class Lack(NamedTuple):
+    """One reason why a command may not run."""
+
+    code: str
+    message: str
+    grant: str = ""  # The program or the host that the user could grant to remove it.
+
+
+class Verdict(NamedTuple):
+    lacks: list[Lack]
+    script: str = ""  # What a shell is to run.
+    argv: Sequence[str] = ()  # In its place, when no shell is needed.
+
+
+class Ground(Protocol):
+    """What the rules need to know of the place where a command would run. Paths are absolute."""
+
+    root: str
+    variables: Mapping[str, str]  # The command's environment.
+    confined: bool
+    fenced: bool  # Whether the kernel keeps it from changing the system.
+    private_network: bool  # Whether it has a loopback of its own, and no other network but the proxy.
+
+    def resolve(self, path: str) -> str: ...
+    def is_folder(self, path: str) -> bool: ...
+    def is_file(self, path: str) -> bool: ...
+    def matches(self, pattern: str, options: set[str]) -> list[str]: ...
+    def is_scratch(self, path: str) -> bool: ...
+    def is_own(self, path: str) -> bool: ...  # In the workspace, or among what commands made in the scratch space.
+    def check_path(self, path: str, writes: bool) -> None: ...
+    def history_gap(self) -> str: ...  # Why what commands do cannot be undone, if it cannot.
+    def unsaved(self, paths: Sequence[str]) -> list[str]: ...  # What at or below them would be lost for good.
+
+
+def plain_argv(script: Script) -> list[str]:
+    """The arguments of a script that is one program with literal words, and so needs no shell."""
+    words = [token for token in script.tokens if isinstance(token, Word)]
+    if not words or len(words) < len(script.tokens) or is_assignment(words[0]):
+        return []
+    for piece in chain.from_iterable(word.pieces for word in words):
+        if piece.source or not (piece.quoted or re.fullmatch(r"[^*?[{~]*", piece.text)):
+            return []
+    argv = ["".join(piece.text for piece in word.pieces) for word in words]
+    return [] if argv[0] in SHELL_BUILTINS.split() or "/" in argv[0] else argv
+
+
+def listed(patterns: Sequence[str], *names: str) -> bool:
+    from fnmatch import fnmatchcase
+
+    if any(name in patterns for name in names):
+        return True
+    globs = [pattern for pattern in patterns if "*" in pattern and pattern != "./*"]
+    return any(fnmatchcase(name, glob) for name in names for glob in globs)
+
+
+def path_operands(args: Sequence[Arg]) -> list[Arg]:
+    """What rm, rmdir or chmod would act on."""
+    texts = [arg.text for arg in args]
+    end = texts.index("--") if "--" in texts else len(args)
+    operands = [arg for arg in args[1:end] if not arg.text.startswith("-")] + list(args[end + 1 :])
+    has_mode = program_name(texts[0]) == "chmod" and operands and re.fullmatch(FILE_MODE, operands[0].text[:40])
+    return operands[1:] if has_mode else operands
+
+
+class Permissions:
+    """Judges one command. It gathers everything that is lacking, so that one refusal or one question tells it all."""
+
+    def __init__(self, policy: Policy, ground: Ground, granted: Iterable[str] = (), masix: bool = False) -> None:
+        self.policy = policy
+        self.ground = ground
+        self.granted = set(granted)
+        self.denied = [name for name in policy.deny if name != "*"]
+        self.anything = "*" in policy.allow
+        self.strict = is_strict(policy)
+        self.as_listed = masix or self.strict  # The default deny list has no exceptions.
+        self.defaults = [] if "*" in policy.deny else DEFAULT_ALLOW.split()
+        self.trace = Trace(ground.is_folder, [] if self.denied else [s for s in SHELLS if self.admits(s)])
+        self.lacks: dict[Lack, None] = {}
+        self.removed: list[str] = []
+        self.identities: dict[tuple[str, str | None, str | None], tuple[str, str]] = {}
+
+    def lack(self, code: str, message: str, grant: str = "") -> None:
+        grant = "" if "*" in self.policy.deny else grant
+        self.lacks[Lack(code, f"Policy violation: {message}", grant)] = None
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
         try:
-            scanner = ShellScanner(text).scan()
-            for words, files in scanner.commands:
-                for writes, target in files:
-                    if not anything and not re.fullmatch("/dev/(?:null|zero|tty|std(?:in|out|err))", target.text):
-                        self.check_path(os.path.join(cwd, target.text), writes)
-                words = self.check_assignments(words)
-                self.check_words(words, cwd, depth)
-                if words and words[0].text == "cd" and not anything:
-                    if len(words) != 2 or not words[1].fixed or words[1].text.startswith("-"):
-                        raise shell_refusal("cd", "Give it one folder of the workspace.")
-                    cwd = os.path.normpath(os.path.join(cwd, words[1].text))
-                    self.check_path(cwd, False)
+            yield
         except Error as error:
-            if not (anything and error.code == "shell_syntax"):
+            if error.code == "cancelled":
                 raise
-        return None if anything else scanner
+            self.lacks[Lack(error.code, error.message)] = None
+
+    def admits(self, *names: str) -> bool:
+        """Whether the operator or the user let it in by name."""
+        return listed(self.policy.allow, *names) or bool(self.granted.intersection(names))
+
+    def check_argv(self, argv: Sequence[str]) -> Verdict:
+        if self.denied or not self.anything:
+            with self.noting():
+                self.trace.argv(argv, self.ground.variables)
+            self.judge()
+        return Verdict(list(self.lacks), argv=argv)
+
+    def check_script(self, text: str, shell: str = "bash") -> Verdict:
+        if self.anything and not self.denied:
+            return Verdict([], text)
+        with self.noting():
+            self.trace.script(text, self.ground.variables, "bash" if self.strict else shell)
+        self.judge()
+        if self.lacks or self.anything:
+            return Verdict(list(self.lacks), text)
+        script = self.trace.scripts[0]
+        return Verdict([], rebuilt_script(script) if self.strict else text, plain_argv(script))
+
+    def judge(self) -> None:
+        if self.strict:
+            with self.noting():
+                check_subset(self.trace)
+            if self.lacks:
+                return
+        for start in self.trace.starts:
+            with self.noting():
+                self.check_start(start)
+        if self.removed:
+            with self.noting():
+                self.check_losses()
+        for doubt in self.trace.doubts:
+            if self.strict or self.denied or not doubt.slight:
+                self.lacks[Lack("shell_syntax", shell_refusal(doubt.token, doubt.advice).message)] = None
+        if self.denied and self.trace.names_by_variable and not self.lacks:
+            # An error can make bash skip an assignment, so no variable is trusted to have lost a denied name.
+            self.check_denied(value.text.partition(" ")[0] for _, value in self.trace.assigned)
+        if self.anything:
+            return
+        for opening in dict.fromkeys(self.trace.openings):
+            with self.noting():
+                self.check_opening(opening)
+        for _, place in self.trace.entered:
+            if place and (self.strict or not self.ground.confined):
+                with self.noting():
+                    self.check_place(place, writes=False)
+
+    # Programs
+
+    def identify(self, start: Start) -> tuple[str, str]:
+        """What a program counts as: "./*", a bare name or a path. And the file behind any links, if there is one."""
+        key = (start.args[0].text, start.folder, start.search_path)
+        if key not in self.identities:
+            find = self.identify_path if os.path.dirname(key[0]) else self.identify_name
+            self.identities[key] = find(*key)
+        return self.identities[key]
+
+    def on_path(self, name: str, folder: str | None, search_path: str | None) -> tuple[list[str], str]:
+        """The folders that are searched for a name, and the file that is found."""
+        entries = (search_path or "").split(os.pathsep)[:MAX_VALUES] if search_path else []
+        folders = [os.path.join(folder or self.ground.root, entry) for entry in entries]
+        paths = (os.path.join(folder, name) for folder in folders)
+        return folders, next(filter(self.ground.is_file, paths), "")
+
+    def identify_name(self, name: str, folder: str | None, search_path: str | None) -> tuple[str, str]:
+        folders, found = self.on_path(name, folder, search_path)
+        if found:
+            is_own = self.ground.is_own(self.ground.resolve(os.path.dirname(found)))
+        else:  # An earlier step may install it.
+            is_own = any(self.ground.is_own(self.ground.resolve(folder)) for folder in folders)
+        return "./*" if is_own and not self.as_listed else program_name(name), found and self.ground.resolve(found)
+
+    def identify_path(self, spelled: str, folder: str | None, _: str | None) -> tuple[str, str]:
+        if folder is None and not os.path.isabs(spelled):
+            return spelled if self.strict else "./*", ""
+        path = os.path.normpath(os.path.join(folder or "", spelled))
+        parent, name = os.path.split(path)
+        parent = self.ground.resolve(parent)
+        real = self.ground.resolve(path) if self.ground.is_file(path) else ""
+        if within(parent, self.ground.root) or (not self.strict and self.ground.is_own(os.path.join(parent, name))):
+            return "./*", real
+        if self.strict:  # Only the very file that PATH leads to.
+            usual = self.on_path(name, None, self.ground.variables.get("PATH"))[1]
+            return name if usual and self.ground.resolve(usual) == real else path, real
+        return program_name(name) if real else path, real
+
+    def check_denied(self, names: Iterable[str]) -> None:
+        for name in names:
+            if listed(self.denied, name, program_name(name)):
+                self.lack("denied", f"Command '{name}' is in denylist")
+
+    def check_start(self, start: Start) -> None:
+        first = start.args[0]
+        if start.how == "input":
+            self.check_input(program_name(first.text))
+            return
+        if first.kind == "glob":  # As in: for test in tests/*.sh; do bash $test; done
+            if self.denied and start.how == "program":
+                raise shell_refusal(first.text, "Name the program to run in full, without patterns.")
+            for path in self.paths(first, start.folder)[:MAX_VALUES]:
+                self.check_program(start._replace(args=[fixed_arg(path), *start.args[1:]]))
+        if self.denied:
+            self.check_denied(carried_names(start.args))
+        if self.denied or first.text not in self.defaults:  # Most commands need no look at the disk.
+            self.check_program(start)
+
+    def check_program(self, start: Start) -> None:
+        spelled = start.args[0].text
+        known, real = self.identify(start)
+        name, linked = program_name(spelled), program_name(real)
+        if listed(self.denied, *filter(None, (name, known, spelled, real, linked))):
+            self.lack("denied", f"Command '{spelled}' is in denylist")
+            return
+        if listed(self.policy.allow, known, spelled):
+            return
+        # The project's own `./service` is not the system's, but a link to the system's is.
+        is_projects = known == "./*" and not self.as_listed and bool(real or os.path.dirname(spelled))
+        if is_projects and real and not self.ground.is_own(real):
+            name, is_projects = linked, linked not in DEFAULT_DENY.split()
+        is_reader = spelled in (".", "source") and len(start.args) > 1  # The file that it reads is judged.
+        if name in DEFAULT_DENY.split() and not is_projects:
+            self.check_guarded(name, start)
+        elif not (is_reader or listed(self.defaults, known) or known in self.granted):
+            advice = other_way(start, installed=bool(real)) + operator_advice(known)
+            if " " in spelled and not real:
+                advice = "Give the program alone, and its arguments apart from it."
+            self.lack("not_allowed", f"Command '{spelled}' not in allowlist. {advice}", known)
+
+    def check_input(self, shell: str) -> None:
+        """A shell that would read its commands from a pipe or a terminal."""
+        if self.denied or not self.admits(shell):
+            advice = f"What this shell would run cannot be checked. Use {shell} -c '...'"
+            advice += "." if self.denied else f", or ask for --allow {shell}."
+            self.lack("shell_syntax", f"{shell!r} is not accepted here. {advice}", "" if self.denied else shell)
+
+    def check_guarded(self, name: str, start: Start) -> None:
+        """A program of the default deny list, which runs where it can do no lasting harm."""
+        why, is_harmless = "", False
+        if name in UNDOABLE and not self.as_listed:
+            why = history_is_off(self.ground.history_gap()) or self.check_operands(name, start)
+            is_harmless = not why
+        elif name in FETCHERS and not self.as_listed:
+            is_harmless = self.ground.private_network
+        if not (is_harmless or self.admits(name)):
+            advice = f"{why} {self.guarded_advice(name, start)}".strip()
+            self.lack("denied", f"Command '{start.args[0].text}' is in denylist. {advice}", name)
+        if name == "rm" and not self.strict:
+            self.check_removal(start, relies_on_history=is_harmless)
+
+    def guarded_advice(self, name: str, start: Start) -> str:
+        if re.fullmatch(SYSTEM_CHANGERS, name) and self.ground.fenced:
+            return "The sandbox lets no command change the system. Do without it, or ask the user to run it."
+        if name in UNDOABLE and not self.policy.permits("workspace_write"):
+            return "Nothing in the workspace can be changed."
+        advice = operator_advice(name)
+        if re.fullmatch(NETWORK_CLIENTS, name) and self.ground.confined and not self.policy.network:
+            return f"{advice} Other machines also take --network."
+        operands = path_operands(start.args)
+        if name == "rm" and operands and not any(arg.is_computed for arg in operands):
+            paths = [path for arg in operands for path in self.paths(arg, start.folder)]
+            if paths and all(self.ground.is_file(path) and self.is_editable(path) for path in paths):
+                return f"Delete files with a patch. {advice}"
+        if name == "chmod" and any(re.fullmatch(r"[ua]?\+x|7[05][05]", arg.text) for arg in start.args):
+            return f"A script needs no mode to run as: bash FILE. {advice}"
+        return advice
+
+    # Paths
+
+    def paths(self, arg: Arg, folder: str | None) -> list[str]:
+        """The paths that an argument names, with its glob expanded. There are none if that cannot be told."""
+        if arg.is_computed or (folder is None and not os.path.isabs(arg.text)):
+            return []
+        literal = os.path.join(folder or "", arg.text)
+        if arg.kind == "fixed":
+            return [literal]
+        pattern = os.path.join(fixed_arg(folder or "").pattern, arg.pattern)
+        return [*self.ground.matches(pattern, self.trace.shell_options), literal]
+
+    def entry(self, path: str) -> str:
+        """Where a path leads, short of a link at its end, which rm removes and does not follow."""
+        folder, name = os.path.split(path)
+        return self.ground.resolve(path) if name in ("", ".", "..") else os.path.join(self.ground.resolve(folder), name)
+
+    def is_editable(self, path: str) -> bool:
+        with suppress(Error):
+            self.ground.check_path(path, True)
+            return within(self.ground.resolve(path), self.ground.root)
+        return False
+
+    def check_place(self, path: str, writes: bool) -> None:
+        if self.strict or not self.ground.is_scratch(self.ground.resolve(path)):
+            self.ground.check_path(path, writes)
+
+    def check_opening(self, opening: Opening) -> None:
+        target, folder, writes = opening
+        if re.fullmatch(DEVICES, target.text):
+            return
+        is_socket = bool(re.match("/dev/(?:tcp|udp)/", target.text))
+        if is_socket and self.ground.private_network and not self.strict:
+            return
+        paths = self.paths(target, folder)
+        if not paths and (self.strict or (not self.ground.confined and (writes or is_socket))):
+            advice = 'With no sandbox here, write the path out, or build it from "$TMPDIR", "$PWD" and plain text.'
+            raise shell_refusal(target.text, advice if folder or target.is_computed else "Give cd a literal folder.")
+        for path in paths:
+            if writes or is_socket or self.strict or within_any(self.ground.resolve(path), self.policy.hidden):
+                self.check_place(path, writes)
+
+    def check_operands(self, name: str, start: Start) -> str:
+        """Why rm, rmdir or chmod could reach what history does not cover, if it could."""
+        for arg in path_operands(start.args):
+            paths = self.paths(arg, start.folder)
+            if not paths and not self.ground.confined:
+                return f"With no sandbox here, it takes only literal paths and globs, not {shorten(arg.text, 60)!r}."
+            for path in map(self.ground.resolve if name == "chmod" else self.entry, paths):
+                if not (within(path, self.ground.root) or self.ground.is_scratch(path)):
+                    return f"{shorten(path)} is outside the workspace, where nothing can be undone."
+        return ""
+
+    def check_removal(self, start: Start, relies_on_history: bool) -> None:
+        """What rm may not name, even if the user granted it."""
+        recursive = any(arg.is_computed or re.match("-[a-zA-Z]*[rR]|--r", arg.text) for arg in start.args[1:])
+        for arg in path_operands(start.args):
+            paths = [self.entry(path) for path in self.paths(arg, start.folder)]
+            if why := self.never_removed(arg, paths):
+                self.lack("denied", f"rm may not remove {shorten(arg.text, 80)!r}: {why}")
+            elif relies_on_history:
+                inside = (path for path in paths if within(path, self.ground.root))
+                self.removed += [path for path in inside if recursive or not self.ground.is_folder(path)]
+
+    def never_removed(self, arg: Arg, paths: list[str]) -> str:
+        root = self.ground.root
+        if any(within(root, path) for path in paths):
+            return "that is the workspace itself, or holds it. Name what is to go inside it."
+        names = [path[len(root) :] for path in paths if within(path, root)] if paths else [arg.text]
+        if any(re.search(GIT_FOLDER, name) for name in names):
+            return "history does not save .git. Use a git command, or ask the user."
+        return ""
+
+    def check_losses(self) -> None:
+        """History is asked once, for all that would be removed, since it has to look at the tree."""
+        try:
+            lost = self.ground.unsaved(self.removed)
+        except Error as error:
+            if error.code != "history_off":
+                raise
+            if not self.admits("rm"):
+                self.lack(
+                    "denied",
+                    f"Command 'rm' is in denylist. {history_is_off(error.message)} {operator_advice('rm')}",
+                    "rm",
+                )
+            return
+        if lost:
+            names = ", ".join(lost[:3]) + (f" and {len(lost) - 3} more" if lost[3:] else "")
+            advice = "so that could not be undone. Leave it out, or ask the user to remove it."
+            self.lack("denied", f"rm may not remove {names}: history has not saved it, {advice}")
+
+
+def history_is_off(cause: str) -> str:
+    return cause and f"It runs only while history is on, but {cause}."
+
+
+def host_lacks(hosts: Sequence[str], can_open: bool) -> list[Lack]:
+    """What a command lacks for hosts that nobody has allowed yet."""
+    if hosts and not can_open:
+        advice = "Single hosts take the sandbox level namespace. The operator can allow all with --network."
+        return [Lack("host", f"Policy violation: {hosts[0]} cannot be reached. {advice}")]
+    advice = "is not allowed. The operator can admit it with --allow-host"
+    return [Lack("host", f"Policy violation: Host {host} {advice} {host}.", host) for host in hosts]
+
+
+def carried_names(args: Sequence[Arg]) -> list[str]:
+    """The arguments that a program such as `sudo` or `uv run` may start."""
+    texts = [program_name(args[0].text), *(arg.text for arg in args[1:] if not arg.text.startswith("-"))]
+    if texts[0] in CARRIERS.split():
+        return [text.partition(" ")[0] for text in texts[1:]]
+    return [texts[at] for at in (1, 2) if texts[at:] and re.fullmatch(RUNNERS, " ".join(texts[:at]))]
+
+
+def operator_advice(name: str) -> str:
+    return f"The operator can admit it with --allow {shell_quote(name)}."
+
+
+def other_way(start: Start, installed: bool) -> str:
+    name = program_name(start.args[0].text)
+    if name in ("pkill", "killall"):
+        return "End a running command with write_stdin and kill. "
+    if name in ("vi", "vim", "nano", "emacs"):
+        return "Change files with the edit tools. "
+    return "" if installed or start.search_path is None else "No such program was found. "
+
+
+# === Asking ===
+# With --ask, the user can grant what a command lacks. Only a person's "once" or "session" grants anything, and no
+# grant outlives the process.
+
+ASK_SECS = 600
+ANSWERS = ("once", "session", "no")
+Ask = Callable[[str, Cancel], object]  # Shows a question, and gives the answer. It may raise only when cancelled.
+
+
+class Grants(NamedTuple):
+    programs: set[str]
+    hosts: set[str]
+
+    def add(self, lacks: Iterable[Lack]) -> None:
+        for lack in lacks:
+            (self.hosts if lack.code == "host" else self.programs).add(lack.grant)
+
+    def copy(self) -> Grants:
+        return Grants(self.programs.copy(), self.hosts.copy())
+
+
+class User(NamedTuple):
+    """The person behind a call: how to reach them, if they can be reached, and what they have granted for good."""
+
+    ask: Ask | None
+    grants: Grants
+
+
+def new_user(ask: Ask | None = None) -> User:
+    return User(ask, Grants(set(), set()))
+
+
+def spelled_out(text: str) -> str:
+    """Text with nothing left out and nothing invisible: what a person approves must be what runs."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
+def permission_question(command: str, folder: str, lacks: Sequence[Lack]) -> str:
+    """Each line of the command is set in, so that none can pass for a line of ours."""
+    shown = "    " + spelled_out(command).replace("\n", "\n    ")
+    needs = dict.fromkeys(f"the {'host' if lack.code == 'host' else 'program'} {lack.grant!a}" for lack in lacks)
+    return (
+        f"Run this command in {folder!r}?\n\n{shown}\n\nIt needs what is not allowed yet: {', '.join(needs)}.\n"
+        "Allow that once, for this session, or not?"
+    )
+
+
+def lacks_error(lacks: Sequence[Lack], preface: str = "") -> Error:
+    return Error(lacks[0].code, preface + "\n".join(lack.message for lack in lacks))
+
+
+def obtain_grants(user: User, lacks: Sequence[Lack], question: str, cancel: Cancel) -> Grants:
+    """The user's grants with all that is lacking, or else the refusal. Nobody is asked where a yes would not do."""
+    if not user.ask or not all(lack.grant for lack in lacks):
+        raise lacks_error(lacks)
+    answer = user.ask(question, cancel)
+    cancel.check()
+    if answer not in ("once", "session"):
+        raise lacks_error(lacks, "The user was asked, and did not allow this command. Do not try it another way.\n")
+    if answer == "session":
+        user.grants.add(lacks)
+    grants = user.grants.copy()
+    grants.add(lacks)
+    return grants
 
 
 # === Confinement ===
@@ -9650,6 +11386,7 @@ class Limits(NamedTuple):
     hidden: tuple[str, ...]
     network: bool
     hosts: tuple[str, ...] = ()  # Granted by the user for this command alone, as "name:port".
+    can_ask: bool = False  # Whether its caller could ask the user for other hosts.
     layered: bool = False  # Whether it sees /tmp and the caches copy-on-write, where that can be had.
 
 
@@ -10382,6 +12119,8 @@ class Hints:
         noted = {host: refused.pop(host) for host in list(refused)}
         if lacking := [host for host, error in noted.items() if error.code == "host_refused"]:
             advice = f"The operator can allow that with --allow-host {','.join(lacking)}."
+            if self.limits.can_ask:
+                advice = f"To ask the user for that, run it again with hosts={dumps(lacking)}. {advice}"
             yield f"The sandbox refused the connection to {', '.join(lacking)}. {advice}"
         yield from (f"Could not reach {host}: {error}." for host, error in noted.items() if host not in lacking)
 
@@ -10466,16 +12205,13 @@ class Hints:
             )
 
 
-# === Commands ===
-# A caller's command under the policy. Whichever tool or verb it comes from, it is checked against the rules, counted
-# against one cap, started inside its limits between two looks at the tree, and ends in one record.
+# === Command checks ===
+# From what a caller asks for to a command that may run: the rules are given the real disk and history, and the user
+# is asked for what is lacking.
 
 PROFILES = ("workspace_locked", "workspace_plus_roots", "system_unlocked")
-LAST_LOOK_SECS = 5
-UNREAD_EXIT_SECS = 300
-QUIET_SECS = 0.1
-# An unfinished line that ends as prompts do, and is not a test runner's or a download's progress.
-PROMPT = r"(?:\A|[\r\n])(?![^\r\n]*(?:\.py::|\d%\]? ?\Z))(?:[^\r\n]*[>$#:?%)\]]|\.\.\.) ?\Z"
+MAX_GLOB_NAMES = 500_000
+MAX_ASKED_HOSTS = 20
 
 
 class Command(NamedTuple):
@@ -10502,68 +12238,186 @@ def command_limits(workspace: Workspace, profile: str | None, level: str) -> Lim
     return Limits(tuple(writable) if policy.permits("workspace_write") else (), policy.hidden, policy.network)
 
 
-def command_rules(processes: Processes, workspace: Workspace, limits: Limits) -> CommandRules:
-    def check_path(path: str, writes: bool) -> None:
-        resolved = real_path(path)
-        home = next((root for root in (workspace.root, *limits.writable) if within(resolved, root)), workspace.root)
+class Site:
+    """The `Ground` of one command: the disk as that command will see it, and its workspace's history."""
+
+    def __init__(
+        self, processes: Processes, timeline: Timeline, workspace: Workspace, limits: Limits, cwd: str, cancel: Cancel
+    ) -> None:
+        self.processes = processes
+        self.timeline = timeline
+        self.workspace = workspace
+        self.limits = limits
+        self.cancel = cancel
+        self.root = workspace.root
+        level, unfenced = processes.sandbox().level, "/" in limits.writable
+        self.confined = level != "none"
+        self.fenced = self.confined and not unfenced
+        self.private_network = level == "namespace" and not limits.network
+        self.view = View() if unfenced else processes.view()
+        scratch = {} if unfenced else {"TMPDIR": processes.temporary()}
+        self.variables: Mapping[str, str] = {**processes.env, **scratch, "PWD": cwd}
+        self.names_left = MAX_GLOB_NAMES
+
+    def resolve(self, path: str) -> str:
+        self.cancel.check()
+        return self.view.resolve(path)
+
+    def seen(self, path: str) -> str:
+        return self.view.reach(self.resolve(path))
+
+    def is_folder(self, path: str) -> bool:
+        return len(path) <= MAX_PATH_CHARS and os.path.isdir(self.seen(path))
+
+    def is_file(self, path: str) -> bool:
+        return len(path) <= MAX_PATH_CHARS and os.path.isfile(self.seen(path))
+
+    def is_scratch(self, path: str) -> bool:
+        return self.processes.is_scratch(path) and not within(path, self.root)
+
+    def is_own(self, path: str) -> bool:
+        if within_any(path, (self.root, self.processes.temporary())):
+            return True
+        return self.is_scratch(path) and not os.path.lexists(path)
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            names = sorted(os.listdir(self.seen(folder)))
+        except OSError:
+            names = []
+        self.names_left -= 1 + len(names)
+        if self.names_left < 0:
+            raise Error("too_large", f"Its globs cover more than {MAX_GLOB_NAMES} names. Narrow them.")
+        return names
+
+    def matches(self, pattern: str, options: set[str]) -> list[str]:
+        """What bash's globbing would give, under its options."""
+        from fnmatch import fnmatchcase
+
+        first, *parts = pattern.split("/")
+        fold = str.lower if "nocaseglob" in options else str
+        paths = [first + "/"]
+        for part in parts:
+            if part == "**" and "globstar" in options:
+                for path in paths:  # The list grows as it is read.
+                    names = [] if os.path.islink(path) else self.names(path)
+                    paths += [os.path.join(path, name) for name in names if name[0] != "." or "dotglob" in options]
+            elif re.search(r"[*?[]", part):
+                dots = part.startswith(".") or "dotglob" in options
+                found = ((path, name) for path in paths for name in self.names(path) if dots or name[0] != ".")
+                paths = [os.path.join(path, name) for path, name in found if fnmatchcase(fold(name), fold(part))]
+            else:
+                paths = [os.path.join(path, part) for path in paths]
+        return paths
+
+    def check_path(self, path: str, writes: bool) -> None:
+        resolved = self.resolve(path)
+        home = next((root for root in (self.root, *self.limits.writable) if within(resolved, root)), self.root)
         if not within(resolved, home):
-            advice = "Use a path inside it, or pipe the output to tail."
+            advice = "Use a path inside it."
+            if "*" not in self.workspace.policy.deny:
+                advice = (
+                    f"Use a path inside it, or in the scratch folder $TMPDIR, which is {self.processes.temporary()}"
+                )
             raise Error("outside_workspace", f"Policy violation: '{path}' is outside workspace root '{home}'. {advice}")
-        Workspace(home, workspace.policy).locate(path, write=writes)
+        Workspace(home, self.workspace.policy).locate(resolved, write=writes)
 
-    def identify(path: str) -> str:
-        name = os.path.basename(path)
-        if within(real_path(os.path.dirname(path)), workspace.root):
-            return "./*"
-        usual = find_program(name, processes.env)
-        return name if usual and real_path(usual) == real_path(path) else path
+    def history_gap(self) -> str:
+        return self.timeline.why_off() if self.workspace.policy.permits("workspace_write") else "access is read_only"
 
-    return CommandRules(workspace.policy, check_path, identify)
+    def unsaved(self, paths: Sequence[str]) -> list[str]:
+        return self.timeline.unsaved([self.workspace.relative(path) for path in paths], self.cancel)
 
 
-def prepare_command(
-    processes: Processes,
-    workspace: Workspace,
-    command: str | Sequence[str],
-    folder: str = "",
-    profile: str | None = None,
-) -> Command:
-    """Check an argv or a shell string, and decide where and how it runs."""
-    policy, sandbox = workspace.policy, processes.sandbox()
-    limits = command_limits(workspace, profile, sandbox.level)
-    reach = {"workspace_plus_roots": policy.roots, "system_unlocked": (os.path.abspath(os.sep),)}.get(profile or "", ())
-    home = next((root for root in reach if within(real_path(folder, workspace.root), root)), workspace.root)
+class Order(NamedTuple):
+    """A command as a caller gave it: a shell string, or a program and its arguments."""
+
+    command: str | Sequence[str]
+    folder: str = ""
+    profile: str | None = None
+    hosts: Sequence[str] | None = None  # Those that it asks for. None where the caller has no way to name any.
+    masix: bool = False  # Whether MasiX's deny list holds whole.
+
+    @property
+    def text(self) -> str:
+        return self.command if isinstance(self.command, str) else " ".join(map(shell_quote, self.command))
+
+
+def working_folder(workspace: Workspace, order: Order) -> str:
+    policy = workspace.policy
+    reaches = {"workspace_plus_roots": policy.roots, "system_unlocked": (os.path.abspath(os.sep),)}
+    reach = reaches.get(order.profile or "", ())
+    home = next((root for root in reach if within(real_path(order.folder, workspace.root), root)), workspace.root)
     outer = Workspace(home, policy)
-    cwd = outer.absolute(outer.locate_folder(os.path.join(workspace.root, folder) if reach else folder))
-    rules, spelled = command_rules(processes, workspace, limits), "".join(command)
+    return outer.absolute(outer.locate_folder(os.path.join(workspace.root, order.folder) if reach else order.folder))
+
+
+def check_runnable(order: Order, policy: Policy, sandbox: Sandbox) -> None:
+    spelled = "".join(order.command)
     if not spelled.strip() or "\0" in spelled or len(spelled) > MAX_COMMAND_CHARS:
         raise Error("invalid_input", f"A command must have 1 to {MAX_COMMAND_CHARS} characters, none of them NUL.")
-    if isinstance(command, str):
-        argv = shell_argv(processes, command, rules.check_script(command, cwd))
-    else:
-        argv = list(command)
-        try:
-            rules.check_words([Word(word, word) for word in argv], cwd)
-        except Error as error:
-            if not ("*" in policy.allow and error.code == "shell_syntax"):
-                raise
+    if order.hosts and (len(order.hosts) > MAX_ASKED_HOSTS or "*" in "".join(order.hosts)):
+        raise Error("invalid_input", f"Invalid input: hosts takes at most {MAX_ASKED_HOSTS} names, each without a *.")
     if sandbox.level == "none" and (policy.access == "read_only" or policy.sandbox in ("require", "landlock")):
         demand = "read_only access" if policy.access == "read_only" else f"--sandbox {policy.sandbox}"
         raise Error("unconfined", f"No command runs: {demand} needs kernel confinement ({sandbox.reason}).")
-    text = command if isinstance(command, str) else " ".join(map(shell_quote, command))
-    return Command(argv, cwd, limits, workspace, text)
 
 
-def shell_argv(processes: Processes, text: str, scanner: ShellScanner | None) -> list[str]:
-    if scanner and len(scanner.commands) == 1 and len(scanner.script) == len(words := scanner.commands[0].words):
-        if all(word.fixed for word in words) and words[0].text not in BUILTINS and not re.search("[=/]", words[0].text):
-            return [word.text for word in words]  # No shell is needed.
-    shell = next((name for name in ("bash", "sh") if find_program(name, processes.env)), None)
+def judge_order(order: Order, site: Site, grants: Grants, shell: str) -> Verdict:
+    policy = site.workspace.policy
+    permissions = Permissions(policy, site, grants.programs, order.masix)
+    if isinstance(order.command, str):
+        verdict = permissions.check_script(order.command, shell or "sh")
+    else:
+        verdict = permissions.check_argv(order.command)
+    wanted = dict.fromkeys(host for name in order.hosts or () for host in parse_host(name))
+    if site.confined and not site.limits.network:
+        missing = [host for host in wanted if not host_allowed((*policy.hosts, *grants.hosts), host)]
+        verdict.lacks.extend(host_lacks(missing, can_open=site.private_network))
+    return verdict
+
+
+def prepare_command(
+    processes: Processes, timeline: Timeline, workspace: Workspace, order: Order, user: User, cancel: Cancel
+) -> Command:
+    """Check a command, ask the user for what it lacks, and decide where and how it runs."""
+    sandbox = processes.sandbox()
+    limits, cwd = command_limits(workspace, order.profile, sandbox.level), working_folder(workspace, order)
+    check_runnable(order, workspace.policy, sandbox)
+    shell = next((name for name in ("bash", "sh") if find_program(name, processes.env)), "")
+
+    def judge(grants: Grants) -> Verdict:
+        return judge_order(order, Site(processes, timeline, workspace, limits, cwd, cancel), grants, shell)
+
+    grants = user.grants.copy()
+    verdict = judge(grants)
+    if verdict.lacks:
+        grants = obtain_grants(user, verdict.lacks, permission_question(order.text, cwd, verdict.lacks), cancel)
+        verdict = judge(grants)  # The tree may have changed while the question stood.
+    if verdict.lacks:
+        raise lacks_error(verdict.lacks)
+    argv = list(verdict.argv) or shell_argv(shell, verdict.script)
+    limits = limits._replace(hosts=tuple(sorted(grants.hosts)), can_ask=bool(user.ask) and order.hosts is not None)
+    return Command(argv, cwd, limits, workspace, order.text)
+
+
+def shell_argv(shell: str, script: str) -> list[str]:
     if not shell:
         raise Error("unsupported", "There is no sh on PATH, so run one program at a time, without shell syntax.")
     # Debian's bash reads ~/.bashrc even with -c when it believes that sshd started it.
     options = ["--norc", "-c"] if shell == "bash" else ["-c"]
-    return [shell, *options, scanner.rebuilt() if scanner else text]
+    return [shell, *options, *["--"] * script.startswith(("-", "+")), script]
+
+
+# === Commands ===
+# A caller's command under the policy. Whichever tool or verb it comes from, it is checked against the rules, counted
+# against one cap, started inside its limits between two looks at the tree, and ends in one record.
+
+LAST_LOOK_SECS = 5
+UNREAD_EXIT_SECS = 300
+QUIET_SECS = 0.1
+# An unfinished line that ends as prompts do, and is not a test runner's or a download's progress.
+PROMPT = r"(?:\A|[\r\n])(?![^\r\n]*(?:\.py::|\d%\]? ?\Z))(?:[^\r\n]*[>$#:?%)\]]|\.\.\.) ?\Z"
 
 
 def start_command(processes: Processes, command: Command, sinks: Sequence[Sink], stdin: Stdin = "null") -> Process:
@@ -10681,6 +12535,9 @@ class Commands:
         self.history = history
         self.changed = threading.Condition()
         self.slots: list[bool] = []  # For each open command, whether it may stay for good.
+
+    def prepare(self, workspace: Workspace, order: Order, user: User, cancel: Cancel) -> Command:
+        return prepare_command(self.processes, self.history.of(workspace), workspace, order, user, cancel)
 
     @contextmanager
     def slot(self, lasting: bool, cancel: Cancel) -> Iterator[None]:
@@ -12019,6 +13876,10 @@ class Workers:
         self.threads = 0
         self.spare = False  # Whether a thread lingers for the next call: starting one costs as much as a small call.
         self.requests: dict[object, Request] = {}  # Those that can be cancelled.
+        # Our own requests, by scope and number. Over HTTP, a reply comes to another peer than the one that waits.
+        self.replies: dict[tuple[str, object], Json | None] = {}
+        self.replied = threading.Condition()
+        self.numbers = count(1)
 
     def submit(self, work: Callable[[], object]) -> None:
         with self.changed:
@@ -12072,9 +13933,8 @@ class Peer:
     ) -> None:
         self.write, self.serve, self.notice, self.is_slow = write, serve, notice, is_slow
         self.strict, self.workers, self.scope = strict, workers or Workers(), scope
-        self.changed = threading.Condition()
-        self.replies: dict[int, Json | None] = {}
-        self.numbers = count(1)
+        self.changed = self.workers.replied
+        self.replies = self.workers.replies
         self.failure: str | None = None
 
     def framed(self, **members: Any) -> Json:
@@ -12090,17 +13950,20 @@ class Peer:
 
     def request(self, method: str, params: Json, timeout_secs: float, cancel: Cancel | None = None) -> Any:
         """Errors of code `connection_lost` say in `write_state` whether the request may have arrived."""
-        cancel, number = cancel or Cancel(), next(self.numbers)
+        cancel, number = cancel or Cancel(), next(self.workers.numbers)
         cancel.check()
         if self.failure:
             raise Error("connection_lost", self.failure, write_state="before_write")
-        self.replies[number] = None
+        key = self.scope, number
+        self.replies[key] = None
         try:
             self.write(self.framed(id=number, method=method, params=params))
-            cancel.wait(self.changed, lambda: self.replies[number] or self.failure, timeout_secs)
+            cancel.wait(self.changed, lambda: self.replies[key] or self.failure, timeout_secs)
         finally:
             with self.changed:
-                reply = self.replies.pop(number)
+                reply = self.replies.pop(key)
+            if self.strict and not reply:  # So that an MCP client takes its question off the screen.
+                self.notify("notifications/cancelled", {"requestId": number})
         if not reply:
             cause = self.failure or f"No answer to {method} within {timeout_secs:g} s."
             raise Error("connection_lost", cause, write_state="possible_write")
@@ -12164,8 +14027,8 @@ class Peer:
         request_id = request_id if type(request_id) in (str, int) else None
         if isinstance(message, dict) and "method" not in message and message.keys() & {"result", "error"}:
             with self.changed:
-                if request_id in self.replies:
-                    self.replies[request_id] = message
+                if (self.scope, request_id) in self.replies:
+                    self.replies[self.scope, request_id] = message
                     self.changed.notify_all()
         elif method and "id" not in message:
             if method == "notifications/cancelled" and type(params.get("requestId")) in (str, int):
@@ -12198,6 +14061,9 @@ class Peer:
 
 # === Tool model ===
 # A tool is declared once, as data, and `Toolbox.call` is the only way to it.
+
+SHELL_HELP = "Programs must be on an allowlist. Keep scratch files in $TMPDIR; /tmp is private, where it is writable."
+SUBSET_HELP = "Programs must be on an allowlist. Pipes, && and redirection work; $VAR, $(), loops and & do not."
 
 
 class Param(NamedTuple):
@@ -12284,6 +14150,12 @@ class Tool(NamedTuple):
     params: tuple[Param, ...]
     run: Callable[[Call], Result]
     effect: str = "unknown"  # Ours are "none", "reads", "adds", "writes" or "runs". Gives hints, and who may call it.
+
+    def under(self, policy: Policy) -> Tool:
+        """With a description that is true of the shell that this policy gives."""
+        return (
+            self._replace(description=self.description.replace(SHELL_HELP, SUBSET_HELP)) if is_strict(policy) else self
+        )
 
     def schema(self, expert: bool = True) -> Json:
         return object_schema(self.params, expert)
@@ -12432,6 +14304,7 @@ class Call(NamedTuple):
     cancel: Cancel
     progress: Callable[[str], object]
     context: Json  # For Codex's dynamic tools: the session's ids, the actor, and the raw arguments.
+    user: User
 
     def workspace(self) -> Workspace:
         return self.box.workspace(self.args.get("repo_path"), self.args.get("workspaceId"))
@@ -12439,17 +14312,21 @@ class Call(NamedTuple):
     def timeline(self, workspace: Workspace) -> Timeline:
         return self.box.history.of(workspace)
 
+    def prepare(self, workspace: Workspace, order: Order) -> Command:
+        return self.box.commands.prepare(workspace, order, self.user, self.cancel)
+
 
 class Toolbox:
     """Tools under one policy, and the owner of everything that they start. Make one with `open_toolbox`."""
 
     def __init__(self, settings: Settings, tools: Iterable[Tool], parent: Toolbox | None = None) -> None:
         self.settings, self.policy, self.parent = settings, settings.policy, parent
-        self.declared = {tool.name: tool for tool in tools}
+        self.declared = {tool.name: tool.under(self.policy) for tool in tools}
         self.processes: Processes = parent.processes if parent else Processes(settings)
         self.history: History = parent.history if parent else History(settings)
         self.commands: Commands = parent.commands if parent else Commands(self.processes, self.history)
         self.jobs = Jobs(self.commands)
+        self.user = new_user()  # For a call that names none.
         self.opened: set[str] = set()  # The roots of the workspaces that were opened or changed.
         self.pinned: Workspace | None = None
         self.page_chars = PAGE_CHARS
@@ -12510,6 +14387,7 @@ class Toolbox:
         cancel: Cancel | None = None,
         progress: Callable[[str], object] = lambda _: None,
         context: Json | None = None,
+        user: User | None = None,
     ) -> Result:
         """Run a tool. A refusal or failure is a result with `is_error`; only an unknown name raises."""
         if name not in self.declared:
@@ -12522,7 +14400,7 @@ class Toolbox:
             args = read_arguments(tool.params, {} if arguments is None else arguments)
             if tool.effect in ("writes", "runs") and respelled(arguments or {}).get("dryrun") in (True, "true"):
                 raise Error("invalid_input", f"Invalid input: {name} has no dry run, so nothing was done.")
-            result = tool.run(Call(self, args, cancel or Cancel(), progress, context or {}))
+            result = tool.run(Call(self, args, cancel or Cancel(), progress, context or {}, user or self.user))
             changes = tool.effect == "writes" or "workingDirectory" in args
             if changes and args.get("workspaceId", "") is None:
                 result = self.with_place(result)
@@ -12752,11 +14630,15 @@ class UserPrompt(NamedTuple):
         return f"[From {name}]\n{self.text}" if name else self.text
 
 
+PERMISSION_ID = "codex-py/allow"
+
+
 class Question:
     """What the user was asked. With a `reply`, a running turn waits for it; otherwise the answer starts a turn."""
 
     def __init__(self, reply: Callable[[str], object] | None) -> None:
         self.reply = reply
+        self.permission = ""  # The whole text of one that only a person may answer.
         self.announced = False
         self.delivered = False
 
@@ -12853,6 +14735,23 @@ class Turns:
             self.log.emit(InputRequested(request_id, questions, blocking=bool(reply)))
             self.settle()
         return request_id
+
+    def ask_permission(self, text: str, cancel: Cancel) -> str:
+        """Hold a command until whoever follows the events has put its question to the user."""
+        answers: list[str] = []
+        question = {"id": PERMISSION_ID, "question": text, "options": [{"label": answer} for answer in ANSWERS]}
+        with self.log.changed:
+            request_id = self.ask([question], answers.append)
+            self.questions[request_id].permission = text
+        try:
+            cancel.wait(self.log.changed, lambda: answers or self.log.sealed, ASK_SECS)
+        finally:
+            self.withdraw(request_id)
+        return answers[0] if answers else "no"
+
+    def open_permissions(self) -> dict[str, str]:
+        with self.log.changed:
+            return {key: question.permission for key, question in self.open_questions().items() if question.permission}
 
     def withdraw(self, request_id: str) -> None:
         with self.log.changed:
@@ -12998,6 +14897,7 @@ class Seat(NamedTuple):
     interactive: bool
     turns: Turns
     lifetime: Lifetime
+    user: User  # Whoever started it.
 
     @property
     def id(self) -> str:
@@ -13166,6 +15066,13 @@ class Session:
     def ask(self, questions: list[Json], reply: Callable[[str], object] | None = None) -> str:
         """Put questions to the user. Gives the request id that `answer` takes."""
         return self.turns.ask(questions, reply)
+
+    def pass_on_permissions(self, ask: Ask, cancel: Cancel) -> None:
+        for request_id, text in self.turns.open_permissions().items():
+            answer = ask(text, cancel)
+            cancel.check()
+            with suppress(Error):  # It may have been withdrawn meanwhile.
+                self.answer(request_id, str(answer))
 
     def answer(self, request_id: str, text: str, *, command_id: str | None = None, target: Json | None = None) -> Json:
         """Answer a question, once. The answer goes to the turn that waits for it, or else starts one."""
@@ -13409,7 +15316,8 @@ class Task:
     def pursue(self, text: str, verify: str | None) -> TaskEnd:
         """The model hears of `verify` only when it fails: told at once, a small one writes a plan and calls nothing."""
         origin = "user"
-        command = prepare_command(self.commands.processes, self.session.workspace, verify) if verify else None
+        seat = self.session.seat
+        command = self.commands.prepare(seat.workspace, Order(verify), seat.user, self.cancel) if verify else None
         for _ in range(MAX_VERIFY_ROUNDS):
             end = self.turn(text, origin)
             if end.reason != "done" or not (command and verify):
@@ -15216,6 +17124,7 @@ WORKSPACE_ID = Param("workspaceId", expert=True)
 INCLUDE_IGNORED = Param("includeIgnored", "boolean", expert=True)
 OFFSET = Param("offset", "integer", default=1, bounds=UNBOUNDED, expert=True)
 REPLACEMENT = (Param("oldText", required=True), Param("newText", required=True), Param("replaceAll", "boolean"))
+HOSTS = Param("hosts", "array", "NAME[:PORT] to ask the user for, after a refusal named them", expert=True)
 JOB_PARAMS = (
     Param("yieldTimeMs", "integer", "Longest wait", bounds=(0, 30_000)),
     Param("maxOutputTokens", "integer", default=10_000, bounds=(1, 100_000), expert=True),
@@ -15585,12 +17494,16 @@ def resize(job: Job, args: Json) -> bool:
     return True
 
 
+def shell_order(text: str, args: Json) -> Order:
+    return Order(text, args["workingDirectory"] or "", hosts=args["hosts"] or ())
+
+
 def exec_command_tool(call: Call) -> Result:
     args, jobs = call.args, call.box.jobs
     if re.match(r"\s*apply_patch\s*<<", args["cmd"]):  # Models trained on Codex expect this to be a program.
         raise Error("invalid_input", "apply_patch is a tool here, not a program. Call it with the patch as `patch`.")
     size = (args["columns"] or 80, args["rows"] or 24) if args["tty"] else None
-    command = prepare_command(call.box.processes, reviewed_workspace(call), args["cmd"], args["workingDirectory"] or "")
+    command = call.prepare(reviewed_workspace(call), shell_order(args["cmd"], args))
     job = jobs.start(command, size, call.cancel)
     window_ms = 10_000 if args["yieldTimeMs"] is None else args["yieldTimeMs"]
     try:
@@ -15651,7 +17564,7 @@ def last_page(output: Output) -> str:
 def bash_tool(call: Call) -> Result:
     args, processes = call.args, call.box.processes
     output = Transcript(processes.output_folder)
-    command = prepare_command(processes, reviewed_workspace(call), args["command"], args["workingDirectory"] or "")
+    command = call.prepare(reviewed_workspace(call), shell_order(args["command"], args))
     running = call.box.commands.start(command, [output.add], call.cancel)
     end = running.finish(args["timeout"], call.cancel, call.progress)
     with running.process.changed:
@@ -15753,12 +17666,13 @@ WORKSPACE_TOOLS = (
     ),
     Tool(
         "exec_command",
-        "Run allowlisted shell commands (pipes, && and redirection work; $VAR, $(), loops and & do not). One that "
-        "still runs after 10 s, or waits at a prompt, returns a sessionId for write_stdin.",
+        f"Run a bash command. {SHELL_HELP} One that still runs after 10 s, or waits at a prompt, returns a sessionId "
+        "for write_stdin.",
         (
             Param("cmd", required=True),
             Param("workingDirectory"),
             Param("tty", "boolean", "Give it a terminal"),
+            HOSTS,
             *JOB_PARAMS,
         ),
         exec_command_tool,
@@ -15813,11 +17727,12 @@ WORKSPACE_TOOLS = (
 )
 BASH_TOOL = Tool(
     "bash",
-    "Run allowlisted shell commands to their end (pipes, && and redirection work; $VAR, $(), loops and & do not).",
+    f"Run a bash command to its end. {SHELL_HELP}",
     (
         Param("command", required=True),
         Param("workingDirectory"),
         Param("timeout", "number", "Seconds; default 30, at most 300", 30, bounds=(0.01, 300)),
+        HOSTS,
         WORKSPACE_ID,
     ),
     bash_tool,
@@ -15859,6 +17774,10 @@ def flattened(edit: Tool) -> Tool:
     return edit._replace(description=description, params=params, run=flat_edit_tool)
 
 
+def showing_hosts(tool: Tool) -> Tool:
+    return tool._replace(params=tuple(p._replace(expert=False) if p is HOSTS else p for p in tool.params))
+
+
 def session_tools(seat: Seat, tools: Sequence[Tool | str] | None) -> list[Tool]:
     def ask_user(call: Call) -> Result:
         seat.turns.ask([{"id": "question", "question": call.args["question"]}])
@@ -15867,6 +17786,8 @@ def session_tools(seat: Seat, tools: Sequence[Tool | str] | None) -> list[Tool]:
     known = {tool.name: tool for tool in (*WORKSPACE_TOOLS, BASH_TOOL)}
     del known["undo"]  # It would let an agent take back what others did, outside of its own run's backup.
     known["edit"] = flattened(known["edit"])
+    if seat.workspace.policy.ask:
+        known = {name: showing_hosts(tool) for name, tool in known.items()}
     if tools is None:
         tools = AGENT_TOOL_NAMES if seat.provider == "http" else ()
     chosen = [known.get(tool) if isinstance(tool, str) else tool for tool in tools]
@@ -15893,6 +17814,16 @@ def session_beginning(box: Toolbox, workspace: Workspace, stored: Json, cancel: 
     return began
 
 
+def agents_user(seat: Seat, is_named: bool) -> User:
+    """An interactive session's questions go among its events, if somebody is there to pass them on.
+
+    That is a caller who names a user that can be asked, or a program that set `ask` and gave no function for it.
+    """
+    user = seat.user
+    by_events = bool(user.ask) if is_named else seat.workspace.policy.ask and not user.ask
+    return user._replace(ask=seat.turns.ask_permission) if seat.interactive and by_events else user
+
+
 def open_session(
     box: Toolbox,
     folder: str | None = None,
@@ -15904,6 +17835,7 @@ def open_session(
     interactive: bool = False,
     on_stop: Callable[[], object] = lambda: None,
     cancel: Cancel | None = None,
+    user: User | None = None,
     **codex_options: Any,
 ) -> TaskSession:
     """Start an agent session in a folder, or resume a stored one by its id.
@@ -15925,12 +17857,14 @@ def open_session(
     key = model_key(box.settings)[0]
     turns = Turns(EventLog(key if len(key) >= MIN_KEY_CHARS else ""))
     began = session_beginning(box, workspace, stored, cancel)
-    seat = Seat(backend, workspace, box.history.of(workspace), began, interactive, turns, Lifetime(turns, on_stop))
+    lifetime = Lifetime(turns, on_stop)
+    seat = Seat(backend, workspace, box.history.of(workspace), began, interactive, turns, lifetime, user or box.user)
     sessions, owned = box.part(Sessions), seat.lifetime.owned
     with sessions.reserving(seat.id), ExitStack() as on_failure:
         on_failure.push(owned)
         owned.enter_context(occupying(workspace, "an agent"))
         own = owned.enter_context(box.within(workspace, session_tools(seat, tools)))
+        own.user = agents_user(seat, is_named=user is not None)
         agent: Backend = (
             HttpAgent(seat, own, stored, cancel)
             if backend == "http"
@@ -15964,7 +17898,7 @@ def in_time(handler: Callable[[Call], Result]) -> Callable[[Call], Result]:
 def session_start_tool(call: Call) -> Result:
     args = call.args
     options = {key: args[key] for key in ("mode", "backend", "runtime", "resume")}
-    session = open_session(call.box, args["repo_path"], interactive=True, cancel=call.cancel, **options)
+    session = open_session(call.box, args["repo_path"], interactive=True, cancel=call.cancel, user=call.user, **options)
     sent = session.send(args["instructions"]) if args["instructions"] else {}
     return json_result({**session.identity(), "mode": session.workspace.policy.access, **sent})
 
@@ -15975,6 +17909,8 @@ def called_session(call: Call) -> Session:
 
 def session_send_tool(call: Call) -> Result:
     session, args = called_session(call), call.args
+    if args["requestId"] in session.turns.open_permissions():
+        raise Error("policy", "Only the user can answer that. Call codex_session_events, which puts it to them.")
     if args["requestId"]:
         return json_result(session.answer(args["requestId"], args["text"]))
     return json_result(session.send(args["text"], args["mode"], cancel=call.cancel))
@@ -15984,11 +17920,17 @@ def session_events_tool(call: Call) -> Result:
     """Waits for the turn's end rather than for the next event, and joins text deltas: each poll costs a model turn."""
     session, after = called_session(call), call.args["cursor"]
 
+    ask = call.user.ask if call.user.grants is session.seat.user.grants else None  # Only its starter is asked.
+    deadline = time.monotonic() + call.args["waitMs"] / 1000
+
     def has_news() -> bool:
         asks = session.log.cursor > after and session.state == "waiting_for_user_input"
-        return asks or not session.turns.busy
+        return asks or not session.turns.busy or bool(ask and session.turns.open_permissions())
 
-    call.cancel.wait(session.log.changed, has_news, call.args["waitMs"] / 1000)
+    call.cancel.wait(session.log.changed, has_news, deadline - time.monotonic())
+    while ask and session.turns.open_permissions():
+        session.pass_on_permissions(ask, call.cancel)
+        call.cancel.wait(session.log.changed, has_news, deadline - time.monotonic())
     events, page, room = session.events(after), list[Json](), PAGE_CHARS
     for event in events:
         event = {key: value for key, value in event.items() if key not in session.identity()}
@@ -16131,11 +18073,11 @@ RUN_PARAMS = (
 )
 
 
-def run_task(box: Toolbox, args: Json, cancel: Cancel, on_event: Callable[[Json], object]) -> Json:
+def run_task(box: Toolbox, args: Json, user: User, cancel: Cancel, on_event: Callable[[Json], object]) -> Json:
     options = {key: args[key] for key in ("mode", "backend", "runtime")}
     opening = Cancel()  # Once it is open, a cancel must interrupt the task and leave the session to report.
     with cancel.calling(opening.set):
-        session = open_session(box, args["repo_path"], cancel=opening, **options)
+        session = open_session(box, args["repo_path"], cancel=opening, user=user, **options)
     try:
         limits = {key: args[key] for key in ("verify", "timeout_secs", "max_steps")}
         return session.run(args["instructions"], on_event=on_event, cancel=cancel, **limits)
@@ -16154,7 +18096,7 @@ def run_tool(call: Call) -> Result:
         if event["type"] == "step.started" or (event["type"] == "item.started" and "tool" in event["item"]):
             call.progress(describe_call(event["item"]) if "item" in event else "asking the model")
 
-    return json_result(present(**fit_for_a_client(run_task(call.box, call.args, call.cancel, report))))
+    return json_result(present(**fit_for_a_client(run_task(call.box, call.args, call.user, call.cancel, report))))
 
 
 def dry_run_tool(call: Call) -> Result:
@@ -16228,8 +18170,8 @@ def capabilities_tool(_: Call) -> Result:
 
 def exec_tool(call: Call) -> Result:
     args, processes, workspace = call.args, call.box.processes, reviewed_workspace(call)
-    command = prepare_command(
-        processes, workspace, [args["command"], *args["args"]], args["cwd"] or "", args["profile"]
+    command = call.prepare(
+        workspace, Order([args["command"], *args["args"]], args["cwd"] or "", args["profile"], masix=True)
     )
     outputs = [Output(args["max_output_bytes"], 0, processes.output_folder) for _ in range(2)]
     running = call.box.commands.start(command, [output.add for output in outputs], call.cancel)
@@ -16398,8 +18340,165 @@ def make_toolbox(settings: Settings, default: Sequence[str] = ("masix", "workspa
 
 
 def open_toolbox(*, env: Mapping[str, str] | None = None, **settings: Any) -> Toolbox:
-    """The library's way in. Keywords are the settings, and beat both `env` (default: the real one) and the file."""
-    return make_toolbox(load_settings(settings, os.environ if env is None else env))
+    """The library's way in. Keywords are the settings, and beat both `env` (default: the real one) and the file.
+
+    `ask` may be a function, which is given a question for the user and returns "once", "session" or "no".
+    """
+    ask = settings["ask"] if callable(settings.get("ask")) else None
+    box = make_toolbox(
+        load_settings({**settings, "ask": True} if ask else settings, os.environ if env is None else env)
+    )
+    if ask:
+        box.user = new_user(lambda question, _: ask(question))
+    return box
+
+
+# === Elicitation ===
+# A permission question in MCP's terms. The stateless revision has no requests from the server: there a call stops at
+# its question, and goes on when the client repeats it with the answer.
+
+MAX_PAUSED_CALLS = 64
+ANSWER_FIELD = {
+    "type": "string",
+    "title": "Allow",
+    "description": "once: this command. session: until the server ends. no: refuse it.",
+    "enum": list(ANSWERS),
+}
+
+
+def can_elicit(capabilities: Json) -> bool:
+    """An empty declaration means forms. One that names only the URL mode does not."""
+    declared = capabilities.get("elicitation")
+    return isinstance(declared, dict) and ("form" in declared or "url" not in declared)
+
+
+def elicitation(question: str) -> Json:
+    schema = {"type": "object", "properties": {"allow": ANSWER_FIELD}, "required": ["allow"]}
+    return {"method": "elicitation/create", "params": {"message": question, "requestedSchema": schema}}
+
+
+def elicited_answer(reply: Any) -> str:
+    return field(field(reply, "content", dict), "allow", str) if field(reply, "action", str) == "accept" else "no"
+
+
+def ask_by_request(peer: Peer) -> Ask:
+    def ask(question: str, cancel: Cancel) -> str:
+        request = elicitation(question)
+        try:
+            return elicited_answer(peer.request(request["method"], request["params"], ASK_SECS, cancel))
+        except Error:
+            return "no"
+
+    return ask
+
+
+class PausedCall:
+    """A call on a thread of its own, so that it can outlast the request that began it."""
+
+    def __init__(self, subject: object, work: Callable[[PausedCall], Json]) -> None:
+        self.subject = subject  # The client and its arguments. Only the same again can answer.
+        self.work = work
+        self.cancel = Cancel()
+        self.progress: Callable[[str], object] = lambda _: None
+        self.changed = threading.Condition()
+        self.one_at_a_time = threading.Lock()
+        self.question: tuple[str, str] | None = None  # Its unguessable state, and its text.
+        self.answers: dict[str, str] = {}
+        self.outcome: Json | Exception | None = None
+        self.unattended = False  # Whether the client let a question lapse.
+
+    def run(self) -> None:
+        outcome: Json | Exception
+        try:
+            outcome = self.work(self)
+        except Exception as error:
+            outcome = error
+        with self.changed:
+            self.outcome = outcome
+            self.changed.notify_all()
+
+    def report(self, message: str) -> None:
+        self.progress(message)
+
+    def ask(self, question: str, cancel: Cancel) -> str:
+        with self.one_at_a_time:
+            state = new_id("question")
+            with self.changed:
+                self.question = None if self.unattended else (state, question)
+                self.changed.notify_all()
+            try:
+                cancel.wait(self.changed, lambda: state in self.answers or self.unattended, ASK_SECS)
+            finally:
+                with self.changed:
+                    self.question = None
+                    self.unattended = state not in self.answers
+            return self.answers.pop(state, "no")
+
+    def answer(self, state: str, answer: str) -> None:
+        with self.changed:
+            self.unattended = False
+            if self.question and self.question[0] == state:
+                self.answers[state], self.question = answer, None
+                self.changed.notify_all()
+
+    def attend(self, cancel: Cancel, progress: Callable[[str], object]) -> tuple[str, str] | None:
+        """Stay until the call ends, or until it has a question, which is given."""
+        self.progress = progress
+        try:
+            with cancel.calling(self.cancel.set), self.changed:
+                self.changed.wait_for(lambda: self.question or self.outcome is not None)
+                return self.question
+        finally:
+            self.progress = lambda _: None
+
+
+class PausedCalls:
+    """The calls that wait for an answer. A state is good once, and is worth nothing outside this table."""
+
+    def __init__(self) -> None:
+        self.table: dict[str, PausedCall] = {}
+        self.lock = threading.Lock()
+
+    def resume(self, subject: object, params: Json) -> PausedCall:
+        state = field(params, "requestState", str)
+        with self.lock:
+            if state not in self.table or self.table[state].subject != subject:
+                advice = "Nothing was granted. Call the tool again without it."
+                raise rpc_error(-32602, f"Invalid params: requestState is spent, or is not of this call. {advice}")
+            call = self.table.pop(state)
+        call.answer(state, elicited_answer(field(params, "inputResponses", dict).get("allow")))
+        return call
+
+    def serve(
+        self, request: Request, client: str, progress: Callable[[str], object], work: Callable[[PausedCall], Json]
+    ) -> Json:
+        subject = client, request.params.get("name"), request.params.get("arguments")
+        if request.params.get("requestState") is None:
+            background((call := PausedCall(subject, work)).run)
+        else:
+            call = self.resume(subject, request.params)
+        if question := call.attend(request.cancel, progress):
+            state, text = question
+            self.keep(state, call)
+            return {
+                "resultType": "input_required",
+                "inputRequests": {"allow": elicitation(text)},
+                "requestState": state,
+            }
+        if isinstance(call.outcome, Exception):
+            raise call.outcome
+        return call.outcome or {}
+
+    def keep(self, state: str, call: PausedCall) -> None:
+        with self.lock:
+            self.table[state] = call
+            oldest = self.table.pop(next(iter(self.table))) if len(self.table) > MAX_PAUSED_CALLS else None
+        if oldest:
+            oldest.cancel.set()
+
+    def close(self) -> None:
+        for call in list(self.table.values()):
+            call.cancel.set()
 
 
 # === MCP ===
@@ -16409,6 +18508,7 @@ LEGACY_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 MODERN_REVISION = "2026-07-28"
 REVISIONS = (MODERN_REVISION, *reversed(LEGACY_REVISIONS))
 META = "io.modelcontextprotocol/"
+MAX_CLIENTS_WITH_GRANTS = 1000
 SERVER_INFO = {"name": "codex.py", "version": __version__}
 CARD_URI = "ui://codex-py/review.html"
 CARD_TYPE = "text/html;profile=mcp-app"
@@ -16476,6 +18576,13 @@ def check_version(version: str) -> None:
         raise rpc_error(-32022, "Unsupported protocol version", data)
 
 
+class Client(NamedTuple):
+    """Who sent a request, as far as the transport can tell."""
+
+    name: str = ""  # What is granted under one name holds for no other.
+    elicits: bool = False  # Whether it said at `initialize` that it can put a question to its user.
+
+
 class McpServer:
     def __init__(self, box: Toolbox, remembers: bool = True) -> None:
         self.box = box
@@ -16483,24 +18590,36 @@ class McpServer:
         self.revision = ""
         self.widgets = box.settings.values.get("widgets", False)
         self.workers = Workers()
+        self.client = Client()  # The one on stdio.
+        self.grants: dict[str, Grants] = {}  # By client, with the one that called last at the end.
+        self.lock = threading.Lock()
+        self.paused = PausedCalls()
 
-    def peer(self, write: Callable[[Any], object], scope: str = "") -> Peer:
-        return Peer(write, self.serve, lambda *_: None, is_slow="tools/call".__eq__, workers=self.workers, scope=scope)
+    def peer(self, write: Callable[[Any], object], scope: str = "", client: Client | None = None) -> Peer:
+        def serve(request: Request) -> Json:
+            return self.serve(request, client or self.client)
 
-    def serve(self, request: Request) -> Json:
+        return Peer(write, serve, lambda *_: None, is_slow="tools/call".__eq__, workers=self.workers, scope=scope)
+
+    def user(self, client: Client, ask: Ask) -> User:
+        with self.lock:
+            grants = self.grants[client.name] = self.grants.pop(client.name, new_user().grants)
+            if len(self.grants) > MAX_CLIENTS_WITH_GRANTS:
+                del self.grants[next(iter(self.grants))]
+        return User(ask, grants)
+
+    def serve(self, request: Request, client: Client) -> Json:
         if modern := is_modern(request.method, request.params):
             check_version(modern_version(request.params))
-        result = self.answer(request, modern)
+        result = self.call(request, client, modern) if request.method == "tools/call" else self.answer(request, modern)
         if not modern:
             return result
         cache = {} if request.method == "tools/call" else {"ttlMs": 60_000, "cacheScope": "private"}
         meta = {**result.get("_meta", {}), META + "serverInfo": SERVER_INFO}
-        return {**result, **cache, "resultType": "complete", "_meta": meta}
+        return {"resultType": "complete", **result, **cache, "_meta": meta}
 
     def answer(self, request: Request, modern: bool) -> Json:
         method, params = request.method, request.params
-        if method == "tools/call":
-            return self.call(request)
         if method == "tools/list":
             if params.get("cursor"):
                 raise rpc_error(-32602, "Invalid params: the tool list has one page, so there is no cursor.")
@@ -16511,7 +18630,9 @@ class McpServer:
         if method == "initialize" and not modern:
             asked = params.get("protocolVersion")
             revision = str(asked) if asked in LEGACY_REVISIONS else LEGACY_REVISIONS[-1]
-            self.revision = revision if self.remembers else ""
+            if self.remembers:
+                self.revision = revision
+                self.client = Client(elicits=can_elicit(field(params, "capabilities", dict)))
             return {"protocolVersion": revision, "serverInfo": SERVER_INFO, **self.introduction()}
         if method == "ping" and not modern:
             return {}
@@ -16552,22 +18673,34 @@ class McpServer:
         meta: Json = {"ui": {"csp": {"connectDomains": [], "resourceDomains": []}}}
         return {"contents": [{**card, "text": CARD, "_meta": meta}]}
 
-    def call(self, request: Request) -> Json:
-        name, arguments = field(request.params, "name", str), request.params.get("arguments")
-        token, ticks = field(request.params, "_meta", dict).get("progressToken"), count(1)
+    def call(self, request: Request, client: Client, modern: bool) -> Json:
+        meta, ticks = field(request.params, "_meta", dict), count(1)
+        token = meta.get("progressToken")
 
         def progress(message: str) -> None:
             if type(token) in (str, int) and not request.cancel.cancelled:
                 params = {"progressToken": token, "progress": next(ticks), "message": message}
                 request.peer.notify("notifications/progress", params)
 
+        def pausing(call: PausedCall) -> Json:
+            return self.run_tool(request.params, self.user(client, call.ask), call.cancel, call.report)
+
+        elicits = can_elicit(field(meta, META + "clientCapabilities", dict)) if modern else client.elicits
+        if not (elicits and self.box.policy.ask):
+            return self.run_tool(request.params, new_user(), request.cancel, progress)
+        if modern:
+            return self.paused.serve(request, client.name, progress, pausing)
+        return self.run_tool(request.params, self.user(client, ask_by_request(request.peer)), request.cancel, progress)
+
+    def run_tool(self, params: Json, user: User, cancel: Cancel, progress: Callable[[str], object]) -> Json:
+        name, arguments = field(params, "name", str), params.get("arguments")
         if isinstance(arguments, str):
             with suppress(Error):
                 arguments = loads(arguments)
         if not isinstance(arguments, (dict, type(None))):
             raise rpc_error(-32602, "Invalid params: arguments must be an object.")
         try:
-            result = self.box.call(name, arguments, cancel=request.cancel, progress=progress)
+            result = self.box.call(name, arguments, cancel=cancel, progress=progress, user=user)
         except Error as error:
             raise rpc_error(-32602, error.message) from None
         return self.wire_result(name, result)
@@ -16590,6 +18723,7 @@ class McpServer:
     def close(self) -> None:
         """Children first; then give a commit that is under way the moment it needs."""
         self.workers.cancel()
+        self.paused.close()
         for process in list(self.box.processes.running):
             process.end()
         self.workers.wait(1)
@@ -16999,6 +19133,11 @@ class OAuth:
         """The owner token goes into the hash, so changing it signs every client out."""
         return sha256(well_formed(f"{self.owner} {token}").encode())
 
+    def bearer_name(self, header: str) -> str:
+        """Whose token passed `check_bearer`. The name outlasts a refresh, and is another for each sign-in."""
+        known = self.stored()["tokens"].get(self.seal(header.partition(" ")[2].strip()))
+        return str(known["grant"]) if known else "owner"
+
     def check_bearer(self, header: str, base: str) -> Response | None:
         """A refusal, or None for the owner."""
         scheme, _, token = header.partition(" ")
@@ -17183,8 +19322,10 @@ class OAuth:
 
 
 # === MCP over HTTP ===
-# Streamable HTTP on the dispatcher that stdio uses. Nothing is kept per client: a legacy session id is only a random
-# name, under which that client's cancellations find its calls.
+# Streamable HTTP on the dispatcher that stdio uses. A legacy session id is only a random name, under which that
+# client's cancellations and answers find its calls. Nothing is kept per client but what its user has granted.
+
+ELICITS_MARK = ".asks"  # It ends the session id of a client that can be asked, so that need not be stored.
 
 
 def check_modern_headers(message: Json, headers: Mapping[str, str]) -> None:
@@ -17245,6 +19386,15 @@ class McpEndpoint:
             return metadata
         raise http_error(404, "Nothing is here. The MCP endpoint is /mcp.")
 
+    def client(self, headers: Mapping[str, str], session_id: str | None, params: Json) -> Client:
+        """A stateless request has no session, so its client is known by its sign-in and the name that it gives."""
+        if not self.server.box.policy.ask:
+            return Client()
+        info = field(field(params, "_meta", dict), META + "clientInfo", dict)
+        name = [self.oauth.bearer_name(headers["authorization"]), session_id or field(info, "name", str)]
+        streams = "text/event-stream" in headers.get("accept", "")
+        return Client(sha256(dumps(name).encode()), streams and (session_id or "").endswith(ELICITS_MARK))
+
     def post(self, connection: Connection) -> Response:
         from queue import SimpleQueue
 
@@ -17260,7 +19410,7 @@ class McpEndpoint:
         modern_request = modern and method and type(message.get("id")) in (str, int)
         note = f"{method} {field(params, 'name', str)}".strip() or "message"
         session_id = None if modern else headers.get("mcp-session-id")
-        peer = self.server.peer(outbox.put, session_id or new_id("post"))
+        peer = self.server.peer(outbox.put, session_id or new_id("post"), self.client(headers, session_id, params))
         if modern_request:
             try:
                 check_modern_headers(message, headers)
@@ -17277,7 +19427,8 @@ class McpEndpoint:
             return reply._replace(note=note)
         code = field(field(reply, "error", dict), "code", int)
         status = 404 if modern and code == -32601 else 400 if code == -32600 else 200
-        session = {"Mcp-Session-Id": new_token()} if method == "initialize" and not code else {}
+        mark = ELICITS_MARK if can_elicit(field(params, "capabilities", dict)) else ""
+        session = {"Mcp-Session-Id": new_token() + mark} if method == "initialize" and not code else {}
         return Response(status, reply, session, f"{note}: error {code}" if code else note)
 
     @staticmethod
@@ -17376,6 +19527,20 @@ class Terminal:
         for line in as_latin1(diff).replace("\r\n", "\n").removesuffix("\n").split("\n"):
             header = line.startswith(("diff --git ", "--- a/", "+++ b/", "--- /dev/null", "+++ /dev/null"))
             self.line(line, "bold" if header else {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], ""))
+
+    def ask(self, question: str, cancel: Cancel) -> str:
+        """Put a permission question to whoever sits at the terminal."""
+        import select
+
+        self.line(question, "bold")
+        self.write(f"{' / '.join(ANSWERS)} > ")
+        deadline = time.monotonic() + ASK_SECS
+        while not (WINDOWS or select.select([0], [], [], SIGNAL_POLL_SECS / 2)[0]):
+            if cancel.cancelled or time.monotonic() > deadline:
+                self.end_line()
+                return "no"
+        self.midline = False
+        return os.read(0, 4096).decode(errors="replace").strip().lower()
 
     def event(self, event: Json) -> None:
         """Show a session as it goes."""
@@ -17539,8 +19704,11 @@ def exec_verb(run: Invocation) -> int:
         words = words[1:]
     try:
         # One word with spaces or operators in it is a shell string.
-        is_script = len(words) == 1 and re.search(r"[\s;|&<>]", words[0]) and not os.path.exists(words[0])
-        command = prepare_command(processes, run.box.workspace(), words[0] if is_script else words)
+        is_script = len(words) == 1 and re.search(r"[\s;|&<>$`(]", words[0]) and not os.path.exists(words[0])
+        order, user = Order(words[0] if is_script else words), new_user() if run.args.check else run.box.user
+        command = run.box.commands.prepare(run.box.workspace(), order, user, Cancel())
+        if run.args.check:
+            return 0
         if processes.sandbox().level == "none" and run.box.policy.sandbox != "off":
             run.err.line(sandbox_line(processes, command.limits), "yellow")
         if names_private_tmp(processes, command):
@@ -17570,7 +19738,7 @@ def run_verb(run: Invocation) -> int:
     args, cancel = run.args, Cancel()
     given = {**vars(args), "repo_path": run.box.workspace().root, "timeout_secs": args.timeout}
     with on_signals(lambda _: background(cancel.set)):  # From a thread: this one may hold the lock that it takes.
-        result = run_task(run.box, given, cancel, run.err.event if run.err.is_tty else lambda _: None)
+        result = run_task(run.box, given, run.box.user, cancel, run.err.event if run.err.is_tty else lambda _: None)
     status = result["exit_status"]
     spelled = {"success": "Success", "timeout": "Timeout", "max_iterations": "MaxIterations"}
     record = {**dict.fromkeys(("patch", "summary", "logs")), **result}  # These come first, as in MasiX.
@@ -17650,7 +19818,11 @@ class Chat:
         for warning in undone.warnings:
             self.out.line(warning, "yellow")
 
-    def show(self, event: Json) -> None:
+    def show(self, event: Json, cancel: Cancel) -> None:
+        if event["type"] == "user_input.requested" and PERMISSION_ID in (q.get("id") for q in event["questions"]):
+            with suppress(Error):  # The turn learns of a cancel by itself.
+                self.session.pass_on_permissions(self.out.ask, cancel)
+            return
         self.out.event(event)
         if event["type"] == "user_input.requested" and event["blocking"]:
             self.session.answer(event["requestId"], self.ask("? "))
@@ -17667,7 +19839,9 @@ class Chat:
             background(cancel.set)
 
         with on_signals(interrupt):
-            result = self.session.run(text, on_event=self.show, cancel=cancel, end_commands=False, **limits)
+            result = self.session.run(
+                text, on_event=lambda event: self.show(event, cancel), cancel=cancel, end_commands=False, **limits
+            )
         if result["reason"] not in ("done", "question"):
             self.out.line(result["summary"], "yellow")
         if "note" in result:
@@ -17705,7 +19879,7 @@ def chat_verb(run: Invocation) -> int:
     args = run.args
     mode = args.mode or (None if args.resume else min(run.box.policy.access, "workspace_write", key=ACCESS.index))
     options = {"backend": args.backend, "runtime": args.runtime, "resume": args.resume}
-    with open_session(run.box, mode=mode, interactive=True, **options) as session:
+    with open_session(run.box, mode=mode, interactive=True, user=run.box.user, **options) as session:
         run.out.line(f"{session.workspace.root} ({session.workspace.policy.access})\n{CHAT_HELP}", "dim")
         Chat(run, session).loop()
         failed = session.state == "failed"
@@ -17820,6 +19994,8 @@ def server_command(run: Invocation) -> tuple[str, list[str], dict[str, str]]:
     values, args, env = run.box.settings.values, ["serve-mcp"], {}
     chosen = {s.key: values[s.key] for s in SETTINGS if getattr(run.args, s.key) is not None}
     chosen.setdefault("root", run.box.policy.roots)
+    if values.get("ask", True):
+        chosen["ask"] = True
     for setting in SETTINGS:
         if (value := chosen.get(setting.key)) is None:
             continue
@@ -17945,6 +20121,7 @@ VERBS = {
         "run a command under the policy; exits as it did, 124 if it timed out, 126 if refused",
         {
             "--timeout": {"type": positive, "metavar": "S", "help": "seconds (default: no limit)"},
+            "--check": {"action": "store_true", "help": "run nothing; exit 0, or 126 with all that it lacks"},
             "command": {"nargs": "...", "help": "after --: a program and its arguments, or one shell string"},
             **FOLDER,
         },
@@ -18069,7 +20246,12 @@ def dispatch(words: list[str], out: Terminal, err: Terminal) -> int:
                 settings = load_settings(given, os.environ, ".")
             elif err.is_tty:
                 err.line(f"Working in {''.join(settings.policy.roots[:1])}. For another folder, use -C.", "dim")
+        at_terminal = os.isatty(0) and (out if words[at] == "chat" else err).is_tty
+        if words[at] == "chat" and at_terminal and "ask" not in settings.values:
+            settings = settings._replace(policy=settings.policy._replace(ask=True))
         with make_toolbox(settings, ("all",) if words[at] == "call" else ("masix", "workspace")) as box:
+            if at_terminal and box.policy.ask:
+                box.user = new_user(err.ask)
             return VERBS[words[at]].run(Invocation(box, args, out, err))
     except (Error, OSError) as error:
         if args.json and not isinstance(error, BrokenPipeError):

@@ -13,6 +13,7 @@ import hashlib
 import http.client
 import http.server
 import io
+import itertools
 import json
 import os
 import platform
@@ -57,6 +58,7 @@ QUICK = [sys.executable, "-I", "-S", "-c", f"{IMPORT}; sys.exit(codex.main())"]
 PEERS = os.environ.get("CODEX_PY_PEERS")
 IN_CI = os.environ.get("CI") == "true"
 NOWHERE = "http://127.0.0.1:9/v1"
+SANDBOX_LEVELS = ["namespace", "landlock", "none"]
 
 
 # === Helpers ===
@@ -329,11 +331,18 @@ async def consent(url):
 async def open_url(url, tabs=[]):
     tabs.append(asyncio.create_task(consent(url)))
 
+async def elicit(_, params):
+    answer = job["answers"].pop(0)
+    if answer in params.requested_schema["properties"]["allow"]["enum"]:
+        return mcp.types.ElicitResult(action="accept", content={"allow": answer})
+    return mcp.types.ElicitResult(action=answer)
+
 async def main():
     server = job.get("url") or mcp.StdioServerParameters(command=job["argv"][0], args=job["argv"][1:], env=job["env"])
     auth = BrowserAuth("Official client", open_url=open_url) if "password" in job else None
     auth = BearerAuth(job["token"]) if "token" in job else auth
-    async with mcp.Client(server, mode=job["mode"], auth=auth) as client:
+    asked = elicit if "answers" in job else None
+    async with mcp.Client(server, mode=job["mode"], auth=auth, elicitation_callback=asked) as client:
         print(json.dumps([client.protocol_version, [tool.name for tool in (await client.list_tools()).tools]]))
         while line := await asyncio.to_thread(sys.stdin.readline):
             print((await client.call_tool(*json.loads(line))).model_dump_json(by_alias=True, exclude_none=True))
@@ -345,7 +354,12 @@ import { createInterface } from "node:readline";
 import { Client, StreamableHTTPClientTransport } from "@modelcontextprotocol/client";
 import { StdioClientTransport } from "@modelcontextprotocol/client/stdio";
 const job = JSON.parse(process.argv[1]), headers = { Authorization: `Bearer ${job.token}` };
-const client = new Client({ name: "test", version: "1" }, { versionNegotiation: { mode: job.mode } });
+const capabilities = job.answers ? { elicitation: {} } : {};
+const client = new Client({ name: "test", version: "1" }, { capabilities, versionNegotiation: { mode: job.mode } });
+if (job.answers) client.setRequestHandler("elicitation/create", ({ params }) => {
+  const answer = job.answers.shift(), choices = params.requestedSchema.properties.allow.enum;
+  return choices.includes(answer) ? { action: "accept", content: { allow: answer } } : { action: answer };
+});
 await client.connect(job.url ? new StreamableHTTPClientTransport(new URL(job.url), { requestInit: { headers } })
   : new StdioClientTransport({ command: job.argv[0], args: job.argv.slice(1), env: job.env, cwd: job.cwd }));
 const { tools } = await client.listTools();
@@ -807,7 +821,13 @@ PURE_SECTIONS = (
     "Line diffs",
     "Merges",
     "Hunk placement",
-    "Command rules",
+    "Shell scanning",
+    "Shell words",
+    "Shell flow",
+    "Shell tracing",
+    "Strict subset",
+    "Permissions",
+    "Asking",
     "Model wires",
     "Codex wire",
 )
@@ -4069,13 +4089,13 @@ def test_a_real_project_comes_back_from_whatever_wrecks_it(ws, monkeypatch, has_
             assert not client.call("undo").get("isError") and read_tree(ws) == before, command
 
 
-# === Command rules ===
+# === Shell scanning ===
 
 
 def verdict_on(box, command):
     """The code of the refusal and its message, or None. Nothing is run."""
     try:
-        codex.prepare_command(box.processes, box.workspace(), command)
+        box.commands.prepare(box.workspace(), codex.Order(command), box.user, codex.Cancel())
     except codex.Error as error:
         return f"{error.code}: {error.message}"
     return None
@@ -4088,7 +4108,285 @@ def printed(box, cmd, **arguments):
     return result.text.rpartition("[sandbox:")[0]
 
 
-def test_shell_strings_that_models_write_run_as_the_shell_would_run_them(ws, box):
+def traced(text):
+    trace = codex.Trace(os.path.isdir)
+    trace.script(text, {"PWD": os.getcwd(), "HOME": "/home/me", "PATH": "/none"})
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("text", "token", "advice"),
+    [
+        ("echo 'open", "'open", "Close the quote"),
+        ('echo "a $(id)', '"a $(id)', "Close the quote"),
+        ('rg "a`b"', '`b"', "single quotes"),
+        ("cat <<EOF\nCall `f(x)`.\nEOF", "`f(x)`", "<<'EOF'"),
+        ("ls &&", "'&&'", "missing"),
+        ("| ls", "'|'", "before it"),
+        ("ls >", "'>'", "Name a file"),
+        ("echo f(x)", "(x)", "quote it"),
+        ("if ls; then ls", "'ls'", "'fi' is missing"),
+        ("for f in a; ls; done", "'ls;'", "'do' is missing"),
+        ("ls; done", "'done'", "Nothing is open"),
+        ("echo ${a", "{a", "'}' or a quote is missing"),
+    ],
+)
+def test_text_that_bash_cannot_read_is_refused_with_the_place(box, text, token, advice):
+    said = verdict_on(box, text)
+    assert said.startswith("shell_syntax") and token in said and advice in said
+
+
+NESTINGS = [
+    *(("echo $(", ")"), ('echo "$(', ')"'), ("( ", " )"), ("{ ", "; }"), ("if ls; then ", "; fi"), ("cat <(", ")")),
+    *(("for a in b; do ", "; done"), ("case a in a) ", ";; esac"), ("f() { ", "; }"), ("echo ${a:-", "}")),
+]
+
+
+@pytest.mark.parametrize(("opener", "closer"), NESTINGS)
+def test_nesting_has_a_stated_limit(box, opener, closer):
+    def nested(depth):
+        return verdict_on(box, opener * depth + "ls" + closer * depth)
+
+    assert nested(codex.MAX_SHELL_DEPTH) is None
+    for depth in codex.MAX_SHELL_DEPTH + 1, 5000:
+        assert re.match("too_large.*32 levels", nested(depth))
+
+
+def test_a_text_that_multiplies_is_refused_or_counts_as_computed(box, monkeypatch):
+    monkeypatch.setattr(codex, "MAX_TRACE_WORK", 100_000)
+    calls = "f0() { ls; }; " + "".join(f"f{n + 1}() {{ f{n}; f{n}; }}; " for n in range(25)) + "f25"
+    texts = [calls, "a=xx; " + "a=$a$a; " * 60, "env " * 500 + "ls", "x='eval $x'; eval $x", "$((a " * 14 + ") )" * 14]
+    assert [verdict_on(box, text).partition(":")[0] for text in texts] == ["too_large"] * len(texts)
+    assert verdict_on(box, "echo " + "{a,b}" * 50) is verdict_on(box, "f() { f; f; }; f") is None
+    assert "in full" in verdict_on(box, "{ls,cat}" * 50)
+
+
+def test_any_string_is_scanned_or_refused(toolbox):
+    words = (
+        "<< EOF env xargs -I find -exec cd timeout . $( (( )) ${ [[ ]] if then fi for in do done case esac eval rm a="
+    )
+    pieces = [*" \n'\"\\$`;&|<>(){}*#=2-,~[]", "sh -c", *words.split()]
+    rng, boxes = random.Random(5), [toolbox(), toolbox(sandbox="off", deny="rm"), toolbox(deny="*", allow="env,sh")]
+    for box in boxes * 1000:
+        said = verdict_on(box, "".join(rng.choice(pieces) + rng.choice(["", " "]) for _ in range(rng.randint(1, 7))))
+        assert said is None or re.match("shell_syntax|not_allowed|denied|invalid_input|outside_workspace", said), said
+
+
+# === Shell words ===
+
+
+def test_a_word_that_is_called_fixed_is_what_bash_makes_of_it(ws):
+    write_tree(ws, dict.fromkeys(["a", "b", "ab"], ""))
+    pieces = [*"ab{}{},,.~/=[]* ", "..", "$v", '"$v"', "$e", '"$e"', "''", "\\,", "'}'", r"$'\x61\n'", "${v}", "\\\n"]
+    rng, samples = random.Random(3), {}
+    setup = "v='x  y '; e=; printf '%s\\0' - "
+    while len(samples) < 1500:
+        text = setup + "".join(rng.choices(pieces, k=rng.randint(1, 8)))
+        args = traced(text).starts[-1].args[2:]
+        if all(arg.kind == "fixed" for arg in args):
+            samples[text] = "".join(arg.text + "\0" for arg in args)
+    script = "".join(f"{text}\n\nprintf '\\1'\n" for text in samples)
+    done = subprocess.run(["bash", "--norc"], input=script, capture_output=True, text=True, env={"HOME": "/home/me"})
+    made = dict(zip(samples, done.stdout.split("\1")))
+    wrong = {text: (made.get(text), args) for text, args in samples.items() if made.get(text) != args}
+    assert not wrong, wrong
+
+
+# === Shell flow ===
+
+
+@pytest.mark.parametrize(
+    ("text", "programs"),
+    [
+        ("x=a; $x", "a"),
+        ("x='a b'; y=$x; $y", "a"),
+        ("x=a; x=b; $x", "b"),
+        ("x=a; c && x=b; $x", "c a b"),
+        ("c && x=a && $x", "c a"),
+        ("x=a; (x=b); x=c | d; $x", "d a"),
+        ("if c; then x=a; else x=b; fi; $x", "c a b"),
+        ("for x in a {b,c}; do $x; done", "a b c"),
+        ("x=a; while c; do $x; x=b; done", "c a b"),
+        ("f() { $x; }; x=a; f", "a"),
+        ("f() { a; }", "a"),
+        ("c && a() { b; }; a", "c b a"),
+        ("x=a; trap '$x' EXIT; x=b", "trap a b"),
+        ("x=; $x a", "a"),
+        ("export x=a; eval '$x'", "export eval a"),
+        ("while IFS= read -r l; do x=a; $x; done", "read a"),
+        ("~/a; $PWD/../b", "/home/me/a {ws}/../b"),
+    ],
+)
+def test_a_literal_assignment_settles_a_name(ws, text, programs):
+    trace = traced(text)
+    assert not trace.doubts
+    assert list(dict.fromkeys(start.args[0].text for start in trace.starts)) == programs.format(ws=ws).split()
+
+
+COMPUTED_NAMES = r"""
+$x ¦ "$@" ¦ $(echo ls) ¦ `which ls` ¦ ${x:-ls} ¦ l? ¦ ["l"]s ¦ ls && x=ls; $x ¦ (x=ls); $x ¦ x=ls $x ¦ x=ls; x=$(id); $x
+x=ls; read x; $x ¦ x=ls; printf -v x id; $x ¦ x=; : ${x:=id}; $x ¦ x=ls; . ./f; $x ¦ x=ls; declare -n y=x; y=id; $x
+x=ls; IFS=s; $x ¦ x=ls; unset x; $x ¦ declare -u x; x=ls; $x ¦ x=ls; sh -c '$x' ¦ x=ls; x=id y=$($x) ¦ _=ls; $_
+eval "$(id)" ¦ eval "ls $x" ¦ sh -c "ls $x" ¦ bash "$x" ¦ source <(id) ¦ . /dev/stdin ¦ env $x ¦ xargs -I{} {}
+echo ${x@P} ¦ find . -exec {} \; ¦ hash -p /bin/id ls ¦ BASH_CMDS[ls]=id ¦ mapfile -C id ¦ env -S 'id'
+echo x | xargs env
+"""
+
+
+def listed_commands(text):
+    return [command.replace("⏎", "\n") for command in re.split(" ¦ |\n", text.strip())]
+
+
+@pytest.mark.parametrize("settings", [{}, {"sandbox": "off"}, {"allow": "*", "deny": "rm"}])
+def test_a_name_that_nothing_settles_is_refused(toolbox, settings):
+    box = toolbox(**settings)
+    assert [text for text in listed_commands(COMPUTED_NAMES) if "not accepted" not in str(verdict_on(box, text))] == []
+
+
+# === Shell tracing ===
+
+
+# In these shapes, C is a command, L a list, W a word, P a new program's name and N a new variable's or function's.
+COMMAND_SHAPES = r"""
+P W W ¦ P W >out ¦ >out P ¦ A=W P W ¦ A=W B=W ¦ 2>&1 P <<<W ¦ C | C ¦ C |& C ¦ { C; } && C ¦ { C; } || C ¦ (! C) ¦ (L)
+{ L\n} ¦ { L\n} >out ¦ ((P) ) ¦ ( (P W); C) ¦ if L\nthen L\nfi ¦ if P; then L\nelif P; then L\nelse L\nfi ¦ (time C)
+for i in W a; do L\ndone ¦ for ((i=0; i<1; i++)); do L\ndone ¦ for i in a; { L\n} ¦ while :; do L\nbreak; done
+until P; do L\nbreak; done ¦ case W in a|W) L\n;; (*) L\n;& x) L\nesac ¦ case a in\n a) C;;& *) C ;;\nesac
+{ N() { L\n}; N; } ¦ { function N { L\n}; N W; } ¦ { N () (L); N; } ¦ [[ W == W || -n W ]] ¦ [[ W =~ ^(a|W)$ ]]
+((1 + $(P))) ¦ a=(W W\n W) ¦ a[1 + $(P)]=W ¦ declare -a b=(W) ¦ export E=W ¦ { P <<E\n$(P) `P` \$(P) '$(P)'\nE\n}
+{ P <<'E' | P\n$(P)\nE\n} ¦ { P <<-E; P <<F\n\t$(P)\n\tE\nE\n$(P)\nF\n} ¦ { P <<E\na\\nE\n$(P)\nE\n} ¦ { P # $(P) '\n}
+{ bash <<'E'\nP; P\nE\n} ¦ sh <<<P ¦ { N=P; $N W; } ¦ { N='P a'; $N; } ¦ { N=P; P && N=P; "$N"; }
+{ N=P; (N=P); ${N}; } ¦ { if P; then N=P; else N=P; fi; $N; } ¦ for N in P P; do $N; done
+{ N=P; for i in 1 2; do $N; N=P; done; } ¦ { N=P; N() { N=P; }; N; $N; } ¦ { N=; $N P; } ¦ { N=P; N=P | :; $N; }
+{ N=P; N=P :; eval "$N"; } ¦ { N=P; N=P A=$($N); } ¦ { N=P; read N <<<P; $N; } ¦ { N=; : ${N:=P}; $N; }
+{ N=P; printf -v N P; $N; } ¦ { N=P; declare -n r=N; r=P; $N; } ¦ (N=P; trap '$N' EXIT; N=P) ¦ (trap 'P; P' EXIT)
+{ N='a[$(P)]'; : $((N)); } ¦ (PS4='$(P)'; set -x; :) ¦ eval 'P; P' ¦ {P,a} ¦ {,P} a ¦ \P ¦ 'P' ¦ ""P ¦ $'P' ¦ $"P"
+$(echo P) ¦ env -u A B=1 P ¦ command P ¦ builtin eval P ¦ (exec P) ¦ timeout -k1 9 nice -n 1 P ¦ xargs -0rn1 P <<<a
+xargs -I@ sh -c 'P @' <<<a ¦ find . -prune -exec P {} + -exec P \; ¦ bash -ec 'P | P' ¦ sh -c "P \$(P)"
+{ coproc P; wait; } ¦ { P & wait; } ¦ { P && P() { :; }; unset -f P; P; }
+"""
+WORD_SHAPES = r"""
+a ¦ 'P; P' ¦ "a ; P" ¦ \;P ¦ a#P ¦ $(L) ¦ "$(L\n)" ¦ `P` ¦ "`P \`P\``" ¦ <(L) ¦ ${u:-W} ¦ "${u:-$(P)}" ¦ "${u:-'$(P)'}"
+${u:-<(P)} ¦ $((1 + $(P))) ¦ $[1 + `P`] ¦ $((P) ) ¦ ${a[$(P)]} ¦ $'\'; P' ¦ "\"; P" ¦ '\'W ¦ "$\\n(P)" ¦ a\\nb ¦ WW
+{a,W} ¦ "$(P <<'E'\n) ' "\nE\n)" ¦ $(case a in a) P;; esac) ¦ $(P # )\n) ¦ "$(P ")")" ¦ ${#u} ¦ $# ¦ ~ ¦ "$" ¦ ${u%\}}
+"""
+
+
+class Scripts:
+    """Makes random scripts, in which each program has a name of its own: p1, p2 and so on."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self.shapes = {
+            symbol: [
+                shape.strip().replace(r"\n", "\n").replace(r"\t", "\t") for shape in re.split(" ¦ |\n", text.strip())
+            ]
+            for symbol, text in {"C": COMMAND_SHAPES, "W": WORD_SHAPES, "L": r"C ¦ C; C ¦ C\nC"}.items()
+        }
+
+    def grow(self, symbol, depth):
+        if symbol == "P" or (depth > 3 and symbol != "W"):
+            return f"p{next(self.numbers) % 100}"
+        shape, name = self.rng.choice(self.shapes[symbol]) if depth <= 3 else "a", f"n{next(self.numbers)}"
+        symbols = r"N|[CLW]|P(?!S4)"
+        return re.sub(symbols, lambda found: name if found[0] == "N" else self.grow(found[0], depth + 1), shape)
+
+    def make(self, damaged):
+        self.numbers = itertools.count()
+        text = self.grow("L", 0)
+        for _ in range(damaged):
+            at = self.rng.randrange(len(text))
+            text = text[:at] + self.rng.choice(["", "\\\n", *"\\'\"`$(){}#; \n<"]) + text[at + self.rng.randrange(2) :]
+        return text
+
+
+def stub_programs(folder):
+    """A folder for PATH, with a hundred programs that log their names, and the real wrappers."""
+    write_tree(
+        folder, {"stub": f'#!{shutil.which("sh")}\necho "${{0##*/}}" >>"$LOG"\ncase $0 in *[036]) exit 1; esac\n'}
+    )
+    (folder / "stub").chmod(0o755)
+    for number in range(100):
+        (folder / f"p{number}").symlink_to("stub")
+    for name in "bash", "sh", "env", "timeout", "nice", "xargs", "find":
+        need(shutil.which(name), name)
+        (folder / name).symlink_to(shutil.which(name))
+    return folder
+
+
+def started_by_bash(text, stubs, ws):
+    log = ws / "log"
+    log.write_text("")
+    env = {"PATH": str(stubs), "LOG": str(log), "HOME": str(ws), "FUNCNEST": "4"}
+    argv = [stubs / "timeout", "-sKILL", "5", "bash", "--norc", "-c", text]
+    subprocess.run(argv, env=env, cwd=ws, stdin=subprocess.DEVNULL, capture_output=True)  # Waits for stragglers too.
+    return set(log.read_text().split())
+
+
+def test_every_program_that_real_bash_starts_was_found(ws, tmp_path):
+    stubs, scripts, started = stub_programs(tmp_path / "stubs"), Scripts(seed=1), []
+    for damage in [0, 0, 1, 2] * 120:
+        text = scripts.make(damage)
+        try:
+            trace = traced(text)
+        except codex.Error:
+            assert damage, text
+            continue
+        if not trace.doubts or (not damage and all(doubt.slight for doubt in trace.doubts)):
+            started += (names := started_by_bash(text, stubs, ws))
+            assert names <= {start.args[0].text for start in trace.starts}, text
+    assert len(started) > 500
+
+
+HIDING_PLACES = r"""
+@ ¦ ls; @ ¦ ls | @ ¦ ls && @ ¦ ls⏎@ ¦ ls a#b;@ ¦ A=1 @ ¦ env -i A=1 @ ¦ command @ ¦ timeout -s 9 5 @ ¦ nice -n5 nohup @
+exec @ ¦ xargs -0 -n 1 @ ¦ time -p @ ¦ stdbuf -oL @ ¦ sh -c '@' ¦ bash -lc 'ls; @' ¦ bash -e -o pipefail -c '@'
+find . -exec @ \; ¦ fd -x @ ¦ @; echo $HOME ¦ echo $(@) ¦ echo "a `@`" ¦ (@) ¦ { @; } ¦ ! @ ¦ @ & ¦ cat <(@) ¦ ls > >(@)
+for a in b; do @; done ¦ f() { @; } ¦ if @; then :; fi ¦ until @; do :; done ¦ case a in a) @;; esac ¦ cat <<E⏎$(@)⏎E
+bash <<'E'⏎@⏎E ¦ echo ${a:-$(@)} ¦ a=($(@)) ¦ echo $((1 + $(@))) ¦ [[ -n $(@) ]] ¦ eval '@' ¦ x='@'; eval "$x"
+trap '@' EXIT ¦ alias a='@' ¦ coproc @ ¦ builtin command @ ¦ x='a[$(@)]'; ((x)) ¦ PS4='$(@)' ¦ xargs -rn1 @ ¦ time (@)
+find . -exec ls {} + -exec @ {} + ¦ env -C . @ ¦ ls 2>$(@)/x
+"""
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"), [({}, "dd"), ({"deny": "rm"}, "rm"), ({"allow": "*,rm", "deny": "rm"}, "rm")]
+)
+def test_the_lists_hold_whatever_the_syntax(confined, settings, name):
+    box = confined("namespace", **settings)
+    for shape in listed_commands(HIDING_PLACES):
+        assert verdict_on(box, shape.replace("@", "cat f")) is None, shape
+        for spelled in name, f'"{name[0]}"{name[1]}', f"{name[0]}\\{name[1]}", shutil.which(name), f"{{{name},a}}":
+            text = shape.replace("@", f"{spelled} f")
+            assert "is in denylist" in str(verdict_on(box, text)), text
+    assert "is in denylist" in verdict_on(box, ["env", name, "f"])
+
+
+def test_a_denied_name_holds_when_everything_else_is_allowed(ws, toolbox):
+    write_tree(ws, {"f": ""})
+    (ws / "link").symlink_to(shutil.which("rm"))
+    box = toolbox(allow="*", deny="rm")
+    texts = r"""
+rm f; echo $HOME ¦ rm f; echo 'open ¦ echo rm f | bash ¦ ./link f ¦ $'\x72m' f ¦ x=r; x+=m; $x f ¦ sh -c '((rm f))'
+busybox rm f ¦ uv run rm f ¦ timeout $(echo 5 rm) f ¦ find f $(echo -exec rm {} +) ¦ x=rm⏎: $((1/0)); x=ls⏎$x f
+/bin/r[m] f ¦ r\⏎m f ¦ echo '; rm f' | xargs -I{} sh -c 'echo {}' ¦ rm() { :; }; unset -f rm; rm f
+rm() { :; }; bash -c 'rm f' ¦ echo "$\⏎(rm f)"
+"""
+    for text in listed_commands(texts):
+        assert "Policy violation" in refused(box, "bash", command=text), text
+    assert (ws / "f").exists() and printed(box, "for a in $(echo b); do echo $a & done; wait") == "b\n"
+
+
+# === Strict subset ===
+
+
+STRICT = {"deny": "*", "allow": "ls,cat,echo,env,sh,xargs,find,cd,export,./*"}
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_shell_strings_that_models_write_run_as_the_shell_would_run_them(ws, toolbox, strict):
+    names = "sort,head,true,false,mkdir,printf,wc,printenv,python3,grep,awk,[,set,timeout,nice,yes"
+    box = toolbox(deny="*", allow=[STRICT["allow"], names]) if strict else toolbox()
     write_tree(ws, {"a.txt": "b\na\n", "b.txt": "c\n", "sub dir/x": "deep\n", "env.sh": "export SET=1\n"})
     write_tree(ws, {"run.sh": "#!/usr/bin/env sh\nfor i in 1 2; do echo $i; done\n", "bare": "echo bare\n"})
     for name in "run.sh", "bare":
@@ -4131,13 +4429,14 @@ def test_shell_strings_that_models_write_run_as_the_shell_would_run_them(ws, box
     assert {cmd: box.call("exec_command", {"cmd": cmd}).text.split("[sandbox:")[0] for cmd in rows} == rows
 
 
-def test_a_refusal_names_the_token_and_another_way(ws, box):
+def test_under_deny_all_a_refusal_names_the_token_and_another_way(ws, toolbox):
+    box = toolbox(**STRICT)
     (ws / "out").symlink_to(ws.parent)
     rows = [
         ("echo $HOME", "shell_syntax", "'$HOME'", "single quotes"),
         ('echo "a $(id)"', "shell_syntax", "'$(id", "single quotes"),
         ("echo `id`", "shell_syntax", "`id`", "inner command first"),
-        ("(cd a; ls)", "shell_syntax", "'(cd'", "one after another"),
+        ("(cd a; ls)", "shell_syntax", "'('", "one after another"),
         ("diff <(ls) a", "shell_syntax", "<(ls)", "Use a file"),
         ("sleep 5 &", "shell_syntax", "'&'", "sessionId"),
         ("echo {a,b}", "shell_syntax", "{a,b}", "Write each word out"),
@@ -4152,16 +4451,15 @@ def test_a_refusal_names_the_token_and_another_way(ws, box):
         ("env LD_PRELOAD=x ls", "shell_syntax", "'LD_PRELOAD='", "by its path"),
         ("export GIT_DIR=x", "shell_syntax", "'GIT_DIR='", "by its path"),
         ("l? x", "shell_syntax", "'l?'", "in full"),
-        ("echo ls | sh", "shell_syntax", "'sh'", "--allow sh"),
         ("env -S 'rm x'", "shell_syntax", "env -S", "cannot be told"),
-        ("echo x | xargs env", "shell_syntax", "'*'", "Quote it|in full"),
+        ("echo x | xargs env", "shell_syntax", "input of xargs", "in full"),
         ("find . *", "shell_syntax", "'*'", r"\./\*"),
         ("cd", "shell_syntax", "'cd'", "one folder"),
         ("cd .. && ls", "outside_workspace", str(ws.parent), "outside workspace"),
         ("echo x > ../f", "outside_workspace", "../f", "outside workspace"),
         ("cat < out/f", "outside_workspace", "out/f", "outside workspace"),
         ("echo x >> .git/config", "git_path", ".git/config", "git command"),
-        ("rm f", "denied", "'rm'", "with a patch.*--allow rm"),
+        ("rm f", "denied", "'rm'", "--allow rm"),
         ("vim f", "not_allowed", "'vim'", "--allow vim"),
         ("../ls", "not_allowed", "'../ls'", "--allow"),
         ("", "invalid_input", "1 to", "characters"),
@@ -4172,27 +4470,177 @@ def test_a_refusal_names_the_token_and_another_way(ws, box):
         assert said.startswith(code) and token in said and re.search(advice, said), (cmd, said)
 
 
-def test_the_lists_hold_behind_operators_and_wrappers(box):
-    shapes = [
-        *("{}", "ls; {}", "ls | {}", "ls && {}", "ls\n{}", "ls a#b;{}", "A=1 {}", "env -i A=1 {}", "command {}"),
-        *("timeout -s 9 5 {}", "nice -n5 nohup {}", "xargs -0 -n 1 {}", "exec {}", "time -p {}", "stdbuf -oL {}"),
-        *("sh -c '{}'", "bash -lc 'ls; {}'", "bash -e -o pipefail -c '{}'", r"find . -exec {} \;", "fd -x {}"),
-    ]
-    for shape in shapes:
-        assert verdict_on(box, shape.format("cat f")) is None, shape
-        for spelled in "rm f", '"r"m f', r"r\m f", f"{shutil.which('rm')} f":
-            assert "is in denylist" in (verdict_on(box, shape.format(spelled)) or ""), (shape, spelled)
-    assert "is in denylist" in verdict_on(box, ["env", "rm", "f"])
+@pytest.mark.parametrize("shell", ["dash", "bash"])
+def test_the_rebuilt_script_has_the_words_that_the_real_shell_finds(ws, shell):
+    need(shutil.which(shell), shell)
+    write_tree(ws, dict.fromkeys(["a", "b", "ab", "a b", "-", "!", "1"], ""))
+    pieces = [*"ab1  \t''\"\"\\\\$#~=:,.-!^%@*?[]{}é\r", "\\\n", "$?", " 2>&1 ", ";w ", " && w ", "\nw ", "`", "(", "&"]
+    rng, samples = random.Random(4), []
+    while len(samples) < 4000:
+        text = "w " + "".join(rng.choices(pieces, k=rng.randint(1, 9)))
+        with suppress(codex.Error):
+            trace = traced(text)
+            codex.check_subset(trace)
+            if not trace.doubts and all(s.args[0].text == "w" for s in trace.starts):
+                samples.append((text, trace))
+
+    def words_of(scripts):
+        show = r"""w() { for word; do printf '%s\0' "$word"; done; printf '\1'; }"""
+        script = show + "".join(f"\n{text}\n\nprintf '\\2'" for text in scripts)
+        done = subprocess.run([shutil.which(shell)], input=script.encode(), capture_output=True, env={"PATH": "/none"})
+        assert not done.stderr
+        return done.stdout.decode().split("\2")[:-1]
+
+    original = words_of(text for text, _ in samples)
+    rebuilt = words_of(codex.rebuilt_script(trace.scripts[0]) for _, trace in samples)
+    assert len(original) == len(rebuilt) == len(samples)
+    for (text, trace), meant, got in zip(samples, original, rebuilt):
+        assert got == meant, text
+        if all(arg.kind == "fixed" for start in trace.starts for arg in start.args):
+            assert "".join("".join(a.text + "\0" for a in s.args[1:]) + "\1" for s in trace.starts) == meant, text
+
+
+# === Permissions ===
+
+
+# Model-written, in the manner of interactive coding agents. They are checked, and never run.
+EVERYDAY_COMMANDS = r"""
+echo $PWD ¦ echo "$HOME" ${USER:-me} ¦ make -j$(nproc) ¦ make -j"$(getconf _NPROCESSORS_ONLN)" 2>&1 | tail -20 ¦ ls ~
+git commit -m "$(cat <<'EOF'⏎Fix the user's `cache` (again)⏎⏎It "leaked".⏎EOF⏎)"
+git commit -F - <<EOF⏎Built on $(date +%F)⏎EOF ¦ git add -A && git commit -m "$(cat <<'EOF'⏎Tidy⏎EOF)"
+git diff $(git merge-base HEAD main)...HEAD --stat ¦ git log --format='%h %s' -5 | cat
+git diff HEAD~1 -- '*.py' | head -200 ¦ git stash && pytest -q; git stash pop ¦ git show HEAD:src/a.py | sed -n '10,40p'
+git rev-parse --abbrev-ref @{u} ¦ git stash show -p stash@{0}
+for c in $(git rev-list -3 HEAD); do git show --stat $c; done ¦ cd "$(git rev-parse --show-toplevel)" && ./configure
+git ls-files -z | xargs -0 wc -l | sort -n | tail ¦ GIT_SEQUENCE_EDITOR='sed -i 2s/pick/fixup/' git rebase -i HEAD~2
+git -c sequence.editor=: rebase -i --autosquash main ¦ git branch --merged | grep -v '\*' | xargs -r -n1 git branch -d
+diff <(git show HEAD:a.py) a.py ¦ diff -u <(sort a) <(sort b) || true ¦ comm -13 <(ls a) <(ls b) ¦ GIT_DIR=.git git log
+git diff --name-only | while read -r f; do echo "== $f"; head -5 "$f"; done ¦ git bisect run sh -c 'make && ./t'
+[ -z "$(git status --porcelain)" ] && echo clean || echo dirty ¦ BRANCH=$(git branch --show-current); echo "on $BRANCH"
+python3 - <<'PY'⏎import json⏎print(f"{json.__file__!r} $x")⏎PY ¦ python -c "print('a$')"
+python3 -m pytest -x -q -k "a or b"
+python3 -m venv .venv && source .venv/bin/activate && pip install -e '.[dev]' && invoke test
+. .venv/bin/activate; deactivate ¦ source .venv/bin/activate && flask --app app run --port 5001 &
+.venv/bin/python -m mypy src ¦ uv run pytest tests/ -x ¦ PYTHONPATH=$PWD/src:$PYTHONPATH python x.py
+export PYTHONPATH="$(pwd)/src" && pytest ¦ PY=python3; $PY -V; "$PY" -m pip list
+PATH=$PWD/node_modules/.bin:$PATH knip ¦ export PATH="$HOME/.cargo/bin:$PATH"; cargo test
+PATH="$(pwd)/bin:$PATH" mytool ¦ if [ -d .venv ]; then PY=.venv/bin/python; else PY=python3; fi; $PY -m pytest
+for t in ruff mypy; do $t --version; done ¦ pytest tests/test_{a,b}.py ¦ pytest "tests/a.py::test_x[1-2]"
+pytest tests/a.py::test_x[a] ¦ coverage run -m pytest && coverage report
+for i in {1..20}; do pytest -q -x || break; done ¦ for i in $(seq 1 5); do echo "run $i"; timeout 60 pytest -q; done
+pytest -q 2>&1 | tee test.log | tail -5; echo "exit ${PIPESTATUS[0]}"
+pytest -q > "$TMPDIR/out.txt" 2>&1; tail "$TMPDIR/out.txt" ¦ time python bench.py ¦ time (make clean && make)
+{ time make; } 2>&1 | grep real ¦ time PYTHONHASHSEED=0 python x.py ¦ python manage.py migrate && python manage.py test
+django-admin check ¦ alembic upgrade head ¦ sphinx-build -W docs docs/_build ¦ poetry run pytest
+pre-commit run --all-files ¦ tox -e py311 -- -k x ¦ mkdocs build --strict ¦ pip list 2>/dev/null | grep -i "^req"
+uvicorn app:app --port 8000 > server.log 2>&1 & sleep 2; kill $!
+python -m http.server 8000 &>/dev/null & PID=$!; kill $PID; wait ¦ nohup npm run dev > dev.log 2>&1 &
+(npm run dev &) ; sleep 3 ¦ npm run dev & disown ¦ kill %1 2>/dev/null; jobs -l
+trap 'kill $(jobs -p) 2>/dev/null' EXIT; node server.js & npm test ¦ node s.js & pid=$!; trap "kill $pid" EXIT; npm test
+npm test -- --watchAll=false 2>&1 | tail -40 ¦ npx tsc --noEmit; echo "tsc: $?" ¦ CI=true npm run build
+pnpm -r --filter ./app lint ¦ node -e 'console.log(`${1 + 1}`)'
+node --input-type=module <<'JS'⏎console.log(`a ${b}`)⏎JS ¦ yarn jest --ci ¦ bun test
+NODE_OPTIONS=--max-old-space-size=4096 npx vite build ¦ ./node_modules/.bin/eslint 'src/**/*.{ts,tsx}'
+npx playwright test ¦ jq -r '.scripts | to_entries[] | "\(.key): \(.value)"' package.json
+V=$(jq -r .version package.json); git tag "v$V" ¦ jq '.a = 1' c.json > c.json.new && mv c.json.new c.json
+for d in packages/*/; do (cd "$d" && npm test); done ¦ for d in a b; do cd $d; make; cd ..; done; echo done > log
+pushd sub >/dev/null && make && popd && echo ok > log ¦ cd sub; cd -
+cargo build 2>&1 | grep -E '^(error|warning)' | head ¦ RUST_BACKTRACE=1 cargo test -- --nocapture
+cargo fmt && cargo clippy -- -D warnings ¦ ./target/debug/app --help ¦ go test ./... -run 'TestA|TestB' -count=1
+go vet $(go list ./... | grep -v vendor) ¦ golangci-lint run ¦ test -z "$(gofmt -l .)"
+CGO_ENABLED=0 GOOS=linux go build -ldflags "-X main.v=$(git describe)" ¦ ./gradlew test --tests '*Foo*'
+mvn -q -Dtest='A#b' test ¦ javac -d out $(find src -name '*.java') && java -cp out:lib/* Main ¦ dotnet test --no-build
+bundle exec rspec spec/a_spec.rb:12 ¦ bin/rails db:migrate ¦ vendor/bin/phpunit --filter a ¦ mix test ¦ swift build
+Rscript -e 'x$y' ¦ mkdir -p build && cd build && cmake .. -DCMAKE_BUILD_TYPE=Debug && make -j$(($(nproc) - 1))
+ctest --output-on-failure ¦ gcc -Wall -o "$TMPDIR/t" t.c $(pkg-config --cflags --libs zlib) && "$TMPDIR/t"
+clang-format -i src/*.[ch] ¦ valgrind -q ./a.out ¦ LD_LIBRARY_PATH=build ./app ¦ gdb -batch -ex run -ex bt ./app
+nm -C a.o | grep ' T ' ¦ ulimit -c unlimited; ./app ¦ ldd ./app ¦ objdump -d a.o | less
+autoreconf -fi && ./configure --prefix="$PWD/inst" ¦ bazel test //... ¦ hyperfine './a' './b'
+rg -n "foo\(" --glob '!*.min.js' | head -50 ¦ rg --files | rg 'test.*\.py$'
+grep -rn "TODO\|FIXME" --include=*.{js,ts} . | wc -l ¦ grep -c $'\t' a.txt ¦ grep -q x a && echo yes || echo no
+! grep -rn 'print(' src ¦ grep -rl old . | xargs sed -i 's/old/new/g' ¦ grep -n "class .*:$" a.py
+rg -l foo | xargs -I{} sh -c 'echo "== {}"; head -3 {}' ¦ ls | xargs -P "$(nproc)" -n1 gzip -k
+find . -name '*.py' -not -path './.venv/*' -exec wc -l {} + ¦ find . \( -name a -o -name b \) -print
+find "$PWD" -name "$name" ¦ find . -name '*.sh' -exec sh -c 'bash -n "$1" || echo "$1"' _ {} \;
+find src -type f -print0 | xargs -0 -P$(nproc) grep -l x
+while IFS= read -r -d '' f; do wc -c "$f"; done < <(find . -type f -print0) ¦ fd -e py -x black
+find * -maxdepth 0 -type d ¦ while IFS=, read -r a b; do echo "$b"; done < data.csv
+mapfile -t files < <(git ls-files); echo "${#files[@]}" ¦ files=(src/*.py); wc -l "${files[@]}"
+declare -A seen=([a]=1); for k in "${!seen[@]}"; do echo $k; done ¦ read -r a b <<< "1 2"
+sed -n "${start},$((start + 20))p" a.py ¦ nl -ba a.py | sed -n '1,120p' ¦ sed -i.bak -E 's|(a)/(b)|\2/\1|' f
+perl -pi -e 's/a$/b/' f ¦ awk -F: '{ n[$1]++ } END { for (k in n) print k, n[k] }' f | sort -k2 -rn
+cut -d, -f2 f | sort | uniq -c ¦ tr -d '\r' < a > b ¦ for f in *.md; do echo "--- $f ---"; head -3 "$f"; done
+for f in *.txt; do mv "$f" "${f%.txt}.md"; done ¦ for f in *.c; do wc $f > $f.n; done
+for t in tests/*.sh; do bash "$t" || echo "FAIL $t"; done ¦ for f in $(git ls-files '*.sh'); do bash -n "$f"; done
+for ((i = 0; i < 3; i++)); do echo $((i * i)); done ¦ n=0; until [ -f ready ] || ((n++ > 20)); do sleep 0.5; done
+let n=n+1 ¦ i=0; while [ $i -lt 3 ]; do i=$((i + 1)); echo $i > run$$.log; done ¦ echo $(( (1 << 10) / 3 ))
+echo "scale=2; 1/3" | bc ¦ if command -v rg >/dev/null 2>&1; then rg x; else grep -r x .; fi ¦ which node npm || true
+type -a python ¦ hash -r
+if [[ $(uname) == Darwin && ! -f a ]]; then :; elif [[ $v =~ ^([0-9]+)\.(a|b)$ ]]; then echo "${BASH_REMATCH[1]}"; fi
+case "$(uname -m)" in x86_64|amd64) echo x;; arm*) echo a;; *) exit 1;; esac ¦ [ -e a ] || { echo "no a" >&2; exit 1; }
+check() { echo "== $1"; pytest -q "$1" | tail -1; }; check a.py; check b.py ¦ function here { pwd; }; type here
+show() { local f=$1; wc -l "$f"; }; export -f show; ls | xargs -n1 bash -c 'show "$0"'
+cmd="pytest -q"; eval "$cmd"; $cmd ¦ set -euo pipefail⏎cd sub⏎# build it⏎make \⏎  all⏎echo ok
+set -a; source .env; set +a; npm start ¦ export $(grep -v '^#' .env | xargs) && npm start
+bash -lc 'cd sub && make -j$(nproc)' ¦ sh -c "echo \$HOME" ¦ bash -x scripts/build.sh --fast
+bash <<'EOF'⏎set -e⏎make⏎EOF ¦ env | grep -i proxy ¦ env -u CI FOO="$(date)" npm test ¦ printenv PATH | tr : '\n'
+unset DEBUG; make ¦ echo "${PATH//:/$'\n'}" ¦ cat > a.py <<'EOF'⏎print("$(x)")⏎EOF⏎python a.py
+cat <<EOF > conf⏎root=$PWD⏎price=\$5⏎EOF ¦ cat >> .gitignore <<< 'dist/' ¦ tee a b >/dev/null <<-EOF⏎	x⏎	EOF
+printf '%s\n' a b > list ¦ : > empty ¦ { echo a; echo b; } >> log ¦ make |& tee log ¦ echo a >| f
+exec 3>&1; x=$(make 2>&1 >&3); exec 3>&- ¦ make > >(tee out) 2> >(tee err >&2) ¦ out=log.txt; make > "$out"
+make > "$PWD/log" ¦ mkdir -p src/{a,b}/{x,y} && touch src/{a,b}/__init__.py ¦ cp config.json{,.bak} ¦ ln -sf ../a b
+tar czf "b-$(date +%s).tgz" src ¦ rm dev.js ¦ rm -f a.log b.log ¦ rm -rf build dist *.egg-info
+rm -rf node_modules && npm ci ¦ rmdir empty ¦ rm -- -odd ¦ rm -r "$TMPDIR/x" ¦ for f in *.tmp; do rm "$f"; done
+chmod +x run.sh && ./run.sh ¦ chmod -R u+w out ¦ chmod 644 *.txt ¦ cd sub && rm -f ./*.o
+shopt -s globstar nullglob; wc -l **/*.py ¦ shopt -s extglob⏎ls !(a|b) ¦ echo `date` ¦ wc -l `git ls-files`
+echo "${f##*/} ${#f} ${f:0:3} ${f^^}" ¦ du -sh * | sort -h | tail ¦ df -h . ; free -m ¦ ps aux | grep '[n]ode'
+lsof -i :3000 ¦ ss -ltnp ¦ stat -c '%s %n' * ¦ file a; xxd a | head
+start=$SECONDS; make; echo "took $((SECONDS - start))s" ¦ printf '=%.0s' {1..40}; echo ¦ echo $RANDOM > seed
+cat /etc/os-release ¦ sqlite3 app.db <<'SQL'⏎select count(*) from t;⏎SQL ¦ head -c 16 /dev/urandom | base64
+wc -l < /etc/passwd ¦ sha256sum dist/* > SUMS ¦ make a & make b & wait ¦ yes | head -3 ¦ (cd sub && ls)
+((cd sub; ls); ls) ¦ readonly N=3; seq $N ¦ umask 022 ¦ sleep 1 # wait (a bit)
+"""
+CONFINED_COMMANDS = r"""
+tmp=$(mktemp -d); trap 'rm -rf "$tmp"' EXIT; cp -r . "$tmp"; cd "$tmp" && ./t.sh > log ¦ f=$(mktemp); ls > $f; rm $f
+find . -name __pycache__ -type d -exec rm -rf {} + ¦ find . -name '*.orig' | xargs rm -f ¦ make > "log-$(date +%s).txt"
+for i in $(seq 3); do ./a > "out$i"; done ¦ chmod +x $(git ls-files '*.sh') ¦ rm -f "${files[@]}" ¦ cd .. && ls
+"""
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_what_agents_write_every_day_is_let_through(ws, confined, level):
+    write_tree(ws, {"sub/f": "", "a/f": "", "b/f": ""})
+    box, everyday, computed = confined(level), listed_commands(EVERYDAY_COMMANDS), listed_commands(CONFINED_COMMANDS)
+    assert len(everyday) > 240
+    refusals = {text: said for text in everyday if (said := verdict_on(box, text))}
+    assert not refusals, refusals
+    assert [text for text in computed if verdict_on(box, text)] == (computed if level == "none" else [])
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_the_text_runs_as_it_was_written(ws, home, confined, level):
+    make_repo(ws, {"a.txt": "a\n"})
+    rows = {
+        "echo $PWD ~ {a,b}$((1 + 2))": f"{ws} {home} a3 b3\n",
+        "git commit -q --allow-empty -m \"$(cat <<'EOF'\nIt's (so)\nEOF\n)\" && git log -1 --format=%s": "It's (so)\n",
+        'f() { echo "$1"; }; for n in $(seq 2); do f $n; done & wait': "1\n2\n",
+        "diff <(echo a) a.txt && case $? in 0) echo same;; esac": "same\n",
+        'out=$TMPDIR/x; echo kept > "$out"; cat "$out"; rm "$out"': "kept\n",
+        "printf 'echo ran' > t.sh; chmod +x t.sh; PATH=$PWD:$PATH t.sh": "ran\n",
+    }
+    box = confined(level)
+    assert {cmd: printed(box, cmd)[: len(shown)] for cmd, shown in rows.items()} == rows
 
 
 @pytest.mark.parametrize(
     ("settings", "accepted", "rejected"),
     [
         ({}, ["pytest -k curl", "python3.13 -V", "bin/tool", shutil.which("ls")], ["curl x", "/nowhere/ls"]),
-        ({"allow": "rm,vim"}, ["rm f", "env vim"], ["curl x"]),
+        ({"allow": "rm,vim"}, ["rm -rf $x .git", "env vim"], ["curl x"]),
+        ({"allow": "bash"}, ["bash", "bash <<E\nvim\nE"], ["sh", "bash -c vim"]),
         ({"deny": "git,python*"}, ["ls"], ["git status", "env python3", "./git"]),
-        ({"deny": "*", "allow": "ls"}, ["ls | ls"], ["cat f", "./tool"]),
-        ({"allow": "*"}, ["rm f", "for i in $(ls); do echo $i & done", "PATH=. ls > ../f"], []),
+        ({"deny": "*", "allow": "ls"}, ["ls | ls"], ["cat f", "./tool", "rm f", "ls $x", ". ./f"]),
+        ({"allow": "*"}, ["rm f", "for i in $(ls); do $i & done", "PATH=. ls > ../f"], []),
         ({"allow": "*", "deny": "rm"}, ["curl x"], ["rm f", "ls && env rm f"]),
     ],
 )
@@ -4208,59 +4656,218 @@ def test_a_workspace_file_cannot_pose_as_a_listed_program(ws, toolbox, monkeypat
     assert printed(toolbox(), "ls") == printed(toolbox(), "ls | cat") == "ls\n"
 
 
-@pytest.mark.parametrize("shell", ["dash", "bash"])
-def test_the_scanner_splits_words_as_the_real_shell_does(ws, shell):
-    need(shutil.which(shell), shell)
-    write_tree(ws, dict.fromkeys(["a", "b", "ab", "a b", "-", "!", "1"], ""))
-    pieces = [*"ab1  \t''\"\"\\\\$#~=:,.-!^%@*?[]{}é\r", "\\\n", "$?", " 2>&1 ", ";w ", " && w ", "\nw ", "`", "(", "&"]
-    rng, samples = random.Random(4), []
-    while len(samples) < 4000:
-        text = "w " + "".join(rng.choices(pieces, k=rng.randint(1, 9)))
-        with suppress(codex.Error):
-            scanner = codex.ShellScanner(text).scan()
-            if all(command.words and command.words[0].text == "w" for command in scanner.commands):
-                samples.append((text, scanner))
-
-    def words_of(scripts):
-        show = r"""w() { for word; do printf '%s\0' "$word"; done; printf '\1'; }"""
-        script = show + "".join(f"\n{text}\n\nprintf '\\2'" for text in scripts)
-        done = subprocess.run([shutil.which(shell)], input=script.encode(), capture_output=True, env={"PATH": "/none"})
-        assert not done.stderr
-        return done.stdout.decode().split("\2")[:-1]
-
-    original, rebuilt = words_of(text for text, _ in samples), words_of(scanner.rebuilt() for _, scanner in samples)
-    assert len(original) == len(rebuilt) == len(samples)
-    for (text, scanner), meant, got in zip(samples, original, rebuilt):
-        assert got == meant, text
-        if all(word.fixed for command in scanner.commands for word in command.words):
-            assert "".join("".join(w.text + "\0" for w in c.words[1:]) + "\1" for c in scanner.commands) == meant, text
+def test_a_program_counts_by_what_its_name_resolves_to(ws, box, tmp_path):
+    scripts = ["ws/.venv/bin/mine", "ws/service", "other/python3", "other/mine"]
+    write_tree(tmp_path, dict.fromkeys(scripts, "#!/usr/bin/env sh\necho ran\n"))
+    for name in scripts:
+        (tmp_path / name).chmod(0o755)
+    write_tree(ws, {".venv/bin/activate": "PATH=$PWD/.venv/bin:$PATH\n"})
+    (ws / "link").symlink_to(shutil.which("dd"))
+    for text in "source .venv/bin/activate && mine", "PATH=.venv/bin:$PATH mine", "./service", "../other/python3":
+        assert printed(box, text) == "ran\n"
+    for text in "mine", "(. .venv/bin/activate); mine", "../other/mine", "PATH=../other mine", "bash ../other/mine":
+        assert "not in allowlist" in verdict_on(box, text), text
+    for text in "./link", ". .venv/bin/activate; dd", ". .venv/bin/activate; masscan":
+        assert "is in denylist" in verdict_on(box, text), text
 
 
-def test_any_string_is_scanned_or_refused(box):
-    pieces = [
-        *" \n'\"\\$`;&|<>(){}*#=2-",
-        "<<",
-        "EOF",
-        "env",
-        "sh -c",
-        "xargs",
-        "-I",
-        "find",
-        "-exec",
-        "cd",
-        "timeout",
-        ".",
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_rm_runs_because_it_can_be_undone(ws, confined, level):
+    make_repo(ws, {".gitignore": ".env\nbuild\n", "src/a.py": "a\n", "run.sh": "", "empty/f": ""})
+    write_tree(ws, {".env": "only copy\n"})
+    box, before = confined(level), read_tree(ws)
+    write_tree(ws, {"build/out.o": "", "node_modules/m/index.js": ""})
+    printed(box, "rm -rf build node_modules")
+    printed(box, "rm -r src .env empty/* && rmdir empty && chmod +x run.sh")
+    assert sorted(read_tree(ws)) == [".gitignore", "run.sh"]
+    ok(box, "undo")
+    assert read_tree(ws) == before
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_rm_is_refused_what_could_not_be_brought_back(ws, confined, level):
+    make_repo(ws, {"data/small": "", "keep/secret": "", "f": ""})
+    write_tree(ws, {"vendor/clone/.git/HEAD": ""})
+    with open(ws / "data/huge.bin", "wb") as file:
+        file.truncate(65 * codex.MIB)
+    (ws / "self").symlink_to(ws)
+    box = confined(level, hide=[ws / "keep/secret"])
+    rows = {
+        "workspace itself": f'rm -r . ¦ rm -r {ws}/ ¦ rm -r "$PWD" ¦ cd data && rm -r .. ¦ rm -r self/ ¦ rm -r ../w*',
+        "not save .git": "rm -rf .git ¦ rm -r .[^.]* ¦ rm .git/HEAD ¦ rm -r {f,.git} ¦ shopt -s dotglob; rm -r *it",
+        "huge.bin: history has not": "rm data/*.bin ¦ rm -r data ¦ for f in d*/*; do rm $f; done ¦ cd no; rm -r d*",
+        "vendor/clone/.git": "rm -rf vendor ¦ env rm -rf -- vendor/clone",
+        "keep/secret": "rm -r keep ¦ sh -c 'rm keep/secret'",
+        "outside the workspace": "rm /etc/passwd ¦ chmod 777 /etc ¦ rmdir /usr/* ¦ cd /etc; rm passwd",
+    }
+    for reason, texts in rows.items():
+        assert [text for text in listed_commands(texts) if reason not in str(verdict_on(box, text))] == []
+    assert verdict_on(box, "rm data/small self f; rm -f data; cd vendor && rm -f *.bin") is None
+
+
+@pytest.mark.parametrize("settings", [{"history_size": 0}, {"access": "read_only"}])
+def test_without_history_rm_is_denied_with_advice_that_can_be_followed(ws, confined, settings):
+    write_tree(ws, {"build/a": "", "f": ""})
+    box, writes = confined("namespace", **settings), "history_size" in settings
+    for text in "rm f", "rm -rf build", "rmdir build", "chmod 600 f":
+        said = verdict_on(box, text)
+        assert "only while history is on" in said and "bash FILE" not in said
+        assert ("with a patch" in said, "--allow" in said) == (writes and text == "rm f", writes)
+
+
+def test_curl_runs_only_where_it_has_a_network_of_its_own(confined):
+    for text in "curl -s localhost:3000/health", "wget -qO- localhost", "echo > /dev/tcp/127.0.0.1/80":
+        assert verdict_on(confined("namespace"), text) is None
+        for box in confined("namespace", network=True), confined("landlock"), confined("none"):
+            assert verdict_on(box, text), text
+    assert "--network" in verdict_on(confined("landlock"), "curl x")
+
+
+def test_codex_exec_command_keeps_the_deny_list_of_masix(ws, box):
+    write_tree(ws, {"f": ""})
+    for command, *args in ["rm", "f"], ["chmod", "+x", "f"], ["curl", "x"], ["sh", "-c", "rm f"]:
+        assert "is in denylist" in refused(box, "codex_exec_command", command=command, args=args)
+
+
+def test_a_redirection_is_held_to_the_workspace_and_the_scratch_space(ws, home, confined):
+    write_tree(home, {".ssh/id": ""})
+    for box in confined("landlock"), confined("none"):
+        said = verdict_on(box, "cat > /tmp/repro.py")
+        scratch = said.rpartition(" ")[2]
+        assert "outside workspace" in said and printed(box, f"echo a > {scratch}/f; cat $TMPDIR/f") == "a\n"
+        assert "git command" in verdict_on(box, "x=.git; echo >> $x/config")
+        assert verdict_on(box, "cat < ~/.ssh/id") and verdict_on(box, "{ ls; } > ../f")
+    assert verdict_on(confined("namespace"), "cd /tmp && cat > repro.py && bash /tmp/new.sh; rm /tmp/repro.py") is None
+
+
+def test_a_refusal_gives_all_that_is_lacking_and_a_way_that_works(confined):
+    box = confined("namespace")
+    said = verdict_on(box, "vim f; sudo apt install x; ssh host; pkill node; $x; vim g").splitlines()
+    wanted = ["edit tools.*--allow vim", "ask the user", "--allow ssh.*--network", "write_stdin", "in full"]
+    assert len(said) == len(wanted) and all(map(re.search, wanted, said)), said
+    assert "--allow sudo" not in said[1] and "--allow sudo" in verdict_on(confined("none"), "sudo ls")
+
+
+def test_exec_check_runs_nothing(ws):
+    done = cli("exec", "--check", "--", "touch made; echo $(date) > log")
+    assert (done.returncode, done.stdout, done.stderr, read_tree(ws)) == (0, "", "", {})
+    done = cli("exec", "--check", "--ask", "--", "touch made; vim | dd")
+    assert done.returncode == 126 and "'vim'" in done.stderr and "'dd'" in done.stderr and read_tree(ws) == {}
+    assert [cli("exec", "--check", "--", *words).returncode for words in (["touch", "a"], ["$x"])] == [0, 126]
+
+
+# === Asking ===
+
+
+@pytest.fixture
+def unlisted(tmp_path, monkeypatch):
+    """Puts two programs on PATH that are on no list. Each prints its name."""
+    for name in "gadget", "gizmo":
+        write_tree(tmp_path, {f"tools/{name}": f"#!/usr/bin/env sh\necho {name} ran\n"})
+        (tmp_path / "tools" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'tools'}{os.pathsep}{os.environ['PATH']}")
+
+
+class Person:
+    """Gives these answers in turn, and keeps the questions."""
+
+    def __init__(self, *answers):
+        self.answers, self.questions = list(answers), []
+
+    def __call__(self, question):
+        self.questions.append(question)
+        return self.answers.pop(0)
+
+
+def test_a_grant_holds_once_or_for_the_session_and_anything_else_is_a_no(toolbox, unlisted):
+    person = Person("once", "no", "yes", None, "session", "no")
+    box = toolbox(ask=person)
+    assert printed(box, "gadget && gizmo") == "gadget ran\ngizmo ran\n"
+    assert "    gadget && gizmo\n" in person.questions[0] and "'gadget', the program 'gizmo'" in person.questions[0]
+    for _ in range(3):
+        assert "did not allow" in refused(box, "bash", command="gadget")
+    assert "gadget ran" in ok(box, "codex_exec_command", command="gadget") and printed(box, "env gadget")
+    assert "did not allow" in refused(box, "bash", command="gadget; gizmo") and not person.answers
+    assert "'gadget'" not in person.questions[-1] and verdict_on(toolbox(), "gadget")
+
+
+def test_a_question_hides_nothing_of_the_command(toolbox, unlisted):
+    person = Person("no")
+    refused(toolbox(ask=person), "bash", command=f"gadget '\x1b[2K\r\u202e\u200b'\necho {'x' * 30_000}\n\necho end")
+    assert (
+        f"    gadget '\\x1b[2K\\r\\u202e\\u200b'\n    echo {'x' * 30_000}\n    \n    echo end\n" in person.questions[0]
+    )
+
+
+def test_nobody_is_asked_for_what_a_grant_cannot_give(ws, confined, unlisted):
+    make_repo(ws, {"secret": "hidden", "f": ""})
+    rows = [
+        ({"deny": "gadget"}, "gadget; gizmo"),
+        ({"deny": "*", "allow": "ls"}, "gadget"),
+        ({"hide": [ws / "secret"]}, "gadget < secret"),
+        ({"access": "read_only", "sandbox": "off"}, "gadget"),
+        ({"history_size": 0}, "rm -rf .git"),
+        ({}, "gadget; $x"),
     ]
-    rng = random.Random(5)
-    for _ in range(5000):
-        said = verdict_on(box, "".join(rng.choice(pieces) + rng.choice(["", " "]) for _ in range(rng.randint(1, 7))))
-        assert said is None or re.match("shell_syntax|not_allowed|invalid_input|outside_workspace", said), said
+    for settings, text in rows:
+        with codex.open_toolbox(root=[ws], tools="all", ask=(person := Person()), **settings) as box:
+            assert refused(box, "bash", command=text) and not person.questions
+    box = confined("namespace", access="read_only", ask=Person("session"))
+    assert "Read-only file system" in refused(box, "bash", command="gadget; touch g")
+    ok(confined("namespace", history_size=0, ask=Person("once")), "bash", command="rm f")
+    assert sorted(read_tree(ws)) == ["secret"]
+
+
+def test_hosts_are_asked_for_and_reach_the_proxy_of_that_command_alone(confined):
+    person = Person("no", "once", "session")
+    box = confined("namespace", ask=person, allow_host="named.invalid")
+    # A granted host may not lead to a loopback address, so the proxy's reason shows how far a request got.
+    fetch = "python3 -c \"import os, http.client as h; c = h.HTTPConnection(os.environ['http_proxy'][7:].strip('/')); "
+    fetch += "c.request('GET', 'http://localhost:9/'); print(c.getresponse().read())\""
+
+    def is_granted(**hosts):
+        return "private" in ok(box, "bash", command=fetch, **hosts)
+
+    assert 'run it again with hosts=["localhost:9"]' in ok(box, "bash", command=fetch)
+    assert "did not allow" in refused(box, "bash", command=fetch, hosts=["LocalHost:9", "named.invalid"])
+    assert "allowed yet: the host 'localhost:9'.\n" in person.questions[0]
+    assert [is_granted(hosts=["localhost:9"]), is_granted(), is_granted(hosts=["localhost:9"]), is_granted()] == [
+        1,
+        0,
+        1,
+        1,
+    ]
+    for host in "*.invalid", "http://a.invalid/":
+        assert "host" in refused(box, "bash", command="true", hosts=[host])
+    assert "--allow-host a.invalid:80" in refused(confined("namespace"), "bash", command="true", hosts=["a.invalid"])
+    assert "--network" in refused(confined("landlock", ask=person), "bash", command="true", hosts=["a.invalid"])
+    ok(confined("namespace", network=True, ask=person), "exec_command", cmd="true", hosts=["a.invalid"])
+    assert len(person.questions) == 3
+
+
+def test_an_agents_question_goes_to_whoever_started_it(toolbox, model, unlisted):
+    model.will(shell_call("gadget"), shell_call("gizmo"), "Done.")
+    record = run_agent(toolbox(ask=Person("once", "no", "once")), verify="gadget")
+    assert record["reason"] == "done" and "gadget ran" in record["verify"]["output"]
+
+
+def test_an_interactive_session_puts_the_question_among_its_events(toolbox, model, unlisted):
+    model.will(shell_call("gadget"), "Done.", shell_call("gizmo"))
+    with codex.open_session(toolbox(ask=True), mode="workspace_write", interactive=True) as session:
+        session.send("Go.")
+        asked = await_event(session, "user_input.requested")
+        assert [option["label"] for option in asked["questions"][0]["options"]] == ["once", "session", "no"]
+        session.answer(asked["requestId"], "once")
+        await_event(session, "turn.ended")
+        assert "gadget ran" in str(events_of(session, "item.completed"))
+        session.send("Again.")
+        await_event(session, "user_input.requested", 2)
+        session.interrupt()
+        await_event(session, "turn.ended", 2)
+        assert not session.turns.open_questions() and "gizmo ran" not in str(events_of(session, "item.completed"))
 
 
 # === Confinement ===
-
-
-SANDBOX_LEVELS = ["namespace", "landlock", "none"]
 
 
 @pytest.fixture
@@ -10251,6 +10858,115 @@ def test_the_official_conformance_scenario_passes(ws, token_relay, revision, sce
     )
 
 
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+@pytest.mark.parametrize("language, mode", OFFICIAL_CLIENTS)
+def test_an_official_client_grants_and_declines(ws, serve_remote, model, unlisted, language, mode, transport):
+    model.will(shell_call("gizmo"), shell_call("gizmo > out"), "Done.")
+    answers = ["once", "decline", "cancel", "no", "session", "no", "once"]
+    where = {"argv": [*QUICK, "serve-mcp", "--ask"]}
+    if transport == "http":
+        where = {"url": f"{serve_remote('--ask').base}/mcp", "token": OWNER_TOKEN}
+    with official_client(language, mode, answers=answers, **where) as client:
+        assert client.revision == REVISIONS[mode == "legacy"]
+        results = [client.call("exec_command", cmd="gadget") for _ in range(6)]
+        assert ["gadget ran" in text_of(result) for result in results] == [True, False, False, False, True, True]
+        assert all("did not allow" in text_of(result) for result in results[1:4])
+        record = json_of(client.call("codex_run", repo_path=str(ws), instructions="Go.", mode="workspace_write"))
+    assert "did not allow" in record["logs"][0] and (ws / "out").read_text() == "gizmo ran\n"
+
+
+ELICITS = {"elicitation": {}}
+
+
+def accepting(answer):
+    return {"action": "accept", "content": {"allow": answer}}
+
+
+def stateless_call(capabilities=ELICITS, cmd="gadget", **more):
+    meta = {f"{codex.META}protocolVersion": REVISIONS[0], f"{codex.META}clientCapabilities": capabilities}
+    return {"name": "exec_command", "arguments": {"cmd": cmd}, "_meta": meta, **more}
+
+
+def test_a_legacy_question_that_gets_no_proper_answer_is_a_no(serve, unlisted):
+    server = serve("--ask", program=program_with(ASK_SECS=1))
+    assert "not in allowlist" in text_of(server.call("exec_command", cmd="gadget"))
+    server.request("initialize", {"protocolVersion": "2025-06-18", "capabilities": ELICITS})
+    replies = [{"error": {"code": -32601, "message": "no"}}, {"result": {"action": "accept"}}, {"result": []}]
+    for reply in [*replies, {"result": {**accepting("once"), "action": "decline"}}, None]:
+        server.send("tools/call", {"name": "exec_command", "arguments": {"cmd": "gadget"}})
+        question = server.receive()
+        schema = question["params"]["requestedSchema"]
+        assert schema["required"] == ["allow"] and "default" not in schema["properties"]["allow"]
+        if reply:
+            server.write({"jsonrpc": "2.0", "id": question["id"], **reply})
+        while "result" not in (message := server.receive()):
+            assert message["params"] == {"requestId": question["id"]}
+        assert "did not allow" in text_of(message["result"])
+
+
+def test_a_stateless_answer_counts_once_and_for_its_own_call_only(serve, unlisted):
+    server, yes = serve("--ask"), {"inputResponses": {"allow": accepting("once")}}
+
+    def call(**more):
+        reply = server.request("tools/call", stateless_call(**more))
+        return reply.get("result") or reply["error"]
+
+    for capabilities in {}, {"elicitation": {"url": {}}}:
+        assert "not in allowlist" in text_of(call(capabilities=capabilities))
+    state = call(**yes)["requestState"]  # An answer that comes before its question is none.
+    assert call(requestState="forged", **yes)["code"] == call(cmd="gizmo", requestState=state, **yes)["code"] == -32602
+    assert "gadget ran" in text_of(call(requestState=state, **yes))
+    assert call(requestState=state, **yes)["code"] == -32602
+    assert "did not allow" in text_of(call(requestState=call()["requestState"]))
+    assert call()["resultType"] == "input_required"  # The server ends with this one open.
+
+
+def test_without_the_flag_no_client_is_asked(serve, unlisted):
+    assert "not in allowlist" in text_of(serve().request("tools/call", stateless_call())["result"])
+
+
+def test_over_http_a_grant_and_an_answer_belong_to_one_client(serve_remote, unlisted):
+    remote = serve_remote("--ask")
+    hello = {"protocolVersion": "2025-06-18", "capabilities": ELICITS}
+    mine, other = ({"Mcp-Session-Id": remote.rpc("initialize", hello).getheader("Mcp-Session-Id")} for _ in range(2))
+
+    def legacy(session, *answers):
+        call = remote.message("tools/call", {"name": "exec_command", "arguments": {"cmd": "gadget"}}, session)
+        with closing(remote.begin(*call)) as connection:
+            response = connection.getresponse()
+            number = json.loads(response.readline().removeprefix(b"data: "))["id"] if answers else None
+            for sender, answer in answers:
+                body = json.dumps({"jsonrpc": "2.0", "id": number, "result": accepting(answer)})
+                assert remote.fetch("POST", "/mcp", body, remote.message(headers=sender)[3]).status == 202
+            return "gadget ran" in response.read().decode()
+
+    assert not legacy(mine, (other, "session"), (mine, "no"))
+    assert legacy(mine, (mine, "session")) and legacy(mine) and not legacy(other, (other, "no"))
+
+    def stateless(token, **more):
+        headers = {"MCP-Protocol-Version": REVISIONS[0], "Mcp-Method": "tools/call", "Mcp-Name": "exec_command"}
+        return remote.rpc("tools/call", stateless_call(**more), headers, token).json
+
+    (first, _), (second, _) = remote.signed_in(), remote.signed_in()
+    yes = {
+        "inputResponses": {"allow": accepting("session")},
+        "requestState": stateless(first)["result"]["requestState"],
+    }
+    assert "error" in stateless(second, **yes) and "gadget ran" in text_of(stateless(first, **yes)["result"])
+    kinds = [stateless(token)["result"]["resultType"] for token in (first, second, OWNER_TOKEN)]
+    assert kinds == ["complete", "input_required", "input_required"]
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_a_sessions_question_reaches_the_user_and_the_calling_model_cannot_answer_it(ws, model, unlisted, mode):
+    model.will(shell_call("gadget > out"), "Done.")
+    argv = [*QUICK, "serve-mcp", "--ask", "--tools", "sessions"]
+    with official_client("python", mode, argv=argv, answers=["once"]) as client:
+        started = json_of(client.call("codex_session_start", instructions="Go.", mode="workspace_write"))
+        events = json_of(client.call("codex_session_events", sessionId=started["sessionId"]))["events"]
+    assert "turn.ended" in [event["type"] for event in events] and (ws / "out").read_text() == "gadget ran\n"
+
+
 # === Terminal ===
 
 
@@ -10686,6 +11402,37 @@ def test_chat_streams_survives_ctrl_c_and_undoes(ws, backend, model):
         terminal.read_until("chat --resume session_")
         assert terminal.process.wait(20) == 0
     assert "undid" in model.heard()[-1]
+
+
+def test_chat_at_a_terminal_asks_before_it_refuses(ws, model, unlisted):
+    model.will(shell_call("gadget"), shell_call("gizmo"), "Done.", shell_call("gizmo"))
+    with AtTerminal("chat") as terminal:
+        terminal.type("Go.")
+        assert "    gadget\n" in terminal.read_until("once / session / no")
+        terminal.type("once")
+        assert "gadget ran" in terminal.read_until("once / session / no")
+        terminal.type("")
+        assert "did not allow" in terminal.read_until("Done.")
+        terminal.type("Again.")
+        terminal.read_until("once / session / no")
+        terminal.process.send_signal(signal.SIGINT)
+        assert "gizmo ran" not in terminal.read_until("Interrupted")
+        terminal.type("/quit")
+        assert terminal.process.wait(20) == 0
+
+
+def test_exec_asks_only_at_a_terminal(ws, unlisted):
+    assert cli("exec", "--ask", "--", "gadget", stdin="once\n").returncode == 126
+    with AtTerminal("exec", "--ask", "--", "gadget") as terminal:
+        terminal.read_until("once / session / no")
+        terminal.type("once")
+        terminal.read_until("gadget ran")
+        assert terminal.process.wait(20) == 0
+
+
+def test_mcp_config_turns_asking_on_unless_it_is_set_off(ws):
+    assert '"--ask"' in cli("mcp-config", "cursor").stdout
+    assert '"--ask"' not in cli("mcp-config", "cursor", env={"CODEX_PY_ASK": "0"}).stdout
 
 
 def test_chat_reads_a_pipe_asks_questions_and_resumes(ws, model):

@@ -28,7 +28,7 @@ TREE = {
 @cache
 def toolbox() -> codex.Toolbox:
     os.makedirs("workspace", exist_ok=True)
-    return codex.open_toolbox(root=["workspace"], tools="all", widgets=True)
+    return codex.open_toolbox(root=["workspace"], tools="all", widgets=True, sandbox="off")
 
 
 class MemoryTree(codex.Workspace):
@@ -51,9 +51,20 @@ def patch(data: bytes) -> None:
 
 
 def shell(data: bytes) -> None:
-    rules = codex.CommandRules(toolbox().policy, lambda *_: None, lambda _: "./*")
-    if scanner := rules.check_script(codex.to_text(data), "/workspace"):
-        scanner.rebuilt()
+    """The default rules, those with a denied name, and the strict subset, whose rebuilt script must pass again."""
+    box, text = toolbox(), codex.to_text(data).replace("\0", "")
+    workspace = box.workspace()
+    limits = codex.command_limits(workspace, None, "none")
+    for allow, deny in ((), ()), (("*",), ("rm",)), (("cat", "env", "sh", "cd", "echo", "find", "xargs"), ("*",)):
+        policy = box.policy._replace(allow=allow, deny=deny)
+        site = codex.Site(box.processes, box.history.of(workspace), workspace, limits, workspace.root, codex.Cancel())
+        verdict = codex.Permissions(policy, site).check_script(text)
+        if (
+            verdict.script != text
+            and not verdict.lacks
+            and codex.Permissions(policy, site).check_script(verdict.script).lacks
+        ):
+            raise AssertionError(f"the rebuilt script is refused: {verdict.script!r}")
 
 
 class ArgumentsOnly:
@@ -72,7 +83,7 @@ def rpc(data: bytes) -> None:
 
     def serve(request: codex.Request) -> codex.Json:
         try:
-            return server.serve(request)
+            return server.serve(request, codex.Client())
         except Exception as error:  # The peer would hide it in a reply.
             crashes.extend([] if isinstance(error, codex.Error) else [error])
             raise
@@ -156,7 +167,10 @@ SCRIPTS = [
     "cat <<'EOF' >a\n$x\nEOF\ncat <<-E \\\n b\n\tx\n\tE\n",
     "env -u A B=1 timeout -s KILL 5 xargs -I {} sh -ec 'echo a'; export A=1; . ./x; command -v ls\n",
     "find . -name '*.c' -exec bash -o pipefail -c 'nice -n 1 cat' {} \\; ; [ ! -f x ]\n",
-    "echo ~/x {a,b} $(x) `y` &\n",
+    "echo ~/x {a,b}{1..3} $(x) `y \\`z\\`` $'\\x61' ${a:-<(b)} $((1 + $[2])) @(a|b) &\n",
+    'f() { local a=$1; eval "$b"; }; b=ls; for a in *.c d; do f $a || break; done >"$TMPDIR/x"; rm -r a/{b,.c}\n',
+    "if [[ a =~ (b|c) ]]; then ((i++)); elif ! a; then (b); else time { c; }; fi; case a in a|b) c;; esac\n",
+    "trap 'rm x' EXIT; a=(1 2) b[1]=2; while read -r l; do pushd $l; popd; done < <(ls); bash <<E\n$(id)\nE\n",
 ]
 META = {f"{codex.META}protocolVersion": "2026-07-28", f"{codex.META}clientCapabilities": {}, "progressToken": 1}
 MESSAGES = [
