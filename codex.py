@@ -14090,6 +14090,7 @@ class Result(NamedTuple):
     diff: str | None = None  # For people: the review card and the terminal.
 
 
+MAX_INPUTS_NAMED = 50
 # Inputs are spelled here as `plain_key` gives them. Clients add these for their own use, and no result depends on them.
 CLIENTS_INPUTS = (
     "description explanation justification reason intent thought waitforprevious taskprogress toolcallid toolaction "
@@ -14237,7 +14238,7 @@ def nearest_input(key: str, params: Sequence[Param]) -> str:
     return names[close[0]] if close else ""
 
 
-def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Iterator[str]:
+def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
     """Each input that had no effect, with the right one where that is near."""
     known = {plain_key(param.name): param for param in params}
     for key, value in given.items() if isinstance(given, dict) else ():
@@ -14247,15 +14248,21 @@ def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Ite
             for item in value if isinstance(value, list) else [value]:
                 yield from ignored_inputs(param.items, item, f"{param.name}[].")
         elif not (param or value in (None, "") or plain in CLIENTS_INPUTS.split() or str(key).startswith("_")):
-            advice = nearest_input(plain, params)
-            yield prefix + shorten(str(key), 40) + (f" (use {advice})" if advice else "")
+            yield prefix + shorten(str(key), 40), nearest_input(plain, params)
 
 
-def input_notes(tool: Tool, given: Any) -> Iterator[str]:
-    """How a call differs from what was asked. Else its result would pass for the answer to another question."""
-    if ignored := list(islice(dict.fromkeys(islice(ignored_inputs(tool.params, given), 200)), 20)):
+def input_notes(tool: Tool, given: Any, refused: bool) -> Iterator[str]:
+    """How a call differs from what was asked. Else its result would pass for the answer to another question.
+
+    A refusal is no such answer, so it stays as it is unless a misnamed input may be its cause.
+    """
+    ignored = dict(islice(ignored_inputs(tool.params, given), MAX_INPUTS_NAMED))
+    if refused and not any(ignored.values()):
+        return
+    if ignored:
+        names = ", ".join(f"{name} (use {advice})" if advice else name for name, advice in ignored.items())
         inputs = ", ".join(param.name for param in tool.params) or "none"
-        yield f"Ignored input: {', '.join(ignored)}. The inputs of {tool.name} are: {inputs}."
+        yield f"Ignored input: {names}. The inputs of {tool.name} are: {inputs}."
     if tool.effect == "reads" and isinstance(given, dict):  # A command's time limit is told when it is reached.
         for param in tool.params:
             value = str(respelled(given).get(plain_key(param.name)))
@@ -14407,9 +14414,11 @@ class Toolbox:
         except (Error, OSError, UnicodeError) as error:
             if tool.effect == "unknown":  # A caller's own function: its session decides what the model may learn.
                 raise
-            result = Result(f"Error: {clip(explain(error), PAGE_CHARS)}", is_error=True)
-        # A caller's own function is given the raw arguments too, so none of them is known to be ignored.
-        return result if tool.effect == "unknown" else with_input_notes(result, list(input_notes(tool, arguments)))
+            refused = Result(f"Error: {clip(explain(error), PAGE_CHARS)}", is_error=True)
+            return with_input_notes(refused, list(input_notes(tool, arguments, refused=True)))
+        if tool.effect == "unknown":  # It is given the raw arguments too, so none of them is known to be ignored.
+            return result
+        return with_input_notes(result, list(input_notes(tool, arguments, refused=False)))
 
     def with_place(self, result: Result) -> Result:
         """Say where a call without a workspaceId worked, if that may be a slip: a worktree has the same files."""

@@ -11,6 +11,7 @@ import commands
 import growth
 import history
 import limits
+import outlines
 import patches
 import remote
 import score
@@ -24,6 +25,7 @@ BENCHMARKS = {
     "exec": commands.run,
     "history": history.run,
     "browse": browsing.run,
+    "outline": outlines.run,
     "agent": agent.run,
     "http": remote.run,
     "growth": growth.run,
