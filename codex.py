@@ -28,7 +28,7 @@ from bisect import bisect_left
 from collections import Counter, deque, namedtuple
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import chain, compress, count, groupby, islice, product, takewhile
 from operator import attrgetter
 from types import SimpleNamespace
@@ -670,13 +670,61 @@ class Settings(NamedTuple):
     runtimes: Any  # The config file's [app_runtimes] table, checked when it is used.
 
 
+def name_key(path: str) -> str:
+    """The same for all spellings that some file system takes for one name. Only the file system knows if it does."""
+    if not path.isascii():
+        import unicodedata
+
+        path = unicodedata.normalize("NFC", unicodedata.normalize("NFD", path).upper().casefold())
+    return "/".join([name.rstrip(". ") or name for name in path.lower().split("/")])
+
+
+def listed_name(folder: str, name: str) -> str:
+    """A name as its folder lists it, if the file system finds something by this one. Else the name as it is."""
+    # Most often no listing is needed. Inode numbers cannot help: through FUSE, each spelling has its own.
+    if name.isascii() and not os.path.lexists(os.path.join(folder, name.swapcase())):
+        return name
+    try:
+        info, names = os.lstat(os.path.join(folder, name)), os.listdir(folder)
+        if name in names:
+            return name
+        key = name_key(name)
+        alike = (other for other in names if name_key(other) == key)
+        # "ENV~1", as FAT also calls a file.
+        same = (other for other in names if os.path.samestat(info, os.lstat(os.path.join(folder, other))))
+        return next(chain(alike, same), name)
+    except OSError:
+        return name
+
+
+def listed_path(path: str, base: str = "") -> str:
+    """An absolute path with each name as its folder lists it. `base` is a folder that is known to be spelled so."""
+    known = base if base and path.startswith(base + os.sep) else os.path.splitdrive(path)[0] + os.sep
+    for name in filter(None, path[len(known) :].split(os.sep)):
+        known = os.path.join(known, listed_name(known, name))
+    return known
+
+
+def ignores_case(folder: str) -> bool:
+    """Whether names in a folder, which need not exist, are one if they differ in case. It is tried on those nearest."""
+    while not os.path.isdir(folder) and folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+    with suppress(OSError):
+        names = os.listdir(folder)
+        for name in names:
+            if name.isascii() and name.swapcase() != name:
+                return name.swapcase() not in names and os.path.lexists(os.path.join(folder, name.swapcase()))
+    return not os.path.ismount(folder) and ignores_case(os.path.dirname(folder))
+
+
 def real_path(path: str, base: str = "") -> str:
+    """An absolute path without links, and in the one spelling that its folders list."""
     if "\0" in path or len(path) > MAX_PATH_CHARS:
         raise Error(
             "bad_path", f"A path has at most {MAX_PATH_CHARS} characters and no NUL, unlike {shorten(path, 60)!r}."
         )
     try:
-        return os.path.realpath(os.path.join(base, os.path.expanduser(path)))
+        return listed_path(os.path.realpath(os.path.join(base, os.path.expanduser(path))), base)
     except (OSError, UnicodeError) as error:
         raise Error("bad_path", f"Cannot resolve '{shorten(path)}': {explain(error)}") from None
 
@@ -915,9 +963,18 @@ def file_only(node: N | None) -> N | None:
 
 
 def within(path: str, folder: str) -> bool:
-    if sys.platform in ("darwin", "win32"):  # Their file systems usually ignore case.
+    if WINDOWS:  # Its own programs spell even drive letters either way.
         path, folder = path.lower(), folder.lower()
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def composed(name: str) -> str:
+    """The same for names that look the same."""
+    if name.isascii():
+        return name
+    import unicodedata
+
+    return unicodedata.normalize("NFC", name)
 
 
 def within_any(path: str, folders: Iterable[str]) -> bool:
@@ -949,6 +1006,7 @@ class Workspace:
         self.policy = policy
         self.author = Author(author, [])
         self.hidden = tuple(self.relative(path) for path in policy.hidden if within(path, root))
+        self.hidden_keys = tuple(name_key(path) + "/" for path in self.hidden)
 
     @property
     def id(self) -> str:
@@ -961,15 +1019,55 @@ class Workspace:
         return os.path.join(self.root, path) if path else self.root
 
     def hides(self, path: str) -> bool:
-        return any(within(path.replace("/", os.sep), hidden.replace("/", os.sep)) for hidden in self.hidden)
+        """By any spelling: a hidden path may have been made, or renamed, since it was looked up."""
+        if "" in self.hidden:
+            return True
+        if not (self.hidden and (name_key(path) + "/").startswith(self.hidden_keys)):
+            return False
+        for hidden in self.hidden:
+            top = "/".join(path.split("/")[: hidden.count("/") + 1])
+            if composed(top) == composed(hidden) or self.same_name(top, hidden):
+                return True
+        return False
+
+    def same_name(self, one: str, other: str) -> bool:
+        """Whether the file system takes two paths for one. Neither need exist."""
+        if name_key(one) != name_key(other):
+            return False
+        names, folder = zip(one.split("/"), other.split("/")), self.root
+        for name, other_name in names:
+            if name != other_name and not ignores_case(folder):
+                return False
+            folder = os.path.join(folder, name)
+        return True
+
+    def is_listed(self, path: str) -> bool:
+        """False if a path finds something only because the file system overlooks how it is spelled."""
+        absolute = os.path.normpath(self.absolute(path))
+        return listed_path(absolute, self.root) == absolute
+
+    def resolve(self, path: str, follow: bool) -> str:
+        folder, name = os.path.split(path)
+        if follow or name in ("", ".", "..") or "\0" in name or len(path) > MAX_PATH_CHARS:
+            return real_path(path, self.root)
+        folder = real_path(folder, self.root)
+        return os.path.join(folder, listed_name(folder, name))
+
+    def in_listed_form(self, absolute: str) -> str:
+        """A path that is not there, in the Unicode form of what is: macOS leaves accents apart from their letters."""
+        known = self.root
+        for name in self.relative(absolute).split("/"):
+            if not (name.isascii() or os.path.lexists(os.path.join(known, name))):
+                with suppress(OSError):
+                    name = next((other for other in names_in(known) if composed(other) == composed(name)), name)
+            known = os.path.join(known, name)
+        return known
 
     def locate(self, path: str, *, write: bool = False, follow: bool = True) -> str:
         """Check a caller's path and give it relative to the root. Without `follow`, a final link is kept as it is."""
-        folder, name = os.path.split(path)
-        if follow or name in ("", ".", "..") or "\0" in name or len(path) > MAX_PATH_CHARS:
-            absolute = real_path(path, self.root)
-        else:
-            absolute = os.path.join(real_path(folder, self.root), name)
+        absolute = self.resolve(path, follow)
+        if not absolute.isascii() and within(absolute, self.root) and not os.path.lexists(absolute):
+            absolute = self.resolve(self.in_listed_form(absolute), follow)
         if not within(absolute, self.root):
             raise self.outside(path)
         relative = self.relative(absolute)
@@ -2645,7 +2743,7 @@ def without_margin(line: str, margin: str) -> str:
 
 def unquote_name(text: str) -> str:
     """A file name from a diff header, without git's quoting or a timestamp."""
-    if quoted := re.match(r'"((?:[^"\\]|\\.)*)"', text):
+    if text[:1] == '"' and (quoted := re.match(r'"((?:[^"\\]|\\.)*)"', text)):
         letters = dict(zip(b"abtnvfr", b"\a\b\t\n\v\f\r"))
 
         def unescape(match: re.Match[bytes]) -> bytes:
@@ -2653,13 +2751,15 @@ def unquote_name(text: str) -> str:
 
         return to_text(re.sub(rb"\\([0-3][0-7]{2}|.)", unescape, to_bytes(quoted[1])))
     name, tab, _ = text.partition("\t")
-    name = re.sub(r"^([ab])\\", r"\1/", name)  # "a\src\f", as written on Windows. The planner sees to the rest.
-    # "f 2024-01-02 10:00", where the tab has become a space.
-    return name if tab else re.sub(r" \d{4}-\d\d-\d\d \d\d:\d\d[\d:. +-]*$", "", name).rstrip()
+    if name[:2] in ("a\\", "b\\"):  # "a\src\f", as written on Windows. The planner sees to the rest.
+        name = f"{name[0]}/{name[2:]}"
+    if not tab and " " in name:  # "f 2024-01-02 10:00", where the tab has become a space.
+        name = re.sub(r" \d{4}-\d\d-\d\d \d\d:\d\d[\d:. +-]*$", "", name)
+    return name if tab else name.rstrip()
 
 
 def header_name(text: str) -> str:
-    if re.search(r"\s\((?:nonexistent|revision 0)\)\s*$", text):  # Subversion's names for the absent side.
+    if text.rstrip().endswith(("(nonexistent)", "\t(revision 0)")):  # Subversion's names for the absent side.
         return NO_FILE
     # `diff -N` dates the absent side at the epoch, in local time.
     epoch = re.search(r"\s(19(?:70-01-01|69-12-31)) (\d\d):(\d\d):00(?:\.0+)? ?(?:([+-]\d\d)(\d\d))?\s*$", text)
@@ -2869,8 +2969,8 @@ class PatchParser:
         return headers
 
     def section(self) -> None:
-        command = self.lines[self.at - 1] if self.at else ""
-        from_diff = bool(re.match(r"diff -.*(?<=\s)-\w*r|diff -\w*r", command) and re.search(r"\t\d{4}-", self.peek()))
+        command = self.lines[self.at - 1] if self.at else ""  # Such as "diff -ruN old/f new/f".
+        from_diff = command.startswith("diff -") and bool(re.search(r" -\w*r", command)) and "\t" in self.peek()
         headers = self.git_headers()
         index = re.match(r"([0-9a-f]+)\.\.([0-9a-f]+)(?: (\d+))?", headers.get("index", ""))
         stated = [headers.get(key, "").strip() for key in ("new mode", "new file mode", "deleted file mode")]
@@ -3162,6 +3262,10 @@ def parse_patch(text: str, default_path: str = "") -> Patch:
 # Pure. Which lines two texts share, and the difference as git would print it.
 
 MAX_DIFF_STEPS = 1500
+CONTEXT_LINES = 3
+WHOLE_DIFF_BYTES = 2 * MIB  # Larger texts are compared a window at a time.
+WINDOW_BYTES = 32 * 1024
+IN_STEP = " " * 8  # So many shared lines in a row are no accident.
 
 
 Operation = Literal["add", "update", "delete", "move"]
@@ -3303,19 +3407,97 @@ def diff_lines(old: list[str], new: list[str]) -> list[str]:
     return out + [" " + line for line in old[len(old) - tail :]]
 
 
-def render_hunks(old: str, new: str) -> Iterator[str]:
-    lines = diff_lines(lines_with_ends(old), lines_with_ends(new))
-    marks = "".join([line[0] for line in lines])
-    old_at = new_at = done = 0
-    for run in re.finditer("[-+]+(?: {1,6}[-+]+)*", marks):
-        first, last = max(run.start() - 3, 0), run.end() + 3
-        old_at, new_at = old_at + first - done, new_at + first - done
-        done, part = last, marks[first:last]
-        old_count, new_count = len(part) - part.count("+"), len(part) - part.count("-")
-        yield f"@@ -{old_at + bool(old_count)},{old_count} +{new_at + bool(new_count)},{new_count} @@\n"
-        for line in lines[first:last]:
-            yield line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
-        old_at, new_at = old_at + old_count, new_at + new_count
+class Stretch(NamedTuple):
+    """A part of a diff that holds changes and their context, and the number of lines above it in each text."""
+
+    old_above: int
+    new_above: int
+    lines: list[str]
+
+
+def shared_bytes(old: bytes, new: bytes, i: int, j: int) -> int:
+    """How far two texts are the same from these places on."""
+    length, step = 0, 65536
+    while step:
+        piece = old[i + length : i + length + step]
+        if len(piece) == step and new.startswith(piece, j + length):
+            length += step
+        else:
+            step //= 2
+    return length
+
+
+def diff_window(old: bytes, new: bytes, i: int, j: int) -> list[str]:
+    """The diff from these line starts on, as far as the last place where the texts are surely in step again."""
+    size = WINDOW_BYTES if len(old) + len(new) > WHOLE_DIFF_BYTES else WHOLE_DIFF_BYTES
+    while True:
+        ends = [data.find(b"\n", at + size) + 1 or len(data) for data, at in ((old, i), (new, j))]
+        lines = diff_lines(lines_with_ends(to_text(old[i : ends[0]])), lines_with_ends(to_text(new[j : ends[1]])))
+        marks = "".join([line[0] for line in lines])
+        if ends == [len(old), len(new)]:
+            return lines
+        if (at := marks.rfind(IN_STEP)) >= 0:
+            return lines[: at + len(IN_STEP)]
+        if size >= WHOLE_DIFF_BYTES:
+            return lines[: marks.rfind(" ") + 1 or None]
+        size *= 4
+
+
+def diff_stretches(old: bytes, new: bytes) -> Iterator[Stretch]:
+    """A whole diff, less most of what is shared. A large text is never held as lines: they take too much room."""
+    stretch = Stretch(0, 0, [])
+    i = j = old_row = new_row = 0
+    while (same := shared_bytes(old, new, i, j)) < max(len(old) - i, len(new) - j):
+        start = i + same
+        for _ in range(CONTEXT_LINES + 1):
+            start = max(old.rfind(b"\n", i, start), i)
+        start += start > i
+        if (skipped := old.count(b"\n", i, start)) > len(IN_STEP):
+            following = lines_with_ends(to_text(old[i : nth_line_end(old, i, CONTEXT_LINES)]))
+            yield stretch._replace(lines=stretch.lines + [" " + line for line in following])
+            i, j, old_row, new_row = start, j + start - i, old_row + skipped, new_row + skipped
+            stretch = Stretch(old_row, new_row, [])
+        window = Hunk(diff_window(old, new, i, j))
+        stretch.lines.extend(window.lines)
+        old_lines, new_lines = window.side("+"), window.side("-")
+        i, j = i + len(to_bytes("".join(old_lines))), j + len(to_bytes("".join(new_lines)))
+        old_row, new_row = old_row + len(old_lines), new_row + len(new_lines)
+    following = lines_with_ends(to_text(old[i : nth_line_end(old, i, CONTEXT_LINES)]))
+    yield stretch._replace(lines=stretch.lines + [" " + line for line in following])
+
+
+def nth_line_end(data: bytes, start: int, lines: int) -> int:
+    for _ in range(lines):
+        start = data.find(b"\n", start) + 1 or len(data)
+    return start
+
+
+def render_hunks(old: bytes, new: bytes) -> Iterator[str]:
+    for old_at, new_at, lines in diff_stretches(old, new):
+        marks, done = "".join([line[0] for line in lines]), 0
+        for run in re.finditer("[-+]+(?: {1,6}[-+]+)*", marks):
+            first, last = max(run.start() - CONTEXT_LINES, 0), run.end() + CONTEXT_LINES
+            old_at, new_at = old_at + first - done, new_at + first - done
+            done, part = last, marks[first:last]
+            old_count, new_count = len(part) - part.count("+"), len(part) - part.count("-")
+            yield f"@@ -{old_at + bool(old_count)},{old_count} +{new_at + bool(new_count)},{new_count} @@\n"
+            for line in lines[first:last]:
+                yield line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
+            old_at, new_at = old_at + old_count, new_at + new_count
+
+
+def as_utf8(data: bytes) -> bytes:
+    return to_bytes(decode_saved(data)) if marked_encoding(data) else data
+
+
+def changed_lines(old: bytes, new: bytes) -> Iterator[range]:
+    """The new text's lines that are changed, from 0. Where lines were only removed, an empty range."""
+    for _, row, lines in diff_stretches(as_utf8(old), as_utf8(new)):
+        for is_shared, run in groupby(lines, lambda line: line[0] == " "):
+            size = sum(line[0] != "-" for line in run)
+            if not is_shared:
+                yield range(row, row + size)
+            row += size
 
 
 def quote_name(name: str) -> str:
@@ -3348,8 +3530,7 @@ def render_change(change: Change, source: str = "") -> str:
     if data[0] != data[1] and any(b"\0" in side[:8000] and not marked_encoding(side) for side in data):
         out.append(f"Binary files {names[0]} and {names[1]} differ\n")
     elif data[0] != data[1]:
-        texts = [decode_saved(side) if marked_encoding(side) else to_text(side) for side in data]
-        out += [f"--- {names[0]}\n+++ {names[1]}\n", *render_hunks(*texts)]
+        out += [f"--- {names[0]}\n+++ {names[1]}\n", *render_hunks(*map(as_utf8, data))]
     return f"diff --git {old} {new}\n" + "".join(out) if out else ""
 
 
@@ -3391,7 +3572,7 @@ def loosen(lines: list[str], step: int) -> list[str]:
         return [line.rstrip() for line in lines]
     if step == FOLDED:
         return [fold(line).rstrip() for line in lines]
-    return [fold(line).strip() for line in lines]
+    return list(map(str.strip, lines if "".join(lines).isascii() else map(fold, lines)))
 
 
 def bare_lines(lines: list[str]) -> list[str]:
@@ -3424,6 +3605,11 @@ def file_codec(data: bytes, encoding: str) -> str:
     if not given or (given == "utf-16" and marked):
         return marked
     return "utf-8" if given == "utf-8-sig" and data else given
+
+
+def decode_as(data: bytes, encoding: str, errors: str = "strict") -> str:
+    """A file's text in a caller's encoding, if one was given."""
+    return data.decode(file_codec(data, encoding), errors).removeprefix("\ufeff") if encoding else decode_saved(data)
 
 
 def encode_text(text: str, codec: str) -> bytes:
@@ -3520,7 +3706,7 @@ class Finder:
     def keys(self) -> Iterator[list[str]]:
         plain = self.rows.data.isascii()
         for block in self.rows.blocks():
-            yield list(map(str.strip, block if plain else map(fold, block)))
+            yield list(map(str.strip, block)) if plain else loosen(block, SHIFTED)
 
     def lookup(self, keys: list[str]) -> list[Sequence[int]]:
         """The lines that hold each key."""
@@ -3595,7 +3781,9 @@ class Text:
         if at is None or not 0 <= at <= self.size - len(wanted):
             return False
         lines = self.lines(at, at + len(wanted))
-        return lines == wanted or (step > EXACT and loosen(lines, step) == loosen(wanted, step))
+        if lines == wanted or step == EXACT or fold(lines[0]).strip() != fold(wanted[0]).strip():
+            return lines == wanted
+        return loosen(lines, step) == loosen(wanted, step)
 
     def find(self, wanted: list[str], step: int = EXACT) -> list[int]:
         """Where a run of lines starts."""
@@ -3695,7 +3883,7 @@ COMMENT_OPEN = r"""(?:#+|//+|\{?/\*+|\{#|<!--|--|;+|%+|\(\*|REM\b|\"{3}|'{3}|[*'
 COMMENT_CLOSE = r"""(?:\*+/\}?|#\}|-->|\*\)|\"{3}|'{3})"""
 DOTS = "(?:\\.{3,}|\\. \\. \\.|[\u2026\u22ef\u22ee]+)"
 SAME_WORDS = "unchanged unmodified untouched intact omitted elided snip snipped truncated brevity"
-STAYING_WORDS = "same remain remains stay stays before kept preserved continues continue shown skipped changes change"
+STAYING_WORDS = "same remain remains stay stays before kept preserved continues shown skipped changes change identical"
 EARLIER_WORDS = "rest remainder remaining existing previous original other others old earlier prior more everything"
 CODE_WORDS = (
     "code implementation logic body content contents function functions method methods class classes module component "
@@ -3704,7 +3892,7 @@ CODE_WORDS = (
 )
 FILLER_WORDS = (
     "the of your my all is are as and for in from to a this here goes go keep no not else above below it was unless "
-    "exactly previously defined etc follows with many several"
+    "exactly previously defined etc follows with many several line point so on"
 )
 NUMBERED_LINE = r"(?=[ \d]{6}\t) *(\d+)\t|\s*(\d+)(?: ?[:|\u2192\u2502] ?|\t)"
 PAGE_NOTE = r"\[.*\b(?:offset=\d+|encoding to).*\]\s*$"
@@ -3714,7 +3902,7 @@ Wording = Literal["sure", "likely", "possible", "plain"]
 def remark_in(line: str) -> tuple[str, bool] | None:
     """The words of a comment or an aside, and whether they are the whole line."""
     line = line.strip()
-    if len(line) > 200:
+    if len(line) > 200 or (line[:1].isalnum() and "#" not in line and "/" not in line and line[:3] != "REM"):
         return None
     if comment := re.match(COMMENT_OPEN, line):
         return re.sub(COMMENT_CLOSE + "$", "", line[comment.end() :]).strip(" -=*"), True
@@ -3739,9 +3927,9 @@ def wording_of(remark: str) -> Wording:
     signs = bool(same) + bool(same or staying) + bool(earlier) + bool(code) + bool(opens or closes) + rest_of
     if (same or staying or earlier) and signs >= 3 + max(own - bool(opens), 0):
         return "sure"
-    if (opens and (closes or own <= 1)) or (signs >= 2 + own // 2 and own <= 3) or (closes and not own):
+    if opens or (not own and (same or staying or closes)) or (signs >= 2 + own and own <= 3):
         return "likely"
-    return "possible" if opens or closes or same or (signs >= 2 and own <= 5) else "plain"
+    return "possible" if (closes or same or signs >= 2) and own <= 3 else "plain"
 
 
 def is_placeholder(line: str) -> bool:
@@ -3784,7 +3972,7 @@ def stand_ins(lines: list[str]) -> Iterator[StandIn]:
                 # A real comment comes with the code or the paragraph that it belongs to.
                 in_paragraph = any(other.strip()[:2] == line.strip()[:2] for other in (above, below))
                 alone = remark[1] and not in_paragraph and not (below in added and is_code(below))
-                least_lost = {"sure": -len(lines), "likely": 1, "possible": 4} if alone else {"sure": 1, "likely": 12}
+                least_lost = {"sure": -len(lines), "likely": 1, "possible": 3} if alone else {"sure": 1, "likely": 12}
                 wording = wording_of(remark[0])
                 refused = wording in least_lost and lost >= least_lost[wording]
                 if refused or (alone and lost > 0):
@@ -4270,6 +4458,9 @@ class Anchoring(NamedTuple):
     adrift: bool  # The last of them is not in the file, so they narrow the place but do not choose it.
 
 
+NO_ANCHORS = Anchoring([], False)
+
+
 class Options(NamedTuple):
     hunk: Hunk  # As it has to be read to fit.
     spots: list[Spot]  # In file order.
@@ -4336,8 +4527,9 @@ def without_blank_end(hunk: Hunk) -> Hunk | None:
     kept = len(hunk.lines)
     while kept and hunk.lines[kept - 1] in (" ", " \r"):
         kept -= 1
-    shorter = hunk._replace(lines=hunk.lines[:kept], at_end=True, spare=0, old_open=False, new_open=False)
-    return shorter if kept < len(hunk.lines) and shorter.side("+") else None
+    if kept == len(hunk.lines) or all(line[0] == "+" for line in hunk.lines[:kept]):
+        return None
+    return hunk._replace(lines=hunk.lines[:kept], at_end=True, spare=0, old_open=False, new_open=False)
 
 
 class Placer:
@@ -4396,10 +4588,10 @@ class Placer:
                 return [Spot(hunk.start, hunk.start + len(old))]
         new = bare_lines(hunk.side("-"))
         loosely_there = text.holds(hunk.start, old, SHIFTED)
-        for stated in hunk.new_start, hunk.start:
+        for stated in dict.fromkeys((hunk.new_start, hunk.start)):
             if stated is not None and new and text.holds(stated, new) and not (loosely_there and len(new) < len(old)):
                 raise self.result_found(hunk, stated, detailed)
-        anchoring = self.anchoring(hunk)
+        anchoring = self.anchoring(hunk) if hunk.anchors else NO_ANCHORS
         for step in range(len(LENIENCIES)):
             if spots := self.after(self.matches(hunk, step), anchoring, hunk):
                 if step > EXACT and is_distinctive(hunk) and (done := text.find(new)):
@@ -4605,9 +4797,17 @@ class Placer:
 
     def check(self, hunk: Hunk, spot: Spot) -> None:
         """Refuse a hunk that has a place, but would do harm there."""
-        text, old, new = self.text, bare_lines(hunk.side("+")), bare_lines(hunk.side("-"))
-        if hunk.maybe_cut and spot.end < text.size:
+        if hunk.maybe_cut and spot.end < self.text.size:
             raise Error("truncated_patch", "the patch looks truncated: it stops short of its counts. Send it whole.")
+        marks = "".join([line[0] for line in hunk.lines])
+        if marks.count("+") > marks.count("-") or hunk.toggles_line_end:
+            self.check_repeat(hunk, spot)
+        if not self.trusted and marks.strip("+"):
+            refuse_placeholders(self.text, hunk.lines)
+
+    def check_repeat(self, hunk: Hunk, spot: Spot) -> None:
+        """Refuse a hunk that still fits once it has been applied, if it has been."""
+        text, old, new = self.text, bare_lines(hunk.side("+")), bare_lines(hunk.side("-"))
         if spot.step > TRAILING:
             old = text.lines(spot.start, spot.end)
             new = bare_lines(rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
@@ -4624,8 +4824,6 @@ class Placer:
         end_is_done = hunk.toggles_line_end and hunk.old_open == text.terminated
         if old == new and spot.end == text.size and end_is_done:
             raise applied_error(spot.start)
-        if not self.trusted and len(old) > 0:
-            refuse_placeholders(text, hunk.lines)
 
     def place(self, hunks: Mapping[int, Hunk], excerpts: int = MAX_EXCERPTS) -> Placement:
         """Place hunks that all quote this one text. The first `excerpts` refusals are told in full."""
@@ -5080,12 +5278,14 @@ class Tree(Protocol):
     def read(self, path: str) -> Blob | None: ...
     def children(self, path: str) -> list[str]: ...
     def lookalikes(self, path: str) -> list[str]: ...
+    def same_name(self, one: str, other: str) -> bool: ...
 
 
 class Plan(NamedTuple):
     changes: list[Change]
     moves: dict[str, str]  # From each new path to the old one.
     notes: list[str]  # Leniencies used, and warnings.
+    replaced: Container[str] = ()  # The files that were written whole.
 
 
 def blob_matches(blob_id: str, data: bytes) -> bool:
@@ -5162,7 +5362,7 @@ def syntax_error(path: str, data: bytes) -> str | None:
 
 def odd_indentation(data: bytes) -> int:
     """The first line, from 1, that is indented with no-break spaces. 0 if there is none."""
-    found = b"\xc2\xa0" in data and re.search(b"(?m)^[ \t]*\xc2\xa0[ \t\xc2]", data)
+    found = not data.isascii() and re.search(b"(?m)^[ \t]*\xc2\xa0[ \t\xc2]", data)
     return data.count(b"\n", 0, found.start()) + 1 if found else 0
 
 
@@ -5217,6 +5417,9 @@ class Planner:
         self.problems: list[Error] = []
         self.sources: dict[str, Blob | None] = {}  # What this commit moves or copies, as it was before the commit.
         self.leaving: set[str] = set()  # The paths that this commit moves away, until something lands there.
+        self.spellings: dict[str, list[str]] = {}  # By `name_key`: the new paths, and the folders above them.
+        self.respellings: dict[str, str] = {}  # From a file's path to the other spelling that it is to have.
+        self.replaced: set[str] = set()  # The files whose old content plays no part in the new.
 
     def read(self, path: str) -> Blob | None:
         if path not in self.original:
@@ -5224,11 +5427,31 @@ class Planner:
         return self.draft.get(path, self.original[path])
 
     def put(self, path: str, blob: Blob | None) -> None:
-        self.read(path)
+        if not self.read(path) and path not in self.draft:
+            for new in path, *parents(path):
+                if new not in (known := self.spellings.setdefault(name_key(new), [])):
+                    known.append(new)
         self.draft[path] = blob
 
     def locate(self, name: str, follow: bool) -> str:
-        """Check a path against the draft, where links may have come or gone."""
+        """Check a path against the draft, which may have made it under another spelling."""
+        path = self.resolve(name, follow)
+        for part in (path, *parents(path)) if self.spellings else ():
+            for known in self.spellings.get(name_key(part), ()):
+                if known == part or self.tree.same_name(known, part):
+                    return path if known == part else self.resolve(known + path[len(part) :], follow)
+        return path
+
+    def respell(self, path: str, name: str) -> None:
+        """Have the file at a path called as it was named, where the file system takes the two for one."""
+        folder, slash, listed = path.rpartition("/")
+        given = os.path.basename(name)
+        self.respellings.pop(path, None)
+        if given != listed and name_key(given) == name_key(listed):
+            self.respellings[path] = folder + slash + given
+
+    def resolve(self, name: str, follow: bool) -> str:
+        """Links may have come or gone in the draft."""
         if name.endswith("/"):
             raise Error("bad_path", f"'{name}' names a folder. Folders come and go with the files in them.")
         plain = os.path.normpath(name).replace(os.sep, "/")
@@ -5308,10 +5531,12 @@ class Planner:
         is_clear = any(self.exists(path[len(prefix) :]) and not self.exists(path) for path in needed)
         return prefix if is_clear else ""
 
-    def respelled(self, edit: Edit, prefix: str) -> Edit:
+    def localized(self, edit: Edit, prefix: str) -> Edit:
         """An edit with its paths as this tree has them."""
+        if not prefix and "\\" not in "".join((edit.source, *edit.names)):
+            return edit
 
-        def respell(name: str) -> str:
+        def localize(name: str) -> str:
             name = self.with_slashes(
                 name, edit.from_diff or bool(edit.blob_ids[0]) or (edit.from_git and not edit.hunks)
             )
@@ -5319,7 +5544,7 @@ class Planner:
                 raise Error("bad_path", f"{name} is outside {prefix}. Apply the patch at the top of the repository.")
             return name[len(prefix) :] if edit.from_git else name
 
-        return edit._replace(names=tuple(map(respell, edit.names)), source=edit.source and respell(edit.source))
+        return edit._replace(names=tuple(map(localize, edit.names)), source=edit.source and localize(edit.source))
 
     def run(self, given: list[Edit]) -> None:
         edits = []
@@ -5327,16 +5552,26 @@ class Planner:
             self.notes.append(f"took the patch's paths from the top of the repository, where this folder is {prefix}")
         for edit in given:
             try:
-                edits.append(self.respelled(edit, prefix))
+                edits.append(self.localized(edit, prefix))
             except Error as error:
                 self.refuse(edit.source or edit.names[0], error)
         for _, group in groupby(edits, lambda edit: edit.series):
-            self.begin_commit(together := list(group))
+            self.begin_commit(together := self.deletions_first(list(group)))
             for edit in together:
                 try:
                     self.apply(edit)
                 except Error as error:
                     self.refuse(edit.source or edit.names[0], error)
+
+    def deletions_first(self, edits: list[Edit]) -> list[Edit]:
+        """Git sorts "new README.md" before "deleted readme.md". Where they are one name, that would leave no file."""
+        deleted = {name_key(edit.names[0]): at for at, edit in enumerate(edits) if edit.action == "delete"}
+        order = list(map(float, range(len(edits))))
+        for at, edit in enumerate(edits) if deleted else ():
+            later = deleted.get(name_key(edit.names[0]), at) if edit.action == "create" else at
+            if later > at and edits[later].names[0] != edit.names[0]:
+                order[later] = min(order[later], at - 0.5)
+        return [edits[at] for at in sorted(range(len(edits)), key=order.__getitem__)]
 
     def begin_commit(self, edits: list[Edit]) -> None:
         """In a git diff, moves and copies all read the tree as it was, so that swaps and chains work."""
@@ -5404,8 +5639,18 @@ class Planner:
 
     def transfer(self, edit: Edit) -> None:
         source, target = self.locate(edit.source, follow=False), self.locate(edit.names[0], follow=False)
+        if source == target and edit.action == "copy" and edit.source != edit.names[0]:
+            raise Error("exists", f"{edit.names[0]} is the same file here.")
         if source == target:
-            self.apply(edit._replace(action="update", source=""))
+            self.leaving.discard(source)
+            if edit.hunks or edit.binary or edit.mode:
+                self.apply(edit._replace(action="update", source=""))
+            self.put(source, self.existing([edit.source], follow=False)[1])
+            if os.path.basename(edit.source) != os.path.basename(edit.names[0]):
+                self.respell(source, edit.names[0])
+            elif (folder := os.path.dirname(edit.source)) != (other := os.path.dirname(edit.names[0])):
+                if name_key(folder) == name_key(other):
+                    raise Error("bad_path", f"{folder} and {other} are one folder here. Rename it with mv.")
             return
         earlier = self.sources.get(source) if edit.form == "diff" else None
         blob = earlier or self.existing([edit.source], follow=False)[1]
@@ -5424,12 +5669,17 @@ class Planner:
         """Put a created, moved or copied file in its place."""
         there = file_only(self.read(path))
         if there and path not in self.leaving:
+            if not self.original[path] and os.path.basename(edit.names[0]) != os.path.basename(path):
+                raise Error("exists", f"the patch also makes {path}, which is the same name on this file system.")
             if edit.form == "diff" and there.data == blob.data and edit.action == "create":
                 raise Error("already_applied", "already applied: the file exists with this content.")
             if edit.form == "diff" or not self.overwrite:
                 advice = "Patch it, or delete it first." if edit.form == "diff" else "Replacing it needs a backup."
                 raise Error("exists", f"{path} already exists. {advice}")
             self.notes.append(f"{path}: overwrote the existing file, which is in the backup")
+            self.replaced.add(path)
+        else:
+            self.respell(path, edit.names[0])
         self.leaving.discard(path)
         self.put(path, blob)
 
@@ -5534,6 +5784,7 @@ class Planner:
         try:
             self.check_rewrite(path, text, content)
             self.put(path, blob._replace(data=whole_file(text, content)))
+            self.replaced.add(path)
         except Error as error:
             self.refuse(path, error)
         if not content.isascii():
@@ -5582,8 +5833,17 @@ class Planner:
     def is_emptied(self, folder: str) -> bool:
         return all(self.draft.get(child, True) is None for child in self.tree.children(folder))
 
+    def settle_spellings(self) -> None:
+        """From here on, two spellings are two paths: the file leaves one and comes to the other."""
+        for path, wanted in self.respellings.items():
+            if blob := file_only(self.draft.get(path)):
+                self.original[wanted] = None
+                self.draft[path], self.draft[wanted] = None, blob
+                self.moves[wanted] = self.moves.pop(path, path)
+
     def finish(self) -> Plan:
         self.settle_folders()
+        self.settle_spellings()
         if self.problems:
             messages = [problem.message for problem in self.problems]
             raise Error(self.problems[0].code, "\n".join([*messages, "Nothing was changed."]), problems=messages)
@@ -5593,7 +5853,7 @@ class Planner:
         gone = {change.path for change in changes if not change.after}
         made = {change.path for change in changes if change.after}
         moves = {target: source for target, source in self.moves.items() if source in gone and target in made}
-        return Plan(changes, moves, [*self.notes, *syntax_warnings(changes)])
+        return Plan(changes, moves, [*self.notes, *syntax_warnings(changes)], self.replaced)
 
 
 def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
@@ -5608,6 +5868,8 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 
 UNREAD = "~"  # Starts the digest of what was not read. Its size, time and inode then stand for its content.
 EXCLUDED = "!"  # Starts the digest of what history leaves out: `.git`, and folders that a tool rebuilds.
+F_SETSIG, SIGURG = 10, 23  # Linux's numbers, which saves importing signal.
+WRITER_WAIT_MS = 100
 ContentOf = Callable[["Version"], bytes]
 
 
@@ -5689,7 +5951,7 @@ def same_state(one: Version | None, other: Version | None) -> bool:
 def survey(workspace: Workspace, path: str, known: Sequence[Version]) -> Version | None:
     """What stands at a path now, in terms that can be compared with the versions that are known of it."""
     info = workspace.stat(path)
-    if not info:
+    if not info or not workspace.is_listed(path):
         return None
     if any(version.excluded and stat.S_IFMT(version.mode) == stat.S_IFMT(info.st_mode) for version in known):
         return excluded_version(info)
@@ -5751,14 +6013,49 @@ def inherited_owner(folder: int | None) -> Owner | None:
     return owner_of(os.fstat(folder)) if folder is not None and os.geteuid() == 0 else None
 
 
+def outrun(path: str) -> Error:
+    return Error("outrun", f"Another program changed {path} while it was being edited.")
+
+
+def write_stamp(info: os.stat_result) -> tuple[int, int, int]:
+    return info.st_ino, info.st_size, info.st_mtime_ns
+
+
+def file_digest(descriptor: int) -> str:
+    import hashlib
+
+    digest = hashlib.sha256()
+    while piece := os.read(descriptor, 256 * 1024):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def await_writers(descriptor: int) -> None:
+    """Give a program that has a replaced file open for writing a moment to finish. Only Linux can tell of one."""
+    with suppress(ImportError, AttributeError, OSError):
+        import fcntl
+
+        lease = fcntl.F_SETLEASE
+        fcntl.fcntl(descriptor, F_SETSIG, SIGURG)  # A lease that is broken sends a signal, and this one harms nobody.
+        for _ in range(WRITER_WAIT_MS):
+            with suppress(BlockingIOError):
+                fcntl.fcntl(descriptor, lease, fcntl.F_RDLCK)
+                return
+            time.sleep(0.001)
+
+
 class Writer:
-    """Carries one list of deltas out. No file is ever seen half written, and none is removed before all are in."""
+    """Carries one list of deltas out. No file is ever seen half written, and none is removed before all are in.
+
+    Each file is checked again just before it goes, since an editor takes none of our locks.
+    """
 
     def __init__(self, workspace: Workspace, deltas: Sequence[Delta], drafts: dict[str, str]) -> None:
         self.workspace = workspace
         self.deltas = sorted(deltas, key=lambda delta: delta.path)
         self.drafts = drafts
         self.moves = opaque_moves(deltas)
+        self.changed: set[str] = set()  # The paths that it has got to.
 
     def carry_out(self, content_of: ContentOf, restoring: bool) -> None:
         """With `restoring`, a folder that is about to change is written to even if its mode forbids that."""
@@ -5773,19 +6070,24 @@ class Writer:
                 self.install(delta, delta.after)
             elif delta.before:
                 self.remove(delta.path, delta.before)
+            self.changed.add(delta.path)
         for path, before, after, _ in reversed(self.deltas):  # Last, since a folder's mode may forbid filling it.
             is_done = path in self.moves or (after and not before and after.mode & 0o700 == 0o700)
             if after and not after.hashed and not is_done:
                 self.set_attributes(path, after)
 
     def in_order(self) -> list[Delta]:
-        """Folders before what goes into them, and removals last, unless a file is to take their folder's place."""
+        """Folders before what goes into them, and removals last, unless something is to take their place."""
         puts = [delta for delta in self.deltas if delta.after]
-        files = {delta.path for delta in puts if not is_dir(delta.after)}
         moved = set(self.moves.values())
         removals = [delta for delta in reversed(self.deltas) if not delta.after and delta.path not in moved]
-        in_the_way = [delta for delta in removals if not files.isdisjoint(parents(delta.path))]
-        return [*in_the_way, *puts, *(delta for delta in removals if files.isdisjoint(parents(delta.path)))]
+        # Where case is ignored, removing readme.md after making README.md would remove that.
+        taken = {name_key(d.path) for d in puts if removals and not (is_dir(d.after) and is_dir(d.before))}
+        first, last = list[Delta](), list[Delta]()
+        for delta in removals:
+            key = name_key(delta.path)
+            (last if taken.isdisjoint((key, *parents(key))) else first).append(delta)
+        return [*first, *puts, *last]
 
     def stage(self, delta: Delta, version: Version, data: bytes) -> None:
         owner = version.owner or (delta.before.owner if delta.before and not is_dir(delta.before) else None)
@@ -5809,21 +6111,101 @@ class Writer:
             raise
 
     def install(self, delta: Delta, version: Version) -> None:
-        if delta.before and is_dir(delta.before) != is_dir(version):
-            self.remove(delta.path, delta.before)
-        source = self.drafts[delta.path] if version.hashed else self.moves.get(delta.path)
-        with self.workspace.at(delta.path) as (folder, name):
-            if source:
-                with self.workspace.at(source) as (source_folder, source_name):
-                    os.replace(source_name, name, src_dir_fd=source_folder, dst_dir_fd=folder)
-            elif is_dir(version) and not is_dir(delta.before):
+        path, before = delta.path, delta.before
+        if before and is_dir(before) != is_dir(version):
+            self.remove(path, before)
+            before = None
+        if version.hashed:
+            self.swap(path, before, version)
+        elif source := self.moves.get(path):
+            if name_key(source) != name_key(path) and self.workspace.stat(path):
+                raise outrun(path)
+            self.rename(source, path)
+        elif is_dir(version) and not before:
+            self.make_folder(path, version)
+
+    def rename(self, source: str, path: str) -> None:
+        with self.workspace.at(path) as (folder, name), self.workspace.at(source) as (source_folder, source_name):
+            os.replace(source_name, name, src_dir_fd=source_folder, dst_dir_fd=folder)
+
+    def make_folder(self, path: str, version: Version) -> None:
+        try:
+            with self.workspace.at(path) as (folder, name):
                 os.mkdir(name, stat.S_IMODE(version.mode) | 0o700, dir_fd=folder)
-                self.set_attributes(
-                    delta.path, version._replace(mode=version.mode | 0o700)
-                )  # Its owner is handed down.
+        except FileExistsError:  # It may be the same folder in its old spelling, which still holds what is to be moved.
+            listed = self.workspace.locate(path, follow=False)
+            if not any(delta.path == listed and is_dir(delta.before) and not delta.after for delta in self.deltas):
+                raise outrun(path) from None
+            self.rename(listed, path)
+        self.set_attributes(path, version._replace(mode=version.mode | 0o700))  # Its owner is handed down.
+
+    def check(self, path: str, folder: int | None, name: str, expected: Version | None) -> int | None:
+        """Raise unless a path holds what the plan was made from. Gives a file's descriptor, to be closed."""
+        try:
+            info = os.lstat(name, dir_fd=folder)
+        except FileNotFoundError:
+            if expected:
+                raise outrun(path) from None
+            return None
+        if not expected:  # For a second, FUSE still finds a file under other spellings of a name that it has lost.
+            if name_key(path.rpartition("/")[2]) in map(name_key, os.listdir(os.path.dirname(name) or folder)):
+                raise outrun(path)
+            return None
+        if stat.S_IFMT(info.st_mode) != stat.S_IFMT(expected.mode):
+            raise outrun(path)
+        if stat.S_ISLNK(info.st_mode) and sha256(os.fsencode(os.readlink(name, dir_fd=folder))) != expected.digest:
+            raise outrun(path)
+        if not (stat.S_ISREG(info.st_mode) and expected.hashed):
+            return None
+        with ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(name, O_READ, dir_fd=folder))
+            # A large file takes a while to read, in which it can be saved once more.
+            if file_digest(descriptor) != expected.digest or write_stamp(os.lstat(name, dir_fd=folder)) != write_stamp(
+                info
+            ):
+                raise outrun(path)
+            stack.pop_all()
+        return descriptor
+
+    def swap(self, path: str, before: Version | None, version: Version) -> None:
+        """Put a draft in place. What is written to the old file in that very moment is carried over."""
+        workspace = self.workspace
+        with workspace.at(path) as (folder, name), workspace.at(self.drafts[path]) as (draft_folder, draft_name):
+            old = self.check(path, folder, name, before)
+            with ExitStack() as stack:
+                if old is not None:
+                    stack.callback(os.close, old)
+                    info = os.fstat(old)
+                if WINDOWS:  # It replaces no open file, neither ours nor an editor's.
+                    stack.close()
+                os.replace(draft_name, name, src_dir_fd=draft_folder, dst_dir_fd=folder)
+                if old is None or not before or WINDOWS:
+                    return
+                await_writers(old)
+                if info.st_size != os.lseek(old, 0, os.SEEK_CUR) or write_stamp(os.fstat(old)) != write_stamp(info):
+                    os.lseek(old, 0, os.SEEK_SET)
+                    with open(old, "rb", closefd=False) as file:
+                        self.carry_over(path, before, version, file.read(MAX_FILE_BYTES))
+
+    def carry_over(self, path: str, before: Version, version: Version, late: bytes) -> None:
+        """Keep what the old file held in the end. An addition goes after the new content, and a new save over it."""
+        if not late or sha256(late) == before.digest:
+            return
+        if len(late) > before.size and sha256(late[: before.size]) == before.digest:
+            with self.workspace.at(path) as (folder, name):
+                flags = os.O_WRONLY | os.O_APPEND | O_READ
+                with open(os.open(name, flags, dir_fd=folder), "ab") as file:
+                    file.write(late[before.size :])
+            return
+        saved = before._replace(size=len(late), digest=sha256(late))
+        self.stage(Delta(path, version, saved), saved, late)
+        self.swap(path, version, saved)
+        raise outrun(path)
 
     def remove(self, path: str, version: Version) -> None:
         with self.workspace.at(path) as (folder, name):
+            if version.hashed and (old := self.check(path, folder, name, version)) is not None:
+                os.close(old)
             try:
                 (os.rmdir if is_dir(version) else os.unlink)(name, dir_fd=folder)
             except OSError as error:
@@ -5912,7 +6294,11 @@ def tree_lock(workspace: Workspace, cancel: Cancel | None = None) -> Iterator[No
 
 
 def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: bool = True) -> Plan:
-    planner = Planner(workspace, new_file_mode(), overwrite=keep, enclosing=enclosing_names)
+    def subfolder() -> str:
+        top = repository_top(workspace.root) or workspace.root
+        return (workspace.root[len(top) :].replace(os.sep, "/").strip("/") + "/").lstrip("/")
+
+    planner = Planner(workspace, new_file_mode(), keep, enclosing_names, subfolder)
     decide(planner)
     return planner.finish()
 
@@ -6100,6 +6486,7 @@ class Contents:
 ENTRY_FORMAT = 2
 BACKUP_ID = r"backup_\d{13}_[0-9a-f]{6}"
 NAMES_SHOWN = 5
+STRANGERS: set[tuple[str, str]] = set()  # Pending entries whose folder is gone, each with a root that is not it.
 # A "run" is a set of other entries. An "upgrade" holds what changed since a mark of version 0.1.0, for that mark alone.
 EntryKind = Literal["edit", "command", "outside", "undo", "run", "upgrade", "unreadable"]
 
@@ -6165,8 +6552,16 @@ def described(entry: HistoryEntry, deltas: Sequence[Delta]) -> HistoryEntry:
     return entry._replace(names=names[:NAMES_SHOWN], files=len(names))
 
 
+def inode_of(folder: str) -> int:
+    """By which to know a folder again when it has been renamed. 0 if there is none."""
+    try:
+        return os.stat(folder).st_ino
+    except OSError:
+        return 0
+
+
 def write_entry(path: str, root: str, entry: HistoryEntry, deltas: Sequence[Delta], draft_folder: str) -> None:
-    record = {**entry._replace(deltas=len(deltas))._asdict(), "root": root}
+    record = {**entry._replace(deltas=len(deltas))._asdict(), "root": root, "inode": inode_of(root)}
     lines = (json.dumps(delta, separators=(",", ":")).encode() + b"\n" for delta in deltas)
     write_private(path, chain([record_line(record, ENTRY_FORMAT)], lines), draft_folder)
 
@@ -6229,6 +6624,47 @@ def format_1_deltas(path: str, record: Json, places: dict[str, Place], offset: i
     return deltas
 
 
+def bears_traces(workspace: Workspace, pending: str, record: Json) -> bool:
+    """Whether a folder is the one in which a change was interrupted, though its path or its inode is another."""
+    deltas = read_deltas(pending, Contents(""))
+    if any(map(workspace.stat, draft_paths(os.path.basename(pending), deltas).values())):
+        return True  # Their names hold the change's id.
+    made = removed = waiting = False
+    for delta in deltas:
+        now = survey(workspace, delta.path, delta.versions)
+        is_new, is_old = same_content(now, delta.after), same_content(now, delta.before)
+        made = made or bool(now and now.hashed and is_new and not is_old)
+        removed = removed or (not now and is_new)
+        waiting = waiting or bool(now and now.hashed and is_old)
+    # Inodes are used again, and another checkout may have the same patch: neither sign is enough alone.
+    if field(record, "inode", int) == inode_of(workspace.root):
+        return made or waiting
+    if record["root"] == workspace.root:  # FAT numbers its folders anew at each mount.
+        return made or (removed and waiting)
+    return made and waiting
+
+
+def owner_of_change(workspace: Workspace, pending: str, record: Json) -> str | None:
+    """The root that a pending entry belongs to now, if that is in or around a workspace."""
+    root, policy = field(record, "root", str), workspace.policy
+    if os.path.isdir(root) and field(record, "inode", int) in (0, inode_of(root)):
+        return root if within(root, workspace.root) or within(workspace.root, root) else None
+    if (pending, workspace.root) in STRANGERS:
+        return None
+    names = root.split(os.sep)
+    places = [os.path.join(workspace.root, *names[at:]) for at in range(len(names), 0, -1)]  # A folder above it moved.
+    while (above := os.path.dirname(places[0])) != places[0]:
+        places.insert(0, above)
+    if within(old_parent := os.path.dirname(root), workspace.root):
+        places += [os.path.join(old_parent, name) for name in names_in(old_parent)]
+    for place in filter(os.path.isdir, places):
+        with suppress(Error, OSError):
+            if not os.path.islink(place) and bears_traces(Workspace(place, policy), pending, record):
+                return place
+    STRANGERS.add((pending, workspace.root))
+    return None
+
+
 def unfinished_changes(workspace: Workspace) -> list[tuple[str, Workspace]]:
     """The pending entries that touch a workspace, each with its own workspace. Some may still be under way."""
     policy, found = workspace.policy, []
@@ -6237,13 +6673,13 @@ def unfinished_changes(workspace: Workspace) -> list[tuple[str, Workspace]]:
         if re.fullmatch(BACKUP_ID, name):
             path = os.path.join(pending, name)
             try:
-                root = field(read_record(path, sys.maxsize), "root", str)
+                record = read_record(path, sys.maxsize)
             except Error:  # It names no workspace, so it must not stop any.
                 with suppress(FileNotFoundError):
                     os.replace(path, aside := os.path.join(private_folder(policy.state_dir, "damaged"), name))
                     log(f"The record of an interrupted change is damaged, and was set aside as {aside}")
                 continue
-            if os.path.isdir(root) and (within(root, workspace.root) or within(workspace.root, root)):
+            if record and field(record, "root", str) and (root := owner_of_change(workspace, path, record)):
                 found.append((path, Workspace(root, policy)))
     return found
 
@@ -6253,12 +6689,25 @@ def keep_entry(workspace: Workspace, pending: str) -> None:
     os.replace(pending, os.path.join(folder, os.path.basename(pending)))
 
 
+def move_history(policy: Policy, old_root: str, root: str) -> None:
+    """Let a history follow its folder, unless the old path is in use again or the new one has a history."""
+    if os.path.exists(old_root) or entry_paths(policy, root):
+        return
+    for top in "history", "backups":
+        old, new = (os.path.join(policy.state_dir, top, workspace_id(each)) for each in (old_root, root))
+        with suppress(OSError):
+            os.rename(old, new)
+
+
 def recover_change(workspace: Workspace, pending: str) -> None:
-    contents = Contents(os.path.join(history_folder(workspace.policy, workspace.root), "contents"))
+    policy, old_root = workspace.policy, field(read_record(pending, ENTRY_FORMAT), "root", str)
+    move_history(policy, old_root, workspace.root)
+    home = old_root if os.path.isdir(history_folder(policy, old_root)) else workspace.root
+    contents = Contents(os.path.join(history_folder(policy, home), "contents"))
     contents.refresh()
     backup_id = os.path.basename(pending)
     if edited := take_back(workspace, backup_id, read_deltas(pending, contents), contents.get):
-        keep_entry(workspace, pending)
+        keep_entry(Workspace(home, policy), pending)
         log(f"Undid an interrupted change, except in {', '.join(edited)}: edited since. Backup: {backup_id}")
     else:
         os.unlink(pending)
@@ -6289,23 +6738,29 @@ def writing(workspace: Workspace, cancel: Cancel) -> Iterator[None]:
 def commit(workspace: Workspace, pending: str, deltas: Sequence[Delta], content_of: ContentOf, keep: bool) -> None:
     """Carry out the entry that waits at `pending`, or leave the tree as it was."""
     backup_id = os.path.basename(pending)
+    writer = Writer(workspace, deltas, draft_paths(backup_id, deltas))
     try:
-        restoring = read_entry(pending).kind == "undo"
-        Writer(workspace, deltas, draft_paths(backup_id, deltas)).carry_out(content_of, restoring)
+        writer.carry_out(content_of, restoring=read_entry(pending).kind == "undo")
         if keep:
             keep_entry(workspace, pending)
         else:
             os.unlink(pending)
     except BaseException as error:
-        state = "Nothing was changed."
+        state = clean = "Nothing was changed."
         try:
             if os.path.exists(pending):
-                take_back(workspace, backup_id, deltas, content_of)
-                os.unlink(pending)
+                if stuck := sorted(writer.changed.intersection(take_back(workspace, backup_id, deltas, content_of))):
+                    keep_entry(workspace, pending)
+                    state = f"It was taken back, except in {', '.join(stuck)}: edited since. Backup: {backup_id}"
+                else:
+                    os.unlink(pending)
         except (Error, OSError):
             state = "The old files come back when codex.py next uses this workspace."
         if isinstance(error, OSError):
             raise Error("write_failed", f"Cannot write ({explain(error)}). {state}") from None
+        if isinstance(error, Error) and error.code == "outrun":
+            advice = "Try again when it has finished. If the change makes two names that differ in case, use one."
+            raise Error("outrun" if state == clean else "write_failed", f"{error} {state} {advice}") from None
         raise
 
 
@@ -6931,6 +7386,7 @@ SLOW_LOOK_SECS = 3
 PAUSE_SECS = 300  # After a look that took too long. A cold cache or a busy machine can cause one, so it is tried again.
 MAX_TIMELINES = 8  # Kept in memory, each with its index.
 MAX_LABEL_CHARS = 1000
+MAX_PLANS = 3  # For one edit, while another program keeps saving its files.
 
 
 class Outcome(NamedTuple):
@@ -7129,11 +7585,19 @@ class Timeline:
     ) -> Outcome:
         """Plan a change and commit it, as the workspace's author. Without `keep`, it leaves no entry."""
         workspace.policy.require("workspace_write", "changing files")
-        with self.locked(cancel) as store, writing(workspace, cancel):
-            plan = preview(workspace, decide, keep)
-            deltas, data = planned_deltas(plan)
-            entry = HistoryEntry(backup_id_after(store.newest), "edit", label, workspace.author.id)
-            self.carry_out(workspace, entry, deltas, data.items(), lambda version: data[version.digest], keep)
+        with self.locked(cancel), writing(workspace, cancel):
+            for _ in range(MAX_PLANS - 1):
+                try:
+                    return self.commit_plan(workspace, preview(workspace, decide, keep), label, keep)
+                except Error as error:
+                    if error.code != "outrun":  # Else plan again, from what that other program saved.
+                        raise
+            return self.commit_plan(workspace, preview(workspace, decide, keep), label, keep)
+
+    def commit_plan(self, workspace: Workspace, plan: Plan, label: str, keep: bool) -> Outcome:
+        deltas, data = planned_deltas(plan)
+        entry = HistoryEntry(backup_id_after(self.store.newest), "edit", label, workspace.author.id)
+        self.carry_out(workspace, entry, deltas, data.items(), lambda version: data[version.digest], keep)
         return Outcome(plan, entry.id if keep else None)
 
     def carry_out(
@@ -7708,7 +8172,7 @@ class Reversal:
             if any(stat.S_ISLNK(v.mode) for delta in self.chains.get(folder, ()) for v in delta.versions):
                 return  # That link is taken back too, and nothing is ever written through one.
         is_moved_whole = all(delta.excluded for delta in history)
-        if self.workspace.locate(path, write=not is_moved_whole, follow=False) != path:
+        if name_key(self.workspace.locate(path, write=not is_moved_whole, follow=False)) != name_key(path):
             raise self.order.refusal("drift", f"a folder above {path} has become a symbolic link.")
 
     def walk_back(self, history: list[Delta], now: Version | None) -> Version | None:
@@ -9963,6 +10427,7 @@ class User(NamedTuple):
 
     ask: Ask | None
     grants: Grants
+    client: str = ""  # Which of an HTTP server's clients they call through.
 
 
 def new_user(ask: Ask | None = None) -> User:
@@ -13016,6 +13481,16 @@ class Page(NamedTuple):
     numbered: bool = False
     max_chars: int = PAGE_CHARS
     has_outline: bool = False
+    encoding: str = ""
+    witness: Callable[[str, int], object] | None = None  # Is shown the file's path and descriptor before it is read.
+
+
+def encoding_note(names: str) -> str:
+    return f"[Not UTF-8: {names}. Other bytes were taken as Latin-1. Set encoding to the right one, such as shift_jis.]"
+
+
+def undecodable(path: str, codec: str) -> Error:
+    return Error("encoding", f"{path} is not {codec} text. Give another encoding, or none to see each byte as Latin-1.")
 
 
 def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
@@ -13049,7 +13524,8 @@ def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
 
 def render_page(held: str, page: Page, total: int | None) -> str:
     whole = total and page.offset == 1 and total <= min(page.limit or PAGE_LINES, PAGE_LINES)
-    if whole and held and len(held) + PAGE_LINES < page.max_chars and not page.numbered:
+    caveat = "" if held.isascii() or not re.search(STRAY_BYTE, held) else encoding_note("this file")
+    if whole and held and len(held) + PAGE_LINES < page.max_chars and not (page.numbered or caveat):
         return held.replace("\r\n", "\n")
     lines = [line.removesuffix("\r") for line in held.removesuffix("\n").split("\n")]
     shown, room = [], page.max_chars
@@ -13061,7 +13537,7 @@ def render_page(held: str, page: Page, total: int | None) -> str:
         shown.append(line)
     last = page.offset + len(shown) - 1
     is_short = total and total <= SHORT_FILE_LINES and len(shown) == page.limit
-    shortcut = SHORTCUT if page.has_outline and not is_short else ""
+    shortcut = (caveat and caveat + "\n") + (SHORTCUT if page.has_outline and not is_short else "")
     if not shown:
         size = page.max_chars - 10
         more = f"Use offset={page.offset} and column={page.column + size} to continue"
@@ -13069,7 +13545,7 @@ def render_page(held: str, page: Page, total: int | None) -> str:
     if not held:
         return "(empty file)"
     if last == total:
-        return "\n".join(shown) + ("\n" if held.endswith("\n") else "")
+        return "\n".join(shown) + (f"\n\n{caveat}" if caveat else "\n" if held.endswith("\n") else "")
     if len(shown) == page.limit and total:
         note = f"{total - last} more lines in file"
     else:
@@ -13077,7 +13553,7 @@ def render_page(held: str, page: Page, total: int | None) -> str:
     return "\n".join(shown) + f"\n\n{shortcut}[{note}. Use offset={last + 1} to continue.]"
 
 
-def open_to_read(workspace: Workspace, path: str) -> io.BufferedReader:
+def open_to_read(workspace: Workspace, path: str, page: Page) -> io.BufferedReader:
     """A regular file of the workspace, or an error that says what is there in its place."""
     located = workspace.locate(path)
     try:
@@ -13086,7 +13562,12 @@ def open_to_read(workspace: Workspace, path: str) -> io.BufferedReader:
             if not stat.S_ISREG(info.st_mode):
                 what = "a folder. Use ls" if stat.S_ISDIR(info.st_mode) else "a pipe, socket or device, not a file"
                 raise Error("not_a_file", f"{path} is {what}.")
-            return open(os.open(name, O_READ, dir_fd=folder), "rb")
+            with ExitStack() as stack:
+                file = stack.enter_context(open(os.open(name, O_READ, dir_fd=folder), "rb"))
+                if page.witness:
+                    page.witness(workspace.absolute(located), file.fileno())
+                stack.pop_all()
+            return file
     except (FileNotFoundError, NotADirectoryError):
         others = ", ".join(workspace.lookalikes(located))
         hint = f" There is {others}." if others else ""
@@ -13112,22 +13593,26 @@ def read_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tu
     """A page of a file as text; for an image, a note and its media type and bytes."""
     import io
 
-    with open_to_read(workspace, path) as file:
+    with open_to_read(workspace, path, page) as file:
         info = os.fstat(file.fileno())
         head = file.peek(8192)[:8000]
         if kind := next((kind for magic, kind in IMAGE_TYPES.items() if re.match(magic, head)), None):
             if info.st_size > MAX_IMAGE_BYTES:
                 return f"{path} is a {kind} image of {info.st_size} bytes, over the 4.5 MiB limit. Scale it down.", None
             return f"Read image file [image/{kind}]", (f"image/{kind}", file.read(MAX_IMAGE_BYTES))
-        wide = marked_encoding(head)
-        if b"\0" in head and not wide:
+        codec = file_codec(head, page.encoding)
+        if b"\0" in head and not codec.startswith(("utf-16", "utf-32")):
             return f"{path} is a binary file of {info.st_size} bytes. Use a command such as file or od on it.", None
-        if wide or head.startswith(b"\xef\xbb\xbf"):
-            file.seek(2 if wide else 3)  # Past the byte order mark.
-        stream = io.TextIOWrapper(file, wide or "utf-8", "replace" if wide else "surrogateescape", newline="\n")
+        if codec == marked_encoding(head) or head.startswith(UTF8_MARK):
+            file.seek(2 if marked_encoding(head) else 3)  # Past the byte order mark.
+        errors = "strict" if page.encoding else "replace" if codec else "surrogateescape"
+        stream = io.TextIOWrapper(file, codec or "utf-8", errors, newline="\n")
         known = language_of(path, to_text(head[:200])) and info.st_size <= MAX_OUTLINE_CHARS
         page = page._replace(offset=page.offset or 1, has_outline=bool(known))
-        return as_latin1((read_tail if page.offset < 0 else read_lines)(stream, page, cancel)), None
+        try:
+            return as_latin1((read_tail if page.offset < 0 else read_lines)(stream, page, cancel)), None
+        except UnicodeError:
+            raise undecodable(path, codec) from None
 
 
 # === Searching ===
@@ -13294,6 +13779,7 @@ class Query(NamedTuple):
     literal: bool = False
     ignore_case: bool = False
     multiline: bool = False
+    encoding: str = ""
 
     @property
     def names_line_end(self) -> bool:
@@ -13353,6 +13839,7 @@ class Search:
         self.spans_lines = bool(query.flags & re.MULTILINE)
         self.too_large: list[str] = []
         self.binary: list[str] = []
+        self.not_utf8: list[str] = []
         self.shown: list[Hit] = []
         self.answers = bytearray()
         self.worker: Process | None = None
@@ -13366,14 +13853,15 @@ class Search:
     def candidates(self) -> Iterator[tuple[str, list[str], Sequence[int]]]:
         """Each text file that may match, as its lines and the rows that hold the needle."""
         needle, ignore_case = self.needle, self.query.ignore_case
-        quick = needle.encode() if needle.isascii() else b""
+        quick = needle.encode() if needle.isascii() and not self.query.encoding else b""
+        always_wide = self.query.encoding.startswith(("utf-16", "utf-32"))
         for path, kind, folder, name in self.selection.files():
             try:
                 data = read_listed(name, folder) if kind == "file" else b""
             except OSError:
                 self.walk.unreadable.append(path)
                 continue
-            wide = data[:1] >= b"\xfe" and marked_encoding(data)
+            wide = always_wide or (data[:1] >= b"\xfe" and marked_encoding(data))
             if len(data) > MAX_GREP_FILE_BYTES:
                 self.too_large.append(path)
             elif not wide and quick not in (data.lower() if ignore_case else data):
@@ -13381,7 +13869,10 @@ class Search:
             elif not wide and b"\0" in data[:8000]:
                 self.binary.append(path)
             elif data:
-                lines = as_latin1(decode_saved(data)).replace("\r\n", "\n").removesuffix("\n").split("\n")
+                text = decode_as(data, self.query.encoding, "replace")
+                if (shown := as_latin1(text)) != text:
+                    self.not_utf8.append(path)
+                lines = shown.replace("\r\n", "\n").removesuffix("\n").split("\n")
                 subjects = map(str.lower, lines) if ignore_case else lines
                 if rows := [row for row, line in enumerate(subjects) if needle in line]:
                     yield path, lines, range(len(lines)) if self.spans_lines else rows
@@ -13455,6 +13946,10 @@ class Search:
             yield f"[No file was searched, since none fits {' and '.join(self.selection.patterns)}.]"
         if empty and self.binary:
             yield f"[Not searched, being binary: {some_of(self.binary)}. Run grep -a as a command.]"
+        # Text outside ASCII is not found in another encoding, and is shown wrongly where something else is found.
+        shown = {hit.path for hit in self.shown}
+        if affected := [path for path in self.not_utf8 if path in shown or not self.query.pattern.isascii()]:
+            yield encoding_note(some_of(affected))
         if self.too_large:
             size = MAX_GREP_FILE_BYTES // MIB
             yield f"[Not searched, being over {size} MiB: {some_of(self.too_large)}. Run grep as a command.]"
@@ -13518,13 +14013,18 @@ MAX_TOP_NAMES = 40
 FILES_PER_OUTLINE = 200
 
 
-def outline_file(workspace: Workspace, path: str, cancel: Cancel) -> tuple[str, Outline]:
-    with open_to_read(workspace, path) as file:
+def outline_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tuple[str, Outline]:
+    """A file's text, in which bytes that are not UTF-8 are still marked as such, and its outline."""
+    with open_to_read(workspace, path, page) as file:
         data = file.read(MAX_OUTLINE_CHARS + 1)
     if len(data) > MAX_OUTLINE_CHARS:
         raise Error("too_large", f"{path} is over {MAX_OUTLINE_CHARS // MIB} MiB, too large to outline. Use grep.")
-    text = as_latin1(decode_saved(data))
-    if (found := outline(path, text, cancel) or outline(workspace.locate(path), text, cancel)) is None:
+    try:
+        text = decode_as(data, page.encoding)
+    except UnicodeError:
+        raise undecodable(path, page.encoding) from None
+    shown = as_latin1(text)
+    if (found := outline(path, shown, cancel) or outline(workspace.locate(path), shown, cancel)) is None:
         known = ", ".join(language.name for language in LANGUAGES)
         raise Error("unsupported", f"No outline for the language of {path}. Use read or grep. Outlines know {known}.")
     return text, found
@@ -13555,7 +14055,7 @@ def find_symbol(path: str, found: Outline, symbol: str) -> list[Definition]:
 
 def read_outline(workspace: Workspace, path: str, symbol: str, page: Page, cancel: Cancel) -> str:
     """With a symbol, the outline of that alone."""
-    found = outline_file(workspace, path, cancel)[1]
+    found = outline_file(workspace, path, page, cancel)[1]
     definitions = found.definitions
     if symbol:
         names = {one.name for one in find_symbol(path, found, symbol)}
@@ -13568,7 +14068,7 @@ def read_symbol(workspace: Workspace, path: str, symbol: str, page: Page, cancel
     """One definition. The offset is a line of the file: it picks among several, and goes on in a long one."""
     import io
 
-    text, found = outline_file(workspace, path, cancel)
+    text, found = outline_file(workspace, path, page, cancel)
     matches = find_symbol(path, found, symbol)
     picked = matches[0] if len(matches) == 1 else enclosing(matches, page.offset)
     if not picked:
@@ -13578,7 +14078,7 @@ def read_symbol(workspace: Workspace, path: str, symbol: str, page: Page, cancel
     start = page.offset if picked.line < page.offset <= picked.last else picked.first
     up_to_its_end = io.StringIO("\n".join(text.split("\n", picked.last)[: picked.last]), newline="\n")
     heading = f"[{picked.name}: lines {picked.first}-{picked.last} of {path}]"
-    body = read_lines(up_to_its_end, page._replace(offset=start), cancel)
+    body = as_latin1(read_lines(up_to_its_end, page._replace(offset=start), cancel))
     return "\n".join([heading, *outline_notes(path, found), body])
 
 
@@ -14059,6 +14559,94 @@ class Peer:
         return None if request.cancel.cancelled else reply
 
 
+# === Seen files ===
+# What each client last saw of a file. Replacing a file whole is safe only if that is what the file still holds.
+
+MAX_SEEN_FILES = 10_000
+MAX_SEEN_BYTES = 8 * MIB  # Beyond these two, only a hash is kept: a change is then noticed, but cannot be shown.
+MAX_SEEN_FILE_BYTES = MIB
+MAX_SHOWN_CHANGE_CHARS = 8000
+
+
+class Seen:
+    """The content, or else its hash, of the files that clients have read or written. The oldest are forgotten first."""
+
+    def __init__(self) -> None:
+        self.contents: dict[tuple[str, str], bytes] = {}  # By client and absolute path.
+        self.digests: dict[tuple[str, str], str] = {}
+        self.size = 0
+        self.lock = threading.RLock()
+
+    def forget(self, key: tuple[str, str]) -> None:
+        with self.lock:
+            self.size -= len(self.contents.pop(key, b""))
+            self.digests.pop(key, None)
+
+    def put(self, key: tuple[str, str], content: bytes | str) -> None:
+        with self.lock:
+            self.forget(key)
+            if isinstance(content, bytes) and len(content) <= MAX_SEEN_FILE_BYTES:
+                self.contents[key] = content
+                self.size += len(content)
+            else:
+                self.digests[key] = content if isinstance(content, str) else sha256(content)
+            while self.size > MAX_SEEN_BYTES or len(self.contents) > MAX_SEEN_FILES:
+                oldest = next(iter(self.contents))
+                self.size -= len(data := self.contents.pop(oldest))
+                self.digests[oldest] = sha256(data)
+            while len(self.digests) > MAX_SEEN_FILES:
+                del self.digests[next(iter(self.digests))]
+
+    def get(self, key: tuple[str, str]) -> bytes | str | None:
+        with self.lock:
+            return self.contents.get(key, self.digests.get(key))
+
+    def differs(self, key: tuple[str, str], data: bytes) -> bool:
+        known = self.get(key)
+        return known is not None and known != (sha256(data) if isinstance(known, str) else data)
+
+    def note_read(self, client: str, whole: bool, path: str, descriptor: int) -> None:
+        """A later page does not bring a client up to date on the earlier ones, so only a `whole` read counts twice."""
+        size = os.fstat(descriptor).st_size
+        if size <= MAX_MESSAGE_BYTES and (whole or self.get((client, path)) is None):
+            self.put(
+                (client, path), os.read(descriptor, size) if size <= MAX_SEEN_FILE_BYTES else file_digest(descriptor)
+            )
+            os.lseek(descriptor, 0, os.SEEK_SET)
+
+    def note_changes(self, client: str, workspace: Workspace, plan: Plan) -> None:
+        """A client knows its own edits, but learns from them nothing of what others had changed."""
+        for path, before, after in plan.changes:
+            key = client, workspace.absolute(path)
+            if not after or is_dir(after):
+                self.forget(key)
+            elif (
+                not before
+                or path in plan.replaced
+                or (self.get(key) is not None and not self.differs(key, before.data))
+            ):
+                self.put(key, after.data)
+
+    def note_undo(self, client: str, workspace: Workspace, undone: Undone) -> None:
+        for file in undone.files:
+            self.forget((client, workspace.absolute(file.path)))
+
+    def check(self, client: str, workspace: Workspace, planner: Planner) -> None:
+        """Refuse, once, to replace what somebody else has changed. The refusal is the client's look at it."""
+        for path in sorted(planner.replaced) if not planner.problems else ():
+            key, now, new = (client, workspace.absolute(path)), planner.original[path], planner.draft.get(path)
+            if now and new and new.data != now.data and self.differs(key, now.data):
+                known, told = self.get(key), "Read it again, and keep those changes."
+                if isinstance(known, bytes):
+                    diff = render_change(Change(path, now._replace(data=known), now))
+                    told = "Keep these changes:\n" + clip(
+                        as_latin1(diff).rstrip("\n"), MAX_SHOWN_CHANGE_CHARS, "; use read"
+                    )
+                self.put(key, now.data)
+                reason = f"it has changed since you last saw it. If you write it again, that will replace it. {told}"
+                planner.refuse(path, Error("stale", reason))
+
+
 # === Tool model ===
 # A tool is declared once, as data, and `Toolbox.call` is the only way to it.
 
@@ -14319,6 +14907,22 @@ class Call(NamedTuple):
     def timeline(self, workspace: Workspace) -> Timeline:
         return self.box.history.of(workspace)
 
+    def edit(self, workspace: Workspace, decide: Callable[[Planner], object], label: str, keep: bool = True) -> Outcome:
+        """Change files for this client, unless that replaces changes which it has not seen."""
+
+        def checked(planner: Planner) -> None:
+            decide(planner)
+            self.box.seen.check(self.user.client, workspace, planner)
+
+        outcome = self.timeline(workspace).edit(workspace, checked, label, self.cancel, keep)
+        self.box.seen.note_changes(self.user.client, workspace, outcome.plan)
+        return outcome
+
+    def undo(self, workspace: Workspace, order: UndoOrder) -> Undone:
+        undone = undo(self.timeline(workspace), workspace, order, self.cancel)
+        self.box.seen.note_undo(self.user.client, workspace, undone)
+        return undone
+
     def prepare(self, workspace: Workspace, order: Order) -> Command:
         return self.box.commands.prepare(workspace, order, self.user, self.cancel)
 
@@ -14335,6 +14939,7 @@ class Toolbox:
         self.jobs = Jobs(self.commands)
         self.user = new_user()  # For a call that names none.
         self.opened: set[str] = set()  # The roots of the workspaces that were opened or changed.
+        self.seen = Seen()
         self.pinned: Workspace | None = None
         self.page_chars = PAGE_CHARS
         self.parts: dict[object, Any] = {}
@@ -17132,6 +17737,8 @@ UNBOUNDED = (1, sys.maxsize)
 WORKSPACE_ID = Param("workspaceId", expert=True)
 INCLUDE_IGNORED = Param("includeIgnored", "boolean", expert=True)
 OFFSET = Param("offset", "integer", default=1, bounds=UNBOUNDED, expert=True)
+ENCODING = Param("encoding", help="If not UTF-8, such as cp1252", expert=True)
+MAX_CHANGES_NAMED = 30
 REPLACEMENT = (Param("oldText", required=True), Param("newText", required=True), Param("replaceAll", "boolean"))
 HOSTS = Param("hosts", "array", "NAME[:PORT] to ask the user for, after a refusal named them", expert=True)
 JOB_PARAMS = (
@@ -17206,8 +17813,7 @@ def change_files(
     if place and place.root != call.workspace().root:
         outcome = change_scratch(call, place, decide)
     else:
-        workspace = reviewed_workspace(call)
-        outcome = call.timeline(workspace).edit(workspace, decide, label, call.cancel)
+        outcome = call.edit(reviewed_workspace(call), decide, label)
     return outcome, plan_diff(outcome.plan)
 
 
@@ -17230,11 +17836,26 @@ def change_result(summary: str, outcome: Outcome, diff: str, structured: Json | 
 
 def write_tool(call: Call) -> Result:
     place, path = place_of(call, call.args["path"], "write")
-    content = call.args["content"]
-    outcome, diff = change_files(call, "write", lambda planner: planner.write(path, content), place)
-    written, blob = next((c.path, c.after) for c in outcome.plan.changes if c.after and file_only(c.after))
-    summary = f"Successfully wrote {len(blob.data)} bytes to {os.path.join(place.root, written)}"
+    content, encoding = call.args["content"], call.args.get("encoding") or ""
+    outcome, diff = change_files(call, "write", lambda planner: planner.write(path, content, encoding), place)
+    change, blob = next((c, c.after) for c in outcome.plan.changes if c.after and file_only(c.after))
+    summary = f"Successfully wrote {len(blob.data)} bytes to {os.path.join(place.root, change.path)}"
+    if change.before:
+        summary += "\nIt replaced the existing file (+{} -{}).".format(*count_lines(diff))
     return change_result(summary, outcome, diff)
+
+
+def where_changed(change: Change) -> str:
+    """The numbers that the changed lines have now."""
+    old, new = (blob.data if blob else b"" for blob in change[1:])
+    places = []
+    for rows in islice(changed_lines(old, new), MAX_CHANGES_NAMED + 1):
+        if rows:
+            places.append(f"{rows.start + 1}-{rows.stop}" if len(rows) > 1 else str(rows.stop))
+        else:
+            places.append(f"removed after {rows.start}" if rows.start else "removed at the top")
+    more = " and more" * (len(places) > MAX_CHANGES_NAMED)
+    return f"Changed lines: {', '.join(places[:MAX_CHANGES_NAMED])}{more}."
 
 
 def edit_tool(call: Call) -> Result:
@@ -17243,8 +17864,10 @@ def edit_tool(call: Call) -> Result:
     edits = [Replacement(e["oldText"], e["newText"], bool(e["replaceAll"] or everywhere)) for e in call.args["edits"]]
     if not edits:
         raise Error("invalid_input", "Invalid input: edits is empty. Give at least one oldText and newText.")
-    outcome, diff = change_files(call, "edit", lambda planner: planner.replace(path, edits), place)
-    return change_result("Edited {} (+{} -{}).".format(path, *count_lines(diff)), outcome, diff)
+    encoding = call.args.get("encoding") or ""
+    outcome, diff = change_files(call, "edit", lambda planner: planner.replace(path, edits, encoding), place)
+    summary = "Edited {} (+{} -{}).".format(path, *count_lines(diff))
+    return change_result(f"{summary}\n{where_changed(outcome.plan.changes[0])}", outcome, diff)
 
 
 def apply_patch_tool(call: Call) -> Result:
@@ -17294,6 +17917,10 @@ def read_tool(call: Call) -> Result:
     args, (workspace, path) = call.args, readable_place(call, call.args["path"])
     page = Page(args["offset"] or 0, args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_chars)
     symbol = (args["symbol"] or "").strip()
+    whole = page.offset in (0, 1) and not (page.limit or symbol or args["outline"])
+    page = page._replace(
+        encoding=args.get("encoding") or "", witness=partial(call.box.seen.note_read, call.user.client, whole)
+    )
     if not (symbol or args["outline"]):
         text, image = read_file(workspace, path, page, call.cancel)
         return Result(text, image=image)
@@ -17320,6 +17947,7 @@ def grep_tool(call: Call) -> Result:
     args, (workspace, path) = call.args, readable_place(call, call.args["path"] or "")
     selection = grep_selection(start_walk(call, workspace), path, args["include"] or "")
     query = Query(args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]), bool(args["multiline"]))
+    query = query._replace(encoding=codec_name(args["encoding"]) if args.get("encoding") else "")
     with closing(Search(call.box.processes, selection, query)) as search:
         return Result(search.page(args["output"], args["context"], args["offset"], args["limit"], call.box.page_chars))
 
@@ -17461,7 +18089,7 @@ def undone_lines(undone: Undone, since: bool) -> list[str]:
 def undo_tool(call: Call) -> Result:
     args, workspace = call.args, reviewed_workspace(call)
     order = UndoOrder(args["id"] or None, args["since"] or None, narrowing_path(call, workspace), bool(args["force"]))
-    undone = undo(call.timeline(workspace), workspace, order, call.cancel)
+    undone = call.undo(workspace, order)
     return Result("\n".join(undone_lines(undone, bool(order.since))))
 
 
@@ -17613,6 +18241,7 @@ WORKSPACE_TOOLS = (
             Param("symbol", help="Read one, such as Class.method"),
             Param("column", "integer", default=1, bounds=UNBOUNDED, expert=True),
             Param("lineNumbers", "boolean", expert=True),
+            ENCODING,
             WORKSPACE_ID,
         ),
         read_tool,
@@ -17631,6 +18260,7 @@ WORKSPACE_TOOLS = (
             Param("output", default="content", choices=("content", "files", "count")),
             Param("multiline", "boolean", "Let a match span lines", expert=True),
             INCLUDE_IGNORED,
+            ENCODING,
             Param("limit", "integer", default=100, bounds=(1, 2000), expert=True),
             OFFSET,
             WORKSPACE_ID,
@@ -17653,6 +18283,7 @@ WORKSPACE_TOOLS = (
             Param("path", required=True),
             Param("edits", "array", required=True, items=REPLACEMENT),
             Param("replaceAll", "boolean", expert=True),
+            ENCODING,
             WORKSPACE_ID,
         ),
         edit_tool,
@@ -17661,7 +18292,7 @@ WORKSPACE_TOOLS = (
     Tool(
         "write",
         "Create a file, or replace all of it. For scratch files use $TMPDIR/NAME, which is private.",
-        (Param("path", required=True), Param("content", required=True), WORKSPACE_ID),
+        (Param("path", required=True), Param("content", required=True), ENCODING, WORKSPACE_ID),
         write_tool,
         "writes",
     ),
@@ -18242,10 +18873,7 @@ def apply_tool(call: Call) -> Result:
     workspace, outcome, errors = reviewed_workspace(call), Outcome(Plan([], {}, []), None), []
     diff, backup = call.args["diff"], call.args["create_backup"]
     try:
-        timeline = call.timeline(workspace)
-        outcome = timeline.edit(
-            workspace, lambda plan: plan_patch(plan, diff), "codex_apply_patch", call.cancel, backup
-        )
+        outcome = call.edit(workspace, lambda planner: plan_patch(planner, diff), "codex_apply_patch", backup)
     except (Error, OSError) as error:
         errors = problems_of(error)
     files = files_by_kind(outcome.plan)
@@ -18261,11 +18889,8 @@ def rollback_report(undone: Undone) -> Json:
 
 
 def rollback_tool(call: Call) -> Result:
-    workspace, order = (
-        call.workspace(),
-        UndoOrder(call.args["backup_id"], force=bool(call.args["force"]), rollback=True),
-    )
-    return json_result(rollback_report(undo(call.timeline(workspace), workspace, order, call.cancel)))
+    order = UndoOrder(call.args["backup_id"], force=bool(call.args["force"]), rollback=True)
+    return json_result(rollback_report(call.undo(call.workspace(), order)))
 
 
 MASIX_TOOLS = (
@@ -18615,7 +19240,7 @@ class McpServer:
             grants = self.grants[client.name] = self.grants.pop(client.name, new_user().grants)
             if len(self.grants) > MAX_CLIENTS_WITH_GRANTS:
                 del self.grants[next(iter(self.grants))]
-        return User(ask, grants)
+        return User(ask, grants, client.name)
 
     def serve(self, request: Request, client: Client) -> Json:
         if modern := is_modern(request.method, request.params):
@@ -18696,7 +19321,7 @@ class McpServer:
 
         elicits = can_elicit(field(meta, META + "clientCapabilities", dict)) if modern else client.elicits
         if not (elicits and self.box.policy.ask):
-            return self.run_tool(request.params, new_user(), request.cancel, progress)
+            return self.run_tool(request.params, new_user()._replace(client=client.name), request.cancel, progress)
         if modern:
             return self.paused.serve(request, client.name, progress, pausing)
         return self.run_tool(request.params, self.user(client, ask_by_request(request.peer)), request.cancel, progress)
@@ -19397,8 +20022,6 @@ class McpEndpoint:
 
     def client(self, headers: Mapping[str, str], session_id: str | None, params: Json) -> Client:
         """A stateless request has no session, so its client is known by its sign-in and the name that it gives."""
-        if not self.server.box.policy.ask:
-            return Client()
         info = field(field(params, "_meta", dict), META + "clientInfo", dict)
         name = [self.oauth.bearer_name(headers["authorization"]), session_id or field(info, "name", str)]
         streams = "text/event-stream" in headers.get("accept", "")

@@ -1498,6 +1498,111 @@ def test_an_overlong_path_is_refused_before_it_is_resolved(box, tool):
     assert "4096" in message
 
 
+@pytest.fixture
+def exfat(ws, monkeypatch):
+    """Puts the workspace on a real file system that ignores case."""
+    if os.geteuid() or not (os.path.exists("/dev/fuse") and os.path.exists("/dev/loop-control")):
+        pytest.skip("only root can mount one, and only with FUSE and loop devices")
+    need(shutil.which("mkfs.exfat") and shutil.which("mount.exfat-fuse"), "exfatprogs and exfat-fuse")
+    with open(image := ws.with_name("exfat.img"), "wb") as file:
+        file.truncate(16 << 20)
+    subprocess.run(["mkfs.exfat", image], check=True, capture_output=True)
+    device = subprocess.check_output(["losetup", "--find", "--show", image], text=True).strip()
+    try:
+        subprocess.run(["mount.exfat-fuse", device, ws], check=True, capture_output=True)
+    finally:
+        subprocess.run(["losetup", "--detach", device], check=True)  # It goes when it is no longer mounted.
+    monkeypatch.chdir(ws)
+    yield
+    monkeypatch.chdir(ws.parent)
+    subprocess.run(["umount", "--lazy", ws], check=True)
+
+
+def contents(root):
+    """The files under a folder, as it lists them."""
+    return {path: data.decode() for path, (mode, data) in read_tree(root).items() if stat.S_ISREG(mode)}
+
+
+DELETE_F = "--- a/f\n+++ /dev/null\n@@ -1 +0,0 @@\n-a\n"
+
+
+@patch_cases(
+    {
+        "move": (chunked("*** Move to: F\n"), {"F": "a\n"}),
+        "move-and-edit": (chunked("*** Move to: F\n-a\n+b\n"), {"F": "b\n"}),
+        "git-rename": (rename_diff("f", "F"), {"F": "a\n"}),
+        "delete-then-add": (enveloped("*** Delete File: f\n*** Add File: F\n+b\n"), {"F": "b\n"}),
+        "create-then-delete": (new_file_diff("F", "+b\n") + DELETE_F, {"F": "b\n"}),
+        "both-spellings": (chunked("-a\n+b\n") + chunked("-b\n+c\n", "F"), {"f": "c\n"}),
+        "new-in-both-spellings": (new_file_diff("g") + chunked("-x\n+y\n", "G"), {"f": "a\n", "g": "y\n"}),
+        "one-new-folder": (new_file_diff("d/g") + new_file_diff("D/h"), {"f": "a\n", "d/g": "x\n", "d/h": "x\n"}),
+    }
+)
+def test_where_case_is_ignored_two_spellings_are_one_file(exfat, editor, ws, row):
+    write_tree(ws, {"f": "a\n"})
+    backup_id = backup_of(ok(editor, "apply_patch", patch=row[0]))
+    assert contents(ws) == row[1]
+    undo(editor, ws, backup_id)
+    assert contents(ws) == {"f": "a\n"}
+
+
+def test_where_case_is_ignored_a_patch_that_needs_two_spellings_changes_nothing(exfat, editor, ws):
+    for tree in {}, {"f": "a\n", "d/g": "a\n"}:  # With nothing in the folder, only writing can tell.
+        write_tree(ws, tree)
+        for patch in (
+            new_file_diff("n") + new_file_diff("N", "+y\n"),
+            enveloped("*** Add File: n\n*** Add File: N\n+y\n"),
+        ):
+            refused(editor, "apply_patch", patch=patch)
+            assert contents(ws) == tree
+    assert "same file" in refused(editor, "apply_patch", patch=rename_diff("f", "F", "copy"))
+    assert "one folder" in refused(editor, "apply_patch", patch=rename_diff("d/g", "D/g"))
+    assert contents(ws) == tree
+
+
+def test_where_case_counts_two_spellings_are_two_files(editor, ws):
+    check_applies(editor, ws, {}, new_file_diff("f") + new_file_diff("F", "+y\n"), {"f": "x\n", "F": "y\n"})
+    check_applies(editor, ws, "a\n", rename_diff("f", "F"), {"F": "a\n"})
+
+
+def test_a_hidden_path_is_hidden_in_every_spelling(exfat, toolbox, ws):
+    write_tree(ws, {".env": "secret\n", "Keys/k": "secret\n", "open": "secret? no\n"})
+    box = toolbox(hide=[ws / ".env", ws / "KEYS", ws / "later"])
+    for path in ".ENV", ".Env", "keys/K", "Keys/k", "LATER":
+        assert "hidden" in refused(box, "read", path=path)
+        assert "hidden" in refused(box, "write", path=path, content="x")
+    assert "hidden" in refused(box, "open_workspace", path=str(ws / "kEYS"))
+    (ws / ".env").rename(ws / ".ENV")
+    assert ok(box, "grep", pattern="secret") == "open:1: secret? no"
+
+
+@pytest.mark.parametrize("command", ["mv readme.md README.md", "mv src Src", "mv src/f src/F"])
+def test_a_commands_change_of_case_is_undone_and_redone(exfat, box, ws, command):
+    write_tree(ws, before := {"readme.md": "r\n", "src/f": "f\n", "src/deep/g": "g\n"})
+    old, new = command.split()[1:]  # mv itself may take the two for one file.
+    ok(box, "exec_command", cmd=f"python3 -c \"import os; os.rename('{old}', '{new}')\"")
+    assert (after := contents(ws)) != before
+    redo = re.findall(codex.BACKUP_ID, ok(box, "undo"))[-1]
+    assert contents(ws) == before
+    ok(box, "undo", id=redo)
+    assert contents(ws) == after
+
+
+def test_a_path_finds_its_file_in_the_other_unicode_form(toolbox, ws):
+    nfc, nfd = "caf\u00e9/th\u00e9", "cafe\u0301/the\u0301"
+    write_tree(ws, {nfd: "a\n", "cle\u0301": "secret\n"})
+    box = toolbox(hide=[ws / "cl\u00e9"])
+    assert ok(box, "read", path=nfc) == "a\n"
+    ok(box, "write", path=nfc, content="b\n")
+    ok(box, "apply_patch", patch=chunked("-b\n+c\n", nfc) + new_file_diff("caf\u00e9/n"))
+    assert contents(ws) == {nfd: "c\n", "cafe\u0301/n": "x\n", "cle\u0301": "secret\n"}
+    assert all("hidden" in refused(box, "read", path=path) for path in ("cl\u00e9", "cle\u0301"))
+    ok(box, "apply_patch", patch=rename_diff(nfd, "cafe\u0301/th\u00e9"))
+    assert sorted(os.listdir(ws / "cafe\u0301")) == ["n", "th\u00e9"]
+    ok(box, "undo")
+    assert sorted(os.listdir(ws / "cafe\u0301")) == ["n", "the\u0301"]
+
+
 # === Ignore rules ===
 
 
@@ -1980,6 +2085,10 @@ TWO_ABC = {"f": ABC, "g.py": ABC}
 TWO_PLACES = "a\nb\n{}\nc\nd\n"
 
 
+def svn_diff(name, old, new, body):
+    return f"Index: {name}\n{'=' * 67}\n--- {name}\t({old})\n+++ {name}\t({new})\n{body}"
+
+
 @patch_cases(
     {
         "omitted-counts": (ABC, udiff("@@ -2 +2 @@\n-b\n+x\n"), AXC),
@@ -2129,6 +2238,35 @@ TWO_PLACES = "a\nb\n{}\nc\nd\n"
             {"f": "x\nb\nc\n", "g.py": "a\nb\ny\n"},
         ),
         "block-underscored-path": ({}, search_block("", "x\n", "**pkg/__init__.py**\n"), {"pkg/__init__.py": "x\n"}),
+        **{
+            f"block-in-{tag}-tags": (ABC, search_block("b\n", "x\n", f"f\n<{tag}>{language}\n") + f"</{tag}>\n", AXC)
+            for tag, language in {
+                "source": "python",
+                "code": "c++",
+                "pre": "",
+                "codeblock": "c#",
+                "sourcecode": "go",
+            }.items()
+        },
+        "svn-deletion": (ABC, svn_diff("f", "revision 4", "nonexistent", "@@ -1,3 +0,0 @@\n-a\n-b\n-c\n"), {}),
+        "svn-addition-with-properties": (
+            ABC,
+            svn_diff("g", "nonexistent", "working copy", "@@ -0,0 +1 @@\n+x\n")
+            + f"\nProperty changes on: g\n{'_' * 67}\nAdded: svn:executable\n## -0,0 +1 ##\n+*\n\\ No newline\n"
+            + svn_diff("f", "revision 4", "working copy", "@@ -1,3 +1,3 @@\n" + B_TO_X),
+            {"f": AXC, "g": "x\n"},
+            "Property changes on: g",
+        ),
+        "emptied-by-a-plain-diff": (ABC, udiff("@@ -1,3 +0,0 @@\n-a\n-b\n-c\n"), "", "empty now"),
+        "windows-paths": (
+            {"src/f": ABC},
+            "--- a\\src\\f\n+++ b\\src\\f\n@@\n" + B_TO_X + new_file_diff("src\\new.txt"),
+            {"src/f": AXC, "src/new.txt": "x\n"},
+            "took src\\new.txt for src/new.txt",
+        ),
+        "windows-folder-prefix": ({"d/f": ABC}, "--- old\\d\\f\n+++ new\\d\\f\n@@\n" + B_TO_X, {"d/f": AXC}),
+        "windows-path-in-an-envelope": ({}, enveloped("*** Add File: .\\d\\f\n+x\n"), {"d/f": "x\n"}),
+        "name-with-a-backslash": ({"a\\x2db": ABC}, chunked(B_TO_X, "a\\x2db"), {"a\\x2db": AXC}),
         "cline-block": (ABC, "f\n------- SEARCH\nb\n===\nx\n+++++++ REPLACE\n", AXC),
         "all-three-formats": (
             ABC,
@@ -2307,9 +2445,180 @@ def test_line_counts_leave_out_headers_but_not_lines_that_look_like_them():
     assert codex.count_lines("".join(map(codex.render_change, changes))) == (4, 4)
 
 
+def test_large_texts_are_compared_a_window_at_a_time_and_give_a_right_diff(editor, ws, monkeypatch):
+    monkeypatch.setattr(codex, "WHOLE_DIFF_BYTES", 2000)
+    monkeypatch.setattr(codex, "WINDOW_BYTES", 150)
+    rng = random.Random(5)
+    for kinds in [3, 10**6] * 15:
+        old = [f"{rng.randrange(kinds)}\n" for _ in range(1500)]
+        new = list(old)
+        for _ in range(edits := rng.randint(1, 9)):
+            at = rng.choice([0, len(new), rng.randrange(len(new)), rng.randrange(len(new))])
+            new[at : at + rng.choice([0, 1, 40])] = [f"new {rng.random()}\n" for _ in range(rng.choice([1, 2, 40]))]
+        before, after = "".join(old), "".join(new)[: rng.choice([None, -1])]
+        diff = codex.render_change(codex.Change("f", *(codex.Blob(s.encode(), 0o100644) for s in (before, after))))
+        write_tree(ws, {"f": before})
+        git(ws, "apply", stdin=diff.encode())
+        assert (ws / "f").read_text() == after
+        assert kinds == 3 or max(codex.count_lines(diff)) <= 40 * edits + 1
+
+
 def test_a_few_lines_are_found_among_many_new_ones():
     new = ["new"] * 300 + ["kept", "kept"] + ["new"] * 300
     assert codex.diff_lines(["old", "kept", "kept", "old"], new).count(" kept") == 2
+
+
+# === File text ===
+
+
+SHIFT_JIS = "# \u8868\u793a\u306e\u30c6\u30b9\u30c8\nb\n".encode("shift_jis")
+CP1252 = "\u201ccaf\u00e9\u201d\nb\n".encode("cp1252")
+
+
+def test_results_do_not_depend_on_where_blocks_end(monkeypatch):
+    def run(data, patch):
+        tree = SimpleNamespace(locate=lambda path, **_: path, read=lambda _: codex.Blob(data, 0o100644))
+        codex.plan_patch(planner := codex.Planner(tree, 0o755), patch)
+        return [problem.message for problem in planner.problems], planner.read("f").data
+
+    rng, cases = random.Random(6), []
+    for _ in range(300):
+        lines = rng.choices([*"abcdefghijklmnopqrst", "", " a", "\u00e9"], k=25)
+        at = rng.randrange(25)
+        quote = [rng.choice([line] * 9 + ["z", line + " "]) for line in lines[at : at + 4]]
+        body = "".join(rng.choice(" -") + line + "\n" for line in quote) + "+x\n"
+        text = rng.choice(["", "\ufeff"]) + rng.choice(["\n", "\r\n"]).join(lines + [""] * rng.randrange(2))
+        cases.append((text.encode(), rng.choice(in_every_format(body))))
+    whole = [run(*case) for case in cases]
+    monkeypatch.setattr(codex, "BLOCK_BYTES", 3)
+    monkeypatch.setattr(codex, "MAX_CACHED_BLOCKS", 2)
+    assert [run(*case) for case in cases] == whole
+    assert 50 < sum(not problems for problems, _ in whole) < 280
+
+
+@patch_cases(
+    {
+        "japanese-in-shift-jis": (SHIFT_JIS, "\u65e5\u672c"),
+        "latin-in-shift-jis": (SHIFT_JIS, "\u00e9"),
+        "euro-in-cp1252": (CP1252, "\u20ac"),
+        "euro-in-latin-1": (b"caf\xe9\nb\n", "\u20ac"),
+        "mixed-already": (b"caf\xe9 th\xc3\xa9\nb\n", "\u00e9"),
+    }
+)
+def test_no_way_of_writing_leaves_two_encodings(editor, ws, row):
+    before, new = row
+    for patch in udiff(f"@@ -2 +2 @@\n-b\n+{new}\n"), *in_every_format(f"-b\n+{new}\n"):
+        check_refuses(editor, ws, before, patch, "line 1 is not UTF-8", "encoding")
+    check_refusal(editor, ws, "edit", replacing(("b\n", new)), before, "encoding")
+    check_refusal(editor, ws, "write", {"path": "f", "content": new}, before, "encoding")
+    check_applies(editor, ws, before, chunked("-b\n+x\n"), before[:-2] + b"x\n", "not UTF-8", "Latin-1")
+
+
+def test_a_diff_may_change_the_encoding_of_a_whole_file_but_not_of_a_part(editor, ws):
+    patch = udiff("@@ -1 +1 @@\n-caf\udce9\n+caf\u00e9\n")
+    check_applies(editor, ws, b"caf\xe9\n", patch, "caf\u00e9\n")
+    check_refuses(editor, ws, b"caf\xe9\nth\xe9\n", patch, "Nothing")
+    check_refuses(editor, ws, "b\n\u00e9\n", udiff("@@ -1 +1 @@\n-b\n+\udce9\n"), "the file is UTF-8")
+    check_applies(editor, ws, b"b\n\xe9\n", udiff("@@ -1 +1 @@\n-b\n+\u00e8\n"), b"\xe8\n\xe9\n")
+
+
+# === Placeholders ===
+
+
+LONG_BODY = "".join(f"    total += step_{number}(x)\n" for number in range(30))
+LONG_FUNCTION = f"def f(x):\n{LONG_BODY}    return total\n"
+
+
+@pytest.mark.parametrize(
+    "remark",
+    [
+        "// ... rest unchanged",
+        "// existing code ...",
+        "# (the remaining methods are the same as before)",
+        "/* ...other handlers... */",
+        "<!-- rest of the page -->",
+        "{/* Your existing JSX goes here */}",
+        "-- implementation omitted for brevity",
+        "# \u2026",
+        "// ... resto del c\u00f3digo",
+        "[... rest of file ...]",
+        "// no changes below this line",
+        "pass  # rest unchanged",
+    ],
+)
+def test_a_placeholder_is_refused_by_every_way_of_writing(editor, ws, remark):
+    short = LONG_FUNCTION.replace(LONG_BODY, f"    {remark}\n")
+    check_refusal(editor, ws, "write", {"path": "f", "content": short}, LONG_FUNCTION, "stands for code")
+    check_refusal(editor, ws, "edit", replacing((LONG_BODY, f"    {remark}\n")), LONG_FUNCTION, "stands for code")
+    added = "*** Add File: f\n" + "".join("+" + line for line in short.splitlines(True))
+    for patch in search_block(LONG_FUNCTION, short), enveloped(added), enveloped("*** Delete File: f\n" + added):
+        check_refuses(editor, ws, LONG_FUNCTION, patch, "stands for code")
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        "# Wait for the server...\nwait()",
+        "# Leave the input unchanged\ntotal = sum(x)",
+        "# The rest of the line is a comment\ntotal = parse(x)",
+        "# Existing users keep their plan\ntotal = plan(x)",
+        "# The steps were removed with the old API",
+        "const { a,\n...rest } = x",
+        "...",
+    ],
+)
+def test_a_real_comment_may_take_the_place_of_code(editor, ws, new):
+    short = LONG_FUNCTION.replace(LONG_BODY, new + "\n")
+    check_change(editor, ws, "write", {"path": "f", "content": short}, LONG_FUNCTION, short)
+    check_change(editor, ws, "edit", replacing((LONG_BODY, new + "\n")), LONG_FUNCTION, short)
+
+
+def test_a_lone_comment_in_the_place_of_much_code_gets_a_warning(editor, ws):
+    short = LONG_FUNCTION.replace(LONG_BODY, "    # Rest bleibt wie gehabt, siehe oben\n")
+    check_change(editor, ws, "write", {"path": "f", "content": short}, LONG_FUNCTION, short, "where 30 lines")
+
+
+def test_what_read_puts_around_a_file_is_not_written_into_it(editor, ws):
+    plant(ws, {"f": LONG_FUNCTION})
+    numbered, page = ok(editor, "read", path="f", lineNumbers=True), ok(editor, "read", path="f", limit=20)
+    arrows = "".join(f"{row}\u2192{line}" for row, line in enumerate(LONG_FUNCTION.splitlines(True), 1))
+    for content, reason in (numbered, "line numbers"), (arrows, "line numbers"), (page, "a note from read"):
+        check_refusal(editor, ws, "write", {"path": "f", "content": content}, LONG_FUNCTION, reason)
+    for table in "1\ta\n2\tb\n3\tc\n", "1: a\n2: b\n3: c\n":
+        check_change(editor, ws, "write", {"path": "g", "content": table}, {"g": ABC}, {"f": LONG_FUNCTION, "g": table})
+
+
+# === Near misses ===
+
+
+@patch_cases(
+    {
+        "omitted": ("one\ntwo\nfour\nfive\n", [" two", "+three", " four"]),
+        "added": ("two\nthree\nextra\nfour\n", [" three", "-extra", " four"]),
+        "omitted-and-changed": ("one\nthree\nfour\n5\nsix\n", ["+two", " three", " four", "-5", "+five", " six"]),
+        "omitted-run": ("one\ntwo\nsix\nseven\n", ["+three", "+four", "+five"]),
+        "zero-width": ("two\nth\u200bree\n", ["-th<U+200B>ree", "+three", "? at column 3, the patch has U+200B"]),
+        "look-alike": ("tw\u043e\nthree\n", ["-tw\u043e", "+two", "? at column 3, the patch has U+043E CYRILLIC"]),
+        "indentation": ("two\n\tthree\n", ["-\tthree", "+three", "? at the indentation, the patch has 1 tab and"]),
+    }
+)
+def test_a_near_miss_is_shown_as_a_diff_of_just_what_differs(editor, ws, row):
+    plant(ws, {"f": SEVEN})
+    quote, shown = row
+    patches = in_every_format("".join("-" + line for line in quote.splitlines(True)) + "+x\n")
+    reports = [refused(editor, "apply_patch", patch=patch) for patch in patches]
+    for report in *reports, refused(editor, "edit", **replacing((quote, "x\n"))):
+        assert "\n" + "\n".join(shown) in report
+        assert re.findall("(?m)^[-+].*", report) == [line for line in shown if line[0] in "-+"]
+
+
+def test_a_long_near_miss_shows_its_differences_and_little_else(editor, ws):
+    lines = [f"{'word ' * 60}{number}\n" for number in range(3000)]
+    plant(ws, {"f": "".join(lines)})
+    quote = "".join(lines[100:2900]).replace(" 1500\n", " 15oo\n")
+    report = refused(editor, "apply_patch", patch=search_block(quote, "x\n"))
+    assert [line[-4:] for line in re.findall("(?m)^[-+].*", report)] == ["15oo", "1500"]
+    assert "differs at line 1501" in report and len(report) < 3000
 
 
 # === Merges ===
@@ -2339,6 +2648,7 @@ TWICE = "def one():\n    x = 0\n    return x\ndef two():\n    x = 0\n    return 
 SECOND_CHANGED = "def one():\n    x = 0\n    return x\ndef two():\n    x = 2\n    return x\n"
 X_TO_2 = "-    x = 0\n+    x = 2\n     return x\n"
 CLASSES = "class A:\n  def m():\n    pass\nclass B:\n  def k():\n    pass\n  def m():\n    pass\n"
+CONFLICT = "<<<<<<< HEAD\nours\n=======\ntheirs\n>>>>>>> topic\n"
 SEVEN = "one\ntwo\nthree\nfour\nfive\nsix\nseven\n"
 SEVEN_BODY = " one\n two\n three\n-four\n+4\n five\n six\n seven\n"
 
@@ -2382,6 +2692,12 @@ def in_every_format(body):
         "skipped-blank": ("a\n\n \nb\nc\n", " a\n b\n-c\n+x\n", "a\n\n \nb\nx\n", "blank lines"),
         "misquoted-first-line": (SEVEN, SEVEN_BODY.replace("one", "uno"), SEVEN.replace("four", "4"), "kept line 1"),
         "misquoted-last-line": (SEVEN, SEVEN_BODY.replace("seven", "7"), SEVEN.replace("four", "4"), "kept line 7"),
+        "no-break-indent": (
+            "if a:\n  b\n",
+            " if a:\n-\u00a0\u00a0b\n+\u00a0\u00a0x\n+\u00a0\u00a0y\n",
+            "if a:\n  x\n  y\n",
+        ),
+        "blank-context-past-the-end": (ABC, " b\n-c\n+x\n \n", "a\nb\nx\n"),
         "exact-beats-loose": ("z\n  b\nb\n", "-b\n+x\n", "z\n  b\nx\n"),
         "elision-that-the-file-has": ("# ... rest\na\nb\n", " a\n-b\n+# ... rest\n", "# ... rest\na\n# ... rest\n"),
     }
@@ -2460,6 +2776,32 @@ def test_a_hunk_is_refused_alike_in_every_format(editor, ws, row):
         "blocks-build-on-each-other": (ABC, search_block("b\n", "y\n") + search_block("a\ny\n", "a\nx\n"), AXC),
         "underline-in-the-new-side": (ABC, search_block("b\n", "Heading\n=======\n"), "a\nHeading\n=======\nc\n"),
         "underline-in-a-new-file": ({}, search_block("", "Heading\n=======\nb\n"), "Heading\n=======\nb\n"),
+        "underlined-heading": ("T\n=======\nb\n", search_block("T\n=======\nb\n", "x\n"), "x\n"),
+        "heading-alone": ("T\n=======\nb\n", search_block("T\n=======\n", "U\n=======\n"), "U\n=======\nb\n"),
+        "merge-conflict": (f"a\n{CONFLICT}c\n", search_block(CONFLICT, "x\n"), AXC),
+        "two-merge-conflicts": (f"{CONFLICT}m\n{CONFLICT}", search_block(f"{CONFLICT}m\n{CONFLICT}", AXC), AXC),
+        "one-block-for-each-match": (ABC * 3, search_block("b\n", "x\n") * 3, AXC * 3, "once for each"),
+        "one-addition-for-each-match": ("b\nb\n", search_block("b\n", "b\nx\n") * 2, "b\nx\nb\nx\n"),
+        "one-block-for-each-match-among-files": (
+            {"f": ABC * 2, "g": ABC},
+            "".join(search_block("b\n", "x\n", f"{name}\n") for name in "fgf"),
+            {"f": AXC * 2, "g": AXC},
+        ),
+        "one-hunk-for-each-match": (ABC * 2, udiff(f"@@\n{B_TO_X}" * 2), AXC * 2),
+        "other-place-claimed": (
+            TWICE,
+            udiff(f"@@\n{X_TO_2}@@\n def one():\n-    x = 0\n+    x = 1\n"),
+            SECOND_CHANGED.replace("0", "1"),
+            "no other hunk",
+        ),
+        "other-place-claimed-by-a-later-block": (
+            TWICE,
+            search_block("    x = 0\n", "    x = 2\n")
+            + search_block("def one():\n    x = 0\n", "def one():\n    x = 1\n"),
+            SECOND_CHANGED.replace("0", "1"),
+        ),
+        "stated-end-beats-a-twin": ("c\n\nc\n", udiff("@@ -3,2 +3,2 @@\n-c\n+x\n \n"), "c\n\nx\n", "past the end"),
+        "idle-block": (ABC, search_block("gone\n", "gone\n") + search_block("b\n", "x\n"), AXC, "block 1: skipped"),
         "longer-underline": ("T\n==========\nb\n", search_block("T\n==========\nb\n", "x\n"), "x\n"),
     }
 )
@@ -2494,7 +2836,20 @@ def test_numbers_anchors_and_order_choose_the_place(editor, ws, row):
             "block 2",
             "lines 1, 3",
         ),
-        "empty-search": (ABC, search_block("", "x\n"), "SEARCH part is empty"),
+        "empty-search": (ABC, search_block("", "x\n"), "SEARCH part is empty", "To append", "'c'"),
+        "too-few-blocks": (ABC * 3, search_block("b\n", "x\n") * 2, "ambiguous"),
+        "stale-conflict": (CONFLICT, search_block(CONFLICT.replace("theirs", "yours"), "x\n"), "-yours\n+theirs"),
+        "only-quoted-by-another-hunk": (
+            TWICE,
+            udiff(f"@@\n{X_TO_2}@@\n-def one():\n+def uno():\n     x = 0\n"),
+            "ambiguous",
+        ),
+        "candidates-in-definitions": (
+            {"f.py": TWICE},
+            chunked(X_TO_2, "f.py"),
+            "lines 2, 5",
+            "line 2: in one\n  line 5: in two",
+        ),
         "stale-below-an-underline": (
             "T\n=======\nb\n",
             search_block("T\n=======\nold\n", "T\n=======\nx\n"),
@@ -2505,6 +2860,26 @@ def test_numbers_anchors_and_order_choose_the_place(editor, ws, row):
 )
 def test_a_hunk_with_no_sure_place_is_refused(editor, ws, row):
     check_refuses(editor, ws, *row)
+
+
+@patch_cases(
+    {
+        "uneven-indent": ("if a:\n   b\n", " if a:\n-  b\n+    b\n"),
+        "tabs-to-spaces": ("if a:\n\tb\n\tc\n", " if a:\n-  b\n-  c\n+    b\n+    c\n"),
+        "indent-that-is-elsewhere": ("    b\nz\n      b\n", "-  b\n+    b\n"),
+        "misquoted-deletion": (SEVEN, " one\n two\n three\n four\n-5\n"),
+        "deletion-with-a-twin": ("a\nc\nz\n a\n b\n c\n", " a\n-b\n c\n"),
+        "common-replacement": (
+            "return None\nz\nreturn load(path, mode)\n",
+            "-return load(path, modes)\n+return None\n",
+        ),
+    }
+)
+def test_a_change_that_is_still_to_be_made_is_never_called_applied(editor, ws, row):
+    plant(ws, {"f": row[0]})
+    for patch in in_every_format(row[1]):
+        report = refused(editor, "apply_patch", patch=patch)
+        assert "already" not in report and "Leave" not in report
 
 
 def test_a_refusal_names_every_failing_hunk_and_shows_the_file(editor, ws):
@@ -2581,6 +2956,13 @@ DELETE_ABC = "--- a/f\n+++ /dev/null\n@@ -1,3 +0,0 @@\n-a\n-b\n-c\n"
             "f.py: warning",
             "line 2",
         ),
+        "notebook-stops-parsing": (
+            {"f.ipynb": f'{{\n"a": 1,\n"png": "{"x" * 2_000_000}"}}\n'},
+            chunked('-"a": 1,\n+"a": 2\n', "f.ipynb"),
+            {"f.ipynb": f'{{\n"a": 2\n"png": "{"x" * 2_000_000}"}}\n'},
+            "f.ipynb: warning",
+        ),
+        "no-break-indent-alone": (ABC, chunked(" a\n+\u00a0\u00a0x\n"), "a\n\u00a0\u00a0x\nb\nc\n", "no-break spaces"),
         "json-stops-parsing": (
             {"f.json": "[\n1\n]\n"},
             chunked("-1\n+1 2\n", "f.json"),
@@ -2631,6 +3013,24 @@ def test_a_binary_patch_is_checked_against_both_ids(editor, ws):
     ]:
         check_refuses(editor, ws, before, binary_diff(old, new, kind, payload), reason)
     check_refuses(editor, ws, old, binary_diff(old, new, "literal", new).replace("literal 4", "literal 3"), "damaged")
+
+
+@pytest.mark.parametrize("tree", [{"src/f": ABC}, {"src/f": ABC, "src/src/g": "g\n"}], ids=["plain", "src-in-src"])
+def test_a_git_diff_made_in_a_subfolder_applies_there(ws, tree):
+    make_repo(ws, tree)
+    write_tree(ws, {"src/new.txt": "new\n", "src/f": AXC})
+    git(ws, "add", "-A")
+    after = contents(ws)
+    patches = [git(ws / "src", "diff", "--cached", *options) for options in ([], ["--relative"])]
+    for patch in patches:
+        git(ws, "reset", "-q", "--hard")
+        git(ws, "clean", "-qf")
+        assert cli("apply", stdin=patch, cwd=ws / "src").returncode == 0
+        assert contents(ws) == after
+    creations = "".join(f"diff --git a/{name} b/{name}\nnew file mode 100644\n" for name in ("src/n", "docs/n"))
+    if len(tree) == 1:
+        assert "docs/n is outside src/" in cli("apply", stdin=creations, cwd=ws / "src").stderr
+        assert contents(ws) == after
 
 
 def test_a_file_that_did_not_parse_before_gets_no_warning(editor, ws):
@@ -2700,6 +3100,30 @@ def replacing(*pairs, **options):
         "trailing-space": (replacing(("a\nb\n", "a\nx\n")), "a \nb \nc\n", "a \nx\nc\n", "trailing"),
         "lost-indent": (replacing(("a\nb", "a\nx\ny")), "  a\n  b", "  a\n  x\n  y", "indentation"),
         "loose-removal": (replacing(("b\nc\n", "")), "a\n  b\n  c\nd\n", "a\nd\n"),
+        "short-indent": (
+            replacing(("    n += row", "    n += row\n    print(n)")),
+            "        n += row\n",
+            "        n += row\n        print(n)\n",
+            "indentation",
+        ),
+        "no-indent-on-the-first-line": (replacing(("a", "a\n    b")), "    a\n", "    a\n    b\n"),
+        "no-indent-amid-a-block": (replacing(("a", "a\nb")), "  a\n  c\n", "  a\n  b\n  c\n"),
+        "no-indent-and-a-line-above": (replacing(("def f():", "@d\ndef f():")), "  def f():\n", "  @d\n  def f():\n"),
+        "new-block-below": (replacing(("a", "a\n\ndef g():\n  b")), "  a\n", "  a\n\ndef g():\n  b\n"),
+        "line-removed-without-its-indent": (replacing(("  a\n", "")), "    a\n    b\n", "    b\n"),
+        "start-of-the-result": (replacing(("x = 1", "x = 1\ny = 2")), "x = 1\ny = 25\n", "x = 1\ny = 2\ny = 25\n"),
+        "everywhere-but-where-done": (
+            replacing(("f(", "m.f("), replaceAll=True),
+            "f() m.f()\n",
+            "m.f() m.f()\n",
+            "left 1",
+        ),
+        "everywhere-doubled": (replacing(("  ", "    "), replaceAll=True), "  a\n    b\n", "    a\n        b\n"),
+        "inside-a-word": (replacing(("x = 1", "y = 1")), "max = 1\n", "may = 1\n", "inside 'max'"),
+        "once-for-each-match": (replacing(("b", "x"), ("b", "x")), ABC * 2, AXC * 2),
+        "other-place-claimed": (replacing(("b", "x"), ("z\nb", "z\ny")), "b\nz\nb\n", "x\nz\ny\n"),
+        "idle-edit": (replacing(("gone", "gone"), ("b", "x")), ABC, AXC, "edit 1: skipped"),
+        "no-break-indent": (replacing(("\u00a0\u00a0b", "\u00a0\u00a0x\n\u00a0\u00a0y")), "  b\n", "  x\n  y\n"),
         "loose-in-an-unterminated-crlf-file": (replacing(("a\nb", "a\nx")), " a\r\n b", " a\r\n x"),
     }
 )
@@ -2716,7 +3140,14 @@ def test_edit_replaces_text_and_keeps_every_other_byte(editor, ws, row):
         "overlap": (replacing(("a\nb", "x"), ("b\nc", "y")), ABC, "overlaps edit 1"),
         "applied": (replacing(("a\nb\nc", "a\nx\nc")), AXC, "already applied"),
         "elision": (replacing(("two\nthree\nfour", "2\n// ... rest unchanged")), SEVEN, "stands for code"),
-        "empty-old-text": (replacing(("", "x")), ABC, "oldText is empty"),
+        "empty-old-text": (replacing(("", "x")), ABC, "oldText is empty", "To append"),
+        "sent-twice": (replacing(("retries = 3", "retries = 30")), "retries = 30\n", "already applied"),
+        "addition-sent-twice": (replacing(("  a", "  a\n  b")), "    a\r\n    b\r\n", "already applied"),
+        "wrapping-sent-twice": (replacing(("  a", "  if b:\n    a")), "    if b:\n      a\n", "already applied"),
+        "indenting-sent-twice": (replacing(("  a", "    a")), "    a\n", "4 spaces"),
+        "part-of-a-number": (replacing(("retries = 3", "retries = 5")), "retries = 30\n", "'30'"),
+        "no-indent-at-the-end-of-a-block": (replacing(("a", "a\nb")), "  a\nc\n", "indentation"),
+        "second-byte-of-a-character": (replacing(("\\", "/")), SHIFT_JIS, "not in the file"),
         "no-edits": (replacing(), ABC, "edits is empty"),
         "no-change": (replacing(("a", "a")), ABC, "Nothing to change"),
         "missing-file": (replacing(("a", "x")), {}, "does not exist"),
@@ -2922,6 +3353,66 @@ def test_a_mutated_patch_applies_or_is_refused_and_never_crashes(editor, ws):
     assert outcomes == {True, False}
 
 
+def test_edit_gives_the_numbers_of_the_changed_lines(editor, ws):
+    plant(ws, {"f": SEVEN})
+    edits = replacing(("one\n", "1\n1b\n"), ("three\nfour\n", "three\n"), ("six\nseven", "six\n7"))
+    assert "(+3 -3).\nChanged lines: 1-2, removed after 4, 7.\n" in ok(editor, "edit", **edits)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "old", "new"),
+    [
+        ("shift_jis", "\u8868\u793a", "\u65e5\u672c\u8a9e"),
+        ("cp1252", "\u201ccaf\u00e9\u201d", "5 \u20ac"),
+        ("GB18030", "\u4e2d\u6587", "\u6c49\u5b57"),
+        ("utf-16-be", "\u00e9", "\u20ac"),
+        ("utf-32", "\u00e9", "\u20ac"),
+    ],
+)
+def test_a_given_encoding_goes_to_its_codec_in_every_tool(box, ws, encoding, old, new):
+    def source(word, end="\r\n"):
+        return f"def f():{end}    return '{word}'{end}"
+
+    plant(ws, {"f.py": source(old).encode(encoding)})
+    given = {"path": "f.py", "encoding": encoding}
+    assert ok(box, "read", **given) == source(old, "\n")
+    assert old in ok(box, "read", symbol="f", **given)
+    assert ok(box, "grep", pattern=old, encoding=encoding).startswith(f"f.py:2:     return '{old}'")
+    ok(box, "edit", edits=[{"oldText": old, "newText": new}], **given)
+    assert (ws / "f.py").read_bytes() == source(new).encode(encoding)
+    ok(box, "write", content=source(old + new, "\n"), **given)
+    assert (ws / "f.py").read_bytes() == source(old + new).encode(encoding)
+    ok(box, "write", path="f.py", content=source(new, "\n"), encoding="utf-8")
+    assert (ws / "f.py").read_bytes().decode("utf-8-sig").replace("\r", "") == source(new, "\n")
+
+
+def test_without_an_encoding_a_result_says_how_the_file_was_taken_and_nothing_is_garbled(box, ws):
+    plant(ws, {"f": SHIFT_JIS, "plain": "b\n"})
+    shown, _, note = (page := ok(box, "read", path="f")).rpartition("\n\n")
+    assert "Not UTF-8" in note and "Latin-1" in note
+    assert "Not UTF-8: f." in ok(box, "grep", pattern="\u8868") and "Not UTF-8: f." in ok(box, "grep", pattern="#")
+    assert "a note from read" in refused(box, "write", path="f", content=page)
+    ok(box, "write", path="f", content=shown + "\nc\n")
+    assert (ws / "f").read_bytes() == SHIFT_JIS + b"c\n"
+
+
+@patch_cases(
+    {
+        "unknown": (SHIFT_JIS, "klingon", "Unknown encoding"),
+        "not-for-text": (SHIFT_JIS, "hex", "Unknown encoding"),
+        "wrong": (SHIFT_JIS, "utf-8", "cannot decode line 1"),
+        "too-narrow": (SHIFT_JIS, "shift_jis", "cannot hold"),
+        "second": ("\u00e9\nb\n", "cp1252", "the file is UTF-8"),
+        "two-ways-to-write-a-character": (b"\x87\x90\nb\n", "cp932", "would change bytes"),
+    }
+)
+def test_an_encoding_that_does_not_fit_changes_nothing(editor, ws, row):
+    check_refusal(editor, ws, "edit", replacing(("b\n", "\u20ac\n"), encoding=row[1]), row[0], row[2])
+    if "cannot" not in row[2] and "Unknown" not in row[2]:
+        return
+    assert editor.call("read", {"path": "f", "encoding": row[1]}).is_error == (row[1] != "shift_jis")
+
+
 def test_too_many_edits_are_refused_with_the_limit(box, ws):
     write_tree(ws, {"f": "".join(f"<{number}>\n" for number in range(201))})
     edits = [{"oldText": f"<{number}>", "newText": "x"} for number in range(201)]
@@ -3019,6 +3510,102 @@ def test_a_fault_at_any_step_of_a_commit_leaves_the_old_tree_or_the_new(editor, 
         if len(calls) < step:
             break
     assert said == "done" and outcomes == {True, False}
+
+
+def saving_before(monkeypatch, owner, name, save):
+    """Have an editor save just before the first call of a function."""
+    real, saves = getattr(owner, name), [save]
+
+    def call(*args, **options):
+        if saves and (name != "replace" or args[1] == "f"):
+            saves.pop()()
+        return real(*args, **options)
+
+    monkeypatch.setattr(owner, name, call)
+
+
+def append_to(path, text):
+    with open(path, "a") as file:
+        file.write(text)
+
+
+@pytest.mark.parametrize("moment", [(codex, "commit"), (os, "replace")], ids=["after-the-plan", "amid-the-swap"])
+@pytest.mark.parametrize("save", [append_to, lambda path, text: path.write_text(text + ABC)], ids=["append", "rewrite"])
+def test_a_save_between_plan_and_commit_is_kept(editor, ws, monkeypatch, moment, save):
+    plant(ws, {"e": ABC, "f": ABC})
+    saving_before(monkeypatch, *moment, lambda: save(ws / "f", "saved\n"))
+    ok(editor, "apply_patch", patch=chunked(B_TO_X, "e") + chunked(B_TO_X))
+    assert contents(ws) == {"e": AXC, "f": AXC + "saved\n" if save is append_to else "saved\n" + AXC}
+
+
+@patch_cases(
+    {"deleted": ({"f": ABC}, DELETE_ABC), "created": ({}, new_file_diff("f")), "edited": ({"f": ABC}, ABC_DIFF)}
+)
+def test_a_save_that_the_patch_no_longer_fits_stops_all_of_it(editor, ws, monkeypatch, row):
+    plant(ws, {"e": ABC, **row[0]})
+    saving_before(monkeypatch, codex, "commit", lambda: (ws / "f").write_text("saved\n"))
+    assert "Nothing was changed" in refused(editor, "apply_patch", patch=udiff("@@\n" + B_TO_X, "e") + row[1])
+    assert (contents(ws), journals(editor)) == ({"e": ABC, "f": "saved\n"}, [])
+
+
+def test_a_file_that_is_saved_at_every_try_is_refused(editor, ws):
+    def decide(planner):
+        codex.plan_patch(planner, ABC_DIFF)
+        append_to(ws / "f", "saved\n")
+
+    plant(ws, {"f": ABC})
+    workspace = editor.workspace()
+    error = error_of(editor.history.of(workspace).edit, workspace, decide, "test", codex.Cancel())
+    assert ("Another program changed f" in error.message, contents(ws)) == (True, {"f": ABC + "saved\n" * 3})
+
+
+def test_a_program_that_had_the_file_open_loses_nothing_to_the_swap(editor, ws):
+    need(sys.platform == "linux", "Linux's leases")
+    plant(ws, {"f": ABC})
+    with open(ws / "f", "a") as file, pytest.MonkeyPatch.context() as patcher:
+        patcher.setattr(codex, "WRITER_WAIT_MS", 60_000)
+        done = in_thread(ok, editor, "apply_patch", patch=ABC_DIFF)
+        until(lambda: (ws / "f").read_text() == AXC)
+        file.write("late\n")
+    assert done() and contents(ws) == {"f": AXC + "late\n"}
+
+
+def kill_amid(box, monkeypatch, step):
+    """Leave a patch of the files a, b and c as a kill does just before the swap of one."""
+    real = codex.Writer.swap
+
+    def swap(self, path, *rest):
+        if path == step:
+            stack.enter_context(disk_fault(1, Killed(), True))
+        real(self, path, *rest)
+
+    with suppress(Killed), ExitStack() as stack, monkeypatch.context() as patcher:
+        patcher.setattr(codex.Writer, "swap", swap)
+        apply_bytes(box, "".join(udiff("@@\n" + B_TO_X, name) for name in "abc").encode())
+
+
+@pytest.mark.parametrize("then", ["nothing", "drafts-cleaned", "path-used-again", "opened-from-above"])
+def test_a_folder_that_is_renamed_after_a_kill_is_made_whole(editor, ws, monkeypatch, then):
+    plant(ws, tree := dict.fromkeys("abc", ABC))
+    earlier = backup_of(ok(editor, "write", path="note", content="n"))
+    kill_amid(editor, monkeypatch, "b")
+    assert ((ws / "a").read_text(), (ws / "b").read_text()) == (AXC, ABC)
+    ws.rename(moved := ws.with_name("moved"))
+    for draft in moved.glob(".backup*") if then == "drafts-cleaned" else ():
+        draft.unlink()
+    stranger = ws if then == "path-used-again" else ws.with_name("other")
+    write_tree(stranger, theirs := dict.fromkeys("abc", ABC if stranger == ws else AXC))
+    assert cli("backups", cwd=stranger).returncode == 0
+    assert (contents(stranger), len(journals(editor))) == (theirs, 1)
+    done = cli("backups", cwd=ws.parent if then == "opened-from-above" else moved)
+    assert (contents(moved), journals(editor)) == ({**tree, "note": "n"}, []), done.stderr
+    assert (earlier in cli("backups", cwd=moved).stdout) == (then != "path-used-again")
+
+
+@pytest.mark.parametrize("data", [b"", b"\0\0\0", b"{}\n", b'{"format": 2}\n', b'{"format": 2, "root": "/gone"}\n'])
+def test_a_pending_journal_that_names_no_workspace_stops_none(editor, ws, data):
+    write_tree(editor.policy.state_dir, {"pending/backup_0000000000001_abcdef": data})
+    check_applies(editor, ws, ABC, ABC_DIFF, AXC)
 
 
 def crash_at_the_end(box, patch=BUSY_PATCH):
@@ -6751,7 +7338,8 @@ def test_read_shows_text_in_any_encoding_and_names_what_is_not_text(ws, box):
         (b"a\nb", {"offset": 9}, "Error: Offset 9 is beyond end of file (2 lines total)"),
         (b"x\n" * 5000, {}, "x\n" * 2000 + "\n[Showing lines 1-2000 of 5000. Use offset=2001 to continue.]"),
         ("a\x0cb\u2028c\n".encode(), {"lineNumbers": True}, "     1\ta\x0cb\u2028c\n"),
-        *(("café\r\n".encode(codec), {}, "café\n") for codec in ("utf-8", "utf-8-sig", "utf-16", "latin-1")),
+        *(("café\r\n".encode(codec), {}, "café\n") for codec in ("utf-8", "utf-8-sig", "utf-16")),
+        ("café\r\n".encode("latin-1"), {}, f"café\n\n{codex.encoding_note('this file')}"),
         ("\ufeffcafé\n".encode("utf-16-be"), {}, "café\n"),
         (b"\x7fELF\0\0", {}, "..f is a binary file of 6 bytes. Use a command such as file or od on it."),
         (b"", {"path": "pipe"}, "Error: pipe is a pipe, socket or device, not a file."),
@@ -6841,7 +7429,7 @@ def test_every_input_of_grep_works(ws, box):
         *(({"pattern": "two", "path": path}, "src/b.txt:1: two[0]") for path in ("src", "src/b.txt", "s*/*.txt")),
         ({"pattern": r"\]$"}, "src/b.txt:1: two[0]"),
         ({"pattern": "o[[]"}, "src/b.txt:1: two[0]"),
-        ({"pattern": "CAFÉ", "ignoreCase": True}, "old:1: café\nwide:1: café"),
+        ({"pattern": "CAFÉ", "ignoreCase": True}, f"old:1: café\nwide:1: café\n{codex.encoding_note('old')}"),
         (
             {"pattern": "one|five", "context": 1},
             "a.py:1: one\na.py-2- Two (2)\n--\na.py-4- four\na.py:5: five\na.py-6- two",
@@ -7389,6 +7977,54 @@ def test_an_oversized_batch_is_refused_with_the_limit(serve):
     server = serve()
     server.write([{"jsonrpc": "2.0", "id": number, "method": "ping"} for number in range(4097)])
     assert "4096" in server.receive()["error"]["message"]
+
+
+# === Seen files ===
+
+
+@pytest.mark.parametrize("kept", [1 << 20, 0], ids=["content", "hash"])
+def test_write_refuses_once_to_replace_what_changed_since_it_was_read(editor, ws, monkeypatch, kept):
+    monkeypatch.setattr(codex, "MAX_SEEN_BYTES", kept)
+    plant(ws, {"f": ABC})
+    ok(editor, "read", path="./f")
+    info = (ws / "f").stat()
+    (ws / "f").write_text(AXC)
+    os.utime(ws / "f", ns=(info.st_atime_ns, info.st_mtime_ns))
+    report = refused(editor, "write", path="f", content="new\n")
+    assert ("\n-b\n+x\n" if kept else "Read it again") in report and (ws / "f").read_text() == AXC
+    assert "replaced the existing file (+1 -3)" in ok(editor, "write", path="f", content="new\n")
+
+
+def test_a_clients_own_changes_and_a_touch_do_not_stop_its_write(box, ws):
+    plant(ws, {"f": ABC})
+    ok(box, "read", path="f")
+    (ws / "f").write_text(ABC)
+    for tool, arguments in [
+        ("edit", replacing(("a", "x"))),
+        ("apply_patch", {"patch": chunked("-a\n+x\n")}),
+        ("codex_apply_patch", {"diff": chunked("-a\n+x\n"), "repo_path": str(ws)}),
+        ("undo", {}),
+    ]:
+        ok(box, tool, **arguments)
+        ok(box, "write", path="f", content=f"a\n# {len(tool)}\n")
+
+
+def test_neither_an_edit_nor_a_later_page_hides_another_programs_change(editor, ws):
+    plant(ws, {"f": ABC})
+    for tool, arguments in ("edit", replacing(("c", "z"))), ("read", {"path": "f", "offset": 3}):
+        ok(editor, "read", path="f")
+        (ws / "f").write_text(f"{tool}\n{ABC}")
+        ok(editor, tool, **arguments)
+        assert f"+{tool}" in refused(editor, "apply_patch", patch=enveloped("*** Add File: f\n+new\n"))
+
+
+def test_each_client_is_held_to_what_it_saw_itself(editor, ws):
+    plant(ws, {"f": ABC})
+    one, two = (codex.new_user()._replace(client=name) for name in ("one", "two"))
+    editor.call("read", {"path": "f"}, user=one)
+    assert not editor.call("write", {"path": "f", "content": AXC}, user=two).is_error
+    assert "+x" in editor.call("write", {"path": "f", "content": "new\n"}, user=one).text
+    assert (ws / "f").read_text() == AXC
 
 
 # === Tool model ===
