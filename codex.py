@@ -10477,6 +10477,7 @@ def obtain_grants(user: User, lacks: Sequence[Lack], question: str, cancel: Canc
 SECCOMP_TABLES = {"x86_64": (0xC000003E, 41), "aarch64": (0xC00000B7, 198)}
 # Landlock's file rights by the ABI that brought them, less EXECUTE and READ_DIR, which stay unrestricted.
 LANDLOCK_RIGHTS = {1: 0x1FF6, 2: 1 << 13, 3: 1 << 14, 5: 1 << 15, 9: 1 << 16}
+LANDLOCK_READ = 1 << 2
 
 
 def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
@@ -10611,12 +10612,17 @@ def mount_view(libc: Any, request: Json, stdin: int) -> None:
     guard_paths(libc, request, ())
 
 
+def folders_above(paths: Iterable[bytes]) -> set[bytes]:
+    folders = set()
+    for path in paths:
+        while (path := os.path.dirname(path)) not in folders:
+            folders.add(path)
+    return folders
+
+
 def readable_around(hidden: list[bytes]) -> Iterator[bytes]:
     """Landlock can only grant, so hiding a path means granting each sibling of it and of its ancestors."""
-    ancestors = {b"/"}
-    for path in hidden:
-        while (path := os.path.dirname(path)) not in ancestors:
-            ancestors.add(path)
+    ancestors = folders_above(hidden)
     for folder in ancestors:
         if not is_under(folder, hidden):
             with suppress(OSError), os.scandir(folder) as entries:
@@ -10624,34 +10630,56 @@ def readable_around(hidden: list[bytes]) -> Iterator[bytes]:
                 yield from (entry.path for entry in others if not entry.is_symlink())
 
 
+def add_rules(libc: Any, ruleset: int, paths: Iterable[bytes], rights: int, flags: int) -> None:
+    import struct
+
+    on_files = 0x1C006
+    for path in paths:
+        try:
+            descriptor = os.open(path, os.O_PATH | flags)
+        except OSError:
+            continue  # What cannot be opened is not granted.
+        fits = not rights & ~on_files or os.fstat(descriptor).st_mode & 0o170000 == 0o040000
+        libc_call(
+            libc, "syscall", 445, ruleset, 1, struct.pack("=Qi", rights if fits else rights & on_files, descriptor), 0
+        )
+        os.close(descriptor)
+
+
+def handled_rights(abi: int, reads: bool) -> int:
+    return sum(rights for since, rights in LANDLOCK_RIGHTS.items() if since <= abi) & ~(0 if reads else LANDLOCK_READ)
+
+
+def start_ruleset(libc: Any, abi: int, unreadable: list[bytes], early: Any) -> tuple[object, int]:
+    """A ruleset that lets all but some paths be read, with what it was made from. That takes a rule for every name
+    in the home folder, so a keeper makes one `early`, which serves unless a name has come or gone since."""
+    import struct
+
+    basis: list[object] = [unreadable]
+    for folder in sorted(folders_above(unreadable)):
+        with suppress(OSError):
+            basis.append((folder, os.stat(folder).st_ctime_ns))
+    if early and early[0] == basis:
+        return basis, early[1]
+    scoped = 3 if abi >= 6 else 0  # Signals and abstract sockets stay inside the sandbox.
+    attributes = struct.pack("3Q", handled_rights(abi, bool(unreadable)), 0, scoped)
+    ruleset = libc_call(libc, "syscall", 444, attributes, 24, 0)
+    if unreadable:
+        add_rules(libc, ruleset, readable_around(unreadable), LANDLOCK_READ, os.O_NOFOLLOW)
+    return basis, ruleset
+
+
 def restrict_files(libc: Any, abi: int, request: Json) -> None:
     import struct
 
-    read, on_files, make_devices = 1 << 2, 0x1C006, 1 << 6 | 1 << 11
-    unreadable = request["unreadable"]
-    handled = sum(rights for since, rights in LANDLOCK_RIGHTS.items() if since <= abi) & ~(0 if unreadable else read)
-    scoped = 3 if abi >= 6 else 0  # Signals and abstract sockets stay inside the sandbox.
-    ruleset = libc_call(libc, "syscall", 444, struct.pack("3Q", handled, 0, scoped), 24, 0)
-
-    def grant(descriptor: int, rights: int) -> None:
-        if rights & ~on_files and os.fstat(descriptor).st_mode & 0o170000 != 0o040000:
-            rights &= on_files
-        libc_call(libc, "syscall", 445, ruleset, 1, struct.pack("=Qi", rights & handled, descriptor), 0)
-
+    ruleset = start_ruleset(libc, abi, request["unreadable"], request["early_ruleset"])[1]
+    rights = handled_rights(abi, bool(request["unreadable"])) & ~(1 << 6 | 1 << 11)  # MAKE_CHAR, MAKE_BLOCK
     devices = [b"/dev/" + name for name in b"null zero full tty ptmx pts shm".split()]
-    writable = (*request["writable"], *request["layers"], *devices)
-    rules = [(path, ~make_devices & ~(read if path == b"/" else 0)) for path in writable]
-    if unreadable:
-        rules += [(path, read) for path in readable_around(unreadable)]
-    for path, rights in rules:
-        try:
-            descriptor = os.open(path, os.O_PATH | (os.O_NOFOLLOW if rights == read else 0))
-        except OSError:
-            continue  # What cannot be opened is not granted.
-        grant(descriptor, rights)
-        os.close(descriptor)
-    for descriptor in filter(os.isatty, range(3)):
-        grant(descriptor, on_files)
+    devices += [b"/proc/self/fd/%d" % descriptor for descriptor in range(3) if os.isatty(descriptor)]
+    writable = [*request["writable"], *request["layers"], *devices]
+    add_rules(libc, ruleset, [path for path in writable if path != b"/"], rights, 0)
+    if b"/" in writable:
+        add_rules(libc, ruleset, [b"/"], rights & ~LANDLOCK_READ, 0)
     libc_call(libc, "prctl", 38, 1, 0, 0, 0)  # NO_NEW_PRIVS
     libc_call(libc, "syscall", 446, ruleset, 0)
     # With its capabilities, root could read other processes and undo the mounts. It keeps those for others' files.
@@ -10684,7 +10712,11 @@ def restrict_sockets(libc: Any, families: list[int]) -> None:
 # outlives it, adopts its orphans, and ends them all when the command exits or the server hangs up, or dies. If a keeper
 # is killed, the launcher does that in its place. These functions travel as those above do.
 
-LAUNCHER_CONSTANTS = {"SECCOMP_TABLES": SECCOMP_TABLES, "LANDLOCK_RIGHTS": LANDLOCK_RIGHTS}
+LAUNCHER_CONSTANTS = {
+    "SECCOMP_TABLES": SECCOMP_TABLES,
+    "LANDLOCK_RIGHTS": LANDLOCK_RIGHTS,
+    "LANDLOCK_READ": LANDLOCK_READ,
+}
 
 
 def become_command(libc: Any, abi: int, request: Json, streams: Sequence[int]) -> None:
@@ -10796,12 +10828,12 @@ def failure_text(error: BaseException) -> bytes:
     return (getattr(error, "strerror", None) or str(error) or repr(error)).encode(errors="replace")
 
 
-def keep(libc: Any, abi: int, descriptors: Sequence[int]) -> None:
+def keep(libc: Any, abi: int, descriptors: Sequence[int], early_ruleset: object) -> None:
     """The keeper. It reports `started PID OWN-PID` or `failed WHY`, and then `exited STATUS LEFTOVERS`."""
     *streams, control = descriptors
     wake = signal_pipe()
     with open(control, "rb", closefd=False) as file:
-        request = marshal.loads(file.read(int(file.readline())))
+        request = {**marshal.loads(file.read(int(file.readline()))), "early_ruleset": early_ruleset}
     try:
         if request["level"] == "namespace":  # The keeper shares the view, so that it can mend it.
             mount_view(libc, request, streams[0])
@@ -10831,13 +10863,16 @@ def keep(libc: Any, abi: int, descriptors: Sequence[int]) -> None:
     os.write(control, b"exited %d %d\n" % (status, leftovers))
 
 
-def await_command(libc: Any, abi: int, adopts: bool, taken: int) -> None:
-    """A keeper is forked ahead of its command, which takes that fork off the caller's wait."""
+def await_command(libc: Any, abi: int, adopts: bool, unreadable: list[bytes], taken: int) -> None:
+    """A keeper is forked ahead of its command, which takes that and most Landlock rules off the caller's wait."""
     import _socket
     import struct
 
     if adopts:
         libc_call(libc, "prctl", 36, 1, 0, 0, 0)  # CHILD_SUBREAPER
+    early_ruleset = None
+    with suppress(OSError):  # The command would meet the same failure, and can report it.
+        early_ruleset = start_ruleset(libc, abi, unreadable, None) if abi else None
     channel = _socket.socket(fileno=os.dup(0))
     ancillary = []
     with suppress(ConnectionError):
@@ -10847,7 +10882,7 @@ def await_command(libc: Any, abi: int, adopts: bool, taken: int) -> None:
     os.write(taken, b"more" if ancillary else b"done")
     os.close(taken)
     if ancillary:
-        keep(libc, abi, struct.unpack("4i", ancillary[0][2]))
+        keep(libc, abi, struct.unpack("4i", ancillary[0][2]), early_ruleset)
 
 
 def reap_keepers(keepers: set[int], wake: int) -> None:
@@ -10863,7 +10898,7 @@ def reap_keepers(keepers: set[int], wake: int) -> None:
                     kill_children(keepers)
 
 
-def fork_keepers(libc: Any, abi: int, adopts: bool) -> None:
+def fork_keepers(libc: Any, abi: int, adopts: bool, unreadable: list[bytes]) -> None:
     """Have one keeper ready until the server hangs up, and then wait for the last."""
     import select
     import signal
@@ -10876,7 +10911,7 @@ def fork_keepers(libc: Any, abi: int, adopts: bool) -> None:
         answer, taken = os.pipe()
         if not (pid := os.fork()):
             try:
-                await_command(libc, abi, adopts, taken)
+                await_command(libc, abi, adopts, unreadable, taken)
             finally:
                 os._exit(0)
         keepers.add(pid)
@@ -10938,6 +10973,7 @@ def launcher(plan: Json) -> None:
     """Standard input is a socket to the server, which first hears what works, or why the plan's level `failed`."""
     for name in "_socket", "select", "signal", "struct", "time":  # Once here, not once for each command.
         __import__(name)
+    b"\\040".decode("unicode_escape")  # Likewise this codec.
     libc, abi, adopts = None, 0, False
     try:
         import ctypes
@@ -10955,7 +10991,7 @@ def launcher(plan: Json) -> None:
             os.write(0, marshal.dumps({"failed": failure_text(error).decode()}))
             return
     announce(libc, plan, {"abi": abi, "adopts": adopts})
-    fork_keepers(libc, abi, adopts)
+    fork_keepers(libc, abi, adopts, plan["unreadable"])
     for store in plan["layers"].values():  # The server was killed before it could tidy up.
         with suppress(OSError):
             libc_call(libc, "umount2", os.fsencode(store) + b"/view", 2)  # DETACH
@@ -10967,6 +11003,7 @@ LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
     *(watch_command, signal_pipe, sweep, kill_children, parent_pids, become_command, restrict_sockets, restrict_files),
     *(readable_around, mount_view, guard_paths, mount_devices, mount_layers, set_read_only, bind_mount, mount_points),
     *(is_under, mount_overlay, enter_shared_namespaces, libc_call),
+    *(start_ruleset, handled_rights, add_rules, folders_above),
 )
 BOOTSTRAP = (
     "import marshal, os, sys; from contextlib import suppress; code, constants, args = marshal.load(sys.stdin.buffer); "
@@ -11079,15 +11116,13 @@ def layered_view(layers: tuple[Layer, ...], real: Iterable[str]) -> View:
     return View(layers, tuple(outermost(path for path in real if path not in folders and within_any(path, folders))))
 
 
-def moved_caches(env: Mapping[str, str], home: str, is_writable: Callable[[str], bool]) -> dict[str, str]:
-    """The caches that are of no use to commands where they are: {name below home: present place}."""
-    moved = {}
+def cache_places(env: Mapping[str, str], home: str) -> dict[str, str]:
+    """Where each of CACHES is, or would be."""
+    places = {}
     for name, variable in CACHES.items():
         place = env.get(variable) or env.get(variable.upper()) or os.path.join(home, name)
-        place = place.partition(os.pathsep)[0]
-        if (name in NEEDED_WRITABLE or not os.path.isdir(place)) and not is_writable(real_path(place)):
-            moved[name] = place
-    return moved
+        places[name] = real_path(place.partition(os.pathsep)[0])
+    return places
 
 
 def with_java_options(env: Mapping[str, str], options: str) -> dict[str, str]:
@@ -11855,9 +11890,15 @@ class Limits(NamedTuple):
     layered: bool = False  # Whether it sees /tmp and the caches copy-on-write, where that can be had.
 
 
-def can_list_around(paths: Iterable[str]) -> bool:
+def widest_limits(policy: Policy) -> Limits:
+    writable = {"read_only": (), "workspace_write": (*policy.roots, *policy.writable), "full_access": ("/",)}
+    return Limits(writable[policy.access], policy.hidden, policy.network)
+
+
+@lru_cache(maxsize=16)
+def can_list_around(paths: tuple[str, ...]) -> bool:
     """Whether every folder above these paths can be listed. Landlock hides a path by granting all that is beside it."""
-    folders = {folder or "/" for path in paths for folder in ("", *parents(path))}
+    folders = folders_above(map(os.fsencode, paths))
     return all(os.access(folder, os.R_OK) or not os.path.exists(folder) for folder in folders)
 
 
@@ -12234,7 +12275,7 @@ def unreadable_paths(level: str, limits: Limits, layers: Sequence[str]) -> list[
     if "/" in limits.writable:  # A command could not read what it has just made beside a hidden path.
         return [path for path in limits.hidden if level == "landlock" and os.path.lexists(path)]
     paths = [path for path in limits.hidden if not within_any(path, (*limits.writable, *layers))]
-    return paths if level == "landlock" or can_list_around(paths) else []
+    return paths if level == "landlock" or can_list_around(tuple(paths)) else []
 
 
 def confinement_request(level: str, limits: Limits, view: View) -> Json:
@@ -12268,6 +12309,7 @@ class Processes:
         self.starting: set[threading.Event] = set()
         self.running: set[Process] = set()
         self.probed: Sandbox | None = None
+        self.caches: dict[str, str] = {}
         self.scratch_dir = ""
         self.closed = False
 
@@ -12315,15 +12357,14 @@ class Processes:
         return not is_root and (within(path, self.temporary()) or bool(self.view().layer_of(path)))
 
     def moved_caches(self, limits: Limits) -> dict[str, str]:
+        """The caches that are of no use to a command where they are, with those places."""
         if self.sandbox().level == "none" or "/" in limits.writable:
             return {}
         launcher = self.commands_launcher()
         view = launcher.view if launcher else View()
-
-        def is_writable(path: str) -> bool:
-            return within_any(path, limits.writable) or bool(view.layer_of(path))
-
-        return moved_caches(self.env, self.settings.home, is_writable)
+        self.caches = self.caches or cache_places(self.env, self.settings.home)
+        closed = {n: p for n, p in self.caches.items() if not (view.layer_of(p) or within_any(p, limits.writable))}
+        return {name: place for name, place in closed.items() if name in NEEDED_WRITABLE or not os.path.isdir(place)}
 
     def surroundings(self, limits: Limits) -> tuple[dict[str, str], Limits]:
         """The environment and the limits of a caller's command, with scratch space, caches and the proxy."""
@@ -12359,7 +12400,13 @@ class Processes:
                     **dict(islice(forwarded_ports(self.policy.hosts).items(), MAX_LISTENERS)),
                     PROXY_ADDRESS: "",
                 }
-        plan = {"level": level, "network": network, "scratch": self.scratch()}
+        usual = unreadable_paths(level, widest_limits(self.policy), list(stores))
+        plan = {
+            "level": level,
+            "network": network,
+            "scratch": self.scratch(),
+            "unreadable": list(map(os.fsencode, usual)),
+        }
         launcher = Launcher({**plan, "layers": stores, "listeners": list(forwards)}, self.env)
         opened = launcher.opened
         if layers := tuple(
@@ -18767,8 +18814,7 @@ def dry_run_tool(call: Call) -> Result:
 
 def sandbox_status(box: Toolbox) -> Json:
     sandbox, policy = box.processes.sandbox(), box.policy
-    writable = {"read_only": (), "workspace_write": (*policy.roots, *policy.writable), "full_access": ("/",)}
-    report = sandbox.report(Limits(writable[policy.access], policy.hidden, policy.network))
+    report = sandbox.report(widest_limits(policy))
     report["copy_on_write"] = [layer.folder for layer in box.processes.view().layers]
     launcher = box.processes.commands_launcher()
     report["hosts"] = list(policy.hosts) if launcher and launcher.proxy else []

@@ -5857,6 +5857,16 @@ def test_landlock_keeps_hidden_what_the_user_replaces_or_creates(ws, home, other
     assert text.count("Permission denied") == 2 and "plain" in text and "new secret" not in text
 
 
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_what_the_user_saves_beside_a_hidden_path_is_there_for_the_next_command(home, other_tmp, confined, level):
+    write_tree(home, {".netrc": "secret", "notes": ""})
+    box = confined(level)
+    for text in "one", "two", "three":
+        printed(box, "sleep 0.05")  # By its end the next keeper has made its rules.
+        save_by_rename(home / "notes", text)
+        assert printed(box, f"cat {home}/notes") == text + "\n"
+
+
 @pytest.mark.parametrize("place", ["below tmp", "elsewhere"])
 def test_the_keeper_mends_the_mounts_that_the_user_has_undone(ws, home, confined, request, place):
     if place == "elsewhere":
@@ -6411,7 +6421,7 @@ def test_a_real_terminal_shows_the_same(ws):
     pieces += ["\x1b[2C", "\x1b[3D", "\x1b[J", "\x1b[1K", "\x1b[2P", "\x1b[31m"]
     for _ in range(15):
         (ws / "data").write_bytes(data := "".join([*rng.choices(pieces, k=80), "END"]).encode())
-        subprocess.run([*tmux, "new", "-d", "-x", "300", "-y", "100", "cat data; cat"], check=True)
+        subprocess.run([*tmux, "new", "-d", "-x", "300", "-y", "100", "cat", "data", "-"], check=True)
         try:
             screen = until(
                 lambda: "END" in (text := subprocess.check_output([*tmux, "capture-pane", "-p"]).decode()) and text
