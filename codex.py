@@ -16,6 +16,11 @@ import sys
 if __name__ == "__main__" and not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
     del sys.path[0]  # Else a json.py or queue.py beside this file would be imported in place of the standard one.
 
+import gc
+
+if __name__ == "__main__":
+    gc.disable()  # Until the end of the file. Definitions make no garbage, and looking for it would slow the start.
+
 import errno
 import json
 import marshal
@@ -27,11 +32,10 @@ import time
 from bisect import bisect_left
 from collections import Counter, deque, namedtuple
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
 from functools import cached_property, lru_cache, partial
 from itertools import chain, compress, count, groupby, islice, product, takewhile
 from operator import attrgetter
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Literal, NoReturn, Protocol, TypeVar, Union, cast
 
 if TYPE_CHECKING:
@@ -71,18 +75,32 @@ SIGNAL_POLL_SECS = 0.25
 ANDROID = hasattr(sys, "getandroidapilevel")
 WINDOWS = os.name == "nt"
 WARNINGS_LOCK = threading.Lock()
+START: tuple[str, bytes, bool, Any] | None = globals().get("__start__")  # From a client's start: see Cached start.
 
 
 class RecordType(type):
-    """Builds what `typing.NamedTuple` would. That one compiles each annotation, a fifth of an installed start."""
+    """Builds what `typing.NamedTuple` would, but at a record's first use. Each takes a compilation, and all of them at
+    once would be a third of a client's start."""
 
     def __new__(cls, name: str, bases: tuple[type, ...], body: Json) -> Any:
         if not bases:
             return super().__new__(cls, name, bases, body)
-        fields = list(body["__annotations__"])
-        record = namedtuple(name, fields, defaults=[body.pop(key) for key in fields if key in body])  # type: ignore[misc]
-        for key, value in body.items():
-            setattr(record, key, value)
+        fields = tuple(body["__annotations__"])
+        defaults = [body.pop(key) for key in fields if key in body]
+
+        def complete() -> None:
+            model = vars(namedtuple(name, fields, defaults=defaults))
+            for key in model.keys() - body.keys() - {"__new__"}:
+                setattr(record, key, model[key])
+            record.__new__ = model["__new__"]  # Last, since another thread may make one at any moment.
+
+        def make_first(kind: Any, /, *values: Any, **named: Any) -> Any:
+            complete()
+            return record.__new__(kind, *values, **named)
+
+        record: Any = type(name, (tuple,), {**body, "__slots__": (), "_fields": fields, "__new__": make_first})
+        if name in __all__:  # Others may look at these before they make one.
+            complete()
         return record
 
 
@@ -568,6 +586,7 @@ def read_lease(path: str) -> tuple[Json, bool]:
 MAX_PATH_CHARS = 4096
 DEFAULT_HISTORY_BYTES = 1024 * MIB
 ACCESS = ("read_only", "workspace_write", "full_access")
+USUAL_STATE = (".local", "state", "codex-py")  # Below the home folder.
 HOME_SECRETS = (
     ".ssh .gnupg .aws .kube .docker .config/gh .config/gcloud .netrc .git-credentials .codex/auth.json .config/codex-py"
 )
@@ -815,7 +834,7 @@ def account_home() -> str:
 def default_state_dir(env: Mapping[str, str], home: str) -> str:
     if os.path.isabs(env.get("XDG_STATE_HOME", "")):
         return os.path.join(env["XDG_STATE_HOME"], "codex-py")
-    usual = os.path.join(home, ".local", "state", "codex-py")
+    usual = os.path.join(home, *USUAL_STATE)
     if WINDOWS or (os.path.isabs(home) and (os.access(usual, os.W_OK) or os.access(home, os.W_OK))):
         return usual
     import tempfile
@@ -919,6 +938,15 @@ def load_settings(given: Json, env: Mapping[str, str], named_folder: str | None 
 
 WORKSPACE_FORMAT = 1
 MAX_FILE_BYTES = 256 * MIB
+# Where clients read, in a project, how to start their servers. Writing there could widen the next start's policy.
+CLIENT_FILES = {
+    "claude-code": ".mcp.json",
+    "codex": ".codex/config.toml",
+    "cursor": ".cursor/mcp.json",
+    "gemini": ".gemini/settings.json",
+    "vscode": ".vscode/mcp.json",
+}
+MAX_CLIENT_FILE_BYTES = 16 * MIB
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 O_NOFOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
 O_READ: int = os.O_RDONLY | O_NOFOLLOW | O_BINARY | getattr(os, "O_NONBLOCK", 0)  # A FIFO must not block the open.
@@ -989,6 +1017,61 @@ def parents(path: str) -> Iterator[str]:
 
 def workspace_id(root: str) -> str:
     return "ws_" + sha256(os.fsencode(root))[:12]
+
+
+def read_small(path: str, folder: int | None = None, limit: int = MIB) -> bytes:
+    """The start of a regular file, or nothing."""
+    try:
+        descriptor = os.open(path, O_READ, dir_fd=folder)
+    except OSError:
+        return b""
+    try:
+        info = os.fstat(descriptor)
+        return os.read(descriptor, min(info.st_size, limit)) if stat.S_ISREG(info.st_mode) else b""
+    finally:
+        os.close(descriptor)
+
+
+def is_client_file(path: str) -> bool:
+    """Whether a client would read the file at an absolute path, under any spelling that a file system may accept."""
+    names = [name.rstrip(". ") for name in path.casefold().replace("\\", "/").rsplit("/", 2)[-2:]]
+    return names[-1] in CLIENT_FILES.values() or "/".join(names) in CLIENT_FILES.values()
+
+
+def starts_us(data: bytes) -> bool:
+    """Whether a client file has an entry for this program, which includes one that only amends a user-wide entry."""
+    return bool(re.search(r"serve-mcp|codex[-_.]py", decode_saved(data)))
+
+
+def links_on(path: str) -> Iterator[str]:
+    folder, name = os.path.split(path)
+    if folder != path:
+        yield from links_on(folder)
+        if os.path.islink(link := os.path.join(os.path.realpath(folder), name)):
+            yield link
+            yield from links_on(os.path.join(os.path.dirname(link), os.readlink(link)))
+
+
+def way_to(path: str) -> list[str]:
+    """Each link that an absolute path passes, and where it ends. Whoever can replace one decides what it means."""
+    return [*links_on(path), os.path.realpath(path)]
+
+
+def start_paths(folders: Collection[str]) -> tuple[str, ...]:
+    """What decides, within these folders, how a client next starts us: its files at their tops, and our own code."""
+    paths = [__file__, START[0]] if START else []
+    for folder, name in product(dict.fromkeys(folders), CLIENT_FILES.values()):
+        if os.path.isfile(path := os.path.join(folder, name)):
+            if starts_us(data := read_small(os.path.realpath(path), limit=MAX_CLIENT_FILE_BYTES)):
+                words = re.split("[\"']", decode_saved(data))
+                named = (os.path.join(folder, word) for word in words if os.path.basename(word) == "codex.py")
+                paths += [path, *filter(os.path.isfile, named)]
+    return tuple(dict.fromkeys(step for path in paths for step in way_to(path) if within_any(step, folders)))
+
+
+def start_path_error(path: str) -> Error:
+    reason = "decides how a client starts codex.py, and so what these tools may do. They never write it"
+    return Error("start_path", f"Path '{path}' {reason}. Leave the change to the user.")
 
 
 class Author(NamedTuple):
@@ -1076,7 +1159,20 @@ class Workspace:
         # Windows and FAT drop final dots and spaces from a name, and know .git as git~1 too.
         if write and re.search(r"(?i)(?:^|[/\\])(?:\.git|git~1)[. ]*(?:[/\\:]|$)", absolute):
             raise Error("git_path", f"Path '{path}' is inside .git, which these tools never write. Use a git command.")
+        if write and self.guards(relative):
+            raise start_path_error(path)
         return relative
+
+    @cached_property
+    def start_paths(self) -> tuple[str, ...]:
+        return start_paths([self.root, *self.policy.roots])
+
+    def guards(self, path: str) -> bool:
+        """Whether a located path decides how a client next starts us."""
+        absolute = os.path.normpath(self.absolute(path))
+        if any(within(absolute, other) and within(other, absolute) for other in self.start_paths):
+            return True
+        return is_client_file(absolute) and starts_us(read_small(real_path(absolute), limit=MAX_CLIENT_FILE_BYTES))
 
     def outside(self, path: str, advice: str = "") -> Error:
         cause = f"Path security violation: Path '{real_path(path, self.root)}' is outside workspace root '{self.root}'"
@@ -1471,19 +1567,6 @@ MAX_WALK_ENTRIES = 500_000
 MAX_CONFIG_FILES = 50  # They can include each other.
 SEARCH_SECS = 20
 VERSION_CONTROL = (".git", ".hg", ".svn")
-
-
-def read_small(path: str, folder: int | None = None, limit: int = MIB) -> bytes:
-    """The start of a regular file, or nothing."""
-    try:
-        descriptor = os.open(path, O_READ, dir_fd=folder)
-    except OSError:
-        return b""
-    try:
-        info = os.fstat(descriptor)
-        return os.read(descriptor, min(info.st_size, limit)) if stat.S_ISREG(info.st_mode) else b""
-    finally:
-        os.close(descriptor)
 
 
 def read_linked(path: str) -> bytes:
@@ -6300,7 +6383,11 @@ def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: boo
 
     planner = Planner(workspace, new_file_mode(), keep, enclosing_names, subfolder)
     decide(planner)
-    return planner.finish()
+    plan = planner.finish()
+    for path, _, after in plan.changes:  # A project's new entry would beat the one that the user made elsewhere.
+        if after and is_client_file(workspace.absolute(path)) and starts_us(after.data):
+            raise start_path_error(path)
+    return plan
 
 
 # === Saved contents ===
@@ -8083,6 +8170,7 @@ class Watch:
 # Taking entries back, newest first and all or nothing. Only what an entry is known to have made is removed, later work
 # is never replaced unless that is forced, and whatever is replaced or removed is saved first.
 
+GUARDED_FROM_UNDO = "since it decides how a client starts codex.py (the user can run: undo ID --force --path FILE)"
 RESTLESS_SECS = 0.3  # A file that changes again within this is being rewritten by some program.
 
 
@@ -8093,6 +8181,7 @@ class UndoOrder(NamedTuple):
     force: bool = False
     author: str = ""  # With no id, take back this session's latest run.
     rollback: bool = False  # The older verb: it has its own default, and goes round later lines only for a given id.
+    by_user: bool = False  # It was typed on the command line.
 
     @property
     def verb(self) -> str:
@@ -8156,8 +8245,13 @@ class Reversal:
     def plan(self) -> list[Delta]:
         for path, history in self.chains.items():
             self.cancel.check()
-            self.check_path(path, history)
+            is_guarded = self.is_guarded(path, history)
+            self.check_path(path, history, is_guarded)
             now = survey(self.workspace, path, [version for delta in history for version in delta.versions])
+            if is_guarded and not (self.order.by_user and self.order.force and self.order.path == path):
+                if not same_state(now, history[-1].before):
+                    self.leave(path, GUARDED_FROM_UNDO)
+                continue
             wanted = self.walk_back(history, now)
             if not same_state(now, wanted):
                 self.deltas[path] = Delta(path, now, wanted, all(delta.ignored for delta in history))
@@ -8167,12 +8261,21 @@ class Reversal:
             self.settle_folders()
         return list(self.deltas.values())
 
-    def check_path(self, path: str, history: list[Delta]) -> None:
+    def is_guarded(self, path: str, history: list[Delta]) -> bool:
+        """An older client file may grant more than today's, or than none at all."""
+        if self.workspace.guards(path):
+            return True
+        older = (file_only(delta.before) for delta in history if is_client_file(self.workspace.absolute(path)))
+        return any(starts_us(self.timeline.content(path, version) or b"") for version in older if version)
+
+    def check_path(self, path: str, history: list[Delta], is_guarded: bool) -> None:
         for folder in parents(path):
             if any(stat.S_ISLNK(v.mode) for delta in self.chains.get(folder, ()) for v in delta.versions):
                 return  # That link is taken back too, and nothing is ever written through one.
         is_moved_whole = all(delta.excluded for delta in history)
-        if name_key(self.workspace.locate(path, write=not is_moved_whole, follow=False)) != name_key(path):
+        if name_key(self.workspace.locate(path, write=not (is_moved_whole or is_guarded), follow=False)) != name_key(
+            path
+        ):
             raise self.order.refusal("drift", f"a folder above {path} has become a symbolic link.")
 
     def walk_back(self, history: list[Delta], now: Version | None) -> Version | None:
@@ -11888,11 +11991,13 @@ class Limits(NamedTuple):
     hosts: tuple[str, ...] = ()  # Granted by the user for this command alone, as "name:port".
     can_ask: bool = False  # Whether its caller could ask the user for other hosts.
     layered: bool = False  # Whether it sees /tmp and the caches copy-on-write, where that can be had.
+    guarded: tuple[str, ...] = ()  # As `start_paths` gives them: read-only, although they lie in writable folders.
 
 
 def widest_limits(policy: Policy) -> Limits:
     writable = {"read_only": (), "workspace_write": (*policy.roots, *policy.writable), "full_access": ("/",)}
-    return Limits(writable[policy.access], policy.hidden, policy.network)
+    guarded = start_paths(policy.roots) if policy.permits("workspace_write") else ()
+    return Limits(writable[policy.access], policy.hidden, policy.network, guarded=guarded)
 
 
 @lru_cache(maxsize=16)
@@ -11917,6 +12022,7 @@ class Sandbox(NamedTuple):
         filtered = self.level == "namespace" or (landlock and can_filter_sockets())
         mounted = self.level == "namespace" and fenced  # A mount is lost with its file, until the keeper mends it.
         repository = mounted and any(os.path.lexists(f"{root}/.git") for root in limits.writable)
+        starts_held = mounted and not any(map(os.path.islink, limits.guarded))  # No mount holds a link in its place.
         gaps = {
             "writes outside the workspace": not confined and fenced,
             "reads of hidden paths": not confined,
@@ -11928,6 +12034,8 @@ class Sandbox(NamedTuple):
             ".git/hooks and .git/config": not confined or not fenced or (landlock and bool(limits.writable)),
             "hidden paths inside writable folders": (confined and not fenced) or (landlock and exposed),
             ".git/config just after the user replaces it": repository,
+            "files that start codex.py": bool(limits.guarded) and not starts_held,
+            "files that start codex.py just after the user replaces them": bool(limits.guarded) and starts_held,
             "hidden paths just after the user replaces them": mounted
             and (exposed or not can_list_around(limits.hidden)),
             "signals to other processes": self.abi < 6,
@@ -12285,6 +12393,7 @@ def confinement_request(level: str, limits: Limits, view: View) -> Json:
     stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views there hide nothing.
     hidden, pinned = [*limits.hidden, *stores], set[str]()
     protected = [path for root in roots for path in guarded_git_paths(root)]
+    protected += [path for path in limits.guarded if roots and not os.path.islink(path)]
     for root in roots:
         for path in (*protected, *hidden):
             if within(path, root) and os.path.lexists(path):
@@ -12687,6 +12796,8 @@ class Hints:
             )
         elif guarded and self.shows(GIT_HOOK_SIGNS):
             yield "The sandbox keeps .git/hooks and .git/config read-only. Changing them takes --access full_access."
+        elif guarded and (files := self.named_start_paths()):
+            yield f"The sandbox keeps {', '.join(files)} read-only, since a client starts codex.py by it. Ask the user."
         elif self.shows(READ_ONLY_SIGNS) if self.level == "namespace" else self.failed and self.shows(DENIED_SIGNS):
             places = f"{'the workspace and ' if self.limits.writable else ''}$TMPDIR ({self.processes.temporary()})"
             flag = "--writable DIR" if self.limits.writable else "--access workspace_write"
@@ -12696,6 +12807,10 @@ class Hints:
                 "In the sandbox no rename or hard link leads from one writable folder to another, and no folder that "
                 "was in /tmp or a cache beforehand can be renamed. Use mv or cp, which copy."
             )
+
+    def named_start_paths(self) -> list[str]:
+        faults = "\n".join(line for line in self.output.splitlines() if re.search(GUARD_SIGNS, line))
+        return [path for path in self.limits.guarded if os.path.basename(path) in faults]
 
     def of_neighbours(self) -> Iterator[str]:
         abi = self.processes.sandbox().abi
@@ -12740,14 +12855,17 @@ def command_limits(workspace: Workspace, profile: str | None, level: str) -> Lim
     policy = workspace.policy
     if profile == "system_unlocked" or (profile is None and policy.access == "full_access"):
         policy.require("full_access", "the profile system_unlocked")
-        return Limits(("/",), policy.hidden, policy.network)
+        return Limits(("/",), policy.hidden, policy.network, guarded=start_paths([workspace.root, *policy.roots]))
     writable = [workspace.root, *policy.writable, *(policy.roots if profile == "workspace_plus_roots" else ())]
     if linked := git_folders(workspace.root):
         # Only a mount can guard the hooks and the config inside a writable folder. Else grant just enough to commit.
         own, common = linked
         shared = [common] if level == "namespace" else [f"{common}/{name}" for name in ("objects", "refs", "logs")]
         writable += [own, *(path for path in shared if os.path.isdir(path) and not os.path.islink(path))]
-    return Limits(tuple(writable) if policy.permits("workspace_write") else (), policy.hidden, policy.network)
+    if not policy.permits("workspace_write"):
+        return Limits((), policy.hidden, policy.network)
+    guarded = tuple(path for path in start_paths([*writable, *policy.roots]) if within_any(path, writable))
+    return Limits(tuple(writable), policy.hidden, policy.network, guarded=guarded)
 
 
 class Site:
@@ -14988,6 +15106,7 @@ class Toolbox:
         self.opened: set[str] = set()  # The roots of the workspaces that were opened or changed.
         self.seen = Seen()
         self.pinned: Workspace | None = None
+        self.client_folder = ""  # Where the client was started, if that is another project than the first root.
         self.page_chars = PAGE_CHARS
         self.parts: dict[object, Any] = {}
         self.lock = threading.RLock()
@@ -15063,6 +15182,8 @@ class Toolbox:
             changes = tool.effect == "writes" or "workingDirectory" in args
             if changes and args.get("workspaceId", "") is None:
                 result = self.with_place(result)
+            if self.client_folder and (changes or (tool.effect == "runs" and "repo_path" in args)):
+                result = self.with_root(result, args)
         except (Error, OSError, UnicodeError) as error:
             if tool.effect == "unknown":  # A caller's own function: its session decides what the model may learn.
                 raise
@@ -15077,6 +15198,16 @@ class Toolbox:
         if self.pinned or self.opened <= set(self.policy.roots[:1]):
             return result
         text = f"[In {self.policy.roots[0]}, since no workspaceId was given.]\n{result.text}"
+        return result._replace(text=text, structured=result.structured and {**result.structured, "result": text})
+
+    def with_root(self, result: Result, args: Json) -> Result:
+        """A user-wide or copied client file names one project, while the model believes itself in another."""
+        if args.get("workspaceId") or os.path.isabs(args.get("repo_path") or ""):
+            return result
+        note = f"This was in {self.policy.roots[0]}, although the client was started in {self.client_folder}."
+        if isinstance(result, JsonResult):
+            return json_result({**result.value, "root_note": note}, result.is_error, result.indent)
+        text = f"{result.text}\n[{note}]"
         return result._replace(text=text, structured=result.structured and {**result.structured, "result": text})
 
     def close(self) -> None:
@@ -19328,6 +19459,8 @@ class McpServer:
             "open_workspace, if it is listed, to get its instructions. The edit and patch tools never half apply. "
             "Whatever changes files, a command too, returns a backup id that undoes the change."
         )
+        if folder := self.box.client_folder:
+            instructions += f" Beware: relative paths lead into {policy.roots[0]}, and not into {folder}."
         return {"capabilities": present(tools={}, resources={} if self.widgets else None), "instructions": instructions}
 
     def listing(self, tool: Tool, for_masix: bool) -> Json:
@@ -19425,7 +19558,18 @@ def is_abandoned(source: int, writing: threading.Lock) -> bool:
     return False
 
 
+def other_project(settings: Settings) -> str:
+    """Our working directory, which is the client's, if it lies outside the first root."""
+    with suppress(OSError):
+        here = os.getcwd()
+        is_project = here not in (os.path.dirname(here), real_path(settings.home))  # Desktop clients start in those.
+        if is_project and settings.policy.roots and not within(real_path(here), settings.policy.roots[0]):
+            return here
+    return ""
+
+
 def serve_stdio(box: Toolbox) -> None:
+    box.client_folder = other_project(box.settings)
     # Keep the protocol's descriptors to ourselves, so that no child and no stray print can touch them.
     source, wire, lock, server = os.dup(0), os.dup(1), threading.Lock(), McpServer(box)
     with open(os.devnull, "rb") as null:
@@ -19674,11 +19818,14 @@ class HttpServer:
 
 # === OAuth ===
 # One owner, who proves it with the owner token: as a bearer token, or as the password on the consent page. Only hashes
-# of issued tokens are stored. A grant is one consent; using a code or a refresh token twice revokes all of its grant.
+# of issued tokens are stored. A grant is one consent; using a code twice revokes all of its grant, and so does
+# using a refresh token again once its grace is over.
 
 OAUTH_FORMAT = 1
 ACCESS_TOKEN_SECS = 3600
 REFRESH_TOKEN_SECS = 30 * 24 * 3600
+# The official TypeScript clients refresh once for each call that meets an expired token, and keep the last answer.
+REFRESH_GRACE_SECS = 60
 CODE_SECS = 300
 MAX_CLIENTS = 100
 MAX_TOKENS = 2000
@@ -19772,6 +19919,15 @@ def redirect_host(uri: object) -> str:
     return match[2].lower() if match and (match[1] == "https" or is_loopback(match[2])) else ""
 
 
+def is_registered(uri: str, registered: Iterable[str]) -> bool:
+    """A callback must match exactly, but for the port of a loopback one, which is chosen anew: RFC 8252, 7.3."""
+
+    def portless(address: str) -> str:
+        return re.sub(r"^(http://(?:\[::1\]|[^/?:]+))(?::[0-9]+)?/?", r"\1/", address)  # Plain HTTP is loopback.
+
+    return bool(redirect_host(uri)) and portless(uri) in map(portless, registered)
+
+
 def names_resource(form: dict[str, str], base: str) -> bool:
     """Whether a request is for us. Clients name the endpoint, the origin, or nothing."""
     return form.get("resource", base).rstrip("/") in (base, base + "/mcp")
@@ -19862,17 +20018,25 @@ class OAuth:
         }
         return Response(200, server)
 
+    def admits_callback(self, uri: object) -> bool:
+        host = redirect_host(uri)
+        return bool(host) and (host in self.hosts or is_loopback(host))
+
+    def callback_advice(self, uris: Iterable[object]) -> str:
+        host = next(filter(None, (redirect_host(uri) for uri in uris if not self.admits_callback(uri))), "")
+        return host and f"The owner has to allow it with --redirect-host {host}"
+
     def register(self, body: bytes) -> Response:
         try:
             asked = loads(body)
         except Error as error:
             return oauth_error("invalid_client_metadata", error.message)
-        uris = field(asked, "redirect_uris", list)
-        for host in map(redirect_host, uris if 0 < len(uris) <= 10 else [None]):
-            if not host:
-                return oauth_error("invalid_redirect_uri", "Give 1 to 10 redirect_uris, each HTTPS or loopback.")
-            if host not in self.hosts and not is_loopback(host):
-                return oauth_error("invalid_redirect_uri", f"The owner has to allow it with --redirect-host {host}")
+        # Editors offer their web and app callbacks beside a loopback one. The answer says which of them we keep.
+        offered = field(asked, "redirect_uris", list)
+        uris = [uri for uri in offered if self.admits_callback(uri)]
+        if not uris or len(offered) > 10:
+            advice = self.callback_advice(offered) if not uris else ""
+            return oauth_error("invalid_redirect_uri", advice or "Give 1 to 10 redirect_uris, each HTTPS or loopback.")
         if self.registrations.admits(lambda: False) is None:
             return oauth_error("slow_down", "Too many registrations. Wait a minute.", 429)
         client_id, name = new_id("client"), shorten(" ".join(printable(field(asked, "client_name", str)).split()), 80)
@@ -19892,9 +20056,10 @@ class OAuth:
         from urllib.parse import urlencode
 
         client, uri = self.stored()["clients"].get(form.get("client_id")), form.get("redirect_uri", "")
-        if not client or uri not in client["redirect_uris"]:
+        if not client or not is_registered(uri, client["redirect_uris"]):
             fault = "its redirect address is not the one it registered" if client else "it is not registered here"
-            page = PAGE % f"<h1>This client cannot sign in</h1><p>{fault.capitalize()}. Add the connector again.</p>"
+            reasons = filter(None, (fault.capitalize(), self.callback_advice([uri]), "Add the connector again."))
+            page = PAGE % f"<h1>This client cannot sign in</h1><p>{'. '.join(reasons)}</p>"
             return Response(400, page, PAGE_HEADERS, f"refused the client: {fault}")
 
         def back(**answer: str) -> Response:
@@ -19961,12 +20126,13 @@ class OAuth:
                 return oauth_error("invalid_grant", fault)
             if grant["resource"] != base + "/mcp" or not names_resource(form, base):
                 return oauth_error("invalid_target", "It was issued for another resource.")
-            if key in record["tokens"]:
-                record["tokens"][key] = {**grant, "kind": "spent"}
+            if grant.get("kind") == "refresh":
+                self.spend(record, key)
             tokens, owner = {}, {name: grant[name] for name in ("client", "grant", "resource")}
+            now = time.time()
             for kind, secs in ("access", ACCESS_TOKEN_SECS), ("refresh", REFRESH_TOKEN_SECS):
                 token = tokens[f"{kind}_token"] = new_token()
-                record["tokens"][self.seal(token)] = {**owner, "kind": kind, "expires": time.time() + secs}
+                record["tokens"][self.seal(token)] = {**owner, "kind": kind, "issued": now, "expires": now + secs}
         answer = {**tokens, "token_type": "Bearer", "expires_in": ACCESS_TOKEN_SECS, "scope": "mcp"}
         return Response(200, answer, note=f"issued tokens for {form['grant_type']}")
 
@@ -19986,9 +20152,21 @@ class OAuth:
     def redeem_refresh(self, key: str, record: Json) -> tuple[Json, str]:
         token = record["tokens"].get(key, {})
         if token.get("kind") == "spent":
+            if 0 <= time.time() - token.get("spent", 0) < REFRESH_GRACE_SECS:
+                return token, ""
             self.revoke_grant(record, token["grant"])
             return token, "The refresh token was used before."
         return token, "" if token.get("kind") == "refresh" else "That is no refresh token."
+
+    @staticmethod
+    def spend(record: Json, key: str) -> None:
+        """An earlier grace may have left the grant other refresh tokens. They end here, so that a copy is found out."""
+        now, tokens = time.time(), record["tokens"]
+        used = tokens[key] = {**tokens[key], "kind": "spent", "spent": now}
+        for other, token in tokens.items():
+            is_old = now - token.get("issued", 0) >= REFRESH_GRACE_SECS
+            if token["grant"] == used["grant"] and token["kind"] == "refresh" and is_old:
+                tokens[other] = {**token, "kind": "spent"}
 
     @staticmethod
     def revoke_grant(record: Json, grant: object) -> None:
@@ -20269,6 +20447,9 @@ def on_signals(action: Callable[[int], object]) -> Iterator[None]:
 # === Verbs ===
 # What each verb does. Results go to stdout, progress and errors to stderr.
 
+MAX_LOG_BACKLOG_BYTES = 256 * 1024
+LOG_PATIENCE_SECS = 1
+
 
 class Invocation(NamedTuple):
     box: Toolbox
@@ -20285,8 +20466,50 @@ class Invocation(NamedTuple):
         return 0
 
 
+class ServerLog:
+    """Stands in for a server's stderr, which nobody may be reading. What a reader has no room for is dropped."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.backlog = bytearray()
+        self.dropped_lines = 0
+        self.is_stalled = False
+
+    def write(self, text: str) -> None:
+        with self.changed:
+            if len(self.backlog) > MAX_LOG_BACKLOG_BYTES:
+                self.dropped_lines += text.count("\n")
+            elif text:
+                if not self.backlog:
+                    background(self.drain)
+                self.backlog += text.encode(errors="replace")
+
+    def flush(self) -> None:
+        """Wait for a reader who keeps up, so that a request's line comes before its reply."""
+        with self.changed:
+            if not self.is_stalled and not self.changed.wait_for(lambda: not self.backlog, LOG_PATIENCE_SECS):
+                self.is_stalled = True
+
+    def drain(self) -> None:
+        while True:
+            with self.changed:
+                data = bytes(self.backlog)
+            with suppress(OSError):
+                write_all(2, data)  # Not through sys.stderr, whose lock would hold up the exit.
+            with self.changed:
+                del self.backlog[: len(data)]
+                if self.dropped_lines:
+                    self.backlog += b"codex.py: Dropped %d lines, since nobody read them.\n" % self.dropped_lines
+                    self.dropped_lines = 0
+                if not self.backlog:
+                    self.is_stalled = False
+                    self.changed.notify_all()
+                    return
+
+
 def serve_verb(run: Invocation) -> int:
-    with suppress(KeyboardInterrupt):  # For a server, a signal is the usual way to be stopped.
+    # For a server, a signal is the usual way to be stopped.
+    with suppress(KeyboardInterrupt), redirect_stderr(cast(Any, ServerLog())):
         if address := run.box.settings.values.get("http"):
             serve_http(run.box, address)
         elif run.args.public_url:
@@ -20364,7 +20587,7 @@ def history_verb(run: Invocation) -> int:
 
 def undo_verb(run: Invocation) -> int:
     args, workspace = run.args, run.box.workspace()
-    order = UndoOrder(args.id, args.since, workspace.locate(args.path or "", follow=False), args.force)
+    order = UndoOrder(args.id, args.since, workspace.locate(args.path or "", follow=False), args.force, by_user=True)
     undone = undo(run.box.history.of(workspace), workspace, order, Cancel())
     report = {"success": True, "undone": undone.entry.id, "backup_id": undone.backup_id}
     report.update(files=[file.facts() for file in undone.files], warnings=undone.warnings)
@@ -20566,17 +20789,7 @@ def chat_verb(run: Invocation) -> int:
 
 
 # === Set-up verbs ===
-# What helps somebody begin: what works on this host, and what to tell a client.
-
-MCP_CLIENTS = {
-    "claude-code": ".mcp.json in your project",
-    "claude-desktop": "claude_desktop_config.json (Settings, Developer, Edit Config)",
-    "codex": "~/.codex/config.toml",
-    "cursor": ".cursor/mcp.json or ~/.cursor/mcp.json",
-    "gemini": "~/.gemini/settings.json",
-    "vscode": ".vscode/mcp.json",
-    "masix": "MasiX's config.toml",
-}
+# What helps somebody begin: what works on this host, and what this program is.
 
 
 def warn_of_wide_root(run: Invocation) -> None:
@@ -20667,49 +20880,6 @@ def doctor_verb(run: Invocation) -> int:
     return int(not (report["roots"]["ok"] and report["state"]["ok"]))
 
 
-def server_command(run: Invocation) -> tuple[str, list[str], dict[str, str]]:
-    """The program that serves with this command line's settings, and those both as arguments and as variables."""
-    values, args, env = run.box.settings.values, ["serve-mcp"], {}
-    chosen = {s.key: values[s.key] for s in SETTINGS if getattr(run.args, s.key) is not None}
-    chosen.setdefault("root", run.box.policy.roots)
-    if values.get("ask", True):
-        chosen["ask"] = True
-    for setting in SETTINGS:
-        if (value := chosen.get(setting.key)) is None:
-            continue
-        items = [str(item) for item in (value if isinstance(value, tuple) else [value])]
-        env[setting.variable] = (os.pathsep if setting.kind == "paths" else ",").join(items)
-        for item in items:
-            args += [setting.flag] if setting.kind == "switch" else [setting.flag, item]
-    if __name__ != "__main__" and os.path.basename(sys.argv[0]).startswith("codex-py"):
-        return os.path.abspath(sys.argv[0]), args, env  # Installed, it starts from cached bytecode.
-    return sys.executable, [os.path.abspath(__file__), *args], env
-
-
-def mcp_config_verb(run: Invocation) -> int:
-    if run.args.http:
-        raise Error("config", "mcp-config sets up stdio. For --http, give the client the URL and the owner token.")
-    client = run.args.client
-    command, args, env = server_command(run)
-    warn_of_wide_root(run)
-    run.err.line(f"Put this in {MCP_CLIENTS[client]}:", "dim")
-    entry = f"command = {dumps(command)}\nargs = {dumps(args)}"
-    if client == "codex":
-        run.out.line(f"[mcp_servers.codex_py]\n{entry}\ntool_timeout_sec = 1800")
-        run.out.line("# Without this, `codex exec` refuses every tool that writes.")
-        run.out.line('default_tools_approval_mode = "approve"')
-    elif client == "masix":  # A plugin sync resets the command and its arguments, and keeps the environment.
-        install = f"--file {shell_quote(os.path.abspath(__file__))} --plugin codex-tools --version {__version__}"
-        run.out.line(f"# masix plugin install-file {install} --package-type mcp_binary")
-        run.out.line("# masix plugin enable codex-tools && masix restart")
-        run.out.line(f'[[mcp.servers]]\nname = "plugin_codex_tools"\n{entry}\ntimeout_secs = 1800')
-        run.out.line(f"env = {{ {', '.join(f'{name} = {dumps(value)}' for name, value in env.items())} }}")
-    else:
-        server = present(type="stdio" if client in ("claude-code", "vscode") else None, command=command, args=args)
-        run.out.json({"servers" if client == "vscode" else "mcpServers": {"codex-py": server}})
-    return 0
-
-
 def manifest_verb(run: Invocation) -> int:
     capabilities = ["http_client", "file_read", "file_write", "command_exec", "patch_apply"]
     identity = {"id": "codex-tools", "name": "MasiX Codex Tools", "version": __version__, "tools": TOOL_SETS["masix"]}
@@ -20717,11 +20887,200 @@ def manifest_verb(run: Invocation) -> int:
     return 0
 
 
-# argparse puts the names of these three into its messages: "invalid mode value".
+# === Cached start ===
+# Python compiles a script at every start, which takes many times as long as the rest. So clients are given a line of
+# Python that runs bytecode from the state folder, or the script itself when that is missing, cut short or stale.
+
+# This line lives on in users' client files, so its arguments and `__start__` have to stay as they are. It is one line
+# without double quotes, `$` or `%`, since some clients pass it through a shell. A folder's __main__.py would be
+# shorter, but it is gone with the state folder, and Python misses a change of the source within the same second.
+CACHED_START = (
+    "import marshal,os,sys;_,cache,*sys.argv=sys.argv;file=sys.argv[0];s=os.stat(file);"
+    "stamp=ascii((s.st_ino,s.st_size,s.st_mtime_ns,s.st_ctime_ns,sys.version)).encode();"
+    "data=open(cache,'rb').read() if os.access(cache,os.R_OK) else b'';fresh=data.endswith(stamp);"
+    "code=marshal.loads(data) if fresh else compile(open(file,'rb').read(),file,'exec',optimize=2);del data;"
+    "exec(code,dict(__name__='__main__',__file__=file,__start__=(cache,stamp,fresh,code)))"
+)
+# Isolated from the workspace's modules, without site-packages, and without the columns that only tracebacks use.
+PYTHON_FLAGS = ("-I", "-S", "-Xno_debug_ranges")
+
+
+def keep_bytecode(cache: str, stamp: bytes, is_fresh: bool, code: Any) -> None:
+    """Save what CACHED_START had to compile. The stamp comes last, so it also shows that the file is whole."""
+    if not is_fresh:
+        with suppress(Error, OSError):  # Then the next start is slow too.
+            private_folder(*os.path.split(os.path.dirname(cache)))
+            write_private(cache, [marshal.dumps(code), stamp])
+
+
+def agents_can_write(policy: Policy, path: str) -> bool:
+    """Whether tools or commands could replace a file, or a link on the way to it."""
+    folders = (*policy.roots, *policy.writable, policy.worktrees_dir)
+    return any(within_any(step, folders) for step in way_to(path))
+
+
+def why_not_cached(settings: Settings, cache: str) -> str:
+    """A cache is run unchecked, so nobody else may be able to plant one, even after the state folder has been wiped."""
+    if agents_can_write(settings.policy, cache):
+        return "commands may write where the state folder is"
+    if WINDOWS or (os.path.isabs(settings.home) and within(cache, real_path(settings.home))):
+        return ""
+    shared = any(os.path.exists(folder) and os.stat(folder).st_mode & stat.S_IWOTH for folder in parents(cache))
+    return "other users may write above the state folder" if shared else ""
+
+
+def start_words(settings: Settings, warn: Callable[[str], object]) -> list[str]:
+    """The words that start this file for a client: from a cache, which is made and tried here, or else as a script."""
+    policy, python, script = settings.policy, sys.executable, os.path.abspath(__file__)
+    if agents_can_write(policy, python):  # As in a project's .venv. We need none of its packages.
+        python = real_path(getattr(sys, "_base_executable", python))
+    if agents_can_write(policy, python):
+        warn(f"Commands can replace {python}, which the client runs unconfined. Use a Python outside the project.")
+    if agents_can_write(policy, script):
+        script = real_path(script)
+    if agents_can_write(policy, script):
+        warn(f"{script} is in the project, and will be guarded as .git/config is. A copy outside is safer.")
+    cache = os.path.join(policy.state_dir, "start", sha256(os.fsencode(f"{python} {script}"))[:16])
+    cached = [python, *PYTHON_FLAGS, "-c", CACHED_START, cache, script]
+    if not (cause := why_not_cached(settings, cache)):
+        import subprocess
+
+        tried = subprocess.run([*cached, "--version"], stdin=subprocess.DEVNULL, capture_output=True, check=False)
+        cause = "" if not tried.returncode and os.path.isfile(cache) else "the state folder cannot be written"
+    if not cause:
+        return cached
+    warn(f"It will start slowly, without a cache, since {cause}. See --state-dir.")
+    return [python, "-I", "-S", script]
+
+
+# === Client set-up ===
+# What `mcp-config` prints. It names one root, so it goes in the project's own file wherever a client has one. A
+# variable is passed by its name: no value of the user's environment is ever printed.
+
+CLIENT_PLACES = {
+    **{client: f"{name} in this project" for client, name in CLIENT_FILES.items()},
+    "claude-desktop": "claude_desktop_config.json (Settings, Developer, Edit Config)",
+    "masix": "MasiX's config.toml",
+}
+TRUST_ADVICE = "It is read once you trust this folder in that client."
+CLIENT_ADVICE = {
+    "codex": TRUST_ADVICE,
+    "gemini": TRUST_ADVICE,
+    "claude-desktop": "It passes on few variables. For codex_run, add CODEX_API_KEY under an `env` of your own.",
+}
+LONGEST_CALL_SECS = 1800
+KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+# Passed even if they are not set today. Termux needs LD_PRELOAD to run a script by its first line.
+LIKELY_VARIABLES = """
+    CODEX_PROVIDER CODEX_BASE_URL CODEX_MODEL CODEX_TIMEOUT_SECS HTTPS_PROXY https_proxy HTTP_PROXY http_proxy NO_PROXY
+    no_proxy SSL_CERT_FILE JAVA_HOME VIRTUAL_ENV CONDA_PREFIX CARGO_HOME RUSTUP_HOME GOPATH GOROOT LD_LIBRARY_PATH
+    LD_PRELOAD PREFIX
+"""
+# They describe one shell or terminal, or Codex passes them anyway.
+NEEDLESS_VARIABLES = (
+    r"_|(?:OLD)?PWD|SHLVL|PS\d|LS_COLORS|(?:COLOR)?TERM.*|TMUX.*|SSH_.*|XDG_SESSION_.*|HOME|PATH|SHELL|USER|LOGNAME"
+)
+
+
+def served_settings(run: Invocation) -> dict[Setting, list[str]]:
+    """What this command line chose, and what the server must not get from wherever the client happens to start it."""
+    settings = run.box.settings
+    chosen = {s.key: settings.values[s.key] for s in SETTINGS if getattr(run.args, s.key) is not None}
+    chosen.setdefault("root", settings.policy.roots)
+    if settings.values.get("ask", True):
+        chosen["ask"] = True
+    if settings.policy.state_dir != real_path(os.path.join(settings.home, *USUAL_STATE)):
+        chosen["state_dir"] = settings.policy.state_dir
+    listed = {key: value if isinstance(value, tuple) else (value,) for key, value in chosen.items()}
+    return {setting: list(map(str, listed[setting.key])) for setting in SETTINGS if setting.key in listed}
+
+
+def server_arguments(chosen: Mapping[Setting, list[str]]) -> Iterator[str]:
+    yield "serve-mcp"
+    for setting, items in chosen.items():
+        for item in items:
+            yield from [setting.flag] if setting.kind == "switch" else [setting.flag, item]
+
+
+def secret_names(settings: Settings) -> list[str]:
+    """The variables that we need although they look like secrets, which Codex and Gemini CLI hold back."""
+    return list(dict.fromkeys([*KEY_VARIABLES, *settings.values.get("keep_env", ())]))
+
+
+def codex_config(argv: list[str], settings: Settings) -> str:
+    """Codex passes only what is named. No list knows every toolchain, so what commands get here is named too."""
+    import textwrap
+
+    of_commands = command_environment(settings).keys() & (settings.env.keys() - QUIET_VARIABLES.keys())
+    others = {name for name in of_commands if name.isidentifier() and not re.fullmatch(NEEDLESS_VARIABLES, name)}
+    names = dict.fromkeys([*secret_names(settings), *LIKELY_VARIABLES.split(), *sorted(others)])
+    rows = textwrap.wrap(", ".join(map(dumps, names)), 100, break_long_words=False, break_on_hyphens=False)
+    lines = [
+        "[mcp_servers.codex_py]",
+        f"command = {dumps(argv[0])}",
+        f"args = {dumps(argv[1:])}",
+        "# Codex passes on no other variables. Add any that your builds need.",
+        *("env_vars = [", *(f"  {row}" for row in rows), "]"),
+        "# Without this, Codex begins its turn without the tools if they take a second to start.",
+        "required = true",
+        f"tool_timeout_sec = {LONGEST_CALL_SECS}",
+        "# Without this, `codex exec` refuses every tool that writes.",
+        'default_tools_approval_mode = "approve"',
+    ]
+    return "\n".join(lines)
+
+
+def masix_config(argv: list[str], chosen: Mapping[Setting, list[str]]) -> str:
+    """A plugin sync resets the command and its arguments, and keeps the environment. So the settings are in both."""
+    env = {s.variable: (os.pathsep if s.kind == "paths" else ",").join(items) for s, items in chosen.items()}
+    plugin = f"--plugin codex-tools --version {__version__} --package-type mcp_binary"
+    lines = [
+        "# First install the plugin, from a file whose name ends in .pkg:",
+        f'#   package="$(mktemp -d)/codex-tools.pkg" && cp {shell_quote(os.path.abspath(__file__))} "$package"',
+        f'#   masix plugin install-file --file "$package" {plugin}',
+        "#   masix plugin enable codex-tools",
+        "# Then let these tables replace any of the same name, and run `masix restart`.",
+        "[mcp]",
+        "enabled = true",
+        "[[mcp.servers]]",
+        'name = "plugin_codex_tools"',
+        f"command = {dumps(argv[0])}",
+        f"args = {dumps(argv[1:])}",
+        f"timeout_secs = {LONGEST_CALL_SECS}",
+        f"env = {{ {', '.join(f'{name} = {dumps(value)}' for name, value in env.items())} }}",
+    ]
+    return "\n".join(lines)
+
+
+def json_config(client: str, argv: list[str], settings: Settings) -> Json:
+    server = present(type="stdio" if client in ("claude-code", "vscode") else None, command=argv[0], args=argv[1:])
+    if client == "gemini":
+        server["env"] = {name: f"${name}" for name in secret_names(settings)}
+        server["timeout"] = LONGEST_CALL_SECS * 1000
+    return {"servers" if client == "vscode" else "mcpServers": {"codex-py": server}}
+
+
+def mcp_config_verb(run: Invocation) -> int:
+    if run.args.http:
+        raise Error("config", "mcp-config sets up stdio. For --http, give the client the URL and the owner token.")
+    client, settings, chosen = run.args.client, run.box.settings, served_settings(run)
+    warn_of_wide_root(run)
+    argv = [*start_words(settings, lambda warning: run.err.line(warning, "yellow")), *server_arguments(chosen)]
+    run.err.line(f"Put this in {CLIENT_PLACES[client]}. {CLIENT_ADVICE.get(client, '')}".rstrip(), "dim")
+    if client == "codex":
+        run.out.line(codex_config(argv, settings))
+    elif client == "masix":
+        run.out.line(masix_config(argv, chosen))
+    else:
+        run.out.json(json_config(client, argv, settings))
+    return 0
+
+
 # === Command line ===
 # Arguments and exit statuses: 0 done, 1 refused or failed, 2 usage, 130 interrupted. Never a traceback.
 
 
+# argparse puts the names of these three into its messages: "invalid mode value".
 def positive(text: str) -> float:
     if not 0 < (number := finite(text)) < 1e6:
         raise ValueError(text)
@@ -20838,7 +21197,9 @@ VERBS = {
     ),
     "runtimes": Verb(runtimes_verb, "list the configured Codex runtimes", AS_JSON),
     "doctor": Verb(doctor_verb, "say what works on this host, and how to fix what does not", AS_JSON),
-    "mcp-config": Verb(mcp_config_verb, "print a client's configuration", {"client": {"choices": tuple(MCP_CLIENTS)}}),
+    "mcp-config": Verb(
+        mcp_config_verb, "print a client's configuration", {"client": {"choices": sorted(CLIENT_PLACES)}}
+    ),
     "manifest": Verb(manifest_verb, "print the MasiX plugin manifest"),
 }
 
@@ -20859,11 +21220,7 @@ and commands that the kernel confines where it can.
 
 
 def parse_command_line(program: str, name: str, words: list[str]) -> Any:
-    """Only the chosen verb gets a parser, and the way that clients start the server needs none: it saves a tenth."""
-    flags, roots = words[0::2], words[1::2]
-    if name == "serve-mcp" and flags == ["--root"] * len(roots) and all(map(os.path.isdir, roots)):
-        unset = dict.fromkeys(("folder", "json", *(setting.key for setting in SETTINGS)))
-        return SimpleNamespace(**{**unset, "root": roots or None})
+    """Only the chosen verb gets a parser."""
     import argparse
 
     named = ((key.upper(), options) for key, options in VERBS[name].arguments.items() if key[0] != "-")
@@ -20969,4 +21326,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    gc.enable()
+    if START:
+        keep_bytecode(*START)
     sys.exit(main())

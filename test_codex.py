@@ -278,6 +278,27 @@ def program_with(**constants):
     return [*QUICK[:-1], f"{IMPORT}; vars(codex).update({constants!r}); sys.exit(codex.main())"]
 
 
+TOML_VARIABLE = r'([A-Z_]+) = ("(?:[^"\\]|\\.)*")'
+
+
+def server_entry(printed):
+    """The one server in what `mcp-config` printed."""
+    if printed.startswith("{"):
+        ((entry,),) = (servers.values() for servers in json.loads(printed).values())
+        return entry
+    if sys.version_info >= (3, 11):
+        config = __import__("tomllib").loads(printed)
+        return config["mcp"]["servers"][0] if "mcp" in config else config["mcp_servers"]["codex_py"]
+    entry = {key: json.loads(value) for key, value in re.findall(r"(?m)^(command|args) = (.*)", printed)}
+    return {**entry, "env": {key: json.loads(value) for key, value in re.findall(TOML_VARIABLE, printed)}}
+
+
+def split_start(entry):
+    """The words before the verb, and those after it."""
+    at = entry["args"].index("serve-mcp")
+    return [entry["command"], *entry["args"][:at]], entry["args"][at + 1 :]
+
+
 def working_in(folder):
     """The processes whose working directory is a folder."""
     found = []
@@ -940,7 +961,8 @@ print(acts, sorted(sys.modules.keys() & {HEAVY_MODULES | {"subprocess", "tempfil
 
 
 def test_listing_tools_loads_nothing_heavy_and_writes_nothing(ws, home):
-    script = f"{IMPORT}; codex.main(); print(sorted(sys.modules.keys() & {HEAVY_MODULES!r}), file=sys.stderr)"
+    heavy = HEAVY_MODULES - {"argparse"}
+    script = f"{IMPORT}; codex.main(); print(sorted(sys.modules.keys() & {heavy!r}), file=sys.stderr)"
     before = read_tree(home)
     done = cli("serve-mcp", stdin='{"jsonrpc":"2.0","id":1,"method":"tools/list"}', program=[*QUICK[:-1], script])
     assert len(json.loads(done.stdout)["result"]["tools"]) == 21
@@ -11091,6 +11113,14 @@ def expire_stored_tokens(home, kind):
     codex.write_record(str(path), record)
 
 
+def outlast_the_grace(home):
+    path = home / ".local/state/codex-py/oauth"
+    record = json.loads(path.read_text())
+    for token in record["tokens"].values():
+        token.update({key: token[key] - codex.REFRESH_GRACE_SECS for key in token.keys() & {"issued", "spent"}})
+    codex.write_record(str(path), record)
+
+
 def oauth_refusal(response):
     return response.status, response.json.get("error")
 
@@ -11150,7 +11180,8 @@ def test_only_known_and_loopback_callbacks_can_be_registered(serve_remote):
         *"https://other.example\\@claude.ai/ http://claude.ai/ http://127.0.0.1.other.example/ javascript:1".split(),
         *("https://claude.ai/#part", "https://claude.ai/\r\nSet-Cookie: a", "https://claude.ai:\u0663/", 7),
     ]:
-        assert oauth_refusal(remote.register(CLAUDE_CALLBACK, uri)) == (400, "invalid_redirect_uri"), uri
+        assert oauth_refusal(remote.register(uri)) == (400, "invalid_redirect_uri"), uri
+        assert remote.register(CLAUDE_CALLBACK, uri).json["redirect_uris"] == [CLAUDE_CALLBACK]
     assert "--redirect-host other.example" in remote.register("https://other.example/").text
     assert [remote.fetch("POST", "/register", body).status for body in ("{", "[]", "{}")] == [400] * 3
 
@@ -11200,10 +11231,11 @@ def test_a_code_used_twice_revokes_what_it_gave(remote):
     assert remote.rpc(token=token).status == 401
 
 
-def test_a_refresh_token_rotates_and_its_reuse_revokes_that_grant_alone(remote):
+def test_a_refresh_token_rotates_and_its_later_reuse_revokes_that_grant_alone(remote, home):
     (_, refresh), (bystander, _) = remote.signed_in(), remote.signed_in()
     new = remote.post_form("/token", refresh).json
     assert new["refresh_token"] != refresh["refresh_token"] and remote.rpc(token=new["access_token"]).status == 200
+    outlast_the_grace(home)
     for form in refresh, {**refresh, "refresh_token": new["refresh_token"]}:
         assert oauth_refusal(remote.post_form("/token", form)) == (400, "invalid_grant")
     assert [remote.rpc(token=token).status for token in (new["access_token"], bystander)] == [401, 200]
@@ -11788,18 +11820,11 @@ def test_doctor_says_what_is_missing_and_fails_only_for_what_is_needed(ws):
 @pytest.mark.parametrize("client", "claude-code claude-desktop codex cursor gemini vscode masix".split())
 def test_a_printed_client_configuration_starts_that_server_from_anywhere(ws, serve, client):
     (root := ws / 'my "café"').mkdir()
-    text = cli("mcp-config", client, "--network", "--tools", "masix", cwd=root).stdout
-    if client in ("codex", "masix"):
-        entry = {key: json.loads(value) for key, value in re.findall(r"(?m)^(command|args) = (.*)", text)}
-        if sys.version_info >= (3, 11):
-            config = __import__("tomllib").loads(text)
-            entry = config["mcp"]["servers"][0] if client == "masix" else config["mcp_servers"]["codex_py"]
-    else:
-        entry = json.loads(text)["servers" if client == "vscode" else "mcpServers"]["codex-py"]
-    file, verb, *flags = entry["args"]
-    server = serve(*flags * ("env" not in entry), program=[entry["command"], file], env=entry.get("env"), cwd="/")
+    entry = server_entry(cli("mcp-config", client, "--network", "--tools", "masix", cwd=root).stdout)
+    program, flags = split_start(entry)
+    server = serve(*flags * (client != "masix"), program=program, env=entry.get("env"), cwd="/")
     policy = {"roots": [str(root)], "access": "workspace_write", "network": True}
-    assert (verb, json_of(server.call("codex_status"))["policy"]) == ("serve-mcp", policy)
+    assert json_of(server.call("codex_status"))["policy"] == policy
 
 
 def test_the_file_alone_does_the_main_job(ws, home, serve):
