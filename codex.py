@@ -34,7 +34,7 @@ from collections import Counter, deque, namedtuple
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
 from functools import cached_property, lru_cache, partial
-from itertools import chain, compress, count, groupby, islice, product, takewhile
+from itertools import accumulate, chain, compress, count, groupby, islice, product, takewhile
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Literal, NoReturn, Protocol, TypeVar, Union, cast
 
@@ -343,6 +343,10 @@ def present(**fields: Any) -> Json:
     return {key: value for key, value in fields.items() if value is not None}
 
 
+def without(source: Json, *keys: str) -> Json:
+    return {key: value for key, value in source.items() if key not in keys}
+
+
 class Lines:
     """Splits a byte stream at LF alone. A line over the limit comes out as None, and is never held whole."""
 
@@ -640,6 +644,7 @@ SETTINGS = (
     Setting("api", "CODEX_PY_API", "text", "the wire format (default: by provider)", ("responses", "messages", "chat")),
     Setting("effort", "CODEX_PY_EFFORT", "text", "reasoning effort, such as low or high (default: not sent)"),
     Setting("max_tokens", "CODEX_PY_MAX_TOKENS", "number", "the longest reply, in tokens (default: 16000)"),
+    Setting("context", "CODEX_PY_CONTEXT", "number", "the model's window, in tokens (default: what the server says)"),
     Setting("idle_timeout", "CODEX_TIMEOUT_SECS", "number", "seconds that a model may stay silent (default: 300)"),
     Setting("runtimes_file", "CODEX_PY_RUNTIMES_FILE", "path", "read [app_runtimes] from here, such as Codex's config"),
     Setting("http", "CODEX_PY_HTTP", "text", "serve-mcp: listen on [HOST:]PORT in place of stdio"),
@@ -15609,7 +15614,7 @@ class Turns:
 # The commands that both agent backends take, and a session's end. A backend is never called with the log's condition
 # held.
 
-SESSION_FORMAT = 1
+SESSION_FORMAT = 2
 MAX_SESSIONS = 32
 MAX_TRANSCRIPTS = 200
 KEPT_CLOSED_SESSIONS = 4  # So that their last events can still be read.
@@ -16197,25 +16202,149 @@ class TaskSession(Session):
         return task.run(text, verify, timeout_secs, max_steps, end_commands)
 
 
+# === Model errors ===
+# Pure. What a server's complaint means. Each server words it in its own way, so the wordings are rows of a table.
+
+Complaint = Literal["reply_cap", "cap_name", "overflow", "policy", "needs_responses", "lost_item", "reasoning", "image"]
+
+# The first row that matches decides. A group named `tokens` is the limit that the server states.
+COMPLAINTS: tuple[tuple[Complaint, str], ...] = (
+    ("overflow", r"max_model_len\D{0,30}(?P<tokens>\d+)"),  # vLLM
+    ("overflow", r"maximum (?:context|prompt|model) length(?: is| of|:)? \(?(?P<tokens>\d+)"),  # OpenAI, vLLM, xAI
+    ("overflow", r"model with (?P<tokens>\d+) maximum context length"),  # Mistral
+    ("overflow", r"available context size \((?P<tokens>\d+)"),  # llama.cpp
+    ("overflow", r"prompt is too long: \d+ tokens > (?P<tokens>\d+)"),  # Anthropic
+    ("overflow", r"exceed context limit: \d+ \+ \d+ > (?P<tokens>\d+)"),  # Anthropic
+    ("overflow", r"maximum number of tokens allowed \(?(?P<tokens>\d+)"),  # Gemini
+    ("overflow", r"context length of only (?P<tokens>\d+)"),  # LM Studio
+    ("overflow", r"than the model's context length \((?P<tokens>\d+)"),  # SGLang, Together
+    ("overflow", r"`max_new_tokens` must be <= (?P<tokens>\d+)"),  # TGI
+    (
+        "overflow",
+        r"(?:prompt|input) token(?:s| count).{0,30} exceeds? the (?:\w+ )?limit of (?P<tokens>\d+)",
+    ),  # Copilot
+    ("overflow", r"exceeded model token limit: (?P<tokens>\d+)"),  # Kimi
+    ("reply_cap", r"supports at most (?P<tokens>\d+) (?:completion|output) tokens"),  # OpenAI
+    ("reply_cap", r"max_tokens: \d+ > (?P<tokens>\d+)"),  # Anthropic
+    ("reply_cap", r"range of max_\w*tokens (?:is|should be) \[1, ?(?P<tokens>\d+)"),  # DeepSeek, Qwen
+    ("reply_cap", r"max_\w*tokens\W* must be (?:less than or equal to|at most|<=) \W?(?P<tokens>\d+)"),  # Groq
+    ("overflow", r"(?:prompt|input|conversation|request)(?: is)? too (?:long|large)|request_too_large"),
+    ("overflow", r"(?:exceed|greater than|longer than|larger than)\w*.{0,30}context[ _](?:length|window|size|limit)"),
+    ("overflow", r"context[ _](?:length|window|size)[ _](?:has been |is )?exceed|context overflow"),
+    ("overflow", r"maximum (?:context|prompt) length|exceeds the maximum number of tokens|range of input length"),
+    ("overflow", r"reduce the length of the messages|too many (?:input|total text) tokens"),
+    ("overflow", r"no user query found in messages"),  # Ollama, once it has cut the task off the front.
+    ("cap_name", r"use \W?max_completion_tokens\W? instead"),
+    ("needs_responses", r"(?:use|only supported in|only available).{0,30}(?:/responses\b|responses (?:api|endpoint))"),
+    ("lost_item", r"item with id 'rs_.{0,200}not found"),  # Some gateways lose reasoning items.
+    ("reasoning", r"signature\W+in\W+thinking|thought.signature|bound to a different conversation"),
+    ("reasoning", r"(?:reasoning_content|thinking)\W.{0,80}must be passed back|expected \W?thinking"),
+    ("image", r"(?:\b|_)images?(?:\b|_)|\bvision\b|multi-?modal"),
+    ("policy", r"[a-z]_policy\b|policy_?violation|content[_ ]filter|content management policy|was flagged"),
+    ("policy", r"prohibited_content|data_inspection_failed|content exists risk"),
+)
+LASTING = r"insufficient_quota|invalid_|authentication|permission|not_found|billing|residency"
+STATED_DELAY = r"(?:retryDelay\W+|(?:retry|try again) (?:in|after) )(\d{1,6}(?:\.\d+)?) ?(ms|s)"
+ERROR_ADVICE = {
+    **dict.fromkeys((401, 403), "check CODEX_API_KEY and --provider"),
+    **dict.fromkeys((400, 404, 405, 422), "check --model, --base-url and --api"),
+    **dict.fromkeys((402, 429), "wait, or check the credit and limits of the account behind CODEX_API_KEY"),
+}
+MAX_ERROR_CHARS = 8000
+
+
+def cut_stream() -> Error:
+    return Error("model", "The model's reply broke off before its end. Check the server at --base-url.", retry=True)
+
+
+def error_object(body: Any) -> Any:
+    """Gemini puts a list around it."""
+    body = body[0] if isinstance(body, list) and body else body
+    return (body.get("error") or body) if isinstance(body, dict) else body
+
+
+def error_text(error: Any) -> str:
+    """OpenRouter says only "Provider returned error", and has the provider's own words in `metadata.raw`."""
+    text = field(error, "message", str) or (error if isinstance(error, str) else dumps(error))
+    raw = field(error, "metadata", dict).get("raw")
+    if isinstance(raw, str):
+        with suppress(Error):
+            raw = loads(raw)
+    if not raw:
+        return text
+    cause = error_object(raw)
+    return f"{text.rstrip('.')}: {field(cause, 'message', str) or (cause if isinstance(cause, str) else dumps(cause))}"
+
+
+def find_complaint(words: str) -> tuple[Complaint | None, int | None]:
+    for complaint, pattern in COMPLAINTS:
+        if found := re.search(pattern, words, re.IGNORECASE):
+            return complaint, int(found["tokens"][:9]) if found.lastgroup else None
+    return None, None
+
+
+def stated_delay(words: str) -> float | None:
+    delay = re.search(STATED_DELAY, words, re.IGNORECASE)
+    return float(delay[1]) / (1000 if delay[2].lower() == "ms" else 1) if delay else None
+
+
+def model_error(body: Any, status: int = 200) -> Error:
+    """A server's complaint, which may come inside a 200. The status then stands in its `code`, or not at all."""
+    error = error_object(body)
+    text = " ".join(error_text(error)[:MAX_ERROR_CHARS].split())
+    kind = f"{field(error, 'code', str)} {field(error, 'type', str)}"
+    if status == 200:
+        status = field(error, "code", int) or 200
+    if re.match(r"(?i)<(?:!doctype|html|head|\?xml)", text):
+        title = re.search(r"(?i)<title>([^<]*)", text)
+        titled = f" titled {title[1].strip()!r}" if title else ""
+        text = f"a web page{titled}, not a model API; check --base-url"
+        if status == 200:
+            kind += " invalid_request"  # Asking again would fetch the same page.
+    lead = "API error:" if status == 200 else f"API error: HTTP {status}:"
+    said = f"{lead} {shorten(text, 400).rstrip('.')}"
+    # A rate limit speaks of too many tokens too.
+    complaint, tokens = (None, None) if status == 429 else find_complaint(f"{kind} {text}")
+    facts = {"complaint": complaint, "tokens": tokens or field(error, "n_ctx", int), "status": status, "words": text}
+    if complaint == "overflow" or status == 413:
+        advice = "use a model with a larger context (--model), or lower --max-tokens"
+        return Error("overflow", f"{said}; {advice}.", **facts)
+    if complaint == "policy":
+        return Error("refusal", f"{said}; the provider's policy blocks this request.", **facts)
+    wait_secs = stated_delay(f"{dumps(field(error, 'details', list))} {text}")
+    passing = status in (200, 408, 409, 429) and (wait_secs is not None or not re.search(LASTING, kind))
+    advice = ERROR_ADVICE.get(status, "try again later, or check the server at --base-url")
+    return Error("model", f"{said}; {advice}.", retry=passing or status >= 500, wait_secs=wait_secs, **facts)
+
+
 # === Model wires ===
-# Pure. Per API: build a request, and assemble a reply. History stays in the API's own form, unknown fields included,
-# because reasoning is signed and a changed prefix is refused. Nothing optional is sent unasked.
+# Pure. Per API: build a request, and assemble a reply. A reply is kept in the API's own form, unknown fields included,
+# because reasoning is signed. Nothing optional is sent unasked to a server that may not know it.
 
 MAX_REPLY_BYTES = 64 * MIB
-OVERFLOW = (
-    r"(?i)context_length_exceeded|exceed_context_size|prompt is too long|exceeds the context window|request_too_large"
-    r"|maximum (?:context|prompt) length|exceeds the maximum number of tokens|reduce the length of the messages"
-    r"|greater than the context length"
-)
+
+ReplyEnd = Literal["done", "cut", "refusal", "pause", "malformed"]
+# Gemini gives two words at once, as in "content_filter: RECITATION", and the first row with either one decides.
+REPLY_ENDS: dict[ReplyEnd, str] = {
+    "malformed": "malformed_function_call unexpected_tool_call function_call_filter malformed_tool_use",
+    "refusal": "content_filter refusal safety recitation blocklist prohibited_content spii sensitive",
+    "cut": "length max_tokens max_output_tokens model_length model_context_window_exceeded schema_enforcement_failed",
+    "pause": "pause_turn",
+    "done": "stop tool_calls function_call completed end_turn tool_use stop_sequence eos eos_token",
+}
+PASSING_ENDS = "insufficient_system_resource reasoning_deadline_exceeded network_error server_error abort cancelled"
 
 
 class Prompt(NamedTuple):
+    """All of a request but the conversation."""
+
     model: str
     system: str
     tools: list[Json]  # Each has name, description and parameters.
     max_tokens: int
     effort: str | None = None
-    official: bool = False  # OpenAI or Azure, which spell the output cap another way.
+    official: bool = False  # OpenAI or Azure, whose Chat API has more fields than its imitations.
+    cache_key: str | None = None
 
 
 class ToolCall(NamedTuple):
@@ -16224,13 +16353,25 @@ class ToolCall(NamedTuple):
     arguments: Json | None  # None when they were not a whole JSON object.
 
 
+class CallResult(NamedTuple):
+    call: ToolCall
+    text: str
+    is_error: bool = False
+    image: str | None = None  # A data URL.
+
+
 class Reply(NamedTuple):
     items: list[Json]  # What goes into the history.
     text: str
     calls: list[ToolCall]
-    end: str  # "done", "cut", "refusal" or "pause".
-    input_tokens: int
-    output_tokens: int
+    end: ReplyEnd
+    usage: Usage
+
+
+def data_url(media_type: str, data: bytes) -> str:
+    import base64
+
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
 def server_events(chunks: Iterable[bytes]) -> Iterator[Json]:
@@ -16254,38 +16395,6 @@ def server_events(chunks: Iterable[bytes]) -> Iterator[Json]:
                     yield event
 
 
-def cut_stream() -> Error:
-    return Error("model", "The model's reply broke off before its end. Check the server at --base-url.", retry=True)
-
-
-def model_error(body: Any, status: int = 200) -> Error:
-    """A server's complaint, which may come inside a 200. The status then stands in its `code`, or not at all."""
-    body = body[0] if isinstance(body, list) and body else body
-    inner = (body.get("error") or body) if isinstance(body, dict) else body
-    text = field(inner, "message", str) or (inner if isinstance(inner, str) else dumps(inner))
-    kind = f"{field(inner, 'code', str)} {field(inner, 'type', str)}"
-    if status == 200:
-        status = field(inner, "code", int) or 200
-    if re.match(r"(?i)\s*<(?:!doctype|html|head|\?xml)", text):
-        title = re.search(r"(?is)<title>([^<]*)", text)
-        titled = f" titled {title[1].strip()!r}" if title else ""
-        text = f"a web page{titled}, not a model API; check --base-url"
-        if status == 200:
-            kind += " invalid_request"  # Asking again would fetch the same page.
-    lead = "API error:" if status == 200 else f"API error: HTTP {status}:"
-    said = f"{lead} {shorten(' '.join(text.split()), 400).rstrip('.')}"
-    if status == 413 or re.search(OVERFLOW, f"{kind} {text}"):
-        return Error("overflow", f"{said}; use a model with a larger context (--model), or lower --max-tokens.")
-    advice = {
-        **dict.fromkeys((401, 403), "check CODEX_API_KEY and --provider"),
-        **dict.fromkeys((400, 404, 405, 422), "check --model, --base-url and --api"),
-        **dict.fromkeys((402, 429), "wait, or check the credit and limits of the account behind CODEX_API_KEY"),
-    }.get(status, "try again later, or check the server at --base-url")
-    lasting = re.search("insufficient_quota|invalid_|authentication|permission|not_found|billing", kind)
-    retry = (status in (200, 408, 409, 429) and not lasting) or status >= 500
-    return Error("model", f"{said}; {advice}.", retry=retry)
-
-
 def parse_arguments(raw: Any) -> Json | None:
     """Strictly: JSON that was cut is never repaired."""
     if raw is None or isinstance(raw, str):
@@ -16299,25 +16408,109 @@ def echoed_arguments(raw: Any, arguments: Json | None) -> str:
     return raw if arguments and isinstance(raw, str) else dumps(arguments or {})
 
 
-def ending(reason: str, endings: Mapping[str, str]) -> str:
-    for end, reasons in endings.items():
-        if reason in reasons.split():
+def ending(reason: str) -> ReplyEnd:
+    """A reply that is closed properly, and names no reason, is done."""
+    words = set(re.findall(r"\w+", reason.lower() or "stop"))
+    for end, reasons in REPLY_ENDS.items():
+        if words.intersection(reasons.split()):
             return end
+    if words.intersection(PASSING_ENDS.split()):
+        raise Error("model", f"The server gave up on the reply ({shorten(reason, 60)}); try again later.", retry=True)
     raise Error("model", f"Invalid response: the model stopped for an unknown reason, {reason!r}; check --api.")
 
 
+def content_text(message: Any) -> str:
+    """Content is a string or a list of parts, whatever the API prescribes. Mistral has its thinking among the parts."""
+    parts = (part for part in objects(message, "content") if part.get("type") in (None, "text", "output_text"))
+    return field(message, "content", str) or "".join(field(part, "text", str) for part in parts)
+
+
 class Wire(Protocol):
+    """One API's forms."""
+
     path: str
 
     def request(self, prompt: Prompt, history: list[Json]) -> Json: ...
-    def results(self, results: list[tuple[ToolCall, str, bool]]) -> list[Json]: ...
+    def results(self, results: Sequence[CallResult]) -> list[Json]: ...
+    def images(self, caption: str, urls: Sequence[str]) -> Json: ...
     def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply: ...
+
+    def filler(self, text: str, like: Sequence[Json]) -> Json:
+        """A message in the model's name, with the fields that the server wants of replies `like` these."""
+
+    def unbound(self, items: Sequence[Json]) -> list[Json]:
+        """A reply without the reasoning that is signed together with all before it, as Claude's is."""
+
+
+class ChatReply:
+    """A Chat Completions reply, as its pieces come in."""
+
+    def __init__(self) -> None:
+        self.texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning_content": [], "reasoning": []}
+        self.details: dict[object, list[Json]] = {}
+        self.calls: list[Json] = []
+
+    def add(self, delta: Json) -> None:
+        for key, parts in self.texts.items():
+            parts.append(content_text(delta) if key == "content" else field(delta, key, str))
+        for piece in objects(delta, "tool_calls"):
+            self.add_call(piece)
+        for piece in objects(delta, "reasoning_details"):
+            # An encrypted block is whole, and shares its index with the summary before it.
+            is_fragment = type(piece.get("index")) is int and "data" not in piece
+            block = (field(piece, "type", str), piece["index"]) if is_fragment else len(self.details)
+            self.details.setdefault(block, []).append(piece)
+
+    def add_call(self, piece: Json) -> None:
+        """Gemini sends no index, so a new id starts a new call."""
+        index, call_id, function = piece.get("index"), field(piece, "id", str), field(piece, "function", dict)
+        call = next((call for call in reversed(self.calls) if index in (None, call["index"])), None)
+        named_again = call and call["name"] and function.get("name") and not call_id and index is None
+        if not call or named_again or (call_id and call["id"] and call_id != call["id"]):
+            call = {"index": index, "id": "", "name": "", "arguments": [], "extra": None}
+            self.calls.append(call)
+        call.update(id=call["id"] or call_id, name=call["name"] or field(function, "name", str))
+        call["extra"] = piece.get("extra_content") or call["extra"]
+        arguments = function.get("arguments") or ""
+        call["arguments"].append(arguments if isinstance(arguments, str) else dumps(arguments))
+
+    @staticmethod
+    def merged(fragments: list[Json]) -> Json:
+        """OpenRouter streams a block of reasoning in pieces, and its signature is for the whole text."""
+        block: Json = {}
+        for fragment in fragments:
+            block.update({key: value for key, value in fragment.items() if value or key not in block})
+        for key in block.keys() & {"text", "summary"}:
+            block[key] = "".join(field(fragment, key, str) for fragment in fragments) or block[key]
+        return block
+
+    def finish(self, reason: str, usage: Json) -> Reply:
+        texts = {key: text for key, parts in self.texts.items() if (text := "".join(parts))}
+        if not (reason or texts or self.calls):
+            raise cut_stream()
+        details = list(map(self.merged, self.details.values()))
+        message: Json = {"role": "assistant", "content": None, **texts, **present(reasoning_details=details or None)}
+        calls = []
+        for piece in self.calls:
+            raw = "".join(piece["arguments"])
+            calls.append(call := ToolCall(piece["id"] or new_id("call"), piece["name"], parse_arguments(raw)))
+            function = {"name": call.name, "arguments": echoed_arguments(raw, call.arguments)}
+            entry = present(id=call.id, type="function", function=function, extra_content=piece["extra"])
+            message.setdefault("tool_calls", []).append(entry)
+        cached = field(usage.get("prompt_tokens_details"), "cached_tokens", int)
+        cached = cached or field(usage, "prompt_cache_hit_tokens", int)  # DeepSeek's name.
+        spent = Usage(field(usage, "prompt_tokens", int), field(usage, "completion_tokens", int), cached)
+        end = "refusal" if "refusal" in texts else ending(reason)
+        return Reply([message], texts.get("refusal") or texts.get("content", ""), calls, end, spent)
 
 
 class ChatWire:
+    """OpenAI's Chat Completions, which nearly every server imitates."""
+
     path = "/chat/completions"
 
     def request(self, prompt: Prompt, history: list[Json]) -> Json:
+        official = {"max_completion_tokens": prompt.max_tokens, "prompt_cache_key": prompt.cache_key}
         return present(
             model=prompt.model,
             stream=True,
@@ -16325,67 +16518,51 @@ class ChatWire:
             reasoning_effort=prompt.effort,
             tools=[{"type": "function", "function": tool} for tool in prompt.tools],
             messages=[{"role": "system", "content": prompt.system}, *history],
-            **{"max_completion_tokens" if prompt.official else "max_tokens": prompt.max_tokens},
+            **(official if prompt.official else {"max_tokens": prompt.max_tokens}),
         )
 
-    def results(self, results: list[tuple[ToolCall, str, bool]]) -> list[Json]:
-        return [{"role": "tool", "tool_call_id": call.id, "content": text} for call, text, _ in results]
+    def results(self, results: Sequence[CallResult]) -> list[Json]:
+        return [{"role": "tool", "tool_call_id": result.call.id, "content": result.text} for result in results]
 
-    @staticmethod
-    def add_call(calls: list[Json], piece: Json) -> None:
-        """Gemini sends no index, so a new id starts a new call."""
-        same = (call for call in reversed(calls) if piece.get("index") in (None, call["index"]))
-        call, call_id, function = next(same, None), field(piece, "id", str), field(piece, "function", dict)
-        whole = call and call["name"] and function.get("name") and not call_id and piece.get("index") is None
-        if not call or whole or (call_id and call["id"] and call_id != call["id"]):
-            calls.append(call := {"index": piece.get("index"), "id": "", "name": "", "arguments": [], "extra": None})
-        call.update(id=call["id"] or call_id, name=call["name"] or field(function, "name", str))
-        call["extra"] = piece.get("extra_content") or call["extra"]
-        arguments = function.get("arguments") or ""
-        call["arguments"].append(arguments if isinstance(arguments, str) else dumps(arguments))
+    def images(self, caption: str, urls: Sequence[str]) -> Json:
+        parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        return {"role": "user", "content": [{"type": "text", "text": caption}, *parts]}
+
+    def filler(self, text: str, like: Sequence[Json]) -> Json:
+        thinks = any("reasoning_content" in item for item in like)  # DeepSeek then wants the field on each message.
+        return present(role="assistant", content=text, reasoning_content="" if thinks else None)
+
+    def unbound(self, items: Sequence[Json]) -> list[Json]:
+        def is_bound(item: Json) -> bool:
+            return any(
+                field(block, "format", str).startswith("anthropic") for block in objects(item, "reasoning_details")
+            )
+
+        return [without(item, "reasoning", "reasoning_details") if is_bound(item) else item for item in items]
 
     def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply:
-        texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning_content": [], "reasoning": []}
-        details: list[Any] = []
-        pieces: list[Json] = []
+        """Either a finish_reason or [DONE] shows that a reply is whole. Some servers send only one of them."""
+        reply, reason = ChatReply(), ""
         usage: Json = {}
-        reason = ""
         for event in events:
             choice = next(iter(objects(event, "choices")), {})
             if event.get("error") or choice.get("finish_reason") == "error":
                 raise model_error(event if event.get("error") else choice)
-            delta = field(choice, "delta", dict) or field(choice, "message", dict)
-            for key, parts in texts.items():
-                parts.append(field(delta, key, str))
-            if texts["content"][-1]:
-                on_text(texts["content"][-1])
-            for piece in objects(delta, "tool_calls"):
-                self.add_call(pieces, piece)
-            details += field(delta, "reasoning_details", list)
+            reply.add(field(choice, "delta", dict) or field(choice, "message", dict))
+            if text := reply.texts["content"][-1]:
+                on_text(text)
             usage = field(event, "usage", dict) or usage
             reason = field(choice, "finish_reason", str) or reason
             if event.get("type") == "done" or ("message" in choice and "delta" not in choice):
-                break
-        else:
-            raise cut_stream()
+                return reply.finish(reason, usage)
         if not reason:
             raise cut_stream()
-        joined = {key: text for key, parts in texts.items() if (text := "".join(parts))}
-        message: Json = {"role": "assistant", "content": None, **joined, **present(reasoning_details=details or None)}
-        calls = []
-        for piece in pieces:
-            raw = "".join(piece["arguments"])
-            calls.append(call := ToolCall(piece["id"] or new_id("call"), piece["name"], parse_arguments(raw)))
-            function = {"name": call.name, "arguments": echoed_arguments(raw, call.arguments)}
-            entry = present(id=call.id, type="function", function=function, extra_content=piece["extra"])
-            message.setdefault("tool_calls", []).append(entry)
-        ends = {"done": "stop tool_calls function_call", "cut": "length", "refusal": "content_filter"}
-        end = "refusal" if "refusal" in joined else ending(reason, ends)
-        tokens = field(usage, "prompt_tokens", int), field(usage, "completion_tokens", int)
-        return Reply([message], joined.get("refusal") or joined.get("content", ""), calls, end, *tokens)
+        return reply.finish(reason, usage)
 
 
 class ResponsesWire:
+    """OpenAI's Responses, with nothing stored on the server."""
+
     path = "/responses"
 
     def request(self, prompt: Prompt, history: list[Json]) -> Json:
@@ -16394,6 +16571,7 @@ class ResponsesWire:
             stream=True,
             store=False,
             include=["reasoning.encrypted_content"],
+            prompt_cache_key=prompt.cache_key,
             instructions=prompt.system,
             max_output_tokens=prompt.max_tokens,
             reasoning=prompt.effort and {"effort": prompt.effort},
@@ -16401,8 +16579,18 @@ class ResponsesWire:
             input=history,
         )
 
-    def results(self, results: list[tuple[ToolCall, str, bool]]) -> list[Json]:
-        return [{"type": "function_call_output", "call_id": call.id, "output": text} for call, text, _ in results]
+    def results(self, results: Sequence[CallResult]) -> list[Json]:
+        return [{"type": "function_call_output", "call_id": r.call.id, "output": r.text} for r in results]
+
+    def images(self, caption: str, urls: Sequence[str]) -> Json:
+        parts = [{"type": "input_image", "image_url": url, "detail": "auto"} for url in urls]
+        return {"role": "user", "content": [{"type": "input_text", "text": caption}, *parts]}
+
+    def filler(self, text: str, like: Sequence[Json]) -> Json:
+        return {"type": "message", "role": "assistant", "content": text}
+
+    def unbound(self, items: Sequence[Json]) -> list[Json]:
+        return list(items)
 
     def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply:
         items = []
@@ -16415,10 +16603,12 @@ class ResponsesWire:
             elif kind == "response.output_item.done":  # An item is whole only here, its encrypted content above all.
                 items.append(field(event, "item", dict))
             elif kind in ("response.completed", "response.incomplete", "response.failed"):
-                response = {"status": kind[9:], **field(event, "response", dict)}
+                response = {"status": kind.removeprefix("response."), **field(event, "response", dict)}
                 return self.finish(response, items or objects(response, "output"))
             elif "output" in event and not kind:
                 return self.finish(event, objects(event, "output"))
+            elif kind == "done" and items:
+                return self.finish({}, items)
         raise cut_stream()
 
     def finish(self, response: Json, items: list[Json]) -> Reply:
@@ -16430,17 +16620,19 @@ class ResponsesWire:
                 call_id, raw = field(item, "call_id", str) or new_id("call"), item.get("arguments")
                 calls.append(call := ToolCall(call_id, field(item, "name", str), parse_arguments(raw)))
                 item.update(call_id=call_id, arguments=echoed_arguments(raw, call.arguments))
-        parts = [part for item in items if item.get("type") == "message" for part in objects(item, "content")]
-        text = "".join(field(part, "text", str) or field(part, "refusal", str) for part in parts)
+        messages = [item for item in items if item.get("type") == "message"]
+        refusals = [part for item in messages for part in objects(item, "content") if part.get("type") == "refusal"]
+        text = "".join([*map(content_text, messages), *(field(part, "refusal", str) for part in refusals)])
         reason = field(response.get("incomplete_details"), "reason", str) or field(response, "status", str)
-        end = ending(reason, {"done": "completed", "cut": "max_output_tokens", "refusal": "content_filter"})
-        if any(part.get("type") == "refusal" for part in parts):
-            end = "refusal"
-        usage = response.get("usage")
-        return Reply(items, text, calls, end, field(usage, "input_tokens", int), field(usage, "output_tokens", int))
+        usage = field(response, "usage", dict)
+        cached = field(usage.get("input_tokens_details"), "cached_tokens", int)
+        spent = Usage(field(usage, "input_tokens", int), field(usage, "output_tokens", int), cached)
+        return Reply(items, text, calls, "refusal" if refusals else ending(reason), spent)
 
 
 class MessagesWire:
+    """Anthropic's Messages."""
+
     path = "/messages"
 
     def request(self, prompt: Prompt, history: list[Json]) -> Json:
@@ -16458,11 +16650,32 @@ class MessagesWire:
             messages=history,
         )
 
-    def results(self, results: list[tuple[ToolCall, str, bool]]) -> list[Json]:
-        blocks = [{"type": "tool_result", "tool_use_id": c.id, "content": t, "is_error": bad} for c, t, bad in results]
-        return [{"role": "user", "content": blocks}]
+    def results(self, results: Sequence[CallResult]) -> list[Json]:
+        blocks = [
+            {"type": "tool_result", "tool_use_id": result.call.id, "content": result.text, "is_error": result.is_error}
+            for result in results
+        ]
+        return [{"role": "user", "content": blocks}] if blocks else []
+
+    def images(self, caption: str, urls: Sequence[str]) -> Json:
+        blocks: list[Json] = [{"type": "text", "text": caption}]
+        for url in urls:
+            media_type, _, data = url.removeprefix("data:").partition(";base64,")
+            blocks.append({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}})
+        return {"role": "user", "content": blocks}
+
+    def filler(self, text: str, like: Sequence[Json]) -> Json:
+        return {"role": "assistant", "content": text}
+
+    def unbound(self, items: Sequence[Json]) -> list[Json]:
+        def is_bound(block: Json) -> bool:
+            return bool(block.get("signature")) or block.get("type") == "redacted_thinking"
+
+        contents = ([block for block in objects(item, "content") if not is_bound(block)] for item in items)
+        return [{"role": "assistant", "content": blocks} for blocks in contents if blocks]
 
     def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply:
+        """Either a stop_reason or message_stop shows that a reply is whole."""
         blocks: dict[int, Json] = {}
         pieces: dict[tuple[int, str], list[str]] = {}
         usage, final = {}, {}
@@ -16473,7 +16686,8 @@ class MessagesWire:
             counts = field(event.get("message"), "usage", dict) or field(event, "usage", dict)
             usage.update(present(**counts))
             if kind == "message":
-                return self.finish(objects(event, "content"), event, usage)
+                whole = objects(event, "content") or [{"type": "text", "text": content_text(event)}]
+                return self.finish(whole, event, usage)
             if kind == "content_block_start":
                 blocks[index] = field(event, "content_block", dict)
             elif kind == "content_block_delta" and index in blocks:
@@ -16484,11 +16698,14 @@ class MessagesWire:
                     on_text(delta["text"])
             elif kind == "message_delta":
                 final = delta
-            elif kind == "message_stop":
-                for (index, key), parts in pieces.items():
-                    blocks[index]["input" if key == "partial_json" else key] = "".join(parts)
-                return self.finish(list(blocks.values()), final, usage)
-        raise cut_stream()
+            elif kind == "message_stop" and blocks:
+                break
+        else:
+            if not final.get("stop_reason"):
+                raise cut_stream()
+        for (index, key), parts in pieces.items():
+            blocks[index]["input" if key == "partial_json" else key] = "".join(parts)
+        return self.finish(list(blocks.values()), final, usage)
 
     def finish(self, blocks: list[Json], final: Json, usage: Json) -> Reply:
         calls = []
@@ -16498,17 +16715,272 @@ class MessagesWire:
                 calls.append(call := ToolCall(call_id, field(block, "name", str), parse_arguments(block.get("input"))))
                 block.update(id=call_id, input=call.arguments or {})
         blocks = [block for block in blocks if block.get("type") != "text" or field(block, "text", str).strip()]
-        text = "".join(field(block, "text", str) for block in blocks)
-        ends = {"done": "end_turn tool_use stop_sequence", "refusal": "refusal", "pause": "pause_turn"}
-        ends["cut"] = "max_tokens model_context_window_exceeded schema_enforcement_failed"
-        end = ending(field(final, "stop_reason", str), ends)
-        text = text or field(final.get("stop_details"), "explanation", str)
-        sizes = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-        tokens = sum(field(usage, key, int) for key in sizes), field(usage, "output_tokens", int)
-        return Reply([{"role": "assistant", "content": blocks}], text, calls, end, *tokens)
+        message = {"role": "assistant", "content": blocks}
+        text = content_text(message) or field(final.get("stop_details"), "explanation", str)
+        cached = field(usage, "cache_read_input_tokens", int)
+        fresh = field(usage, "input_tokens", int) + field(usage, "cache_creation_input_tokens", int)
+        spent = Usage(fresh + cached, field(usage, "output_tokens", int), cached)
+        return Reply([message], text, calls, ending(field(final, "stop_reason", str)), spent)
 
 
 WIRES: dict[str, Wire] = {"chat": ChatWire(), "responses": ResponsesWire(), "messages": MessagesWire()}
+
+
+# === Conversations ===
+# Pure. What the model is sent, and how that is kept inside its window. A conversation only grows until it is nearly
+# full, and is then cut to a third at once, so that most requests extend the last one and the server's cache holds.
+# Sizes are bytes of JSON.
+
+FILLER = "(Nothing to add.)"
+BLANKED = "[This output was removed to save room. Call the tool again if you need it.]"
+SHORTENED = "The conversation was shortened. This is the task and the latest work on it. Go on from here."
+IMAGE_BYTES = 5000  # An image costs about as many tokens as this much text.
+MIN_WORK_BYTES = 3000  # Room for the latest work, even if the prompts fill the window.
+DIGEST_LINE_CHARS = 1000
+SHORT_LINE_CHARS = 200
+MIN_REPLY_TOKENS = 256
+
+
+class Passage(NamedTuple):
+    """A user's prompt, a correction of ours, or a step: a reply with the results of its calls."""
+
+    kind: Literal["prompt", "correction", "step"]
+    text: str
+    items: Sequence[Json] = ()
+    results: Sequence[CallResult] = ()
+    size: int = 0
+
+    @property
+    def has_image(self) -> bool:
+        return any(result.image for result in self.results)
+
+
+class DigestLine(NamedTuple):
+    who: str  # "user", "you" or "tool".
+    what: str
+
+
+def json_size(value: object) -> int:
+    return len(dumps(value).encode())
+
+
+def fitted(text: str, size: int) -> str:
+    """Clip text so that it takes about `size` bytes."""
+    return clip(text, max(len(text) * size // json_size(text), SHORT_LINE_CHARS), "; ask for less at once")
+
+
+def blanked(result: CallResult) -> CallResult:
+    return result._replace(text=BLANKED, image=None) if result.image or len(result.text) > SHORT_LINE_CHARS else result
+
+
+def digest_lines(passage: Passage, limit: int) -> Iterator[DigestLine]:
+    if passage.kind == "prompt":
+        yield DigestLine("user", passage.text)
+    elif passage.kind == "step" and passage.text.strip():
+        yield DigestLine("you", clip(passage.text, DIGEST_LINE_CHARS))
+    for call, text, _, _ in passage.results:
+        outcome = "" if text == BLANKED else f" gave: {fitted(text, limit // len(passage.results))}"
+        yield DigestLine("tool", f"{call.name} {shorten(dumps(call.arguments), SHORT_LINE_CHARS)}{outcome}")
+
+
+def trimmed(digest: Sequence[DigestLine], prompt_room: int, work_room: int) -> list[DigestLine]:
+    """The task and the latest prompt stay whole. Other prompts share their room, and of the work the newest stays."""
+    prompts = [at for at, line in enumerate(digest) if line.who == "user"]
+    between = set(prompts[1:-1])
+    is_tight = sum(json_size(digest[at].what) for at in between) > prompt_room
+    rooms, kept = {True: prompt_room, False: work_room}, []
+    for at, (who, what) in reversed(list(enumerate(digest))):
+        if at in between and is_tight:
+            what = fitted(what, prompt_room // len(between) - SHORT_LINE_CHARS // 2)
+        if at in between or who != "user":
+            rooms[who == "user"] -= json_size(what)
+            if rooms[who == "user"] < 0:
+                continue
+        kept.append(DigestLine(who, what))
+    return kept[::-1]
+
+
+class Conversation:
+    """The latest passages in full, after a digest of those that were dropped. No shortening loses the task."""
+
+    def __init__(self, wire: Wire, alternates: bool) -> None:
+        self.wire = wire
+        self.alternates = alternates  # Mistral's templates refuse a user's message unless it follows the model's.
+        self.keeps_steps = True  # False for a server that takes no step whose past was changed.
+        self.digest: list[DigestLine] = []
+        self.passages: list[Passage] = []
+        self.cuts = 0  # How often it has lost something.
+
+    def record(self) -> Json:
+        return {"digest": self.digest, "passages": self.passages}
+
+    def restore(self, record: Json) -> None:
+        """Format 1 has a digest of the whole conversation, and no passages."""
+        self.digest = [DigestLine(*line) for line in field(record, "digest", list)]
+        for kind, text, items, results, size in field(record, "passages", list):
+            results = [CallResult(ToolCall(*call), *rest) for call, *rest in results]
+            self.passages.append(Passage(kind, text, items, results, size))
+
+    def opening(self) -> list[Json]:
+        lines = [f"[{who}] {what}" for who, what in self.digest]
+        return [{"role": "user", "content": "\n".join([SHORTENED, *lines])}] if lines else []
+
+    def messages(self) -> list[Json]:
+        messages = self.opening()
+        answered = not messages
+        last_reply: Sequence[Json] = ()
+
+        def add_as_user(message: Json) -> None:
+            if self.alternates and not answered:
+                messages.append(self.wire.filler(FILLER, last_reply))
+            messages.append(message)
+
+        for passage in self.passages:
+            if passage.kind != "step":
+                add_as_user({"role": "user", "content": passage.text})
+                answered = False
+                continue
+            messages += [*passage.items, *self.wire.results(passage.results)]
+            answered, last_reply = not passage.results, passage.items
+            # Chat has no image in a result, and local servers drop or refuse one on the other APIs.
+            if urls := [result.image for result in passage.results if result.image]:
+                add_as_user(self.wire.images("From the tool call above:", urls))
+        return messages
+
+    def weighed(self, passage: Passage) -> Passage:
+        if passage.kind != "step":
+            return passage._replace(size=json_size([passage.text, self.wire.filler(FILLER, ())]))
+        images = sum(IMAGE_BYTES for result in passage.results if result.image)
+        return passage._replace(size=json_size([*passage.items, *self.wire.results(passage.results)]) + images)
+
+    def add(self, passage: Passage) -> None:
+        self.passages.append(self.weighed(passage))
+
+    @property
+    def size(self) -> int:
+        return json_size(self.opening()) + sum(passage.size for passage in self.passages)
+
+    def edit(self, change: Callable[[Passage], Passage], start: int = 0, end: int | None = None) -> None:
+        self.passages[start:end] = [self.weighed(change(passage)) for passage in self.passages[start:end]]
+
+    def edit_results(self, change: Callable[[CallResult], CallResult], start: int, end: int | None = None) -> None:
+        self.edit(lambda passage: passage._replace(results=list(map(change, passage.results))), start, end)
+
+    def unbind(self) -> None:
+        """Must follow any change to what the model has already answered."""
+        self.edit(lambda passage: passage._replace(items=self.wire.unbound(passage.items)))
+
+    def drop(self, number: int, limit: int = DIGEST_LINE_CHARS) -> None:
+        """Move the oldest passages to the digest, and with them any prompts that would come right after it."""
+        number += len(list(takewhile(lambda passage: passage.kind == "prompt", self.passages[number:])))
+        self.digest += chain.from_iterable(digest_lines(passage, limit) for passage in self.passages[:number])
+        del self.passages[:number]
+
+    def restart(self, prompt_room: int, work_room: int) -> None:
+        """Keep nothing in the API's own form, and as much of the latest work as fits."""
+        self.drop(max(self.last_step(), 0))
+        self.drop(len(self.passages), work_room // 2)
+        self.digest = trimmed(self.digest, prompt_room, work_room)
+        self.cuts += 1
+
+    def last_step(self) -> int:
+        return max((at for at, passage in enumerate(self.passages) if passage.kind == "step"), default=-1)
+
+    def prompt_sizes(self) -> list[int]:
+        texts = [line.what for line in self.digest if line.who == "user"]
+        return list(map(json_size, texts)) + [passage.size for passage in self.passages if passage.kind == "prompt"]
+
+    def shorten(self, room: int, force: bool = False) -> bool:
+        """Make it fit in `room`, if it does not or with `force`. Gives whether it became shorter."""
+        before = self.size
+        if before <= room and not force:
+            return False
+        sizes = self.prompt_sizes()
+        whole = sum(sizes[:1] + sizes[1:][-1:])  # The task and the latest prompt.
+        spare = min((room - whole) // 2, room - whole - MIN_WORK_BYTES)
+        other_prompts = min(sum(sizes) - whole, max(spare, DIGEST_LINE_CHARS))
+        prompts = whole + other_prompts
+        work_room = max(room - prompts, MIN_WORK_BYTES)
+        if before <= prompts + (work_room // 3 if force else work_room):
+            return False
+        if self.keeps_steps:
+            self.thin_out(prompts + work_room // 3, work_room // 6, other_prompts)
+            self.cut_latest(prompts + work_room, work_room // 2)
+        if not self.keeps_steps or self.size > prompts + work_room:
+            self.restart(other_prompts, work_room // 3)
+        return self.size < before
+
+    def thin_out(self, target: int, recent_room: int, prompt_room: int) -> None:
+        """Blank the output of all but the recent steps, then drop the oldest steps until `target` is met."""
+        totals = accumulate(passage.size for passage in reversed(self.passages))
+        old = min(len(self.passages) - sum(total <= recent_room for total in totals), max(self.last_step(), 0))
+        self.edit_results(blanked, 0, old)
+        self.unbind()
+        digest_room = recent_room // 4
+        excess, number = self.size - target, 0
+        excess += digest_room if excess > 0 and not self.digest else 0
+        while excess > 0 and number < old:
+            excess -= self.passages[number].size * (self.passages[number].kind != "prompt")
+            number += 1
+        if number or sum(self.prompt_sizes()[1:-1]) > prompt_room:
+            self.drop(number or old)
+        self.digest = trimmed(self.digest, prompt_room, digest_room)
+        self.cuts += 1
+
+    def cut_latest(self, room: int, step_room: int) -> None:
+        """One step alone may be too much for the window."""
+        at = self.last_step()
+        if self.size > room and at >= 0 and self.passages[at].results:
+            each = step_room // len(self.passages[at].results)
+            self.edit_results(lambda result: result._replace(text=fitted(result.text, each)), at)
+        if self.size > room:
+            self.withhold_images("it does not fit in your context")
+
+    def withhold_images(self, cause: str) -> bool:
+        """Take the images out of the newest step that has any, and tell the model so."""
+
+        def withheld(result: CallResult) -> CallResult:
+            note = f"\n[You cannot see this image: {cause}. Do not guess what it shows.]"
+            return result._replace(text=result.text + note, image=None) if result.image else result
+
+        at = max((at for at, passage in enumerate(self.passages) if passage.has_image), default=None)
+        if at is None:
+            return False
+        self.edit_results(withheld, at, at + 1)
+        if at != self.last_step():
+            self.unbind()
+        return True
+
+
+class Window:
+    """How many tokens a model takes in all, if that is known, and how many bytes make a token."""
+
+    def __init__(self, tokens: int | None) -> None:
+        self.tokens = tokens
+        self.bytes_per_token = 3.0  # On the safe side, until the server has counted a request.
+
+    def estimate(self, size: int) -> int:
+        return int(size / self.bytes_per_token)
+
+    def learn(self, tokens: int) -> None:
+        self.tokens = min(tokens, self.tokens or tokens)
+
+    def measure(self, size: int, tokens: int) -> None:
+        """A count that is far too low leaves something out, and the next output may be denser than the last."""
+        if tokens * 8 >= size:
+            self.bytes_per_token = min(max(size / tokens, 1), 4)
+
+    def room(self, max_tokens: int) -> int:
+        """The size of the largest request that leaves room for a reply."""
+        if not self.tokens:
+            return sys.maxsize
+        return int((self.tokens - min(self.tokens // 8, max_tokens + self.tokens // 16)) * self.bytes_per_token)
+
+    def reply_cap(self, size: int, max_tokens: int) -> int:
+        """Some servers refuse a request whose reply could run past the window. The estimate may be a little low."""
+        if not self.tokens:
+            return max_tokens
+        return min(max_tokens, max(self.tokens - self.estimate(size) * 17 // 16, MIN_REPLY_TOKENS))
 
 
 # === Model transport ===
@@ -16518,17 +16990,32 @@ WIRES: dict[str, Wire] = {"chat": ChatWire(), "responses": ResponsesWire(), "mes
 DEFAULT_MODELS = {"openai": "gpt-6.2-sol", "anthropic": "claude-opus-5-6", "openai-compatible": "default"}
 HOSTED = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com/v1"}
 BASE_URL = r"(https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?)(/[!-~]*?)??/*(\?[!-~]*)?"  # Origin, path, query.
-MODEL_RETRIES = 4
+# The window in a list of models: llama.cpp, vLLM, LM Studio, OpenRouter and Ollama, Groq, Anthropic.
+WINDOW_KEYS = (
+    "n_ctx",
+    "max_model_len",
+    "loaded_context_length",
+    "context_length",
+    "context_window",
+    "max_input_tokens",
+)
+NATIVE_LISTINGS = ("/api/ps", "/api/v0/models")  # Ollama and LM Studio have it only there.
 MIN_KEY_CHARS = 8  # Local servers take "x" or "none", which are no secrets.
 
 
 class Endpoint(NamedTuple):
+    """Where requests go, and in which API."""
+
     provider: str
     api: str
     base: str  # Without the query.
     query: str
     key: str
     idle_secs: int
+
+    @property
+    def hosted(self) -> bool:
+        return self.base in HOSTED.values()
 
     @property
     def official(self) -> bool:
@@ -16551,6 +17038,14 @@ def model_key(settings: Settings) -> tuple[str, str]:
     return settings.env.get("CODEX_API_KEY", "").strip() or settings.env.get(usual, "").strip(), usual
 
 
+def split_api(path: str) -> tuple[str, str | None]:
+    """A base URL's path, and the API that it ends in. One that names an API is whole; another may lack its /v1."""
+    for api, wire in WIRES.items():
+        if path.endswith(wire.path):
+            return path.removesuffix(wire.path), api
+    return path if re.search(r"/v\d|/deployments/", path) else path + "/v1", None
+
+
 def model_endpoint(settings: Settings) -> Endpoint:
     provider, (key, usual) = settings.values.get("provider", "openai"), model_key(settings)
     url = settings.values.get("base_url") or settings.env.get(usual.replace("API_KEY", "BASE_URL"), "").strip()
@@ -16559,8 +17054,8 @@ def model_endpoint(settings: Settings) -> Endpoint:
     parts = re.fullmatch(BASE_URL, url or HOSTED[provider])
     if not parts or any(int(port) > 65535 for port in re.findall(r":(\d+)$", parts[1])):
         raise Error("config", "--base-url must look like http://127.0.0.1:11434/v1, with no user name or password.")
-    path = re.sub(r"/(?:chat/completions|responses|messages)$", "", parts[2] or "")
-    base = parts[1] + (path if re.search(r"/v\d|/deployments/", path) else path + "/v1")
+    path, named_api = split_api(parts[2] or "")
+    base = parts[1] + path
     if not key and base in HOSTED.values():
         if "CODEX_API_KEY" in settings.env or usual in settings.env:
             raise Error("no_key", f"Backend init failed: API key not configured. CODEX_API_KEY or {usual} is empty.")
@@ -16568,8 +17063,8 @@ def model_endpoint(settings: Settings) -> Endpoint:
     if not re.fullmatch("[!-~]*", key):
         raise Error("no_key", "The API key holds a space or a character that no key has. Set CODEX_API_KEY again.")
     usual_api = "messages" if provider == "anthropic" else "responses" if base == HOSTED["openai"] else "chat"
-    api, idle_secs = settings.values.get("api", usual_api), settings.values.get("idle_timeout", 300)
-    return Endpoint(provider, api, base, parts[3] or "", key, idle_secs)
+    api = settings.values.get("api") or named_api or usual_api
+    return Endpoint(provider, api, base, parts[3] or "", key, settings.values.get("idle_timeout", 300))
 
 
 def open_connection(url: str, env: Mapping[str, str]) -> tuple[http.client.HTTPConnection, str, dict[str, str]]:
@@ -16626,7 +17121,7 @@ def response_events(response: http.client.HTTPResponse, key: str) -> Iterator[Js
     error = model_error(body or response.reason, response.status)
     if "x-should-retry" in headers and error.code == "model":
         error.details["retry"] = headers["x-should-retry"] == "true"
-    error.details.update(wait_secs=retry_after(headers), status=response.status)
+    error.details.update(present(wait_secs=retry_after(headers)))
     raise error
 
 
@@ -16672,22 +17167,329 @@ def exchange(
                 socket.socket.shutdown(open_socket, socket.SHUT_RDWR)
 
 
-def choose_model(settings: Settings, endpoint: Endpoint, cancel: Cancel) -> str:
-    if "model" in settings.values or endpoint.base in HOSTED.values():
-        return str(settings.values.get("model") or DEFAULT_MODELS[endpoint.provider])
-    listing: Json = {}
-    with suppress(Error):  # What is wrong with the server will show at the first request, which is retried.
-        impatient = endpoint._replace(idle_secs=10)
-        listing = exchange(impatient, settings.env, "/models", None, lambda events: next(events, {}), cancel)
+def fetch(endpoint: Endpoint, env: Mapping[str, str], path: str, cancel: Cancel) -> Json:
+    """What a server says of itself, or nothing: what is wrong with it will show at a request for a reply."""
+    try:
+        return exchange(endpoint._replace(idle_secs=10), env, path, None, lambda events: next(events, {}), cancel)
+    except Error:
+        cancel.check()
+        return {}
+
+
+def choose_model(listing: Json, provider: str) -> str:
     names = [field(model, "id", str) for model in objects(listing, "data")]
     if len(names) > 1:
         raise Error("config", f"The server has several models. Set --model to one of: {shorten(', '.join(names), 400)}")
-    return names[0] if names else DEFAULT_MODELS[endpoint.provider]
+    return names[0] if names else DEFAULT_MODELS[provider]
+
+
+def listed_window(listing: Json, model: str) -> int | None:
+    """The window that a list of models gives for one. llama.cpp answers to any name with its only model."""
+    entries = objects(listing, "data") or objects(listing, "models")
+    named = [entry for entry in entries if (entry.get("id") or entry.get("name")) in (model, f"{model}:latest")]
+    for entry in named or [entry for entry in entries if len(entries) == 1 and "meta" in entry]:
+        facts = {**field(entry, "meta", dict), **entry}
+        return next((tokens for key in WINDOW_KEYS if (tokens := field(facts, key, int)) > 0), None)
+    return None
+
+
+# === Model client ===
+# Gets one reply for a conversation. It keeps the request inside the window, waits out a passing failure, and adapts to
+# a complaint that has a remedy. A remedy that changes nothing is no remedy, so no refused request is sent again.
+
+MODEL_RETRIES = 4
+MAX_RETRY_SECS = 600
+MAX_OVERFLOWS = 3
+MAX_DIGEST_BYTES = 32_000
+SMALLEST_WINDOW = 4096  # Ollama's default. A request well below it needs no question about the window.
+OPTIONAL_FIELDS = ("prompt_cache_key", "stream_options", "cache_control")
+REFUSALS = (400, 413, 415, 422)
+
+
+class ModelClient:
+    """One model on one server, with what has been learnt of both."""
+
+    def __init__(self, settings: Settings, seat: Seat, system: str, tools: list[Json], cancel: Cancel) -> None:
+        values = settings.values
+        self.env = settings.env
+        self.log = seat.log
+        self.meter = seat.turns.meter
+        self.endpoint = model_endpoint(settings)
+        self.may_move = "api" not in values and self.endpoint.api == "chat"
+        listing = {} if "model" in values or self.endpoint.hosted else fetch(self.endpoint, self.env, "/models", cancel)
+        self.prompt = Prompt(
+            model=values.get("model") or choose_model(listing, self.endpoint.provider),
+            system=system,
+            tools=tools,
+            max_tokens=values.get("max_tokens", 16_000),
+            effort=values.get("effort"),
+            official=self.endpoint.official,
+            cache_key=seat.id,
+        )
+        self.window = Window(values.get("context") or listed_window(listing, self.prompt.model))
+        self.conversation = Conversation(WIRES[self.endpoint.api], alternates=not self.endpoint.hosted)
+        self.omitted: set[str] = set()
+        self.asks_for_window = not self.endpoint.official  # OpenAI does not say.
+        self.warned: set[str] = set()
+
+    def record(self) -> Json:
+        moved = self.may_move and self.endpoint.api != "chat"
+        return {**self.binding(), "moved": moved, "system": self.prompt.system, **self.conversation.record()}
+
+    def binding(self) -> Json:
+        """What a conversation in an API's own form is tied to."""
+        return {"api": self.endpoint.api, "model": self.prompt.model, "tools": self.prompt.tools}
+
+    def restore(self, record: Json) -> None:
+        if record.get("moved") and record.get("model") == self.prompt.model:
+            self.move_to_responses()
+        self.conversation.restore(record)
+        if "passages" not in record or any(record.get(key) != value for key, value in self.binding().items()):
+            self.restart()
+
+    @property
+    def fixed_size(self) -> int:
+        return json_size(self.conversation.wire.request(self.prompt, []))
+
+    @property
+    def room(self) -> int:
+        """For the conversation."""
+        return self.window.room(self.prompt.max_tokens) - self.fixed_size
+
+    def restart(self) -> None:
+        room = max(min(self.room // 3, MAX_DIGEST_BYTES), MIN_WORK_BYTES)
+        self.conversation.restart(room, room)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            self.log.warn(message)
+
+    def find_window(self, cancel: Cancel, for_good: bool = True) -> None:
+        """Ask the server. Ollama knows only once it has loaded the model, so an early question is not the last."""
+        if self.window.tokens or not self.asks_for_window:
+            return
+        self.asks_for_window = not for_good
+        places = [(self.endpoint, "/models")]
+        if self.endpoint.base.endswith("/v1") and not self.endpoint.hosted:
+            root = self.endpoint._replace(base=self.endpoint.base.removesuffix("/v1"))
+            places += [(root, path) for path in NATIVE_LISTINGS]
+        found = (listed_window(fetch(endpoint, self.env, path, cancel), self.prompt.model) for endpoint, path in places)
+        self.window.tokens = next(filter(None, found), None)
+
+    def shorten(self, force: bool = False) -> bool:
+        shortened = self.conversation.shorten(self.room, force)
+        if shortened:
+            self.warn_once(f"The conversation was shortened to fit a context of {self.window.tokens:,} tokens.")
+        return shortened
+
+    def ask(self, cancel: Cancel) -> Reply:
+        if self.window.estimate(self.fixed_size + self.conversation.size) > SMALLEST_WINDOW * 3 // 4:
+            self.find_window(cancel, for_good=self.conversation.last_step() >= 0)
+        retries = overflows = 0
+        while True:
+            self.shorten()
+            size = self.fixed_size + self.conversation.size
+            cap = self.window.reply_cap(size, self.prompt.max_tokens)
+            try:
+                return self.checked(self.send(cap, cancel), size, cap)
+            except Error as error:
+                cancel.check()
+                if self.adapt(error):
+                    continue
+                if error.code == "overflow" and overflows < MAX_OVERFLOWS and self.make_room(error, size, cap):
+                    overflows += 1
+                elif retries < MODEL_RETRIES and self.wait_out(error, retries, cancel):
+                    retries += 1
+                else:
+                    raise
+
+    def send(self, cap: int, cancel: Cancel) -> Reply:
+        def show(text: str) -> None:
+            cancel.check()
+            self.log.emit(MessageDelta(text))
+
+        wire = self.conversation.wire
+        body = without(wire.request(self.prompt._replace(max_tokens=cap), self.conversation.messages()), *self.omitted)
+        return exchange(self.endpoint, self.env, wire.path, body, lambda events: wire.assemble(events, show), cancel)
+
+    def checked(self, reply: Reply, size: int, cap: int) -> Reply:
+        """Learn from a reply's counts."""
+        self.meter.add(reply.usage)
+        tokens = reply.usage.input_tokens
+        # Ollama cuts a long prompt without a word, and the count then sticks at its window.
+        is_stuck = tokens % 1024 == 0 and size > tokens * 4
+        if any(passage.has_image for passage in self.conversation.passages):
+            self.window.measure(size, max(tokens, self.window.estimate(size)))  # What an image costs is a guess.
+        elif tokens > 1000 and (is_stuck or size > tokens * 8) and not self.endpoint.official:
+            self.warn_once("The server read only a part of the prompt, it seems; raise num_ctx, or set --context.")
+            if is_stuck:
+                self.window.learn(tokens)
+        elif tokens:
+            self.window.measure(size, tokens)
+        if reply.end != "cut" and reply.usage.output_tokens < cap:
+            return reply
+        if cap < self.prompt.max_tokens:
+            self.shorten(force=True)
+        return reply._replace(end="cut")  # Local servers report a reply that hit the cap as complete.
+
+    def wait_out(self, error: Error, attempt: int, cancel: Cancel) -> bool:
+        wait_secs = error.details.get("wait_secs")
+        if wait_secs is None:
+            jitter = 1 - os.urandom(1)[0] / 1024
+            wait_secs = min(0.5 * 2**attempt, 8) * jitter
+        if not error.details.get("retry") or wait_secs > min(self.meter.secs_left, MAX_RETRY_SECS):
+            return False
+        self.log.warn(f"{error} Trying again in {wait_secs:.1f} s.")
+        cancel.sleep(wait_secs)
+        return True
+
+    def make_room(self, error: Error, size: int, cap: int) -> bool:
+        """Learn from an overflow. Gives whether the next request will ask for less."""
+        window, estimate = self.window, self.window.estimate(size)
+        if stated := error.details.get("tokens"):
+            window.learn(stated)
+            if estimate + cap <= stated:  # It should have fitted, so the text is denser than we thought.
+                window.bytes_per_token *= 0.75
+        elif size - self.fixed_size - sum(self.conversation.prompt_sizes()) > MIN_WORK_BYTES:
+            window.learn(estimate * 3 // 4)
+        else:  # With nothing to shorten, it can only be the room for the reply.
+            self.prompt = self.prompt._replace(max_tokens=min(max(cap // 4, MIN_REPLY_TOKENS), cap))
+        if self.shorten() or window.reply_cap(size, self.prompt.max_tokens) < cap:
+            return True
+        return bool(window.tokens) and self.shorten(force=True)
+
+    def adapt(self, error: Error) -> bool:
+        """Apply the remedy for a complaint, if there is one."""
+        complaint, status = error.details.get("complaint"), error.details.get("status")
+        remedies: dict[Complaint | None, Callable[[], bool]] = {
+            "reply_cap": lambda: self.lower_cap(error.details["tokens"]),
+            "cap_name": self.rename_cap,
+            "needs_responses": self.move_to_responses,
+            "lost_item": self.drop_item_ids,
+            "reasoning": self.stop_keeping_steps,
+            "image": lambda: self.withhold_images(error),
+        }
+        if complaint in remedies and remedies[complaint]():
+            return True
+        if status not in REFUSALS or error.code == "refusal" or complaint == "overflow":
+            return False
+        if unknown := {name for name in OPTIONAL_FIELDS if name in error.details["words"]} - self.omitted:
+            self.omitted |= unknown
+            return True
+        at = self.conversation.last_step()  # A server without vision may not say what it objects to.
+        return at >= 0 and self.conversation.passages[at].has_image and self.withhold_images(error)
+
+    def lower_cap(self, tokens: int) -> bool:
+        lowers = 0 < tokens < self.prompt.max_tokens
+        if lowers:
+            self.prompt = self.prompt._replace(max_tokens=tokens)
+        return lowers
+
+    def rename_cap(self) -> bool:
+        """OpenAI's models, behind a gateway."""
+        was_official, self.prompt = self.prompt.official, self.prompt._replace(official=True)
+        return not was_official and self.endpoint.api == "chat"
+
+    def move_to_responses(self) -> bool:
+        if not self.may_move or self.endpoint.api != "chat":
+            return False
+        self.endpoint = self.endpoint._replace(api="responses")
+        if self.conversation.last_step() >= 0:
+            self.restart()
+        self.conversation.wire = WIRES["responses"]
+        return True
+
+    def drop_item_ids(self) -> bool:
+        def anonymous(passage: Passage) -> Passage:
+            items = [without(item, "id") for item in passage.items if item.get("type") != "reasoning"]
+            return passage._replace(items=items)
+
+        had_ids = any("id" in item for passage in self.conversation.passages for item in passage.items)
+        self.conversation.edit(anonymous)
+        return had_ids
+
+    def stop_keeping_steps(self) -> bool:
+        if self.conversation.last_step() < 0:
+            return False
+        self.conversation.keeps_steps = False
+        self.restart()
+        self.warn_once("The server refused the model's earlier reasoning, so the conversation was shortened.")
+        return True
+
+    def withhold_images(self, error: Error) -> bool:
+        withheld = self.conversation.withhold_images("the server refused it")
+        if withheld:
+            self.warn_once(
+                f"The server refused an image, so the model cannot see it: {shorten(error.details['words'])}"
+            )
+        return withheld
+
+
+# === Bad replies ===
+# Pure. A reply that is cut, empty, or a call written as text, has done nothing, and must not pass for success.
+
+Fault = Literal["cut", "empty", "call as text", "malformed"]
+
+MASIX_TOOL_NAMES = {"read_file": "read", "list_dir": "ls", "write_file": "write"}
+CORRECTIONS: dict[Fault, str] = {
+    "cut": "Your reply was cut off at the output limit, and nothing in it ran. Make one small tool call at a time.",
+    "empty": "Your reply was empty. Call a tool, or say what you did.",
+    "call as text": "You wrote a tool call as text, so it did not run. Make one real tool call, with no other text.",
+    "malformed": "Your tool call was malformed, so it did not run. Make it again, with valid JSON arguments.",
+}
+LOOP_CORRECTION = "You are repeating the same calls with the same results. Do something else, or stop and say why."
+# Each form needs the start of a call after its marker, so that prose about a marker passes. TOOL stands for the name
+# of any tool, and INPUT for the name of any of their inputs.
+CALLS_AS_TEXT = (
+    r"<(?:\w+:)?(?:tool|function)[_-]?(?:calls?|use|code|request)>\s*(?:[{\[<`]|TOOL\b|\w+[({<])",  # Qwen, GLM
+    r"<[^<>\s]{0,20}(?:invoke|function|tool|tool_call|tool_use) name=[\"']\w|<function=\w",  # Claude, Qwen Coder
+    r"<\|(?:python_tag|tool_call\w*)\|?>\s*(?:[{\[<]|[\w.:]+[({<])|<\uff5ctool\u2581call",  # Llama, Kimi, DeepSeek
+    r"\[TOOL_(?:CALLS?|REQUEST)\]\s*(?:[\[{]|\w+\s*[\[{(])",  # Mistral, LM Studio
+    r"\bto=functions\.\w",  # gpt-oss
+    r"<TOOL>\s*[{<]|</TOOL>|<TOOL\s*/>|<TOOL\s+INPUT=",  # The name as a tag.
+    r"\{\s*[\"']TOOL[\"']\s*:\s*\{\s*[\"']INPUT[\"']",  # The name as a key.
+    r"^[ \[]{0,8}(?:print\()?(?:\w+\.)?TOOL\(\s*(?:INPUT\s*=|\{)",  # As Python.
+    r"^(?:\[tool\] )?TOOL:?\s*\{\s*\"INPUT\"",  # As in our digest.
+    r"^Action: *TOOL\s+Action Input:",
+)
+NAME_IN_JSON = r"[\"'](?:\w*name|tool|function|action|call|type)[\"']\s*:\s*[\"'](?:\w+\.)?TOOL[\"']"
+ARGUMENTS_IN_JSON = r"[\"'](?:\w*(?:arguments|args|parameters|params|input)|INPUT)[\"']\s*:"
+QUOTED = r"(?<!`)`[^`\n]{1,400}`(?!`)"
+
+
+def has_call_as_text(text: str, tools: Sequence[Json]) -> bool:
+    """What a sentence quotes in backticks is talk about a call."""
+    names = [*(tool["name"] for tool in tools), *MASIX_TOOL_NAMES]
+    inputs = {"path", *(name for tool in tools for name in tool["parameters"]["properties"])}
+    choices = {"TOOL": names, "INPUT": sorted(inputs)}
+    text = text.strip()
+    text = text.strip("`") if re.fullmatch(QUOTED, text) else re.sub(QUOTED, "", text)
+
+    def found(form: str) -> bool:
+        pattern = re.sub(r"(?:TOOL|INPUT)\b", lambda word: f"(?:{'|'.join(map(re.escape, choices[word[0]]))})", form)
+        return bool(re.search(pattern, text, re.MULTILINE | re.IGNORECASE))
+
+    return any(map(found, CALLS_AS_TEXT)) or (found(NAME_IN_JSON) and found(ARGUMENTS_IN_JSON))
+
+
+def reply_fault(reply: Reply, tools: Sequence[Json]) -> Fault | None:
+    if reply.end == "cut" or reply.end == "malformed":
+        return reply.end
+    if reply.calls or reply.end == "pause":
+        return None
+    if reply.text.strip() in ("", FILLER):
+        return "empty"
+    return "call as text" if has_call_as_text(reply.text, tools) else None
+
+
+def is_looping(acts: Sequence[object]) -> bool:
+    """The same call with the same result three times over, alone or in turn with others. Polling changes results."""
+    return any(list(acts[-3 * size :]) == list(acts[-size:]) * 3 for size in (1, 2, 3) if len(acts) >= 3 * size)
 
 
 # === HTTP agent ===
-# The loop: ask the model, run its calls, and go round. Output is cut once, as it is made, so history only ever grows;
-# when it outgrows the model, a new one starts from a digest.
+# The loop: ask the model, run its calls, and go round. The transcript is saved before each request.
 
 # Asked for a summary or for steps, a 3B model narrates calls in place of making them.
 SYSTEM_PROMPT = (
@@ -16697,14 +17499,9 @@ SYSTEM_PROMPT = (
     "what you did."
 )
 AGENT_PAGE_CHARS = 16_000
+MIN_PAGE_CHARS = 2000
 MAX_STRIKES = 3
-MASIX_TOOL_NAMES = {"read_file": "read", "list_dir": "ls", "write_file": "write"}
-CORRECTIONS = {
-    "cut": "Your reply was cut off at the output limit, and nothing in it ran. Make one small tool call at a time.",
-    "empty": "Your reply was empty. Call a tool, or say what you did.",
-    "call as text": "You wrote a tool call as text, so it did not run. Make one real tool call, with no other text.",
-    "loop": "You are repeating the same calls with the same results. Do something else, or stop and say why.",
-}
+NAMED_FAILURES = ("steps", "loop", "refusal", "overflow", "unusable_replies")  # They become a turn's `reason`.
 
 
 def system_prompt(settings: Settings, workspace: Workspace) -> str:
@@ -16720,19 +17517,6 @@ def system_prompt(settings: Settings, workspace: Workspace) -> str:
     return "\n".join(parts)
 
 
-def reply_fault(reply: Reply, max_tokens: int, tools: Iterable[str]) -> str | None:
-    # Local servers report a reply that hit the cap as complete.
-    if reply.end == "cut" or reply.output_tokens >= max_tokens:
-        return "cut"
-    if reply.calls or reply.end == "pause":
-        return None
-    names = "|".join(map(re.escape, (*tools, *MASIX_TOOL_NAMES)))
-    as_text = rf'<tool_call>|<function[=_]|"name"\s*:\s*"(?:{names})"\s*,\s*"(?:arguments|parameters|input)"'
-    if re.search(as_text, reply.text):
-        return "call as text"
-    return None if reply.text.strip() else "empty"
-
-
 def paths_worked_on(call: ToolCall, result: Result) -> list[str]:
     """Of a command, any word may be a path. One that is not has no instructions."""
     given = respelled(call.arguments or {})
@@ -16742,52 +17526,43 @@ def paths_worked_on(call: ToolCall, result: Result) -> list[str]:
     return [field(given, "path", str), folder, *files, *(os.path.join(folder, word) for word in words)]
 
 
-def is_looping(acts: Sequence[object]) -> bool:
-    """The same call with the same result three times over, alone or in turn with others. Polling changes results."""
-    return any(list(acts[-3 * size :]) == list(acts[-size:]) * 3 for size in (1, 2, 3) if len(acts) >= 3 * size)
+def act_of(result: CallResult) -> object:
+    """A call and its result, as `is_looping` compares them. Waiting for a silent process is no act."""
+    call = result.call
+    if call.name == "write_stdin" and "running" in result.text:
+        return None
+    # Ids and times differ each time without anything having changed.
+    return call.name, call.arguments, re.sub(rf"{BACKUP_ID}|\d+\.\d+ ?s\b", "", result.text), result.image
 
 
 class HttpAgent:
+    """Runs a session's turns against a model API, each on a thread of its own. Every call gets exactly one result."""
+
     def __init__(self, seat: Seat, box: Toolbox, stored: Json, cancel: Cancel) -> None:
-        settings = box.settings
-        self.seat, self.turns, self.box, self.thread_id = seat, seat.turns, box, seat.id
-        self.endpoint = model_endpoint(settings)
-        self.wire = WIRES[self.endpoint.api]
+        self.seat = seat
+        self.turns = seat.turns
+        self.box = box
+        self.thread_id = seat.id
+        system = seat.log.redact(field(stored, "system", str) or system_prompt(box.settings, seat.workspace))
         tools = [tool.declaration("parameters") for tool in box.tools]
-        self.prompt = Prompt(
-            model=choose_model(settings, self.endpoint, cancel),
-            system=self.redact(field(stored, "system", str) or system_prompt(settings, seat.workspace)),
-            tools=tools,
-            max_tokens=settings.values.get("max_tokens", 16_000),
-            effort=settings.values.get("effort"),
-            official=self.endpoint.official,
-        )
-        self.instructions = Instructions(settings, seat.workspace)
-        self.history = objects(stored, "history")
-        self.digest: list[list[str]] = field(stored, "digest", list)  # [who, what], for a fresh start.
-        bound_to = {"api": self.endpoint.api, "model": self.prompt.model, "tools": tools}
-        if stored and any(stored.get(key) != value for key, value in bound_to.items()):
-            self.restart(AGENT_PAGE_CHARS)  # The old history is bound to its API, its model and its tools.
-        box.page_chars = AGENT_PAGE_CHARS
+        self.model = ModelClient(box.settings, seat, system, tools, cancel)
+        if stored:
+            self.model.restore(stored)
+        self.instructions = Instructions(box.settings, seat.workspace)
         self.lock = threading.Lock()
         self.inbox: list[UserPrompt] | None = None  # Prompts for the running turn. None when there is no turn.
         self.cancel = Cancel()
         self.thread: threading.Thread | None = None
-        self.asked = self.warned_of_window = False
+        self.asked = False
         self.save()
         seat.lifetime.owned.callback(self.close)
 
-    def redact(self, text: str) -> str:
-        return self.seat.log.redact(text)
-
     def save(self) -> None:
-        fields = {"api": self.endpoint.api, "model": self.prompt.model, "system": self.prompt.system}
-        text, secret = (
-            json.dumps({"history": self.history, "digest": self.digest}),
-            json.dumps(self.seat.log.secret)[1:-1],
-        )
-        fields.update(json.loads(text.replace(secret, "[key]") if secret else text))
-        self.seat.save(**fields, tools=self.prompt.tools)
+        """What we send is free of the key, but a server may have put it in a reply."""
+        record, secret = self.model.record(), json.dumps(self.seat.log.secret)[1:-1]
+        if secret and secret in (text := json.dumps(record)):
+            record = json.loads(text.replace(secret, "[key]"))
+        self.seat.save(**record)
 
     def start(self, prompt: UserPrompt, cancel: Cancel) -> str:
         if prompt.attachments:
@@ -16831,7 +17606,7 @@ class HttpAgent:
         except Exception as error:
             code = error.code if isinstance(error, Error) else "error"
             status = "interrupted" if code == "cancelled" else "failed"
-            reason = code if code in ("steps", "loop", "refusal", "overflow", "unusable_replies") else None
+            reason = code if code in NAMED_FAILURES else None
             message = None if code == "cancelled" else explain(error)
         with self.lock:
             self.inbox = None
@@ -16841,80 +17616,79 @@ class HttpAgent:
             self.seat.log.warn(f"The transcript was not saved: {explain(error)}")
         self.turns.on_turn_ended(turn, status, reason, message)
 
-    def tell(self, text: str) -> None:
-        self.history.append({"role": "user", "content": text})
-
     def take_prompts(self, last: bool = False) -> bool:
-        """Move waiting prompts into the history. With `last` and none waiting, the turn takes no more."""
+        """Move waiting prompts into the conversation. With `last` and none waiting, the turn takes no more."""
         with self.lock:
             prompts = self.inbox or []
             self.inbox = None if last and not prompts else []
         for prompt in prompts:
-            text, message_id = prompt.for_model, prompt.message_id
-            self.tell(self.redact(text))
-            self.digest.append(["user", text])
-            item = {"type": "userMessage", "clientId": message_id, "content": [{"type": "text", "text": text}]}
+            self.model.conversation.add(Passage("prompt", self.seat.log.redact(prompt.for_model)))
+            content = [{"type": "text", "text": prompt.for_model}]
+            item = {"type": "userMessage", "clientId": prompt.message_id, "content": content}
             self.turns.on_item(ItemCompleted, item)
         return bool(prompts)
 
+    def next_reply(self) -> Reply:
+        self.take_prompts()
+        self.save()
+        if not self.turns.on_step():
+            raise Error("steps", "Max iterations exceeded")
+        cuts = self.model.conversation.cuts
+        try:
+            reply = self.model.ask(self.cancel)
+        finally:
+            if self.model.conversation.cuts != cuts:
+                self.instructions.heard.clear()  # They went with the old output.
+        if reply.end == "refusal":
+            raise Error("refusal", f"The model refused: {shorten(reply.text, 400) or 'it gave no reason'}")
+        return reply
+
     def loop(self) -> None:
         acts: list[object] = []
-        strikes, loop_warned, self.asked = 0, False, False
+        strikes, loop_warned = 0, False
+        self.asked = False
+        self.model.warned.clear()
         while True:
-            self.take_prompts()
-            self.save()
-            if not self.turns.on_step():
-                raise Error("steps", "Max iterations exceeded")
-            reply = self.ask_within_window()
-            if reply.end == "refusal":
-                raise Error("refusal", f"The model refused: {shorten(reply.text, 400) or 'it gave no reason'}")
-            fault = reply_fault(reply, self.prompt.max_tokens, self.box.declared)
+            reply = self.next_reply()
+            fault = reply_fault(reply, self.model.prompt.tools)
             broken = fault or (reply.calls and all(call.arguments is None for call in reply.calls))
             strikes = strikes + 1 if broken else 0
-            if not fault:  # A bad reply stays out of the history, where a small model would copy it.
-                self.accept(reply)
-                acts += self.run_calls(reply.calls)
+            if not fault:  # A bad reply stays out of the conversation, where a small model would copy it.
+                acts += filter(None, map(act_of, self.carry_out(reply)))
             self.cancel.check()
             if strikes >= MAX_STRIKES:
-                advice = "raise --max-tokens" if fault == "cut" else "try another --model"
+                advice = "raise --max-tokens or --context" if fault == "cut" else "try another --model"
                 raise Error("unusable_replies", f"{strikes} bad replies in a row ({fault or 'broken JSON'}); {advice}.")
             if fault:
-                self.tell(CORRECTIONS[fault])
+                self.model.conversation.add(Passage("correction", CORRECTIONS[fault]))
             elif is_looping(acts):
                 if loop_warned:
                     advice = "reword the task, or try another --model"
                     raise Error("loop", f"The model keeps repeating the same calls; {advice}.")
-                self.tell(CORRECTIONS["loop"])
+                self.model.conversation.add(Passage("correction", LOOP_CORRECTION))
                 acts, loop_warned = [], True
             elif (self.asked or (not reply.calls and reply.end == "done")) and not self.take_prompts(last=True):
                 return
 
-    def accept(self, reply: Reply) -> None:
-        self.history += reply.items
+    def carry_out(self, reply: Reply) -> list[CallResult]:
         if reply.text.strip():
-            self.digest.append(["you", clip(reply.text, 1000)])
             self.turns.on_item(ItemCompleted, {"type": "agentMessage", "id": new_id("item"), "text": reply.text})
+        if reply.calls:
+            self.model.find_window(self.cancel)
+            self.box.page_chars = min(max(self.model.room // 3, MIN_PAGE_CHARS), AGENT_PAGE_CHARS)
+        results = list(map(self.answer_call, reply.calls))
+        self.model.conversation.add(Passage("step", reply.text, reply.items, results))
+        return results
 
-    def run_calls(self, calls: list[ToolCall]) -> list[object]:
-        """Every call gets exactly one result, also when the turn is interrupted. Gives the acts for `is_looping`."""
-        results, acts = [], list[object]()
-        for call in calls:
-            item = {"type": "toolCall", "id": call.id, "tool": call.name, "arguments": call.arguments}
-            self.turns.on_item(ItemStarted, item)
-            result = self.run_call(call)
-            text = self.redact(clip(result.text, self.box.page_chars + 500, "; ask for less at once")) or "(no output)"
-            text += self.redact("".join(self.new_instructions(call, result)))
-            outcome = present(success=not result.is_error, output=text, diff=result.diff)
-            self.turns.on_item(ItemCompleted, {**item, **outcome})
-            self.digest.append(["tool", f"{call.name} {shorten(dumps(call.arguments))} gave: {clip(text, 1000)}"])
-            results.append((call, text, result.is_error))
-            if call.name != "write_stdin" or "running" not in text:  # Waiting for a silent process is no loop.
-                # Ids and times differ each time without anything having changed.
-                acts.append((call.name, call.arguments, re.sub(rf"{BACKUP_ID}|\d+\.\d+ ?s\b", "", text)))
-        if results:
-            self.history += self.wire.results(results)
-        self.digest[:-200] = [entry for entry in self.digest[:-200] if entry[0] == "user"]
-        return acts
+    def answer_call(self, call: ToolCall) -> CallResult:
+        item = {"type": "toolCall", "id": call.id, "tool": call.name, "arguments": call.arguments}
+        self.turns.on_item(ItemStarted, item)
+        result = self.run_call(call)
+        text = clip(self.seat.log.redact(result.text), self.box.page_chars + 500, "; ask for less at once")
+        text = (text or "(no output)") + self.seat.log.redact("".join(self.new_instructions(call, result)))
+        outcome = present(success=not result.is_error, output=text, diff=result.diff)
+        self.turns.on_item(ItemCompleted, {**item, **outcome})
+        return CallResult(call, text, result.is_error, data_url(*result.image) if result.image else None)
 
     def new_instructions(self, call: ToolCall, result: Result) -> Iterator[str]:
         """A folder's AGENTS.md comes with the result of the first call that works there."""
@@ -16936,75 +17710,6 @@ class HttpAgent:
             return Result("The tool could not be executed.", is_error=True)
         self.asked = self.asked or (name == "ask_user" and not result.is_error)
         return result
-
-    def restart(self, room: int) -> None:
-        """Begin a new history: the user's prompts, and as much of the latest work as fits in `room` characters."""
-        lines: list[str] = []
-        for who, what in reversed(self.digest):
-            if who == "user" and lines and room < 0 and what is not self.digest[0][1]:
-                what = clip(what, 2000)  # Only the task and the latest prompt stay whole, whatever the room.
-            room -= len(what)
-            if who == "user" or room >= 0:
-                lines.append(f"[{who}] {what}")
-        self.instructions.heard.clear()  # They go with the old history.
-        opening = "The conversation was shortened. This is the task and the latest work on it. Go on from here."
-        self.history = [{"role": "user", "content": self.redact("\n".join([opening, *reversed(lines)]))}]
-
-    def ask_within_window(self) -> Reply:
-        for shrunk in range(3):
-            size = len(dumps(self.history))
-            try:
-                return self.ask()
-            except Error as error:
-                if error.code != "overflow":
-                    raise
-            self.seat.log.warn("The conversation outgrew the model's context, and was shortened.")
-            self.restart(min(size // 4, 2 * AGENT_PAGE_CHARS))
-            self.box.page_chars = max(min(self.box.page_chars, size // 4), 2000)
-            if shrunk:  # Some servers count the room for the reply as part of the prompt.
-                cap = 4096 if shrunk == 1 else 1024
-                self.prompt = self.prompt._replace(max_tokens=min(self.prompt.max_tokens, cap))
-        return self.ask()
-
-    def ask(self) -> Reply:
-        def show(text: str) -> None:
-            cancel.check()
-            self.seat.log.emit(MessageDelta(text))
-
-        def read(events: Iterator[Json]) -> Reply:
-            return self.wire.assemble(events, show)
-
-        cancel, attempt = self.cancel, 0
-        while True:
-            body = self.wire.request(self.prompt, self.history)
-            try:
-                reply = exchange(self.endpoint, self.box.settings.env, self.wire.path, body, read, cancel)
-            except Error as error:
-                if re.search(r"Item with id 'rs_.*not found", error.message) and any("id" in i for i in self.history):
-                    # Some gateways lose the reasoning items.
-                    kept = (item for item in self.history if item.get("type") != "reasoning")
-                    self.history = [{key: value for key, value in item.items() if key != "id"} for item in kept]
-                    continue
-                if (wait_secs := error.details.get("wait_secs")) is None:
-                    jitter = 1 - os.urandom(1)[0] / 1024
-                    wait_secs = min(0.5 * 2**attempt, 8) * jitter
-                attempt += 1
-                too_late = wait_secs > min(self.turns.meter.secs_left, 600)
-                if not error.details.get("retry") or attempt > MODEL_RETRIES or too_late:
-                    raise
-                self.seat.log.warn(f"{error} Trying again in {wait_secs:.1f} s.")
-                cancel.sleep(wait_secs)
-            else:
-                self.count_tokens(reply, len(dumps(body)))
-                return reply
-
-    def count_tokens(self, reply: Reply, request_chars: int) -> None:
-        self.turns.meter.add(Usage(reply.input_tokens, reply.output_tokens))
-        # Ollama cuts a long prompt without a word, and the count then sticks at its window.
-        if 1000 < reply.input_tokens < request_chars / 8 and not (self.warned_of_window or self.endpoint.official):
-            self.warned_of_window = True
-            sign = f"The server read only {reply.input_tokens} tokens"
-            self.seat.log.warn(f"{sign}, so it may be cutting the prompt; raise num_ctx.")
 
 
 # === Codex wire ===

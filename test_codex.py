@@ -441,7 +441,7 @@ class Say(NamedTuple):
     calls: tuple = ()
     end: str = "done"  # Or "cut", or "refusal".
     hold: object = None  # An event: the last bytes wait for it, or for the client to leave.
-    unclosed: bool = False  # The closing event never comes.
+    unclosed: bool = False  # No event comes that says how it ended.
     tokens: tuple = (100, 10)
 
 
@@ -566,6 +566,15 @@ def prefix_seal(body, length=None):
     return hashlib.sha256(json.dumps(prefix, sort_keys=True).encode()).hexdigest()[:24]
 
 
+def misplaced_message(body):
+    """Mistral's rule: but for calls and their results, the user and the model take turns."""
+    speakers = {at: kind for at, kind, _, _ in request_acts(body) if kind not in ("system", "seal")}
+    order = ["assistant", *speakers.values()]
+    return next(
+        (f"role 'user' after {a!r}" for a, b in zip(order, order[1:]) if b == "user" and a != "assistant"), None
+    )
+
+
 class ModelServer(http.server.ThreadingHTTPServer):
     """A scripted model on all three APIs, as strict as the strictest real one. A reply's reasoning is a seal on all
     that came before it, so an edited history is found out, as it is by Claude."""
@@ -578,6 +587,8 @@ class ModelServer(http.server.ThreadingHTTPServer):
         self.script, self.names, self.checks_seals = deque(), ["mock-model"], True
         self.seen, self.requests, self.streams, self.faults, self.seals = [], [], [], [], {}
         self.gate, self.holding, self.closing = threading.Event(), threading.Event(), False
+        self.pages = {}  # Answers to GET, by path.
+        self.takes_edits = False  # As real servers do, where only Claude's thinking is bound, and may be left out.
         threading.Thread(target=self.serve_forever, args=(0.005,)).start()
 
     def will(self, *steps):
@@ -592,7 +603,9 @@ class ModelServer(http.server.ThreadingHTTPServer):
         return [text for _, role, _, text in request_acts(self.requests[request]) if role == kind]
 
     def fault(self, body):
-        waiting, seals = [], []
+        waiting, seals, is_claude = [], [], "system" in body
+        needs_seals = self.checks_seals and not (self.takes_edits and is_claude)
+        binds_seals = self.checks_seals and (is_claude or not self.takes_edits)
         for at, kind, key, text in request_acts(body):
             if kind == "result" and key in waiting:
                 waiting.remove(key)
@@ -602,19 +615,21 @@ class ModelServer(http.server.ThreadingHTTPServer):
                 waiting.append(key)
                 if not text.endswith("}"):
                     return f"the arguments of {key} are not a JSON object"
-                if self.checks_seals and self.seals.get(key) not in seals:
+                if needs_seals and self.seals.get(key) not in seals:
                     return f"the call {key} lost its reasoning"
             elif waiting:
                 break
             elif kind == "seal":
                 seals.append(key)
-                if self.checks_seals and key != prefix_seal(body, at):
+                if binds_seals and key != prefix_seal(body, at):
                     return "the reasoning is bound to a different conversation"
             elif not text.strip():
                 return "a text block is empty"
         if waiting:
             return f"the call {waiting[0]} has no result"
-        return None if body.get("model") else "there is no model"
+        if not body.get("model"):
+            return "there is no model"
+        return misplaced_message(body) if self.checks_seals else None
 
     def answer(self, api, body):
         self.requests.append(body)
@@ -658,8 +673,8 @@ class ModelHandler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.seen.append((self.path, self.headers))
-        listing = {"data": [{"id": name} for name in self.server.names]}
-        self.reply(*((200, listing) if self.path.endswith("/v1/models") else (404, "404 page not found")))
+        pages = {"/v1/models": {"data": [{"id": name} for name in self.server.names]}, **self.server.pages}
+        self.reply(*((200, pages[self.path]) if self.path in pages else (404, "404 page not found")))
 
     def do_POST(self):
         self.server.seen.append((self.path, self.headers))
@@ -669,7 +684,8 @@ class ModelHandler(http.server.BaseHTTPRequestHandler):
         if not events:
             self.reply(*step)
             return
-        self.reply(200, sse(*events[:-1]))
+        closing_events = {"chat": 3, "responses": 1, "messages": 2}[api] if step.unclosed else 1
+        self.reply(200, sse(*events[:-closing_events]))
         if step.hold:
             self.server.holding.set()
         while step.hold and not step.hold.is_set():
@@ -849,7 +865,10 @@ PURE_SECTIONS = (
     "Strict subset",
     "Permissions",
     "Asking",
+    "Model errors",
     "Model wires",
+    "Conversations",
+    "Bad replies",
     "Codex wire",
 )
 
@@ -8237,7 +8256,8 @@ def test_turns_follow_one_another_in_one_ordered_log(session, backend, model):
     failed = session.run("two")
     assert failed["reason"] == "error" and "no such luck" in failed["exit_status"]
     assert session.run("three")["summary"] == "Third answer."
-    assert (model.heard()[-3:], model.heard("assistant")) == (["[From ann]\none", "two", "three"], ["First answer."])
+    assert model.heard()[-3:] == ["[From ann]\none", "two", "three"]
+    assert model.heard("assistant") == ["First answer.", *[codex.FILLER] * (backend == "http")]
     events = session.events()
     assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
     assert {(e["provider"], e["sessionId"], e["providerSessionId"]) for e in events} == {
@@ -8588,6 +8608,71 @@ def test_a_session_of_the_first_release_resumes_with_all_that_it_changed(ws, bac
     assert read_tree(ws) == {**before, **planted(ws, {"more": ""})}
 
 
+# === Model errors ===
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        {"code": 400, "message": "request (9203 tokens) exceeds the available...", "type": "exceed_context_size_error"},
+        {"code": "context_length_exceeded", "message": "Too much."},
+        {"type": "invalid_request_error", "message": "prompt is too long: 201000 tokens > 200000 maximum"},
+        {"message": "Your input exceeds the context window of this model."},
+        {"message": "This endpoint's maximum context length is 8192 tokens."},
+        {"message": "This model's maximum prompt length is 131072"},
+        {"message": "The input token count exceeds the maximum number of tokens allowed"},
+        {"message": "Please reduce the length of the messages or completion."},
+        "The number of tokens to keep is greater than the context length",
+    ],
+)
+def test_each_vendors_overflow_is_recognised(error):
+    assert codex.model_error({"error": error}, 400).code == codex.model_error([{"error": error}]).code == "overflow"
+
+
+@pytest.mark.parametrize(
+    "status, error, tokens",
+    [
+        (400, {"message": "request (9203 tokens) exceeds the available context size (4096 tokens)"}, 4096),
+        (400, {"message": "Too much.", "type": "exceed_context_size_error", "n_ctx": 2048}, 2048),
+        (400, "prompt too long; exceeded max context length by 918 tokens", 0),
+        (400, "the input length exceeds the context length", 0),
+        (500, {"message": "no user query found in messages"}, 0),
+        (400, {"message": "max_tokens=16000 cannot be greater than max_model_len=8192"}, 8192),
+        (400, {"message": "max_tokens=16000 cannot be greater than max_model_len=max_total_tokens=8192."}, 8192),
+        (400, {"message": "This model's maximum context length is 8192 tokens. However, you requested 9000"}, 8192),
+        (
+            400,
+            {"message": "Prompt contains 40000 tokens, too large for model with 32768 maximum context length"},
+            32768,
+        ),
+        (400, {"message": "prompt is too long: 201000 tokens > 200000 maximum"}, 200_000),
+        (400, {"message": "input length and `max_tokens` exceed context limit: 190000 + 16000 > 200000"}, 200_000),
+        (400, {"message": "The input token count (9) exceeds the maximum number of tokens allowed (8)."}, 8),
+        (400, {"message": "The input (9000 tokens) is longer than the model's context length (8192 tokens)."}, 8192),
+        (400, {"message": "prompt token count of 70000 exceeds the limit of 64000"}, 64_000),
+        (400, {"message": "Input tokens exceed the configured limit of 272000 tokens."}, 272_000),
+        (400, {"message": "Input is too long for requested model."}, 0),
+        (400, {"message": "invalid params, context window exceeds limit"}, 0),
+        (500, {"message": "Context size has been exceeded."}, 0),
+        (400, {"message": "Provider returned error", "metadata": {"raw": '{"error": "prompt is too long"}'}}, 0),
+    ],
+)
+def test_an_overflow_is_known_in_any_wording_with_the_window_that_it_states(status, error, tokens):
+    found = codex.model_error({"error": error}, status)
+    assert (found.code, found.details["tokens"]) == ("overflow", tokens)
+
+
+def test_a_rate_limit_is_no_overflow_although_it_speaks_of_tokens():
+    error = codex.model_error({"error": {"message": "Request too large for tokens per min. Try again in 20ms."}}, 429)
+    assert (error.code, error.details["retry"], error.details["wait_secs"]) == ("model", True, 0.02)
+
+
+@pytest.mark.parametrize("raw", ["No credit.", '{"error": {"message": "No credit."}}', {"message": "No credit."}])
+def test_openrouters_wrapped_error_is_shown(raw):
+    body = {"error": {"message": "Provider returned error", "code": 400, "metadata": {"raw": raw}}}
+    assert "HTTP 400: Provider returned error: No credit;" in codex.model_error(body).message
+
+
 # === Model wires ===
 
 
@@ -8651,15 +8736,15 @@ with client.messages.stream(model="m", messages=hello, max_tokens=9) as stream:
 
 def test_our_requests_and_the_scripted_replies_pass_the_official_sdks(ws, model, toolbox):
     python, traffic = peer("sdk/bin/python"), {}
-    write_tree(ws, BUGGY)
-    both = Say("Looking.", (("read", {"path": "calc.py"}), ("read", '{"path": "ca')))
+    write_tree(ws, {**BUGGY, "a.png": PICTURE[:99]})
+    both = Say("Looking.", (("read", {"path": "calc.py"}), ("read", '{"path": "ca'), ("read", {"path": "a.png"})))
     for api in APIS:
         model.requests, model.streams = [], []
         model.will(both, Say("Half", end="cut"), "Done.", Say("No.", end="refusal"))
         with codex.open_session(toolbox(api=api, effort="low"), mode="workspace_write", interactive=True) as session:
             assert [session.run(text)["reason"] for text in ("one", "two")] == ["done", "refusal"]
         traffic[api] = model.requests, [event for stream in model.streams for event in stream]
-    traffic["chat"][0].append(codex.WIRES["chat"].request(session.backend.prompt._replace(official=True), []))
+    traffic["chat"][0].append(codex.WIRES["chat"].request(session.backend.model.prompt._replace(official=True), []))
     data = json.dumps(traffic)
     model.will(both._replace(calls=both.calls[:1]), *[both._replace(calls=both.calls[:1])] * 2)
     done = subprocess.run([python, "-c", SDK_ORACLE, model.url], input=data, capture_output=True, text=True)
@@ -8785,6 +8870,17 @@ SERVER_REPLIES = {
         chat_chunks(chat_call("{", index=0, id="a"), chat_call("[1]", index=1, id="b"), chat_call("}", None, index=0)),
         ("done", "", [{}, None]),
     ),
+    "a reason and no [DONE]": ("chat", chat_chunks(chat_call(CALC_JSON))[:-1], ("done", "", [CALC])),
+    "[DONE] and no reason": ("chat", chat_chunks(chat_call(CALC_JSON), end=None), ("done", "", [CALC])),
+    "a reason and no message_stop": ("messages", messages_blocks(LLAMA_USE, CALC_JSON)[:-1], ("done", "", [CALC])),
+    "message_stop and no reason": ("messages", messages_blocks(LLAMA_USE, CALC_JSON, end=None), ("done", "", [CALC])),
+    "Mistral, content in parts": (
+        "chat",
+        chat_chunks({"content": [{"type": "thinking", "thinking": []}, {"type": "text", "text": "So"}]}, end="stop"),
+        ("done", "So", []),
+    ),
+    "content as a string": ("responses", responses_end({"type": "message", "content": "So"}), ("done", "So", [])),
+    "Gemini, its own word for a block": ("chat", chat_chunks(end="content_filter: RECITATION"), ("refusal", "", [])),
     "null for arguments": ("chat", chat_chunks(chat_call("null", index=0, id="a")), ("done", "", [None])),
     "a refusal as a field": ("chat", chat_chunks({"refusal": "No."}, end="stop"), ("refusal", "No.", [])),
     "a refusal as a part": (
@@ -8801,7 +8897,7 @@ def test_replies_of_real_servers_are_read_rightly(name):
     api, events, expected = SERVER_REPLIES[name]
     reply = assembled(api, events)
     assert (reply.end, reply.text, [call.arguments for call in reply.calls]) == expected
-    assert (reply.input_tokens, reply.output_tokens) == (208, 21)
+    assert reply.usage[:2] == (208, 21)
     assert len({call.id for call in reply.calls if call.id and call.name == "read_file"}) == len(reply.calls)
     echoed = [json.loads(raw) for _, kind, _, raw in request_acts({"input": reply.items}) if kind == "call"]
     assert echoed == [call.arguments or {} for call in reply.calls]
@@ -8825,22 +8921,76 @@ def test_an_unknown_end_is_an_error_that_names_it():
         assert "'odd'" in error_of(assembled, api, events).message
 
 
-@pytest.mark.parametrize(
-    "error",
-    [
-        {"code": 400, "message": "request (9203 tokens) exceeds the available...", "type": "exceed_context_size_error"},
-        {"code": "context_length_exceeded", "message": "Too much."},
-        {"type": "invalid_request_error", "message": "prompt is too long: 201000 tokens > 200000 maximum"},
-        {"message": "Your input exceeds the context window of this model."},
-        {"message": "This endpoint's maximum context length is 8192 tokens."},
-        {"message": "This model's maximum prompt length is 131072"},
-        {"message": "The input token count exceeds the maximum number of tokens allowed"},
-        {"message": "Please reduce the length of the messages or completion."},
-        "The number of tokens to keep is greater than the context length",
-    ],
-)
-def test_each_vendors_overflow_is_recognised(error):
-    assert codex.model_error({"error": error}, 400).code == codex.model_error([{"error": error}]).code == "overflow"
+def test_openrouters_reasoning_goes_back_in_whole_blocks():
+    text = {"type": "reasoning.text", "format": "anthropic-claude-v1", "index": 0}
+    summary = {"type": "reasoning.summary", "index": 1}
+    sealed = [{"type": "reasoning.encrypted", "index": 1, "data": data} for data in "AB"]
+    pieces = [{**text, "text": "Let ", "signature": ""}, {**text, "text": "me."}, {**text, "signature": "S"}]
+    pieces += [{**text, "signature": None}, {**summary, "summary": "a"}, {**summary, "summary": "b"}, *sealed]
+    items = assembled("chat", chat_chunks(*({"reasoning_details": [piece]} for piece in pieces), chat_call("{}"))).items
+    whole = [{**text, "text": "Let me.", "signature": "S"}, {**summary, "summary": "ab"}, *sealed]
+    assert items[0]["reasoning_details"] == whole
+    assert set(codex.WIRES["chat"].unbound(items)[0]) == {"role", "content", "tool_calls"}
+
+
+def test_cached_tokens_are_read_under_each_name():
+    for api, events in (
+        ("chat", [{"usage": {"prompt_tokens_details": {"cached_tokens": 207}}}, *chat_chunks(end="stop")[:1]]),
+        ("chat", [{"usage": {"prompt_cache_hit_tokens": 207}}, *chat_chunks(end="stop")[:1]]),
+        ("responses", responses_end(usage={"input_tokens_details": {"cached_tokens": 207}})),
+        ("messages", messages_blocks(LLAMA_USE)),
+    ):
+        assert assembled(api, events).usage.cached_tokens == 207
+
+
+# === Conversations ===
+
+
+def talk(*passages, api="chat"):
+    conversation = codex.Conversation(codex.WIRES[api], alternates=True)
+    for passage in passages:
+        conversation.add(codex.Passage("prompt", passage) if isinstance(passage, str) else passage)
+    return conversation
+
+
+def step_giving(*outputs, arguments="{}"):
+    calls = (chat_call(arguments, "read", id=f"{output[:8]}{n}") for n, output in enumerate(outputs))
+    reply = codex.WIRES["chat"].assemble(chat_chunks(*calls)[:-1], len)
+    return codex.Passage("step", "", reply.items, list(map(codex.CallResult, reply.calls, outputs)))
+
+
+def test_old_output_is_blanked_before_any_step_is_dropped():
+    conversation = talk("Task.", *(step_giving(f"{n:04}" * 1000) for n in range(30)))
+    assert not conversation.shorten(conversation.size) and conversation.shorten(120_000)
+    results = [message["content"] for message in conversation.messages() if message["role"] == "tool"]
+    assert results == [codex.BLANKED] * 26 + [f"{n:04}" * 1000 for n in range(26, 30)]
+    assert conversation.messages()[0] == {"role": "user", "content": "Task."}
+
+
+def test_any_conversation_is_made_to_fit_and_keeps_the_task_and_the_latest_prompt():
+    chance = random.Random(1)
+    for _ in range(12):
+        room, conversation, latest = chance.choice([8000, 20_000, 100_000]), talk("The task."), "The task."
+        for number in range(60):
+            text = f"{number}:" + chance.choice('a"日') * chance.choice([5, 300, 4000, 30_000])
+            if chance.random() < 0.3:
+                conversation.add(codex.Passage("prompt", latest := text[:1000]))
+            elif chance.random() < 0.1:
+                conversation.add(step_giving("Written.", arguments=json.dumps({"content": text[:2000]})))
+            else:
+                conversation.add(step_giving(*[text] * chance.choice([1, 1, 5])))
+            conversation.shorten(room)
+            messages = conversation.messages()
+            assert codex.json_size(messages) <= room * 1.02 and not misplaced_message({"messages": messages})
+            said = "".join(message["content"] for message in messages if message["role"] == "user")
+            assert "The task." in said and latest in said
+
+
+def test_a_task_that_fills_the_window_is_not_cut_and_leaves_the_latest_output():
+    conversation = talk("long " * 4000, step_giving("old" * 900), step_giving("new" * 600))
+    conversation.shorten(10_000)
+    sent = json.dumps(conversation.messages())
+    assert "long " * 4000 in sent and "new" * 600 in sent and "oldold" * 9 not in sent
 
 
 # === Model transport ===
@@ -8866,6 +9016,14 @@ def endpoint_for(**env):
         ("anthropic", "", "messages", "https://api.anthropic.com/v1", "x-api-key"),
         ("openai", "http://[::1]:8080", "chat", "http://[::1]:8080/v1", "Authorization"),
         ("openai", "http://a.invalid/api/v1/chat/completions", "chat", "http://a.invalid/api/v1", "Authorization"),
+        (
+            "openai",
+            "https://a.invalid/openai/responses?api-version=1",
+            "responses",
+            "https://a.invalid/openai",
+            "api-key",
+        ),
+        ("openai", "https://a.invalid/v1/messages", "messages", "https://a.invalid/v1", "x-api-key"),
         ("openai", "https://a.invalid/v1beta/openai/", "chat", "https://a.invalid/v1beta/openai", "Authorization"),
         (
             "openai",
@@ -8909,7 +9067,7 @@ def test_a_request_holds_nothing_optional_and_a_local_server_needs_no_key(model,
     run_agent(toolbox(api=api))
     own = {
         "chat": "messages max_tokens stream_options",
-        "responses": "input instructions max_output_tokens store include",
+        "responses": "input instructions max_output_tokens store include prompt_cache_key",
         "messages": "messages system max_tokens cache_control",
     }
     assert set(model.requests[0]) == {"model", "stream", "tools", *own[api].split()}
@@ -9063,6 +9221,301 @@ def test_https_trusts_ssl_cert_file_and_tunnels_through_a_proxy(home, model, too
     assert not naps
 
 
+def test_a_url_that_names_an_api_is_posted_to_as_it_is(model, toolbox):
+    model.will("Done.")
+    url = f"{model.url}/responses?api-version=preview"
+    assert run_agent(toolbox(base_url=url, model="m"))["summary"] == "Done."
+    assert [path for path, _ in model.seen] == ["/v1/responses?api-version=preview"]
+
+
+# === Model client ===
+
+
+@pytest.mark.parametrize(
+    "api, failure",
+    [
+        ("chat", chat_chunks(chat_call("{}", "ls"), end="insufficient_system_resource")),
+        ("chat", chat_chunks(chat_call("{}", "ls"), end="MALFORMED_FUNCTION_CALL")),
+        ("chat", chat_chunks(end="function_call_filter: MALFORMED_FUNCTION_CALL")),
+        ("responses", responses_end(status="incomplete", incomplete_details={"reason": "reasoning_deadline_exceeded"})),
+    ],
+)
+def test_a_reply_that_the_server_gave_up_on_is_asked_for_again_and_nothing_in_it_runs(
+    model, toolbox, naps, api, failure
+):
+    model.will(Http(200, sse(*failure)), "Done.")
+    assert run_agent(toolbox(api=api))["summary"] == "Done." and not model.heard("result")
+
+
+def test_a_delay_that_only_the_body_states_is_obeyed(model, box, naps):
+    details = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "34s"}]
+    error = {"code": 429, "message": "Check your plan and billing details.", "details": details}
+    model.will(Http(429, [{"error": error}]), api_error(429, "Please try again in 1.5s."), "Done.")
+    assert (run_agent(box)["summary"], naps) == ("Done.", [34, 1.5])
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["bio_policy", "cyber_policy", "misalignment_policy_violation", "content_policy_violation", "content_filter"],
+)
+def test_a_policy_block_is_sent_once(model, toolbox, code):
+    error = {"code": code, "message": "Blocked."}
+    for answer in (
+        Http(200, sse({"type": "response.failed", "response": {"error": error}})),
+        Http(500, {"error": error}),
+    ):
+        model.will(answer)
+        record = run_agent(toolbox(api="responses"))
+        assert record["reason"] == "refusal" and "Blocked; the provider's policy" in record["summary"]
+
+
+def test_a_server_that_names_responses_gets_it_also_after_a_resume_unless_the_api_was_set(model, toolbox):
+    advice = "Function tools are not supported for m in /v1/chat/completions. Please use /v1/responses instead."
+    model.will(api_error(400, advice), use("ls"), "Done.", "Again.", api_error(400, advice))
+    record = run_agent(toolbox())
+    assert codex.open_session(toolbox(), resume=record["session_id"]).run("More.")["summary"] == "Again."
+    assert ["input" in body for body in model.requests] == [False, True, True, True] and model.heard("result")
+    assert "use /v1/responses" in run_agent(toolbox(api="chat"))["summary"]
+
+
+@pytest.mark.parametrize(
+    "complaint, limit",
+    [
+        ("max_tokens=16000 cannot be greater than max_model_len=8192", 8192),
+        ("max_tokens is too large: 16000. This model supports at most 4096 completion tokens", 4096),
+        ("Invalid max_tokens value, the valid range of max_tokens is [1, 8192]", 8192),
+        ("`max_tokens` must be less than or equal to `8192`, the maximum value for `max_tokens`", 8192),
+    ],
+)
+def test_a_cap_that_is_too_high_is_lowered_and_nothing_is_lost(model, box, complaint, limit):
+    model.will(api_error(400, complaint), use("ls"), "Done.")
+    record = run_agent(box)
+    assert (record["summary"], model.heard(), len(record["logs"])) == ("Done.", ["Fix add."], 1)
+    assert [limit / 2 < body["max_tokens"] <= limit for body in model.requests] == [False, True, True]
+
+
+def test_the_cache_key_is_the_sessions_and_a_field_that_is_refused_is_left_out(model, toolbox):
+    model.will(use("ls"), api_error(400, "Unknown parameter: 'prompt_cache_key'."), use("ls"), "Done.")
+    record = run_agent(toolbox(api="responses"))
+    assert [body.get("prompt_cache_key") for body in model.requests] == [record["session_id"]] * 2 + [None] * 2
+    model.will(api_error(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."), "Done.")
+    record = run_agent(toolbox())
+    assert (model.requests[-1]["max_completion_tokens"], model.requests[-1]["prompt_cache_key"]) == (
+        16_000,
+        record["session_id"],
+    )
+
+
+PICTURE = b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 400
+PICTURE_TEXT = base64.b64encode(PICTURE).decode()
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_an_image_reaches_the_model_and_costs_little_of_the_window(ws, model, toolbox, api):
+    write_tree(ws, {"a.png": PICTURE})
+    model.will(Say(calls=(("read", {"path": "a.png"}), ("ls", {}))), use("ls"), "Done.", "Still there.")
+    record = run_agent(toolbox(api=api, context=8000))
+    codex.open_session(toolbox(api=api), resume=record["session_id"]).run("And now?")
+    assert [json.dumps(body).count(PICTURE_TEXT) for body in model.requests] == [0, 1, 1, 1]
+    assert PICTURE_TEXT[:99] not in json.dumps(record)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        api_error(500, "image input is not supported - hint: you may need to provide the mmproj"),
+        api_error(404, "No endpoints found that support image input"),
+        api_error(400, "unknown variant `image_url`, expected `text`"),
+        api_error(400, "messages[4].content must be a string"),
+        Http(413, "Request Entity Too Large"),
+    ],
+)
+def test_the_model_and_the_user_are_told_of_an_image_that_the_server_will_not_take(ws, model, box, refusal):
+    write_tree(ws, {"a.png": PICTURE})
+    model.will(use("read", path="a.png"), refusal, "I cannot see it.")
+    record = run_agent(box)
+    assert record["reason"] == "done" and "refused an image" in record["logs"][1]
+    assert "You cannot see this image" in model.heard("result")[0] and PICTURE_TEXT not in json.dumps(
+        model.requests[-1]
+    )
+
+
+class SmallWindow:
+    """Scripts a model that reads file after file, on a server that counts the room for the reply too."""
+
+    def __init__(self, ws, model, steps, bytes_per_token=4, tokens=8000, overflow=None, counts=True):
+        write_tree(ws, {f"{number}.txt": f"line of file {number:06}\n" * 200 for number in range(steps)})
+        self.steps = deque([*(use("read", path=f"{number}.txt") for number in range(steps)), Say("Read them all.")])
+        self.model, self.bytes_per_token, self.tokens, self.counts = model, bytes_per_token, tokens, counts
+        self.overflow, self.overflows = overflow, 0
+        model.takes_edits = True
+        model.will(*[self.answer] * (steps + 10))
+
+    def answer(self, body):
+        used = int(codex.json_size(body) / self.bytes_per_token)
+        room_for_reply = 0 if self.overflow else body.get("max_tokens") or body["max_output_tokens"]
+        if used + room_for_reply > self.tokens:
+            self.overflows += 1
+            if self.overflow != "silence":
+                return self.overflow or api_error(400, f"This model's maximum context length is {self.tokens} tokens.")
+        return self.steps.popleft()._replace(tokens=(min(used, self.tokens) if self.counts else 1, 10))
+
+    def appending(self):
+        """The share of requests that only add to the one before."""
+        histories = list(map(request_history, self.model.requests))
+        return sum(new[: len(old)] == old for old, new in zip(histories, histories[1:])) / (len(histories) - 1)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_200_steps_never_overflow_a_small_window_and_most_requests_only_append(ws, model, toolbox, api):
+    server = SmallWindow(ws, model, 200)
+    record = run_agent(toolbox(api=api, context=8000), "Read the files.", mode="workspace_write", max_steps=201)
+    assert (record["summary"], server.overflows) == ("Read them all.", 0)
+    assert server.appending() >= 2 / 3
+    for number in range(200):
+        assert "Read the files." in model.heard(request=number + 1)[0]
+        assert model.heard("result", number + 1)[-1].count(f"line of file {number:06}") == 200
+    assert sum("shortened" in line for line in record["logs"]) == 1
+
+
+@pytest.mark.parametrize("bytes_per_token, counts", [(2, True), (3, True), (3, False), (6, True)])
+def test_the_window_holds_however_the_server_counts(ws, model, toolbox, bytes_per_token, counts):
+    server = SmallWindow(ws, model, 20, bytes_per_token, tokens=16_000, counts=counts)
+    assert run_agent(toolbox(context=16_000, max_tokens=2000))["summary"] == "Read them all."
+    assert server.overflows == 0 and server.appending() >= 2 / 3
+
+
+@pytest.mark.parametrize(
+    "path, listing",
+    [
+        ("/v1/models", {"data": [{"id": "any.gguf", "meta": {"n_ctx": 8000, "n_ctx_train": 65536}}]}),
+        ("/v1/models", {"data": [{"id": "other", "max_model_len": 99_000}, {"id": "m", "max_model_len": 8000}]}),
+        ("/v1/models", {"data": [{"id": "m", "context_length": 8000}]}),
+        ("/api/ps", {"models": [{"name": "m:latest", "context_length": 8000}]}),
+        ("/api/v0/models", {"data": [{"id": "m", "max_context_length": 99_000, "loaded_context_length": 8000}]}),
+    ],
+)
+def test_the_window_is_learnt_from_the_server(ws, model, toolbox, path, listing):
+    server, model.pages[path] = SmallWindow(ws, model, 12, overflow="silence"), listing
+    assert (run_agent(toolbox(model="m"))["summary"], server.overflows) == ("Read them all.", 0)
+    assert [seen for seen, _ in model.seen].count(path) == 1
+
+
+@pytest.mark.parametrize(
+    "overflow",
+    [
+        None,
+        api_error(400, "prompt too long; exceeded max context length by 918 tokens"),
+        api_error(500, "no user query found in messages"),
+        "silence",
+    ],
+)
+def test_the_window_is_learnt_from_one_overflow(ws, model, box, overflow):
+    server = SmallWindow(ws, model, 30, 3.5, tokens=8192, overflow=overflow)
+    assert run_agent(box)["summary"] == "Read them all."
+    assert 1 <= server.overflows <= (2 if overflow == "silence" else 1)
+
+
+def test_a_server_that_takes_no_changed_past_gets_a_digest_from_then_on(ws, model, toolbox):
+    SmallWindow(ws, model, 12)
+    model.takes_edits = False
+    assert run_agent(toolbox(context=8000))["summary"] == "Read them all."
+    assert model.faults.pop() == "the reasoning is bound to a different conversation"
+    assert "Fix add." in model.heard()[0] and "line of file 000011" in json.dumps(model.requests[-1])
+
+
+def test_a_reply_that_the_window_cut_off_gets_more_room(ws, model, toolbox):
+    server = SmallWindow(ws, model, 4)
+    server.steps.insert(4, Say("A long", end="cut"))
+    assert run_agent(toolbox(context=8000))["summary"] == "Read them all."
+    assert model.requests[-1]["max_tokens"] > model.requests[-2]["max_tokens"] + 2000
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_history_that_outgrows_the_window_is_shortened_and_keeps_the_task(ws, model, toolbox, api):
+    model.takes_edits = True
+    write_tree(ws, {f"{number}.txt": f"line of file {number}\n" * 900 for number in range(4)})
+    steps = deque([*(use("read", path=f"{number}.txt") for number in range(4)), "Read them all."])
+    overflow = api_error(400, "request exceeds the available context size", type="exceed_context_size_error")
+    model.will(*[lambda body: overflow if len(json.dumps(body)) > 4096 * 3 else steps.popleft()] * 20)
+    record = run_agent(toolbox(api=api), "Read the four files.")
+    assert record["summary"] == "Read them all." and any("was shortened" in line for line in record["logs"])
+    assert "Read the four files." in model.heard()[0] and "line of file 3" in json.dumps(model.requests[-1])
+
+
+def test_a_server_that_counts_the_room_for_the_reply_is_asked_for_less(model, box):
+    overflow = api_error(400, "'max_tokens' is too large. This model's maximum context length is 4096 tokens.")
+    model.will(*[lambda body: overflow if body["max_tokens"] > 2000 else "Done."] * 4)
+    assert run_agent(box)["summary"] == "Done." and "Fix add." in model.heard()[0]
+
+
+def test_a_server_that_cuts_the_prompt_silently_earns_one_warning(model, box):
+    model.will(use("ls")._replace(tokens=(4096, 1)), Say("Done.", tokens=(4096, 1)))
+    assert sum("num_ctx" in line for line in run_agent(box, "word " * 9000)["logs"]) == 1
+
+
+def test_reasoning_that_a_gateway_lost_is_dropped_once(model, toolbox):
+    lost, model.checks_seals = api_error(404, "Item with id 'rs_1' not found."), False
+    model.will(use("ls"), lost, lost)
+    assert "rs_1" in run_agent(toolbox(api="responses"))["summary"]
+    kinds = [(item.get("type"), "id" in item) for item in model.requests[-1]["input"]]
+    assert kinds == [(None, False), ("function_call", False), ("function_call_output", False)]
+
+
+# === Bad replies ===
+
+
+READ_SCHEMA = [{"name": "read", "parameters": {"properties": {"path": {}, "offset": {}}}}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'I will look.\n<function_calls>\n<invoke name="read">\n<parameter name="path">a</parameter>',
+        '<invoke name="look"><parameter name="path">a</parameter></invoke>',
+        '<\uff5cDSML\uff5cinvoke name="read">',
+        "<function=read>\n<parameter=path>a</parameter>\n</function>",
+        "<tool_call>read\n<arg_key>path</arg_key>",
+        "<read>\n<path>a</path>\n</read>",
+        '<read path="a"/>',
+        "<read_file>a.py</read_file>",
+        '[TOOL_CALLS][{"name": "x"}]',
+        '[TOOL_CALLS]read[ARGS]{"path": "a"}',
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.read:0<|tool_call_argument_begin|>",
+        "<\uff5ctool\u2581calls\u2581begin\uff5c>",
+        "commentary to=functions.read json",
+        '{"tool": "read", "args": {"path": "a"}}',
+        '```json\n{\n  "arguments": {"path": "a"},\n  "name": "read"\n}\n```',
+        'Next: {"action": "read", "path": "a"}',
+        "{'tool_name': 'functions.read', 'tool_input': {}}",
+        '`{"function": "read", "parameters": {}}`',
+        '{"read": {"path": "a"}}',
+        '[read(path="a")]',
+        '```tool_code\nprint(default_api.read(path="a"))\n```',
+        '[tool] read {"path":"a"}',
+        "Action: read\nAction Input: a",
+    ],
+)
+def test_a_call_written_as_text_is_found(text):
+    assert codex.has_call_as_text(text, READ_SCHEMA)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "I used the read tool, then read(path) again, and all is well.",
+        "The parser now strips <tool_call> and [TOOL_CALLS] markers, and the <invoke> and <read> tags.",
+        'It accepts `<invoke name="read">` and `{"name": "read", "arguments": {}}` now.',
+        'The package file says {"name": "read", "version": "1.0"}.',
+        'The route is {"name": "home", "path": "/"}.',
+        "```python\ndef read(path=None):\n    data = read(path)\n```",
+        "It prints <function read at 0x7f00>, a <function_table>.",
+    ],
+)
+def test_prose_about_a_tool_is_no_call(text):
+    assert not codex.has_call_as_text(text, READ_SCHEMA)
+
+
 # === HTTP agent ===
 
 
@@ -9075,7 +9528,7 @@ def test_every_call_gets_one_result_and_history_only_grows(ws, model, toolbox, a
     model.will(Say("Looking.", looks), Say(calls=slips), use("edit", **edit), shell_call(CALC_CHECK), "Fixed it.")
     record = run_agent(toolbox(api=api))
     assert (record["summary"], record["files_changed"]) == ("Fixed it.", ["calc.py"])
-    assert record["usage"] == {"input_tokens": 500, "output_tokens": 50, "cached_tokens": 0}
+    assert record["usage"] == {"input_tokens": 500, "output_tokens": 50, "cached_tokens": 495 * (api == "messages")}
     expected = "a - b", "calc.py", "calc.py", "def add", "The tools are: read", "`path`", "Error", "nothing ran"
     results = model.heard("result")
     assert [part in text for part, text in zip((*expected, "Edited", "code 0"), results)] == [True] * 10, results
@@ -9177,36 +9630,6 @@ def test_a_loop_earns_one_warning_and_changing_results_are_no_loop(ws, model, bo
 
 
 @pytest.mark.parametrize("api", APIS)
-def test_a_history_that_outgrows_the_window_starts_afresh_with_the_task(ws, model, toolbox, api):
-    write_tree(ws, {f"{number}.txt": f"line of file {number}\n" * 900 for number in range(4)})
-    steps = deque([*(use("read", path=f"{number}.txt") for number in range(4)), "Read them all."])
-    overflow = api_error(400, "request exceeds the available context size", type="exceed_context_size_error")
-    model.will(*[lambda body: overflow if len(json.dumps(body)) > 4096 * 3 else steps.popleft()] * 20)
-    record = run_agent(toolbox(api=api), "Read the four files.")
-    assert record["summary"] == "Read them all." and any("was shortened" in line for line in record["logs"])
-    assert "Read the four files." in model.heard()[0] and "line of file 3" in json.dumps(model.requests[-1])
-
-
-def test_a_server_that_counts_the_room_for_the_reply_is_asked_for_less(model, box):
-    overflow = api_error(400, "'max_tokens' is too large. This model's maximum context length is 4096 tokens.")
-    model.will(*[lambda body: overflow if body["max_tokens"] > 2000 else "Done."] * 4)
-    assert run_agent(box)["summary"] == "Done." and "Fix add." in model.heard()[0]
-
-
-def test_a_server_that_cuts_the_prompt_silently_earns_one_warning(model, box):
-    model.will(use("ls")._replace(tokens=(4096, 1)), Say("Done.", tokens=(4096, 1)))
-    assert sum("num_ctx" in line for line in run_agent(box, "word " * 9000)["logs"]) == 1
-
-
-def test_reasoning_that_a_gateway_lost_is_dropped_once(model, toolbox):
-    lost, model.checks_seals = api_error(404, "Item with id 'rs_1' not found."), False
-    model.will(use("ls"), lost, lost)
-    assert "rs_1" in run_agent(toolbox(api="responses"))["summary"]
-    kinds = [(item.get("type"), "id" in item) for item in model.requests[-1]["input"]]
-    assert kinds == [(None, False), ("function_call", False), ("function_call_output", False)]
-
-
-@pytest.mark.parametrize("api", APIS)
 def test_an_interrupt_among_calls_runs_no_more_and_leaves_each_a_result(ws, model, toolbox, api):
     calls = ("exec_command", {"cmd": "touch began && sleep 60"}), ("write", {"path": "never.txt", "content": "x"})
     model.will(Say(calls=calls), "Still here.")
@@ -9262,6 +9685,23 @@ def test_the_agent_edits_with_flat_arguments_too(model, box, ws):
     record = json.loads(ok(box, "codex_run", repo_path=str(ws), instructions="Edit.", mode="write"))
     assert "both oldText and newText" in record["logs"][0]
     assert (ws / "f").read_text() == "x b\n"
+
+
+def test_a_model_that_copies_our_filler_has_not_finished(model, box):
+    model.will("", codex.FILLER, "Done.")
+    assert run_agent(box)["summary"] == "Done." and model.heard("assistant") == [codex.FILLER] * 2
+
+
+def test_a_transcript_of_format_1_resumes(ws, model, box):
+    session_id = "session_" + "a" * 24
+    history = [{"role": "user", "content": "Fix add."}, {"role": "assistant", "content": "Fixed it."}]
+    digest = [["user", "Fix add."], ["tool", 'read {"path":"calc.py"} gave: return a - b'], ["you", "Fixed it."]]
+    record = {"format": 1, "backend": "http", "root": str(ws), "mode": "read_only", "mark": None, "api": "chat"}
+    record.update(model="mock-model", system="Be brief.", history=history, digest=digest, tools=[])
+    write_tree(box.policy.state_dir, {f"sessions/{session_id}": json.dumps(record) + "\n"})
+    model.will("Resumed.")
+    assert codex.open_session(box, resume=session_id).run("Go on.")["summary"] == "Resumed."
+    assert all(what in model.heard()[0] for _, what in digest) and model.heard()[1:] == ["Go on."]
 
 
 # === Codex wire ===

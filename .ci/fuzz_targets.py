@@ -100,7 +100,7 @@ def events(data: bytes) -> None:
     for wire in codex.WIRES.values():
         with suppress(codex.Error):
             reply = wire.assemble(codex.server_events(chunks), str.upper)
-            history = reply.items + wire.results([(call, "done", False) for call in reply.calls])
+            history = wire.unbound(reply.items) + wire.results([codex.CallResult(call, "done") for call in reply.calls])
             codex.dumps(wire.request(codex.Prompt("model", "system", [], 1), history)).encode()
 
 
