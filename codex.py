@@ -89,7 +89,9 @@ class RecordType(type):
         defaults = [body.pop(key) for key in fields if key in body]
 
         def complete() -> None:
-            model = vars(namedtuple(name, fields, defaults=defaults))
+            # It is held by a name, or a collection could empty its `vars` in the midst of this.
+            donor = namedtuple(name, fields, defaults=defaults)  # type: ignore[misc]
+            model = vars(donor)
             for key in model.keys() - body.keys() - {"__new__"}:
                 setattr(record, key, model[key])
             record.__new__ = model["__new__"]  # Last, since another thread may make one at any moment.
@@ -6146,10 +6148,24 @@ class Writer:
         self.changed: set[str] = set()  # The paths that it has got to.
 
     def carry_out(self, content_of: ContentOf, restoring: bool) -> None:
-        """With `restoring`, a folder that is about to change is written to even if its mode forbids that."""
-        for path, before, _, _ in self.deltas:
-            if restoring and before and is_dir(before) and not before.opaque and before.mode & 0o700 != 0o700:
-                self.set_attributes(path, before._replace(mode=before.mode | 0o700))
+        """With `restoring`, a folder is written to even if its mode forbids that."""
+        with ExitStack() as stack:
+            for path, version in self.closed_folders() if restoring else ():
+                self.set_attributes(path, version._replace(mode=version.mode | 0o700))
+                if path not in self.drafts:  # It is no part of the change, so it is closed again.
+                    stack.callback(self.set_attributes, path, version)
+            self.write(content_of)
+
+    def closed_folders(self) -> Iterator[tuple[str, Version]]:
+        """Those that change or hold what changes, and that their owner may not write. Outermost first."""
+        folders = {delta.path.rpartition("/")[0] for delta in self.deltas}
+        folders.update(delta.path for delta in self.deltas if is_dir(delta.before) and not delta.excluded)
+        for path in sorted(folders):
+            info = self.workspace.stat(path)
+            if info and stat.S_ISDIR(info.st_mode) and info.st_mode & 0o700 != 0o700:
+                yield path, Version(info.st_mode, 0, "", owner_of(info))
+
+    def write(self, content_of: ContentOf) -> None:
         for delta in self.deltas:  # All new content is written aside first, where a full disk harms nothing.
             if delta.after and delta.after.hashed:
                 self.stage(delta, delta.after, content_of(delta.after))
@@ -6248,9 +6264,8 @@ class Writer:
         with ExitStack() as stack:
             stack.callback(os.close, descriptor := os.open(name, O_READ, dir_fd=folder))
             # A large file takes a while to read, in which it can be saved once more.
-            if file_digest(descriptor) != expected.digest or write_stamp(os.lstat(name, dir_fd=folder)) != write_stamp(
-                info
-            ):
+            digest = file_digest(descriptor)
+            if digest != expected.digest or write_stamp(os.lstat(name, dir_fd=folder)) != write_stamp(info):
                 raise outrun(path)
             stack.pop_all()
         return descriptor
@@ -6594,6 +6609,9 @@ class HistoryEntry(NamedTuple):
     shared: bool = False  # Whether other commands were running too.
     members: Sequence[str] = ()  # The entries that it stands for. It then has no deltas of its own.
     undoes: Sequence[str] = ()
+    undoes_part_of: Sequence[str] = ()  # Entries that it undoes only within `scope`.
+    scope: str = ""
+    in_passing: bool = False  # Found while its command ran on, by a look that was made for something else.
     old_head: str = ""  # The commit that git's HEAD left meanwhile.
     names: Sequence[str] = ()  # The first few of its files, and the number of them all.
     files: int = 0
@@ -7009,6 +7027,7 @@ class Index:
 MAX_SAVED_FILE_BYTES = 64 * MIB
 MAX_LOOK_DEPTH = 100
 UNSEEN = UNREAD  # The whole digest of what could not even be listed or examined.
+HIDDEN = UNREAD + "hidden"  # The whole digest of what some codex.py was told to hide.
 FINE_TICK_NS = 20_000_000  # Longer than the kernel's clock tick, and than exFAT's.
 COARSE_TICK_NS = 2_000_000_000  # FAT's. It is assumed of any time that is a whole second.
 ALWAYS_REBUILT = {"node_modules", "__pycache__"}
@@ -7066,6 +7085,7 @@ class Look:
         self.ignores = ignores
         self.cancel = cancel
         self.at_work = at_work  # Whether a command of ours has been running.
+        self.reveals = False  # Whether to save what only other processes hide: a command of ours can reach it.
         self.deadline = float("inf")
         self.deltas: list[Delta] = []
         self.unread: list[Unread] = []
@@ -7093,10 +7113,24 @@ class Look:
         unseen, self.deltas = self.deltas, []
         return unseen
 
-    def scan(self, limit_secs: float) -> None:
-        self.deadline = time.monotonic() + limit_secs
+    def scan(self, limit_secs: float, reveals: bool) -> None:
+        self.deadline, self.reveals = time.monotonic() + limit_secs, reveals
         with self.workspace.folder("") as (descriptor, _):
             self.visit("", descriptor, "" in self.adopted)
+            if self.doubt_ignored_folders():
+                self.unread = []
+                self.visit("", descriptor, False)
+
+    def doubt_ignored_folders(self) -> bool:
+        """When ignore rules have changed, a folder that was left out under the old ones has to be judged again."""
+        changed = chain((file.path for file in self.unread), (delta.path for delta in self.deltas))
+        if "" in self.adopted or not any(path.endswith(".gitignore") for path in changed):
+            return False
+        excluded = (row for row in self.index.below("") if row[1].excluded)
+        doubtful = [(path, version) for path, version in excluded if path.rpartition("/")[2] in REBUILT_IF_IGNORED]
+        for path, version in doubtful:
+            self.index.put(path, UNTRUSTED, version)
+        return bool(doubtful)
 
     def visit(self, folder: str, descriptor: int | None, adopting: bool) -> None:
         self.cancel.check()
@@ -7112,7 +7146,7 @@ class Look:
                 except FileNotFoundError:
                     continue
                 except OSError:
-                    self.pass_over(base + name, stat.S_IFREG)
+                    self.pass_over(base + name, stat.S_IFREG, UNSEEN)
                 else:
                     if stamps.get(name) != hash(stamp_fields(info)):
                         self.compare(base + name, info, adopting)
@@ -7139,15 +7173,17 @@ class Look:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def pass_over(self, path: str, mode: int) -> None:
+    def pass_over(self, path: str, mode: int, digest: str) -> None:
         if not self.index.version(path):
-            self.index.put(path, UNTRUSTED, Version(mode, 0, UNSEEN))
+            self.index.put(path, UNTRUSTED, Version(mode, 0, digest))
 
     def compare(self, path: str, info: os.stat_result, adopting: bool) -> None:
-        if self.workspace.hidden and self.workspace.hides(path):
-            return
         old, name = self.index.version(path), path.rpartition("/")[2]
-        adopting = adopting or (old is not None and old.digest == UNSEEN and not is_dir(old))
+        known_as = old.digest if old else ""
+        if self.workspace.hides(path) or (known_as == HIDDEN and not self.reveals):
+            self.pass_over(path, info.st_mode, HIDDEN)
+            return
+        adopting = adopting or known_as == HIDDEN or (known_as == UNSEEN and not is_dir(old))
         if name == ".git" or (stat.S_ISDIR(info.st_mode) and self.is_rebuilt(path, name)):
             self.settle(path, hash(stamp_fields(info)), excluded_version(info), adopting)
         elif stat.S_ISDIR(info.st_mode):
@@ -7162,8 +7198,9 @@ class Look:
     def is_rebuilt(self, path: str, name: str) -> bool:
         if name in ALWAYS_REBUILT:
             return True
-        if self.at_work and self.index.walks(path) and self.index.listing(path).versions:
-            return False  # A command cannot take files out of history by marking their folder.
+        if self.index.walks(path) and self.index.listing(path).versions:
+            if self.at_work or not self.ignores.ignored(path, True):
+                return False  # Neither a command nor a stray mark takes a folder's files out of history.
         if name in REBUILT_IF_IGNORED and self.ignores.ignored(path, True):
             return True
         return any(os.path.lexists(self.workspace.absolute(f"{path}/{mark}")) for mark in REBUILT_MARKS)
@@ -7211,6 +7248,23 @@ class Look:
                     saves = file.size <= MAX_SAVED_FILE_BYTES and (chosen is None or file.path in chosen)
                     self.read_file(file, prefix + file.path.rpartition("/")[2], descriptor, saves)
         self.unread = []
+        self.apply_old_rules()
+
+    def apply_old_rules(self) -> None:
+        """A secret that was removed together with the rule that ignored it stays out of diffs."""
+        rules: dict[str, IgnoreFile] = {}
+        for path, before, _, _ in self.deltas:
+            if path.rpartition("/")[2] == ".gitignore" and before and self.contents.has(before):
+                base = path.removesuffix(".gitignore")
+                with suppress(Error):
+                    rules[base] = ignore_file(self.contents.get(before), base, False)
+        for number, delta in enumerate(self.deltas if rules else ()):
+            if not delta.after and not delta.ignored:
+                for path in delta.path, *parents(delta.path):
+                    bases = ["", *(folder + "/" for folder in reversed(list(parents(path))))]
+                    files, is_folder = [rules[base] for base in bases if base in rules], path != delta.path
+                    if is_ignored(files, path, path.rpartition("/")[2], is_folder or is_dir(delta.before)):
+                        self.deltas[number] = delta._replace(ignored=True)
 
     def read_file(self, file: Unread, name: str, folder: int | None, saves: bool) -> None:
         old, began_ns = self.index.version(file.path), time.time_ns()
@@ -7430,11 +7484,9 @@ class Keeper:
         """Free what does not fit. `replaced` is what undoing the change at hand needs. Gives the files to save."""
         entries, everything = deque(self.store.entries()), float("inf")
         self.take(replaced, everything)
-        while entries:  # The newest change of ours stays, whatever it takes.
-            newest = entries.pop()
-            self.take((d.before for d in self.readable_deltas(newest) if d.before), everything)
-            if newest.is_step and newest.kind != "outside":
-                break
+        if newest := next((entry for entry in reversed(entries) if entry.is_step and entry.kind != "outside"), None):
+            entries.remove(newest)  # The newest change of ours stays, whatever it takes.
+            self.take((delta.before for delta in self.readable_deltas(newest) if delta.before), everything)
         optional = list(self.take_entries(entries, self.size / max(self.limit, 1) + PAST_SHARE))
         chosen = self.take_tree(unread)
         for version in [*optional, *self.take_entries(entries, FILL_SHARE)]:
@@ -7560,7 +7612,9 @@ class Timeline:
             holders.append(Holder(name, field(record, "label", str), field(record, "author", str), live))
         return sorted(holders, key=lambda holder: (holder.lease != claimant, holder.live))
 
-    def look(self, cancel: Cancel, claimant: str = "", limit_secs: float = float("inf")) -> list[str]:
+    def look(
+        self, cancel: Cancel, claimant: str = "", limit_secs: float = float("inf"), for_command: bool = False
+    ) -> list[str]:
         """Record what has changed since the last look. Gives warnings. If it fails, it is as if it had not begun."""
         store, index, began = self.store, self.store.index, time.monotonic()
         holders, warnings = self.holders(claimant), []
@@ -7569,12 +7623,12 @@ class Timeline:
         try:
             look = Look(self.workspace, index, store.contents, self.ignores(), cancel, at_work=bool(holders))
             self.absorb_entries(look, holders)
-            look.scan(limit_secs)
+            look.scan(limit_secs, reveals=for_command)
             chosen = self.files_to_save(look)
             with store.contents.adding() as sync:
                 look.read(chosen)
                 sync()
-                self.record(sorted(look.deltas, key=lambda delta: delta.path), holders)
+                self.record(sorted(look.deltas, key=lambda delta: delta.path), holders, claimant)
                 if not index.header:
                     index.save()
         except BaseException:
@@ -7628,21 +7682,22 @@ class Timeline:
         replaced = [*(delta.before for delta in look.deltas), *(index.version(file.path) for file in look.unread)]
         return keeper.make_room(list(filter(None, replaced)), look.unread)
 
-    def record(self, deltas: list[Delta], holders: list[Holder]) -> None:
+    def record(self, deltas: list[Delta], holders: list[Holder], claimant: str) -> None:
         store, index, head = self.store, self.store.index, head_commit(self.workspace.root)
         entry = self.attributed(backup_id_after(max(store.newest, index.newest)), holders)
         if named_paths(deltas):
-            store.add(entry._replace(old_head=index.head if index.head != head else ""), deltas)
+            in_passing = bool(holders) and holders[0].live and not claimant
+            store.add(entry._replace(old_head=index.head if index.head != head else "", in_passing=in_passing), deltas)
         else:  # An entry for a cache that came or went would only stand in the way of `undo`.
             for lease in self.remarks.keys() & set(entry.commands):
                 self.remarks[lease] += loss_warnings(store.contents, deltas)
-        index.newest, index.head = store.newest, head
+        index.newest, index.head = max(index.newest, store.newest), head
 
-    def look_first(self, cancel: Cancel, asked_at: float) -> list[str]:
+    def look_first(self, cancel: Cancel, asked_at: float, for_command: bool = True) -> list[str]:
         """The look before something of ours. One that began since this one was asked for does as well."""
         if not self.why_off() and self.looked_at < asked_at:
             try:
-                return self.look(cancel, limit_secs=SLOW_LOOK_SECS)
+                return self.look(cancel, limit_secs=SLOW_LOOK_SECS, for_command=for_command)
             except Error as error:
                 if error.code != "too_large":
                     raise
@@ -7656,7 +7711,7 @@ class Timeline:
         if not (begin or os.path.exists(self.store.index.path)):
             return []
         try:
-            return self.look_first(cancel, time.monotonic())
+            return self.look_first(cancel, time.monotonic(), for_command=False)
         except (Error, OSError) as error:
             cancel.check()
             return [
@@ -7670,7 +7725,8 @@ class Timeline:
             store.index.load()
             rows = [row for path in paths for row in ((path, store.index.version(path)), *store.index.below(path))]
             found = [path for path, version in rows if version and is_lost(store.contents, path, version)]
-        return found + [hidden for hidden in self.workspace.hidden if {hidden, *parents(hidden), ""} & set(paths)]
+        hidden = [path for path in self.workspace.hidden if {path, *parents(path), ""} & set(paths)]
+        return list(dict.fromkeys([*found, *hidden]))
 
     def edit(
         self, workspace: Workspace, decide: Callable[[Planner], object], label: str, cancel: Cancel, keep: bool = True
@@ -7678,6 +7734,8 @@ class Timeline:
         """Plan a change and commit it, as the workspace's author. Without `keep`, it leaves no entry."""
         workspace.policy.require("workspace_write", "changing files")
         with self.locked(cancel), writing(workspace, cancel):
+            if names_in(self.leases):  # What a command has done so far comes before this edit.
+                self.catch_up(cancel)
             for _ in range(MAX_PLANS - 1):
                 try:
                     return self.commit_plan(workspace, preview(workspace, decide, keep), label, keep)
@@ -8119,7 +8177,7 @@ class Watch:
                 if self.lease:
                     if timeline.looked_at < asked_at and not idle:
                         timeline.look(cancel, self.key)
-                    self.entries += [entry for entry in store.entries(self.cursor) if self.key in entry.commands]
+                    self.collect(store.entries(self.cursor))
                     self.cursor = store.newest
                     for remark in timeline.remarks[self.key]:
                         self.warn(remark)
@@ -8133,6 +8191,15 @@ class Watch:
         finally:
             if last:
                 self.release(abandon=True)
+
+    def collect(self, entries: list[HistoryEntry]) -> None:
+        self.entries += [entry for entry in entries if self.key in entry.commands]
+        others = [
+            entry for entry in entries if entry.shared and not entry.in_passing and self.key not in entry.commands
+        ]
+        if others and self.key in self.timeline.attended:
+            ids = some_of([entry.id for entry in others])
+            self.warnings.append(f"Some of its changes may be counted to a command that ran at the same time: {ids}")
 
     def release(self, abandon: bool = False) -> None:
         """With `abandon`, the next look still takes what it finds for this command's."""
@@ -8177,6 +8244,7 @@ class Watch:
 
 GUARDED_FROM_UNDO = "since it decides how a client starts codex.py (the user can run: undo ID --force --path FILE)"
 RESTLESS_SECS = 0.3  # A file that changes again within this is being rewritten by some program.
+BEST_COMPRESSION = 1100  # Of gzip and zip. A file this many times smaller than another can still be its copy.
 
 
 class UndoOrder(NamedTuple):
@@ -8204,6 +8272,7 @@ class Undone(NamedTuple):
     entry: HistoryEntry  # The one that was asked for.
     backup_id: str  # Of the undoing.
     files: list[FileChange]
+    folders: list[str]
     warnings: list[str]
 
 
@@ -8231,18 +8300,43 @@ class Reversal:
         self.conflicts: list[str] = []
         self.lost: dict[str, Version] = {}
         self.left: dict[str, list[str]] = {}  # Paths, by the reason why they stay as they are.
+        self.commands: dict[str, tuple[set[str], bool]] = {}
+        self.barred = False  # Whether any of them is one that tools may not write.
 
-    def add(self, deltas: Sequence[Delta]) -> None:
-        """Take an entry's deltas, older than those so far."""
-        if not self.order.force and unrestorable(self.contents, deltas):
+    def add(self, steps: Sequence[HistoryEntry]) -> None:
+        """Take the entries, oldest first."""
+        store, smallest_loss = self.timeline.store, float("inf")
+        for step in reversed(steps):
+            deltas = store.deltas(step)
             moves = opaque_moves(deltas)
+            if not self.order.force:
+                lost = unrestorable(self.contents, deltas)
+                smallest_loss = min([smallest_loss, *(version.size for _, version in lost if version.size)])
+                self.spare(step, [delta for delta in deltas if delta.path not in moves], smallest_loss)
+            wanted = {delta.path for delta in deltas if under(self.order.path, delta.path)}
+            wanted.update(*(pair for pair in moves.items() if wanted.intersection(pair)))  # A move has two halves.
             for delta in deltas:
-                if delta.after and not is_dir(delta.after) and delta.path not in moves:
-                    if not file_only(delta.before) or delta.after.opaque:
-                        self.spared.add(delta)
+                if delta.path in wanted:
+                    self.chains.setdefault(delta.path, []).append(delta)
+
+    def spare(self, step: HistoryEntry, deltas: list[Delta], smallest_loss: float) -> None:
+        """Mark what may hold something that this step's command lost, or that a later one of the steps did."""
+        made, lost_any = self.whole_command(step)
         for delta in deltas:
-            if under(self.order.path, delta.path):
-                self.chains.setdefault(delta.path, []).append(delta)
+            if after := delta.after:
+                is_copy = delta.path in made and after.size * BEST_COMPRESSION >= smallest_loss
+                if is_copy or (lost_any and (delta.path in made or after.opaque)):
+                    self.spared.add(delta)
+
+    def whole_command(self, step: HistoryEntry) -> tuple[set[str], bool]:
+        """What a step's command made, and whether it lost anything. One that was polled has several entries."""
+        store, key = self.timeline.store, next(iter(step.commands), step.id)
+        if key not in self.commands:
+            parts = [entry for entry in store.entries() if key in entry.commands] if step.commands else [step]
+            deltas = [store.deltas(entry) for entry in parts]
+            made = {d.path for part in deltas for d in part if d.operation == "add" or not d.before}
+            self.commands[key] = made, any(unrestorable(self.contents, part) for part in deltas)
+        return self.commands[key]
 
     def leave(self, path: str, reason: str) -> None:
         self.left.setdefault(reason, []).append(path)
@@ -8251,7 +8345,14 @@ class Reversal:
         for path, history in self.chains.items():
             self.cancel.check()
             is_guarded = self.is_guarded(path, history)
-            self.check_path(path, history, is_guarded)
+            try:
+                self.check_path(path, history, is_guarded)
+            except Error as error:
+                if error.code not in ("hidden_path", "git_path"):
+                    raise
+                self.leave(path, "since tools may not write it")
+                self.barred = True
+                continue
             now = survey(self.workspace, path, [version for delta in history for version in delta.versions])
             if is_guarded and not (self.order.by_user and self.order.force and self.order.path == path):
                 if not same_state(now, history[-1].before):
@@ -8278,9 +8379,8 @@ class Reversal:
             if any(stat.S_ISLNK(v.mode) for delta in self.chains.get(folder, ()) for v in delta.versions):
                 return  # That link is taken back too, and nothing is ever written through one.
         is_moved_whole = all(delta.excluded for delta in history)
-        if name_key(self.workspace.locate(path, write=not (is_moved_whole or is_guarded), follow=False)) != name_key(
-            path
-        ):
+        located = self.workspace.locate(path, write=not (is_moved_whole or is_guarded), follow=False)
+        if name_key(located) != name_key(path):
             raise self.order.refusal("drift", f"a folder above {path} has become a symbolic link.")
 
     def walk_back(self, history: list[Delta], now: Version | None) -> Version | None:
@@ -8291,12 +8391,13 @@ class Reversal:
         for delta in history:
             path, before, after, ignored = delta
             if delta in self.spared and state:
-                self.leave(path, "since it may hold what was not saved (force removes it)")
+                self.leave(path, "since it may hold what was not saved (force with this entry's id removes it)")
                 break
             if same_content(state, after) or same_content(state, before):
                 state = restored(before, state, after or state)
-            elif delta.excluded or (is_dir(before) and is_dir(after)):
-                continue
+            elif delta.excluded or same_content(before, after):  # Only a mode or an owner changed.
+                if state and before and stat.S_IFMT(state.mode) == stat.S_IFMT(before.mode):
+                    state = restored(before._replace(size=state.size, digest=state.digest), state, after)
             elif ignored and not (self.order.force and self.order.path):
                 self.leave(path, "since it is ignored by git and has changed again (force with its path goes on)")
                 return now
@@ -8339,7 +8440,10 @@ class Reversal:
             if now and now.opaque and not same_content(now, wanted):
                 now = now if now.excluded else survey(self.workspace, path, ())
                 self.deltas[path] = delta._replace(before=now)
-                if now and now.opaque:
+                if now and now.opaque and wanted and now.size == wanted.size and now.mode != wanted.mode:
+                    self.deltas[path] = Delta(path, now, now._replace(mode=wanted.mode))
+                    self.leave(path, "but for its mode, since it could not be read")
+                elif now and now.opaque:
                     del self.deltas[path]
                     if not now.excluded:
                         self.leave(path, "since it is too large to save, or cannot be read")
@@ -8355,14 +8459,15 @@ class Reversal:
                     del self.deltas[path]
                     self.leave(path + "/", "since it holds other files")
         for folder in {folder for delta in self.deltas.values() if delta.after for folder in parents(delta.path)}:
-            planned = self.deltas.get(folder)
-            if planned and is_dir(planned.after) or (not planned and self.workspace.has_folder(folder)):
-                continue
-            if planned and planned.after or (not planned and self.workspace.stat(folder)):
-                raise self.order.refusal("drift", f"{folder} is no longer a folder. Move it away.")
-            self.deltas[folder] = Delta(
-                folder, planned and planned.before, Version(stat.S_IFDIR | new_file_mode(), 0, "")
-            )
+            self.provide_folder(folder)
+
+    def provide_folder(self, path: str) -> None:
+        planned = self.deltas.get(path)
+        will_stand = planned.after if planned else survey(self.workspace, path, ())
+        if not will_stand:
+            self.deltas[path] = Delta(path, planned and planned.before, Version(stat.S_IFDIR | new_file_mode(), 0, ""))
+        elif not is_dir(will_stand):
+            raise self.order.refusal("drift", f"{path} is no longer a folder. Move it away.")
 
     def to_save(self) -> Iterator[tuple[str, bytes]]:
         """Both sides of each delta, where the store lacks them: what goes must be there for a redo."""
@@ -8409,6 +8514,8 @@ def find_entry(timeline: Timeline, order: UndoOrder, backup_id: str) -> HistoryE
 def default_entry(timeline: Timeline, order: UndoOrder, undone: set[str]) -> HistoryEntry:
     """For `rollback`, the newest backup. For `undo`, the newest edit or command that still stands."""
     store, workspace = timeline.store, timeline.workspace
+    narrow = (entry for entry in store.entries() if entry.id not in undone and under(entry.scope, order.path))
+    undone_there = {key for entry in narrow for key in entry.undoes_part_of}
     for entry in reversed(store.entries()):
         if order.rollback:
             fits = is_backup(entry)
@@ -8416,8 +8523,13 @@ def default_entry(timeline: Timeline, order: UndoOrder, undone: set[str]) -> His
             fits = entry.kind == "run" and entry.author == order.author and entry.id not in undone
         elif entry.is_step and entry.kind in ("edit", "command") and entry.id not in undone:
             fits = not order.path or any(under(order.path, delta.path) for delta in store.deltas(entry))
+            fits = fits and entry.id not in undone_there
         else:
             fits = entry.kind == "unreadable"  # Nobody can tell what it is, so it is not passed over in silence.
+        if fits and entry.in_passing and not order.force and entry.commands[0] in names_in(timeline.leases):
+            doubt = f"`{shorten(entry.label, 60)}` is still running, so it may be it or the user that changed"
+            advice = f"To take that back, give the id {entry.id}; history lists the others."
+            raise order.refusal("unclear", f"{doubt} {some_of(entry.names, entry.files)}. {advice}")
         if fits:
             return entry
     lack = f"there are no backups of {workspace.root}." if order.rollback else "there is nothing to undo."
@@ -8463,7 +8575,8 @@ def check_reversal(reversal: Reversal, entry: HistoryEntry, steps: Sequence[Hist
         return
     if is_undone:
         raise order.refusal("no_change", f"{entry.id} is already rolled back.")
-    if any(is_lost(store.contents, path, version) for path, version in reversal.lost.items()):
+    has_loss = any(is_lost(store.contents, path, version) for path, version in reversal.lost.items())
+    if has_loss or reversal.barred:
         told = " ".join(f"{warning}." for warning in reversal.warnings())
         raise order.refusal("not_saved", f"nothing of {entry.id} can be taken back. {told} An earlier id still can.")
     if not reversal.chains:
@@ -8475,6 +8588,29 @@ def check_reversal(reversal: Reversal, entry: HistoryEntry, steps: Sequence[Hist
         raise order.refusal("no_change", f"the files of {entry.id} are already as they were before it. {cause}")
 
 
+def steps_to_undo(store: Store, order: UndoOrder, entry: HistoryEntry, undone: set[str]) -> list[HistoryEntry]:
+    """Oldest first."""
+    missing = sum(key not in store.paths for key in entry.members)
+    if missing and not order.force:
+        lack = f"{missing} of the {len(entry.members)} entries of {entry.id} have been dropped from history"
+        raise order.refusal("not_saved", f"{lack}. Force takes the others back.")
+    if order.since:
+        return steps_since(store, entry)
+    steps = steps_of(store, entry)
+    return [step for step in steps if step.id not in undone] or steps
+
+
+def undo_entry(store: Store, order: UndoOrder, entry: HistoryEntry, steps: Sequence[HistoryEntry]) -> HistoryEntry:
+    label = f"{order.verb.lower()} {'since' if order.since else 'of'} {entry.id}"
+    partly = []
+    if order.path:
+        label += f" in {order.path}"
+        partly = [step.id for step in steps if not all(under(order.path, d.path) for d in store.deltas(step))]
+    whole = [step.id for step in steps if step.id not in partly]
+    backup_id = backup_id_after(max(store.paths))
+    return HistoryEntry(backup_id, "undo", label, undoes=whole, undoes_part_of=partly, scope=order.path)
+
+
 def undo(timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Cancel) -> Undone:
     """Take back what the order names, with an entry of its own."""
     workspace.policy.require("workspace_write", "changing files")
@@ -8482,33 +8618,23 @@ def undo(timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Can
         raise Error("invalid_input", "Invalid input: give an id or since, not both.")
     with timeline.locked(cancel) as store:
         warnings = timeline.catch_up(cancel)
-        backup_id, undone = backup_id_after(store.newest), undone_ids(store.entries())
+        undone = undone_ids(store.entries())
         named = order.since if order.backup_id is None else order.backup_id
         entry = default_entry(timeline, order, undone) if named is None else find_entry(timeline, order, named)
-        if missing := [key for key in entry.members if key not in store.paths]:
-            if not order.force:
-                lack = (
-                    f"{len(missing)} of the {len(entry.members)} entries of {entry.id} have been dropped from history"
-                )
-                raise order.refusal("not_saved", f"{lack}. Force takes the others back.")
+        steps = steps_to_undo(store, order, entry, undone)
+        if not store.paths.keys() >= set(entry.members):
             warnings.append(PRUNED)
-        steps = steps_since(store, entry) if order.since else steps_of(store, entry)
-        if entry.members and not order.since:
-            steps = [step for step in steps if step.id not in undone] or steps
         reversal = Reversal(timeline, workspace, order, cancel)
-        for step in reversed(steps):
-            reversal.add(store.deltas(step))
+        reversal.add(steps)
         with writing(workspace, cancel):
-            deltas = reversal.plan()
+            deltas = sorted(reversal.plan(), key=lambda delta: delta.path)
             check_reversal(reversal, entry, steps, entry.id in undone)
-            label = f"{order.verb.lower()} {'since' if order.since else 'of'} {entry.id}"
-            whole = [step.id for step in steps if all(under(order.path, d.path) for d in store.deltas(step))]
-            record = HistoryEntry(backup_id, "undo", label + f" in {order.path}" * bool(order.path), undoes=whole)
+            record = undo_entry(store, order, entry, steps)
             timeline.carry_out(workspace, record, deltas, reversal.to_save(), store.contents.get)
     if old_head := next((step.old_head for step in steps if step.old_head), ""):
         warnings.append(f"Git's HEAD was {old_head} before. Files are restored, but not git's refs, index or stash.")
-    files = changed_files(sorted(deltas, key=lambda delta: delta.path))
-    return Undone(entry, backup_id, files, [*warnings, *reversal.warnings()])
+    folders = [delta.path + "/" for delta in deltas if not delta.operation]
+    return Undone(entry, record.id, changed_files(deltas), folders, [*warnings, *reversal.warnings()])
 
 
 # === Shell scanning ===
@@ -18966,7 +19092,9 @@ def undone_lines(undone: Undone, since: bool) -> list[str]:
     for verb, operations in ("Restored", ("add", "update")), ("Removed", ("delete",)):
         if names := [file.path for file in undone.files if file.operation in operations]:
             lines.append(f"{verb}: {some_of(names)}")
-    return [*lines, *["No file had to change."] * (not undone.files), *undone.warnings, f"Backup: {undone.backup_id}"]
+    if not undone.files:
+        lines.append(f"Folders: {some_of(undone.folders)}" if undone.folders else "No file had to change.")
+    return [*lines, *undone.warnings, f"Backup: {undone.backup_id}"]
 
 
 def undo_tool(call: Call) -> Result:

@@ -4123,6 +4123,30 @@ def test_hidden_paths_are_never_copied_and_stay_out_of_older_entries(ws, toolbox
     assert "Backup" not in sh(box, "true") and "hush" not in ok(box, "history", id=backup_id)
 
 
+def test_a_path_that_a_server_hides_is_not_copied_by_a_verb_without_that_flag(ws, toolbox):
+    before = plant(ws, {".env": "hush\n"})
+    ok(box := toolbox(hide=[".env"]), "exec_command", cmd="cat", yieldTimeMs=0)
+    assert story() == [] and not any(b"hush" in data for _, data in read_tree(store_of(box)).values())
+    sh(plain := toolbox(allow="*"), "rm .env")  # This one's commands can reach it, so it saves it first.
+    ok(plain, "undo")
+    assert read_tree(ws) == before
+
+
+def test_a_source_folder_stays_in_history_and_one_that_is_no_longer_ignored_joins_it(ws, free):
+    plant(ws, {".gitignore": "build\n", "build/gen.py": "1\n", "app/main.py": "1\n"})
+    sh(free, "touch app/pyvenv.cfg")
+    before = plant(ws, {"app/more.py": "1\n", ".gitignore": ""})
+    assert "Changed: app/main.py, app/more.py, build/gen.py\n" in sh(free, "rm */*.py")
+    ok(free, "undo")
+    assert read_tree(ws) == before
+
+
+def test_a_secret_that_goes_with_its_ignore_rule_is_in_no_diff(ws, free):
+    plant(ws, {"api/.gitignore": ".env\nkeys/\n", "api/.env": "hush\n", "api/keys/a": "hush\n", "api/f": "1\n"})
+    assert "in no diff: api/.env, api/keys/a\n" in sh(free, "rm -r api")
+    assert "hush" not in ok(free, "show_changes")
+
+
 def test_what_cannot_be_read_costs_only_itself(ws, free):
     if os.geteuid() == 0:
         pytest.skip("root can read everything")
@@ -4177,6 +4201,16 @@ def test_a_full_store_gives_up_its_oldest_entries_and_says_what_a_mark_lacks(ws,
     while not box.call("undo").is_error:
         assert read_tree(ws) == trees.pop()
     assert 5 < len(trees) < 24
+
+
+def test_outside_changes_do_not_crowd_out_the_tree(ws, toolbox):
+    box = toolbox(allow="*", history_size="1M")
+    for _ in range(14):
+        before = plant(ws, {"data": os.urandom(150_000)})
+        sh(box, "true")
+    assert "Not saved" not in sh(box, "rm data") and disk_used(store_of(box)) < codex.MIB
+    ok(box, "undo")
+    assert read_tree(ws) == before
 
 
 def test_what_did_not_fit_is_saved_once_there_is_room(ws, toolbox):
@@ -4496,6 +4530,16 @@ def test_commands_that_run_together_each_give_an_id_that_undoes_their_work(ws, f
     assert os.listdir(ws) == []
 
 
+def test_a_command_whose_change_another_process_claimed_is_told_where_it_went(ws, toolbox):
+    plant(ws, {"x": "1\n"})
+    script = "until [ -e go ]; do sleep 0.01; done; rm x; until [ -e end ]; do sleep 0.01; done"
+    first = in_thread(sh, box := toolbox(allow="*"), script)
+    until(lambda: timeline_of(box).attended)
+    theirs = sh(toolbox(allow="*"), "touch go; while [ -e x ]; do sleep 0.01; done")
+    (ws / "end").touch()
+    assert "may be theirs" in theirs and f"ran at the same time: {backup_of(theirs)}" in first()
+
+
 # === Undo ===
 
 
@@ -4571,8 +4615,62 @@ def test_the_only_copy_of_what_was_not_saved_is_never_removed(ws, free):
     text = sh(free, "gzip -1 huge.csv")
     assert "Not saved (over 64 MiB), so undo cannot bring back: huge.csv\n" in text
     done = cli("rollback", backup_of(text))
-    assert done.returncode == 1 and "force removes it): huge.csv.gz" in done.stderr and (ws / "huge.csv.gz").exists()
+    assert done.returncode == 1 and "id removes it): huge.csv.gz" in done.stderr and (ws / "huge.csv.gz").exists()
     assert "Removed: huge.csv.gz" in ok(free, "undo", force=True)
+
+
+@pytest.mark.parametrize("way", ["polled", "two commands", "narrowed"])
+def test_the_only_copy_stays_when_the_loss_is_spread_over_entries(ws, free, monkeypatch, way):
+    monkeypatch.setattr(codex, "MAX_SAVED_FILE_BYTES", 1000)
+    plant(ws, {"huge": "x" * 2000})
+    if way == "polled":
+        free.call("exec_command", {"cmd": "head -c 9 huge > copy; echo '>'; read x; cat huge > copy; rm huge"})
+        type_into(free, "\n", closeStdin=True)
+        assert "cannot bring back: huge" in refused(free, "undo")
+    elif way == "two commands":
+        first = backup_of(sh(free, "gzip -k huge"))
+        sh(free, "rm huge")
+        assert "not saved" in refused(free, "undo", since=first)
+    else:
+        sh(free, "mkdir d; mv huge d")
+        ok(free, "undo", path="d")
+    (left,) = ws.iterdir()
+    assert (zlib.decompress(left.read_bytes(), 31) if left.suffix else left.read_bytes()) == b"x" * 2000
+
+
+def test_a_bare_undo_does_not_take_the_users_saves_for_a_running_commands(ws, free):
+    ok(free, "exec_command", cmd="cat", yieldTimeMs=0)
+    mine = plant(ws, {"mine": "1\n"})
+    ok(free, "write", path="ours", content="1\n")
+    ok(free, "undo")
+    assert "`cat` is still running, so it may be it or the user that changed mine" in refused(free, "undo")
+    assert read_tree(ws) == mine
+
+
+def test_undoing_a_change_of_mode_leaves_later_content(ws, free):
+    plant(ws, {"tool": b"\0old", "gone": "1\n"})
+    sh(free, "chmod +x tool gone")
+    plant(ws, {"tool": b"\0mine"})
+    (ws / "gone").unlink()
+    ok(free, "undo")
+    assert read_tree(ws) == planted(ws, {"tool": b"\0mine"})
+
+
+def test_an_undo_of_one_path_steps_back_too(ws, free):
+    plant(ws, {"a": "0\n", "b": "0\n"})
+    for number in 1, 2:
+        sh(free, f"echo {number} | tee a b")
+    for number in 1, 0:
+        ok(free, "undo", path="a")
+        assert [(ws / name).read_text() for name in "ab"] == [f"{number}\n", "2\n"]
+
+
+def test_odd_names_come_back_and_one_that_tools_may_not_write_stops_no_other(ws, free):
+    before = plant(ws, dict.fromkeys(["a b\n", "caf\udce9", "-rf", "~", "x\\y", "é/\x1b[31m"], "1\n"))
+    assert "\x1b" not in sh(free, "find . -mindepth 1 -delete; touch .Git")
+    assert "since tools may not write it: .Git" in ok(free, "undo")
+    (ws / ".Git").unlink()
+    assert read_tree(ws) == before
 
 
 def test_what_was_moved_without_being_saved_is_moved_back(ws, free, monkeypatch):
@@ -4598,7 +4696,8 @@ def test_modes_come_back_even_where_they_forbid_writing(ws, free):
     for name, mode in {"d/private": 0o600, "d/e": 0o700, "locked": 0o555}.items():
         (ws / name).chmod(mode)
     before = read_tree(ws)
-    for command in "rm -r d", "chmod -R a-w d", "cp -a locked copy", "chmod u+w locked; rm -r locked":
+    commands = ["rm -r d", "chmod -R a-w d", "cp -a locked copy", "chmod u+w locked; rm -r locked"]
+    for command in *commands, "echo 2 > locked/f", "chmod 000 d/private":
         sh(free, command)
         ok(free, "undo")
         assert read_tree(ws) == before, command
@@ -4636,9 +4735,9 @@ def test_a_group_member_keeps_the_group_of_a_file(ws):
     ws.chmod(0o777)
     # The member may not be able to reach the scratch folder or the standard library, so the writer is called by itself.
     script = f"""{IMPORT}
-import os, types
+import fcntl, hashlib, os, types, unicodedata
 os.setgroups([1235]); os.setresgid(*[4321] * 3); os.setresuid(*[4321] * 3)
-now = codex.Version(0o102664, 1, "1", (1234, 1235))
+now = codex.Version(0o102664, 6, codex.sha256(open("f", "rb").read()), (1234, 1235))
 workspace = codex.Workspace(".", types.SimpleNamespace(hidden=()))
 codex.Writer(workspace, [codex.Delta("f", now, now)], {{"f": "t"}}).carry_out(lambda _: b"x", False)
 """
