@@ -11257,6 +11257,8 @@ def shipped(functions: Sequence[Callable[..., object]], constants: Json, *args: 
 # layers: copy-on-write views that all commands share. The file tools reach what is private in them, and nothing real.
 
 SHARED_TMP = os.sep + "tmp"  # Only level `namespace` relies on it. Termux has none.
+# They keep a scratch folder that lies in a root out of history and out of git.
+SCRATCH_MARKS = {"CACHEDIR.TAG": b"Signature: 8a477f597d28d172789f06886806bc55\n", ".gitignore": b"*\n"}
 MAX_LINKS = 40
 # Caches below the home folder, and the variables that move each.
 CACHES = {".cache": "XDG_CACHE_HOME", ".npm": "npm_config_cache", ".cargo": "CARGO_HOME", "go": "GOPATH"}
@@ -11970,7 +11972,8 @@ class Screen:
             if margin:
                 margin -= self.columns
             elif self.row:
-                self.go(self.row - 1, len(self.rows[self.row - 1]))
+                self.row -= 1
+                self.column = len(self.rows[self.row])
                 margin = self.margin()
         self.go(self.row, margin + offset)
 
@@ -12564,6 +12567,9 @@ class Processes:
                     top = tempfile.gettempdir()
                 os.mkdir(path := os.path.join(real_path(top), f"codex-py-{os.urandom(4).hex()}"), 0o700)
                 self.scratch_dir = path
+                if within_any(path, self.policy.roots):
+                    for file, mark in SCRATCH_MARKS.items():
+                        write_private(os.path.join(path, file), [mark])
             return private_folder(self.scratch_dir, name).rstrip(os.sep)
 
     def temporary(self) -> str:
@@ -12889,6 +12895,8 @@ class Hints:
             yield f"Commands share a loopback of their own. A server that none of them started takes {flags}."
         elif self.shows(OFFLINE_SIGNS):
             way = "Only programs that use $HTTPS_PROXY can reach a host that --allow-host names."
+            if self.shows("fetch failed"):
+                way += " Node's fetch does with NODE_USE_ENV_PROXY=1, from version 22.21."
             yield f"The sandbox keeps the network off. {way} The operator can allow all of it with --network."
 
     def of_hidden_paths(self) -> Iterator[str]:
@@ -13016,8 +13024,7 @@ class Site:
         self.fenced = self.confined and not unfenced
         self.private_network = level == "namespace" and not limits.network
         self.view = View() if unfenced else processes.view()
-        scratch = {} if unfenced else {"TMPDIR": processes.temporary()}
-        self.variables: Mapping[str, str] = {**processes.env, **scratch, "PWD": cwd}
+        self.variables: Mapping[str, str] = {**processes.env, "TMPDIR": processes.temporary(), "PWD": cwd}
         self.names_left = MAX_GLOB_NAMES
 
     def resolve(self, path: str) -> str:

@@ -6192,9 +6192,18 @@ def test_the_file_tools_reach_what_is_private_in_tmp_and_nothing_real(ws, other_
     assert read_tree(other_tmp) == before and (ws.parent / "outside").read_text() == "real\n"
 
 
+def test_a_scratch_folder_inside_a_root_is_in_neither_history_nor_git(ws, toolbox, monkeypatch):
+    make_repo(ws, {"tmp/kept": ""})
+    monkeypatch.setenv("TMPDIR", str(ws / "tmp"))
+    text = outcome_of(toolbox(), 'echo x > "$TMPDIR/f"; git status --short')
+    assert text.startswith("[sandbox") and "Backup" not in text and list(ws.glob("tmp/*/t/f"))
+
+
 def test_under_full_access_tmp_is_real_and_no_tool_pretends_otherwise(other_tmp, confined):
     printed(box := confined("namespace", access="full_access"), f"touch {other_tmp}/real")
     assert "$TMPDIR" in refused(box, "write", path=f"{other_tmp}/f", content="")
+    ok(box, "write", path="$TMPDIR/f", content="shared\n")
+    assert printed(box, 'cat "$TMPDIR/f"') == "shared\n"
     assert os.listdir(other_tmp) == ["real"]
 
 
@@ -6375,6 +6384,20 @@ def test_a_refusal_names_each_host_once_even_when_the_command_succeeds(online):
     assert (
         "--allow-host d.invalid:443" in cli("exec", "--allow", "curl", "--", "curl", "-s", "https://d.invalid").stderr
     )
+
+
+def test_a_refusal_finds_its_command_through_an_ipv6_socket_as_java_uses(ws, online):
+    write_tree(
+        ws,
+        {
+            "send.py": SEND_SCRIPT.replace(
+                'removeprefix("http://").split(":")', 'replace("http://", "::ffff:").rsplit(":", 1)'
+            )
+        },
+    )
+    write_tree(ws, {"request": "CONNECT a.invalid:443 HTTP/1.1\r\n\r\n"})
+    need(os.path.exists("/proc/net/tcp6"), "IPv6")
+    assert "--allow-host a.invalid:443" in printed(online(), "python3 -IS send.py")
 
 
 def test_an_allowed_host_that_is_down_is_not_called_refused(online):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import io
 import json
 import os
+import re
 import stat
 import zlib
 from collections.abc import Callable
@@ -217,6 +219,31 @@ SOURCES = [
 ]
 RULES = ["**/a/**/*.{py,c}\n!/src/\n# c\n\\#a\\ \n[a-z][!0-9][[:alpha:]]?*\r\n[]-a]\\\n"]
 
+
+def terminal(data: bytes) -> None:
+    for step in 3, len(data) + 1:
+        transcript = codex.Transcript(str, columns=10)
+        for at in range(0, len(data), step):
+            transcript.add(data[at : at + step])
+        assert not re.search("[\r\b]", transcript.take().take()[0])
+
+
+def proxy_request(data: bytes) -> None:
+    head = codex.read_head(io.BufferedReader(io.BytesIO(data)))
+    assert codex.closing_head(head).count(b"\r\n\r\n") == 1 or not head[0]
+    assert (codex.body_size(head) or 0) >= 0
+    if request := re.fullmatch(codex.PROXY_REQUEST, head[0]):
+        for host in codex.parse_host(request[1] or request[3]):
+            assert codex.parse_host(host) == (host,)
+
+
+OUTPUTS = ["1%\r2%\r\n\x1b[1A\x1b[2Kdone \b|\n", "\x1b[H\x1b[2J\x1b7a\x1b[3;4Hé\x1b8\x1b]0;title\x07\x1b[2P\x1b[5G"]
+PROXY_REQUESTS = [
+    "CONNECT [::1]:443 HTTP/1.1\r\nHost: a\r\n\r\n",
+    "POST http://me@a.example:81/x?y HTTP/1.1\r\nContent-Length: 1\r\nProxy-Connection: keep-alive\r\n\r\nx",
+]
+
+
 TARGETS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
     target.__name__: (target, [seed.encode() for seed in seeds])
     for target, seeds in [
@@ -228,5 +255,7 @@ TARGETS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
         (ignore, RULES),
         (git_files, GIT_FILES),
         (outline, SOURCES),
+        (terminal, OUTPUTS),
+        (proxy_request, PROXY_REQUESTS),
     ]
 }

@@ -1,11 +1,13 @@
 """Confined commands through MCP."""
 
+import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import median
 
 from client import SERVERS, Client, connect, result_of, text_of
-from harness import INSTALLED, RIVAL, Cost, compare, expect, report, side_by_side, usage
+from harness import INSTALLED, RIVAL, Cost, compare, expect, report, side_by_side, usage, write_files
 
 
 def run_true(name: str) -> Cost:
@@ -28,6 +30,25 @@ def repl_steps(client: Client) -> Iterator[float]:
         yield time.perf_counter() - began
 
 
+def refused_installs(client: Client) -> None:
+    write_files({"package.json": "{}"})
+    python = Path(os.environ["CODEX_PY_PEERS"], "python-for-all/bin/python")
+    Path("python").symlink_to(python)
+    installs = {
+        "pip": "./python -m pip install -i https://index.invalid/simple",
+        "npm": "npm install --registry https://index.invalid",
+    }
+    for name, install in installs.items():
+        times = []
+        for _ in range(3):
+            began = time.perf_counter()
+            client.start("exec_command", cmd=f"{install} greeting")
+            result = client.receive()["result"]
+            times.append(time.perf_counter() - began)
+            expect("--allow-host index.invalid:443" in text_of(result), result)
+        report(f"{name} gives up on a host that is not allowed", median(times), "s", 2)
+
+
 def run() -> None:
     """commands through MCP"""
     costs = side_by_side(run_true, [INSTALLED, RIVAL], runs=3)
@@ -45,3 +66,5 @@ def run() -> None:
         for _ in [client.start("exec_command", cmd="sleep 0.5") for _ in range(50)]:
             result_of(client.receive())
         report("50 concurrent `sleep 0.5`", time.perf_counter() - began, "s", 2)
+
+        refused_installs(client)
