@@ -9407,7 +9407,7 @@ def args_of(word: Word, known: Known) -> list[Arg]:
 
 MAX_VARIABLES = 256
 MAX_TRACE_DEPTH = 100
-MAX_TRACE_WORK = 25 * MAX_COMMAND_CHARS  # In characters. Loops and functions are read more than once.
+MAX_TRACE_WORK = 20 * MAX_COMMAND_CHARS  # In characters. Loops and functions are read more than once.
 STEP_WORK = 20
 INHERITED = (FOLDER_KEY, "PWD", "HOME", "TMPDIR", "PATH", "IFS")
 SET_BY_THE_SHELL = r"_|REPLY|MAPFILE|OPT(?:ARG|IND)|PIPESTATUS|FUNCNAME|LINENO|SECONDS|DIRSTACK|COPROC|BASH.*"
@@ -9472,7 +9472,7 @@ class ShellFlow:
         crowded = len(kept) > MAX_VALUES or (name not in known and len(known) >= MAX_VARIABLES)
         if unsure or crowded or re.fullmatch(SET_BY_THE_SHELL, name) or any(value.is_computed for value in kept):
             kept = ()
-        self.spend(1)
+        self.spend(STEP_WORK // 2)
         self.writes.append((name, kept))
         if kept:
             known[name] = kept
@@ -9615,6 +9615,7 @@ class ShellFlow:
         self.calling.append(name)
         for body in list(self.functions[name]):
             inner, mark = dict(known), len(self.writes)
+            self.spend(STEP_WORK)
             self.called.add(id(body))
             self.walk(body.items, inner)
             self.leave(known, inner, mark)
@@ -9875,6 +9876,9 @@ class Trace(ShellFlow):
         with self.subshell(known) as apart:
             if options.keys() & {"-C", "--chdir"}:
                 self.write(apart, FOLDER_KEY)
+                self.write(apart, "PWD")
+            if name in ("env", "exec") and options.keys() & {"-", "-i", "-u", "-c", "--ignore-environment", "--unset"}:
+                self.forget(apart, keep=(FOLDER_KEY, "PWD", "PATH"))
             for setting in settings:
                 self.assign_arg(apart, setting)
             self.run(inner, apart, functions=False)
@@ -10031,7 +10035,7 @@ class Trace(ShellFlow):
                 self.frozen.add(variable[1])
             if "=" in variable[2]:
                 self.assign_arg(known, arg)
-            elif name not in ("export", "readonly"):
+            elif flags or name not in ("export", "readonly"):
                 self.write(known, variable[1])
             if name == "readonly" or "r" in flags:
                 self.frozen.add(variable[1])
@@ -10242,7 +10246,8 @@ CARRIERS = """
 RUNNERS = r"(?:uv|poetry|pipenv|pdm|hatch|conda|mamba|micromamba|pixi) run|(?:bundle|npm|pnpm|yarn|pyenv) exec|npx"
 DEVICES = r"/dev/(?:null|zero|full|u?random|tty|std(?:in|out|err)|fd/[0-9]+)"
 GIT_FOLDER = r"(?i)(?:^|/)\.git(?:/|$)"
-FILE_MODE = r"[0-7]+|(?:[ugoa]*(?:[-+=][rwxXstugo]*)+,?)+"
+FILE_MODE = r"[0-7]+|[ugoa]*[-+=][-+=,rwxXstugoa]*"
+MAX_LACKS = 30
 
 
 class Lack(NamedTuple):
@@ -10284,11 +10289,13 @@ def plain_argv(script: Script) -> list[str]:
     words = [token for token in script.tokens if isinstance(token, Word)]
     if not words or len(words) < len(script.tokens) or is_assignment(words[0]):
         return []
-    for piece in chain.from_iterable(word.pieces for word in words):
-        if piece.source or not (piece.quoted or re.fullmatch(r"[^*?[{~]*", piece.text)):
-            return []
-    argv = ["".join(piece.text for piece in word.pieces) for word in words]
-    return [] if argv[0] in SHELL_BUILTINS.split() or "/" in argv[0] else argv
+    try:
+        rebuilt_script(script)
+    except Error:
+        return []
+    args = [arg for word in words for arg in fields_of(word.pieces, {})]
+    needs_shell = args[0].text in SHELL_BUILTINS.split() or "/" in args[0].text
+    return [] if needs_shell or any(arg.kind != "fixed" for arg in args) else [arg.text for arg in args]
 
 
 def listed(patterns: Sequence[str], *names: str) -> bool:
@@ -10304,9 +10311,131 @@ def path_operands(args: Sequence[Arg]) -> list[Arg]:
     """What rm, rmdir or chmod would act on."""
     texts = [arg.text for arg in args]
     end = texts.index("--") if "--" in texts else len(args)
-    operands = [arg for arg in args[1:end] if not arg.text.startswith("-")] + list(args[end + 1 :])
-    has_mode = program_name(texts[0]) == "chmod" and operands and re.fullmatch(FILE_MODE, operands[0].text[:40])
+    operands = [arg for arg in args[1:end] if arg.kind == "many" or not arg.text.startswith("-")]
+    operands += args[end + 1 :]
+    has_mode = program_name(texts[0]) == "chmod" and operands and re.fullmatch(FILE_MODE, operands[0].text)
     return operands[1:] if has_mode else operands
+
+
+class ProgramNames:
+    """Finds what each program of a command counts as, by where its name leads."""
+
+    def __init__(self, ground: Ground, strict: bool, as_listed: bool) -> None:
+        self.ground = ground
+        self.strict = strict
+        self.as_listed = as_listed
+        self.identities: dict[tuple[str, str | None, str | None], tuple[str, str]] = {}
+
+    def identify(self, start: Start) -> tuple[str, str]:
+        """What a program counts as: "./*", a bare name or a path. And the file behind any links, if there is one."""
+        key = (start.args[0].text, start.folder, start.search_path)
+        if key not in self.identities:
+            find = self.identify_path if os.path.dirname(key[0]) else self.identify_name
+            self.identities[key] = find(*key)
+        return self.identities[key]
+
+    def on_path(self, name: str, folder: str | None, search_path: str | None) -> tuple[list[str], str]:
+        """The folders that are searched for a name, and the file that is found."""
+        entries = (search_path or "").split(os.pathsep)[:MAX_VALUES] if search_path else []
+        folders = [os.path.join(folder or self.ground.root, entry) for entry in entries]
+        paths = (os.path.join(folder, name) for folder in folders)
+        return folders, next(filter(self.ground.is_file, paths), "")
+
+    def identify_name(self, name: str, folder: str | None, search_path: str | None) -> tuple[str, str]:
+        if name in SHELL_BUILTINS.split():
+            return name, ""
+        folders, found = self.on_path(name, folder, search_path)
+        if found:
+            is_own = self.ground.is_own(self.ground.resolve(os.path.dirname(found)))
+        else:  # An earlier step may install it.
+            is_own = any(self.ground.is_own(self.ground.resolve(folder)) for folder in folders)
+        return "./*" if is_own and not self.as_listed else program_name(name), found and self.ground.resolve(found)
+
+    def identify_path(self, spelled: str, folder: str | None, _: str | None) -> tuple[str, str]:
+        if folder is None and not os.path.isabs(spelled):
+            return spelled if self.strict else "./*", ""
+        path = os.path.normpath(os.path.join(folder or "", spelled))
+        parent, name = os.path.split(path)
+        parent = self.ground.resolve(parent)
+        real = self.ground.resolve(path) if self.ground.is_file(path) else ""
+        if within(parent, self.ground.root) or (not self.strict and self.ground.is_own(os.path.join(parent, name))):
+            return "./*", real
+        if self.strict:  # Only the very file that PATH leads to.
+            usual = self.on_path(name, None, self.ground.variables.get("PATH"))[1]
+            return name if usual and self.ground.resolve(usual) == real else path, real
+        return program_name(name) if real else path, real
+
+
+class PathRules:
+    """Says where the paths of a command lead, and whether it may go there."""
+
+    def __init__(self, policy: Policy, ground: Ground, shell_options: set[str]) -> None:
+        self.policy = policy
+        self.ground = ground
+        self.shell_options = shell_options
+        self.strict = is_strict(policy)
+
+    def named(self, arg: Arg, folder: str | None) -> list[str]:
+        """The paths that an argument names, with its glob expanded. There are none if that cannot be told."""
+        if arg.is_computed or (folder is None and not os.path.isabs(arg.text)):
+            return []
+        literal = os.path.join(folder or "", arg.text)
+        if arg.kind == "fixed":
+            return [literal]
+        pattern = os.path.join(fixed_arg(folder or "").pattern, arg.pattern)
+        return [*self.ground.matches(pattern, self.shell_options), literal]
+
+    def entry(self, path: str) -> str:
+        """Where a path leads, short of a link at its end, which rm removes and does not follow."""
+        folder, name = os.path.split(path)
+        return self.ground.resolve(path) if name in ("", ".", "..") else os.path.join(self.ground.resolve(folder), name)
+
+    def is_editable(self, path: str) -> bool:
+        with suppress(Error):
+            self.ground.check_path(path, True)
+            return within(self.ground.resolve(path), self.ground.root)
+        return False
+
+    def check_place(self, path: str, writes: bool) -> None:
+        if self.strict or not self.ground.is_scratch(self.ground.resolve(path)):
+            self.ground.check_path(path, writes)
+
+    def check_opening(self, opening: Opening) -> None:
+        target, folder, writes = opening
+        if re.fullmatch(DEVICES, target.text):
+            return
+        is_socket = bool(re.match("/dev/(?:tcp|udp)/", target.text))
+        if is_socket and self.ground.private_network and not self.strict:
+            return
+        paths = self.named(target, folder)
+        if not paths and (self.strict or (not self.ground.confined and (writes or is_socket))):
+            advice = 'With no sandbox here, write the path out, or build it from "$TMPDIR", "$PWD" and plain text.'
+            raise shell_refusal(target.text, advice if folder or target.is_computed else "Give cd a literal folder.")
+        for path in paths:
+            if writes or is_socket or self.strict or within_any(self.ground.resolve(path), self.policy.hidden):
+                self.check_place(path, writes)
+
+    def beyond_history(self, name: str, start: Start) -> str:
+        """Why rm, rmdir or chmod could reach what history does not cover, if it could."""
+        for arg in path_operands(start.args):
+            paths = self.named(arg, start.folder)
+            if not paths and not self.ground.confined:
+                return f"With no sandbox here, it takes only literal paths and globs, not {shorten(arg.text, 60)!r}."
+            for path in map(self.ground.resolve if name == "chmod" else self.entry, paths):
+                if not (within(path, self.ground.root) or self.ground.is_scratch(path)):
+                    if self.ground.fenced:  # Then no grant would help, unless it is a --writable folder.
+                        self.ground.check_path(path, False)
+                    return f"{shorten(path)} is outside the workspace, where nothing can be undone."
+        return ""
+
+    def never_removed(self, arg: Arg, paths: list[str]) -> str:
+        root = self.ground.root
+        if any(within(root, path) for path in paths):
+            return "that is the workspace itself, or holds it. Name what is to go inside it."
+        names = [path[len(root) :] for path in paths if within(path, root)] if paths else [arg.text]
+        if any(re.search(GIT_FOLDER, name) for name in names):
+            return "history does not save .git. Use a git command, or ask the user."
+        return ""
 
 
 class Permissions:
@@ -10324,7 +10453,8 @@ class Permissions:
         self.trace = Trace(ground.is_folder, [] if self.denied else [s for s in SHELLS if self.admits(s)])
         self.lacks: dict[Lack, None] = {}
         self.removed: list[str] = []
-        self.identities: dict[tuple[str, str | None, str | None], tuple[str, str]] = {}
+        self.names = ProgramNames(ground, self.strict, self.as_listed)
+        self.paths = PathRules(policy, ground, self.trace.shell_options)
 
     def lack(self, code: str, message: str, grant: str = "") -> None:
         grant = "" if "*" in self.policy.deny else grant
@@ -10362,71 +10492,36 @@ class Permissions:
         return Verdict([], rebuilt_script(script) if self.strict else text, plain_argv(script))
 
     def judge(self) -> None:
-        if self.strict:
+        for check in self.checks():
+            if len(self.lacks) >= MAX_LACKS:
+                self.lack("too_large", "It may lack more than these. Split it up.")
+                return
             with self.noting():
-                check_subset(self.trace)
+                check()
+
+    def checks(self) -> Iterator[Callable[[], object]]:
+        trace = self.trace
+        if self.strict:
+            yield partial(check_subset, trace)
             if self.lacks:
                 return
-        for start in self.trace.starts:
-            with self.noting():
-                self.check_start(start)
+        yield from (partial(self.check_start, start) for start in trace.starts)
         if self.removed:
-            with self.noting():
-                self.check_losses()
-        for doubt in self.trace.doubts:
-            if self.strict or self.denied or not doubt.slight:
-                self.lacks[Lack("shell_syntax", shell_refusal(doubt.token, doubt.advice).message)] = None
-        if self.denied and self.trace.names_by_variable and not self.lacks:
+            yield self.check_losses
+        yield from (partial(self.check_doubt, doubt) for doubt in trace.doubts)
+        if self.denied:
+            yield partial(self.check_denied, trace.functions)  # One can be lost in many ways, and the program run.
+        if self.denied and trace.names_by_variable and not self.lacks:
             # An error can make bash skip an assignment, so no variable is trusted to have lost a denied name.
-            self.check_denied(value.text.partition(" ")[0] for _, value in self.trace.assigned)
-        if self.anything:
-            return
-        for opening in dict.fromkeys(self.trace.openings):
-            with self.noting():
-                self.check_opening(opening)
-        for _, place in self.trace.entered:
-            if place and (self.strict or not self.ground.confined):
-                with self.noting():
-                    self.check_place(place, writes=False)
+            yield partial(self.check_denied, [value.text.partition(" ")[0] for _, value in trace.assigned])
+        if not self.anything:
+            yield from (partial(self.paths.check_opening, opening) for opening in dict.fromkeys(trace.openings))
+        if not self.anything and (self.strict or not self.ground.confined):
+            yield from (partial(self.paths.check_place, place, False) for _, place in trace.entered if place)
 
-    # Programs
-
-    def identify(self, start: Start) -> tuple[str, str]:
-        """What a program counts as: "./*", a bare name or a path. And the file behind any links, if there is one."""
-        key = (start.args[0].text, start.folder, start.search_path)
-        if key not in self.identities:
-            find = self.identify_path if os.path.dirname(key[0]) else self.identify_name
-            self.identities[key] = find(*key)
-        return self.identities[key]
-
-    def on_path(self, name: str, folder: str | None, search_path: str | None) -> tuple[list[str], str]:
-        """The folders that are searched for a name, and the file that is found."""
-        entries = (search_path or "").split(os.pathsep)[:MAX_VALUES] if search_path else []
-        folders = [os.path.join(folder or self.ground.root, entry) for entry in entries]
-        paths = (os.path.join(folder, name) for folder in folders)
-        return folders, next(filter(self.ground.is_file, paths), "")
-
-    def identify_name(self, name: str, folder: str | None, search_path: str | None) -> tuple[str, str]:
-        folders, found = self.on_path(name, folder, search_path)
-        if found:
-            is_own = self.ground.is_own(self.ground.resolve(os.path.dirname(found)))
-        else:  # An earlier step may install it.
-            is_own = any(self.ground.is_own(self.ground.resolve(folder)) for folder in folders)
-        return "./*" if is_own and not self.as_listed else program_name(name), found and self.ground.resolve(found)
-
-    def identify_path(self, spelled: str, folder: str | None, _: str | None) -> tuple[str, str]:
-        if folder is None and not os.path.isabs(spelled):
-            return spelled if self.strict else "./*", ""
-        path = os.path.normpath(os.path.join(folder or "", spelled))
-        parent, name = os.path.split(path)
-        parent = self.ground.resolve(parent)
-        real = self.ground.resolve(path) if self.ground.is_file(path) else ""
-        if within(parent, self.ground.root) or (not self.strict and self.ground.is_own(os.path.join(parent, name))):
-            return "./*", real
-        if self.strict:  # Only the very file that PATH leads to.
-            usual = self.on_path(name, None, self.ground.variables.get("PATH"))[1]
-            return name if usual and self.ground.resolve(usual) == real else path, real
-        return program_name(name) if real else path, real
+    def check_doubt(self, doubt: Doubt) -> None:
+        if self.strict or self.denied or not doubt.slight:
+            raise shell_refusal(doubt.token, doubt.advice)
 
     def check_denied(self, names: Iterable[str]) -> None:
         for name in names:
@@ -10441,7 +10536,7 @@ class Permissions:
         if first.kind == "glob":  # As in: for test in tests/*.sh; do bash $test; done
             if self.denied and start.how == "program":
                 raise shell_refusal(first.text, "Name the program to run in full, without patterns.")
-            for path in self.paths(first, start.folder)[:MAX_VALUES]:
+            for path in self.paths.named(first, start.folder)[:MAX_VALUES]:
                 self.check_program(start._replace(args=[fixed_arg(path), *start.args[1:]]))
         if self.denied:
             self.check_denied(carried_names(start.args))
@@ -10450,7 +10545,7 @@ class Permissions:
 
     def check_program(self, start: Start) -> None:
         spelled = start.args[0].text
-        known, real = self.identify(start)
+        known, real = self.names.identify(start)
         name, linked = program_name(spelled), program_name(real)
         if listed(self.denied, *filter(None, (name, known, spelled, real, linked))):
             self.lack("denied", f"Command '{spelled}' is in denylist")
@@ -10465,10 +10560,18 @@ class Permissions:
         if name in DEFAULT_DENY.split() and not is_projects:
             self.check_guarded(name, start)
         elif not (is_reader or listed(self.defaults, known) or known in self.granted):
+            if not real and spelled in self.own_names:  # As when activating an environment may or may not happen.
+                return
             advice = other_way(start, installed=bool(real)) + operator_advice(known)
             if " " in spelled and not real:
                 advice = "Give the program alone, and its arguments apart from it."
-            self.lack("not_allowed", f"Command '{spelled}' not in allowlist. {advice}", known)
+            self.lack("not_allowed", f"Command '{shorten(spelled)}' not in allowlist. {shorten(advice, 400)}", known)
+
+    @cached_property
+    def own_names(self) -> set[str]:
+        """The bare names that lead into the workspace, in at least one way that the command can go."""
+        starts = (start for start in self.trace.starts if start.args[0].text not in self.defaults)
+        return {start.args[0].text for start in starts if not self.strict and self.names.identify(start)[0] == "./*"}
 
     def check_input(self, shell: str) -> None:
         """A shell that would read its commands from a pipe or a terminal."""
@@ -10479,17 +10582,15 @@ class Permissions:
 
     def check_guarded(self, name: str, start: Start) -> None:
         """A program of the default deny list, which runs where it can do no lasting harm."""
-        why, is_harmless = "", False
-        if name in UNDOABLE and not self.as_listed:
-            why = history_is_off(self.ground.history_gap()) or self.check_operands(name, start)
-            is_harmless = not why
-        elif name in FETCHERS and not self.as_listed:
-            is_harmless = self.ground.private_network
-        if not (is_harmless or self.admits(name)):
+        undoable = name in UNDOABLE and not self.as_listed
+        gap = self.ground.history_gap() if undoable else ""
+        if name == "rm" and not self.strict:
+            self.check_removal(start, relies_on_history=undoable and not gap)
+        why = (history_is_off(gap) or self.paths.beyond_history(name, start)) if undoable else ""
+        is_private = name in FETCHERS and not self.as_listed and self.ground.private_network
+        if not ((undoable and not why) or is_private or self.admits(name)):
             advice = f"{why} {self.guarded_advice(name, start)}".strip()
             self.lack("denied", f"Command '{start.args[0].text}' is in denylist. {advice}", name)
-        if name == "rm" and not self.strict:
-            self.check_removal(start, relies_on_history=is_harmless)
 
     def guarded_advice(self, name: str, start: Start) -> str:
         if re.fullmatch(SYSTEM_CHANGERS, name) and self.ground.fenced:
@@ -10501,85 +10602,23 @@ class Permissions:
             return f"{advice} Other machines also take --network."
         operands = path_operands(start.args)
         if name == "rm" and operands and not any(arg.is_computed for arg in operands):
-            paths = [path for arg in operands for path in self.paths(arg, start.folder)]
-            if paths and all(self.ground.is_file(path) and self.is_editable(path) for path in paths):
+            paths = [path for arg in operands for path in self.paths.named(arg, start.folder)]
+            if paths and all(self.ground.is_file(path) and self.paths.is_editable(path) for path in paths):
                 return f"Delete files with a patch. {advice}"
         if name == "chmod" and any(re.fullmatch(r"[ua]?\+x|7[05][05]", arg.text) for arg in start.args):
             return f"A script needs no mode to run as: bash FILE. {advice}"
         return advice
 
-    # Paths
-
-    def paths(self, arg: Arg, folder: str | None) -> list[str]:
-        """The paths that an argument names, with its glob expanded. There are none if that cannot be told."""
-        if arg.is_computed or (folder is None and not os.path.isabs(arg.text)):
-            return []
-        literal = os.path.join(folder or "", arg.text)
-        if arg.kind == "fixed":
-            return [literal]
-        pattern = os.path.join(fixed_arg(folder or "").pattern, arg.pattern)
-        return [*self.ground.matches(pattern, self.trace.shell_options), literal]
-
-    def entry(self, path: str) -> str:
-        """Where a path leads, short of a link at its end, which rm removes and does not follow."""
-        folder, name = os.path.split(path)
-        return self.ground.resolve(path) if name in ("", ".", "..") else os.path.join(self.ground.resolve(folder), name)
-
-    def is_editable(self, path: str) -> bool:
-        with suppress(Error):
-            self.ground.check_path(path, True)
-            return within(self.ground.resolve(path), self.ground.root)
-        return False
-
-    def check_place(self, path: str, writes: bool) -> None:
-        if self.strict or not self.ground.is_scratch(self.ground.resolve(path)):
-            self.ground.check_path(path, writes)
-
-    def check_opening(self, opening: Opening) -> None:
-        target, folder, writes = opening
-        if re.fullmatch(DEVICES, target.text):
-            return
-        is_socket = bool(re.match("/dev/(?:tcp|udp)/", target.text))
-        if is_socket and self.ground.private_network and not self.strict:
-            return
-        paths = self.paths(target, folder)
-        if not paths and (self.strict or (not self.ground.confined and (writes or is_socket))):
-            advice = 'With no sandbox here, write the path out, or build it from "$TMPDIR", "$PWD" and plain text.'
-            raise shell_refusal(target.text, advice if folder or target.is_computed else "Give cd a literal folder.")
-        for path in paths:
-            if writes or is_socket or self.strict or within_any(self.ground.resolve(path), self.policy.hidden):
-                self.check_place(path, writes)
-
-    def check_operands(self, name: str, start: Start) -> str:
-        """Why rm, rmdir or chmod could reach what history does not cover, if it could."""
-        for arg in path_operands(start.args):
-            paths = self.paths(arg, start.folder)
-            if not paths and not self.ground.confined:
-                return f"With no sandbox here, it takes only literal paths and globs, not {shorten(arg.text, 60)!r}."
-            for path in map(self.ground.resolve if name == "chmod" else self.entry, paths):
-                if not (within(path, self.ground.root) or self.ground.is_scratch(path)):
-                    return f"{shorten(path)} is outside the workspace, where nothing can be undone."
-        return ""
-
     def check_removal(self, start: Start, relies_on_history: bool) -> None:
         """What rm may not name, even if the user granted it."""
         recursive = any(arg.is_computed or re.match("-[a-zA-Z]*[rR]|--r", arg.text) for arg in start.args[1:])
         for arg in path_operands(start.args):
-            paths = [self.entry(path) for path in self.paths(arg, start.folder)]
-            if why := self.never_removed(arg, paths):
+            paths = [self.paths.entry(path) for path in self.paths.named(arg, start.folder)]
+            if why := self.paths.never_removed(arg, paths):
                 self.lack("denied", f"rm may not remove {shorten(arg.text, 80)!r}: {why}")
             elif relies_on_history:
                 inside = (path for path in paths if within(path, self.ground.root))
                 self.removed += [path for path in inside if recursive or not self.ground.is_folder(path)]
-
-    def never_removed(self, arg: Arg, paths: list[str]) -> str:
-        root = self.ground.root
-        if any(within(root, path) for path in paths):
-            return "that is the workspace itself, or holds it. Name what is to go inside it."
-        names = [path[len(root) :] for path in paths if within(path, root)] if paths else [arg.text]
-        if any(re.search(GIT_FOLDER, name) for name in names):
-            return "history does not save .git. Use a git command, or ask the user."
-        return ""
 
     def check_losses(self) -> None:
         """History is asked once, for all that would be removed, since it has to look at the tree."""
@@ -10589,11 +10628,8 @@ class Permissions:
             if error.code != "history_off":
                 raise
             if not self.admits("rm"):
-                self.lack(
-                    "denied",
-                    f"Command 'rm' is in denylist. {history_is_off(error.message)} {operator_advice('rm')}",
-                    "rm",
-                )
+                advice = f"{history_is_off(error.message)} {operator_advice('rm')}"
+                self.lack("denied", f"Command 'rm' is in denylist. {advice}", "rm")
             return
         if lost:
             names = ", ".join(lost[:3]) + (f" and {len(lost) - 3} more" if lost[3:] else "")
@@ -13031,14 +13067,12 @@ class Site:
         self.cancel.check()
         return self.view.resolve(path)
 
-    def seen(self, path: str) -> str:
-        return self.view.reach(self.resolve(path))
-
     def is_folder(self, path: str) -> bool:
-        return len(path) <= MAX_PATH_CHARS and os.path.isdir(self.seen(path))
+        return os.path.isdir(self.view.reach(path))
 
     def is_file(self, path: str) -> bool:
-        return len(path) <= MAX_PATH_CHARS and os.path.isfile(self.seen(path))
+        self.cancel.check()
+        return os.path.isfile(self.view.reach(os.path.normpath(path)))
 
     def is_scratch(self, path: str) -> bool:
         return self.processes.is_scratch(path) and not within(path, self.root)
@@ -13050,7 +13084,7 @@ class Site:
 
     def names(self, folder: str) -> list[str]:
         try:
-            names = sorted(os.listdir(self.seen(folder)))
+            names = sorted(os.listdir(self.view.reach(self.resolve(folder))))
         except OSError:
             names = []
         self.names_left -= 1 + len(names)
@@ -13062,7 +13096,7 @@ class Site:
         """What bash's globbing would give, under its options."""
         from fnmatch import fnmatchcase
 
-        first, *parts = pattern.split("/")
+        first, *parts = pattern.replace(os.sep, "/").split("/")
         fold = str.lower if "nocaseglob" in options else str
         paths = [first + "/"]
         for part in parts:
@@ -14953,7 +14987,8 @@ class Seen:
 # === Tool model ===
 # A tool is declared once, as data, and `Toolbox.call` is the only way to it.
 
-SHELL_HELP = "Programs must be on an allowlist. Keep scratch files in $TMPDIR; /tmp is private, where it is writable."
+TMP_HELP = " Use $TMPDIR for scratch files; /tmp is private at sandbox level namespace."
+SHELL_HELP = f"Programs must be on an allowlist.{TMP_HELP}"
 SUBSET_HELP = "Programs must be on an allowlist. Pipes, && and redirection work; $VAR, $(), loops and & do not."
 
 
@@ -15045,9 +15080,8 @@ class Tool(NamedTuple):
 
     def under(self, policy: Policy) -> Tool:
         """With a description that is true of the shell that this policy gives."""
-        return (
-            self._replace(description=self.description.replace(SHELL_HELP, SUBSET_HELP)) if is_strict(policy) else self
-        )
+        text = self.description.replace(SHELL_HELP, SUBSET_HELP) if is_strict(policy) else self.description
+        return self._replace(description=text.replace(TMP_HELP, "") if policy.access == "full_access" else text)
 
     def schema(self, expert: bool = True) -> Json:
         return object_schema(self.params, expert)

@@ -5098,6 +5098,7 @@ rm f; echo $HOME ¦ rm f; echo 'open ¦ echo rm f | bash ¦ ./link f ¦ $'\x72m'
 busybox rm f ¦ uv run rm f ¦ timeout $(echo 5 rm) f ¦ find f $(echo -exec rm {} +) ¦ x=rm⏎: $((1/0)); x=ls⏎$x f
 /bin/r[m] f ¦ r\⏎m f ¦ echo '; rm f' | xargs -I{} sh -c 'echo {}' ¦ rm() { :; }; unset -f rm; rm f
 rm() { :; }; bash -c 'rm f' ¦ echo "$\⏎(rm f)"
+rm() { :; }; export -f rm; env -i bash -c 'rm f' ¦ rm() { :; }; unset -f $(echo rm); rm f
 """
     for text in listed_commands(texts):
         assert "Policy violation" in refused(box, "bash", command=text), text
@@ -5392,6 +5393,7 @@ def test_a_program_counts_by_what_its_name_resolves_to(ws, box, tmp_path):
     (ws / "link").symlink_to(shutil.which("dd"))
     for text in "source .venv/bin/activate && mine", "PATH=.venv/bin:$PATH mine", "./service", "../other/python3":
         assert printed(box, text) == "ran\n"
+    assert printed(box, "[ -d .venv ] && . .venv/bin/activate; mine") == "ran\n"
     for text in "mine", "(. .venv/bin/activate); mine", "../other/mine", "PATH=../other mine", "bash ../other/mine":
         assert "not in allowlist" in verdict_on(box, text), text
     for text in "./link", ". .venv/bin/activate; dd", ". .venv/bin/activate; masscan":
@@ -5425,7 +5427,7 @@ def test_rm_is_refused_what_could_not_be_brought_back(ws, confined, level):
         "huge.bin: history has not": "rm data/*.bin ¦ rm -r data ¦ for f in d*/*; do rm $f; done ¦ cd no; rm -r d*",
         "vendor/clone/.git": "rm -rf vendor ¦ env rm -rf -- vendor/clone",
         "keep/secret": "rm -r keep ¦ sh -c 'rm keep/secret'",
-        "outside the workspace": "rm /etc/passwd ¦ chmod 777 /etc ¦ rmdir /usr/* ¦ cd /etc; rm passwd",
+        "is outside": "rm /etc/passwd ¦ chmod 777 /etc ¦ rmdir /usr/* ¦ cd /etc; rm passwd",
     }
     for reason, texts in rows.items():
         assert [text for text in listed_commands(texts) if reason not in str(verdict_on(box, text))] == []
@@ -5440,6 +5442,24 @@ def test_without_history_rm_is_denied_with_advice_that_can_be_followed(ws, confi
         said = verdict_on(box, text)
         assert "only while history is on" in said and "bash FILE" not in said
         assert ("with a patch" in said, "--allow" in said) == (writes and text == "rm f", writes)
+
+
+def test_with_no_sandbox_rm_takes_only_paths_that_are_certain(confined):
+    texts = r"""
+rm -$x f ¦ cd "$x"; rm f ¦ unset TMPDIR; rm -r "$TMPDIR"/* ¦ env -i sh -c 'rm -r "$TMPDIR"/*' ¦ ls | xargs rm
+export -n TMPDIR; sh -c 'rm -r "$TMPDIR"/*' ¦ env -C / sh -c 'rm "$PWD/f"' ¦ ls && x=a; rm -r ./$x ¦ chmod $x f
+"""
+    box = confined("none")
+    assert [text for text in listed_commands(texts) if "only literal paths" not in str(verdict_on(box, text))] == []
+    assert verdict_on(box, f"chmod {'+' * 100}z f") is None
+
+
+def test_the_descriptions_tell_of_the_shell_that_the_policy_gives(toolbox):
+    boxes = toolbox(), toolbox(access="full_access"), toolbox(**STRICT)
+    for name in "exec_command", "bash":
+        texts = [box.declared[name].description for box in boxes]
+        assert ["/tmp is private" in text for text in texts] == [True, False, False]
+        assert ["loops and & do not" in text for text in texts] == [False, False, True]
 
 
 def test_curl_runs_only_where_it_has_a_network_of_its_own(confined):
@@ -5472,6 +5492,8 @@ def test_a_refusal_gives_all_that_is_lacking_and_a_way_that_works(confined):
     said = verdict_on(box, "vim f; sudo apt install x; ssh host; pkill node; $x; vim g").splitlines()
     wanted = ["edit tools.*--allow vim", "ask the user", "--allow ssh.*--network", "write_stdin", "in full"]
     assert len(said) == len(wanted) and all(map(re.search, wanted, said)), said
+    assert len(verdict_on(box, ";".join(f"p{n}" for n in range(1000))).splitlines()) == codex.MAX_LACKS + 1
+    assert "--allow" not in verdict_on(box, "rm /etc/passwd")
     assert "--allow sudo" not in said[1] and "--allow sudo" in verdict_on(confined("none"), "sudo ls")
 
 
@@ -5534,6 +5556,7 @@ def test_nobody_is_asked_for_what_a_grant_cannot_give(ws, confined, unlisted):
         ({"hide": [ws / "secret"]}, "gadget < secret"),
         ({"access": "read_only", "sandbox": "off"}, "gadget"),
         ({"history_size": 0}, "rm -rf .git"),
+        ({"hide": [ws / "secret"], "sandbox": "off"}, "rm secret ../other"),
         ({}, "gadget; $x"),
     ]
     for settings, text in rows:
