@@ -1824,6 +1824,7 @@ class Walk:
         self.followed: set[str] = set()
         self.partial = False
         self.ignored: list[str] = []  # A folder has a final slash.
+        self.hidden = 0
         self.links: list[str] = []
         self.unreadable: list[str] = []
 
@@ -1864,6 +1865,7 @@ class Walk:
         for name in sorted(found.keys() - skipped):
             path, kind = base + name, kind_of(found[name])
             if self.workspace.hidden and self.workspace.hides(real_base + name):
+                self.hidden += 1
                 continue
             if ignores and name not in self.named and ignores(name, kind == "folder"):
                 self.ignored.append(path + "/" if kind == "folder" else path)
@@ -2081,7 +2083,8 @@ RUST = Language(
     generics=True,
 )
 
-C_ATTRIBUTE = r"(?:[A-Z_][A-Z_\d]*|__attribute__|__declspec|alignas|decltype|noexcept|requires|explicit)\(\)"
+# Without the \b, a run of these could be split in exponentially many ways.
+C_ATTRIBUTE = r"\b(?:[A-Z_][A-Z_\d]*|__attribute__|__declspec|alignas|decltype|noexcept|requires|explicit)\(\)"
 C_NAME = r"(?P<name>(?:\w+(?:<>)?::)*(?:operator\b(?:\(\))?[^(]*|~?\w+))(?:<>)?\(\)"
 C_BEFORE_NAME = rf"(?:{C_ATTRIBUTE}|\"\"|\[\]|[\w :<>*&])*?(?:(?<![\w:~])|(?=~))(?!{C_ATTRIBUTE})"
 C_AFTER_NAME = r"(?:$|[{:=&,A-Z_-]|\[\].|(?:const|volatile|noexcept|throw|override|final|requires|try|asm)\b)"
@@ -14039,6 +14042,8 @@ class Selection:
         if ignored:
             shown = some_of(sorted(ignored, key=lambda path: path.count("/", 0, -1)))
             yield f"[Skipped as ignored by git: {shown}. Give one as path, or set includeIgnored.]"
+        if empty and self.walk.hidden:
+            yield f"[Skipped as hidden from tools: {plural(self.walk.hidden, 'path')}.]"
         yield from self.link_notes(empty, linked_files)
         yield from walk_notes(self.walk)
 

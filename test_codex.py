@@ -2103,6 +2103,11 @@ def test_an_outline_says_when_it_has_lost_its_way(text):
     assert spans[0][:2] == ("f", 1) and "do not seem to pair up" in caveat
 
 
+def test_a_run_of_macros_cannot_stall_an_outline():
+    text = "DECLARE_HANDLE(a)\n" * 40 + "int b;\nint f() {}\n"
+    assert spans_of("a.c", text) == ([("f", 42, 42)], "")
+
+
 def test_any_damage_gives_an_outline_within_the_file():
     rng = random.Random(15)
     for filename, sample in [*MARKED_SOURCES.items(), ("a.md", MARKED_SOURCES["a.rb"])]:
@@ -7747,6 +7752,7 @@ def test_a_link_is_followed_by_its_name_or_said_to_be_skipped(ws, toolbox):
     assert "app/shared" in ok(box, "glob", pattern="app/*/a.py")
     assert "out of the workspace: app/away. A command can" in ok(box, "grep", pattern="far")
     assert ok(box, "glob", pattern="away/*").startswith("No files found")
+    assert "hidden from tools: 1 path." in ok(box, "glob", pattern="c.py")
     everything = ok(box, "glob", pattern="{loop,spy}/**")
     assert "app/loop/b.py" in everything and "app/spy/lib/a.py" in everything and "private" not in everything
 

@@ -8,6 +8,7 @@ import runpy
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,9 +20,10 @@ from oracles import Truth, from_ctags, from_tree_sitter, last_word
 FILES_PER_LANGUAGE = 300
 MAX_FILE_BYTES = 400_000
 RUST = "sources-conda/lib/rustlib/src/rust/library"
+TYPESCRIPT = ("rxjs", "zod", "tldraw")
 PACKAGES = {
     "Python": ["sources-pypi/django/**/*.py"],
-    "TypeScript": [f"sources-npm/{name}/src/**/*.ts*" for name in ("rxjs", "zod", "tldraw")],
+    "TypeScript": [f"sources-npm/{name}/src/**/*.{ending}" for name in TYPESCRIPT for ending in ("ts", "tsx")],
     "Go": [f"sources-conda/go/src/{name}/**/*.go" for name in ("net", "go", "runtime")],
     "Rust": [f"{RUST}/{name}/src/**/*.rs" for name in ("alloc", "core", "std")],
     "C": ["sources-npm/nodegit/vendor/**/*.[ch]", "sources-npm/zstd-napi/deps/**/*.[ch]"],
@@ -117,6 +119,7 @@ def run() -> None:
     """outlines of real packages beside tree-sitter, and Universal Ctags for C and C++; files they reject are skipped"""
     outline = runpy.run_path(os.environ["BENCH_SCRIPT"])["outline"]
     with connect() as client:
-        sizes = [size for language in PACKAGES for size in measure(client, outline, language)]
-        report("median size of all outlines, of the file", median(sizes), "%", 10)
+        sizes = [measure(client, outline, language) for language in PACKAGES]
+        report("median size in the first six languages, of the file", median(chain(*sizes[:6])), "%", 10)
+        report("median size in all, of the file", median(chain(*sizes)), "%")
         growth(client)
