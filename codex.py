@@ -601,9 +601,11 @@ WEB_PORTS = (80, 443)
 
 
 class Setting(NamedTuple):
+    """One setting, from which its flag, its variable, its config key and its help all follow."""
+
     key: str  # The config key and the library's keyword. With hyphens, it is the flag.
     variable: str
-    kind: str  # "text", "path", "number", "size" or "switch"; or the lists "names" and "paths".
+    kind: Literal["text", "path", "number", "size", "switch", "names", "paths"]
     help: str
     choices: tuple[str, ...] = ()
 
@@ -689,6 +691,8 @@ class Policy(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """Everything that the operator decided, read once."""
+
     policy: Policy
     values: Json  # The settings that somebody set, by key, checked and converted.
     env: Mapping[str, str]
@@ -764,33 +768,54 @@ def parse_size(text: str) -> int | None:
     return number if number >= 1024 or not float(size[1]) else None
 
 
+SWITCH_WORDS = {**dict.fromkeys(("1", "true", "yes", "on"), True), **dict.fromkeys(("0", "false", "no", "off"), False)}
+KIND_NAMES = {
+    "text": "text",
+    "path": "a path",
+    "number": "a whole number above 0",
+    "size": "0 or a size with its unit, such as 500M",
+    "switch": "true or false",
+    "names": "a list of strings",
+    "paths": "a list of strings",
+}
+
+
+def convert_list(setting: Setting, value: Any, base: str) -> tuple[str, ...] | None:
+    items = value if isinstance(value, (list, tuple)) else [value]
+    if not all(isinstance(item, (str, os.PathLike)) for item in items):
+        return None
+    if setting.kind == "names":
+        return tuple(filter(None, (name.strip() for item in items for name in os.fspath(item).split(","))))
+    items = value.split(os.pathsep) if isinstance(value, str) else items  # In a list, each path is whole.
+    return tuple(real_path(os.fspath(item), base) for item in items if item)
+
+
+def convert_scalar(setting: Setting, value: Any, base: str) -> str | int | None:
+    if type(value) not in (str, int, bool) and not isinstance(value, os.PathLike):
+        return None
+    text = str(value).strip()
+    if setting.kind == "switch":
+        return SWITCH_WORDS.get(text.lower())
+    if setting.kind == "number":
+        return int(text) if re.fullmatch("[0-9]{1,9}", text) and int(text) else None
+    if setting.kind == "size":
+        return parse_size(text)
+    if setting.choices:
+        spellings = {choice.replace("-", "_"): choice for choice in setting.choices}
+        return spellings.get(text.lower().replace("-", "_"))
+    if isinstance(value, bool):
+        return None
+    return real_path(text, base) if setting.kind == "path" else text
+
+
 def convert_setting(setting: Setting, value: Any, origin: str, base: str = "") -> Any:
     """Check one value. `base` is the folder that relative paths start from."""
-    if setting.kind in ("names", "paths"):
-        items = value if isinstance(value, (list, tuple)) else [value]
-        if all(isinstance(item, (str, os.PathLike)) for item in items):
-            if setting.kind == "names":
-                return tuple(filter(None, (name.strip() for item in items for name in os.fspath(item).split(","))))
-            items = value.split(os.pathsep) if isinstance(value, str) else items  # In a list, each path is whole.
-            return tuple(real_path(os.fspath(item), base) for item in items if item)
-    elif type(value) in (str, int, bool) or isinstance(value, os.PathLike):
-        text = str(value).strip()
-        if setting.kind == "switch" and text.lower() in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-            return text.lower() in ("1", "true", "yes", "on")
-        if setting.kind == "number" and re.fullmatch("[0-9]{1,9}", text) and int(text):
-            return int(text)
-        if setting.kind == "size" and (size := parse_size(text)) is not None:
-            return size
-        if setting.choices:
-            for choice in setting.choices:
-                if choice.replace("-", "_") == text.lower().replace("-", "_"):
-                    return choice
-        elif setting.kind in ("text", "path") and not isinstance(value, bool):
-            return real_path(text, base) if setting.kind == "path" else text
-    kinds = {"switch": "true or false", "number": "a whole number above 0", "text": "text", "path": "a path"}
-    kinds["size"] = "0 or a size with its unit, such as 500M"
-    wanted = " or ".join(setting.choices) or kinds.get(setting.kind, "a list of strings")
-    raise Error("config", f"{origin} must be {wanted}, not {shorten(repr(value), 60)}.")
+    convert = convert_list if setting.kind in ("names", "paths") else convert_scalar
+    converted = convert(setting, value, base)
+    if converted is None:
+        wanted = " or ".join(setting.choices) or KIND_NAMES[setting.kind]
+        raise Error("config", f"{origin} must be {wanted}, not {shorten(repr(value), 60)}.")
+    return converted
 
 
 def read_config(path: str) -> Json:
@@ -943,6 +968,7 @@ def load_settings(given: Json, env: Mapping[str, str], named_folder: str | None 
 # The one path check. A path that passed it is relative, has no links among its folders, and is opened without
 # following any, so a command that swaps a folder for a link in the meantime gains nothing.
 
+WORKSPACE_ID_PATTERN = "ws_[0-9a-f]{12}"
 WORKSPACE_FORMAT = 1
 MAX_FILE_BYTES = 256 * MIB
 # Where clients read, in a project, how to start their servers. Writing there could widen the next start's policy.
@@ -982,6 +1008,8 @@ class Blob(NamedTuple):
 
 
 class Node(Protocol):
+    """Anything with a file mode."""
+
     @property
     def mode(self) -> int: ...
 
@@ -1022,7 +1050,7 @@ def parents(path: str) -> Iterator[str]:
         yield path
 
 
-def workspace_id(root: str) -> str:
+def id_of_root(root: str) -> str:
     return "ws_" + sha256(os.fsencode(root))[:12]
 
 
@@ -1100,7 +1128,7 @@ class Workspace:
 
     @property
     def id(self) -> str:
-        return workspace_id(self.root)
+        return id_of_root(self.root)
 
     def relative(self, absolute: str) -> str:
         return absolute[len(self.root) :].lstrip(os.sep).replace(os.sep, "/")
@@ -1270,7 +1298,7 @@ def new_file_mode() -> int:
 
 
 def workspace_record(policy: Policy, key: str) -> Json | None:
-    if not re.fullmatch("ws_[0-9a-f]{12}", key):
+    if not re.fullmatch(WORKSPACE_ID_PATTERN, key):
         return None
     return read_record(os.path.join(policy.state_dir, "workspaces", key), WORKSPACE_FORMAT)
 
@@ -3384,6 +3412,8 @@ class Change(NamedTuple):
 
 
 class Changing(Protocol):
+    """Anything that says what happens to a path."""
+
     @property
     def path(self) -> str: ...
     @property
@@ -6395,7 +6425,7 @@ def tree_lock(workspace: Workspace, cancel: Cancel | None = None) -> Iterator[No
         stack.enter_context(state_lock(state_dir, cancel=cancel, shared=True))  # Version 0.1.0 takes this one whole.
         for folder in above:
             shared = folder != workspace.root
-            stack.enter_context(named_lock(state_dir, f"tree-{workspace_id(folder)}", cancel, shared=shared))
+            stack.enter_context(named_lock(state_dir, f"tree-{id_of_root(folder)}", cancel, shared=shared))
         yield
 
 
@@ -6425,6 +6455,8 @@ WASTE_SHARE = 0.05  # A pack is rewritten when more of it than this is no longer
 
 
 class Place(NamedTuple):
+    """Where one content lies."""
+
     path: str
     offset: int
     size: int
@@ -6631,7 +6663,7 @@ class HistoryEntry(NamedTuple):
 
 
 def history_folder(policy: Policy, root: str) -> str:
-    return os.path.join(policy.state_dir, "history", workspace_id(root))
+    return os.path.join(policy.state_dir, "history", id_of_root(root))
 
 
 def entry_folders(state_dir: str, key: str) -> tuple[str, str]:
@@ -6642,7 +6674,7 @@ def entry_folders(state_dir: str, key: str) -> tuple[str, str]:
 def entry_paths(policy: Policy, root: str) -> dict[str, str]:
     """By id, oldest first."""
     is_id = re.compile(BACKUP_ID).fullmatch
-    folders = entry_folders(policy.state_dir, workspace_id(root))
+    folders = entry_folders(policy.state_dir, id_of_root(root))
     return dict(
         sorted((name, folder + os.sep + name) for folder in folders for name in names_in(folder) if is_id(name))
     )
@@ -6807,7 +6839,7 @@ def move_history(policy: Policy, old_root: str, root: str) -> None:
     if os.path.exists(old_root) or entry_paths(policy, root):
         return
     for top in "history", "backups":
-        old, new = (os.path.join(policy.state_dir, top, workspace_id(each)) for each in (old_root, root))
+        old, new = (os.path.join(policy.state_dir, top, id_of_root(each)) for each in (old_root, root))
         with suppress(OSError):
             os.rename(old, new)
 
@@ -6837,7 +6869,7 @@ def recover(workspace: Workspace, cancel: Cancel | None = None) -> Workspace:
 
 
 @contextmanager
-def writing(workspace: Workspace, cancel: Cancel) -> Iterator[None]:
+def holding_tree(workspace: Workspace, cancel: Cancel) -> Iterator[None]:
     """Hold a whole tree, so that no other codex.py can change what a plan is made from."""
     workspace.policy.require("workspace_write", "changing files")
     while True:
@@ -6848,7 +6880,9 @@ def writing(workspace: Workspace, cancel: Cancel) -> Iterator[None]:
         recover(workspace, cancel)
 
 
-def commit(workspace: Workspace, pending: str, deltas: Sequence[Delta], content_of: ContentOf, keep: bool) -> None:
+def commit_entry(
+    workspace: Workspace, pending: str, deltas: Sequence[Delta], content_of: ContentOf, keep: bool
+) -> None:
     """Carry out the entry that waits at `pending`, or leave the tree as it was."""
     backup_id = os.path.basename(pending)
     writer = Writer(workspace, deltas, draft_paths(backup_id, deltas))
@@ -7101,20 +7135,25 @@ class Look:
             if not index.version(folder) and index.walks(folder.rpartition("/")[0]):
                 if (info := self.workspace.stat(folder)) and stat.S_ISDIR(info.st_mode):
                     self.compare(folder, info, False)
-        for path, before, after, _ in deltas:
-            known = index.version(path)
-            if index.walks(path.rpartition("/")[0]) and not (known and known.opaque):
-                if not same_content(known, before):
-                    self.note(path, known, before)
-                if not is_dir(after) and path in index.folders:
-                    for inner in {f"{path}/{name}" for name in index.folders[path].versions} - paths:
-                        self.settle(inner, UNTRUSTED, None)
+        for delta in deltas:
+            self.note_unseen(delta, paths)
         for path, _, after, _ in sorted(deltas, key=lambda delta: delta.path):
             stays_closed = is_dir(after) and is_dir(index.version(path)) and not index.walks(path)
             if index.walks(path.rpartition("/")[0]) and not stays_closed:
                 index.put(path, ASSUMED, after)
         unseen, self.deltas = self.deltas, []
         return unseen
+
+    def note_unseen(self, delta: Delta, paths: set[str]) -> None:
+        """Note how the index differs from what an entry, whose paths these are, found at one of them."""
+        path, known = delta.path, self.index.version(delta.path)
+        if not self.index.walks(path.rpartition("/")[0]) or (known and known.opaque):
+            return
+        if not same_content(known, delta.before):
+            self.note(path, known, delta.before)
+        if not is_dir(delta.after) and path in self.index.folders:
+            for inner in {f"{path}/{name}" for name in self.index.folders[path].versions} - paths:
+                self.settle(inner, UNTRUSTED, None)
 
     def scan(self, limit_secs: float, reveals: bool) -> None:
         self.deadline, self.reveals = time.monotonic() + limit_secs, reveals
@@ -7325,6 +7364,8 @@ SMALL_FILE_BYTES = MIB  # An ignored file up to this size, such as .env, is kept
 
 
 class Budget(NamedTuple):
+    """A store's size and its bound, in bytes."""
+
     used: int
     limit: int
     free: int  # On the disk.
@@ -7345,8 +7386,8 @@ class Store:
 
     @contextmanager
     def locked(self, cancel: Cancel) -> Iterator[None]:
-        with named_lock(self.policy.state_dir, f"history-{workspace_id(self.root)}", cancel):
-            os.utime(private_folder(self.policy.state_dir, "history", workspace_id(self.root)))
+        with named_lock(self.policy.state_dir, f"history-{id_of_root(self.root)}", cancel):
+            os.utime(private_folder(self.policy.state_dir, "history", id_of_root(self.root)))
             recover(Workspace(self.root, self.policy), cancel)
             for name in names_in(self.folder):
                 if name.endswith(".tmp"):  # We hold the lock, so its writer has died.
@@ -7537,6 +7578,8 @@ MAX_PLANS = 3  # For one edit, while another program keeps saving its files.
 
 
 class Outcome(NamedTuple):
+    """A change that was carried out. It has no id if it left no entry."""
+
     plan: Plan
     backup_id: str | None
 
@@ -7736,7 +7779,7 @@ class Timeline:
     ) -> Outcome:
         """Plan a change and commit it, as the workspace's author. Without `keep`, it leaves no entry."""
         workspace.policy.require("workspace_write", "changing files")
-        with self.locked(cancel), writing(workspace, cancel):
+        with self.locked(cancel), holding_tree(workspace, cancel):
             if names_in(self.leases):  # What a command has done so far comes before this edit.
                 self.catch_up(cancel)
             for _ in range(MAX_PLANS - 1):
@@ -7774,7 +7817,7 @@ class Timeline:
             if error.errno == errno.EFBIG and deltas:
                 error.filename = max(deltas, key=lambda delta: max(version.size for version in delta.versions)).path
             raise Error("write_failed", f"Cannot write a backup: {why_failed(error)}. Nothing was changed.") from None
-        commit(workspace, pending, deltas, content_of, keep)
+        commit_entry(workspace, pending, deltas, content_of, keep)
         with suppress(Error, OSError):  # The change is made, and must not be reported as failed.
             store.count_in()
             budget = store.budget()
@@ -7893,6 +7936,8 @@ SHARED = "Other commands ran at the same time, so some of these changes may be t
 
 
 class Review(NamedTuple):
+    """Some deltas as a reader is shown them."""
+
     files: list[FileChange]
     diff: str
     counts: dict[str, tuple[int, int]]  # Lines added and removed, for each file that is in the diff.
@@ -8034,7 +8079,7 @@ def steps_of(store: Store, entry: HistoryEntry) -> list[HistoryEntry]:
     return [store.entry(key) for key in entry.members if key in store.paths] if entry.members else [entry]
 
 
-def listing(timeline: Timeline, path: str, cancel: Cancel) -> list[Json]:
+def list_entries(timeline: Timeline, path: str, cancel: Cancel) -> list[Json]:
     """The entries that touch a path, newest first."""
     with timeline.locked(cancel) as store:
         timeline.catch_up(cancel)
@@ -8062,7 +8107,7 @@ def entry_row(facts: Json) -> str:
     return f"{facts['id']}  {when}  {facts['kind']:7} {'(undone) ' * facts['undone']}{label}: {names}"
 
 
-def is_backup(entry: HistoryEntry) -> bool:
+def counts_as_backup(entry: HistoryEntry) -> bool:
     """Whether `backups` and a bare `rollback` see it."""
     return entry.kind in ("edit", "run", "undo", "unreadable")
 
@@ -8071,7 +8116,7 @@ def list_backups(timeline: Timeline, cancel: Cancel) -> list[Json]:
     """Newest first, each with all of its files. One that cannot be read is listed with the reason."""
     rows = []
     with timeline.locked(cancel) as store:
-        for entry in islice(filter(is_backup, reversed(store.entries())), MAX_BACKUPS_LISTED):
+        for entry in islice(filter(counts_as_backup, reversed(store.entries())), MAX_BACKUPS_LISTED):
             deltas = net_deltas(timeline, steps_of(store, entry), []) if entry.members else []
             with suppress(Error):
                 deltas = deltas or store.deltas(entry)
@@ -8251,6 +8296,8 @@ BEST_COMPRESSION = 1100  # Of gzip and zip. A file this many times smaller than 
 
 
 class UndoOrder(NamedTuple):
+    """What a caller asks to have taken back."""
+
     backup_id: str | None = None
     since: str | None = None
     path: str = ""  # Relative to the workspace.
@@ -8272,6 +8319,8 @@ class UndoOrder(NamedTuple):
 
 
 class Undone(NamedTuple):
+    """What an undo did."""
+
     entry: HistoryEntry  # The one that was asked for.
     backup_id: str  # Of the undoing.
     files: list[FileChange]
@@ -8286,6 +8335,13 @@ def restored(version: Version | None, now: Version | None, after: Version | None
     mode = now.mode if version.mode == after.mode else version.mode
     changed_hands = version.owner and after.owner and version.owner != after.owner
     return version._replace(mode=mode, owner=version.owner if changed_hands else now.owner)
+
+
+def with_attributes_undone(delta: Delta, now: Version) -> Version | None:
+    """The content as it is `now`, less what the delta did to its mode and owner."""
+    if not delta.before or stat.S_IFMT(now.mode) != stat.S_IFMT(delta.before.mode):
+        return now
+    return restored(delta.before._replace(size=now.size, digest=now.digest), now, delta.after)
 
 
 class Reversal:
@@ -8399,21 +8455,24 @@ class Reversal:
             if same_content(state, after) or same_content(state, before):
                 state = restored(before, state, after or state)
             elif delta.excluded or same_content(before, after):  # Only a mode or an owner changed.
-                if state and before and stat.S_IFMT(state.mode) == stat.S_IFMT(before.mode):
-                    state = restored(before._replace(size=state.size, digest=state.digest), state, after)
+                state = state and with_attributes_undone(delta, state)
             elif ignored and not (self.order.force and self.order.path):
                 self.leave(path, "since it is ignored by git and has changed again (force with its path goes on)")
                 return now
-            elif (
-                self.order.merges and not ignored and before and (merged := merged_version(self.timeline, delta, state))
-            ):
-                state = restored(before._replace(size=merged.size, digest=merged.digest), state, after)
+            elif merged := self.around_later_lines(delta, state):
+                state = merged
             elif self.order.force:
                 state = restored(before, state, after)
             else:
                 self.conflicts.append(path)
                 return now
         return state
+
+    def around_later_lines(self, delta: Delta, state: Version | None) -> Version | None:
+        if not self.order.merges or delta.ignored:
+            return None
+        merged = merged_version(self.timeline, delta, state)
+        return merged and with_attributes_undone(delta, merged)
 
     def pass_over_restless(self) -> None:
         """A file that some program keeps rewriting would stand in the way for ever."""
@@ -8432,24 +8491,29 @@ class Reversal:
     def drop_impossible(self) -> None:
         """Give up on what cannot be made again, and on what cannot be saved before it goes."""
         moves = opaque_moves(self.deltas.values())
-        for path, now, wanted, _ in list(self.deltas.values()):
-            if path in moves or (same_content(now, wanted) and now and not now.hashed):
+        for path in sorted(self.deltas.keys() - {*moves, *moves.values()}):
+            _, now, wanted, _ = delta = self.deltas[path]
+            if same_content(now, wanted):
                 continue
-            if wanted and wanted.digest and not same_content(now, wanted) and not self.contents.has(wanted):
+            if wanted and wanted.digest and not self.contents.has(wanted):
                 self.lost[path] = wanted
                 del self.deltas[path]
-        for path in self.deltas.keys() - {*moves, *moves.values()}:
-            _, now, wanted, _ = delta = self.deltas[path]
-            if now and now.opaque and not same_content(now, wanted):
-                now = now if now.excluded else survey(self.workspace, path, ())
-                self.deltas[path] = delta._replace(before=now)
-                if now and now.opaque and wanted and now.size == wanted.size and now.mode != wanted.mode:
-                    self.deltas[path] = Delta(path, now, now._replace(mode=wanted.mode))
-                    self.leave(path, "but for its mode, since it could not be read")
-                elif now and now.opaque:
-                    del self.deltas[path]
-                    if not now.excluded:
-                        self.leave(path, "since it is too large to save, or cannot be read")
+            elif now and now.excluded:
+                del self.deltas[path]
+            elif now and now.opaque:
+                self.read_before_it_goes(delta)
+
+    def read_before_it_goes(self, delta: Delta) -> None:
+        path, wanted = delta.path, delta.after
+        now = survey(self.workspace, path, ())
+        if not now or not now.opaque:
+            self.deltas[path] = delta._replace(before=now)
+        elif wanted and now.size == wanted.size and now.mode != wanted.mode:
+            self.deltas[path] = Delta(path, now, now._replace(mode=wanted.mode))
+            self.leave(path, "but for its mode, since it could not be read")
+        else:
+            del self.deltas[path]
+            self.leave(path, "since it is too large to save, or cannot be read")
 
     def settle_folders(self) -> None:
         """Keep the folders that are not emptied, and make those that are needed."""
@@ -8514,29 +8578,36 @@ def find_entry(timeline: Timeline, order: UndoOrder, backup_id: str) -> HistoryE
     return store.entry(backup_id)
 
 
+def standing_entries(store: Store, order: UndoOrder, undone: set[str]) -> Iterator[HistoryEntry]:
+    """What a bare `undo` may take back, newest first. An entry that cannot be read is not passed over in silence."""
+    standing = [entry for entry in reversed(store.entries()) if entry.id not in undone]
+    undone_there = {key for entry in standing if under(entry.scope, order.path) for key in entry.undoes_part_of}
+    for entry in standing:
+        if order.author:
+            fits = entry.kind == "run" and entry.author == order.author
+        elif entry.is_step and entry.kind in ("edit", "command") and entry.id not in undone_there:
+            fits = not order.path or any(under(order.path, delta.path) for delta in store.deltas(entry))
+        else:
+            fits = entry.kind == "unreadable"
+        if fits:
+            yield entry
+
+
 def default_entry(timeline: Timeline, order: UndoOrder, undone: set[str]) -> HistoryEntry:
     """For `rollback`, the newest backup. For `undo`, the newest edit or command that still stands."""
     store, workspace = timeline.store, timeline.workspace
-    narrow = (entry for entry in store.entries() if entry.id not in undone and under(entry.scope, order.path))
-    undone_there = {key for entry in narrow for key in entry.undoes_part_of}
-    for entry in reversed(store.entries()):
-        if order.rollback:
-            fits = is_backup(entry)
-        elif order.author:
-            fits = entry.kind == "run" and entry.author == order.author and entry.id not in undone
-        elif entry.is_step and entry.kind in ("edit", "command") and entry.id not in undone:
-            fits = not order.path or any(under(order.path, delta.path) for delta in store.deltas(entry))
-            fits = fits and entry.id not in undone_there
-        else:
-            fits = entry.kind == "unreadable"  # Nobody can tell what it is, so it is not passed over in silence.
-        if fits and entry.in_passing and not order.force and entry.commands[0] in names_in(timeline.leases):
-            doubt = f"`{shorten(entry.label, 60)}` is still running, so it may be it or the user that changed"
-            advice = f"To take that back, give the id {entry.id}; history lists the others."
-            raise order.refusal("unclear", f"{doubt} {some_of(entry.names, entry.files)}. {advice}")
-        if fits:
-            return entry
-    lack = f"there are no backups of {workspace.root}." if order.rollback else "there is nothing to undo."
-    raise order.refusal("not_found", lack if store.paths else no_history(workspace, lack))
+    if order.rollback:
+        entry = next(filter(counts_as_backup, reversed(store.entries())), None)
+    else:
+        entry = next(standing_entries(store, order, undone), None)
+    if not entry:
+        lack = f"there are no backups of {workspace.root}." if order.rollback else "there is nothing to undo."
+        raise order.refusal("not_found", lack if store.paths else no_history(workspace, lack))
+    if entry.in_passing and not order.force and entry.commands[0] in names_in(timeline.leases):
+        doubt = f"`{shorten(entry.label, 60)}` is still running, so it may be it or the user that changed"
+        advice = f"To take that back, give the id {entry.id}; history lists the others."
+        raise order.refusal("unclear", f"{doubt} {some_of(entry.names, entry.files)}. {advice}")
+    return entry
 
 
 def steps_since(store: Store, first: HistoryEntry) -> list[HistoryEntry]:
@@ -8629,7 +8700,7 @@ def undo(timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Can
             warnings.append(PRUNED)
         reversal = Reversal(timeline, workspace, order, cancel)
         reversal.add(steps)
-        with writing(workspace, cancel):
+        with holding_tree(workspace, cancel):
             deltas = sorted(reversal.plan(), key=lambda delta: delta.path)
             check_reversal(reversal, entry, steps, entry.id in undone)
             record = undo_entry(store, order, entry, steps)
@@ -13460,6 +13531,8 @@ GIT_HARDENING = (
 
 
 class Git(NamedTuple):
+    """Runs git in one folder, so that it runs nothing that the repository names."""
+
     processes: Processes
     folder: str
     options: tuple[str, ...] = ()
@@ -13506,12 +13579,16 @@ MarkName = Literal["workspace_open", "last_shown", "unfinished", "pages"]
 
 
 class Mark(NamedTuple):
+    """A place in a timeline."""
+
     after: str  # The newest entry that it already includes.
     upgrade: str = ""  # The entry that leads from an old mark up to there.
     through: str = ""  # Where a diff that is read in pages ends.
 
 
 class OldMark(NamedTuple):
+    """A mark as version 0.1.0 stored it."""
+
     tree: str  # Empty if there was no git: then only the backups tell what changed.
     time_ns: int
     backup: str  # The newest backup that it already includes.
@@ -14989,37 +15066,8 @@ class Seen:
                 planner.refuse(path, Error("stale", reason))
 
 
-# === Tool model ===
-# A tool is declared once, as data, and `Toolbox.call` is the only way to it.
-
-TMP_HELP = " Use $TMPDIR for scratch files; /tmp is private at sandbox level namespace."
-SHELL_HELP = f"Programs must be on an allowlist.{TMP_HELP}"
-SUBSET_HELP = "Programs must be on an allowlist. Pipes, && and redirection work; $VAR, $(), loops and & do not."
-
-
-class Param(NamedTuple):
-    """One input of a tool."""
-
-    name: str
-    kind: str = "string"  # A JSON Schema type. An array holds strings, or objects made of `items`.
-    help: str = ""
-    default: Any = None
-    required: bool = False
-    bounds: tuple[float, float] | None = None  # A number outside them is clamped.
-    choices: tuple[str, ...] = ()
-    items: tuple[Param, ...] = ()
-    expert: bool = False  # Left out of the schemas that our own agent sends, which must fit a small window.
-
-
-class Result(NamedTuple):
-    """What a tool gives back. The text alone is always the whole answer."""
-
-    text: str
-    is_error: bool = False
-    structured: Json | None = None
-    image: tuple[str, bytes] | None = None  # Media type and bytes.
-    diff: str | None = None  # For people: the review card and the terminal.
-
+# === Tool inputs ===
+# What a caller sent, checked once and turned into a tool's arguments. Whatever had no effect is named in the result.
 
 MAX_INPUTS_NAMED = 50
 # Inputs are spelled here as `plain_key` gives them. Clients add these for their own use, and no result depends on them.
@@ -15061,39 +15109,18 @@ OTHER_TOOLS_INPUTS = {
 }
 
 
-class JsonResult(Result):
-    """A result whose text is one JSON object. Programs parse that, so a note can join it only as a field."""
-
-    value: Json
-    indent: int | None
-
-
-def json_result(value: Json, is_error: bool = False, indent: int | None = 2) -> Result:
-    result = JsonResult(dumps(value, indent), is_error)
-    result.value, result.indent = value, indent
-    return result
-
-
-class Tool(NamedTuple):
-    """A function that a model can call, with what the model is told of it."""
+class Param(NamedTuple):
+    """One input of a tool."""
 
     name: str
-    description: str
-    params: tuple[Param, ...]
-    run: Callable[[Call], Result]
-    effect: str = "unknown"  # Ours are "none", "reads", "adds", "writes" or "runs". Gives hints, and who may call it.
-
-    def under(self, policy: Policy) -> Tool:
-        """With a description that is true of the shell that this policy gives."""
-        text = self.description.replace(SHELL_HELP, SUBSET_HELP) if is_strict(policy) else self.description
-        return self._replace(description=text.replace(TMP_HELP, "") if policy.access == "full_access" else text)
-
-    def schema(self, expert: bool = True) -> Json:
-        return object_schema(self.params, expert)
-
-    def declaration(self, schema_key: str) -> Json:
-        """For the model of one of our sessions. Each API has its own name for the schema."""
-        return {"name": self.name, "description": self.description, schema_key: self.schema(expert=False)}
+    kind: str = "string"  # A JSON Schema type. An array holds strings, or objects made of `items`.
+    help: str = ""
+    default: Any = None
+    required: bool = False
+    bounds: tuple[float, float] | None = None  # A number outside them is clamped.
+    choices: tuple[str, ...] = ()
+    items: tuple[Param, ...] = ()
+    expert: bool = False  # Left out of the schemas that our own agent sends, which must fit a small window.
 
 
 def object_schema(params: Sequence[Param], expert: bool) -> Json:
@@ -15122,6 +15149,15 @@ def choose(value: str, choices: Sequence[str], name: str) -> str:
     raise Error("invalid_input", f"Invalid input: {name} must be {' or '.join(choices)}, not {shorten(value, 40)!r}.")
 
 
+def read_number(param: Param, value: Any) -> float | None:
+    if type(value) not in (int, float):
+        return None
+    number: float = min(max(value, param.bounds[0]), param.bounds[1]) if param.bounds else value
+    if param.kind == "number":
+        return number
+    return int(number) if number == int(number) else None
+
+
 def read_value(param: Param, value: Any) -> Any:
     """Clients send "5" for 5, and an array as a string of JSON."""
     if isinstance(value, str) and param.kind != "string":
@@ -15129,12 +15165,8 @@ def read_value(param: Param, value: Any) -> Any:
             value = loads(value.lower() if param.kind == "boolean" else value)
     if param.kind == "string" and type(value) in (str, int):
         return choose(str(value), param.choices, param.name) if param.choices else str(value)
-    if param.kind in ("integer", "number") and type(value) in (int, float):
-        value = min(max(value, param.bounds[0]), param.bounds[1]) if param.bounds else value
-        if param.kind == "number":
-            return value
-        if value == int(value):
-            return int(value)
+    if param.kind in ("integer", "number") and (number := read_number(param, value)) is not None:
+        return number
     if (param.kind, type(value)) in (("boolean", bool), ("object", dict)):
         return value
     if param.kind == "array" and param.items and isinstance(value, (list, dict)):
@@ -15181,6 +15213,83 @@ def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Ite
             yield prefix + shorten(str(key), 40), nearest_input(plain, params)
 
 
+def read_arguments(params: Sequence[Param], given: Any) -> Json:
+    """Every input, checked or at its default. A null counts as absent, and unknown keys are ignored."""
+    if not isinstance(given, dict):
+        raise Error("invalid_input", f"Invalid input: expected an object with {', '.join(p.name for p in params)}.")
+    arguments, loose = {}, respelled(given)
+    for param in params:
+        value = given.get(param.name, loose.get(plain_key(param.name)))
+        absent = value is None or (value == "" and (param.kind != "string" or param.choices))
+        if absent and param.required:
+            raise Error("invalid_input", f"Invalid input: missing field `{param.name}`")
+        arguments[param.name] = param.default if absent else read_value(param, value)
+    return arguments
+
+
+# === Tool model ===
+# A tool is declared once, as data, and `Toolbox.call` is the only way to it.
+
+TMP_HELP = " Use $TMPDIR for scratch files; /tmp is private at sandbox level namespace."
+SHELL_HELP = f"Programs must be on an allowlist.{TMP_HELP}"
+SUBSET_HELP = "Programs must be on an allowlist. Pipes, && and redirection work; $VAR, $(), loops and & do not."
+Effect = Literal["none", "reads", "adds", "writes", "runs", "unknown"]  # The last is a library caller's own function.
+
+
+class Result(NamedTuple):
+    """What a tool gives back. The text alone is always the whole answer."""
+
+    text: str
+    is_error: bool = False
+    structured: Json | None = None
+    image: tuple[str, bytes] | None = None  # Media type and bytes.
+    diff: str | None = None  # For people: the review card and the terminal.
+
+
+class JsonResult(Result):
+    """A result whose text is one JSON object. Programs parse that, so a note can join it only as a field."""
+
+    value: Json
+    indent: int | None
+
+
+def json_result(value: Json, is_error: bool = False, indent: int | None = 2) -> Result:
+    result = JsonResult(dumps(value, indent), is_error)
+    result.value, result.indent = value, indent
+    return result
+
+
+def with_text(result: Result, text: str) -> Result:
+    """A structured result that holds the text holds the same one."""
+    structured = result.structured
+    if structured and "result" in structured:
+        structured = {**structured, "result": text}
+    return result._replace(text=text, structured=structured)
+
+
+class Tool(NamedTuple):
+    """A function that a model can call, with what the model is told of it."""
+
+    name: str
+    description: str
+    params: tuple[Param, ...]
+    run: Callable[[Call], Result]
+    effect: Effect = "unknown"  # Gives the hints for clients, and who may call it.
+    place: str = ""  # For a tool that changes things: the input that says where. Its result may then name the folder.
+
+    def under(self, policy: Policy) -> Tool:
+        """With a description that is true of the shell that this policy gives."""
+        text = self.description.replace(SHELL_HELP, SUBSET_HELP) if is_strict(policy) else self.description
+        return self._replace(description=text.replace(TMP_HELP, "") if policy.access == "full_access" else text)
+
+    def schema(self, expert: bool = True) -> Json:
+        return object_schema(self.params, expert)
+
+    def declaration(self, schema_key: str) -> Json:
+        """For the model of one of our sessions. Each API has its own name for the schema."""
+        return {"name": self.name, "description": self.description, schema_key: self.schema(expert=False)}
+
+
 def input_notes(tool: Tool, given: Any, refused: bool) -> Iterator[str]:
     """How a call differs from what was asked. Else its result would pass for the answer to another question.
 
@@ -15196,11 +15305,8 @@ def input_notes(tool: Tool, given: Any, refused: bool) -> Iterator[str]:
     if tool.effect == "reads" and isinstance(given, dict):  # A command's time limit is told when it is reached.
         for param in tool.params:
             value = str(respelled(given).get(plain_key(param.name)))
-            if (
-                param.bounds
-                and re.fullmatch(r"-?[1-9][0-9]{0,17}|0", value)
-                and (param.name, int(value)) != ("offset", 0)
-            ):
+            is_whole_number = re.fullmatch(r"-?[1-9][0-9]{0,17}|0", value)
+            if param.bounds and is_whole_number and (param.name, int(value)) != ("offset", 0):
                 if (used := read_value(param, value)) != int(value):
                     yield f"{param.name}={value} is out of bounds, so {used} was used."
 
@@ -15214,23 +15320,27 @@ def with_input_notes(result: Result, notes: list[str]) -> Result:
     lines = [f"[{note}]" for note in notes]
     text = "\n".join([result.text, *lines] if result.is_error else [*lines, result.text])
     structured = result.structured and {**result.structured, "inputNotes": notes}
-    if structured and "result" in structured:
-        structured["result"] = text
-    return result._replace(text=text, structured=structured)
+    return with_text(result._replace(structured=structured), text)
 
 
-def read_arguments(params: Sequence[Param], given: Any) -> Json:
-    """Every input, checked or at its default. A null counts as absent, and unknown keys are ignored."""
-    if not isinstance(given, dict):
-        raise Error("invalid_input", f"Invalid input: expected an object with {', '.join(p.name for p in params)}.")
-    arguments, loose = {}, respelled(given)
-    for param in params:
-        value = given.get(param.name, loose.get(plain_key(param.name)))
-        absent = value is None or (value == "" and (param.kind != "string" or param.choices))
-        if absent and param.required:
-            raise Error("invalid_input", f"Invalid input: missing field `{param.name}`")
-        arguments[param.name] = param.default if absent else read_value(param, value)
-    return arguments
+class Closable(Protocol):
+    """Anything with a lifetime."""
+
+    def close(self) -> None: ...
+
+
+class Services(NamedTuple):
+    """What a server's toolbox shares with those of its agents. `make_toolbox` builds them."""
+
+    processes: Processes
+    history: History
+    commands: Commands
+    agents: Closable  # They are built on tools, so this layer knows no more of them.
+
+    def close(self) -> None:
+        """Agents first, since they run on commands and processes."""
+        with closing(self.commands):
+            self.agents.close()
 
 
 class Call(NamedTuple):
@@ -15272,20 +15382,23 @@ class Call(NamedTuple):
 class Toolbox:
     """Tools under one policy, and the owner of everything that they start. Make one with `open_toolbox`."""
 
-    def __init__(self, settings: Settings, tools: Iterable[Tool], parent: Toolbox | None = None) -> None:
-        self.settings, self.policy, self.parent = settings, settings.policy, parent
+    def __init__(
+        self, settings: Settings, tools: Iterable[Tool], services: Services, pinned: Workspace | None = None
+    ) -> None:
+        self.settings = settings
+        self.policy = settings.policy
         self.declared = {tool.name: tool.under(self.policy) for tool in tools}
-        self.processes: Processes = parent.processes if parent else Processes(settings)
-        self.history: History = parent.history if parent else History(settings)
-        self.commands: Commands = parent.commands if parent else Commands(self.processes, self.history)
+        self.services = services
+        self.processes = services.processes
+        self.history = services.history
+        self.commands = services.commands
+        self.pinned = pinned  # An agent's toolbox has one workspace, and only borrows the services.
         self.jobs = Jobs(self.commands)
         self.user = new_user()  # For a call that names none.
         self.opened: set[str] = set()  # The roots of the workspaces that were opened or changed.
         self.seen = Seen()
-        self.pinned: Workspace | None = None
         self.client_folder = ""  # Where the client was started, if that is another project than the first root.
         self.page_chars = PAGE_CHARS
-        self.parts: dict[object, Any] = {}
         self.lock = threading.RLock()
 
     def __enter__(self) -> Toolbox:
@@ -15296,17 +15409,7 @@ class Toolbox:
 
     def within(self, workspace: Workspace, tools: Iterable[Tool]) -> Toolbox:
         """Other tools, for one workspace and under its policy. Closing them ends the jobs that they started."""
-        box = Toolbox(self.settings._replace(policy=workspace.policy), tools, self)
-        box.pinned = workspace
-        return box
-
-    def part(self, kind: Callable[[Toolbox], T]) -> T:
-        """This toolbox's one instance of a class from a higher section. It is closed with the toolbox."""
-        with self.lock:
-            if kind not in self.parts:
-                self.parts[kind] = kind(self)
-            part: T = self.parts[kind]
-            return part
+        return Toolbox(self.settings._replace(policy=workspace.policy), tools, self.services, workspace)
 
     def refusal(self, tool: Tool) -> str | None:
         level = self.settings.env.get("MASIX_CALLER_PERMISSION_LEVEL", "").strip().lower()
@@ -15356,11 +15459,8 @@ class Toolbox:
             if tool.effect in ("writes", "runs") and respelled(arguments or {}).get("dryrun") in (True, "true"):
                 raise Error("invalid_input", f"Invalid input: {name} has no dry run, so nothing was done.")
             result = tool.run(Call(self, args, cancel or Cancel(), progress, context or {}, user or self.user))
-            changes = tool.effect == "writes" or "workingDirectory" in args
-            if changes and args.get("workspaceId", "") is None:
-                result = self.with_place(result)
-            if self.client_folder and (changes or (tool.effect == "runs" and "repo_path" in args)):
-                result = self.with_root(result, args)
+            if tool.place and not self.pinned:
+                result = self.with_place(result, args[tool.place] or "")
         except (Error, OSError, UnicodeError) as error:
             if tool.effect == "unknown":  # A caller's own function: its session decides what the model may learn.
                 raise
@@ -15370,29 +15470,23 @@ class Toolbox:
             return result
         return with_input_notes(result, list(input_notes(tool, arguments, refused=False)))
 
-    def with_place(self, result: Result) -> Result:
-        """Say where a call without a workspaceId worked, if that may be a slip: a worktree has the same files."""
-        if self.pinned or self.opened <= set(self.policy.roots[:1]):
-            return result
-        text = f"[In {self.policy.roots[0]}, since no workspaceId was given.]\n{result.text}"
-        return result._replace(text=text, structured=result.structured and {**result.structured, "result": text})
-
-    def with_root(self, result: Result, args: Json) -> Result:
-        """A user-wide or copied client file names one project, while the model believes itself in another."""
-        if args.get("workspaceId") or os.path.isabs(args.get("repo_path") or ""):
-            return result
-        note = f"This was in {self.policy.roots[0]}, although the client was started in {self.client_folder}."
-        if isinstance(result, JsonResult):
-            return json_result({**result.value, "root_note": note}, result.is_error, result.indent)
-        text = f"{result.text}\n[{note}]"
-        return result._replace(text=text, structured=result.structured and {**result.structured, "result": text})
+    def with_place(self, result: Result, named: str) -> Result:
+        """Say which folder a call worked in, where that may be a slip."""
+        root, is_json = self.policy.roots[0], isinstance(result, JsonResult)
+        if not named and not is_json and self.opened - {root}:  # A worktree has the same files as its source.
+            result = with_text(result, f"[In {root}, since no workspaceId was given.]\n{result.text}")
+        if self.client_folder and not (os.path.isabs(named) or re.fullmatch(WORKSPACE_ID_PATTERN, named)):
+            # A user-wide or copied client file names one project, while the model believes itself in another.
+            note = f"This was in {root}, although the client was started in {self.client_folder}."
+            if isinstance(result, JsonResult):
+                return json_result({**result.value, "root_note": note}, result.is_error, result.indent)
+            return with_text(result, f"{result.text}\n[{note}]")
+        return result
 
     def close(self) -> None:
         with ExitStack() as stack:
-            if not self.parent:
-                stack.callback(self.commands.close)
-            for part in sorted(self.parts.values(), key=lambda part: hasattr(part, "closes_first")):
-                stack.callback(part.close)
+            if not self.pinned:
+                stack.callback(self.services.close)
             stack.callback(self.jobs.close)
 
 
@@ -16104,10 +16198,8 @@ def prune_transcripts(policy: Policy) -> None:
 class Sessions:
     """The bounded table of a toolbox's sessions."""
 
-    closes_first = True  # Before the Codex processes that they run on.
-
-    def __init__(self, box: Toolbox) -> None:
-        self.policy = box.policy
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
         self.table: dict[str, Session] = {}
         self.opening: set[str] = set()
         self.reports: dict[str, Json] = {}  # The changes that a stop reported, so that a second one repeats them.
@@ -18135,10 +18227,17 @@ class Listener(Protocol):
     def refresh_auth(self, params: Json) -> Json | None: ...
 
 
+class RuntimeHost(Protocol):
+    """What starting Codex takes. A toolbox is one."""
+
+    settings: Settings
+    processes: Processes
+
+
 class AppServer:
     """One Codex process, and the connection to it."""
 
-    def __init__(self, box: Toolbox, runtime: Runtime, analytics: bool = False, client: Json | None = None) -> None:
+    def __init__(self, box: RuntimeHost, runtime: Runtime, analytics: bool = False, client: Json | None = None) -> None:
         self.runtime, self.version, self.auth_failed = runtime, "", False
         self.listeners: dict[str, Listener] = {}
         self.announced: deque[Json] = deque(maxlen=64)
@@ -18282,7 +18381,7 @@ def decline(method: str) -> Json:
 class RuntimePool:
     """At most one running Codex for each named runtime, shared by the sessions that use it."""
 
-    def __init__(self, box: Toolbox, defaults: Runtime | None = None, analytics: bool = False) -> None:
+    def __init__(self, box: RuntimeHost, defaults: Runtime | None = None, analytics: bool = False) -> None:
         self.box, self.defaults, self.analytics = box, defaults or Runtime(), analytics
         self.runtimes = configured_runtimes(box.settings)
         self.servers: dict[str, AppServer] = {}
@@ -18496,11 +18595,13 @@ class TurnWatch:
 class CodexAgent:
     """Runs a session's turns on a Codex thread whose policy has been verified."""
 
-    def __init__(self, seat: Seat, box: Toolbox, stored: Json, options: CodexOptions, cancel: Cancel) -> None:
+    def __init__(
+        self, seat: Seat, box: Toolbox, stored: Json, options: CodexOptions, pool: RuntimePool, cancel: Cancel
+    ) -> None:
         self.seat, self.turns, self.box, self.options = seat, seat.turns, box, options
         self.policy = policy_for_codex(box, seat.workspace, options)
         repositories = [admit(box.policy, path).root for path in options.repositories or ()]
-        pool, name = options.pool or (box.parent or box).part(RuntimePool), options.runtime or stored.get("runtime")
+        name = options.runtime or stored.get("runtime")
         self.private = options.repositories is not None  # Skill roots belong to the process, not to a thread.
         self.server = pool.launch(name) if self.private else pool.start(name)
         self.thread_id, self.cwd = "", seat.workspace.root
@@ -18784,30 +18885,11 @@ class CodexAgent:
         return {"answers": {field(question, "id", str): {"answers": [text]} for question, text in zip(questions, each)}}
 
 
-# === Workspace tools ===
-# DevSpace's names and inputs, as thin handlers over the sections above.
+# === Editing tools ===
+# The handlers of `write`, `edit` and `apply_patch`.
 
-HISTORY_PAGE = 50
-UNBOUNDED = (1, sys.maxsize)
-WORKSPACE_ID = Param("workspaceId", expert=True)
-INCLUDE_IGNORED = Param("includeIgnored", "boolean", expert=True)
-OFFSET = Param("offset", "integer", default=1, bounds=UNBOUNDED, expert=True)
-ENCODING = Param("encoding", help="If not UTF-8, such as cp1252", expert=True)
 MAX_CHANGES_NAMED = 30
-REPLACEMENT = (Param("oldText", required=True), Param("newText", required=True), Param("replaceAll", "boolean"))
-HOSTS = Param("hosts", "array", "NAME[:PORT] to ask the user for, after a refusal named them", expert=True)
-JOB_PARAMS = (
-    Param("yieldTimeMs", "integer", "Longest wait", bounds=(0, 30_000)),
-    Param("maxOutputTokens", "integer", default=10_000, bounds=(1, 100_000), expert=True),
-    Param("columns", "integer", bounds=(1, 1000), expert=True),
-    Param("rows", "integer", bounds=(1, 1000), expert=True),
-    WORKSPACE_ID,
-)
 SCRATCH_NOTE = "This is scratch space for commands: it has no history, and does not outlast the server."
-WORKSPACE_INSTRUCTION = (
-    "Reuse this workspaceId. Read a nested instruction file before working in its folder, and a skill's file when the "
-    "skill fits. Whatever changes files, a command too, returns a backup id; undo takes it back."
-)
 
 
 def plan_diff(plan: Plan) -> str:
@@ -18934,6 +19016,15 @@ def apply_patch_tool(call: Call) -> Result:
     return change_result(summary, outcome, diff, {"additions": additions, "removals": removals, "files": files})
 
 
+# === Reading tools ===
+# The handlers of `read`, `ls`, `glob`, `grep` and `open_workspace`.
+
+WORKSPACE_INSTRUCTION = (
+    "Reuse this workspaceId. Read a nested instruction file before working in its folder, and a skill's file when the "
+    "skill fits. Whatever changes files, a command too, returns a backup id; undo takes it back."
+)
+
+
 def advertised_place(box: Toolbox, workspace: Workspace, path: str) -> Workspace | None:
     """Outside the workspace, `read` reaches what we advertise: skills and instructions."""
     skills = (skill.path for skill in Skills(box.settings, workspace).usable if os.path.isabs(skill.path))
@@ -19057,6 +19148,12 @@ def describe_workspace(facts: Json) -> str:
     return "\n".join(lines + [f"\n--- {file['path']} ---\n{file['content']}" for file in facts["agentsFiles"]])
 
 
+# === History tools ===
+# The handlers of `show_changes`, `history` and `undo`.
+
+HISTORY_PAGE = 50
+
+
 def narrowing_path(call: Call, workspace: Workspace) -> str:
     """It need not exist: what was deleted is in history too."""
     return workspace.locate(call.args["path"], follow=False) if call.args["path"] else ""
@@ -19125,7 +19222,7 @@ def history_tool(call: Call) -> Result:
     args, workspace = call.args, call.workspace()
     timeline, path = call.timeline(workspace), narrowing_path(call, workspace)
     if not args["id"]:
-        lines = listing_lines(workspace, listing(timeline, path, call.cancel), path)
+        lines = listing_lines(workspace, list_entries(timeline, path, call.cancel), path)
         return Result("\n".join(paged(lines, "entries", args["offset"], HISTORY_PAGE, PAGE_CHARS)))
     facts, found = entry_review(timeline, args["id"], path, call.cancel)
     lines = [entry_row(facts), *review_lines(found)]
@@ -19148,6 +19245,10 @@ def undo_tool(call: Call) -> Result:
     order = UndoOrder(args["id"] or None, args["since"] or None, narrowing_path(call, workspace), bool(args["force"]))
     undone = call.undo(workspace, order)
     return Result("\n".join(undone_lines(undone, bool(order.since))))
+
+
+# === Command tools ===
+# The handlers of `exec_command`, `write_stdin` and `bash`.
 
 
 def job_result(call: Call, job: Job, note: str = "") -> Result:
@@ -19273,6 +19374,24 @@ def bash_tool(call: Call) -> Result:
     return Result("\n".join([*parts, *end.changed.lines()]), is_error=end.status != 0 or end.timed_out)
 
 
+# === Workspace tools ===
+# DevSpace's names and inputs, declared over the handlers above.
+
+UNBOUNDED = (1, sys.maxsize)
+WORKSPACE_ID = Param("workspaceId", expert=True)
+INCLUDE_IGNORED = Param("includeIgnored", "boolean", expert=True)
+OFFSET = Param("offset", "integer", default=1, bounds=UNBOUNDED, expert=True)
+ENCODING = Param("encoding", help="If not UTF-8, such as cp1252", expert=True)
+REPLACEMENT = (Param("oldText", required=True), Param("newText", required=True), Param("replaceAll", "boolean"))
+HOSTS = Param("hosts", "array", "NAME[:PORT] to ask the user for, after a refusal named them", expert=True)
+JOB_PARAMS = (
+    Param("yieldTimeMs", "integer", "Longest wait", bounds=(0, 30_000)),
+    Param("maxOutputTokens", "integer", default=10_000, bounds=(1, 100_000), expert=True),
+    Param("columns", "integer", bounds=(1, 1000), expert=True),
+    Param("rows", "integer", bounds=(1, 1000), expert=True),
+    WORKSPACE_ID,
+)
+
 WORKSPACE_TOOLS = (
     Tool(
         "open_workspace",
@@ -19345,6 +19464,7 @@ WORKSPACE_TOOLS = (
         ),
         edit_tool,
         "writes",
+        place="workspaceId",
     ),
     Tool(
         "write",
@@ -19352,6 +19472,7 @@ WORKSPACE_TOOLS = (
         (Param("path", required=True), Param("content", required=True), ENCODING, WORKSPACE_ID),
         write_tool,
         "writes",
+        place="workspaceId",
     ),
     Tool(
         "apply_patch",
@@ -19360,6 +19481,7 @@ WORKSPACE_TOOLS = (
         (Param("patch", required=True), Param("path", help="For blocks that name no file", expert=True), WORKSPACE_ID),
         apply_patch_tool,
         "writes",
+        place="workspaceId",
     ),
     Tool(
         "exec_command",
@@ -19374,6 +19496,7 @@ WORKSPACE_TOOLS = (
         ),
         exec_command_tool,
         "runs",
+        place="workspaceId",
     ),
     Tool(
         "write_stdin",
@@ -19420,6 +19543,7 @@ WORKSPACE_TOOLS = (
         ),
         undo_tool,
         "writes",
+        place="workspaceId",
     ),
 )
 BASH_TOOL = Tool(
@@ -19434,6 +19558,7 @@ BASH_TOOL = Tool(
     ),
     bash_tool,
     "runs",
+    place="workspaceId",
 )
 
 
@@ -19450,6 +19575,35 @@ BACKEND_PARAMS = (
     Param("backend", help="http (a model API; default) or codex", choices=BACKENDS),
     Param("runtime", help="Which configured Codex to use"),
 )
+
+
+class Agents:
+    """One server's sessions, and the Codex processes that they run on."""
+
+    def __init__(self, settings: Settings, processes: Processes) -> None:
+        self.settings = settings
+        self.processes = processes
+        self.sessions = Sessions(settings.policy)
+        self.made_pool: RuntimePool | None = None
+        self.lock = threading.Lock()
+
+    @property
+    def pool(self) -> RuntimePool:
+        """Made when first needed, so that a mistake in [app_runtimes] stops nothing else."""
+        with self.lock:
+            self.made_pool = self.made_pool or RuntimePool(self)
+            return self.made_pool
+
+    def close(self) -> None:
+        try:
+            self.sessions.close()
+        finally:
+            if self.made_pool:
+                self.made_pool.close()
+
+
+def agents_of(box: Toolbox) -> Agents:
+    return cast(Agents, box.services.agents)
 
 
 def choose_backend(backend: str | None, runtime: str | None) -> str:
@@ -19556,17 +19710,17 @@ def open_session(
     began = session_beginning(box, workspace, stored, cancel)
     lifetime = Lifetime(turns, on_stop)
     seat = Seat(backend, workspace, box.history.of(workspace), began, interactive, turns, lifetime, user or box.user)
-    sessions, owned = box.part(Sessions), seat.lifetime.owned
+    sessions, owned = agents_of(box).sessions, seat.lifetime.owned
     with sessions.reserving(seat.id), ExitStack() as on_failure:
         on_failure.push(owned)
         owned.enter_context(occupying(workspace, "an agent"))
         own = owned.enter_context(box.within(workspace, session_tools(seat, tools)))
         own.user = agents_user(seat, is_named=user is not None)
-        agent: Backend = (
-            HttpAgent(seat, own, stored, cancel)
-            if backend == "http"
-            else CodexAgent(seat, own, stored, options, cancel)
-        )
+        agent: Backend
+        if backend == "http":
+            agent = HttpAgent(seat, own, stored, cancel)
+        else:
+            agent = CodexAgent(seat, own, stored, options, options.pool or agents_of(box).pool, cancel)
         session = TaskSession(seat, agent, box.commands)
         sessions.add(session)
         on_failure.pop_all()
@@ -19601,7 +19755,7 @@ def session_start_tool(call: Call) -> Result:
 
 
 def called_session(call: Call) -> Session:
-    return call.box.part(Sessions).get(call.args["sessionId"])
+    return agents_of(call.box).sessions.get(call.args["sessionId"])
 
 
 def session_send_tool(call: Call) -> Result:
@@ -19665,14 +19819,14 @@ def fit_for_a_client(record: Json) -> Json:
 def session_stop_tool(call: Call) -> Result:
     session = called_session(call)
     session.stop()
-    reports = call.box.part(Sessions).reports
+    reports = agents_of(call.box).sessions.reports
     if session.id not in reports:
         reports[session.id] = session.changes(backup=True)
     return json_result({"state": session.state, **fit_for_a_client(reports[session.id]), "usage": session.usage})
 
 
 def runtimes_report(box: Toolbox) -> Json:
-    pool = box.part(RuntimePool)
+    pool = agents_of(box).pool
     report: Json = {"available": pool.available(), "running": pool.running()}
     if not pool.runtimes:
         report["note"] = f"Codex was not found. {CODEX_MISSING}"
@@ -19682,7 +19836,7 @@ def runtimes_report(box: Toolbox) -> Json:
 
 
 def runtimes_tool(call: Call) -> Result:
-    pool, action, name = call.box.part(RuntimePool), call.args["action"], call.args["name"]
+    pool, action, name = agents_of(call.box).pool, call.args["action"], call.args["name"]
     if action == "start":
         pool.start(name)
     elif action == "stop":
@@ -19705,6 +19859,7 @@ SESSION_TOOLS = (
         ),
         in_time(session_start_tool),
         "runs",
+        place="repo_path",
     ),
     Tool(
         "codex_session_send",
@@ -19803,7 +19958,7 @@ def dry_run_tool(call: Call) -> Result:
         box.policy.narrowed(args["mode"])
         if backend == "http":
             model_endpoint(box.settings)
-        elif not find_program(box.part(RuntimePool).prepare(args["runtime"]).program, box.settings.env):
+        elif not find_program(agents_of(box).pool.prepare(args["runtime"]).program, box.settings.env):
             problem = f"Codex was not found. {CODEX_MISSING}"
     except Error as error:
         problem = error.message
@@ -19956,6 +20111,7 @@ MASIX_TOOLS = (
         RUN_PARAMS,
         run_tool,
         "runs",
+        place="repo_path",
     ),
     Tool(
         "codex_dry_run",
@@ -19980,6 +20136,7 @@ MASIX_TOOLS = (
         ),
         exec_tool,
         "runs",
+        place="repo_path",
     ),
     Tool(
         "codex_patch_preview",
@@ -19994,6 +20151,7 @@ MASIX_TOOLS = (
         (DIFF, REPO_PATH, Param("create_backup", "boolean", default=True)),
         apply_tool,
         "writes",
+        place="repo_path",
     ),
     Tool(
         "codex_rollback_patch",
@@ -20001,6 +20159,7 @@ MASIX_TOOLS = (
         (Param("backup_id", required=True), REPO_PATH, Param("force", "boolean", "Even if the files changed since")),
         rollback_tool,
         "writes",
+        place="repo_path",
     ),
 )
 
@@ -20026,7 +20185,9 @@ def make_toolbox(settings: Settings, default: Sequence[str] = ("masix", "workspa
         if word not in TOOL_SETS and word not in TOOLS:
             raise Error("config", f"--tools: '{word}' is no tool, and none of the sets {', '.join(TOOL_SETS)}.")
         names.update(TOOL_SETS.get(word, [word]))
-    return Toolbox(settings, (tool for tool in TOOLS.values() if tool.name in names))
+    processes, history = Processes(settings), History(settings)
+    services = Services(processes, history, Commands(processes, history), Agents(settings, processes))
+    return Toolbox(settings, (tool for tool in TOOLS.values() if tool.name in names), services)
 
 
 def open_toolbox(*, env: Mapping[str, str] | None = None, **settings: Any) -> Toolbox:
@@ -20035,9 +20196,8 @@ def open_toolbox(*, env: Mapping[str, str] | None = None, **settings: Any) -> To
     `ask` may be a function, which is given a question for the user and returns "once", "session" or "no".
     """
     ask = settings["ask"] if callable(settings.get("ask")) else None
-    box = make_toolbox(
-        load_settings({**settings, "ask": True} if ask else settings, os.environ if env is None else env)
-    )
+    given = {**settings, "ask": True} if ask else settings
+    box = make_toolbox(load_settings(given, os.environ if env is None else env))
     if ask:
         box.user = new_user(lambda question, _: ask(question))
     return box
@@ -21331,6 +21491,8 @@ LOG_PATIENCE_SECS = 1
 
 
 class Invocation(NamedTuple):
+    """What a verb's function is given."""
+
     box: Toolbox
     args: argparse.Namespace
     out: Terminal
@@ -21453,7 +21615,7 @@ def history_verb(run: Invocation) -> int:
     workspace = run.box.workspace()
     timeline, path = run.box.history.of(workspace), workspace.locate(run.args.path or "", follow=False)
     if not run.args.id:
-        rows = listing(timeline, path, Cancel())
+        rows = list_entries(timeline, path, Cancel())
         return run.report(rows, listing_lines(workspace, rows, path))
     facts, found = entry_review(timeline, run.args.id, path, Cancel())
     if run.args.json:
@@ -21538,7 +21700,7 @@ def call_verb(run: Invocation) -> int:
     run.box.history.wait()
     if run.args.json:
         run.out.json(McpServer(run.box).wire_result(run.args.tool, result))
-    elif (stream := run.err if result.is_error and not result.text.startswith("{") else run.out).is_tty:
+    elif (stream := run.err if result.is_error and not isinstance(result, JsonResult) else run.out).is_tty:
         stream.line(result.text.removesuffix("\n"))
     else:
         stream.raw(well_formed(result.text).removesuffix("\n").encode() + b"\n")
@@ -21729,7 +21891,7 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
         return True, f"{endpoint.api} API at {endpoint.base}, {'with a' if endpoint.key else 'no'} key (not contacted)"
 
     def codex() -> tuple[bool, str]:
-        pool = box.part(RuntimePool)
+        pool = agents_of(box).pool
         binaries = [pool.prepare(name).program for name in pool.runtimes or ["default"]]
         found = [find_program(binary, settings.env) for binary in binaries]
         if None in found:

@@ -4331,7 +4331,7 @@ def test_a_fault_at_any_step_of_a_look_loses_nothing(ws, toolbox, fault, monkeyp
             watch.look(codex.Cancel(), last=True)
         ok(box := toolbox(), "undo")
         assert read_tree(ws) == old, (step, calls[step - 1 :][:1])
-        assert [row["kind"] for row in codex.listing(timeline_of(box), "", codex.Cancel())] == ["undo", "command"]
+        assert [row["kind"] for row in codex.list_entries(timeline_of(box), "", codex.Cancel())] == ["undo", "command"]
         assert not list(store_of(box).rglob("*.tmp"))
         shutil.rmtree(store_of(box))
         if len(calls) < step:
@@ -10132,7 +10132,7 @@ def test_a_runtime_starts_as_it_is_defined(app, home, toolbox, capfd):
 
 
 def test_the_pool_reuses_a_process_and_replaces_a_dead_one(app, box):
-    pool = box.part(codex.RuntimePool)
+    pool = codex.agents_of(box).pool
     first = pool.start()
     assert pool.start() is first and app.process.argv == ["app-server"]
     assert [(r["name"], r["version"]) for r in json.loads(ok(box, "codex_runtimes"))["running"]] == [
@@ -10147,7 +10147,7 @@ def test_the_pool_reuses_a_process_and_replaces_a_dead_one(app, box):
 
 def test_racing_starts_run_side_by_side_and_leave_one_process_for_each_name(app, toolbox):
     define_runtimes(a={}, b={})
-    pool, together = toolbox().part(codex.RuntimePool), threading.Barrier(4, timeout=20)
+    pool, together = codex.agents_of(toolbox()).pool, threading.Barrier(4, timeout=20)
     app.on["initialize"] = lambda _, result: (together.wait(), result)[1]
     servers = [racer() for racer in [in_thread(pool.start, name) for name in "baaa"]]
     assert servers[1] is servers[2] is servers[3] is not servers[0]
@@ -10156,14 +10156,14 @@ def test_racing_starts_run_side_by_side_and_leave_one_process_for_each_name(app,
 
 
 def test_a_start_that_stop_all_overtakes_stops_its_own_process(app, box):
-    pool = box.part(codex.RuntimePool)
+    pool = codex.agents_of(box).pool
     app.on["initialize"] = lambda _, result: (pool.stop_all(), result)[1]
     assert (error_of(pool.start).code, pool.running(), app.process.gone) == ("start", [], True)
 
 
 def test_stop_all_tries_every_runtime_and_raises_the_first_failure(app, toolbox):
     define_runtimes(a={}, b={})
-    pool = toolbox().part(codex.RuntimePool)
+    pool = codex.agents_of(toolbox()).pool
 
     def close_badly(close, name):
         close()
@@ -10180,7 +10180,7 @@ def test_a_failed_start_names_the_runtime_and_the_cause_and_leaves_nothing(app, 
     define_runtimes(
         a={}, slow={"startup_timeout_ms": 500}, lost={"binary": "/no/codex"}, odd={"current_dir": "/no/dir"}
     )
-    pool = toolbox().part(codex.RuntimePool)
+    pool = codex.agents_of(toolbox()).pool
     for name, handler, cause in (
         ("a", AppProcess.die, "exited with status 101. thread 'main' panicked"),
         ("a", lambda *_: -32600, "refused"),
@@ -10196,7 +10196,7 @@ def test_a_failed_start_names_the_runtime_and_the_cause_and_leaves_nothing(app, 
 
 def test_a_codex_that_ignores_the_end_of_its_input_is_ended(app, box):
     app.lingers = True
-    box.part(codex.RuntimePool).launch().close()
+    codex.agents_of(box).pool.launch().close()
     assert app.process.gone
 
 
@@ -10207,21 +10207,21 @@ def test_long_lines_noise_and_a_flood_on_stderr_do_no_harm(app, box):
         process.send(b'not json\n\n[]\n{"id": 999, "result": {}}\n{"method": "novel", "params": 3}\n\xff\n')
         return {"text": "\u2028" * 1_000_000}
 
-    server, app.on["big"] = box.part(codex.RuntimePool).start(), noisy
+    server, app.on["big"] = codex.agents_of(box).pool.start(), noisy
     assert server.request("big", {"text": "y" * 3_000_000}) == {"text": "\u2028" * 1_000_000}
     until(lambda: server.stderr_tail().endswith("last words"))
     assert len(server.errors.tail) < 100_000 and not app.process.replies
 
 
 def test_a_line_over_the_cap_fails_the_connection(app, box):
-    server = box.part(codex.RuntimePool).start()
+    server = codex.agents_of(box).pool.start()
     server.lines.max_bytes, app.on["big"] = 1000, lambda *_: {"text": "x" * 2000}
     assert "a line of over" in error_of(server.request, "big", {}).message
     until(lambda: app.process.gone)
 
 
 def test_a_request_from_codex_with_our_own_id_is_not_taken_for_the_answer(app, box):
-    server = box.part(codex.RuntimePool).start()
+    server = codex.agents_of(box).pool.start()
     app.on["ping"] = lambda p, _: p.send(id=p.request_id, method="novel", params={}) or {"pong": True}
     assert server.request("ping", {}) == {"pong": True}
     assert until(lambda: app.process.replies.get(app.process.request_id))["error"]["code"] == -32601
@@ -10320,7 +10320,7 @@ def test_a_thread_that_is_malformed_or_not_as_asked_is_refused(app, box, method,
         for value in values:
             app.on = {method: altered(path, value)}
             assert error_of(open_codex, box).code == code, (path, value)
-    assert len(app.sent("thread/name/set")) == 1 and not box.part(codex.RuntimePool).start().listeners
+    assert len(app.sent("thread/name/set")) == 1 and not codex.agents_of(box).pool.start().listeners
 
 
 def test_inventories_are_read_page_by_page_up_to_a_limit(app, box):
@@ -10733,7 +10733,7 @@ def test_the_real_codex_offers_the_skills_of_added_repositories(ws, real_codex, 
     until(lambda: skills() == ["Does a."])
     session.backend.add_repository(str(ws / "b"))
     until(lambda: skills() == ["Does a.", "Does b."])
-    assert box.part(codex.RuntimePool).running() == []
+    assert codex.agents_of(box).pool.running() == []
 
 
 def test_two_sessions_share_one_real_codex_and_keep_their_own_policy(ws, real_codex, model, box):
@@ -10842,7 +10842,7 @@ def test_edits_report_true_counts_and_can_each_be_undone(ws, box):
     patch = "*** Begin Patch\n*** Update File: g\n*** Move to: h\n*** Add File: i\n+new\n*** End Patch"
     texts = [ok(box, "edit", path="f", edits=edits), ok(box, "write", path="d/é", content="é")]
     patched = box.call("apply_patch", {"patch": patch})
-    assert [text.partition("\nBackup: ")[0] for text in (*texts, patched.text)] == [
+    assert [text.partition("\n")[0] for text in (*texts, patched.text)] == [
         "Edited f (+2 -2).",
         f"Successfully wrote 2 bytes to {ws / 'd/é'}",
         "Applied patch to 2 file(s): h, i",
@@ -10975,7 +10975,7 @@ def test_a_session_tool_answers_in_time_although_codex_does_not(app, box, monkey
     try:
         assert until(lambda: answers, 10)[0].is_error
     finally:
-        box.part(codex.RuntimePool).stop_all()
+        codex.agents_of(box).pool.stop_all()
 
 
 # === MasiX tools ===
