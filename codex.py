@@ -14730,9 +14730,9 @@ class Instructions:
         own = self.of_folder(os.path.join(settings.home, ".codex"), users=True)
         self.loaded = list(filter(None, [own, *(self.of_folder(folder.root) for folder in reversed(project))]))
 
-    def of_folder(self, folder: str, users: bool = False) -> Json | None:
+    def of_folder(self, folder: str, users: bool = False, names: Sequence[str] = INSTRUCTION_NAMES) -> Json | None:
         """The user may link their own file from anywhere. A project's may not lead out of it."""
-        for found in (os.path.join(folder, name) for name in INSTRUCTION_NAMES):
+        for found in (os.path.join(folder, name) for name in names):
             if not os.path.lexists(found):
                 continue
             path, shown = real_path(found), shown_path(self.workspace, found)
@@ -17994,6 +17994,7 @@ TURN_STATUSES: dict[str, TurnStatus] = {
     "interrupted": "interrupted",
 }  # Any other is a failure.
 CODEX_REFUSAL = -32600
+APPS_SERVER = "codex_apps"
 
 
 class ThreadPolicy(NamedTuple):
@@ -18021,7 +18022,10 @@ def thread_policy(
     for obstacle, found in obstacles.items():
         if found:
             raise Error("unsupported", f"Codex cannot express this policy: {obstacle}.")
-    config: Json = {"features.multi_agent": False, "features.multi_agent_v2": False}
+    # Codex's own models get sub-agents whatever the features say, unless agents are off too.
+    config: Json = {"features.multi_agent": False, "features.multi_agent_v2": False, "agents.enabled": False}
+    if mode != "full_access":
+        config["features.apps"] = False  # With a ChatGPT sign-in, they come as an MCP server.
     config.update(present(suppress_unstable_features_warning=True, web_search=None if network else "disabled"))
     sandbox: Json = {"type": "readOnly", "networkAccess": network}
     profile, extends = (READ_ONLY_PROFILE, ":read-only") if network else (":read-only", None)
@@ -18037,6 +18041,24 @@ def thread_policy(
         config[f"permissions.{profile}.network.enabled"] = network
     params = {"cwd": cwd, "runtimeWorkspaceRoots": paths, "permissions": profile, "config": config}
     return ThreadPolicy({**params, "approvalPolicy": approvals}, sandbox, extends)
+
+
+def with_trust_settled(policy: ThreadPolicy, config: Json, instructions: Sequence[Json]) -> ThreadPolicy:
+    """Say for this thread alone whether the project is trusted, unless the user has said so in Codex's `config`.
+
+    Otherwise Codex trusts it for good, and starts the MCP servers that its .codex folder names, unconfined. 0.177.3
+    reads no AGENTS.md of an untrusted project, so we hand over the project's `instructions`, and Codex reads none.
+    """
+    params = policy.params
+    if field(field(config, "projects", dict).get(params["cwd"]), "trust_level", str):
+        return policy
+    added: Json = {"projects": {params["cwd"]: {"trust_level": "untrusted" if policy.confined else "trusted"}}}
+    if policy.confined and instructions and config.get("project_doc_max_bytes") != 0:
+        added["project_doc_max_bytes"] = 0
+        texts = [f"The project's instructions, from {file['path']}:\n{file['content']}" for file in instructions]
+        own = field(config, "developer_instructions", str)
+        params = {**params, "developerInstructions": "\n\n".join(filter(None, [own, *texts]))}
+    return policy._replace(params={**params, "config": {**params["config"], **added}})
 
 
 def expect(condition: object, what: str) -> None:
@@ -18485,7 +18507,28 @@ def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions) 
     # Codex itself may need these keys, but its commands do not. `exclude` would leak them through a login shell.
     for name in box.settings.env.keys() & {"OPENAI_API_KEY", "ANTHROPIC_API_KEY"}:
         wanted.params["config"][f"shell_environment_policy.set.{name}"] = ""
+    wanted.params["config"].update(present(model_context_window=values.get("context")))
     return wanted
+
+
+def instructions_for_codex(settings: Settings, workspace: Workspace, config: Json) -> list[Json]:
+    """The project's files that Codex would read by itself."""
+    fallbacks = field(config, "project_doc_fallback_filenames", list)
+    names = ["AGENTS.override.md", "AGENTS.md", *(name for name in fallbacks if isinstance(name, str))]
+    instructions = Instructions(settings, workspace)
+    files = (instructions.of_folder(folder.root, names=names) for folder in reversed(project_folders(workspace)))
+    return list(filter(None, files))
+
+
+def refuse_mcp_servers(names: Iterable[str]) -> None:
+    if listed := ", ".join(names):
+        raise Error(
+            "unsupported",
+            f"Codex has MCP servers configured ({listed}), and its sandbox does not confine them. Set enabled = false "
+            'on each, or give it a home without them: put [app_runtimes.default] and code_home = "~/.codex-clean" in '
+            "~/.config/codex-py/config.toml, then run:\n"
+            "  mkdir ~/.codex-clean && CODEX_HOME=~/.codex-clean codex login",
+        )
 
 
 class SkillCatalog:
@@ -18608,10 +18651,11 @@ class CodexAgent:
         self.catalog = SkillCatalog(seat.log, self.server, self.cwd, repositories)
         self.roots_lock = threading.Lock()
         self.watch = TurnWatch(seat, lambda: self.terminals(self.thread_id))
+        self.disabled_servers: set[str] = set()
         self.questions: dict[object, str] = {}  # From Codex's request id to ours.
         self.cancel = Cancel()
         try:
-            self.refuse_mcp_servers({}, cancel)
+            self.read_config(cancel)
             binding = self.resume(Binding(*stored["binding"]), cancel) if stored else self.create(cancel)
             seat.save(binding=binding, runtime=self.server.runtime.name)
         except BaseException:
@@ -18621,23 +18665,22 @@ class CodexAgent:
         seat.lifetime.owned.callback(self.close)
         self.server.listeners[self.thread_id] = self
 
-    def refuse_mcp_servers(self, params: Json, cancel: Cancel) -> None:
-        if not self.policy.confined:
-            return
-        names: list[str] = []
-        if not params:  # Listing their status would start them, so look at the configuration first.
-            config = field(self.server.request("config/read", {"cwd": self.cwd}, cancel), "config", dict)
-            names = list(field(config, "mcp_servers", dict))
-        query = {**params, "detail": "toolsAndAuthOnly"}
-        names = names or [field(e, "name", str) for e in self.server.inventory("mcpServerStatus/list", query, cancel)]
-        if names:
-            raise Error(
-                "unsupported",
-                f"Codex has MCP servers configured ({', '.join(names)}), and its sandbox does not confine them. Give "
-                'it a home without them: put [app_runtimes.default] and code_home = "~/.codex-clean" in '
-                "~/.config/codex-py/config.toml, then run:\n"
-                "  mkdir ~/.codex-clean && CODEX_HOME=~/.codex-clean codex login",
-            )
+    def read_config(self, cancel: Cancel) -> None:
+        """Before any thread. Listing the status of MCP servers starts them, so the configuration comes first."""
+        config = field(self.server.request("config/read", {"cwd": self.cwd}, cancel), "config", dict)
+        instructions = instructions_for_codex(self.box.settings, self.seat.workspace, config)
+        self.policy = with_trust_settled(self.policy, config, instructions)
+        servers = field(config, "mcp_servers", dict)
+        self.disabled_servers = {name for name in servers if field(servers, name, dict).get("enabled") is False}
+        if self.policy.confined:
+            refuse_mcp_servers(name for name in servers if name not in self.disabled_servers)
+            refuse_mcp_servers(name for name in self.mcp_servers({}, cancel) if name != APPS_SERVER)
+
+    def mcp_servers(self, params: Json, cancel: Cancel) -> list[str]:
+        """Those that run, for a thread or by default. Plugins bring some that the configuration does not show."""
+        entries = self.server.inventory("mcpServerStatus/list", {**params, "detail": "toolsAndAuthOnly"}, cancel)
+        names = (field(entry, "name", str) or "one without a name" for entry in entries)
+        return [name for name in names if name not in self.disabled_servers]
 
     def verify(self, result: Json, wanted: Binding, cancel: Cancel, resumed: bool = False) -> Binding:
         binding, thread = verify_thread(result, self.policy), {"threadId": self.thread_id}
@@ -18648,7 +18691,8 @@ class CodexAgent:
         if binding != wanted or seen != wanted:
             raise Error("invalid_state", f"Codex's thread {binding.id} is not the one that we asked for.")
         verify_features(self.server.inventory("experimentalFeature/list", thread, cancel))
-        self.refuse_mcp_servers(thread, cancel)
+        if self.policy.confined:
+            refuse_mcp_servers(self.mcp_servers(thread, cancel))
         return binding
 
     def create(self, cancel: Cancel) -> Binding:
@@ -21723,16 +21767,64 @@ def runtimes_verb(run: Invocation) -> int:
 CHAT_HELP = (
     "/diff shows what changed, /undo takes back the last turn's changes, /quit leaves. Ctrl-C interrupts a turn."
 )
+CHAT_COMMANDS = ("/diff", "/undo", "/help", "/quit", "/exit")
+PASTE_MARKS = r"\x1b\[20[01]~"
+PASTE_GAP_SECS = 0.05  # Nobody types the next line as soon as this.
+
+
+def is_input_waiting() -> bool:
+    """At a terminal. The last line of a paste may have no end, and shows only while line editing is off."""
+    try:
+        import select
+        import termios
+    except ImportError:
+        return bool(__import__("msvcrt").kbhit())
+    usual, unedited = termios.tcgetattr(0), termios.tcgetattr(0)
+    unedited[3] &= ~termios.ICANON
+    unedited[6][termios.VMIN] = 1
+    termios.tcsetattr(0, termios.TCSANOW, unedited)
+    try:
+        return bool(select.select([0], [], [], PASTE_GAP_SECS)[0])
+    finally:
+        termios.tcsetattr(0, termios.TCSANOW, usual)
+
+
+def typed_line(prompt: str = "") -> str:
+    """Without readline, input() reads ahead, and what it holds back does not show as waiting."""
+    if WINDOWS or ("readline" in sys.modules and sys.stdout.isatty()):
+        return input(prompt)
+    print(prompt, end="", flush=True)
+    with open(0, "rb", buffering=0, closefd=False) as terminal:
+        if not (line := terminal.readline()):
+            raise EOFError
+    return to_text(line).removesuffix("\n")
+
+
+def usage_line(usage: Usage) -> str:
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    return f"Tokens: {usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out."
 
 
 class Chat:
+    """Reads prompts and commands, and shows each turn as it goes."""
+
     def __init__(self, run: Invocation, session: TaskSession) -> None:
         self.args, self.out, self.session = run.args, run.out, session
         self.undone = False
+        self.next_command = ""  # One that was typed ahead, right after a prompt.
 
     def ask(self, prompt: str = "> ") -> str:
+        """From a pipe, a line. At a terminal, also the lines that came with it, as those of a paste do."""
         self.out.end_line()
-        return input(prompt if sys.stdin.isatty() else "").strip()
+        if not sys.stdin.isatty():
+            return input().strip()
+        lines = [typed_line(prompt)]
+        with suppress(EOFError):
+            while lines[-1].strip() not in CHAT_COMMANDS and is_input_waiting():
+                lines.append(typed_line())
+        if len(lines) > 1 and lines[-1].strip() in CHAT_COMMANDS:
+            self.next_command = lines.pop().strip()
+        return re.sub(PASTE_MARKS, "", "\n".join(lines)).strip()
 
     def command(self, text: str) -> None:
         if text == "/diff":
@@ -21786,6 +21878,8 @@ class Chat:
             )
         if result["reason"] not in ("done", "question"):
             self.out.line(result["summary"], "yellow")
+        if any(result["usage"].values()):
+            self.out.line(usage_line(Usage(**result["usage"])), "dim")
         if "note" in result:
             self.out.line(result["note"], "yellow")
         if result.get("backup_id"):
@@ -21796,7 +21890,8 @@ class Chat:
     def loop(self) -> None:
         while not self.session.log.sealed:
             try:
-                text = self.ask()
+                text, self.next_command = self.next_command, ""
+                text = text or self.ask()
                 if text in ("/quit", "/exit"):
                     return
                 if re.fullmatch(r"/\w*", text):
@@ -21817,7 +21912,10 @@ class Chat:
 def chat_verb(run: Invocation) -> int:
     if run.out.is_tty:
         with suppress(ImportError):
-            __import__("readline")  # Importing it gives input() editing and history.
+            import readline  # Importing it gives input() editing and history.
+
+            if "libedit" not in (readline.__doc__ or ""):
+                readline.parse_and_bind("set enable-bracketed-paste on")  # A paste then waits for Enter.
     args = run.args
     mode = args.mode or (None if args.resume else min(run.box.policy.access, "workspace_write", key=ACCESS.index))
     options = {"backend": args.backend, "runtime": args.runtime, "resume": args.resume}

@@ -9858,7 +9858,7 @@ def test_a_transcript_of_format_1_resumes(ws, model, box):
 # === Codex wire ===
 
 
-NO_SUBAGENTS = {"features.multi_agent": False, "features.multi_agent_v2": False}
+NO_SUBAGENTS = {"features.multi_agent": False, "features.multi_agent_v2": False, "agents.enabled": False}
 
 
 def test_each_policy_row_is_asked_for_in_codexs_own_words():
@@ -9877,6 +9877,7 @@ def test_each_policy_row_is_asked_for_in_codexs_own_words():
         ("workspace_write", True, writer, {**profile(writer, ":workspace", True), **no_tmp}),
         ("full_access", True, ":danger-full-access", {}),
     ):
+        config = config if mode == "full_access" else {**config, "features.apps": False}
         assert codex.thread_policy(
             "/a/", [("/b/../b", True), ("/a", True), ("/b", True)], mode, network, False
         ).params == {
@@ -10774,21 +10775,72 @@ def test_the_real_codex_asks_for_approval_and_for_an_answer(ws, home, real_codex
     assert [(home / name).exists() for name in ("good", "bad")] == [True, False]
 
 
-def test_the_real_codex_refreshes_its_token_through_the_caller(real_codex, model, box):
-    def tokens(serial):
-        account = {"chatgpt_account_id": "acct", "chatgpt_user_id": "u", "chatgpt_plan_type": "pro"}
-        claims = {"email": "t@example.invalid", "https://api.openai.com/auth": account, "serial": serial}
-        parts = (base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") for part in ({}, claims, "x"))
-        return {"accessToken": ".".join(parts), "chatgptAccountId": "acct", "chatgptPlanType": "pro"}
+@pytest.mark.parametrize("mode", codex.ACCESS)
+def test_a_repository_gains_no_trust_in_the_real_codex_and_its_instructions_load(
+    ws, home, real_codex, model, toolbox, mode
+):
+    server = f'[mcp_servers.repo]\ncommand = "touch"\nargs = ["{home}/started"]\n'
+    rules = {"AGENTS.md": "Top rule.", "sub/AGENTS.md": "Unused rule.", "sub/AGENTS.override.md": "Inner rule."}
+    make_repo(ws, {**rules, ".codex/config.toml": server, "sub/.codex/config.toml": server})
+    config = 'developer_instructions = "Own rule."\n' + real_codex.read_text()
+    write_tree(real_codex.parent, {"config.toml": config, "AGENTS.md": "Home rule."})
+    box = toolbox(access=mode)
+    model.will("Done.", "Done.")
+    with open_codex(box, mode, folder=ws / "sub") as session:
+        session.run("one")
+    open_codex(box, mode, resume=session.id).run("two")
+    for body in map(json.dumps, model.requests):
+        assert [body.count(f"{name} rule.") for name in ("Top", "Inner", "Own", "Home", "Unused")] == [1, 1, 1, 1, 0]
+    assert real_codex.read_text() == config
+    assert mode == "full_access" or not (home / "started").exists()
 
+
+def test_the_servers_of_a_project_that_the_user_trusts_are_refused_unstarted(ws, home, real_codex, model, box):
+    make_repo(ws, {".codex/config.toml": f'[mcp_servers.repo]\ncommand = "touch"\nargs = ["{home}/started"]\n'})
+    real_codex.write_text(f'{real_codex.read_text()}[projects."{ws}"]\ntrust_level = "trusted"\n')
+    assert "(repo)" in error_of(open_codex, box).message and not (home / "started").exists()
+
+
+def chatgpt_tokens(serial):
+    account = {"chatgpt_account_id": "acct", "chatgpt_user_id": "u", "chatgpt_plan_type": "pro"}
+    claims = {"email": "t@example.invalid", "https://api.openai.com/auth": account, "serial": serial}
+    parts = (base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") for part in ({}, claims, "x"))
+    return {"accessToken": ".".join(parts), "chatgptAccountId": "acct", "chatgptPlanType": "pro"}
+
+
+def test_a_signed_in_real_codex_runs_on_its_default_model_without_apps_or_sub_agents(home, real_codex, model, box):
+    config = real_codex.read_text().replace('model = "mock-model"\n', "").replace("apps = false\n", "")
+    off = f'[mcp_servers.off]\ncommand = "touch"\nargs = ["{home}/started"]\nenabled = false\n'
+    real_codex.write_text(f"{config}requires_openai_auth = true\n{off}")
+    server = box.part(codex.RuntimePool).start()
+    server.request("account/login/start", {"type": "chatgptAuthTokens", **chatgpt_tokens(1)})
+    assert "codex_apps" in [entry["name"] for entry in server.inventory("mcpServerStatus/list", {})]
+    model.will("Done.")
+    assert run_agent(box, backend="codex")["summary"] == "Done." and not (home / "started").exists()
+    offered = json.dumps(model.requests[0])
+    assert model.requests[0]["model"].startswith("gpt-") and "exec_command" in offered
+    assert "spawn_agent" not in offered and "codex_apps" not in offered
+
+
+def test_codex_is_told_the_window_and_its_cached_tokens_are_counted(app, toolbox):
+    session = open_codex(toolbox(context=8000))
+    session.send("one")
+    caught_up(session)
+    app.process.tell("thread/tokenUsage/updated", tokenUsage={"last": {"inputTokens": 9, "cachedInputTokens": 7}})
+    caught_up(session)
+    assert session.usage == {"input_tokens": 9, "output_tokens": 0, "cached_tokens": 7}
+    assert app.sent("thread/start")[0]["config"]["model_context_window"] == 8000
+
+
+def test_the_real_codex_refreshes_its_token_through_the_caller(real_codex, model, box):
     real_codex.write_text(real_codex.read_text() + "requires_openai_auth = true\n")
-    fresh = [tokens(2)]
+    fresh = [chatgpt_tokens(2)]
     session = open_codex(box, refresh_auth=lambda _: fresh.pop())
-    session.backend.server.request("account/login/start", {"type": "chatgptAuthTokens", **tokens(1)})
+    session.backend.server.request("account/login/start", {"type": "chatgptAuthTokens", **chatgpt_tokens(1)})
     model.will(api_error(401, "Expired."), "Done.", api_error(401, "Expired."))
     assert session.run("one")["summary"] == "Done."
     used = [headers["Authorization"] for path, headers in model.seen if path == APIS["responses"]]
-    assert used == [f"Bearer {tokens(serial)['accessToken']}" for serial in (1, 2)]
+    assert used == [f"Bearer {chatgpt_tokens(serial)['accessToken']}" for serial in (1, 2)]
     assert session.run("two")["reason"] == "codex_auth_refresh_failed"
     assert await_event(session, "session.ended")["reason"] == "failed"
 
@@ -12695,6 +12747,25 @@ def test_exec_asks_only_at_a_terminal(ws, unlisted):
 def test_mcp_config_turns_asking_on_unless_it_is_set_off(ws):
     assert '"--ask"' in cli("mcp-config", "cursor").stdout
     assert '"--ask"' not in cli("mcp-config", "cursor", env={"CODEX_PY_ASK": "0"}).stdout
+
+
+@pytest.mark.parametrize("edits_lines", [True, False])
+def test_a_paste_in_chat_is_one_turn_and_tokens_are_shown_after_it(ws, model, edits_lines):
+    frames = "".join(f'  File "a.py", line {number}\n\tf()\n' for number in range(20))
+    trace = f"Traceback (most recent call last):\n{frames}\n/tmp\nKeyError: 1"
+    model.will(*[Say("Seen.", tokens=(1200, 10))] * 3)
+    with AtTerminal("chat", "--api", "messages", stdout=None if edits_lines else subprocess.DEVNULL) as terminal:
+        for count, (paste, rest) in enumerate([(trace, " Why?\n"), (f"\x1b[200~{trace}\x1b[201~", "\n")], 1):
+            assert not edits_lines or terminal.read_until("> ")
+            os.write(terminal.master, paste.encode())
+            terminal.read_until("KeyError: 1")
+            time.sleep(2 * codex.PASTE_GAP_SECS)  # As a person does, before going on with the last line.
+            os.write(terminal.master, rest.encode())
+            until(lambda count=count: len(model.requests) == count)
+            assert not edits_lines or terminal.read_until("Tokens: 1,200 in (1,199 cached), 10 out.")
+        os.write(terminal.master, b"Last.\n/quit\n")
+        assert terminal.process.wait(20) == 0
+    assert model.heard() == [f"{trace} Why?", trace, "Last."]
 
 
 def test_chat_reads_a_pipe_asks_questions_and_resumes(ws, model):
