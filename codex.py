@@ -11654,7 +11654,8 @@ def read_head(stream: BufferedReader) -> list[str]:
     room = MAX_PROXY_HEAD_BYTES
     while (line := stream.readline(room)) not in (b"\r\n", b"\n") or not lines:
         room -= len(line)
-        lines.append(line.decode("latin-1").rstrip("\r\n"))
+        lines.append(line.decode("latin-1").removesuffix("\n").removesuffix("\r"))
+        # Passed on, a stray CR could end the head early, and make the rest a request that nobody has judged.
         if not line.endswith(b"\n") or "\r" in lines[-1]:
             raise Error("bad_message", "the head of an HTTP message is malformed, cut short or too long")
     return lines

@@ -6490,7 +6490,15 @@ def test_a_malformed_request_gets_an_error_and_reaches_nothing(ws, site, online)
     box = online((server := site()).host)
     start = f"POST {server.url}/ HTTP/1.1\r\n"
     heads = ["GET /hello HTTP/1.1\r\n", "CONNECT *.a:1 HTTP/1.1\r\n", "CONNECT a:99999 HTTP/1.1\r\n", "\xff\r\n"]
-    heads += [start + rest for rest in ("A: " + "x" * 70_000 + "\r\n", "A: b\rC: d\r\n", "Content-Length: -1\r\n")]
+    heads += [
+        start + rest
+        for rest in (
+            "A: " + "x" * 70_000 + "\r\n",
+            "A: b\rC: d\r\n",
+            "\r\r\nGET / HTTP/1.1\r\n",
+            "Content-Length: -1\r\n",
+        )
+    ]
     for head in [*heads, start + "Content-Length: 1\r\nTransfer-Encoding: chunked\r\n"]:
         assert send_to_proxy(ws, box, head + "\r\n").startswith("HTTP/1.1 400 codex.py: "), head[:60]
     assert not server.requests
