@@ -227,7 +227,7 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{os.urandom(12).hex()}"
 
 
-def sha256(data: bytes) -> str:
+def sha256(data: bytes | memoryview) -> str:
     import hashlib
 
     return hashlib.sha256(data).hexdigest()
@@ -1116,6 +1116,17 @@ class Author(NamedTuple):
     warnings: list[str]  # Of what history could not cover for it.
 
 
+class Shortcuts:
+    """What one thread need not find out again while it works through many files: they come a folder at a time."""
+
+    def __init__(self) -> None:
+        self.resolved: dict[str, str] = {}
+        self.folder: str | None = None  # The one that is kept open.
+        self.opened: tuple[int | None, str] = (None, "")
+        self.users = 0
+        self.stack = ExitStack()
+
+
 class Workspace:
     """A folder that tools work in. No path that it gives or opens lies outside it, or is hidden."""
 
@@ -1125,6 +1136,15 @@ class Workspace:
         self.author = Author(author, [])
         self.hidden = tuple(self.relative(path) for path in policy.hidden if within(path, root))
         self.hidden_keys = tuple(name_key(path) + "/" for path in self.hidden)
+        self.shortcuts: Shortcuts | None = None
+
+    @contextmanager
+    def in_bulk(self) -> Iterator[Workspace]:
+        """This workspace for one plan, or for one run of writes."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), shortcuts=(shortcuts := Shortcuts()))
+        with shortcuts.stack:
+            yield twin
 
     @property
     def id(self) -> str:
@@ -1168,7 +1188,8 @@ class Workspace:
         folder, name = os.path.split(path)
         if follow or name in ("", ".", "..") or "\0" in name or len(path) > MAX_PATH_CHARS:
             return real_path(path, self.root)
-        folder = real_path(folder, self.root)
+        resolved = self.shortcuts.resolved if self.shortcuts else {}
+        folder = resolved.get(folder) or resolved.setdefault(folder, real_path(folder, self.root))
         return os.path.join(folder, listed_name(folder, name))
 
     def in_listed_form(self, absolute: str) -> str:
@@ -1238,9 +1259,21 @@ class Workspace:
     def at(self, path: str) -> Iterator[tuple[int | None, str]]:
         """The `dir_fd` and the name by which to reach a located path."""
         folder, _, name = path.rpartition("/")
+        kept = self.shortcuts
         try:
-            with self.folder(folder) as (descriptor, prefix):
-                yield descriptor, prefix + (name or ".")
+            if not kept or (kept.users and kept.folder != folder):
+                with self.folder(folder) as (descriptor, prefix):
+                    yield descriptor, prefix + (name or ".")
+                return
+            if kept.folder != folder:
+                kept.folder = None
+                kept.stack.close()
+                kept.opened, kept.folder = kept.stack.enter_context(self.folder(folder)), folder
+            kept.users += 1
+            try:
+                yield kept.opened[0], kept.opened[1] + (name or ".")
+            finally:
+                kept.users -= 1
         except OSError as error:
             error.filename = path
             raise
@@ -3109,6 +3142,8 @@ class PatchParser:
         elif self.at_own_header(headers):
             self.at += 2
             edit = edit._replace(hunks=self.hunks())
+            if not edit.hunks and self.peek(not self.peek()).startswith("Property changes on: "):
+                return  # Subversion's header for a file of which only properties change.
             lacks_content = edit.action == "update" or (edit.action == "create" and not headers)
         elif not self.peek().startswith("Binary files "):
             empty = re.match("0+$|e69de29|473a0f4", max(edit.blob_ids))  # Git's ids of no content.
@@ -3386,6 +3421,7 @@ MAX_DIFF_STEPS = 1500
 CONTEXT_LINES = 3
 WHOLE_DIFF_BYTES = 2 * MIB  # Larger texts are compared a window at a time.
 WINDOW_BYTES = 32 * 1024
+MAX_DIFF_LINE_BYTES = 16 * MIB
 IN_STEP = " " * 8  # So many shared lines in a row are no accident.
 
 
@@ -3576,8 +3612,7 @@ def diff_stretches(old: bytes, new: bytes) -> Iterator[Stretch]:
             start = max(old.rfind(b"\n", i, start), i)
         start += start > i
         if (skipped := old.count(b"\n", i, start)) > len(IN_STEP):
-            following = lines_with_ends(to_text(old[i : nth_line_end(old, i, CONTEXT_LINES)]))
-            yield stretch._replace(lines=stretch.lines + [" " + line for line in following])
+            yield stretch._replace(lines=stretch.lines + context_from(old, i))
             i, j, old_row, new_row = start, j + start - i, old_row + skipped, new_row + skipped
             stretch = Stretch(old_row, new_row, [])
         window = Hunk(diff_window(old, new, i, j))
@@ -3585,14 +3620,14 @@ def diff_stretches(old: bytes, new: bytes) -> Iterator[Stretch]:
         old_lines, new_lines = window.side("+"), window.side("-")
         i, j = i + len(to_bytes("".join(old_lines))), j + len(to_bytes("".join(new_lines)))
         old_row, new_row = old_row + len(old_lines), new_row + len(new_lines)
-    following = lines_with_ends(to_text(old[i : nth_line_end(old, i, CONTEXT_LINES)]))
-    yield stretch._replace(lines=stretch.lines + [" " + line for line in following])
+    yield stretch._replace(lines=stretch.lines + context_from(old, i))
 
 
-def nth_line_end(data: bytes, start: int, lines: int) -> int:
-    for _ in range(lines):
-        start = data.find(b"\n", start) + 1 or len(data)
-    return start
+def context_from(data: bytes, start: int) -> list[str]:
+    end = start
+    for _ in range(CONTEXT_LINES):
+        end = data.find(b"\n", end) + 1 or len(data)
+    return [" " + line for line in lines_with_ends(to_text(data[start:end]))]
 
 
 def render_hunks(old: bytes, new: bytes) -> Iterator[str]:
@@ -3609,13 +3644,23 @@ def render_hunks(old: bytes, new: bytes) -> Iterator[str]:
             old_at, new_at = old_at + old_count, new_at + new_count
 
 
-def as_utf8(data: bytes) -> bytes:
-    return to_bytes(decode_saved(data)) if marked_encoding(data) else data
+def diffable(data: bytes) -> bytes:
+    """A text as UTF-8, with a hash in place of most of any line that is too long to show."""
+    data = to_bytes(decode_saved(data)) if marked_encoding(data) else data
+    pieces: list[bytes | memoryview] = []
+    view, done, at = memoryview(data), 0, 0
+    while len(data) - at > MAX_DIFF_LINE_BYTES:
+        if (end := data.rfind(b"\n", at, at + MAX_DIFF_LINE_BYTES)) < 0:
+            end = data.find(b"\n", at) % (len(data) + 1)
+            pieces += [view[done : at + 200], f"... [{end - at} bytes, SHA-256 {sha256(view[at:end])}]".encode()]
+            done = end
+        at = end + 1
+    return b"".join([*pieces, view[done:]]) if pieces else data
 
 
 def changed_lines(old: bytes, new: bytes) -> Iterator[range]:
     """The new text's lines that are changed, from 0. Where lines were only removed, an empty range."""
-    for _, row, lines in diff_stretches(as_utf8(old), as_utf8(new)):
+    for _, row, lines in diff_stretches(diffable(old), diffable(new)):
         for is_shared, run in groupby(lines, lambda line: line[0] == " "):
             size = sum(line[0] != "-" for line in run)
             if not is_shared:
@@ -3653,7 +3698,7 @@ def render_change(change: Change, source: str = "") -> str:
     if data[0] != data[1] and any(b"\0" in side[:8000] and not marked_encoding(side) for side in data):
         out.append(f"Binary files {names[0]} and {names[1]} differ\n")
     elif data[0] != data[1]:
-        out += [f"--- {names[0]}\n+++ {names[1]}\n", *render_hunks(*map(as_utf8, data))]
+        out += [f"--- {names[0]}\n+++ {names[1]}\n", *render_hunks(*map(diffable, data))]
     return f"diff --git {old} {new}\n" + "".join(out) if out else ""
 
 
@@ -3675,9 +3720,11 @@ FOLDS = {
     **dict.fromkeys(range(0x201C, 0x2020), '"'),
     **dict.fromkeys([0xA0, 0xDCA0, *range(0x2002, 0x200B), 0x202F, 0x205F, 0x3000], " "),
 }
+FOLDABLE = "[\xa0\u2002-\u205f\u2212\u3000\udc80-\udcff]"  # Finding none is much faster than translating.
 UTF8_MARK = b"\xef\xbb\xbf"
 NOT_ASCII = "[^\0-\x7f]+"
 STRAY_BYTE = "[\udc80-\udcff]"  # How `to_text` keeps a byte that is not UTF-8.
+ENCODING_ADVICE = "Give the file's own encoding, or none to change ASCII text alone."
 BLOCK_BYTES = 64 * 1024
 MAX_CACHED_BLOCKS = 128
 MAX_COMPARED_LINES = 200_000_000
@@ -3685,7 +3732,7 @@ MAX_LOOSELY_COMPARED_LINES = 10_000_000
 
 
 def fold(text: str) -> str:
-    return text if text.isascii() else text.translate(FOLDS)
+    return text.translate(FOLDS) if not text.isascii() and re.search(FOLDABLE, text) else text
 
 
 def loosen(lines: list[str], step: int) -> list[str]:
@@ -3695,15 +3742,16 @@ def loosen(lines: list[str], step: int) -> list[str]:
         return [line.rstrip() for line in lines]
     if step == FOLDED:
         return [fold(line).rstrip() for line in lines]
-    return list(map(str.strip, lines if "".join(lines).isascii() else map(fold, lines)))
+    is_plain = (joined := "".join(lines)).isascii() or not re.search(FOLDABLE, joined)
+    return list(map(str.strip, lines if is_plain else map(fold, lines)))
 
 
 def bare_lines(lines: list[str]) -> list[str]:
     """Lines without what never prevents a match: a CR, or a byte order mark."""
-    lines = [line.removesuffix("\r") for line in lines]
-    if lines:
-        lines[0] = lines[0].removeprefix("\ufeff")
-    return lines
+    if (joined := "".join(lines)).isascii() and "\r" not in joined:
+        return lines
+    first, *rest = (line.removesuffix("\r") for line in lines)
+    return [first.removeprefix("\ufeff"), *rest]
 
 
 def indentation(line: str) -> str:
@@ -3735,26 +3783,30 @@ def decode_as(data: bytes, encoding: str, errors: str = "strict") -> str:
     return data.decode(file_codec(data, encoding), errors).removeprefix("\ufeff") if encoding else decode_saved(data)
 
 
-def encode_text(text: str, codec: str) -> bytes:
+def recode(data: bytes | bytearray, source: str, target: str) -> bytes:
+    """From one encoding to another, a block at a time: as one string, a text can take four times the room."""
+    import codecs
+    import io
+
+    out, blocks = io.BytesIO(), (bytes(data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES))
     try:
-        return text.encode(codec)
-    except UnicodeError as error:
-        what = ascii(error.object[error.start]) if isinstance(error, UnicodeEncodeError) else "this text"
+        out.writelines(codecs.iterencode(codecs.iterdecode(blocks, source), target))
+    except UnicodeEncodeError as error:
         advice = "Leave it out, or write the whole file with encoding utf-8."
-        raise Error("encoding", f"{codec} cannot hold {what}. {advice}") from None
+        raise Error("encoding", f"{target} cannot hold {error.object[error.start]!a}. {advice}") from None
+    except UnicodeError as error:
+        above = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+        line = out.getvalue().count(b"\n") + above.count(b"\n") + 1
+        raise Error("encoding", f"{source} cannot decode line {line}. {ENCODING_ADVICE}") from None
+    return out.getvalue()
 
 
 def transcode(data: bytes, codec: str) -> bytes:
     """A file as UTF-8, if its codec can give the very same bytes back."""
-    try:
-        text = data.decode(codec)
-        if not data or text.encode(codec) == data:
-            return text.encode()
-        cause = "would change bytes that the edit does not touch"
-    except UnicodeError as error:
-        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        cause = f"cannot decode line {line}"
-    raise Error("encoding", f"{codec} {cause}. Give the file's own encoding, or none to change ASCII text alone.")
+    utf8 = recode(data, codec, "utf-8")
+    if data and recode(utf8, "utf-8", codec) != data:
+        raise Error("encoding", f"{codec} would change bytes that the edit does not touch. {ENCODING_ADVICE}")
+    return utf8
 
 
 class Rows:
@@ -3787,12 +3839,13 @@ class Rows:
 
     def between(self, start: int, end: int) -> list[str]:
         firsts = self.firsts
-        lines: list[str] = []
+        if start >= end or start >= firsts[-1]:
+            return []
         index = bisect_left(firsts, start + 1) - 1
-        while start < end and start < firsts[-1]:
-            lines += self.block(index)[start - firsts[index] : end - firsts[index]]
+        lines = self.block(index)[start - firsts[index] : end - firsts[index]]
+        while firsts[index + 1] < end and index + 2 < len(firsts):
             index += 1
-            start = firsts[index]
+            lines += self.block(index)[: end - firsts[index]]
         return lines
 
     def copy(self, out: bytearray, start: int, end: int) -> None:
@@ -3838,7 +3891,7 @@ class Finder:
 
             missing.update(loosen(list(self.expected), SHIFTED))
             self.expected = ()
-            found = {key: array("i") for key in missing}
+            found = {key: array("i") for key in missing}  # A list of numbers would be ten times the size.
             for first, block in zip(self.rows.firsts, self.keys()):
                 for at in compress(count(), map(found.__contains__, block)):
                     found[block[at]].append(first + at)
@@ -3995,7 +4048,7 @@ class Text:
 
     def encode(self, data: bytes | bytearray) -> bytes:
         """From the UTF-8 that is used here to the file's own encoding."""
-        return encode_text(data.decode("utf-8", "surrogateescape"), self.codec) if self.codec else bytes(data)
+        return recode(data, "utf-8", self.codec) if self.codec else bytes(data)
 
 
 # === Placeholders ===
@@ -4820,7 +4873,9 @@ class Placer:
         grows = sum(map(bool, loosen(new, SHIFTED))) > sum(map(bool, loosen(old, SHIFTED)))
         passages = (rows for rows in text.resembling(old) if not (grows and rows[0] in result and rows[-1] in result))
         if (passage := next(passages, None)) is None:
-            return applied_error(at) if self.is_done(hunk, result, detailed) else self.miss(hunk, detailed)
+            if self.is_done(hunk, result, detailed):
+                return applied_error(at)
+            return Error("no_match", f"its new lines are at line {at + 1}, but {self.miss(hunk, detailed)}")
         row = passage.start + 1
         pinned = at in (hunk.start, hunk.new_start) or hunk.anchors
         if pinned and adds_substance(hunk) and text.find(old) and (passage.stop <= at or passage.start >= result.stop):
@@ -5197,9 +5252,9 @@ def lost_margin(text: Text, end: int, old: str, new: str, margin: str) -> bool:
 
 def has_result(text: Text, start: int, end: int, old: str, new: str) -> bool:
     """Whether a match of `old` is part of `new`, as it is for ever once "retries = 3" has become "retries = 30"."""
-    offsets = [match.start() for match in islice(re.finditer(re.escape(old), new), 2)] if old in new else []
-    if not offsets or not new.replace(old, "").strip():  # Doubling a quote or a blank line can well be done twice.
-        return False
+    if old not in new or not old.strip() or not new.replace(old, "").strip():
+        return False  # Doubling a quote, or adding a blank line, can well be done twice.
+    offsets = {new.index(old), new.rindex(old)}
     reach = 8 * len(new) + 400
     above, below = (
         fold(to_text(part)).replace("\r\n", "\n")
@@ -5261,36 +5316,46 @@ def diff_quote(old: str, new: str) -> list[str]:
     return [" " + old[:head], *diff_lines(*middles), " " + old[len(old) - tail :]]
 
 
-def swap_spans(text: Text, spans: list[tuple[int, int]], edit: Replacement, leniency: str) -> Iterator[Swap]:
-    old, new, line_end = edit.old, edit.new, -1
-    diffs: dict[tuple[str, str], list[str]] = {}
-    for start, end in spans:
-        margin, sides, note = margin_before(text, start), (old, new), leniency
-        if (
-            margin
-            and old.strip()
-            and indentation(new).endswith(margin + indentation(old))
-            and old.strip() == new.strip()
-        ):
-            facts = f"line {text.line_at(start) + 1} is indented by {describe_spaces(margin + indentation(old))}"
-            if indentation(new) == margin + indentation(old):
-                raise Error("no_match", f"{facts}, as newText is. To indent it further, quote all its indentation.")
-        if margin and lost_margin(text, end, old, new, margin):
-            sides, note = (old, indent_later_lines(new, margin)), LENIENCIES[SHIFTED]
-        if margin and "\n" in old and (not new or new[0] == "\n") and old.endswith("\n"):
-            start, sides = start - len(margin), (margin + old, sides[1])  # Else the next line would gain the margin.
-        if word := cut_word(text, start, end, old, new):
-            fact = f"its oldText ends or starts inside {word!r}, on line {text.line_at(start) + 1}"
-            if word.isdigit():
-                raise Error("no_match", f"{fact}. Quote the whole number.")
-            note = f"warning: {fact}"
+def fit_to_margin(text: Text, start: int, end: int, old: str, new: str) -> tuple[str, str]:
+    """A quote and its replacement, made right for a match that starts within or after its line's indentation."""
+    if not (margin := margin_before(text, start)):
+        return old, new
+    depth = margin + indentation(old)
+    if old.strip() and old.strip() == new.strip() and indentation(new) == depth:
+        facts = f"line {text.line_at(start) + 1} is indented by {describe_spaces(depth)}, as newText is"
+        raise Error("no_match", f"{facts}. To indent it further, quote all its indentation.")
+    if lost_margin(text, end, old, new, margin):
+        new = indent_later_lines(new, margin)
+    if old.endswith("\n") and new[:1] in ("", "\n"):  # The line goes, and the next one would gain its margin.
+        old = margin + old
+    return old, new
+
+
+def line_ends(text: Text, starts: Iterable[int]) -> Iterator[str]:
+    """For places in file order, the CR that the line of each ends with, if any."""
+    line_end = -1
+    for start in starts:
         if text.has_cr and line_end < start:
             line_end = text.data.find(b"\n", start) % (len(text.data) + 1)
-        cr = text.cr  # For a last line that has no end to go by.
         if 0 <= line_end < len(text.data):
-            cr = "\r" if text.data.endswith(b"\r", 0, line_end) else ""
+            yield "\r" if text.data.endswith(b"\r", 0, line_end) else ""
+        else:
+            yield text.cr  # The last line has no end to go by.
+
+
+def swap_spans(text: Text, spans: list[tuple[int, int]], edit: Replacement, leniency: str) -> Iterator[Swap]:
+    diffs: dict[tuple[str, str], list[str]] = {}
+    for (start, end), cr in zip(spans, line_ends(text, (start for start, _ in spans))):
+        old, new = sides = fit_to_margin(text, start, end, edit.old, edit.new)
+        note = leniency if new == edit.new else LENIENCIES[SHIFTED]
+        if word := cut_word(text, start, end, edit.old, edit.new):
+            fact = f"its oldText ends or starts inside {word!r}"
+            if word.isdigit():
+                raise Error("no_match", f"{fact}, on line {text.line_at(start) + 1}. Quote the whole number.")
+            note = f"warning: {fact}"
         if sides not in diffs:
-            diffs[sides] = diff_quote(*sides)
+            diffs[sides] = diff_quote(old, new)
+        start -= len(old) - len(edit.old)
         yield Swap(start, end, restyle(text, start, end, diffs[sides], cr), note)
 
 
@@ -5333,6 +5398,8 @@ def find_swaps(text: Text, edit: Replacement, times: int, others: Sequence[Swap]
     to_do = [span for span in spans if not has_result(text, *span, edit.old, edit.new)]
     if not to_do:
         raise applied_error(text.line_at(spans[0][0]), "Leave this edit out, or quote all of that result.")
+    if not re.search(r"\w", edit.old):  # To escape every quote is also to escape those that were escaped before.
+        to_do = spans
     if len(to_do) < len(spans):
         leniency = f"left {plural(len(spans) - len(to_do), 'place')} where the file has newText already"
     refuse_placeholders(text, diff_lines(edit.old.split("\n"), edit.new.split("\n")))
@@ -5513,8 +5580,8 @@ def restated(data: bytes, encoding: str) -> Text:
         text = Text(data, encoding)
         if not text.seems_utf8 and (text.codec.startswith("utf") or not marked_encoding(data)):
             return text
-    plain = decode_saved(data).encode("ascii", "replace").decode()  # Enough to go by for line ends and lost code.
-    return Text(encode_text(plain, codec_name(encoding)), encoding)
+    plain = decode_saved(data).encode("ascii", "replace")  # Enough to go by for line ends and lost code.
+    return Text(recode(plain, "ascii", codec_name(encoding)), encoding)
 
 
 class Planner:
@@ -6136,6 +6203,11 @@ def inherited_owner(folder: int | None) -> Owner | None:
     return owner_of(os.fstat(folder)) if folder is not None and os.geteuid() == 0 else None
 
 
+class OpenFile(NamedTuple):
+    descriptor: int
+    stamp: tuple[int, int, int]  # Its `write_stamp` from before it was read.
+
+
 def outrun(path: str) -> Error:
     return Error("outrun", f"Another program changed {path} while it was being edited.")
 
@@ -6148,23 +6220,66 @@ def file_digest(descriptor: int) -> str:
     import hashlib
 
     digest = hashlib.sha256()
-    while piece := os.read(descriptor, 256 * 1024):
+    while piece := os.read(descriptor, BLOCK_BYTES):
         digest.update(piece)
     return digest.hexdigest()
 
 
 def await_writers(descriptor: int) -> None:
     """Give a program that has a replaced file open for writing a moment to finish. Only Linux can tell of one."""
-    with suppress(ImportError, AttributeError, OSError):
-        import fcntl
+    for _ in range(WRITER_WAIT_MS):
+        try:
+            import fcntl
 
-        lease = fcntl.F_SETLEASE
-        fcntl.fcntl(descriptor, F_SETSIG, SIGURG)  # A lease that is broken sends a signal, and this one harms nobody.
-        for _ in range(WRITER_WAIT_MS):
-            with suppress(BlockingIOError):
-                fcntl.fcntl(descriptor, lease, fcntl.F_RDLCK)
-                return
+            lease = fcntl.F_SETLEASE  # It is refused while there is such a program.
+            fcntl.fcntl(descriptor, F_SETSIG, SIGURG)  # A broken lease sends a signal, and this one harms nobody.
+            fcntl.fcntl(descriptor, lease, fcntl.F_RDLCK)
+            return
+        except BlockingIOError:
             time.sleep(0.001)
+        except (ImportError, AttributeError, OSError):
+            return
+
+
+def written_since(file: OpenFile) -> bytes:
+    """All that a replaced file holds in the end, if it was written to after it was read."""
+    await_writers(file.descriptor)
+    with suppress(OSError):  # On NFS and some FUSE systems, a file that has lost its name is gone.
+        if write_stamp(os.fstat(file.descriptor)) != file.stamp:
+            with open(file.descriptor, "rb", closefd=False) as stream:
+                stream.seek(0)
+                return stream.read(MAX_FILE_BYTES)
+    return b""
+
+
+def check_unchanged(path: str, folder: int | None, name: str, expected: Version | None) -> OpenFile | None:
+    """Raise unless a path holds what a plan was made from. A file is left open, for the caller to close."""
+    try:
+        info = os.lstat(name, dir_fd=folder)
+    except FileNotFoundError:
+        if expected:
+            raise outrun(path) from None
+        return None
+    if not expected:  # For a second, FUSE still finds a file under other spellings of a name that it has lost.
+        if name_key(path.rpartition("/")[2]) in map(name_key, os.listdir(os.path.dirname(name) or folder)):
+            raise outrun(path)
+        return None
+    if stat.S_IFMT(info.st_mode) != stat.S_IFMT(expected.mode):
+        raise outrun(path)
+    if stat.S_ISLNK(info.st_mode) and sha256(os.fsencode(os.readlink(name, dir_fd=folder))) != expected.digest:
+        raise outrun(path)
+    if not (stat.S_ISREG(info.st_mode) and expected.hashed):
+        return None
+    file = OpenFile(os.open(name, O_READ, dir_fd=folder), write_stamp(info))
+    try:
+        if file_digest(file.descriptor) != expected.digest:
+            raise outrun(path)
+        if info.st_size > BLOCK_BYTES and write_stamp(os.lstat(name, dir_fd=folder)) != file.stamp:
+            raise outrun(path)  # It took a while to read, and was saved again meanwhile.
+    except BaseException:
+        os.close(file.descriptor)
+        raise
+    return file
 
 
 class Writer:
@@ -6182,7 +6297,7 @@ class Writer:
 
     def carry_out(self, content_of: ContentOf, restoring: bool) -> None:
         """With `restoring`, a folder is written to even if its mode forbids that."""
-        with ExitStack() as stack:
+        with self.workspace.in_bulk() as self.workspace, ExitStack() as stack:
             for path, version in self.closed_folders() if restoring else ():
                 self.set_attributes(path, version._replace(mode=version.mode | 0o700))
                 if path not in self.drafts:  # It is no part of the change, so it is closed again.
@@ -6276,60 +6391,29 @@ class Writer:
             self.rename(listed, path)
         self.set_attributes(path, version._replace(mode=version.mode | 0o700))  # Its owner is handed down.
 
-    def check(self, path: str, folder: int | None, name: str, expected: Version | None) -> int | None:
-        """Raise unless a path holds what the plan was made from. Gives a file's descriptor, to be closed."""
-        try:
-            info = os.lstat(name, dir_fd=folder)
-        except FileNotFoundError:
-            if expected:
-                raise outrun(path) from None
-            return None
-        if not expected:  # For a second, FUSE still finds a file under other spellings of a name that it has lost.
-            if name_key(path.rpartition("/")[2]) in map(name_key, os.listdir(os.path.dirname(name) or folder)):
-                raise outrun(path)
-            return None
-        if stat.S_IFMT(info.st_mode) != stat.S_IFMT(expected.mode):
-            raise outrun(path)
-        if stat.S_ISLNK(info.st_mode) and sha256(os.fsencode(os.readlink(name, dir_fd=folder))) != expected.digest:
-            raise outrun(path)
-        if not (stat.S_ISREG(info.st_mode) and expected.hashed):
-            return None
-        with ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(name, O_READ, dir_fd=folder))
-            # A large file takes a while to read, in which it can be saved once more.
-            digest = file_digest(descriptor)
-            if digest != expected.digest or write_stamp(os.lstat(name, dir_fd=folder)) != write_stamp(info):
-                raise outrun(path)
-            stack.pop_all()
-        return descriptor
-
     def swap(self, path: str, before: Version | None, version: Version) -> None:
         """Put a draft in place. What is written to the old file in that very moment is carried over."""
         workspace = self.workspace
         with workspace.at(path) as (folder, name), workspace.at(self.drafts[path]) as (draft_folder, draft_name):
-            old = self.check(path, folder, name, before)
-            with ExitStack() as stack:
-                if old is not None:
-                    stack.callback(os.close, old)
-                    info = os.fstat(old)
-                if WINDOWS:  # It replaces no open file, neither ours nor an editor's.
-                    stack.close()
+            old = check_unchanged(path, folder, name, before)
+            if old and WINDOWS:  # It replaces no open file, neither ours nor an editor's.
+                os.close(old.descriptor)
+                old = None
+            try:
                 os.replace(draft_name, name, src_dir_fd=draft_folder, dst_dir_fd=folder)
-                if old is None or not before or WINDOWS:
-                    return
-                await_writers(old)
-                if info.st_size != os.lseek(old, 0, os.SEEK_CUR) or write_stamp(os.fstat(old)) != write_stamp(info):
-                    os.lseek(old, 0, os.SEEK_SET)
-                    with open(old, "rb", closefd=False) as file:
-                        self.carry_over(path, before, version, file.read(MAX_FILE_BYTES))
+                if old and before and (late := written_since(old)):
+                    self.carry_over(path, before, version, late)
+            finally:
+                if old:
+                    os.close(old.descriptor)
 
     def carry_over(self, path: str, before: Version, version: Version, late: bytes) -> None:
         """Keep what the old file held in the end. An addition goes after the new content, and a new save over it."""
-        if not late or sha256(late) == before.digest:
+        if sha256(late) == before.digest:
             return
         if len(late) > before.size and sha256(late[: before.size]) == before.digest:
             with self.workspace.at(path) as (folder, name):
-                flags = os.O_WRONLY | os.O_APPEND | O_READ
+                flags = os.O_WRONLY | os.O_APPEND | O_NOFOLLOW
                 with open(os.open(name, flags, dir_fd=folder), "ab") as file:
                     file.write(late[before.size :])
             return
@@ -6340,8 +6424,8 @@ class Writer:
 
     def remove(self, path: str, version: Version) -> None:
         with self.workspace.at(path) as (folder, name):
-            if version.hashed and (old := self.check(path, folder, name, version)) is not None:
-                os.close(old)
+            if version.hashed and (old := check_unchanged(path, folder, name, version)):
+                os.close(old.descriptor)
             try:
                 (os.rmdir if is_dir(version) else os.unlink)(name, dir_fd=folder)
             except OSError as error:
@@ -6434,9 +6518,10 @@ def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: boo
         top = repository_top(workspace.root) or workspace.root
         return (workspace.root[len(top) :].replace(os.sep, "/").strip("/") + "/").lstrip("/")
 
-    planner = Planner(workspace, new_file_mode(), keep, enclosing_names, subfolder)
-    decide(planner)
-    plan = planner.finish()
+    with workspace.in_bulk() as tree:
+        planner = Planner(tree, new_file_mode(), keep, enclosing_names, subfolder)
+        decide(planner)
+        plan = planner.finish()
     for path, _, after in plan.changes:  # A project's new entry would beat the one that the user made elsewhere.
         if after and is_client_file(workspace.absolute(path)) and starts_us(after.data):
             raise start_path_error(path)
@@ -12252,6 +12337,15 @@ def can_list_around(paths: tuple[str, ...]) -> bool:
     return all(os.access(folder, os.R_OK) or not os.path.exists(folder) for folder in folders)
 
 
+def has_alias(path: str) -> bool:
+    """Whether a file can be reached past a mount on it. Through FUSE, each spelling of a name is a file of its own."""
+    folder, name = os.path.split(path)
+    with suppress(OSError):
+        other = os.lstat(os.path.join(folder, name.swapcase()))
+        return not os.path.samestat(other, os.lstat(path)) and ignores_case(folder)
+    return False
+
+
 class Sandbox(NamedTuple):
     """What this host can enforce."""
 
@@ -12283,6 +12377,7 @@ class Sandbox(NamedTuple):
             "files that start codex.py just after the user replaces them": bool(limits.guarded) and starts_held,
             "hidden paths just after the user replaces them": mounted
             and (exposed or not can_list_around(limits.hidden)),
+            "hidden paths in another letter case": mounted and exposed and any(map(has_alias, limits.hidden)),
             "signals to other processes": self.abi < 6,
             "Unix sockets outside": self.abi < 9 or not fenced,
             "ending detached descendants": not self.adopts,
@@ -14989,7 +15084,7 @@ MAX_SHOWN_CHANGE_CHARS = 8000
 
 
 class Seen:
-    """The content, or else its hash, of the files that clients have read or written. The oldest are forgotten first."""
+    """The content, or else its hash, of the files that clients have read. The oldest are forgotten first."""
 
     def __init__(self) -> None:
         self.contents: dict[tuple[str, str], bytes] = {}  # By client and absolute path.
@@ -15040,11 +15135,9 @@ class Seen:
             key = client, workspace.absolute(path)
             if not after or is_dir(after):
                 self.forget(key)
-            elif (
-                not before
-                or path in plan.replaced
-                or (self.get(key) is not None and not self.differs(key, before.data))
-            ):
+            elif self.get(key) is None:
+                continue  # A program that only ever writes a file means to replace whatever is there.
+            elif not before or path in plan.replaced or not self.differs(key, before.data):
                 self.put(key, after.data)
 
     def note_undo(self, client: str, workspace: Workspace, undone: Undone) -> None:
@@ -15054,7 +15147,8 @@ class Seen:
     def check(self, client: str, workspace: Workspace, planner: Planner) -> None:
         """Refuse, once, to replace what somebody else has changed. The refusal is the client's look at it."""
         for path in sorted(planner.replaced) if not planner.problems else ():
-            key, now, new = (client, workspace.absolute(path)), planner.original[path], planner.draft.get(path)
+            key = client, workspace.absolute(path)
+            now, new = planner.original[path], planner.draft.get(path)
             if now and new and new.data != now.data and self.differs(key, now.data):
                 known, told = self.get(key), "Read it again, and keep those changes."
                 if isinstance(known, bytes):
@@ -15063,7 +15157,7 @@ class Seen:
                         as_latin1(diff).rstrip("\n"), MAX_SHOWN_CHANGE_CHARS, "; use read"
                     )
                 self.put(key, now.data)
-                reason = f"it has changed since you last saw it. If you write it again, that will replace it. {told}"
+                reason = f"it has changed since you read it. If you write it again, that will replace it. {told}"
                 planner.refuse(path, Error("stale", reason))
 
 

@@ -1613,6 +1613,11 @@ def test_a_hidden_path_is_hidden_in_every_spelling(exfat, toolbox, ws):
         assert "hidden" in refused(box, "read", path=path)
         assert "hidden" in refused(box, "write", path=path, content="x")
     assert "hidden" in refused(box, "open_workspace", path=str(ws / "kEYS"))
+    command = box.call("exec_command", {"cmd": "cat .ENV"})
+    gaps = command.structured["sandbox"]["not_enforced"]
+    assert "secret" not in command.text or any(
+        gap.endswith(("letter case", "writable folders", "paths")) for gap in gaps
+    )
     (ws / ".env").rename(ws / ".ENV")
     assert ok(box, "grep", pattern="secret") == "open:1: secret? no"
 
@@ -2303,6 +2308,12 @@ def svn_diff(name, old, new, body):
             {"f": AXC, "g": "x\n"},
             "Property changes on: g",
         ),
+        "svn-properties-alone": (
+            ABC,
+            svn_diff("g", "revision 4", "working copy", f"\nProperty changes on: g\n{'_' * 67}\nAdded: x\n+*\n")
+            + ABC_DIFF,
+            AXC,
+        ),
         "emptied-by-a-plain-diff": (ABC, udiff("@@ -1,3 +0,0 @@\n-a\n-b\n-c\n"), "", "empty now"),
         "windows-paths": (
             {"src/f": ABC},
@@ -2507,6 +2518,13 @@ def test_large_texts_are_compared_a_window_at_a_time_and_give_a_right_diff(edito
         git(ws, "apply", stdin=diff.encode())
         assert (ws / "f").read_text() == after
         assert kinds == 3 or max(codex.count_lines(diff)) <= 40 * edits + 1
+
+
+def test_a_line_too_long_to_show_is_still_counted(editor, ws, monkeypatch):
+    monkeypatch.setattr(codex, "MAX_DIFF_LINE_BYTES", 1000)
+    plant(ws, {"f": f"a\n{'x' * 5000}b{'x' * 5000}\nc\n{'y' * 5000}"})
+    result = editor.call("edit", replacing(("b", "z")))
+    assert "(+1 -1).\nChanged lines: 2." in result.text and len(result.diff) < 1200
 
 
 def test_a_few_lines_are_found_among_many_new_ones():
@@ -3164,6 +3182,7 @@ def replacing(*pairs, **options):
             "m.f() m.f()\n",
             "left 1",
         ),
+        "everywhere-escaped": (replacing(('"', '\\"'), replaceAll=True), '" \\"\n', '\\" \\\\"\n'),
         "everywhere-doubled": (replacing(("  ", "    "), replaceAll=True), "  a\n    b\n", "    a\n        b\n"),
         "inside-a-word": (replacing(("x = 1", "y = 1")), "max = 1\n", "may = 1\n", "inside 'max'"),
         "once-for-each-match": (replacing(("b", "x"), ("b", "x")), ABC * 2, AXC * 2),
@@ -3454,9 +3473,26 @@ def test_without_an_encoding_a_result_says_how_the_file_was_taken_and_nothing_is
 )
 def test_an_encoding_that_does_not_fit_changes_nothing(editor, ws, row):
     check_refusal(editor, ws, "edit", replacing(("b\n", "\u20ac\n"), encoding=row[1]), row[0], row[2])
-    if "cannot" not in row[2] and "Unknown" not in row[2]:
-        return
-    assert editor.call("read", {"path": "f", "encoding": row[1]}).is_error == (row[1] != "shift_jis")
+    unreadable = row[2].startswith(("Unknown", "cannot decode"))
+    assert editor.call("read", {"path": "f", "encoding": row[1]}).is_error == unreadable
+
+
+@pytest.mark.parametrize("tool", ["edit", "apply_patch"])
+def test_an_edit_of_a_large_file_holds_it_only_a_few_times(editor, ws, monkeypatch, tool):
+    import tracemalloc
+
+    monkeypatch.setattr(codex, "MAX_CACHED_BLOCKS", 4)
+    monkeypatch.setattr(codex, "WHOLE_DIFF_BYTES", 100_000)
+    write_tree(
+        ws, {"f": "first\n" + "".join(f"value_{number} = compute(x);\n" for number in range(150_000)) + "last\n"}
+    )
+    arguments = {"edit": replacing(("first", "1"), ("last", "2")), "apply_patch": {"patch": chunked("-last\n+2\n")}}
+    tracemalloc.start()
+    try:
+        ok(editor, tool, **arguments[tool])
+        assert tracemalloc.get_traced_memory()[1] < 5 * (ws / "f").stat().st_size
+    finally:
+        tracemalloc.stop()
 
 
 def test_too_many_edits_are_refused_with_the_limit(box, ws):
@@ -3575,7 +3611,9 @@ def append_to(path, text):
         file.write(text)
 
 
-@pytest.mark.parametrize("moment", [(codex, "commit"), (os, "replace")], ids=["after-the-plan", "amid-the-swap"])
+@pytest.mark.parametrize(
+    "moment", [(codex.Writer, "carry_out"), (os, "replace")], ids=["after-the-plan", "amid-the-swap"]
+)
 @pytest.mark.parametrize("save", [append_to, lambda path, text: path.write_text(text + ABC)], ids=["append", "rewrite"])
 def test_a_save_between_plan_and_commit_is_kept(editor, ws, monkeypatch, moment, save):
     plant(ws, {"e": ABC, "f": ABC})
@@ -3589,7 +3627,7 @@ def test_a_save_between_plan_and_commit_is_kept(editor, ws, monkeypatch, moment,
 )
 def test_a_save_that_the_patch_no_longer_fits_stops_all_of_it(editor, ws, monkeypatch, row):
     plant(ws, {"e": ABC, **row[0]})
-    saving_before(monkeypatch, codex, "commit", lambda: (ws / "f").write_text("saved\n"))
+    saving_before(monkeypatch, codex.Writer, "carry_out", lambda: (ws / "f").write_text("saved\n"))
     assert "Nothing was changed" in refused(editor, "apply_patch", patch=udiff("@@\n" + B_TO_X, "e") + row[1])
     assert (contents(ws), journals(editor)) == ({"e": ABC, "f": "saved\n"}, [])
 
@@ -8229,7 +8267,9 @@ def test_neither_an_edit_nor_a_later_page_hides_another_programs_change(editor, 
 
 
 def test_each_client_is_held_to_what_it_saw_itself(editor, ws):
-    plant(ws, {"f": ABC})
+    for _ in range(2):  # One that never reads a file is never stopped.
+        ok(editor, "write", path="f", content="generated\n")
+        plant(ws, {"f": ABC})
     one, two = (codex.new_user()._replace(client=name) for name in ("one", "two"))
     editor.call("read", {"path": "f"}, user=one)
     assert not editor.call("write", {"path": "f", "content": AXC}, user=two).is_error

@@ -6,8 +6,14 @@ The engine runs in a scratch tree with the patch on stdin; exit status 0 claims 
   refused  a patch that should apply left the tree untouched and reported failure
   WRONG    anything else: `content` (status 0, other text), `bytes` (status 0, only line ends,
            BOM, trailing space or mode differ), `partial` (failure, tree changed), `crash`
+  misled   a told/* case was refused, but its message marks other lines than those that differ,
+           or calls a change that is still to be made "already applied"
 A case depends only on the source folder, the seed, its kind and its index. A kind is a format and
-the damage done to it. Exits 1 if any case is WRONG, or with --strict if any is not correct.
+the damage done to it, or one of three groups that only codex.py is scored on:
+  edit/*   calls of the edit tool: "apply" in the command becomes "call edit -"
+  sure/*   patches with one possible meaning, which a strict engine refuses
+  told/*   refusals, judged by what they say
+Exits 1 if any case is WRONG. With --strict, also if any is refused or over 1% of told/* are misled.
 """
 
 from __future__ import annotations
@@ -38,6 +44,9 @@ DAMAGES = {
     "diff": f"{COMMON} {STACKABLE_DIFF} file-ops repeated unterminated refuse-applied-twin",
     "envelope": f"{COMMON} blank-context file-ops anchored order-decides numbered heredoc",
     "blocks": COMMON,
+    "edit": "whole-lines part-of-a-line short-indent no-first-indent refuse-applied refuse-applied-lines",
+    "sure": "tag-fence repeated-block blank-past-end claimed conflict underline idle-block",
+    "told": "refuse-changed refuse-omitted refuse-added refuse-reindent refuse-deletion",
 }
 KINDS = [f"{form}/{name}" for form, names in DAMAGES.items() for name in sorted(names.split())]
 GNU_PATCH = "patch --batch --forward --no-backup-if-mismatch --reject-file=-"
@@ -90,6 +99,7 @@ class Case:
     patch: bytes
     before: Tree
     after: Tree
+    marked: tuple[list[str], list[str]] | None = None  # The lines that a refusal must show behind "-" and "+".
 
 
 def need(condition: object) -> None:
@@ -340,6 +350,145 @@ def draw_case(rng: Random, sources: list[Path], kind: str, index: int, damage: s
     return Case(kind, index, render(rng, kind.split("/")[0], files, damage).encode(), before, after)
 
 
+def joined(lines: list[str]) -> str:
+    return "".join(line + "\n" for line in lines)
+
+
+def block(path: str, old: list[str], new: list[str]) -> str:
+    return f"{path}\n<<<<<<< SEARCH\n{joined(old)}=======\n{joined(new)}>>>>>>> REPLACE\n"
+
+
+def in_any_format(rng: Random, path: str, hunks: list[list[str]]) -> str:
+    """Hunks, whose lines have their markers, with no line numbers."""
+    body = "".join("@@\n" + joined(hunk) for hunk in hunks)
+    sides = [[[line[1:] for line in hunk if line[0] != skip] for skip in "+-"] for hunk in hunks]
+    return rng.choice(
+        [
+            f"--- a/{path}\n+++ b/{path}\n{body}",
+            f"*** Begin Patch\n*** Update File: {path}\n{body}*** End Patch\n",
+            "".join(block(path, old, new) for old, new in sides),
+        ]
+    )
+
+
+def behind(op: str, lines: list[str]) -> list[str]:
+    return [op + line for line in lines]
+
+
+class Site:
+    """A line of a real file that occurs once and has words, and a new wording for it."""
+
+    def __init__(self, rng: Random, sources: list[Path]) -> None:
+        self.path, self.lines = read_lines(rng, sources)
+        self.at = rng.randrange(8, len(self.lines) - 8)
+        self.line = self.lines[self.at]
+        self.new = reword(rng, self.line)
+        self.above, self.below = self.lines[: self.at], self.lines[self.at + 1 :]
+        need(WORD.search(self.line) and self.line == self.line.rstrip() and places(self.lines, [self.line]) == 1)
+        need(not places(self.lines, [self.new]))
+        near = self.above[-8:] + [self.line] + self.below[:8]
+        need(not any(re.match(r"\s*(={3}|<{5}|>{5}|```|\.\.\.$)|-- |\+\+ ", line) for line in near))
+
+    def having(self, *lines: str) -> list[str]:
+        return [*self.above, *lines, *self.below]
+
+
+def draw_edit(rng: Random, site: Site, name: str) -> tuple[str, list[str], list[str]]:
+    """The patch, the file before it, and the file after it."""
+    line, indent, before = site.line, margin([site.line]), site.lines
+    extra = f"{indent}added_{rng.randrange(10**6)}()"
+    old, new, after = line, f"{line}\n{extra}", site.having(line, extra)
+    if name == "whole-lines":
+        old, new, after = f"{site.above[-1]}\n{line}\n", f"{site.above[-1]}\n{site.new}\n", site.having(site.new)
+    elif name == "part-of-a-line":
+        old, new, after = line.strip(), site.new.strip(), site.having(site.new)
+    elif name == "no-first-indent":  # The lines below it are written in full.
+        need(indent)
+        old, new = old.lstrip(), new.lstrip()
+    elif name == "refuse-applied":
+        old, new = line.strip(), line.strip() + rng.choice(["0", " + 1", "  # why"])
+        before = after = site.having(indent + new)
+    else:
+        need(len(indent) >= 4)
+        lost = rng.randrange(2, len(indent), 2)
+        old, new = line[lost:], f"{line[lost:]}\n{extra[lost:]}"
+        before = after if name == "refuse-applied-lines" else before
+    return json.dumps({"path": site.path, "edits": [{"oldText": old, "newText": new}]}), before, after
+
+
+def draw_sure(rng: Random, site: Site, name: str) -> tuple[str, list[str], list[str]]:
+    path, line, new, lines = site.path, site.line, site.new, site.lines
+    change = block(path, [line], [new])
+    if name == "tag-fence":
+        tag, language = (
+            rng.choice(["source", "code", "pre", "codeblock", "sourcecode"]),
+            rng.choice(["python", "c++", ""]),
+        )
+        return change.replace("\n", f"\n<{tag}>{language}\n", 1) + f"</{tag}>\n", lines, site.having(new)
+    if name == "idle-block":
+        idle = [rng.choice([str, lambda text: reword(rng, text)])(text) for text in site.below[:3]]
+        need(any(map(str.strip, idle)))
+        return "".join(rng.sample([change, block(path, idle, idle)], 2)), lines, site.having(new)
+    if name == "blank-past-end":
+        hunk = [*behind(" ", site.above[-3:]), f"-{line}", f"+{new}", " "]
+        patch = f"--- a/{path}\n+++ b/{path}\n@@ -{site.at - 2},5 +{site.at - 2},5 @@\n{joined(hunk)}"
+        return rng.choice([patch, in_any_format(rng, path, [hunk])]), [*site.above, line], [*site.above, new]
+    if name == "conflict":
+        conflict = ["<<<<<<< HEAD", line, "=======", new, ">>>>>>> topic"]
+        return block(path, conflict, [new]), site.having(*conflict), site.having(new)
+    if name == "underline":
+        rule = "=" * rng.randint(5, 9)
+        old, changed = ["Usage notes", rule, line], ["Usage notes", rule, new]
+        return block(path, old, changed), site.having(*old), site.having(*changed)
+    copies = rng.randint(1, 3) if name == "repeated-block" else 1
+    before = [*lines, *[line, "# between"] * copies]
+    if name == "repeated-block":
+        return change * (copies + 1), before, [new if text == line else text for text in before]
+    need(WORD.search(site.above[-1]) and places(before, [site.above[-1], line]) == 1)
+    other = f"{line} # other"
+    hunks = [[f" {site.above[-1]}", f"-{line}", f"+{new}"], [f"-{line}", f"+{other}"]]
+    need(line not in new)
+    return in_any_format(rng, path, rng.sample(hunks, 2)), before, [*site.having(new), other, "# between"]
+
+
+def draw_told(rng: Random, site: Site, name: str) -> tuple[str, tuple[list[str], list[str]] | None]:
+    """A patch that must be refused, and the lines that only it has and only the file has."""
+    lead, trail = site.above[-rng.randint(2, 6) :], site.below[: rng.randint(2, 6)]
+    if name == "refuse-deletion":  # What it keeps is in the file, and so is what it means to remove.
+        hunk = [*behind(" ", site.above[-5:]), f"-{site.new}"]
+        return in_any_format(rng, site.path, [hunk]), None
+    if name == "refuse-reindent":  # It misjudges the indentation that it sets out to change.
+        need(WORD.search(site.above[-1]))
+        hunk = [f" {site.above[-1]}", f"-  {site.line}", f"+    {site.line}"]
+        return in_any_format(rng, site.path, [hunk]), None
+    quote = [*lead, site.line, *trail]
+    need(places(site.lines, quote) == 1)
+    at = rng.randrange(len(quote)) if name == "refuse-changed" else rng.randrange(1, len(quote) - 1)
+    if name == "refuse-changed":
+        marked = [reword(rng, quote[at])], [quote[at]]
+    elif name == "refuse-omitted":
+        marked = [], [quote[at]]
+    else:
+        marked = [reword(rng, rng.choice(site.lines))], []
+    quote[at : at + len(marked[1])] = marked[0]
+    need(not places(site.lines, quote) and all(line.strip() and len(line) < 200 for line in marked[0] + marked[1]))
+    hunk = [*behind("-", quote), f"+{margin([site.line])}replaced_{rng.randrange(10**6)}()"]
+    need(not any(re.match(r"\s*(={3}|<{5}|>{5}|```)|-- ", line) for line in quote))
+    return in_any_format(rng, site.path, [hunk]), marked
+
+
+def draw_own_case(rng: Random, sources: list[Path], kind: str, index: int, damage: set[str]) -> Case:
+    site, (group, name), marked = Site(rng, sources), kind.split("/"), None
+    if group == "told":
+        before = after = site.lines
+        patch, marked = draw_told(rng, site, name)
+    else:
+        patch, before, after = (draw_edit if group == "edit" else draw_sure)(rng, site, name)
+    style = {"crlf"} if rng.random() < 0.2 else set()
+    trees = ({site.path: (encode(lines, style), False)} for lines in (before, after))
+    return Case(kind, index, patch.encode(), *trees, marked)
+
+
 def make_case(sources: list[Path], seed: int, kind: str, index: int) -> Case:
     rng = Random(f"{seed}/{kind}/{index}")
     form, name = kind.split("/")
@@ -347,7 +496,7 @@ def make_case(sources: list[Path], seed: int, kind: str, index: int) -> Case:
     damage = set(rng.sample(pool, 3)) if name == "mixed" else {name}
     for _ in range(5000):
         with suppress(Unfit):
-            return draw_case(rng, sources, kind, index, damage)
+            return (draw_own_case if form in ("edit", "sure", "told") else draw_case)(rng, sources, kind, index, damage)
     sys.exit(f"no file under --source can carry a {kind} case")
 
 
@@ -371,8 +520,15 @@ def judge(case: Case, status: int, tree: Tree) -> str:
     return "correct" if tree == case.after else "bytes" if got == wanted else "content"
 
 
+def misleads(case: Case, output: str) -> bool:
+    shown = tuple(re.findall(rf"(?m)^\{op}(.*)", output) for op in "-+")
+    return "already applied" in output.lower() or (case.marked is not None and shown != case.marked)
+
+
 def run_case(case: Case, command: str, args: Namespace) -> str:
     argv = shlex.split(command.replace("{strip}", "-p1" if b"+++ b/" in case.patch else "-p0"))
+    if case.kind.startswith("edit/"):
+        argv = [part for word in argv for part in (["call", "edit", "-"] if word == "apply" else [word])]
     with tempfile.TemporaryDirectory(prefix="patchscore-") as home:
         root = Path(home, "tree")
         write_tree(root, case.before)
@@ -389,6 +545,8 @@ def run_case(case: Case, command: str, args: Namespace) -> str:
         tree = {name: (p.read_bytes(), bool(p.stat().st_mode & 0o100)) for name, p in found.items()}
     crashed = status < 0 or re.search(rb'(?m)^Traceback .*\n  File ".*", line \d', output)
     outcome = "crash" if crashed else judge(case, status, tree)
+    if outcome == "correct" and case.kind.startswith("told/") and misleads(case, output.decode(errors="replace")):
+        outcome = "misled"
     if args.keep and outcome != "correct":
         kept = args.keep / f"{case.kind.replace('/', '-')}-{args.seed}-{case.index}-{outcome}"
         write_tree(kept, {"patch": (case.patch, False), "output": (output, False)})
@@ -432,7 +590,7 @@ def main() -> int:
     cases = [make_case(sources, args.seed, kind, n) for kind in kinds for n in range(args.cases)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         outcomes = list(pool.map(lambda case: run_case(case, command, args), cases))
-    columns = ("correct", "refused", "wrong", *WRONG)
+    columns = ("correct", "refused", "wrong", *WRONG, "misled")
     table = {row: dict.fromkeys(columns, 0) for row in (*kinds, "should-apply", "must-refuse")}
     for case, outcome in zip(cases, outcomes):
         for row in case.kind, "must-refuse" if "/refuse-" in case.kind else "should-apply":
@@ -446,9 +604,10 @@ def main() -> int:
         print(f"{'kind':28}" + "".join(f"{name:>9}" for name in columns))
         for row, counts in table.items():
             print(f"{row:28}" + "".join(f"{count:9}" for count in counts.values()))
-        summary = "{correct} correct, {refused} refused, {wrong} WRONG".format(**total)
+        summary = "{correct} correct, {refused} refused, {misled} misled, {wrong} WRONG".format(**total)
         print(f"{summary} of {len(cases)} cases (seed {args.seed}, digest {digest})")
-    return int(total["wrong"] > 0 or (args.strict and total["refused"] > 0))
+    told = sum(case.kind.startswith("told/") for case in cases)
+    return int(total["wrong"] > 0 or (args.strict and (total["refused"] > 0 or total["misled"] * 100 > told)))
 
 
 if __name__ == "__main__":

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import OURS, Cost, compare, expect, project, run_process, side_by_side, write_files
+from harness import INSTALLED, MIB, OURS, Cost, compare, expect, project, run_process, side_by_side, write_files
 
 ENGINES = {"git apply": ["git", "apply"], "GNU patch": ["patch", "-sp1"]}
 ENGINES.update({name: [*argv, "apply"] for name, argv in OURS.items()})
@@ -72,6 +73,15 @@ def race(case: Case, engines: Sequence[str]) -> dict[str, Cost]:
     return side_by_side(lambda engine: apply(engine, case), engines, runs=11)
 
 
+def huge_edit(tool: str, arguments: dict[str, object]) -> tuple[float, float]:
+    """The peak memory of one call on a file of 100 MB, and that file's size, in MiB."""
+    with project():
+        with open("big.c", "w") as file:
+            file.writelines(map(numbered, range(2_500_000)))
+        cost, _ = run_process([INSTALLED, "call", tool, json.dumps(arguments)])
+        return cost.mib, os.path.getsize("big.c") / MIB
+
+
 def run() -> None:
     """whole process; ours includes the backup"""
     exact = race(one_file(200_000), ["git apply", *OURS])
@@ -81,3 +91,8 @@ def run() -> None:
         compare(f"2,000 hunks, 200,000 lines: {name} / git apply", exact[name].ms, exact["git apply"].ms, "ms", 1)
         compare(f"every line number wrong / right: {name}", skewed[name].ms, exact[name].ms, "ms", 1.5)
         compare(f"1,000 files: {name} / GNU patch", files[name].ms, files["GNU patch"].ms, "ms", 3)
+    rows = 5, 2_499_990
+    edits = [{"oldText": f"value_{row} =", "newText": "changed ="} for row in rows]
+    patch = "--- a/big.c\n+++ b/big.c\n" + "".join(f"@@\n-{numbered(row)}+changed = 0;\n" for row in rows)
+    for tool, arguments in ("edit", {"path": "big.c", "edits": edits}), ("apply_patch", {"patch": patch}):
+        compare(f"{tool} of a 100 MB file: peak memory / its size", *huge_edit(tool, arguments), "MiB", 5)
