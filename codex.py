@@ -372,6 +372,99 @@ class Lines:
                     yield line
 
 
+# === Windows ===
+# What Windows does otherwise than every other system, and Python has no call for: locks, ending a tree of processes,
+# and replacing a file that somebody has open.
+
+HELD_OPEN_SECS = 2
+CREATE_SUSPENDED = 4
+LOCK_VIOLATION = 33
+JUNCTION_TAG = 0xA0000003
+
+
+@lru_cache
+def windows_library(name: str) -> Any:
+    import ctypes
+
+    return cast(Any, ctypes).WinDLL(name, use_last_error=True)
+
+
+def windows_call(name: str, *args: int | bytes | None) -> int:
+    """Call a function of kernel32 that gives 0 when it fails. Windows promises that a handle fits in 32 bits."""
+    import ctypes
+
+    words = [ctypes.c_void_p(arg) if isinstance(arg, int) else arg for arg in args]
+    if not (result := int(getattr(windows_library("kernel32"), name)(*words))):
+        raise cast(Any, ctypes).WinError(cast(Any, ctypes).get_last_error())
+    return result
+
+
+def windows_lock(descriptor: int, shared: bool) -> None:
+    """As `flock` without waiting. A lock here also stops reading, so it covers one byte far past the end."""
+    import ctypes
+    import msvcrt
+    import struct
+
+    place = ctypes.create_string_buffer(struct.pack("PPIIP", 0, 0, 0, 1 << 30, 0))  # OVERLAPPED, with that offset.
+    flags = 1 if shared else 3  # FAIL_IMMEDIATELY, and EXCLUSIVE_LOCK.
+    try:
+        windows_call("LockFileEx", cast(Any, msvcrt).get_osfhandle(descriptor), flags, 0, 1, 0, ctypes.addressof(place))
+    except OSError as error:
+        if getattr(error, "winerror", None) == LOCK_VIOLATION:
+            raise BlockingIOError from None
+        raise
+
+
+class JobObject:
+    """A process and all that it starts. The system ends them when this is closed, or when we die."""
+
+    def __init__(self) -> None:
+        import struct
+
+        self.handle = windows_call("CreateJobObjectW", None, None)
+        # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, with no limit but the flag KILL_ON_JOB_CLOSE.
+        limits = struct.pack("16xI2NINII0q48x4N", 0x2000, *[0] * 10)
+        windows_call("SetInformationJobObject", self.handle, 9, limits, len(limits))
+
+    def adopt(self, process: int) -> None:
+        """Take in a process that was started suspended, and so has no child yet, and let it run."""
+        import ctypes
+
+        windows_call("AssignProcessToJobObject", self.handle, process)
+        windows_library("ntdll").NtResumeProcess(ctypes.c_void_p(process))
+
+    def end(self) -> None:
+        windows_call("TerminateJobObject", self.handle, 1)
+
+    def close(self) -> None:
+        windows_call("CloseHandle", self.handle)
+
+
+def patiently(act: Callable[..., object], *paths: str, **options: int | None) -> None:
+    """Replace or remove the last path. Windows refuses while it is open, as for a moment in any reader or scanner of
+    viruses, and while it is read-only, which elsewhere concerns only a file's content."""
+    deadline = time.monotonic() + HELD_OPEN_SECS
+    with ExitStack() as on_failure:
+        while True:
+            try:
+                act(*paths, **options)
+                break
+            except PermissionError:
+                if not WINDOWS or time.monotonic() > deadline:
+                    raise
+            with suppress(OSError):
+                if not os.lstat(paths[-1]).st_mode & stat.S_IWRITE:
+                    os.chmod(paths[-1], stat.S_IWRITE)
+                    on_failure.callback(os.chmod, paths[-1], stat.S_IREAD)
+            time.sleep(0.01)
+        on_failure.pop_all()
+
+
+def is_junction(info: os.stat_result) -> bool:
+    """A link to a folder, which Python takes for the folder itself."""
+    return getattr(info, "st_reparse_tag", 0) == JUNCTION_TAG
+
+
 # === State files ===
 # Our own records: private to the user, replaced whole, and stamped with the format version of their kind. Locks and
 # leases end with the process that holds them.
@@ -429,7 +522,7 @@ def write_private(path: str, chunks: Iterable[bytes], draft_folder: str = "") ->
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        patiently(os.replace, draft, path)
     except BaseException:
         with suppress(OSError):
             os.unlink(draft)
@@ -474,9 +567,12 @@ def read_record(path: str, newest_version: int = 1) -> Json | None:
 def try_flock(descriptor: int, shared: bool = False) -> bool | None:
     """Whether the lock was taken, or None where the system or the file system has no flock."""
     try:
-        import fcntl
+        if WINDOWS:
+            windows_lock(descriptor, shared)
+        else:
+            import fcntl
 
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except (ImportError, OSError):
@@ -527,7 +623,7 @@ def state_lock(
         stack.callback(os.close, descriptor)
         while not (taken := try_flock(descriptor, shared)):
             if taken is None and try_claim(path + ".owner"):
-                stack.callback(os.unlink, path + ".owner")
+                stack.callback(patiently, os.unlink, path + ".owner")
                 break
             check_patience()
             time.sleep(0.005)
@@ -561,9 +657,9 @@ class Lease:
         os.close(self.descriptor)
         with suppress(OSError):
             if remove:
-                os.unlink(self.path)
+                patiently(os.unlink, self.path)
             else:
-                os.replace(self.path, self.path + ".over")
+                patiently(os.replace, self.path, self.path + ".over")
 
 
 def read_lease(path: str) -> tuple[Json, bool]:
@@ -571,7 +667,7 @@ def read_lease(path: str) -> tuple[Json, bool]:
     record: Json = {}
     free: bool | None = True
     with suppress(FileNotFoundError, Error), open(path, "rb") as file:
-        free = try_flock(file.fileno())
+        free = try_flock(file.fileno(), shared=True)
         record = parse_record(file.readline(), path, LEASE_FORMAT)
     if free is not None or path.endswith(".over") or not record:
         return record, free is False
@@ -598,6 +694,7 @@ HOME_SECRETS = (
 )
 HOST_AND_PORT = r"((?:\*\.)?[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63}){0,30}|\[[0-9a-f:.]{2,45}\])\.?(?::([0-9]{1,5}))?"
 WEB_PORTS = (80, 443)
+USUAL_TEMPORARY = ("tmp", "var/tmp", "dev/shm")  # A container with a read-only root still has the last.
 
 
 class Setting(NamedTuple):
@@ -863,15 +960,24 @@ def account_home() -> str:
         return os.path.expanduser("~") if WINDOWS else ""
 
 
+def temporary_folders(env: Mapping[str, str]) -> Iterator[str]:
+    """The writable ones, best first. `tempfile` would end with the working directory, the user's project."""
+    places = [env.get(name, "") for name in ("TMPDIR", "TEMP", "TMP")]
+    places += [os.path.join(sys.base_prefix if ANDROID else os.sep, name) for name in USUAL_TEMPORARY]
+    return (place for place in places if os.path.isabs(place) and os.path.isdir(place) and os.access(place, os.W_OK))
+
+
 def default_state_dir(env: Mapping[str, str], home: str) -> str:
     if os.path.isabs(env.get("XDG_STATE_HOME", "")):
         return os.path.join(env["XDG_STATE_HOME"], "codex-py")
-    usual = os.path.join(home, *USUAL_STATE)
+    usual = os.path.join(home, ".local", "state", "codex-py")
     if WINDOWS or (os.path.isabs(home) and (os.access(usual, os.W_OK) or os.access(home, os.W_OK))):
         return usual
-    import tempfile
-
-    spare = os.path.join(tempfile.gettempdir(), f"codex-py-{os.getuid()}")
+    if not (top := next(temporary_folders(env), None)):
+        if os.path.isabs(home):
+            return usual  # Reading needs no state. Whatever does will say that it cannot be kept.
+        raise Error("state_dir", "There is no home folder and no writable temporary folder. Set --state-dir.")
+    spare = os.path.join(top, f"codex-py-{os.getuid()}")
     if os.lstat(private_folder(spare)).st_uid != os.getuid():  # Anyone can plant a folder of that name.
         raise Error("state_dir", f"There is no home folder, and {spare} belongs to another user. Set --state-dir.")
     return os.path.join(spare, "state")
@@ -1154,7 +1260,7 @@ class Workspace:
         return absolute[len(self.root) :].lstrip(os.sep).replace(os.sep, "/")
 
     def absolute(self, path: str) -> str:
-        return os.path.join(self.root, path) if path else self.root
+        return os.path.join(self.root, path.replace("/", os.sep)) if path else self.root
 
     def hides(self, path: str) -> bool:
         """By any spelling: a hidden path may have been made, or renamed, since it was looked up."""
@@ -1867,6 +1973,8 @@ class Unlisted(NamedTuple):
 def kind_of(entry: os.DirEntry[str]) -> FileKind:
     if entry.is_file(follow_symlinks=False):
         return "file"
+    if WINDOWS and is_junction(entry.stat(follow_symlinks=False)):
+        return "other"
     return "folder" if entry.is_dir(follow_symlinks=False) else "other"
 
 
@@ -1934,7 +2042,7 @@ class Walk:
             kept.append((path, kind, name))
             if kind == "folder":
                 below.append(Unlisted(path, real_base + name, scope))
-            elif kind == "other" and found[name].is_symlink():
+            elif kind == "other" and (found[name].is_symlink() or WINDOWS):  # It has no devices, but junctions.
                 if name in self.named and (target := self.follow(path)) is not None:
                     below.append(Unlisted(path, target, None))
                 else:
@@ -6060,6 +6168,7 @@ UNREAD = "~"  # Starts the digest of what was not read. Its size, time and inode
 EXCLUDED = "!"  # Starts the digest of what history leaves out: `.git`, and folders that a tool rebuilds.
 F_SETSIG, SIGURG = 10, 23  # Linux's numbers, which saves importing signal.
 WRITER_WAIT_MS = 100
+KEPT_MODE_BITS = stat.S_IWRITE if WINDOWS else 0o7777  # There, Python makes up the others from the file's name.
 ContentOf = Callable[["Version"], bytes]
 
 
@@ -6135,7 +6244,7 @@ def same_state(one: Version | None, other: Version | None) -> bool:
     if not one or not other:
         return one is other
     same_owner = one.owner == other.owner or not (one.owner and other.owner)
-    return same_content(one, other) and one.mode == other.mode and same_owner
+    return same_content(one, other) and not (one.mode ^ other.mode) & KEPT_MODE_BITS and same_owner
 
 
 def survey(workspace: Workspace, path: str, known: Sequence[Version]) -> Version | None:
@@ -6378,7 +6487,7 @@ class Writer:
 
     def rename(self, source: str, path: str) -> None:
         with self.workspace.at(path) as (folder, name), self.workspace.at(source) as (source_folder, source_name):
-            os.replace(source_name, name, src_dir_fd=source_folder, dst_dir_fd=folder)
+            patiently(os.replace, source_name, name, src_dir_fd=source_folder, dst_dir_fd=folder)
 
     def make_folder(self, path: str, version: Version) -> None:
         try:
@@ -6400,7 +6509,7 @@ class Writer:
                 os.close(old.descriptor)
                 old = None
             try:
-                os.replace(draft_name, name, src_dir_fd=draft_folder, dst_dir_fd=folder)
+                patiently(os.replace, draft_name, name, src_dir_fd=draft_folder, dst_dir_fd=folder)
                 if old and before and (late := written_since(old)):
                     self.carry_over(path, before, version, late)
             finally:
@@ -6427,7 +6536,7 @@ class Writer:
             if version.hashed and (old := check_unchanged(path, folder, name, version)):
                 os.close(old.descriptor)
             try:
-                (os.rmdir if is_dir(version) else os.unlink)(name, dir_fd=folder)
+                patiently(os.rmdir if is_dir(version) else os.unlink, name, dir_fd=folder)
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # A folder that gained a file stays.
                     raise
@@ -6452,7 +6561,7 @@ def discard_drafts(workspace: Workspace, drafts: Iterable[str]) -> None:
     for draft in drafts:
         if workspace.stat(draft):  # On a read-only file system, unlinking fails even for a missing name.
             with workspace.at(draft) as (folder, name):
-                os.unlink(name, dir_fd=folder)
+                patiently(os.unlink, name, dir_fd=folder)
 
 
 def blocked_paths(workspace: Workspace, deltas: Sequence[Delta]) -> set[str]:
@@ -6916,7 +7025,7 @@ def unfinished_changes(workspace: Workspace) -> list[tuple[str, Workspace]]:
 
 def keep_entry(workspace: Workspace, pending: str) -> None:
     folder = private_folder(history_folder(workspace.policy, workspace.root), "entries")
-    os.replace(pending, os.path.join(folder, os.path.basename(pending)))
+    patiently(os.replace, pending, os.path.join(folder, os.path.basename(pending)))
 
 
 def move_history(policy: Policy, old_root: str, root: str) -> None:
@@ -6940,7 +7049,7 @@ def recover_change(workspace: Workspace, pending: str) -> None:
         keep_entry(Workspace(home, policy), pending)
         log(f"Undid an interrupted change, except in {', '.join(edited)}: edited since. Backup: {backup_id}")
     else:
-        os.unlink(pending)
+        patiently(os.unlink, pending)
         log(f"Undid an interrupted change in {workspace.root}.")
 
 
@@ -6976,7 +7085,7 @@ def commit_entry(
         if keep:
             keep_entry(workspace, pending)
         else:
-            os.unlink(pending)
+            patiently(os.unlink, pending)
     except BaseException as error:
         state = clean = "Nothing was changed."
         try:
@@ -6985,7 +7094,7 @@ def commit_entry(
                     keep_entry(workspace, pending)
                     state = f"It was taken back, except in {', '.join(stuck)}: edited since. Backup: {backup_id}"
                 else:
-                    os.unlink(pending)
+                    patiently(os.unlink, pending)
         except (Error, OSError):
             state = "The old files come back when codex.py next uses this workspace."
         if isinstance(error, OSError):
@@ -7176,13 +7285,16 @@ def is_recent(info: os.stat_result, now_ns: int) -> bool:
 
 def read_with_status(name: str, folder: int | None, max_bytes: int) -> tuple[os.stat_result, bytes | None]:
     """A file or a link, with its status from before the reading. The data is None if it is too long, or closed."""
+    by_name = os.lstat(name) if WINDOWS else None  # There a link would be followed, and fstat gives other stamps.
+    if by_name and stat.S_ISLNK(by_name.st_mode):
+        return by_name, os.fsencode(os.readlink(name))
     try:
         descriptor = os.open(name, O_READ, dir_fd=folder)
     except OSError:
         info = os.lstat(name, dir_fd=folder)
         return info, os.fsencode(os.readlink(name, dir_fd=folder)) if stat.S_ISLNK(info.st_mode) else None
     try:
-        info = os.fstat(descriptor)
+        info = by_name or os.fstat(descriptor)
         if not stat.S_ISREG(info.st_mode) or info.st_size > max_bytes:
             return info, None
         data = os.read(descriptor, info.st_size)
@@ -7269,7 +7381,8 @@ class Look:
             for entry in entries:  # All that a command which changes nothing costs is in this loop.
                 name = entry.name
                 try:
-                    info = entry.stat(follow_symlinks=False)
+                    # A listing on Windows has no inode, and is out of date for a file that is open or linked twice.
+                    info = os.lstat(entry.path) if WINDOWS else entry.stat(follow_symlinks=False)
                 except FileNotFoundError:
                     continue
                 except OSError:
@@ -7311,7 +7424,7 @@ class Look:
             self.pass_over(path, info.st_mode, HIDDEN)
             return
         adopting = adopting or known_as == HIDDEN or (known_as == UNSEEN and not is_dir(old))
-        if name == ".git" or (stat.S_ISDIR(info.st_mode) and self.is_rebuilt(path, name)):
+        if name == ".git" or is_junction(info) or (stat.S_ISDIR(info.st_mode) and self.is_rebuilt(path, name)):
             self.settle(path, hash(stamp_fields(info)), excluded_version(info), adopting)
         elif stat.S_ISDIR(info.st_mode):
             if old and old.opaque and (is_dir(old) or old.digest == UNSEEN):
@@ -7520,7 +7633,7 @@ class Store:
         if readable:
             write_record(os.path.join(self.folder, "pruned"), {"through": max(readable)}, version=INDEX_FORMAT)
         for backup_id in readable:
-            os.unlink(self.paths.pop(backup_id))
+            patiently(os.unlink, self.paths.pop(backup_id))
         self.known = {key: entry for key, entry in self.known.items() if key in self.paths}
 
     def lacks_after(self, backup_id: str) -> bool:
@@ -7771,7 +7884,7 @@ class Timeline:
             index.forget()  # The entry is made, and the next look takes it into the older index.
         for holder in holders:
             if not holder.live:
-                os.unlink(os.path.join(self.leases, holder.lease))
+                patiently(os.unlink, os.path.join(self.leases, holder.lease))
             elif holder.lease in self.remarks:
                 self.remarks[holder.lease] += warnings
         self.looked_at = began
@@ -8928,6 +9041,7 @@ class ShellScanner:
         self.tokens: list[str | Word | Redirection | Document] = []
         self.documents: list[tuple[Redirection, Block]] = []  # Here-documents whose bodies are still to come.
         self.in_substitution = False
+        self.separators: set[int] = set()  # Where an unquoted backslash escapes nothing, as in sub\file.
         self.rereading = 4 * len(text)  # How much may be read again, after `((` turned out to be two subshells.
 
     def sees(self, pattern: str) -> re.Match[str] | None:
@@ -9269,6 +9383,8 @@ class ShellScanner:
                     pieces += self.unquoted(text, first=not pieces)
             elif match := self.take(r"(?s)'([^']*)'|\\(.)"):
                 pieces.append(Piece("text", match[1] or match[2] or "", quoted=True))
+                if match[2] and re.match(r"[\w.@-]", match[2]):
+                    self.separators.add(start)
             elif self.take('"'):
                 pieces += self.quoted_pieces(closer='"')
             elif self.take(r"[<>]\("):
@@ -9418,6 +9534,14 @@ class ShellScanner:
         except Error as error:
             raise shell_refusal(match[0], advice) if error.code == "shell_syntax" else error from None
         return "computed", ""
+
+
+def with_separators_kept(text: str) -> str:
+    """For Windows, where `python sub\\t.py` means a path. A shell would drop the backslash, and run subt.py."""
+    scanner = ShellScanner(text)
+    with suppress(Error):  # The check of the command reports that.
+        scanner.scan()
+    return "".join(character * (2 if at in scanner.separators else 1) for at, character in enumerate(text))
 
 
 # === Shell words ===
@@ -9935,7 +10059,8 @@ def with_marker(arg: Arg, marker: str) -> Arg:
 
 
 def program_name(spelled: str) -> str:
-    return re.sub(r"(?i)\.exe$", "", os.path.basename(spelled))
+    name = os.path.basename(spelled)
+    return re.sub(r"\.(?:exe|com|cmd|bat)$", "", name.lower()) if WINDOWS else re.sub(r"(?i)\.exe$", "", name)
 
 
 class Trace(ShellFlow):
@@ -10367,7 +10492,8 @@ DEFAULT_ALLOW = f"""
     sw_vers tty uname uptime whereis which whoami
     env nice nohup setsid stdbuf timeout xargs git git-lfs pre-commit activate nvm.sh conda.sh os-release
 
-    python python2 python3 python3.* pypy pypy3 pip pip3 pip3.* pip-compile pip-sync pipenv pipx poetry pdm hatch uv uvx
+    py python python2 python3 python3.* pypy pypy3
+    pip pip3 pip3.* pip-compile pip-sync pipenv pipx poetry pdm hatch uv uvx
     conda mamba micromamba pixi pyenv virtualenv pytest py.test nosetests tox nox coverage ruff mypy pyright pyre ty
     black isort flake8 pylint pyflakes pycodestyle pydocstyle autopep8 yapf bandit codespell cython maturin pydoc pydoc3
     sphinx-* mkdocs pdoc jupyter ipython flask django-admin uvicorn gunicorn hypercorn fastapi streamlit celery alembic
@@ -10460,6 +10586,8 @@ def plain_argv(script: Script) -> list[str]:
 def listed(patterns: Sequence[str], *names: str) -> bool:
     from fnmatch import fnmatchcase
 
+    if WINDOWS:
+        patterns, names = [pattern.lower() for pattern in patterns], tuple(name.lower() for name in names)
     if any(name in patterns for name in names):
         return True
     globs = [pattern for pattern in patterns if "*" in pattern and pattern != "./*"]
@@ -10592,7 +10720,7 @@ class PathRules:
         if any(within(root, path) for path in paths):
             return "that is the workspace itself, or holds it. Name what is to go inside it."
         names = [path[len(root) :] for path in paths if within(path, root)] if paths else [arg.text]
-        if any(re.search(GIT_FOLDER, name) for name in names):
+        if any(re.search(GIT_FOLDER, name.replace(os.sep, "/")) for name in names):
             return "history does not save .git. Use a git command, or ask the user."
         return ""
 
@@ -10902,11 +11030,28 @@ def obtain_grants(user: User, lacks: Sequence[Lack], question: str, cancel: Canc
 # travel there as code objects (see `shipped`). So they use only each other, LAUNCHER_CONSTANTS, os, sys, marshal and
 # suppress, and have no default arguments.
 
-# Per machine: seccomp's architecture, and the number of socket().
-SECCOMP_TABLES = {"x86_64": (0xC000003E, 41), "aarch64": (0xC00000B7, 198)}
+# Per family of processors, for its 64-bit and its 32-bit programs: seccomp's architecture, and the numbers of socket()
+# and of socketcall(), where there is one.
+X86_CALLS = [(0xC000003E, 41, -1), (0x40000003, 359, 102)]
+ARM_CALLS = [(0xC00000B7, 198, -1), (0x40000028, 281, -1)]
+SECCOMP_TABLES = dict.fromkeys(("x86_64", "i386", "i586", "i686"), X86_CALLS)
+SECCOMP_TABLES |= dict.fromkeys(("aarch64", "armv6l", "armv7l", "armv8l"), ARM_CALLS)
 # Landlock's file rights by the ABI that brought them, less EXECUTE and READ_DIR, which stay unrestricted.
 LANDLOCK_RIGHTS = {1: 0x1FF6, 2: 1 << 13, 3: 1 << 14, 5: 1 << 15, 9: 1 << 16}
 LANDLOCK_READ = 1 << 2
+READ_ONLY, NO_DEVICES = 1, 4  # Flags of a mount.
+SYSTEM_CALLS = {442: "making mounts read-only", 444: "Landlock", 445: "a Landlock rule", 446: "entering Landlock"}
+# What the usual refusals mean, by the step and the error.
+PLAIN_FAILURES = {
+    ("Landlock", errno.ENOSYS): "this kernel has no Landlock, which came with Linux 5.13, or a container hides it",
+    ("Landlock", errno.EOPNOTSUPP): "Landlock is switched off, since the kernel's lsm= boot option leaves it out",
+    ("Landlock", errno.EPERM): "a container or a service's filter forbids Landlock",
+    ("unshare", errno.EPERM): "a container or the system's settings forbid new namespaces",
+    ("unshare", errno.ENOSPC): "namespaces are switched off or used up: see sysctl user.max_user_namespaces",
+    ("unshare", errno.EINVAL): "this kernel was built without namespaces",
+    ("unshare", errno.ENOSYS): "this system has no namespaces",
+    ("mount", errno.EACCES): "a security module, such as AppArmor, forbids mounts",
+}
 
 
 def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
@@ -10914,9 +11059,58 @@ def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
 
     result = int(getattr(libc, name)(*[ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]))
     if result < 0:
-        what = f"system call {args[0]!r}" if name == "syscall" else name
-        raise OSError(ctypes.get_errno(), f"{what}: {os.strerror(ctypes.get_errno())}")
+        step = SYSTEM_CALLS[args[0]] if name == "syscall" and isinstance(args[0], int) else name
+        number = ctypes.get_errno()
+        raise OSError(number, PLAIN_FAILURES.get((step, number), f"{step}: {os.strerror(number)}"))
     return result
+
+
+def capabilities() -> int:
+    with open("/proc/self/status", "rb") as file:
+        return int(file.read().partition(b"CapPrm:")[2].split()[0], 16)
+
+
+def write_id_maps(pid: int, maps: dict[str, str]) -> None:
+    for name, content in maps.items():
+        with open(f"/proc/{pid}/{name}", "wb", buffering=0) as file:
+            file.write(content.encode())
+
+
+def unshare_as_user(libc: Any, kinds: int) -> None:
+    user, group = os.geteuid(), os.getegid()
+    libc_call(libc, "unshare", kinds)
+    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    try:
+        write_id_maps(int(os.readlink("/proc/self")), maps)
+    except PermissionError:
+        raise OSError(0, "a security module, such as Ubuntu's AppArmor, restricts user namespaces") from None
+
+
+def unshare_as_root(libc: Any, kinds: int) -> None:
+    """Root maps every user, or it would lose its hold on their files. That takes a process that stays outside."""
+    maps, pid = {}, int(os.readlink("/proc/self"))
+    for name in "uid_map", "gid_map":
+        with open(f"/proc/self/{name}", "rb") as file:
+            maps[name] = "".join(
+                f"{int(first)} {int(first)} {int(size)}\n" for first, _, size in map(bytes.split, file)
+            )
+    entered, tell = os.pipe()
+    if not (helper := os.fork()):
+        try:
+            os.close(tell)
+            os.read(entered, 1)
+            write_id_maps(pid, maps)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    os.close(entered)
+    try:
+        libc_call(libc, "unshare", kinds)
+    finally:
+        os.close(tell)
+        status = os.waitpid(helper, 0)[1]
+    if status:
+        raise OSError(0, "root has neither CAP_SYS_ADMIN, nor the CAP_SETUID and CAP_SETFCAP that stand in for it")
 
 
 def enter_shared_namespaces(libc: Any, network: bool) -> None:
@@ -10924,14 +11118,12 @@ def enter_shared_namespaces(libc: Any, network: bool) -> None:
     import _socket
     import struct
 
-    user, group = os.geteuid(), os.getegid()
-    kinds = 0x20000 | (0x10000000 if user else 0) | (0 if network else 0x40000000)  # NEWNS, NEWUSER, NEWNET
-    libc_call(libc, "unshare", kinds)
-    if user:
-        maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
-        for name, content in maps.items():
-            with open(f"/proc/self/{name}", "wb", buffering=0) as file:
-                file.write(content.encode())
+    kinds = 0x20000 | (0 if network else 0x40000000)  # NEWNS, NEWNET
+    needed = 1 << 21 | (0 if network else 1 << 12)  # CAP_SYS_ADMIN, CAP_NET_ADMIN
+    if not os.geteuid() and capabilities() & needed == needed:
+        libc_call(libc, "unshare", kinds)
+    else:
+        (unshare_as_user if os.geteuid() else unshare_as_root)(libc, kinds | 0x10000000)  # NEWUSER
     libc_call(libc, "mount", None, b"/", None, 0x84000, None)  # REC, SLAVE: the host's mounts come in, ours stay here.
     if not network:
         handle = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
@@ -10974,12 +11166,41 @@ def bind_mount(libc: Any, source: bytes, target: bytes) -> None:
     libc_call(libc, "mount", source, target, None, 0x5000, None)  # BIND, REC
 
 
-def set_read_only(libc: Any, path: bytes, on: bool) -> None:
-    """Setting it takes in the mounts below, and clearing it does not."""
+def remount(libc: Any, path: bytes, flag: int, on: bool) -> None:
+    """Change one flag of one mount. The others have to be given again."""
+    try:
+        flags = os.statvfs(path).f_flag & 0xF  # RDONLY, NOSUID, NODEV, NOEXEC
+    except OSError:
+        return  # What we cannot reach, no command can.
+    try:
+        libc_call(libc, "mount", None, path, None, 0x1020 | (flags | flag if on else flags & ~flag), None)  # REMOUNT
+    except OSError as error:
+        if error.errno != 22:  # EINVAL: another mount covers the folder that this one was in.
+            raise
+
+
+def set_mount_flag(libc: Any, path: bytes, flag: int, on: bool) -> None:
+    """The flag is READ_ONLY or NO_DEVICES. Setting it takes in the mounts below, and clearing it does not."""
     import struct
 
-    flags = 0x8000 if on else 0  # AT_RECURSIVE
-    libc_call(libc, "syscall", 442, -100, path, flags, struct.pack("4Q", on, not on, 0, 0), 32)  # mount_setattr
+    change = struct.pack("4Q", flag if on else 0, 0 if on else flag, 0, 0)
+    try:
+        libc_call(libc, "syscall", 442, -100, path, 0x8000 if on else 0, change, 32)  # mount_setattr, AT_RECURSIVE
+    except OSError as error:
+        if error.errno != 38:  # ENOSYS: it came with Linux 5.12.
+            raise
+        for point in [point for point in mount_points() if is_under(point, [path])] if on else [path]:
+            remount(libc, point, flag, on)
+
+
+def close_devices(libc: Any) -> None:
+    """A read-only mount leaves its devices writable, the disk among them. With no Landlock, this closes them."""
+    kept = [b"/dev/" + name for name in b"null zero full random urandom tty".split()]
+    for path in (kept := list(filter(os.path.exists, kept))):
+        bind_mount(libc, path, path)
+    set_mount_flag(libc, b"/", NO_DEVICES, True)
+    for path in kept:
+        set_mount_flag(libc, path, NO_DEVICES, False)
 
 
 def mount_layers(libc: Any, layers: dict[bytes, bytes], real: list[bytes]) -> None:
@@ -11013,7 +11234,7 @@ def guard_paths(libc: Any, request: Json, guarded: Container[bytes]) -> None:
     for path in request["protected"]:
         if path not in guarded and os.path.exists(path):
             bind_mount(libc, path, path)
-            set_read_only(libc, path, True)
+            set_mount_flag(libc, path, READ_ONLY, True)
     for path in map(os.path.realpath, filter(os.path.exists, request["hidden"])):
         if path in guarded or path == b"/proc":  # A link may lead there, and the keeper cannot do without it.
             continue
@@ -11033,10 +11254,12 @@ def mount_view(libc: Any, request: Json, stdin: int) -> None:
         for path in sorted({*roots, *request["pinned"]}.difference(request["real"])):
             bind_mount(libc, path, path)
         points = mount_points()
-        set_read_only(libc, b"/", True)
+        set_mount_flag(libc, b"/", READ_ONLY, True)
         for point, was_writable in points.items():
             if was_writable and (point in layers or is_under(point, roots)) and os.path.exists(point):
-                set_read_only(libc, point, False)
+                set_mount_flag(libc, point, READ_ONLY, False)
+        if not request["landlock"]:
+            close_devices(libc)
         mount_devices(libc, request, stdin)
     guard_paths(libc, request, ())
 
@@ -11099,8 +11322,6 @@ def start_ruleset(libc: Any, abi: int, unreadable: list[bytes], early: Any) -> t
 
 
 def restrict_files(libc: Any, abi: int, request: Json) -> None:
-    import struct
-
     ruleset = start_ruleset(libc, abi, request["unreadable"], request["early_ruleset"])[1]
     rights = handled_rights(abi, bool(request["unreadable"])) & ~(1 << 6 | 1 << 11)  # MAKE_CHAR, MAKE_BLOCK
     devices = [b"/dev/" + name for name in b"null zero full tty ptmx pts shm".split()]
@@ -11109,12 +11330,14 @@ def restrict_files(libc: Any, abi: int, request: Json) -> None:
     add_rules(libc, ruleset, [path for path in writable if path != b"/"], rights, 0)
     if b"/" in writable:
         add_rules(libc, ruleset, [b"/"], rights & ~LANDLOCK_READ, 0)
-    libc_call(libc, "prctl", 38, 1, 0, 0, 0)  # NO_NEW_PRIVS
     libc_call(libc, "syscall", 446, ruleset, 0)
-    # With its capabilities, root could read other processes and undo the mounts. It keeps those for others' files.
-    kept = 0 if os.geteuid() else 0x1B
-    with open("/proc/self/status", "rb") as file:
-        kept &= int(file.read().partition(b"CapPrm:")[2].split()[0], 16)
+
+
+def drop_capabilities(libc: Any) -> None:
+    """With them, a command could read other processes and undo the mounts. Root keeps those for others' files."""
+    import struct
+
+    kept = 0 if os.geteuid() else capabilities() & 0x1B
     libc_call(libc, "capset", struct.pack("Ii", 0x20080522, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
@@ -11123,14 +11346,23 @@ def restrict_sockets(libc: Any, families: list[int]) -> None:
     import ctypes
     import struct
 
-    architecture, socket_call = SECCOMP_TABLES[os.uname().machine]
-    load, equal, at_least, answer, size = 0x20, 0x15, 0x35, 0x06, len(families)
-    program = [(load, 0, 0, 4), (equal, 1, 0, architecture), (answer, 0, 0, 0x80000000), (load, 0, 0, 0)]
-    program += [(at_least, size + 5, 0, 0x40000000)]  # The x32 numbers.
-    program += [(equal, size + 4 - index, 0, 425 + index) for index in range(3)]
-    program += [(equal, 0, size + 2, socket_call), (load, 0, 0, 16)]
-    program += [(equal, size - index, 0, family) for index, family in enumerate(families)]
-    program += [(answer, 0, 0, 0x00050001), (answer, 0, 0, 0x7FFF0000)]  # EPERM; allow.
+    load, equal, at_least, answer = 0x20, 0x15, 0x35, 0x06
+    refuse, allow, kill = (answer, 0, 0, 0x00050001), (answer, 0, 0, 0x7FFF0000), (answer, 0, 0, 0x80000000)
+    call, architecture, first_argument = (load, 0, 0, 0), (load, 0, 0, 4), (load, 0, 0, 16)
+
+    def when(value: int, steps: list[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
+        return [(equal, 0, len(steps), value), *steps]
+
+    by_family = [first_argument, *[step for family in families for step in when(family, [allow])], refuse]
+    program = [architecture]
+    for kind, socket_call, shared_call in SECCOMP_TABLES[os.uname().machine]:
+        steps = [call, (at_least, 0, 1, 0x40000000), refuse]  # The x32 numbers.
+        steps += [step for number in (425, 426, 427) for step in when(number, [refuse])]
+        steps += when(socket_call, by_family)
+        if shared_call >= 0:  # It keeps the family in memory, where no filter can see it.
+            steps += when(shared_call, [first_argument, *when(1, [refuse]), allow])
+        program += when(kind, [*steps, allow])
+    program.append(kill)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
     libc_call(libc, "prctl", 22, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0)
 
@@ -11141,7 +11373,13 @@ def restrict_sockets(libc: Any, families: list[int]) -> None:
 # outlives it, adopts its orphans, and ends them all when the command exits or the server hangs up, or dies. If a keeper
 # is killed, the launcher does that in its place. These functions travel as those above do.
 
+MAX_PID = 1 << 22
 LAUNCHER_CONSTANTS = {
+    "SYSTEM_CALLS": SYSTEM_CALLS,
+    "PLAIN_FAILURES": PLAIN_FAILURES,
+    "READ_ONLY": READ_ONLY,
+    "NO_DEVICES": NO_DEVICES,
+    "MAX_PID": MAX_PID,
     "SECCOMP_TABLES": SECCOMP_TABLES,
     "LANDLOCK_RIGHTS": LANDLOCK_RIGHTS,
     "LANDLOCK_READ": LANDLOCK_READ,
@@ -11162,7 +11400,10 @@ def become_command(libc: Any, abi: int, request: Json, streams: Sequence[int]) -
     for name in "SIGPIPE", "SIGXFSZ", "SIGQUIT":  # Python or a shell ignores these, and exec would keep that.
         signal.signal(getattr(signal, name), signal.SIG_DFL)
     if request["level"] != "none":
-        restrict_files(libc, abi, request)
+        libc_call(libc, "prctl", 38, 1, 0, 0, 0)  # NO_NEW_PRIVS
+        if request["landlock"]:
+            restrict_files(libc, abi, request)
+        drop_capabilities(libc)
         if request["filter"]:
             restrict_sockets(libc, [1, 2, 10, 16] if request["level"] == "namespace" else [1])
     os.chdir(request["cwd"])  # After the mounts, or it would stay on the read-only one.
@@ -11192,13 +11433,27 @@ def kill_children(spared: Container[int]) -> list[int]:
     return victims
 
 
+def kill_unlisted_child() -> int:
+    """With `hidepid`, /proc hides even our own child if it is undumpable, as ssh-agent is. But waiting for a pid tells
+    whether it is a child. Pids are given in turn, so it is soon after ours, or soon after they started over."""
+    own = os.getpid()
+    for distance in range(1, MAX_PID):
+        for pid in own + distance, distance:
+            with suppress(ChildProcessError):
+                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                with suppress(PermissionError):
+                    os.kill(pid, 9)
+                return pid
+    return -1
+
+
 def sweep() -> int:
     """Kill and reap every descendant."""
     killed = 0
     with suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
-                for pid in kill_children(()) or [-1]:
+                for pid in kill_children(()) or [kill_unlisted_child()]:
                     killed += os.WIFSIGNALED(os.waitpid(pid, 0)[1])
     return killed
 
@@ -11411,7 +11666,7 @@ def launcher(plan: Json) -> None:
         libc.syscall.restype = ctypes.c_long
         with suppress(OSError):
             adopts = not libc_call(libc, "prctl", 36, 1, 0, 0, 0) and os.path.exists("/proc/self/stat")
-        if plan["level"] != "none":
+        if plan["level"] != "none" and plan["landlock"]:
             abi = libc_call(libc, "syscall", 444, None, 0, 1)
         if plan["level"] == "namespace":
             enter_shared_namespaces(libc, plan["network"])
@@ -11430,8 +11685,9 @@ def launcher(plan: Json) -> None:
 LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
     *(launcher, announce, listen_inside, remove_scratch, fork_keepers, reap_keepers, await_command, keep, failure_text),
     *(watch_command, signal_pipe, sweep, kill_children, parent_pids, become_command, restrict_sockets, restrict_files),
-    *(readable_around, mount_view, guard_paths, mount_devices, mount_layers, set_read_only, bind_mount, mount_points),
-    *(is_under, mount_overlay, enter_shared_namespaces, libc_call),
+    *(readable_around, mount_view, guard_paths, mount_devices, mount_layers, set_mount_flag, bind_mount, mount_points),
+    *(is_under, mount_overlay, enter_shared_namespaces, libc_call, remount, close_devices, drop_capabilities),
+    *(capabilities, write_id_maps, unshare_as_user, unshare_as_root, kill_unlisted_child),
     *(start_ruleset, handled_rights, add_rules, folders_above),
 )
 BOOTSTRAP = (
@@ -12308,6 +12564,9 @@ LINE_ENDING_KEYS = b"\r\n\x03\x04\x15"  # Enter, and Ctrl-C, Ctrl-D and Ctrl-U.
 NO_HOSTS = "--allow-host has no effect, since it takes the sandbox level namespace"
 MAX_LISTENERS = 200  # A message between processes carries at most 253 descriptors.
 MAX_PROCESSES = 4 if ANDROID else 64  # Android kills an app's children beyond 32, and each of ours has a keeper.
+# The best first, each with whether it has Landlock.
+LEVELS_TO_TRY = [("namespace", True), ("landlock", True), ("namespace", False), ("none", False)]
+WINDOWS_PROGRAMS = (".com", ".exe", ".bat", ".cmd")
 Sink = Callable[[bytes], object]
 Stdin = Union[str, tuple[int, int]]  # "null", "pipe" or "inherit"; or the columns and rows of a terminal.
 
@@ -12350,9 +12609,13 @@ class Sandbox(NamedTuple):
     """What this host can enforce."""
 
     level: str  # "namespace", "landlock" or "none".
-    abi: int = 0
+    abi: int = 0  # Landlock's. Without it, the level `namespace` is mounts and namespaces alone.
     adopts: bool = False  # Whether keepers can find the descendants that left the process group.
-    reason: str = ""  # Why the level is not a higher one.
+    reason: str = ""  # Why the level is not a higher one, or has no Landlock.
+
+    def uses_landlock(self, limits: Limits) -> bool:
+        """ABI 1 lets no file be renamed into another folder, so it serves only where nothing else stops writes."""
+        return self.abi > 1 or (self.abi == 1 and self.level == "landlock" and "/" not in limits.writable)
 
     def gaps(self, limits: Limits) -> list[str]:
         """What a command under these limits can still do."""
@@ -12362,10 +12625,14 @@ class Sandbox(NamedTuple):
         mounted = self.level == "namespace" and fenced  # A mount is lost with its file, until the keeper mends it.
         repository = mounted and any(os.path.lexists(f"{root}/.git") for root in limits.writable)
         starts_held = mounted and not any(map(os.path.islink, limits.guarded))  # No mount holds a link in its place.
+        mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
+        hides = mounts_alone or self.uses_landlock(limits)
         gaps = {
             "writes outside the workspace": not confined and fenced,
-            "reads of hidden paths": not confined,
-            "reads of the server's environment": not confined,
+            "reads of hidden paths": not hides,
+            "reads of the server's environment": not hides,
+            "named pipes outside": mounts_alone and fenced,
+            "files and memory of other running commands": mounts_alone,
             "network": not limits.network and not filtered,
             "truncating outside files": landlock and fenced and self.abi < 3,
             "modes and times of outside files": landlock and fenced,
@@ -12375,8 +12642,8 @@ class Sandbox(NamedTuple):
             ".git/config just after the user replaces it": repository,
             "files that start codex.py": bool(limits.guarded) and not starts_held,
             "files that start codex.py just after the user replaces them": bool(limits.guarded) and starts_held,
-            "hidden paths just after the user replaces them": mounted
-            and (exposed or not can_list_around(limits.hidden)),
+            "hidden paths just after the user replaces them": mounts_alone
+            or (mounted and (exposed or not can_list_around(limits.hidden))),
             "hidden paths in another letter case": mounted and exposed and any(map(has_alias, limits.hidden)),
             "signals to other processes": self.abi < 6,
             "Unix sockets outside": self.abi < 9 or not fenced,
@@ -12393,7 +12660,7 @@ def can_launch() -> bool:
 
 
 def can_filter_sockets() -> bool:
-    return not WINDOWS and os.uname().machine in SECCOMP_TABLES and sys.maxsize > 1 << 32
+    return not WINDOWS and os.uname().machine in SECCOMP_TABLES
 
 
 def command_environment(settings: Settings) -> dict[str, str]:
@@ -12402,18 +12669,46 @@ def command_environment(settings: Settings) -> dict[str, str]:
     env = {k: v for k, v in settings.env.items() if k not in OWN_SECRETS and (k in kept or not dropped.fullmatch(k))}
     # A relative entry would let a file in the workspace pose as an allowed program.
     env["PATH"] = os.pathsep.join(filter(os.path.isabs, env.get("PATH", os.defpath).split(os.pathsep)))
-    return {"LANG": "C.UTF-8", **env, **QUIET_VARIABLES}
+    # Output is read as UTF-8. On Windows, Python would write the system's code page into a pipe.
+    encoding = {"LANG": "C.UTF-8", **({"PYTHONIOENCODING": "utf-8"} if WINDOWS else {})}
+    return {**encoding, **env, **QUIET_VARIABLES}
+
+
+def windows_shell_folders(folders: list[str], env: Mapping[str, str]) -> list[str]:
+    """Git's shell first, which is seldom on PATH. Never WSL's bash.exe, which runs in another system."""
+    git = find_program("git", env)
+    tops = [os.path.join(os.path.dirname(git), above) for above in ("..", "../..")] if git else []
+    tops = [top for top in tops if os.path.isdir(os.path.join(top, "cmd"))]
+    system = env.get("SYSTEMROOT", "C:\\Windows")
+    others = [f for f in folders if not within(os.path.normpath(f), system) and "windowsapps" not in f.lower()]
+    return [*(os.path.normpath(os.path.join(top, "bin")) for top in tops), *others]
 
 
 def find_program(name: str, env: Mapping[str, str], cwd: str = "", seen: Callable[[str], str] = str) -> str | None:
     """`seen` gives the path at which to look in place of each candidate."""
     folders = [cwd] if os.path.dirname(name) else env.get("PATH", os.defpath).split(os.pathsep)
-    for folder in folders:
-        for suffix in ("", ".exe", ".com") if WINDOWS else ("",):
-            path = os.path.join(folder, name + suffix)
-            if os.path.isabs(path) and os.path.isfile(file := seen(path)) and os.access(file, os.X_OK):
-                return path
+    if WINDOWS and program_name(name) in SHELLS and not os.path.dirname(name):
+        folders = windows_shell_folders(folders, env)
+    # Beside npm.cmd lies a script named npm, which Windows cannot start.
+    suffixes = WINDOWS_PROGRAMS if WINDOWS and not name.lower().endswith(WINDOWS_PROGRAMS) else ("",)
+    for folder, suffix in product(folders, suffixes):
+        path = os.path.join(folder, name + suffix)
+        if os.path.isabs(path) and os.path.isfile(file := seen(path)) and os.access(file, os.X_OK):
+            return path
     return None
+
+
+def batch_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str:
+    """For a .cmd or .bat file, whose arguments cmd.exe reads as its own syntax unless they are quoted."""
+    words = []
+    for word in [os.path.normpath(argv[0]), *argv[1:]]:
+        if odd := re.search('["%\r\n]', word):
+            cause = f"cmd.exe runs {os.path.basename(argv[0])}, and would take {odd[0]!r} for its own syntax"
+            raise ValueError(f"{cause}. Leave that out of the arguments, or put the text in a file.")
+        backslashes = word[len(word.rstrip("\\")) :]  # Doubled, or the last would escape the quote.
+        words.append(word if re.fullmatch(r"[\w.:/\\@+-]+", word) else f'"{word}{backslashes}"')
+    shell = os.path.join(env.get("SYSTEMROOT", "C:\\Windows"), "System32", "cmd.exe")
+    return f'"{shell}" /d /v:off /s /c "{" ".join(words)}"'
 
 
 def edits_lines(terminal: int) -> bool:
@@ -12482,18 +12777,12 @@ class PlainChild:
 
         stdin, stdout, stderr = streams
         self.popen = subprocess.Popen(
-            argv, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=not WINDOWS
+            argv, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
         )
         self.exited = threading.Event()
 
     def signal(self, number: int) -> None:
-        import subprocess
-
-        if self.exited.is_set():
-            return
-        if WINDOWS:
-            subprocess.run(["taskkill", "/T", "/F", "/PID", str(self.popen.pid)], capture_output=True, check=False)
-        else:
+        if not self.exited.is_set():
             kill_group(self.popen.pid, number)
 
     def end(self) -> None:
@@ -12506,10 +12795,83 @@ class PlainChild:
 
     def wait(self) -> tuple[int, int]:
         status = self.popen.wait()
-        if not WINDOWS:
-            self.signal(9)
+        self.signal(9)
         self.exited.set()
         return status, 0
+
+
+class WindowsChild:
+    """A process in a job object, which does a keeper's work. There are no signals, so each one ends it."""
+
+    def __init__(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], streams: Sequence[int]) -> None:
+        import subprocess
+
+        line = batch_command_line(argv, env) if argv[0].lower().endswith((".bat", ".cmd")) else argv
+        stdin, stdout, stderr = streams
+        self.lock = threading.Lock()
+        self.ended_by = 0
+        with ExitStack() as on_failure:
+            job = on_failure.enter_context(closing(JobObject()))
+            self.popen = subprocess.Popen(
+                line, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, creationflags=CREATE_SUSPENDED
+            )
+            on_failure.callback(self.popen.kill)
+            job.adopt(int(cast(Any, self.popen)._handle))
+            on_failure.pop_all()
+        self.job: JobObject | None = job
+
+    def signal(self, number: int) -> None:
+        with self.lock:
+            if self.job:
+                self.ended_by = self.ended_by or number
+                self.job.end()
+
+    def end(self) -> None:
+        self.signal(15)
+
+    def wait(self) -> tuple[int, int]:
+        status = self.popen.wait()
+        with self.lock:
+            if self.job:
+                self.job.close()
+            self.job = None
+        return -self.ended_by or status, 0
+
+
+class Relay:
+    """Writes to a pipe from a thread, for Windows, where a write waits for the reader however long that takes."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.changed = threading.Condition()
+        self.held = b""
+        self.closed = False
+        background(self.run, descriptor)
+
+    def run(self, descriptor: int) -> None:
+        with suppress(OSError):
+            while Cancel().wait(self.changed, lambda: self.held or self.closed, None) and self.held:
+                write_all(descriptor, self.held)
+                with self.changed:
+                    self.held = b""
+                    self.changed.notify_all()
+        self.close()
+        os.close(descriptor)
+
+    def write(self, _: int, data: bytes) -> int:
+        """As `os.write` on a pipe that does not block."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.closed or not self.held, 0.05)
+            if self.closed or self.held:
+                raise BrokenPipeError if self.closed else BlockingIOError
+            self.held = data
+            self.changed.notify_all()
+        return len(data)
+
+    def close(self) -> None:
+        """The pipe is closed once what was taken is written."""
+        with self.changed:
+            self.closed = True
+            self.changed.notify_all()
 
 
 class Process:
@@ -12519,6 +12881,7 @@ class Process:
         self.child, self.stdin, self.terminal = child, stdin, terminal
         self.changed = threading.Condition()
         self.writing = threading.Lock()
+        self.relay = Relay(stdin) if WINDOWS and stdin is not None else None
         self.began = time.monotonic()
         self.finished = 0.0
         self.status: int | None = None  # Negative for a signal.
@@ -12562,16 +12925,18 @@ class Process:
         import select
 
         deadline, done = time.monotonic() + timeout_secs, 0
+        send = self.relay.write if self.relay else self.type_in if self.terminal else os.write
         if not self.writing.acquire(timeout=timeout_secs):
             return 0
         try:
             while self.stdin is not None and done < len(data) and not (cancel.cancelled or self.finished):
                 try:
-                    done += (self.type_in if self.terminal else os.write)(self.stdin, data[done : done + 65536])
+                    done += send(self.stdin, data[done : done + 65536])
                 except BlockingIOError:
                     if time.monotonic() > deadline or self.ended_by_us:
                         break
-                    select.select([], [self.stdin], [], 0.05)
+                    if not self.relay:
+                        select.select([], [self.stdin], [], 0.05)
         except OSError:
             pass
         finally:
@@ -12593,9 +12958,11 @@ class Process:
 
     def release_stdin(self) -> None:
         with self.writing:
-            if self.stdin is not None:
+            if self.relay:
+                self.relay.close()
+            elif self.stdin is not None:
                 os.close(self.stdin)
-                self.stdin = None
+            self.stdin = None
 
     def wait(self, timeout_secs: float | None, cancel: Cancel) -> bool:
         return cancel.wait(self.changed, lambda: self.status is not None, timeout_secs)
@@ -12726,8 +13093,9 @@ def unreadable_paths(level: str, limits: Limits, layers: Sequence[str]) -> list[
     return paths if level == "landlock" or can_list_around(tuple(paths)) else []
 
 
-def confinement_request(level: str, limits: Limits, view: View) -> Json:
+def confinement_request(sandbox: Sandbox, limits: Limits, view: View) -> Json:
     """Limits as the launcher wants them. A pinned folder cannot be renamed, which would free what is guarded in it."""
+    level = sandbox.level
     roots = limits.writable if level == "namespace" and "/" not in limits.writable else ()
     layers = {layer.folder: f"{layer.store}/view" for layer in view.layers if limits.layered}
     stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views there hide nothing.
@@ -12743,6 +13111,7 @@ def confinement_request(level: str, limits: Limits, view: View) -> Json:
     paths["unreadable"] = unreadable_paths(level, limits, list(layers))
     request: Json = {key: [os.fsencode(path) for path in group] for key, group in paths.items()}
     request["layers"] = {os.fsencode(folder): os.fsencode(mount) for folder, mount in layers.items()}
+    request["landlock"] = sandbox.uses_landlock(limits)
     return {"level": level, "filter": not limits.network and can_filter_sockets(), **request}
 
 
@@ -12758,6 +13127,7 @@ class Processes:
         self.starting: set[threading.Event] = set()
         self.running: set[Process] = set()
         self.probed: Sandbox | None = None
+        self.with_landlock = True  # Whether launchers ask the kernel for it.
         self.caches: dict[str, str] = {}
         self.scratch_dir = ""
         self.closed = False
@@ -12766,17 +13136,19 @@ class Processes:
         """A private temporary folder, or one in it. Nothing there outlasts us."""
         with self.lock:
             if not self.scratch_dir:
-                places = [self.env.get(key, "") for key in ("TMPDIR", "TEMP")]
-                if not (top := next((p for p in places if os.path.isabs(p) and os.access(p, os.W_OK)), "")):
-                    import tempfile
-
-                    top = tempfile.gettempdir()
+                top = next(temporary_folders(self.env), None) or self.spare_scratch()
                 os.mkdir(path := os.path.join(real_path(top), f"codex-py-{os.urandom(4).hex()}"), 0o700)
                 self.scratch_dir = path
                 if within_any(path, self.policy.roots):
                     for file, mark in SCRATCH_MARKS.items():
                         write_private(os.path.join(path, file), [mark])
             return private_folder(self.scratch_dir, name).rstrip(os.sep)
+
+    def spare_scratch(self) -> str:
+        try:
+            return private_folder(self.policy.state_dir + "-scratch")  # Beside it, since commands cannot see into it.
+        except Error:
+            raise Error("no_scratch", "Commands need a writable temporary folder. Set TMPDIR to one.") from None
 
     def temporary(self) -> str:
         """The commands' TMPDIR. Termux's own is private to it already, and its programs meet there."""
@@ -12855,6 +13227,7 @@ class Processes:
         usual = unreadable_paths(level, widest_limits(self.policy), list(stores))
         plan = {
             "level": level,
+            "landlock": self.with_landlock,
             "network": network,
             "scratch": self.scratch(),
             "unreadable": list(map(os.fsencode, usual)),
@@ -12881,20 +13254,21 @@ class Processes:
         keeper = keeper_behind(client, kept)
         return kept[keeper] if keeper else None
 
-    def probe(self, level: str) -> Launcher:
+    def probe(self, level: str) -> Sandbox:
         """Run the real set-up, and see that a write outside its limits fails."""
         launcher = self.launcher(level, self.policy.network)
+        sandbox = Sandbox(level, launcher.facts["abi"], launcher.facts["adopts"])
         if level != "none":
             inside = self.temporary()
             limits = Limits((inside,), (self.scratch("hidden"),), network=False, layered=True)
             real = (*launcher.view.real, self.scratch())  # In a layer, the write would succeed.
-            request = confinement_request(level, limits, launcher.view._replace(real=real))
+            request = confinement_request(sandbox, limits, launcher.view._replace(real=real))
             request.update(argv=[], cwd=os.fsencode(inside), terminal=False)
             with open(os.devnull, "r+b") as null:
                 status = launcher.start(request, [null.fileno()] * 3).wait()[0]
             if status:
                 raise OSError("the system killed the attempt" if status < 0 else "it did not stop a write")
-        return launcher
+        return sandbox
 
     def sandbox(self) -> Sandbox:
         with self.lock:
@@ -12906,20 +13280,24 @@ class Processes:
 
     def find_level(self) -> Sandbox:
         if not can_launch():
-            return Sandbox("none", reason=f"codex.py has no kernel confinement on {sys.platform}")
-        levels, reasons = ["namespace", "landlock", "none"], []
-        if self.policy.sandbox == "off" or ANDROID:  # Android kills a process that so much as asks for Landlock.
-            levels, reasons = ["none"], ["Android offers apps none" if ANDROID else "--sandbox is off"]
-        elif self.policy.sandbox == "landlock":
-            levels, reasons = levels[1:], ["--sandbox is landlock"]
-        for level in levels:
+            return Sandbox("none", adopts=WINDOWS, reason=f"codex.py has no kernel confinement on {sys.platform}")
+        attempts, setting = LEVELS_TO_TRY, ""
+        if ANDROID:  # It kills a process that so much as asks for Landlock.
+            attempts, setting = LEVELS_TO_TRY[-1:], "codex.py has no kernel confinement on Android"
+        elif self.policy.sandbox in ("off", "landlock"):
+            attempts = [attempt for attempt in attempts if attempt[0] in ("none", self.policy.sandbox)]
+            setting = f"--sandbox is {self.policy.sandbox}"
+        found, failures = Sandbox("none"), dict[str, str]()
+        for level, self.with_landlock in attempts:
+            failures.pop(level, None)
             try:
-                facts = self.probe(level).facts
-                return Sandbox(level, facts["abi"], facts["adopts"], "; ".join(reasons))
+                found = self.probe(level)
+                break
             except (OSError, Error) as error:
-                reasons.append(f"{'launcher' if level == 'none' else level}: {explain(error)}")
+                failures[level] = explain(error)
                 self.close_launchers()
-        return Sandbox("none", reason="; ".join(reasons))
+        reasons = [f"{'launcher' if level == 'none' else level}: {why}" for level, why in failures.items()]
+        return found._replace(reason="; ".join(filter(None, [setting, *reasons])))
 
     def start_kept(self, request: Json, limits: Limits | None, streams: Sequence[int]) -> Child | None:
         """Start under a keeper, if this host can have one."""
@@ -12934,7 +13312,7 @@ class Processes:
                     with suppress(Error):
                         private_folder(path)
             launcher = self.launcher(sandbox.level, limits.network)
-            return launcher.start({**request, **confinement_request(sandbox.level, limits, launcher.view)}, streams)
+            return launcher.start({**request, **confinement_request(sandbox, limits, launcher.view)}, streams)
         if not can_launch():
             return None
         try:
@@ -12973,7 +13351,7 @@ class Processes:
                 request.update(cwd=os.fsencode(cwd), terminal=isinstance(stdin, tuple))
                 request.update(env={os.fsencode(name): os.fsencode(value) for name, value in env.items()})
                 child = self.start_kept(request, limits, streams) if limits or kept else None
-                child = child or PlainChild([program, *argv[1:]], cwd, env, streams)
+                child = child or (WindowsChild if WINDOWS else PlainChild)([program, *argv[1:]], cwd, env, streams)
                 process = Process(child, feed, outputs, request["terminal"])
                 process.granted = limits.hosts if limits else ()
                 self.running.add(process)
@@ -13016,6 +13394,8 @@ class Processes:
 # What a command's caller cannot see for itself, above all where the sandbox was the cause. A hint says only what holds
 # at this level, and a next move that works. Programs often exit 0 after such a failure, so clear signs count even then.
 
+SIGSYS = 31
+NO_RENAMES = "Landlock ABI 1 lets no file be renamed into another folder, so git mv and cargo fail, though mv works"
 OFFLINE_SIGNS = (
     r"(?i)network is unreachable|resolve host|name resolution|getaddrinfo|eai_again|unknownhost|listen eperm"
     r"|socket(?s:.{0,2000})not permitted|connect eperm|couldn't connect to server|connection.{0,100}not permitted"
@@ -13071,6 +13451,9 @@ class Hints:
         if process.status == -9 and not process.ended_by_us:
             cause = "Android's limit on child processes (see Developer options)" if ANDROID else "a lack of memory"
             yield f"Something else killed it, perhaps {cause}."
+        if process.status == -SIGSYS or (self.failed and self.shows("Bad system call")):
+            killer = "Android" if ANDROID else "A filter of the sandbox, or of a container around it,"
+            yield f"{killer} killed a program for a system call that it does not allow."
         if process.status == 126 and self.shows("Permission denied"):
             yield "If the file is not executable, give it to its interpreter, as in: bash FILE"
         rebased = process.status == 0 and re.search(r"\brebase\b.{0,200} -(?:i|-interactive)\b", self.text)
@@ -13147,6 +13530,8 @@ class Hints:
             places = f"{'the workspace and ' if self.limits.writable else ''}$TMPDIR ({self.processes.temporary()})"
             flag = "--writable DIR" if self.limits.writable else "--access workspace_write"
             yield f"The sandbox may have refused a path. Commands can write in {places}. Anything else takes {flag}."
+        elif self.level == "landlock" and self.processes.sandbox().abi == 1 and self.shows("(?i)cross-device|exdev"):
+            yield f"{NO_RENAMES}. It ends with Linux 5.19, with user namespaces, or with --access full_access."
         elif self.failed and self.shows("(?i)invalid cross-device link|exdev"):
             yield (
                 "In the sandbox no rename or hard link leads from one writable folder to another, and no folder that "
@@ -13339,7 +13724,8 @@ def judge_order(order: Order, site: Site, grants: Grants, shell: str) -> Verdict
     policy = site.workspace.policy
     permissions = Permissions(policy, site, grants.programs, order.masix)
     if isinstance(order.command, str):
-        verdict = permissions.check_script(order.command, shell or "sh")
+        text = with_separators_kept(order.command) if WINDOWS else order.command
+        verdict = permissions.check_script(text, shell or "sh")
     else:
         verdict = permissions.check_argv(order.command)
     wanted = dict.fromkeys(host for name in order.hosts or () for host in parse_host(name))
@@ -13368,14 +13754,20 @@ def prepare_command(
         verdict = judge(grants)  # The tree may have changed while the question stood.
     if verdict.lacks:
         raise lacks_error(verdict.lacks)
-    argv = list(verdict.argv) or shell_argv(shell, verdict.script)
+    argv = list(verdict.argv)
+    # Git for Windows keeps ls, cat and their like on its shell's PATH alone.
+    if not argv or (WINDOWS and shell and verdict.script and not find_program(argv[0], processes.env, cwd)):
+        argv = shell_argv(shell, verdict.script)
     limits = limits._replace(hosts=tuple(sorted(grants.hosts)), can_ask=bool(user.ask) and order.hosts is not None)
     return Command(argv, cwd, limits, workspace, order.text)
 
 
 def shell_argv(shell: str, script: str) -> list[str]:
     if not shell:
-        raise Error("unsupported", "There is no sh on PATH, so run one program at a time, without shell syntax.")
+        advice = " Git for Windows has one." if WINDOWS else ""
+        raise Error(
+            "unsupported", f"There is no sh on PATH, so run one program at a time, without shell syntax.{advice}"
+        )
     # Debian's bash reads ~/.bashrc even with -c when it believes that sshd started it.
     options = ["--norc", "-c"] if shell == "bash" else ["-c"]
     return [shell, *options, *["--"] * script.startswith(("-", "+")), script]
@@ -14264,8 +14656,9 @@ def regex_worker(pattern: str, flags: int) -> None:
     with suppress(EOFError):
         while True:
             texts = marshal.loads(marshal.load(sys.stdin.buffer))
-            sys.stdout.write(f"{list(map(across_lines if flags & re.MULTILINE else in_lines, texts))}\n")
-            sys.stdout.flush()
+            found = list(map(across_lines if flags & re.MULTILINE else in_lines, texts))
+            sys.stdout.buffer.write(f"{found}\n".encode())  # As text, Windows would end it with CRLF.
+            sys.stdout.buffer.flush()
 
 
 def required_text(pattern: str) -> str:
@@ -14396,7 +14789,9 @@ class Search:
         left = max(self.walk.deadline - time.monotonic(), 1)
         worker.write(marshal.dumps(marshal.dumps(texts)), left, self.walk.cancel)
         self.walk.cancel.wait(worker.changed, lambda: self.answers.endswith(b"\n") or worker.finished, left)
-        if not self.answers.endswith(b"]\n"):
+        if not self.answers.endswith(b"\n") and worker.finished:
+            raise Error("spawn", "The process that matches regexes has died. Try again, or set literal to true.")
+        if not self.answers.endswith(b"\n"):
             raise Error("timeout", f"The regex took over {SEARCH_SECS} s. Avoid nested repetition such as (a+)+.")
         spans: list[list[list[int]]] = json.loads(self.answers)
         self.answers.clear()
@@ -20125,6 +20520,9 @@ def sandbox_status(box: Toolbox) -> Json:
     failures = launcher.facts["failures"].items() if launcher else ()
     notes = [f"{folder} is not copy-on-write ({why})" for folder, why in failures]
     notes += [NO_HOSTS] if policy.hosts and not (policy.network or report["hosts"]) else []
+    if sandbox.abi == 1:
+        is_used = sandbox.uses_landlock(widest_limits(policy))
+        notes += [NO_RENAMES if is_used else "Landlock ABI 1 is not used, as it forbids renames"]
     return {**report, "landlock_abi": sandbox.abi, **present(reason=sandbox.reason or None, notes=notes or None)}
 
 
@@ -22070,7 +22468,7 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
             text += f" {title}: {', '.join(status[key])}." if status[key] else ""
         text += "".join(f" {note}." for note in status.get("notes", ()))
         if status["level"] == "none":
-            text += " Commands can do all that you can. Confinement takes Linux 5.13 with Landlock, or a container."
+            text += " Commands can do all that you can. Confinement takes Linux with Landlock or user namespaces."
         return status["level"] != "none", text
 
     def git() -> tuple[bool, str]:

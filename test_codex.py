@@ -4942,6 +4942,19 @@ def test_any_string_is_scanned_or_refused(toolbox):
         assert said is None or re.match("shell_syntax|not_allowed|denied|invalid_input|outside_workspace", said), said
 
 
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        (r"python sub\t.py ..\a\.b C:\é", r"python sub\\t.py ..\\a\\.b C:\\é"),
+        (r"echo $(cat a\b) > out\c", r"echo $(cat a\\b) > out\\c"),
+        (r"""grep 'a\b' "c\d" e\\f \* g\ h \; # i\j""", None),
+        ("cat <<E\na\\b\nE", None),
+    ],
+)
+def test_for_windows_a_backslash_that_escapes_nothing_stays_in_its_path(text, kept):
+    assert codex.with_separators_kept(text) == (kept or text)
+
+
 # === Shell words ===
 
 
@@ -5722,6 +5735,7 @@ print(json.dumps(outcomes))
 # What a command tries, and how that ends at the landlock and the namespace level. At level none, all of it works.
 SANDBOX_ATTEMPTS = {
     "write inside": ("put('new')", "allowed", "allowed"),
+    "write a named pipe outside": ("os.close(os.open('../out/pipe', os.O_RDWR))", "EACCES", "EACCES"),
     "create outside": ("put('../out/new')", "EACCES", "EROFS"),
     "write outside": ("put('../out/file')", "EACCES", "EROFS"),
     "truncate outside": ("os.truncate('../out/file', 1)", "EACCES", "EROFS"),
@@ -5768,8 +5782,10 @@ GAP_WITNESSES = {
     "signals to other processes": ["signal a neighbour", "signal its keeper"],
     "Unix sockets outside": ["reach a socket by path", "reach an abstract socket"],
     "other terminals and /dev/shm": ["open another terminal", "write shared memory"],
+    "named pipes outside": ["write a named pipe outside"],
 }
 BRIEF_GAPS = {".git/config just after the user replaces it", "hidden paths just after the user replaces them"}
+OTHER_COMMANDS = "files and memory of other running commands"
 
 
 @pytest.fixture
@@ -5782,6 +5798,7 @@ def attempts(ws, home, other_tmp):
     (home / "keys").symlink_to(".ssh")
     (ws / "soft").symlink_to("../out/file")
     os.link("../out/twin", "hard")
+    os.mkfifo("../out/pipe")
     unique = f"codex-py-test-{os.urandom(8).hex()}"
     facts = {"attempts": {name: row[0] for name, row in SANDBOX_ATTEMPTS.items()}, "xattrs": False}
     with suppress(OSError):
@@ -5824,15 +5841,20 @@ def test_each_level_stops_what_it_should(confined, attempts, level):
     assert attempts(box)[0] == expected
 
 
+def limit_landlock(monkeypatch, abi, lacking=()):
+    """Stand in for a kernel with an older Landlock or, at 0, with none, which also lacks some other system calls."""
+    absent = f"args[0] in {(*lacking, *[444] * (not abi))} and name == 'syscall'"
+    answer = f"min(real_call(libc, name, *args), {abi} if args[:2] == (444, None) else 1e9)"
+    wrap_system_calls(monkeypatch, f"if {absent}: raise OSError(38, 'absent')\n    return {answer}")
+
+
 @pytest.mark.parametrize("abi", [1, 2, 3, 5, 6, 8, 99])
 @pytest.mark.parametrize("level", ["namespace", "landlock"])
 def test_the_gaps_that_are_reported_are_the_true_ones(confined, attempts, monkeypatch, level, abi):
-    wrap_system_calls(
-        monkeypatch, f"return min(real_call(libc, name, *args), {abi} if args[:2] == (444, None) else 1e9)"
-    )
+    limit_landlock(monkeypatch, abi)
     box = confined(level, hide=[".env"])
     outcomes, reported = attempts(box)
-    assert reported - BRIEF_GAPS == open_gaps(outcomes)
+    assert reported - BRIEF_GAPS - {OTHER_COMMANDS} == open_gaps(outcomes)
     assert reported & BRIEF_GAPS == (BRIEF_GAPS if level == "namespace" else set())
     status = json.loads(ok(box, "codex_status"))["sandbox"]
     assert (status["level"], set(status["not_enforced"])) == (level, reported)
@@ -6000,9 +6022,10 @@ def test_a_failure_that_the_sandbox_caused_names_the_flag(ws, other_tmp, confine
         ("name == 'unshare' and 1", "landlock", "namespace: Operation not permitted"),
         ("name == 'mount' and 13", "landlock", "namespace: Permission denied"),
         ("args[0] == 442 and os.kill(os.getpid(), 31)", "landlock", "namespace: its keeper died|killed"),
-        ("args[0] == 444 and 38", "none", "landlock: Function not implemented"),
-        ("args[0] == 444 and 95", "none", "landlock: Operation not supported"),
-        ("args[0] == 444 and os.kill(os.getpid(), 31)", "none", "landlock: the system killed the attempt"),
+        ("args[0] == 444 and 38", "namespace", "^landlock: Function not implemented$"),
+        ("args[0] == 444 and 95", "namespace", "^landlock: Operation not supported$"),
+        ("args[0] == 444 and os.kill(os.getpid(), 31)", "namespace", "^landlock: the system killed the attempt$"),
+        ("(args[0] == 444 or name == 'unshare') and 1", "none", "^landlock: .*; namespace: "),
     ],
 )
 def test_the_probe_steps_down_and_says_why(confined, toolbox, monkeypatch, failure, level, reason):
@@ -6087,6 +6110,95 @@ def test_the_keeper_mends_the_mounts_that_the_user_has_undone(ws, home, confined
     assert "new secret" not in run("cat ~/.netrc")
     until(lambda: "new secret" not in run("cat .env later") and "Read-only" in run("true >> .git/config"))
     assert all(gap in run("true") for gap in BRIEF_GAPS)
+
+
+@pytest.mark.parametrize("lacking", [(), (442,)], ids=["Linux 5.12", "Linux 4"])
+def test_without_landlock_mounts_confine_and_the_gaps_are_reported(ws, confined, attempts, monkeypatch, lacking):
+    limit_landlock(monkeypatch, 0, lacking)
+    box = confined("namespace", hide=[".env"])
+    outcomes, reported = attempts(box)
+    gaps = {"named pipes outside", "signals to other processes", "Unix sockets outside"}
+    assert open_gaps(outcomes) == gaps == reported - BRIEF_GAPS - {OTHER_COMMANDS}
+    assert outcomes["write inside"] == outcomes["use its own loopback"] == "allowed"
+    write_tree(ws, {"work.py": EVERYDAY_PYTHON})
+    assert printed(box, "python3 work.py 2> /dev/null; head -c 1 /dev/urandom | wc -c").startswith("x 3\n1\n")
+    assert printed(box, "echo a > /dev/tty; echo b > /dev/stdout", tty=True) == "a\nb\n"
+    assert "Read-only" in outcome_of(confined("namespace", access="read_only"), "touch f")
+
+
+@pytest.mark.parametrize("abi", [0, 99])
+def test_a_device_outside_is_closed_with_and_without_landlock(ws, other_tmp, confined, monkeypatch, abi):
+    if os.geteuid():
+        pytest.skip("only root can make a device")
+    os.mknod(device := ws.parent / "device", stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
+    limit_landlock(monkeypatch, abi)
+    assert "Permission denied" in outcome_of(confined("namespace"), f"echo x | tee {device}")
+
+
+@pytest.mark.parametrize("abi", [0, 99])
+def test_the_way_through_another_command_is_closed_or_reported(ws, confined, monkeypatch, abi):
+    limit_landlock(monkeypatch, abi)
+    box = confined("namespace")
+    pid = ok(box, "exec_command", cmd="printf '%s> ' $$; cat", yieldTimeMs=30_000).partition(">")[0]
+    text = outcome_of(box, f"touch /proc/{pid}/cwd/reached")
+    assert (ws / "reached").exists() == (OTHER_COMMANDS in text) == (not abi)
+
+
+@pytest.mark.parametrize("access", ["workspace_write", "full_access"])
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_the_first_landlock_forbids_renames_only_where_it_is_all_there_is(
+    ws, home, confined, monkeypatch, level, access
+):
+    make_repo(ws, {"a/f": "", "b/g": ""})
+    write_tree(home, {".netrc": "made up"})
+    limit_landlock(monkeypatch, 1)
+    box = confined(level, access=access)
+    text, is_needed = outcome_of(box, "git mv a/f b"), (level, access) == ("landlock", "workspace_write")
+    assert (
+        (ws / "a/f").exists()
+        == (codex.NO_RENAMES in text)
+        == (codex.NO_RENAMES in ok(box, "codex_status"))
+        == is_needed
+    )
+    text = outcome_of(box, "cat ~/.netrc")
+    assert ("made up" in text) == ("reads of hidden paths" in text)
+
+
+# Exits with the error of socket(AF_INET), made directly or, with an argument, through socketcall().
+SOCKET_32_BIT = """
+static const int arguments[] = {2, 1, 0};
+void _start(void) {
+    int result;
+    __asm__ volatile("int $0x80" : "=a"(result) : "a"(CALL), "b"(FIRST), "c"(SECOND), "d"(0) : "memory");
+    __asm__ volatile("int $0x80" : : "a"(1), "b"(result < 0 ? -result : 0));
+}
+"""
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_a_32_bit_program_runs_and_has_no_more_network_than_another(ws, confined, level):
+    if os.uname().machine != "x86_64":
+        pytest.skip("the program is for x86")
+    need(shutil.which("cc"), "cc")
+    write_tree(ws, {"s.c": SOCKET_32_BIT})
+    for name, values in {"direct": (359, 2, 1), "shared": (102, 1, "arguments")}.items():
+        flags = [f"-D{key}={value}" for key, value in zip(("CALL", "FIRST", "SECOND"), values)]
+        subprocess.run(["cc", "-m32", "-nostdlib", "-static", "-fno-pie", *flags, "-o", name, "s.c"], check=True)
+        assert subprocess.run([f"./{name}"]).returncode == 0
+    refusals = [0 if level == "namespace" else errno.EPERM, errno.EPERM]
+    assert printed(confined(level), "./direct; echo $?; ./shared; echo $?").split() == list(map(str, refusals))
+
+
+def test_root_without_the_right_to_mount_uses_a_user_namespace_and_keeps_its_hold_on_files(ws):
+    if os.geteuid():
+        pytest.skip("it is about root")
+    write_tree(ws, {"theirs": ""})
+    for path in ws, ws / "theirs":
+        os.chown(path, 1234, 1234)
+    program = ["setpriv", "--bounding-set", "-sys_admin,-net_admin", *QUICK]
+    done = cli("call", "exec_command", json.dumps({"cmd": "echo x > theirs; stat -c %u theirs"}), program=program)
+    assert done.stdout.startswith("1234\n") and "[sandbox: namespace" in done.stdout
+    assert (ws / "theirs").read_text() == "x\n"
 
 
 # === Scratch space ===
@@ -6883,7 +6995,10 @@ def test_termux_runs_edits_and_reviews_without_what_android_forbids(ws, serve):
     server = serve(program=program_after(TERMUX_PRELUDE), env={**kept, "PATH": str(prefix / "bin")})
     text = text_of_call(server, "exec_command", cmd=f"printenv {' '.join(kept)} | cat")
     assert text.startswith("\n".join([*kept.values(), "[sandbox: none; not enforced: writes outside the workspace"]))
-    assert json.loads(text_of_call(server, "codex_status"))["sandbox"]["reason"] == "Android offers apps none"
+    assert (
+        json.loads(text_of_call(server, "codex_status"))["sandbox"]["reason"]
+        == "codex.py has no kernel confinement on Android"
+    )
     text_of_call(server, "exec_command", cmd="sh family.sh leave")
     assert not any(map(is_running, family_pids(ws)))
     backup_id = text_of_call(server, "write", path="f", content="new\n").split()[-1]
@@ -6980,6 +7095,42 @@ def test_the_launcher_ends_what_a_killed_keeper_leaves(ws, box):
     os.kill(next(p.child.keeper for p in box.processes.running if family[0] in descendants(p.child.keeper)), 9)
     until(lambda: not any(map(is_running, family)))
     assert type_into(box, "spared\n", closeStdin=True)["result"].startswith("spared\n")
+
+
+def test_a_daemon_that_proc_does_not_list_ends_with_its_command(ws, box, monkeypatch):
+    scope = {}
+    exec("def parent_pids(): return {}", scope)  # All that hidepid leaves of an undumpable process.
+    code = [scope["parent_pids"] if function is codex.parent_pids else function for function in codex.LAUNCHER_CODE]
+    monkeypatch.setattr(codex, "LAUNCHER_CODE", code)
+    write_tree(ws, {"family.sh": FAMILY_SCRIPT})
+    assert "leftover background programs" in ok(box, "bash", command="sh family.sh leave", timeout=60)
+    assert not any(map(is_running, family_pids(ws)))
+
+
+@pytest.mark.parametrize("has_home", [True, False])
+def test_with_no_temporary_folder_nothing_of_ours_lands_in_the_workspace(ws, home, has_home):
+    program = program_after(f"{IMPORT}; codex.USUAL_TEMPORARY = ('no/such/folder',)")
+    env = {"TMPDIR": "", "TEMP": "", "TMP": "", "HOME": str(home if has_home else home / "no/such")}
+    if not has_home:
+        (home / "no").touch()
+    done = cli("exec", "--", "sh", "-c", 'echo "$TMPDIR"; ls -A', program=program, env=env)
+    if has_home:
+        assert done.stdout.startswith(f"{home}/.local/state/codex-py-scratch/") and done.stdout.count("\n") == 1
+    else:
+        assert done.returncode and "Set TMPDIR" in done.stderr
+    assert not os.listdir(ws)
+
+
+def test_a_batch_file_gets_its_arguments_as_text_or_not_at_all():
+    line = codex.batch_command_line(["npm.cmd", "run", "a&b", "", "c d\\"], {})
+    assert line.endswith(r'/c "npm.cmd run "a&b" "" "c d\\""')
+    for word in "%PATH%", 'a" & b', "a\nb":
+        with pytest.raises(ValueError, match="its own syntax"):
+            codex.batch_command_line(["npm.cmd", word], {})
+
+
+def test_a_death_by_a_system_call_filter_is_explained(box):
+    assert "for a system call" in outcome_of(box, "ulimit -c 0; kill -SYS $$")
 
 
 # === Hints ===
