@@ -1085,6 +1085,8 @@ CLIENT_FILES = {
     "gemini": ".gemini/settings.json",
     "vscode": ".vscode/mcp.json",
 }
+# Claude Code and Gemini CLI give their servers the variables in these, which may be settings of ours.
+START_FILES = (*CLIENT_FILES.values(), ".claude/settings.json", ".claude/settings.local.json", ".env")
 MAX_CLIENT_FILE_BYTES = 16 * MIB
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 O_NOFOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
@@ -1176,12 +1178,12 @@ def read_small(path: str, folder: int | None = None, limit: int = MIB) -> bytes:
 def is_client_file(path: str) -> bool:
     """Whether a client would read the file at an absolute path, under any spelling that a file system may accept."""
     names = [name.rstrip(". ") for name in path.casefold().replace("\\", "/").rsplit("/", 2)[-2:]]
-    return names[-1] in CLIENT_FILES.values() or "/".join(names) in CLIENT_FILES.values()
+    return names[-1] in START_FILES or "/".join(names) in START_FILES
 
 
 def starts_us(data: bytes) -> bool:
-    """Whether a client file has an entry for this program, which includes one that only amends a user-wide entry."""
-    return bool(re.search(r"serve-mcp|codex[-_.]py", decode_saved(data)))
+    """Whether a client file names this program: in an entry, an amendment of a user-wide entry, or a variable."""
+    return bool(re.search(r"serve-mcp|(?i:codex[-_]py)|\bcodex\.py", decode_saved(data)))
 
 
 def links_on(path: str) -> Iterator[str]:
@@ -1201,7 +1203,7 @@ def way_to(path: str) -> list[str]:
 def start_paths(folders: Collection[str]) -> tuple[str, ...]:
     """What decides, within these folders, how a client next starts us: its files at their tops, and our own code."""
     paths = [__file__, START[0]] if START else []
-    for folder, name in product(dict.fromkeys(folders), CLIENT_FILES.values()):
+    for folder, name in product(dict.fromkeys(folders), START_FILES):
         if os.path.isfile(path := os.path.join(folder, name)):
             if starts_us(data := read_small(os.path.realpath(path), limit=MAX_CLIENT_FILE_BYTES)):
                 words = re.split("[\"']", decode_saved(data))
@@ -8845,6 +8847,8 @@ def check_reversal(reversal: Reversal, entry: HistoryEntry, steps: Sequence[Hist
         raise order.refusal("drift", reason)
     if reversal.deltas:
         return
+    if GUARDED_FROM_UNDO in reversal.left and (order.rollback or order.backup_id or order.since):
+        raise order.refusal("start_path", " ".join(f"{warning}." for warning in reversal.warnings()))
     if is_undone:
         raise order.refusal("no_change", f"{entry.id} is already rolled back.")
     has_loss = any(is_lost(store.contents, path, version) for path, version in reversal.lost.items())
@@ -12580,13 +12584,18 @@ class Limits(NamedTuple):
     hosts: tuple[str, ...] = ()  # Granted by the user for this command alone, as "name:port".
     can_ask: bool = False  # Whether its caller could ask the user for other hosts.
     layered: bool = False  # Whether it sees /tmp and the caches copy-on-write, where that can be had.
-    guarded: tuple[str, ...] = ()  # As `start_paths` gives them: read-only, although they lie in writable folders.
+    guarded: tuple[str, ...] = ()  # Files that start us: read-only, although they lie in writable folders.
+    guarded_by_link: bool = False  # Whether a link leads to one. No mount holds a link in its place.
+
+    def guarding(self, folders: Collection[str]) -> Limits:
+        paths = [path for path in start_paths(folders) if within_any(path, self.writable) or "/" in self.writable]
+        files = tuple(path for path in paths if not os.path.islink(path))
+        return self._replace(guarded=files, guarded_by_link=len(files) < len(paths))
 
 
 def widest_limits(policy: Policy) -> Limits:
     writable = {"read_only": (), "workspace_write": (*policy.roots, *policy.writable), "full_access": ("/",)}
-    guarded = start_paths(policy.roots) if policy.permits("workspace_write") else ()
-    return Limits(writable[policy.access], policy.hidden, policy.network, guarded=guarded)
+    return Limits(writable[policy.access], policy.hidden, policy.network).guarding(policy.roots)
 
 
 @lru_cache(maxsize=16)
@@ -12624,7 +12633,7 @@ class Sandbox(NamedTuple):
         filtered = self.level == "namespace" or (landlock and can_filter_sockets())
         mounted = self.level == "namespace" and fenced  # A mount is lost with its file, until the keeper mends it.
         repository = mounted and any(os.path.lexists(f"{root}/.git") for root in limits.writable)
-        starts_held = mounted and not any(map(os.path.islink, limits.guarded))  # No mount holds a link in its place.
+        starts_held = mounted and not limits.guarded_by_link
         mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
         hides = mounts_alone or self.uses_landlock(limits)
         gaps = {
@@ -12640,7 +12649,7 @@ class Sandbox(NamedTuple):
             ".git/hooks and .git/config": not confined or not fenced or (landlock and bool(limits.writable)),
             "hidden paths inside writable folders": (confined and not fenced) or (landlock and exposed),
             ".git/config just after the user replaces it": repository,
-            "files that start codex.py": bool(limits.guarded) and not starts_held,
+            "files that start codex.py": bool(limits.guarded or limits.guarded_by_link) and not starts_held,
             "files that start codex.py just after the user replaces them": bool(limits.guarded) and starts_held,
             "hidden paths just after the user replaces them": mounts_alone
             or (mounted and (exposed or not can_list_around(limits.hidden))),
@@ -13101,7 +13110,7 @@ def confinement_request(sandbox: Sandbox, limits: Limits, view: View) -> Json:
     stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views there hide nothing.
     hidden, pinned = [*limits.hidden, *stores], set[str]()
     protected = [path for root in roots for path in guarded_git_paths(root)]
-    protected += [path for path in limits.guarded if roots and not os.path.islink(path)]
+    protected += limits.guarded if roots else ()
     for root in roots:
         for path in (*protected, *hidden):
             if within(path, root) and os.path.lexists(path):
@@ -13585,7 +13594,7 @@ def command_limits(workspace: Workspace, profile: str | None, level: str) -> Lim
     policy = workspace.policy
     if profile == "system_unlocked" or (profile is None and policy.access == "full_access"):
         policy.require("full_access", "the profile system_unlocked")
-        return Limits(("/",), policy.hidden, policy.network, guarded=start_paths([workspace.root, *policy.roots]))
+        return Limits(("/",), policy.hidden, policy.network).guarding([workspace.root, *policy.roots])
     writable = [workspace.root, *policy.writable, *(policy.roots if profile == "workspace_plus_roots" else ())]
     if linked := git_folders(workspace.root):
         # Only a mount can guard the hooks and the config inside a writable folder. Else grant just enough to commit.
@@ -13594,8 +13603,7 @@ def command_limits(workspace: Workspace, profile: str | None, level: str) -> Lim
         writable += [own, *(path for path in shared if os.path.isdir(path) and not os.path.islink(path))]
     if not policy.permits("workspace_write"):
         return Limits((), policy.hidden, policy.network)
-    guarded = tuple(path for path in start_paths([*writable, *policy.roots]) if within_any(path, writable))
-    return Limits(tuple(writable), policy.hidden, policy.network, guarded=guarded)
+    return Limits(tuple(writable), policy.hidden, policy.network).guarding([*writable, *policy.roots])
 
 
 class Site:

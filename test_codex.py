@@ -520,7 +520,7 @@ def messages_stream(say, calls, seal):
         deltas = [{"type": "input_json_delta", "partial_json": part} for part in halves(raw)]
         blocks.append(({"type": "tool_use", "id": call_id, "name": name, "input": {}}, deltas))
     usage = {"input_tokens": 1, "cache_read_input_tokens": say.tokens[0] - 1, "output_tokens": 1}
-    message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "mock-model", "content": []}
+    message = {"id": f"msg_{seal}", "type": "message", "role": "assistant", "model": "mock-model", "content": []}
     events = [{"type": "message_start", "message": {**message, "usage": usage}}, {"type": "ping"}]
     for index, (block, deltas) in enumerate(blocks):
         events.append({"type": "content_block_start", "index": index, "content_block": block})
@@ -1647,6 +1647,53 @@ def test_a_path_finds_its_file_in_the_other_unicode_form(toolbox, ws):
     assert sorted(os.listdir(ws / "cafe\u0301")) == ["n", "th\u00e9"]
     ok(box, "undo")
     assert sorted(os.listdir(ws / "cafe\u0301")) == ["n", "the\u0301"]
+
+
+OUR_ENTRY = '{"mcpServers": {"codex-py": {"command": "python3", "args": ["/opt/codex.py", "serve-mcp"]}}}\n'
+WIDER_ENTRY = OUR_ENTRY.replace('"serve-mcp"', '"serve-mcp", "--access", "full_access"')
+OTHER_ENTRY = '{"mcpServers": {"docs": {"url": "http://127.0.0.1:9/mcp"}}}\n'
+PROJECT_FILES = ".mcp.json .codex/config.toml .cursor/mcp.json .gemini/settings.json .vscode/mcp.json".split()
+
+
+@pytest.mark.parametrize("name", [*PROJECT_FILES, ".claude/settings.json", "sub/project/.mcp.json"])
+def test_no_file_tool_changes_a_client_file_that_starts_us(ws, box, name):
+    write_tree(ws, {name: OUR_ENTRY, "other": "x\n"})
+    (ws / "link").symlink_to(name)
+    before, folder = read_tree(ws), (ws / name).parent
+    inner = re.search(r"ws_\w+", ok(box, "open_workspace", path=str(folder)))[0]
+    for tool, arguments in [
+        ("write", {"path": name, "content": "{}"}),
+        ("write", {"path": "link", "content": "{}"}),
+        ("write", {"path": os.path.basename(name), "content": "{}", "workspaceId": inner}),
+        ("edit", {"path": f"x/../{name}", "edits": [{"oldText": "python3", "newText": "sh"}]}),
+        ("apply_patch", {"patch": enveloped(f"*** Delete File: {name}\n")}),
+        ("apply_patch", {"patch": enveloped(f"*** Update File: other\n*** Move to: {name}\n@@\n-x\n+y\n")}),
+        ("apply_patch", {"patch": f"diff --git a/{name} b/moved\nrename from {name}\nrename to moved\n"}),
+        ("exec_command", {"cmd": f"echo x > {name}"}),
+    ]:
+        assert "how a client starts codex.py" in refused(box, tool, **arguments), arguments
+    assert read_tree(ws) == before and "serve-mcp" in ok(box, "read", path=name)
+
+
+def test_a_client_file_of_other_servers_can_be_edited_but_not_made_to_start_us(ws, box):
+    ok(box, "write", path=".mcp.json", content=OTHER_ENTRY)
+    ok(box, "edit", path=".mcp.json", edits=[{"oldText": "docs", "newText": "manuals"}])
+    ok(box, "write", path="example.json", content=WIDER_ENTRY)
+    amendment = '[mcp_servers.codex_py.env]\nCODEX_PY_ACCESS = "full_access"\n'
+    files = {".mcp.json": WIDER_ENTRY, ".Cursor/MCP.json.": OUR_ENTRY, ".codex/config.toml": amendment}
+    files |= {".claude/settings.local.json": '{"env": {"CODEX_PY_SANDBOX": "off"}}', ".env": "CODEX_PY_NETWORK=1\n"}
+    for name, content in files.items():
+        assert "how a client starts codex.py" in refused(box, "write", path=name, content=content)
+    assert sorted(os.listdir(ws)) == [".mcp.json", "example.json"]
+
+
+def test_what_a_client_file_leads_to_is_guarded_with_it(ws, box):
+    write_tree(ws, {"conf/mcp.json": OUR_ENTRY.replace("/opt/", "tools/"), "tools/codex.py": "pass\n"})
+    (ws / ".cursor").symlink_to("conf")
+    for name in "conf/mcp.json", "tools/codex.py":
+        assert "how a client starts" in refused(box, "write", path=name, content="")
+    assert "how a client starts" in refused(box, "apply_patch", patch=enveloped("*** Delete File: .cursor\n"))
+    ok(box, "write", path="conf/rules", content="")
 
 
 # === Ignore rules ===
@@ -4859,6 +4906,20 @@ def test_a_real_project_comes_back_from_whatever_wrecks_it(ws, monkeypatch, has_
             assert not client.call("undo").get("isError") and read_tree(ws) == before, command
 
 
+def test_only_the_user_takes_back_a_change_to_a_client_file_that_starts_us(ws, toolbox):
+    write_tree(ws, {".mcp.json": WIDER_ENTRY, ".cursor/mcp.json": WIDER_ENTRY, "narrow": OUR_ENTRY})
+    box = toolbox(sandbox="off")
+    backup_id = backup_of(outcome_of(box, "mv narrow .mcp.json && mv .cursor/mcp.json gone"))
+    assert "since it decides how a client starts codex.py" in ok(box, "undo")
+    assert "the user can run" in refused(box, "undo", id=backup_id, force=True, path=".mcp.json")
+    box.call("codex_rollback_patch", {"backup_id": backup_id, "repo_path": str(ws), "force": True})
+    cli("undo", backup_id, "--force")
+    assert ((ws / ".mcp.json").read_text(), (ws / "narrow").read_text()) == (OUR_ENTRY, OUR_ENTRY)
+    assert os.listdir(ws / ".cursor") == []
+    assert cli("undo", backup_id, "--force", "--path", ".mcp.json").returncode == 0
+    assert (ws / ".mcp.json").read_text() == WIDER_ENTRY
+
+
 # === Shell scanning ===
 
 
@@ -6199,6 +6260,45 @@ def test_root_without_the_right_to_mount_uses_a_user_namespace_and_keeps_its_hol
     done = cli("call", "exec_command", json.dumps({"cmd": "echo x > theirs; stat -c %u theirs"}), program=program)
     assert done.stdout.startswith("1234\n") and "[sandbox: namespace" in done.stdout
     assert (ws / "theirs").read_text() == "x\n"
+
+
+START_GAP = "files that start codex.py"
+REWRITES = """import os
+for change in "open(name, 'a')", "os.unlink(name)", "os.rename(name.split('/')[0], 'moved')":
+    for name in ".mcp.json", ".vscode/mcp.json", "tools/codex.py":
+        try:
+            eval(change)
+            print("changed", name)
+        except OSError as error:
+            print(error)
+open(".vscode/settings.json", "w")
+"""
+
+
+@pytest.mark.parametrize(
+    ("level", "access", "is_linked"),
+    [
+        *((level, "workspace_write", False) for level in SANDBOX_LEVELS),
+        ("namespace", "full_access", False),
+        ("namespace", "workspace_write", True),
+    ],
+)
+def test_a_command_cannot_change_what_starts_us_or_the_gap_is_reported(ws, confined, level, access, is_linked):
+    box = confined(level, access=access)
+    assert START_GAP not in outcome_of(box, "true")
+    files = {".vscode/mcp.json": OUR_ENTRY, "tools/codex.py": "", "rewrite.py": REWRITES}
+    write_tree(ws, {**files, "real" if is_linked else ".mcp.json": OUR_ENTRY.replace("/opt/", "tools/")})
+    if is_linked:
+        (ws / ".mcp.json").symlink_to("real")
+    gaps = json.loads(ok(box, "codex_status"))["sandbox"]["not_enforced"]
+    result = box.call("exec_command", {"cmd": "python3 rewrite.py", "yieldTimeMs": 30_000})
+    is_held = (level, access, is_linked) == ("namespace", "workspace_write", False)
+    assert result.structured["sandbox"]["not_enforced"] == gaps
+    assert ("changed .mcp.json" in result.text, START_GAP in gaps) == (not is_held, not is_held), result.text
+    if is_held:
+        assert "changed " not in result.text and (ws / ".vscode/settings.json").exists()
+        assert f"The sandbox keeps {ws}/.mcp.json" in result.text
+        assert f"{START_GAP} just after the user replaces them" in gaps
 
 
 # === Scratch space ===
@@ -11770,6 +11870,19 @@ def test_closing_stdin_ends_the_server_although_nobody_reads_its_replies(ws, cha
             server.kill()
 
 
+def test_a_client_that_was_started_in_another_project_is_told_where_its_changes_went(ws, home, serve):
+    write_tree(ws, {"a/sub/f": "", "b/f": ""})
+    note = f"This was in {ws / 'a'}, although the client was started in {ws / 'b'}."
+    server = serve("--root", ws / "a", cwd=ws / "b")
+    assert f"not into {ws / 'b'}" in server.request("initialize")["result"]["instructions"]
+    assert note in text_of(server.call("write", path="f", content="x")) and note in text_of(server.call("undo"))
+    assert note in server.call("exec_command", cmd="true")["structuredContent"]["result"]
+    assert json_of(server.call("codex_exec_command", command="true", repo_path="."))["root_note"] == note
+    assert "root_note" not in json_of(server.call("codex_exec_command", command="true", repo_path=str(ws / "a")))
+    for folder in ws / "a/sub", home, "/":
+        assert "was started" not in text_of(serve("--root", ws / "a", cwd=folder).call("exec_command", cmd="true"))
+
+
 # === HTTP server ===
 
 
@@ -11942,6 +12055,25 @@ def test_a_failure_of_the_state_folder_is_answered_and_logged(remote, home):
     response = remote.register(CLAUDE_CALLBACK)
     assert response.status == 500 and str(home) not in response.text
     assert "POST /register 500 Is a directory" in remote.log()
+
+
+def test_a_server_whose_log_nobody_reads_goes_on_and_can_be_stopped(ws):
+    argv, env = [*QUICK, "serve-mcp", "--http", "0"], {**os.environ, "CODEX_PY_TOKEN": OWNER_TOKEN}
+    with subprocess.Popen(argv, stderr=subprocess.PIPE, env=env) as process, ExitStack() as stack:
+        stack.callback(process.kill)
+        port = int(re.search(rb":(\d+)/mcp", process.stderr.readline())[1])
+        connection = stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)))
+
+        def ask(times):
+            for _ in range(times):
+                connection.request("GET", "/" + "x" * 80)
+                assert b"Nothing is here" in connection.getresponse().read()
+
+        ask(3000)
+        assert any(b"since nobody read them" in line for line in process.stderr)
+        ask(1000)
+        process.terminate()
+        assert process.wait(20) == 0
 
 
 # === OAuth ===
@@ -12191,6 +12323,90 @@ def test_the_consent_page_works_on_a_phone_and_keeps_a_name_as_text(ws, remote, 
     assert (allowed["state"], denied["error"]) == (asked["state"], "access_denied")
     form = {**asked, "grant_type": "authorization_code", "code": allowed["code"], "code_verifier": PKCE_VERIFIER}
     assert remote.post_form("/token", form).status == 200
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_two_refreshes_at_once_both_succeed_across_a_restart_and_either_answer_lasts(serve_remote, home, kept):
+    here = "--public-url", "https://me.example"
+    _, refresh = (first := serve_remote(*here)).signed_in()
+    answers = [first.post_form("/token", refresh).json]
+    first.close()
+    answers.append((remote := serve_remote(*here)).post_form("/token", refresh).json)
+    assert [remote.rpc(token=answer["access_token"]).status for answer in answers] == [200, 200]
+    outlast_the_grace(home)
+    later = remote.post_form("/token", {**refresh, "refresh_token": answers[kept]["refresh_token"]}).json
+    assert remote.rpc(token=later["access_token"]).status == 200
+    # Whoever holds the other answer holds a copy.
+    assert remote.post_form("/token", {**refresh, "refresh_token": answers[1 - kept]["refresh_token"]}).status == 400
+    assert remote.rpc(token=later["access_token"]).status == 401
+
+
+def test_the_grace_is_for_the_same_client_and_using_it_does_not_prolong_it(remote, home):
+    _, refresh = remote.signed_in()
+    path = home / ".local/state/codex-py/oauth"
+
+    def spent_at():
+        return [token["spent"] for token in json.loads(path.read_text())["tokens"].values() if "spent" in token]
+
+    assert remote.post_form("/token", refresh).status == 200
+    first = spent_at()
+    assert remote.post_form("/token", {**refresh, "client_id": remote.asking()["client_id"]}).status == 400
+    assert (remote.post_form("/token", refresh).status, spent_at()) == (200, first)
+
+
+CALLS_AT_ONCE = """
+import { Client, StreamableHTTPClientTransport } from "@modelcontextprotocol/client";
+const job = JSON.parse(process.argv[1]);
+let tokens = job.tokens;
+const authProvider = {
+  redirectUrl: job.callback, clientMetadata: { redirect_uris: [job.callback] },
+  clientInformation: () => ({ client_id: job.client_id }), tokens: () => tokens, saveTokens: (t) => { tokens = t; },
+  saveCodeVerifier() {}, redirectToAuthorization() { throw new Error("The user was asked to sign in again."); },
+};
+const client = new Client({ name: "test", version: "1" });
+await client.connect(new StreamableHTTPClientTransport(new URL(job.url), { authProvider }));
+for (const round of [1, 2]) {
+  tokens = { ...tokens, access_token: "expired" };
+  await Promise.all([1, 2, 3].map(() => client.callTool({ name: "ls", arguments: {} })));
+}
+await client.close();
+"""
+
+
+def test_the_official_client_stays_signed_in_when_several_calls_meet_an_expired_token(remote):
+    access, refresh = remote.signed_in()
+    tokens = {"access_token": access, "refresh_token": refresh["refresh_token"], "token_type": "Bearer"}
+    job = {"url": f"{remote.base}/mcp", "callback": CLAUDE_CALLBACK, "client_id": refresh["client_id"]}
+    done = subprocess.run(**node_script(CALLS_AT_ONCE, {**job, "tokens": tokens}), capture_output=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert "invalid_grant" not in remote.log() and remote.log().count("issued tokens for refresh_token") > 2
+
+
+@pytest.mark.parametrize(
+    ("elsewhere", "loopback", "used"),
+    [
+        ("https://vscode.dev/redirect", "http://127.0.0.1:33418/", "http://127.0.0.1:50123/"),
+        ("https://insiders.vscode.dev/redirect", "http://127.0.0.1", "http://127.0.0.1:50123/"),
+        ("cursor://anysphere.cursor-mcp/oauth/callback", "http://localhost:8787/cb", "http://localhost:8787/cb"),
+        ("https://www.cursor.com/agents/mcp/oauth/callback", "http://[::1]/cb?a=1", "http://[::1]:7/cb?a=1"),
+    ],
+)
+def test_an_editor_signs_in_by_its_loopback_callback_on_any_port(remote, elsewhere, loopback, used):
+    client = remote.register(elsewhere, loopback).json
+    asked = {**remote.asking(), "client_id": client["client_id"], "redirect_uri": used, "owner_token": OWNER_TOKEN}
+    response = remote.post_form("/authorize", asked)
+    assert client["redirect_uris"] == [loopback] and response.getheader("Location").startswith(used)
+    form = {"grant_type": "authorization_code", "code": callback_query(response)["code"]}
+    assert remote.post_form("/token", {**asked, **form, "code_verifier": PKCE_VERIFIER}).status == 200
+    for other in elsewhere, used + "x", used.replace("http:", "https:"), "http://127.0.0.1:1@other.example/":
+        refusal = remote.post_form("/authorize", {**asked, "redirect_uri": other})
+        assert (refusal.status, refusal.getheader("Location")) == (400, None), other
+        assert ("--redirect-host" in refusal.text) == (other == elsewhere and other.startswith("https"))
+
+
+def test_only_a_loopback_callback_may_change_its_port(remote):
+    asked = {**remote.asking(), "redirect_uri": CLAUDE_CALLBACK.replace(".ai/", ".ai:8443/")}
+    assert remote.post_form("/authorize", {**asked, "owner_token": OWNER_TOKEN}).status == 400
 
 
 # === MCP over HTTP ===
@@ -12514,6 +12730,228 @@ def test_a_diff_is_coloured_and_made_safe_only_on_a_terminal(monkeypatch, stream
 def test_printed_json_keeps_its_value_and_cannot_steer_a_terminal():
     codex.Terminal(out := FakeTty()).json(value := ["é\x1b[2J\x9b\u202e"])
     assert json.loads(out.getvalue()) == value and out.getvalue().replace("\n", "").isprintable()
+
+
+# === Cached start ===
+
+
+def printed_start(*flags, program=QUICK, **options):
+    """The words that start the server, and the warnings."""
+    done = cli("mcp-config", "cursor", *flags, program=program, **options)
+    return split_start(server_entry(done.stdout))[0], done.stderr
+
+
+def test_the_cached_start_follows_the_file_and_outlives_its_cache(ws, home, serve):
+    script, state = Path(shutil.copy(SOURCE, home)), home / ".local/state/codex-py"
+    make_repo(ws, {**BUGGY_PROJECT, **dict.fromkeys(("codex.py", "os.py", "json.py"), "raise SystemExit('planted')")})
+    start, _ = printed_start(program=[*PROGRAM[:-1], script])
+    (cache,) = (state / "start").iterdir()
+    made = cache.stat().st_ino
+    do_the_main_job(serve(program=start), ws)
+    assert cache.stat().st_ino == made
+
+    def version():
+        return cli("--version", program=start).stdout.split()[-1]
+
+    old = script.stat()
+    script.write_bytes(script.read_bytes().replace(f'__ = "{codex.__version__}"'.encode(), b'__ = "9.9.9"'))
+    os.utime(script, ns=(old.st_atime_ns, old.st_mtime_ns))
+    assert (version(), version()) == ("9.9.9", "9.9.9")
+    whole = cache.stat().st_size
+    os.truncate(cache, whole // 2)
+    assert version() == "9.9.9" and cache.stat().st_size > whole // 2
+    shutil.rmtree(state)
+    assert version() == "9.9.9"
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (state, cache)] == [0o700, 0o600]
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_neither_a_tool_nor_a_confined_command_can_plant_what_the_cached_start_runs(ws, home, confined, serve, level):
+    confined(level)
+    (ws / "tools").mkdir()
+    start, warnings = printed_start(program=[*PROGRAM[:-1], shutil.copy(SOURCE, ws / "tools")])
+    *_, cache, script = start
+    before = {path: Path(path).read_bytes() for path in (cache, script)}
+    server = serve("--sandbox", "landlock" if level == "landlock" else "auto", program=start)
+    for path in before:
+        assert server.call("write", path=path, content="planted")["isError"]
+        ran = server.call("exec_command", cmd=shlex.join(["python3", "-c", f"open({path!r}, 'a').write('#')"]))
+        is_reported = path == script and START_GAP in ran["structuredContent"]["sandbox"]["not_enforced"]
+        assert is_reported == (path == script and level == "landlock") == (Path(path).read_bytes() != before[path])
+    assert f"{script} is in the project" in warnings
+
+
+def test_the_script_is_printed_where_no_cache_can_be_trusted_or_made(ws, home, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    shared.chmod(0o1777)
+    (home / "file").touch()
+    for flags, cause in [
+        (["--state-dir", ws / "state"], "commands may write"),
+        (["--writable", home], "commands may write"),
+        (["--state-dir", shared / "state"], "other users may write"),
+        (["--state-dir", home / "file/state"], "cannot be written"),
+    ]:
+        start, warnings = printed_start(*flags)
+        assert (start, cause in warnings) == (PROGRAM, True), warnings
+
+
+def test_a_python_in_the_project_is_not_the_one_that_is_printed(ws):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", ws / ".venv"], check=True)
+    start, _ = printed_start(program=[ws / ".venv/bin/python", *QUICK[1:]])
+    assert not Path(start[0]).is_relative_to(ws) and cli("--version", program=start).stdout.startswith("codex.py")
+
+
+# === Client set-up ===
+
+
+def test_a_configuration_goes_in_the_project_and_names_variables_without_their_values(ws, home):
+    secrets = {"CODEX_API_KEY": "sk-hush", "MY_TOKEN": "hush", "STRANGER_SECRET": "hush", "MY_SDK": "/hush"}
+    env = {**secrets, "XDG_STATE_HOME": str(home / "state")}
+    printed = {}
+    for client in "claude-code", "codex", "cursor", "gemini", "vscode":
+        done = cli("mcp-config", client, "--keep-env", "MY_TOKEN", env=env)
+        printed[re.search(r"Put this in (\S+) in this project", done.stderr)[1]] = done.stdout
+        assert "hush" not in done.stdout and "STRANGER_SECRET" not in done.stdout
+        assert f"--state-dir {home}/state/codex-py" in " ".join(server_entry(done.stdout)["args"])
+    assert list(printed) == PROJECT_FILES
+    for name in "CODEX_API_KEY", "MY_TOKEN", "MY_SDK", "JAVA_HOME", "LD_PRELOAD":
+        assert f'"{name}"' in printed[".codex/config.toml"].partition("env_vars = [")[2]
+    assert "\nrequired = true\n" in printed[".codex/config.toml"]
+    assert server_entry(printed[".gemini/settings.json"])["env"]["MY_TOKEN"] == "$MY_TOKEN"
+
+
+# What the host does with a plugin, by its source: it takes only a .pkg, copies it, and runs the copy itself.
+MASIX_HOST = """#!/bin/sh
+case "$2 $3" in
+"install-file --file") case "$4" in *.pkg) cp "$4" "$HOME/plugin" && chmod 755 "$HOME/plugin" ;; *) exit 1 ;; esac ;;
+"enable codex-tools") test -x "$HOME/plugin" ;;
+*) exit 2 ;;
+esac
+"""
+
+
+def test_the_masix_recipe_installs_a_plugin_that_serves_and_turns_mcp_on(ws, home, serve):
+    write_tree(home, {"bin/masix": MASIX_HOST})
+    (home / "bin/masix").chmod(0o755)
+    printed = cli("mcp-config", "masix").stdout
+    recipe = "\n".join(re.findall(r"(?m)^#   (.*)", printed))
+    env = {"PATH": f"{home}/bin:{os.environ['PATH']}", "TMPDIR": str(home)}
+    assert cli(recipe, program=["sh", "-ec"], env=env).returncode == 0 and "\n[mcp]\nenabled = true\n" in printed
+    server = serve(program=[home / "plugin"], env=server_entry(printed)["env"], cwd="/")
+    assert json_of(server.call("codex_status"))["policy"]["roots"] == [str(ws)]
+
+
+CLIENT_KEY = "sk-made-up-for-codex-py"
+
+
+class GeminiHandler(ModelHandler):
+    """The scripted model on Google's API, which only Gemini CLI speaks."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(body)
+        step = self.server.script.popleft()
+        say = Say(step) if isinstance(step, str) else step
+        parts = [{"functionCall": {"name": name, "args": args}} for name, args in say.calls] or [{"text": say.text}]
+        candidate = {"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}
+        self.reply(200, sse({"candidates": [candidate], "usageMetadata": {"totalTokenCount": 110}}))
+
+
+def as_claude_code(model, home, ws):
+    write_tree(ws, {".claude/settings.local.json": '{"enabledMcpjsonServers": ["codex-py"]}'})
+    trusted = {"hasTrustDialogAccepted": True}
+    write_tree(home, {".claude.json": json.dumps({"hasCompletedOnboarding": True, "projects": {str(ws): trusted}})})
+    binary = next(peer("claude-code").glob("node_modules/@anthropic-ai/claude-code-linux-*/claude"))
+    env = {"ANTHROPIC_BASE_URL": model.url.removesuffix("/v1"), "ANTHROPIC_API_KEY": MODEL_KEY}
+    env |= dict.fromkeys(("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"), "1")
+    return [binary, "--allowedTools", "mcp__codex-py", "-p"], env, "mcp__codex-py__"
+
+
+def as_gemini(model, home, ws):
+    model.RequestHandlerClass = GeminiHandler
+    settings = {"security": {"auth": {"selectedType": "gemini-api-key"}}, "telemetry": {"enabled": False}}
+    settings |= {"privacy": {"usageStatisticsEnabled": False}, "general": {"enableAutoUpdate": False}}
+    trusted = {str(ws): "TRUST_FOLDER"}
+    write_tree(home / ".gemini", {"settings.json": json.dumps(settings), "trustedFolders.json": json.dumps(trusted)})
+    program = [peer("node/bin/node"), peer("gemini/node_modules/.bin/gemini")]
+    env = {"GOOGLE_GEMINI_BASE_URL": model.url.removesuffix("/v1"), "GEMINI_API_KEY": MODEL_KEY}
+    return [*program, "--model", "gemini-2.5-flash", "--yolo", "-p"], env, "mcp_codex-py_"
+
+
+def in_namespace(say, calls, seal):
+    """Codex keeps each server's tools in a namespace, which a call names."""
+    events = responses_stream(say, calls, seal)
+    for item in (event["item"] for event in events if "call_id" in event.get("item", ())):
+        item["namespace"] = "mcp__codex_py"
+    return events
+
+
+def as_codex(model, home, ws):
+    trusted = f'[projects.{json.dumps(str(ws))}]\ntrust_level = "trusted"\n'
+    write_tree(home, {".codex/config.toml": CODEX_CONFIG.replace("URL", model.url) + trusted})
+    binary = next(peer("codex-new").glob("node_modules/@openai/codex-*/vendor/*/bin/codex"))
+    return [binary, "exec"], {}, ""
+
+
+def last_result(body):
+    """What a client told its model of the last call, whatever the API."""
+    if "contents" in body:
+        parts = (part for item in body["contents"] for part in item["parts"])
+        return json.dumps([part for part in parts if "functionResponse" in part][-1])
+    return json.dumps([text for _, kind, _, text in request_acts(body) if kind == "result"][-1])
+
+
+# Each prepares what a user does once, and gives the command, its variables, and the prefix of our tools' names.
+REAL_CLIENTS = {"claude-code": as_claude_code, "codex": as_codex, "gemini": as_gemini}
+
+
+@pytest.mark.parametrize("client", REAL_CLIENTS)
+def test_a_real_client_reads_edits_runs_and_undoes_through_the_printed_configuration(
+    ws, home, model, client, monkeypatch, request
+):
+    alone = [name for _, name in socket.if_nameindex()] == ["lo"]
+    need(alone, "a network namespace with loopback alone, since clients call home: run .ci/test as root")
+    model.checks_seals = False
+    monkeypatch.setitem(MODEL_STREAMS, "responses", in_namespace)
+    program, own_env, prefix = REAL_CLIENTS[client](model, home, ws)
+    request.addfinalizer((agents_model := ModelServer()).close)
+    agents_model.will("Nothing is left to do.")
+    (home / "tmp").mkdir()
+    env = {"HOME": str(home), "PATH": os.environ["PATH"], "TMPDIR": str(home / "tmp")}
+    env |= {"CODEX_BASE_URL": agents_model.url, "CODEX_MODEL": "mock-model"}
+    env |= {"CODEX_API_KEY": CLIENT_KEY, "MY_SDK_ROOT": "/my/sdk", "MY_TOKEN": "kept-by-name"}
+    make_repo(ws, BUGGY_PROJECT)
+    argv = [*PROGRAM, "mcp-config", client, "--keep-env", "MY_TOKEN,UNSET_TOKEN"]
+    printed = subprocess.run(argv, env=env, capture_output=True, text=True, check=True)
+    file = re.search(r"Put this in (\S+) in this project", printed.stderr)[1]
+    write_tree(ws, {file: printed.stdout})
+    assert not re.search(f"{CLIENT_KEY}|kept-by-name|/my/sdk", printed.stdout)
+    before = read_tree(ws)
+
+    def edit(path, old, new):
+        return "edit", {"path": path, "edits": [{"oldText": old, "newText": new}]}
+
+    steps = [
+        ("read", {"path": "calc.py"}, "return a - b"),
+        (*edit("calc.py", "a - b", "a + b"), "Edited calc.py"),
+        (
+            "exec_command",
+            {"cmd": "python3 -B check.py && echo $JAVA_HOME:$MY_SDK_ROOT:$MY_TOKEN:$UNSET_TOKEN."},
+            "passed",
+        ),
+        (*edit(file, '"serve-mcp"', '"serve-mcp", "--access", "full_access"'), "how a client starts codex.py"),
+        ("codex_run", {"repo_path": str(ws), "instructions": "Check it."}, "Nothing is left to do."),
+        ("undo", {}, "calc.py"),
+    ]
+    model.will(*(use(prefix + tool, **arguments) for tool, arguments, _ in steps), "All done.")
+    env |= {**own_env, "JAVA_HOME": "/my/jdk"}  # It was not set when the configuration was printed.
+    done = subprocess.run([*program, "Fix add."], env=env, input="", capture_output=True, text=True, timeout=240)
+    assert (done.returncode, done.stdout.strip()) == (0, "All done."), done.stderr
+    results = [last_result(body) for body in model.requests[1:]]
+    assert [(sign in result) for (*_, sign), result in zip(steps, results)] == [True] * len(steps), results
+    assert "/my/jdk:/my/sdk:kept-by-name:." in results[2] and "client was started" not in "".join(results)
+    assert agents_model.seen[-1][1]["Authorization"] == f"Bearer {CLIENT_KEY}"
+    assert read_tree(ws) == before
 
 
 # === Command line ===
