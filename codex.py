@@ -8942,11 +8942,15 @@ class Piece(NamedTuple):
 
 
 class Word(NamedTuple):
+    """A word in its parts, and as it was spelled."""
+
     pieces: Sequence[Piece]
     source: str
 
 
 class Redirection(NamedTuple):
+    """An operator such as `2>`, and what follows it."""
+
     descriptor: str
     operator: str
     target: Word
@@ -8984,6 +8988,8 @@ class Block(NamedTuple):
 
 
 class Script(NamedTuple):
+    """A whole text, as the scanner read it."""
+
     items: list[Step | Block]
     tokens: list[str | Word | Redirection | Document]  # The outermost text in order, less blanks and comments.
 
@@ -9499,7 +9505,8 @@ class ShellScanner:
 
     def enclosed(self, closer: str, pipes: bool = False) -> str:
         """Read up to a closing bracket. Single quotes hide a bracket there, but not always a substitution."""
-        start, opened, opener = self.at, 1, {")": "(", "]": "["}.get(closer)
+        start, opened = self.at, 1
+        opener = {")": "(", "]": "["}.get(closer)
         with self.deeper():
             while opened:
                 if match := self.take(r"'([^']*)'"):
@@ -9518,7 +9525,8 @@ class ShellScanner:
 
     def substitution(self, closer: str) -> None:
         outer = self.tokens, self.documents, self.in_substitution
-        self.tokens, self.documents, self.in_substitution = [], [], True
+        self.tokens, self.documents = [], []
+        self.in_substitution = True
         with self.deeper():
             self.items.append(Block("apart" if closer == ")" else "maybe", self.body().items))
         if self.documents:
@@ -9554,6 +9562,7 @@ def with_separators_kept(text: str) -> str:
 MAX_VALUES = 64  # With more possible values than this, a variable or a word counts as computed.
 FOLDER_KEY, PUSHED_KEY = ".", ".."  # The working directory and pushd's last one, kept among the variables.
 USUAL_IFS = " \t\n"
+BRACE_PART = r"\{-?\w+\.\.-?\w+(?:\.\.-?\d+)?\}|[{,}]|[^{,}]+"
 
 ArgKind = Literal["fixed", "glob", "listed", "one", "many"]
 ARG_KINDS: tuple[ArgKind, ...] = ("fixed", "glob", "listed", "one", "many")
@@ -9602,36 +9611,47 @@ def only_text(known: Known, name: str) -> str | None:
     return value.text if value and value.kind == "fixed" else None
 
 
-def brace_expansions(pieces: Sequence[Piece]) -> list[list[Piece]] | None:
-    """The words that `a{b,c}` stands for, or None if they are too many. A range becomes a pattern."""
-    levels: list[list[list[list[Piece]]]] = [[[[]]]]  # For each open brace, its choices; for each, its words.
-
-    def extend(endings: list[list[Piece]]) -> None:
-        words = levels[-1][-1]
-        if len(endings) == 1:
-            for word in words:
-                word += endings[0]
-        else:
-            words[:] = [word + ending for word in words for ending in endings[: MAX_VALUES + 1]]
-
+def brace_parts(pieces: Sequence[Piece]) -> Iterator[Piece | str]:
+    """A word's pieces, with each unquoted brace and comma as a string of its own. A range becomes a pattern."""
     for piece in pieces:
-        plain = piece.kind == "text" and not piece.quoted
-        parts = re.findall(r"\{-?\w+\.\.-?\w+(?:\.\.-?\d+)?\}|[{,}]|[^{,}]+", piece.text) if plain else [""]
-        for part in parts:
-            if part == "{":
-                levels.append([[[]]])
-            elif part == "," and levels[1:]:
-                levels[-1].append([[]])
-            elif part == "}" and levels[1:]:
-                choices = levels.pop()
-                words = list(chain.from_iterable(choices))
-                extend(words if choices[1:] else [[Piece("text", "{"), *word, Piece("text", "}")] for word in words])
+        if piece.kind != "text" or piece.quoted:
+            yield piece
+            continue
+        for part in re.findall(BRACE_PART, piece.text):
+            if part in ("{", ",", "}"):
+                yield part
             elif part.startswith("{"):
-                extend([[Piece("number" if re.match(r"\{-?\d", part) else "text", "?", source=part)]])
+                yield Piece("number" if re.match(r"\{-?\d", part) else "text", "?", source=part)
             else:
-                extend([[piece._replace(text=part) if plain else piece]])
-            if len(levels[-1][-1]) > MAX_VALUES or len(levels) > MAX_SHELL_DEPTH:
-                return None
+                yield piece._replace(text=part)
+
+
+def add_endings(words: list[list[Piece]], endings: list[list[Piece]]) -> None:
+    if len(endings) == 1:
+        for word in words:
+            word += endings[0]
+    else:
+        words[:] = [word + ending for word in words for ending in endings[: MAX_VALUES + 1]]
+
+
+def brace_expansions(pieces: Sequence[Piece]) -> list[list[Piece]] | None:
+    """The words that `a{b,c}` stands for, or None if they are too many."""
+    levels: list[list[list[list[Piece]]]] = [[[[]]]]  # For each open brace, its choices; for each, its words.
+    for part in brace_parts(pieces):
+        if part == "{":
+            levels.append([[[]]])
+        elif part == "," and levels[1:]:
+            levels[-1].append([[]])
+        elif part == "}" and levels[1:]:
+            choices = levels.pop()
+            words = list(chain.from_iterable(choices))
+            if len(choices) == 1:  # With no comma, the braces are text.
+                words = [[Piece("text", "{"), *word, Piece("text", "}")] for word in words]
+            add_endings(levels[-1][-1], words)
+        else:
+            add_endings(levels[-1][-1], [[Piece("text", part) if isinstance(part, str) else part]])
+        if len(levels[-1][-1]) > MAX_VALUES or len(levels) > MAX_SHELL_DEPTH:
+            return None
     if levels[1:]:  # A brace is left open.
         return None if any(level[1:] or level[0][1:] for level in levels) else [list(pieces)]
     return levels[0][0]
@@ -9704,6 +9724,8 @@ DECLARERS = ("export", "declare", "typeset", "local", "readonly")
 
 
 class Opening(NamedTuple):
+    """A file that a redirection may open, from a folder that is None when it is computed."""
+
     target: Arg
     folder: str | None
     writes: bool
@@ -9873,7 +9895,8 @@ class ShellFlow:
         """Go round until nothing new is learnt. What still changes after a second round counts as computed."""
         values = [arg for word in block.words for arg in self.expand(word, known)]
         for rounds in count(1):
-            before, inner, mark, functions = dict(known), dict(known), len(self.writes), len(self.postponed)
+            before, inner = dict(known), dict(known)
+            mark, functions = len(self.writes), len(self.postponed)
             if block.name:
                 self.write(inner, block.name, values)
             self.walk(block.items, inner)
@@ -9992,6 +10015,12 @@ SHELL_OPTION = r"[-+][a-zA-Z]+|--(?:login|noprofile|norc|posix|verbose)?"
 READERS = ("read", "mapfile", "readarray", "getopts", "unset", "let")  # They change the variables that they name.
 # Builtins, and their options that run a text or give a name to another program.
 RUNNING_OPTIONS = {"hash": "p", "mapfile": "C", "readarray": "C", "jobs": "x", "compgen": "CFW", "enable": "fn"}
+ASSIGNING_OPTIONS = {"printf": "v", "wait": "p"}
+CLEARING_OPTIONS = {"-", "-i", "-u", "-c", "--ignore-environment", "--unset"}  # Of env and exec.
+UNKNOWN_OPTION = "With this option, what it runs cannot be told."
+NOT_A_FILE = r"/dev/(?!shm/)|/proc/"
+ENDING_SIGNALS = r"0|(?:SIG)?(?:EXIT|INT|TERM|HUP)"
+MAY_ASSIGN = r"=|\b(?:read|eval|printf|for)\b"
 FINDERS = {"find": ("-exec", "-execdir", "-ok", "-okdir"), "fd": ("-x", "-X", "--exec", "--exec-batch")}
 FINDERS["fdfind"] = FINDERS["fd"]
 FIND_TESTS = r"-i?(?:name|path|regex|wholename)|-(?:newer|type|size|[acm](?:time|min)|m(?:ax|in)depth)"
@@ -10045,7 +10074,8 @@ def split_options(wrapper: Wrapper, args: Sequence[Arg]) -> tuple[dict[str, str]
         key, joiner, value = word.partition("=") if word.startswith("--") else (word[:2], word[2:], word[2:])
         while key in alone and value and key != "-i" and len(key) == 2 and len(options) < MAX_VALUES:
             options[key] = ""  # One of a cluster, such as -0rn1.
-            key, joiner, value = f"-{value[0]}", value[1:MAX_PATH_CHARS], value[1:MAX_PATH_CHARS]
+            key, value = f"-{value[0]}", value[1:MAX_PATH_CHARS]
+            joiner = value
         if key in valued and not joiner:
             value, at = "".join(arg.text for arg in args[at : at + 1]), at + 1
         elif key not in valued and (key not in alone or (value and "--replace" not in alone)):
@@ -10060,6 +10090,54 @@ def with_marker(arg: Arg, marker: str) -> Arg:
         return arg
     kind = arg.kind if arg.is_computed else "listed"
     return Arg(arg.text.replace(marker, "${input}"), arg.text.partition(marker)[0] + "*", kind)
+
+
+def with_input(args: list[Arg], options: Mapping[str, str]) -> list[Arg]:
+    """The arguments as xargs makes them. Its input could name a program to a wrapper."""
+    markers = [options[key] or "{}" for key in ("-I", "-i", "--replace") if key in options]
+    marked = [with_marker(arg, markers[-1]) for arg in args] if markers else args
+    appends = not markers or options.keys() & {"-L", "-n", "--max-args"}  # These cancel a marker.
+    return [*marked, Arg("(the input of xargs)", "*", "many")] if appends else marked
+
+
+def could_be_action(arg: Arg, previous: Arg, actions: Sequence[str]) -> bool:
+    """Whether an argument that is not fixed could turn out to be one such as find's `-exec`."""
+    from fnmatch import fnmatchcase
+
+    if arg.kind == "fixed" or (arg.kind == "one" and re.fullmatch(FIND_TESTS, previous.text)):
+        return False
+    return len(arg.pattern) > MAX_PATH_CHARS or any(fnmatchcase(action, arg.pattern) for action in actions)
+
+
+def action_end(args: Sequence[Arg], start: int) -> int:
+    for at in range(start, len(args)):
+        if args[at].text == ";" or (args[at - 1].text, args[at].text) == ("{}", "+"):
+            return at
+    return len(args)
+
+
+def shell_flags(args: Sequence[Arg]) -> tuple[str, int]:
+    """A shell's one-letter options, run together, and where its options end."""
+    flags, at = "", 1
+    while at < len(args) and args[at].kind == "fixed" and re.fullmatch(SHELL_OPTION, option := args[at].text):
+        at += 1
+        if option == "--":
+            break
+        if not option.startswith("--"):
+            flags += option if option.startswith("-") else ""
+            at += option.lower().count("o")  # Each takes a word, as in `-o pipefail`.
+    return flags, at
+
+
+def folder_named(builtin: str, args: Sequence[Arg], known: Known) -> str | None:
+    """Where cd, pushd or popd is told to go, if that is certain."""
+    operands = [arg for arg in args if arg.text not in ("--", "-L", "-P")]
+    if builtin == "popd" or not operands:
+        return only_text(known, {"cd": "HOME", "popd": PUSHED_KEY}.get(builtin, ""))
+    if operands == [fixed_arg("-")]:
+        return only_text(known, "OLDPWD")
+    is_plain = len(operands) == 1 and operands[0].kind == "fixed" and not operands[0].text.startswith(("-", "+"))
+    return operands[0].text if is_plain else None
 
 
 def program_name(spelled: str) -> str:
@@ -10146,18 +10224,11 @@ class Trace(ShellFlow):
         if options.get("?") in ("--version", "--help") or (name == "command" and options.keys() & {"-v", "-V"}):
             return
         if "?" in options:
-            self.doubts.append(Doubt(f"{name} {options['?']}", "With this option, what it runs cannot be told."))
+            self.doubts.append(Doubt(f"{name} {options['?']}", UNKNOWN_OPTION))
             return
-        operands = args[end : end + WRAPPERS[name].operands]
-        rest = args[end + len(operands) :]
-        settings = list(takewhile(lambda arg: re.match(WRAPPERS[name].setting, arg.text), rest))
-        inner = list(rest[len(settings) :])
-        # These could be more words than one, or an option, and so move the program's name.
-        loose = [arg for arg in args[:end] if arg.kind in ("glob", "many")]
-        loose += [arg for arg in operands if arg.kind != "fixed"] + [arg for arg in settings if arg.kind == "many"]
-        self.doubts += [Doubt(arg.text, "Quote it, or write its value out.", slight=True) for arg in loose]
+        settings, inner = self.wrapped(WRAPPERS[name], args, end)
         if name == "xargs" and inner:
-            inner = self.with_input(inner, options)
+            inner = with_input(inner, options)
         if spelled in ("command", "builtin", "time") and not settings:
             self.run(inner, known, tested, functions=spelled == "time")
             return
@@ -10165,7 +10236,7 @@ class Trace(ShellFlow):
             if options.keys() & {"-C", "--chdir"}:
                 self.write(apart, FOLDER_KEY)
                 self.write(apart, "PWD")
-            if name in ("env", "exec") and options.keys() & {"-", "-i", "-u", "-c", "--ignore-environment", "--unset"}:
+            if name in ("env", "exec") and options.keys() & CLEARING_OPTIONS:
                 self.forget(apart, keep=(FOLDER_KEY, "PWD", "PATH"))
             for setting in settings:
                 self.assign_arg(apart, setting)
@@ -10173,54 +10244,45 @@ class Trace(ShellFlow):
         if spelled == "time":  # It may have been the keyword, before a builtin.
             self.forget(known)
 
-    @staticmethod
-    def with_input(args: list[Arg], options: Mapping[str, str]) -> list[Arg]:
-        """The arguments as xargs makes them. Its input could name a program to a wrapper."""
-        markers = [options[key] or "{}" for key in ("-I", "-i", "--replace") if key in options]
-        if not markers:
-            return [*args, Arg("(the input of xargs)", "*", "many")]
-        return [with_marker(arg, markers[-1]) for arg in args]
+    def wrapped(self, wrapper: Wrapper, args: Sequence[Arg], options_end: int) -> tuple[list[Arg], list[Arg]]:
+        """The variables that a wrapper sets, and the command that it runs."""
+        operands = args[options_end : options_end + wrapper.operands]
+        rest = args[options_end + len(operands) :]
+        settings = list(takewhile(lambda arg: re.match(wrapper.setting, arg.text), rest))
+        # These could be more words than one, or an option, and so move the program's name.
+        loose = [arg for arg in args[:options_end] if arg.kind in ("glob", "many")]
+        loose += [arg for arg in operands if arg.kind != "fixed"]
+        loose += [arg for arg in settings if arg.kind == "many"]
+        self.doubts += [Doubt(arg.text, "Quote it, or write its value out.", slight=True) for arg in loose]
+        return settings, list(rest[len(settings) :])
 
     def finder(self, actions: Sequence[str], args: Sequence[Arg], known: Known) -> None:
-        from fnmatch import fnmatchcase
-
-        at = 0
-        while at < len(args):
-            arg, at = args[at], at + 1
+        advice = 'It could be taken for an option. Quote it, or write ./* or "./$name".'
+        end = 0  # Of the last action's command.
+        for at, arg in enumerate(args):
             action, _, attached = arg.text.partition("=")
-            if action in actions:
-                end = at
-                while (
-                    end < len(args)
-                    and args[end].text != ";"
-                    and [a.text for a in args[end - 1 : end + 1]] != ["{}", "+"]
-                ):
-                    end += 1
-                inner = [
-                    with_marker(word, "{}") for word in [fixed_arg(attached)] * bool(attached) + list(args[at:end])
-                ]
-                with self.subshell(known) as apart:
-                    if action.endswith("dir"):
-                        self.write(apart, FOLDER_KEY)
-                    self.run(inner + [Arg("{}", "*", "many")] * ("-x" in actions), apart, functions=False)
-                at = end
-            elif arg.kind != "fixed" and not (arg.kind == "one" and re.fullmatch(FIND_TESTS, args[at - 2].text)):
-                if arg.kind == "many" or any(fnmatchcase(action, arg.pattern[:100]) for action in actions):
-                    advice = 'It could be taken for an option. Quote it, or write ./* or "./$name".'
-                    self.doubts.append(Doubt(arg.text, advice, slight=True))
+            if arg.kind == "many" or (at >= end and could_be_action(arg, args[at - 1], actions)):
+                self.doubts.append(Doubt(arg.text, advice, slight=True))
+            if at < end or action not in actions:
+                continue
+            end = action_end(args, at + 1)
+            words = [fixed_arg(attached), *args[at + 1 : end]] if attached else args[at + 1 : end]
+            inner = [with_marker(word, "{}") for word in words]
+            if "-x" in actions:  # Given no marker, fd adds the name.
+                inner.append(Arg("{}", "*", "many"))
+            with self.subshell(known) as apart:
+                if action.endswith("dir"):
+                    self.write(apart, FOLDER_KEY)
+                self.run(inner, apart, functions=False)
 
     def shell(self, args: Sequence[Arg], known: Known) -> None:
-        name, flags, at = program_name(args[0].text), "", 1
-        while at < len(args) and args[at].kind == "fixed" and re.fullmatch(SHELL_OPTION, option := args[at].text):
-            flags += option if re.match(r"-\w", option) else ""
-            at += 1 + (0 if option.startswith("--") else len(re.findall("[oO]", option)))
-            if option == "--":
-                break
-        self.shell_options.update(arg.text for arg in args[1:at])
-        operand = args[at] if at < len(args) else None
-        if [arg.text for arg in args[1:]] in (["--version"], ["--help"]) or (at == 2 and flags == "-n"):
+        name = program_name(args[0].text)
+        flags, at = shell_flags(args)
+        options, operand = args[1:at], next(iter(args[at:]), None)
+        self.shell_options.update(arg.text for arg in options)
+        if [arg.text for arg in args[1:]] in (["--version"], ["--help"]) or (at, flags) == (2, "-n"):
             return
-        if operand and operand.text.startswith(("-", "+")) or any(arg.kind != "fixed" for arg in args[1:at]):
+        if (operand and operand.text.startswith(("-", "+"))) or any(arg.kind != "fixed" for arg in options):
             self.start(args, known, "input")
         elif operand and "c" in flags:
             self.child_shell(name, operand, known)
@@ -10242,7 +10304,7 @@ class Trace(ShellFlow):
             self.follow(text.text, inner, name)
 
     def script_file(self, file: Arg, known: Known) -> None:
-        if file.is_computed or re.match("/dev/(?!shm/)|/proc/", os.path.normpath(file.text)):
+        if file.is_computed or re.match(NOT_A_FILE, os.path.normpath(file.text)):
             self.doubts.append(Doubt(file.text, "Save the script in the workspace, and name that file."))
         else:
             self.start([file if os.path.isabs(file.text) else joined_args([fixed_arg("./"), file])], known, "script")
@@ -10251,12 +10313,7 @@ class Trace(ShellFlow):
 
     def change_folder(self, name: str, args: Sequence[Arg], known: Known, tested: bool) -> None:
         here = only_text(known, FOLDER_KEY)
-        operands = [arg for arg in args if arg.text not in ("--", "-L", "-P")]
-        target: str | None = operands[0].text if len(operands) == 1 and operands[0].kind == "fixed" else None
-        if name == "popd" or not operands:
-            target = only_text(known, {"cd": "HOME", "popd": PUSHED_KEY}.get(name, ""))
-        elif target and target.startswith(("-", "+")):
-            target = only_text(known, "OLDPWD") if target == "-" else None
+        target = folder_named(name, args, known)
         places = []
         if target is not None and (here or os.path.isabs(target)):
             places = [os.path.normpath(os.path.join(here or "", target))]
@@ -10274,14 +10331,13 @@ class Trace(ShellFlow):
         texts = [arg.text for arg in args]
         flags = "".join(text for text in texts if re.fullmatch(r"[-+]\w+", text))
         if set(RUNNING_OPTIONS.get(name, "")) & set(flags):
-            self.doubts.append(Doubt(f"{name} {flags}", "With this option, what it runs cannot be told."))
-        if name in (*READERS, *DECLARERS, "test", "[") or (name == "printf" and "v" in flags):
-            for arg in args:
-                if re.search(CODE_IN_SUBSCRIPT, arg.text) or (name in DECLARERS and "=(" in arg.text):
-                    self.embedded(arg)
+            self.doubts.append(Doubt(f"{name} {flags}", UNKNOWN_OPTION))
+        reads = name in READERS or ASSIGNING_OPTIONS.get(name) in set(flags)
+        if reads or name in (*DECLARERS, "test", "["):
+            self.subscripts(args, arrays=name in DECLARERS)
         if name in DECLARERS:
             self.declare(name, flags, args, known)
-        elif name in READERS or (name, "v" in flags, "p" in flags) in (("printf", True, False), ("wait", False, True)):
+        elif reads:
             self.overwrite(args[:2] if name == "printf" else args, known, functions=name == "unset")
         elif name in ("eval", "trap", "alias"):
             self.evaluate(name, args[1:] if texts[:1] == ["--"] else args, known)
@@ -10293,6 +10349,12 @@ class Trace(ShellFlow):
                 self.freeze_all(known)
         elif name == "mkdir" and (here := only_text(known, FOLDER_KEY)):
             self.made.update(os.path.normpath(os.path.join(here, text)) for text in texts)
+
+    def subscripts(self, args: Sequence[Arg], arrays: bool) -> None:
+        """A builtin expands the subscript in a variable's name, and one that declares also an array's text."""
+        for arg in args:
+            if re.search(CODE_IN_SUBSCRIPT, arg.text) or (arrays and "=(" in arg.text):
+                self.embedded(arg)
 
     def overwrite(self, args: Sequence[Arg], known: Known, functions: bool) -> None:
         if any(arg.kind != "fixed" for arg in args):
@@ -10347,9 +10409,9 @@ class Trace(ShellFlow):
             self.freeze_all(known)
         elif args[1:] and not texts[0].startswith("-"):
             self.postpone(texts[0], known)
-            if not all(re.fullmatch("0|(?:SIG)?(?:EXIT|INT|TERM|HUP)", arg.text.upper()) for arg in args[1:]):
-                if re.search(r"=|\b(?:read|eval|printf|for)\b", texts[0]) or self.functions:
-                    self.freeze_all(known)  # It may run between any two steps.
+            at_the_end = all(re.fullmatch(ENDING_SIGNALS, arg.text.upper()) for arg in args[1:])
+            if not at_the_end and (re.search(MAY_ASSIGN, texts[0]) or self.functions):
+                self.freeze_all(known)  # It may run between any two steps.
 
     def postpone(self, text: str, known: Known) -> None:
         self.postponed.append((Block("apart", self.parse(text)), dict(known), len(self.writes)))
@@ -10536,6 +10598,7 @@ RUNNERS = r"(?:uv|poetry|pipenv|pdm|hatch|conda|mamba|micromamba|pixi) run|(?:bu
 DEVICES = r"/dev/(?:null|zero|full|u?random|tty|std(?:in|out|err)|fd/[0-9]+)"
 GIT_FOLDER = r"(?i)(?:^|/)\.git(?:/|$)"
 FILE_MODE = r"[0-7]+|[ugoa]*[-+=][-+=,rwxXstugoa]*"
+EXECUTABLE_MODE = r"[ua]?\+x|7[05][05]"
 MAX_LACKS = 30
 
 
@@ -10548,6 +10611,8 @@ class Lack(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """All that a command lacks, and how it runs if that is nothing."""
+
     lacks: list[Lack]
     script: str = ""  # What a shell is to run.
     argv: Sequence[str] = ()  # In its place, when no shell is needed.
@@ -10587,7 +10652,7 @@ def plain_argv(script: Script) -> list[str]:
     return [] if needs_shell or any(arg.kind != "fixed" for arg in args) else [arg.text for arg in args]
 
 
-def listed(patterns: Sequence[str], *names: str) -> bool:
+def is_listed(patterns: Sequence[str], *names: str) -> bool:
     from fnmatch import fnmatchcase
 
     if WINDOWS:
@@ -10681,6 +10746,12 @@ class PathRules:
         folder, name = os.path.split(path)
         return self.ground.resolve(path) if name in ("", ".", "..") else os.path.join(self.ground.resolve(folder), name)
 
+    def are_plain_files(self, start: Start) -> bool:
+        """Whether a patch could delete all that an rm names."""
+        named = [self.named(arg, start.folder) for arg in path_operands(start.args)]
+        files = [path for paths in named for path in paths]
+        return bool(named) and all(named) and all(self.ground.is_file(f) and self.is_editable(f) for f in files)
+
     def is_editable(self, path: str) -> bool:
         with suppress(Error):
             self.ground.check_path(path, True)
@@ -10762,7 +10833,7 @@ class Permissions:
 
     def admits(self, *names: str) -> bool:
         """Whether the operator or the user let it in by name."""
-        return listed(self.policy.allow, *names) or bool(self.granted.intersection(names))
+        return is_listed(self.policy.allow, *names) or bool(self.granted.intersection(names))
 
     def check_argv(self, argv: Sequence[str]) -> Verdict:
         if self.denied or not self.anything:
@@ -10816,7 +10887,7 @@ class Permissions:
 
     def check_denied(self, names: Iterable[str]) -> None:
         for name in names:
-            if listed(self.denied, name, program_name(name)):
+            if is_listed(self.denied, name, program_name(name)):
                 self.lack("denied", f"Command '{name}' is in denylist")
 
     def check_start(self, start: Start) -> None:
@@ -10838,10 +10909,10 @@ class Permissions:
         spelled = start.args[0].text
         known, real = self.names.identify(start)
         name, linked = program_name(spelled), program_name(real)
-        if listed(self.denied, *filter(None, (name, known, spelled, real, linked))):
+        if is_listed(self.denied, *filter(None, (name, known, spelled, real, linked))):
             self.lack("denied", f"Command '{spelled}' is in denylist")
             return
-        if listed(self.policy.allow, known, spelled):
+        if is_listed(self.policy.allow, known, spelled):
             return
         # The project's own `./service` is not the system's, but a link to the system's is.
         is_projects = known == "./*" and not self.as_listed and bool(real or os.path.dirname(spelled))
@@ -10850,7 +10921,7 @@ class Permissions:
         is_reader = spelled in (".", "source") and len(start.args) > 1  # The file that it reads is judged.
         if name in DEFAULT_DENY.split() and not is_projects:
             self.check_guarded(name, start)
-        elif not (is_reader or listed(self.defaults, known) or known in self.granted):
+        elif not (is_reader or is_listed(self.defaults, known) or known in self.granted):
             if not real and spelled in self.own_names:  # As when activating an environment may or may not happen.
                 return
             advice = other_way(start, installed=bool(real)) + operator_advice(known)
@@ -10891,12 +10962,9 @@ class Permissions:
         advice = operator_advice(name)
         if re.fullmatch(NETWORK_CLIENTS, name) and self.ground.confined and not self.policy.network:
             return f"{advice} Other machines also take --network."
-        operands = path_operands(start.args)
-        if name == "rm" and operands and not any(arg.is_computed for arg in operands):
-            paths = [path for arg in operands for path in self.paths.named(arg, start.folder)]
-            if paths and all(self.ground.is_file(path) and self.paths.is_editable(path) for path in paths):
-                return f"Delete files with a patch. {advice}"
-        if name == "chmod" and any(re.fullmatch(r"[ua]?\+x|7[05][05]", arg.text) for arg in start.args):
+        if name == "rm" and self.paths.are_plain_files(start):
+            return f"Delete files with a patch. {advice}"
+        if name == "chmod" and any(re.fullmatch(EXECUTABLE_MODE, arg.text) for arg in start.args):
             return f"A script needs no mode to run as: bash FILE. {advice}"
         return advice
 
@@ -10972,6 +11040,8 @@ Ask = Callable[[str, Cancel], object]  # Shows a question, and gives the answer.
 
 
 class Grants(NamedTuple):
+    """What a user has allowed: programs by what they count as, and hosts as "name:port"."""
+
     programs: set[str]
     hosts: set[str]
 
@@ -13660,7 +13730,7 @@ class Site:
         from fnmatch import fnmatchcase
 
         first, *parts = pattern.replace(os.sep, "/").split("/")
-        fold = str.lower if "nocaseglob" in options else str
+        spelling = str.lower if "nocaseglob" in options else str
         paths = [first + "/"]
         for part in parts:
             if part == "**" and "globstar" in options:
@@ -13670,7 +13740,9 @@ class Site:
             elif re.search(r"[*?[]", part):
                 dots = part.startswith(".") or "dotglob" in options
                 found = ((path, name) for path in paths for name in self.names(path) if dots or name[0] != ".")
-                paths = [os.path.join(path, name) for path, name in found if fnmatchcase(fold(name), fold(part))]
+                paths = [
+                    os.path.join(path, name) for path, name in found if fnmatchcase(spelling(name), spelling(part))
+                ]
             else:
                 paths = [os.path.join(path, part) for path in paths]
         return paths

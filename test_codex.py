@@ -5216,6 +5216,7 @@ busybox rm f ¦ uv run rm f ¦ timeout $(echo 5 rm) f ¦ find f $(echo -exec rm 
 /bin/r[m] f ¦ r\⏎m f ¦ echo '; rm f' | xargs -I{} sh -c 'echo {}' ¦ rm() { :; }; unset -f rm; rm f
 rm() { :; }; bash -c 'rm f' ¦ echo "$\⏎(rm f)"
 rm() { :; }; export -f rm; env -i bash -c 'rm f' ¦ rm() { :; }; unset -f $(echo rm); rm f
+echo rm f | xargs -I{} -L1 env ¦ find f -exec ls $(echo ';' -exec rm f) ';' ¦ find f "$(echo -exec)" rm f ';'
 """
     for text in listed_commands(texts):
         assert "Policy violation" in refused(box, "bash", command=text), text

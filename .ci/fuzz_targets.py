@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from types import MappingProxyType
 
 import codex
 
@@ -30,7 +31,7 @@ TREE = {
 @cache
 def toolbox() -> codex.Toolbox:
     os.makedirs("workspace", exist_ok=True)
-    return codex.open_toolbox(root=["workspace"], tools="all", widgets=True, sandbox="off")
+    return codex.open_toolbox(root=["workspace"], tools="all", widgets=True)
 
 
 class MemoryTree(codex.Workspace):
@@ -52,21 +53,27 @@ def patch(data: bytes) -> None:
     codex.plan_diff(planner.finish(True))
 
 
+class BareGround:
+    """A host with no sandbox, where the rules have the most to check, and with no files."""
+
+    root = "/workspace"
+    variables = MappingProxyType({"PWD": root, "HOME": "/home", "TMPDIR": "/scratch", "PATH": "/bin"})
+    confined = fenced = private_network = False
+    resolve = staticmethod(os.path.normpath)
+
+    def __getattr__(self, _: str) -> Callable[..., list[str]]:
+        return lambda *_: []  # Nothing is there, and nothing is amiss.
+
+
 def shell(data: bytes) -> None:
     """The default rules, those with a denied name, and the strict subset, whose rebuilt script must pass again."""
-    box, text = toolbox(), codex.to_text(data).replace("\0", "")
-    workspace = box.workspace()
-    limits = codex.command_limits(workspace, None, "none")
+    codex.MAX_TRACE_WORK = 20_000  # Instrumented, the real limit would look like a hang.
+    text = codex.to_text(data).replace("\0", "")
     for allow, deny in ((), ()), (("*",), ("rm",)), (("cat", "env", "sh", "cd", "echo", "find", "xargs"), ("*",)):
-        policy = box.policy._replace(allow=allow, deny=deny)
-        site = codex.Site(box.processes, box.history.of(workspace), workspace, limits, workspace.root, codex.Cancel())
-        verdict = codex.Permissions(policy, site).check_script(text)
-        if (
-            verdict.script != text
-            and not verdict.lacks
-            and codex.Permissions(policy, site).check_script(verdict.script).lacks
-        ):
-            raise AssertionError(f"the rebuilt script is refused: {verdict.script!r}")
+        policy = toolbox().policy._replace(allow=allow, deny=deny)
+        lacks, script, _ = codex.Permissions(policy, BareGround()).check_script(text)
+        if not lacks and script != text and codex.Permissions(policy, BareGround()).check_script(script).lacks:
+            raise AssertionError(f"the rebuilt script is refused: {script!r}")
 
 
 class ArgumentsOnly:
