@@ -1452,7 +1452,7 @@ def save_workspace(workspace: Workspace, **fields: Any) -> Json:
     return record
 
 
-def origins(policy: Policy, root: str) -> list[str]:
+def workspace_origins(policy: Policy, root: str) -> list[str]:
     """The folders that a workspace counts as. In a managed worktree those are the repository that it came from, and a
     root that was given inside that worktree."""
     if not within(root, policy.worktrees_dir):
@@ -1471,7 +1471,7 @@ def admit(policy: Policy, path: str | None = None) -> Workspace:
         raise Error("no_root", "No folder is open to tools: the working directory is /. Start with --root DIR.")
     root = real_path(path, policy.roots[0]) if path else policy.roots[0]
     workspace = Workspace(root, policy)
-    if not any(within_any(origin, policy.roots) for origin in origins(policy, root)):
+    if not any(within_any(origin, policy.roots) for origin in workspace_origins(policy, root)):
         roots = ", ".join(policy.roots)
         raise Error("outside_roots", f"Path is outside allowed roots: {path or root}. The roots (--root) are: {roots}")
     if within_any(root, policy.hidden):
@@ -1584,8 +1584,8 @@ class Globs:
         if len(text) > 1000:
             raise Error("invalid_input", "A glob may have 1000 characters at most.")
         is_list = re.search(r"(?:^|[\s,])!", text)
-        listed = re.split(r"[\s,]+(?![^{]*\})", text) if is_list else [text]
-        patterns = [pattern for item in filter(None, listed) for pattern in expand_braces(item)]
+        items = re.split(r"[\s,]+(?![^{]*\})", text) if is_list else [text]
+        patterns = [pattern for item in filter(None, items) for pattern in expand_braces(item)]
         wanted = [pattern for pattern in patterns if not pattern.startswith("!")]
         unwanted = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
         if not is_list and not unwanted and len(wanted) > 1:
@@ -1620,9 +1620,9 @@ class IgnoreFile:
         self.flags = re.IGNORECASE if any_case else 0
         self.rules: list[tuple[str, bool, bool, bool]] = []  # Regex, has a slash, folders only, ignores.
         for line in text.replace("\r\n", "\n").split("\n"):
-            trimmed = line.rstrip(" ")
-            backslashes = len(trimmed) - len(trimmed.rstrip("\\"))
-            line = line[: len(trimmed) + backslashes % 2]  # An escaped space stays.
+            bare = line.rstrip(" ")
+            backslashes = len(bare) - len(bare.rstrip("\\"))
+            line = line[: len(bare) + backslashes % 2]  # An escaped space stays.
             pattern = line.removeprefix("!").removesuffix("/")
             if pattern and not line.startswith("#") and len(pattern) <= 1000:
                 regex = glob_regex(pattern.removeprefix("/"))
@@ -1667,7 +1667,8 @@ INDEX_EXTENDED_FLAG = 0x40
 
 def config_value(raw: str) -> str:
     """Without quotes, escapes, a comment, and the blanks at its ends."""
-    value, blanks, quoted = "", "", False
+    value = blanks = ""
+    quoted = False
     for token in re.findall(r"\\[\s\S]|.", raw):
         if token in "#;" and not quoted:
             break
@@ -1873,11 +1874,11 @@ class Repository:
         paths = self.tracked()
         name = os.fsencode(path).lower() if self.any_case else os.fsencode(path)
 
-        def first_from(start: bytes) -> bytes:
+        def next_path(start: bytes) -> bytes:
             at = bisect_left(paths, start)
             return paths[at] if at < len(paths) else b""
 
-        return first_from(name) == name or (is_folder and first_from(name + b"/").startswith(name + b"/"))
+        return next_path(name) == name or (is_folder and next_path(name + b"/").startswith(name + b"/"))
 
 
 class Scope(NamedTuple):
@@ -1958,6 +1959,8 @@ FileKind = Literal["file", "folder", "other"]  # The last is for links and devic
 
 
 class Entry(NamedTuple):
+    """Something that a walk has found."""
+
     path: str
     kind: FileKind
     dir_fd: int | None  # With `name`, reaches the entry until the walk moves on.
@@ -2458,9 +2461,9 @@ INTERPRETERS = {
 def language_of(filename: str, text: str) -> Language | None:
     """By the name's ending, or else by a first line that names an interpreter."""
     name = filename.rpartition("/")[2]
-    ending = name[name.rfind(".") :].lower() if "." in name else name
+    suffix = name[name.rfind(".") :].lower() if "." in name else name
     for language in LANGUAGES:
-        if ending in language.endings.split():
+        if suffix in language.endings.split():
             return language
     first_line = text[:200].partition("\n")[0] if text.startswith(("#!", "\ufeff#!")) else ""
     for program, language in INTERPRETERS.items():
@@ -2503,6 +2506,8 @@ class Definition(NamedTuple):
 
 
 class Outline(NamedTuple):
+    """What a text defines."""
+
     definitions: list[Definition]  # In the order of the text.
     caveat: str = ""  # Why some may be missing or end on the wrong line.
 
@@ -2891,7 +2896,7 @@ def definitions_named(definitions: Sequence[Definition], symbol: str) -> list[De
     return [one for one in found if one.name in spellings and "." in one.name] or found
 
 
-def enclosing(definitions: Sequence[Definition], line: int) -> Definition | None:
+def definition_around(definitions: Sequence[Definition], line: int) -> Definition | None:
     """The innermost definition that holds a line."""
     return next((one for one in reversed(definitions) if one.first <= line <= one.last), None)
 
@@ -2899,7 +2904,7 @@ def enclosing(definitions: Sequence[Definition], line: int) -> Definition | None
 def enclosing_names(filename: str, data: bytes, lines: Iterable[int]) -> list[str]:
     """For each line, the name of the definition around it, or nothing."""
     found = outline(filename, as_latin1(decode_saved(data))) if len(data) <= MAX_NAMED_CHARS else None
-    around = (enclosing(found.definitions if found else (), line) for line in lines)
+    around = (definition_around(found.definitions if found else (), line) for line in lines)
     return [one.name if one else "" for one in around]
 
 
@@ -14407,6 +14412,8 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
 
 PAGE_CHARS = 35_000  # Clients pass a result of this size to the model whole.
 PAGE_LINES = 2000
+READ_PIECE = 65536
+SNIFFED_BYTES = 8000  # As for git, a file with a NUL this near its start is binary.
 SHORT_FILE_LINES = 100
 SHORTCUT = "[outline=true lists its definitions, and symbol=NAME reads one.] "
 MAX_IMAGE_BYTES = 4 * MIB + MIB // 2
@@ -14430,13 +14437,13 @@ def paged(lines: Iterable[str], noun: str, offset: int, limit: int, max_chars: i
     return [f"[There are fewer than {offset} {noun}.]"] if offset > 1 and not page else page
 
 
-def is_cut(page: Sequence[str]) -> bool:
+def has_next_page(page: Sequence[str]) -> bool:
     return bool(page) and isinstance(page[-1], NextPage)
 
 
 def with_notes(page: Sequence[str], notes: Iterable[str]) -> str:
     """The advice on how to get the next page stays last."""
-    end = len(page) - is_cut(page)
+    end = len(page) - has_next_page(page)
     return "\n".join([*page[:end], *notes, *page[end:]])
 
 
@@ -14460,6 +14467,8 @@ def list_folder(walk: Walk, path: str, offset: int, max_chars: int) -> str:
 
 
 class Page(NamedTuple):
+    """Which part of a file a caller wants, and in what form."""
+
     offset: int = 0  # The start, where a caller gave none.
     limit: int | None = None
     column: int = 1
@@ -14468,6 +14477,15 @@ class Page(NamedTuple):
     has_outline: bool = False
     encoding: str = ""
     witness: Callable[[str, int], object] | None = None  # Is shown the file's path and descriptor before it is read.
+
+    @property
+    def max_lines(self) -> int:
+        return min(self.limit or PAGE_LINES, PAGE_LINES)
+
+    @property
+    def max_columns(self) -> int:
+        """How much is shown of a line that is longer than a page."""
+        return self.max_chars - 10
 
 
 def encoding_note(names: str) -> str:
@@ -14480,9 +14498,10 @@ def undecodable(path: str, codec: str) -> Error:
 
 def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
     """A page of a text stream, which is read in pieces, since the file or one line of it may be huge."""
-    row, held, deadline = 1, "", time.monotonic() + SEARCH_SECS
+    deadline = time.monotonic() + SEARCH_SECS
+    row, held = 1, ""
     column, wanted = page.column - 1, page.max_chars + 2
-    while len(held) < wanted and (piece := file.read(65536)):
+    while len(held) < wanted and (piece := file.read(READ_PIECE)):
         if cancel.cancelled or time.monotonic() > deadline:
             raise Error("timeout", f"Line {page.offset} is too far into this file to reach. Use a command on it.")
         if row < page.offset:
@@ -14501,41 +14520,51 @@ def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
         raise Error("invalid_input", f"Offset {page.offset} is beyond end of file ({total} lines total)")
     total, last = row - 1 + held.count("\n"), held[-1:]
     for _ in range(1024):  # The total is worth reading 64 MiB for, and no more.
-        if not (piece := file.read(65536)):
+        if not (piece := file.read(READ_PIECE)):
             break
         total, last = total + piece.count("\n"), piece[-1]
     return render_page(held, page, None if piece else total + (last not in ("", "\n")))
 
 
-def render_page(held: str, page: Page, total: int | None) -> str:
-    whole = total and page.offset == 1 and total <= min(page.limit or PAGE_LINES, PAGE_LINES)
-    caveat = "" if held.isascii() or not re.search(STRAY_BYTE, held) else encoding_note("this file")
-    if whole and held and len(held) + PAGE_LINES < page.max_chars and not (page.numbered or caveat):
-        return held.replace("\r\n", "\n")
-    lines = [line.removesuffix("\r") for line in held.removesuffix("\n").split("\n")]
+def fitting_lines(lines: Sequence[str], page: Page) -> list[str]:
     shown, room = [], page.max_chars
-    for row, line in enumerate(lines[: min(page.limit or PAGE_LINES, PAGE_LINES)], page.offset):
+    for row, line in enumerate(lines[: page.max_lines], page.offset):
         line = f"{row:>6}\t{line}" if page.numbered else line
         room -= len(line) + 2
         if room < 0:
             break
         shown.append(line)
-    last = page.offset + len(shown) - 1
-    is_short = total and total <= SHORT_FILE_LINES and len(shown) == page.limit
-    shortcut = (caveat and caveat + "\n") + (SHORTCUT if page.has_outline and not is_short else "")
+    return shown
+
+
+def how_to_go_on(page: Page, shown: int, total: int | None) -> str:
+    """The note under a page that ends before its file does. The total is None for a huge file."""
+    last = page.offset + shown - 1
+    shortcut = SHORTCUT if page.has_outline else ""
     if not shown:
-        size = page.max_chars - 10
-        more = f"Use offset={page.offset} and column={page.column + size} to continue"
-        return f"{lines[0][:size]}\n\n{shortcut}[Line {page.offset} is longer than a page. {more}.]"
+        more = f"Use offset={page.offset} and column={page.column + page.max_columns} to continue"
+        return f"{shortcut}[Line {page.offset} is longer than a page. {more}.]"
+    more = f"Use offset={last + 1} to continue"
+    if shown == page.limit and total:
+        return f"{shortcut if total > SHORT_FILE_LINES else ''}[{total - last} more lines in file. {more}.]"
+    return f"{shortcut}[Showing lines {page.offset}-{last} of {total or 'many'}. {more}.]"
+
+
+def render_page(held: str, page: Page, total: int | None) -> str:
     if not held:
         return "(empty file)"
-    if last == total:
-        return "\n".join(shown) + (f"\n\n{caveat}" if caveat else "\n" if held.endswith("\n") else "")
-    if len(shown) == page.limit and total:
-        note = f"{total - last} more lines in file"
-    else:
-        note = f"Showing lines {page.offset}-{last} of {total or 'many'}"
-    return "\n".join(shown) + f"\n\n{shortcut}[{note}. Use offset={last + 1} to continue.]"
+    notes = [] if held.isascii() or not re.search(STRAY_BYTE, held) else [encoding_note("this file")]
+    whole = total and page.offset == 1 and total <= page.max_lines and len(held) + PAGE_LINES < page.max_chars
+    if whole and not (page.numbered or notes):
+        return held.replace("\r\n", "\n")
+    lines = [line.removesuffix("\r") for line in held.removesuffix("\n").split("\n")]
+    shown = fitting_lines(lines, page)
+    if not shown or page.offset + len(shown) - 1 != total:
+        notes.append(how_to_go_on(page, len(shown), total))
+    text = "\n".join(shown) if shown else lines[0][: page.max_columns]
+    if notes:
+        return text + "\n\n" + "\n".join(notes)
+    return text + "\n" if held.endswith("\n") else text
 
 
 def open_to_read(workspace: Workspace, path: str, page: Page) -> io.BufferedReader:
@@ -14563,7 +14592,7 @@ def read_tail(stream: io.TextIOWrapper[Any], page: Page, cancel: Cancel) -> str:
     """A negative offset counts lines from the end."""
     start, deadline = stream.tell(), time.monotonic() + SEARCH_SECS
     total, last = 0, "\n"
-    while piece := stream.read(65536):
+    while piece := stream.read(READ_PIECE):
         if cancel.cancelled or time.monotonic() > deadline:
             raise Error("timeout", "The end of this file is too far to reach. Run tail as a command.")
         total, last = total + piece.count("\n"), piece[-1]
@@ -14580,7 +14609,7 @@ def read_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tu
 
     with open_to_read(workspace, path, page) as file:
         info = os.fstat(file.fileno())
-        head = file.peek(8192)[:8000]
+        head = file.peek(SNIFFED_BYTES)[:SNIFFED_BYTES]
         if kind := next((kind for magic, kind in IMAGE_TYPES.items() if re.match(magic, head)), None):
             if info.st_size > MAX_IMAGE_BYTES:
                 return f"{path} is a {kind} image of {info.st_size} bytes, over the 4.5 MiB limit. Scale it down.", None
@@ -14653,7 +14682,8 @@ class Selection:
         return not any(globs.by_place for globs in self.globs) if is_folder else self.selects(target)
 
     def link_notes(self, empty: bool, linked_files: bool) -> Iterator[str]:
-        workspace, inside, outside = self.walk.workspace, [], []
+        workspace = self.walk.workspace
+        inside, outside = [], []
         kinds = ((link, os.path.isdir(workspace.absolute(link))) for link in self.walk.links)
         links = [pair for pair in kinds if (pair[1] or linked_files) and self.could_matter(*pair)]
         for link, is_folder in links[:MAX_LINKS_EXAMINED]:
@@ -14724,7 +14754,8 @@ def regex_worker(pattern: str, flags: int) -> None:
         return [[row, row, found.start()] for row, found in enumerate(map(search, text.split("\n"))) if found]
 
     def across_lines(text: str) -> list[list[int]]:
-        spans, at, row = [], 0, 0
+        spans = []
+        at = row = 0
         while at < len(text) and (found := search(text, at)) and found.start() < len(text):
             start, end = found.start(), max(found.start(), found.end() - 1)
             first = row + text.count("\n", at, start)
@@ -14754,10 +14785,10 @@ def read_listed(name: str, folder: int | None) -> bytes:
     """A file that a walk has just seen to be one. Most fit one read, which saves asking for their size."""
     descriptor = os.open(name, O_READ, dir_fd=folder)
     try:
-        data = os.read(descriptor, 65536)
+        data = os.read(descriptor, READ_PIECE)
     finally:
         os.close(descriptor)
-    return data if len(data) < 65536 else read_small(name, folder, MAX_GREP_FILE_BYTES + 1)
+    return data if len(data) < READ_PIECE else read_small(name, folder, MAX_GREP_FILE_BYTES + 1)
 
 
 class Query(NamedTuple):
@@ -14823,7 +14854,8 @@ class Search:
     """One grep. Plain text is found here; the lines that a regex must judge go to a worker in batches."""
 
     def __init__(self, processes: Processes, selection: Selection, query: Query) -> None:
-        self.selection, self.walk, self.query = selection, selection.walk, query
+        self.selection, self.query = selection, query
+        self.walk = selection.walk
         self.spans_lines = bool(query.flags & re.MULTILINE)
         self.too_large: list[str] = []
         self.binary: list[str] = []
@@ -14854,16 +14886,23 @@ class Search:
                 self.too_large.append(path)
             elif not wide and quick not in (data.lower() if ignore_case else data):
                 continue
-            elif not wide and b"\0" in data[:8000]:
+            elif not wide and b"\0" in data[:SNIFFED_BYTES]:
                 self.binary.append(path)
             elif data:
-                text = decode_as(data, self.query.encoding, "replace")
-                if (shown := as_latin1(text)) != text:
-                    self.not_utf8.append(path)
-                lines = shown.replace("\r\n", "\n").removesuffix("\n").split("\n")
-                subjects = map(str.lower, lines) if ignore_case else lines
-                if rows := [row for row, line in enumerate(subjects) if needle in line]:
+                lines = self.lines_of(path, data)
+                if rows := self.rows_with_needle(lines):
                     yield path, lines, range(len(lines)) if self.spans_lines else rows
+
+    def lines_of(self, path: str, data: bytes) -> list[str]:
+        text = decode_as(data, self.query.encoding, "replace")
+        if (shown := as_latin1(text)) != text:
+            self.not_utf8.append(path)
+        return shown.replace("\r\n", "\n").removesuffix("\n").split("\n")
+
+    def rows_with_needle(self, lines: list[str]) -> list[int]:
+        needle = self.needle
+        subjects = map(str.lower, lines) if self.query.ignore_case else lines
+        return [row for row, line in enumerate(subjects) if needle in line]
 
     def judge(self, worker: Process, texts: list[str]) -> list[list[list[int]]]:
         left = max(self.walk.deadline - time.monotonic(), 1)
@@ -14885,7 +14924,7 @@ class Search:
                     line = lines[row].lower() if self.query.ignore_case else lines[row]
                     yield Hit(path, lines, row, row, line.find(self.needle))
             return
-        ending = "\n" if self.spans_lines else ""
+        last_line_end = "\n" if self.spans_lines else ""
         while True:
             batch, size = [], 0
             for file in files:
@@ -14895,7 +14934,7 @@ class Search:
                     break
             if not batch:
                 return
-            texts = ["\n".join([lines[row] for row in rows]) + ending for _, lines, rows in batch]
+            texts = ["\n".join([lines[row] for row in rows]) + last_line_end for _, lines, rows in batch]
             for (path, lines, rows), spans in zip(batch, self.judge(self.worker, texts)):
                 yield from (Hit(path, lines, rows[first], rows[last], column) for first, last, column in spans)
 
@@ -14920,7 +14959,7 @@ class Search:
         if output == "content":
             # A tenth of the page is kept for the names of definitions.
             page = paged(self.blocks(context, offset), "matches", offset, limit, max_chars - max_chars // 10)
-            shown = self.shown[: len(page) - is_cut(page)]
+            shown = self.shown[: len(page) - has_next_page(page)]
             room = max_chars - sum(map(len, page)) - len(page)
             notes = list(definition_notes(shown, room, self.walk.cancel))
         else:
@@ -14989,7 +15028,9 @@ def definition_note(hits: Sequence[Hit], cancel: Cancel) -> str:
     lines_in: dict[Definition, list[str]] = {}
     for hit in hits:
         # A long line may hold many definitions, and its number does not tell which is meant.
-        around = found and len(lines[hit.row]) <= 4 * MAX_LINE_CHARS and enclosing(found.definitions, hit.row + 1)
+        around = (
+            found and len(lines[hit.row]) <= 4 * MAX_LINE_CHARS and definition_around(found.definitions, hit.row + 1)
+        )
         if around:
             lines_in.setdefault(around, []).append(str(hit.row + 1))
     parts = [f"{', '.join(numbers)} in {one.name} ({one.line}-{one.last})" for one, numbers in lines_in.items()]
@@ -15060,7 +15101,7 @@ def read_symbol(workspace: Workspace, path: str, symbol: str, page: Page, cancel
 
     text, found = outline_file(workspace, path, page, cancel)
     matches = find_symbol(path, found, symbol)
-    picked = matches[0] if len(matches) == 1 else enclosing(matches, page.offset)
+    picked = matches[0] if len(matches) == 1 else definition_around(matches, page.offset)
     if not picked:
         heading = f"[{len(matches)} definitions fit {symbol}. Give a fuller name, or a line of one as offset.]"
         rows = "\n".join(f"{one.line}-{one.last} {one.name}: {one.signature}" for one in matches)
@@ -15152,6 +15193,8 @@ BESIDE_SKILLS = r"(?i:readme|licen[cs]e|changelog|contributing|index)\b|[A-Z_]+$
 
 
 class Skill(NamedTuple):
+    """A skill as a model is told of it. `read` can reach its path."""
+
     name: str
     description: str
     path: str
@@ -15269,7 +15312,7 @@ class Skills:
                 self.add(found, path)
 
     def add(self, found: str, path: str) -> None:
-        fields = front_matter(as_latin1(decode_saved(read_small(path, limit=65536))))
+        fields = front_matter(as_latin1(decode_saved(read_small(path, limit=READ_PIECE))))
         is_loose = not found.endswith("SKILL.md")
         default = os.path.basename(found[:-3] if is_loose else os.path.dirname(found))
         name, description = shorten(fields.get("name") or default, 100), fields.get("description", "")

@@ -7821,7 +7821,7 @@ def every_page(box, tool, **arguments):
         pages.append(text[: note.start()] + "\n" * (not note[2]) if note else text)
         if not note:
             return pages
-        arguments.update(offset=int(note[1]), column=int(note[2] or 1))
+        arguments.update(offset=int(note[1]), column=note[2])
 
 
 def test_read_shows_text_in_any_encoding_and_names_what_is_not_text(ws, box):
@@ -7984,6 +7984,8 @@ def test_huge_files_and_trees_are_bounded_and_say_so(ws, box, monkeypatch):
     assert ok(box, "grep", pattern="first").startswith(
         "a/b/AGENTS.md:1: first\n[Not searched, being over 32 MiB: huge."
     )
+    late = codex.Walk(box.workspace(), box.settings, codex.Cancel(), secs=-1)
+    assert list(late.entries("")) == [] and late.partial
     monkeypatch.setattr(codex, "MAX_WALK_ENTRIES", 2)
     assert all("stopped early" in ok(box, tool, pattern="AGENTS.md") for tool in ("glob", "grep"))
     assert "is partial" in ok(box, "open_workspace", path=".")
@@ -7994,6 +7996,7 @@ def test_braces_give_every_alternative_or_a_refusal(box, ws):
     write_tree(ws, {"f200.txt": ""})
     assert ok(box, "glob", pattern="f{" + ",".join(map(str, range(256))) + "}.txt") == "f200.txt"
     assert "256 alternatives" in refused(box, "glob", pattern="{a,b}" * 9)
+    assert "1000 characters" in refused(box, "glob", pattern="a" * 1001)
 
 
 def test_an_empty_search_points_out_a_likely_slip(box, ws):
@@ -8050,6 +8053,7 @@ def test_a_link_is_followed_by_its_name_or_said_to_be_skipped(ws, toolbox):
     assert "app/shared" in ok(box, "glob", pattern="app/*/a.py")
     assert "out of the workspace: app/away. A command can" in ok(box, "grep", pattern="far")
     assert ok(box, "glob", pattern="away/*").startswith("No files found")
+    assert ok(box, "glob", pattern="loop/**/b.py").count("b.py") == 1
     assert "hidden from tools: 1 path." in ok(box, "glob", pattern="c.py")
     everything = ok(box, "glob", pattern="{loop,spy}/**")
     assert "app/loop/b.py" in everything and "app/spy/lib/a.py" in everything and "private" not in everything
@@ -8167,6 +8171,8 @@ def test_names_that_do_not_fit_the_page_are_said_to_be_missing(ws, box):
     write_tree(ws, {f"{number}.py": f"def {'f' * 250}():\n    hit\n" for number in range(200)})
     text = ok(box, "grep", pattern="hit", limit=2000)
     assert len(text) < 36_000 and text.count(":2:") == 200 and text.endswith("are not named. Ask for fewer matches.]")
+    write_tree(ws, {"big.c": "int f() { hit; }\n" + " " * codex.MAX_NAMED_CHARS})
+    assert "too large for its definitions to be named" in ok(box, "grep", pattern="hit", path="big.c")
 
 
 # === Reading by definition ===
@@ -8241,6 +8247,8 @@ def test_a_folder_gives_top_level_names_and_the_places_of_a_symbol(ws, box):
     assert [page.split("\n")[0] for page in pages] == rows
     assert ok(box, "read", path=".", symbol="S.total") == f"src/sub/a.cpp:1-1 n.S.total: int total()\n{note}"
     assert "ignored by git: src/out/" in ok(box, "read", path=".", symbol="absent")
+    write_tree(ws, {"many/a.py": "".join(f"def f{number}(): pass\n" for number in range(45))})
+    assert ok(box, "read", path="many", outline=True).endswith(", f39 and 5 more")
 
 
 def test_a_negative_offset_counts_from_the_end(ws, box):
@@ -8399,6 +8407,18 @@ def test_whatever_is_left_out_is_named_with_the_reason(ws, toolbox, monkeypatch)
     assert "AGENTS.md was not loaded: it is a link that leads out" in text
     monkeypatch.setattr(codex, "MAX_SKILLS", 2)
     assert "has over 2 skills" in ok(box, "open_workspace", path=".")
+
+
+def test_instructions_and_skills_tell_nothing_hidden_or_outside_and_are_bounded(ws, toolbox):
+    write_tree(
+        ws, {"secret": "Password.", "CLAUDE.md": "x" * 50_000, "../out/telling-name/SKILL.md": "", ".agents/f": ""}
+    )
+    (ws / "AGENTS.md").symlink_to("secret")
+    (ws / ".agents/skills").symlink_to(ws.parent / "out")
+    text = ok(toolbox(hide=["secret"]), "open_workspace", path=".")
+    assert "Password" not in text and "AGENTS.md was not loaded: it is hidden" in text
+    assert "telling-name" not in text and "so its skills are left out" in text
+    assert "18000 characters omitted; read the file" in text
 
 
 # === JSON-RPC ===
