@@ -16116,24 +16116,34 @@ TurnStatus = Literal["completed", "interrupted", "failed"]
 
 
 class StateChanged(NamedTuple):
+    """The session is in a state that it was not in before."""
+
     state: SessionState
 
 
 class SkillsUpdated(NamedTuple):
+    """The whole list of the skills that Codex offers now."""
+
     skills: list[Json]
 
 
 class SessionEnded(NamedTuple):
+    """Only the last change of state follows it."""
+
     reason: SessionOutcome
     detail: str | None = None
     error: str | None = None
 
 
 class TurnStarted(NamedTuple):
+    """The backend has announced a turn, which can now be steered or interrupted."""
+
     turn_id: str
 
 
 class TurnEnded(NamedTuple):
+    """It comes once for each turn, unless the session is stopped first."""
+
     turn_id: str
     actor: Literal["main"]
     status: TurnStatus
@@ -16143,14 +16153,20 @@ class TurnEnded(NamedTuple):
 
 
 class StepStarted(NamedTuple):
+    """The model is asked once more."""
+
     turn_id: str | None
 
 
 class MessageDelta(NamedTuple):
+    """A piece of the model's text, as it streams."""
+
     delta: str
 
 
 class ItemStarted(NamedTuple):
+    """A message or a tool call has begun."""
+
     turn_id: str | None
     item: Json
     command_id: str | None = None  # These three are set when the item echoes a prompt.
@@ -16159,6 +16175,8 @@ class ItemStarted(NamedTuple):
 
 
 class ItemCompleted(NamedTuple):
+    """A message or a tool call is whole."""
+
     turn_id: str | None
     item: Json
     command_id: str | None = None
@@ -16167,6 +16185,8 @@ class ItemCompleted(NamedTuple):
 
 
 class PromptDropped(NamedTuple):
+    """A steer was accepted, but its turn ended before the model saw it."""
+
     turn_id: str
     command_id: str
     origin: str
@@ -16174,17 +16194,23 @@ class PromptDropped(NamedTuple):
 
 
 class InputRequested(NamedTuple):
+    """Questions for the user. A turn waits for those that are `blocking`."""
+
     request_id: str
     questions: list[Json]
     blocking: bool
 
 
 class InputResolved(NamedTuple):
+    """A question has its answer, or needs none any more."""
+
     request_id: str  # The answer is left out, since it may be secret.
     withdrawn: Literal[True] | None = None
 
 
 class Trouble(NamedTuple):
+    """A warning, or with `fatal` the cause of the session's end."""
+
     message: str
     fatal: bool = False
     source: Literal["provider"] = "provider"
@@ -16320,6 +16346,8 @@ class Question:
 
 
 class Usage(NamedTuple):
+    """Tokens, as the server counted them."""
+
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0  # The part of the input that the server had cached.
@@ -16355,8 +16383,8 @@ class Meter:
 class Turns:
     """The state of a session, and the events that follow from it. At most one turn is active."""
 
-    def __init__(self, log: EventLog) -> None:
-        self.log = log
+    def __init__(self, events: EventLog) -> None:
+        self.log = events
         self.meter = Meter()
         self.state: SessionState = "idle"
         self.starting = False  # A start is on its way to the backend, and counts as a turn.
@@ -16863,6 +16891,8 @@ INTERRUPT_SECS = 10
 
 
 class TaskEnd(NamedTuple):
+    """Why a task or one of its turns ended, and the error if there was one."""
+
     reason: str
     error: str = ""
 
@@ -17225,12 +17255,16 @@ class Prompt(NamedTuple):
 
 
 class ToolCall(NamedTuple):
+    """A call that the model made."""
+
     id: str
     name: str
     arguments: Json | None  # None when they were not a whole JSON object.
 
 
 class CallResult(NamedTuple):
+    """What the model is told of one of its calls."""
+
     call: ToolCall
     text: str
     is_error: bool = False
@@ -17238,6 +17272,8 @@ class CallResult(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """One whole answer of the model, whatever the API."""
+
     items: list[Json]  # What goes into the history.
     text: str
     calls: list[ToolCall]
@@ -17253,7 +17289,9 @@ def data_url(media_type: str, data: bytes) -> str:
 
 def server_events(chunks: Iterable[bytes]) -> Iterator[Json]:
     """The JSON events of a server-sent stream. Chat's `[DONE]` comes out as an event of type "done"."""
-    lines, data, size = Lines(), [], 0
+    lines = Lines()
+    data = []
+    size = 0
     for chunk in chain(chunks, [b"\n\n"]):  # Some servers leave out the empty line after the last event.
         size += len(chunk)
         if size > MAX_REPLY_BYTES:
@@ -17285,7 +17323,7 @@ def echoed_arguments(raw: Any, arguments: Json | None) -> str:
     return raw if arguments and isinstance(raw, str) else dumps(arguments or {})
 
 
-def ending(reason: str) -> ReplyEnd:
+def reply_end(reason: str) -> ReplyEnd:
     """A reply that is closed properly, and names no reason, is done."""
     words = set(re.findall(r"\w+", reason.lower() or "stop"))
     for end, reasons in REPLY_ENDS.items():
@@ -17340,7 +17378,9 @@ class ChatReply:
 
     def add_call(self, piece: Json) -> None:
         """Gemini sends no index, so a new id starts a new call."""
-        index, call_id, function = piece.get("index"), field(piece, "id", str), field(piece, "function", dict)
+        index = piece.get("index")
+        call_id = field(piece, "id", str)
+        function = field(piece, "function", dict)
         call = next((call for call in reversed(self.calls) if index in (None, call["index"])), None)
         named_again = call and call["name"] and function.get("name") and not call_id and index is None
         if not call or named_again or (call_id and call["id"] and call_id != call["id"]):
@@ -17377,7 +17417,7 @@ class ChatReply:
         cached = field(usage.get("prompt_tokens_details"), "cached_tokens", int)
         cached = cached or field(usage, "prompt_cache_hit_tokens", int)  # DeepSeek's name.
         spent = Usage(field(usage, "prompt_tokens", int), field(usage, "completion_tokens", int), cached)
-        end = "refusal" if "refusal" in texts else ending(reason)
+        end = "refusal" if "refusal" in texts else reply_end(reason)
         return Reply([message], texts.get("refusal") or texts.get("content", ""), calls, end, spent)
 
 
@@ -17504,7 +17544,7 @@ class ResponsesWire:
         usage = field(response, "usage", dict)
         cached = field(usage.get("input_tokens_details"), "cached_tokens", int)
         spent = Usage(field(usage, "input_tokens", int), field(usage, "output_tokens", int), cached)
-        return Reply(items, text, calls, "refusal" if refusals else ending(reason), spent)
+        return Reply(items, text, calls, "refusal" if refusals else reply_end(reason), spent)
 
 
 class MessagesWire:
@@ -17557,7 +17597,9 @@ class MessagesWire:
         pieces: dict[tuple[int, str], list[str]] = {}
         usage, final = {}, {}
         for event in events:
-            kind, index, delta = event.get("type"), field(event, "index", int), field(event, "delta", dict)
+            kind = event.get("type")
+            index = field(event, "index", int)
+            delta = field(event, "delta", dict)
             if kind == "error" or event.get("error"):
                 raise model_error(event)
             counts = field(event.get("message"), "usage", dict) or field(event, "usage", dict)
@@ -17597,7 +17639,7 @@ class MessagesWire:
         cached = field(usage, "cache_read_input_tokens", int)
         fresh = field(usage, "input_tokens", int) + field(usage, "cache_creation_input_tokens", int)
         spent = Usage(fresh + cached, field(usage, "output_tokens", int), cached)
-        return Reply([message], text, calls, ending(field(final, "stop_reason", str)), spent)
+        return Reply([message], text, calls, reply_end(field(final, "stop_reason", str)), spent)
 
 
 WIRES: dict[str, Wire] = {"chat": ChatWire(), "responses": ResponsesWire(), "messages": MessagesWire()}
@@ -17619,12 +17661,13 @@ MIN_REPLY_TOKENS = 256
 
 
 class Passage(NamedTuple):
-    """A user's prompt, a correction of ours, or a step: a reply with the results of its calls."""
+    """A user's prompt, or a step: a reply with the results of its calls."""
 
-    kind: Literal["prompt", "correction", "step"]
+    kind: Literal["prompt", "step"]
     text: str
     items: Sequence[Json] = ()
     results: Sequence[CallResult] = ()
+    correction: str = ""  # What we said of the bad replies that followed.
     size: int = 0
 
     @property
@@ -17633,6 +17676,8 @@ class Passage(NamedTuple):
 
 
 class DigestLine(NamedTuple):
+    """What remains of something that was dropped from a conversation."""
+
     who: str  # "user", "you" or "tool".
     what: str
 
@@ -17653,14 +17698,14 @@ def blanked(result: CallResult) -> CallResult:
 def digest_lines(passage: Passage, limit: int) -> Iterator[DigestLine]:
     if passage.kind == "prompt":
         yield DigestLine("user", passage.text)
-    elif passage.kind == "step" and passage.text.strip():
+    elif passage.text.strip():
         yield DigestLine("you", clip(passage.text, DIGEST_LINE_CHARS))
     for call, text, _, _ in passage.results:
         outcome = "" if text == BLANKED else f" gave: {fitted(text, limit // len(passage.results))}"
         yield DigestLine("tool", f"{call.name} {shorten(dumps(call.arguments), SHORT_LINE_CHARS)}{outcome}")
 
 
-def trimmed(digest: Sequence[DigestLine], prompt_room: int, work_room: int) -> list[DigestLine]:
+def trim_digest(digest: Sequence[DigestLine], prompt_room: int, work_room: int) -> list[DigestLine]:
     """The task and the latest prompt stay whole. Other prompts share their room, and of the work the newest stays."""
     prompts = [at for at, line in enumerate(digest) if line.who == "user"]
     between = set(prompts[1:-1])
@@ -17694,9 +17739,9 @@ class Conversation:
     def restore(self, record: Json) -> None:
         """Format 1 has a digest of the whole conversation, and no passages."""
         self.digest = [DigestLine(*line) for line in field(record, "digest", list)]
-        for kind, text, items, results, size in field(record, "passages", list):
+        for kind, text, items, results, correction, size in field(record, "passages", list):
             results = [CallResult(ToolCall(*call), *rest) for call, *rest in results]
-            self.passages.append(Passage(kind, text, items, results, size))
+            self.passages.append(Passage(kind, text, items, results, correction, size))
 
     def opening(self) -> list[Json]:
         lines = [f"[{who}] {what}" for who, what in self.digest]
@@ -17712,23 +17757,42 @@ class Conversation:
                 messages.append(self.wire.filler(FILLER, last_reply))
             messages.append(message)
 
-        for passage in self.passages:
-            if passage.kind != "step":
+        for passage in map(self.corrected, self.passages):
+            if passage.kind == "prompt":
                 add_as_user({"role": "user", "content": passage.text})
                 answered = False
-                continue
-            messages += [*passage.items, *self.wire.results(passage.results)]
-            answered, last_reply = not passage.results, passage.items
+            elif passage.items:
+                messages += [*passage.items, *self.wire.results(passage.results)]
+                answered, last_reply = not passage.results, passage.items
             # Chat has no image in a result, and local servers drop or refuse one on the other APIs.
             if urls := [result.image for result in passage.results if result.image]:
                 add_as_user(self.wire.images("From the tool call above:", urls))
+            if passage.correction:
+                add_as_user({"role": "user", "content": passage.correction.strip()})
+                answered = False
         return messages
 
+    def corrected(self, passage: Passage) -> Passage:
+        """A correction joins the text before it where it would need a filler, which a small model copies."""
+        if not (self.alternates and passage.correction):
+            return passage
+        if passage.kind == "prompt":
+            return passage._replace(text=passage.text + passage.correction, correction="")
+        if not passage.results:
+            return passage
+        *others, last = passage.results
+        return passage._replace(results=[*others, last._replace(text=last.text + passage.correction)], correction="")
+
     def weighed(self, passage: Passage) -> Passage:
-        if passage.kind != "step":
-            return passage._replace(size=json_size([passage.text, self.wire.filler(FILLER, ())]))
+        parts = [passage.text, self.wire.filler(FILLER, ())]
+        if passage.kind == "step":
+            parts = [*passage.items, *self.wire.results(passage.results)]
         images = sum(IMAGE_BYTES for result in passage.results if result.image)
-        return passage._replace(size=json_size([*passage.items, *self.wire.results(passage.results)]) + images)
+        return passage._replace(size=json_size(parts) + len(passage.correction) + images)
+
+    def correct(self, text: str) -> None:
+        last = self.passages.pop() if self.passages else Passage("step", "")
+        self.add(last._replace(correction=f"{last.correction}\n\n{text}"))
 
     def add(self, passage: Passage) -> None:
         self.passages.append(self.weighed(passage))
@@ -17757,11 +17821,15 @@ class Conversation:
         """Keep nothing in the API's own form, and as much of the latest work as fits."""
         self.drop(max(self.last_step(), 0))
         self.drop(len(self.passages), work_room // 2)
-        self.digest = trimmed(self.digest, prompt_room, work_room)
+        self.digest = trim_digest(self.digest, prompt_room, work_room)
         self.cuts += 1
 
     def last_step(self) -> int:
         return max((at for at, passage in enumerate(self.passages) if passage.kind == "step"), default=-1)
+
+    @property
+    def ends_in_image(self) -> bool:
+        return self.last_step() >= 0 and self.passages[self.last_step()].has_image
 
     def prompt_sizes(self) -> list[int]:
         texts = [line.what for line in self.digest if line.who == "user"]
@@ -17801,7 +17869,7 @@ class Conversation:
             number += 1
         if number or sum(self.prompt_sizes()[1:-1]) > prompt_room:
             self.drop(number or old)
-        self.digest = trimmed(self.digest, prompt_room, digest_room)
+        self.digest = trim_digest(self.digest, prompt_room, digest_room)
         self.cuts += 1
 
     def cut_latest(self, room: int, step_room: int) -> None:
@@ -18155,7 +18223,10 @@ class ModelClient:
         self.window.tokens = next(filter(None, found), None)
 
     def shorten(self, force: bool = False) -> bool:
+        had_image = self.conversation.ends_in_image
         shortened = self.conversation.shorten(self.room, force)
+        if had_image and not self.conversation.ends_in_image:
+            self.warn_once("An image does not fit in the model's context, so the model cannot see it.")
         if shortened:
             self.warn_once(f"The conversation was shortened to fit a context of {self.window.tokens:,} tokens.")
         return shortened
@@ -18254,8 +18325,8 @@ class ModelClient:
         if unknown := {name for name in OPTIONAL_FIELDS if name in error.details["words"]} - self.omitted:
             self.omitted |= unknown
             return True
-        at = self.conversation.last_step()  # A server without vision may not say what it objects to.
-        return at >= 0 and self.conversation.passages[at].has_image and self.withhold_images(error)
+        # A server without vision may not say what it objects to.
+        return self.conversation.ends_in_image and self.withhold_images(error)
 
     def lower_cap(self, tokens: int) -> bool:
         lowers = 0 < tokens < self.prompt.max_tokens
@@ -18537,12 +18608,12 @@ class HttpAgent:
                 advice = "raise --max-tokens or --context" if fault == "cut" else "try another --model"
                 raise Error("unusable_replies", f"{strikes} bad replies in a row ({fault or 'broken JSON'}); {advice}.")
             if fault:
-                self.model.conversation.add(Passage("correction", CORRECTIONS[fault]))
+                self.model.conversation.correct(CORRECTIONS[fault])
             elif is_looping(acts):
                 if loop_warned:
                     advice = "reword the task, or try another --model"
                     raise Error("loop", f"The model keeps repeating the same calls; {advice}.")
-                self.model.conversation.add(Passage("correction", LOOP_CORRECTION))
+                self.model.conversation.correct(LOOP_CORRECTION)
                 acts, loop_warned = [], True
             elif (self.asked or (not reply.calls and reply.end == "done")) and not self.take_prompts(last=True):
                 return
@@ -18611,6 +18682,8 @@ APPS_SERVER = "codex_apps"
 
 
 class ThreadPolicy(NamedTuple):
+    """What we ask of a Codex thread, and what Codex must report back."""
+
     params: Json  # For thread/start and thread/resume.
     sandbox: Json
     extends: str | None
@@ -18643,7 +18716,9 @@ def thread_policy(
     sandbox: Json = {"type": "readOnly", "networkAccess": network}
     profile, extends = (READ_ONLY_PROFILE, ":read-only") if network else (":read-only", None)
     if mode == "full_access":
-        profile, extends, sandbox = ":danger-full-access", None, {"type": "dangerFullAccess"}
+        profile = ":danger-full-access"
+        extends = None
+        sandbox = {"type": "dangerFullAccess"}
     elif mode == "workspace_write":
         profile, extends = WRITE_PROFILE, ":workspace"
         sandbox.update(type="workspaceWrite", excludeTmpdirEnvVar=True, excludeSlashTmp=True)
@@ -18856,6 +18931,8 @@ def configured_runtimes(settings: Settings) -> dict[str, Runtime]:
 
 
 class Listener(Protocol):
+    """Takes what Codex sends about one thread."""
+
     def on_notice(self, method: str, params: Json) -> None: ...
     def on_request(self, request: Request) -> Json: ...
     def on_failure(self, reason: str, message: str, fatal: bool) -> None: ...
@@ -18873,7 +18950,9 @@ class AppServer:
     """One Codex process, and the connection to it."""
 
     def __init__(self, box: RuntimeHost, runtime: Runtime, analytics: bool = False, client: Json | None = None) -> None:
-        self.runtime, self.version, self.auth_failed = runtime, "", False
+        self.runtime = runtime
+        self.version = ""
+        self.auth_failed = False
         self.listeners: dict[str, Listener] = {}
         self.announced: deque[Json] = deque(maxlen=64)
         self.lines, self.errors = Lines(), Output(0, 4096)
@@ -19017,7 +19096,9 @@ class RuntimePool:
     """At most one running Codex for each named runtime, shared by the sessions that use it."""
 
     def __init__(self, box: RuntimeHost, defaults: Runtime | None = None, analytics: bool = False) -> None:
-        self.box, self.defaults, self.analytics = box, defaults or Runtime(), analytics
+        self.box = box
+        self.defaults = defaults or Runtime()
+        self.analytics = analytics
         self.runtimes = configured_runtimes(box.settings)
         self.servers: dict[str, AppServer] = {}
         self.lock = threading.Lock()
@@ -19076,7 +19157,9 @@ class RuntimePool:
 
     def stop_all(self) -> None:
         with self.lock:
-            servers, self.servers, self.era = self.servers, {}, self.era + 1
+            servers = self.servers
+            self.servers = {}
+            self.era = self.era + 1
         errors = []
         for server in servers.values():
             try:
@@ -19095,6 +19178,8 @@ class RuntimePool:
 
 
 class CodexOptions(NamedTuple):
+    """The keywords of `open_session` that only the Codex backend takes."""
+
     runtime: str | None = None
     pool: RuntimePool | None = None
     repositories: Sequence[str] | None = None  # Whose skills to offer. Setting this takes a private process.
@@ -19134,10 +19219,10 @@ def instructions_for_codex(settings: Settings, workspace: Workspace, config: Jso
 
 
 def refuse_mcp_servers(names: Iterable[str]) -> None:
-    if listed := ", ".join(names):
+    if servers := ", ".join(names):
         raise Error(
             "unsupported",
-            f"Codex has MCP servers configured ({listed}), and its sandbox does not confine them. Set enabled = false "
+            f"Codex has MCP servers configured ({servers}), and its sandbox does not confine them. Set enabled = false "
             'on each, or give it a home without them: put [app_runtimes.default] and code_home = "~/.codex-clean" in '
             "~/.config/codex-py/config.toml, then run:\n"
             "  mkdir ~/.codex-clean && CODEX_HOME=~/.codex-clean codex login",
@@ -19148,7 +19233,9 @@ class SkillCatalog:
     """Keeps a session's skill list current. Requests coalesce: any number during a refresh cause one more."""
 
     def __init__(self, events: EventLog, server: AppServer, cwd: str, repositories: Iterable[str]) -> None:
-        self.log, self.server, self.cwd = events, server, cwd
+        self.log = events
+        self.server = server
+        self.cwd = cwd
         self.repositories = sorted(set(repositories))
         self.lock = threading.Lock()
         self.prepared = self.wanted = self.working = False
@@ -19254,7 +19341,10 @@ class CodexAgent:
     def __init__(
         self, seat: Seat, box: Toolbox, stored: Json, options: CodexOptions, pool: RuntimePool, cancel: Cancel
     ) -> None:
-        self.seat, self.turns, self.box, self.options = seat, seat.turns, box, options
+        self.seat = seat
+        self.turns = seat.turns
+        self.box = box
+        self.options = options
         self.policy = policy_for_codex(box, seat.workspace, options)
         repositories = [admit(box.policy, path).root for path in options.repositories or ()]
         name = options.runtime or stored.get("runtime")
@@ -19457,7 +19547,9 @@ class CodexAgent:
         self.catalog.request()
 
     def on_notice(self, method: str, params: Json) -> None:
-        turns, turn, item = self.turns, field(params, "turn", dict), field(params, "item", dict)
+        turns = self.turns
+        turn = field(params, "turn", dict)
+        item = field(params, "item", dict)
         if method == "turn/started" and is_clean(turn.get("id")):
             turns.on_turn_started(turn["id"])
             turns.on_step()
@@ -19533,7 +19625,9 @@ class CodexAgent:
 
     def ask_user(self, request: Request) -> Json:
         """The turn waits for this reply. With several questions, each line of the answer goes to one."""
-        turns, questions, answers = self.turns, objects(request.params, "questions"), list[str]()
+        turns = self.turns
+        questions = objects(request.params, "questions")
+        answers = list[str]()
         with turns.log.changed:
             request_id = self.questions[dumps(request.id)] = turns.ask(questions, answers.append)
             turns.log.changed.wait_for(lambda: answers or turns.log.sealed or request_id not in turns.questions)
@@ -20439,7 +20533,9 @@ def session_events_tool(call: Call) -> Result:
     while ask and session.turns.open_permissions():
         session.pass_on_permissions(ask, call.cancel)
         call.cancel.wait(session.log.changed, has_news, deadline - time.monotonic())
-    events, page, room = session.events(after), list[Json](), PAGE_CHARS
+    events = session.events(after)
+    page = list[Json]()
+    room = PAGE_CHARS
     for event in events:
         event = {key: value for key, value in event.items() if key not in session.identity()}
         joins = page and event["type"] == page[-1]["type"] == "message.delta"
@@ -20493,7 +20589,9 @@ def runtimes_report(box: Toolbox) -> Json:
 
 
 def runtimes_tool(call: Call) -> Result:
-    pool, action, name = agents_of(call.box).pool, call.args["action"], call.args["name"]
+    pool = agents_of(call.box).pool
+    action = call.args["action"]
+    name = call.args["name"]
     if action == "start":
         pool.start(name)
     elif action == "stop":
@@ -22038,9 +22136,13 @@ def serve_http(box: Toolbox, address: str) -> None:
 # Printing for people. Whatever came from a file, a model or a command passes through `printable`.
 
 COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+SHOWN_HEAD_LINES = 3
+SHOWN_TAIL_LINES = 4
 
 
 class Terminal:
+    """A stream that people read. No text that is shown on it can steer the terminal."""
+
     def __init__(self, stream: Any) -> None:
         self.stream = stream
         self.is_tty = bool(stream and stream.isatty())
@@ -22097,6 +22199,22 @@ class Terminal:
         self.midline = False
         return os.read(0, 4096).decode(errors="replace").strip().lower()
 
+    def tool_result(self, item: Json) -> None:
+        """An edit's diff, the length of what was read, or the first and last lines of any other output."""
+        if item.get("diff"):
+            self.end_line()
+            self.diff(printable(item["diff"]))
+            return
+        lines = [line for line in field(item, "output", str).strip().split("\n") if not line.startswith("[sandbox")]
+        if item["tool"] in ("read", "ls", "glob", "grep") and item.get("success"):
+            lines = [plural(len(lines), "line")]
+        elif not any(lines):
+            lines = ["ok" if item.get("success") else "failed"]
+        if (hidden := len(lines) - SHOWN_HEAD_LINES - SHOWN_TAIL_LINES) > 1:
+            lines[SHOWN_HEAD_LINES:-SHOWN_TAIL_LINES] = [f"... {hidden} more lines"]
+        for line in lines:
+            self.line(f"  {shorten(line, 160)}", "dim" if item.get("success") else "red")
+
     def event(self, event: Json) -> None:
         """Show a session as it goes."""
         kind, item = event["type"], field(event, "item", dict)
@@ -22109,19 +22227,8 @@ class Terminal:
             self.streamed = False
         elif kind == "item.started" and "tool" in item:
             self.line(f"* {describe_call(item)}", "cyan")
-        elif kind == "item.completed" and item.get("diff"):
-            self.end_line()
-            self.diff(printable(item["diff"]))
         elif kind == "item.completed" and "tool" in item:
-            lines = [line for line in field(item, "output", str).strip().split("\n") if not line.startswith("[sandbox")]
-            if item["tool"] in ("read", "ls", "glob", "grep") and item.get("success"):
-                lines = [plural(len(lines), "line")]
-            elif not any(lines):
-                lines = ["ok" if item.get("success") else "failed"]
-            if len(lines) > 8:
-                lines = [*lines[:3], f"... {len(lines) - 7} more lines", *lines[-4:]]
-            for line in lines:
-                self.line(f"  {shorten(line, 160)}", "dim" if item.get("success") else "red")
+            self.tool_result(item)
         elif kind == "error":
             self.line(event["message"], "yellow")
         elif kind == "user_input.requested":
@@ -22425,7 +22532,9 @@ class Chat:
     """Reads prompts and commands, and shows each turn as it goes."""
 
     def __init__(self, run: Invocation, session: TaskSession) -> None:
-        self.args, self.out, self.session = run.args, run.out, session
+        self.args = run.args
+        self.out = run.out
+        self.session = session
         self.undone = False
         self.next_command = ""  # One that was typed ahead, right after a prompt.
 

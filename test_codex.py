@@ -8904,7 +8904,9 @@ def test_the_key_reaches_no_command_event_record_or_stored_file(ws, home, backen
         record = session.run("Look around.")
     assert "unset" in model.heard("result")[0]
     assert "Incorrect API key provided: [key]" in record["summary"]
-    assert MODEL_KEY not in repr([record, session.events(), read_tree(home / ".local")])
+    # History keeps the user's own files as they are, whatever they hold.
+    stored = {name: file for name, file in read_tree(home / ".local").items() if "/contents/" not in name}
+    assert MODEL_KEY not in repr([record, session.events(), stored])
 
 
 RUN_ENDINGS = {
@@ -9457,6 +9459,13 @@ def test_any_conversation_is_made_to_fit_and_keeps_the_task_and_the_latest_promp
             assert "The task." in said and latest in said
 
 
+def test_a_correction_is_a_message_of_its_own_where_the_server_takes_that():
+    conversation = talk("Task.", step_giving("Output."))
+    conversation.alternates = False
+    conversation.correct("Again.")
+    assert [message["content"] for message in conversation.messages()] == ["Task.", None, "Output.", "Again."]
+
+
 def test_a_task_that_fills_the_window_is_not_cut_and_leaves_the_latest_output():
     conversation = talk("long " * 4000, step_giving("old" * 900), step_giving("new" * 600))
     conversation.shorten(10_000)
@@ -9811,6 +9820,14 @@ def test_the_model_and_the_user_are_told_of_an_image_that_the_server_will_not_ta
     )
 
 
+def test_the_model_and_the_user_are_told_of_an_image_that_does_not_fit(ws, model, toolbox):
+    write_tree(ws, {"a.png": PICTURE})
+    model.takes_edits = True
+    model.will(use("read", path="a.png"), "I cannot see it.")
+    assert "An image does not fit" in run_agent(toolbox(context=3000))["logs"][1]
+    assert "You cannot see this image" in model.heard("result")[0]
+
+
 class SmallWindow:
     """Scripts a model that reads file after file, on a server that counts the room for the reply too."""
 
@@ -10079,14 +10096,14 @@ def test_a_cut_empty_or_written_out_call_is_corrected_and_never_runs(ws, model, 
         (write._replace(end="cut"), "cut off"),
         (write._replace(tokens=(100, 500)), "cut off"),
         (Say("All is we", end="cut"), "cut off"),
-        (Say(), "empty"),
-        (Say(" \n"), "empty"),
+        (Say(), "reply was empty"),
+        (Say(" \n"), "reply was empty"),
         (Say('```json\n{"name": "read_file", "arguments": {"path": "a"}}\n```'), "as text"),
         (Say("<tool_call>ls</tool_call>"), "as text"),
     ):
         model.will(reply, reply, use("ls"), reply, "Done.")
         assert run_agent(box)["summary"] == "Done."
-        assert [correction in text for text in model.heard()[1:]] == [True] * 3
+        assert [text.count(correction) for text in model.heard() + model.heard("result")] == [2, 1]
         model.will(reply, reply, reply)
         assert run_agent(box)["reason"] == "unusable_replies"
     assert read_tree(ws) == {}
@@ -10094,10 +10111,10 @@ def test_a_cut_empty_or_written_out_call_is_corrected_and_never_runs(ws, model, 
 
 def test_a_loop_earns_one_warning_and_changing_results_are_no_loop(ws, model, box):
     model.will(*[use("ls"), use("glob", pattern="*")] * 3, "Stuck.")
-    assert run_agent(box)["summary"] == "Stuck." and "repeating" in model.heard()[-1]
-    assert model.heard(request=-2) == ["Fix add."]
+    assert run_agent(box)["summary"] == "Stuck." and "repeating" in model.heard("result")[-1]
+    assert "repeating" not in json.dumps(model.requests[-2])
     model.will(*[shell_call("echo x >> log && cat log")] * 7, "Done.")
-    assert run_agent(box)["summary"] == "Done." and model.heard() == ["Fix add."]
+    assert run_agent(box)["summary"] == "Done." and "repeating" not in json.dumps(model.requests[-1])
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -10159,8 +10176,8 @@ def test_the_agent_edits_with_flat_arguments_too(model, box, ws):
 
 
 def test_a_model_that_copies_our_filler_has_not_finished(model, box):
-    model.will("", codex.FILLER, "Done.")
-    assert run_agent(box)["summary"] == "Done." and model.heard("assistant") == [codex.FILLER] * 2
+    model.will(codex.FILLER, "Done.")
+    assert run_agent(box)["summary"] == "Done." and model.heard("assistant") == []
 
 
 def test_a_transcript_of_format_1_resumes(ws, model, box):

@@ -11,6 +11,7 @@ import commands
 import growth
 import history
 import limits
+import long_run
 import outlines
 import patches
 import remote
@@ -27,6 +28,7 @@ BENCHMARKS = {
     "browse": browsing.run,
     "outline": outlines.run,
     "agent": agent.run,
+    "long": long_run.run,
     "http": remote.run,
     "growth": growth.run,
     "limits": limits.run,
