@@ -3,10 +3,8 @@
 import resource
 from itertools import count
 
-from harness import OURS, Cost, Json, compare, expect, run_process, side_by_side, write_files
+from harness import INSTALLED, OURS, Cost, Json, compare, expect, run_process, side_by_side, write_files
 from model import ask, reply, say, scripted_model
-
-NAME = next(iter(OURS))
 
 
 def children_ms() -> float:
@@ -25,7 +23,7 @@ def measure(name: str) -> Cost:
 
     with scripted_model(answer) as base_url:
         before = children_ms()
-        output = run_process([*OURS[NAME], *ask(base_url), "--context", "8000", "--max-steps", name])[1]
+        output = run_process([*OURS[INSTALLED], *ask(base_url), "--context", "8000", "--max-steps", name])[1]
     expect("Read them all." in output, output[-900:])
     return Cost(children_ms() - before)
 
@@ -34,4 +32,4 @@ def run() -> None:
     """CPU time of an agent that reads 4 kB a step in an 8,000-token window"""
     write_files({f"{number}.txt": f"line of file {number:06}\n" * 200 for number in range(200)})
     costs = side_by_side(measure, ["50", "200"], runs=3)
-    compare(f"CPU: 200 steps / 50 steps, {NAME}", costs["200"].ms, costs["50"].ms, "ms", 5)
+    compare(f"CPU: 200 steps / 50 steps, {INSTALLED}", costs["200"].ms, costs["50"].ms, "ms", 5)
