@@ -36,8 +36,8 @@ from contextlib import ExitStack, closing, contextmanager, redirect_stderr, supp
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, compress, count, groupby, islice, product, takewhile
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Literal, NoReturn, Protocol, TypeVar, Union, cast
 
+TYPE_CHECKING = False  # Importing `typing` and using it would be an eighth of a client's start.
 if TYPE_CHECKING:
     import argparse
     import ast
@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     import io
     import socket
     from io import BufferedReader
+    from typing import Any, BinaryIO, Callable, Literal, NamedTuple, NoReturn, Protocol, TypeVar, Union, cast
 
 __version__ = "0.1.0"
 __all__ = [
@@ -63,9 +64,6 @@ __all__ = [
 
 # === Foundations ===
 # Errors, cancellation, text and JSON: what every other section leans on.
-
-Json = dict[str, Any]
-T = TypeVar("T")
 
 MIB = 1 << 20
 MAX_MESSAGE_BYTES = 64 * MIB
@@ -106,10 +104,27 @@ class RecordType(type):
         return record
 
 
-if TYPE_CHECKING:
-    from typing import NamedTuple
-else:
-    NamedTuple = RecordType("NamedTuple", (), {})
+class Unchecked:
+    """Stands in for a type that only a type checker looks at."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def __class_getitem__(cls, _: object) -> type:
+        return cls
+
+
+if not TYPE_CHECKING:
+    # Not by assignment, after which linters would no longer know them.
+    globals().update(dict.fromkeys(("Any", "Callable", "Literal", "TypeVar", "Union"), Unchecked))
+    NamedTuple, Protocol = RecordType("NamedTuple", (), {}), object
+
+    def cast(_: object, value: T) -> T:
+        return value
+
+
+Json = dict[str, Any]
+T = TypeVar("T")
 
 
 class Error(Exception):
@@ -1197,7 +1212,8 @@ def links_on(path: str) -> Iterator[str]:
 
 def way_to(path: str) -> list[str]:
     """Each link that an absolute path passes, and where it ends. Whoever can replace one decides what it means."""
-    return [*links_on(path), os.path.realpath(path)]
+    end = os.path.realpath(path)
+    return [end] if end == path else [*links_on(path), end]
 
 
 def start_paths(folders: Collection[str]) -> tuple[str, ...]:
@@ -13204,7 +13220,6 @@ class Processes:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.policy = settings, settings.policy
-        self.env = command_environment(settings)
         self.lock = threading.RLock()
         self.launchers: dict[tuple[str, bool], Launcher] = {}
         self.handed_over = ExitStack()  # What launchers opened. Commands use it even after their launcher has died.
@@ -13215,6 +13230,10 @@ class Processes:
         self.caches: dict[str, str] = {}
         self.scratch_dir = ""
         self.closed = False
+
+    @cached_property
+    def env(self) -> dict[str, str]:
+        return command_environment(self.settings)
 
     def scratch(self, name: str = "") -> str:
         """A private temporary folder, or one in it. Nothing there outlasts us."""
@@ -22765,8 +22784,7 @@ CACHED_START = (
     "code=marshal.loads(data) if fresh else compile(open(file,'rb').read(),file,'exec',optimize=2);del data;"
     "exec(code,dict(__name__='__main__',__file__=file,__start__=(cache,stamp,fresh,code)))"
 )
-# Isolated from the workspace's modules, without site-packages, and without the columns that only tracebacks use.
-PYTHON_FLAGS = ("-I", "-S", "-Xno_debug_ranges")
+PYTHON_FLAGS = ("-I", "-S")  # Without the workspace's modules, and without site-packages.
 
 
 def keep_bytecode(cache: str, stamp: bytes, is_fresh: bool, code: Any) -> None:
@@ -22814,7 +22832,7 @@ def start_words(settings: Settings, warn: Callable[[str], object]) -> list[str]:
     if not cause:
         return cached
     warn(f"It will start slowly, without a cache, since {cause}. See --state-dir.")
-    return [python, "-I", "-S", script]
+    return [python, *PYTHON_FLAGS, script]
 
 
 # === Client set-up ===
@@ -23087,6 +23105,8 @@ def parse_command_line(program: str, name: str, words: list[str]) -> Any:
     """Only the chosen verb gets a parser."""
     import argparse
 
+    if __name__ == "__main__":
+        vars(argparse)["_"] = str  # It has no translations, and looking for them loads all of `locale`.
     named = ((key.upper(), options) for key, options in VERBS[name].arguments.items() if key[0] != "-")
     operands = [f"[{key}]" if options.get("nargs") == "?" else key for key, options in named]
     parser = argparse.ArgumentParser(

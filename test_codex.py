@@ -954,6 +954,7 @@ HEAVY_MODULES = {
     "http",
     "socket",
     "ssl",
+    "typing",
     "urllib",
 }
 
@@ -1043,6 +1044,17 @@ def test_the_config_of_the_manual_is_read(ws):
 
 
 # === Foundations ===
+
+
+def test_a_record_is_a_named_tuple_from_its_first_use_however_often_garbage_is_collected():
+    script = f"""import gc; {IMPORT}
+gc.set_threshold(1, 1, 1)
+kinds = [kind for kind in vars(codex).values() if isinstance(kind, type) and hasattr(kind, "_fields")]
+for kind in kinds:
+    record = kind(*kind._fields)
+    assert isinstance(record, kind) and record._replace() == record == tuple(getattr(record, f) for f in kind._fields)
+print(len(kinds))"""
+    assert int(cli(program=[*QUICK[:-1], script]).stdout) > 50
 
 
 @pytest.mark.parametrize(
