@@ -11160,7 +11160,7 @@ def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
     return result
 
 
-def capabilities() -> int:
+def own_capabilities() -> int:
     with open("/proc/self/status", "rb") as file:
         return int(file.read().partition(b"CapPrm:")[2].split()[0], 16)
 
@@ -11215,7 +11215,7 @@ def enter_shared_namespaces(libc: Any, network: bool) -> None:
 
     kinds = 0x20000 | (0 if network else 0x40000000)  # NEWNS, NEWNET
     needed = 1 << 21 | (0 if network else 1 << 12)  # CAP_SYS_ADMIN, CAP_NET_ADMIN
-    if not os.geteuid() and capabilities() & needed == needed:
+    if not os.geteuid() and own_capabilities() & needed == needed:
         libc_call(libc, "unshare", kinds)
     else:
         (unshare_as_user if os.geteuid() else unshare_as_root)(libc, kinds | 0x10000000)  # NEWUSER
@@ -11432,7 +11432,7 @@ def drop_capabilities(libc: Any) -> None:
     """With them, a command could read other processes and undo the mounts. Root keeps those for others' files."""
     import struct
 
-    kept = 0 if os.geteuid() else capabilities() & 0x1B
+    kept = 0 if os.geteuid() else own_capabilities() & 0x1B
     libc_call(libc, "capset", struct.pack("Ii", 0x20080522, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
@@ -11782,7 +11782,7 @@ LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
     *(watch_command, signal_pipe, sweep, kill_children, parent_pids, become_command, restrict_sockets, restrict_files),
     *(readable_around, mount_view, guard_paths, mount_devices, mount_layers, set_mount_flag, bind_mount, mount_points),
     *(is_under, mount_overlay, enter_shared_namespaces, libc_call, remount, close_devices, drop_capabilities),
-    *(capabilities, write_id_maps, unshare_as_user, unshare_as_root, kill_unlisted_child),
+    *(own_capabilities, write_id_maps, unshare_as_user, unshare_as_root, kill_unlisted_child),
     *(start_ruleset, handled_rights, add_rules, folders_above),
 )
 BOOTSTRAP = (
@@ -12811,6 +12811,29 @@ def batch_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str:
     return f'"{shell}" /d /v:off /s /c "{" ".join(words)}"'
 
 
+def is_msys_program(path: str) -> bool:
+    """Git's bin/bash.exe only passes its command line on to usr/bin/bash.exe."""
+    folder = os.path.dirname(path)
+    folders = [folder, os.path.join(folder, "..", "usr", "bin")] if program_name(path) in SHELLS else [folder]
+    return any(os.path.exists(os.path.join(*place)) for place in product(folders, ("msys-2.0.dll", "cygwin1.dll")))
+
+
+def msys_command_line(argv: Sequence[str]) -> str:
+    """For Git's shell and its like. Given the usual quoting, they halve backslashes and expand globs a second time."""
+    words = [f'"{argv[0]}"']
+    for word in argv[1:]:
+        lead = "''" if word[1:2] == ":" else ""  # In what starts like a drive, they take no backslash for an escape.
+        words.append(lead + '"' + re.sub(r'["\\]', r"\\\g<0>", word) + '"')
+    return " ".join(words)
+
+
+def windows_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str | Sequence[str]:
+    """A program gets one line, and each kind splits it by rules of its own."""
+    if argv[0].lower().endswith((".bat", ".cmd")):
+        return batch_command_line(argv, env)
+    return msys_command_line(argv) if is_msys_program(argv[0]) else argv
+
+
 def edits_lines(terminal: int) -> bool:
     """Whether a terminal holds back what is typed until the line ends, as it does unless a program reads keys."""
     import termios
@@ -12906,7 +12929,7 @@ class WindowsChild:
     def __init__(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], streams: Sequence[int]) -> None:
         import subprocess
 
-        line = batch_command_line(argv, env) if argv[0].lower().endswith((".bat", ".cmd")) else argv
+        line = windows_command_line(argv, env)
         stdin, stdout, stderr = streams
         self.lock = threading.Lock()
         self.ended_by = 0
