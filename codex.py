@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from io import BufferedReader
     from typing import Any, BinaryIO, Callable, Literal, NamedTuple, NoReturn, Protocol, TypeVar, Union, cast
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Cancel",
     "Error",
@@ -23113,8 +23113,8 @@ def usage(program: str) -> str:
     verbs = "\n".join(f"  {name:11} {verb.help}" for name, verb in VERBS.items())
     return f"""usage: {program} VERB [OPTIONS]
 
-Safe hands on a code base for any AI agent: edits that never land in the wrong place and can be undone,
-and commands that the kernel confines where it can.
+Safe hands on a code base for any AI agent: edits that never land in the wrong place, commands that the
+kernel confines where it can, and one history that undoes both.
 
 {verbs}
 

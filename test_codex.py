@@ -928,7 +928,10 @@ def test_the_tests_follow_the_order_of_the_sections():
 
 
 def test_the_top_level_is_five_files():
-    names = {path.name for path in SOURCE.parent.iterdir() if path.name[0] != "."} - {"__pycache__"}
+    paths = os.listdir(SOURCE.parent)
+    if ".git" in paths:  # In a clone, what a user has put beside them is no part of the project.
+        paths = git(SOURCE.parent, "-c", f"safe.directory={SOURCE.parent}", "ls-files").decode().split()
+    names = {path.partition("/")[0] for path in paths if path[0] != "."} - {"__pycache__", "demo"}
     assert names == {"LICENSE", "README.md", "codex.py", "pyproject.toml", "test_codex.py"}
 
 
@@ -1021,11 +1024,15 @@ def test_the_manual_lists_every_tool_setting_verb_and_public_name():
 
 def test_the_examples_of_the_manual_run(model, ws):
     shutil.copy(SOURCE, ws)
-    start, demo = manual_examples("sh")
+    demo, start = manual_examples("sh")
     ping = b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n'
     assert json.loads(cli(start.splitlines()[0], program=["sh", "-c"], stdin=ping).stdout)["result"] == {}
     shown = cli(demo, program=["sh", "-ec"])
-    assert (shown.returncode, shown.stdout.splitlines()[2]) == (0, "5")
+    promised = re.findall("# (.*)", demo)
+    assert (
+        shown.returncode == 0 and len(promised) == 2 and all(line in shown.stdout + shown.stderr for line in promised)
+    )
+    assert (ws / "demo/.env").read_text() == "KEY=the-only-copy\n"
     broken, fix = read_tree(ws / "demo"), {"path": "calc.py", "edits": [{"oldText": "a - b", "newText": "a + b"}]}
     assert b"a - b" in broken["calc.py"][1]
     model.will(Say(calls=(("edit", fix),)), "Fixed.")
