@@ -5294,6 +5294,12 @@ def test_shell_strings_that_models_write_run_as_the_shell_would_run_them(ws, too
     assert {cmd: box.call("exec_command", {"cmd": cmd}).text.split("[sandbox:")[0] for cmd in rows} == rows
 
 
+def test_under_deny_all_the_original_text_never_runs(toolbox):
+    box = toolbox(**STRICT)
+    command = box.commands.prepare(box.workspace(), codex.Order('echo "a b"|cat # remark'), box.user, codex.Cancel())
+    assert command.argv[-1].replace("''", "") == "echo 'a b' | cat "
+
+
 def test_under_deny_all_a_refusal_names_the_token_and_another_way(ws, toolbox):
     box = toolbox(**STRICT)
     (ws / "out").symlink_to(ws.parent)
@@ -5730,6 +5736,29 @@ def test_hosts_are_asked_for_and_reach_the_proxy_of_that_command_alone(confined)
     assert "--network" in refused(confined("landlock", ask=person), "bash", command="true", hosts=["a.invalid"])
     ok(confined("namespace", network=True, ask=person), "exec_command", cmd="true", hosts=["a.invalid"])
     assert len(person.questions) == 3
+
+
+def test_a_command_is_checked_again_after_its_question(ws, toolbox, unlisted):
+    def answer_late(_):
+        write_tree(ws, {"sub/.git/HEAD": ""})
+        return "once"
+
+    assert "history has not saved" in refused(toolbox(ask=answer_late), "bash", command="gadget; rm -rf sub")
+
+
+def test_only_the_user_who_started_a_session_can_answer_its_question(ws, toolbox, model, unlisted):
+    model.will(shell_call("gadget > out"), "Done.")
+    box, person = toolbox(ask=True), Person("no")
+    starter, stranger = codex.new_user(lambda question, _: person(question)), codex.new_user(lambda *_: "once")
+
+    def call(tool, user, **arguments):
+        return box.call(f"codex_session_{tool}", arguments, user=user).text
+
+    session = {"sessionId": json.loads(call("start", starter, instructions="Go.", mode="workspace_write"))["sessionId"]}
+    request_id = re.search(r"request_\w+", call("events", stranger, **session))[0]
+    assert "Only the user" in call("send", starter, text="once", requestId=request_id, **session)
+    assert "did not allow" in call("events", starter, **session)
+    assert len(person.questions) == 1 and not (ws / "out").exists()
 
 
 def test_an_agents_question_goes_to_whoever_started_it(toolbox, model, unlisted):
@@ -12751,7 +12780,7 @@ def test_over_http_a_grant_and_an_answer_belong_to_one_client(serve_remote, unli
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
-def test_a_sessions_question_reaches_the_user_and_the_calling_model_cannot_answer_it(ws, model, unlisted, mode):
+def test_a_sessions_question_reaches_the_user_during_a_poll(ws, model, unlisted, mode):
     model.will(shell_call("gadget > out"), "Done.")
     argv = [*QUICK, "serve-mcp", "--ask", "--tools", "sessions"]
     with official_client("python", mode, argv=argv, answers=["once"]) as client:
