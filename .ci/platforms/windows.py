@@ -48,7 +48,8 @@ def the_mode_that_a_name_suggests_is_no_change(project, server):
 
 
 def npm_is_found(project, server):
-    assert re.match(r"\d+\.\d+", server.shell("npm --version"))
+    text = server.shell("npm --version")
+    assert re.search(r"(?m)^\d+\.\d+\.\d+\s*$", text), text
     server.expect("its own syntax", "bash", command="npm run '%PATH%'", error=True)
 
 
