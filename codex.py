@@ -2505,6 +2505,7 @@ BRACKET = r"[(){}\[\]\x1c-\x1e]"
 ANGLE_BRACKET = r"<(?<!<<)(?<!operator<)(?![<=])(?:(?<=\w<)|(?<=template <)|(?! ))|>(?<![=-]>)|;"
 AFTER_SIGNATURE = r"(?<==>)|\s=\s(?!0|default|delete)|\swhere\s|\s:\s[\w:]+(?:<>)?(?:\(\)|\{\}[,\s])"
 ONE_LINER = r"[\s;)]end\s*$|\bdef [^\s(]+(?:\([^()]*\) ?| )=\s"  # Ruby has these two.
+PYTHON_TOP = r"(?m)^(?:def|async|class)\b"
 BODY_PLACES: dict[DefinitionKind, Standing] = {"type": "type", "module": "top"}
 
 
@@ -2774,22 +2775,22 @@ def by_brackets(source: MaskedText, cancel: Cancel) -> Iterator[Extent]:
                 pending.append((at + 1, pairs[at], places.get(at, "code" if code[at] == "{" else "list")))
 
 
-def ranked_lines(source: MaskedText) -> Iterator[tuple[int, int, int, int]]:
+def ranked_lines(source: MaskedText, begin: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
     """Each line that counts: its rank, and where it starts, its words start, and it ends."""
-    for line in re.finditer(source.language.rank, source.code):
+    for line in re.compile(source.language.rank).finditer(source.code, begin, stop):
         # Markdown's other kind of heading is underlined, with = for the first level and - for the second.
         rank = len(line["rank"].expandtabs()) if line["rank"] is not None else 1 if line["first"] else 2
         yield rank, line.start(), line.end(), source.code.index("\n", line.end())
 
 
-def by_rank(source: MaskedText) -> Iterator[Extent]:
+def by_rank(source: MaskedText, begin: int, stop: int) -> Iterator[Extent]:
     """For languages that nest by indentation or by the level of a heading."""
     code, language = source.code, source.language
     decorator, goes_on = re.compile(language.decorator).match, re.compile(language.goes_on).match
     closer = re.compile(language.closer or "(?!)").match
     unclosed: list[tuple[int, Extent]] = []
     lead = None
-    for rank, margin, start, end in ranked_lines(source):
+    for rank, margin, start, end in ranked_lines(source, begin, stop):
         if goes_on(code, start):
             continue
         while unclosed and unclosed[-1][0] >= rank and not language.closer:
@@ -2810,7 +2811,7 @@ def by_rank(source: MaskedText) -> Iterator[Extent]:
             else:
                 unclosed.append((rank, found))
         lead = None
-    end = last_code(code, len(code))
+    end = last_code(code, stop)
     yield from (found._replace(end=end) for _, found in unclosed)
 
 
@@ -2889,7 +2890,7 @@ def outline(filename: str, text: str, cancel: Cancel | None = None) -> Outline |
             where = f" at line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
             version = "{}.{}".format(*sys.version_info)
             caveat = f"Python {version} cannot parse it{where}, so this goes by indentation"
-    found = by_brackets(source, cancel or Cancel()) if language.separator else by_rank(source)
+    found = by_brackets(source, cancel or Cancel()) if language.separator else by_rank(source, 0, len(source.code))
     definitions = nest_definitions(source, [*source.macros, *found])
     if not source.sound:
         caveat = "its brackets or quotes do not seem to pair up, so definitions may be missing or end wrongly"
@@ -2917,11 +2918,25 @@ def definition_around(definitions: Sequence[Definition], line: int) -> Definitio
     return next((one for one in reversed(definitions) if one.first <= line <= one.last), None)
 
 
-def enclosing_names(filename: str, data: bytes, lines: Iterable[int]) -> list[str]:
-    """For each line, the name of the definition around it, or nothing."""
-    found = outline(filename, as_latin1(decode_saved(data))) if len(data) <= MAX_NAMED_CHARS else None
-    around = (definition_around(found.definitions if found else (), line) for line in lines)
-    return [one.name if one else "" for one in around]
+def definitions_around(filename: str, text: str, lines: Sequence[int], cancel: Cancel) -> list[Definition | None]:
+    """For each of some lines, the innermost definition that holds it."""
+    if lines and language_of(filename, text) is PYTHON:
+        # Parsing each file that has a match would double the time of a grep, so only the stretch in question is read.
+        source = MaskedText(text, PYTHON)
+        tops = [0, *(top.start() for top in re.finditer(PYTHON_TOP, source.code)), len(source.code)]
+        low, high = (source.line_start(min(line, source.line_count)) + 1 for line in (min(lines), max(lines)))
+        # One more definition each way, since decorators and comments stand above their own.
+        begin = tops[max(bisect_left(tops, low) - 2, 0)]
+        stop = tops[min(bisect_left(tops, high) + 1, len(tops) - 1)]
+        definitions = nest_definitions(source, by_rank(source, begin, stop))
+    else:
+        definitions = (outline(filename, text, cancel) or Outline([])).definitions
+    return [definition_around(definitions, line) for line in lines]
+
+
+def enclosing_names(filename: str, data: bytes, lines: Sequence[int]) -> list[str]:
+    text = as_latin1(decode_saved(data)) if len(data) <= MAX_NAMED_CHARS else ""
+    return [one.name if one else "" for one in definitions_around(filename, text, lines, Cancel())]
 
 
 # === Patch parsing ===
@@ -15066,15 +15081,12 @@ def definition_note(hits: Sequence[Hit], cancel: Cancel) -> str:
     path, lines = hits[0].path, hits[0].lines
     if sum(map(len, lines)) > MAX_NAMED_CHARS:
         return f"[{path} is too large for its definitions to be named here. Use read with outline.]"
-    found = outline(path, "\n".join(lines), cancel)
+    # A long line may hold many definitions, and its number does not tell which is meant.
+    matched = [hit.row + 1 for hit in hits if len(lines[hit.row]) <= 4 * MAX_LINE_CHARS]
     lines_in: dict[Definition, list[str]] = {}
-    for hit in hits:
-        # A long line may hold many definitions, and its number does not tell which is meant.
-        around = (
-            found and len(lines[hit.row]) <= 4 * MAX_LINE_CHARS and definition_around(found.definitions, hit.row + 1)
-        )
+    for line, around in zip(matched, definitions_around(path, "\n".join(lines), matched, cancel)):
         if around:
-            lines_in.setdefault(around, []).append(str(hit.row + 1))
+            lines_in.setdefault(around, []).append(str(line))
     parts = [f"{', '.join(numbers)} in {one.name} ({one.line}-{one.last})" for one, numbers in lines_in.items()]
     return f"[{path}: {'; '.join(parts)}]" if parts else ""
 
@@ -15958,10 +15970,10 @@ def input_notes(tool: Tool, given: Any, refused: bool) -> Iterator[str]:
         inputs = ", ".join(param.name for param in tool.params) or "none"
         yield f"Ignored input: {names}. The inputs of {tool.name} are: {inputs}."
     if tool.effect == "reads" and isinstance(given, dict):  # A command's time limit is told when it is reached.
+        values = respelled(given)
         for param in tool.params:
-            value = str(respelled(given).get(plain_key(param.name)))
-            is_whole_number = re.fullmatch(r"-?[1-9][0-9]{0,17}|0", value)
-            if param.bounds and is_whole_number and (param.name, int(value)) != ("offset", 0):
+            value = str(values.get(plain_key(param.name), "")) if param.bounds else ""
+            if value and re.fullmatch(r"-?[1-9][0-9]{0,17}|0", value) and (param.name, int(value)) != ("offset", 0):
                 if (used := read_value(param, value)) != int(value):
                     yield f"{param.name}={value} is out of bounds, so {used} was used."
 
@@ -19829,13 +19841,13 @@ def advertised_place(box: Toolbox, workspace: Workspace, path: str) -> Workspace
 
 def readable_place(call: Call, path: str) -> tuple[Workspace, str]:
     """The workspace and the path in it, or else the place outside it that a reading tool may reach."""
-    box, workspace = call.box, call.workspace()
     try:
         found = place_of(call, path, "read")
         found[0].locate(found[1])
     except Error as error:
         if error.code != "outside_workspace":
             raise
+        box, workspace = call.box, call.workspace()
         absolute = real_path(path, workspace.root)
         if place := advertised_place(box, workspace, absolute):
             return place, absolute

@@ -2163,6 +2163,14 @@ def test_a_signature_is_one_line_without_comments_or_body(filename, text, signat
     assert [one.signature for one in codex.outline(filename, text).definitions] == [signature]
 
 
+def test_the_quick_way_to_the_definition_around_a_line_agrees_with_the_outline():
+    text = Path(shlex.__file__).read_text(encoding="utf-8") + "\n# Why.\n@a\ndef last():\n    pass"
+    definitions = codex.outline("a.py", text).definitions
+    for line in range(1, text.count("\n") + 3):
+        quick = codex.definitions_around("a.py", text, [line], codex.Cancel())
+        assert quick == [codex.definition_around(definitions, line)], line
+
+
 def test_minified_code_is_outlined():
     text = '!function(){function a(b){return b<1?/}/:"{"}class C{m(){}static n(){}}var d=()=>{},e=function(){}}();'
     assert [name for name, _, _ in spans_of("a.min.js", text)[0]] == ["a", "C", "C.m", "C.n", "d", "e"]
