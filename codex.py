@@ -19230,6 +19230,8 @@ class RuntimePool:
 # One verified thread as a session's backend. The sandbox is set when the thread starts or resumes, and never on a
 # turn, where it would replace the verified one for good.
 
+SETTLE_SECS = 5
+
 
 class CodexOptions(NamedTuple):
     """The keywords of `open_session` that only the Codex backend takes."""
@@ -19378,6 +19380,20 @@ class TurnWatch:
         with self.lock:
             if not cancel.cancelled:
                 self.end()
+
+    def outlast(self, end_commands: Callable[[], object]) -> None:
+        """Codex may list a command late, or call it gone before it has died. So go on until the files rest."""
+        self.lingering.set()
+        end_commands()
+        deadline, watch = time.monotonic() + SETTLE_SECS, self.watch
+        while watch and time.monotonic() < deadline:
+            watch.look(Cancel())
+            seen = len(watch.entries)
+            time.sleep(RESTLESS_SECS)
+            watch.look(Cancel())
+            if len(watch.entries) == seen:
+                return
+            end_commands()
 
     def end(self, unheard: bool = False) -> None:
         """With `unheard`, the turn may have done things that were never reported."""
@@ -19534,7 +19550,7 @@ class CodexAgent:
 
     def end_commands(self) -> None:
         try:
-            self.clean_terminals()
+            self.watch.outlast(self.clean_terminals)
         finally:
             self.watch.end(unheard=True)
 

@@ -4474,7 +4474,7 @@ class Wanderer:
         self.restart()
 
     def restart(self):
-        self.box = self.toolbox(allow="*", tools="bash,write,undo,show_changes")
+        self.box = self.toolbox(allow="*", tools="bash,read,write,undo,show_changes")
 
     def files(self):
         return {path: entry for path, entry in read_tree(self.ws).items() if not stat.S_ISDIR(entry[0])}
@@ -4501,7 +4501,9 @@ class Wanderer:
         self.ours(lambda: sh(self.box, self.script()))
 
     def edit(self):
-        self.ours(lambda: ok(self.box, "write", path=self.path(), content=f"ours{next(self.numbers)}\n"))
+        path = self.path()
+        self.box.call("read", {"path": path})  # `write` refuses to replace what its client has not seen.
+        self.ours(lambda: ok(self.box, "write", path=path, content=f"ours{next(self.numbers)}\n"))
 
     def killed_command(self):
         def act():
@@ -4741,7 +4743,7 @@ def test_the_only_copy_stays_when_the_loss_is_spread_over_entries(ws, free, monk
     monkeypatch.setattr(codex, "MAX_SAVED_FILE_BYTES", 1000)
     plant(ws, {"huge": "x" * 2000})
     if way == "polled":
-        free.call("exec_command", {"cmd": "head -c 9 huge > copy; echo '>'; read x; cat huge > copy; rm huge"})
+        free.call("exec_command", {"cmd": "head -c 9 huge > copy; printf '> '; read x; cat huge > copy; rm huge"})
         type_into(free, "\n", closeStdin=True)
         assert "cannot bring back: huge" in refused(free, "undo")
     elif way == "two commands":
@@ -7048,7 +7050,7 @@ def test_no_descendant_outlives_its_command(ws, confined, level, ending):
 def test_a_time_limit_keeps_the_output_and_ends_every_descendant(ws, box):
     write_tree(ws, {"family.sh": FAMILY_SCRIPT})
     text = refused(box, "bash", command="sh family.sh", timeout=2)
-    assert text.startswith("ready\n") and text.endswith("Command timed out after 2 seconds")
+    assert text.startswith("ready\n") and "Command timed out after 2 seconds\nChanged: pids\n" in text
     assert not any(map(is_running, family_pids(ws)))
 
 
@@ -13090,7 +13092,7 @@ def test_help_names_every_verb_and_setting():
         ("call ls {", 1, "Invalid JSON"),
         ("call ls []", 1, "expected an object"),
         ("call read", 1, "missing field `path`"),
-        ("exec -- rm file", 126, "is in denylist"),
+        ("exec -- dd if=file", 126, "is in denylist"),
         ("exec --timeout 0.2 -- sleep 600", 124, "timed out after 0.2 s"),
     ],
 )
