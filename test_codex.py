@@ -8957,7 +8957,7 @@ def test_the_key_reaches_no_command_event_record_or_stored_file(ws, home, backen
     write_tree(ws, {"settings.txt": f"key = {MODEL_KEY}\n"})
     refusal = Http(400, {"error": {"message": f"Incorrect API key provided: {MODEL_KEY}"}})
     model.will(shell_call("python3 -c \"import os; print(os.getenv('CODEX_API_KEY', 'un' + 'set'))\""))
-    model.will(shell_call("cat settings.txt"), refusal)
+    model.will(shell_call("cat settings.txt")._replace(text=f"Your key is {MODEL_KEY}."), refusal)
     with codex.open_session(toolbox(), mode="workspace_write", backend=backend) as session:
         record = session.run("Look around.")
     assert "unset" in model.heard("result")[0]
