@@ -2882,6 +2882,8 @@ def outline(filename: str, text: str, cancel: Cancel | None = None) -> Outline |
         return None
     if len(text) > MAX_OUTLINE_CHARS:
         return Outline([], f"it is over {MAX_OUTLINE_CHARS // MIB} MiB, too large to outline")
+    if "\r" in text.rstrip() and "\n" not in text:
+        return Outline([], "its lines end in CR alone, which these tools do not take for a line end")
     source, caveat = MaskedText(text, language), ""
     if language is PYTHON and len(text) <= MAX_AST_CHARS:
         try:

@@ -2171,6 +2171,11 @@ def test_the_quick_way_to_the_definition_around_a_line_agrees_with_the_outline()
         assert quick == [codex.definition_around(definitions, line)], line
 
 
+def test_lines_that_end_in_cr_alone_are_not_taken_for_one_definition():
+    spans, caveat = spans_of("a.py", "class A:\r    def f(self): pass\r")
+    assert not spans and "CR alone" in caveat
+
+
 def test_minified_code_is_outlined():
     text = '!function(){function a(b){return b<1?/}/:"{"}class C{m(){}static n(){}}var d=()=>{},e=function(){}}();'
     assert [name for name, _, _ in spans_of("a.min.js", text)[0]] == ["a", "C", "C.m", "C.n", "d", "e"]
