@@ -2964,9 +2964,19 @@ MAX_EDITS = 200
 Form = Literal["diff", "envelope", "blocks"]
 Action = Literal["update", "create", "delete", "move", "copy"]
 Split = tuple[list[str], list[str]]  # A block's old and new lines.
+# Lines that belong to a patch which cannot be applied, so that skipping them as prose would drop a change.
+STRAY_LINES = {
+    r"diff --(?:cc|combined) |@@@ ": "combined diffs of a merge cannot be applied. Diff against one parent.",
+    r"Binary files .* differ": "a binary change has no data. Make the patch with git diff --binary.",
+    r"\*\*\* (?:Add|Update|Delete) File: ": "this operation is outside *** Begin Patch and *** End Patch.",
+    BLOCK_CLOSE: "this REPLACE marker has no <<<<<<< SEARCH line before it.",
+    HUNK_HEADER: "this hunk has no file. Put '--- a/PATH' and '+++ b/PATH' lines before it.",
+}
 
 
 class Hunk(NamedTuple):
+    """One run of changed lines with its context, and all that the patch says of its place."""
+
     lines: list[str]  # Each starts with " ", "-" or "+".
     start: int | None = None  # Where the old side is said to be, counted from 0.
     new_start: int | None = None
@@ -3004,6 +3014,8 @@ class Edit(NamedTuple):
 
 
 class Patch(NamedTuple):
+    """A whole patch, read, with the leniencies that reading it took."""
+
     edits: list[Edit]
     notes: list[str]
 
@@ -3147,6 +3159,28 @@ def counted_length(body: list[str], old_count: int, new_count: int) -> int | Non
     return len(body) if old_count == new_count == 0 else None
 
 
+def stated_transfer(headers: dict[str, str]) -> Edit | None:
+    for word in "rename", "copy":
+        if f"{word} from" in headers and f"{word} to" in headers:
+            source, target = (unquote_name(headers[f"{word} {end}"]) for end in ("from", "to"))
+            return Edit("diff", "copy" if word == "copy" else "move", (target,), source)
+    return None
+
+
+def implied_move(old: str, new: str) -> Edit:
+    """A model's rename has just "--- a/old" and "+++ b/new". But "a/f.orig" is the copy that was compared."""
+    is_backup = re.fullmatch(re.escape(new) + r"(?:\.orig|\.old|\.bak|~)", old)
+    return Edit("diff", "update", (new,)) if is_backup else Edit("diff", "move", (new,), old)
+
+
+def list_start(lines: list[str]) -> int:
+    """Where the empty lines, list items and rules at the end of some lines begin."""
+    first = len(lines)
+    while first and (not lines[first - 1] or re.match(r"- \S|---+$", lines[first - 1])):
+        first -= 1
+    return first
+
+
 class PatchParser:
     """Reads a text from top to bottom, once. It gives every edit in it, or raises: it never gives only some."""
 
@@ -3208,18 +3242,17 @@ class PatchParser:
             self.skip_mail_message()
         elif re.match(r"commit [0-9a-f]{40}", line):
             self.series += 1
-        elif re.match(r"diff --(?:cc|combined) |@@@ ", line):
-            self.fail("combined diffs of a merge cannot be applied. Diff against one parent.")
-        elif re.match(r"\*{15}", line) and self.peek(1).startswith("*** "):
+        elif fault := next((fault for pattern, fault in STRAY_LINES.items() if re.match(pattern, line)), None):
+            self.fail(fault)
+        else:
+            self.remark_on(line)
+        self.at += 1
+
+    def remark_on(self, line: str) -> None:
+        """Say what a line of prose hints at: a change that the patch names, but does not hold."""
+        following = self.peek(1)
+        if re.match(r"\*{15}", line) and following.startswith("*** "):
             self.fail("context diffs (diff -c) are not supported. Use diff -u.")
-        elif re.match(r"Binary files .* differ", line):
-            self.fail("a binary change has no data. Make the patch with git diff --binary.")
-        elif re.match(r"\*\*\* (?:Add|Update|Delete) File: ", line):
-            self.fail("this operation is outside *** Begin Patch and *** End Patch.")
-        elif re.match(BLOCK_CLOSE, line):
-            self.fail("this REPLACE marker has no <<<<<<< SEARCH line before it.")
-        elif re.match(HUNK_HEADER, line):
-            self.fail("this hunk has no file. Put '--- a/PATH' and '+++ b/PATH' lines before it.")
         elif re.match(OPENER, f"{line.lstrip(chr(0))}\n{self.peek(1).lstrip(chr(0))}"):
             if not self.series and ">" not in line.partition("-")[0]:  # Only mails and logs quote other patches.
                 self.fail("this patch is not indented like the rest. Start all of them in the same column.")
@@ -3228,11 +3261,8 @@ class PatchParser:
             self.notes.append(f"'{shorten(line)}' has no content, so it was skipped; use diff -N")
         elif line.startswith("Property changes on: ") and self.peek(1).startswith("____"):
             self.skip_properties()
-        elif (
-            line.startswith("Index: ") and self.peek(1).startswith("====") and self.peek(2)[:4] not in ("--- ", "diff")
-        ):
+        elif line.startswith("Index: ") and following.startswith("====") and self.peek(2)[:4] not in ("--- ", "diff"):
             self.notes.append(f"'{shorten(line)}' may have no content, as for an empty or binary file: check it")
-        self.at += 1
 
     def skip_properties(self) -> None:
         """Subversion prints "+*" and the like for properties, which are not lines of the file."""
@@ -3270,20 +3300,28 @@ class PatchParser:
             self.at += 1
         return headers
 
-    def section(self) -> None:
-        command = self.lines[self.at - 1] if self.at else ""  # Such as "diff -ruN old/f new/f".
-        from_diff = command.startswith("diff -") and bool(re.search(r" -\w*r", command)) and "\t" in self.peek()
-        headers = self.git_headers()
-        index = re.match(r"([0-9a-f]+)\.\.([0-9a-f]+)(?: (\d+))?", headers.get("index", ""))
+    def section_mode(self, headers: dict[str, str], index_mode: str | None) -> int:
+        """The mode that a section asks for, or 0. The one on an index line is no request, but it tells of a link."""
         stated = [headers.get(key, "").strip() for key in ("new mode", "new file mode", "deleted file mode")]
-        mode = next(filter(None, stated), "") or (index and index[3]) or "0"
+        mode = next(filter(None, stated), "") or index_mode or "0"
         if mode == "160000":
             self.fail("submodule changes cannot be applied. Use git submodule.")
         if not re.fullmatch("0|100[0-7]{3}|120000", mode):
             self.fail(f"'{shorten(mode, 20)}' is not a file mode.")
-        edit = self.section_names(headers)._replace(mode=int(mode, 8), series=self.series)
+        return int(mode, 8) if any(stated) or mode == "120000" else 0
+
+    def section_head(self, headers: dict[str, str], from_diff: bool) -> Edit:
+        index = re.match(r"([0-9a-f]+)\.\.([0-9a-f]+)(?: (\d+))?", headers.get("index", ""))
+        mode = self.section_mode(headers, index[3] if index else None)
         blob_ids = (index[1], index[2]) if index else ("", "")
-        edit = edit._replace(blob_ids=blob_ids, from_git=bool(headers), from_diff=from_diff)
+        edit = self.section_names(headers)._replace(mode=mode, series=self.series)
+        return edit._replace(blob_ids=blob_ids, from_git=bool(headers), from_diff=from_diff)
+
+    def section(self) -> None:
+        command = self.lines[self.at - 1] if self.at else ""  # Such as "diff -ruN old/f new/f".
+        from_diff = command.startswith("diff -") and bool(re.search(r" -\w*r", command)) and "\t" in self.peek()
+        headers = self.git_headers()
+        edit = self.section_head(headers, from_diff)
         lacks_content = False
         if self.peek() == "GIT binary patch":
             edit = edit._replace(binary=self.binary())
@@ -3300,15 +3338,11 @@ class PatchParser:
         edited = headers.get("similarity index", "100%") != "100%" and not self.peek().startswith("Binary files ")
         if (lacks_content or edited) and not (edit.hunks or edit.binary):
             self.truncated(f"there is no hunk for {edit.names[0]}")
-        if not any(stated) and not stat.S_ISLNK(edit.mode):
-            edit = edit._replace(mode=0)  # The mode on an index line is no request to change it.
         self.edits.append(edit)
 
     def section_names(self, headers: dict[str, str]) -> Edit:
-        for word in "rename", "copy":
-            if f"{word} from" in headers and f"{word} to" in headers:
-                source, target = (unquote_name(headers[f"{word} {end}"]) for end in ("from", "to"))
-                return Edit("diff", "copy" if word == "copy" else "move", (target,), source)
+        if transfer := stated_transfer(headers):
+            return transfer
         git_old, git_new = old, new = split_git_names(headers.get("diff --git", ""))
         created, deleted = "new file mode" in headers, "deleted file mode" in headers
         if self.at_own_header(headers):
@@ -3317,13 +3351,11 @@ class PatchParser:
             old, new = unquote_name(self.peek()[4:]), unquote_name(self.peek(1)[4:])
             if git_old and old in (git_old, NO_FILE) and new in (git_new, NO_FILE):
                 old, new = git_old, git_new
-        if not old or not new or (created and deleted):
+        if "" in (old, new) or (created and deleted):
             self.fail("cannot tell which file this section is for.")
         action: Action = "create" if created else "delete" if deleted else "update"
         if action == "update" and (old[:2], new[:2]) == ("a/", "b/") and old[2:] != new[2:]:
-            # A model's rename has just "--- a/old" and "+++ b/new". But "a/f.orig" is the copy that was compared.
-            is_backup = re.fullmatch(re.escape(new[2:]) + r"(?:\.orig|\.old|\.bak|~)", old[2:])
-            return Edit("diff", "update", (new[2:],)) if is_backup else Edit("diff", "move", (new[2:],), old[2:])
+            return implied_move(old[2:], new[2:])
         names = name_readings(old, new)
         if headers and old == git_old and new == git_new:
             names = (new,) if old == new else names[:1]  # Git gave both names, which shows whether they have prefixes.
@@ -3416,9 +3448,7 @@ class PatchParser:
             self.truncated("its last hunk stops short of its line counts")
         self.check_end(fits=False, padded=len(kept) < len(body))
         # A list after an empty line reads as context and removed lines. Only the file can tell which it is.
-        first = len(kept)
-        while first and (not kept[first - 1] or re.match(r"- \S|---+$", kept[first - 1])):
-            first -= 1
+        first = list_start(kept)
         if self.fence is None and first < len(kept) and not kept[first] and length in (None, first):
             hunk = hunk._replace(spare=len(kept) - first)
         note = "line counts were wrong; the hunks' lines were used"
@@ -3698,13 +3728,17 @@ def diff_lines(old: list[str], new: list[str]) -> list[str]:
     """Both texts as one list, each line behind " ", "-" or "+"."""
     head, tail = common_ends(old, new)
     a, b = old[head : len(old) - tail], new[head : len(new) - tail]
-    pairs, i, j = [], 0, 0
+    pairs = []
+    i = 0
+    j = 0
     for x, y in [*(landmarks(a, b) if len(a) + len(b) > 200 else []), (len(a), len(b))]:
         if x > i and y > j:
             pairs += [(i + p, j + q) for p, q in shortest_edit(a[i:x], b[j:y])]
         pairs.append((x, y))
         i, j = x + 1, y + 1
-    out, i, j = [" " + line for line in old[:head]], 0, 0
+    out = [" " + line for line in old[:head]]
+    i = 0
+    j = 0
     for x, y in pairs:
         if x > i or y > j:
             out += ["-" + line for line in a[i:x]] + ["+" + line for line in b[j:y]]
@@ -3761,7 +3795,9 @@ def diff_stretches(old: bytes, new: bytes) -> Iterator[Stretch]:
         start += start > i
         if (skipped := old.count(b"\n", i, start)) > len(IN_STEP):
             yield stretch._replace(lines=stretch.lines + context_from(old, i))
-            i, j, old_row, new_row = start, j + start - i, old_row + skipped, new_row + skipped
+            i, j = start, j + start - i
+            old_row += skipped
+            new_row += skipped
             stretch = Stretch(old_row, new_row, [])
         window = Hunk(diff_window(old, new, i, j))
         stretch.lines.extend(window.lines)
@@ -3796,7 +3832,9 @@ def diffable(data: bytes) -> bytes:
     """A text as UTF-8, with a hash in place of most of any line that is too long to show."""
     data = to_bytes(decode_saved(data)) if marked_encoding(data) else data
     pieces: list[bytes | memoryview] = []
-    view, done, at = memoryview(data), 0, 0
+    view = memoryview(data)
+    done = 0
+    at = 0
     while len(data) - at > MAX_DIFF_LINE_BYTES:
         if (end := data.rfind(b"\n", at, at + MAX_DIFF_LINE_BYTES)) < 0:
             end = data.find(b"\n", at) % (len(data) + 1)
@@ -3826,28 +3864,35 @@ def git_mode(blob: Blob) -> str:
     return "120000" if stat.S_ISLNK(blob.mode) else "100755" if blob.mode & 0o100 else "100644"
 
 
+def mode_lines(before: Blob | None, after: Blob | None) -> str:
+    if before and after:
+        if git_mode(before) != git_mode(after):
+            return f"old mode {git_mode(before)}\nnew mode {git_mode(after)}\n"
+        return "index 0000000..0000000 120000\n" if stat.S_ISLNK(before.mode) and before != after else ""
+    only = before or after
+    return f"{'deleted' if before else 'new'} file mode {git_mode(only)}\n" if only else ""
+
+
+def content_lines(old: bytes, new: bytes, old_name: str, new_name: str) -> str:
+    if old == new:
+        return ""
+    if any(b"\0" in side[:8000] and not marked_encoding(side) for side in (old, new)):
+        return f"Binary files {old_name} and {new_name} differ\n"
+    return "".join([f"--- {old_name}\n+++ {new_name}\n", *render_hunks(diffable(old), diffable(new))])
+
+
 def render_change(change: Change, source: str = "") -> str:
     """One file's section of a git diff. `source` is the path that it was moved from."""
     before, after = file_only(change.before), file_only(change.after)
     if before and after and stat.S_IFMT(before.mode) != stat.S_IFMT(after.mode):
         return render_change(change._replace(after=None)) + render_change(change._replace(before=None))
-    old, new = quote_name(f"a/{source or change.path}"), quote_name(f"b/{change.path}")
-    out = []
-    if before and after and git_mode(before) != git_mode(after):
-        out.append(f"old mode {git_mode(before)}\nnew mode {git_mode(after)}\n")
-    elif (only := before or after) and not (before and after):
-        out.append(f"{'deleted' if before else 'new'} file mode {git_mode(only)}\n")
-    elif before and stat.S_ISLNK(before.mode) and before != after:
-        out.append("index 0000000..0000000 120000\n")
+    old_name, new_name = quote_name(f"a/{source or change.path}"), quote_name(f"b/{change.path}")
+    head = mode_lines(before, after)
     if source:
-        out.append(f"rename from {quote_name(source)}\nrename to {quote_name(change.path)}\n")
-    data = [blob.data if blob else b"" for blob in (before, after)]
-    names = (old if before else NO_FILE, new if after else NO_FILE)
-    if data[0] != data[1] and any(b"\0" in side[:8000] and not marked_encoding(side) for side in data):
-        out.append(f"Binary files {names[0]} and {names[1]} differ\n")
-    elif data[0] != data[1]:
-        out += [f"--- {names[0]}\n+++ {names[1]}\n", *render_hunks(*map(diffable, data))]
-    return f"diff --git {old} {new}\n" + "".join(out) if out else ""
+        head += f"rename from {quote_name(source)}\nrename to {quote_name(change.path)}\n"
+    old, new = (blob.data if blob else b"" for blob in (before, after))
+    content = content_lines(old, new, old_name if before else NO_FILE, new_name if after else NO_FILE)
+    return f"diff --git {old_name} {new_name}\n{head}{content}" if head or content else ""
 
 
 def count_lines(diff: str) -> tuple[int, int]:
@@ -4281,6 +4326,22 @@ class StandIn(NamedTuple):
     refused: bool
 
 
+def stand_ins_within(stretch: list[str], diff_length: int) -> Iterator[StandIn]:
+    lost = sum({"-": 1, "+": -1}[line[0]] for line in stretch if line[0] != " " and is_code(line[1:]))
+    new = [line[1:] for line in stretch if line[0] != "-"]
+    added = {line[1:] for line in stretch if line[0] == "+"}
+    for above, line, below in zip(["", *new], new, [*new[1:], ""]):
+        if line in added and (remark := remark_in(line)):
+            # A real comment comes with the code or the paragraph that it belongs to.
+            in_paragraph = any(other.strip()[:2] == line.strip()[:2] for other in (above, below))
+            alone = remark[1] and not in_paragraph and not (below in added and is_code(below))
+            least_lost = {"sure": -diff_length, "likely": 1, "possible": 3} if alone else {"sure": 1, "likely": 12}
+            wording = wording_of(remark[0])
+            refused = wording in least_lost and lost >= least_lost[wording]
+            if refused or (alone and lost > 0):
+                yield StandIn(line.strip(), lost, refused)
+
+
 def stand_ins(lines: list[str]) -> Iterator[StandIn]:
     """The remarks that a diff puts in the place of code."""
     if not any(line[0] == "+" and remark_in(line[1:]) for line in lines):
@@ -4288,19 +4349,7 @@ def stand_ins(lines: list[str]) -> Iterator[StandIn]:
     if not any(line[0] == "-" and is_code(line[1:]) for line in lines):
         return
     for stretch in changed_stretches(lines):
-        lost = sum({"-": 1, "+": -1}[line[0]] for line in stretch if line[0] != " " and is_code(line[1:]))
-        new = [line[1:] for line in stretch if line[0] != "-"]
-        added = {line[1:] for line in stretch if line[0] == "+"}
-        for above, line, below in zip(["", *new], new, [*new[1:], ""]):
-            if line in added and (remark := remark_in(line)):
-                # A real comment comes with the code or the paragraph that it belongs to.
-                in_paragraph = any(other.strip()[:2] == line.strip()[:2] for other in (above, below))
-                alone = remark[1] and not in_paragraph and not (below in added and is_code(below))
-                least_lost = {"sure": -len(lines), "likely": 1, "possible": 3} if alone else {"sure": 1, "likely": 12}
-                wording = wording_of(remark[0])
-                refused = wording in least_lost and lost >= least_lost[wording]
-                if refused or (alone and lost > 0):
-                    yield StandIn(line.strip(), lost, refused)
+        yield from stand_ins_within(stretch, len(lines))
 
 
 def has_line_numbers(text: Text, added: list[str]) -> bool:
@@ -4346,7 +4395,9 @@ MAX_SKIPPED_LINES = 40
 # What each slip costs an alignment. Leaving lines out is the commonest, and a long omission is still one slip.
 OMITTED_COST, FURTHER_OMITTED_COST = 45, 4
 INVENTED_COST, INVENTED_BLANK_COST = 100, 48
-UNLIKE_COST, ALIKE_COST, RESPACED_COST = 98, 60, 5
+UNLIKE_COST = 98
+ALIKE_COST = 60
+RESPACED_COST = 5
 
 
 class Alignment(NamedTuple):
@@ -4382,7 +4433,9 @@ def align(text: Text, quote: list[str], start: int) -> Alignment:
     for number, (quoted, key) in enumerate(zip(quote, loosen(quote, SHIFTED))):
         own = tokens_of(quoted)
         invented = INVENTED_COST if re.search(r"\w", key) else INVENTED_BLANK_COST
-        above, best, omitting = best, {}, Alignment(float("inf"))
+        above = best
+        best = {}
+        omitting = Alignment(float("inf"))
         middle = min(start - top + number + 1, len(lines))
         for used in range(max(middle - reach, 0), min(middle + reach, len(lines)) + 1):
             ways = []
@@ -4552,6 +4605,8 @@ def near_miss(text: Text, quote: list[str], stated: int, detailed: bool) -> str:
 
 
 class Spot(NamedTuple):
+    """Lines of a text that a hunk matches, and how loosely."""
+
     start: int
     end: int
     step: int = EXACT
@@ -4560,7 +4615,9 @@ class Spot(NamedTuple):
 
 def spaced_rows(text: Text, hunk: Hunk, start: int) -> list[int] | None:
     """The file's line for each old line of a hunk, passing over blank lines between two context lines."""
-    rows, at, previous = [], start, ""
+    rows = []
+    at = start
+    previous = ""
     for line in hunk.lines:
         if line[0] == previous == " " and line.strip():
             at, _ = next(text.filled(at, 1), (text.size, ""))
@@ -4615,7 +4672,9 @@ def rewrite(text: Text, hunk: Hunk, spot: Spot, spaces: Mapping[int, str]) -> li
     near = min(spot.start, text.size - (1 if text.terminated else 2))
     cr = "\r" if text.has_cr and near >= 0 and text.rows.between(near, near + 1)[0].endswith("\r") else ""
     there = text.rows.between(spot.start, spot.end)
-    out, done, old_rows = [], spot.start, iter(rows)
+    out = []
+    done = spot.start
+    old_rows = iter(rows)
     for line in hunk.lines:
         if line[0] == "+":
             added = in_style(text, line, spaces)[1:].removesuffix("\r").removeprefix(text.mark if done == 0 else "")
@@ -4656,7 +4715,19 @@ def converts(text: Text, hunks: Iterable[Hunk]) -> bool:
     return not removed.isascii() and len(removed.translate(None, plain)) == len(text.data.translate(None, plain))
 
 
-def splice(
+def needs_no_encoding(text: Text, placed: list[tuple[Spot, Hunk]]) -> bool:
+    return text.data.isascii() or converts(text, (hunk for _, hunk in placed))
+
+
+def framed_text(text: Text, lines: bytearray, mark: str, terminated: bool) -> bytes:
+    """Whole lines as the file's bytes: with its byte order mark, and without a last line end if it has none."""
+    if not terminated:
+        del lines[-1:]
+    lines[:0] = mark.encode()
+    return text.encode(lines)
+
+
+def apply_hunks(
     text: Text, placed: list[tuple[Spot, Hunk]], literal: bool = False, trusted: bool = False, generated: bool = False
 ) -> bytes:
     """The file with the hunks applied. With `literal`, a hunk that matches byte for byte is written so too.
@@ -4666,15 +4737,13 @@ def splice(
     out, done = bytearray(), 0
     mark, terminated = text.mark, text.terminated
     spaces = spaces_to_fold(text, placed)
-    as_given = trusted or generated or text.data.isascii() or converts(text, (hunk for _, hunk in placed))
+    as_given = not spaces and (trusted or generated or needs_no_encoding(text, placed))
     for spot, hunk in sorted(placed, key=lambda pair: pair[0][:2]):
         text.rows.copy(out, done, spot.start)
         done, last = spot.end, spot.end == text.size
         if literal and is_verbatim(text, hunk, spot, trusted):
-            lines = hunk.side("-")
-            if spaces or not as_given:
-                lines = hunk._replace(lines=[in_style(text, line, spaces) for line in hunk.lines]).side("-")
-            out += to_bytes("\n".join([*lines, ""]))
+            styled = hunk if as_given else hunk._replace(lines=[in_style(text, line, spaces) for line in hunk.lines])
+            out += to_bytes("\n".join([*styled.side("-"), ""]))
             mark = "" if spot.start == 0 < spot.end else mark
             terminated = not hunk.new_open if last else terminated
             continue
@@ -4686,10 +4755,7 @@ def splice(
         if last and not terminated and out.endswith(b"\r\n"):
             del out[-2]
     text.rows.copy(out, done, text.size)
-    if not terminated:
-        del out[-1:]
-    out[:0] = mark.encode()
-    return text.encode(out)
+    return framed_text(text, out, mark, terminated)
 
 
 # === Merges ===
@@ -4699,6 +4765,8 @@ MAX_LINE_OWNERS = 4  # A line that more of the deleted files have says nothing a
 
 
 class Splice(NamedTuple):
+    """Lines that take the place of a range of others."""
+
     start: int
     end: int
     lines: tuple[str, ...]
@@ -4707,7 +4775,9 @@ class Splice(NamedTuple):
         """Where it could as well have been. Among repeated lines, an insertion or a deletion has several places."""
         if self.lines and self.start < self.end:
             return self.start, self.end
-        block, back, ahead = self.lines or base[self.start : self.end], 0, 0
+        block = self.lines or base[self.start : self.end]
+        back = 0
+        ahead = 0
         while back < self.start and base[self.start - back - 1] == block[(-back - 1) % len(block)]:
             back += 1
         while self.end + ahead < len(base) and base[self.end + ahead] == block[ahead % len(block)]:
@@ -4786,6 +4856,8 @@ NO_ANCHORS = Anchoring([], False)
 
 
 class Options(NamedTuple):
+    """A hunk, and every spot where it could go."""
+
     hunk: Hunk  # As it has to be read to fit.
     spots: list[Spot]  # In file order.
 
@@ -4837,7 +4909,9 @@ def is_distinctive(hunk: Hunk) -> bool:
 
 def touched_points(hunk: Hunk, spot: Spot) -> set[int]:
     """What a hunk changes at a spot. Line N is the point 2N + 1, and the gap above it is 2N."""
-    points, row, previous = set(), spot.start, " "
+    points = set()
+    row = spot.start
+    previous = " "
     for line in hunk.lines:
         if line[0] == "-" or (line[0], previous) == ("+", " "):
             points.add(2 * row + (line[0] == "-"))
@@ -4903,6 +4977,16 @@ class Placer:
                 return Options(reading, [spot._replace(note=note) for spot in spots] if note else spots)
         raise self.miss(quoted, detailed)
 
+    def refuse_result_at_stated_line(self, hunk: Hunk, new: list[str], detailed: bool) -> None:
+        for stated in dict.fromkeys((hunk.new_start, hunk.start)):
+            if stated is not None and new and self.text.holds(stated, new):
+                raise self.result_found(hunk, stated, detailed)
+
+    def refuse_result_elsewhere(self, hunk: Hunk, new: list[str], detailed: bool) -> None:
+        if any(map(str.strip, new)) and is_distinctive(hunk):
+            if done := self.text.find(new) or starts_of(self.matches(Hunk([" " + line for line in new]), SHIFTED)):
+                raise self.result_found(hunk, done[0], detailed)
+
     def candidates(self, hunk: Hunk, detailed: bool) -> list[Spot]:
         text, old = self.text, bare_lines(hunk.side("+"))
         if not old:
@@ -4912,18 +4996,16 @@ class Placer:
                 return [Spot(hunk.start, hunk.start + len(old))]
         new = bare_lines(hunk.side("-"))
         loosely_there = text.holds(hunk.start, old, SHIFTED)
-        for stated in dict.fromkeys((hunk.new_start, hunk.start)):
-            if stated is not None and new and text.holds(stated, new) and not (loosely_there and len(new) < len(old)):
-                raise self.result_found(hunk, stated, detailed)
+        if not (loosely_there and len(new) < len(old)):
+            self.refuse_result_at_stated_line(hunk, new, detailed)
         anchoring = self.anchoring(hunk) if hunk.anchors else NO_ANCHORS
         for step in range(len(LENIENCIES)):
             if spots := self.after(self.matches(hunk, step), anchoring, hunk):
                 if step > EXACT and is_distinctive(hunk) and (done := text.find(new)):
                     raise self.result_found(hunk, done[0], detailed)
                 return self.narrowed(spots, hunk.start if loosely_there else None, anchoring)
-        if new != old and any(map(str.strip, new)) and is_distinctive(hunk):
-            if done := text.find(new) or starts_of(self.matches(Hunk([" " + line for line in new]), SHIFTED)):
-                raise self.result_found(hunk, done[0], detailed)
+        if new != old:
+            self.refuse_result_elsewhere(hunk, new, detailed)
         spot = self.misquoted_edge(hunk, old, new)
         return self.after([spot], anchoring, hunk) if spot else []
 
@@ -4994,7 +5076,9 @@ class Placer:
         margins = common_prefix(old, new), common_prefix(old[::-1], new[::-1])
         if min(margins) < 3 or hunk.lines[0][0] + hunk.lines[-1][0] != "  " or hunk.at_end or hunk.old_open:
             return None
-        text, keys, half = self.text, loosen(old, SHIFTED), len(old) // 2
+        text = self.text
+        keys = loosen(old, SHIFTED)
+        half = len(old) // 2
         # With one line wrong, one half of the hunk is right.
         first, second = text.find(old[:half], SHIFTED), text.find(old[half:], SHIFTED)
         if len(first) + len(second) > 1000:
@@ -5015,7 +5099,9 @@ class Placer:
 
     def result_found(self, hunk: Hunk, at: int, detailed: bool) -> Error:
         """The refusal of a hunk whose new side is in the file. A model drops what is "already applied", so be sure."""
-        text, old, new = self.text, bare_lines(hunk.side("+")), bare_lines(hunk.side("-"))
+        text = self.text
+        old = bare_lines(hunk.side("+"))
+        new = bare_lines(hunk.side("-"))
         result = range(at, at + len(new))
         # The result of an addition holds the old side for ever. Any other match means that the change may be to come.
         grows = sum(map(bool, loosen(new, SHIFTED))) > sum(map(bool, loosen(old, SHIFTED)))
@@ -5047,11 +5133,15 @@ class Placer:
         if not (closed_above and closed_below):
             if not adds_substance(hunk) or any(text.finder.lookup(removed)):
                 return False
-        pairs = nearest_passage(text, bare_lines(hunk.side("+")), result.start) if detailed and removed else []
-        return not any(
+        return not (detailed and removed and self.has_lookalike(hunk, result, removed))
+
+    def has_lookalike(self, hunk: Hunk, result: range, removed: list[str]) -> bool:
+        """Whether a line that is much like a removed one still stands beside the result."""
+        pairs = nearest_passage(self.text, bare_lines(hunk.side("+")), result.start)
+        return any(
             row not in result and any(likeness(tokens_of(line), tokens_of(key)) > 0.5 for key in removed[:100])
             for _, row in pairs
-            for line in text.lines(row, row + 1)
+            for line in self.text.lines(row, row + 1)
         )
 
     def miss(self, hunk: Hunk, detailed: bool) -> Error:
@@ -5062,12 +5152,9 @@ class Placer:
         stated = hunk.start or next(iter(self.anchoring(hunk).floors), 0)
         return Error("no_match", f"its lines are not in the file. {near_miss(self.text, old, stated, detailed)}")
 
-    def choose(self, found: dict[int, Options]) -> dict[int, Spot]:
-        """Settle hunks with several spots, where line numbers, file order or the other hunks leave no doubt."""
-        chosen = {number: spots[0] for number, (_, spots) in found.items() if len(spots) == 1}
-        if self.form == "envelope" and len(chosen) < len(found):  # Codex's format lists chunks in file order.
-            earliest, latest = self.in_order(found, False), self.in_order(found, True)
-            chosen.update({number: spot for number, spot in earliest.items() if latest.get(number) == spot})
+    @staticmethod
+    def choose_by_offset(found: dict[int, Options], chosen: dict[int, Spot]) -> None:
+        """Go by how far the hunks that have one spot lie from their stated lines."""
         located = ((found[number].hunk.start, spot) for number, spot in chosen.items() if spot.end > spot.start)
         offsets = {spot.start - stated for stated, spot in located if stated is not None}
         for number, (hunk, spots) in found.items():
@@ -5078,6 +5165,14 @@ class Placer:
             elif len(spots) > 1 and len(offsets) == 1 and spots[0].step == EXACT:
                 if spot := spot_at(spots, hunk.start + min(offsets)):  # The file gained lines above all the hunks.
                     chosen[number] = spot
+
+    def choose(self, found: dict[int, Options]) -> dict[int, Spot]:
+        """Settle hunks with several spots, where line numbers, file order or the other hunks leave no doubt."""
+        chosen = {number: spots[0] for number, (_, spots) in found.items() if len(spots) == 1}
+        if self.form == "envelope" and len(chosen) < len(found):  # Codex's format lists chunks in file order.
+            earliest, latest = self.in_order(found, False), self.in_order(found, True)
+            chosen.update({number: spot for number, spot in earliest.items() if latest.get(number) == spot})
+        self.choose_by_offset(found, chosen)
         for _ in range(MAX_CANDIDATES):
             if len(chosen) == len(found) or not (more := self.by_elimination(found, chosen)):
                 break
@@ -5133,7 +5228,9 @@ class Placer:
 
     def check_repeat(self, hunk: Hunk, spot: Spot) -> None:
         """Refuse a hunk that still fits once it has been applied, if it has been."""
-        text, old, new = self.text, bare_lines(hunk.side("+")), bare_lines(hunk.side("-"))
+        text = self.text
+        old = bare_lines(hunk.side("+"))
+        new = bare_lines(hunk.side("-"))
         if spot.step > TRAILING:
             old = text.lines(spot.start, spot.end)
             new = bare_lines(rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
@@ -5254,7 +5351,7 @@ class BlockRun:
         self.added: set[str] = set()  # The lines that they add.
 
     def result(self) -> bytes:
-        return splice(self.placer.text, self.waiting)
+        return apply_hunks(self.placer.text, self.waiting)
 
     def stands_apart(self, splits: list[Split]) -> bool:
         """Whether waiting blocks cannot change where this one goes: it has a line that is unique, before and after."""
@@ -5306,6 +5403,8 @@ BLOCK_END = r"\s*(?:[)\]}]|</|#|(?:else|elif|elsif|except|catch|finally|case|def
 
 
 class Replacement(NamedTuple):
+    """One edit of the `edit` tool."""
+
     old: str
     new: str
     everywhere: bool = False
@@ -5612,6 +5711,8 @@ MIN_SUSPECT_LOSS = 10
 
 
 class Tree(Protocol):
+    """What planning needs of a workspace. It only reads."""
+
     def locate(self, path: str, *, write: bool = False, follow: bool = True) -> str: ...
     def read(self, path: str) -> Blob | None: ...
     def children(self, path: str) -> list[str]: ...
@@ -5620,6 +5721,8 @@ class Tree(Protocol):
 
 
 class Plan(NamedTuple):
+    """Changes that can all be made. Nothing has been written yet."""
+
     changes: list[Change]
     moves: dict[str, str]  # From each new path to the old one.
     notes: list[str]  # Leniencies used, and warnings.
@@ -5637,7 +5740,9 @@ def blob_matches(blob_id: str, data: bytes) -> bool:
 
 
 def apply_delta(source: bytes, delta: bytes) -> bytes:
-    stream, sizes, out = iter(delta), [0, 0], bytearray()
+    stream = iter(delta)
+    sizes = [0, 0]
+    out = bytearray()
     for index in range(2):
         for shift in range(0, 70, 7):
             byte = next(stream, 0)
@@ -5660,13 +5765,13 @@ def apply_delta(source: bytes, delta: bytes) -> bytes:
 
 
 def apply_binary(edit: Edit, kind: str, payload: bytes, data: bytes) -> bytes:
-    old_id, new_id = edit.blob_ids
-    if edit.action != "create" and not blob_matches(old_id, data):
-        if blob_matches(new_id, data):
+    old_blob, new_blob = edit.blob_ids
+    if edit.action != "create" and not blob_matches(old_blob, data):
+        if blob_matches(new_blob, data):
             raise Error("already_applied", "already applied: the file has the patch's result.")
         raise Error("no_match", "the file is not the one that this binary patch was made from.")
     result = apply_delta(data, payload) if kind == "delta" else payload
-    if edit.action != "delete" and not blob_matches(new_id, result):
+    if edit.action != "delete" and not blob_matches(new_blob, result):
         raise Error("invalid_patch", "the binary data does not give the file that its index line names.")
     return result
 
@@ -5975,20 +6080,24 @@ class Planner:
             return blob._replace(data=b"")
         return Blob(b"", stat.S_IFREG | self.permissions & 0o666)
 
+    def transfer_in_place(self, edit: Edit, source: str) -> None:
+        """A move to another spelling of the same name."""
+        self.leaving.discard(source)
+        if edit.hunks or edit.binary or edit.mode:
+            self.apply(edit._replace(action="update", source=""))
+        self.put(source, self.existing([edit.source], follow=False)[1])
+        if os.path.basename(edit.source) != os.path.basename(edit.names[0]):
+            self.respell(source, edit.names[0])
+        elif (folder := os.path.dirname(edit.source)) != (other := os.path.dirname(edit.names[0])):
+            if name_key(folder) == name_key(other):
+                raise Error("bad_path", f"{folder} and {other} are one folder here. Rename it with mv.")
+
     def transfer(self, edit: Edit) -> None:
         source, target = self.locate(edit.source, follow=False), self.locate(edit.names[0], follow=False)
         if source == target and edit.action == "copy" and edit.source != edit.names[0]:
             raise Error("exists", f"{edit.names[0]} is the same file here.")
         if source == target:
-            self.leaving.discard(source)
-            if edit.hunks or edit.binary or edit.mode:
-                self.apply(edit._replace(action="update", source=""))
-            self.put(source, self.existing([edit.source], follow=False)[1])
-            if os.path.basename(edit.source) != os.path.basename(edit.names[0]):
-                self.respell(source, edit.names[0])
-            elif (folder := os.path.dirname(edit.source)) != (other := os.path.dirname(edit.names[0])):
-                if name_key(folder) == name_key(other):
-                    raise Error("bad_path", f"{folder} and {other} are one folder here. Rename it with mv.")
+            self.transfer_in_place(edit, source)
             return
         earlier = self.sources.get(source) if edit.form == "diff" else None
         blob = earlier or self.existing([edit.source], follow=False)[1]
@@ -6021,6 +6130,20 @@ class Planner:
         self.leaving.discard(path)
         self.put(path, blob)
 
+    def with_hunks(self, edit: Edit, path: str, data: bytes) -> bytes:
+        if edit.action == "update" and edit.blob_ids[0] != edit.blob_ids[1]:
+            if blob_matches(edit.blob_ids[1], data):
+                raise Error("already_applied", "already applied: the file has the patch's result.")
+        text = Text(data, expected=quoted_lines(edit.hunks))
+        trusted = blob_matches(edit.blob_ids[0], data)
+        placement = Placer(text, edit.form, trusted).place(dict(enumerate(edit.hunks, 1)), self.excerpts)
+        self.record(path, text, placement, "hunk")
+        literal = edit.form == "diff" or edit.action == "create"
+        data = apply_hunks(text, list(placement.placed.values()), literal, trusted, edit.from_diff)
+        if not (trusted or edit.from_diff):
+            self.note_encoding(path, text)
+        return data
+
     def edited(self, edit: Edit, path: str, blob: Blob) -> Blob:
         data, mode, owner = blob
         if data == b"\xef\xbb\xbf" and edit.hunks and edit.hunks[0].lines[0] == "-\ufeff":
@@ -6030,17 +6153,7 @@ class Planner:
         if edit.binary:
             data = apply_binary(edit, *edit.binary, data)
         elif edit.hunks:
-            if edit.action == "update" and edit.blob_ids[0] != edit.blob_ids[1]:
-                if blob_matches(edit.blob_ids[1], data):
-                    raise Error("already_applied", "already applied: the file has the patch's result.")
-            text = Text(data, expected=quoted_lines(edit.hunks))
-            trusted = blob_matches(edit.blob_ids[0], data)
-            placement = Placer(text, edit.form, trusted).place(dict(enumerate(edit.hunks, 1)), self.excerpts)
-            self.record(path, text, placement, "hunk")
-            literal = edit.form == "diff" or edit.action == "create"
-            data = splice(text, list(placement.placed.values()), literal, trusted, edit.from_diff)
-            if not (trusted or edit.from_diff):
-                self.note_encoding(path, text)
+            data = self.with_hunks(edit, path, data)
         if stat.S_ISLNK(edit.mode):
             if edit.action != "delete" and (not data or b"\0" in data):
                 raise Error("invalid_patch", "a symbolic link needs a target.")
@@ -6149,8 +6262,7 @@ class Planner:
         self.note_encoding(path, text)
         return path
 
-    def settle_folders(self) -> None:
-        """Make the folders that new files need, and drop those that the changes empty."""
+    def make_folders(self) -> None:
         for path in [path for path, blob in self.draft.items() if blob and blob != self.original[path]]:
             for folder in parents(path):
                 if file_only(blob := self.read(folder)):
@@ -6159,6 +6271,10 @@ class Planner:
                     break
                 was = self.original[folder]
                 self.put(folder, was if is_dir(was) else Blob(b"", stat.S_IFDIR | self.permissions))
+
+    def settle_folders(self) -> None:
+        """Make the folders that new files need, and drop those that the changes empty."""
+        self.make_folders()
         needed = {folder for path, blob in self.draft.items() if blob for folder in parents(path)}
         emptied = {folder for path, blob in self.draft.items() if not blob for folder in parents(path)}
         for folder in sorted(emptied - needed - self.draft.keys(), reverse=True):
@@ -6353,6 +6469,8 @@ def inherited_owner(folder: int | None) -> Owner | None:
 
 
 class OpenFile(NamedTuple):
+    """A file that was checked, held open until it is swapped."""
+
     descriptor: int
     stamp: tuple[int, int, int]  # Its `write_stamp` from before it was read.
 
@@ -7247,7 +7365,9 @@ class Index:
         if header != self.header or os.fstat(file.fileno()).st_size < self.offset:
             self.forget()
             snapshot_rows = parse_record(header, self.path, INDEX_FORMAT)["rows"]
-            self.header, self.offset, self.appended = header, len(header), -snapshot_rows
+            self.header = header
+            self.offset = len(header)
+            self.appended = -snapshot_rows
         file.seek(self.offset)
         self.unsaved_rows, torn = None, False
         for line in file:
@@ -7288,7 +7408,9 @@ class Index:
         paths = (path for path, _ in self.below(""))
         lines = (self.line(islice(paths, ROWS_A_LINE)) for _ in range(total // ROWS_A_LINE + 1))
         write_private(self.path, chain([header], lines))
-        self.header, self.offset, self.appended = header, os.path.getsize(self.path), 0
+        self.header = header
+        self.offset = os.path.getsize(self.path)
+        self.appended = 0
 
 
 # === Looks ===
@@ -7415,7 +7537,9 @@ class Look:
         self.cancel.check()
         if time.monotonic() > self.deadline:
             raise Error("too_large", "the look took too long")
-        base, listing, names = folder + "/" if folder else "", self.index.listing(folder), []
+        base = folder + "/" if folder else ""
+        listing = self.index.listing(folder)
+        names = []
         stamps = listing.stamps
         with os.scandir(self.workspace.absolute(folder) if descriptor is None else descriptor) as entries:
             for entry in entries:  # All that a command which changes nothing costs is in this loop.
@@ -7900,7 +8024,9 @@ class Timeline:
         self, cancel: Cancel, claimant: str = "", limit_secs: float = float("inf"), for_command: bool = False
     ) -> list[str]:
         """Record what has changed since the last look. Gives warnings. If it fails, it is as if it had not begun."""
-        store, index, began = self.store, self.store.index, time.monotonic()
+        store = self.store
+        index = self.store.index
+        began = time.monotonic()
         holders, warnings = self.holders(claimant), []
         if not index.load():
             warnings.append("History's index was damaged, and has been made anew. It missed what changed just before.")
@@ -7967,7 +8093,9 @@ class Timeline:
         return keeper.make_room(list(filter(None, replaced)), look.unread)
 
     def record(self, deltas: list[Delta], holders: list[Holder], claimant: str) -> None:
-        store, index, head = self.store, self.store.index, head_commit(self.workspace.root)
+        store = self.store
+        index = self.store.index
+        head = head_commit(self.workspace.root)
         entry = self.attributed(backup_id_after(max(store.newest, index.newest)), holders)
         if named_paths(deltas):
             in_passing = bool(holders) and holders[0].live and not claimant
@@ -8274,7 +8402,10 @@ def ignored_line(deltas: Iterable[Delta]) -> list[str]:
 def review(timeline: Timeline, deltas: Sequence[Delta], renames: bool = True) -> Review:
     shown = {delta.path: delta for delta in deltas if not delta.ignored}
     files = changed_files(shown.values(), find_renames(timeline, list(shown.values())) if renames else {})
-    sections, counts, left_out, room = [], {}, [], MAX_DIFF_CHARS
+    sections = []
+    counts = {}
+    left_out = []
+    room = MAX_DIFF_CHARS
     for file in files:
         delta = shown[file.path]._replace(before=shown[file.previous or file.path].before)
         if room > 0 and (section := render_delta(timeline, delta, file.previous)) is not None:
@@ -8865,7 +8996,9 @@ def steps_since(store: Store, first: HistoryEntry) -> list[HistoryEntry]:
 
 def later_entries(store: Store, steps: Sequence[HistoryEntry], paths: Iterable[str]) -> str:
     """Names the other entries that have touched these paths since the first step."""
-    own, wanted, found = {step.id for step in steps}, set(paths), []
+    own = {step.id for step in steps}
+    wanted = set(paths)
+    found = []
     for entry in store.entries(steps[0].id):
         with suppress(Error):
             if entry.is_step and entry.id not in own and not wanted.isdisjoint(d.path for d in store.deltas(entry)):
@@ -11458,9 +11591,16 @@ def restrict_sockets(libc: Any, families: list[int]) -> None:
     import ctypes
     import struct
 
-    load, equal, at_least, answer = 0x20, 0x15, 0x35, 0x06
-    refuse, allow, kill = (answer, 0, 0, 0x00050001), (answer, 0, 0, 0x7FFF0000), (answer, 0, 0, 0x80000000)
-    call, architecture, first_argument = (load, 0, 0, 0), (load, 0, 0, 4), (load, 0, 0, 16)
+    load = 0x20
+    equal = 0x15
+    at_least = 0x35
+    answer = 0x06
+    refuse = (answer, 0, 0, 0x00050001)
+    allow = (answer, 0, 0, 0x7FFF0000)
+    kill = (answer, 0, 0, 0x80000000)
+    call = (load, 0, 0, 0)
+    architecture = (load, 0, 0, 4)
+    first_argument = (load, 0, 0, 16)
 
     def when(value: int, steps: list[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
         return [(equal, 0, len(steps), value), *steps]
@@ -11580,6 +11720,23 @@ def signal_pipe() -> int:
     return wake
 
 
+def has_exited(pid: int) -> bool:
+    """Reaps any orphans on the way, but not the command itself, so that its id stays its own."""
+    while (exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and exited.si_pid != pid:
+        os.waitpid(exited.si_pid, 0)
+    return bool(exited)
+
+
+def relay_signal(control: int, pid: int) -> bool:
+    """Pass on a signal that the server sent as a byte. False if the server has hung up."""
+    order = b""
+    with suppress(OSError):
+        order = os.read(control, 1)
+        if order:
+            os.killpg(pid, order[0])
+    return bool(order)
+
+
 def watch_command(libc: Any, request: Json, pid: int, control: int, wake: int) -> int:
     """Wait for the command. A byte from the server is a signal to pass on. Its hanging up ends the command, and so
     does a signal that asks the keeper to stop."""
@@ -11596,8 +11753,7 @@ def watch_command(libc: Any, request: Json, pid: int, control: int, wake: int) -
     mounts = [os.open("/proc/self/mountinfo", os.O_RDONLY)] if request["level"] == "namespace" else []
     deadline = None
     while True:
-        while (exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and exited.si_pid != pid:
-            os.waitpid(exited.si_pid, 0)
+        exited = has_exited(pid)
         if exited or (deadline and time.monotonic() > deadline):
             if not exited:
                 send(9)
@@ -11608,13 +11764,8 @@ def watch_command(libc: Any, request: Json, pid: int, control: int, wake: int) -
             with suppress(OSError):
                 guard_paths(libc, request, mount_points())
         stop = wake in ready and any(number != signal.SIGCHLD for number in os.read(wake, 512))
-        if control in ready:
-            order = b""
-            with suppress(OSError):
-                order = os.read(control, 1)
-            if order:
-                send(order[0])
-            stop = stop or not order
+        if control in ready and not relay_signal(control, pid):
+            stop = True
         if stop and not deadline:
             send(15)
             deadline = time.monotonic() + 0.5  # Time for git to remove its locks.
@@ -11624,7 +11775,7 @@ def failure_text(error: BaseException) -> bytes:
     return (getattr(error, "strerror", None) or str(error) or repr(error)).encode(errors="replace")
 
 
-def keep(libc: Any, abi: int, descriptors: Sequence[int], early_ruleset: object) -> None:
+def run_keeper(libc: Any, abi: int, descriptors: Sequence[int], early_ruleset: object) -> None:
     """The keeper. It reports `started PID OWN-PID` or `failed WHY`, and then `exited STATUS LEFTOVERS`."""
     *streams, control = descriptors
     wake = signal_pipe()
@@ -11678,7 +11829,7 @@ def await_command(libc: Any, abi: int, adopts: bool, unreadable: list[bytes], ta
     os.write(taken, b"more" if ancillary else b"done")
     os.close(taken)
     if ancillary:
-        keep(libc, abi, struct.unpack("4i", ancillary[0][2]), early_ruleset)
+        run_keeper(libc, abi, struct.unpack("4i", ancillary[0][2]), early_ruleset)
 
 
 def reap_keepers(keepers: set[int], wake: int) -> None:
@@ -11702,7 +11853,9 @@ def fork_keepers(libc: Any, abi: int, adopts: bool, unreadable: list[bytes]) -> 
     # Whoever stops a service signals all its processes at once. Dying of that, we would leave the commands behind.
     for number in signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
         signal.signal(number, lambda *_: None)
-    wake, keepers, word = signal_pipe(), set[int](), b""
+    wake = signal_pipe()
+    keepers = set[int]()
+    word = b""
     while word != b"done":
         answer, taken = os.pipe()
         if not (pid := os.fork()):
@@ -11765,12 +11918,14 @@ def announce(libc: Any, plan: Json, facts: Json) -> None:
         os.close(descriptor)
 
 
-def launcher(plan: Json) -> None:
+def run_launcher(plan: Json) -> None:
     """Standard input is a socket to the server, which first hears what works, or why the plan's level `failed`."""
     for name in "_socket", "select", "signal", "struct", "time":  # Once here, not once for each command.
         __import__(name)
     b"\\040".decode("unicode_escape")  # Likewise this codec.
-    libc, abi, adopts = None, 0, False
+    libc = None
+    abi = 0
+    adopts = False
     try:
         import ctypes
 
@@ -11795,7 +11950,8 @@ def launcher(plan: Json) -> None:
 
 
 LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
-    *(launcher, announce, listen_inside, remove_scratch, fork_keepers, reap_keepers, await_command, keep, failure_text),
+    *(run_launcher, announce, listen_inside, remove_scratch, fork_keepers, reap_keepers, await_command),
+    *(run_keeper, has_exited, relay_signal, failure_text),
     *(watch_command, signal_pipe, sweep, kill_children, parent_pids, become_command, restrict_sockets, restrict_files),
     *(readable_around, mount_view, guard_paths, mount_devices, mount_layers, set_mount_flag, bind_mount, mount_points),
     *(is_under, mount_overlay, enter_shared_namespaces, libc_call, remount, close_devices, drop_capabilities),
@@ -11864,7 +12020,9 @@ class View(NamedTuple):
         outside = real_path(path)  # It checks the path's form, too.
         if not self.layers:
             return outside
-        resolved, pending, links = "/", path.split("/")[::-1], 0
+        resolved = "/"
+        pending = path.split("/")[::-1]
+        links = 0
         while pending and links <= MAX_LINKS:
             step = os.path.normpath(os.path.join(resolved, pending.pop()))
             try:
@@ -12114,14 +12272,14 @@ def read_head(stream: BufferedReader) -> list[str]:
     return lines
 
 
-def head_bytes(lines: Iterable[str]) -> bytes:
+def message_head(lines: Iterable[str]) -> bytes:
     return "".join(f"{line}\r\n" for line in (*lines, "")).encode("latin-1", "replace")
 
 
 def closing_head(lines: Sequence[str], extra: Iterable[str] = ()) -> bytes:
     """A head that ends the connection with its message. A client would send its next request there, for any host."""
     kept = (line for line in lines[1:] if not re.match(HOP_HEADERS, line))
-    return head_bytes([lines[0], *kept, *extra, "Connection: close"])
+    return message_head([lines[0], *kept, *extra, "Connection: close"])
 
 
 def body_size(head: Sequence[str]) -> int | None:
@@ -12168,7 +12326,9 @@ class Proxy:
     ) -> None:
         import socket
 
-        self.hosts, self.env, self.visitor_of = hosts, env, visitor_of
+        self.hosts = hosts
+        self.env = env
+        self.visitor_of = visitor_of
         self.listeners = {socket.socket(fileno=descriptor): host for descriptor, host in listeners.items()}
         self.port: int = next(listener for listener, host in self.listeners.items() if not host).getsockname()[1]
         self.slots = threading.Semaphore(MAX_PROXY_CONNECTIONS)
@@ -12227,7 +12387,10 @@ class Visit:
     """One connection to the proxy, and the one that it leads to. `stack` closes both."""
 
     def __init__(self, proxy: Proxy, client: socket.socket, stack: ExitStack, host: str) -> None:
-        self.proxy, self.client, self.stack, self.host = proxy, client, stack, host
+        self.proxy = proxy
+        self.client = client
+        self.stack = stack
+        self.host = host
         self.speaks_http = not host
         self.requests = self.reader(client)
 
@@ -12256,13 +12419,13 @@ class Visit:
         server, for_upstream = self.dial("http" if self.host.endswith(":80") else "https")
         answers = self.reader(server)
         if for_upstream is None:
-            self.client.sendall(head_bytes(["HTTP/1.1 200 Connection established"]))
+            self.client.sendall(message_head(["HTTP/1.1 200 Connection established"]))
         else:
-            server.sendall(head_bytes([f"CONNECT {self.host} HTTP/1.1", f"Host: {self.host}", *for_upstream]))
+            server.sendall(message_head([f"CONNECT {self.host} HTTP/1.1", f"Host: {self.host}", *for_upstream]))
             answer = read_head(answers)[0]
             if not re.match(r"HTTP/\S+ 2", answer):
                 raise Error("unreachable", f"the operator's proxy answered {shorten(printable(answer), 80)}")
-            self.client.sendall(head_bytes([answer]))
+            self.client.sendall(message_head([answer]))
         self.relay(server, answers, None)
 
     def fetch(self, method: str, authority: str, path: str, version: str, head: Sequence[str]) -> None:
@@ -12326,7 +12489,7 @@ class Visit:
             with suppress(OSError, Error):
                 if send_body:
                     while re.match(r"HTTP/\S+ 1", (head := read_head(answers))[0]):  # Such as 100 Continue.
-                        self.client.sendall(head_bytes(head))
+                        self.client.sendall(message_head(head))
                     self.client.sendall(closing_head(head))
                 pass_on(answers, self.client)
             hang_up(self.client, 1)
@@ -12389,7 +12552,9 @@ class Output:
     """The first and the last bytes of a stream, and the count of those between. Given a folder, it saves those too."""
 
     def __init__(self, head_bytes: int, tail_bytes: int = 0, folder: Callable[[], str] | None = None) -> None:
-        self.head_bytes, self.tail_bytes, self.folder = head_bytes, tail_bytes, folder
+        self.head_bytes = head_bytes
+        self.tail_bytes = tail_bytes
+        self.folder = folder
         self.head, self.tail = bytearray(), bytearray()
         self.dropped = 0
         self.saved: SavedOutput | None = None
@@ -12607,7 +12772,9 @@ class Screen:
         while len(self.rows) > self.row + 1 and not self.rows[-1]:
             self.rows.pop()
         self.commit("\n".join(self.rows))
-        self.rows, self.home, self.mark = [""], None, None
+        self.rows = [""]
+        self.home = None
+        self.mark = None
         self.row = self.column = self.returned_from = 0
 
 
@@ -12635,7 +12802,9 @@ class Transcript:
             self.screen.feed(self.unfinished.decode(errors="replace"))
             self.unfinished = b""
         self.screen.flush()
-        taken, self.output, self.ending = self.output, Output(KEPT_BYTES, KEPT_BYTES, self.folder), b""
+        taken = self.output
+        self.output = Output(KEPT_BYTES, KEPT_BYTES, self.folder)
+        self.ending = b""
         return taken
 
     def text(self, limit: int, final: bool = True) -> tuple[str, bool]:
@@ -12722,6 +12891,12 @@ def has_alias(path: str) -> bool:
     return False
 
 
+def exposes(limits: Limits) -> bool:
+    """Whether a hidden path lies in a writable folder."""
+    folders = [folder for folder in limits.writable if folder != "/"]
+    return any(within_any(path, folders) and os.path.lexists(path) for path in limits.hidden)
+
+
 class Sandbox(NamedTuple):
     """What this host can enforce."""
 
@@ -12736,37 +12911,60 @@ class Sandbox(NamedTuple):
 
     def gaps(self, limits: Limits) -> list[str]:
         """What a command under these limits can still do."""
-        landlock, confined, fenced = self.level == "landlock", self.level != "none", "/" not in limits.writable
-        exposed = any(within(h, w) and os.path.lexists(h) for h in limits.hidden for w in limits.writable if w != "/")
-        filtered = self.level == "namespace" or (landlock and can_filter_sockets())
-        mounted = self.level == "namespace" and fenced  # A mount is lost with its file, until the keeper mends it.
-        repository = mounted and any(os.path.lexists(f"{root}/.git") for root in limits.writable)
-        starts_held = mounted and not limits.guarded_by_link
+        gaps = {**self.file_gaps(limits), **self.guard_gaps(limits), **self.process_gaps(limits)}
+        return [gap for gap, is_open in gaps.items() if is_open]
+
+    def file_gaps(self, limits: Limits) -> dict[str, bool]:
+        """Outside the workspace."""
+        fenced = "/" not in limits.writable
+        only_landlock = self.level == "landlock" and fenced
         mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
         hides = mounts_alone or self.uses_landlock(limits)
-        gaps = {
-            "writes outside the workspace": not confined and fenced,
+        filtered = self.level == "namespace" or (self.level == "landlock" and can_filter_sockets())
+        return {
+            "writes outside the workspace": self.level == "none" and fenced,
             "reads of hidden paths": not hides,
             "reads of the server's environment": not hides,
             "named pipes outside": mounts_alone and fenced,
             "files and memory of other running commands": mounts_alone,
             "network": not limits.network and not filtered,
-            "truncating outside files": landlock and fenced and self.abi < 3,
-            "modes and times of outside files": landlock and fenced,
-            "other terminals and /dev/shm": landlock and fenced,
+            "truncating outside files": only_landlock and self.abi < 3,
+            "modes and times of outside files": only_landlock,
+            "other terminals and /dev/shm": only_landlock,
+        }
+
+    def guard_gaps(self, limits: Limits) -> dict[str, bool]:
+        """At the guarded and the hidden paths inside writable folders, which only a mount can cover."""
+        fenced = "/" not in limits.writable
+        landlock, confined = self.level == "landlock", self.level != "none"
+        mounted = self.level == "namespace" and fenced
+        return {
             ".git/hooks and .git/config": not confined or not fenced or (landlock and bool(limits.writable)),
-            "hidden paths inside writable folders": (confined and not fenced) or (landlock and exposed),
+            "hidden paths inside writable folders": (confined and not fenced) or (landlock and exposes(limits)),
+            **self.mount_gaps(limits, mounted),
+        }
+
+    def mount_gaps(self, limits: Limits, mounted: bool) -> dict[str, bool]:
+        """A mount is lost with its file, until the keeper mends it."""
+        exposed = mounted and exposes(limits)
+        repository = mounted and any(os.path.lexists(f"{root}/.git") for root in limits.writable)
+        starts_held = mounted and not limits.guarded_by_link
+        mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
+        replaceable = mounts_alone or exposed or (mounted and not can_list_around(limits.hidden))
+        return {
             ".git/config just after the user replaces it": repository,
             "files that start codex.py": bool(limits.guarded or limits.guarded_by_link) and not starts_held,
             "files that start codex.py just after the user replaces them": bool(limits.guarded) and starts_held,
-            "hidden paths just after the user replaces them": mounts_alone
-            or (mounted and (exposed or not can_list_around(limits.hidden))),
-            "hidden paths in another letter case": mounted and exposed and any(map(has_alias, limits.hidden)),
+            "hidden paths just after the user replaces them": replaceable,
+            "hidden paths in another letter case": exposed and any(map(has_alias, limits.hidden)),
+        }
+
+    def process_gaps(self, limits: Limits) -> dict[str, bool]:
+        return {
             "signals to other processes": self.abi < 6,
-            "Unix sockets outside": self.abi < 9 or not fenced,
+            "Unix sockets outside": self.abi < 9 or "/" in limits.writable,
             "ending detached descendants": not self.adopts,
         }
-        return [gap for gap, is_open in gaps.items() if is_open]
 
     def report(self, limits: Limits) -> Json:
         return {"level": self.level, "not_enforced": self.gaps(limits)}
@@ -12862,6 +13060,8 @@ def edits_lines(terminal: int) -> bool:
 
 
 class Child(Protocol):
+    """A started program, with or without a keeper."""
+
     def signal(self, number: int) -> None: ...
     def end(self) -> None: ...
     def wait(self) -> tuple[int, int]: ...
@@ -13018,7 +13218,9 @@ class Process:
     """A running program. Threads feed its output to sinks under `changed`, which is also notified when it is done."""
 
     def __init__(self, child: Child, stdin: int | None, outputs: dict[int, Sink], terminal: bool) -> None:
-        self.child, self.stdin, self.terminal = child, stdin, terminal
+        self.child = child
+        self.stdin = stdin
+        self.terminal = terminal
         self.changed = threading.Condition()
         self.writing = threading.Lock()
         self.relay = Relay(stdin) if WINDOWS and stdin is not None else None
@@ -13233,19 +13435,24 @@ def unreadable_paths(level: str, limits: Limits, layers: Sequence[str]) -> list[
     return paths if level == "landlock" or can_list_around(tuple(paths)) else []
 
 
+def folders_to_pin(roots: Sequence[str], paths: Sequence[str]) -> Iterator[str]:
+    """The folders between each root and the existing paths in it."""
+    for root in roots:
+        for path in paths:
+            if within(path, root) and os.path.lexists(path):
+                yield from (os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
+
+
 def confinement_request(sandbox: Sandbox, limits: Limits, view: View) -> Json:
     """Limits as the launcher wants them. A pinned folder cannot be renamed, which would free what is guarded in it."""
     level = sandbox.level
     roots = limits.writable if level == "namespace" and "/" not in limits.writable else ()
     layers = {layer.folder: f"{layer.store}/view" for layer in view.layers if limits.layered}
     stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views there hide nothing.
-    hidden, pinned = [*limits.hidden, *stores], set[str]()
+    hidden = [*limits.hidden, *stores]
     protected = [path for root in roots for path in guarded_git_paths(root)]
     protected += limits.guarded if roots else ()
-    for root in roots:
-        for path in (*protected, *hidden):
-            if within(path, root) and os.path.lexists(path):
-                pinned.update(os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
+    pinned = set(folders_to_pin(roots, [*protected, *hidden]))
     real = outermost(path for path in (*view.real, *roots) if within_any(path, layers) and os.path.exists(path))
     paths = {"writable": limits.writable, "hidden": hidden, "protected": protected, "pinned": pinned, "real": real}
     paths["unreadable"] = unreadable_paths(level, limits, list(layers))
@@ -13570,7 +13777,10 @@ class Hints:
     """The hints for one result of a command. `text` is the command, and `output` what the result shows of it."""
 
     def __init__(self, processes: Processes, limits: Limits, text: str, process: Process, output: str) -> None:
-        self.processes, self.limits, self.text, self.process = processes, limits, text, process
+        self.processes = processes
+        self.limits = limits
+        self.text = text
+        self.process = process
         self.output = output if len(output) <= 20_000 else f"{output[:5000]}\n{output[-15_000:]}"
         self.level, self.policy = processes.sandbox().level, processes.policy
         self.failed = bool(process.status) and not process.ended_by_us
@@ -14099,7 +14309,9 @@ class Job(NamedTuple):
 
     def settle(self, window_secs: float, cancel: Cancel, progress: Callable[[str], object], eager: bool) -> None:
         """Wait for the exit, the window's end, or silence at a prompt. With `eager`, silence after any output."""
-        deadline, process, output = time.monotonic() + window_secs, self.process, self.output
+        deadline = time.monotonic() + window_secs
+        process = self.process
+        output = self.output
         for tick in count(1):
             if process.status is not None or (left := deadline - time.monotonic()) <= 0:
                 return
@@ -14178,7 +14390,9 @@ class Git(NamedTuple):
         config = [part for pair in (*GIT_HARDENING.split(), *self.options) for part in ("-c", pair)]
         env = {**self.processes.env, "GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
         env.update(self.variables)
-        argv, out, errors = ["git", "--no-pager", "--no-optional-locks", *config, *args], bytearray(), Output(2000)
+        argv = ["git", "--no-pager", "--no-optional-locks", *config, *args]
+        out = bytearray()
+        errors = Output(2000)
         sinks: list[Sink] = [out.extend, errors.add]
         process = self.processes.spawn(argv, self.folder, sinks, stdin="pipe", env=env, limits=self.limits)
         process.write(feed, 300, Cancel())
@@ -15448,6 +15662,8 @@ def rpc_error(number: int, message: str, data: Json | None = None) -> Error:
 
 
 class Request(NamedTuple):
+    """A call from the other side, which gets one reply unless it is cancelled."""
+
     id: str | int
     method: str
     params: Json
@@ -15509,6 +15725,8 @@ class Workers:
 
 
 class Peer:
+    """One end of a JSON-RPC connection. It never blocks its reader on a slow call, and no bad message ends it."""
+
     def __init__(
         self,
         write: Callable[[Any], object],
@@ -15520,8 +15738,13 @@ class Peer:
         workers: Workers | None = None,
         scope: str = "",  # Tells clients apart when they share workers: their ids collide.
     ) -> None:
-        self.write, self.serve, self.notice, self.is_slow = write, serve, notice, is_slow
-        self.strict, self.workers, self.scope = strict, workers or Workers(), scope
+        self.write = write
+        self.serve = serve
+        self.notice = notice
+        self.is_slow = is_slow
+        self.strict = strict
+        self.workers = workers or Workers()
+        self.scope = scope
         self.changed = self.workers.replied
         self.replies = self.workers.replies
         self.failure: str | None = None
@@ -20073,6 +20296,9 @@ def undo_tool(call: Call) -> Result:
 # === Command tools ===
 # The handlers of `exec_command`, `write_stdin` and `bash`.
 
+CTRL_C = b"\x03"
+CTRL_D = b"\x04"
+
 
 def job_result(call: Call, job: Job, note: str = "") -> Result:
     process, processes = job.process, call.box.processes
@@ -20133,12 +20359,30 @@ def exec_command_tool(call: Call) -> Result:
         raise
 
 
+def list_jobs(jobs: list[Job]) -> str:
+    rows = [f"{j.number}\t{'exited' if j.process.finished else 'running'}\t{shorten(j.command.text)}" for j in jobs]
+    return "\n".join(rows) or "No process sessions."
+
+
+def type_into(process: Process, data: bytes, then_close: bool, cancel: Cancel) -> str:
+    """Gives a note if the program did not take it all."""
+    note = ""
+    if CTRL_C in data and not (process.terminal and isinstance(process.child, KeptChild)):
+        process.child.signal(2)  # With no controlling terminal, nothing else would turn the byte into a signal.
+        data = data.replace(CTRL_C, b"")
+    if then_close and process.terminal:
+        data += CTRL_D * (1 if data[-1:] in b"\r\n" else 2)  # In the midst of a line, the first only flushes it.
+    if (taken := process.write(data, 5, cancel)) < len(data) and not process.finished:
+        note = f"The program took only {taken} of {len(data)} bytes: it is not reading its input."
+    if then_close and not process.terminal:
+        process.release_stdin()
+    return note
+
+
 def write_stdin_tool(call: Call) -> Result:
-    args, workspace, note = call.args, call.workspace(), ""
+    args, workspace = call.args, call.workspace()
     if args["sessionId"] is None:
-        jobs = call.box.jobs.of(workspace.root)
-        rows = [f"{j.number}\t{'exited' if j.process.finished else 'running'}\t{shorten(j.command.text)}" for j in jobs]
-        return Result("\n".join(rows) or "No process sessions.")
+        return Result(list_jobs(call.box.jobs.of(workspace.root)))
     job = call.box.jobs.table.get(args["sessionId"])
     if not job:
         raise Error("not_found", f"Unknown process session: {args['sessionId']}")
@@ -20147,15 +20391,7 @@ def write_stdin_tool(call: Call) -> Result:
     process, data = job.process, to_bytes(args["chars"] or "")
     job.running.watch.attend(bool(data))
     acted = resize(job, args) or data or args["closeStdin"]
-    if b"\x03" in data and not (process.terminal and isinstance(process.child, KeptChild)):
-        process.child.signal(2)  # With no controlling terminal, nothing else would turn the byte into a signal.
-        data = data.replace(b"\x03", b"")
-    if args["closeStdin"] and process.terminal:
-        data += b"\x04" * (1 if data[-1:] in b"\r\n" else 2)  # In the midst of a line, the first only flushes it.
-    if (taken := process.write(data, 5, call.cancel)) < len(data) and not process.finished:
-        note = f"The program took only {taken} of {len(data)} bytes: it is not reading its input."
-    if args["closeStdin"] and not process.terminal:
-        process.release_stdin()
+    note = type_into(process, data, bool(args["closeStdin"]), call.cancel)
     if args["kill"]:
         process.close()
     if (window_ms := args["yieldTimeMs"]) is None:
@@ -20779,7 +21015,10 @@ def run_tool(call: Call) -> Result:
 
 
 def dry_run_tool(call: Call) -> Result:
-    box, values, args, problem = call.box, call.box.settings.values, call.args, None
+    box = call.box
+    values = call.box.settings.values
+    args = call.args
+    problem = None
     backend, root = choose_backend(args["backend"], args["runtime"]), call.workspace().root
     try:
         box.policy.narrowed(args["mode"])
@@ -20850,7 +21089,9 @@ def capabilities_tool(_: Call) -> Result:
 
 
 def exec_tool(call: Call) -> Result:
-    args, processes, workspace = call.args, call.box.processes, reviewed_workspace(call)
+    args = call.args
+    processes = call.box.processes
+    workspace = reviewed_workspace(call)
     command = call.prepare(
         workspace, Order([args["command"], *args["args"]], args["cwd"] or "", args["profile"], masix=True)
     )
@@ -20894,7 +21135,9 @@ def problems_of(error: Error | OSError) -> list[str]:
 
 
 def preview_tool(call: Call) -> Result:
-    workspace, plan, errors = call.workspace(), Plan([], {}, []), []
+    workspace = call.workspace()
+    plan = Plan([], {}, [])
+    errors = []
     try:
         plan = preview(workspace, lambda planner: plan_patch(planner, call.args["diff"]))
     except (Error, OSError) as error:
@@ -20911,7 +21154,9 @@ def preview_tool(call: Call) -> Result:
 
 
 def apply_tool(call: Call) -> Result:
-    workspace, outcome, errors = reviewed_workspace(call), Outcome(Plan([], {}, []), None), []
+    workspace = reviewed_workspace(call)
+    outcome = Outcome(Plan([], {}, []), None)
+    errors = []
     diff, backup = call.args["diff"], call.args["create_backup"]
     try:
         outcome = call.edit(workspace, lambda planner: plan_patch(planner, diff), "codex_apply_patch", backup)
@@ -21264,6 +21509,8 @@ class Client(NamedTuple):
 
 
 class McpServer:
+    """Serves a toolbox in every revision of MCP, whatever carries the messages."""
+
     def __init__(self, box: Toolbox, remembers: bool = True) -> None:
         self.box = box
         self.remembers = remembers  # On stdio there is one client, so what it negotiated can be kept.
@@ -21440,7 +21687,10 @@ def other_project(settings: Settings) -> str:
 def serve_stdio(box: Toolbox) -> None:
     box.client_folder = other_project(box.settings)
     # Keep the protocol's descriptors to ourselves, so that no child and no stray print can touch them.
-    source, wire, lock, server = os.dup(0), os.dup(1), threading.Lock(), McpServer(box)
+    source = os.dup(0)
+    wire = os.dup(1)
+    lock = threading.Lock()
+    server = McpServer(box)
     with open(os.devnull, "rb") as null:
         os.dup2(null.fileno(), 0)
     with suppress(OSError):
@@ -21495,6 +21745,8 @@ def http_error(status: int, message: str) -> Error:
 
 
 class Response(NamedTuple):
+    """An HTTP response, and its line in the log."""
+
     status: int
     body: Json | list[Json] | str | None = None  # A string is a page.
     headers: Mapping[str, str] = {}
@@ -21535,13 +21787,18 @@ class Connection:
 
     def read_head(self) -> None:
         self.deadline = time.monotonic() + HEADER_SECS
-        self.unread, self.method, self.path = True, "-", "-"
+        self.unread = True
+        self.method = "-"
+        self.path = "-"
         first, *lines = self.take_until(b"\r\n\r\n").lstrip("\r\n").split("\r\n")
         start = re.fullmatch(r"([A-Z]{1,10}) (/[!->@-~]*)(?:\?([!-~]*))? HTTP/1\.([01])", first)
         pairs = [re.fullmatch(r"([!-9;-~]+):([^\0\r\n]*)", line) for line in lines]
         if not start or not all(pairs):
             raise http_error(400, "That is not an HTTP/1.1 request.")
-        self.method, self.path, self.query, self.headers = start[1], start[2], start[3] or "", {}
+        self.method = start[1]
+        self.path = start[2]
+        self.query = start[3] or ""
+        self.headers = {}
         for pair in filter(None, pairs):
             name, value = pair[1].lower(), pair[2].strip()
             self.headers[name] = f"{self.headers[name]}, {value}" if name in self.headers else value
@@ -21619,6 +21876,8 @@ class Connection:
 
 
 class HttpServer:
+    """Accepts a bounded number of connections, each served on a thread of its own."""
+
     def __init__(self, host: str, port: int) -> None:
         import socket
 
@@ -21803,6 +22062,8 @@ def names_resource(form: dict[str, str], base: str) -> bool:
 
 
 class OAuth:
+    """Issues and checks tokens for the one owner. It stores only their hashes."""
+
     def __init__(self, settings: Settings) -> None:
         self.policy = settings.policy
         self.owner, self.owner_hint = owner_token(settings)
@@ -22071,7 +22332,18 @@ def check_modern_headers(message: Json, headers: Mapping[str, str]) -> None:
         raise rpc_error(-32020, "The Mcp-Method and Mcp-Name headers must match the body.")
 
 
+def whole_response(reply: Any, method: str, params: Json, modern: bool, note: str) -> Response:
+    """For a reply that was not streamed."""
+    code = field(field(reply, "error", dict), "code", int)
+    status = 404 if modern and code == -32601 else 400 if code == -32600 else 200
+    mark = ELICITS_MARK if can_elicit(field(params, "capabilities", dict)) else ""
+    session = {"Mcp-Session-Id": new_token() + mark} if method == "initialize" and not code else {}
+    return Response(status, reply, session, f"{note}: error {code}" if code else note)
+
+
 class McpEndpoint:
+    """Routes HTTP requests. Nothing reaches MCP without our Host, our Origin and a valid token."""
+
     def __init__(self, box: Toolbox, host: str, port: int) -> None:
         self.server, self.oauth = McpServer(box, remembers=False), OAuth(box.settings)
         public = box.settings.values.get("public_url", "").rstrip("/").removesuffix("/mcp")
@@ -22123,7 +22395,9 @@ class McpEndpoint:
     def post(self, connection: Connection) -> Response:
         from queue import SimpleQueue
 
-        body, headers, outbox = connection.read_body(MAX_MESSAGE_BYTES), connection.headers, SimpleQueue[Any]()
+        body = connection.read_body(MAX_MESSAGE_BYTES)
+        headers = connection.headers
+        outbox = SimpleQueue[Any]()
         try:
             message = loads(body)
         except Error as error:
@@ -22150,11 +22424,7 @@ class McpEndpoint:
             return Response(0, note=f"{note}: the client hung up")
         if isinstance(reply, Response):
             return reply._replace(note=note)
-        code = field(field(reply, "error", dict), "code", int)
-        status = 404 if modern and code == -32601 else 400 if code == -32600 else 200
-        mark = ELICITS_MARK if can_elicit(field(params, "capabilities", dict)) else ""
-        session = {"Mcp-Session-Id": new_token() + mark} if method == "initialize" and not code else {}
-        return Response(status, reply, session, f"{note}: error {code}" if code else note)
+        return whole_response(reply, method, params, modern, note)
 
     @staticmethod
     def relay(connection: Connection, outbox: Any) -> Any:
@@ -22733,6 +23003,19 @@ def warn_of_wide_root(run: Invocation) -> None:
         run.err.line("Your home folder is in a root, so commands can rewrite your dotfiles. Use a project's.", "yellow")
 
 
+def describe_sandbox(status: Json) -> tuple[bool, str]:
+    text = status["level"]
+    text += f", Landlock ABI {status['landlock_abi']}" if status["landlock_abi"] else ""
+    text += f" ({status['reason']})" if "reason" in status else ""
+    text += f". Not enforced: {', '.join([*status['not_enforced'], 'CPU, memory, disk and process counts'])}."
+    for title, key in ("Copy-on-write", "copy_on_write"), ("Hosts", "hosts"):
+        text += f" {title}: {', '.join(status[key])}." if status[key] else ""
+    text += "".join(f" {note}." for note in status.get("notes", ()))
+    if status["level"] == "none":
+        text += " Commands can do all that you can. Confinement takes Linux with Landlock or user namespaces."
+    return status["level"] != "none", text
+
+
 def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
     """Each check says whether all is well, and what it found or what to do. One that raises has failed."""
     settings, policy = box.settings, box.policy
@@ -22763,17 +23046,7 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
         return is_sound and budget.free >= FULL_DISK_BYTES, text
 
     def sandbox() -> tuple[bool, str]:
-        status = sandbox_status(box)
-        text = status["level"]
-        text += f", Landlock ABI {status['landlock_abi']}" if status["landlock_abi"] else ""
-        text += f" ({status['reason']})" if "reason" in status else ""
-        text += f". Not enforced: {', '.join([*status['not_enforced'], 'CPU, memory, disk and process counts'])}."
-        for title, key in ("Copy-on-write", "copy_on_write"), ("Hosts", "hosts"):
-            text += f" {title}: {', '.join(status[key])}." if status[key] else ""
-        text += "".join(f" {note}." for note in status.get("notes", ()))
-        if status["level"] == "none":
-            text += " Commands can do all that you can. Confinement takes Linux with Landlock or user namespaces."
-        return status["level"] != "none", text
+        return describe_sandbox(sandbox_status(box))
 
     def git() -> tuple[bool, str]:
         if not find_program("git", box.processes.env):
@@ -22866,7 +23139,9 @@ def why_not_cached(settings: Settings, cache: str) -> str:
 
 def start_words(settings: Settings, warn: Callable[[str], object]) -> list[str]:
     """The words that start this file for a client: from a cache, which is made and tried here, or else as a script."""
-    policy, python, script = settings.policy, sys.executable, os.path.abspath(__file__)
+    policy = settings.policy
+    python = sys.executable
+    script = os.path.abspath(__file__)
     if agents_can_write(policy, python):  # As in a project's .venv. We need none of its packages.
         python = real_path(getattr(sys, "_base_executable", python))
     if agents_can_write(policy, python):
@@ -22998,7 +23273,9 @@ def json_config(client: str, argv: list[str], settings: Settings) -> Json:
 def mcp_config_verb(run: Invocation) -> int:
     if run.args.http:
         raise Error("config", "mcp-config sets up stdio. For --http, give the client the URL and the owner token.")
-    client, settings, chosen = run.args.client, run.box.settings, served_settings(run)
+    client = run.args.client
+    settings = run.box.settings
+    chosen = served_settings(run)
     warn_of_wide_root(run)
     argv = [*start_words(settings, lambda warning: run.err.line(warning, "yellow")), *server_arguments(chosen)]
     run.err.line(f"Put this in {CLIENT_PLACES[client]}. {CLIENT_ADVICE.get(client, '')}".rstrip(), "dim")
@@ -23015,18 +23292,18 @@ def mcp_config_verb(run: Invocation) -> int:
 # Arguments and exit statuses: 0 done, 1 refused or failed, 2 usage, 130 interrupted. Never a traceback.
 
 
-# argparse puts the names of these three into its messages: "invalid mode value".
+# argparse puts the names of these three into its messages: "invalid access_mode value".
 def positive(text: str) -> float:
     if not 0 < (number := finite(text)) < 1e6:
         raise ValueError(text)
     return number
 
 
-def steps(text: str) -> int:
+def step_count(text: str) -> int:
     return int(positive(str(int(text))))
 
 
-def mode(text: str) -> str:
+def access_mode(text: str) -> str:
     try:
         return choose(text, ACCESS, "mode")
     except Error:
@@ -23034,6 +23311,8 @@ def mode(text: str) -> str:
 
 
 class Verb(NamedTuple):
+    """A verb of the command line, with its help and its arguments."""
+
     run: Callable[[Invocation], int]
     help: str
     arguments: Mapping[str, Json] = {}  # For `add_argument`, by their spellings.
@@ -23043,7 +23322,7 @@ FOLDER: Json = {"-C": {"dest": "folder", "metavar": "DIR", "help": "work in this
 NARROWING: Json = {"--path": {"metavar": "P", "help": "only this file or folder"}}
 AS_JSON: Json = {"--json": {"action": "store_true", "help": "print JSON"}}
 AGENT_ARGUMENTS: Json = {
-    "--max-steps": {"type": steps, "default": 50, "metavar": "N", "help": "most model requests (default: 50)"},
+    "--max-steps": {"type": step_count, "default": 50, "metavar": "N", "help": "most model requests (default: 50)"},
     "--verify": {"metavar": "CMD", "help": "succeed only when this command passes"},
     "--backend": {"choices": BACKENDS, "help": "a model API (the default), or OpenAI's Codex"},
     "--runtime": {"metavar": "NAME", "help": "which configured Codex to use"},
@@ -23104,7 +23383,11 @@ VERBS = {
         {
             "-r -C --repo": {"dest": "folder", "metavar": "DIR", "required": True, "help": "the project folder"},
             "-i --instructions": {"metavar": "TEXT", "required": True, "help": "the task"},
-            "--mode": {"type": mode, "default": "read_only", "help": f"{', '.join(ACCESS)} (default: read_only)"},
+            "--mode": {
+                "type": access_mode,
+                "default": "read_only",
+                "help": f"{', '.join(ACCESS)} (default: read_only)",
+            },
             "--timeout": {"type": positive, "default": 300, "metavar": "S", "help": "seconds (default: 300)"},
             **AGENT_ARGUMENTS,
         },
@@ -23113,7 +23396,7 @@ VERBS = {
         chat_verb,
         "talk to an agent in the terminal",
         {
-            "--mode": {"type": mode, "help": f"{', '.join(ACCESS)} (default: workspace_write)"},
+            "--mode": {"type": access_mode, "help": f"{', '.join(ACCESS)} (default: workspace_write)"},
             "--timeout": {"type": positive, "default": 3600, "metavar": "S", "help": "seconds a turn (default: 3600)"},
             "--resume": {"metavar": "ID", "help": "go on with a stored session"},
             **AGENT_ARGUMENTS,
@@ -23139,7 +23422,7 @@ VERBS = {
 }
 
 
-def usage(program: str) -> str:
+def overview(program: str) -> str:
     verbs = "\n".join(f"  {name:11} {verb.help}" for name, verb in VERBS.items())
     return f"""usage: {program} VERB [OPTIONS]
 
@@ -23199,25 +23482,34 @@ def verb_index(words: list[str]) -> int | None:
     return next((i for i, word in enumerate(words) if word[:1] != "-" and (not i or words[i - 1] not in valued)), None)
 
 
+def verb_settings(verb: Verb, args: argparse.Namespace, err: Terminal) -> Settings:
+    given = {setting.key: getattr(args, setting.key) for setting in SETTINGS}
+    settings = load_settings(given, os.environ, args.folder)
+    if "-C" in verb.arguments and not (args.folder or args.root) and "root" in settings.values:
+        # The roots come from a file or a variable, and whoever types a verb means the folder that they are in.
+        if within_any(real_path("."), settings.policy.roots):
+            return load_settings(given, os.environ, ".")
+        if err.is_tty:
+            err.line(f"Working in {''.join(settings.policy.roots[:1])}. For another folder, use -C.", "dim")
+    return settings
+
+
+def answer_without_verb(words: list[str], unknown: str | None, program: str, out: Terminal, err: Terminal) -> int:
+    if "--version" in words or {"-h", "--help", "help"}.intersection(words):
+        out.line(f"codex.py {__version__}" if "--version" in words else overview(program))
+        return 0
+    err.line(overview(program) if unknown is None else f"Error: there is no verb '{unknown}'. See {program} --help.")
+    return 2
+
+
 def dispatch(words: list[str], out: Terminal, err: Terminal) -> int:
     program = os.path.basename(sys.argv[0] if __name__ != "__main__" and "codex" in sys.argv[0] else __file__)
     at = verb_index(words)
     if at is None or words[at] not in VERBS:
-        if "--version" in words or {"-h", "--help", "help"}.intersection(words):
-            out.line(f"codex.py {__version__}" if "--version" in words else usage(program))
-            return 0
-        err.line(usage(program) if at is None else f"Error: there is no verb '{words[at]}'. See {program} --help.")
-        return 2
+        return answer_without_verb(words, None if at is None else words[at], program, out, err)
     args = parse_command_line(program, words[at], words[:at] + words[at + 1 :])
     try:
-        given = {setting.key: getattr(args, setting.key) for setting in SETTINGS}
-        settings = load_settings(given, os.environ, args.folder)
-        if "-C" in VERBS[words[at]].arguments and not (args.folder or args.root) and "root" in settings.values:
-            # The roots come from a file or a variable, and whoever types a verb means the folder that they are in.
-            if within_any(real_path("."), settings.policy.roots):
-                settings = load_settings(given, os.environ, ".")
-            elif err.is_tty:
-                err.line(f"Working in {''.join(settings.policy.roots[:1])}. For another folder, use -C.", "dim")
+        settings = verb_settings(VERBS[words[at]], args, err)
         at_terminal = os.isatty(0) and (out if words[at] == "chat" else err).is_tty
         if words[at] == "chat" and at_terminal and "ask" not in settings.values:
             settings = settings._replace(policy=settings.policy._replace(ask=True))
