@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     import io
     import socket
     from io import BufferedReader
+    from types import CodeType
     from typing import Any, BinaryIO, Callable, Literal, NamedTuple, NoReturn, Protocol, TypeVar, Union, cast
 
 __version__ = "0.2.0"
@@ -70,6 +71,9 @@ MAX_MESSAGE_BYTES = 64 * MIB
 MAX_JSON_DEPTH = 200
 # Only the main thread runs signal handlers, and nothing wakes it for a signal that another thread happened to take.
 SIGNAL_POLL_SECS = 0.25
+SIGINT = 2  # These three are the same everywhere, which saves importing signal.
+SIGKILL = 9
+SIGTERM = 15
 ANDROID = hasattr(sys, "getandroidapilevel")
 WINDOWS = os.name == "nt"
 WARNINGS_LOCK = threading.Lock()
@@ -127,12 +131,29 @@ Json = dict[str, Any]
 T = TypeVar("T")
 
 
+# Every value of `Error.code`, by the layer that it comes from.
+SetUpCode = Literal["config", "policy", "unsupported", "state_dir", "damaged", "newer_format", "no_root", "no_scratch"]
+CallCode = Literal["invalid_input", "invalid_json", "unknown_tool", "too_large", "busy", "timeout", "cancelled"]
+PathCode = Literal["bad_path", "not_found", "not_a_file", "exists", "outside_roots", "outside_workspace"]
+GuardCode = Literal["hidden_path", "git_path", "start_path"]
+PatchCode = Literal["invalid_patch", "truncated_patch", "no_match", "ambiguous_match", "overlap", "already_applied"]
+WriteCode = Literal["elision", "encoding", "no_change", "stale", "outrun", "write_failed"]
+HistoryCode = Literal["history_off", "drift", "not_saved", "unclear"]
+CommandCode = Literal["shell_syntax", "denied", "not_allowed", "unconfined", "spawn", "no_git", "git", "dirty"]
+HostCode = Literal["host", "host_refused", "host_private", "unreachable"]
+SessionCode = Literal["state", "invalid_state", "start", "stop", "no_turn", "not_accepted", "delivery_unknown"]
+ModelCode = Literal["no_key", "model", "overflow", "refusal", "steps", "loop", "unusable_replies"]
+WireCode = Literal["rpc", "http", "protocol", "bad_message", "connection_lost", "invalid_grant"]
+FileCode = Literal[PathCode, GuardCode, PatchCode, WriteCode, HistoryCode]
+ErrorCode = Literal[SetUpCode, CallCode, FileCode, CommandCode, HostCode, SessionCode, ModelCode, WireCode]
+
+
 class Error(Exception):
     """A refusal or failure. Programs branch on `code`; the message tells a person or a model what to do next."""
 
-    def __init__(self, code: str, message: str, **details: Any) -> None:
+    def __init__(self, code: ErrorCode, message: str, **details: Any) -> None:
         super().__init__(message)
-        self.code = code
+        self.code: ErrorCode = code
         self.message = message
         self.details = details
 
@@ -702,7 +723,8 @@ def read_lease(path: str) -> tuple[Json, bool]:
 
 MAX_PATH_CHARS = 4096
 DEFAULT_HISTORY_BYTES = 1024 * MIB
-ACCESS = ("read_only", "workspace_write", "full_access")
+Access = Literal["read_only", "workspace_write", "full_access"]
+ACCESS: tuple[Access, ...] = ("read_only", "workspace_write", "full_access")
 USUAL_STATE = (".local", "state", "codex-py")  # Below the home folder.
 HOME_SECRETS = (
     ".ssh .gnupg .aws .kube .docker .config/gh .config/gcloud .netrc .git-credentials .codex/auth.json .config/codex-py"
@@ -774,13 +796,13 @@ class Policy(NamedTuple):
     """What callers may do. Every path in it is absolute and resolved."""
 
     roots: tuple[str, ...]
-    access: str
+    access: Access
     network: bool
     allow: tuple[str, ...]
     deny: tuple[str, ...]
     writable: tuple[str, ...]
     hidden: tuple[str, ...]
-    sandbox: str
+    sandbox: Literal["auto", "require", "landlock", "off"]
     state_dir: str
     history_bytes: int
     hosts: tuple[str, ...]  # As `parse_host` spells them.
@@ -790,14 +812,14 @@ class Policy(NamedTuple):
     def worktrees_dir(self) -> str:
         return self.state_dir + "-worktrees"  # Beside the state folder, because that one is hidden from tools.
 
-    def permits(self, access: str) -> bool:
+    def permits(self, access: Access) -> bool:
         return ACCESS.index(access) <= ACCESS.index(self.access)
 
-    def require(self, access: str, what: str) -> None:
+    def require(self, access: Access, what: str) -> None:
         if not self.permits(access):
             raise Error("policy", f"Policy violation: {what} needs --access {access}, but access is {self.access}.")
 
-    def narrowed(self, access: str) -> Policy:
+    def narrowed(self, access: Access) -> Policy:
         self.require(access, f"mode {access}")
         return self._replace(access=access)
 
@@ -3201,7 +3223,7 @@ class PatchParser:
         """A line, or past the end one that opens and continues nothing."""
         return self.lines[self.at + ahead] if self.at + ahead < len(self.lines) else "\0"
 
-    def fail(self, reason: str, code: str = "invalid_patch") -> NoReturn:
+    def fail(self, reason: str, code: PatchCode = "invalid_patch") -> NoReturn:
         raise Error(code, f"Invalid patch: line {min(self.at + 1, len(self.lines))}: {reason}")
 
     def truncated(self, sign: str) -> NoReturn:
@@ -3597,9 +3619,11 @@ def parse_patch(text: str, default_path: str = "") -> Patch:
 
 MAX_DIFF_STEPS = 1500
 CONTEXT_LINES = 3
+SNIFFED_BYTES = 8000  # As for git, a file with a NUL this near its start is binary.
 WHOLE_DIFF_BYTES = 2 * MIB  # Larger texts are compared a window at a time.
 WINDOW_BYTES = 32 * 1024
 MAX_DIFF_LINE_BYTES = 16 * MIB
+NO_LINE_END = "\n\\ No newline at end of file\n"
 IN_STEP = " " * 8  # So many shared lines in a row are no accident.
 
 
@@ -3814,17 +3838,43 @@ def context_from(data: bytes, start: int) -> list[str]:
     return [" " + line for line in lines_with_ends(to_text(data[start:end]))]
 
 
-def render_hunks(old: bytes, new: bytes) -> Iterator[str]:
+class Diff(str):
+    """A diff as git would print it, which knows how many lines it adds and removes."""
+
+    added: int
+    removed: int
+
+    def __new__(cls, text: str = "", added: int = 0, removed: int = 0) -> Diff:
+        diff = super().__new__(cls, text)
+        diff.added = added
+        diff.removed = removed
+        return diff
+
+    @property
+    def counts(self) -> str:
+        return f"(+{self.added} -{self.removed})"
+
+    def with_text(self, text: str) -> Diff:
+        return Diff(text, self.added, self.removed)
+
+
+def join_diffs(parts: Iterable[Diff]) -> Diff:
+    diffs = list(parts)
+    return Diff("".join(diffs), sum(diff.added for diff in diffs), sum(diff.removed for diff in diffs))
+
+
+def render_hunks(old: bytes, new: bytes) -> Iterator[Diff]:
     for old_at, new_at, lines in diff_stretches(old, new):
         marks, done = "".join([line[0] for line in lines]), 0
         for run in re.finditer("[-+]+(?: {1,6}[-+]+)*", marks):
             first, last = max(run.start() - CONTEXT_LINES, 0), run.end() + CONTEXT_LINES
             old_at, new_at = old_at + first - done, new_at + first - done
             done, part = last, marks[first:last]
-            old_count, new_count = len(part) - part.count("+"), len(part) - part.count("-")
-            yield f"@@ -{old_at + bool(old_count)},{old_count} +{new_at + bool(new_count)},{new_count} @@\n"
-            for line in lines[first:last]:
-                yield line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
+            added, removed = part.count("+"), part.count("-")
+            old_count, new_count = len(part) - added, len(part) - removed
+            header = f"@@ -{old_at + bool(old_count)},{old_count} +{new_at + bool(new_count)},{new_count} @@\n"
+            body = (line if line.endswith("\n") else line + NO_LINE_END for line in lines[first:last])
+            yield Diff(header + "".join(body), added, removed)
             old_at, new_at = old_at + old_count, new_at + new_count
 
 
@@ -3873,32 +3923,26 @@ def mode_lines(before: Blob | None, after: Blob | None) -> str:
     return f"{'deleted' if before else 'new'} file mode {git_mode(only)}\n" if only else ""
 
 
-def content_lines(old: bytes, new: bytes, old_name: str, new_name: str) -> str:
+def content_lines(old: bytes, new: bytes, old_name: str, new_name: str) -> Diff:
     if old == new:
-        return ""
-    if any(b"\0" in side[:8000] and not marked_encoding(side) for side in (old, new)):
-        return f"Binary files {old_name} and {new_name} differ\n"
-    return "".join([f"--- {old_name}\n+++ {new_name}\n", *render_hunks(diffable(old), diffable(new))])
+        return Diff()
+    if any(b"\0" in side[:SNIFFED_BYTES] and not marked_encoding(side) for side in (old, new)):
+        return Diff(f"Binary files {old_name} and {new_name} differ\n")
+    return join_diffs([Diff(f"--- {old_name}\n+++ {new_name}\n"), *render_hunks(diffable(old), diffable(new))])
 
 
-def render_change(change: Change, source: str = "") -> str:
+def render_change(change: Change, source: str = "") -> Diff:
     """One file's section of a git diff. `source` is the path that it was moved from."""
     before, after = file_only(change.before), file_only(change.after)
     if before and after and stat.S_IFMT(before.mode) != stat.S_IFMT(after.mode):
-        return render_change(change._replace(after=None)) + render_change(change._replace(before=None))
+        return join_diffs([render_change(change._replace(after=None)), render_change(change._replace(before=None))])
     old_name, new_name = quote_name(f"a/{source or change.path}"), quote_name(f"b/{change.path}")
     head = mode_lines(before, after)
     if source:
         head += f"rename from {quote_name(source)}\nrename to {quote_name(change.path)}\n"
     old, new = (blob.data if blob else b"" for blob in (before, after))
     content = content_lines(old, new, old_name if before else NO_FILE, new_name if after else NO_FILE)
-    return f"diff --git {old_name} {new_name}\n{head}{content}" if head or content else ""
-
-
-def count_lines(diff: str) -> tuple[int, int]:
-    """Lines added and removed in a diff that `render_change` made."""
-    headers = len(re.findall(r"(?m)^diff --git .*\n(?:[a-z].*\n)*--- ", diff))
-    return diff.count("\n+") - headers, diff.count("\n-") - headers
+    return content.with_text(f"diff --git {old_name} {new_name}\n{head}{content}" if head or content else "")
 
 
 # === File text ===
@@ -6322,7 +6366,8 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 
 UNREAD = "~"  # Starts the digest of what was not read. Its size, time and inode then stand for its content.
 EXCLUDED = "!"  # Starts the digest of what history leaves out: `.git`, and folders that a tool rebuilds.
-F_SETSIG, SIGURG = 10, 23  # Linux's numbers, which saves importing signal.
+F_SETSIG = 10  # These two are Linux's numbers.
+SIGURG = 23
 WRITER_WAIT_MS = 100
 KEPT_MODE_BITS = stat.S_IWRITE if WINDOWS else 0o7777  # There, Python makes up the others from the file's name.
 ContentOf = Callable[["Version"], bytes]
@@ -6985,6 +7030,10 @@ STRANGERS: set[tuple[str, str]] = set()  # Pending entries whose folder is gone,
 EntryKind = Literal["edit", "command", "outside", "undo", "run", "upgrade", "unreadable"]
 
 
+def millisecond_of(backup_id: str) -> int:
+    return int(backup_id.split("_")[1]) if backup_id else 0
+
+
 class HistoryEntry(NamedTuple):
     """An entry without its deltas."""
 
@@ -7006,7 +7055,7 @@ class HistoryEntry(NamedTuple):
 
     @property
     def time(self) -> int:
-        return int(self.id[7:17])
+        return millisecond_of(self.id) // 1000
 
     @property
     def is_step(self) -> bool:
@@ -7034,7 +7083,7 @@ def entry_paths(policy: Policy, root: str) -> dict[str, str]:
 
 def backup_id_after(newest: str) -> str:
     """Ids sort by time, also within a millisecond and when the clock is set back. None ends in zeros by chance."""
-    millisecond = max(time.time_ns() // 10**6, int(newest[7:20] or 0) + 1)
+    millisecond = max(time.time_ns() // 10**6, millisecond_of(newest) + 1)
     return f"backup_{millisecond:013d}_{int.from_bytes(os.urandom(3), 'big') or 1:06x}"
 
 
@@ -7424,6 +7473,7 @@ HIDDEN = UNREAD + "hidden"  # The whole digest of what some codex.py was told to
 FINE_TICK_NS = 20_000_000  # Longer than the kernel's clock tick, and than exFAT's.
 COARSE_TICK_NS = 2_000_000_000  # FAT's. It is assumed of any time that is a whole second.
 ALWAYS_REBUILT = {"node_modules", "__pycache__"}
+SCRATCH_NAME = "codex-py-[0-9a-f]{8}"  # TMPDIR may lie in a root. A mark inside could come too late for a look.
 REBUILT_MARKS = ("pyvenv.cfg", "CACHEDIR.TAG")
 REBUILT_IF_IGNORED = set(
     """build _build dist target obj .tox .nox .venv venv .eggs .gradle .next .nuxt .svelte-kit .turbo .parcel-cache
@@ -7600,7 +7650,7 @@ class Look:
             self.settle(path, UNTRUSTED, None)
 
     def is_rebuilt(self, path: str, name: str) -> bool:
-        if name in ALWAYS_REBUILT:
+        if name in ALWAYS_REBUILT or re.fullmatch(SCRATCH_NAME, name):
             return True
         if self.index.walks(path) and self.index.listing(path).versions:
             if self.at_work or not self.ignores.ignored(path, True):
@@ -8305,8 +8355,8 @@ class Review(NamedTuple):
     """Some deltas as a reader is shown them."""
 
     files: list[FileChange]
-    diff: str
-    counts: dict[str, tuple[int, int]]  # Lines added and removed, for each file that is in the diff.
+    diff: Diff
+    counts: dict[str, str]  # Of each file that is in the diff.
     warnings: list[str]
 
 
@@ -8379,7 +8429,7 @@ def find_renames(timeline: Timeline, deltas: Sequence[Delta]) -> dict[str, str]:
     return renames
 
 
-def render_delta(timeline: Timeline, delta: Delta, source: str) -> str | None:
+def render_delta(timeline: Timeline, delta: Delta, source: str) -> Diff | None:
     """None if a side is not at hand, or is too large."""
     blobs: list[Blob | None] = []
     for path, version in (source or delta.path, delta.before), (delta.path, delta.after):
@@ -8410,22 +8460,20 @@ def review(timeline: Timeline, deltas: Sequence[Delta], renames: bool = True) ->
         delta = shown[file.path]._replace(before=shown[file.previous or file.path].before)
         if room > 0 and (section := render_delta(timeline, delta, file.previous)) is not None:
             sections.append(section)
-            counts[file.path] = count_lines(section)
+            counts[file.path] = section.counts
             room -= len(section)
         else:
             left_out.append(file.path)
     warnings = [f"Not in the diff, being too large or not saved: {some_of(left_out)}"] if left_out else []
-    return Review(files, "".join(sections), counts, [*warnings, *ignored_line(deltas)])
+    return Review(files, join_diffs(sections), counts, [*warnings, *ignored_line(deltas)])
 
 
 def review_lines(found: Review) -> Iterator[str]:
     """For a reader: the totals, a line for each file if there are several, the warnings, and the diff."""
-    added, removed = (sum(pair[side] for pair in found.counts.values()) for side in (0, 1))
     if found.files:
-        yield f"Changed {plural(len(found.files), 'file')} (+{added} -{removed})."
+        yield f"Changed {plural(len(found.files), 'file')} {found.diff.counts}."
     for file in found.files if len(found.files) > 1 else ():
-        counts = found.counts.get(file.path)
-        yield file.row() + (f" (+{counts[0]} -{counts[1]})" if counts else "")
+        yield f"{file.row()} {found.counts[file.path]}" if file.path in found.counts else file.row()
     yield from found.warnings
     yield from (shorten(line, 2000) for line in as_latin1(found.diff).split("\n")[:-1])
 
@@ -8504,7 +8552,7 @@ def run_changes(timeline: Timeline, author: Author, after: str, backup: bool, re
         steps = [entry for entry in steps if entry.id not in undone]
         deltas = net_deltas(timeline, steps, warnings)
         found = review(timeline, deltas, renames)
-        report: Json = {"patch": found.diff or None, "files_changed": [file.path for file in found.files]}
+        report: Json = {"patch": str(found.diff) or None, "files_changed": [file.path for file in found.files]}
         if backup:
             wanted = named_paths(deltas)
             report["backup_id"] = timeline.group("run", "agent run", author.id, steps, deltas) if wanted else None
@@ -8683,7 +8731,7 @@ class UndoOrder(NamedTuple):
     def merges(self) -> bool:
         return not self.rollback or (self.backup_id is not None and not self.force)
 
-    def refusal(self, code: str, reason: str) -> Error:
+    def refusal(self, code: ErrorCode, reason: str) -> Error:
         return Error(code, f"{self.verb} failed: {reason}")
 
 
@@ -10776,7 +10824,7 @@ MAX_LACKS = 30
 class Lack(NamedTuple):
     """One reason why a command may not run."""
 
-    code: str
+    code: ErrorCode
     message: str
     grant: str = ""  # The program or the host that the user could grant to remove it.
 
@@ -10989,7 +11037,7 @@ class Permissions:
         self.names = ProgramNames(ground, self.strict, self.as_listed)
         self.paths = PathRules(policy, ground, self.trace.shell_options)
 
-    def lack(self, code: str, message: str, grant: str = "") -> None:
+    def lack(self, code: ErrorCode, message: str, grant: str = "") -> None:
         grant = "" if "*" in self.policy.deny else grant
         self.lacks[Lack(code, f"Policy violation: {message}", grant)] = None
 
@@ -11272,20 +11320,69 @@ def obtain_grants(user: User, lacks: Sequence[Lack], question: str, cancel: Canc
 
 # === Confinement ===
 # What the kernel is told, in the launcher and its children: namespaces, mounts, Landlock and seccomp. These functions
-# travel there as code objects (see `shipped`). So they use only each other, LAUNCHER_CONSTANTS, os, sys, marshal and
-# suppress, and have no default arguments.
+# travel there as code objects (see `shipped`). So they use only each other, constants, what BOOTSTRAP imports and what
+# they import themselves, and have no default arguments.
 
+Level = Literal["namespace", "landlock", "none"]
+
+# The kernel's numbers, under the names that its headers give them.
+CLONE_NEWNS = 0x20000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWNET = 0x40000000
+MS_RDONLY = 1  # `mount_setattr` has the same numbers for these first four.
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_NOEXEC = 8
+MS_REMOUNT = 0x20
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_PRIVATE = 0x40000
+MS_SLAVE = 0x80000
+MNT_DETACH = 2
+AT_FDCWD = -100
+AT_RECURSIVE = 0x8000
+SIOCSIFFLAGS = 0x8914
+IFF_UP_AND_RUNNING = 0x41
+PR_SET_SECCOMP = 22
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
+SYS_MOUNT_SETATTR = 442
+SYS_LANDLOCK_CREATE_RULESET = 444
+SYS_LANDLOCK_ADD_RULE = 445
+SYS_LANDLOCK_RESTRICT_SELF = 446
+SYS_IO_URING = (425, 426, 427)
+X32_SYSCALL_BIT = 0x40000000
+SOCKETCALL_SOCKET = 1
+SECCOMP_MODE_FILTER = 2
+SECCOMP_RET_ERRNO = 0x00050000
+SECCOMP_RET_ALLOW = 0x7FFF0000
+SECCOMP_RET_KILL_PROCESS = 0x80000000
+CAPABILITY_VERSION_3 = 0x20080522
+CAP_NET_ADMIN = 1 << 12
+CAP_SYS_ADMIN = 1 << 21
+CAPS_OVER_FILES = 0x1B  # CHOWN, DAC_OVERRIDE, FOWNER and FSETID.
+LANDLOCK_CREATE_RULESET_VERSION = 1
+LANDLOCK_RULE_PATH_BENEATH = 1
+LANDLOCK_READ = 1 << 2
+LANDLOCK_MAKE_DEVICES = 1 << 6 | 1 << 11
+LANDLOCK_ON_FILES = 0x1C006  # The rights that a rule can give to what is no folder.
+LANDLOCK_SCOPES = 3  # Signals and abstract sockets stay inside the sandbox.
+# Landlock's file rights by the ABI that brought them, less EXECUTE and READ_DIR, which stay unrestricted.
+LANDLOCK_RIGHTS = {1: 0x1FF6, 2: 1 << 13, 3: 1 << 14, 5: 1 << 15, 9: 1 << 16}
 # Per family of processors, for its 64-bit and its 32-bit programs: seccomp's architecture, and the numbers of socket()
 # and of socketcall(), where there is one.
 X86_CALLS = [(0xC000003E, 41, -1), (0x40000003, 359, 102)]
 ARM_CALLS = [(0xC00000B7, 198, -1), (0x40000028, 281, -1)]
 SECCOMP_TABLES = dict.fromkeys(("x86_64", "i386", "i586", "i686"), X86_CALLS)
 SECCOMP_TABLES |= dict.fromkeys(("aarch64", "armv6l", "armv7l", "armv8l"), ARM_CALLS)
-# Landlock's file rights by the ABI that brought them, less EXECUTE and READ_DIR, which stay unrestricted.
-LANDLOCK_RIGHTS = {1: 0x1FF6, 2: 1 << 13, 3: 1 << 14, 5: 1 << 15, 9: 1 << 16}
-LANDLOCK_READ = 1 << 2
-READ_ONLY, NO_DEVICES = 1, 4  # Flags of a mount.
-SYSTEM_CALLS = {442: "making mounts read-only", 444: "Landlock", 445: "a Landlock rule", 446: "entering Landlock"}
+# With the network off: Unix sockets, and where there is a private loopback also IPv4, IPv6 and netlink.
+OFFLINE_FAMILIES = {"landlock": [1], "namespace": [1, 2, 10, 16]}
+SYSTEM_CALLS = {
+    SYS_MOUNT_SETATTR: "making mounts read-only",
+    SYS_LANDLOCK_CREATE_RULESET: "Landlock",
+    SYS_LANDLOCK_ADD_RULE: "a Landlock rule",
+    SYS_LANDLOCK_RESTRICT_SELF: "entering Landlock",
+}
 # What the usual refusals mean, by the step and the error.
 PLAIN_FAILURES = {
     ("Landlock", errno.ENOSYS): "this kernel has no Landlock, which came with Linux 5.13, or a container hides it",
@@ -11297,6 +11394,21 @@ PLAIN_FAILURES = {
     ("unshare", errno.ENOSYS): "this system has no namespaces",
     ("mount", errno.EACCES): "a security module, such as AppArmor, forbids mounts",
 }
+
+
+class Fence(NamedTuple):
+    """How one command is confined, as the launcher is told it. The default is not at all."""
+
+    level: Level = "none"
+    landlock: bool = False
+    filters_sockets: bool = False
+    writable: Sequence[bytes] = ()
+    layers: Mapping[bytes, bytes] = {}  # Each copy-on-write folder, with the mount that covers it.
+    real: Sequence[bytes] = ()  # What stays real inside a layer.
+    protected: Sequence[bytes] = ()  # Read-only, although they lie in writable folders.
+    hidden: Sequence[bytes] = ()  # Covered by mounts.
+    unreadable: Sequence[bytes] = ()  # Those of them that Landlock closes.
+    pinned: Sequence[bytes] = ()  # Folders that cannot be renamed, which would free what is guarded in them.
 
 
 def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
@@ -11363,16 +11475,16 @@ def enter_shared_namespaces(libc: Any, network: bool) -> None:
     import _socket
     import struct
 
-    kinds = 0x20000 | (0 if network else 0x40000000)  # NEWNS, NEWNET
-    needed = 1 << 21 | (0 if network else 1 << 12)  # CAP_SYS_ADMIN, CAP_NET_ADMIN
+    kinds = CLONE_NEWNS | (0 if network else CLONE_NEWNET)
+    needed = CAP_SYS_ADMIN | (0 if network else CAP_NET_ADMIN)
     if not os.geteuid() and own_capabilities() & needed == needed:
         libc_call(libc, "unshare", kinds)
     else:
-        (unshare_as_user if os.geteuid() else unshare_as_root)(libc, kinds | 0x10000000)  # NEWUSER
-    libc_call(libc, "mount", None, b"/", None, 0x84000, None)  # REC, SLAVE: the host's mounts come in, ours stay here.
+        (unshare_as_user if os.geteuid() else unshare_as_root)(libc, kinds | CLONE_NEWUSER)
+    libc_call(libc, "mount", None, b"/", None, MS_REC | MS_SLAVE, None)  # The host's mounts come in, ours stay here.
     if not network:
         handle = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-        libc_call(libc, "ioctl", handle.fileno(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up
+        libc_call(libc, "ioctl", handle.fileno(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP_AND_RUNNING))
         handle.close()
 
 
@@ -11387,7 +11499,7 @@ def mount_overlay(libc: Any, folder: bytes, store: bytes) -> int:
         os.chmod("upper", os.fstat(lower).st_mode & 0o7777 | 0o700)
         # Without `volatile`, the unmounting syncs the whole disk, for files that are about to be deleted.
         options = b"lowerdir=/proc/self/fd/%d,upperdir=upper,workdir=%s,userxattr,index=off,volatile" % (lower, work)
-        libc_call(libc, "mount", b"overlay", b"view", b"overlay", 6, options)  # NOSUID, NODEV
+        libc_call(libc, "mount", b"overlay", b"view", b"overlay", MS_NOSUID | MS_NODEV, options)
         if not os.access("view", os.W_OK):
             raise OSError("the file system of TMPDIR cannot hold an overlay's changes")
         return os.open("view", os.O_PATH)
@@ -11408,31 +11520,31 @@ def mount_points() -> dict[bytes, bool]:
 
 
 def bind_mount(libc: Any, source: bytes, target: bytes) -> None:
-    libc_call(libc, "mount", source, target, None, 0x5000, None)  # BIND, REC
+    libc_call(libc, "mount", source, target, None, MS_BIND | MS_REC, None)
 
 
 def remount(libc: Any, path: bytes, flag: int, on: bool) -> None:
     """Change one flag of one mount. The others have to be given again."""
     try:
-        flags = os.statvfs(path).f_flag & 0xF  # RDONLY, NOSUID, NODEV, NOEXEC
+        flags = os.statvfs(path).f_flag & (MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC)
     except OSError:
         return  # What we cannot reach, no command can.
     try:
-        libc_call(libc, "mount", None, path, None, 0x1020 | (flags | flag if on else flags & ~flag), None)  # REMOUNT
+        libc_call(libc, "mount", None, path, None, MS_REMOUNT | MS_BIND | (flags | flag if on else flags & ~flag), None)
     except OSError as error:
-        if error.errno != 22:  # EINVAL: another mount covers the folder that this one was in.
+        if error.errno != errno.EINVAL:  # Another mount covers the folder that this one was in.
             raise
 
 
 def set_mount_flag(libc: Any, path: bytes, flag: int, on: bool) -> None:
-    """The flag is READ_ONLY or NO_DEVICES. Setting it takes in the mounts below, and clearing it does not."""
+    """The flag is MS_RDONLY or MS_NODEV. Setting it takes in the mounts below, and clearing it does not."""
     import struct
 
     change = struct.pack("4Q", flag if on else 0, 0 if on else flag, 0, 0)
     try:
-        libc_call(libc, "syscall", 442, -100, path, 0x8000 if on else 0, change, 32)  # mount_setattr, AT_RECURSIVE
+        libc_call(libc, "syscall", SYS_MOUNT_SETATTR, AT_FDCWD, path, AT_RECURSIVE if on else 0, change, len(change))
     except OSError as error:
-        if error.errno != 38:  # ENOSYS: it came with Linux 5.12.
+        if error.errno != errno.ENOSYS:  # It came with Linux 5.12.
             raise
         for point in [point for point in mount_points() if is_under(point, [path])] if on else [path]:
             remount(libc, point, flag, on)
@@ -11443,16 +11555,16 @@ def close_devices(libc: Any) -> None:
     kept = [b"/dev/" + name for name in b"null zero full random urandom tty".split()]
     for path in (kept := list(filter(os.path.exists, kept))):
         bind_mount(libc, path, path)
-    set_mount_flag(libc, b"/", NO_DEVICES, True)
+    set_mount_flag(libc, b"/", MS_NODEV, True)
     for path in kept:
-        set_mount_flag(libc, path, NO_DEVICES, False)
+        set_mount_flag(libc, path, MS_NODEV, False)
 
 
-def mount_layers(libc: Any, layers: dict[bytes, bytes], real: list[bytes]) -> None:
+def mount_layers(libc: Any, layers: Mapping[bytes, bytes], real: Sequence[bytes]) -> None:
     """Cover folders with their copy-on-write views, and bring back what has to stay real inside them."""
     for view in layers.values():
         # An overlay remembers every name that it has looked up, and would miss what the user has installed since.
-        libc_call(libc, "mount", None, view, None, 0x26, None)  # REMOUNT, NOSUID, NODEV
+        libc_call(libc, "mount", None, view, None, MS_REMOUNT | MS_NOSUID | MS_NODEV, None)
     sources = {path: os.open(layers.get(path, path), os.O_PATH) for path in (*layers, *real)}
     for path in sorted(sources):
         if not os.path.exists(path):  # It came into being after a command had removed the folder above it.
@@ -11463,50 +11575,49 @@ def mount_layers(libc: Any, layers: dict[bytes, bytes], real: list[bytes]) -> No
         os.close(sources[path])
 
 
-def mount_devices(libc: Any, request: Json, stdin: int) -> None:
+def mount_devices(libc: Any, needed: Sequence[bytes], stdin: int) -> None:
     """Shared memory and terminals of the command's own."""
-    needed = [*request["writable"], request["cwd"]]
     if os.path.isdir("/dev/shm") and not any(is_under(path, [b"/dev/shm"]) for path in needed):
-        libc_call(libc, "mount", b"tmpfs", b"/dev/shm", b"tmpfs", 6, None)  # NOSUID, NODEV
+        libc_call(libc, "mount", b"tmpfs", b"/dev/shm", b"tmpfs", MS_NOSUID | MS_NODEV, None)
     with suppress(OSError):  # The private devpts covers our own terminal's name; ttyname() finds it here.
         bind_mount(libc, os.fsencode(os.ttyname(stdin)), b"/dev/console")
     libc_call(libc, "mount", b"devpts", b"/dev/pts", b"devpts", 0, b"newinstance,ptmxmode=0666")
     bind_mount(libc, b"/dev/pts/ptmx", b"/dev/ptmx")
 
 
-def guard_paths(libc: Any, request: Json, guarded: Container[bytes]) -> None:
+def guard_paths(libc: Any, fence: Fence, guarded: Container[bytes]) -> None:
     """Make the protected paths read-only and cover the hidden ones, except those that are `guarded` already."""
-    for path in request["protected"]:
+    for path in fence.protected:
         if path not in guarded and os.path.exists(path):
             bind_mount(libc, path, path)
-            set_mount_flag(libc, path, READ_ONLY, True)
-    for path in map(os.path.realpath, filter(os.path.exists, request["hidden"])):
+            set_mount_flag(libc, path, MS_RDONLY, True)
+    for path in map(os.path.realpath, filter(os.path.exists, fence.hidden)):
         if path in guarded or path == b"/proc":  # A link may lead there, and the keeper cannot do without it.
             continue
         if os.path.isdir(path):
-            libc_call(libc, "mount", b"tmpfs", path, b"tmpfs", 1, None)  # RDONLY
+            libc_call(libc, "mount", b"tmpfs", path, b"tmpfs", MS_RDONLY, None)
         else:
             bind_mount(libc, b"/dev/null", path)
 
 
-def mount_view(libc: Any, request: Json, stdin: int) -> None:
+def mount_view(libc: Any, fence: Fence, cwd: bytes, stdin: int) -> None:
     """A view of the file system that is read-only but for the writable roots and layers, and lacks the hidden paths."""
-    libc_call(libc, "unshare", 0x20000)  # NEWNS
-    libc_call(libc, "mount", None, b"/", None, 0x44000, None)  # REC, PRIVATE
-    roots, layers = request["writable"], request["layers"]
+    libc_call(libc, "unshare", CLONE_NEWNS)
+    libc_call(libc, "mount", None, b"/", None, MS_REC | MS_PRIVATE, None)
+    roots, layers = fence.writable, fence.layers
     if b"/" not in roots:
-        mount_layers(libc, layers, request["real"])
-        for path in sorted({*roots, *request["pinned"]}.difference(request["real"])):
+        mount_layers(libc, layers, fence.real)
+        for path in sorted({*roots, *fence.pinned}.difference(fence.real)):
             bind_mount(libc, path, path)
         points = mount_points()
-        set_mount_flag(libc, b"/", READ_ONLY, True)
+        set_mount_flag(libc, b"/", MS_RDONLY, True)
         for point, was_writable in points.items():
             if was_writable and (point in layers or is_under(point, roots)) and os.path.exists(point):
-                set_mount_flag(libc, point, READ_ONLY, False)
-        if not request["landlock"]:
+                set_mount_flag(libc, point, MS_RDONLY, False)
+        if not fence.landlock:
             close_devices(libc)
-        mount_devices(libc, request, stdin)
-    guard_paths(libc, request, ())
+        mount_devices(libc, [*roots, cwd], stdin)
+    guard_paths(libc, fence, ())
 
 
 def folders_above(paths: Iterable[bytes]) -> set[bytes]:
@@ -11517,7 +11628,7 @@ def folders_above(paths: Iterable[bytes]) -> set[bytes]:
     return folders
 
 
-def readable_around(hidden: list[bytes]) -> Iterator[bytes]:
+def readable_around(hidden: Sequence[bytes]) -> Iterator[bytes]:
     """Landlock can only grant, so hiding a path means granting each sibling of it and of its ancestors."""
     ancestors = folders_above(hidden)
     for folder in ancestors:
@@ -11530,16 +11641,14 @@ def readable_around(hidden: list[bytes]) -> Iterator[bytes]:
 def add_rules(libc: Any, ruleset: int, paths: Iterable[bytes], rights: int, flags: int) -> None:
     import struct
 
-    on_files = 0x1C006
     for path in paths:
         try:
             descriptor = os.open(path, os.O_PATH | flags)
         except OSError:
             continue  # What cannot be opened is not granted.
-        fits = not rights & ~on_files or os.fstat(descriptor).st_mode & 0o170000 == 0o040000
-        libc_call(
-            libc, "syscall", 445, ruleset, 1, struct.pack("=Qi", rights if fits else rights & on_files, descriptor), 0
-        )
+        fits = not rights & ~LANDLOCK_ON_FILES or stat.S_ISDIR(os.fstat(descriptor).st_mode)
+        rule = struct.pack("=Qi", rights if fits else rights & LANDLOCK_ON_FILES, descriptor)
+        libc_call(libc, "syscall", SYS_LANDLOCK_ADD_RULE, ruleset, LANDLOCK_RULE_PATH_BENEATH, rule, 0)
         os.close(descriptor)
 
 
@@ -11547,7 +11656,7 @@ def handled_rights(abi: int, reads: bool) -> int:
     return sum(rights for since, rights in LANDLOCK_RIGHTS.items() if since <= abi) & ~(0 if reads else LANDLOCK_READ)
 
 
-def start_ruleset(libc: Any, abi: int, unreadable: list[bytes], early: Any) -> tuple[object, int]:
+def start_ruleset(libc: Any, abi: int, unreadable: Sequence[bytes], early: Any) -> tuple[object, int]:
     """A ruleset that lets all but some paths be read, with what it was made from. That takes a rule for every name
     in the home folder, so a keeper makes one `early`, which serves unless a name has come or gone since."""
     import struct
@@ -11558,32 +11667,31 @@ def start_ruleset(libc: Any, abi: int, unreadable: list[bytes], early: Any) -> t
             basis.append((folder, os.stat(folder).st_ctime_ns))
     if early and early[0] == basis:
         return basis, early[1]
-    scoped = 3 if abi >= 6 else 0  # Signals and abstract sockets stay inside the sandbox.
-    attributes = struct.pack("3Q", handled_rights(abi, bool(unreadable)), 0, scoped)
-    ruleset = libc_call(libc, "syscall", 444, attributes, 24, 0)
+    attributes = struct.pack("3Q", handled_rights(abi, bool(unreadable)), 0, LANDLOCK_SCOPES if abi >= 6 else 0)
+    ruleset = libc_call(libc, "syscall", SYS_LANDLOCK_CREATE_RULESET, attributes, len(attributes), 0)
     if unreadable:
         add_rules(libc, ruleset, readable_around(unreadable), LANDLOCK_READ, os.O_NOFOLLOW)
     return basis, ruleset
 
 
-def restrict_files(libc: Any, abi: int, request: Json) -> None:
-    ruleset = start_ruleset(libc, abi, request["unreadable"], request["early_ruleset"])[1]
-    rights = handled_rights(abi, bool(request["unreadable"])) & ~(1 << 6 | 1 << 11)  # MAKE_CHAR, MAKE_BLOCK
+def restrict_files(libc: Any, abi: int, fence: Fence, early_ruleset: object) -> None:
+    ruleset = start_ruleset(libc, abi, fence.unreadable, early_ruleset)[1]
+    rights = handled_rights(abi, bool(fence.unreadable)) & ~LANDLOCK_MAKE_DEVICES
     devices = [b"/dev/" + name for name in b"null zero full tty ptmx pts shm".split()]
     devices += [b"/proc/self/fd/%d" % descriptor for descriptor in range(3) if os.isatty(descriptor)]
-    writable = [*request["writable"], *request["layers"], *devices]
+    writable = [*fence.writable, *fence.layers, *devices]
     add_rules(libc, ruleset, [path for path in writable if path != b"/"], rights, 0)
     if b"/" in writable:
         add_rules(libc, ruleset, [b"/"], rights & ~LANDLOCK_READ, 0)
-    libc_call(libc, "syscall", 446, ruleset, 0)
+    libc_call(libc, "syscall", SYS_LANDLOCK_RESTRICT_SELF, ruleset, 0)
 
 
 def drop_capabilities(libc: Any) -> None:
     """With them, a command could read other processes and undo the mounts. Root keeps those for others' files."""
     import struct
 
-    kept = 0 if os.geteuid() else own_capabilities() & 0x1B
-    libc_call(libc, "capset", struct.pack("Ii", 0x20080522, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))
+    kept = 0 if os.geteuid() else own_capabilities() & CAPS_OVER_FILES
+    libc_call(libc, "capset", struct.pack("Ii", CAPABILITY_VERSION_3, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
 def restrict_sockets(libc: Any, families: list[int]) -> None:
@@ -11591,13 +11699,13 @@ def restrict_sockets(libc: Any, families: list[int]) -> None:
     import ctypes
     import struct
 
-    load = 0x20
+    load = 0x20  # The four instructions of BPF that it takes.
     equal = 0x15
     at_least = 0x35
     answer = 0x06
-    refuse = (answer, 0, 0, 0x00050001)
-    allow = (answer, 0, 0, 0x7FFF0000)
-    kill = (answer, 0, 0, 0x80000000)
+    refuse = (answer, 0, 0, SECCOMP_RET_ERRNO | errno.EPERM)
+    allow = (answer, 0, 0, SECCOMP_RET_ALLOW)
+    kill = (answer, 0, 0, SECCOMP_RET_KILL_PROCESS)
     call = (load, 0, 0, 0)
     architecture = (load, 0, 0, 4)
     first_argument = (load, 0, 0, 16)
@@ -11608,15 +11716,16 @@ def restrict_sockets(libc: Any, families: list[int]) -> None:
     by_family = [first_argument, *[step for family in families for step in when(family, [allow])], refuse]
     program = [architecture]
     for kind, socket_call, shared_call in SECCOMP_TABLES[os.uname().machine]:
-        steps = [call, (at_least, 0, 1, 0x40000000), refuse]  # The x32 numbers.
-        steps += [step for number in (425, 426, 427) for step in when(number, [refuse])]
+        steps = [call, (at_least, 0, 1, X32_SYSCALL_BIT), refuse]
+        steps += [step for number in SYS_IO_URING for step in when(number, [refuse])]
         steps += when(socket_call, by_family)
         if shared_call >= 0:  # It keeps the family in memory, where no filter can see it.
-            steps += when(shared_call, [first_argument, *when(1, [refuse]), allow])
+            steps += when(shared_call, [first_argument, *when(SOCKETCALL_SOCKET, [refuse]), allow])
         program += when(kind, [*steps, allow])
     program.append(kill)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    libc_call(libc, "prctl", 22, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0)
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    libc_call(libc, "prctl", PR_SET_SECCOMP, SECCOMP_MODE_FILTER, header, 0, 0)
 
 
 # === Launcher ===
@@ -11626,44 +11735,77 @@ def restrict_sockets(libc: Any, families: list[int]) -> None:
 # is killed, the launcher does that in its place. These functions travel as those above do.
 
 MAX_PID = 1 << 22
-LAUNCHER_CONSTANTS = {
-    "SYSTEM_CALLS": SYSTEM_CALLS,
-    "PLAIN_FAILURES": PLAIN_FAILURES,
-    "READ_ONLY": READ_ONLY,
-    "NO_DEVICES": NO_DEVICES,
-    "MAX_PID": MAX_PID,
-    "SECCOMP_TABLES": SECCOMP_TABLES,
-    "LANDLOCK_RIGHTS": LANDLOCK_RIGHTS,
-    "LANDLOCK_READ": LANDLOCK_READ,
-}
+GRACE_SECS = 0.5  # Between SIGTERM and SIGKILL: time for git to remove its locks.
+Address = tuple[str, int]
 
 
-def become_command(libc: Any, abi: int, request: Json, streams: Sequence[int]) -> None:
+class LauncherPlan(NamedTuple):
+    """What a launcher sets up once, for all of its commands."""
+
+    level: Level
+    landlock: bool
+    network: bool
+    scratch: str  # It removes this if the server dies.
+    unreadable: Sequence[bytes]  # The usual `Fence.unreadable`, for which keepers make their rules early.
+    layers: Mapping[str, str]  # Each copy-on-write folder, with where its changes are kept.
+    listeners: Sequence[Address]
+
+
+class LauncherFacts(NamedTuple):
+    """A launcher's one message to the server."""
+
+    failed: str = ""  # Why the plan's level cannot be had. It then says nothing else.
+    abi: int = 0
+    adopts: bool = False
+    opened: Sequence[str | Address] = ()  # The layers and listeners whose descriptors come with this, in order.
+    failures: Mapping[str, str] = {}  # Why the other layers could not be had.
+
+
+class Program(NamedTuple):
+    """What a keeper is to start. With no `argv` it is the probe, which only tries its fence."""
+
+    cwd: bytes
+    path: bytes = b""
+    argv: Sequence[bytes] = ()
+    env: Mapping[bytes, bytes] = {}
+    terminal: bool = False
+
+
+def as_record(fields: Json) -> Any:
+    """A record travels as its `_asdict()`, since marshal takes no class."""
+    from types import SimpleNamespace
+
+    return SimpleNamespace(**fields)
+
+
+def become_command(
+    libc: Any, abi: int, program: Program, fence: Fence, streams: Sequence[int], early_ruleset: object
+) -> None:
     import signal
 
     os.setsid()
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
-    if request["terminal"]:
+    if program.terminal:
         import fcntl
         import termios
 
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
     for name in "SIGPIPE", "SIGXFSZ", "SIGQUIT":  # Python or a shell ignores these, and exec would keep that.
         signal.signal(getattr(signal, name), signal.SIG_DFL)
-    if request["level"] != "none":
-        libc_call(libc, "prctl", 38, 1, 0, 0, 0)  # NO_NEW_PRIVS
-        if request["landlock"]:
-            restrict_files(libc, abi, request)
+    if fence.level != "none":
+        libc_call(libc, "prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        if fence.landlock:
+            restrict_files(libc, abi, fence, early_ruleset)
         drop_capabilities(libc)
-        if request["filter"]:
-            restrict_sockets(libc, [1, 2, 10, 16] if request["level"] == "namespace" else [1])
-    os.chdir(request["cwd"])  # After the mounts, or it would stay on the read-only one.
-    if not request["argv"]:  # The probe: the parent folder is not granted, so writing there has to fail.
+        if fence.filters_sockets:
+            restrict_sockets(libc, OFFLINE_FAMILIES[fence.level])
+    os.chdir(program.cwd)  # After the mounts, or it would stay on the read-only one.
+    if not program.argv:  # The parent folder is not granted, so writing there has to fail.
         with suppress(OSError), open(b"../probe", "wb"):
             os._exit(1)
         os._exit(0)
-    os.execve(request["program"], request["argv"], request["env"])
+    os.execve(program.path, list(program.argv), program.env)
 
 
 def parent_pids() -> dict[int, int]:
@@ -11681,7 +11823,7 @@ def kill_children(spared: Container[int]) -> list[int]:
     victims = [pid for pid, parent in parent_pids().items() if parent == own and pid not in spared]
     for pid in victims:
         with suppress(PermissionError):  # A setuid program; all we can do is wait.
-            os.kill(pid, 9)
+            os.kill(pid, SIGKILL)
     return victims
 
 
@@ -11694,7 +11836,7 @@ def kill_unlisted_child() -> int:
             with suppress(ChildProcessError):
                 os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
                 with suppress(PermissionError):
-                    os.kill(pid, 9)
+                    os.kill(pid, SIGKILL)
                 return pid
     return -1
 
@@ -11737,7 +11879,7 @@ def relay_signal(control: int, pid: int) -> bool:
     return bool(order)
 
 
-def watch_command(libc: Any, request: Json, pid: int, control: int, wake: int) -> int:
+def watch_command(libc: Any, fence: Fence, pid: int, control: int, wake: int) -> int:
     """Wait for the command. A byte from the server is a signal to pass on. Its hanging up ends the command, and so
     does a signal that asks the keeper to stop."""
     import select
@@ -11750,73 +11892,74 @@ def watch_command(libc: Any, request: Json, pid: int, control: int, wake: int) -
 
     # The kernel drops the mount on a file when somebody outside replaces it, as `git config` and most editors do.
     # That wakes a watcher of this table. A hidden path that is new wakes nothing, hence the look every second.
-    mounts = [os.open("/proc/self/mountinfo", os.O_RDONLY)] if request["level"] == "namespace" else []
+    mounts = [os.open("/proc/self/mountinfo", os.O_RDONLY)] if fence.level == "namespace" else []
     deadline = None
     while True:
         exited = has_exited(pid)
         if exited or (deadline and time.monotonic() > deadline):
             if not exited:
-                send(9)
+                send(SIGKILL)
             return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         patience_secs = 0.05 if deadline else 1 if mounts else None
         ready, _, changed = select.select([wake] if deadline else [wake, control], [], mounts, patience_secs)
         if mounts and (changed or not ready):
             with suppress(OSError):
-                guard_paths(libc, request, mount_points())
+                guard_paths(libc, fence, mount_points())
         stop = wake in ready and any(number != signal.SIGCHLD for number in os.read(wake, 512))
         if control in ready and not relay_signal(control, pid):
             stop = True
         if stop and not deadline:
-            send(15)
-            deadline = time.monotonic() + 0.5  # Time for git to remove its locks.
+            send(SIGTERM)
+            deadline = time.monotonic() + GRACE_SECS
 
 
-def failure_text(error: BaseException) -> bytes:
-    return (getattr(error, "strerror", None) or str(error) or repr(error)).encode(errors="replace")
+def failure_text(error: BaseException) -> str:
+    return getattr(error, "strerror", None) or str(error) or repr(error)
 
 
-def run_keeper(libc: Any, abi: int, descriptors: Sequence[int], early_ruleset: object) -> None:
-    """The keeper. It reports `started PID OWN-PID` or `failed WHY`, and then `exited STATUS LEFTOVERS`."""
+def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], early_ruleset: object) -> None:
+    """The keeper. It reports why it failed, or the command's pid and its own; and later the status and leftovers."""
     *streams, control = descriptors
     wake = signal_pipe()
     with open(control, "rb", closefd=False) as file:
-        request = {**marshal.loads(file.read(int(file.readline()))), "early_ruleset": early_ruleset}
+        request = marshal.loads(marshal.load(file))
+    program: Program = as_record(request[0])
+    fence: Fence = as_record(request[1])
     try:
-        if request["level"] == "namespace":  # The keeper shares the view, so that it can mend it.
-            mount_view(libc, request, streams[0])
+        if fence.level == "namespace":  # The keeper shares the view, so that it can mend it.
+            mount_view(libc, fence, program.cwd, streams[0])
     except OSError as error:
-        os.write(control, b"failed %s\n" % failure_text(error))
+        os.write(control, marshal.dumps(failure_text(error)))
         return
     failures, report = os.pipe()  # Closed by exec, so a failed set-up never looks like the command's own status.
     pid = os.fork()
     if not pid:
         try:
-            become_command(libc, abi, request, streams)
+            become_command(libc, abi, program, fence, streams, early_ruleset)
         except BaseException as error:
-            os.write(report, failure_text(error))
+            os.write(report, marshal.dumps(failure_text(error)[:1000]))
         finally:
             os._exit(127)
     try:
         for descriptor in (report, *streams):
             os.close(descriptor)
-        failure = os.read(failures, 1000)
-        os.write(control, b"failed %s\n" % failure if failure else b"started %d %d\n" % (pid, os.getpid()))
-        status = watch_command(libc, request, pid, control, wake)
+        os.write(control, os.read(failures, 4096) or marshal.dumps((pid, os.getpid())))
+        status = watch_command(libc, fence, pid, control, wake)
     finally:
         leftovers = sweep()
         with suppress(OSError):  # Without a subreaper, the group is all that we can reach.
-            if not request["adopts"]:
-                os.killpg(pid, 9)
-    os.write(control, b"exited %d %d\n" % (status, leftovers))
+            if not adopts:
+                os.killpg(pid, SIGKILL)
+    os.write(control, marshal.dumps((status, leftovers)))
 
 
-def await_command(libc: Any, abi: int, adopts: bool, unreadable: list[bytes], taken: int) -> None:
+def await_command(libc: Any, abi: int, adopts: bool, unreadable: Sequence[bytes], taken: int) -> None:
     """A keeper is forked ahead of its command, which takes that and most Landlock rules off the caller's wait."""
     import _socket
     import struct
 
     if adopts:
-        libc_call(libc, "prctl", 36, 1, 0, 0, 0)  # CHILD_SUBREAPER
+        libc_call(libc, "prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     early_ruleset = None
     with suppress(OSError):  # The command would meet the same failure, and can report it.
         early_ruleset = start_ruleset(libc, abi, unreadable, None) if abi else None
@@ -11829,7 +11972,7 @@ def await_command(libc: Any, abi: int, adopts: bool, unreadable: list[bytes], ta
     os.write(taken, b"more" if ancillary else b"done")
     os.close(taken)
     if ancillary:
-        run_keeper(libc, abi, struct.unpack("4i", ancillary[0][2]), early_ruleset)
+        run_keeper(libc, abi, adopts, struct.unpack("4i", ancillary[0][2]), early_ruleset)
 
 
 def reap_keepers(keepers: set[int], wake: int) -> None:
@@ -11845,13 +11988,13 @@ def reap_keepers(keepers: set[int], wake: int) -> None:
                     kill_children(keepers)
 
 
-def fork_keepers(libc: Any, abi: int, adopts: bool, unreadable: list[bytes]) -> None:
+def fork_keepers(libc: Any, abi: int, adopts: bool, unreadable: Sequence[bytes]) -> None:
     """Have one keeper ready until the server hangs up, and then wait for the last."""
     import select
     import signal
 
     # Whoever stops a service signals all its processes at once. Dying of that, we would leave the commands behind.
-    for number in signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+    for number in signal.SIGCHLD, SIGTERM, SIGINT, signal.SIGHUP:
         signal.signal(number, lambda *_: None)
     wake = signal_pipe()
     keepers = set[int]()
@@ -11896,30 +12039,33 @@ def listen_inside(address: str, port: int) -> int:
     return listener.detach()
 
 
-def announce(libc: Any, plan: Json, facts: Json) -> None:
-    """Open the layers and listeners that the plan asks for, and hand the server those that could be had."""
+def announce(libc: Any, abi: int, adopts: bool, plan: LauncherPlan) -> None:
+    """Open the layers and listeners that the plan asks for, and send them to the server with its `LauncherFacts`."""
     import _socket
     import struct
 
-    opened, failures = {}, {}
-    for folder, store in plan["layers"].items():
+    opened: dict[object, int] = {}
+    failures = {}
+    for folder, store in plan.layers.items():
         try:
             opened[folder] = mount_overlay(libc, os.fsencode(folder), os.fsencode(store))
         except OSError as error:
-            failures[folder] = failure_text(error).decode()
-    for address in plan["listeners"]:
+            failures[folder] = failure_text(error)
+    for address in plan.listeners:
         with suppress(OSError):
             opened[address] = listen_inside(*address)
+    facts: Json = {"abi": abi, "adopts": adopts, "opened": list(opened), "failures": failures}
     rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(opened)}i", *opened.values()))]
     channel = _socket.socket(fileno=os.dup(0))
-    channel.sendmsg([marshal.dumps({**facts, "opened": list(opened), "failures": failures})], rights if opened else [])
+    channel.sendmsg([marshal.dumps(facts)], rights if opened else [])
     channel.close()
     for descriptor in opened.values():
         os.close(descriptor)
 
 
-def run_launcher(plan: Json) -> None:
+def run_launcher(fields: Json) -> None:
     """Standard input is a socket to the server, which first hears what works, or why the plan's level `failed`."""
+    plan: LauncherPlan = as_record(fields)
     for name in "_socket", "select", "signal", "struct", "time":  # Once here, not once for each command.
         __import__(name)
     b"\\040".decode("unicode_escape")  # Likewise this codec.
@@ -11932,26 +12078,27 @@ def run_launcher(plan: Json) -> None:
         libc = ctypes.CDLL(None, use_errno=True)
         libc.syscall.restype = ctypes.c_long
         with suppress(OSError):
-            adopts = not libc_call(libc, "prctl", 36, 1, 0, 0, 0) and os.path.exists("/proc/self/stat")
-        if plan["level"] != "none" and plan["landlock"]:
-            abi = libc_call(libc, "syscall", 444, None, 0, 1)
-        if plan["level"] == "namespace":
-            enter_shared_namespaces(libc, plan["network"])
+            libc_call(libc, "prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            adopts = os.path.exists("/proc/self/stat")
+        if plan.level != "none" and plan.landlock:
+            abi = libc_call(libc, "syscall", SYS_LANDLOCK_CREATE_RULESET, None, 0, LANDLOCK_CREATE_RULESET_VERSION)
+        if plan.level == "namespace":
+            enter_shared_namespaces(libc, plan.network)
     except (ImportError, OSError, AttributeError) as error:
-        if plan["level"] != "none":
-            os.write(0, marshal.dumps({"failed": failure_text(error).decode()}))
+        if plan.level != "none":
+            os.write(0, marshal.dumps({"failed": failure_text(error)}))
             return
-    announce(libc, plan, {"abi": abi, "adopts": adopts})
-    fork_keepers(libc, abi, adopts, plan["unreadable"])
-    for store in plan["layers"].values():  # The server was killed before it could tidy up.
+    announce(libc, abi, adopts, plan)
+    fork_keepers(libc, abi, adopts, plan.unreadable)
+    for store in plan.layers.values():  # The server was killed before it could tidy up.
         with suppress(OSError):
-            libc_call(libc, "umount2", os.fsencode(store) + b"/view", 2)  # DETACH
-    remove_scratch(plan["scratch"])
+            libc_call(libc, "umount2", os.fsencode(store) + b"/view", MNT_DETACH)
+    remove_scratch(plan.scratch)
 
 
 LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
     *(run_launcher, announce, listen_inside, remove_scratch, fork_keepers, reap_keepers, await_command),
-    *(run_keeper, has_exited, relay_signal, failure_text),
+    *(run_keeper, has_exited, relay_signal, failure_text, as_record),
     *(watch_command, signal_pipe, sweep, kill_children, parent_pids, become_command, restrict_sockets, restrict_files),
     *(readable_around, mount_view, guard_paths, mount_devices, mount_layers, set_mount_flag, bind_mount, mount_points),
     *(is_under, mount_overlay, enter_shared_namespaces, libc_call, remount, close_devices, drop_capabilities),
@@ -11959,25 +12106,35 @@ LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
     *(start_ruleset, handled_rights, add_rules, folders_above),
 )
 BOOTSTRAP = (
-    "import marshal, os, sys; from contextlib import suppress; code, constants, args = marshal.load(sys.stdin.buffer); "
+    "import errno, marshal, os, stat, sys; from contextlib import suppress; "
+    "code, constants, args = marshal.load(sys.stdin.buffer); "
     "globals().update(constants, **{c.co_name: type(lambda: 0)(c, globals()) for c in code}); "
     "globals()[code[0].co_name](*args)"
 )
 
 
-def shipped(functions: Sequence[Callable[..., object]], constants: Json, *args: object) -> bytes:
+def constants_in(code: CodeType) -> Json:
+    """This file's constants that a function names."""
+    found = {name: globals()[name] for name in code.co_names if name.isupper() and name in globals()}
+    for inner in code.co_consts:
+        if isinstance(inner, type(code)):
+            found |= constants_in(inner)
+    return found
+
+
+def shipped(functions: Sequence[Callable[..., object]], *args: Any) -> bytes:
     """What a `python -c BOOTSTRAP` needs to call the first function. It comes from memory: a command may have
     rewritten this file, and compiling all of it again would be slow."""
-    return marshal.dumps(([function.__code__ for function in functions], constants, args))  # type: ignore[arg-type]
+    codes = [function.__code__ for function in functions]
+    constants = {name: value for code in codes for name, value in constants_in(code).items()}
+    return marshal.dumps((codes, constants, args))
 
 
 # === Scratch space ===
 # Where commands may write without changing anything of the user's. At level `namespace`, /tmp and the caches are
 # layers: copy-on-write views that all commands share. The file tools reach what is private in them, and nothing real.
 
-SHARED_TMP = os.sep + "tmp"  # Only level `namespace` relies on it. Termux has none.
-# They keep a scratch folder that lies in a root out of history and out of git.
-SCRATCH_MARKS = {"CACHEDIR.TAG": b"Signature: 8a477f597d28d172789f06886806bc55\n", ".gitignore": b"*\n"}
+SHARED_TMP = "/tmp"  # Only level `namespace` relies on it. Termux has none.
 MAX_LINKS = 40
 # Caches below the home folder, and the variables that move each.
 CACHES = {".cache": "XDG_CACHE_HOME", ".npm": "npm_config_cache", ".cargo": "CARGO_HOME", "go": "GOPATH"}
@@ -12846,10 +13003,15 @@ NO_HOSTS = "--allow-host has no effect, since it takes the sandbox level namespa
 MAX_LISTENERS = 200  # A message between processes carries at most 253 descriptors.
 MAX_PROCESSES = 4 if ANDROID else 64  # Android kills an app's children beyond 32, and each of ours has a keeper.
 # The best first, each with whether it has Landlock.
-LEVELS_TO_TRY = [("namespace", True), ("landlock", True), ("namespace", False), ("none", False)]
+LEVELS_TO_TRY: list[tuple[Level, bool]] = [
+    ("namespace", True),
+    ("landlock", True),
+    ("namespace", False),
+    ("none", False),
+]
 WINDOWS_PROGRAMS = (".com", ".exe", ".bat", ".cmd")
 Sink = Callable[[bytes], object]
-Stdin = Union[str, tuple[int, int]]  # "null", "pipe" or "inherit"; or the columns and rows of a terminal.
+Stdin = Union[Literal["null", "pipe", "inherit"], tuple[int, int]]  # The last is a terminal's columns and rows.
 
 
 class Limits(NamedTuple):
@@ -12900,7 +13062,7 @@ def exposes(limits: Limits) -> bool:
 class Sandbox(NamedTuple):
     """What this host can enforce."""
 
-    level: str  # "namespace", "landlock" or "none".
+    level: Level
     abi: int = 0  # Landlock's. Without it, the level `namespace` is mounts and namespaces alone.
     adopts: bool = False  # Whether keepers can find the descendants that left the process group.
     reason: str = ""  # Why the level is not a higher one, or has no Landlock.
@@ -13075,16 +13237,23 @@ def kill_group(pid: int, number: int) -> None:
 class KeptChild:
     """A command under a keeper, reached through their control socket."""
 
-    def __init__(self, control: socket.socket, request: Json) -> None:
-        self.control, self.replies = control, control.makefile("rb")
-        payload, answer = marshal.dumps(request), b""
+    def __init__(self, control: socket.socket, program: Program, fence: Fence) -> None:
+        self.control = control
+        self.replies = control.makefile("rb")
         with suppress(OSError):
-            control.sendall(b"%d\n%s" % (len(payload), payload))
-            answer = self.replies.readline()
-        if not answer.startswith(b"started "):
+            # Packed twice, so that the keeper reads it in one piece.
+            control.sendall(marshal.dumps(marshal.dumps((program._asdict(), fence._asdict()))))
+        answer = self.next_report() or "its keeper died"
+        if isinstance(answer, str):
             self.release()
-            raise OSError(answer.decode(errors="replace").removeprefix("failed ").strip() or "its keeper died")
-        self.pid, self.keeper = map(int, answer.split()[1:])
+            raise OSError(answer)
+        self.pid, self.keeper = answer
+
+    def next_report(self) -> Any:
+        """None if the keeper is gone."""
+        with suppress(OSError, EOFError):
+            return marshal.load(self.replies)
+        return None
 
     def signal(self, number: int) -> None:
         with suppress(OSError):
@@ -13095,14 +13264,11 @@ class KeptChild:
             self.control.shutdown(1)
 
     def wait(self) -> tuple[int, int]:
-        words = []
-        with suppress(OSError):
-            words = self.replies.readline().split()
+        ending: tuple[int, int] | None = self.next_report()
         self.release()
-        if len(words) == 3:
-            return int(words[1]), int(words[2])
-        kill_group(self.pid, 9)  # Someone killed the keeper.
-        return -9, 0
+        if not ending:
+            kill_group(self.pid, SIGKILL)  # Someone killed the keeper.
+        return ending or (-SIGKILL, 0)
 
     def release(self) -> None:
         self.replies.close()
@@ -13127,15 +13293,15 @@ class PlainChild:
 
     def end(self) -> None:
         def insist() -> None:
-            self.exited.wait(0.5)
-            self.signal(9)
+            self.exited.wait(GRACE_SECS)
+            self.signal(SIGKILL)
 
-        self.signal(15)
+        self.signal(SIGTERM)
         background(insist)
 
     def wait(self) -> tuple[int, int]:
         status = self.popen.wait()
-        self.signal(9)
+        self.signal(SIGKILL)
         self.exited.set()
         return status, 0
 
@@ -13167,7 +13333,7 @@ class WindowsChild:
                 self.job.end()
 
     def end(self) -> None:
-        self.signal(15)
+        self.signal(SIGTERM)
 
     def wait(self) -> tuple[int, int]:
         status = self.popen.wait()
@@ -13374,7 +13540,7 @@ def helper_argv() -> list[str]:
 class Launcher:
     """The server's end of a launcher. `opened` has the descriptors that it handed over, which the caller owns."""
 
-    def __init__(self, plan: Json, env: Mapping[str, str]) -> None:
+    def __init__(self, plan: LauncherPlan, env: Mapping[str, str]) -> None:
         import socket
 
         self.channel, far = socket.socketpair()
@@ -13384,27 +13550,28 @@ class Launcher:
         except BaseException:
             self.channel.close()
             raise
-        facts, rights = {"failed": "the system killed the attempt"}, list[Any]()
+        self.facts = LauncherFacts(failed="the system killed the attempt")
+        rights: list[Any] = []
         with suppress(OSError, EOFError):
             self.channel.settimeout(30)
-            self.channel.sendall(shipped(LAUNCHER_CODE, LAUNCHER_CONSTANTS, plan))
+            self.channel.sendall(shipped(LAUNCHER_CODE, plan._asdict()))
             answer, rights, *_ = self.channel.recvmsg(MIB // 8, 2048, socket.MSG_CMSG_CLOEXEC)
-            facts = marshal.loads(answer)
-        if "failed" in facts:
+            self.facts = LauncherFacts(**marshal.loads(answer))
+        if self.facts.failed:
             self.close()
-            raise OSError(facts["failed"])
-        self.facts: Json = facts
-        self.opened: dict[Any, int] = dict(zip(facts["opened"], memoryview(rights[0][2] if rights else b"").cast("i")))
+            raise OSError(self.facts.failed)
+        descriptors = memoryview(rights[0][2] if rights else b"").cast("i")
+        self.opened = dict(zip(self.facts.opened, descriptors))
         self.view = View()
         self.proxy: Proxy | None = None
 
-    def start(self, request: Json, streams: Sequence[int]) -> KeptChild:
+    def start(self, program: Program, fence: Fence, streams: Sequence[int]) -> KeptChild:
         import socket
 
         control, far = socket.socketpair()
         with far, suppress(OSError):  # If this fails, the control socket shows it.
             socket.send_fds(self.channel, [b"."], [*streams, far.fileno()])
-        return KeptChild(control, {**request, "adopts": self.facts["adopts"]})
+        return KeptChild(control, program, fence)
 
     def close(self) -> None:
         """Running commands go on under their keepers. The launcher goes first, so that it leaves the scratch folder."""
@@ -13427,7 +13594,7 @@ def guarded_git_paths(root: str) -> Iterator[str]:
                 yield path
 
 
-def unreadable_paths(level: str, limits: Limits, layers: Sequence[str]) -> list[str]:
+def unreadable_paths(level: Level, limits: Limits, layers: Sequence[str]) -> list[str]:
     """The hidden paths that Landlock is to close. Unlike a mount, it holds when the user replaces or creates one."""
     if "/" in limits.writable:  # A command could not read what it has just made beside a hidden path.
         return [path for path in limits.hidden if level == "landlock" and os.path.lexists(path)]
@@ -13443,23 +13610,29 @@ def folders_to_pin(roots: Sequence[str], paths: Sequence[str]) -> Iterator[str]:
                 yield from (os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
 
 
-def confinement_request(sandbox: Sandbox, limits: Limits, view: View) -> Json:
-    """Limits as the launcher wants them. A pinned folder cannot be renamed, which would free what is guarded in it."""
-    level = sandbox.level
-    roots = limits.writable if level == "namespace" and "/" not in limits.writable else ()
+def fence_for(sandbox: Sandbox, limits: Limits, view: View) -> Fence:
+    def encoded(paths: Iterable[str]) -> list[bytes]:
+        return [os.fsencode(path) for path in paths]
+
+    roots = limits.writable if sandbox.level == "namespace" and "/" not in limits.writable else ()
     layers = {layer.folder: f"{layer.store}/view" for layer in view.layers if limits.layered}
     stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views there hide nothing.
     hidden = [*limits.hidden, *stores]
     protected = [path for root in roots for path in guarded_git_paths(root)]
     protected += limits.guarded if roots else ()
-    pinned = set(folders_to_pin(roots, [*protected, *hidden]))
     real = outermost(path for path in (*view.real, *roots) if within_any(path, layers) and os.path.exists(path))
-    paths = {"writable": limits.writable, "hidden": hidden, "protected": protected, "pinned": pinned, "real": real}
-    paths["unreadable"] = unreadable_paths(level, limits, list(layers))
-    request: Json = {key: [os.fsencode(path) for path in group] for key, group in paths.items()}
-    request["layers"] = {os.fsencode(folder): os.fsencode(mount) for folder, mount in layers.items()}
-    request["landlock"] = sandbox.uses_landlock(limits)
-    return {"level": level, "filter": not limits.network and can_filter_sockets(), **request}
+    return Fence(
+        level=sandbox.level,
+        landlock=sandbox.uses_landlock(limits),
+        filters_sockets=not limits.network and can_filter_sockets(),
+        writable=encoded(limits.writable),
+        layers=dict(zip(encoded(layers), encoded(layers.values()))),
+        real=encoded(real),
+        protected=encoded(protected),
+        hidden=encoded(hidden),
+        unreadable=encoded(unreadable_paths(sandbox.level, limits, list(layers))),
+        pinned=encoded(set(folders_to_pin(roots, [*protected, *hidden]))),
+    )
 
 
 class Processes:
@@ -13468,7 +13641,7 @@ class Processes:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.policy = settings, settings.policy
         self.lock = threading.RLock()
-        self.launchers: dict[tuple[str, bool], Launcher] = {}
+        self.launchers: dict[tuple[Level, bool], Launcher] = {}
         self.handed_over = ExitStack()  # What launchers opened. Commands use it even after their launcher has died.
         self.starting: set[threading.Event] = set()
         self.running: set[Process] = set()
@@ -13490,8 +13663,7 @@ class Processes:
                 os.mkdir(path := os.path.join(real_path(top), f"codex-py-{os.urandom(4).hex()}"), 0o700)
                 self.scratch_dir = path
                 if within_any(path, self.policy.roots):
-                    for file, mark in SCRATCH_MARKS.items():
-                        write_private(os.path.join(path, file), [mark])
+                    write_private(os.path.join(path, ".gitignore"), [b"*\n"])
             return private_folder(self.scratch_dir, name).rstrip(os.sep)
 
     def spare_scratch(self) -> str:
@@ -13551,7 +13723,7 @@ class Processes:
         env |= cache_variables(env, self.moved_caches(limits), temporary)
         return env, limits._replace(writable=(*limits.writable, temporary), layered=True)
 
-    def launcher(self, level: str, network: bool) -> Launcher:
+    def launcher(self, level: Level, network: bool) -> Launcher:
         key = (level, network and level == "namespace")
         with self.lock:
             if self.closed:
@@ -13562,31 +13734,22 @@ class Processes:
                 self.launchers[key] = self.launch(*key)
             return self.launchers[key]
 
-    def launch(self, level: str, network: bool) -> Launcher:
+    def launch(self, level: Level, network: bool) -> Launcher:
         """Start a launcher. The one that runs callers' commands has the layers, and with the network off the proxy."""
         stores: dict[str, str] = {}
-        forwards: dict[tuple[str, int], str] = {}
+        forwards: dict[Address, str] = {}
         if level == "namespace" and network == self.policy.network:
             for folder in layer_folders(self.policy, self.env, self.settings.home):
                 stores[folder] = os.path.join(self.scratch("layers"), folder.replace("/", "%")[-200:])
             if not network:
-                forwards = {
-                    **dict(islice(forwarded_ports(self.policy.hosts).items(), MAX_LISTENERS)),
-                    PROXY_ADDRESS: "",
-                }
-        usual = unreadable_paths(level, widest_limits(self.policy), list(stores))
-        plan = {
-            "level": level,
-            "landlock": self.with_landlock,
-            "network": network,
-            "scratch": self.scratch(),
-            "unreadable": list(map(os.fsencode, usual)),
-        }
-        launcher = Launcher({**plan, "layers": stores, "listeners": list(forwards)}, self.env)
+                forwards = dict(islice(forwarded_ports(self.policy.hosts).items(), MAX_LISTENERS))
+                forwards[PROXY_ADDRESS] = ""
+        usual = list(map(os.fsencode, unreadable_paths(level, widest_limits(self.policy), list(stores))))
+        plan = LauncherPlan(level, self.with_landlock, network, self.scratch(), usual, stores, list(forwards))
+        launcher = Launcher(plan, self.env)
         opened = launcher.opened
-        if layers := tuple(
-            Layer(folder, store, opened[folder]) for folder, store in stores.items() if folder in opened
-        ):
+        layers = tuple(Layer(folder, store, opened[folder]) for folder, store in stores.items() if folder in opened)
+        if layers:
             for layer in layers:
                 self.handed_over.callback(os.close, layer.descriptor)
             launcher.view = layered_view(layers, {*real_folders(self.policy), self.temporary()})
@@ -13604,18 +13767,17 @@ class Processes:
         keeper = keeper_behind(client, kept)
         return kept[keeper] if keeper else None
 
-    def probe(self, level: str) -> Sandbox:
+    def probe(self, level: Level) -> Sandbox:
         """Run the real set-up, and see that a write outside its limits fails."""
         launcher = self.launcher(level, self.policy.network)
-        sandbox = Sandbox(level, launcher.facts["abi"], launcher.facts["adopts"])
+        sandbox = Sandbox(level, launcher.facts.abi, launcher.facts.adopts)
         if level != "none":
             inside = self.temporary()
             limits = Limits((inside,), (self.scratch("hidden"),), network=False, layered=True)
             real = (*launcher.view.real, self.scratch())  # In a layer, the write would succeed.
-            request = confinement_request(sandbox, limits, launcher.view._replace(real=real))
-            request.update(argv=[], cwd=os.fsencode(inside), terminal=False)
+            fence = fence_for(sandbox, limits, launcher.view._replace(real=real))
             with open(os.devnull, "r+b") as null:
-                status = launcher.start(request, [null.fileno()] * 3).wait()[0]
+                status = launcher.start(Program(os.fsencode(inside)), fence, [null.fileno()] * 3).wait()[0]
             if status:
                 raise OSError("the system killed the attempt" if status < 0 else "it did not stop a write")
         return sandbox
@@ -13649,7 +13811,7 @@ class Processes:
         reasons = [f"{'launcher' if level == 'none' else level}: {why}" for level, why in failures.items()]
         return found._replace(reason="; ".join(filter(None, [setting, *reasons])))
 
-    def start_kept(self, request: Json, limits: Limits | None, streams: Sequence[int]) -> Child | None:
+    def start_kept(self, program: Program, limits: Limits | None, streams: Sequence[int]) -> Child | None:
         """Start under a keeper, if this host can have one."""
         if limits:
             sandbox = self.sandbox()
@@ -13662,14 +13824,14 @@ class Processes:
                     with suppress(Error):
                         private_folder(path)
             launcher = self.launcher(sandbox.level, limits.network)
-            return launcher.start({**request, **confinement_request(sandbox, limits, launcher.view)}, streams)
+            return launcher.start(program, fence_for(sandbox, limits, launcher.view), streams)
         if not can_launch():
             return None
         try:
             launcher = self.launcher("none", True)
         except (OSError, Error):
             return None
-        return launcher.start({**request, "level": "none"}, streams)
+        return launcher.start(program, Fence(), streams)
 
     def locate_program(self, name: str, env: Mapping[str, str], cwd: str, limits: Limits | None) -> str:
         """An earlier command may have built or installed it in a layer."""
@@ -13694,15 +13856,15 @@ class Processes:
         env = self.env if env is None else env
         self.starting.add(started := threading.Event())
         try:
-            program = self.locate_program(argv[0], env, cwd, limits)
+            path = self.locate_program(argv[0], env, cwd, limits)
+            variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+            terminal = isinstance(stdin, tuple)
+            program = Program(os.fsencode(cwd), os.fsencode(path), list(map(to_bytes, argv)), variables, terminal)
             with ExitStack() as theirs, ExitStack() as ours:
                 streams, feed, outputs = open_streams(stdin, sinks, theirs, ours)
-                request: Json = {"program": os.fsencode(program), "argv": [to_bytes(word) for word in argv]}
-                request.update(cwd=os.fsencode(cwd), terminal=isinstance(stdin, tuple))
-                request.update(env={os.fsencode(name): os.fsencode(value) for name, value in env.items()})
-                child = self.start_kept(request, limits, streams) if limits or kept else None
-                child = child or (WindowsChild if WINDOWS else PlainChild)([program, *argv[1:]], cwd, env, streams)
-                process = Process(child, feed, outputs, request["terminal"])
+                child = self.start_kept(program, limits, streams) if limits or kept else None
+                child = child or (WindowsChild if WINDOWS else PlainChild)([path, *argv[1:]], cwd, env, streams)
+                process = Process(child, feed, outputs, terminal)
                 process.granted = limits.hosts if limits else ()
                 self.running.add(process)
                 ours.pop_all()
@@ -13801,7 +13963,7 @@ class Hints:
         process = self.process
         if process.leftovers and not process.ended_by_us:
             yield f"Ended {plural(process.leftovers, 'leftover background program')}."
-        if process.status == -9 and not process.ended_by_us:
+        if process.status == -SIGKILL and not process.ended_by_us:
             cause = "Android's limit on child processes (see Developer options)" if ANDROID else "a lack of memory"
             yield f"Something else killed it, perhaps {cause}."
         if process.status == -SIGSYS or (self.failed and self.shows("Bad system call")):
@@ -13919,7 +14081,8 @@ class Hints:
 # From what a caller asks for to a command that may run: the rules are given the real disk and history, and the user
 # is asked for what is lacking.
 
-PROFILES = ("workspace_locked", "workspace_plus_roots", "system_unlocked")
+Profile = Literal["workspace_locked", "workspace_plus_roots", "system_unlocked"]
+PROFILES: tuple[Profile, ...] = ("workspace_locked", "workspace_plus_roots", "system_unlocked")
 MAX_GLOB_NAMES = 500_000
 MAX_ASKED_HOSTS = 20
 
@@ -13934,7 +14097,7 @@ class Command(NamedTuple):
     text: str  # As the caller gave it.
 
 
-def command_limits(workspace: Workspace, profile: str | None, level: str) -> Limits:
+def command_limits(workspace: Workspace, profile: Profile | None, level: Level) -> Limits:
     policy = workspace.policy
     if profile == "system_unlocked" or (profile is None and policy.access == "full_access"):
         policy.require("full_access", "the profile system_unlocked")
@@ -14045,7 +14208,7 @@ class Order(NamedTuple):
 
     command: str | Sequence[str]
     folder: str = ""
-    profile: str | None = None
+    profile: Profile | None = None
     hosts: Sequence[str] | None = None  # Those that it asks for. None where the caller has no way to name any.
     masix: bool = False  # Whether MasiX's deny list holds whole.
 
@@ -14152,10 +14315,10 @@ def signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"SIG{number}")
 
 
-def sandbox_line(processes: Processes, limits: Limits) -> str:
-    sandbox = processes.sandbox()
-    gaps = ", ".join(sandbox.gaps(limits))
-    return f"[sandbox: {sandbox.level}; not enforced: {gaps}]" if gaps else f"[sandbox: {sandbox.level}]"
+def sandbox_line(report: Json) -> str:
+    """`Sandbox.report` as a line of a result."""
+    gaps = ", ".join(report["not_enforced"])
+    return f"[sandbox: {report['level']}; not enforced: {gaps}]" if gaps else f"[sandbox: {report['level']}]"
 
 
 def worktree_users(policy: Policy, root: str) -> str | None:
@@ -14337,7 +14500,7 @@ class Jobs:
     def start(self, command: Command, size: tuple[int, int] | None, cancel: Cancel) -> Job:
         output = Transcript(self.commands.processes.output_folder, size[0] if size else 0)
         # Given no path and an open pipe, ripgrep would search the pipe.
-        stdin = size or ("null" if re.search(r"(?:^|[;&\n])\s*rg\s", command.text) else "pipe")
+        stdin: Stdin = size or ("null" if re.search(r"(?:^|[;&\n])\s*rg\s", command.text) else "pipe")
         running = self.commands.start(command, [output.add], cancel, stdin, lasting=True)
         with self.lock:
             finished = sorted((job.process.finished, job.number) for job in self.table.values() if job.process.finished)
@@ -14685,8 +14848,9 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
 
 PAGE_CHARS = 35_000  # Clients pass a result of this size to the model whole.
 PAGE_LINES = 2000
+PAGE_ENTRIES = 500
+PAGE_FILES = 1000
 READ_PIECE = 65536
-SNIFFED_BYTES = 8000  # As for git, a file with a NUL this near its start is binary.
 SHORT_FILE_LINES = 100
 SHORTCUT = "[outline=true lists its definitions, and symbol=NAME reads one.] "
 MAX_IMAGE_BYTES = 4 * MIB + MIB // 2
@@ -14730,10 +14894,15 @@ def walk_notes(walk: Walk) -> list[str]:
     return notes
 
 
-def list_folder(walk: Walk, path: str, offset: int, max_chars: int) -> str:
+def listed_names(walk: Walk, path: str) -> list[str]:
+    """A folder's entries, those that are folders with a final slash."""
     entries = walk.entries(walk.workspace.locate_folder(path), recurse=False)
-    names = [entry.path.rpartition("/")[2] + ("/" if entry.kind == "folder" else "") for entry in entries]
-    page = paged(sorted(names, key=str.lower), "entries", offset, 500, max_chars) or ["(empty)"]
+    names = (entry.path.rpartition("/")[2] + ("/" if entry.kind == "folder" else "") for entry in entries)
+    return sorted(names, key=str.lower)
+
+
+def list_folder(walk: Walk, path: str, offset: int, max_chars: int) -> str:
+    page = paged(listed_names(walk, path), "entries", offset, PAGE_ENTRIES, max_chars) or ["(empty)"]
     if walk.ignored:
         page.append(f"[{len(walk.ignored)} more ignored by git. They can be read or listed by name.]")
     return "\n".join([*page, *walk_notes(walk)])
@@ -14998,7 +15167,7 @@ class Selection:
 
 def find_files(walk: Walk, pattern: str, path: str, offset: int, max_chars: int) -> str:
     selection = Selection(walk, walk.workspace.locate_folder(path), [pattern])
-    page = paged((entry.path for entry in selection.files()), "files", offset, 1000, max_chars)
+    page = paged((entry.path for entry in selection.files()), "files", offset, PAGE_FILES, max_chars)
     return with_notes(page or ["No files found matching pattern"], selection.notes(not page))
 
 
@@ -15141,7 +15310,7 @@ class Search:
         if (regex := query.regex()) is not None:
             sinks: list[Sink] = [self.answers.extend, len]
             self.worker = processes.spawn(helper_argv(), self.walk.workspace.root, sinks, stdin="pipe")
-            self.worker.write(shipped([regex_worker], {}, regex, query.flags), SEARCH_SECS, self.walk.cancel)
+            self.worker.write(shipped([regex_worker], regex, query.flags), SEARCH_SECS, self.walk.cancel)
 
     def candidates(self) -> Iterator[tuple[str, list[str], Sequence[int]]]:
         """Each text file that may match, as its lines and the rows that hold the needle."""
@@ -15228,7 +15397,9 @@ class Search:
             yield "\n".join([*gap, *match_rows(hit, first, last)])
             shown = hit.path, last
 
-    def page(self, output: str, context: int, offset: int, limit: int, max_chars: int) -> str:
+    def page(
+        self, output: Literal["content", "files", "count"], context: int, offset: int, limit: int, max_chars: int
+    ) -> str:
         if output == "content":
             # A tenth of the page is kept for the names of definitions.
             page = paged(self.blocks(context, offset), "matches", offset, limit, max_chars - max_chars // 10)
@@ -15962,6 +16133,7 @@ class Seen:
 # What a caller sent, checked once and turned into a tool's arguments. Whatever had no effect is named in the result.
 
 MAX_INPUTS_NAMED = 50
+Choice = TypeVar("Choice", bound=str)
 # Inputs are spelled here as `plain_key` gives them. Clients add these for their own use, and no result depends on them.
 CLIENTS_INPUTS = (
     "description explanation justification reason intent thought waitforprevious taskprogress toolcallid toolaction "
@@ -16005,7 +16177,8 @@ class Param(NamedTuple):
     """One input of a tool."""
 
     name: str
-    kind: str = "string"  # A JSON Schema type. An array holds strings, or objects made of `items`.
+    # An array holds strings, or objects made of `items`.
+    kind: Literal["string", "integer", "number", "boolean", "array", "object"] = "string"
     help: str = ""
     default: Any = None
     required: bool = False
@@ -16032,7 +16205,7 @@ def object_schema(params: Sequence[Param], expert: bool) -> Json:
     return present(type="object", properties=properties, required=required or None, additionalProperties=closed)
 
 
-def choose(value: str, choices: Sequence[str], name: str) -> str:
+def choose(value: str, choices: Sequence[Choice], name: str) -> Choice:
     """MasiX's spellings: case and separators do not matter, and a mode may be just "write"."""
     wanted = re.sub("[-_ ]", "", value.lower())
     for choice in choices:
@@ -16173,6 +16346,13 @@ class Tool(NamedTuple):
         """With a description that is true of the shell that this policy gives."""
         text = self.description.replace(SHELL_HELP, SUBSET_HELP) if is_strict(policy) else self.description
         return self._replace(description=text.replace(TMP_HELP, "") if policy.access == "full_access" else text)
+
+    def arguments(self, given: Json) -> Json:
+        """An unknown input is ignored, except one that says that the call was meant to do nothing."""
+        args = read_arguments(self.params, given)
+        if self.effect in ("writes", "runs") and respelled(given).get("dryrun") in (True, "true"):
+            raise Error("invalid_input", f"Invalid input: {self.name} has no dry run, so nothing was done.")
+        return args
 
     def schema(self, expert: bool = True) -> Json:
         return object_schema(self.params, expert)
@@ -16347,9 +16527,7 @@ class Toolbox:
         try:
             if refusal := self.refusal(tool):
                 raise Error("policy", refusal)
-            args = read_arguments(tool.params, {} if arguments is None else arguments)
-            if tool.effect in ("writes", "runs") and respelled(arguments or {}).get("dryrun") in (True, "true"):
-                raise Error("invalid_input", f"Invalid input: {name} has no dry run, so nothing was done.")
+            args = tool.arguments({} if arguments is None else arguments)
             result = tool.run(Call(self, args, cancel or Cancel(), progress, context or {}, user or self.user))
             if tool.place and not self.pinned:
                 result = self.with_place(result, args[tool.place] or "")
@@ -16804,6 +16982,8 @@ SESSION_FORMAT = 2
 MAX_SESSIONS = 32
 MAX_TRANSCRIPTS = 200
 KEPT_CLOSED_SESSIONS = 4  # So that their last events can still be read.
+BackendName = Literal["http", "codex"]
+BACKENDS: tuple[BackendName, ...] = ("http", "codex")
 
 
 class Backend(Protocol):
@@ -16873,7 +17053,7 @@ def transcript_path(policy: Policy, session_id: str) -> str:
 class Seat(NamedTuple):
     """A session as its backend sees it: where it works, and what it reports to."""
 
-    provider: str
+    provider: BackendName
     workspace: Workspace
     timeline: Timeline
     began: str  # The newest entry of history before the session's own.
@@ -17167,6 +17347,9 @@ class Sessions:
 MAX_LOG_ENTRIES = 1000
 MAX_VERIFY_ROUNDS = 5
 INTERRUPT_SECS = 10
+# MasiX's exit statuses, by our reasons. Any other reason is an error, whose cause is the summary unless it stands here.
+PLAIN_STATUSES = {"done": "success", "deadline": "timeout", "steps": "max_iterations"}
+STATED_CAUSES = {"log_limit": "Log limit", "question": "Waiting for an answer"}
 
 
 class TaskEnd(NamedTuple):
@@ -17211,17 +17394,24 @@ class TaskRecord:
 
     def conclude(self, end: TaskEnd, timeout_secs: float) -> Json:
         """The summary and the exit status, in MasiX's words."""
-        endings = {
-            "done": ("success", "success", self.summary or "Task completed"),
-            "deadline": ("timeout", "timeout", f"Timeout after {timeout_secs:g}s"),
-            "steps": ("max_iterations", "max_iterations", "Max iterations exceeded"),
-            "log_limit": ("error: Log limit", "log_limit", "Log limit exceeded"),
-            "question": ("error: Waiting for an answer", "question", self.summary or "Waiting for an answer"),
+        summaries = {
+            "done": self.summary or "Task completed",
+            "deadline": f"Timeout after {timeout_secs:g}s",
+            "steps": "Max iterations exceeded",
+            "log_limit": "Log limit exceeded",
+            "question": self.summary or STATED_CAUSES["question"],
         }
-        error = end.error or end.reason.capitalize()
-        status, final, summary = endings.get(end.reason, (f"error: {error}", end.reason, error))
-        self.note("final", status=final, data={"summary": summary})
+        summary = summaries.get(end.reason) or end.error or end.reason.capitalize()
+        self.note("final", status=PLAIN_STATUSES.get(end.reason, end.reason), data={"summary": summary})
+        status = PLAIN_STATUSES.get(end.reason) or f"error: {STATED_CAUSES.get(end.reason, summary)}"
         return {"summary": summary, "exit_status": status}
+
+
+def tagged_status(reason: str, summary: str) -> str | Json:
+    """MasiX's command line spells a status as Rust does the cases of an enum."""
+    if reason in PLAIN_STATUSES:
+        return PLAIN_STATUSES[reason].title().replace("_", "")
+    return {"Error": STATED_CAUSES.get(reason, summary)}
 
 
 def task_end(event: Event, cut_by: str | None) -> TaskEnd | None:
@@ -17509,6 +17699,7 @@ def model_error(body: Any, status: int = 200) -> Error:
 
 MAX_REPLY_BYTES = 64 * MIB
 
+Api = Literal["responses", "messages", "chat"]
 ReplyEnd = Literal["done", "cut", "refusal", "pause", "malformed"]
 # Gemini gives two words at once, as in "content_filter: RECITATION", and the first row with either one decides.
 REPLY_ENDS: dict[ReplyEnd, str] = {
@@ -17921,7 +18112,7 @@ class MessagesWire:
         return Reply([message], text, calls, reply_end(field(final, "stop_reason", str)), spent)
 
 
-WIRES: dict[str, Wire] = {"chat": ChatWire(), "responses": ResponsesWire(), "messages": MessagesWire()}
+WIRES: dict[Api, Wire] = {"chat": ChatWire(), "responses": ResponsesWire(), "messages": MessagesWire()}
 
 
 # === Conversations ===
@@ -17957,7 +18148,7 @@ class Passage(NamedTuple):
 class DigestLine(NamedTuple):
     """What remains of something that was dropped from a conversation."""
 
-    who: str  # "user", "you" or "tool".
+    who: Literal["user", "you", "tool"]
     what: str
 
 
@@ -18230,8 +18421,8 @@ MIN_KEY_CHARS = 8  # Local servers take "x" or "none", which are no secrets.
 class Endpoint(NamedTuple):
     """Where requests go, and in which API."""
 
-    provider: str
-    api: str
+    provider: Literal["openai", "anthropic", "openai-compatible"]
+    api: Api
     base: str  # Without the query.
     query: str
     key: str
@@ -18262,7 +18453,7 @@ def model_key(settings: Settings) -> tuple[str, str]:
     return settings.env.get("CODEX_API_KEY", "").strip() or settings.env.get(usual, "").strip(), usual
 
 
-def split_api(path: str) -> tuple[str, str | None]:
+def split_api(path: str) -> tuple[str, Api | None]:
     """A base URL's path, and the API that it ends in. One that names an API is whole; another may lack its /v1."""
     for api, wire in WIRES.items():
         if path.endswith(wire.path):
@@ -18286,7 +18477,7 @@ def model_endpoint(settings: Settings) -> Endpoint:
         raise Error("no_key", f"No API key found. Set CODEX_API_KEY or {usual}, or --base-url for a local server.")
     if not re.fullmatch("[!-~]*", key):
         raise Error("no_key", "The API key holds a space or a character that no key has. Set CODEX_API_KEY again.")
-    usual_api = "messages" if provider == "anthropic" else "responses" if base == HOSTED["openai"] else "chat"
+    usual_api: Api = "messages" if provider == "anthropic" else "responses" if base == HOSTED["openai"] else "chat"
     api = settings.values.get("api") or named_api or usual_api
     return Endpoint(provider, api, base, parts[3] or "", key, settings.values.get("idle_timeout", 300))
 
@@ -18732,8 +18923,8 @@ NAMED_FAILURES = ("steps", "loop", "refusal", "overflow", "unusable_replies")  #
 
 
 def system_prompt(settings: Settings, workspace: Workspace) -> str:
-    names = list_folder(Walk(workspace, settings, Cancel()), "", 1, PAGE_CHARS).split("\n")
-    parts = [SYSTEM_PROMPT, f"The folder holds: {shorten(' '.join(n for n in names if n[:1] not in '[.'), 500)}"]
+    names = [name for name in listed_names(Walk(workspace, settings, Cancel()), "") if name[0] != "."]
+    parts = [SYSTEM_PROMPT, f"The folder holds: {shorten(' '.join(names) or '(empty)', 500)}"]
     if not workspace.policy.permits("workspace_write"):
         parts.append("You may read and run, but not change files.")
     for file in Instructions(settings, workspace).loaded:
@@ -18753,10 +18944,9 @@ def paths_worked_on(call: ToolCall, result: Result) -> list[str]:
     return [field(given, "path", str), folder, *files, *(os.path.join(folder, word) for word in words)]
 
 
-def act_of(result: CallResult) -> object:
-    """A call and its result, as `is_looping` compares them. Waiting for a silent process is no act."""
-    call = result.call
-    if call.name == "write_stdin" and "running" in result.text:
+def act_of(call: ToolCall, result: Result) -> object:
+    """A call and its result, as `is_looping` compares them. Waiting for a process that still runs is no act."""
+    if call.name == "write_stdin" and field(result.structured, "running", bool):
         return None
     # Ids and times differ each time without anything having changed.
     return call.name, call.arguments, re.sub(rf"{BACKUP_ID}|\d+\.\d+ ?s\b", "", result.text), result.image
@@ -18781,6 +18971,7 @@ class HttpAgent:
         self.cancel = Cancel()
         self.thread: threading.Thread | None = None
         self.asked = False
+        self.acts: list[object] = []  # Of this turn, since the last warning of a loop.
         self.save()
         seat.lifetime.owned.callback(self.close)
 
@@ -18871,8 +19062,8 @@ class HttpAgent:
         return reply
 
     def loop(self) -> None:
-        acts: list[object] = []
         strikes, loop_warned = 0, False
+        self.acts = []
         self.asked = False
         self.model.warned.clear()
         while True:
@@ -18881,23 +19072,23 @@ class HttpAgent:
             broken = fault or (reply.calls and all(call.arguments is None for call in reply.calls))
             strikes = strikes + 1 if broken else 0
             if not fault:  # A bad reply stays out of the conversation, where a small model would copy it.
-                acts += filter(None, map(act_of, self.carry_out(reply)))
+                self.carry_out(reply)
             self.cancel.check()
             if strikes >= MAX_STRIKES:
                 advice = "raise --max-tokens or --context" if fault == "cut" else "try another --model"
                 raise Error("unusable_replies", f"{strikes} bad replies in a row ({fault or 'broken JSON'}); {advice}.")
             if fault:
                 self.model.conversation.correct(CORRECTIONS[fault])
-            elif is_looping(acts):
+            elif is_looping(self.acts):
                 if loop_warned:
                     advice = "reword the task, or try another --model"
                     raise Error("loop", f"The model keeps repeating the same calls; {advice}.")
                 self.model.conversation.correct(LOOP_CORRECTION)
-                acts, loop_warned = [], True
+                self.acts, loop_warned = [], True
             elif (self.asked or (not reply.calls and reply.end == "done")) and not self.take_prompts(last=True):
                 return
 
-    def carry_out(self, reply: Reply) -> list[CallResult]:
+    def carry_out(self, reply: Reply) -> None:
         if reply.text.strip():
             self.turns.on_item(ItemCompleted, {"type": "agentMessage", "id": new_id("item"), "text": reply.text})
         if reply.calls:
@@ -18905,7 +19096,6 @@ class HttpAgent:
             self.box.page_chars = min(max(self.model.room // 3, MIN_PAGE_CHARS), AGENT_PAGE_CHARS)
         results = list(map(self.answer_call, reply.calls))
         self.model.conversation.add(Passage("step", reply.text, reply.items, results))
-        return results
 
     def answer_call(self, call: ToolCall) -> CallResult:
         item = {"type": "toolCall", "id": call.id, "tool": call.name, "arguments": call.arguments}
@@ -18913,8 +19103,11 @@ class HttpAgent:
         result = self.run_call(call)
         text = clip(self.seat.log.redact(result.text), self.box.page_chars + 500, "; ask for less at once")
         text = (text or "(no output)") + self.seat.log.redact("".join(self.new_instructions(call, result)))
-        outcome = present(success=not result.is_error, output=text, diff=result.diff)
-        self.turns.on_item(ItemCompleted, {**item, **outcome})
+        extras = present(
+            diff=result.diff and str(result.diff), sandbox=field(result.structured, "sandbox", dict) or None
+        )
+        self.turns.on_item(ItemCompleted, {**item, "success": not result.is_error, "output": text, **extras})
+        self.acts += filter(None, [act_of(call, result)])
         return CallResult(call, text, result.is_error, data_url(*result.image) if result.image else None)
 
     def new_instructions(self, call: ToolCall, result: Result) -> Iterator[str]:
@@ -18973,7 +19166,7 @@ class ThreadPolicy(NamedTuple):
 
 
 def thread_policy(
-    cwd: str, roots: Sequence[tuple[str, bool]], mode: str, network: bool, has_tools: bool, approvals: str = "never"
+    cwd: str, roots: Sequence[tuple[str, bool]], mode: Access, network: bool, has_tools: bool, approvals: str = "never"
 ) -> ThreadPolicy:
     """Each root is an absolute path, and whether it is writable."""
     cwd, paths = os.path.normpath(cwd), list(dict.fromkeys(os.path.normpath(path) for path, _ in roots))
@@ -19938,7 +20131,7 @@ MAX_CHANGES_NAMED = 30
 SCRATCH_NOTE = "This is scratch space for commands: it has no history, and does not outlast the server."
 
 
-def plan_diff(plan: Plan) -> str:
+def plan_diff(plan: Plan) -> Diff:
     before = {change.path: change.before for change in plan.changes}
     moves = {target: source for target, source in plan.moves.items() if not before[target]}
     sources, sections = set(moves.values()), []
@@ -19947,7 +20140,7 @@ def plan_diff(plan: Plan) -> str:
             sections.append(render_change(change._replace(before=before[source]), source))
         elif change.path not in sources:
             sections.append(render_change(change))
-    return "".join(sections)
+    return join_diffs(sections)
 
 
 def place_of(call: Call, path: str, use: Literal["read", "edit", "write"]) -> tuple[Workspace, str]:
@@ -19991,7 +20184,7 @@ def change_scratch(call: Call, place: Workspace, decide: Callable[[Planner], obj
 
 def change_files(
     call: Call, label: str, decide: Callable[[Planner], object], place: Workspace | None = None
-) -> tuple[Outcome, str]:
+) -> tuple[Outcome, Diff]:
     """Commit a change for one of the workspace tools, in the workspace or the `place_of` a path. Gives its diff too."""
     if place and place.root != call.workspace().root:
         outcome = change_scratch(call, place, decide)
@@ -20024,7 +20217,7 @@ def write_tool(call: Call) -> Result:
     change, blob = next((c, c.after) for c in outcome.plan.changes if c.after and file_only(c.after))
     summary = f"Successfully wrote {len(blob.data)} bytes to {os.path.join(place.root, change.path)}"
     if change.before:
-        summary += "\nIt replaced the existing file (+{} -{}).".format(*count_lines(diff))
+        summary += f"\nIt replaced the existing file {diff.counts}."
     return change_result(summary, outcome, diff)
 
 
@@ -20049,7 +20242,7 @@ def edit_tool(call: Call) -> Result:
         raise Error("invalid_input", "Invalid input: edits is empty. Give at least one oldText and newText.")
     encoding = call.args.get("encoding") or ""
     outcome, diff = change_files(call, "edit", lambda planner: planner.replace(path, edits, encoding), place)
-    summary = "Edited {} (+{} -{}).".format(path, *count_lines(diff))
+    summary = f"Edited {path} {diff.counts}."
     return change_result(f"{summary}\n{where_changed(outcome.plan.changes[0])}", outcome, diff)
 
 
@@ -20057,9 +20250,8 @@ def apply_patch_tool(call: Call) -> Result:
     text, path = call.args["patch"], call.args.get("path") or ""
     outcome, diff = change_files(call, "apply_patch", lambda planner: plan_patch(planner, text, path))
     files = [file.facts() for file in changed_files(outcome.plan.changes, outcome.plan.moves)]
-    additions, removals = count_lines(diff)
     summary = f"Applied patch to {len(files)} file(s): {', '.join(file['path'] for file in files)}"
-    return change_result(summary, outcome, diff, {"additions": additions, "removals": removals, "files": files})
+    return change_result(summary, outcome, diff, {"additions": diff.added, "removals": diff.removed, "files": files})
 
 
 # === Reading tools ===
@@ -20241,7 +20433,7 @@ def show_changes_tool(call: Call) -> Result:
             if args["markReviewed"] and not path:
                 marks.update({"last_shown": Mark(store.newest), "unfinished": mark if is_cut else None})
             save_marks(workspace, marks)
-    return Result("\n".join(page), diff=as_latin1(found.diff))
+    return Result("\n".join(page), diff=found.diff.with_text(as_latin1(found.diff)))
 
 
 def entry_review(timeline: Timeline, backup_id: str, path: str, cancel: Cancel) -> tuple[Json, Review]:
@@ -20317,9 +20509,10 @@ def job_result(call: Call, job: Job, note: str = "") -> Result:
         facts["exitCode"], closing = end.code, f"Process exited with code {end.code}."
     if end.status is not None:
         call.box.jobs.forget(job)
-    notes = [*job.running.hints(processes, text).all(), sandbox_line(processes, job.command.limits)]
+    sandbox = processes.sandbox().report(job.command.limits)
+    notes = [*job.running.hints(processes, text).all(), sandbox_line(sandbox)]
     text = "\n".join([*filter(None, [note, text.removesuffix("\n")]), *notes, closing, *end.changed.lines()])
-    facts.update(outputTruncated=truncated, sandbox=processes.sandbox().report(job.command.limits))
+    facts.update(outputTruncated=truncated, sandbox=sandbox)
     return Result(text, structured={"result": text, **facts, **present(backupId=end.changed.backup_id)})
 
 
@@ -20368,7 +20561,7 @@ def type_into(process: Process, data: bytes, then_close: bool, cancel: Cancel) -
     """Gives a note if the program did not take it all."""
     note = ""
     if CTRL_C in data and not (process.terminal and isinstance(process.child, KeptChild)):
-        process.child.signal(2)  # With no controlling terminal, nothing else would turn the byte into a signal.
+        process.child.signal(SIGINT)  # With no controlling terminal, nothing else would turn the byte into a signal.
         data = data.replace(CTRL_C, b"")
     if then_close and process.terminal:
         data += CTRL_D * (1 if data[-1:] in b"\r\n" else 2)  # In the midst of a line, the first only flushes it.
@@ -20423,7 +20616,7 @@ def bash_tool(call: Call) -> Result:
     end = running.finish(args["timeout"], call.cancel, call.progress)
     with running.process.changed:
         page = last_page(output.take())
-    parts = [page, *running.hints(processes, page).all(), sandbox_line(processes, command.limits)]
+    parts = [page, *running.hints(processes, page).all(), sandbox_line(processes.sandbox().report(command.limits))]
     if end.timed_out:
         parts.append(f"Command timed out after {args['timeout']:g} seconds")
     elif end.status:
@@ -20628,7 +20821,6 @@ AGENT_TOOL_NAMES = ("read", "grep", "glob", "ls", "edit", "write", "apply_patch"
 MAX_FILES_REPORTED = 1000
 SESSION_CALL_SECS = 45  # Clients give up on a call after 60 s.
 SESSION_ID = Param("sessionId", required=True)
-BACKENDS = ("http", "codex")
 MODE = Param("mode", default="read_only", choices=ACCESS)
 BACKEND_PARAMS = (
     Param("backend", help="http (a model API; default) or codex", choices=BACKENDS),
@@ -20665,7 +20857,7 @@ def agents_of(box: Toolbox) -> Agents:
     return cast(Agents, box.services.agents)
 
 
-def choose_backend(backend: str | None, runtime: str | None) -> str:
+def choose_backend(backend: str | None, runtime: str | None) -> BackendName:
     return choose(backend or ("codex" if runtime else "http"), BACKENDS, "backend")
 
 
@@ -21049,7 +21241,7 @@ def sandbox_status(box: Toolbox) -> Json:
     report["copy_on_write"] = [layer.folder for layer in box.processes.view().layers]
     launcher = box.processes.commands_launcher()
     report["hosts"] = list(policy.hosts) if launcher and launcher.proxy else []
-    failures = launcher.facts["failures"].items() if launcher else ()
+    failures = launcher.facts.failures.items() if launcher else ()
     notes = [f"{folder} is not copy-on-write ({why})" for folder, why in failures]
     notes += [NO_HOSTS] if policy.hosts and not (policy.network or report["hosts"]) else []
     if sandbox.abi == 1:
@@ -21142,14 +21334,14 @@ def preview_tool(call: Call) -> Result:
         plan = preview(workspace, lambda planner: plan_patch(planner, call.args["diff"]))
     except (Error, OSError) as error:
         errors = problems_of(error)
-    added, removed = count_lines(plan_diff(plan))
+    diff = plan_diff(plan)
     warnings = []
-    if added + removed > 1000:
+    if diff.added + diff.removed > 1000:
         warnings.append("Large patch: more than 1000 lines changed")
     if len(changed_files(plan.changes, plan.moves)) > 50:
         warnings.append("Many files affected: more than 50 files")
     warnings += plan.notes
-    counts = {"lines_added": added, "lines_removed": removed}
+    counts = {"lines_added": diff.added, "lines_removed": diff.removed}
     return json_result({**files_by_kind(plan), **counts, "warnings": warnings, "valid": not errors, "errors": errors})
 
 
@@ -21643,8 +21835,8 @@ class McpServer:
             masix = {"mime_type": kind} if self.revision == "2024-11-05" else {}
             content.append({"type": "image", "data": data, "mimeType": kind, **masix})
         reply = present(content=content, isError=result.is_error, structuredContent=result.structured)
-        if self.widgets and result.diff is not None:
-            summary = dict(zip(("additions", "removals"), count_lines(result.diff)))
+        if self.widgets and isinstance(result.diff, Diff):
+            summary = {"additions": result.diff.added, "removals": result.diff.removed}
             card = {"title": result.text.partition("\n")[0], "payload": {"patch": clip(result.diff, MIB // 2)}}
             reply["_meta"] = {"tool": name, "card": {**card, "summary": summary}}
         return reply
@@ -21957,6 +22149,8 @@ REFRESH_GRACE_SECS = 60
 CODE_SECS = 300
 MAX_CLIENTS = 100
 MAX_TOKENS = 2000
+MAX_CODES = 100
+MAX_CALLBACKS = 10
 GUESSES_A_MINUTE = 10
 REGISTRATIONS_A_MINUTE = 30
 REDIRECT_HOSTS = ("chatgpt.com", "chat.openai.com", "claude.ai", "claude.com")
@@ -21981,6 +22175,78 @@ CONSENT = """<h1>Let <bdi>{name}</bdi> use this machine?</h1>
 <form method="post" action="/authorize">{fields}<label>Owner token (the server's start-up message says how to see it)
 <input type="password" name="owner_token" autocomplete="current-password" required autofocus></label>
 <button>Allow</button><button name="deny" value="1" formnovalidate>Deny</button></form>"""
+
+
+TokenKind = Literal["access", "refresh", "spent"]
+
+
+class Registration(NamedTuple):
+    """A client that has registered. The fields have the names of RFC 7591."""
+
+    client_name: str
+    redirect_uris: list[str]
+    client_id_issued_at: int
+
+
+class Token(NamedTuple):
+    """What is stored under the hash of a token. Times are in seconds since 1970."""
+
+    client: str
+    grant: str  # The id that all tokens of one consent share.
+    resource: str
+    kind: TokenKind
+    expires: float
+    issued: float | None = None  # Version 0.1.0 stored neither of these two.
+    spent: float | None = None
+
+
+class Code(NamedTuple):
+    """A consent that waits to be exchanged for tokens. It is kept in memory alone."""
+
+    client: str
+    grant: str
+    resource: str
+    expires: float
+    redirect_uri: str
+    challenge: str
+    used: bool = False
+
+
+class SignIns(NamedTuple):
+    """The stored record: clients by their ids, and tokens by their hashes."""
+
+    clients: dict[str, Registration]
+    tokens: dict[str, Token]
+
+    def revoke(self, grant: str) -> None:
+        for key in [key for key, token in self.tokens.items() if token.grant == grant]:
+            del self.tokens[key]
+
+    def spend(self, key: str) -> None:
+        """An earlier grace may have left the grant other refresh tokens. They end here, so that a copy is found out."""
+        now, used = time.time(), self.tokens[key]
+        self.tokens[key] = used._replace(kind="spent", spent=now)
+        for other, token in self.tokens.items():
+            is_old = now - (token.issued or 0) >= REFRESH_GRACE_SECS
+            if token.grant == used.grant and token.kind == "refresh" and is_old:
+                self.tokens[other] = token._replace(kind="spent")
+
+
+def read_sign_ins(path: str) -> SignIns:
+    record = read_record(path, OAUTH_FORMAT)
+    try:
+        clients = {key: Registration(**row) for key, row in field(record, "clients", dict).items()}
+        return SignIns(clients, {key: Token(**row) for key, row in field(record, "tokens", dict).items()})
+    except TypeError:
+        raise damaged(path) from None
+
+
+def write_sign_ins(path: str, sign_ins: SignIns) -> None:
+    live = [(key, token) for key, token in sign_ins.tokens.items() if token.expires > time.time()]
+    live.sort(key=lambda pair: pair[1].kind != "spent")  # The spent ones go first when room runs out.
+    clients = {key: client._asdict() for key, client in sign_ins.clients.items()}
+    tokens = {key: present(**token._asdict()) for key, token in live[-MAX_TOKENS:]}
+    write_record(path, {"clients": clients, "tokens": tokens}, version=OAUTH_FORMAT)
 
 
 def new_token() -> str:
@@ -22069,31 +22335,29 @@ class OAuth:
         self.owner, self.owner_hint = owner_token(settings)
         self.hosts = (*REDIRECT_HOSTS, *(host.lower() for host in settings.values.get("redirect_host", ())))
         self.path = os.path.join(self.policy.state_dir, "oauth")
-        self.codes: dict[str, Json] = {}
-        self.guesses, self.bearer_guesses = RateLimit(GUESSES_A_MINUTE), RateLimit(GUESSES_A_MINUTE)
+        self.codes: dict[str, Code] = {}
+        self.guesses = RateLimit(GUESSES_A_MINUTE)
+        self.bearer_guesses = RateLimit(GUESSES_A_MINUTE)
         self.registrations = RateLimit(REGISTRATIONS_A_MINUTE)
-        self.cache: tuple[object, Json] = None, {}
+        self.cache: tuple[object, SignIns] = None, SignIns({}, {})
         self.stored()
 
-    def stored(self) -> Json:
+    def stored(self) -> SignIns:
         """Clients and tokens, read again whenever the file changed: another server may share it."""
         stamp = None
         with suppress(FileNotFoundError):
             info = os.stat(self.path)
             stamp = info.st_ino, info.st_mtime_ns, info.st_size
         if not stamp or stamp != self.cache[0]:
-            record = read_record(self.path, OAUTH_FORMAT)
-            self.cache = stamp, {key: field(record, key, dict) for key in ("clients", "tokens")}
+            self.cache = stamp, read_sign_ins(self.path)
         return self.cache[1]
 
     @contextmanager
-    def changing(self) -> Iterator[Json]:
+    def changing(self) -> Iterator[SignIns]:
         with named_lock(self.policy.state_dir, "oauth"):
-            record = {key: dict(table) for key, table in self.stored().items()}
-            yield record
-            live = [pair for pair in record["tokens"].items() if pair[1]["expires"] > time.time()]
-            live.sort(key=lambda pair: pair[1]["kind"] != "spent")  # The spent ones go first when room runs out.
-            write_record(self.path, {**record, "tokens": dict(live[-MAX_TOKENS:])}, version=OAUTH_FORMAT)
+            sign_ins = read_sign_ins(self.path)
+            yield sign_ins
+            write_sign_ins(self.path, sign_ins)
 
     def seal(self, token: str) -> str:
         """The owner token goes into the hash, so changing it signs every client out."""
@@ -22101,17 +22365,17 @@ class OAuth:
 
     def bearer_name(self, header: str) -> str:
         """Whose token passed `check_bearer`. The name outlasts a refresh, and is another for each sign-in."""
-        known = self.stored()["tokens"].get(self.seal(header.partition(" ")[2].strip()))
-        return str(known["grant"]) if known else "owner"
+        known = self.stored().tokens.get(self.seal(header.partition(" ")[2].strip()))
+        return known.grant if known else "owner"
 
     def check_bearer(self, header: str, base: str) -> Response | None:
         """A refusal, or None for the owner."""
         scheme, _, token = header.partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
         cause = "no token"
-        if known := self.stored()["tokens"].get(self.seal(token)):
-            live = known["kind"] == "access" and known["expires"] > time.time()
-            if live and known["resource"] == base + "/mcp":
+        if known := self.stored().tokens.get(self.seal(token)):
+            live = known.kind == "access" and known.expires > time.time()
+            if live and known.resource == base + "/mcp":
                 return None
             cause = "the token is for another address" if live else "the token has expired"
         elif token:
@@ -22164,29 +22428,31 @@ class OAuth:
         # Editors offer their web and app callbacks beside a loopback one. The answer says which of them we keep.
         offered = field(asked, "redirect_uris", list)
         uris = [uri for uri in offered if self.admits_callback(uri)]
-        if not uris or len(offered) > 10:
+        if not uris or len(offered) > MAX_CALLBACKS:
             advice = self.callback_advice(offered) if not uris else ""
-            return oauth_error("invalid_redirect_uri", advice or "Give 1 to 10 redirect_uris, each HTTPS or loopback.")
+            advice = advice or f"Give 1 to {MAX_CALLBACKS} redirect_uris, each HTTPS or loopback."
+            return oauth_error("invalid_redirect_uri", advice)
         if self.registrations.admits(lambda: False) is None:
             return oauth_error("slow_down", "Too many registrations. Wait a minute.", 429)
-        client_id, name = new_id("client"), shorten(" ".join(printable(field(asked, "client_name", str)).split()), 80)
-        client = {"client_name": name or "A client", "redirect_uris": uris, "client_id_issued_at": int(time.time())}
-        with self.changing() as record:
-            unused = [key for key in record["clients"] if all(t["client"] != key for t in record["tokens"].values())]
-            if len(record["clients"]) >= MAX_CLIENTS:
-                if not unused:
+        client_id = new_id("client")
+        name = shorten(" ".join(printable(field(asked, "client_name", str)).split()), 80)
+        client = Registration(name or "A client", uris, int(time.time()))
+        with self.changing() as (clients, tokens):
+            if len(clients) >= MAX_CLIENTS:
+                signed_in = {token.client for token in tokens.values()}
+                if not (unused := next((key for key in clients if key not in signed_in), None)):
                     return oauth_error("slow_down", f"{MAX_CLIENTS} clients are signed in already.", 429)
-                del record["clients"][unused[0]]
-            record["clients"][client_id] = client
+                del clients[unused]
+            clients[client_id] = client
         fixed = {"grant_types": ["authorization_code", "refresh_token"], "response_types": ["code"], "scope": "mcp"}
-        answer = {"client_id": client_id, **client, **fixed, "token_endpoint_auth_method": "none"}
-        return Response(201, answer, note=f"registered {client['client_name']}")
+        answer = {"client_id": client_id, **client._asdict(), **fixed, "token_endpoint_auth_method": "none"}
+        return Response(201, answer, note=f"registered {client.client_name}")
 
     def authorize(self, form: dict[str, str], base: str, posted: bool) -> Response:
         from urllib.parse import urlencode
 
-        client, uri = self.stored()["clients"].get(form.get("client_id")), form.get("redirect_uri", "")
-        if not client or not is_registered(uri, client["redirect_uris"]):
+        client, uri = self.stored().clients.get(form.get("client_id", "")), form.get("redirect_uri", "")
+        if not client or not is_registered(uri, client.redirect_uris):
             fault = "its redirect address is not the one it registered" if client else "it is not registered here"
             reasons = filter(None, (fault.capitalize(), self.callback_advice([uri]), "Add the connector again."))
             page = PAGE % f"<h1>This client cannot sign in</h1><p>{'. '.join(reasons)}</p>"
@@ -22213,13 +22479,13 @@ class OAuth:
             return self.consent(client, form, 429, "Too many wrong tokens. Wait a minute.")
         if not verdict:
             return self.consent(client, form, 401, "That is not the owner token.")
-        code, grant = new_token(), {"client": form["client_id"], "grant": new_id("grant"), "resource": base + "/mcp"}
-        proof = {"uri": uri, "challenge": challenge, "expires": time.time() + CODE_SECS, "used": False}
+        code = new_token()
+        waiting = Code(form["client_id"], new_id("grant"), base + "/mcp", time.time() + CODE_SECS, uri, challenge)
         with named_lock(self.policy.state_dir, "oauth"):
-            self.codes = {**dict(list(self.codes.items())[-99:]), self.seal(code): {**grant, **proof}}
+            self.codes = dict([*self.codes.items(), (self.seal(code), waiting)][-MAX_CODES:])
         return back(code=code)
 
-    def consent(self, client: Json, form: dict[str, str], status: int, problem: str) -> Response:
+    def consent(self, client: Registration, form: dict[str, str], status: int, problem: str) -> Response:
         from html import escape
 
         carried = "response_type client_id redirect_uri state code_challenge code_challenge_method resource".split()
@@ -22229,83 +22495,79 @@ class OAuth:
             "full_access": "run commands <b>with full access to this account</b>, and read and change files",
         }
         content = CONSENT.format(
-            name=escape(client["client_name"]),
+            name=escape(client.client_name),
             host=escape(redirect_host(form["redirect_uri"])),
             powers=powers[self.policy.access],
             folders="".join(f"<li>{escape(well_formed(root))}</li>" for root in self.policy.roots),
             problem=f'<p class="problem" role="alert">{problem}</p>' if problem else "",
             fields="".join(f'<input type="hidden" name="{k}" value="{escape(form[k])}">' for k in carried if k in form),
         )
-        note = problem or f"asked the owner about {client['client_name']}"
+        note = problem or f"asked the owner about {client.client_name}"
         return Response(status, PAGE % content, PAGE_HEADERS, note)
 
     def token(self, form: dict[str, str], base: str) -> Response:
         by_code = form.get("grant_type") == "authorization_code"
         if not by_code and form.get("grant_type") != "refresh_token":
             return oauth_error("unsupported_grant_type", "Use authorization_code or refresh_token.")
-        if form.get("client_id") not in self.stored()["clients"]:
+        if form.get("client_id") not in self.stored().clients:
             return oauth_error("invalid_client", "Register again.", 401)  # A 401 is what makes Claude do so.
         key = self.seal(form.get("code" if by_code else "refresh_token", ""))
-        if key not in self.codes and key not in self.stored()["tokens"]:  # Strangers must not make us write.
+        if key not in self.codes and key not in self.stored().tokens:  # Strangers must not make us write.
             return oauth_error("invalid_grant", "It is unknown, expired or revoked.")
-        with self.changing() as record:
-            grant, fault = self.redeem_code(key, form, record) if by_code else self.redeem_refresh(key, record)
-            if not fault and (grant["client"] != form["client_id"] or grant["expires"] < time.time()):
-                fault = "It has expired, or belongs to another client."
-            if fault:
-                return oauth_error("invalid_grant", fault)
-            if grant["resource"] != base + "/mcp" or not names_resource(form, base):
+        with self.changing() as sign_ins:  # A refusal is stored too, since it may have revoked a grant.
+            try:
+                proof = self.redeem_code(key, form, sign_ins) if by_code else self.redeem_refresh(key, sign_ins)
+            except Error as error:
+                return oauth_error("invalid_grant", error.message)
+            if proof.client != form["client_id"] or proof.expires < time.time():
+                return oauth_error("invalid_grant", "It has expired, or belongs to another client.")
+            if proof.resource != base + "/mcp" or not names_resource(form, base):
                 return oauth_error("invalid_target", "It was issued for another resource.")
-            if grant.get("kind") == "refresh":
-                self.spend(record, key)
-            tokens, owner = {}, {name: grant[name] for name in ("client", "grant", "resource")}
-            now = time.time()
-            for kind, secs in ("access", ACCESS_TOKEN_SECS), ("refresh", REFRESH_TOKEN_SECS):
-                token = tokens[f"{kind}_token"] = new_token()
-                record["tokens"][self.seal(token)] = {**owner, "kind": kind, "issued": now, "expires": now + secs}
-        answer = {**tokens, "token_type": "Bearer", "expires_in": ACCESS_TOKEN_SECS, "scope": "mcp"}
+            if isinstance(proof, Token) and proof.kind == "refresh":
+                sign_ins.spend(key)
+            answer = {
+                "access_token": self.issue(sign_ins, proof, "access", ACCESS_TOKEN_SECS),
+                "refresh_token": self.issue(sign_ins, proof, "refresh", REFRESH_TOKEN_SECS),
+                "token_type": "Bearer",
+                "expires_in": ACCESS_TOKEN_SECS,
+                "scope": "mcp",
+            }
         return Response(200, answer, note=f"issued tokens for {form['grant_type']}")
 
-    def redeem_code(self, key: str, form: dict[str, str], record: Json) -> tuple[Json, str]:
+    def issue(self, sign_ins: SignIns, proof: Code | Token, kind: TokenKind, secs: int) -> str:
+        token, now = new_token(), time.time()
+        sign_ins.tokens[self.seal(token)] = Token(proof.client, proof.grant, proof.resource, kind, now + secs, now)
+        return token
+
+    def redeem_code(self, key: str, form: dict[str, str], sign_ins: SignIns) -> Code:
         import base64
 
-        code = self.codes.get(key, {"used": True, "grant": None})
-        if code["used"]:
-            self.revoke_grant(record, code["grant"])
-            return code, "The code was used before."
-        code["used"] = True
+        code = self.codes.get(key)
+        if not code or code.used:
+            sign_ins.revoke(code.grant if code else "")
+            raise Error("invalid_grant", "The code was used before.")
+        self.codes[key] = code._replace(used=True)
         digest = bytes.fromhex(sha256(well_formed(form.get("code_verifier", "")).encode()))
-        if not same_secret(base64.urlsafe_b64encode(digest).decode().rstrip("="), code["challenge"]):
-            return code, "The code_verifier is wrong."
-        return code, "" if form.get("redirect_uri") == code["uri"] else "The redirect_uri is not the one authorized."
-
-    def redeem_refresh(self, key: str, record: Json) -> tuple[Json, str]:
-        token = record["tokens"].get(key, {})
-        if token.get("kind") == "spent":
-            if 0 <= time.time() - token.get("spent", 0) < REFRESH_GRACE_SECS:
-                return token, ""
-            self.revoke_grant(record, token["grant"])
-            return token, "The refresh token was used before."
-        return token, "" if token.get("kind") == "refresh" else "That is no refresh token."
+        if not same_secret(base64.urlsafe_b64encode(digest).decode().rstrip("="), code.challenge):
+            raise Error("invalid_grant", "The code_verifier is wrong.")
+        if form.get("redirect_uri") != code.redirect_uri:
+            raise Error("invalid_grant", "The redirect_uri is not the one authorized.")
+        return code
 
     @staticmethod
-    def spend(record: Json, key: str) -> None:
-        """An earlier grace may have left the grant other refresh tokens. They end here, so that a copy is found out."""
-        now, tokens = time.time(), record["tokens"]
-        used = tokens[key] = {**tokens[key], "kind": "spent", "spent": now}
-        for other, token in tokens.items():
-            is_old = now - token.get("issued", 0) >= REFRESH_GRACE_SECS
-            if token["grant"] == used["grant"] and token["kind"] == "refresh" and is_old:
-                tokens[other] = {**token, "kind": "spent"}
-
-    @staticmethod
-    def revoke_grant(record: Json, grant: object) -> None:
-        record["tokens"] = {key: token for key, token in record["tokens"].items() if token["grant"] != grant}
+    def redeem_refresh(key: str, sign_ins: SignIns) -> Token:
+        token = sign_ins.tokens.get(key)
+        if not token or token.kind == "access":
+            raise Error("invalid_grant", "That is no refresh token.")
+        if token.kind == "spent" and not 0 <= time.time() - (token.spent or 0) < REFRESH_GRACE_SECS:
+            sign_ins.revoke(token.grant)
+            raise Error("invalid_grant", "The refresh token was used before.")
+        return token
 
     def revoke(self, form: dict[str, str]) -> Response:
-        if token := self.stored()["tokens"].get(self.seal(form.get("token", ""))):
-            with self.changing() as record:
-                self.revoke_grant(record, token["grant"])
+        if token := self.stored().tokens.get(self.seal(form.get("token", ""))):
+            with self.changing() as sign_ins:
+                sign_ins.revoke(token.grant)
         return Response(200, {}, note="revoked a grant" if token else "")
 
 
@@ -22547,7 +22809,9 @@ class Terminal:
             self.end_line()
             self.diff(printable(item["diff"]))
             return
-        lines = [line for line in field(item, "output", str).strip().split("\n") if not line.startswith("[sandbox")]
+        is_command = item["tool"] in ("exec_command", "write_stdin") and "sandbox" in item
+        routine = sandbox_line(item["sandbox"]) if is_command else None  # It would stand under every one.
+        lines = [line for line in field(item, "output", str).strip().split("\n") if line != routine]
         if item["tool"] in ("read", "ls", "glob", "grep") and item.get("success"):
             lines = [plural(len(lines), "line")]
         elif not any(lines):
@@ -22730,7 +22994,7 @@ def history_verb(run: Invocation) -> int:
     if run.args.json:
         changes = [file.facts() for file in found.files]
         return run.report({**facts, "changes": changes, "diff": found.diff, "warnings": found.warnings}, ())
-    run.out.line("\n".join([entry_row(facts), *review_lines(found._replace(diff=""))]))
+    run.out.line("\n".join([entry_row(facts), *review_lines(found._replace(diff=found.diff.with_text("")))]))
     run.out.diff(found.diff)
     return 0
 
@@ -22761,7 +23025,7 @@ def exec_verb(run: Invocation) -> int:
         if run.args.check:
             return 0
         if processes.sandbox().level == "none" and run.box.policy.sandbox != "off":
-            run.err.line(sandbox_line(processes, command.limits), "yellow")
+            run.err.line(sandbox_line(processes.sandbox().report(command.limits)), "yellow")
         if names_private_tmp(processes, command):
             advice = "Write in the workspace, or give --writable DIR"
             run.err.line(
@@ -22790,15 +23054,13 @@ def run_verb(run: Invocation) -> int:
     given = {**vars(args), "repo_path": run.box.workspace().root, "timeout_secs": args.timeout}
     with on_signals(lambda _: background(cancel.set)):  # From a thread: this one may hold the lock that it takes.
         result = run_task(run.box, given, run.box.user, cancel, run.err.event if run.err.is_tty else lambda _: None)
-    status = result["exit_status"]
-    spelled = {"success": "Success", "timeout": "Timeout", "max_iterations": "MaxIterations"}
     record = {**dict.fromkeys(("patch", "summary", "logs")), **result}  # These come first, as in MasiX.
-    record["exit_status"] = spelled.get(status) or {"Error": status.removeprefix("error: ")}
+    record["exit_status"] = tagged_status(result["reason"], result["summary"])
     run.err.end_line()
     run.out.json(record)
     if args.mode == "read_only" and run.err.is_tty:
         run.err.line("This run was read_only. To let it edit, add --mode workspace_write.", "dim")
-    if status == "success":
+    if result["reason"] == "done":
         return 0
     return 130 if cancel.cancelled else 1
 
@@ -22952,7 +23214,7 @@ class Chat:
         if result.get("backup_id"):
             names = result["files_changed"] or result.get("ignored_files_changed") or ["folders"]
             self.out.line(f"Changed {shorten(', '.join(names))}. /undo takes it back.", "dim")
-        return all(number == 2 for number in caught)
+        return all(number == SIGINT for number in caught)
 
     def loop(self) -> None:
         while not self.session.log.sealed:
@@ -22968,7 +23230,7 @@ class Chat:
             except Error as error:
                 self.out.line(f"Error: {error}", "red")
             except KeyboardInterrupt as interrupt:
-                if interrupt.args != (2,):
+                if interrupt.args != (SIGINT,):
                     raise
                 self.out.line("\n(/quit or Ctrl-D leaves)", "dim")
             except EOFError:

@@ -15,6 +15,7 @@ import http.server
 import io
 import itertools
 import json
+import marshal
 import os
 import platform
 import queue
@@ -2578,7 +2579,7 @@ def test_texts_too_far_apart_to_search_still_get_a_right_diff(monkeypatch):
 def test_line_counts_leave_out_headers_but_not_lines_that_look_like_them():
     before, after = (codex.Blob(data, 0o100644) for data in (b"-- a\nb\n", b"++ a\nb\n++ c"))
     changes = [codex.Change("f", before, after), codex.Change("g", None, before), codex.Change("h", after, None)]
-    assert codex.count_lines("".join(map(codex.render_change, changes))) == (4, 4)
+    assert codex.join_diffs(map(codex.render_change, changes)).counts == "(+4 -4)"
 
 
 def test_large_texts_are_compared_a_window_at_a_time_and_give_a_right_diff(editor, ws, monkeypatch):
@@ -2596,7 +2597,7 @@ def test_large_texts_are_compared_a_window_at_a_time_and_give_a_right_diff(edito
         write_tree(ws, {"f": before})
         git(ws, "apply", stdin=diff.encode())
         assert (ws / "f").read_text() == after
-        assert kinds == 3 or max(codex.count_lines(diff)) <= 40 * edits + 1
+        assert kinds == 3 or max(diff.added, diff.removed) <= 40 * edits + 1
 
 
 def test_a_line_too_long_to_show_is_still_counted(editor, ws, monkeypatch):
@@ -5831,10 +5832,10 @@ def test_shipped_functions_use_only_names_that_are_shipped():
 
     imports = [node for node in ast.parse(codex.BOOTSTRAP).body if isinstance(node, (ast.Import, ast.ImportFrom))]
     given = {alias.name for node in imports for alias in node.names} | set(dir(builtins))
-    for functions, constants in (codex.LAUNCHER_CODE, codex.LAUNCHER_CONSTANTS), ([codex.regex_worker], {}):
-        sent = {function.__name__ for function in functions[1:]} | set(constants)
-        used = {name for function in functions for name in global_names(function.__code__)}
-        assert used - given == sent
+    for functions in codex.LAUNCHER_CODE, [codex.regex_worker]:
+        codes, constants, _ = marshal.loads(codex.shipped(functions))
+        used = {name for code in codes for name in global_names(code)}
+        assert used - given - set(constants) == {code.co_name for code in codes[1:]}
         assert not any(f.__defaults__ or f.__kwdefaults__ or f.__closure__ for f in functions)
 
 
@@ -7174,8 +7175,9 @@ def test_termux_runs_edits_and_reviews_without_what_android_forbids(ws, serve):
 
 
 def test_no_path_that_termux_lacks_is_written_into_the_code():
+    """The one exception is the folder that the level `namespace` covers, and Termux never has that level."""
     texts = [node.value for node in ast.walk(ast.parse(SOURCE.read_bytes())) if isinstance(node, ast.Constant)]
-    assert [text for text in texts if re.match(r"b?'/(tmp|bin|usr|var)\b", ascii(text))] == []
+    assert [text for text in texts if re.match(r"b?'/(tmp|bin|usr|var)\b", ascii(text))] == [codex.SHARED_TMP]
 
 
 @pytest.mark.parametrize(
