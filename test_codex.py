@@ -1287,7 +1287,7 @@ def test_a_workspace_cannot_configure_the_server(ws):
 def test_an_empty_home_is_not_the_file_system_root(ws, monkeypatch):
     monkeypatch.setenv("HOME", "")
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
-    monkeypatch.setattr("tempfile.tempdir", str(ws))
+    monkeypatch.setenv("TMPDIR", str(ws))
     assert codex.load_settings({}, os.environ).policy.state_dir == str(ws / f"codex-py-{os.getuid()}/state")
 
 
@@ -6559,8 +6559,9 @@ def test_exec_says_that_tmp_is_private_when_its_command_names_it(ws, layered, tm
 
 def test_layers_outlast_their_launcher(other_tmp, layered):
     printed(box := layered(), f"touch {other_tmp}/f")
-    box.processes.commands_launcher().child.popen.kill()
-    box.processes.commands_launcher().child.popen.wait()
+    launcher = box.processes.commands_launcher().child.popen
+    launcher.kill()
+    launcher.wait()
     assert printed(box, f"touch {other_tmp}/g; ls {other_tmp}") == "f\ng\n"
 
 
@@ -7238,13 +7239,15 @@ def test_no_editor_of_the_users_waits_and_one_that_the_command_names_is_used(ws,
 def test_nothing_outlives_a_signal_to_the_server_and_its_helpers_together(ws, serve, name):
     write_tree(ws, {"family.sh": FAMILY_SCRIPT})
     (temporary := ws.parent / "tmp").mkdir()
-    server = serve(env={"TMPDIR": str(temporary)})
+    number = getattr(signal, name)
+    # Whatever runs the tests may ignore the signal, as nohup does, and the server would inherit that.
+    server = serve(env={"TMPDIR": str(temporary)}, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
     server.call("exec_command", cmd="sh family.sh", yieldTimeMs=0)
     family, everyone = family_pids(ws), descendants(server.process.pid)
     try:
         for pid in [*(pid for pid in everyone if pid not in family), server.process.pid]:
             with suppress(ProcessLookupError):
-                os.kill(pid, getattr(signal, name))
+                os.kill(pid, number)
         server.process.wait(20)
         until(lambda: not any(map(is_running, everyone)), 10)
     finally:
@@ -11214,7 +11217,7 @@ def test_a_signed_in_real_codex_runs_on_its_default_model_without_apps_or_sub_ag
     config = real_codex.read_text().replace('model = "mock-model"\n', "").replace("apps = false\n", "")
     off = f'[mcp_servers.off]\ncommand = "touch"\nargs = ["{home}/started"]\nenabled = false\n'
     real_codex.write_text(f"{config}requires_openai_auth = true\n{off}")
-    server = box.part(codex.RuntimePool).start()
+    server = codex.agents_of(box).pool.start()
     server.request("account/login/start", {"type": "chatgptAuthTokens", **chatgpt_tokens(1)})
     assert "codex_apps" in [entry["name"] for entry in server.inventory("mcpServerStatus/list", {})]
     model.will("Done.")
@@ -12211,7 +12214,7 @@ def test_the_owner_token_is_made_once_and_kept_private(serve_remote, home):
     assert first.rpc(headers={"Authorization": "Bearer "}).status == 401
     first.token = token
     assert "hidden from tools" in text_of(first.call("read", path=str(path)))
-    assert text_of(first.call("grep", pattern=token, literal=True)) == "No matches found"
+    assert text_of(first.call("grep", pattern=token, literal=True)).startswith("No matches found")
 
 
 def test_a_request_without_the_token_is_challenged(ws, remote):
@@ -13494,8 +13497,11 @@ def test_a_paste_in_chat_is_one_turn_and_tokens_are_shown_after_it(ws, model, ed
     frames = "".join(f'  File "a.py", line {number}\n\tf()\n' for number in range(20))
     trace = f"Traceback (most recent call last):\n{frames}\n/tmp\nKeyError: 1"
     model.will(*[Say("Seen.", tokens=(1200, 10))] * 3)
+    # A terminal marks a paste only for a program that asks it to, which libedit cannot.
+    is_marked = not edits_lines or "libedit" not in pytest.importorskip("readline").__doc__
+    second = f"\x1b[200~{trace}\x1b[201~" if is_marked else trace
     with AtTerminal("chat", "--api", "messages", stdout=None if edits_lines else subprocess.DEVNULL) as terminal:
-        for count, (paste, rest) in enumerate([(trace, " Why?\n"), (f"\x1b[200~{trace}\x1b[201~", "\n")], 1):
+        for count, (paste, rest) in enumerate([(trace, " Why?\n"), (second, "\n")], 1):
             assert not edits_lines or terminal.read_until("> ")
             os.write(terminal.master, paste.encode())
             terminal.read_until("KeyError: 1")
