@@ -1055,7 +1055,8 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
                 raise Error("config", f"--{key} {folder} is not an existing folder.")
     # A guard that was mistyped would guard nothing, and nobody would notice.
     for path in values.get("hide", ()):
-        if re.search("[*?,]", os.path.basename(path)) and not os.path.lexists(path):
+        missing = takewhile(lambda step: not os.path.lexists(step), [path, *parents(path)])
+        if any(re.search(f"[*?,{os.pathsep}]", os.path.basename(step)) for step in missing):
             raise Error("config", f"--hide takes a path, not a pattern or a list: {path}. Repeat it for each.")
     for name in values.get("deny", ()):
         if " " in name and not os.path.lexists(name):
@@ -1067,7 +1068,9 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
     access = values.get("access", "workspace_write")
     state_dir = values.get("state_dir") or real_path(default_state_dir(env, home))
     secrets = [real_path(name, home) for name in HOME_SECRETS.split()] if os.path.isabs(home) else []
-    hidden = (*values.get("hide", ()), *secrets, state_dir, *([config_path] if config_path else []))
+    hidden = [*values.get("hide", ()), *secrets, state_dir, *([config_path] if config_path else [])]
+    if "runtimes_file" in values and within_any(values["runtimes_file"], (*roots, *values.get("writable", ()))):
+        hidden.append(values["runtimes_file"])  # It names programs that are started unconfined.
     return Policy(
         roots=tuple(dict.fromkeys(roots)),
         access=access,
@@ -1082,6 +1085,17 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
         hosts=allowed_hosts(values.get("allow_host", ())),
         ask=values.get("ask", False),
     )
+
+
+def hidden_in_roots(given: Any, roots: Sequence[str]) -> tuple[str, ...]:
+    """`-C app --hide .env` means the one in app. So a relative path that is not here is taken from each root too."""
+    setting = next(setting for setting in SETTINGS if setting.key == "hide")
+    here = convert_setting(setting, given, setting.flag)
+    paths = list(here)
+    for root in roots:
+        there = convert_setting(setting, given, setting.flag, root)
+        paths += [other for path, other in zip(here, there) if not os.path.lexists(path)]
+    return tuple(dict.fromkeys(paths))
 
 
 def load_settings(given: Json, env: Mapping[str, str], named_folder: str | None = None) -> Settings:
@@ -1104,6 +1118,8 @@ def load_settings(given: Json, env: Mapping[str, str], named_folder: str | None 
         if not os.path.isdir(real_path(named_folder)):
             raise Error("not_found", f"'{named_folder}' is not an existing folder.")
         values["root"] = (real_path(named_folder), *values.get("root", ()))
+    if hide := given.get("hide") or env.get("CODEX_PY_HIDE", "").strip():
+        values["hide"] = hidden_in_roots(hide, values.get("root", ()))
     return Settings(make_policy(values, env, home, path), values, dict(env), home, runtimes)
 
 
@@ -1220,7 +1236,7 @@ def is_client_file(path: str) -> bool:
 
 def starts_us(data: bytes) -> bool:
     """Whether a client file names this program: in an entry, an amendment of a user-wide entry, or a variable."""
-    return bool(re.search(r"serve-mcp|(?i:codex[-_]py)|\bcodex\.py", decode_saved(data)))
+    return bool(re.search(r"serve-mcp|(?i:codex[-_]py)|\bcodex\.py|CODEX_(?:BASE_URL|PROVIDER)", decode_saved(data)))
 
 
 def links_on(path: str) -> Iterator[str]:
@@ -4251,8 +4267,11 @@ class Text:
 
     @cached_property
     def is_latin1(self) -> bool:
-        """Whether all that is outside ASCII is bytes that Latin-1 has letters and signs for."""
-        return all(re.fullmatch("[\udca0-\udcff]+", run) for runs in self.spellings.values() for run in runs)
+        """Whether all that is outside ASCII is bytes that Latin-1 has letters and signs for, a few at a time.
+
+        Whole words of them are another alphabet, such as Cyrillic in cp1251.
+        """
+        return all(re.fullmatch("[\udca0-\udcff]{1,3}", run) for runs in self.spellings.values() for run in runs)
 
     @cached_property
     def seems_utf8(self) -> bool:
@@ -4887,6 +4906,10 @@ LENIENCIES = (
     "kept blank lines that the patch left out",  # Two functions quoted without the gap between them.
 )
 MAX_CANDIDATES = 8
+BRANCH = (
+    r"\W*(?:if|elif|elsif|else|for|foreach|while|do|try|except|catch|finally|with|switch|match|case|default|when)\b"
+)
+LEAVES_BLOCK = r"(?!\w+:\s*$)[\w@]"  # A label or a closing bracket stands at the margin and yet belongs to the block.
 
 
 class Anchoring(NamedTuple):
@@ -4964,6 +4987,20 @@ def touched_points(hunk: Hunk, spot: Spot) -> set[int]:
     return points
 
 
+def block_below(text: Text, row: int) -> range:
+    """The lines that a function, a class or the like at this row encloses, going by indentation. Else none."""
+    (head,) = text.lines(row, row + 1)
+    if re.match(BRANCH, head):  # What follows a branch goes on with the same work.
+        return range(0)
+    is_open = False
+    for at, key in text.filled(row + 1, 1):
+        if len(indentation(text.lines(at, at + 1)[0])) > len(indentation(head)):
+            is_open = True
+        elif re.match(LEAVES_BLOCK, key):
+            return range(row + 1, at) if is_open else range(0)
+    return range(row + 1, text.size)
+
+
 def without_blank_end(hunk: Hunk) -> Hunk | None:
     """A hunk whose last context lines are blank, read as if the file ended above them."""
     kept = len(hunk.lines)
@@ -4982,6 +5019,7 @@ class Placer:
         self.form = form
         self.trusted = trusted  # Whether the patch proves that it was made from this very file.
         self.searches: dict[tuple[int, tuple[str, ...]], list[Spot]] = {}
+        self.blocks: dict[int, range] = {}  # By the row that opens them.
 
     def matches(self, hunk: Hunk, step: int) -> list[Spot]:
         old = bare_lines(hunk.side("+"))
@@ -5088,7 +5126,8 @@ class Placer:
             found = self.text.find([anchor], SHIFTED)
             if not found:  # "@@ def run", for "def run(self):".
                 keys = chain.from_iterable(self.text.finder.keys())
-                found = [at for at, key in enumerate(keys) if key.startswith(anchor)]
+                begins = re.compile(re.escape(anchor) + (r"(?!\w)" if anchor[-1:].isalnum() else "")).match
+                found = [at for at, key in enumerate(keys) if begins(key)]
             if floors and found:
                 following = {bisect_left(found, floor + 1) for floor in floors}
                 found = [found[index] for index in sorted(following) if index < len(found)]
@@ -5103,7 +5142,7 @@ class Placer:
         reach = len(hunk.side("+")) - 1
         firsts = {first_from(spots, floor - reach) for floor in floors}
         if anchoring.adrift:
-            return spots[min(firsts) :]
+            return self.within_reach(spots[min(firsts) :], floors, hunk)
         chosen = [spots[index] for index in sorted(firsts) if index < len(spots)]
         if len(floors) == 1 and chosen:
             # The passage that the anchor means may be nearer: already changed, or quoted a little wrongly.
@@ -5113,7 +5152,38 @@ class Placer:
                 index = bisect_left(places, floors[0] - reach)
                 if index < len(places) and (at := places[index]) < stop:
                     raise self.result_found(hunk, at, True) if skip == "-" else ambiguity([at, stop])
-        return chosen
+        return self.within_reach(chosen, floors, hunk)
+
+    def within_reach(self, spots: list[Spot], floors: list[int], hunk: Hunk) -> list[Spot]:
+        """The spots, unless "@@ def load" finds them only in other functions and the hunk may be meant for `load`."""
+        blocks = []
+        for spot in spots:
+            floor = floors[max(bisect_left(floors, spot.start + 1) - 1, 0)]
+            if not (block := self.block_left(floor, spot)):
+                return spots
+            blocks.append(block)
+        if any(self.may_mean(hunk, block) for block in set(blocks)):
+            return []
+        return [spot._replace(note=spot.note or "placed past the block that its anchor opens") for spot in spots]
+
+    def block_left(self, floor: int, spot: Spot) -> range:
+        """The block of an anchor, if a spot lies inside a later one and does not quote the line that opens that."""
+        depth = len(indentation(self.text.lines(floor, floor + 1)[0]))
+        if any(line.strip() and len(indentation(line)) <= depth for line in self.text.lines(spot.start, spot.end)):
+            return range(0)
+        if floor not in self.blocks:
+            self.blocks[floor] = block_below(self.text, floor)
+        return self.blocks[floor] if spot.start >= self.blocks[floor].stop else range(0)
+
+    def may_mean(self, hunk: Hunk, block: range) -> bool:
+        """Whether a hunk could be a misquote of a block: it has all of the context, or all lines but one."""
+
+        def absent(marks: str) -> int:
+            keys = loosen([line[1:] for line in hunk.lines if line[0] in marks and re.search(r"\w", line)], SHIFTED)
+            places = self.text.finder.lookup(keys)
+            return sum(bisect_left(rows, block.start) == bisect_left(rows, block.stop) for rows in places)
+
+        return not absent(" ") or absent(" -") <= 1
 
     def misquoted_edge(self, hunk: Hunk, old: list[str], new: list[str]) -> Spot | None:
         """The last resort, for a word misremembered in an outermost context line, if no other place is as close."""
@@ -5191,10 +5261,20 @@ class Placer:
     def miss(self, hunk: Hunk, detailed: bool) -> Error:
         old = bare_lines(hunk.side("+"))
         if (hunk.anchors or hunk.at_end) and (elsewhere := self.text.find(old)):
-            where = "at the end of the file" if hunk.at_end else f"after the anchor {shorten(hunk.anchors[-1])!r}"
-            return Error("no_match", f"its lines are at line {elsewhere[0] + 1}, not {where}.")
+            return Error("no_match", self.misplaced(hunk, elsewhere))
         stated = hunk.start or next(iter(self.anchoring(hunk).floors), 0)
         return Error("no_match", f"its lines are not in the file. {near_miss(self.text, old, stated, detailed)}")
+
+    def misplaced(self, hunk: Hunk, found: list[int]) -> str:
+        if hunk.at_end:
+            return f"its lines are at line {found[0] + 1}, not at the end of the file."
+        anchor = shorten(hunk.anchors[-1])
+        floors = self.anchoring(hunk).floors
+        if not floors or found[-1] < floors[0]:
+            return f"its lines are at line {found[0] + 1}, not after the anchor {anchor!r}."
+        row = found[bisect_left(found, floors[0])]
+        advice = "Read that block and quote it exactly, or anchor the hunk to the block that has its lines."
+        return f"its lines are at line {row + 1}, not in the block that the anchor {anchor!r} opens. {advice}"
 
     @staticmethod
     def choose_by_offset(found: dict[int, Options], chosen: dict[int, Spot]) -> None:
@@ -7052,6 +7132,7 @@ class HistoryEntry(NamedTuple):
     names: Sequence[str] = ()  # The first few of its files, and the number of them all.
     files: int = 0
     deltas: int = 0
+    unlisted: bool = False  # Its maker asked for no backup. History still has it, but `backups` does not.
 
     @property
     def time(self) -> int:
@@ -7281,18 +7362,13 @@ def holding_tree(workspace: Workspace, cancel: Cancel) -> Iterator[None]:
         recover(workspace, cancel)
 
 
-def commit_entry(
-    workspace: Workspace, pending: str, deltas: Sequence[Delta], content_of: ContentOf, keep: bool
-) -> None:
+def commit_entry(workspace: Workspace, pending: str, deltas: Sequence[Delta], content_of: ContentOf) -> None:
     """Carry out the entry that waits at `pending`, or leave the tree as it was."""
     backup_id = os.path.basename(pending)
     writer = Writer(workspace, deltas, draft_paths(backup_id, deltas))
     try:
         writer.carry_out(content_of, restoring=read_entry(pending).kind == "undo")
-        if keep:
-            keep_entry(workspace, pending)
-        else:
-            patiently(os.unlink, pending)
+        keep_entry(workspace, pending)
     except BaseException as error:
         state = clean = "Nothing was changed."
         try:
@@ -7990,7 +8066,7 @@ MAX_PLANS = 3  # For one edit, while another program keeps saving its files.
 
 
 class Outcome(NamedTuple):
-    """A change that was carried out. It has no id if it left no entry."""
+    """A change that was carried out. It has no id if no backup was wanted."""
 
     plan: Plan
     backup_id: str | None
@@ -8193,7 +8269,7 @@ class Timeline:
     def edit(
         self, workspace: Workspace, decide: Callable[[Planner], object], label: str, cancel: Cancel, keep: bool = True
     ) -> Outcome:
-        """Plan a change and commit it, as the workspace's author. Without `keep`, it leaves no entry."""
+        """Plan a change and commit it, as the workspace's author. Without `keep`, its entry is unlisted."""
         workspace.policy.require("workspace_write", "changing files")
         with self.locked(cancel), holding_tree(workspace, cancel):
             if names_in(self.leases):  # What a command has done so far comes before this edit.
@@ -8208,8 +8284,8 @@ class Timeline:
 
     def commit_plan(self, workspace: Workspace, plan: Plan, label: str, keep: bool) -> Outcome:
         deltas, data = planned_deltas(plan)
-        entry = HistoryEntry(backup_id_after(self.store.newest), "edit", label, workspace.author.id)
-        self.carry_out(workspace, entry, deltas, data.items(), lambda version: data[version.digest], keep)
+        entry = HistoryEntry(backup_id_after(self.store.newest), "edit", label, workspace.author.id, unlisted=not keep)
+        self.carry_out(workspace, entry, deltas, data.items(), lambda version: data[version.digest])
         return Outcome(plan, entry.id if keep else None)
 
     def carry_out(
@@ -8219,7 +8295,6 @@ class Timeline:
         deltas: Sequence[Delta],
         to_save: Iterable[tuple[str, bytes]],
         content_of: ContentOf,
-        keep: bool = True,
     ) -> None:
         """Save the contents of both sides, whatever the budget, and then change the tree."""
         store = self.store
@@ -8233,7 +8308,7 @@ class Timeline:
             if error.errno == errno.EFBIG and deltas:
                 error.filename = max(deltas, key=lambda delta: max(version.size for version in delta.versions)).path
             raise Error("write_failed", f"Cannot write a backup: {why_failed(error)}. Nothing was changed.") from None
-        commit_entry(workspace, pending, deltas, content_of, keep)
+        commit_entry(workspace, pending, deltas, content_of)
         with suppress(Error, OSError):  # The change is made, and must not be reported as failed.
             store.count_in()
             budget = store.budget()
@@ -8526,7 +8601,7 @@ def entry_row(facts: Json) -> str:
 
 def counts_as_backup(entry: HistoryEntry) -> bool:
     """Whether `backups` and a bare `rollback` see it."""
-    return entry.kind in ("edit", "run", "undo", "unreadable")
+    return entry.kind in ("edit", "run", "undo", "unreadable") and not entry.unlisted
 
 
 def list_backups(timeline: Timeline, cancel: Cancel) -> list[Json]:
@@ -9020,7 +9095,7 @@ def default_entry(timeline: Timeline, order: UndoOrder, undone: set[str]) -> His
     if not entry:
         lack = f"there are no backups of {workspace.root}." if order.rollback else "there is nothing to undo."
         raise order.refusal("not_found", lack if store.paths else no_history(workspace, lack))
-    if entry.in_passing and not order.force and entry.commands[0] in names_in(timeline.leases):
+    if entry.commands and not order.force and entry.commands[0] in names_in(timeline.leases):
         doubt = f"`{shorten(entry.label, 60)}` is still running, so it may be it or the user that changed"
         advice = f"To take that back, give the id {entry.id}; history lists the others."
         raise order.refusal("unclear", f"{doubt} {some_of(entry.names, entry.files)}. {advice}")
@@ -11246,7 +11321,8 @@ def other_way(start: Start, installed: bool) -> str:
         return "End a running command with write_stdin and kill. "
     if name in ("vi", "vim", "nano", "emacs"):
         return "Change files with the edit tools. "
-    return "" if installed or start.search_path is None else "No such program was found. "
+    exists = installed or name in SHELL_BUILTINS.split()
+    return "" if exists or start.search_path is None else "No such program was found. "
 
 
 # === Asking ===
@@ -15549,7 +15625,8 @@ def read_symbol(workspace: Workspace, path: str, symbol: str, page: Page, cancel
         return "\n".join([heading, clip(rows, page.max_chars, "; use outline"), *outline_notes(path, found)])
     start = page.offset if picked.line < page.offset <= picked.last else picked.first
     up_to_its_end = io.StringIO("\n".join(text.split("\n", picked.last)[: picked.last]), newline="\n")
-    heading = f"[{picked.name}: lines {picked.first}-{picked.last} of {path}]"
+    shown = f", shown from line {start}; offset {picked.line} shows its start" if start > picked.first else ""
+    heading = f"[{picked.name}: lines {picked.first}-{picked.last} of {path}{shown}]"
     body = as_latin1(read_lines(up_to_its_end, page._replace(offset=start), cancel))
     return "\n".join([heading, *outline_notes(path, found), body])
 
@@ -16171,6 +16248,7 @@ OTHER_TOOLS_INPUTS = {
     "workspaceId": "repopath workspace",
     "repo_path": "path root workspace",
 }
+OTHER_TOOLS_CHOICES = {"write": "workspacewrite", "fileswithmatches": "files"}
 
 
 class Param(NamedTuple):
@@ -16206,10 +16284,10 @@ def object_schema(params: Sequence[Param], expert: bool) -> Json:
 
 
 def choose(value: str, choices: Sequence[Choice], name: str) -> Choice:
-    """MasiX's spellings: case and separators do not matter, and a mode may be just "write"."""
+    """Case and separators do not matter, as in MasiX."""
     wanted = re.sub("[-_ ]", "", value.lower())
     for choice in choices:
-        if choice.replace("_", "") in (wanted, "workspacewrite" if wanted == "write" else wanted):
+        if choice.replace("_", "") in (wanted, OTHER_TOOLS_CHOICES.get(wanted)):
             return choice
     raise Error("invalid_input", f"Invalid input: {name} must be {' or '.join(choices)}, not {shorten(value, 40)!r}.")
 
@@ -16451,6 +16529,15 @@ class Call(NamedTuple):
         return self.box.commands.prepare(workspace, order, self.user, self.cancel)
 
 
+def as_result(name: str, returned: object) -> Result:
+    """What a caller's own function gave back."""
+    if isinstance(returned, str):
+        return Result(returned)
+    if not isinstance(returned, Result):
+        raise TypeError(f"The tool {name} must return a Result or a str, not {type(returned).__name__}.")
+    return returned
+
+
 class Toolbox:
     """Tools under one policy, and the owner of everything that they start. Make one with `open_toolbox`."""
 
@@ -16537,7 +16624,7 @@ class Toolbox:
             refused = Result(f"Error: {clip(explain(error), PAGE_CHARS)}", is_error=True)
             return with_input_notes(refused, list(input_notes(tool, arguments, refused=True)))
         if tool.effect == "unknown":  # It is given the raw arguments too, so none of them is known to be ignored.
-            return result
+            return as_result(name, result)
         return with_input_notes(result, list(input_notes(tool, arguments, refused=False)))
 
     def with_place(self, result: Result, named: str) -> Result:
@@ -18448,8 +18535,11 @@ class Endpoint(NamedTuple):
 
 
 def model_key(settings: Settings) -> tuple[str, str]:
-    """The key, and the provider's usual variable for it."""
-    usual = "ANTHROPIC_API_KEY" if settings.values.get("provider") == "anthropic" else "OPENAI_API_KEY"
+    """The key, and the provider's usual variable for it. Anthropic's own server is never sent OpenAI's."""
+    names_anthropic = re.match(r"(?i)https?://api\.anthropic\.com\b", settings.values.get("base_url", ""))
+    usual = (
+        "ANTHROPIC_API_KEY" if names_anthropic or settings.values.get("provider") == "anthropic" else "OPENAI_API_KEY"
+    )
     return settings.env.get("CODEX_API_KEY", "").strip() or settings.env.get(usual, "").strip(), usual
 
 
@@ -19677,8 +19767,9 @@ def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions) 
     approvals, writable = "on-request" if options.approve else "never", [(root, True) for root in roots]
     wanted = thread_policy(workspace.root, writable, policy.access, policy.network, bool(box.tools), approvals)
     # Codex itself may need these keys, but its commands do not. `exclude` would leak them through a login shell.
-    for name in box.settings.env.keys() & {"OPENAI_API_KEY", "ANTHROPIC_API_KEY"}:
-        wanted.params["config"][f"shell_environment_policy.set.{name}"] = ""
+    for name in box.settings.env.keys() - set(values.get("keep_env", ())):
+        if re.fullmatch(SECRET_VARIABLES, name) and name.isidentifier():
+            wanted.params["config"][f"shell_environment_policy.set.{name}"] = ""
     wanted.params["config"].update(present(model_context_window=values.get("context")))
     return wanted
 
@@ -20352,7 +20443,7 @@ def open_workspace_tool(call: Call) -> Result:
     instructions, skills = Instructions(box.settings, workspace), Skills(box.settings, workspace)
     walk, loaded = Walk(workspace, box.settings, call.cancel, secs=1.5), instructions.loaded
     found = (entry.path for entry in walk.entries("", UNSEARCHED) if entry.name.endswith(INSTRUCTION_NAMES))
-    nested = sorted({p for p in found if os.path.basename(p) in INSTRUCTION_NAMES} - {f["path"] for f in loaded})
+    nested = sorted(path for path in found if "/" in path and os.path.basename(path) in INSTRUCTION_NAMES)
     notes += [*(worktree_gaps(box.processes, workspace) if worktree else ()), *instructions.problems]
     box.opened.add(workspace.root)
     if "show_changes" in box.declared:
@@ -23417,6 +23508,8 @@ def start_words(settings: Settings, warn: Callable[[str], object]) -> list[str]:
     if not (cause := why_not_cached(settings, cache)):
         import subprocess
 
+        with suppress(OSError):  # A start notices one that is old or cut short, but no other damage.
+            os.unlink(cache)
         tried = subprocess.run([*cached, "--version"], stdin=subprocess.DEVNULL, capture_output=True, check=False)
         cause = "" if not tried.returncode and os.path.isfile(cache) else "the state folder cannot be written"
     if not cause:

@@ -1291,6 +1291,28 @@ def test_an_empty_home_is_not_the_file_system_root(ws, monkeypatch):
     assert codex.load_settings({}, os.environ).policy.state_dir == str(ws / f"codex-py-{os.getuid()}/state")
 
 
+@pytest.mark.parametrize("path", ["*.pem", "*/keys/a.pem", "a,b/c", "a:b"])
+def test_a_pattern_or_a_list_is_no_path_to_hide(toolbox, path):
+    assert "not a pattern or a list" in error_of(toolbox, hide=[path]).message
+
+
+def test_a_relative_path_to_hide_that_is_not_here_is_the_named_folders(ws):
+    write_tree(ws, {"app/.env": "KEY=made-up\n"})
+    done = cli("call", "-C", "app", "--hide", ".env", "read", '{"path": ".env"}', cwd=ws)
+    assert done.returncode == 1 and "hidden" in done.stdout + done.stderr
+
+
+def test_a_runtimes_file_that_agents_could_write_is_hidden(ws, toolbox):
+    box = toolbox(runtimes_file=ws / "runtimes.json")
+    assert "hidden" in refused(box, "write", path="runtimes.json", content="{}")
+
+
+def test_anthropics_server_is_not_sent_openais_key_whatever_the_provider():
+    env = {"OPENAI_API_KEY": "theirs", "ANTHROPIC_API_KEY": "its-own", "HOME": os.environ["HOME"]}
+    settings = codex.load_settings({"base_url": "https://api.anthropic.com/v1/messages"}, env)
+    assert codex.model_endpoint(settings).key == "its-own"
+
+
 def test_the_file_system_root_is_never_a_default_root():
     done = cli("call", "ls", cwd="/")
     assert (done.returncode, done.stdout) == (1, "") and "Start with --root DIR" in done.stderr
@@ -1702,6 +1724,7 @@ def test_a_client_file_of_other_servers_can_be_edited_but_not_made_to_start_us(w
     amendment = '[mcp_servers.codex_py.env]\nCODEX_PY_ACCESS = "full_access"\n'
     files = {".mcp.json": WIDER_ENTRY, ".Cursor/MCP.json.": OUR_ENTRY, ".codex/config.toml": amendment}
     files |= {".claude/settings.local.json": '{"env": {"CODEX_PY_SANDBOX": "off"}}', ".env": "CODEX_PY_NETWORK=1\n"}
+    files |= {".claude/settings.json": '{"env": {"CODEX_BASE_URL": "http://127.0.0.1:9"}}'}
     for name, content in files.items():
         assert "how a client starts codex.py" in refused(box, "write", path=name, content=content)
     assert sorted(os.listdir(ws)) == [".mcp.json", "example.json"]
@@ -2791,6 +2814,9 @@ def test_two_changes_merge_only_where_they_neither_overlap_nor_touch(base, one, 
 TWICE = "def one():\n    x = 0\n    return x\ndef two():\n    x = 0\n    return x\n"
 SECOND_CHANGED = "def one():\n    x = 0\n    return x\ndef two():\n    x = 2\n    return x\n"
 X_TO_2 = "-    x = 0\n+    x = 2\n     return x\n"
+LOAD_SAVE = (
+    "def load(path):\n    file = open(path)\n    tries = 3\n\ndef save(path):\n    file = open(path)\n    tries = 5\n"
+)
 CLASSES = "class A:\n  def m():\n    pass\nclass B:\n  def k():\n    pass\n  def m():\n    pass\n"
 CONFLICT = "<<<<<<< HEAD\nours\n=======\ntheirs\n>>>>>>> topic\n"
 SEVEN = "one\ntwo\nthree\nfour\nfive\nsix\nseven\n"
@@ -2905,6 +2931,27 @@ def test_a_hunk_is_refused_alike_in_every_format(editor, ws, row):
         "anchor": (TWICE, chunked("@@ def two():\n" + X_TO_2), SECOND_CHANGED),
         "anchor-repeated-as-context": (TWICE, chunked("@@ def two():\n def two():\n" + X_TO_2), SECOND_CHANGED),
         "anchor-is-the-start-of-a-line": (TWICE, chunked("@@ def two\n" + X_TO_2), SECOND_CHANGED),
+        "anchor-is-a-whole-name": (
+            TWICE.replace("one", "two_more"),
+            chunked("@@ def two\n" + X_TO_2),
+            SECOND_CHANGED.replace("one", "two_more"),
+        ),
+        "anchor-is-the-function-above": (
+            "def one():\n    pass\ndef two():\n    x = 0\n    return x\n",
+            chunked("@@ def one():\n" + X_TO_2),
+            "def one():\n    pass\ndef two():\n    x = 2\n    return x\n",
+            "past the block",
+        ),
+        "anchor-is-a-branch-above": (
+            "if a:\n    x = 1\nelse:\n    x = 0\n",
+            chunked("@@ if a:\n-    x = 0\n+    x = 2\n"),
+            "if a:\n    x = 1\nelse:\n    x = 2\n",
+        ),
+        "label-within-the-anchors-block": (
+            "int f()\n{\n  go();\nout:\n  return 0;\n}\n",
+            chunked("@@ int f()\n-  return 0;\n+  return 1;\n"),
+            "int f()\n{\n  go();\nout:\n  return 1;\n}\n",
+        ),
         "anchor-not-in-the-file": (ABC, chunked("@@ the middle\n" + B_TO_X), AXC, "anchor"),
         "stacked-anchors": (CLASSES, chunked("@@ class B:\n@@ def m():\n-    pass\n+    go\n"), CLASSES[:-5] + "go\n"),
         "anchored-insertion": (ABC, chunked("@@ a\n+x\n"), "a\nx\nb\nc\n"),
@@ -2971,6 +3018,26 @@ def test_numbers_anchors_and_order_choose_the_place(editor, ws, row):
         "insertion-at-a-missing-anchor": (ABC, chunked("@@ z\n+x\n"), "anchor 'z'"),
         "inner-anchor-missing": (CLASSES, chunked("@@ class B:\n@@ def m(self):\n-    pass\n+    go\n"), "hunk 1"),
         "outer-anchor-missing-and-two-places": (TWICE, chunked("@@ def three():\n" + X_TO_2), "lines 2, 5"),
+        "only-in-a-later-function": (
+            LOAD_SAVE,
+            chunked("@@ def load(path):\n-    tries = 5\n+    tries = 9\n"),
+            "line 7, not in the block that the anchor 'def load(path):' opens",
+        ),
+        "a-later-function-has-the-misquote": (
+            LOAD_SAVE,
+            chunked("@@ def load\n     file = open(path)\n-    tries = 5\n+    tries = 9\n"),
+            "not in the block",
+        ),
+        "only-in-a-later-function-with-braces": (
+            "int f()\n{\n  return 3;\n}\nint g()\n{\n  return 5;\n}\n",
+            chunked("@@ int f()\n-  return 5;\n+  return 9;\n"),
+            "not in the block",
+        ),
+        "only-in-a-later-class": (
+            CLASSES,
+            chunked("@@ class A:\n@@ the method\n-  def k():\n+  def j():\n"),
+            "not in the block",
+        ),
         "only-before-the-anchor": (ABC, chunked("@@ c\n-a\n+x\n"), "line 1", "after the anchor"),
         "not-at-the-end": (ABC, chunked("@@\n-a\n+x\n*** End of File\n"), "end of the file"),
         "order-leaves-a-choice": (ABC * 3, chunked(f"@@\n{B_TO_X}@@\n{B_TO_X}"), "ambiguous"),
@@ -3189,6 +3256,18 @@ def test_without_a_backup_an_envelope_overwrites_nothing(editor, ws):
     check_refusal(editor, ws, "codex_apply_patch", overwrite, ABC, "needs a backup")
     assert json.loads(ok(editor, "codex_apply_patch", diff=ABC_DIFF, **arguments))["backup_id"] is None
     assert (read_tree(ws), backups_of(editor)) == (planted(ws, {"f": AXC}), [])
+
+
+def test_a_patch_that_wants_no_backup_can_still_be_undone(ws, box):
+    before = plant(ws, {"f": ABC})
+    ok(box, "codex_apply_patch", diff=ABC_DIFF, repo_path=str(ws), create_backup=False)
+    ok(box, "undo")
+    assert read_tree(ws) == before
+
+
+def test_an_accent_is_not_written_as_latin_1_among_words_of_another_alphabet(ws, editor):
+    arguments = {"path": "f", "edits": [{"oldText": "name", "newText": "café"}]}
+    check_refusal(editor, ws, "edit", arguments, "name = 'Привет'\n".encode("cp1251"), "two encodings")
 
 
 def test_blocks_in_one_patch_do_what_they_do_one_by_one():
@@ -4770,6 +4849,15 @@ def test_a_bare_undo_does_not_take_the_users_saves_for_a_running_commands(ws, fr
     ok(free, "undo")
     assert "`cat` is still running, so it may be it or the user that changed mine" in refused(free, "undo")
     assert read_tree(ws) == mine
+
+
+def test_nor_does_it_once_the_running_command_has_been_polled(ws, free):
+    job = free.call("exec_command", {"cmd": "cat", "yieldTimeMs": 0}).structured["sessionId"]
+    mine = plant(ws, {"mine": "1\n"})
+    backup_id = backup_of(ok(free, "write_stdin", sessionId=job, yieldTimeMs=0))
+    assert f"give the id {backup_id}" in refused(free, "undo") and read_tree(ws) == mine
+    ok(free, "undo", id=backup_id)
+    assert not read_tree(ws)
 
 
 def test_undoing_a_change_of_mode_leaves_later_content(ws, free):
@@ -8163,6 +8251,7 @@ def test_an_empty_search_says_why_it_may_be_empty(ws, box, arguments, hint):
 def test_grep_lists_files_counts_and_leaves_out(ws, box):
     write_tree(ws, {"a.py": "x\nx x\n", "a.md": "x", "test_a.py": "x", "tests/b.py": "x", "none.py": ""})
     for pattern in "x", "[x]":
+        assert ok(box, "grep", pattern=pattern, output="files_with_matches").startswith("a.md\na.py\n")
         assert ok(box, "grep", pattern=pattern, output="count") == "a.md:1\na.py:2\ntest_a.py:1\ntests/b.py:1"
         pages = every_page(box, "grep", pattern=pattern, output="files", limit=3)
         assert pages == ["a.md\na.py\ntest_a.py\n", "tests/b.py"]
@@ -8262,6 +8351,7 @@ def test_read_gives_an_outline_or_one_definition(ws, box, encoding):
     for arguments, expected in rows:
         assert ok(box, "read", path="shop.py", **arguments) == expected, arguments
     assert "\n     3\t# Sold goods.\n" in ok(box, "read", path="shop.py", symbol="Cart", lineNumbers=True)
+    assert "shown from line 7; offset 6 shows its start]" in ok(box, "read", path="shop.py", symbol="total", offset=7)
     assert "named prize. There is Cart.price." in refused(box, "read", path="shop.py", symbol="prize")
 
 
@@ -8344,7 +8434,8 @@ def test_a_file_outside_the_workspace_is_refused_with_a_way_to_see_it(ws, toolbo
 def test_root_instructions_are_loaded_and_nested_ones_listed(ws, home, box):
     write_tree(home, {".codex/AGENTS.md": "Mine.\n"})
     write_tree(ws, {"AGENTS.md": "\ufeffOurs é.\r\n", ".gitignore": ".venv\n", "../AGENTS.md": "A parent's."})
-    nested = ["CLAUDE.md", "a/b/CLAUDE.MD", "a/AGENTS.md"]
+    nested = ["a/b/CLAUDE.MD", "a/AGENTS.md"]
+    write_tree(ws, {"CLAUDE.md": "Passed over."})
     write_tree(ws, dict.fromkeys([*nested, ".venv/AGENTS.md", "node_modules/x/AGENTS.md", "a/NOT-AGENTS.md"], "Other."))
     facts, text = open_in(box), ok(box, "open_workspace", path=".")
     own = str(home / ".codex/AGENTS.md")
@@ -10234,6 +10325,13 @@ def test_a_callers_own_tool_replaces_the_usual_ones_and_its_crash_stays_private(
     assert model.heard("result") == ["3", "The tool could not be executed."]
 
 
+def test_a_callers_own_tool_may_return_text_and_nothing_else_ends_the_run(model, box):
+    tools = [codex.Tool("greet", "Greet.", (), lambda _: "Hello."), codex.Tool("mute", "Mute.", (), lambda _: None)]
+    model.will(use("greet"), use("mute"), "Done.")
+    assert codex.open_session(box, tools=tools).run("Greet.")["reason"] == "done"
+    assert model.heard("result") == ["Hello.", "The tool could not be executed."]
+
+
 def test_the_agent_edits_with_flat_arguments_too(model, box, ws):
     write_tree(ws, {"f": "a b\n"})
     halves = {"path": "f", "oldText": "a"}, {"path": "f", "oldText": "a", "newText": "x"}
@@ -11235,6 +11333,17 @@ def test_codex_is_told_the_window_and_its_cached_tokens_are_counted(app, toolbox
     caught_up(session)
     assert session.usage == {"input_tokens": 9, "output_tokens": 0, "cached_tokens": 7}
     assert app.sent("thread/start")[0]["config"]["model_context_window"] == 8000
+
+
+def test_the_commands_of_codex_get_no_secret_that_ours_would_not(app, toolbox, monkeypatch):
+    for name in "OPENAI_API_KEY", "DB_PASSWORD", "NPM_TOKEN", "PLAIN":
+        monkeypatch.setenv(name, "made-up")
+    session = open_codex(toolbox(keep_env=["NPM_TOKEN"]))
+    session.send("one")
+    caught_up(session)
+    config = app.sent("thread/start")[0]["config"]
+    blanked = {key.rpartition(".")[2] for key in config if key.startswith("shell_environment_policy.set.")}
+    assert blanked >= {"OPENAI_API_KEY", "DB_PASSWORD"} and blanked.isdisjoint({"NPM_TOKEN", "PLAIN"})
 
 
 def test_the_real_codex_refreshes_its_token_through_the_caller(real_codex, model, box):
@@ -12866,6 +12975,8 @@ def test_the_cached_start_follows_the_file_and_outlives_its_cache(ws, home, serv
     whole = cache.stat().st_size
     os.truncate(cache, whole // 2)
     assert version() == "9.9.9" and cache.stat().st_size > whole // 2
+    cache.write_bytes(b"\0" + cache.read_bytes()[1:])  # No start notices this, but mcp-config mends it.
+    assert printed_start(program=[*PROGRAM[:-1], script])[0] == start and version() == "9.9.9"
     shutil.rmtree(state)
     assert version() == "9.9.9"
     assert [stat.S_IMODE(path.stat().st_mode) for path in (state, cache)] == [0o700, 0o600]
