@@ -18,7 +18,7 @@ if __name__ == "__main__" and not (sys.flags.isolated or getattr(sys.flags, "saf
 
 import gc
 
-if __name__ == "__main__":
+if COLLECTS_GARBAGE := gc.isenabled():
     gc.disable()  # Until the end of the file. Definitions make no garbage, and looking for it would slow the start.
 
 import errno
@@ -15155,6 +15155,7 @@ MAX_GREP_FILE_BYTES = 32 * MIB
 MAX_LINE_CHARS = 500
 MAX_MATCH_LINES = 40
 MAX_LINKS_EXAMINED = 200
+SHORT_NEEDLE_CHARS = 32
 NAMING_SECS = 3  # For outlining the files of one page of matches.
 REGEX_SIGNS = r"[\\.^$*+?{}\[\]|()]"
 
@@ -15391,7 +15392,8 @@ class Search:
     def candidates(self) -> Iterator[tuple[str, list[str], Sequence[int]]]:
         """Each text file that may match, as its lines and the rows that hold the needle."""
         needle, ignore_case = self.needle, self.query.ignore_case
-        quick = needle.encode() if needle.isascii() and not self.query.encoding else b""
+        # CPython searches backwards up to four times as fast, but has a bound only for a short needle.
+        quick = needle[:SHORT_NEEDLE_CHARS].encode() if needle.isascii() and not self.query.encoding else b""
         always_wide = self.query.encoding.startswith(("utf-16", "utf-32"))
         for path, kind, folder, name in self.selection.files():
             try:
@@ -15402,7 +15404,7 @@ class Search:
             wide = always_wide or (data[:1] >= b"\xfe" and marked_encoding(data))
             if len(data) > MAX_GREP_FILE_BYTES:
                 self.too_large.append(path)
-            elif not wide and quick not in (data.lower() if ignore_case else data):
+            elif not wide and (data.lower() if ignore_case else data).rfind(quick) < 0:
                 continue
             elif not wide and b"\0" in data[:SNIFFED_BYTES]:
                 self.binary.append(path)
@@ -23464,6 +23466,7 @@ CACHED_START = (
     "exec(code,dict(__name__='__main__',__file__=file,__start__=(cache,stamp,fresh,code)))"
 )
 PYTHON_FLAGS = ("-I", "-S")  # Without the workspace's modules, and without site-packages.
+SMALLER_CODE = ("-X", "no_debug_ranges")  # Lines without columns. A Python before 3.11 ignores it.
 
 
 def keep_bytecode(cache: str, stamp: bytes, is_fresh: bool, code: Any) -> None:
@@ -23504,7 +23507,7 @@ def start_words(settings: Settings, warn: Callable[[str], object]) -> list[str]:
     if agents_can_write(policy, script):
         warn(f"{script} is in the project, and will be guarded as .git/config is. A copy outside is safer.")
     cache = os.path.join(policy.state_dir, "start", sha256(os.fsencode(f"{python} {script}"))[:16])
-    cached = [python, *PYTHON_FLAGS, "-c", CACHED_START, cache, script]
+    cached = [python, *PYTHON_FLAGS, *SMALLER_CODE, "-c", CACHED_START, cache, script]
     if not (cause := why_not_cached(settings, cache)):
         import subprocess
 
@@ -23796,8 +23799,6 @@ def parse_command_line(program: str, name: str, words: list[str]) -> Any:
     """Only the chosen verb gets a parser."""
     import argparse
 
-    if __name__ == "__main__":
-        vars(argparse)["_"] = str  # It has no translations, and looking for them loads all of `locale`.
     named = ((key.upper(), options) for key, options in VERBS[name].arguments.items() if key[0] != "-")
     operands = [f"[{key}]" if options.get("nargs") == "?" else key for key, options in named]
     parser = argparse.ArgumentParser(
@@ -23909,9 +23910,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
-if __name__ == "__main__":
+def run_as_program() -> NoReturn:
+    """`main`, for a process that is ours alone, which allows a quicker start."""
     gc.freeze()
-    gc.enable()
+    import argparse
+
+    vars(argparse)["_"] = str  # It has no translations, and looking for them loads all of `locale`.
     if START:
         keep_bytecode(*START)
     sys.exit(main())
+
+
+if COLLECTS_GARBAGE:
+    gc.enable()
+if __name__ == "__main__":
+    run_as_program()

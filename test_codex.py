@@ -965,7 +965,7 @@ HEAVY_MODULES = {
 
 def test_importing_does_nothing(ws, home):
     script = f"""
-import os, signal, sys, threading
+import gc, os, signal, sys, threading
 acts, handlers = [], [signal.getsignal(number) for number in (2, 13, 15)]
 class Watched(dict):
     def __getitem__(self, name): acts.append(name)
@@ -977,6 +977,7 @@ sys.dont_write_bytecode, os.environ = True, Watched()
 sys.addaudithook(audit)
 {IMPORT}
 assert handlers == [signal.getsignal(number) for number in (2, 13, 15)] and threading.active_count() == 1
+assert gc.isenabled() and not gc.get_freeze_count()
 print(acts, sorted(sys.modules.keys() & {HEAVY_MODULES | {"subprocess", "tempfile"}!r}))
 """
     before = read_tree(home)

@@ -3,7 +3,19 @@
 import json
 from pathlib import Path
 
-from harness import OURS, PEERS, Cost, Json, compare, expect, make_repository, run_process, side_by_side, write_files
+from harness import (
+    INSTALLED,
+    OURS,
+    PEERS,
+    Cost,
+    Json,
+    compare,
+    expect,
+    make_repository,
+    run_process,
+    side_by_side,
+    write_files,
+)
 from model import ask, reply, say, scripted_model
 
 CODEX = "codex exec"
@@ -70,5 +82,7 @@ def run() -> None:
 
         costs = side_by_side(measure, list(programs), runs=7)
     for name in OURS:
-        compare(f"time: {name} / {CODEX}", costs[name].ms, costs[CODEX].ms, "ms", 0.6)
-        compare(f"memory: {name} / {CODEX}", costs[name].mib, costs[CODEX].mib, "MiB", 0.3)
+        compare(f"time: {name} / {CODEX}", costs[name].ms, costs[CODEX].ms, "ms", 0.55 if name == INSTALLED else None)
+        compare(
+            f"memory: {name} / {CODEX}", costs[name].mib, costs[CODEX].mib, "MiB", 0.3 if name == INSTALLED else None
+        )

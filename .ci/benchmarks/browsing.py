@@ -26,7 +26,7 @@ def read_small_file(name: str) -> Cost:
         return Cost(median(client.timed(tool, "needle_0", path="pkg0/mod0.py") for _ in range(200)))
 
 
-def race_grep(label: str, pattern: str) -> None:
+def race_grep(label: str, pattern: str, most: float) -> None:
     with connect() as client:
 
         def search(name: str) -> Cost:
@@ -37,7 +37,7 @@ def race_grep(label: str, pattern: str) -> None:
         found = re.findall(r"needle_\d+ = 1", text_of(client.call("grep", pattern=pattern)))
         expect(len(found) == 20, f"grep found {len(found)} of 20 lines")
         costs = side_by_side(search, [INSTALLED, "grep"], runs=7)
-    compare(f"grep for {label} in 10,000 files / grep -r", costs[INSTALLED].ms, costs["grep"].ms, "ms", 1.5)
+    compare(f"grep for {label} in 10,000 files / grep -r", costs[INSTALLED].ms, costs["grep"].ms, "ms", most)
 
 
 def run() -> None:
@@ -45,8 +45,8 @@ def run() -> None:
     write_files(source_tree(10_000, lines=80))
     costs = side_by_side(read_small_file, [INSTALLED, RIVAL], runs=5)
     compare(f"read of a small file / {RIVAL}", costs[INSTALLED].ms, costs[RIVAL].ms, "ms", 1)
-    race_grep("a literal", "needle_")
-    race_grep("a literal-led regex", "needle_[0-9]+ = [0-9]")
+    race_grep("a literal", "needle_", 1.2)
+    race_grep("a literal-led regex", "needle_[0-9]+ = [0-9]", 1.5)
     with project():
         write_files({**source_tree(100_000, lines=1), "pkg999/AGENTS.md": "Be brief.\n"})
         make_repository()

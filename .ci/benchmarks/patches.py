@@ -88,9 +88,10 @@ def run() -> None:
     skewed = race(one_file(200_000, skew=40), list(OURS))
     files = race(many_files(1000), ["GNU patch", *OURS])
     for name in OURS:
+        most = 2.5 if name == INSTALLED else None  # The script also pays for being compiled.
         compare(f"2,000 hunks, 200,000 lines: {name} / git apply", exact[name].ms, exact["git apply"].ms, "ms", 1)
         compare(f"every line number wrong / right: {name}", skewed[name].ms, exact[name].ms, "ms", 1.5)
-        compare(f"1,000 files: {name} / GNU patch", files[name].ms, files["GNU patch"].ms, "ms", 3)
+        compare(f"1,000 files: {name} / GNU patch", files[name].ms, files["GNU patch"].ms, "ms", most)
     rows = 5, 2_499_990
     edits = [{"oldText": f"value_{row} =", "newText": "changed ="} for row in rows]
     patch = "--- a/big.c\n+++ b/big.c\n" + "".join(f"@@\n-{numbered(row)}+changed = 0;\n" for row in rows)

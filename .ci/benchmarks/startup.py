@@ -31,7 +31,7 @@ PROGRAMS = {
     **SERVERS,
 }
 CONFIGURED = "as mcp-config prints it"
-TARGETS = {CONFIGURED: (0.33, 16), INSTALLED: (0.4, 16)}  # Times the rival's time, and MiB.
+TARGETS = {CONFIGURED: (0.33, 16), INSTALLED: (0.33, 16)}  # Times the rival's time, and MiB.
 
 
 def configured() -> list[str]:
