@@ -12388,6 +12388,11 @@ def is_loopback(host: str) -> bool:
     return bool(re.fullmatch(r"(?i)(?:.+\.)?localhost|127(?:\.\d+){3}|\[?::1\]?|0\.0\.0\.0", host))
 
 
+def is_grantable(host: str) -> bool:
+    """Whether a user's yes could open a "name:port". The proxy lets no grant lead to the user's own loopback."""
+    return not is_loopback(host.rpartition(":")[0])
+
+
 def proxy_for(scheme: str, host: str, env: Mapping[str, str]) -> str:
     def variable(name: str) -> str:
         return env.get(name) or env.get(name.upper(), "")
@@ -14057,7 +14062,7 @@ class Hints:
         noted = {host: refused.pop(host) for host in list(refused)}
         if lacking := [host for host, error in noted.items() if error.code == "host_refused"]:
             advice = f"The operator can allow that with --allow-host {','.join(lacking)}."
-            if self.limits.can_ask:
+            if self.limits.can_ask and all(map(is_grantable, lacking)):
                 advice = f"To ask the user for that, run it again with hosts={dumps(lacking)}. {advice}"
             yield f"The sandbox refused the connection to {', '.join(lacking)}. {advice}"
         yield from (f"Could not reach {host}: {error}." for host, error in noted.items() if host not in lacking)
@@ -14324,7 +14329,8 @@ def judge_order(order: Order, site: Site, grants: Grants, shell: str) -> Verdict
     wanted = dict.fromkeys(host for name in order.hosts or () for host in parse_host(name))
     if site.confined and not site.limits.network:
         missing = [host for host in wanted if not host_allowed((*policy.hosts, *grants.hosts), host)]
-        verdict.lacks.extend(host_lacks(missing, can_open=site.private_network))
+        for lack in host_lacks(missing, can_open=site.private_network):
+            verdict.lacks.append(lack if is_grantable(lack.grant) else lack._replace(grant=""))
     return verdict
 
 

@@ -5816,25 +5816,22 @@ def test_nobody_is_asked_for_what_a_grant_cannot_give(ws, confined, unlisted):
     assert sorted(read_tree(ws)) == ["secret"]
 
 
-def test_hosts_are_asked_for_and_reach_the_proxy_of_that_command_alone(confined):
-    person = Person("no", "once", "session")
+def test_hosts_are_asked_for_and_reach_the_proxy_of_that_command_alone(confined, site, monkeypatch):
+    person, server = Person("no", "once", "session"), site()
     box = confined("namespace", ask=person, allow_host="named.invalid")
-    # A granted host may not lead to a loopback address, so the proxy's reason shows how far a request got.
-    fetch = "python3 -c \"import os, http.client as h; c = h.HTTPConnection(os.environ['http_proxy'][7:].strip('/')); "
-    fetch += "c.request('GET', 'http://localhost:9/'); print(c.getresponse().read())\""
+    monkeypatch.setattr(codex, "resolve_host", lambda _: [(socket.AF_INET, server.server_address)])
+    monkeypatch.setattr(codex, "is_public", lambda _: True)  # The far side is on loopback.
+    fetch = "python3 -c \"import urllib.request as web; print(web.urlopen('http://far.invalid:81/hello').read())\""
 
-    def is_granted(**hosts):
-        return "private" in ok(box, "bash", command=fetch, **hosts)
+    def downloads(**hosts):
+        return "b'hello" in box.call("bash", {"command": fetch, **hosts}).text
 
-    assert 'run it again with hosts=["localhost:9"]' in ok(box, "bash", command=fetch)
-    assert "did not allow" in refused(box, "bash", command=fetch, hosts=["LocalHost:9", "named.invalid"])
-    assert "allowed yet: the host 'localhost:9'.\n" in person.questions[0]
-    assert [is_granted(hosts=["localhost:9"]), is_granted(), is_granted(hosts=["localhost:9"]), is_granted()] == [
-        1,
-        0,
-        1,
-        1,
-    ]
+    assert 'run it again with hosts=["far.invalid:81"]' in box.call("bash", {"command": fetch}).text
+    assert "did not allow" in refused(box, "bash", command=fetch, hosts=["Far.Invalid:81", "named.invalid"])
+    assert "allowed yet: the host 'far.invalid:81'.\n" in person.questions[0]
+    assert downloads(hosts=["far.invalid:81"]) and not downloads()
+    assert downloads(hosts=["far.invalid:81"]) and downloads()
+    assert "--allow-host localhost:9" in refused(box, "bash", command="true", hosts=["localhost:9"])
     for host in "*.invalid", "http://a.invalid/":
         assert "host" in refused(box, "bash", command="true", hosts=[host])
     assert "--allow-host a.invalid:80" in refused(confined("namespace"), "bash", command="true", hosts=["a.invalid"])
