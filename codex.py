@@ -717,11 +717,91 @@ def read_lease(path: str) -> tuple[Json, bool]:
     return record, not WINDOWS
 
 
+# === Paths ===
+# Where a path really leads, and which spellings are one name. The file system is asked, never the platform.
+
+MAX_PATH_CHARS = 4096
+
+
+def within(path: str, folder: str) -> bool:
+    if WINDOWS:  # Its own programs spell even drive letters either way.
+        path, folder = path.lower(), folder.lower()
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(within(path, folder) for folder in folders)
+
+
+def parents(path: str) -> Iterator[str]:
+    """The folders above a relative path, nearest first, without the root."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def name_key(path: str) -> str:
+    """The same for all spellings that some file system takes for one name. Only the file system knows if it does."""
+    if not path.isascii():
+        import unicodedata
+
+        path = unicodedata.normalize("NFC", unicodedata.normalize("NFD", path).upper().casefold())
+    return "/".join([name.rstrip(". ") or name for name in path.lower().split("/")])
+
+
+def listed_name(folder: str, name: str) -> str:
+    """A name as its folder lists it, if the file system finds something by this one. Else the name as it is."""
+    # Most often no listing is needed. Inode numbers cannot help: through FUSE, each spelling has its own.
+    if name.isascii() and not os.path.lexists(os.path.join(folder, name.swapcase())):
+        return name
+    try:
+        info, names = os.lstat(os.path.join(folder, name)), os.listdir(folder)
+        if name in names:
+            return name
+        key = name_key(name)
+        alike = (other for other in names if name_key(other) == key)
+        # "ENV~1", as FAT also calls a file.
+        same = (other for other in names if os.path.samestat(info, os.lstat(os.path.join(folder, other))))
+        return next(chain(alike, same), name)
+    except OSError:
+        return name
+
+
+def listed_path(path: str, base: str = "") -> str:
+    """An absolute path with each name as its folder lists it. `base` is a folder that is known to be spelled so."""
+    known = base if base and path.startswith(base + os.sep) else os.path.splitdrive(path)[0] + os.sep
+    for name in filter(None, path[len(known) :].split(os.sep)):
+        known = os.path.join(known, listed_name(known, name))
+    return known
+
+
+def ignores_case(folder: str) -> bool:
+    """Whether names in a folder, which need not exist, are one if they differ in case. It is tried on those nearest."""
+    while not os.path.isdir(folder) and folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+    with suppress(OSError):
+        names = os.listdir(folder)
+        for name in names:
+            if name.isascii() and name.swapcase() != name:
+                return name.swapcase() not in names and os.path.lexists(os.path.join(folder, name.swapcase()))
+    return not os.path.ismount(folder) and ignores_case(os.path.dirname(folder))
+
+
+def real_path(path: str, base: str = "") -> str:
+    """An absolute path without links, and in the one spelling that its folders list."""
+    if "\0" in path or len(path) > MAX_PATH_CHARS:
+        raise Error(
+            "bad_path", f"A path has at most {MAX_PATH_CHARS} characters and no NUL, unlike {shorten(path, 60)!r}."
+        )
+    try:
+        return listed_path(os.path.realpath(os.path.join(base, os.path.expanduser(path))), base)
+    except (OSError, UnicodeError) as error:
+        raise Error("bad_path", f"Cannot resolve '{shorten(path)}': {explain(error)}") from None
+
+
 # === Settings ===
 # One table gives the flags, the variables, the config keys and the help. A flag beats a variable, which beats the
 # config file. The result is a ceiling: callers may narrow it, and nothing widens it.
 
-MAX_PATH_CHARS = 4096
 DEFAULT_HISTORY_BYTES = 1024 * MIB
 Access = Literal["read_only", "workspace_write", "full_access"]
 ACCESS: tuple[Access, ...] = ("read_only", "workspace_write", "full_access")
@@ -832,65 +912,6 @@ class Settings(NamedTuple):
     env: Mapping[str, str]
     home: str
     runtimes: Any  # The config file's [app_runtimes] table, checked when it is used.
-
-
-def name_key(path: str) -> str:
-    """The same for all spellings that some file system takes for one name. Only the file system knows if it does."""
-    if not path.isascii():
-        import unicodedata
-
-        path = unicodedata.normalize("NFC", unicodedata.normalize("NFD", path).upper().casefold())
-    return "/".join([name.rstrip(". ") or name for name in path.lower().split("/")])
-
-
-def listed_name(folder: str, name: str) -> str:
-    """A name as its folder lists it, if the file system finds something by this one. Else the name as it is."""
-    # Most often no listing is needed. Inode numbers cannot help: through FUSE, each spelling has its own.
-    if name.isascii() and not os.path.lexists(os.path.join(folder, name.swapcase())):
-        return name
-    try:
-        info, names = os.lstat(os.path.join(folder, name)), os.listdir(folder)
-        if name in names:
-            return name
-        key = name_key(name)
-        alike = (other for other in names if name_key(other) == key)
-        # "ENV~1", as FAT also calls a file.
-        same = (other for other in names if os.path.samestat(info, os.lstat(os.path.join(folder, other))))
-        return next(chain(alike, same), name)
-    except OSError:
-        return name
-
-
-def listed_path(path: str, base: str = "") -> str:
-    """An absolute path with each name as its folder lists it. `base` is a folder that is known to be spelled so."""
-    known = base if base and path.startswith(base + os.sep) else os.path.splitdrive(path)[0] + os.sep
-    for name in filter(None, path[len(known) :].split(os.sep)):
-        known = os.path.join(known, listed_name(known, name))
-    return known
-
-
-def ignores_case(folder: str) -> bool:
-    """Whether names in a folder, which need not exist, are one if they differ in case. It is tried on those nearest."""
-    while not os.path.isdir(folder) and folder != os.path.dirname(folder):
-        folder = os.path.dirname(folder)
-    with suppress(OSError):
-        names = os.listdir(folder)
-        for name in names:
-            if name.isascii() and name.swapcase() != name:
-                return name.swapcase() not in names and os.path.lexists(os.path.join(folder, name.swapcase()))
-    return not os.path.ismount(folder) and ignores_case(os.path.dirname(folder))
-
-
-def real_path(path: str, base: str = "") -> str:
-    """An absolute path without links, and in the one spelling that its folders list."""
-    if "\0" in path or len(path) > MAX_PATH_CHARS:
-        raise Error(
-            "bad_path", f"A path has at most {MAX_PATH_CHARS} characters and no NUL, unlike {shorten(path, 60)!r}."
-        )
-    try:
-        return listed_path(os.path.realpath(os.path.join(base, os.path.expanduser(path))), base)
-    except (OSError, UnicodeError) as error:
-        raise Error("bad_path", f"Cannot resolve '{shorten(path)}': {explain(error)}") from None
 
 
 def parse_size(text: str) -> int | None:
@@ -1186,12 +1207,6 @@ def file_only(node: N | None) -> N | None:
     return None if is_dir(node) else node
 
 
-def within(path: str, folder: str) -> bool:
-    if WINDOWS:  # Its own programs spell even drive letters either way.
-        path, folder = path.lower(), folder.lower()
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
-
-
 def composed(name: str) -> str:
     """The same for names that look the same."""
     if name.isascii():
@@ -1199,16 +1214,6 @@ def composed(name: str) -> str:
     import unicodedata
 
     return unicodedata.normalize("NFC", name)
-
-
-def within_any(path: str, folders: Iterable[str]) -> bool:
-    return any(within(path, folder) for folder in folders)
-
-
-def parents(path: str) -> Iterator[str]:
-    """The folders above a relative path, nearest first, without the root."""
-    while path := path.rpartition("/")[0]:
-        yield path
 
 
 def id_of_root(root: str) -> str:
