@@ -19780,7 +19780,7 @@ def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions) 
     approvals, writable = "on-request" if options.approve else "never", [(root, True) for root in roots]
     wanted = thread_policy(workspace.root, writable, policy.access, policy.network, bool(box.tools), approvals)
     # Codex itself may need these keys, but its commands do not. `exclude` would leak them through a login shell.
-    for name in box.settings.env.keys() - set(values.get("keep_env", ())):
+    for name in box.settings.env.keys() - {*values.get("keep_env", ()), *OWN_SECRETS}:  # Codex never gets our own.
         if re.fullmatch(SECRET_VARIABLES, name) and name.isidentifier():
             wanted.params["config"][f"shell_environment_policy.set.{name}"] = ""
     wanted.params["config"].update(present(model_context_window=values.get("context")))
