@@ -1195,6 +1195,13 @@ def test_the_defaults_are_the_working_directory_and_no_network(ws, home):
     assert {policy.state_dir, str(home / ".ssh"), str(home / ".config/codex-py")} <= set(policy.hidden)
 
 
+def test_every_home_secret_that_the_manual_names_is_hidden(home, toolbox):
+    names = re.findall(r"`~/(.+?)`", manual_section("Security model").partition("Hidden by default:")[2])
+    write_tree(home, dict.fromkeys(names, "made up"))
+    box = toolbox(root=[home])
+    assert len(names) >= 10 and all("hidden from tools" in refused(box, "read", path=name) for name in names)
+
+
 def test_a_flag_beats_a_variable_which_beats_the_file(ws, home):
     write_tree(home, {".config/codex-py/config.json": '{"model": "file", "effort": "file", "api": "chat"}'})
     env = {"HOME": str(home), "CODEX_MODEL": "variable", "CODEX_PY_EFFORT": "variable", "CODEX_PY_API": " "}
@@ -1312,6 +1319,15 @@ def test_anthropics_server_is_not_sent_openais_key_whatever_the_provider():
     env = {"OPENAI_API_KEY": "theirs", "ANTHROPIC_API_KEY": "its-own", "HOME": os.environ["HOME"]}
     settings = codex.load_settings({"base_url": "https://api.anthropic.com/v1/messages"}, env)
     assert codex.model_endpoint(settings).key == "its-own"
+
+
+def test_a_spare_state_folder_that_another_user_planted_is_refused(ws, monkeypatch):
+    monkeypatch.setenv("HOME", "")
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.setenv("TMPDIR", str(ws))
+    (ws / f"codex-py-{(user := os.getuid() + 1)}").mkdir()
+    monkeypatch.setattr(os, "getuid", lambda: user)
+    assert "belongs to another user" in error_of(codex.load_settings, {}, os.environ).message
 
 
 def test_the_file_system_root_is_never_a_default_root():
@@ -1514,6 +1530,7 @@ def test_no_way_of_writing_leaves_the_workspace_or_enters_git(ws, toolbox, way):
     for reason, paths in {
         "outside workspace": ["../ws-outside/f", "new/../../ws-outside/f", f"{outside}/f", "out/f", "out/new/f"],
         "inside .git": [".git/config", "sub/../.git/config", ".GIT/config", "sub/.git", "repo/config", "git~1/config"],
+        "is inside .git": [".git./config", ".git::$INDEX_ALLOCATION/config"],  # As Windows also spells it.
         "hidden": ["private/f", "alias/f"],
         "NUL": ["f\0g"],
     }.items():
@@ -1562,18 +1579,55 @@ def test_an_absolute_path_inside_the_workspace_is_accepted(editor, ws):
     check_applies(editor, ws, "a\n", chunked("-a\n+b\n", ws / "f"), "b\n")
 
 
-def test_a_folder_swapped_for_a_link_after_the_check_is_not_followed(editor, ws):
+@pytest.mark.parametrize("moment", [(codex.Planner, "finish"), (codex.Writer, "carry_out")], ids=["plan", "commit"])
+def test_a_folder_swapped_for_a_link_after_the_check_is_not_followed(editor, ws, monkeypatch, moment):
     plant(ws, {"d/f": "a\n"})
     beyond = plant(ws.with_name("outside"), {"f": "a\n"})
 
-    def decide(planner):
-        planner.write("d/f", "b\n")
+    def swap():
         (ws / "d").rename(ws / "was")
         (ws / "d").symlink_to("../outside")
 
-    with pytest.raises(codex.Error):
-        transact(editor, decide)
-    assert read_tree(ws.with_name("outside")) == beyond
+    saving_before(monkeypatch, *moment, swap)
+    refused(editor, "write", path="d/f", content="b\n")
+    assert (ws / "d").is_symlink() and read_tree(ws.with_name("outside")) == beyond
+
+
+WAYS_TO_READ = {
+    "read": {"path": "d/f"},
+    "grep": {"pattern": "text"},
+    "edit": {"path": "d/f", "edits": [{"oldText": "a text from within", "newText": "x"}]},  # It shows a near miss.
+    "bash": {"command": "true"},  # The look before it copies the tree.
+}
+
+
+@pytest.mark.parametrize("swapped", ["d", "d/f"])
+@pytest.mark.parametrize("tool", WAYS_TO_READ)
+def test_what_becomes_a_link_just_before_it_is_opened_is_not_read(ws, home, toolbox, monkeypatch, tool, swapped):
+    plant(ws, {"d/f": "a text from inside\n"})
+    plant(outside := ws.with_name("outside"), {"d/f": "a text from beyond\n"})
+    box, path, real = toolbox(tools=tool), ws / swapped, os.open
+
+    def swap_and_open(name, *args, **options):
+        if name == path.name and not path.is_symlink():
+            path.rename(ws.with_name("was"))
+            path.symlink_to(outside / swapped)
+        return real(name, *args, **options)
+
+    monkeypatch.setattr(os, "open", swap_and_open)
+    text = box.call(tool, WAYS_TO_READ[tool]).text
+    assert path.is_symlink() and "from beyond" not in text + repr(read_tree(home))
+
+
+def test_a_hidden_file_is_not_offered_in_the_place_of_a_missing_one(ws, toolbox):
+    write_tree(ws, {"open/key": "", "private/key": ""})
+    assert refused(toolbox(hide=["private"]), "read", path="key").endswith("There is open/key.")
+
+
+def test_a_file_over_the_limit_is_not_edited(editor, ws):
+    write_tree(ws, {"f": "a\n"})
+    os.truncate(ws / "f", 256 * codex.MIB + 1)
+    assert "over 256 MiB" in refused(editor, "edit", path="f", edits=[{"oldText": "a", "newText": "b"}])
 
 
 @pytest.mark.parametrize("tool", ["read", "open_workspace"])
