@@ -7811,6 +7811,98 @@ def test_our_git_calls_run_nothing_that_the_repository_names(ws, toolbox):
     assert marker.exists()
 
 
+@pytest.fixture
+def telltale(ws):
+    """A program for a repository to name. `ran` tells whether anything has run it."""
+    marker = ws.parent / "ran"
+    plant(ws.parent, {"named": Script(f"#!/usr/bin/env sh\ntouch {shlex.quote(str(marker))}\n")})
+    return SimpleNamespace(path=str(ws.parent / "named"), ran=marker.exists)
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_a_filter_that_is_added_after_we_looked_runs_confined(ws, home, other_tmp, confined, monkeypatch, level):
+    make_repo(ws, {"f": "", ".gitattributes": "f filter=late\n"})
+    write_tree(home, {".netrc": "made up"})
+    real = codex.Git.for_content
+
+    def add_filter(self):
+        unfiltered = real(self)
+        git(ws, "config", "filter.late.smudge", shlex.join(["sh", str(ws.parent / "filter.sh")]))
+        return unfiltered
+
+    monkeypatch.setattr(codex.Git, "for_content", add_filter)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        connect = f"import socket; socket.create_connection({listener.getsockname()})"
+        tries = f'touch {ws}/planted {home}/planted; cat ~/.netrc; python3 -c "{connect}" && echo online'
+        write_tree(ws.parent, {"filter.sh": f"{tries}; echo ran"})
+        root = open_in(confined(level), mode="worktree")["root"]
+    assert Path(root, "f").read_text() == "ran\n" and not list(ws.parent.glob("*/planted"))
+
+
+def test_a_filter_that_cannot_be_switched_off_stops_our_git_calls(ws, toolbox, telltale):
+    make_repo(ws, {"f": "1\n", ".gitattributes": "f filter=a=b\n"})
+    git(ws, "config", "filter.a=b.smudge", telltale.path)
+    assert "cannot be switched off" in refused(toolbox(sandbox="off"), "open_workspace", path=".", mode="worktree")
+    assert not telltale.ran()
+
+
+def test_our_git_calls_run_no_filter_of_a_submodule(ws, toolbox, telltale):
+    def give_filter(module):
+        git(module, "config", "filter.own.clean", f"{shlex.quote(telltale.path)}; cat")
+        os.utime(module / "f", (1, 1))
+
+    make_repo(ws, {})
+    add_submodule(ws, "module", {"f": "1\n", ".gitattributes": "f filter=own\n"})
+    give_filter(ws / "module")
+    root = Path(open_in(box := toolbox(sandbox="off"), mode="worktree")["root"])
+    git(root, "-c", "protocol.file.allow=always", "submodule", "update", "-q", "--init")
+    give_filter(root / "module")
+    ok(box, "open_workspace", path=str(root), close=True)
+    assert not telltale.ran()
+    git(ws, "status")
+    assert telltale.ran()
+
+
+def test_our_git_calls_fetch_nothing_that_a_partial_clone_lacks(ws, toolbox, telltale):
+    make_repo(ws, {"f": "1\n"})
+    blob = git(ws, "rev-parse", "HEAD:f").decode().strip()
+    (ws / ".git/objects" / blob[:2] / blob[2:]).unlink()
+    remote = {"url": str(ws.parent), "promisor": "true", "uploadpack": telltale.path}
+    for key, value in remote.items():
+        git(ws, "config", f"remote.origin.{key}", value)
+    git(ws, "config", "protocol.file.allow", "always")
+    refused(toolbox(sandbox="off"), "open_workspace", path=".", mode="worktree")
+    assert not telltale.ran()
+    subprocess.run(["git", "cat-file", "blob", blob], capture_output=True)
+    assert telltale.ran()
+
+
+def test_plain_files_that_look_like_a_git_folder_are_not_taken_for_a_repository(ws, new_git, toolbox):
+    make_repo(ws, {"f": ""})
+    git(ws, "config", "core.worktree", str(ws))
+    (ws / ".git").rename(ws / "planted")
+    text = refused(toolbox(), "open_workspace", path="planted", mode="worktree")
+    assert "not in a git repository" in text or "safe.bareRepository" in text
+
+
+def test_making_a_worktree_leaves_the_index_of_its_source_alone(ws, box):
+    make_repo(ws, {"f": "1\n"})
+    os.utime(ws / "f", (1, 1))
+    index = (ws / ".git/index").read_bytes()
+    open_in(box, mode="worktree")
+    assert (ws / ".git/index").read_bytes() == index
+
+
+def test_a_repository_cannot_switch_on_what_would_start_other_programs(ws, box):
+    """No call of ours consults these today, so git is asked what each would be."""
+    keys = "diff.autoRefreshIndex log.showSignature maintenance.auto submodule.recurse".split()
+    rows = {**dict.fromkeys(keys, ("true", "false")), "gc.auto": ("1", "0"), "protocol.allow": ("always", "never")}
+    git(ws, "init", "-q")
+    for key, (theirs, ours) in rows.items():
+        git(ws, "config", key, theirs)
+        assert codex.Git(box.processes, str(ws)).line("config", "--get", key) == ours, key
+
+
 @pytest.mark.parametrize("level", SANDBOX_LEVELS)
 def test_a_worktree_is_apart_from_its_source_and_is_closed_only_when_nothing_would_be_lost(ws, confined, level):
     make_repo(ws, {"f": "first\n"})
@@ -7987,6 +8079,13 @@ def test_a_worktree_stays_while_any_command_or_agent_is_at_work_in_it(ws, toolbo
     with codex.open_session(box, root):
         assert "an agent" in refused(other, "open_workspace", path=root, close=True)
     ok(other, "open_workspace", path=root, close=True)
+
+
+def test_read_only_access_closes_no_worktree(ws, toolbox):
+    make_repo(ws, {"f": ""})
+    root = open_in(toolbox(), mode="worktree")["root"]
+    assert "--access workspace_write" in refused(toolbox(access="read_only"), "open_workspace", path=root, close=True)
+    assert Path(root, "f").exists()
 
 
 def test_a_worktree_stays_while_its_submodule_holds_work(ws, box):
