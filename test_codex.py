@@ -5736,6 +5736,13 @@ def test_rm_is_refused_what_could_not_be_brought_back(ws, confined, level):
     assert verdict_on(box, "rm data/small self f; rm -f data; cd vendor && rm -f *.bin") is None
 
 
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_chmod_is_judged_by_where_a_link_leads_and_rm_by_the_link(ws, other_tmp, confined, level):
+    plant(ws.parent, {"outside": "", "ws/link": Link("../outside")})
+    box = confined(level)
+    assert "is outside" in str(verdict_on(box, "chmod 600 link")) and verdict_on(box, "rm link") is None
+
+
 @pytest.mark.parametrize("settings", [{"history_size": 0}, {"access": "read_only"}])
 def test_without_history_rm_is_denied_with_advice_that_can_be_followed(ws, confined, settings):
     write_tree(ws, {"build/a": "", "f": ""})
@@ -5787,6 +5794,15 @@ def test_a_redirection_is_held_to_the_workspace_and_the_scratch_space(ws, home, 
         assert "git command" in verdict_on(box, "x=.git; echo >> $x/config")
         assert verdict_on(box, "cat < ~/.ssh/id") and verdict_on(box, "{ ls; } > ../f")
     assert verdict_on(confined("namespace"), "cd /tmp && cat > repro.py && bash /tmp/new.sh; rm /tmp/repro.py") is None
+
+
+def test_a_command_is_refused_past_the_limits_of_its_text_its_globs_and_its_hosts(ws, box, monkeypatch):
+    longest = "echo " + "x" * (120_000 - 5)
+    assert verdict_on(box, longest) is None and "120000 characters" in str(verdict_on(box, longest + "x"))
+    assert "at most 20 names" in refused(box, "bash", command="true", hosts=[f"h{n}.invalid" for n in range(21)])
+    monkeypatch.setattr(codex, "MAX_GLOB_NAMES", 10)
+    write_tree(ws, {f"many/{number}": "" for number in range(11)})
+    assert "more than 10 names" in str(verdict_on(box, "rm many/*"))
 
 
 def test_a_refusal_gives_all_that_is_lacking_and_a_way_that_works(confined):
@@ -6241,6 +6257,15 @@ def test_history_can_be_rewritten_in_a_linked_worktree(ws, confined):
     assert git(ws, "stash", "list") == b"" and b"cherry-pick" not in git(ws, "status")
 
 
+def test_a_linked_worktree_cannot_be_pointed_at_another_config(ws, confined):
+    make_repo(ws.parent / "main", {"f": ""})
+    git(ws.parent / "main", "worktree", "add", "-q", "--detach", str(ws))
+    box, own = confined("namespace"), "../main/.git/worktrees/ws"
+    for path in ".git", f"{own}/commondir", f"{own}/gitdir":
+        assert "Read-only file system" in outcome_of(box, f"touch {path}"), path
+    printed(box, f"touch {own}/HEAD")
+
+
 def test_a_workspace_cannot_name_its_own_git_folder_to_widen_its_limits(ws, confined):
     write_tree(ws, {"worktrees/x/.git": "gitdir: .\n", "worktrees/x/gitdir": ".git\n"})
     ok(confined("namespace", root=[ws / "worktrees/x"]), "exec_command", cmd="touch ../../outside")
@@ -6455,6 +6480,45 @@ def test_a_32_bit_program_runs_and_has_no_more_network_than_another(ws, confined
     assert printed(confined(level), "./direct; echo $?; ./shared; echo $?").split() == list(map(str, refusals))
 
 
+# Prints the error of each system call. Their arguments are invalid, so none that gets through opens anything.
+CALLS_SCRIPT = """
+import ctypes, errno, json, sys
+libc = ctypes.CDLL(None, use_errno=True)
+for numbers in json.loads(sys.argv[1]):
+    libc.syscall(*map(ctypes.c_long, [*numbers, 0, 0, 0, 0]))
+    print(errno.errorcode[ctypes.get_errno()])
+"""
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_with_the_network_off_no_other_system_call_or_family_gives_a_socket(ws, confined, level):
+    socket_call = {"x86_64": 41, "aarch64": 198}.get(os.uname().machine)
+    if not socket_call:
+        pytest.skip("the numbers are those of 64-bit x86 and ARM")
+    calls = {
+        "io_uring_setup": (425, 0, 0),
+        "io_uring_enter": (426, -1, 0),
+        "io_uring_register": (427, -1, 0),
+        "socket of the x32 ABI": (0x40000000 | socket_call, socket.AF_INET, -1),
+        "vsock, which no network namespace holds": (socket_call, 40, -1),
+        "unix": (socket_call, socket.AF_UNIX, -1),
+    }
+    write_tree(ws, {"calls.py": CALLS_SCRIPT})
+    errors = printed(confined(level), f"python3 -IS calls.py '{json.dumps(list(calls.values()))}'").split()
+    assert dict(zip(calls, errors)) == {**dict.fromkeys(calls, "EPERM"), "unix": "EINVAL"}
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+def test_a_command_neither_makes_a_device_nor_steers_one_that_it_can_read(confined, level):
+    box = confined(level)
+    make = "import os, stat; os.mknod('device', stat.S_IFCHR, os.stat(os.devnull).st_rdev)"
+    steer = "import fcntl; fcntl.ioctl(open('/dev/urandom'), 0x80045200, bytes(4))"  # It asks for the entropy count.
+    abi = box.processes.sandbox().abi
+    # Landlock gives this error. Without it, the lack of a capability would give another.
+    for code in [make] * (abi >= 2) + [steer] * (abi >= 5):
+        assert "Permission denied" in outcome_of(box, f'python3 -c "{code}"'), code
+
+
 def test_root_without_the_right_to_mount_uses_a_user_namespace_and_keeps_its_hold_on_files(ws):
     if os.geteuid():
         pytest.skip("it is about root")
@@ -6576,6 +6640,29 @@ def test_hidden_paths_stay_hidden_and_unwritable_in_a_layer(ws, layered, tmp_nam
     for path in "conf/key", "keys/new", "state/note":
         refused(box, "read", path=str(tmp_name / path))
         refused(box, "write", path=str(tmp_name / path), content="planted")
+
+
+def test_a_hidden_path_in_tmp_that_does_not_exist_yet_cannot_be_written(other_tmp, layered):
+    box = layered(hide=[other_tmp / "later"])
+    refused(box, "write", path=f"{other_tmp}/later/key", content="planted")
+    ok(box, "write", path=f"{other_tmp}/other/key", content="")
+
+
+def test_a_hidden_path_cannot_be_read_where_its_layer_is_kept(ws, other_tmp, layered, monkeypatch):
+    limit_landlock(monkeypatch, 0)
+    write_tree(other_tmp, {"key": "made up"})
+    box = layered(hide=[other_tmp / "key"])
+    store = box.processes.view().layer_of(str(other_tmp)).store
+    assert "No such file" in outcome_of(box, f"cat {store}/view/key")
+
+
+def test_nothing_is_mounted_through_a_link_that_a_command_left_in_a_layer(ws, other_tmp, layered):
+    box, worktrees = layered(state_dir=other_tmp / "state"), other_tmp / "state-worktrees"
+    (elsewhere := ws.parent / "elsewhere").mkdir()
+    printed(box, f"ln -s {elsewhere} {worktrees}")
+    worktrees.mkdir()
+    assert "has put a link in the place of" in refused(box, "exec_command", cmd="touch ran")
+    assert not (ws / "ran").exists()
 
 
 def test_a_socket_in_tmp_does_not_lead_out(layered, tmp_name):
@@ -6870,6 +6957,11 @@ def test_a_refusal_names_each_host_once_even_when_the_command_succeeds(online):
     )
 
 
+def test_a_result_names_only_the_first_refused_hosts(online):
+    text = printed(online(), "curl -s 'https://h[1-12].invalid/'; true")
+    assert set(re.findall(r"h(\d+)\.invalid", text)) == {str(number) for number in range(1, 11)}
+
+
 def test_a_refusal_finds_its_command_through_an_ipv6_socket_as_java_uses(ws, online):
     write_tree(
         ws,
@@ -6910,6 +7002,35 @@ def test_a_name_is_resolved_once_and_a_private_address_takes_the_exact_name(site
     assert "refused" in outcome_of(box, "curl -sf http://other.invalid/hello")
     assert asked == ["mirror.invalid:80", "a.wild.invalid:80"]
     assert [headers["Host"] for _, headers in server.requests] == ["mirror.invalid"]
+
+
+def test_one_private_address_among_public_ones_refuses_a_name(site, online, monkeypatch):
+    servers = site(), site("127.0.0.3")
+    monkeypatch.setattr(codex, "resolve_host", lambda _: [(socket.AF_INET, s.server_address) for s in servers])
+    monkeypatch.setattr(codex, "is_public", lambda address: address == "127.0.0.2")
+    assert "private address" in outcome_of(online("*.wild.invalid"), "curl -sf http://a.wild.invalid/hello")
+    assert not any(server.requests for server in servers)
+
+
+def test_a_wildcard_gets_no_private_address_through_the_operators_proxy_either(site, online, monkeypatch):
+    monkeypatch.setenv("http_proxy", (upstream := site("127.0.0.1")).url)
+    monkeypatch.setattr(codex, "resolve_host", lambda _: [(socket.AF_INET, upstream.server_address)])
+    assert "private address" in outcome_of(online("*.wild.invalid"), "curl -sf http://a.wild.invalid/hello")
+    assert not upstream.requests
+
+
+def test_a_server_gets_only_the_request_and_the_host_that_were_judged(ws, online):
+    send = SEND_SCRIPT.replace("    sys.stdout", "    proxy.shutdown(socket.SHUT_WR)\n    sys.stdout")
+    with socket.create_server(("127.0.0.2", 0)) as listener:
+        host = "{}:{}".format(*listener.getsockname())
+        first = f"POST http://{host}/a HTTP/1.1\r\nHost: other.invalid\r\nContent-Length: 4\r\n\r\nbody"
+        write_tree(ws, {"send.py": send, "request": first + "GET /b HTTP/1.1\r\nHost: other.invalid\r\n\r\n"})
+        sent = in_thread(online(host).call, "bash", {"command": "python3 -IS send.py"})
+        listener.settimeout(20)
+        with listener.accept()[0] as connection, connection.makefile("rb") as stream:
+            got = stream.read().decode()
+    assert got == f"POST /a HTTP/1.1\r\nHost: {host}\r\nContent-Length: 4\r\nConnection: close\r\n\r\nbody"
+    assert not sent().is_error
 
 
 def test_a_grant_serves_the_command_that_has_it_and_no_other(ws, site, online, monkeypatch):
@@ -7129,6 +7250,15 @@ def test_output_that_cannot_be_saved_is_still_shown(box):
     assert text.startswith("1\n") and text.endswith("400000\n") and "could not be saved" in text
 
 
+def test_saved_output_does_not_follow_a_link_that_took_the_place_of_its_file(ws):
+    plant(ws, {"mine": "", "output/": ""})
+    saved = codex.SavedOutput(lambda: str(ws / "output"))
+    os.unlink(saved.path)
+    os.symlink(ws / "mine", saved.path)
+    saved.add(b"chosen by a command")
+    assert "could not be saved" in saved.finish() and (ws / "mine").read_text() == ""
+
+
 def test_output_keeps_its_head_and_tail_and_whole_characters():
     rng = random.Random(6)
     for _ in range(300):
@@ -7249,6 +7379,13 @@ def test_commands_get_no_secrets_and_no_descriptors_of_ours(toolbox, monkeypatch
     assert {name for name in env if env[name] == "marked"} == {"NPM_TOKEN", "PLAIN", "GIT_AUTHOR_NAME"}
     assert [env[name] for name in ("PAGER", "GIT_EDITOR", "NO_COLOR", "TERM")] == ["cat", ":", "1", "dumb"]
     assert printed(box, "ls /proc/self/fd").split() == ["0", "1", "2", "3"]
+
+
+def test_each_kind_of_variable_that_holds_a_secret_or_starts_a_program_is_dropped(toolbox):
+    names = [f"My_{word}_1" for word in ("KEY", "SECRET", "TOKEN", "PASSWORD", "PASSWD", "CREDENTIAL")]
+    names += ["ENV", "BASH_FUNC_ls%%", "CDPATH", "SSH_ASKPASS", "SUDO_ASKPASS", "MANPAGER", "PLAIN"]
+    box = toolbox(env={**os.environ, **dict.fromkeys(names, "marked")})
+    assert re.findall(r"(?m)^(.*)=marked$", printed(box, "env")) == ["PLAIN"]
 
 
 def test_many_commands_run_at_once_and_leak_nothing(ws, box):
