@@ -3846,6 +3846,17 @@ def test_a_save_that_the_patch_no_longer_fits_stops_all_of_it(editor, ws, monkey
     assert (contents(ws), journals(editor)) == ({"e": ABC, "f": "saved\n"}, [])
 
 
+def test_a_link_that_is_pointed_elsewhere_between_plan_and_commit_is_kept(editor, ws, monkeypatch):
+    def repoint():
+        (ws / "f").unlink()
+        (ws / "f").symlink_to("saved")
+
+    plant(ws, {"f": Link("old")})
+    saving_before(monkeypatch, codex.Writer, "carry_out", repoint)
+    ok(editor, "apply_patch", patch=rename_diff("f", "g"))
+    assert read_tree(ws) == planted(ws, {"g": Link("saved")})
+
+
 def test_a_file_that_is_saved_at_every_try_is_refused(editor, ws):
     def decide(planner):
         codex.plan_patch(planner, ABC_DIFF)
@@ -4380,6 +4391,20 @@ def test_hidden_paths_are_never_copied_and_stay_out_of_older_entries(ws, toolbox
     assert "Backup" not in sh(box, "true") and "hush" not in ok(box, "history", id=backup_id)
 
 
+def test_a_hidden_file_is_not_copied_although_its_folder_is(ws, toolbox):
+    plant(ws, {"conf/key": "hush\n", "conf/plain": "shown\n"})
+    sh(box := toolbox(hide=["conf/key"]), "true")
+    saved = b"".join(pack.read_bytes() for pack in packs(box))
+    assert b"shown" in saved and b"hush" not in saved
+
+
+def test_a_look_stops_at_the_depth_limit(ws, free):
+    plant(ws, {"d/" * 100 + "f": "within\n", "d/" * 101 + "f": "beyond\n"})
+    sh(free, "true")
+    saved = b"".join(pack.read_bytes() for pack in packs(free))
+    assert b"within" in saved and b"beyond" not in saved
+
+
 def test_a_path_that_a_server_hides_is_not_copied_by_a_verb_without_that_flag(ws, toolbox):
     before = plant(ws, {".env": "hush\n"})
     ok(box := toolbox(hide=[".env"]), "exec_command", cmd="cat", yieldTimeMs=0)
@@ -4895,6 +4920,23 @@ def test_the_only_copy_stays_when_the_loss_is_spread_over_entries(ws, free, monk
         ok(free, "undo", path="d")
     (left,) = ws.iterdir()
     assert (zlib.decompress(left.read_bytes(), 31) if left.suffix else left.read_bytes()) == b"x" * 2000
+
+
+def test_an_undo_saves_a_file_that_no_look_has_read_before_it_removes_it(ws, free, monkeypatch):
+    monkeypatch.setattr(codex, "MAX_SAVED_FILE_BYTES", 1000)
+    sh(free, "seq 1000 > huge")
+    made = read_tree(ws)
+    redo = re.findall(codex.BACKUP_ID, ok(free, "undo"))[-1]
+    assert read_tree(ws) == {}
+    ok(free, "undo", id=redo)
+    assert read_tree(ws) == made
+
+
+def test_an_undo_leaves_a_file_that_it_could_not_save(ws, free, monkeypatch):
+    for limit in "MAX_SAVED_FILE_BYTES", "MAX_FILE_BYTES":
+        monkeypatch.setattr(codex, limit, 1000)
+    sh(free, "seq 1000 > huge; touch small")
+    assert "too large to save, or cannot be read: huge" in ok(free, "undo") and os.listdir(ws) == ["huge"]
 
 
 def test_a_bare_undo_does_not_take_the_users_saves_for_a_running_commands(ws, free):
@@ -8949,9 +8991,10 @@ def test_an_oversized_batch_is_refused_with_the_limit(serve):
 # === Seen files ===
 
 
+@pytest.mark.parametrize("limit", ["MAX_SEEN_BYTES", "MAX_SEEN_FILE_BYTES"])
 @pytest.mark.parametrize("kept", [1 << 20, 0], ids=["content", "hash"])
-def test_write_refuses_once_to_replace_what_changed_since_it_was_read(editor, ws, monkeypatch, kept):
-    monkeypatch.setattr(codex, "MAX_SEEN_BYTES", kept)
+def test_write_refuses_once_to_replace_what_changed_since_it_was_read(editor, ws, monkeypatch, kept, limit):
+    monkeypatch.setattr(codex, limit, kept)
     plant(ws, {"f": ABC})
     ok(editor, "read", path="./f")
     info = (ws / "f").stat()
