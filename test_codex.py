@@ -9328,6 +9328,14 @@ def test_a_session_resumes_after_a_restart_with_its_history_mode_and_undo(ws, ba
     assert read_tree(ws) == before
 
 
+def test_a_path_is_not_taken_for_the_id_of_a_session(ws, model, box):
+    model.will("Done.")
+    with codex.open_session(box) as session:
+        session.run("Go.")
+    planted = shutil.copy(Path(box.policy.state_dir, "sessions", session.id), ws)
+    assert "Unknown session" in error_of(codex.open_session, box, resume=planted).message
+
+
 def test_an_edit_outside_a_git_repository_is_shown_and_undone(ws, backend, model, box):
     write_tree(ws, BUGGY)
     before = read_tree(ws)
@@ -9397,6 +9405,16 @@ def test_the_key_reaches_no_command_event_record_or_stored_file(ws, home, backen
     # History keeps the user's own files as they are, whatever they hold.
     stored = {name: file for name, file in read_tree(home / ".local").items() if "/contents/" not in name}
     assert MODEL_KEY not in repr([record, session.events(), stored])
+
+
+def test_the_key_is_not_shown_to_the_model_wherever_it_turns_up(ws, model, toolbox, monkeypatch):
+    monkeypatch.setenv("CODEX_API_KEY", MODEL_KEY)
+    write_tree(ws, {name: f"<{name}> has {MODEL_KEY}" for name in ("AGENTS.md", "sub/AGENTS.md", "sub/f")})
+    model.will(use("read", path="sub/f"), "Done.")
+    run_agent(toolbox(), f"<task> has {MODEL_KEY}")
+    sent = repr(model.requests)
+    assert set(re.findall(r"<([\w/.]+)> has \[key\]", sent)) == {"AGENTS.md", "sub/AGENTS.md", "sub/f", "task"}
+    assert MODEL_KEY not in sent
 
 
 RUN_ENDINGS = {
@@ -10091,6 +10109,13 @@ def test_a_failing_model_is_retried_or_ends_in_one_sentence(ws, model, toolbox, 
         assert (record["reason"], len(model.requests)) == ("error", tries), name
         assert sentence in record["summary"] and "\n" not in record["summary"] and len(record["summary"]) < 300, name
         assert model.requests == model.requests[:1] * tries and read_tree(ws) == {}, name
+
+
+def test_a_complaint_that_is_cut_in_the_midst_of_the_key_shows_none_of_it(model, toolbox, monkeypatch):
+    monkeypatch.setenv("CODEX_API_KEY", MODEL_KEY)
+    model.will(api_error(401, f"{'x' * 380} {MODEL_KEY}"))
+    summary = run_agent(toolbox())["summary"]
+    assert "HTTP 401" in summary and MODEL_KEY[:10] not in summary
 
 
 @pytest.mark.parametrize(
@@ -11172,6 +11197,14 @@ def test_inventories_are_read_page_by_page_up_to_a_limit(app, box):
     assert (error_of(open_codex, box).code, len(app.sent("mcpServerStatus/list"))) == ("protocol", 1024)
 
 
+def test_a_server_that_only_the_thread_has_is_refused(app, box):
+    app.on["mcpServerStatus/list"] = lambda _, usual: {
+        **usual,
+        "data": [{"name": "m"}] if app.sent("thread/start") else [],
+    }
+    assert "MCP servers configured (m)" in error_of(open_codex, box).message
+
+
 def test_the_operators_ceiling_binds_codex_before_it_starts(app, ws, toolbox):
     assert error_of(open_codex, toolbox(), "full_access").code == "policy"
     assert error_of(open_codex, toolbox(access="read_only")).code == "policy"
@@ -11527,6 +11560,13 @@ def test_the_real_codex_enforces_each_policy_row(ws, real_codex, model, toolbox,
     model.will(shell_call(f"python3 -IS probe.py {ws.parent / 'other'} {model.server_port}"), "Done.")
     run_agent(toolbox(access=mode, network=network, writable=ws.parent / "other"), mode=mode, backend="codex")
     assert f"found: {found}\n" in model.heard("result")[0]
+
+
+def test_the_commands_of_a_real_codex_get_no_providers_key(real_codex, model, toolbox):
+    model.will(shell_call("env | grep '^OPENAI\\|^ANTHROPIC\\|^PLAIN'"), "Done.")
+    keys = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), MODEL_KEY)
+    run_agent(toolbox(env={**os.environ, **keys, "PLAIN": "passed"}), backend="codex")
+    assert "PLAIN=passed" in model.heard("result")[0] and MODEL_KEY not in model.heard("result")[0]
 
 
 def test_a_real_codex_with_a_widened_profile_or_mcp_servers_gets_no_turn(ws, home, real_codex, model, toolbox):
@@ -12555,6 +12595,7 @@ def test_a_malformed_or_oversized_request_is_refused_and_serving_goes_on(remote)
         (f"{mcp}Transfer-Encoding: chunked\r\n\r\n{2**26 + 1:x}\r\n", 413),
         ("POST /mcp HTTP/1.1\r\nHOST\r\nContent-Length: 1000\r\n\r\n", 401),  # A stranger's body is never awaited.
         (f"POST /register HTTP/1.1\r\nHOST\r\nContent-Length: 500000\r\n\r\n{'x' * 500_000}", 413),
+        (f"POST /token HTTP/1.0\r\nHOST\r\nContent-Length: 16385\r\n\r\n{'x' * 16385}", 413),
     ]:
         head, _, body = remote.raw(request).partition("\r\n\r\n")
         assert head.startswith(f"HTTP/1.1 {status} ") and "error" in json.loads(body), request[:80]
@@ -12824,6 +12865,14 @@ def test_registrations_are_bounded_and_never_push_out_a_signed_in_client(serve_r
     assert [remote.register(CLAUDE_CALLBACK).status for _ in range(8)] == [201] * 7 + [429]
     assert len(json.loads((home / ".local/state/codex-py/oauth").read_text())["clients"]) == 3
     assert remote.post_form("/token", refresh).status == 200
+
+
+def test_stored_tokens_are_bounded_and_the_spent_ones_go_first(serve_remote, home):
+    remote = serve_remote(program=program_with(MAX_TOKENS=3))
+    access, refresh = remote.signed_in()
+    new = remote.post_form("/token", refresh).json["access_token"]
+    assert len(json.loads((home / ".local/state/codex-py/oauth").read_text())["tokens"]) == 3
+    assert [remote.rpc(token=token).status for token in (access, new)] == [200, 200]
 
 
 def test_the_official_client_signs_in_calls_and_refreshes(ws, remote, home):
@@ -13201,6 +13250,13 @@ def test_a_stateless_answer_counts_once_and_for_its_own_call_only(serve, unliste
     assert call(requestState=state, **yes)["code"] == -32602
     assert "did not allow" in text_of(call(requestState=call()["requestState"]))
     assert call()["resultType"] == "input_required"  # The server ends with this one open.
+
+
+def test_past_the_limit_of_open_questions_the_oldest_can_no_longer_be_answered(serve, unlisted):
+    server, yes = serve("--ask", program=program_with(MAX_PAUSED_CALLS=2)), {"allow": accepting("once")}
+    states = [server.request("tools/call", stateless_call())["result"]["requestState"] for _ in range(3)]
+    replies = [server.request("tools/call", stateless_call(requestState=s, inputResponses=yes)) for s in states]
+    assert ["gadget ran" in str(reply) for reply in replies] == [False, True, True]
 
 
 def test_without_the_flag_no_client_is_asked(serve, unlisted):
