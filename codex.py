@@ -1352,6 +1352,8 @@ class Workspace:
         return listed_path(absolute, self.root) == absolute
 
     def resolve(self, path: str, follow: bool) -> str:
+        if path[:1] == "~" and os.path.lexists(self.absolute(path.partition("/")[0])):
+            path = "./" + path  # A program that does not expand "~" makes a folder of that name.
         folder, name = os.path.split(path)
         if follow or name in ("", ".", "..") or "\0" in name or len(path) > MAX_PATH_CHARS:
             return real_path(path, self.root)
@@ -1978,6 +1980,11 @@ class Ignores:
         folder, _, name = path.rpartition("/")
         return bool(name) and self.scope(folder).ignores(name, is_folder)
 
+    def holds_tracked(self, folder: str) -> bool:
+        above, _, name = folder.rpartition("/")
+        scope = self.scope(above)
+        return scope.repository.tracks(scope.prefix + name, True)
+
     def scope(self, folder: str) -> Scope:
         if folder not in self.scopes:
             if not self.scopes:
@@ -2505,7 +2512,8 @@ MARKDOWN = Language(
     ),
     rules=(Rule("heading", "", naming=r"\A[ \t]*(.*?)(?:[ \t]+#+)?[ \t\r]*(?:\n|$)"),),
     rank=r"(?m)^ {0,3}(?:(?P<rank>#{1,6})[ \t]"
-    r"|(?<![^\n\r]\n)(?<![^\n]\r\n)(?=\w.*\n(?:(?P<first>=+)|--+)[ \t\r]*$))",
+    r'|(?<![^\n\r"]\n)(?<![^\n"]\r\n)'  # After a blank line, or after front matter or code, which end in a quote here.
+    r"(?=\w.*\n(?:(?P<first>=+)|--+)[ \t\r]*$))",
 )
 LANGUAGES = (PYTHON, JAVASCRIPT, GO, RUST, C_FAMILY, JAVA, KOTLIN, CSHARP, RUBY, PHP, SHELL_SCRIPT, MARKDOWN)
 INTERPRETERS = {
@@ -4325,15 +4333,20 @@ EARLIER_WORDS = "rest remainder remaining existing previous original other other
 CODE_WORDS = (
     "code implementation logic body content contents function functions method methods class classes module component "
     "components imports tests test cases definitions declarations fields properties props members handlers routes "
-    "helper helpers styles markup html css jsx config configuration settings script lines section sections stuff file"
+    "helper helpers styles markup html css jsx config configuration settings script lines section sections stuff "
+    "file document"
 )
 FILLER_WORDS = (
     "the of your my all is are as and for in from to a this here goes go keep no not else above below it was unless "
     "exactly previously defined etc follows with many several line point so on"
 )
+TELLING_WORDS = f"(?i){DOTS}|unchanged|unmodified|untouched|omitted|rest of|remain|existing|same"
 NUMBERED_LINE = r"(?=[ \d]{6}\t) *(\d+)\t|\s*(\d+)(?: ?[:|\u2192\u2502] ?|\t)"
 PAGE_NOTE = r"\[.*\b(?:offset=\d+|encoding to).*\]\s*$"
-Wording = Literal["sure", "likely", "possible", "plain"]
+Wording = Literal["sure", "likely", "possible", "unmarked", "plain"]
+# How many lines of code must vanish for a remark to be refused: where it stands alone, and where new code comes too.
+LEAST_LOST_ALONE = {"sure": -sys.maxsize, "likely": 1, "possible": 3, "unmarked": 3}
+LEAST_LOST_BESIDE_CODE = {"sure": 1, "likely": 12, "unmarked": 12}
 
 
 def remark_in(line: str) -> tuple[str, bool] | None:
@@ -4369,21 +4382,47 @@ def wording_of(remark: str) -> Wording:
     return "possible" if (closes or same or signs >= 2) and own <= 3 else "plain"
 
 
+def is_unmarked_remark(line: str) -> bool:
+    """Dots alone, or sure words in any dress: Markdown's stars, or the comment signs of a rarer language."""
+    line = line.strip()
+    if len(line) > 200 or not re.search(TELLING_WORDS, line):
+        return False
+    if not (parts := re.fullmatch(r"([\W_]*)([A-Za-z](?:[A-Za-z ,'.-]*[A-Za-z])?)([\W_]*)", line)):
+        return bool(re.fullmatch(DOTS, line))
+    opening, words, closing = parts.groups()
+    if " " not in words:  # "<<< unchanged >>>", but not a name in a list or in quotes.
+        return words.lower() in SAME_WORDS.split() and min(len(opening), len(closing)) > 2
+    return wording_of(f"{opening[-3:]} {words}".strip()) == "sure"
+
+
+def wording_in(line: str, above: str = "") -> tuple[Wording, bool] | None:
+    """How a line's remark sounds, and whether it is the whole line. None if it has no remark."""
+    if remark := remark_in(line):
+        return wording_of(remark[0]), remark[1]
+    if not is_unmarked_remark(line):
+        return None
+    is_stub = line.strip() == "..." and (not above or above.rstrip().endswith((":", '"""')))  # Python's empty body.
+    return "plain" if is_stub else "unmarked", True
+
+
 def is_placeholder(line: str) -> bool:
     """Whether a line reads like one, wherever it is."""
-    remark = remark_in(line)
-    return bool(re.fullmatch(rf"\s*{DOTS}\s*", line) or (remark and wording_of(remark[0]) in ("sure", "likely")))
+    remark = wording_in(line)
+    return bool(remark and remark[0] in ("sure", "likely", "unmarked"))
 
 
 def is_code(line: str) -> bool:
     return bool(re.search(r"\w", line)) and not re.match(rf"\s*{COMMENT_OPEN}", line)
 
 
-def changed_stretches(lines: list[str]) -> Iterator[list[str]]:
-    """The runs of changed lines in a diff. A shared blank line or brace is chance, and does not end one."""
+def changed_stretches(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """A diff's runs of changed lines, each with the line above. A shared blank line or brace does not end one."""
+    above = ""
     for changed, group in groupby(lines, lambda line: line[0] != " " or not re.search(r"\w", line)):
         if changed:
-            yield list(group)
+            yield above, list(group)
+        else:
+            *_, above = group
 
 
 class StandIn(NamedTuple):
@@ -4394,30 +4433,30 @@ class StandIn(NamedTuple):
     refused: bool
 
 
-def stand_ins_within(stretch: list[str], diff_length: int) -> Iterator[StandIn]:
+def stand_ins_within(stretch: list[str], heading: str) -> Iterator[StandIn]:
+    """`heading` is the unchanged line above the stretch."""
     lost = sum({"-": 1, "+": -1}[line[0]] for line in stretch if line[0] != " " and is_code(line[1:]))
     new = [line[1:] for line in stretch if line[0] != "-"]
     added = {line[1:] for line in stretch if line[0] == "+"}
     for above, line, below in zip(["", *new], new, [*new[1:], ""]):
-        if line in added and (remark := remark_in(line)):
+        if line in added and (remark := wording_in(line, above or heading)):
+            wording, is_whole_line = remark
             # A real comment comes with the code or the paragraph that it belongs to.
             in_paragraph = any(other.strip()[:2] == line.strip()[:2] for other in (above, below))
-            alone = remark[1] and not in_paragraph and not (below in added and is_code(below))
-            least_lost = {"sure": -diff_length, "likely": 1, "possible": 3} if alone else {"sure": 1, "likely": 12}
-            wording = wording_of(remark[0])
-            refused = wording in least_lost and lost >= least_lost[wording]
+            alone = is_whole_line and not in_paragraph and not (below in added and is_code(below))
+            refused = lost >= (LEAST_LOST_ALONE if alone else LEAST_LOST_BESIDE_CODE).get(wording, sys.maxsize)
             if refused or (alone and lost > 0):
                 yield StandIn(line.strip(), lost, refused)
 
 
 def stand_ins(lines: list[str]) -> Iterator[StandIn]:
     """The remarks that a diff puts in the place of code."""
-    if not any(line[0] == "+" and remark_in(line[1:]) for line in lines):
+    if not any(line[0] == "+" and wording_in(line[1:]) for line in lines):
         return
     if not any(line[0] == "-" and is_code(line[1:]) for line in lines):
         return
-    for stretch in changed_stretches(lines):
-        yield from stand_ins_within(stretch, len(lines))
+    for heading, stretch in changed_stretches(lines):
+        yield from stand_ins_within(stretch, heading)
 
 
 def has_line_numbers(text: Text, added: list[str]) -> bool:
@@ -4718,19 +4757,23 @@ def indent_shift(text: Text, hunk: Hunk, rows: Sequence[int]) -> tuple[str, str]
     return (take, put) if all(line.startswith(take) for line in added) else None
 
 
-def forgiven_spaces(quoted: str, actual: str) -> dict[int, str]:
-    """The odd spaces that a quote has for the file's plain ones, as a web page leaves them. New text has them too."""
+def forgiven_forms(quoted: str, actual: str) -> dict[int, str]:
+    """The odd spaces, quotes and dashes that a quote has for the file's plain ones, as a web page leaves them.
+
+    New text has them too.
+    """
     if quoted.isascii():
         return {}
-    return {ord(char): " " for char in set(quoted) - set(actual) if FOLDS.get(ord(char)) == " "}
+    plain = {ord(char): FOLDS.get(ord(char), char) for char in set(quoted) - set(actual) if not char.isascii()}
+    return {point: char for point, char in plain.items() if char.isascii()}
 
 
-def in_style(text: Text, line: str, spaces: Mapping[int, str]) -> str:
-    """A line of a hunk. If it is added, then in the file's encoding, and with plain spaces for these `spaces`."""
-    return line if line[0] != "+" or line.isascii() else text.native(line.translate(spaces))
+def in_style(text: Text, line: str, forms: Mapping[int, str]) -> str:
+    """A line of a hunk. If it is added, then in the file's encoding, and with plain characters for these `forms`."""
+    return line if line[0] != "+" or line.isascii() else text.native(line.translate(forms))
 
 
-def rewrite(text: Text, hunk: Hunk, spot: Spot, spaces: Mapping[int, str]) -> list[str]:
+def rewrite(text: Text, hunk: Hunk, spot: Spot, forms: Mapping[int, str]) -> list[str]:
     """The lines for a spot."""
     rows: Sequence[int] = range(spot.start, spot.end)
     if spot.step == SPACED:
@@ -4745,7 +4788,7 @@ def rewrite(text: Text, hunk: Hunk, spot: Spot, spaces: Mapping[int, str]) -> li
     old_rows = iter(rows)
     for line in hunk.lines:
         if line[0] == "+":
-            added = in_style(text, line, spaces)[1:].removesuffix("\r").removeprefix(text.mark if done == 0 else "")
+            added = in_style(text, line, forms)[1:].removesuffix("\r").removeprefix(text.mark if done == 0 else "")
             out.append((put + added[len(take) :] if added.strip() else added) + cr)
             continue
         row = next(old_rows)
@@ -4757,12 +4800,12 @@ def rewrite(text: Text, hunk: Hunk, spot: Spot, spaces: Mapping[int, str]) -> li
     return out
 
 
-def spaces_to_fold(text: Text, placed: Iterable[tuple[Spot, Hunk]]) -> dict[int, str]:
-    spaces = {}
+def forms_to_fold(text: Text, placed: Iterable[tuple[Spot, Hunk]]) -> dict[int, str]:
+    forms = {}
     for spot, hunk in placed:
         if spot.step:
-            spaces.update(forgiven_spaces("".join(hunk.side("+")), "".join(text.lines(spot.start, spot.end))))
-    return spaces
+            forms.update(forgiven_forms("".join(hunk.side("+")), "".join(text.lines(spot.start, spot.end))))
+    return forms
 
 
 def is_verbatim(text: Text, hunk: Hunk, spot: Spot, trusted: bool) -> bool:
@@ -4804,20 +4847,20 @@ def apply_hunks(
     """
     out, done = bytearray(), 0
     mark, terminated = text.mark, text.terminated
-    spaces = spaces_to_fold(text, placed)
-    as_given = not spaces and (trusted or generated or needs_no_encoding(text, placed))
+    forms = forms_to_fold(text, placed)
+    as_given = not forms and (trusted or generated or needs_no_encoding(text, placed))
     for spot, hunk in sorted(placed, key=lambda pair: pair[0][:2]):
         text.rows.copy(out, done, spot.start)
         done, last = spot.end, spot.end == text.size
         if literal and is_verbatim(text, hunk, spot, trusted):
-            styled = hunk if as_given else hunk._replace(lines=[in_style(text, line, spaces) for line in hunk.lines])
+            styled = hunk if as_given else hunk._replace(lines=[in_style(text, line, forms) for line in hunk.lines])
             out += to_bytes("\n".join([*styled.side("-"), ""]))
             mark = "" if spot.start == 0 < spot.end else mark
             terminated = not hunk.new_open if last else terminated
             continue
         if last and spot.start == spot.end and out and not terminated:
             out[-1:] = text.cr.encode() + b"\n"
-        out += to_bytes("\n".join([*rewrite(text, hunk, spot, spaces), ""]))
+        out += to_bytes("\n".join([*rewrite(text, hunk, spot, forms), ""]))
         if last and hunk.toggles_line_end:
             terminated = hunk.old_open
         if last and not terminated and out.endswith(b"\r\n"):
@@ -4863,9 +4906,26 @@ def splices(base: list[str], changed: list[str]) -> Iterator[Splice]:
             yield Splice(start, at, added)
 
 
+def may_be_misplaced(base: list[str], own: set[Splice], others: set[Splice]) -> bool:
+    """Whether a change lies in one of two like passages, and the other side has moved lines.
+
+    A diff of two swapped blocks shows only their differing heads as changed, so the change would stay behind.
+    """
+    removed = {line for splice in others for line in base[splice.start : splice.end] if re.search(r"\w", line)}
+    if not any(
+        line in removed for splice in others for line in set(splice.lines) - set(base[splice.start : splice.end])
+    ):
+        return False
+    padded = ["", *base, "", ""]
+    passages = Counter(zip(padded, padded[1:], padded[2:]))
+    return any(passages[padded[at], padded[at + 1], padded[at + 2]] > 1 for at, _, _ in own)
+
+
 def merge_lines(base: list[str], one: list[str], other: list[str]) -> list[str] | None:
     """Both changes of a text, or None if any two of their parts overlap or touch without being the same."""
     sides = set(splices(base, one)), set(splices(base, other))
+    if any(may_be_misplaced(base, sides[side] - sides[1 - side], sides[1 - side] - sides[side]) for side in (0, 1)):
+        return None
     reached = [-1, -1]  # How far each side's parts so far may have gone.
     own = ((splice.reach(base), side) for side in (0, 1) for splice in sides[side] - sides[1 - side])
     for (start, end), side in sorted(own):
@@ -5362,7 +5422,7 @@ class Placer:
         new = bare_lines(hunk.side("-"))
         if spot.step > TRAILING:
             old = text.lines(spot.start, spot.end)
-            new = bare_lines(rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
+            new = bare_lines(rewrite(text, hunk, spot, forms_to_fold(text, [(spot, hunk)])))
         # An old side that lies within the new one matches for ever, so look for the new side around it.
         one_sided = hunk.start != spot.start or "+" in (hunk.lines[0][0], hunk.lines[-1][0])
         if len(new) > len(old) and one_sided and not self.trusted:
@@ -5433,6 +5493,22 @@ def append_advice(text: Text, old_side: str, new_side: str) -> str:
     return f"To append, put its last lines in {old_side}, and those and the new ones in {new_side}. It ends: {line!r}"
 
 
+def is_quoted_divider(text: Text, splits: list[Split], index: int) -> bool:
+    """Whether the line that ends a SEARCH is rather a part of it, quoted rightly or not."""
+    old, (longer, new) = splits[index][0], splits[index + 1]
+    divider, *between = longer[len(old) :]
+    if text.find([*old, divider], SHIFTED) or common_prefix(longer, new) > len(old):
+        return True
+    if any(line.startswith(">>>>>>>") for line in between) and not any(line.startswith("<<<<<<<") for line in between):
+        return True  # The end of a conflict, which no REPLACE would bring alone.
+    following = next((key for key in loosen(between, SHIFTED) if re.search(r"\w", key)), None)
+    for at in text.find(old, SHIFTED)[:MAX_CANDIDATES]:
+        below = (key for _, key in text.filled(at + len(old), 1) if re.search(r"\w", key))
+        if following and following == next(below, None):
+            return True
+    return False
+
+
 def divide(placer: Placer, splits: list[Split]) -> Split:
     """An underline or a merge conflict has a line like the divider. The longest SEARCH that matches is meant."""
     text = placer.text
@@ -5440,8 +5516,8 @@ def divide(placer: Placer, splits: list[Split]) -> Split:
     index = max(fitting, default=0)
     if index + 1 < len(splits) and (old := splits[index][0]):
         in_conflict = sum(line.startswith("<<<<<<<") - line.startswith(">>>>>>>") for line in old) > 0
-        if text.find(splits[-1][0][: len(old) + 1], SHIFTED) or (in_conflict and not fitting):
-            index += 1  # The file has this line too, so what follows it is misquoted.
+        if is_quoted_divider(text, splits, index) or (in_conflict and not fitting):
+            index += 1  # So this SEARCH is a misquote, and is refused as one.
     old, new = splits[index]
     if new and re.fullmatch("={5,9}", new[-1]) and new[-1] not in old and len("".join(new[-2:-1])) != len(new[-1]):
         raise Error("invalid_patch", "it has a second '=======' line just before its REPLACE marker. Remove that.")
@@ -5657,24 +5733,49 @@ def ends_there(added: str, rest: str) -> bool:
     return not re.fullmatch(r"\w\w", added[-1:] + rest[:1])
 
 
-def cut_word(text: Text, start: int, end: int, old: str, new: str) -> str:
-    """The word that a quote of several cuts in two, where the change is: "x = 1" is in "max = 1" and "x = 15"."""
-    edges = (start, old[:1] != new[:1]), (end, not new.endswith(old[-1]) or new.startswith(old))
-    for at, changed in edges if len(old.split()) > 1 else ():
-        if changed and at and re.fullmatch(rb"\w\w", text.data[at - 1 : at + 1]):
-            left, right = re.split(rb"\W", text.data[max(at - 40, 0) : at]), re.split(rb"\W", text.data[at : at + 40])
-            return (left[-1] + right[0]).decode()
+def is_cut_number(text: Text, at: int) -> bool:
+    before, after = text.data[max(at - 2, 0) : at], text.data[at : at + 2]
+    return bool(re.search(rb"\d\0\.?\d|\d\.\0\d", b"\0".join((before.replace(b"\0", b" "), after))))
+
+
+def changed_edges(start: int, end: int, old: str, new: str) -> Iterator[int]:
+    """The ends of a match at which an edit changes the outermost word."""
+
+    def first_word(side: str) -> str:
+        return re.split(r"[^\w.]", side[:100])[0]
+
+    if start and first_word(old) != first_word(new):
+        yield start
+    if first_word(old[:-101:-1]) != first_word(new[:-101:-1]) or new.startswith(old):
+        yield end
+
+
+def word_at(text: Text, at: int) -> str:
+    sides = text.data[max(at - 40, 0) : at], text.data[at : at + 40]
+    left, right = (re.split(rb"[^\w.]", side) for side in sides)
+    return (left[-1] + right[0]).decode().strip(".")
+
+
+def cut_warning(text: Text, start: int, end: int, old: str, new: str) -> str:
+    """A quote can end within a word or a number, as "x = 1" is in "max = 1" and "x = 15". The second is refused."""
+    for at in changed_edges(start, end, old, new):
+        fact = f"its oldText ends or starts inside {word_at(text, at)!r}"
+        cuts_number = is_cut_number(text, at)
+        if cuts_number and old.strip("0123456789."):  # Digits alone may well mean a part: the year of 20240101.
+            raise Error("no_match", f"{fact}, on line {text.line_at(start) + 1}. Quote the whole number.")
+        if cuts_number or (len(old.split()) > 1 and re.fullmatch(rb"\w\w", text.data[at - 1 : at + 1])):
+            return f"warning: {fact}"
     return ""
 
 
 def restyle(text: Text, start: int, end: int, pieces: list[str], cr: str) -> bytes:
     """A span with a diff of its quote applied. What is shared keeps the file's quotes and line ends."""
     actual = to_text(text.data[start:end])
-    spaces = forgiven_spaces("".join(piece for piece in pieces if piece[0] != "+"), actual)
+    forms = forgiven_forms("".join(piece for piece in pieces if piece[0] != "+"), actual)
     found, out = iter(re.findall(r"(?s)\r\n|.", actual) if "\r" in actual else actual), []
     for piece in pieces:
         if piece[0] == "+":
-            out.append(in_style(text, piece, spaces)[1:].replace("\n", cr + "\n"))
+            out.append(in_style(text, piece, forms)[1:].replace("\n", cr + "\n"))
         else:
             matched = "".join(islice(found, len(piece) - 1))
             out.append(matched if piece[0] == " " else "")
@@ -5724,11 +5825,7 @@ def swap_spans(text: Text, spans: list[tuple[int, int]], edit: Replacement, leni
     for (start, end), cr in zip(spans, line_ends(text, (start for start, _ in spans))):
         old, new = sides = fit_to_margin(text, start, end, edit.old, edit.new)
         note = leniency if new == edit.new else LENIENCIES[SHIFTED]
-        if word := cut_word(text, start, end, edit.old, edit.new):
-            fact = f"its oldText ends or starts inside {word!r}"
-            if word.isdigit():
-                raise Error("no_match", f"{fact}, on line {text.line_at(start) + 1}. Quote the whole number.")
-            note = f"warning: {fact}"
+        note = cut_warning(text, start, end, edit.old, edit.new) or note
         if sides not in diffs:
             diffs[sides] = diff_quote(old, new)
         start -= len(old) - len(edit.old)
@@ -5748,7 +5845,7 @@ def swap_lines(text: Text, edit: Replacement, times: int, detailed: bool) -> Ite
         raise ambiguity(starts_of(spots), REPLACE_ADVICE, len(spots))
     for spot in spots:
         placer.check(hunk, spot)
-        lines = "".join(line + "\n" for line in rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
+        lines = "".join(line + "\n" for line in rewrite(text, hunk, spot, forms_to_fold(text, [(spot, hunk)])))
         if spot.end == text.size and not text.terminated:
             lines = lines.removesuffix(text.cr + "\n")
         note = "; ".join(leniencies(hunk, spot))
@@ -6026,6 +6123,8 @@ class Planner:
         """Links may have come or gone in the draft."""
         if name.endswith("/"):
             raise Error("bad_path", f"'{name}' names a folder. Folders come and go with the files in them.")
+        if re.match(r"\$\{?TMPDIR\}?/", name) and not self.tree.read(name.partition("/")[0]):
+            raise Error("bad_path", "a patch changes only the workspace. For scratch space, use write or a command.")
         plain = os.path.normpath(name).replace(os.sep, "/")
         for folder in parents(plain):
             if (folder in self.draft or folder in self.leaving) and ".." not in name.split("/"):
@@ -6088,11 +6187,28 @@ class Planner:
             return bool(self.read(self.locate(name, follow=False)))
         return False
 
+    def is_proved_from_the_top(self, edit: Edit, prefix: str) -> bool:
+        """Whether a git diff was made from the file that its path names from the top, and from no other."""
+
+        def is_origin(name: str) -> bool:
+            blob = self.read(self.locate(name, follow=False)) if self.exists(name) else None
+            return bool(blob and blob_matches(edit.blob_ids[0], blob.data))
+
+        path = edit.source or edit.names[0]
+        if not (path.startswith(prefix) and is_origin(path[len(prefix) :])):
+            return False
+        if is_origin(path):
+            advice = "Apply the patch at the top of the repository."
+            raise Error("ambiguous_match", f"The patch can mean {path} or {path[len(prefix) :]}. {advice}")
+        return True
+
     def from_the_top(self, edits: list[Edit]) -> str:
         """The folder to take off a git diff's paths: made in src/, it still names "src/new.txt". Else ""."""
         paths = [(edit.source or edit.names[0], edit.action != "create") for edit in edits if edit.from_git]
         if not (paths and (prefix := self.subfolder())):
             return ""
+        if any(self.is_proved_from_the_top(edit, prefix) for edit in edits if edit.from_git):
+            return prefix
         inside = [(path, must_exist) for path, must_exist in paths if path.startswith(prefix)]
         if not inside or any(must_exist and self.exists(path) for path, must_exist in paths):
             return ""
@@ -6180,7 +6296,11 @@ class Planner:
             hunks.append(hunk._replace(lines=["+" + line[1:] for line in lines], start=0))
         blob = self.edited(edit._replace(hunks=hunks), path, self.blank(path))
         if edit.form == "envelope" and (was := file_only(self.original[path])):  # Deleted first or not, it is replaced.
-            self.check_rewrite(path, Text(was.data), to_text(blob.data))
+            text, content = Text(was.data), to_text(blob.data)
+            self.check_rewrite(path, text, content)
+            self.replaced.add(path)
+            if text.stray_line and not text.spellings.keys().isdisjoint(re.findall(NOT_ASCII, content)):
+                blob = blob._replace(data=to_bytes(text.native(content)))  # It repeats bytes as `read` showed them.
         self.land(edit, path, blob)
 
     def delete(self, edit: Edit) -> None:
@@ -7731,6 +7851,10 @@ class Look:
             self.settle(path, UNTRUSTED, None)
 
     def is_rebuilt(self, path: str, name: str) -> bool:
+        """No tool rebuilds what git tracks, such as a test's own node_modules."""
+        return self.seems_rebuilt(path, name) and not self.ignores.holds_tracked(path)
+
+    def seems_rebuilt(self, path: str, name: str) -> bool:
         if name in ALWAYS_REBUILT or re.fullmatch(SCRATCH_NAME, name):
             return True
         if self.index.walks(path) and self.index.listing(path).versions:
@@ -8460,6 +8584,7 @@ def merged_version(timeline: Timeline, delta: Delta, now: Version | None) -> Ver
 def net_deltas(timeline: Timeline, entries: Sequence[HistoryEntry], warnings: list[str]) -> list[Delta]:
     """What entries come to together. Lines that others changed between two of them are left out where they can be."""
     net: dict[str, Delta] = {}
+    mixed = set()
     for entry in reversed(entries):
         try:
             deltas = timeline.store.deltas(entry)
@@ -8468,10 +8593,16 @@ def net_deltas(timeline: Timeline, entries: Sequence[HistoryEntry], warnings: li
             continue
         for delta in deltas:
             if later := net.get(delta.path):
-                follows = same_content(later.before, delta.after)
-                before = delta.before if follows else merged_version(timeline, delta, later.before) or delta.before
+                before = delta.before
+                if not same_content(later.before, delta.after):
+                    if merged := merged_version(timeline, delta, later.before):
+                        before = merged
+                    elif not delta.ignored:
+                        mixed.add(delta.path)
                 delta = Delta(delta.path, before, later.after, delta.ignored and later.ignored)
             net[delta.path] = delta
+    if mixed:
+        warnings.append(f"This also shows what somebody else changed meanwhile in: {some_of(sorted(mixed))}")
     changed = (delta for _, delta in sorted(net.items()) if not same_state(delta.before, delta.after))
     return [delta for delta in changed if not timeline.workspace.hides(delta.path)]
 
@@ -8823,6 +8954,7 @@ class Undone(NamedTuple):
     files: list[FileChange]
     folders: list[str]
     warnings: list[str]
+    replaced: Mapping[str, str]  # The digest that each file had just before.
 
 
 def restored(version: Version | None, now: Version | None, after: Version | None) -> Version | None:
@@ -8935,7 +9067,8 @@ class Reversal:
             if any(stat.S_ISLNK(v.mode) for delta in self.chains.get(folder, ()) for v in delta.versions):
                 return  # That link is taken back too, and nothing is ever written through one.
         is_moved_whole = all(delta.excluded for delta in history)
-        located = self.workspace.locate(path, write=not (is_moved_whole or is_guarded), follow=False)
+        spelled = "./" + path if path[:1] == "~" else path  # It may be gone, and is no home folder.
+        located = self.workspace.locate(spelled, write=not (is_moved_whole or is_guarded), follow=False)
         if name_key(located) != name_key(path):
             raise self.order.refusal("drift", f"a folder above {path} has become a symbolic link.")
 
@@ -9209,7 +9342,8 @@ def undo(timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Can
     if old_head := next((step.old_head for step in steps if step.old_head), ""):
         warnings.append(f"Git's HEAD was {old_head} before. Files are restored, but not git's refs, index or stash.")
     folders = [delta.path + "/" for delta in deltas if not delta.operation]
-    return Undone(entry, record.id, changed_files(deltas), folders, [*warnings, *reversal.warnings()])
+    replaced = {delta.path: delta.before.digest for delta in deltas if delta.before}
+    return Undone(entry, record.id, changed_files(deltas), folders, [*warnings, *reversal.warnings()], replaced)
 
 
 # === Shell scanning ===
@@ -11260,7 +11394,7 @@ class Permissions:
             return "Nothing in the workspace can be changed."
         advice = operator_advice(name)
         if re.fullmatch(NETWORK_CLIENTS, name) and self.ground.confined and not self.policy.network:
-            return f"{advice} Other machines also take --network."
+            return f"{advice} Reaching any server outside the sandbox also needs --network."
         if name == "rm" and self.paths.are_plain_files(start):
             return f"Delete files with a patch. {advice}"
         if name == "chmod" and any(re.fullmatch(EXECUTABLE_MODE, arg.text) for arg in start.args):
@@ -11308,12 +11442,31 @@ def host_lacks(hosts: Sequence[str], can_open: bool) -> list[Lack]:
     return [Lack("host", f"Policy violation: Host {host} {advice} {host}.", host) for host in hosts]
 
 
+def words_in(args: Iterable[str]) -> list[str]:
+    """Any of them may be a program, where an argument is a script."""
+    return [word for arg in args for word in re.findall(r"[^\s;&|()<>`'\"\\$={}]+", arg) if word[0] != "-"]
+
+
+def runner_targets(args: list[str]) -> list[str]:
+    """What follows `uv run` or the like. Its options are not known, so the word after one may be a value or not."""
+    for at, arg in enumerate(args):
+        if program_name(arg) in (*SHELLS, *WRAPPERS, *CARRIERS.split()):
+            return words_in(args)
+        follows_option = at and re.fullmatch("-[^=]*[^=-]", args[at - 1])
+        if not (arg.startswith("-") or follows_option):
+            return words_in(args[: at + 1])
+    return words_in(args)
+
+
 def carried_names(args: Sequence[Arg]) -> list[str]:
     """The arguments that a program such as `sudo` or `uv run` may start."""
-    texts = [program_name(args[0].text), *(arg.text for arg in args[1:] if not arg.text.startswith("-"))]
-    if texts[0] in CARRIERS.split():
-        return [text.partition(" ")[0] for text in texts[1:]]
-    return [texts[at] for at in (1, 2) if texts[at:] and re.fullmatch(RUNNERS, " ".join(texts[:at]))]
+    name, *texts = [program_name(args[0].text), *(arg.text for arg in args[1:])]
+    if name in CARRIERS.split():
+        return words_in(texts)
+    if re.fullmatch(RUNNERS, name):
+        return runner_targets(texts)
+    verb = next((at for at, text in enumerate(texts) if re.fullmatch(RUNNERS, f"{name} {text}")), None)
+    return [] if verb is None else runner_targets(texts[verb + 1 :])
 
 
 def operator_advice(name: str) -> str:
@@ -12075,7 +12228,7 @@ def fork_keepers(libc: Any, abi: int, adopts: bool, unreadable: Sequence[bytes])
     import signal
 
     # Whoever stops a service signals all its processes at once. Dying of that, we would leave the commands behind.
-    for number in signal.SIGCHLD, SIGTERM, SIGINT, signal.SIGHUP:
+    for number in signal.SIGCHLD, SIGTERM, SIGINT, signal.SIGHUP, signal.SIGQUIT:
         signal.signal(number, lambda *_: None)
     wake = signal_pipe()
     keepers = set[int]()
@@ -14003,6 +14156,7 @@ LOOPBACK_PORT = r"\b(localhost|127\.0\.0\.1)(?::| port |', port=)(\d{1,5})\b"
 GUARD_SIGNS = "(?i:read-only file system|(?:device or )?resource busy)"
 GIT_CONFIG_SIGNS = rf"(?m)^\w+: could not (?:write|lock) config file .{{0,500}}\.git/config: {GUARD_SIGNS}"
 GIT_HOOK_SIGNS = rf"\.git/(?:hooks|config)\b.{{0,200}}{GUARD_SIGNS}|{GUARD_SIGNS}.{{0,200}}\.git/(?:hooks|config)\b"
+GIT_DELETION_SIGNS = r"(?m)^(?: delete mode |\tdeleted: |[ D][ D] \S)"
 SIGNAL_SIGNS = r"(?m)^.{0,200}\bp?kill(?:all)?: .{0,100}Operation not permitted$"
 SOCKET_SIGNS = r"(?i)\.sock\b.{0,100}permission denied"
 CACHE_SIGNS = r"(?i)poetry|pre-commit|pipenv|\.cache\b|\.npm\b|offline"
@@ -14048,7 +14202,8 @@ class Hints:
     def of_process(self) -> Iterator[str]:
         process = self.process
         if process.leftovers and not process.ended_by_us:
-            yield f"Ended {plural(process.leftovers, 'leftover background program')}."
+            advice = "To keep one, start it without & as an exec_command of its own."
+            yield f"Ended {plural(process.leftovers, 'leftover background program')}. {advice}"
         if process.status == -SIGKILL and not process.ended_by_us:
             cause = "Android's limit on child processes (see Developer options)" if ANDROID else "a lack of memory"
             yield f"Something else killed it, perhaps {cause}."
@@ -14057,8 +14212,8 @@ class Hints:
             yield f"{killer} killed a program for a system call that it does not allow."
         if process.status == 126 and self.shows("Permission denied"):
             yield "If the file is not executable, give it to its interpreter, as in: bash FILE"
-        rebased = process.status == 0 and re.search(r"\brebase\b.{0,200} -(?:i|-interactive)\b", self.text)
-        if rebased and not re.search("(?i)editor|autosquash|--exec| -x ", self.text):
+        rebased = process.status == 0 and re.search(r"\brebase\b[^;&|\n]{0,200} -(?:i|-interactive)\b", self.text)
+        if rebased and not re.search("(?i)sequence.editor|autosquash|--exec| -x ", self.text):
             example = "GIT_SEQUENCE_EDITOR=\"sed -i '2s/pick/fixup/'\""
             yield f"No editor opens here, so the rebase took its list unchanged. To edit that, set {example}."
 
@@ -14079,7 +14234,7 @@ class Hints:
             if self.shows(OFFLINE_SIGNS) or self.shows(REFUSED_SIGNS):
                 advice = "The operator can allow it with --network." + (f" {NO_HOSTS}." if self.policy.hosts else "")
                 yield f"The sandbox keeps the network off, loopback too. {advice}"
-        elif self.shows(REFUSED_SIGNS):
+        elif self.shows(REFUSED_SIGNS) or self.is_quietly_refused():
             named = re.search(LOOPBACK_PORT, f"{self.output}\n{self.text}")
             flags = f"--allow-host {':'.join(named.groups()) if named else 'localhost:PORT'}, or --network"
             yield f"Commands share a loopback of their own. A server that none of them started takes {flags}."
@@ -14089,13 +14244,21 @@ class Hints:
                 way += " Node's fetch does with NODE_USE_ENV_PROXY=1, from version 22.21."
             yield f"The sandbox keeps the network off. {way} The operator can allow all of it with --network."
 
+    def is_quietly_refused(self) -> bool:
+        """With -s or -q, only the exit status tells."""
+        client = {7: "curl", 4: "wget"}.get(self.process.status or 0)
+        return bool(client and client in self.text and re.search(LOOPBACK_PORT, self.text))
+
     def of_hidden_paths(self) -> Iterator[str]:
         home = real_path(self.processes.settings.home) + os.sep
-        searched = self.text + (self.output if self.failed else "")
+        seems_deleted = self.shows(GIT_DELETION_SIGNS)
+        searched = self.text + (self.output if self.failed or seems_deleted else "")
         hidden = [path for path in self.limits.hidden if self.concerns(path, home, searched) and os.path.lexists(path)]
         if hidden:
             names = ", ".join(f"~/{path[len(home) :]}" if path.startswith(home) else path for path in hidden)
             advice = "Leave this step to the user."
+            if seems_deleted or self.shows("can only add regular files"):
+                advice = "Git takes it for deleted, but it is not: keep it out of commits, by naming the files to add."
             if self.failed and self.shows("failed to write commit object|unable to sign the tag"):
                 advice = "Leave the signing to the user, or go without it: git commit --no-gpg-sign, git tag --no-sign."
             yield f"The sandbox hides {names} from commands, so what is there seems empty, missing or closed. {advice}"
@@ -14133,6 +14296,8 @@ class Hints:
             yield f"The sandbox may have refused a path. Commands can write in {places}. Anything else takes {flag}."
         elif self.level == "landlock" and self.processes.sandbox().abi == 1 and self.shows("(?i)cross-device|exdev"):
             yield f"{NO_RENAMES}. It ends with Linux 5.19, with user namespaces, or with --access full_access."
+        elif self.failed and self.shows("Value too large for defined data type"):
+            yield "The sandbox cannot copy a folder in /tmp or a cache that has another owner or group. Use $TMPDIR."
         elif self.failed and self.shows("(?i)invalid cross-device link|exdev"):
             yield (
                 "In the sandbox no rename or hard link leads from one writable folder to another, and no folder that "
@@ -14622,6 +14787,7 @@ GIT_HARDENING = (
     "core.fsmonitor=false core.hooksPath=/dev/null diff.autoRefreshIndex=false safe.bareRepository=explicit "
     "log.showSignature=false protocol.allow=never gc.auto=0 maintenance.auto=false submodule.recurse=false"
 )
+SWITCHED_OFF = {"filter": ("clean=", "smudge=", "process=", "required=false"), "hook": ("enabled=false", "event=")}
 
 
 class Git(NamedTuple):
@@ -14656,12 +14822,17 @@ class Git(NamedTuple):
         return os.fsdecode(self.run(*args, quiet=quiet)).removesuffix("\n")
 
     def for_content(self) -> Git:
-        """For calls that read or write checked-out files: no filters, and confined in case one is added meanwhile."""
-        keys = self.line("config", "--null", "--name-only", "--get-regexp", r"^filter\.", quiet=True).split("\0")
-        names = {key.rpartition(".")[0] for key in keys if key}
+        """For calls that read or write checked-out files: no filters or hooks, and confined in case one is added.
+
+        It holds for this folder alone, since a configuration can include others by the folder that git works in.
+        """
+        keys = self.line("config", "--null", "--name-only", "--get-regexp", r"^(filter|hook)\..*\.", quiet=True)
+        names = {key.rpartition(".")[0] for key in keys.split("\0") if key}
         if any("=" in name for name in names):
-            raise Error("git", "This repository has a filter with '=' in its name, which cannot be switched off.")
-        blanks = (f"{name}.{key}" for name in names for key in ("clean=", "smudge=", "process=", "required=false"))
+            raise Error(
+                "git", "This repository has a filter or hook with '=' in its name, which cannot be switched off."
+            )
+        blanks = (f"{name}.{setting}" for name in names for setting in SWITCHED_OFF[name.partition(".")[0]])
         common = real_path(self.line("rev-parse", "--git-common-dir"), self.folder)
         writable = (common, private_folder(self.processes.policy.worktrees_dir))
         return self._replace(options=tuple(blanks), limits=Limits(writable, self.processes.policy.hidden, False))
@@ -14867,17 +15038,44 @@ def create_worktree(processes: Processes, source: Workspace, base_ref: str) -> W
     workspace = Workspace(os.path.join(policy.worktrees_dir, f"{name}-{os.urandom(4).hex()}"), policy)
     # For relative paths git would add an extension to the repository's config, which it may not write.
     git = git._replace(options=(*git.options, "worktree.useRelativePaths=false"))
-    git.run("worktree", "add", "--detach", workspace.root, sha)
+    git.run("worktree", "add", "--no-checkout", "--detach", workspace.root, sha)
+    with ExitStack() as on_failure:
+        on_failure.callback(git.run, "worktree", "remove", "--force", workspace.root, quiet=True)
+        Git(processes, workspace.root).for_content().run("reset", "-q", "--hard", "--no-recurse-submodules")
+        on_failure.pop_all()
     facts = {"path": workspace.root, "baseRef": base_ref, "baseSha": sha, "dirtySource": dirty, "sourceRoot": top}
     source_root = field(workspace_record(policy, checkout.id), "source", str) or top
     save_workspace(workspace, source=source_root, worktree={**facts, "detached": True, "managed": True})
     return workspace
 
 
+def unwatched_changes(git: Git) -> Iterator[str]:
+    """Rows for the changes that `git status` was told to overlook, by --assume-unchanged or --skip-worktree."""
+    unwatched = {row[2:] for row in git.line("ls-files", "-v", "-z").split("\0") if row[:1] not in ("", "H")}
+    for _, blob_id, name in tracked_entries(git) if unwatched else ():
+        path = os.path.join(git.folder, name)
+        if name in unwatched and os.path.isfile(path) and not os.path.islink(path):
+            if not blob_matches(blob_id, read_small(path, limit=MAX_FILE_BYTES)):
+                yield f" M {quote_name(name)}"
+
+
+def refuse_unpushed_modules(git: Git) -> None:
+    """A submodule's repository lies inside the worktree's own, also once it is deinitialised or removed."""
+    modules = os.path.join(git.line("rev-parse", "--absolute-git-dir"), "modules")
+    for folder, below, files in os.walk(modules):
+        if "HEAD" in files and "objects" in below:
+            below[:] = [name for name in below if name == "modules"]
+            module = git._replace(variables={"GIT_DIR": folder, "GIT_WORK_TREE": git.folder})
+            if module.line("rev-list", "-1", "--all", "--not", "--remotes"):
+                place = f"The worktree's submodule {os.path.relpath(folder, modules)}"
+                raise Error("dirty", f"{place} has commits or stashes that no remote holds, so it stays.")
+
+
 def refuse_uncommitted(git: Git, keep_ignored: bool, place: str = "The worktree") -> None:
     """`git status` would run a submodule's filters, so it is kept out of them, and each is asked by itself."""
     ignored = ["--ignored"] if keep_ignored else []
-    if changed := "\n".join(uncommitted(git, "--untracked-files=all", "--ignore-submodules=dirty", *ignored)):
+    rows = uncommitted(git, "--untracked-files=all", "--ignore-submodules=dirty", *ignored)
+    if changed := "\n".join([*rows, *unwatched_changes(git)]):
         raise Error("dirty", f"{place} has uncommitted work, so it stays:\n{clip(changed, 2000)}")
     for mode, _, name in tracked_entries(git):
         if mode == SUBMODULE_MODE and names_in(folder := os.path.join(git.folder, name)):
@@ -14886,7 +15084,7 @@ def refuse_uncommitted(git: Git, keep_ignored: bool, place: str = "The worktree"
                 raise Error("dirty", f"{place} is not checked out but holds files, so it stays.")
             inner = Git(git.processes, folder).for_content()._replace(limits=git.limits)
             refuse_uncommitted(inner, keep_ignored, place)
-            # Its repository lies inside the worktree's own, so only what is on a remote would survive.
+            # Its repository goes with the worktree, so only what is on a remote would survive.
             if inner.line("rev-list", "-1", "--all", "--not", "--remotes"):
                 raise Error("dirty", f"{place} has commits or stashes that no remote holds, so it stays.")
 
@@ -14912,6 +15110,7 @@ def close_worktree(processes: Processes, workspace: Workspace, keep_ignored: boo
         refuse_occupied(os.path.join(users, "leases"))
         git = Git(processes, workspace.root).for_content()
         refuse_uncommitted(git, keep_ignored)
+        refuse_unpushed_modules(git)
         if git.line("rev-list", "-1", "HEAD", "--not", "--branches", "--tags", "--remotes", worktree["baseSha"]):
             raise Error("dirty", "The worktree has commits that no branch holds, so it stays. Run: git branch NAME")
         git._replace(folder=field(record, "source", str)).run("worktree", "remove", "--force", workspace.root)
@@ -15168,6 +15367,7 @@ MAX_MATCH_LINES = 40
 MAX_LINKS_EXAMINED = 200
 SHORT_NEEDLE_CHARS = 32
 NAMING_SECS = 3  # For outlining the files of one page of matches.
+UNREADABLY_WIDE = rb"\xff\xfe\0\0|\0\0\xfe\xff|\0?(?:[\t-~]\0){8}"  # UTF-32, and UTF-16 without its mark.
 REGEX_SIGNS = r"[\\.^$*+?{}\[\]|()]"
 
 
@@ -15389,6 +15589,7 @@ class Search:
         self.spans_lines = bool(query.flags & re.MULTILINE)
         self.too_large: list[str] = []
         self.binary: list[str] = []
+        self.other_width: list[str] = []
         self.not_utf8: list[str] = []
         self.shown: list[Hit] = []
         self.answers = bytearray()
@@ -15415,6 +15616,8 @@ class Search:
             wide = always_wide or (data[:1] >= b"\xfe" and marked_encoding(data))
             if len(data) > MAX_GREP_FILE_BYTES:
                 self.too_large.append(path)
+            elif 0 in data[:4] and not always_wide and re.match(UNREADABLY_WIDE, data):
+                self.other_width.append(path)
             elif not wide and (data.lower() if ignore_case else data).rfind(quick) < 0:
                 continue
             elif not wide and b"\0" in data[:SNIFFED_BYTES]:
@@ -15506,7 +15709,10 @@ class Search:
             yield from self.query.slips()
         if empty and self.selection.globs and not self.selection.any_file:
             yield f"[No file was searched, since none fits {' and '.join(self.selection.patterns)}.]"
-        if empty and self.binary:
+        if self.other_width:
+            yield f"[Not searched, being UTF-32 or unmarked UTF-16: {some_of(self.other_width)}. Give its encoding.]"
+        # These files hold the needle, which says little if it is a letter or two.
+        if self.binary and (empty or (len(self.needle) > 2 and self.needle.isascii())):
             yield f"[Not searched, being binary: {some_of(self.binary)}. Run grep -a as a command.]"
         # Text outside ASCII is not found in another encoding, and is shown wrongly where something else is found.
         shown = {hit.path for hit in self.shown}
@@ -15715,7 +15921,8 @@ class FolderOutline:
 # What a project tells an agent: AGENTS.md or CLAUDE.md, and folders with a SKILL.md.
 
 INSTRUCTION_NAMES = ("AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")
-UNSEARCHED = ("node_modules", "dist", "build", ".next", ".turbo", ".cache", ".devspace")
+UNSEARCHED = ("node_modules", ".next", ".turbo", ".cache", ".devspace")
+UNSEARCHED_AT_TOP = ("dist/", "build/")  # Further down, such a name is most often source.
 MAX_INSTRUCTION_CHARS = 32_000
 MAX_SKILLS = 200
 MAX_SKILL_DEPTH = 4
@@ -16178,14 +16385,17 @@ class Seen:
         known = self.get(key)
         return known is not None and known != (sha256(data) if isinstance(known, str) else data)
 
-    def note_read(self, client: str, whole: bool, path: str, descriptor: int) -> None:
-        """A later page does not bring a client up to date on the earlier ones, so only a `whole` read counts twice."""
-        size = os.fstat(descriptor).st_size
-        if size <= MAX_MESSAGE_BYTES and (whole or self.get((client, path)) is None):
-            self.put(
-                (client, path), os.read(descriptor, size) if size <= MAX_SEEN_FILE_BYTES else file_digest(descriptor)
-            )
+    def note_read(self, client: str, room: int, path: str, descriptor: int) -> None:
+        """One page does not bring a client up to date on the others. So only the first read counts, or a whole one.
+
+        `room` is the size of the page if it starts at the top and has no limit, and else 0.
+        """
+        size, is_first = os.fstat(descriptor).st_size, self.get((client, path)) is None
+        if size <= (MAX_MESSAGE_BYTES if is_first else room):
+            content = os.read(descriptor, size) if size <= MAX_SEEN_FILE_BYTES else file_digest(descriptor)
             os.lseek(descriptor, 0, os.SEEK_SET)
+            if is_first or (isinstance(content, bytes) and content.count(b"\n") <= PAGE_LINES):
+                self.put((client, path), content)
 
     def note_changes(self, client: str, workspace: Workspace, plan: Plan) -> None:
         """A client knows its own edits, but learns from them nothing of what others had changed."""
@@ -16199,8 +16409,12 @@ class Seen:
                 self.put(key, after.data)
 
     def note_undo(self, client: str, workspace: Workspace, undone: Undone) -> None:
+        """An undo goes round the lines of others, which a client that was not up to date has still not seen."""
         for file in undone.files:
-            self.forget((client, workspace.absolute(file.path)))
+            known = self.get(key := (client, workspace.absolute(file.path)))
+            digest = sha256(known) if isinstance(known, bytes) else known
+            if undone.replaced.get(file.path, digest) == digest:
+                self.forget(key)
 
     def check(self, client: str, workspace: Workspace, planner: Planner) -> None:
         """Refuse, once, to replace what somebody else has changed. The refusal is the client's look at it."""
@@ -16261,6 +16475,8 @@ OTHER_TOOLS_INPUTS = {
     "workspaceId": "repopath workspace",
     "repo_path": "path root workspace",
 }
+# Ignoring these would do harm, in another folder or to another entry. So they are taken for ours.
+INPUT_ALIASES = {"cwd": "workingdirectory", "workdir": "workingdirectory", "entryid": "id", "backupid": "id"}
 OTHER_TOOLS_CHOICES = {"write": "workspacewrite", "fileswithmatches": "files"}
 
 
@@ -16341,7 +16557,7 @@ def plain_key(key: object) -> str:
 def respelled(given: Json) -> Json:
     """A `workspace_id` that was ignored would send an edit to the wrong folder."""
     keys = {plain_key(key): value for key, value in given.items() if value is not None}
-    return {"workingdirectory": keys.get("workdir", keys.get("cwd")), **keys}
+    return {**{name: keys[alias] for alias, name in INPUT_ALIASES.items() if alias in keys}, **keys}
 
 
 def nearest_input(key: str, params: Sequence[Param]) -> str:
@@ -16361,7 +16577,7 @@ def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Ite
     known = {plain_key(param.name): param for param in params}
     for key, value in given.items() if isinstance(given, dict) else ():
         plain = plain_key(key)
-        param = known.get("workingdirectory" if plain in ("workdir", "cwd") else plain)
+        param = known.get(plain) or known.get(INPUT_ALIASES.get(plain, ""))
         if param and param.items:
             for item in value if isinstance(value, list) else [value]:
                 yield from ignored_inputs(param.items, item, f"{param.name}[].")
@@ -16439,10 +16655,13 @@ class Tool(NamedTuple):
         return self._replace(description=text.replace(TMP_HELP, "") if policy.access == "full_access" else text)
 
     def arguments(self, given: Json) -> Json:
-        """An unknown input is ignored, except one that says that the call was meant to do nothing."""
+        """An unknown input is ignored, except one that says that the call was meant to do less harm."""
         args = read_arguments(self.params, given)
-        if self.effect in ("writes", "runs") and respelled(given).get("dryrun") in (True, "true"):
+        asked = respelled(given) if self.effect in ("writes", "runs") else {}
+        if asked.get("dryrun") in (True, "true"):
             raise Error("invalid_input", f"Invalid input: {self.name} has no dry run, so nothing was done.")
+        if "content" in args and (asked.get("append") in (True, "true") or asked.get("mode") in ("a", "append")):
+            raise Error("invalid_input", f"Invalid input: {self.name} cannot append, so nothing was done. Use edit.")
         return args
 
     def schema(self, expert: bool = True) -> Json:
@@ -17692,7 +17911,8 @@ COMPLAINTS: tuple[tuple[Complaint, str], ...] = (
     ("overflow", r"prompt is too long: \d+ tokens > (?P<tokens>\d+)"),  # Anthropic
     ("overflow", r"exceed context limit: \d+ \+ \d+ > (?P<tokens>\d+)"),  # Anthropic
     ("overflow", r"maximum number of tokens allowed \(?(?P<tokens>\d+)"),  # Gemini
-    ("overflow", r"context length of only (?P<tokens>\d+)"),  # LM Studio
+    ("overflow", r"context length (?:of|is) only (?P<tokens>\d+)"),  # LM Studio, vLLM
+    ("overflow", r"maximum allowed (?:input )?length (?:of |\()(?P<tokens>\d+)"),  # SGLang
     ("overflow", r"than the model's context length \((?P<tokens>\d+)"),  # SGLang, Together
     ("overflow", r"`max_new_tokens` must be <= (?P<tokens>\d+)"),  # TGI
     (
@@ -17704,6 +17924,8 @@ COMPLAINTS: tuple[tuple[Complaint, str], ...] = (
     ("reply_cap", r"max_tokens: \d+ > (?P<tokens>\d+)"),  # Anthropic
     ("reply_cap", r"range of max_\w*tokens (?:is|should be) \[1, ?(?P<tokens>\d+)"),  # DeepSeek, Qwen
     ("reply_cap", r"max_\w*tokens\W* must be (?:less than or equal to|at most|<=) \W?(?P<tokens>\d+)"),  # Groq
+    ("reply_cap", r"maximum tokens you requested exceeds the model limit of (?P<tokens>\d+)"),  # Bedrock
+    ("overflow", r"max_tokens must be at least 1, got -|prompt exceeds max"),  # vLLM, when the prompt leaves no room.
     ("overflow", r"(?:prompt|input|conversation|request)(?: is)? too (?:long|large)|request_too_large"),
     ("overflow", r"(?:exceed|greater than|longer than|larger than)\w*.{0,30}context[ _](?:length|window|size|limit)"),
     ("overflow", r"context[ _](?:length|window|size)[ _](?:has been |is )?exceed|context overflow"),
@@ -17717,9 +17939,10 @@ COMPLAINTS: tuple[tuple[Complaint, str], ...] = (
     ("reasoning", r"(?:reasoning_content|thinking)\W.{0,80}must be passed back|expected \W?thinking"),
     ("image", r"(?:\b|_)images?(?:\b|_)|\bvision\b|multi-?modal"),
     ("policy", r"[a-z]_policy\b|policy_?violation|content[_ ]filter|content management policy|was flagged"),
-    ("policy", r"prohibited_content|data_inspection_failed|content exists risk"),
+    ("policy", r"prohibited_content|data_inspection_failed|content exists risk|(?:usage|content|safety) polic"),
 )
 LASTING = r"insufficient_quota|invalid_|authentication|permission|not_found|billing|residency"
+UNREAD_CALL = r"(?i)tool_use_failed|failed to (?:call a function|parse tool call)"  # The next try is another reply.
 STATED_DELAY = r"(?:retryDelay\W+|(?:retry|try again) (?:in|after) )(\d{1,6}(?:\.\d+)?) ?(ms|s)"
 ERROR_ADVICE = {
     **dict.fromkeys((401, 403), "check CODEX_API_KEY and --provider"),
@@ -17789,6 +18012,7 @@ def model_error(body: Any, status: int = 200) -> Error:
         return Error("refusal", f"{said}; the provider's policy blocks this request.", **facts)
     wait_secs = stated_delay(f"{dumps(field(error, 'details', list))} {text}")
     passing = status in (200, 408, 409, 429) and (wait_secs is not None or not re.search(LASTING, kind))
+    passing = passing or bool(re.search(UNREAD_CALL, f"{kind} {text}"))
     advice = ERROR_ADVICE.get(status, "try again later, or check the server at --base-url")
     return Error("model", f"{said}; {advice}.", retry=passing or status >= 500, wait_secs=wait_secs, **facts)
 
@@ -17807,9 +18031,13 @@ REPLY_ENDS: dict[ReplyEnd, str] = {
     "refusal": "content_filter refusal safety recitation blocklist prohibited_content spii sensitive",
     "cut": "length max_tokens max_output_tokens model_length model_context_window_exceeded schema_enforcement_failed",
     "pause": "pause_turn",
-    "done": "stop tool_calls function_call completed end_turn tool_use stop_sequence eos eos_token",
+    "done": "stop completed complete end_turn end stop_sequence eos eos_token",
 }
-PASSING_ENDS = "insufficient_system_resource reasoning_deadline_exceeded network_error server_error abort cancelled"
+CALLING_ENDS = "tool_calls tool_call function_call tool_use"
+PASSING_ENDS = (
+    "insufficient_system_resource reasoning_deadline_exceeded network_error server_error abort cancelled timeout "
+    "malformed_response"
+)
 
 
 class Prompt(NamedTuple):
@@ -17857,27 +18085,38 @@ def data_url(media_type: str, data: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
+def stream_event(payload: bytes, is_error: bool) -> Iterator[Json]:
+    try:
+        event = {"type": "done"} if payload == b"[DONE]" else payload and loads(payload)
+    except Error:
+        if not is_error:
+            raise cut_stream() from None
+        event = to_text(payload)
+    if is_error and not (isinstance(event, dict) and event.get("error")):
+        yield {"error": event or "the server reported a failure"}
+    elif isinstance(event, dict):
+        yield event
+
+
 def server_events(chunks: Iterable[bytes]) -> Iterator[Json]:
     """The JSON events of a server-sent stream. Chat's `[DONE]` comes out as an event of type "done"."""
     lines = Lines()
     data = []
     size = 0
+    is_error = False
     for chunk in chain(chunks, [b"\n\n"]):  # Some servers leave out the empty line after the last event.
         size += len(chunk)
         if size > MAX_REPLY_BYTES:
             raise Error("model", f"The model's reply is over {MAX_REPLY_BYTES // MIB} MiB.")
         for line in lines.feed(chunk):
             line = (line or b"").removesuffix(b"\r").removeprefix(b"\xef\xbb\xbf")
-            if line.startswith(b"data:"):
-                data.append(line[5:].strip())
-            elif not line and data:
-                payload, data = b"\n".join(data), []
-                try:
-                    event = {"type": "done"} if payload == b"[DONE]" else payload and loads(payload)
-                except Error:
-                    raise cut_stream() from None
-                if isinstance(event, dict):
-                    yield event
+            name, _, value = line.partition(b":")
+            if name in (b"data", b"error"):  # llama.cpp has a field of its own for a failure.
+                data.append(value.strip())
+            is_error = is_error or b"error" in (name, name == b"event" and value.strip())
+            if not line:
+                yield from stream_event(b"\n".join(data), is_error)
+                data, is_error = [], False
 
 
 def parse_arguments(raw: Any) -> Json | None:
@@ -17893,12 +18132,14 @@ def echoed_arguments(raw: Any, arguments: Json | None) -> str:
     return raw if arguments and isinstance(raw, str) else dumps(arguments or {})
 
 
-def reply_end(reason: str) -> ReplyEnd:
+def reply_end(reason: str, calls: Sequence[ToolCall]) -> ReplyEnd:
     """A reply that is closed properly, and names no reason, is done."""
     words = set(re.findall(r"\w+", reason.lower() or "stop"))
     for end, reasons in REPLY_ENDS.items():
         if words.intersection(reasons.split()):
             return end
+    if words.intersection(CALLING_ENDS.split()):
+        return "done" if calls else "malformed"  # The server could not read the call that the model made.
     if words.intersection(PASSING_ENDS.split()):
         raise Error("model", f"The server gave up on the reply ({shorten(reason, 60)}); try again later.", retry=True)
     raise Error("model", f"Invalid response: the model stopped for an unknown reason, {reason!r}; check --api.")
@@ -17932,7 +18173,9 @@ class ChatReply:
 
     def __init__(self) -> None:
         self.texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning_content": [], "reasoning": []}
-        self.details: dict[object, list[Json]] = {}
+        self.details: list[list[Json]] = []  # Each block of reasoning, in its fragments.
+        self.open_details: dict[tuple[str, int], list[Json]] = {}  # The latest block of each type and index.
+        self.signed: set[tuple[str, int]] = set()
         self.calls: list[Json] = []
 
     def add(self, delta: Json) -> None:
@@ -17940,11 +18183,22 @@ class ChatReply:
             parts.append(content_text(delta) if key == "content" else field(delta, key, str))
         for piece in objects(delta, "tool_calls"):
             self.add_call(piece)
+        if function := field(delta, "function_call", dict):  # The API's older form.
+            self.add_call({"function": function})
         for piece in objects(delta, "reasoning_details"):
-            # An encrypted block is whole, and shares its index with the summary before it.
-            is_fragment = type(piece.get("index")) is int and "data" not in piece
-            block = (field(piece, "type", str), piece["index"]) if is_fragment else len(self.details)
-            self.details.setdefault(block, []).append(piece)
+            self.add_detail(piece)
+
+    def add_detail(self, piece: Json) -> None:
+        """A signature closes a block. An encrypted one is whole, and shares its index with the summary before it."""
+        key = field(piece, "type", str), field(piece, "index", int)
+        block = self.open_details.get(key)
+        if not block or "data" in piece or (piece.get("text") and key in self.signed):
+            self.details.append(block := [])
+            self.signed.discard(key)
+        self.open_details[key] = block
+        block.append(piece)
+        if piece.get("signature"):
+            self.signed.add(key)
 
     def add_call(self, piece: Json) -> None:
         """Gemini sends no index, so a new id starts a new call."""
@@ -17975,7 +18229,7 @@ class ChatReply:
         texts = {key: text for key, parts in self.texts.items() if (text := "".join(parts))}
         if not (reason or texts or self.calls):
             raise cut_stream()
-        details = list(map(self.merged, self.details.values()))
+        details = list(map(self.merged, self.details))
         message: Json = {"role": "assistant", "content": None, **texts, **present(reasoning_details=details or None)}
         calls = []
         for piece in self.calls:
@@ -17987,7 +18241,7 @@ class ChatReply:
         cached = field(usage.get("prompt_tokens_details"), "cached_tokens", int)
         cached = cached or field(usage, "prompt_cache_hit_tokens", int)  # DeepSeek's name.
         spent = Usage(field(usage, "prompt_tokens", int), field(usage, "completion_tokens", int), cached)
-        end = "refusal" if "refusal" in texts else reply_end(reason)
+        end = "refusal" if "refusal" in texts else reply_end(reason, calls)
         return Reply([message], texts.get("refusal") or texts.get("content", ""), calls, end, spent)
 
 
@@ -18033,13 +18287,17 @@ class ChatWire:
         usage: Json = {}
         for event in events:
             choice = next(iter(objects(event, "choices")), {})
-            if event.get("error") or choice.get("finish_reason") == "error":
-                raise model_error(event if event.get("error") else choice)
+            if event.get("error") or event.get("object") == "error":
+                raise model_error(event)
+            if choice.get("finish_reason") == "error":
+                raise model_error(choice)
             reply.add(field(choice, "delta", dict) or field(choice, "message", dict))
             if text := reply.texts["content"][-1]:
                 on_text(text)
             usage = field(event, "usage", dict) or usage
             reason = field(choice, "finish_reason", str) or reason
+            if field(choice, "native_finish_reason", str).lower() in REPLY_ENDS["malformed"].split():
+                reason = choice["native_finish_reason"]  # OpenRouter calls it "stop".
             if event.get("type") == "done" or ("message" in choice and "delta" not in choice):
                 return reply.finish(reason, usage)
         if not reason:
@@ -18114,7 +18372,7 @@ class ResponsesWire:
         usage = field(response, "usage", dict)
         cached = field(usage.get("input_tokens_details"), "cached_tokens", int)
         spent = Usage(field(usage, "input_tokens", int), field(usage, "output_tokens", int), cached)
-        return Reply(items, text, calls, "refusal" if refusals else reply_end(reason), spent)
+        return Reply(items, text, calls, "refusal" if refusals else reply_end(reason, calls), spent)
 
 
 class MessagesWire:
@@ -18209,7 +18467,7 @@ class MessagesWire:
         cached = field(usage, "cache_read_input_tokens", int)
         fresh = field(usage, "input_tokens", int) + field(usage, "cache_creation_input_tokens", int)
         spent = Usage(fresh + cached, field(usage, "output_tokens", int), cached)
-        return Reply([message], text, calls, reply_end(field(final, "stop_reason", str)), spent)
+        return Reply([message], text, calls, reply_end(field(final, "stop_reason", str), calls), spent)
 
 
 WIRES: dict[Api, Wire] = {"chat": ChatWire(), "responses": ResponsesWire(), "messages": MessagesWire()}
@@ -18637,9 +18895,10 @@ def response_events(response: http.client.HTTPResponse, key: str) -> Iterator[Js
         yield body
         return
     error = model_error(body or response.reason, response.status)
+    if (wait_secs := retry_after(headers)) is not None:
+        error.details.update(wait_secs=wait_secs, retry=error.details.get("retry") or response.status == 429)
     if "x-should-retry" in headers and error.code == "model":
         error.details["retry"] = headers["x-should-retry"] == "true"
-    error.details.update(present(wait_secs=retry_after(headers)))
     raise error
 
 
@@ -18967,24 +19226,33 @@ CALLS_AS_TEXT = (
     r"<[^<>\s]{0,20}(?:invoke|function|tool|tool_call|tool_use) name=[\"']\w|<function=\w",  # Claude, Qwen Coder
     r"<\|(?:python_tag|tool_call\w*)\|?>\s*(?:[{\[<]|[\w.:]+[({<])|<\uff5ctool\u2581call",  # Llama, Kimi, DeepSeek
     r"\[TOOL_(?:CALLS?|REQUEST)\]\s*(?:[\[{]|\w+\s*[\[{(])",  # Mistral, LM Studio
-    r"\bto=functions\.\w",  # gpt-oss
-    r"<TOOL>\s*[{<]|</TOOL>|<TOOL\s*/>|<TOOL\s+INPUT=",  # The name as a tag.
+    r"\bto=functions\.\w|\bcommentary to=\w",  # gpt-oss
+    r"\bTOOL\[ARGS\]|^\[tool[ _]call:? *TOOL\b",
+    r"(?-i:<TOOL>\s*[{<]|</TOOL>|<TOOL\s*/>|<TOOL\s+INPUT=)",  # The name as a tag. <Edit /> is a React component.
+    r"<TOOL>\s*<INPUT>",
     r"\{\s*[\"']TOOL[\"']\s*:\s*\{\s*[\"']INPUT[\"']",  # The name as a key.
-    r"^[ \[]{0,8}(?:print\()?(?:\w+\.)?TOOL\(\s*(?:INPUT\s*=|\{)",  # As Python.
+    r"^[ \[]{0,8}(?:print\()?(?:(?:\w*api|functions|tools?)\.)?TOOL\(\s*(?:INPUT\s*=|\{)",  # As Python.
+    r"\A(?:```\w*\s)?\{\s*\"(?:cmd|patch)\"\s*:",  # The arguments alone.
     r"^(?:\[tool\] )?TOOL:?\s*\{\s*\"INPUT\"",  # As in our digest.
     r"^Action: *TOOL\s+Action Input:",
 )
 NAME_IN_JSON = r"[\"'](?:\w*name|tool|function|action|call|type)[\"']\s*:\s*[\"'](?:\w+\.)?TOOL[\"']"
 ARGUMENTS_IN_JSON = r"[\"'](?:\w*(?:arguments|args|parameters|params|input)|INPUT)[\"']\s*:"
+PATCH_AS_TEXT = r"(?m)^\*\*\* End Patch\s*(?:```)?\Z"
+THOUGHTS = r"(?s)\A\s*<think>.*?</think>"  # Left in the text by a server that has no parser for them.
+# Models call the tools that they were trained with, whatever they are offered.
+FOREIGN_TOOL_NAMES = "bash shell execute_bash execute_command run_command edit_file write_to_file replace_in_file"
 QUOTED = r"(?<!`)`[^`\n]{1,400}`(?!`)"
 
 
 def has_call_as_text(text: str, tools: Sequence[Json]) -> bool:
     """What a sentence quotes in backticks is talk about a call."""
-    names = [*(tool["name"] for tool in tools), *MASIX_TOOL_NAMES]
+    names = [*(tool["name"] for tool in tools), *MASIX_TOOL_NAMES, *FOREIGN_TOOL_NAMES.split()]
     inputs = {"path", *(name for tool in tools for name in tool["parameters"]["properties"])}
     choices = {"TOOL": names, "INPUT": sorted(inputs)}
     text = text.strip()
+    if "apply_patch" in names and re.search(PATCH_AS_TEXT, text[-100:]):
+        return True
     text = text.strip("`") if re.fullmatch(QUOTED, text) else re.sub(QUOTED, "", text)
 
     def found(form: str) -> bool:
@@ -18999,7 +19267,7 @@ def reply_fault(reply: Reply, tools: Sequence[Json]) -> Fault | None:
         return reply.end
     if reply.calls or reply.end == "pause":
         return None
-    if reply.text.strip() in ("", FILLER):
+    if re.sub(THOUGHTS, "", reply.text).strip() in ("", FILLER):
         return "empty"
     return "call as text" if has_call_as_text(reply.text, tools) else None
 
@@ -19074,6 +19342,7 @@ class HttpAgent:
         self.cancel = Cancel()
         self.thread: threading.Thread | None = None
         self.asked = False
+        self.has_worked = False  # Whether this turn has added a step.
         self.acts: list[object] = []  # Of this turn, since the last warning of a loop.
         self.save()
         seat.lifetime.owned.callback(self.close)
@@ -19122,10 +19391,14 @@ class HttpAgent:
         self.turns.on_turn_started(turn)
         status: TurnStatus = "completed"
         reason, message = None, None
+        conversation = self.model.conversation
+        before = list(conversation.digest), list(conversation.passages)
         try:
             self.loop()
         except Exception as error:
             code = error.code if isinstance(error, Error) else "error"
+            if code in ("refusal", "overflow") and not self.has_worked:  # The prompt would fail each later turn too.
+                conversation.digest, conversation.passages = before
             status = "interrupted" if code == "cancelled" else "failed"
             reason = code if code in NAMED_FAILURES else None
             message = None if code == "cancelled" else explain(error)
@@ -19167,7 +19440,7 @@ class HttpAgent:
     def loop(self) -> None:
         strikes, loop_warned = 0, False
         self.acts = []
-        self.asked = False
+        self.asked = self.has_worked = False
         self.model.warned.clear()
         while True:
             reply = self.next_reply()
@@ -19192,6 +19465,7 @@ class HttpAgent:
                 return
 
     def carry_out(self, reply: Reply) -> None:
+        self.has_worked = True
         if reply.text.strip():
             self.turns.on_item(ItemCompleted, {"type": "agentMessage", "id": new_id("item"), "text": reply.text})
         if reply.calls:
@@ -19313,10 +19587,12 @@ def with_trust_settled(policy: ThreadPolicy, config: Json, instructions: Sequenc
     reads no AGENTS.md of an untrusted project, so we hand over the project's `instructions`, and Codex reads none.
     """
     params = policy.params
-    if field(field(config, "projects", dict).get(params["cwd"]), "trust_level", str):
+    stated = field(field(config, "projects", dict).get(params["cwd"]), "trust_level", str)
+    if stated not in ("", "untrusted"):
         return policy
-    added: Json = {"projects": {params["cwd"]: {"trust_level": "untrusted" if policy.confined else "trusted"}}}
-    if policy.confined and instructions and config.get("project_doc_max_bytes") != 0:
+    level = "untrusted" if stated or policy.confined else "trusted"
+    added: Json = {"projects": {params["cwd"]: {"trust_level": level}}}
+    if level == "untrusted" and instructions and config.get("project_doc_max_bytes") != 0:
         added["project_doc_max_bytes"] = 0
         texts = [f"The project's instructions, from {file['path']}:\n{file['content']}" for file in instructions]
         own = field(config, "developer_instructions", str)
@@ -20406,9 +20682,8 @@ def read_tool(call: Call) -> Result:
     page = Page(args["offset"] or 0, args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_chars)
     symbol = (args["symbol"] or "").strip()
     whole = page.offset in (0, 1) and not (page.limit or symbol or args["outline"])
-    page = page._replace(
-        encoding=args.get("encoding") or "", witness=partial(call.box.seen.note_read, call.user.client, whole)
-    )
+    witness = partial(call.box.seen.note_read, call.user.client, page.max_chars if whole else 0)
+    page = page._replace(encoding=args.get("encoding") or "", witness=witness)
     if not (symbol or args["outline"]):
         text, image = read_file(workspace, path, page, call.cancel)
         return Result(text, image=image)
@@ -20457,6 +20732,7 @@ def open_workspace_tool(call: Call) -> Result:
     walk, loaded = Walk(workspace, box.settings, call.cancel, secs=1.5), instructions.loaded
     found = (entry.path for entry in walk.entries("", UNSEARCHED) if entry.name.endswith(INSTRUCTION_NAMES))
     nested = sorted(path for path in found if "/" in path and os.path.basename(path) in INSTRUCTION_NAMES)
+    nested = [path for path in nested if not path.startswith(UNSEARCHED_AT_TOP)]
     notes += [*(worktree_gaps(box.processes, workspace) if worktree else ()), *instructions.problems]
     box.opened.add(workspace.root)
     if "show_changes" in box.declared:
@@ -22947,12 +23223,15 @@ class Terminal:
                 self.line(f"? {field(question, 'question', str)} {choices}", "bold")
 
 
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+
+
 @contextmanager
 def on_signals(action: Callable[[int], object]) -> Iterator[None]:
     """Handle the signals that ask us to stop. Only the main thread can."""
     import signal
 
-    names = ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    names = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     with ExitStack() as stack:
         for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
             if number != getattr(signal, "SIGHUP", None) or signal.getsignal(number) != signal.SIG_IGN:  # nohup

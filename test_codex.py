@@ -2766,6 +2766,14 @@ LONG_FUNCTION = f"def f(x):\n{LONG_BODY}    return total\n"
         "[... rest of file ...]",
         "// no changes below this line",
         "pass  # rest unchanged",
+        "*(remaining sections unchanged)*",
+        "_Rest of the document unchanged._",
+        "Rest of the file remains unchanged.",
+        "...rest of the code",
+        "<<< unchanged >>>",
+        '"...": "rest unchanged",',
+        "{{!-- existing code unchanged --}}",
+        "! rest of the file unchanged",
     ],
 )
 def test_a_placeholder_is_refused_by_every_way_of_writing(editor, ws, remark):
@@ -2787,12 +2795,22 @@ def test_a_placeholder_is_refused_by_every_way_of_writing(editor, ws, remark):
         "# The steps were removed with the old API",
         "const { a,\n...rest } = x",
         "...",
+        'print("rest of the file unchanged")',
+        "unchanged,",
+        "return existing",
     ],
 )
 def test_a_real_comment_may_take_the_place_of_code(editor, ws, new):
     short = LONG_FUNCTION.replace(LONG_BODY, new + "\n")
     check_change(editor, ws, "write", {"path": "f", "content": short}, LONG_FUNCTION, short)
     check_change(editor, ws, "edit", replacing((LONG_BODY, new + "\n")), LONG_FUNCTION, short)
+
+
+def test_dots_alone_are_a_placeholder_except_as_a_body(editor, ws):
+    before = f"import os\n{LONG_FUNCTION}main()\n"
+    check_refusal(editor, ws, "write", {"path": "f", "content": "import os\n...\nmain()\n"}, before, "stands for code")
+    short = LONG_FUNCTION.replace(LONG_BODY, "    ...\n")
+    check_change(editor, ws, "write", {"path": "f", "content": short}, LONG_FUNCTION, short, "where 30 lines")
 
 
 def test_a_lone_comment_in_the_place_of_much_code_gets_a_warning(editor, ws):
@@ -2855,6 +2873,8 @@ def test_a_long_near_miss_shows_its_differences_and_little_else(editor, ws):
         ("abcde", "aBcde", "aXcde", None),
         ("abcde", "aBcde", "abCde", None),
         ("abcde", "abXcde", "abYcde", None),
+        ("WaxbKaxb", "WaybKaxb", "KaxbWaxb", None),  # The x that changed went with W.
+        ("WaxbKcxd", "WaybKcxd", "WaxbKcxdZ", "WaybKcxdZ"),
         ("axxxb", "axxb", "Axxxb", None),  # Nobody can tell which x went, and the first touches the other change.
     ],
 )
@@ -3022,6 +3042,13 @@ def test_a_hunk_is_refused_alike_in_every_format(editor, ws, row):
         "blocks-build-on-each-other": (ABC, search_block("b\n", "y\n") + search_block("a\ny\n", "a\nx\n"), AXC),
         "underline-in-the-new-side": (ABC, search_block("b\n", "Heading\n=======\n"), "a\nHeading\n=======\nc\n"),
         "underline-in-a-new-file": ({}, search_block("", "Heading\n=======\nb\n"), "Heading\n=======\nb\n"),
+        "new-underlined-heading": (ABC, search_block("b\n", "Title\n=====\nb\n"), "a\nTitle\n=====\nb\nc\n"),
+        "curly-throughout": (
+            'f("a") -l\n',
+            search_block("f(\u201ca\u201d) \u2013l\n", "g(\u201cb\u201d) \u2013x\n"),
+            'g("b") -x\n',
+            "typographic",
+        ),
         "underlined-heading": ("T\n=======\nb\n", search_block("T\n=======\nb\n", "x\n"), "x\n"),
         "heading-alone": ("T\n=======\nb\n", search_block("T\n=======\n", "U\n=======\n"), "U\n=======\nb\n"),
         "merge-conflict": (f"a\n{CONFLICT}c\n", search_block(CONFLICT, "x\n"), AXC),
@@ -3073,6 +3100,13 @@ def test_numbers_anchors_and_order_choose_the_place(editor, ws, row):
         "insertion-at-a-missing-anchor": (ABC, chunked("@@ z\n+x\n"), "anchor 'z'"),
         "inner-anchor-missing": (CLASSES, chunked("@@ class B:\n@@ def m(self):\n-    pass\n+    go\n"), "hunk 1"),
         "outer-anchor-missing-and-two-places": (TWICE, chunked("@@ def three():\n" + X_TO_2), "lines 2, 5"),
+        "misquoted-underline": (
+            "T\n=========\n\nb\n",
+            search_block("T\n========\n\nb\n", "T\n========\n\nx\n"),
+            "+=========",
+        ),
+        "misquoted-underline-and-new-title": ("T\n-------\nb\n", search_block("T\n=======\nb\n", "x\n"), "+-------"),
+        "stale-end-of-a-conflict": (ABC, search_block("b\n=======\nx\n>>>>>>> theirs\n", "x\n"), "not in the file"),
         "only-in-a-later-function": (
             LOAD_SAVE,
             chunked("@@ def load(path):\n-    tries = 5\n+    tries = 9\n"),
@@ -3323,6 +3357,53 @@ def test_a_patch_that_wants_no_backup_can_still_be_undone(ws, box):
 def test_an_accent_is_not_written_as_latin_1_among_words_of_another_alphabet(ws, editor):
     arguments = {"path": "f", "edits": [{"oldText": "name", "newText": "café"}]}
     check_refusal(editor, ws, "edit", arguments, "name = 'Привет'\n".encode("cp1251"), "two encodings")
+
+
+@pytest.mark.parametrize(
+    "before, old, new",
+    [
+        ("RETRIES=30\n", "RETRIES=3", "RETRIES=5"),
+        ("django==4.2.11\n", "django==4.2.1", "django==4.2.2"),
+        ("django==4.2.11\n", "django==4.2", "django==5.0"),
+        ("width: 100px\n", "width: 10", "width: 20"),
+        ("v = 1.5\n", "v = 1", "v = 2"),
+        ("wait 0.5 s\n", "5 s", "7 s"),
+    ],
+)
+def test_an_edit_does_not_cut_a_number(editor, ws, before, old, new):
+    check_refusal(editor, ws, "edit", replacing((old, new)), before, "Quote the whole number")
+
+
+def test_digits_alone_may_mean_part_of_a_number(editor, ws):
+    check_change(editor, ws, "edit", replacing(("2023", "2024")), "20230101\n", "20240101\n", "inside '20230101'")
+
+
+def test_a_file_that_is_added_anew_keeps_the_bytes_that_read_showed(editor, ws):
+    comment = "# \u65e5\u672c".encode("shift_jis")
+    plant(ws, {"f": comment + b"\nx = 1\n"})
+    shown = ok(editor, "read", path="f").split("\n")[0]
+    ok(editor, "apply_patch", patch=enveloped(f"*** Add File: f\n+{shown}\n+x = 2\n"))
+    assert (ws / "f").read_bytes() == comment + b"\nx = 2\n"
+
+
+def test_a_patch_makes_no_folder_named_after_the_scratch_variable(editor, ws):
+    check_refuses(editor, ws, ABC, enveloped("*** Add File: $TMPDIR/r.py\n+x\n"), "use write or a command")
+
+
+def test_a_git_diff_goes_to_the_file_that_it_was_made_from(ws, toolbox):
+    make_repo(ws, {"src/a": ABC, "src/src/a": ABC + "d\n"})
+    plant(ws, {"src/a": AXC})
+    diff = git(ws, "diff").decode()
+    git(ws, "checkout", ".")
+    ok(box := toolbox(root=[ws / "src"]), "apply_patch", patch=diff)
+    assert [(ws / path).read_text() for path in ("src/a", "src/src/a")] == [AXC, ABC + "d\n"]
+    plant(ws, {"src/a": ABC, "src/src/a": ABC})
+    assert "can mean src/a or a" in refused(box, "apply_patch", patch=diff)
+
+
+def test_write_does_not_replace_a_file_that_it_was_asked_to_append_to(editor, ws):
+    for more in {"append": True}, {"mode": "append"}:
+        check_refusal(editor, ws, "write", {"path": "f", "content": "x\n", **more}, ABC, "cannot append")
 
 
 def test_blocks_in_one_patch_do_what_they_do_one_by_one():
@@ -4957,6 +5038,29 @@ def test_nor_does_it_once_the_running_command_has_been_polled(ws, free):
     assert not read_tree(ws)
 
 
+def test_a_folder_named_with_a_tilde_is_no_home_folder(ws, free):
+    before = plant(ws, {"~root/x": "1\n", "f": "1\n"})
+    sh(free, "mkdir -p ./~/.cache; echo 2 > f; rm -r ./~root")
+    assert ok(free, "ls", path="~") == ".cache/"
+    ok(free, "undo")
+    assert read_tree(ws) == before
+
+
+@pytest.mark.parametrize("key", ["backupId", "backup_id"])
+def test_undo_takes_an_id_by_the_name_that_results_give_it(ws, free, key):
+    first = backup_of(sh(free, "touch one"))
+    sh(free, "touch two")
+    assert "Ignored" not in ok(free, "undo", **{key: first}) and list(read_tree(ws)) == ["two"]
+
+
+def test_what_git_tracks_is_saved_wherever_it_lies(ws, free):
+    make_repo(ws, {"test/node_modules/i.js": "1\n", "app/pyvenv.cfg": "", "app/a.py": "1\n"})
+    plant(ws, {"test/node_modules/i.js": "work\n", "app/a.py": "work\n"})
+    sh(free, "git checkout .")
+    ok(free, "undo")
+    assert {(ws / path).read_text() for path in ("test/node_modules/i.js", "app/a.py")} == {"work\n"}
+
+
 def test_undoing_a_change_of_mode_leaves_later_content(ws, free):
     plant(ws, {"tool": b"\0old", "gone": "1\n"})
     sh(free, "chmod +x tool gone")
@@ -5432,7 +5536,9 @@ def test_a_denied_name_holds_when_everything_else_is_allowed(ws, toolbox):
     box = toolbox(allow="*", deny="rm")
     texts = r"""
 rm f; echo $HOME ¦ rm f; echo 'open ¦ echo rm f | bash ¦ ./link f ¦ $'\x72m' f ¦ x=r; x+=m; $x f ¦ sh -c '((rm f))'
-busybox rm f ¦ uv run rm f ¦ timeout $(echo 5 rm) f ¦ find f $(echo -exec rm {} +) ¦ x=rm⏎: $((1/0)); x=ls⏎$x f
+busybox rm f ¦ uv run rm f ¦ uv run --with x rm f ¦ poetry run bash -c 'cd . && rm f' ¦ npx -c 'rm f'
+npm exec -- sh -c 'rm f' ¦ strace -o log sh -c 'cd . && rm f' ¦ flock lock -c 'true; rm f' ¦ conda run -n e rm f
+timeout $(echo 5 rm) f ¦ find f $(echo -exec rm {} +) ¦ x=rm⏎: $((1/0)); x=ls⏎$x f
 /bin/r[m] f ¦ r\⏎m f ¦ echo '; rm f' | xargs -I{} sh -c 'echo {}' ¦ rm() { :; }; unset -f rm; rm f
 rm() { :; }; bash -c 'rm f' ¦ echo "$\⏎(rm f)"
 rm() { :; }; export -f rm; env -i bash -c 'rm f' ¦ rm() { :; }; unset -f $(echo rm); rm f
@@ -7349,7 +7455,9 @@ def test_no_descendant_outlives_its_command(ws, confined, level, ending):
     write_tree(ws, {"family.sh": FAMILY_SCRIPT})
     box, cancel = confined(level), codex.Cancel()
     if ending == "exit":
-        assert re.fullmatch(r"ready\nEnded [56] leftover background programs.\n", printed(box, "sh family.sh leave"))
+        assert re.fullmatch(
+            r"ready\nEnded [56] leftover background programs. To keep one.*\n", printed(box, "sh family.sh leave")
+        )
     elif ending == "cancel":
         with ThreadPoolExecutor() as pool:
             result = pool.submit(box.call, "bash", {"command": "sh family.sh"}, cancel=cancel)
@@ -7554,7 +7662,7 @@ def test_no_editor_of_the_users_waits_and_one_that_the_command_names_is_used(ws,
     assert git(ws, "rev-list", "--count", "HEAD") == b"2\n"
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT"])
 def test_nothing_outlives_a_signal_to_the_server_and_its_helpers_together(ws, serve, name):
     write_tree(ws, {"family.sh": FAMILY_SCRIPT})
     (temporary := ws.parent / "tmp").mkdir()
@@ -7665,6 +7773,24 @@ def test_a_hint_is_given_only_where_it_is_true(ws, other_tmp, confined):
     assert ("write_stdin" in outcome_of(box, "sh stop.sh")) == (box.processes.sandbox().abi >= 6)
     assert "Use mv" in outcome_of(box, f"python3 -c \"import os; os.rename('{other_tmp}/old', '{other_tmp}/new')\"")
     printed(box, f"mv {other_tmp}/old {other_tmp}/new")
+
+
+def test_git_is_not_left_to_take_a_hidden_path_for_deleted(ws, confined):
+    make_repo(ws, {"secrets/key": "made up\n", "f": "1\n"})
+    box = confined("namespace", hide=[ws / "secrets"])
+    assert "keep it out of commits" in printed(box, "git status --short")
+    assert "hides" not in printed(box, "echo 2 > f; git commit -m two f")
+
+
+def test_the_hint_on_a_rebase_follows_its_list_of_steps(ws, box):
+    make_repo(ws, {"f": "x\n"})
+    assert "list unchanged" in printed(box, "EDITOR=true git rebase -i --root")
+    assert "list unchanged" not in printed(box, "git rebase HEAD && grep -i x f")
+
+
+def test_a_silent_curl_learns_of_the_private_loopback(confined):
+    need(shutil.which("curl"), "curl")
+    assert "--allow-host localhost:9" in outcome_of(confined("namespace"), "curl -s localhost:9")
 
 
 # === Commands ===
@@ -8006,7 +8132,8 @@ def test_a_filter_that_is_added_after_we_looked_runs_confined(ws, home, other_tm
 
     def add_filter(self):
         unfiltered = real(self)
-        git(ws, "config", "filter.late.smudge", shlex.join(["sh", str(ws.parent / "filter.sh")]))
+        if self.folder != str(ws):  # The new worktree, where the files are checked out.
+            git(ws, "config", "filter.late.smudge", shlex.join(["sh", str(ws.parent / "filter.sh")]))
         return unfiltered
 
     monkeypatch.setattr(codex.Git, "for_content", add_filter)
@@ -8023,6 +8150,28 @@ def test_a_filter_that_cannot_be_switched_off_stops_our_git_calls(ws, toolbox, t
     git(ws, "config", "filter.a=b.smudge", telltale.path)
     assert "cannot be switched off" in refused(toolbox(sandbox="off"), "open_workspace", path=".", mode="worktree")
     assert not telltale.ran()
+
+
+def test_a_filter_that_only_worktrees_include_does_not_run(ws, toolbox, telltale):
+    make_repo(ws, {"f": "1\n", ".gitattributes": "f filter=x\n"})
+    git(ws, "config", "-f", ".git/extra", "filter.x.smudge", telltale.path)
+    git(ws, "config", "includeIf.gitdir:**/worktrees/**.path", "extra")
+    root = open_in(toolbox(sandbox="off"), mode="worktree")["root"]
+    assert Path(root, "f").read_text() == "1\n" and not telltale.ran()
+    git(ws, "worktree", "add", "-q", "--detach", ws.parent / "plain")
+    assert telltale.ran()
+
+
+@pytest.mark.parametrize("event", ["post-checkout", "reference-transaction", "post-index-change"])
+def test_a_hook_that_the_configuration_defines_does_not_run(ws, new_git, toolbox, telltale, event):
+    make_repo(ws, {"f": "1\n"})
+    git(ws, "config", "hook.own.command", telltale.path)
+    git(ws, "config", "hook.own.event", event)
+    root = open_in(box := toolbox(sandbox="off"), mode="worktree")["root"]
+    ok(box, "open_workspace", path=root, close=True)
+    assert not telltale.ran()
+    git(ws, "worktree", "add", "-q", "--detach", ws.parent / "plain")
+    assert telltale.ran()
 
 
 def test_our_git_calls_run_no_filter_of_a_submodule(ws, toolbox, telltale):
@@ -8267,6 +8416,29 @@ def test_read_only_access_closes_no_worktree(ws, toolbox):
     assert Path(root, "f").exists()
 
 
+@pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])
+def test_a_change_that_git_was_told_to_overlook_keeps_a_worktree(ws, box, flag):
+    make_repo(ws, {"f": "1\n"})
+    root = Path(open_in(box, mode="worktree")["root"])
+    git(root, "update-index", flag, "f")
+    (root / "f").write_text("work\n")
+    assert " M f" in refused(box, "open_workspace", path=str(root), close=True)
+    (root / "f").write_text("1\n")
+    ok(box, "open_workspace", path=str(root), close=True)
+
+
+def test_a_commit_in_a_submodule_that_was_put_away_keeps_a_worktree(ws, box):
+    make_repo(ws, {})
+    add_submodule(ws, "module", {"f": "1\n"})
+    root = Path(open_in(box, mode="worktree")["root"])
+    git(root, "-c", "protocol.file.allow=always", "submodule", "update", "-q", "--init")
+    git(root / "module", "commit", "-qm", "work", "--allow-empty")
+    git(root, "checkout", "-qb", "topic")
+    git(root, "commit", "-qam", "bump")
+    git(root, "submodule", "deinit", "-q", "module")
+    assert "submodule module has commits" in refused(box, "open_workspace", path=str(root), close=True)
+
+
 def test_a_worktree_stays_while_its_submodule_holds_work(ws, box):
     make_repo(library := ws.with_name("library"), {"f": "1\n"})
     make_repo(ws, {})
@@ -8407,7 +8579,10 @@ def test_every_input_of_grep_works(ws, box):
     write_tree(ws, {**files, "wide": "café\n".encode("utf-16"), "old": "café\n".encode("latin-1")})
     write_tree(ws, {"long": "x" * 5000 + "pin" + "x" * 5000})
     rows = [
-        ({"pattern": "two"}, "a.py:6: two\nsrc/b.txt:1: two[0]"),
+        (
+            {"pattern": "two"},
+            "a.py:6: two\nsrc/b.txt:1: two[0]\n[Not searched, being binary: blob. Run grep -a as a command.]",
+        ),
         ({"pattern": "two", "include": "*.{py,rs}", "ignoreCase": True}, "a.py:2: Two (2)\na.py:6: two"),
         ({"pattern": "(?i)^two "}, "a.py:2: Two (2)"),
         ({"pattern": "(2", "literal": True}, "a.py:2: Two (2)"),
@@ -8426,6 +8601,18 @@ def test_every_input_of_grep_works(ws, box):
         assert ok(box, "grep", **arguments) == expected, arguments
     assert "set literal to true" in refused(box, "grep", pattern="(2")
     assert "not an existing folder" in refused(box, "grep", pattern="two", path="typo")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_grep_names_a_file_whose_characters_are_too_wide_for_it(ws, box, encoding):
+    plant(ws, {"wide": "a needle in it\n".encode(encoding)})
+    assert "unmarked UTF-16: wide. Give its encoding." in ok(box, "grep", pattern="needle")
+    assert ok(box, "grep", pattern="needle", encoding=encoding) == "wide:1: a needle in it"
+
+
+def test_a_heading_right_below_front_matter_is_in_the_outline(ws, box):
+    plant(ws, {"a.md": "---\nkey: 1\n---\nTitle\n=====\ntext\n"})
+    assert "Title" in ok(box, "read", path="a.md", outline=True)
 
 
 def test_grep_agrees_with_gnu_grep(ws, box):
@@ -8764,8 +8951,8 @@ def test_a_file_outside_the_workspace_is_refused_with_a_way_to_see_it(ws, toolbo
 def test_root_instructions_are_loaded_and_nested_ones_listed(ws, home, box):
     write_tree(home, {".codex/AGENTS.md": "Mine.\n"})
     write_tree(ws, {"AGENTS.md": "\ufeffOurs é.\r\n", ".gitignore": ".venv\n", "../AGENTS.md": "A parent's."})
-    nested = ["a/b/CLAUDE.MD", "a/AGENTS.md"]
-    write_tree(ws, {"CLAUDE.md": "Passed over."})
+    nested = ["a/b/CLAUDE.MD", "a/AGENTS.md", "a/build/AGENTS.md"]
+    write_tree(ws, {"CLAUDE.md": "Passed over.", "build/AGENTS.md": "A copy."})
     write_tree(ws, dict.fromkeys([*nested, ".venv/AGENTS.md", "node_modules/x/AGENTS.md", "a/NOT-AGENTS.md"], "Other."))
     facts, text = open_in(box), ok(box, "open_workspace", path=".")
     own = str(home / ".codex/AGENTS.md")
@@ -9026,6 +9213,25 @@ def test_neither_an_edit_nor_a_later_page_hides_another_programs_change(editor, 
         (ws / "f").write_text(f"{tool}\n{ABC}")
         ok(editor, tool, **arguments)
         assert f"+{tool}" in refused(editor, "apply_patch", patch=enveloped("*** Add File: f\n+new\n"))
+
+
+def test_nor_does_an_undo_a_first_page_or_a_deletion(box, ws):
+    def append():
+        with open(ws / "f", "a") as file:
+            file.write("mine\n")
+
+    plant(ws, {"f": SEVEN})
+    ok(box, "read", path="f")
+    ok(box, "edit", **replacing(("one", "1")))
+    append()
+    ok(box, "undo")
+    assert "+mine" in refused(box, "write", path="f", content="new\n")
+    append()
+    assert "+mine" in refused(box, "apply_patch", patch=enveloped("*** Delete File: f\n*** Add File: f\n+new\n"))
+    ok(box, "write", path="f", content="line\n" * 3000)
+    append()
+    ok(box, "read", path="f")
+    assert "+mine" in refused(box, "write", path="f", content="new\n")
 
 
 def test_each_client_is_held_to_what_it_saw_itself(editor, ws):
@@ -9634,6 +9840,9 @@ def test_each_vendors_overflow_is_recognised(error):
         (400, {"message": "Input tokens exceed the configured limit of 272000 tokens."}, 272_000),
         (400, {"message": "Input is too long for requested model."}, 0),
         (400, {"message": "invalid params, context window exceeds limit"}, 0),
+        (400, {"message": "You passed 900 input tokens. However, the model's context length is only 8192"}, 8192),
+        (400, {"message": "Input length (9000 tokens) exceeds the maximum allowed length (8186 tokens)"}, 8186),
+        (400, {"message": "max_tokens must be at least 1, got -512"}, 0),
         (500, {"message": "Context size has been exceeded."}, 0),
         (400, {"message": "Provider returned error", "metadata": {"raw": '{"error": "prompt is too long"}'}}, 0),
     ],
@@ -9646,6 +9855,12 @@ def test_an_overflow_is_known_in_any_wording_with_the_window_that_it_states(stat
 def test_a_rate_limit_is_no_overflow_although_it_speaks_of_tokens():
     error = codex.model_error({"error": {"message": "Request too large for tokens per min. Try again in 20ms."}}, 429)
     assert (error.code, error.details["retry"], error.details["wait_secs"]) == ("model", True, 0.02)
+
+
+def test_a_call_that_the_server_could_not_read_is_tried_again_and_a_blocked_request_is_not():
+    unread = {"message": "Failed to call a function.", "type": "invalid_request_error", "code": "tool_use_failed"}
+    assert codex.model_error({"error": unread}, 400).details["retry"]
+    assert codex.model_error({"error": {"message": "Request blocked by our usage policies"}}).code == "refusal"
 
 
 @pytest.mark.parametrize("raw", ["No credit.", '{"error": {"message": "No credit."}}', {"message": "No credit."}])
@@ -9851,6 +10066,18 @@ SERVER_REPLIES = {
         chat_chunks(chat_call("{", index=0, id="a"), chat_call("[1]", index=1, id="b"), chat_call("}", None, index=0)),
         ("done", "", [{}, None]),
     ),
+    "a call is announced and none comes": ("chat", chat_chunks({"content": "Now:"}), ("malformed", "Now:", [])),
+    "a block is announced and none comes": ("messages", messages_blocks(None, end="tool_use"), ("malformed", "", [])),
+    "the older function_call": (
+        "chat",
+        chat_chunks({"function_call": {"name": "read_file", "arguments": CALC_JSON}}, end="function_call"),
+        ("done", "", [CALC]),
+    ),
+    "OpenRouter, a malformed call as stop": (
+        "chat",
+        [{"choices": [{"finish_reason": "stop", "native_finish_reason": "MALFORMED_FUNCTION_CALL"}], **CHAT_USAGE}],
+        ("malformed", "", []),
+    ),
     "a reason and no [DONE]": ("chat", chat_chunks(chat_call(CALC_JSON))[:-1], ("done", "", [CALC])),
     "[DONE] and no reason": ("chat", chat_chunks(chat_call(CALC_JSON), end=None), ("done", "", [CALC])),
     "a reason and no message_stop": ("messages", messages_blocks(LLAMA_USE, CALC_JSON)[:-1], ("done", "", [CALC])),
@@ -9912,6 +10139,27 @@ def test_openrouters_reasoning_goes_back_in_whole_blocks():
     whole = [{**text, "text": "Let me.", "signature": "S"}, {**summary, "summary": "ab"}, *sealed]
     assert items[0]["reasoning_details"] == whole
     assert set(codex.WIRES["chat"].unbound(items)[0]) == {"role", "content", "tool_calls"}
+
+
+def test_reasoning_without_an_index_is_merged_up_to_each_signature():
+    pieces = [{"text": "a"}, {"text": "b", "signature": "S"}, {"text": "c"}, {"signature": "T"}]
+    items = assembled("chat", chat_chunks(*({"reasoning_details": [piece]} for piece in pieces), chat_call("{}"))).items
+    assert items[0]["reasoning_details"] == [{"text": "ab", "signature": "S"}, {"text": "c", "signature": "T"}]
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        'error: {"code": 500, "message": "Broke."}',
+        'event: error\ndata: {"code": 500, "message": "Broke."}',
+        "event: error\ndata: Broke.",
+        'data: {"object": "error", "code": 500, "message": "Broke."}',
+    ],
+)
+def test_a_failure_in_the_midst_of_a_stream_is_no_whole_reply(failure):
+    stream = f"{sse(chat_chunks({'content': 'Let me'})[0])}{failure}\n\n{sse('[DONE]')}".encode()
+    error = error_of(codex.WIRES["chat"].assemble, codex.server_events([stream]), len)
+    assert "Broke" in error.message and error.details["retry"]
 
 
 def test_cached_tokens_are_read_under_each_name():
@@ -10497,6 +10745,13 @@ READ_SCHEMA = [{"name": "read", "parameters": {"properties": {"path": {}, "offse
         '```tool_code\nprint(default_api.read(path="a"))\n```',
         '[tool] read {"path":"a"}',
         "Action: read\nAction Input: a",
+        '{"name": "bash", "arguments": {"command": "ls"}}',
+        '{"cmd": "pytest -q"}',
+        "<|channel|>commentary to=read <|message|>{}",
+        '[Tool call: read({"path": "a.py"})]',
+        "<write_to_file>\n<path>a</path>",
+        "<Read>\n<path>a</path>",
+        'read[ARGS]{"path": "a"}',
     ],
 )
 def test_a_call_written_as_text_is_found(text):
@@ -10512,11 +10767,26 @@ def test_a_call_written_as_text_is_found(text):
         'The package file says {"name": "read", "version": "1.0"}.',
         'The route is {"name": "home", "path": "/"}.',
         "```python\ndef read(path=None):\n    data = read(path)\n```",
+        "```jsx\n<Read />\n```",
+        '```python\nfile.read(path="a")\n```',
         "It prints <function read at 0x7f00>, a <function_table>.",
     ],
 )
 def test_prose_about_a_tool_is_no_call(text):
     assert not codex.has_call_as_text(text, READ_SCHEMA)
+
+
+def test_a_reply_that_is_only_thought_or_ends_in_a_patch_has_done_nothing():
+    def fault(text, tools=READ_SCHEMA):
+        return codex.reply_fault(codex.Reply([], text, [], "done", None), tools)
+
+    patching, patch = [{**READ_SCHEMA[0], "name": "apply_patch"}], f"```\n{chunked(B_TO_X)}```"
+    assert (fault("<think>Hm.</think>\n"), fault("<think>Hm.</think>Done.")) == ("empty", None)
+    assert (fault(patch, patching), fault(patch), fault(f"{patch}\nI applied it.", patching)) == (
+        "call as text",
+        None,
+        None,
+    )
 
 
 # === HTTP agent ===
@@ -10686,6 +10956,13 @@ def test_a_callers_own_tool_may_return_text_and_nothing_else_ends_the_run(model,
     model.will(use("greet"), use("mute"), "Done.")
     assert codex.open_session(box, tools=tools).run("Greet.")["reason"] == "done"
     assert model.heard("result") == ["Hello.", "The tool could not be executed."]
+
+
+def test_a_prompt_that_is_refused_does_not_spoil_the_next_turn(model, box):
+    model.will(Say("No.", end="refusal"), "Hello.")
+    with codex.open_session(box, interactive=True) as session:
+        assert [session.run(prompt)["reason"] for prompt in ("Forbidden.", "Hi.")] == ["refusal", "done"]
+    assert "Forbidden" not in json.dumps(model.requests[1])
 
 
 def test_the_agent_edits_with_flat_arguments_too(model, box, ws):
@@ -11667,6 +11944,14 @@ def test_a_repository_gains_no_trust_in_the_real_codex_and_its_instructions_load
         assert [body.count(f"{name} rule.") for name in ("Top", "Inner", "Own", "Home", "Unused")] == [1, 1, 1, 1, 0]
     assert real_codex.read_text() == config
     assert mode == "full_access" or not (home / "started").exists()
+
+
+def test_the_instructions_of_a_project_that_the_user_distrusts_load_too(ws, real_codex, model, box):
+    make_repo(ws, {"AGENTS.md": "Top rule."})
+    real_codex.write_text(f'{real_codex.read_text()}\n[projects."{ws}"]\ntrust_level = "untrusted"\n')
+    model.will("Done.")
+    run_agent(box, backend="codex")
+    assert json.dumps(model.requests[0]).count("Top rule.") == 1
 
 
 def test_the_servers_of_a_project_that_the_user_trusts_are_refused_unstarted(ws, home, real_codex, model, box):
