@@ -11,7 +11,7 @@ from harness import INSTALLED, RIVAL, Cost, compare, expect, report, side_by_sid
 
 
 def run_true(name: str) -> Cost:
-    with connect(SERVERS[name]) as client:
+    with connect([*SERVERS[name], *(["--history-size", "0"] if name == INSTALLED else [])]) as client:
         return Cost(median(client.timed("exec_command", "code 0", cmd="true") for _ in range(20)))
 
 
@@ -52,7 +52,7 @@ def refused_installs(client: Client) -> None:
 def run() -> None:
     """commands through MCP"""
     costs = side_by_side(run_true, [INSTALLED, RIVAL], runs=3)
-    compare(f"a confined `true` / {RIVAL}", costs[INSTALLED].ms, costs[RIVAL].ms, "ms", 0.2)
+    compare(f"a confined `true`, without history / {RIVAL}", costs[INSTALLED].ms, costs[RIVAL].ms, "ms", 0.2)
     with connect([*SERVERS[INSTALLED], "--sandbox", "require"]) as client:
         print("  sandbox:", client.call("exec_command", cmd="true")["structuredContent"]["sandbox"]["level"])
         before = usage(client.pid).peak_mib

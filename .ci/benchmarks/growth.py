@@ -57,7 +57,7 @@ def review(client: Client, size: int) -> float:
     make_repository()
     client.call("exec_command", cmd="true")
     write_files(source_tree(size, lines=6))
-    return client.timed("show_changes", "handler_5")
+    return client.timed("show_changes", f"Changed {size} files (+{size} -0)")
 
 
 def shell(client: Client, size: int) -> float:
