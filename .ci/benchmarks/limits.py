@@ -54,7 +54,7 @@ def past_tool_limits(client: Client) -> None:
         ("grep in a 2.5 GiB file", "32 MiB", "grep", {"pattern": "text", "path": "huge.txt"}),
         ("a binary patch that holds 1 GiB", "MiB", "apply_patch", {"patch": binary_bomb()}),
         ("a command of 1,200,000 characters", "120000", "exec_command", {"cmd": "true " * 240_000}),
-        ("a command in 1,000 wrappers", "wrappers", "exec_command", {"cmd": "env " * 1000 + "true"}),
+        ("a command in 1,000 wrappers", "32 levels", "exec_command", {"cmd": "env " * 1000 + "true"}),
         ("a path of 40,000 characters", "4096", "read", {"path": "a/" * 20_000}),
         ("a glob of 10,000 characters", "1000", "glob", {"pattern": "a*" * 5000}),
         ("a glob with 2^100 alternatives", "(?i)brace|alternatives", "glob", {"pattern": "{a,b}" * 100}),
