@@ -50,7 +50,7 @@ class MemoryTree(codex.Workspace):
 def patch(data: bytes) -> None:
     planner = codex.Planner(MemoryTree(toolbox().policy.roots[0], toolbox().policy), 0o644)
     codex.plan_patch(planner, codex.decode_saved(data))
-    codex.plan_diff(planner.finish(True))
+    codex.plan_diff(planner.finish())
 
 
 class BareGround:
