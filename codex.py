@@ -14029,6 +14029,17 @@ class Processes:
                     log(f"{NO_HOSTS} ({self.probed.reason}).")
             return self.probed
 
+    def warm_up(self) -> None:
+        """Find the level meanwhile, so that the first command need not. It will meet any failure for itself."""
+
+        def find() -> None:
+            with self.lock, suppress(Error, OSError):
+                if not self.closed:
+                    self.sandbox()
+
+        if not self.probed:
+            background(find)
+
     def find_level(self) -> Sandbox:
         if not can_launch():
             return Sandbox("none", adopts=WINDOWS, reason=f"codex.py has no kernel confinement on {sys.platform}")
@@ -19358,6 +19369,8 @@ class HttpAgent:
         if prompt.attachments:
             raise Error("unsupported", "Attachments need the codex backend.")
         turn = new_id("turn")
+        if any(tool.effect == "runs" for tool in self.box.tools):
+            self.box.processes.warm_up()
         with self.lock:
             self.turns.check_live()  # A stop that came since the session checked would miss the new Cancel.
             self.inbox, self.cancel = [prompt], Cancel()
