@@ -7855,12 +7855,12 @@ class Look:
         return self.seems_rebuilt(path, name) and not self.ignores.holds_tracked(path)
 
     def seems_rebuilt(self, path: str, name: str) -> bool:
-        if name in ALWAYS_REBUILT or re.fullmatch(SCRATCH_NAME, name):
+        if re.fullmatch(SCRATCH_NAME, name):
             return True
         if self.index.walks(path) and self.index.listing(path).versions:
             if self.at_work or not self.ignores.ignored(path, True):
                 return False  # Neither a command nor a stray mark takes a folder's files out of history.
-        if name in REBUILT_IF_IGNORED and self.ignores.ignored(path, True):
+        if name in ALWAYS_REBUILT or (name in REBUILT_IF_IGNORED and self.ignores.ignored(path, True)):
             return True
         return any(os.path.lexists(self.workspace.absolute(f"{path}/{mark}")) for mark in REBUILT_MARKS)
 
@@ -14167,7 +14167,7 @@ LOOPBACK_PORT = r"\b(localhost|127\.0\.0\.1)(?::| port |', port=)(\d{1,5})\b"
 GUARD_SIGNS = "(?i:read-only file system|(?:device or )?resource busy)"
 GIT_CONFIG_SIGNS = rf"(?m)^\w+: could not (?:write|lock) config file .{{0,500}}\.git/config: {GUARD_SIGNS}"
 GIT_HOOK_SIGNS = rf"\.git/(?:hooks|config)\b.{{0,200}}{GUARD_SIGNS}|{GUARD_SIGNS}.{{0,200}}\.git/(?:hooks|config)\b"
-GIT_DELETION_SIGNS = r"(?m)^(?: delete mode |\tdeleted: |[ D][ D] \S)"
+GIT_DELETION_SIGNS = r"(?m)^(?: delete mode |\tdeleted: |(?: D|D ) \S)"
 SIGNAL_SIGNS = r"(?m)^.{0,200}\bp?kill(?:all)?: .{0,100}Operation not permitted$"
 SOCKET_SIGNS = r"(?i)\.sock\b.{0,100}permission denied"
 CACHE_SIGNS = r"(?i)poetry|pre-commit|pipenv|\.cache\b|\.npm\b|offline"
@@ -14262,7 +14262,7 @@ class Hints:
 
     def of_hidden_paths(self) -> Iterator[str]:
         home = real_path(self.processes.settings.home) + os.sep
-        seems_deleted = self.shows(GIT_DELETION_SIGNS)
+        seems_deleted = "git " in self.text and self.shows(GIT_DELETION_SIGNS)
         searched = self.text + (self.output if self.failed or seems_deleted else "")
         hidden = [path for path in self.limits.hidden if self.concerns(path, home, searched) and os.path.lexists(path)]
         if hidden:

@@ -5056,9 +5056,10 @@ def test_undo_takes_an_id_by_the_name_that_results_give_it(ws, free, key):
 def test_what_git_tracks_is_saved_wherever_it_lies(ws, free):
     make_repo(ws, {"test/node_modules/i.js": "1\n", "app/pyvenv.cfg": "", "app/a.py": "1\n"})
     plant(ws, {"test/node_modules/i.js": "work\n", "app/a.py": "work\n"})
-    sh(free, "git checkout .")
-    ok(free, "undo")
-    assert {(ws / path).read_text() for path in ("test/node_modules/i.js", "app/a.py")} == {"work\n"}
+    for command in "git checkout .", "touch test/node_modules/other; git rm -qf test/node_modules/i.js":
+        sh(free, command)
+        ok(free, "undo")
+        assert {(ws / path).read_text() for path in ("test/node_modules/i.js", "app/a.py")} == {"work\n"}
 
 
 def test_undoing_a_change_of_mode_leaves_later_content(ws, free):
@@ -9746,6 +9747,17 @@ def test_a_runs_patch_and_undo_leave_out_what_the_user_saved_between_its_steps(w
     assert record["patch"].endswith("-1\n+one\n 2\n mine\n 4\n-5\n+five\n")
     undo(box, ws, record["backup_id"])
     assert (ws / "f").read_text() == "1\n2\nmine\n4\n5\n"
+
+
+def test_a_run_says_so_where_the_users_lines_cannot_be_left_out_of_its_patch(ws, model, box):
+    def user_saves(_):
+        (ws / "f").write_text((ws / "f").read_text().replace("2", "mine"))
+        return use("edit", path="f", oldText="5", newText="five")
+
+    plant(ws, {"f": "1\n2\n3\n4\n5\n"})
+    model.will(use("edit", path="f", oldText="1", newText="one"), user_saves, "Done.")
+    record = run_agent(box)
+    assert "+mine" in record["patch"] and "somebody else changed meanwhile in: f" in record["note"]
 
 
 def test_a_run_of_many_edits_is_undone_whole_or_says_what_is_missing(ws, model, box, monkeypatch):
