@@ -4341,6 +4341,7 @@ FILLER_WORDS = (
     "exactly previously defined etc follows with many several line point so on"
 )
 TELLING_WORDS = f"(?i){DOTS}|unchanged|unmodified|untouched|omitted|rest of|remain|existing|same"
+OPENS_BODY = r'(?::|""")\s*(?:#.*)?$'
 NUMBERED_LINE = r"(?=[ \d]{6}\t) *(\d+)\t|\s*(\d+)(?: ?[:|\u2192\u2502] ?|\t)"
 PAGE_NOTE = r"\[.*\b(?:offset=\d+|encoding to).*\]\s*$"
 Wording = Literal["sure", "likely", "possible", "unmarked", "plain"]
@@ -4401,7 +4402,7 @@ def wording_in(line: str, above: str = "") -> tuple[Wording, bool] | None:
         return wording_of(remark[0]), remark[1]
     if not is_unmarked_remark(line):
         return None
-    is_stub = line.strip() == "..." and (not above or above.rstrip().endswith((":", '"""')))  # Python's empty body.
+    is_stub = line.strip() == "..." and (not above or re.search(OPENS_BODY, above[:400]))  # Python's empty body.
     return "plain" if is_stub else "unmarked", True
 
 

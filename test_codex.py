@@ -2809,8 +2809,9 @@ def test_a_real_comment_may_take_the_place_of_code(editor, ws, new):
 def test_dots_alone_are_a_placeholder_except_as_a_body(editor, ws):
     before = f"import os\n{LONG_FUNCTION}main()\n"
     check_refusal(editor, ws, "write", {"path": "f", "content": "import os\n...\nmain()\n"}, before, "stands for code")
-    short = LONG_FUNCTION.replace(LONG_BODY, "    ...\n")
-    check_change(editor, ws, "write", {"path": "f", "content": short}, LONG_FUNCTION, short, "where 30 lines")
+    for before in LONG_FUNCTION, LONG_FUNCTION.replace(":\n", ":  # Abstract\n"):
+        short = before.replace(LONG_BODY, "    ...\n")
+        check_change(editor, ws, "write", {"path": "f", "content": short}, before, short, "where 30 lines")
 
 
 def test_a_lone_comment_in_the_place_of_much_code_gets_a_warning(editor, ws):
