@@ -4279,12 +4279,18 @@ class Text:
         return spellings
 
     @cached_property
+    def typography(self) -> set[str]:
+        """Those of the characters in FOLDS that the file has."""
+        return {chr(point) for point in FOLDS if point < 0xDC00 and to_bytes(chr(point)) in self.data}
+
+    @cached_property
     def is_latin1(self) -> bool:
         """Whether all that is outside ASCII is bytes that Latin-1 has letters and signs for, a few at a time.
 
         Whole words of them are another alphabet, such as Cyrillic in cp1251.
         """
-        return all(re.fullmatch("[\udca0-\udcff]{1,3}", run) for runs in self.spellings.values() for run in runs)
+        runs = chain.from_iterable(self.spellings.values())
+        return all(re.fullmatch("[\udca0-\udcff]+", run) and not re.search("[\udcc0-\udcff]{5}", run) for run in runs)
 
     @cached_property
     def seems_utf8(self) -> bool:
@@ -4341,12 +4347,12 @@ FILLER_WORDS = (
     "exactly previously defined etc follows with many several line point so on"
 )
 TELLING_WORDS = f"(?i){DOTS}|unchanged|unmodified|untouched|omitted|rest of|remain|existing|same"
-OPENS_BODY = r'(?::|""")\s*(?:#.*)?$'
+OPENS_BODY = r"(?::|[\"']{3})\s*(?:#.*)?$|^\s*#"
 NUMBERED_LINE = r"(?=[ \d]{6}\t) *(\d+)\t|\s*(\d+)(?: ?[:|\u2192\u2502] ?|\t)"
 PAGE_NOTE = r"\[.*\b(?:offset=\d+|encoding to).*\]\s*$"
 Wording = Literal["sure", "likely", "possible", "unmarked", "plain"]
 # How many lines of code must vanish for a remark to be refused: where it stands alone, and where new code comes too.
-LEAST_LOST_ALONE = {"sure": -sys.maxsize, "likely": 1, "possible": 3, "unmarked": 3}
+LEAST_LOST_ALONE = {"sure": -sys.maxsize, "likely": 1, "possible": 3, "unmarked": 10}
 LEAST_LOST_BESIDE_CODE = {"sure": 1, "likely": 12, "unmarked": 12}
 
 
@@ -4393,6 +4399,8 @@ def is_unmarked_remark(line: str) -> bool:
     opening, words, closing = parts.groups()
     if " " not in words:  # "<<< unchanged >>>", but not a name in a list or in quotes.
         return words.lower() in SAME_WORDS.split() and min(len(opening), len(closing)) > 2
+    if opening in ("", "- ", "* ") and not re.search("(?i)rest of|remaining|remainder", words):
+        return False  # A sentence of a document: "All other settings remain unchanged."
     return wording_of(f"{opening[-3:]} {words}".strip()) == "sure"
 
 
@@ -4758,15 +4766,24 @@ def indent_shift(text: Text, hunk: Hunk, rows: Sequence[int]) -> tuple[str, str]
     return (take, put) if all(line.startswith(take) for line in added) else None
 
 
-def forgiven_forms(quoted: str, actual: str) -> dict[int, str]:
-    """The odd spaces, quotes and dashes that a quote has for the file's plain ones, as a web page leaves them.
-
-    New text has them too.
-    """
+def forgiven_spaces(quoted: str, actual: str) -> dict[int, str]:
+    """The odd spaces that a quote has for the file's plain ones, as a web page leaves them. New text has them too."""
     if quoted.isascii():
         return {}
-    plain = {ord(char): FOLDS.get(ord(char), char) for char in set(quoted) - set(actual) if not char.isascii()}
-    return {point: char for point, char in plain.items() if char.isascii()}
+    return {ord(char): " " for char in set(quoted) - set(actual) if FOLDS.get(ord(char)) == " "}
+
+
+def forgiven_marks(text: Text, diff: Sequence[str]) -> dict[int, str]:
+    """The quotes and dashes that were curled on the way, and so are meant plain in the added lines too.
+
+    That is sure only if the removed lines have such a mark, the file has it nowhere, and no added line has it plain.
+    """
+    removed = "".join([line[1:] for line in diff if line[0] == "-"])
+    if removed.isascii():
+        return {}
+    added = "".join([line[1:] for line in diff if line[0] == "+"])
+    marks = {ord(char): FOLDS.get(ord(char), "") for char in set(removed) - text.typography}
+    return {point: plain for point, plain in marks.items() if plain in ("-", "'", '"') and plain not in added}
 
 
 def in_style(text: Text, line: str, forms: Mapping[int, str]) -> str:
@@ -4776,6 +4793,8 @@ def in_style(text: Text, line: str, forms: Mapping[int, str]) -> str:
 
 def rewrite(text: Text, hunk: Hunk, spot: Spot, forms: Mapping[int, str]) -> list[str]:
     """The lines for a spot."""
+    if spot.step >= FOLDED:
+        forms = {**forms, **forgiven_marks(text, hunk.lines)}
     rows: Sequence[int] = range(spot.start, spot.end)
     if spot.step == SPACED:
         rows = spaced_rows(text, hunk, spot.start) or rows
@@ -4801,11 +4820,11 @@ def rewrite(text: Text, hunk: Hunk, spot: Spot, forms: Mapping[int, str]) -> lis
     return out
 
 
-def forms_to_fold(text: Text, placed: Iterable[tuple[Spot, Hunk]]) -> dict[int, str]:
+def spaces_to_fold(text: Text, placed: Iterable[tuple[Spot, Hunk]]) -> dict[int, str]:
     forms = {}
     for spot, hunk in placed:
         if spot.step:
-            forms.update(forgiven_forms("".join(hunk.side("+")), "".join(text.lines(spot.start, spot.end))))
+            forms.update(forgiven_spaces("".join(hunk.side("+")), "".join(text.lines(spot.start, spot.end))))
     return forms
 
 
@@ -4848,7 +4867,7 @@ def apply_hunks(
     """
     out, done = bytearray(), 0
     mark, terminated = text.mark, text.terminated
-    forms = forms_to_fold(text, placed)
+    forms = spaces_to_fold(text, placed)
     as_given = not forms and (trusted or generated or needs_no_encoding(text, placed))
     for spot, hunk in sorted(placed, key=lambda pair: pair[0][:2]):
         text.rows.copy(out, done, spot.start)
@@ -4975,7 +4994,9 @@ MAX_CANDIDATES = 8
 BRANCH = (
     r"\W*(?:if|elif|elsif|else|for|foreach|while|do|try|except|catch|finally|with|switch|match|case|default|when)\b"
 )
-LEAVES_BLOCK = r"(?!\w+:\s*$)[\w@]"  # A label or a closing bracket stands at the margin and yet belongs to the block.
+# Much stands at the margin and yet belongs to a block: a label, `where`, a long string. So only these end one.
+DEFINES = r"(?:(?:pub\S*|export|default|async|static|private|public|protected) )*(?:def|class|fn|func|function|fun)\b"
+CLOSES = r"\}[;,]?|end"
 
 
 class Anchoring(NamedTuple):
@@ -5056,13 +5077,13 @@ def touched_points(hunk: Hunk, spot: Spot) -> set[int]:
 def block_below(text: Text, row: int) -> range:
     """The lines that a function, a class or the like at this row encloses, going by indentation. Else none."""
     (head,) = text.lines(row, row + 1)
-    if re.match(BRANCH, head):  # What follows a branch goes on with the same work.
+    if re.match(BRANCH, head) or head.lstrip().startswith("@"):  # What follows these goes on with the same work.
         return range(0)
     is_open = False
     for at, key in text.filled(row + 1, 1):
         if len(indentation(text.lines(at, at + 1)[0])) > len(indentation(head)):
             is_open = True
-        elif re.match(LEAVES_BLOCK, key):
+        elif re.match(DEFINES, key) or re.fullmatch(CLOSES, key) or not (is_open or key[0] in "{)"):
             return range(row + 1, at) if is_open else range(0)
     return range(row + 1, text.size)
 
@@ -5423,7 +5444,7 @@ class Placer:
         new = bare_lines(hunk.side("-"))
         if spot.step > TRAILING:
             old = text.lines(spot.start, spot.end)
-            new = bare_lines(rewrite(text, hunk, spot, forms_to_fold(text, [(spot, hunk)])))
+            new = bare_lines(rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
         # An old side that lies within the new one matches for ever, so look for the new side around it.
         one_sided = hunk.start != spot.start or "+" in (hunk.lines[0][0], hunk.lines[-1][0])
         if len(new) > len(old) and one_sided and not self.trusted:
@@ -5735,20 +5756,29 @@ def ends_there(added: str, rest: str) -> bool:
 
 
 def is_cut_number(text: Text, at: int) -> bool:
+    """Whether a place lies between two digits, or at a point that has digits on both sides."""
     before, after = text.data[max(at - 2, 0) : at], text.data[at : at + 2]
     return bool(re.search(rb"\d\0\.?\d|\d\.\0\d", b"\0".join((before.replace(b"\0", b" "), after))))
 
 
-def changed_edges(start: int, end: int, old: str, new: str) -> Iterator[int]:
-    """The ends of a match at which an edit changes the outermost word."""
+def spoils_number(text: Text, at: int, edge: str) -> bool:
+    """Whether that cut would change a number by surprise. `edge` is the word of the quote that meets it."""
+    if text.data[at : at + 1] != b".":
+        return not (edge.endswith(".") or edge.startswith("."))  # "3." means all of 3.1 and 3.2.
+    # Not 30 in 30.0, nor the name in vec3.0.
+    return bool(re.fullmatch(r"[\d.]*\d", edge) and re.match(rb"\.\d*[1-9]", text.data[at : at + 40]))
+
+
+def changed_edges(start: int, end: int, old: str, new: str) -> Iterator[tuple[int, str]]:
+    """The ends of a match at which an edit changes the outermost word, each with that word of the quote."""
 
     def first_word(side: str) -> str:
         return re.split(r"[^\w.]", side[:100])[0]
 
     if start and first_word(old) != first_word(new):
-        yield start
+        yield start, first_word(old)
     if first_word(old[:-101:-1]) != first_word(new[:-101:-1]) or new.startswith(old):
-        yield end
+        yield end, first_word(old[:-101:-1])[::-1]
 
 
 def word_at(text: Text, at: int) -> str:
@@ -5759,10 +5789,11 @@ def word_at(text: Text, at: int) -> str:
 
 def cut_warning(text: Text, start: int, end: int, old: str, new: str) -> str:
     """A quote can end within a word or a number, as "x = 1" is in "max = 1" and "x = 15". The second is refused."""
-    for at in changed_edges(start, end, old, new):
+    for at, edge in changed_edges(start, end, old, new):
         fact = f"its oldText ends or starts inside {word_at(text, at)!r}"
         cuts_number = is_cut_number(text, at)
-        if cuts_number and old.strip("0123456789."):  # Digits alone may well mean a part: the year of 20240101.
+        # Digits alone may well mean a part: the year of 20240101.
+        if cuts_number and old.strip("0123456789.") and spoils_number(text, at, edge):
             raise Error("no_match", f"{fact}, on line {text.line_at(start) + 1}. Quote the whole number.")
         if cuts_number or (len(old.split()) > 1 and re.fullmatch(rb"\w\w", text.data[at - 1 : at + 1])):
             return f"warning: {fact}"
@@ -5772,7 +5803,9 @@ def cut_warning(text: Text, start: int, end: int, old: str, new: str) -> str:
 def restyle(text: Text, start: int, end: int, pieces: list[str], cr: str) -> bytes:
     """A span with a diff of its quote applied. What is shared keeps the file's quotes and line ends."""
     actual = to_text(text.data[start:end])
-    forms = forgiven_forms("".join(piece for piece in pieces if piece[0] != "+"), actual)
+    forms = forgiven_spaces("".join(piece for piece in pieces if piece[0] != "+"), actual) | forgiven_marks(
+        text, pieces
+    )
     found, out = iter(re.findall(r"(?s)\r\n|.", actual) if "\r" in actual else actual), []
     for piece in pieces:
         if piece[0] == "+":
@@ -5846,7 +5879,7 @@ def swap_lines(text: Text, edit: Replacement, times: int, detailed: bool) -> Ite
         raise ambiguity(starts_of(spots), REPLACE_ADVICE, len(spots))
     for spot in spots:
         placer.check(hunk, spot)
-        lines = "".join(line + "\n" for line in rewrite(text, hunk, spot, forms_to_fold(text, [(spot, hunk)])))
+        lines = "".join(line + "\n" for line in rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
         if spot.end == text.size and not text.terminated:
             lines = lines.removesuffix(text.cr + "\n")
         note = "; ".join(leniencies(hunk, spot))
@@ -6300,7 +6333,11 @@ class Planner:
             text, content = Text(was.data), to_text(blob.data)
             self.check_rewrite(path, text, content)
             self.replaced.add(path)
-            if text.stray_line and not text.spellings.keys().isdisjoint(re.findall(NOT_ASCII, content)):
+            if (
+                text.stray_line
+                and not text.is_latin1
+                and not text.spellings.keys().isdisjoint(re.findall(NOT_ASCII, content))
+            ):
                 blob = blob._replace(data=to_bytes(text.native(content)))  # It repeats bytes as `read` showed them.
         self.land(edit, path, blob)
 
@@ -11028,6 +11065,7 @@ CARRIERS = """
     sudo doas su busybox toybox coreutils watch flock ionice taskset chrt chroot unshare nsenter setpriv script parallel
     gdb lldb valgrind strace ltrace perf hyperfine xvfb-run ccache
 """
+RUNNER_SWITCHES = "-q -v -y --quiet --verbose --yes --frozen --locked --offline --no-sync --no-install --no-project"
 RUNNERS = r"(?:uv|poetry|pipenv|pdm|hatch|conda|mamba|micromamba|pixi) run|(?:bundle|npm|pnpm|yarn|pyenv) exec|npx"
 DEVICES = r"/dev/(?:null|zero|full|u?random|tty|std(?:in|out|err)|fd/[0-9]+)"
 GIT_FOLDER = r"(?i)(?:^|/)\.git(?:/|$)"
@@ -11443,27 +11481,35 @@ def host_lacks(hosts: Sequence[str], can_open: bool) -> list[Lack]:
     return [Lack("host", f"Policy violation: Host {host} {advice} {host}.", host) for host in hosts]
 
 
-def words_in(args: Iterable[str]) -> list[str]:
-    """Any of them may be a program, where an argument is a script."""
-    return [word for arg in args for word in re.findall(r"[^\s;&|()<>`'\"\\$={}]+", arg) if word[0] != "-"]
+def command_words(args: Iterable[str]) -> list[str]:
+    """The first word of each command in some arguments, any of which may be a script."""
+    commands = (command for arg in args for command in re.split(r"[;&|(){}`\n]", re.sub(r"['\"\\]", "", arg)))
+    names = ((word for word in command.split() if not is_lead_in(word)) for command in commands)
+    return list(filter(None, (next(words, "") for words in names)))
+
+
+def is_lead_in(word: str) -> bool:
+    return word in WRAPPERS or bool(re.fullmatch(rf"-.*|{SHELL_NAME}=.*|[\d.]+|!|if|then|else|do|while|eval", word))
 
 
 def runner_targets(args: list[str]) -> list[str]:
     """What follows `uv run` or the like. Its options are not known, so the word after one may be a value or not."""
     for at, arg in enumerate(args):
         if program_name(arg) in (*SHELLS, *WRAPPERS, *CARRIERS.split()):
-            return words_in(args)
-        follows_option = at and re.fullmatch("-[^=]*[^=-]", args[at - 1])
+            break
+        follows_option = (
+            at and re.fullmatch("-[^=]*[^=-]", args[at - 1]) and args[at - 1] not in RUNNER_SWITCHES.split()
+        )
         if not (arg.startswith("-") or follows_option):
-            return words_in(args[: at + 1])
-    return words_in(args)
+            return command_words(args[: at + 1])
+    return command_words(args)
 
 
 def carried_names(args: Sequence[Arg]) -> list[str]:
     """The arguments that a program such as `sudo` or `uv run` may start."""
     name, *texts = [program_name(args[0].text), *(arg.text for arg in args[1:])]
     if name in CARRIERS.split():
-        return words_in(texts)
+        return command_words(texts)
     if re.fullmatch(RUNNERS, name):
         return runner_targets(texts)
     verb = next((at for at, text in enumerate(texts) if re.fullmatch(RUNNERS, f"{name} {text}")), None)
@@ -15067,7 +15113,8 @@ def unwatched_changes(git: Git) -> Iterator[str]:
     for _, blob_id, name in tracked_entries(git) if unwatched else ():
         path = os.path.join(git.folder, name)
         if name in unwatched and os.path.isfile(path) and not os.path.islink(path):
-            if not blob_matches(blob_id, read_small(path, limit=MAX_FILE_BYTES)):
+            data = read_small(path, limit=MAX_FILE_BYTES)
+            if not (blob_matches(blob_id, data) or blob_matches(blob_id, data.replace(b"\r\n", b"\n"))):
                 yield f" M {quote_name(name)}"
 
 
@@ -18020,7 +18067,7 @@ def model_error(body: Any, status: int = 200) -> Error:
     if complaint == "overflow" or status == 413:
         advice = "use a model with a larger context (--model), or lower --max-tokens"
         return Error("overflow", f"{said}; {advice}.", **facts)
-    if complaint == "policy":
+    if complaint == "policy" and status not in (502, 503, 504):  # There it is the policy's own service that is down.
         return Error("refusal", f"{said}; the provider's policy blocks this request.", **facts)
     wait_secs = stated_delay(f"{dumps(field(error, 'details', list))} {text}")
     passing = status in (200, 408, 409, 429) and (wait_secs is not None or not re.search(LASTING, kind))
@@ -19244,7 +19291,10 @@ CALLS_AS_TEXT = (
     r"<TOOL>\s*<INPUT>",
     r"\{\s*[\"']TOOL[\"']\s*:\s*\{\s*[\"']INPUT[\"']",  # The name as a key.
     r"^[ \[]{0,8}(?:print\()?(?:(?:\w*api|functions|tools?)\.)?TOOL\(\s*(?:INPUT\s*=|\{)",  # As Python.
-    r"\A(?:```\w*\s)?\{\s*\"(?:cmd|patch)\"\s*:",  # The arguments alone.
+    r"\A(?:```\w*\s)?\{\s*\"(?:cmd|patch)\"\s*:\s*\"",  # The arguments alone.
+    # Models call the tools that they were trained with, whatever they are offered.
+    r"\"name\"\s*:\s*\"(?:bash|shell|run_command|edit_file)\"\s*,\s*\"(?:arguments|parameters|input)\"\s*:",
+    r"^<(?:execute_bash|execute_command|write_to_file|replace_in_file)>",
     r"^(?:\[tool\] )?TOOL:?\s*\{\s*\"INPUT\"",  # As in our digest.
     r"^Action: *TOOL\s+Action Input:",
 )
@@ -19252,14 +19302,12 @@ NAME_IN_JSON = r"[\"'](?:\w*name|tool|function|action|call|type)[\"']\s*:\s*[\"'
 ARGUMENTS_IN_JSON = r"[\"'](?:\w*(?:arguments|args|parameters|params|input)|INPUT)[\"']\s*:"
 PATCH_AS_TEXT = r"(?m)^\*\*\* End Patch\s*(?:```)?\Z"
 THOUGHTS = r"(?s)\A\s*<think>.*?</think>"  # Left in the text by a server that has no parser for them.
-# Models call the tools that they were trained with, whatever they are offered.
-FOREIGN_TOOL_NAMES = "bash shell execute_bash execute_command run_command edit_file write_to_file replace_in_file"
 QUOTED = r"(?<!`)`[^`\n]{1,400}`(?!`)"
 
 
 def has_call_as_text(text: str, tools: Sequence[Json]) -> bool:
     """What a sentence quotes in backticks is talk about a call."""
-    names = [*(tool["name"] for tool in tools), *MASIX_TOOL_NAMES, *FOREIGN_TOOL_NAMES.split()]
+    names = [*(tool["name"] for tool in tools), *MASIX_TOOL_NAMES]
     inputs = {"path", *(name for tool in tools for name in tool["parameters"]["properties"])}
     choices = {"TOOL": names, "INPUT": sorted(inputs)}
     text = text.strip()

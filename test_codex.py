@@ -2797,6 +2797,7 @@ def test_a_placeholder_is_refused_by_every_way_of_writing(editor, ws, remark):
         "...",
         'print("rest of the file unchanged")',
         "unchanged,",
+        "All other settings remain unchanged.",
         "return existing",
     ],
 )
@@ -3049,6 +3050,28 @@ def test_a_hunk_is_refused_alike_in_every_format(editor, ws, row):
             search_block("f(\u201ca\u201d) \u2013l\n", "g(\u201cb\u201d) \u2013x\n"),
             'g("b") -x\n',
             "typographic",
+        ),
+        "curly-in-context-alone": (
+            "// it's\na\n",
+            chunked(" // it\u2019s\n-a\n+It\u2019s\n"),
+            "// it's\nIt\u2019s\n",
+            "typographic",
+        ),
+        "curly-beside-plain": (
+            "['a']\n",
+            chunked("-[\u2018a\u2019]\n+['a', '\u2019']\n"),
+            "['a', '\u2019']\n",
+            "typographic",
+        ),
+        "a-long-string-within-the-anchors-block": (
+            'def q():\n    s = """\nSELECT a\n"""\n    n = 1\n',
+            chunked("@@ def q():\n-    n = 1\n+    n = 2\n"),
+            'def q():\n    s = """\nSELECT a\n"""\n    n = 2\n',
+        ),
+        "anchor-is-a-decorator": (
+            "@route(\n    1,\n)\ndef f():\n    n = 1\n",
+            chunked("@@ @route(\n-    n = 1\n+    n = 2\n"),
+            "@route(\n    1,\n)\ndef f():\n    n = 2\n",
         ),
         "underlined-heading": ("T\n=======\nb\n", search_block("T\n=======\nb\n", "x\n"), "x\n"),
         "heading-alone": ("T\n=======\nb\n", search_block("T\n=======\n", "U\n=======\n"), "U\n=======\nb\n"),
@@ -3375,8 +3398,17 @@ def test_an_edit_does_not_cut_a_number(editor, ws, before, old, new):
     check_refusal(editor, ws, "edit", replacing((old, new)), before, "Quote the whole number")
 
 
-def test_digits_alone_may_mean_part_of_a_number(editor, ws):
-    check_change(editor, ws, "edit", replacing(("2023", "2024")), "20230101\n", "20240101\n", "inside '20230101'")
+@pytest.mark.parametrize(
+    "before, old, new",
+    [
+        ("20230101", "2023", "2024"),
+        ("## 3.1", "## 3.", "## 4."),
+        ("vec3.1", "vec3", "pos"),
+        ("t = 30.0", "t = 30", "t = 60"),
+    ],
+)
+def test_a_quote_that_may_mean_part_of_a_number_gets_a_warning(editor, ws, before, old, new):
+    check_change(editor, ws, "edit", replacing((old, new)), before, before.replace(old, new), "inside")
 
 
 def test_a_file_that_is_added_anew_keeps_the_bytes_that_read_showed(editor, ws):
@@ -6036,6 +6068,11 @@ def test_nobody_is_asked_for_what_a_grant_cannot_give(ws, confined, unlisted):
     assert sorted(read_tree(ws)) == ["secret"]
 
 
+@pytest.mark.parametrize("command", ["uv run --frozen git rm f", "npx -y prettier src/rm", "uv run bash -c 'git rm f'"])
+def test_a_denied_name_is_only_an_argument_of_what_a_runner_starts(command):
+    assert cli("exec", "--deny", "rm", "--check", "--", command).returncode == 0
+
+
 def test_hosts_are_asked_for_and_reach_the_proxy_of_that_command_alone(confined, site, monkeypatch):
     person, server = Person("no", "once", "session"), site()
     box = confined("namespace", ask=person, allow_host="named.invalid")
@@ -8425,7 +8462,7 @@ def test_a_change_that_git_was_told_to_overlook_keeps_a_worktree(ws, box, flag):
     git(root, "update-index", flag, "f")
     (root / "f").write_text("work\n")
     assert " M f" in refused(box, "open_workspace", path=str(root), close=True)
-    (root / "f").write_text("1\n")
+    (root / "f").write_bytes(b"1\r\n")  # As git checks it out for Windows.
     ok(box, "open_workspace", path=str(root), close=True)
 
 
@@ -9874,6 +9911,7 @@ def test_a_call_that_the_server_could_not_read_is_tried_again_and_a_blocked_requ
     unread = {"message": "Failed to call a function.", "type": "invalid_request_error", "code": "tool_use_failed"}
     assert codex.model_error({"error": unread}, 400).details["retry"]
     assert codex.model_error({"error": {"message": "Request blocked by our usage policies"}}).code == "refusal"
+    assert codex.model_error({"error": {"message": "The safety policy service is down."}}, 503).details["retry"]
 
 
 @pytest.mark.parametrize("raw", ["No credit.", '{"error": {"message": "No credit."}}', {"message": "No credit."}])
@@ -10781,6 +10819,8 @@ def test_a_call_written_as_text_is_found(text):
         'The route is {"name": "home", "path": "/"}.',
         "```python\ndef read(path=None):\n    data = read(path)\n```",
         "```jsx\n<Read />\n```",
+        '{"label": "build", "type": "shell", "path": "make"}',
+        '{"patch": 3, "minor": 1}',
         '```python\nfile.read(path="a")\n```',
         "It prints <function read at 0x7f00>, a <function_table>.",
     ],
