@@ -16820,6 +16820,10 @@ class Call(NamedTuple):
         return self.box.commands.prepare(workspace, order, self.user, self.cancel)
 
 
+# The `workspace` of the session whose tool this thread is running. What that does through any toolbox is the session's.
+ACTING = threading.local()
+
+
 def as_result(name: str, returned: object) -> Result:
     """What a caller's own function gave back."""
     if isinstance(returned, str):
@@ -16885,7 +16889,10 @@ class Toolbox:
                 raise Error("not_found", f"Unknown workspaceId: {shorten(workspace_id)}. Call open_workspace first.")
             with suppress(OSError):
                 os.utime(os.path.join(self.policy.state_dir, "workspaces", workspace_id))
-        return recover(admit(self.policy, path))
+        workspace = admit(self.policy, path)
+        if (sessions := getattr(ACTING, "workspace", None)) and sessions.root == workspace.root:
+            workspace.author = sessions.author
+        return recover(workspace)
 
     def call(
         self,
@@ -18545,6 +18552,7 @@ MIN_WORK_BYTES = 3000  # Room for the latest work, even if the prompts fill the 
 DIGEST_LINE_CHARS = 1000
 SHORT_LINE_CHARS = 200
 MIN_REPLY_TOKENS = 256
+CALL_ID_FIELDS = ("call_id", "tool_call_id", "tool_use_id", "id")
 
 
 class Passage(NamedTuple):
@@ -18592,6 +18600,22 @@ def digest_lines(passage: Passage, limit: int) -> Iterator[DigestLine]:
         yield DigestLine("tool", f"{call.name} {shorten(dumps(call.arguments), SHORT_LINE_CHARS)}{outcome}")
 
 
+def format_1_lines(history: Sequence[Json]) -> Iterator[DigestLine]:
+    """A conversation that version 0.1.0 stored in any API's form, whole, and bound to no API and no tools."""
+    calls: dict[str, str] = {}
+    for message in history:
+        role = field(message, "role", str)
+        if role in ("user", "assistant") and (text := content_text(message)):
+            yield DigestLine("user" if role == "user" else "you", text)
+        for part in message, *objects(message, "tool_calls"), *objects(message, "content"):
+            call = field(part, "function", dict) or part
+            key = next(filter(None, (field(part, name, str) for name in CALL_ID_FIELDS)), "")
+            if call.get("name"):
+                calls[key] = f"{call['name']} {field(call, 'arguments', str) or dumps(call.get('input'))}"
+            elif key in calls:
+                yield DigestLine("tool", f"{calls.pop(key)} gave: {field(part, 'output', str) or content_text(part)}")
+
+
 def trim_digest(digest: Sequence[DigestLine], prompt_room: int, work_room: int) -> list[DigestLine]:
     """The task and the latest prompt stay whole. Other prompts share their room, and of the work the newest stays."""
     prompts = [at for at, line in enumerate(digest) if line.who == "user"]
@@ -18624,8 +18648,12 @@ class Conversation:
         return {"digest": self.digest, "passages": self.passages}
 
     def restore(self, record: Json) -> None:
-        """Format 1 has a digest of the whole conversation, and no passages."""
+        """Format 1 has a `history` in place of passages."""
         self.digest = [DigestLine(*line) for line in field(record, "digest", list)]
+        if whole := list(format_1_lines(objects(record, "history"))):
+            said = "\n".join(line.what for line in whole if line.who == "user")
+            left_out = [line for line in self.digest if line.who == "user" and line.what not in said]
+            self.digest = [*left_out, *whole]  # A history that was shortened lacks the oldest prompts.
         for kind, text, items, results, correction, size in field(record, "passages", list):
             results = [CallResult(ToolCall(*call), *rest) for call, *rest in results]
             self.passages.append(Passage(kind, text, items, results, correction, size))
@@ -19080,7 +19108,7 @@ class ModelClient:
         if record.get("moved") and record.get("model") == self.prompt.model:
             self.move_to_responses()
         self.conversation.restore(record)
-        if "passages" not in record or any(record.get(key) != value for key, value in self.binding().items()):
+        if "passages" in record and any(record.get(key) != value for key, value in self.binding().items()):
             self.restart()
 
     @property
@@ -21322,6 +21350,21 @@ def showing_hosts(tool: Tool) -> Tool:
     return tool._replace(params=tuple(p._replace(expert=False) if p is HOSTS else p for p in tool.params))
 
 
+def watched(tool: Tool, workspace: Workspace) -> Tool:
+    """A caller's own function may change files by any means. It counts as a command of the session, so they are its."""
+
+    def run(call: Call) -> Result:
+        watch = Watch(call.timeline(workspace), workspace, tool.name, call.cancel)
+        ACTING.workspace = workspace
+        try:
+            return tool.run(call)
+        finally:
+            ACTING.workspace = None
+            watch.look(call.box.history.closing, last=True)
+
+    return tool if tool.effect in ("none", "reads") else tool._replace(run=run)
+
+
 def session_tools(seat: Seat, tools: Sequence[Tool | str] | None) -> list[Tool]:
     def ask_user(call: Call) -> Result:
         seat.turns.ask([{"id": "question", "question": call.args["question"]}])
@@ -21334,6 +21377,8 @@ def session_tools(seat: Seat, tools: Sequence[Tool | str] | None) -> list[Tool]:
         known = {name: showing_hosts(tool) for name, tool in known.items()}
     if tools is None:
         tools = AGENT_TOOL_NAMES if seat.provider == "http" else ()
+    if seat.provider == "http":  # A turn of Codex is watched as a whole.
+        tools = [watched(tool, seat.workspace) if isinstance(tool, Tool) else tool for tool in tools]
     chosen = [known.get(tool) if isinstance(tool, str) else tool for tool in tools]
     if not all(tool and re.fullmatch(r"(?!mcp__)[a-zA-Z0-9_-]{1,64}", tool.name) for tool in chosen):
         names = ", ".join(known)

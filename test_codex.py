@@ -9845,6 +9845,19 @@ def test_a_session_of_the_first_release_resumes_with_all_that_it_changed(ws, bac
     assert read_tree(ws) == {**before, **planted(ws, {"more": ""})}
 
 
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_a_conversation_of_the_first_release_resumes_whole(ws, model, toolbox, api):
+    plant(ws, {"f": "".join(f"row-{number}.\n" for number in range(400))})
+    answer = f"{'before ' * 300}MIDDLE{' after' * 300}"
+    model.will(use("read", path="f"), answer, "Again.")
+    first = json.loads(released("run", "-r", ".", "--api", api, "-i", "The task."))
+    box = toolbox(api=api)
+    codex.open_session(box, resume=first["session_id"]).stop()  # Opening it stores it in today's format.
+    codex.open_session(box, resume=first["session_id"]).run("Next.")
+    sent = json.dumps(model.requests[-1])
+    assert [sent.count(part) for part in ("The task.", "row-200.", answer, "Next.")] == [1, 1, 1, 1]
+
+
 # === Model errors ===
 
 
@@ -11011,6 +11024,20 @@ def test_a_callers_own_tool_may_return_text_and_nothing_else_ends_the_run(model,
     assert model.heard("result") == ["Hello.", "The tool could not be executed."]
 
 
+def test_what_a_callers_own_tool_changes_is_the_runs_and_is_undone_with_it(ws, model, box):
+    def generate(_):
+        (ws / "direct").write_text("1\n")
+        return box.call("write", {"path": "by-toolbox", "content": "2\n"})
+
+    before = plant(ws, {"mine": "0\n"})
+    model.will(use("generate"), "Done.")
+    tools = [codex.Tool("generate", "Generate.", (), generate)]
+    record = codex.open_session(box, mode="workspace_write", tools=tools).run("Generate.")
+    assert record["files_changed"] == ["by-toolbox", "direct"]
+    undo(box, ws, record["backup_id"])
+    assert read_tree(ws) == before
+
+
 def test_a_prompt_that_is_refused_does_not_spoil_the_next_turn(model, box):
     model.will(Say("No.", end="refusal"), "Hello.")
     with codex.open_session(box, interactive=True) as session:
@@ -11034,8 +11061,16 @@ def test_a_model_that_copies_our_filler_has_not_finished(model, box):
 
 def test_a_transcript_of_format_1_resumes(ws, model, box):
     session_id = "session_" + "a" * 24
-    history = [{"role": "user", "content": "Fix add."}, {"role": "assistant", "content": "Fixed it."}]
-    digest = [["user", "Fix add."], ["tool", 'read {"path":"calc.py"} gave: return a - b'], ["you", "Fixed it."]]
+    call = {"id": "c", "type": "function", "function": {"name": "read", "arguments": '{"path":"calc.py"}'}}
+    history = [{"role": "user", "content": "Fix add."}, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    history += [{"role": "tool", "tool_call_id": "c", "content": "return a - b"}]
+    history += [{"role": "assistant", "content": "Fixed it."}]
+    digest = [
+        ["user", "An older rule."],
+        ["user", "Fix add."],
+        ["tool", 'read {"path":"calc.py"} gave: return a - b'],
+        ["you", "Fixed it."],
+    ]
     record = {"format": 1, "backend": "http", "root": str(ws), "mode": "read_only", "mark": None, "api": "chat"}
     record.update(model="mock-model", system="Be brief.", history=history, digest=digest, tools=[])
     write_tree(box.policy.state_dir, {f"sessions/{session_id}": json.dumps(record) + "\n"})
