@@ -5624,6 +5624,7 @@ class BlockRun:
 # Pure. "This text for that", as the edit tool gives it. A quote may be part of a line, and is held to the same checks
 # as a hunk all the same.
 
+MAX_OCCURRENCES = 1_000_000  # Of one quote. Each is checked by itself, and takes some hundred bytes.
 REPLACE_ADVICE = "Add surrounding text to pick one, or set replaceAll."
 # Lines that may well stand further left than the one above them.
 BLOCK_END = r"\s*(?:[)\]}]|</|#|(?:else|elif|elsif|except|catch|finally|case|default|when|end\w*|fi|done|esac)\b)"
@@ -5663,7 +5664,10 @@ def occurrences(text: Text, old: str) -> tuple[list[tuple[int, int]], str]:
     """The spans that hold a quote, and the leniency that it took. If there is one, also a second that overlaps it."""
     for folded in (False,) if old.isascii() and text.data.isascii() else (False, True):
         pattern = re.compile(quote_pattern(text, old, folded))
-        spans = [match.span() for match in pattern.finditer(text.data, text.top)]
+        spans = [match.span() for match in islice(pattern.finditer(text.data, text.top), MAX_OCCURRENCES + 1)]
+        if len(spans) > MAX_OCCURRENCES:
+            advice = "Quote more to pick one. To replace them all, run a command such as sed."
+            raise Error("too_large", f"its oldText is in the file over {MAX_OCCURRENCES:,} times. {advice}")
         if text.stray_line:
             spans = [span for span in spans if is_whole(text, *span)]
         if len(spans) == 1:  # "aa" is in "aaa" twice.
@@ -5769,16 +5773,16 @@ def spoils_number(text: Text, at: int, edge: str) -> bool:
     return bool(re.fullmatch(r"[\d.]*\d", edge) and re.match(rb"\.\d*[1-9]", text.data[at : at + 40]))
 
 
-def changed_edges(start: int, end: int, old: str, new: str) -> Iterator[tuple[int, str]]:
-    """The ends of a match at which an edit changes the outermost word, each with that word of the quote."""
+def changed_edges(old: str, new: str) -> Iterator[tuple[int, str]]:
+    """The ends of a quote at which an edit changes the outermost word, with that word. 0 is the start, 1 the end."""
 
     def first_word(side: str) -> str:
         return re.split(r"[^\w.]", side[:100])[0]
 
-    if start and first_word(old) != first_word(new):
-        yield start, first_word(old)
+    if first_word(old) != first_word(new):
+        yield 0, first_word(old)
     if first_word(old[:-101:-1]) != first_word(new[:-101:-1]) or new.startswith(old):
-        yield end, first_word(old[:-101:-1])[::-1]
+        yield 1, first_word(old[:-101:-1])[::-1]
 
 
 def word_at(text: Text, at: int) -> str:
@@ -5787,25 +5791,25 @@ def word_at(text: Text, at: int) -> str:
     return (left[-1] + right[0]).decode().strip(".")
 
 
-def cut_warning(text: Text, start: int, end: int, old: str, new: str) -> str:
+def cut_warning(text: Text, span: tuple[int, int], old: str, edges: Mapping[int, str]) -> str:
     """A quote can end within a word or a number, as "x = 1" is in "max = 1" and "x = 15". The second is refused."""
-    for at, edge in changed_edges(start, end, old, new):
-        fact = f"its oldText ends or starts inside {word_at(text, at)!r}"
+    for side, edge in edges.items():
+        at = span[side]
         cuts_number = is_cut_number(text, at)
-        # Digits alone may well mean a part: the year of 20240101.
-        if cuts_number and old.strip("0123456789.") and spoils_number(text, at, edge):
-            raise Error("no_match", f"{fact}, on line {text.line_at(start) + 1}. Quote the whole number.")
         if cuts_number or (len(old.split()) > 1 and re.fullmatch(rb"\w\w", text.data[at - 1 : at + 1])):
+            fact = f"its oldText ends or starts inside {word_at(text, at)!r}"
+            # Digits alone may well mean a part: the year of 20240101.
+            if cuts_number and old.strip("0123456789.") and spoils_number(text, at, edge):
+                raise Error("no_match", f"{fact}, on line {text.line_at(span[0]) + 1}. Quote the whole number.")
             return f"warning: {fact}"
     return ""
 
 
-def restyle(text: Text, start: int, end: int, pieces: list[str], cr: str) -> bytes:
-    """A span with a diff of its quote applied. What is shared keeps the file's quotes and line ends."""
-    actual = to_text(text.data[start:end])
-    forms = forgiven_spaces("".join(piece for piece in pieces if piece[0] != "+"), actual) | forgiven_marks(
-        text, pieces
-    )
+def restyle(text: Text, match: bytes, old: str, new: str, cr: str) -> bytes:
+    """What a match of `old` becomes. What that shares with `new` keeps the file's quotes and line ends."""
+    actual, pieces = to_text(match), diff_quote(old, new)
+    quoted = "".join(piece for piece in pieces if piece[0] != "+")
+    forms = forgiven_spaces(quoted, actual) | forgiven_marks(text, pieces)
     found, out = iter(re.findall(r"(?s)\r\n|.", actual) if "\r" in actual else actual), []
     for piece in pieces:
         if piece[0] == "+":
@@ -5855,15 +5859,14 @@ def line_ends(text: Text, starts: Iterable[int]) -> Iterator[str]:
 
 
 def swap_spans(text: Text, spans: list[tuple[int, int]], edit: Replacement, leniency: str) -> Iterator[Swap]:
-    diffs: dict[tuple[str, str], list[str]] = {}
+    edges = dict(changed_edges(edit.old, edit.new))
+    restyled = lru_cache()(partial(restyle, text))  # The matches of one quote are nearly all alike.
     for (start, end), cr in zip(spans, line_ends(text, (start for start, _ in spans))):
-        old, new = sides = fit_to_margin(text, start, end, edit.old, edit.new)
+        old, new = fit_to_margin(text, start, end, edit.old, edit.new)
         note = leniency if new == edit.new else LENIENCIES[SHIFTED]
-        note = cut_warning(text, start, end, edit.old, edit.new) or note
-        if sides not in diffs:
-            diffs[sides] = diff_quote(old, new)
+        note = cut_warning(text, (start, end), edit.old, edges) or note
         start -= len(old) - len(edit.old)
-        yield Swap(start, end, restyle(text, start, end, diffs[sides], cr), note)
+        yield Swap(start, end, restyled(text.data[start:end], old, new, cr), note)
 
 
 def swap_lines(text: Text, edit: Replacement, times: int, detailed: bool) -> Iterator[Swap]:
@@ -6655,6 +6658,10 @@ class Delta(NamedTuple):
         return all(version.excluded for version in self.versions)
 
     @property
+    def removes_repository(self) -> bool:
+        return not self.after and self.path.rpartition("/")[2] == ".git"
+
+    @property
     def versions(self) -> list[Version]:
         return [version for version in (self.before, self.after) if version]
 
@@ -7333,7 +7340,7 @@ def backup_id_after(newest: str) -> str:
 
 def named_paths(deltas: Iterable[Delta]) -> list[str]:
     """The files among deltas. Only where there is none, the folders."""
-    shown = [delta for delta in deltas if not delta.excluded]
+    shown = [delta for delta in deltas if not delta.excluded or delta.removes_repository]
     return [delta.path for delta in shown if delta.operation] or [delta.path + "/" for delta in shown]
 
 
@@ -14216,6 +14223,7 @@ GIT_CONFIG_SIGNS = rf"(?m)^\w+: could not (?:write|lock) config file .{{0,500}}\
 GIT_HOOK_SIGNS = rf"\.git/(?:hooks|config)\b.{{0,200}}{GUARD_SIGNS}|{GUARD_SIGNS}.{{0,200}}\.git/(?:hooks|config)\b"
 GIT_DELETION_SIGNS = r"(?m)^(?: delete mode |\tdeleted: |(?: D|D ) \S)"
 SIGNAL_SIGNS = r"(?m)^.{0,200}\bp?kill(?:all)?: .{0,100}Operation not permitted$"
+PORT_QUESTION = r"\blsof(?: -\w+){0,4} -[a-zA-Z]*i|\bfuser\b[^;&|\n]{0,100}tcp"
 SOCKET_SIGNS = r"(?i)\.sock\b.{0,100}permission denied"
 CACHE_SIGNS = r"(?i)poetry|pre-commit|pipenv|\.cache\b|\.npm\b|offline"
 READ_ONLY_SIGNS = r"(?m)(?:: |\] |: EROFS: )[Rr]ead-only file system\b|\(Read-only file system\)"
@@ -14370,6 +14378,9 @@ class Hints:
         abi = self.processes.sandbox().abi
         if abi >= 6 and self.shows(SIGNAL_SIGNS):
             yield "A command can signal only what it started itself. End another command with write_stdin and kill."
+        if abi >= 2 and re.search(PORT_QUESTION, self.text):
+            advice = "ss -ltn lists all ports in use. End another command with write_stdin and kill."
+            yield f"In the sandbox, lsof and fuser see only what the same command started. {advice}"
         if abi >= 9 and self.failed and "/" not in self.limits.writable and self.shows(SOCKET_SIGNS):
             yield "The sandbox closes Unix sockets outside, such as Docker's. They take --access full_access."
 

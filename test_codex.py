@@ -3746,6 +3746,12 @@ def test_a_mutated_patch_applies_or_is_refused_and_never_crashes(editor, ws):
     assert outcomes == {True, False}
 
 
+def test_a_quote_with_too_many_places_is_refused_with_the_limit(editor, ws):
+    write_tree(ws, {"f": "," * (codex.MAX_OCCURRENCES + 1)})
+    text = refused(editor, "edit", path="f", edits=[{"oldText": ",", "newText": ";"}], replaceAll=True)
+    assert "over 1,000,000 times" in text and ";" not in (ws / "f").read_text()
+
+
 def test_edit_gives_the_numbers_of_the_changed_lines(editor, ws):
     plant(ws, {"f": SEVEN})
     edits = replacing(("one\n", "1\n1b\n"), ("three\nfour\n", "three\n"), ("six\nseven", "six\n7"))
@@ -5137,6 +5143,26 @@ def test_a_renamed_git_folder_is_not_removed_as_new(ws, toolbox):
     assert "history leaves .git out" in sh(box := toolbox(sandbox="off"), "mv .git old.git")
     after = read_tree(ws)
     assert "nothing of" in refused(box, "undo") and read_tree(ws) == after
+
+
+@pytest.mark.parametrize("folder", [".git", "inner/.git"])
+def test_a_deleted_repository_is_an_entry_so_undo_does_not_take_back_the_one_before(ws, toolbox, folder):
+    make_repo(ws / "inner", {"g": "1\n"})
+    make_repo(ws, {"f": "1\n"})
+    edited = sh(box := toolbox(sandbox="off", allow="*"), "echo 2 > f").rpartition("Backup: ")[2].split()[0]
+    text = sh(box, f"rm -rf {folder}")
+    assert "history leaves .git out" in text and f"Changed: {folder}/\nBackup: " in text
+    assert f"rm -rf {folder}: {folder}/" in ok(box, "history")
+    assert "nothing of" in refused(box, "undo") and (ws / "f").read_text() == "2\n"
+    ok(box, "undo", id=edited)
+    assert (ws / "f").read_text() == "1\n"
+
+
+def test_a_moved_repository_is_moved_back(ws, toolbox):
+    make_repo(ws, {"sub/f": "1\n"})
+    sh(box := toolbox(sandbox="off"), "mv .git sub/")
+    ok(box, "undo")
+    assert git(ws, "status", "--short") == b"" and not (ws / "sub/.git").exists()
 
 
 def test_modes_come_back_even_where_they_forbid_writing(ws, free):
@@ -7825,6 +7851,16 @@ def test_the_hint_on_a_rebase_follows_its_list_of_steps(ws, box):
     make_repo(ws, {"f": "x\n"})
     assert "list unchanged" in printed(box, "EDITOR=true git rebase -i --root")
     assert "list unchanged" not in printed(box, "git rebase HEAD && grep -i x f")
+
+
+def test_lsof_is_not_left_to_say_that_a_busy_port_is_free(confined):
+    box = confined("namespace")
+    need(shutil.which("lsof") and box.processes.sandbox().abi >= 2, "lsof and Landlock")
+    ok(box, "exec_command", cmd="python3 -m http.server 8123 --bind 127.0.0.1", yieldTimeMs=0)
+    sh(box, "until ss -ltn | grep -q :8123; do sleep 0.05; done")
+    assert "write_stdin and kill" in sh(box, "lsof -n -ti:8123 | xargs -r kill")
+    assert ":8123" in sh(box, "ss -ltn")
+    assert "write_stdin" not in sh(box, "lsof -p $$ | grep -ic cwd")
 
 
 def test_a_silent_curl_learns_of_the_private_loopback(confined):
