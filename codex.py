@@ -2242,7 +2242,7 @@ JS_EXPORT = r"(?:(?:export|default|declare|abstract|const|return) )*"
 JAVASCRIPT = Language(
     "JavaScript and TypeScript",
     ".js .jsx .mjs .cjs .ts .tsx .mts .cts",
-    comment=rf"(?<!http:)(?<!https:)(?:{C_COMMENT})",
+    comment=rf"(?<!http:)(?<!https:)(?!/\*(?:\.\w|</))(?:{C_COMMENT})",  # JSX's text may hold a URL, or src/*.ts.
     literal="|".join(
         [
             SHORT_STRING,
@@ -2275,8 +2275,9 @@ JAVASCRIPT = Language(
     separator=(
         r";|,(?!(?:\s*[\w$.]+(?:<>)?\s*,){0,20}\s*[\w$.]+(?:<>)?\s*\{\})"  # Not in `implements A, B {}`.
         r"|(?<=\{\})(?=[ \t]*[\w$#*@])(?![ \t]*(?:as|satisfies|extends) )"
-        r"|(?<=\{\})(?=[^\S\n]*\n\s*\{)"
+        r"|(?<=\{\})(?=[^\S\n]*\n\s*(?:\{|(?:\* [\w$#\[\]]+|as|satisfies) ?\(\)\s*[{:]))"  # No operators, but methods.
         r'|(?<=[\w$)\]}">!])(?<!=>)(?<!\bextends)(?<!\bimplements)[^\S\n]*\n'
+        r"(?!(?<=>\n)\s*<)(?!(?<=>\r\n)\s*<)"  # Not between the tags of JSX.
         r"(?!\s*(?:[-+.?:|&=/%{,;>]|\* |(?:extends|implements|as|satisfies|instanceof)\s))"
     ),
     decorator=ANNOTATION,
@@ -2328,6 +2329,7 @@ C_ATTRIBUTE = r"\b(?:[A-Z_][A-Z_\d]*|__attribute__|__declspec|alignas|decltype|n
 C_NAME = r"(?P<name>(?:\w+(?:<>)?::)*(?:operator\b(?:\(\))?[^(]*|~?\w+))(?:<>)?\(\)"
 C_BEFORE_NAME = rf"(?:{C_ATTRIBUTE}|\"\"|\[\]|[\w :<>*&])*?(?:(?<![\w:~])|(?=~))(?!{C_ATTRIBUTE})"
 C_AFTER_NAME = r"(?:$|[{:=&,A-Z_-]|\[\].|(?:const|volatile|noexcept|throw|override|final|requires|try|asm)\b)"
+C_BEFORE_TAG = r"(?:template<>requires\b.*?\b|(?:\w+(?: |\(\)|<>))*?)"
 C_TAG = rf"(?:struct|union|enum|class)\b(?:{C_ATTRIBUTE}|\[\]| |class |struct |[A-Z_\d]+(?: (?!final)|\[\]))*"
 C_FAMILY = Language(
     "C and C++",
@@ -2346,7 +2348,7 @@ C_FAMILY = Language(
         ),
         Rule("type", rf"typedef\b[^,]*?\b(?P<name>\w+)(?:\[\]|\(\))*?(?:{C_ATTRIBUTE})?(?:,|$)"),
         Rule("type", r"(?:template<>)?using (?P<name>\w+)="),
-        Rule("type", rf"(?:\w+(?: |\(\)|<>))*?{C_TAG}(?P<name>\w+(?:::\w+)*)(?:<>)? ?(?:final)?(?::[^{{]*)?\{{\}}"),
+        Rule("type", rf"{C_BEFORE_TAG}{C_TAG}(?P<name>\w+(?:::\w+)*)(?:<>)? ?(?:final)?(?::[^{{]*)?\{{\}}"),
         Rule("function", r"[\w *]*[ *](?P<name>\w+) (?:OF|__P|PARAMS)\(\)$", ("top",)),  # A prototype from before ANSI.
         Rule("function", rf"(?=\w+(?:<>)?::){C_NAME}(?:.*\{{\}}|.*=default)", ("top",)),
         Rule(
@@ -2505,7 +2507,8 @@ MARKDOWN = Language(
     comment="(?!)",
     literal="|".join(
         [
-            r"(?m:^)[ \t]*(?P<fence>`{3,}(?!`)(?!.*`)|~{3,}).*(?:\n(?![ \t]*(?P=fence)[`~]*[ \t\r]*\n).*)*(?:\n.*)?",
+            r"(?m:^)[ \t]*(?:(?:[-*+]|\d+[.)]) +)?(?P<fence>`{3,}(?!`)(?!.*`)|~{3,}).*"
+            r"(?:\n(?![ \t]*(?P=fence)[`~]*[ \t\r]*\n).*)*(?:\n.*)?",
             r"\A---\r?\n[\s\S]*?\n---",
             up_to("(?m:^)<!--", "-->"),
         ]
@@ -2960,9 +2963,10 @@ def definitions_named(definitions: Sequence[Definition], symbol: str) -> list[De
     }
     endings = tuple("." + spelling for spelling in spellings)
     found = [one for one in definitions if one.name in spellings or one.name.endswith(endings) or one.alias == symbol]
-    # The name of a class does not mean its constructors, and a qualified one means itself before any longer one.
+    # The name of a class does not mean its constructors, which Go has none of.
     types = {one.name for one in found if one.kind == "type"}
-    found = [one for one in found if one.name.rpartition(".")[0] not in types]
+    found = [one for one in found if one.name.rpartition(".")[0] not in types or one.signature.startswith("func (")]
+    # A qualified name means itself before any longer one.
     return [one for one in found if one.name in spellings and "." in one.name] or found
 
 
@@ -3011,6 +3015,12 @@ AFTER_HUNK = (
 )
 # "```python", or the "<source>python" and "<pre>" that aider asks for when the code itself holds backticks.
 FENCE = r"(?:```+|~~~+|</?\w+>)[\w+#-]*"
+# What stands before a path and is most likely no part of it: "1. ", "New file: ", "Create ", or a fence's "python:".
+PATH_LEAD = (
+    r"(?i)^(?:\d+[.)] +|[-+] +)?[*`]*"
+    r"(?:[\w ]+:[*`]* +|[a-z]{2,12}:(?=\w)|(?:create|add|update|edit|modify|.{0,80}\bfile) +)?[*`]*"
+)
+FILE_NAME = r"(?<![\w./-])[\w./-]*\w\.[A-Za-z]\w*"
 MAX_EDITS = 200
 Form = Literal["diff", "envelope", "blocks"]
 Action = Literal["update", "create", "delete", "move", "copy"]
@@ -3047,6 +3057,14 @@ class Hunk(NamedTuple):
         return [line[1:] for line in self.lines if line[0] != skip]
 
 
+class Mention(NamedTuple):
+    """A file that the prose speaks of, above a block or a hunk that has no path of its own."""
+
+    name: str
+    line: int  # Of that block or hunk.
+    quote: list[str]
+
+
 class Edit(NamedTuple):
     """One operation on one file."""
 
@@ -3062,6 +3080,7 @@ class Edit(NamedTuple):
     series: int = 0  # Which mail or commit this is from.
     from_git: bool = False  # It has a `diff --git` line, so its paths may start at the top of the repository.
     from_diff: bool = False  # `diff -r` printed it, from two real files.
+    mentions: Sequence[Mention] = ()
 
 
 class Patch(NamedTuple):
@@ -3243,8 +3262,10 @@ class PatchParser:
             self.lines.pop()
         self.at = 0
         self.edits: list[Edit] = []
-        self.block_path = default_path
+        self.block_path = self.given_path = default_path
         self.blocks: dict[str, list[list[Split]]] = {}  # By path, since the last edit in another format.
+        self.mentions: dict[str, list[Mention]] = {}  # The same.
+        self.mentioned: deque[str] = deque(maxlen=8)  # File names in the prose since a change last named its own.
         self.fence: int | None = None  # The line of the code fence that is open.
         self.series = 0
 
@@ -3297,6 +3318,7 @@ class PatchParser:
             self.fail(fault)
         else:
             self.remark_on(line)
+            self.mentioned += re.findall(FILE_NAME, line[:1000])
         self.at += 1
 
     def remark_on(self, line: str) -> None:
@@ -3371,6 +3393,7 @@ class PatchParser:
     def section(self) -> None:
         command = self.lines[self.at - 1] if self.at else ""  # Such as "diff -ruN old/f new/f".
         from_diff = command.startswith("diff -") and bool(re.search(r" -\w*r", command)) and "\t" in self.peek()
+        self.mentioned.clear()
         headers = self.git_headers()
         edit = self.section_head(headers, from_diff)
         lacks_content = False
@@ -3446,10 +3469,14 @@ class PatchParser:
         """Hunks that prose parts from their file's header, as when each has a fence of its own."""
         if self.peek().startswith("@@@"):
             self.prose("@@@ ")
-        named = self.path_above("").rpartition("/")[2]
-        if re.fullmatch(r"[\w.-]+\.[A-Za-z]+", named) and not self.edits[-1].names[0].endswith(named):
+        edit, line = self.edits[-1], self.at + 1
+        named = re.sub(PATH_LEAD, "", self.path_above("")).removeprefix("./")
+        short, long = sorted((f"/{named}", f"/{edit.names[0]}"), key=len)
+        if re.fullmatch(r"[\w./-]+\.[A-Za-z]+", named) and not long.endswith(short):
             self.fail(f"is this hunk for {named}? Put '--- a/PATH' and '+++ b/PATH' lines before it.")
-        self.edits[-1] = self.edits[-1]._replace(hunks=[*self.edits[-1].hunks, *self.hunks()])
+        hunks = self.hunks()
+        mentions = [Mention(name, line, hunk.side("+")) for hunk in hunks[:1] for name in self.mentioned]
+        self.edits[-1] = edit._replace(hunks=[*edit.hunks, *hunks], mentions=[*edit.mentions, *mentions])
 
     def body_end(self, start: int) -> int:
         """Where the run of hunk lines stops, going by their look alone."""
@@ -3602,6 +3629,7 @@ class PatchParser:
                 break
             if line and not re.fullmatch(FENCE, line):
                 line = re.sub(r"^<\w+>|</\w+>$", "", line).lstrip("`~")  # "<path>f</path>", or "```f.py".
+                line = re.sub(r"(\.\w+)[*`]* \([^()]*\)[*:]*$", r"\1", line[:MAX_PATH_CHARS])  # "f.py (new file)".
                 name = line.strip("#*`: ")  # "### **f.py**:"
                 name = re.sub(r"(?i)^(?:(?:file(?:name)?|path):|//) +", "", name)  # "File: f.py", or "// f.js".
                 name = re.sub(r"^.* \**`(?=[^\s`]+\.\w+$)", "", name).strip("*` ")  # As in "Then, in `a.py`:".
@@ -3612,7 +3640,9 @@ class PatchParser:
         return default
 
     def block(self) -> None:
-        self.block_path = self.path_above(self.block_path)  # Models name a file once, for several blocks.
+        if named := self.path_above(""):  # Models name a file once, for several blocks.
+            self.block_path = named
+            self.mentioned.clear()
         if not self.block_path:
             self.fail("this SEARCH block names no file. Put the path alone on the line above it.")
         divider = r"={5,9}\s*$" if self.peek().startswith("<") else r"={3,}\s*$"
@@ -3628,13 +3658,19 @@ class PatchParser:
         if not 0 < len(dividers) <= 32:
             self.fail(f"the block of line {first} has {len(dividers)} '=======' lines; it needs one.")
         self.at += 1
-        splits = [(body[:index], body[index + 1 :]) for index in dividers]
+        self.add_block(first, [(body[:index], body[index + 1 :]) for index in dividers])
+
+    def add_block(self, line: int, splits: list[Split]) -> None:
+        path = self.block_path
         if self.edits and self.edits[-1].form != "blocks":
             self.blocks = {}
-        if self.block_path not in self.blocks:
-            self.blocks[self.block_path] = []
-            self.edits.append(Edit("blocks", "update", (self.block_path,), blocks=self.blocks[self.block_path]))
-        self.blocks[self.block_path].append(splits)
+        if path not in self.blocks:
+            blocks = self.blocks[path] = []
+            mentions = self.mentions[path] = []
+            self.edits.append(Edit("blocks", "update", (path,), blocks=blocks, mentions=mentions))
+        self.blocks[path].append(splits)
+        if path != self.given_path:
+            self.mentions[path] += [Mention(name, line, splits[0][0]) for name in self.mentioned]
 
 
 def parse_patch(text: str, default_path: str = "") -> Patch:
@@ -4347,6 +4383,7 @@ FILLER_WORDS = (
     "exactly previously defined etc follows with many several line point so on"
 )
 TELLING_WORDS = f"(?i){DOTS}|unchanged|unmodified|untouched|omitted|rest of|remain|existing|same"
+EMPTY_BODY = r"^(?:pass|\.\.\.) +(?=#)"  # Python needs it beside a comment that stands for a body.
 OPENS_BODY = r"(?::|[\"']{3})\s*(?:#.*)?$|^\s*#"
 NUMBERED_LINE = r"(?=[ \d]{6}\t) *(\d+)\t|\s*(\d+)(?: ?[:|\u2192\u2502] ?|\t)"
 PAGE_NOTE = r"\[.*\b(?:offset=\d+|encoding to).*\]\s*$"
@@ -4358,7 +4395,7 @@ LEAST_LOST_BESIDE_CODE = {"sure": 1, "likely": 12, "unmarked": 12}
 
 def remark_in(line: str) -> tuple[str, bool] | None:
     """The words of a comment or an aside, and whether they are the whole line."""
-    line = line.strip()
+    line = re.sub(EMPTY_BODY, "", line.strip())
     if len(line) > 200 or (line[:1].isalnum() and "#" not in line and "/" not in line and line[:3] != "REM"):
         return None
     if comment := re.match(COMMENT_OPEN, line):
@@ -4926,28 +4963,40 @@ def splices(base: list[str], changed: list[str]) -> Iterator[Splice]:
             yield Splice(start, at, added)
 
 
-def may_be_misplaced(base: list[str], own: set[Splice], others: set[Splice]) -> bool:
-    """Whether a change lies in one of two like passages, and the other side has moved lines.
+def passages(lines: list[str]) -> list[tuple[str, str, str]]:
+    """Each line between its neighbours, and last the end of the text."""
+    padded = ["", *lines, "", ""]
+    return list(zip(padded, padded[1:], padded[2:]))
 
-    A diff of two swapped blocks shows only their differing heads as changed, so the change would stay behind.
+
+def may_be_misplaced(base: list[str], own: set[Splice], other: list[str], others: set[Splice]) -> bool:
+    """Whether a change lies in one of two like passages, and the other side has changed what tells them apart.
+
+    A diff of blocks that were swapped, copied or renamed shows only their heads as changed, so the change would stay
+    behind in the wrong one. A passage is known by the nearest line above it that is in the text once.
     """
-    removed = {line for splice in others for line in base[splice.start : splice.end] if re.search(r"\w", line)}
-    if not any(
-        line in removed for splice in others for line in set(splice.lines) - set(base[splice.start : splice.end])
-    ):
-        return False
-    padded = ["", *base, "", ""]
-    passages = Counter(zip(padded, padded[1:], padded[2:]))
-    return any(passages[padded[at], padded[at + 1], padded[at + 2]] > 1 for at, _, _ in own)
+    around = passages(base)
+    twins = Counter(around) | Counter(passages(other))
+    times = Counter(base) | Counter(other)
+    heads = [-1, *(row for row, line in enumerate(base) if times[line] == 1)]
+    ordered = sorted(others)
+    ends = [splice.end for splice in ordered]
+    for at, _, _ in own:
+        head = heads[bisect_left(heads, at) - 1]
+        below_head = bisect_left(ends, head + 1)
+        if twins[around[at]] > 1 and below_head < len(ordered) and ordered[below_head].start < at:
+            return True
+    return False
 
 
 def merge_lines(base: list[str], one: list[str], other: list[str]) -> list[str] | None:
     """Both changes of a text, or None if any two of their parts overlap or touch without being the same."""
     sides = set(splices(base, one)), set(splices(base, other))
-    if any(may_be_misplaced(base, sides[side] - sides[1 - side], sides[1 - side] - sides[side]) for side in (0, 1)):
+    only = sides[0] - sides[1], sides[1] - sides[0]
+    if may_be_misplaced(base, only[0], other, only[1]) or may_be_misplaced(base, only[1], one, only[0]):
         return None
     reached = [-1, -1]  # How far each side's parts so far may have gone.
-    own = ((splice.reach(base), side) for side in (0, 1) for splice in sides[side] - sides[1 - side])
+    own = ((splice.reach(base), side) for side in (0, 1) for splice in only[side])
     for (start, end), side in sorted(own):
         if start <= reached[1 - side]:
             return None
@@ -4997,6 +5046,9 @@ BRANCH = (
 # Much stands at the margin and yet belongs to a block: a label, `where`, a long string. So only these end one.
 DEFINES = r"(?:(?:pub\S*|export|default|async|static|private|public|protected) )*(?:def|class|fn|func|function|fun)\b"
 CLOSES = r"\}[;,]?|end"
+YAML_KEY = r"""[\w"'./-]+:(?: |$)"""
+# What such a line opens is not indented, and ends at the next of its kind: a table of TOML or INI, or a heading.
+FLAT_HEADS = (r"\[+[\w\"'][^\[\],]*\]+\s*$", "#{1,2} ", "#{1,3} ", "#{1,4} ")
 
 
 class Anchoring(NamedTuple):
@@ -5074,9 +5126,17 @@ def touched_points(hunk: Hunk, spot: Spot) -> set[int]:
     return points
 
 
+def flat_head(line: str) -> str:
+    """The pattern of the lines that end what this one opens, or "". With one "#" it is more often a comment."""
+    return "" if line.startswith("# ") else next((head for head in FLAT_HEADS if re.match(head, line)), "")
+
+
 def block_below(text: Text, row: int) -> range:
-    """The lines that a function, a class or the like at this row encloses, going by indentation. Else none."""
+    """The lines that a function, a class, a key or a table at this row encloses. Else none."""
     (head,) = text.lines(row, row + 1)
+    if sibling := flat_head(head):
+        return range(row + 1, next((at for at, key in text.filled(row + 1, 1) if re.match(sibling, key)), text.size))
+    is_key = re.match(YAML_KEY, head.lstrip())
     if re.match(BRANCH, head) or head.lstrip().startswith("@"):  # What follows these goes on with the same work.
         return range(0)
     is_open = False
@@ -5085,6 +5145,8 @@ def block_below(text: Text, row: int) -> range:
             is_open = True
         elif re.match(DEFINES, key) or re.fullmatch(CLOSES, key) or not (is_open or key[0] in "{)"):
             return range(row + 1, at) if is_open else range(0)
+        elif is_key and re.match(YAML_KEY, key):
+            return range(row + 1, at)
     return range(row + 1, text.size)
 
 
@@ -5216,8 +5278,9 @@ class Placer:
                 begins = re.compile(re.escape(anchor) + (r"(?!\w)" if anchor[-1:].isalnum() else "")).match
                 found = [at for at, key in enumerate(keys) if begins(key)]
             if floors and found:
-                following = {bisect_left(found, floor + 1) for floor in floors}
-                found = [found[index] for index in sorted(following) if index < len(found)]
+                firsts = ((floor, bisect_left(found, floor + 1)) for floor in floors)
+                pairs = [(floor, found[index]) for floor, index in firsts if index < len(found)]
+                found = sorted({row for floor, row in pairs if not self.block_left(floor, Spot(row, row + 1))})
             floors = found or (floors if hunk.side("+") else [])
         return Anchoring(floors, bool(hunk.anchors and not found))
 
@@ -5255,8 +5318,9 @@ class Placer:
 
     def block_left(self, floor: int, spot: Spot) -> range:
         """The block of an anchor, if a spot lies inside a later one and does not quote the line that opens that."""
-        depth = len(indentation(self.text.lines(floor, floor + 1)[0]))
-        if any(line.strip() and len(indentation(line)) <= depth for line in self.text.lines(spot.start, spot.end)):
+        (head,) = self.text.lines(floor, floor + 1)
+        opener = flat_head(head) or rf"\s{{0,{len(indentation(head))}}}\S"
+        if any(re.match(opener, line) for line in self.text.lines(spot.start, spot.end)):
             return range(0)
         if floor not in self.blocks:
             self.blocks[floor] = block_below(self.text, floor)
@@ -5627,7 +5691,10 @@ class BlockRun:
 MAX_OCCURRENCES = 1_000_000  # Of one quote. Each is checked by itself, and takes some hundred bytes.
 REPLACE_ADVICE = "Add surrounding text to pick one, or set replaceAll."
 # Lines that may well stand further left than the one above them.
-BLOCK_END = r"\s*(?:[)\]}]|</|#|(?:else|elif|elsif|except|catch|finally|case|default|when|end\w*|fi|done|esac)\b)"
+BLOCK_END = (
+    r"\s*(?:[)\]}]|</|(?:else|elif|elsif|except|catch|finally)\b|(?:case|default|when|fi|done|esac"
+    r"|end(?:if|for|foreach|while|case|switch|function|macro|module)?)\b(?! *[-+]?=|: +\S))"
+)
 
 
 class Replacement(NamedTuple):
@@ -5685,7 +5752,12 @@ def is_whole(text: Text, start: int, end: int) -> bool:
     if "".join(map(to_text, parts)) != to_text(b"".join(parts)):
         return False
     # In Shift-JIS, GBK and Big5, the second byte of a character can be that of a letter or a backslash.
-    return text.is_latin1 or not (re.search(STRAY_BYTE + "$", to_text(parts[0])) and b"@" <= parts[1][:1] <= b"~")
+    if not (re.search(STRAY_BYTE + "$", to_text(parts[0])) and b"@" <= parts[1][:1] <= b"~"):
+        return True
+    if text.is_latin1 and not parts[1][:1].isalpha():  # A little Big5 reads as Latin-1 too.
+        doubt = f"on line {text.line_at(start) + 1} its oldText may start inside a character"
+        raise Error("encoding", f"the file is not UTF-8, and {doubt}. Give the file's encoding.")
+    return text.is_latin1
 
 
 def margin_before(text: Text, start: int) -> str:
@@ -5707,19 +5779,24 @@ def lost_margin(text: Text, end: int, old: str, new: str, margin: str) -> bool:
     """
     first, _, quoted_below = old.partition("\n")
     below = [line for line in new.split("\n")[1:] if line.strip()]
-    if not (below and first.strip()):
+    if not first.strip():
         return False
     moved_down = first in below and not new.startswith(first + "\n")
     advice = f"oldText leaves out its line's indentation ({describe_spaces(margin)}). Give it, in newText too."
     if quoted_below:  # These lines matched, so they have theirs.
-        if moved_down and first not in quoted_below.split("\n"):
+        quoted, top = quoted_below.split("\n"), new.partition("\n")[0]
+        moved_up = top.strip() and top != first and top in quoted
+        if moved_up or (moved_down and first not in quoted):
             raise Error("ambiguous_match", advice)
+        return False
+    if not below:
         return False
     if own := indentation(first):  # One space too few is a slip on that line alone.
         return not (margin == " " and len(own) % 2 and len(indentation(below[0])) % 2 == 0)
     if moved_down:
         return True
-    if indentation(below[0]) or not new.split("\n")[1].strip() or re.match(BLOCK_END, below[0]):
+    code = next((line for line in below if not line.startswith("#")), "")  # A directive or a comment may stand left.
+    if not code or indentation(code) or not new.split("\n")[1].strip() or re.match(BLOCK_END, code):
         return False
     # A line at column 0, right below an indented one. If the block goes on after it, that cannot be meant.
     following = re.compile(rb"\n([ \t]*)\S").search(text.data, end - old.endswith("\n"))
@@ -6092,6 +6169,8 @@ def whole_file(text: Text, content: str) -> bytes:
 
 def restated(data: bytes, encoding: str) -> Text:
     """A file that is about to be replaced in some encoding, which need not be its own."""
+    if codec_name(encoding) == "utf-8-sig" and not marked_encoding(data):
+        data = UTF8_MARK + data
     with suppress(Error):
         text = Text(data, encoding)
         if not text.seems_utf8 and (text.codec.startswith("utf") or not marked_encoding(data)):
@@ -6313,8 +6392,9 @@ class Planner:
         if edit.action == "update" and len(edit.hunks) == 1 and edit.hunks[0].start == 0:
             if not edit.hunks[0].side("+") and not any(self.read(self.locate(name, True)) for name in edit.names):
                 edit = edit._replace(action="create")  # "@@ -0,0" says so, as it does to git, without /dev/null.
+        self.check_mentions(edit)
         if edit.blocks:
-            self.apply_blocks(edit)
+            self.apply_blocks(edit._replace(names=(self.without_lead(edit.names[0]),)))
         elif edit.action == "create":
             self.create(edit)
         elif edit.action == "delete":
@@ -6323,6 +6403,29 @@ class Planner:
             self.transfer(edit)
         else:
             self.update(edit)
+
+    def without_lead(self, name: str) -> str:
+        """The path in a line such as "1. src/new.py", unless the tree has that very name, or its folder."""
+        plain, folder = re.sub(PATH_LEAD, "", name), name.rpartition("/")[0]
+        if plain in (name, "") or self.exists(name) or (folder and self.exists(folder)):
+            return name
+        self.notes.append(f"took {name} for {plain}")
+        return plain
+
+    def check_mentions(self, edit: Edit) -> None:
+        """Refuse a change that falls to the file before it, if a file that the prose speaks of has its lines too."""
+        own = edit.source or edit.names[0]
+        for name, group in groupby(sorted(edit.mentions), lambda mention: mention.name):
+            if re.search(rf"(?<![\w.-]){re.escape(name.removeprefix('./'))}$", own):
+                continue
+            mentions = list(group)
+            for path in filter(self.exists, (name, os.path.join(os.path.dirname(own), name))):
+                blob = file_only(self.read(self.locate(path, follow=False)))
+                text = Text(blob.data if blob else b"", expected=(line for one in mentions for line in one.quote))
+                for _, line, quote in mentions:
+                    if text.find(bare_lines(quote), SHIFTED):
+                        fact = f"the change at line {line} has no path of its own, and fits {path} too"
+                        raise Error("ambiguous_match", f"{fact}. Put its path directly above it.")
 
     def create(self, edit: Edit) -> None:
         path, hunks = self.locate(edit.names[0], follow=edit.form == "envelope"), []
@@ -8999,7 +9102,7 @@ class Undone(NamedTuple):
     files: list[FileChange]
     folders: list[str]
     warnings: list[str]
-    replaced: Mapping[str, str]  # The digest that each file had just before.
+    deltas: Sequence[Delta]
 
 
 def restored(version: Version | None, now: Version | None, after: Version | None) -> Version | None:
@@ -9027,7 +9130,8 @@ class Reversal:
         self.workspace = workspace
         self.order = order
         self.cancel = cancel
-        self.chains: dict[str, list[Delta]] = {}  # What happened to each path, newest first.
+        self.wanted: set[str] = set()  # The paths that the order is about.
+        self.chains: dict[str, list[Delta]] = {}  # What happened to each that is yet to be taken back, newest first.
         self.spared: set[Delta] = set()  # They may hold the only copy of something that was lost.
         self.deltas: dict[str, Delta] = {}
         self.conflicts: list[str] = []
@@ -9039,6 +9143,7 @@ class Reversal:
     def add(self, steps: Sequence[HistoryEntry]) -> None:
         """Take the entries, oldest first."""
         store, smallest_loss = self.timeline.store, float("inf")
+        taken_back = self.taken_back(steps)
         for step in reversed(steps):
             deltas = store.deltas(step)
             moves = opaque_moves(deltas)
@@ -9046,11 +9151,34 @@ class Reversal:
                 lost = unrestorable(self.contents, deltas)
                 smallest_loss = min([smallest_loss, *(version.size for _, version in lost if version.size)])
                 self.spare(step, [delta for delta in deltas if delta.path not in moves], smallest_loss)
-            wanted = {delta.path for delta in deltas if under(self.order.path, delta.path)}
-            wanted.update(*(pair for pair in moves.items() if wanted.intersection(pair)))  # A move has two halves.
+            wanted = self.narrowed(deltas, moves)
+            self.wanted |= wanted
+            wanted -= taken_back.get(step.id, set())
             for delta in deltas:
                 if delta.path in wanted:
                     self.chains.setdefault(delta.path, []).append(delta)
+
+    def narrowed(self, deltas: list[Delta], moves: dict[str, str]) -> set[str]:
+        """The paths of one step that the order names, and those that cannot be left out."""
+        wanted = {delta.path for delta in deltas if under(self.order.path, delta.path)}
+        if 0 < len(wanted) < len(deltas):
+            wanted.update(*(pair for pair in moves.items() if wanted.intersection(pair)))  # A move has two halves.
+            # To remove a renamed file alone would leave it under neither name.
+            wanted.update([old for new, old in find_renames(self.timeline, deltas).items() if new in wanted])
+            above = {folder for path in wanted for folder in parents(path)}
+            wanted.update(delta.path for delta in deltas if not delta.after and delta.path in above)  # For its mode.
+        return wanted
+
+    def taken_back(self, steps: Sequence[HistoryEntry]) -> dict[str, set[str]]:
+        """By entry, the paths that an undo of a part of it has seen to, unless that is itself to be taken back."""
+        store, paths = self.timeline.store, dict[str, set[str]]()
+        entries = store.entries()
+        void = undone_ids(entries) | {step.id for step in steps}
+        for entry in entries:
+            if entry.undoes_part_of and entry.id not in void and entry.scope != self.order.path:
+                for key in entry.undoes_part_of:
+                    paths.setdefault(key, set()).update(delta.path for delta in store.deltas(entry))
+        return paths
 
     def spare(self, step: HistoryEntry, deltas: list[Delta], smallest_loss: float) -> None:
         """Mark what may hold something that this step's command lost, or that a later one of the steps did."""
@@ -9096,6 +9224,7 @@ class Reversal:
                 self.deltas[path] = Delta(path, now, wanted, all(delta.ignored for delta in history))
         self.pass_over_restless()
         if not self.conflicts:
+            self.keep_last_copies()
             self.drop_impossible()
             self.settle_folders()
         return list(self.deltas.values())
@@ -9162,6 +9291,15 @@ class Reversal:
             for path in sorted(restless):
                 self.leave(path, "since another program keeps rewriting it")
             self.conflicts = [path for path in self.conflicts if path not in restless]
+
+    def keep_last_copies(self) -> None:
+        """After `mv .env old`, with a new .env that has to stay, removing `old` would leave its content nowhere."""
+        stays = (self.chains[path][-1].before for paths in self.left.values() for path in paths)
+        homeless = {version.digest for version in stays if version and version.hashed and version.size}
+        for path, now, wanted, _ in list(self.deltas.values()):
+            if now and not wanted and now.digest in homeless and not self.order.force:
+                del self.deltas[path]
+                self.leave(path, "since it holds the old content of a file that is left too")
 
     def drop_impossible(self) -> None:
         """Give up on what cannot be made again, and on what cannot be saved before it goes."""
@@ -9285,8 +9423,12 @@ def default_entry(timeline: Timeline, order: UndoOrder, undone: set[str]) -> His
     return entry
 
 
+def paths_of(store: Store, steps: Iterable[HistoryEntry]) -> set[str]:
+    return {delta.path for step in steps for delta in store.deltas(step)}
+
+
 def steps_since(store: Store, first: HistoryEntry) -> list[HistoryEntry]:
-    """An entry and every later one of ours. An undo and what it undid cancel out."""
+    """An entry and every later one of ours. An undo and what it undid cancel out, unless another came between."""
     start = min([first.id, *first.members])
     later = {entry.id: entry for entry in store.entries() if entry.id >= start and entry.id != first.id}
     steps = {key: entry for key, entry in later.items() if entry.kind == "unreadable" or entry.is_step}
@@ -9295,8 +9437,12 @@ def steps_since(store: Store, first: HistoryEntry) -> list[HistoryEntry]:
         steps[first.id] = first
     for key in sorted(steps, reverse=True):
         if key in steps and steps[key].undoes and steps.keys() >= set(steps[key].undoes):
-            for cancelled in (*steps[key].undoes, key):
-                del steps[cancelled]
+            pair = {key, *steps[key].undoes}
+            oldest = min(pair)
+            between = [step for other, step in steps.items() if oldest < other < key and other not in pair]
+            if not between or paths_of(store, between).isdisjoint(paths_of(store, map(steps.__getitem__, pair))):
+                for cancelled in pair:
+                    del steps[cancelled]
     return [steps[key] for key in sorted(steps)]
 
 
@@ -9332,11 +9478,11 @@ def check_reversal(reversal: Reversal, entry: HistoryEntry, steps: Sequence[Hist
     if has_loss or reversal.barred:
         told = " ".join(f"{warning}." for warning in reversal.warnings())
         raise order.refusal("not_saved", f"nothing of {entry.id} can be taken back. {told} An earlier id still can.")
-    if not reversal.chains:
+    if not reversal.wanted:
         raise order.refusal("no_change", f"{entry.id} changed nothing{f' in {order.path}' * bool(order.path)}.")
     # A bare `undo` has to get past an entry that leaves it nothing to do.
     if (order.rollback or order.backup_id or order.since) and not reversal.warnings():
-        later = later_entries(store, steps, reversal.chains)
+        later = later_entries(store, steps, reversal.wanted)
         cause = f"A later change did that, and can itself be undone: {later}." if later else "Something else did that."
         raise order.refusal("no_change", f"the files of {entry.id} are already as they were before it. {cause}")
 
@@ -9387,8 +9533,7 @@ def undo(timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Can
     if old_head := next((step.old_head for step in steps if step.old_head), ""):
         warnings.append(f"Git's HEAD was {old_head} before. Files are restored, but not git's refs, index or stash.")
     folders = [delta.path + "/" for delta in deltas if not delta.operation]
-    replaced = {delta.path: delta.before.digest for delta in deltas if delta.before}
-    return Undone(entry, record.id, changed_files(deltas), folders, [*warnings, *reversal.warnings()], replaced)
+    return Undone(entry, record.id, changed_files(deltas), folders, [*warnings, *reversal.warnings()], deltas)
 
 
 # === Shell scanning ===
@@ -14213,7 +14358,8 @@ class Processes:
 SIGSYS = 31
 NO_RENAMES = "Landlock ABI 1 lets no file be renamed into another folder, so git mv and cargo fail, though mv works"
 OFFLINE_SIGNS = (
-    r"(?i)network is unreachable|resolve host|name resolution|getaddrinfo|eai_again|unknownhost|listen eperm"
+    r"(?i)network is unreachable|resolve host|name resolution|getaddrinfo(?= (?-i:E)| failed|: )|eai_again"
+    r"|unknownhost|listen eperm"
     r"|socket(?s:.{0,2000})not permitted|connect eperm|couldn't connect to server|connection.{0,100}not permitted"
 )
 REFUSED_SIGNS = r"(?i)connection refused|econnrefused|couldn't connect to server"
@@ -14224,6 +14370,7 @@ GIT_HOOK_SIGNS = rf"\.git/(?:hooks|config)\b.{{0,200}}{GUARD_SIGNS}|{GUARD_SIGNS
 GIT_DELETION_SIGNS = r"(?m)^(?: delete mode |\tdeleted: |(?: D|D ) \S)"
 SIGNAL_SIGNS = r"(?m)^.{0,200}\bp?kill(?:all)?: .{0,100}Operation not permitted$"
 PORT_QUESTION = r"\blsof(?: -\w+){0,4} -[a-zA-Z]*i|\bfuser\b[^;&|\n]{0,100}tcp"
+MASKS_FAILURE = r"2>&1 *\||\|[&|]|\$\?"  # As `make 2>&1 | tail` does, whose exit status is that of tail.
 SOCKET_SIGNS = r"(?i)\.sock\b.{0,100}permission denied"
 CACHE_SIGNS = r"(?i)poetry|pre-commit|pipenv|\.cache\b|\.npm\b|offline"
 READ_ONLY_SIGNS = r"(?m)(?:: |\] |: EROFS: )[Rr]ead-only file system\b|\(Read-only file system\)"
@@ -14252,6 +14399,7 @@ class Hints:
         self.output = output if len(output) <= 20_000 else f"{output[:5000]}\n{output[-15_000:]}"
         self.level, self.policy = processes.sandbox().level, processes.policy
         self.failed = bool(process.status) and not process.ended_by_us
+        self.may_have_failed = self.failed or (process.status == 0 and bool(re.search(MASKS_FAILURE, text)))
 
     def all(self) -> list[str]:
         hints = list(self.of_process())
@@ -14294,7 +14442,7 @@ class Hints:
         yield from (f"Could not reach {host}: {error}." for host, error in noted.items() if host not in lacking)
 
     def of_network(self) -> Iterator[str]:
-        if self.limits.network or not self.failed:
+        if self.limits.network or not self.may_have_failed:
             return
         if self.level != "namespace":
             if self.shows(OFFLINE_SIGNS) or self.shows(REFUSED_SIGNS):
@@ -14325,13 +14473,14 @@ class Hints:
             advice = "Leave this step to the user."
             if seems_deleted or self.shows("can only add regular files"):
                 advice = "Git takes it for deleted, but it is not: keep it out of commits, by naming the files to add."
-            if self.failed and self.shows("failed to write commit object|unable to sign the tag"):
+            if self.may_have_failed and self.shows("failed to write commit object|unable to sign the tag"):
                 advice = "Leave the signing to the user, or go without it: git commit --no-gpg-sign, git tag --no-sign."
             yield f"The sandbox hides {names} from commands, so what is there seems empty, missing or closed. {advice}"
 
     def concerns(self, path: str, home: str, searched: str) -> bool:
         """Whether the command or its failure names a hidden path, or is what a program says for want of it."""
-        if self.failed and path.startswith(home) and self.shows(SECRET_SIGNS.get(path[len(home) :], "(?!)")):
+        signs = SECRET_SIGNS.get(path[len(home) :]) if path.startswith(home) else None
+        if signs and self.may_have_failed and self.shows(signs):
             return True
         if os.path.basename(path) not in searched:
             return False
@@ -14356,19 +14505,24 @@ class Hints:
             yield "The sandbox keeps .git/hooks and .git/config read-only. Changing them takes --access full_access."
         elif guarded and (files := self.named_start_paths()):
             yield f"The sandbox keeps {', '.join(files)} read-only, since a client starts codex.py by it. Ask the user."
-        elif self.shows(READ_ONLY_SIGNS) if self.level == "namespace" else self.failed and self.shows(DENIED_SIGNS):
+        elif self.shows_refused_path():
             places = f"{'the workspace and ' if self.limits.writable else ''}$TMPDIR ({self.processes.temporary()})"
             flag = "--writable DIR" if self.limits.writable else "--access workspace_write"
             yield f"The sandbox may have refused a path. Commands can write in {places}. Anything else takes {flag}."
         elif self.level == "landlock" and self.processes.sandbox().abi == 1 and self.shows("(?i)cross-device|exdev"):
             yield f"{NO_RENAMES}. It ends with Linux 5.19, with user namespaces, or with --access full_access."
-        elif self.failed and self.shows("Value too large for defined data type"):
+        elif self.may_have_failed and self.shows("Value too large for defined data type"):
             yield "The sandbox cannot copy a folder in /tmp or a cache that has another owner or group. Use $TMPDIR."
-        elif self.failed and self.shows("(?i)invalid cross-device link|exdev"):
+        elif self.may_have_failed and self.shows("(?i)invalid cross-device link|exdev"):
             yield (
                 "In the sandbox no rename or hard link leads from one writable folder to another, and no folder that "
                 "was in /tmp or a cache beforehand can be renamed. Use mv or cp, which copy."
             )
+
+    def shows_refused_path(self) -> bool:
+        if self.level == "namespace":
+            return self.shows(READ_ONLY_SIGNS)
+        return self.may_have_failed and self.shows(DENIED_SIGNS)
 
     def named_start_paths(self) -> list[str]:
         faults = "\n".join(line for line in self.output.splitlines() if re.search(GUARD_SIGNS, line))
@@ -14381,7 +14535,7 @@ class Hints:
         if abi >= 2 and re.search(PORT_QUESTION, self.text):
             advice = "ss -ltn lists all ports in use. End another command with write_stdin and kill."
             yield f"In the sandbox, lsof and fuser see only what the same command started. {advice}"
-        if abi >= 9 and self.failed and "/" not in self.limits.writable and self.shows(SOCKET_SIGNS):
+        if abi >= 9 and self.may_have_failed and "/" not in self.limits.writable and self.shows(SOCKET_SIGNS):
             yield "The sandbox closes Unix sockets outside, such as Docker's. They take --access full_access."
 
     def of_caches(self) -> Iterator[str]:
@@ -15438,6 +15592,7 @@ MAX_LINKS_EXAMINED = 200
 SHORT_NEEDLE_CHARS = 32
 NAMING_SECS = 3  # For outlining the files of one page of matches.
 UNREADABLY_WIDE = rb"\xff\xfe\0\0|\0\0\xfe\xff|\0?(?:[\t-~]\0){8}"  # UTF-32, and UTF-16 without its mark.
+NEEDS_CR = r"(?<![\\^])(?<!\^\\n)(?:\r|\\r|\\x0[dD])(?![?*])"  # Not [^\r\n], nor \r?\n.
 REGEX_SIGNS = r"[\\.^$*+?{}\[\]|()]"
 
 
@@ -15656,7 +15811,6 @@ class Search:
     def __init__(self, processes: Processes, selection: Selection, query: Query) -> None:
         self.selection, self.query = selection, query
         self.walk = selection.walk
-        self.spans_lines = bool(query.flags & re.MULTILINE)
         self.too_large: list[str] = []
         self.binary: list[str] = []
         self.other_width: list[str] = []
@@ -15666,7 +15820,9 @@ class Search:
         self.worker: Process | None = None
         needle = re.split("[\r\n]", query.pattern if query.literal else required_text(query.pattern))[0]
         self.needle = needle.lower() if query.ignore_case else needle
-        if (regex := query.regex()) is not None:
+        regex = query.regex()
+        self.spans_lines = regex is not None and bool(query.flags & re.MULTILINE)  # Plain text has no line end in it.
+        if regex is not None:
             sinks: list[Sink] = [self.answers.extend, len]
             self.worker = processes.spawn(helper_argv(), self.walk.workspace.root, sinks, stdin="pipe")
             self.worker.write(shipped([regex_worker], regex, query.flags), SEARCH_SECS, self.walk.cancel)
@@ -15777,6 +15933,8 @@ class Search:
     def notes(self, empty: bool) -> Iterator[str]:
         if empty:
             yield from self.query.slips()
+        if re.search("\r" if self.query.literal else NEEDS_CR, self.query.pattern):
+            yield r"[Lines are searched without the CR at their end. To find those, run as a command: grep -rl $'\r' .]"
         if empty and self.selection.globs and not self.selection.any_file:
             yield f"[No file was searched, since none fits {' and '.join(self.selection.patterns)}.]"
         if self.other_width:
@@ -16480,11 +16638,17 @@ class Seen:
 
     def note_undo(self, client: str, workspace: Workspace, undone: Undone) -> None:
         """An undo goes round the lines of others, which a client that was not up to date has still not seen."""
-        for file in undone.files:
-            known = self.get(key := (client, workspace.absolute(file.path)))
-            digest = sha256(known) if isinstance(known, bytes) else known
-            if undone.replaced.get(file.path, digest) == digest:
+        for path, before, after, _ in undone.deltas:
+            if (known := self.get(key := (client, workspace.absolute(path)))) is None:
+                continue
+            if not after or not after.hashed:
                 self.forget(key)
+            elif not before or before.digest == (sha256(known) if isinstance(known, bytes) else known):
+                self.put(key, after.digest)
+                with suppress(Error, OSError):  # With the content, a refusal can show the difference.
+                    blob = workspace.read(path) if after.size <= MAX_SEEN_FILE_BYTES else None
+                    if blob and not self.differs(key, blob.data):
+                        self.put(key, blob.data)
 
     def check(self, client: str, workspace: Workspace, planner: Planner) -> None:
         """Refuse, once, to replace what somebody else has changed. The refusal is the client's look at it."""
@@ -17979,7 +18143,7 @@ class TaskSession(Session):
 
 Complaint = Literal["reply_cap", "cap_name", "overflow", "policy", "needs_responses", "lost_item", "reasoning", "image"]
 
-# The first row that matches decides. A group named `tokens` is the limit that the server states.
+# The first row that matches decides. A group named `tokens` is the limit that the server states; `above` is one more.
 COMPLAINTS: tuple[tuple[Complaint, str], ...] = (
     ("overflow", r"max_model_len\D{0,30}(?P<tokens>\d+)"),  # vLLM
     ("overflow", r"maximum (?:context|prompt|model) length(?: is| of|:)? \(?(?P<tokens>\d+)"),  # OpenAI, vLLM, xAI
@@ -17997,13 +18161,17 @@ COMPLAINTS: tuple[tuple[Complaint, str], ...] = (
         r"(?:prompt|input) token(?:s| count).{0,30} exceeds? the (?:\w+ )?limit of (?P<tokens>\d+)",
     ),  # Copilot
     ("overflow", r"exceeded model token limit: (?P<tokens>\d+)"),  # Kimi
+    ("overflow", r">= n_ctx\W+(?P<tokens>\d+)"),  # LM Studio
+    ("overflow", r"`inputs` must have less than (?P<tokens>\d+)"),  # TGI
+    ("reply_cap", r"maxOutputTokens value.{0,100} to (?P<above>\d+) \(exclusive"),  # Vertex
+    ("reply_cap", r"but can only afford (?P<tokens>\d{4,})"),  # OpenRouter
     ("reply_cap", r"supports at most (?P<tokens>\d+) (?:completion|output) tokens"),  # OpenAI
     ("reply_cap", r"max_tokens: \d+ > (?P<tokens>\d+)"),  # Anthropic
     ("reply_cap", r"range of max_\w*tokens (?:is|should be) \[1, ?(?P<tokens>\d+)"),  # DeepSeek, Qwen
     ("reply_cap", r"max_\w*tokens\W* must be (?:less than or equal to|at most|<=) \W?(?P<tokens>\d+)"),  # Groq
     ("reply_cap", r"maximum tokens you requested exceeds the model limit of (?P<tokens>\d+)"),  # Bedrock
     ("overflow", r"max_tokens must be at least 1, got -|prompt exceeds max"),  # vLLM, when the prompt leaves no room.
-    ("overflow", r"(?:prompt|input|conversation|request)(?: is)? too (?:long|large)|request_too_large"),
+    ("overflow", r"(?:prompt|input|conversation|request)(?: is)? too (?:long|large|big)|request_too_large"),
     ("overflow", r"(?:exceed|greater than|longer than|larger than)\w*.{0,30}context[ _](?:length|window|size|limit)"),
     ("overflow", r"context[ _](?:length|window|size)[ _](?:has been |is )?exceed|context overflow"),
     ("overflow", r"maximum (?:context|prompt) length|exceeds the maximum number of tokens|range of input length"),
@@ -18012,6 +18180,8 @@ COMPLAINTS: tuple[tuple[Complaint, str], ...] = (
     ("cap_name", r"use \W?max_completion_tokens\W? instead"),
     ("needs_responses", r"(?:use|only supported in|only available).{0,30}(?:/responses\b|responses (?:api|endpoint))"),
     ("lost_item", r"item with id 'rs_.{0,200}not found"),  # Some gateways lose reasoning items.
+    ("lost_item", r"invalid_encrypted_content|encrypted content.{0,200}could not be"),  # Made for another account.
+    ("reasoning", r"reasoning_content is missing"),  # Moonshot
     ("reasoning", r"signature\W+in\W+thinking|thought.signature|bound to a different conversation"),
     ("reasoning", r"(?:reasoning_content|thinking)\W.{0,80}must be passed back|expected \W?thinking"),
     ("image", r"(?:\b|_)images?(?:\b|_)|\bvision\b|multi-?modal"),
@@ -18019,7 +18189,12 @@ COMPLAINTS: tuple[tuple[Complaint, str], ...] = (
     ("policy", r"prohibited_content|data_inspection_failed|content exists risk|(?:usage|content|safety) polic"),
 )
 LASTING = r"insufficient_quota|invalid_|authentication|permission|not_found|billing|residency"
-UNREAD_CALL = r"(?i)tool_use_failed|failed to (?:call a function|parse tool call)"  # The next try is another reply.
+# The next try is another reply. Such an error quotes the model's own text, in which no complaint may be looked for.
+UNREAD_CALL = (
+    r"(?i)tool_use_failed|output_parse_failed|error parsing tool call"
+    r"|failed to (?:call a function|parse tool call|parse input at pos)"
+)
+NEVER_FITS = "tokens must be reduced"  # OpenAI's 429 for a request that is over the limit of a minute by itself.
 STATED_DELAY = r"(?:retryDelay\W+|(?:retry|try again) (?:in|after) )(\d{1,6}(?:\.\d+)?) ?(ms|s)"
 ERROR_ADVICE = {
     **dict.fromkeys((401, 403), "check CODEX_API_KEY and --provider"),
@@ -18055,7 +18230,8 @@ def error_text(error: Any) -> str:
 def find_complaint(words: str) -> tuple[Complaint | None, int | None]:
     for complaint, pattern in COMPLAINTS:
         if found := re.search(pattern, words, re.IGNORECASE):
-            return complaint, int(found["tokens"][:9]) if found.lastgroup else None
+            group = found.lastgroup
+            return complaint, int(found[group][:9]) - (group == "above") if group else None
     return None, None
 
 
@@ -18079,8 +18255,9 @@ def model_error(body: Any, status: int = 200) -> Error:
             kind += " invalid_request"  # Asking again would fetch the same page.
     lead = "API error:" if status == 200 else f"API error: HTTP {status}:"
     said = f"{lead} {shorten(text, 400).rstrip('.')}"
-    # A rate limit speaks of too many tokens too.
-    complaint, tokens = (None, None) if status == 429 else find_complaint(f"{kind} {text}")
+    is_unread = bool(re.search(UNREAD_CALL, f"{kind} {text}"))
+    is_rate_limit = status == 429 and NEVER_FITS not in text  # It speaks of too many tokens too.
+    complaint, tokens = (None, None) if is_unread or is_rate_limit else find_complaint(f"{kind} {text}")
     facts = {"complaint": complaint, "tokens": tokens or field(error, "n_ctx", int), "status": status, "words": text}
     if complaint == "overflow" or status == 413:
         advice = "use a model with a larger context (--model), or lower --max-tokens"
@@ -18089,7 +18266,7 @@ def model_error(body: Any, status: int = 200) -> Error:
         return Error("refusal", f"{said}; the provider's policy blocks this request.", **facts)
     wait_secs = stated_delay(f"{dumps(field(error, 'details', list))} {text}")
     passing = status in (200, 408, 409, 429) and (wait_secs is not None or not re.search(LASTING, kind))
-    passing = passing or bool(re.search(UNREAD_CALL, f"{kind} {text}"))
+    passing = passing or is_unread
     advice = ERROR_ADVICE.get(status, "try again later, or check the server at --base-url")
     return Error("model", f"{said}; {advice}.", retry=passing or status >= 500, wait_secs=wait_secs, **facts)
 
@@ -18113,7 +18290,7 @@ REPLY_ENDS: dict[ReplyEnd, str] = {
 CALLING_ENDS = "tool_calls tool_call function_call tool_use"
 PASSING_ENDS = (
     "insufficient_system_resource reasoning_deadline_exceeded network_error server_error abort cancelled timeout "
-    "malformed_response"
+    "malformed_response repetition error_finish other"
 )
 
 
@@ -18278,19 +18455,28 @@ class ChatReply:
             self.signed.add(key)
 
     def add_call(self, piece: Json) -> None:
-        """Gemini sends no index, so a new id starts a new call."""
+        """Gemini sends no index or always 0, and some servers change a call's id. So it is a name that starts one."""
         index = piece.get("index")
         call_id = field(piece, "id", str)
         function = field(piece, "function", dict)
         call = next((call for call in reversed(self.calls) if index in (None, call["index"])), None)
-        named_again = call and call["name"] and function.get("name") and not call_id and index is None
-        if not call or named_again or (call_id and call["id"] and call_id != call["id"]):
+        if not call or (function.get("name") and self.is_another(call, piece)):
             call = {"index": index, "id": "", "name": "", "arguments": [], "extra": None}
             self.calls.append(call)
         call.update(id=call["id"] or call_id, name=call["name"] or field(function, "name", str))
         call["extra"] = piece.get("extra_content") or call["extra"]
         arguments = function.get("arguments") or ""
         call["arguments"].append(arguments if isinstance(arguments, str) else dumps(arguments))
+
+    @staticmethod
+    def is_another(call: Json, piece: Json) -> bool:
+        """Whether a piece with a name starts a new call. Some servers repeat the name in every piece."""
+        if call_id := field(piece, "id", str):
+            return call["id"] not in ("", call_id)
+        if piece.get("index") is None:
+            return bool(call["name"])
+        follows_on = call["arguments"][-1].rstrip()[-1:] + field(piece["function"], "arguments", str)[:1]
+        return follows_on == "}{" and bool(parse_arguments("".join(call["arguments"])))
 
     @staticmethod
     def merged(fragments: list[Json]) -> Json:
@@ -18557,6 +18743,7 @@ WIRES: dict[Api, Wire] = {"chat": ChatWire(), "responses": ResponsesWire(), "mes
 
 FILLER = "(Nothing to add.)"
 BLANKED = "[This output was removed to save room. Call the tool again if you need it.]"
+BLOCKED = "[The call ran. Its output was removed, since the request that held it was refused.]"
 SHORTENED = "The conversation was shortened. This is the task and the latest work on it. Go on from here."
 IMAGE_BYTES = 5000  # An image costs about as many tokens as this much text.
 MIN_WORK_BYTES = 3000  # Room for the latest work, even if the prompts fill the window.
@@ -18806,6 +18993,17 @@ class Conversation:
             self.edit_results(lambda result: result._replace(text=fitted(result.text, each)), at)
         if self.size > room:
             self.withhold_images("it does not fit in your context")
+
+    def withhold_latest_output(self) -> None:
+        """What a tool gave may be what a provider's policy blocks, in every later request too."""
+        self.edit_results(lambda result: result._replace(text=BLOCKED, image=None), max(self.last_step(), 0))
+
+    def blank_old_images(self) -> bool:
+        end = max(self.last_step(), 0)
+        if found := any(passage.has_image for passage in self.passages[:end]):
+            self.edit_results(lambda result: blanked(result) if result.image else result, 0, end)
+            self.unbind()
+        return found
 
     def withhold_images(self, cause: str) -> bool:
         """Take the images out of the newest step that has any, and tell the model so."""
@@ -19104,6 +19302,7 @@ class ModelClient:
         self.window = Window(values.get("context") or listed_window(listing, self.prompt.model))
         self.conversation = Conversation(WIRES[self.endpoint.api], alternates=not self.endpoint.hosted)
         self.omitted: set[str] = set()
+        self.last_count = 0  # The tokens of the last request, by the server.
         self.asks_for_window = not self.endpoint.official  # OpenAI does not say.
         self.warned: set[str] = set()
 
@@ -19175,12 +19374,39 @@ class ModelClient:
                 cancel.check()
                 if self.adapt(error):
                     continue
-                if error.code == "overflow" and overflows < MAX_OVERFLOWS and self.make_room(error, size, cap):
+                if not retries and self.is_passing_overflow(error, size):
+                    retries += 1
+                    cancel.sleep(1)
+                elif error.code == "overflow" and overflows < MAX_OVERFLOWS and self.make_room(error, size, cap):
                     overflows += 1
                 elif retries < MODEL_RETRIES and self.wait_out(error, retries, cancel):
                     retries += 1
                 else:
                     raise
+
+    def is_passing_overflow(self, error: Error, size: int) -> bool:
+        """llama.cpp's slots share one cache, so other people's requests can fill it."""
+        if error.code != "overflow" or error.details["tokens"] or error.details["status"] < 500:
+            return False
+        return self.window.estimate(size) * 2 < (self.window.tokens or 0)
+
+    @contextmanager
+    def tentatively(self, is_kept: Callable[[], bool]) -> Iterator[None]:
+        """Drop a prompt that is blocked or too long, which would fail each later turn too, and all that it taught."""
+        conversation, window = self.conversation, self.window
+        said = list(conversation.digest), list(conversation.passages)
+        known = window.tokens, window.bytes_per_token, self.prompt.max_tokens
+        try:
+            yield
+        except Error as error:
+            if error.code in ("refusal", "overflow") and not is_kept():
+                conversation.digest, conversation.passages = said
+                window.tokens, window.bytes_per_token, max_tokens = known
+                self.prompt = self.prompt._replace(max_tokens=max_tokens)
+                self.asks_for_window = not self.endpoint.official
+            elif error.code == "refusal":
+                conversation.withhold_latest_output()
+            raise
 
     def send(self, cap: int, cancel: Cancel) -> Reply:
         def show(text: str) -> None:
@@ -19196,7 +19422,9 @@ class ModelClient:
         self.meter.add(reply.usage)
         tokens = reply.usage.input_tokens
         # Ollama cuts a long prompt without a word, and the count then sticks at its window.
-        is_stuck = tokens % 1024 == 0 and size > tokens * 4
+        # One count in a thousand is such a round number by chance, so it must come twice, or be far too low.
+        is_stuck = tokens % 1024 == 0 and size > tokens * (4 if tokens == self.last_count else 8)
+        self.last_count = tokens
         if any(passage.has_image for passage in self.conversation.passages):
             self.window.measure(size, max(tokens, self.window.estimate(size)))  # What an image costs is a guess.
         elif tokens > 1000 and (is_stuck or size > tokens * 8) and not self.endpoint.official:
@@ -19250,6 +19478,8 @@ class ModelClient:
         }
         if complaint in remedies and remedies[complaint]():
             return True
+        if status == 413 and self.conversation.blank_old_images():  # They are large in bytes, and small in tokens.
+            return True
         if status not in REFUSALS or error.code == "refusal" or complaint == "overflow":
             return False
         if unknown := {name for name in OPTIONAL_FIELDS if name in error.details["words"]} - self.omitted:
@@ -19283,7 +19513,8 @@ class ModelClient:
             items = [without(item, "id") for item in passage.items if item.get("type") != "reasoning"]
             return passage._replace(items=items)
 
-        had_ids = any("id" in item for passage in self.conversation.passages for item in passage.items)
+        items = (item for passage in self.conversation.passages for item in passage.items)
+        had_ids = any("id" in item or item.get("type") == "reasoning" for item in items)
         self.conversation.edit(anonymous)
         return had_ids
 
@@ -19335,6 +19566,8 @@ CALLS_AS_TEXT = (
     r"\"name\"\s*:\s*\"(?:bash|shell|run_command|edit_file)\"\s*,\s*\"(?:arguments|parameters|input)\"\s*:",
     r"^<(?:execute_bash|execute_command|write_to_file|replace_in_file)>",
     r"^(?:\[tool\] )?TOOL:?\s*\{\s*\"INPUT\"",  # As in our digest.
+    r"\bdefault_api:\w+\{|<call_record tool=",  # Gemini
+    r"<\|tool_calls?\w*\|>\Z|</parameter>\s*</(?:function|invoke)>",  # The server has swallowed the rest of it.
     r"^Action: *TOOL\s+Action Input:",
 )
 NAME_IN_JSON = r"[\"'](?:\w*name|tool|function|action|call|type)[\"']\s*:\s*[\"'](?:\w+\.)?TOOL[\"']"
@@ -19389,6 +19622,7 @@ SYSTEM_PROMPT = (
 AGENT_PAGE_CHARS = 16_000
 MIN_PAGE_CHARS = 2000
 MAX_STRIKES = 3
+RELAPSE_ACTS = 20  # A loop that comes later than this after a warning is a new one, and gets its own.
 NAMED_FAILURES = ("steps", "loop", "refusal", "overflow", "unusable_replies")  # They become a turn's `reason`.
 
 
@@ -19430,8 +19664,10 @@ class HttpAgent:
         self.turns = seat.turns
         self.box = box
         self.thread_id = seat.id
-        system = seat.log.redact(field(stored, "system", str) or system_prompt(box.settings, seat.workspace))
         tools = [tool.declaration("parameters") for tool in box.tools]
+        # The old prompt keeps caches and signatures valid. But with other tools, it may tell of another mode.
+        kept = field(stored, "system", str) if stored.get("tools") == tools else ""
+        system = seat.log.redact(kept or system_prompt(box.settings, seat.workspace))
         self.model = ModelClient(box.settings, seat, system, tools, cancel)
         if stored:
             self.model.restore(stored)
@@ -19492,14 +19728,11 @@ class HttpAgent:
         self.turns.on_turn_started(turn)
         status: TurnStatus = "completed"
         reason, message = None, None
-        conversation = self.model.conversation
-        before = list(conversation.digest), list(conversation.passages)
         try:
-            self.loop()
+            with self.model.tentatively(lambda: self.has_worked):
+                self.loop()
         except Exception as error:
             code = error.code if isinstance(error, Error) else "error"
-            if code in ("refusal", "overflow") and not self.has_worked:  # The prompt would fail each later turn too.
-                conversation.digest, conversation.passages = before
             status = "interrupted" if code == "cancelled" else "failed"
             reason = code if code in NAMED_FAILURES else None
             message = None if code == "cancelled" else explain(error)
@@ -19557,7 +19790,7 @@ class HttpAgent:
             if fault:
                 self.model.conversation.correct(CORRECTIONS[fault])
             elif is_looping(self.acts):
-                if loop_warned:
+                if loop_warned and len(self.acts) <= RELAPSE_ACTS:
                     advice = "reword the task, or try another --model"
                     raise Error("loop", f"The model keeps repeating the same calls; {advice}.")
                 self.model.conversation.correct(LOOP_CORRECTION)
@@ -19598,7 +19831,8 @@ class HttpAgent:
     def run_call(self, call: ToolCall) -> Result:
         if call.arguments is None:
             return Result("Error: the arguments were not one whole JSON object, so nothing ran. Send them again.", True)
-        name = call.name if call.name in self.box.declared else MASIX_TOOL_NAMES.get(call.name, call.name)
+        name = call.name.partition("<|")[0]  # gpt-oss on vLLM: "read<|channel|>commentary".
+        name = name if name in self.box.declared else MASIX_TOOL_NAMES.get(name, name)
         try:
             self.cancel.check()
             result = self.box.call(name, call.arguments, cancel=self.cancel)
@@ -20801,10 +21035,18 @@ def ls_tool(call: Call) -> Result:
     return Result(list_folder(start_walk(call, place), path, call.args["offset"], call.box.page_chars))
 
 
+def with_base(call: Call, place: Workspace, found: str) -> str:
+    """A search outside the workspace gives paths that would be taken for the workspace's own."""
+    if place.root == call.workspace().root:
+        return found
+    return f"[These paths are relative to {place.root}, so put that before them.]\n{found}"
+
+
 def glob_tool(call: Call) -> Result:
     args = call.args
     place, path = place_of(call, args["path"] or "", "read")
-    return Result(find_files(start_walk(call, place), args["pattern"], path, args["offset"], call.box.page_chars))
+    found = find_files(start_walk(call, place), args["pattern"], path, args["offset"], call.box.page_chars)
+    return Result(with_base(call, place, found))
 
 
 def grep_tool(call: Call) -> Result:
@@ -20813,7 +21055,8 @@ def grep_tool(call: Call) -> Result:
     query = Query(args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]), bool(args["multiline"]))
     query = query._replace(encoding=codec_name(args["encoding"]) if args.get("encoding") else "")
     with closing(Search(call.box.processes, selection, query)) as search:
-        return Result(search.page(args["output"], args["context"], args["offset"], args["limit"], call.box.page_chars))
+        found = search.page(args["output"], args["context"], args["offset"], args["limit"], call.box.page_chars)
+    return Result(with_base(call, workspace, found))
 
 
 def open_workspace_tool(call: Call) -> Result:
@@ -20831,6 +21074,7 @@ def open_workspace_tool(call: Call) -> Result:
     worktree = save_workspace(workspace).get("worktree")
     instructions, skills = Instructions(box.settings, workspace), Skills(box.settings, workspace)
     walk, loaded = Walk(workspace, box.settings, call.cancel, secs=1.5), instructions.loaded
+    walk.named = set(INSTRUCTION_NAMES)  # People keep their own instructions out of git.
     found = (entry.path for entry in walk.entries("", UNSEARCHED) if entry.name.endswith(INSTRUCTION_NAMES))
     nested = sorted(path for path in found if "/" in path and os.path.basename(path) in INSTRUCTION_NAMES)
     nested = [path for path in nested if not path.startswith(UNSEARCHED_AT_TOP)]
@@ -21084,6 +21328,8 @@ def last_page(output: Output) -> str:
     if page == text and not dropped:
         return page or "(no output)"
     rest = output.whereabouts()
+    if len(page) < len(text) and text[-len(page) - 1] != "\n":
+        page = f"[The start of this line is cut off.] {page}"
     if dropped or not output.saved or output.saved.failure:
         return f"{page}\n\n[Showing the last {plural(len(lines), 'line')}; {rest}]"
     return f"{page}\n\n[Showing lines {total - len(lines) + 1}-{total} of {total}. Full output: {output.saved.path}]"

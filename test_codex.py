@@ -1997,8 +1997,14 @@ export abstract class A<T> extends B<T> implements C, D { // <A
     return { n: 1 }
   } // A.size>
   #hidden = async () => {} // <A.#hidden A.#hidden>
+  * walk () {} // <A.walk A.walk>
+  satisfies (range) {} // <A.satisfies A.satisfies>
   abstract draw(): void; // <A.draw A.draw>
 } // A>
+const Row = ({ a }) => // <Row
+  <tr>
+    <td>{a} in src/*.ts</td>
+  </tr>; // Row>
 interface I { // <I
   callback: () => void
   method?(a: string): void // <I.method I.method>
@@ -2086,6 +2092,7 @@ public:
     virtual ~Box() = default; // <app.Box.~Box app.Box.~Box>
     bool operator<(const Box& other) const; // <app.Box.operator< app.Box.operator<>
 }; // app.Box>
+template <typename T> requires std::integral<T> && Small<T> struct Cell {}; // <app.Cell app.Cell>
 } // app>
 extern "C" {
 std::vector<int> Box<T>::items() const { // <Box.items
@@ -2253,6 +2260,15 @@ def test_the_quick_way_to_the_definition_around_a_line_agrees_with_the_outline()
 def test_lines_that_end_in_cr_alone_are_not_taken_for_one_definition():
     spans, caveat = spans_of("a.py", "class A:\r    def f(self): pass\r")
     assert not spans and "CR alone" in caveat
+
+
+def test_a_fence_may_open_on_the_line_of_a_list_item():
+    assert spans_of("a.md", "# T\n1. ```sh\n   # no\n   ```\n## A\n") == ([("T", 1, 5), ("T.A", 5, 5)], "")
+
+
+def test_a_go_method_with_the_name_of_its_type_is_no_constructor():
+    found = codex.outline("a.go", "type Error struct{}\nfunc (e *Error) Error() string {}\n").definitions
+    assert [one.name for one in codex.definitions_named(found, "Error")] == ["Error", "Error.Error"]
 
 
 def test_minified_code_is_outlined():
@@ -3540,6 +3556,11 @@ def test_edit_replaces_text_and_keeps_every_other_byte(editor, ws, row):
         "indenting-sent-twice": (replacing(("  a", "    a")), "    a\n", "4 spaces"),
         "part-of-a-number": (replacing(("retries = 3", "retries = 5")), "retries = 30\n", "'30'"),
         "no-indent-at-the-end-of-a-block": (replacing(("a", "a\nb")), "  a\nc\n", "indentation"),
+        "no-indent-before-a-name-like-end": (replacing(("a", "a\nend_time = 1")), "  a\nc\n", "indentation"),
+        "no-indent-before-a-keyword-as-a-name": (replacing(("a", "a\ndone = 1")), "  a\nc\n", "indentation"),
+        "no-indent-below-a-comment": (replacing(("a", "a\n# b\nb")), "  a\nc\n", "indentation"),
+        "line-moved-up-into-an-indent": (replacing(("  a\n  b", "  b")), "    a\n  b\n", "indentation"),
+        "second-byte-in-what-reads-as-latin-1": (replacing(("\\", "/")), "\u8a31\n".encode("big5"), "encoding"),
         "second-byte-of-a-character": (replacing(("\\", "/")), SHIFT_JIS, "not in the file"),
         "no-edits": (replacing(), ABC, "edits is empty"),
         "no-change": (replacing(("a", "a")), ABC, "Nothing to change"),
@@ -3744,6 +3765,72 @@ def test_a_mutated_patch_applies_or_is_refused_and_never_crashes(editor, ws):
         assert read_tree(ws) == before, patch
         outcomes.add(result.is_error)
     assert outcomes == {True, False}
+
+
+def test_write_adds_the_mark_that_its_encoding_names(editor, ws):
+    write_tree(ws, {"f": "a\r\n"})
+    ok(editor, "write", path="f", content="b\n", encoding="utf-8-sig")
+    assert (ws / "f").read_bytes() == b"\xef\xbb\xbfb\r\n"
+
+
+@pytest.mark.parametrize("body", ["pass  # unchanged", "...  # same as before"])
+def test_an_empty_body_does_not_hide_a_placeholder(editor, ws, body):
+    write_tree(ws, {"f": "def f():\n    a = 1\n    b = 2\n    c = 3\n"})
+    assert "stands for code" in refused(editor, "write", path="f", content=f"def f():\n    {body}\n")
+    ok(editor, "write", path="f", content="def f():\n    pass  # Subclasses override this.\n")
+
+
+@pytest.mark.parametrize(
+    "anchors, text",
+    [
+        (
+            ["class B:", "def run(self):"],
+            "class B:\n def run(self, job):\n  x = 2\nclass C:\n def run(self):\n  x = 1\n",
+        ),
+        (["dev:"], "dev:\n  x = 2\nprod:\n  x = 1\n"),
+        (["[dev]"], "[dev]\n  x = 2\n\n[prod]\n  x = 1\n"),
+        (["## Dev"], "## Dev\n### More\n  x = 2\n## Prod\n  x = 1\n"),
+    ],
+)
+def test_a_stale_hunk_does_not_leave_the_part_that_its_anchor_names(editor, ws, anchors, text):
+    write_tree(ws, {"f": text})
+    lines = ["*** Begin Patch", "*** Update File: f", *(f"@@ {anchor}" for anchor in anchors)]
+    patch = "\n".join([*lines, "-  x = 1", "+  x = 5", "*** End Patch"])
+    assert "not in the block" in refused(editor, "apply_patch", patch=patch)
+    ok(editor, "apply_patch", patch=patch.replace("x = 1", "x = 2"))
+    assert (ws / "f").read_text() == text.replace("x = 2", "x = 5")
+
+
+@pytest.mark.parametrize("lead", ["**File:** {}", "1. {}", "{} (new file)", "New file: {}", "Create {}", "```py:{}"])
+def test_words_around_a_blocks_path_make_no_file_of_that_name(editor, ws, lead):
+    block = "<<<<<<< SEARCH\n=======\nx\n>>>>>>> REPLACE\n" + "```\n" * lead.startswith("`")
+    ok(editor, "apply_patch", patch=f"{lead.format('src/new.py')}\n{block}")
+    assert read_tree(ws) == planted(ws, {"src/new.py": "x\n"})
+
+
+def test_a_file_whose_name_starts_like_a_list_keeps_it(editor, ws):
+    write_tree(ws, {"1. a.md": "a\n", "a.md": "a\n"})
+    ok(editor, "apply_patch", patch="1. a.md\n<<<<<<< SEARCH\na\n=======\nb\n>>>>>>> REPLACE\n")
+    assert read_tree(ws) == planted(ws, {"1. a.md": "b\n", "a.md": "a\n"})
+
+
+@pytest.mark.parametrize(
+    "prose", ["### b.py\n\nChange this:", "Now b.py needs the same change.", "See web/a.py for it."]
+)
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        ("api/a.py\n<<<<<<< SEARCH\nx\n=======\ny\n>>>>>>> REPLACE", "<<<<<<< SEARCH\no\n=======\np\n>>>>>>> REPLACE"),
+        ("```\n--- a/api/a.py\n+++ b/api/a.py\n@@\n-x\n+y\n```", "```\n@@\n-o\n+p\n```"),
+    ],
+)
+def test_a_change_without_a_path_does_not_fall_to_the_wrong_file(editor, ws, prose, first, second):
+    write_tree(ws, {"api/a.py": "o\nx\n", "api/b.py": "o\n", "web/a.py": "o\n"})
+    patch = f"{first}\n\n{prose}\n\n{second}\n"
+    assert "no path of its own" in refused(editor, "apply_patch", patch=patch)
+    write_tree(ws, {"api/b.py": "", "web/a.py": ""})
+    ok(editor, "apply_patch", patch=patch)
+    assert (ws / "api/a.py").read_text() == "p\ny\n"
 
 
 def test_a_quote_with_too_many_places_is_refused_with_the_limit(editor, ws):
@@ -4973,6 +5060,64 @@ def test_since_takes_back_all_of_ours_or_nothing_and_path_narrows_it(ws, free):
     assert read_tree(ws) == planted(ws, {"a/f": "1\n", "b/f": "mine\n", "notes": "mine\n"})
     assert story()[:3] == ["command a/f b/f", "edit a/g (undone)", "command a/f a/g (undone)"]
     assert "not both" in refused(free, "undo", id=first, since=first)
+
+
+def like_function(head, timeout):
+    return f"def {head}:\n    c = connect()\n    c.begin()\n    c.timeout = {timeout}\n    c.run()\n    return c\n\n"
+
+
+@pytest.mark.parametrize(
+    "first, saved",
+    [(30, [("load(x, y)", 30)]), (10, [("save(x)", 30), ("load(x)", 10), ("save_all(x)", 30)])],
+    ids=["deleted", "copied"],
+)
+def test_undo_does_not_take_a_line_back_in_a_like_function(ws, free, first, saved):
+    write_tree(ws, {"f": like_function("load(x)", first) + like_function("save(x)", 5)})
+    ok(free, "edit", **replacing(("timeout = 5", "timeout = 30")))
+    write_tree(ws, {"f": (text := "".join(like_function(*function) for function in saved))})
+    assert "changed since" in refused(free, "undo") and (ws / "f").read_text() == text
+
+
+def test_undo_goes_round_a_change_to_a_like_function(ws, free):
+    write_tree(ws, {"f": like_function("load(x)", 30) + like_function("save(x)", 5)})
+    ok(free, "edit", **replacing(("timeout = 5", "timeout = 30")))
+    write_tree(ws, {"f": like_function("load(x, y)", 30) + like_function("save(x)", 30)})
+    ok(free, "undo")
+    assert (ws / "f").read_text() == like_function("load(x, y)", 30) + like_function("save(x)", 5)
+
+
+@pytest.mark.parametrize("between", ["rm new", "echo 3 > f"])
+def test_since_reaches_the_start_past_an_undo_out_of_order(ws, free, between):
+    before = plant(ws, {"f": "1\n", "g": "1\n"})
+    first, second = (re.search(r"Backup: (\S+)", sh(free, text))[1] for text in ("echo 2 > g", "echo 2 | tee f new"))
+    sh(free, between)
+    ok(free, "undo", id=second, force=True)
+    ok(free, "undo", since=first)
+    assert read_tree(ws) == before
+
+
+def test_an_undo_of_one_path_brings_back_its_old_name_and_its_folders_mode(ws, free):
+    write_tree(ws, {"private/a": "1\n2\n", "private/other": "3\n"})
+    (ws / "private").chmod(0o700)
+    sh(free, "mv private/a b; rm -r private")
+    ok(free, "undo", path="b")
+    assert read_tree(ws).keys() == {"private", "private/a"} and (ws / "private").stat().st_mode & 0o777 == 0o700
+
+
+def test_what_an_undo_of_one_path_took_back_is_not_taken_back_again(ws, free):
+    write_tree(ws, {"a": "1\n", "b": "1\n"})
+    sh(free, "echo 2 | tee a b")
+    ok(free, "undo", path="a")
+    write_tree(ws, {"a": "mine\n"})
+    ok(free, "undo")
+    assert read_tree(ws) == planted(ws, {"a": "mine\n", "b": "1\n"})
+
+
+def test_a_moved_secret_stays_if_it_cannot_go_back(ws, free):
+    write_tree(ws, {".gitignore": ".env\n", ".env": "old\n"})
+    sh(free, "mv .env env.bak")
+    write_tree(ws, {".env": "new\n"})
+    assert "env.bak" in ok(free, "undo") and (ws / "env.bak").read_text() == "old\n"
 
 
 def test_undo_goes_round_the_users_lines_or_names_them(ws, free):
@@ -6942,6 +7087,8 @@ def test_the_file_tools_share_the_scratch_folder_with_commands_and_it_has_no_his
     assert "no history" in ok(box, "edit", path="$TMPDIR/deep/note", edits=[{"oldText": "one", "newText": "two"}])
     assert printed(box, f"cat {path}; sed -i s/two/three/ {path}") == "two\n"
     assert ok(box, "read", path=path).strip() == "three" and "three" in ok(box, "grep", pattern="thr", path=path)
+    for found in ok(box, "glob", pattern="**/note", path="$TMPDIR"), ok(box, "grep", pattern="thr", path="$TMPDIR"):
+        assert "/".join(re.match(r"\[These paths are relative to (.*), so .*\n([^:]*)", found).groups()) == path
     assert not os.listdir(ws) and json.loads(cli("backups", "--json").stdout) == []
     box.close()
     assert not os.path.exists(path)
@@ -7863,6 +8010,14 @@ def test_lsof_is_not_left_to_say_that_a_busy_port_is_free(confined):
     assert "write_stdin" not in sh(box, "lsof -p $$ | grep -ic cwd")
 
 
+def test_a_hint_is_not_lost_with_the_exit_status_in_a_pipe(ws, confined):
+    write_tree(ws, {"f": "Connection refused\n", "a.c": "a.c:1: too few arguments to function 'getaddrinfo'\n"})
+    assert "--writable" in printed(confined("landlock"), "cp f ../f 2>&1 | tail")
+    box, connect = confined("namespace"), "import socket; socket.create_connection(('127.0.0.1', 9))"
+    assert "--allow-host" in printed(box, f'python3 -c "{connect}" 2>&1 | tail -n 1')
+    assert "--network" not in printed(box, "cat f | tail") + outcome_of(box, "cat a.c; false")
+
+
 def test_a_silent_curl_learns_of_the_private_loopback(confined):
     need(shutil.which("curl"), "curl")
     assert "--allow-host localhost:9" in outcome_of(confined("namespace"), "curl -s localhost:9")
@@ -8027,6 +8182,7 @@ def test_bash_gives_the_end_of_the_output_and_saves_the_rest_where_read_can_go(b
     assert text.startswith("3001\n") and ok(box, "read", path=saved, limit=2).startswith("1\n2\n\n[4998 more lines")
     text = ok(box, "bash", command="seq 1000000")  # More than is kept, so it must not be called the full output.
     assert "\n1000000\n" in text and len(text) < 36_000 and "Full output" not in text
+    assert ok(box, "bash", command="seq -s , 20000").startswith("[The start of this line is cut off.] ")
 
 
 def test_all_commands_share_one_cap_and_those_with_a_time_limit_wait_for_a_place(ws, free, monkeypatch):
@@ -8823,6 +8979,19 @@ def test_a_search_names_what_it_could_not_read(ws, box, monkeypatch):
     assert found == "a:1: x\n[Not searched, since they could not be read: locked, shut/.]"
 
 
+@pytest.mark.parametrize("arguments", [{"pattern": "def f"}, {"pattern": "f()", "literal": True}])
+def test_multiline_with_plain_text_gives_only_its_lines(ws, box, arguments):
+    write_tree(ws, {"f": "a\ndef f():\nb\n"})
+    assert ok(box, "grep", multiline=True, **arguments) == "f:2: def f():"
+
+
+def test_a_search_for_carriage_returns_says_that_it_cannot_see_them(ws, box):
+    write_tree(ws, {"crlf": "a\r\n", "lf": "a\n"})
+    for pattern in r"\r$", r"\r\n", r"\x0D":
+        assert printed(box, re.search(r"as a command: (.*)\]", ok(box, "grep", pattern=pattern))[1]) == "./crlf\n"
+    assert all("CR" not in ok(box, "grep", pattern=pattern) for pattern in (r"a\r?\n", r"[^\r\n]", r"\\r"))
+
+
 @pytest.mark.parametrize(
     "arguments, hint",
     [
@@ -9025,7 +9194,7 @@ def test_a_file_outside_the_workspace_is_refused_with_a_way_to_see_it(ws, toolbo
 
 def test_root_instructions_are_loaded_and_nested_ones_listed(ws, home, box):
     write_tree(home, {".codex/AGENTS.md": "Mine.\n"})
-    write_tree(ws, {"AGENTS.md": "\ufeffOurs é.\r\n", ".gitignore": ".venv\n", "../AGENTS.md": "A parent's."})
+    write_tree(ws, {"AGENTS.md": "\ufeffOurs é.\r\n", ".gitignore": ".venv\n*.md\n", "../AGENTS.md": "A parent's."})
     nested = ["a/b/CLAUDE.MD", "a/AGENTS.md", "a/build/AGENTS.md"]
     write_tree(ws, {"CLAUDE.md": "Passed over.", "build/AGENTS.md": "A copy."})
     write_tree(ws, dict.fromkeys([*nested, ".venv/AGENTS.md", "node_modules/x/AGENTS.md", "a/NOT-AGENTS.md"], "Other."))
@@ -9288,6 +9457,15 @@ def test_neither_an_edit_nor_a_later_page_hides_another_programs_change(editor, 
         (ws / "f").write_text(f"{tool}\n{ABC}")
         ok(editor, tool, **arguments)
         assert f"+{tool}" in refused(editor, "apply_patch", patch=enveloped("*** Add File: f\n+new\n"))
+
+
+def test_a_save_after_an_undo_still_stops_a_write(box, ws):
+    write_tree(ws, {"f": "1\n"})
+    ok(box, "read", path="f")
+    ok(box, "edit", **replacing(("1", "2")))
+    ok(box, "undo")
+    write_tree(ws, {"f": "1\nmine\n"})
+    assert " 1\n+mine" in refused(box, "write", path="f", content="3\n")
 
 
 def test_nor_does_an_undo_a_first_page_or_a_deletion(box, ws):
@@ -9942,6 +10120,10 @@ def test_each_vendors_overflow_is_recognised(error):
         (400, {"message": "You passed 900 input tokens. However, the model's context length is only 8192"}, 8192),
         (400, {"message": "Input length (9000 tokens) exceeds the maximum allowed length (8186 tokens)"}, 8186),
         (400, {"message": "max_tokens must be at least 1, got -512"}, 0),
+        (400, {"message": "Cannot truncate prompt with n_keep (15028) >= n_ctx (7424)"}, 7424),
+        (422, {"message": "`inputs` must have less than 1024 tokens. Given: 1168"}, 1024),
+        (429, {"message": "Request too large for m on tokens per min. The input or output tokens must be reduced"}, 0),
+        (500, {"message": "Input prompt is too big compared to KV size."}, 0),
         (500, {"message": "Context size has been exceeded."}, 0),
         (400, {"message": "Provider returned error", "metadata": {"raw": '{"error": "prompt is too long"}'}}, 0),
     ],
@@ -9949,6 +10131,13 @@ def test_each_vendors_overflow_is_recognised(error):
 def test_an_overflow_is_known_in_any_wording_with_the_window_that_it_states(status, error, tokens):
     found = codex.model_error({"error": error}, status)
     assert (found.code, found.details["tokens"]) == ("overflow", tokens)
+
+
+@pytest.mark.parametrize("code", ["restart_policy: always", "LLM(max_model_len=2048)", "fail('input too long')"])
+@pytest.mark.parametrize("lead", ["Failed to parse input at pos 9: <tool_call>", "error parsing tool call: raw='"])
+def test_the_models_own_text_in_an_error_is_no_complaint(lead, code):
+    error = codex.model_error({"error": {"message": lead + code}}, 500)
+    assert (error.code, error.details["complaint"], error.details["retry"]) == ("model", None, True)
 
 
 def test_a_rate_limit_is_no_overflow_although_it_speaks_of_tokens():
@@ -10221,6 +10410,21 @@ def test_what_a_vendor_adds_to_a_reply_is_echoed():
     assert assembled("responses", responses_end(item)).items == [item]
     block = {"type": "redacted_thinking", "data": "D", "novel": 1}
     assert assembled("messages", messages_blocks(block)).items == [{"role": "assistant", "content": [block]}]
+
+
+@pytest.mark.parametrize(
+    "pieces, paths",
+    [
+        ([("a", "read", ""), ("b", "", '{"path":'), ("b", "", '"1"}')], ["1"]),
+        ([("", "read", '{"path":"1"}'), ("", "read", '{"path":"2"}')], ["1", "2"]),
+        ([("", "read", '{"path":"}'), ("", "read", '{"}')], ["}{"]),
+    ],
+)
+def test_calls_under_one_index_are_told_apart_by_what_they_hold(pieces, paths):
+    reply = codex.ChatReply()
+    for key, name, arguments in pieces:
+        reply.add_call({"index": 0, "id": key, "function": {"name": name, "arguments": arguments}})
+    assert [call.arguments["path"] for call in reply.finish("tool_calls", {}).calls] == paths
 
 
 def test_an_unknown_end_is_an_error_that_names_it():
@@ -10626,6 +10830,8 @@ def test_a_server_that_names_responses_gets_it_also_after_a_resume_unless_the_ap
     [
         ("max_tokens=16000 cannot be greater than max_model_len=8192", 8192),
         ("max_tokens is too large: 16000. This model supports at most 4096 completion tokens", 4096),
+        ("a maxOutputTokens value of 16000 but the supported range is from 1 (inclusive) to 8193 (exclusive)", 8192),
+        ("You requested up to 16000 tokens, but can only afford 3919.", 3919),
         ("Invalid max_tokens value, the valid range of max_tokens is [1, 8192]", 8192),
         ("`max_tokens` must be less than or equal to `8192`, the maximum value for `max_tokens`", 8192),
     ],
@@ -10805,8 +11011,51 @@ def test_a_server_that_cuts_the_prompt_silently_earns_one_warning(model, box):
     assert sum("num_ctx" in line for line in run_agent(box, "word " * 9000)["logs"]) == 1
 
 
-def test_reasoning_that_a_gateway_lost_is_dropped_once(model, toolbox):
-    lost, model.checks_seals = api_error(404, "Item with id 'rs_1' not found."), False
+def test_one_round_count_and_one_full_cache_do_not_shrink_a_known_window(model, toolbox, naps):
+    full = api_error(500, "Context size has been exceeded.")
+    model.will(use("ls")._replace(tokens=(8192, 1)), full, use("glob", pattern="*"), "Done.")
+    assert run_agent(toolbox(context=200_000), "word " * 8000)["summary"] == "Done."
+    assert {body["max_tokens"] for body in model.requests} == {16_000}
+
+
+def test_a_prompt_that_was_too_long_leaves_no_low_cap_behind(model, box):
+    overflow = api_error(400, "Your input exceeds the context window of this model.")
+    model.will(*[lambda body: overflow if len(json.dumps(body)) > 50_000 else "Done."] * 9)
+    session = codex.open_session(box)
+    assert session.run("word " * 20_000)["reason"] == "overflow"
+    assert session.run("Again.")["summary"] == "Done." and model.requests[-1]["max_tokens"] == 16_000
+
+
+def test_output_that_a_policy_blocks_is_not_sent_in_the_next_turn(ws, model, box):
+    write_tree(ws, {"f": "forbidden\n"})
+    blocked, model.takes_edits = api_error(400, "Content Exists Risk"), True
+    model.will(use("read", path="f"), *[lambda body: blocked if "forbidden" in json.dumps(body) else "Done."] * 2)
+    session = codex.open_session(box)
+    assert session.run("Read it.")["reason"] == "refusal"
+    assert session.run("Leave it.")["summary"] == "Done."
+
+
+def test_a_request_of_too_many_bytes_loses_old_images_and_keeps_the_window(ws, model, toolbox):
+    write_tree(ws, {"a.png": PICTURE, "b.png": PICTURE})
+    model.takes_edits = True
+    model.will(use("read", path="a.png"), use("read", path="b.png"), api_error(413, "Too large."), "Done.")
+    assert run_agent(toolbox(context=200_000))["summary"] == "Done." and model.requests[-1]["max_tokens"] == 16_000
+    assert [json.dumps(body).count("base64,") for body in model.requests[-2:]] == [2, 1]
+
+
+def test_a_session_that_is_resumed_in_another_mode_is_told_of_that_mode(model, toolbox):
+    model.will("Looked.", "Done.")
+    first = codex.open_session(box := toolbox(), mode="read_only").run("Look.")
+    box.close()
+    codex.open_session(toolbox(), resume=first["session_id"], mode="workspace_write").run("Fix it.")
+    assert ["not change files" in json.dumps(body) for body in model.requests] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "words", ["Item with id 'rs_1' not found.", "The encrypted content rs_1 could not be verified."]
+)
+def test_reasoning_that_a_gateway_lost_is_dropped_once(model, toolbox, words):
+    lost, model.checks_seals = api_error(404, words), False
     model.will(use("ls"), lost, lost)
     assert "rs_1" in run_agent(toolbox(api="responses"))["summary"]
     kinds = [(item.get("type"), "id" in item) for item in model.requests[-1]["input"]]
@@ -10852,6 +11101,10 @@ READ_SCHEMA = [{"name": "read", "parameters": {"properties": {"path": {}, "offse
         "<write_to_file>\n<path>a</path>",
         "<Read>\n<path>a</path>",
         'read[ARGS]{"path": "a"}',
+        "<call:default_api:read{path:a}/>",
+        '<call_record tool="read">',
+        "Let me read it.<|tool_calls_section_begin|>",
+        "<name>read</parameter><parameter=path>a</parameter>\n</function>",
     ],
 )
 def test_a_call_written_as_text_is_found(text):
@@ -10994,6 +11247,12 @@ def test_a_cut_empty_or_written_out_call_is_corrected_and_never_runs(ws, model, 
         model.will(reply, reply, reply)
         assert run_agent(box)["reason"] == "unusable_replies"
     assert read_tree(ws) == {}
+
+
+def test_a_loop_long_after_a_warning_earns_its_own_and_a_name_may_have_a_channel(model, box):
+    others = [use("glob<|channel|>commentary", pattern=f"*{number}") for number in range(20)]
+    model.will(*[use("ls")] * 3, *others, *[use("ls")] * 3, "Done.")
+    assert run_agent(box)["summary"] == "Done." and "No files found" in model.heard("result")[3]
 
 
 def test_a_loop_earns_one_warning_and_changing_results_are_no_loop(ws, model, box):
