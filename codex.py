@@ -2275,6 +2275,7 @@ JAVASCRIPT = Language(
     separator=(
         r";|,(?!(?:\s*[\w$.]+(?:<>)?\s*,){0,20}\s*[\w$.]+(?:<>)?\s*\{\})"  # Not in `implements A, B {}`.
         r"|(?<=\{\})(?=[ \t]*[\w$#*@])(?![ \t]*(?:as|satisfies|extends) )"
+        r"(?![^\n;=(:]{0,200}<>[^\S\n]*[\n;<])"  # Not in the text of JSX, which a tag ends.
         r"|(?<=\{\})(?=[^\S\n]*\n\s*(?:\{|(?:\* [\w$#\[\]]+|as|satisfies) ?\(\)\s*[{:]))"  # No operators, but methods.
         r'|(?<=[\w$)\]}">!])(?<!=>)(?<!\bextends)(?<!\bimplements)[^\S\n]*\n'
         r"(?!(?<=>\n)\s*<)(?!(?<=>\r\n)\s*<)"  # Not between the tags of JSX.
@@ -18169,6 +18170,7 @@ COMPLAINTS: tuple[tuple[Complaint, str], ...] = (
     ("reply_cap", r"max_tokens: \d+ > (?P<tokens>\d+)"),  # Anthropic
     ("reply_cap", r"range of max_\w*tokens (?:is|should be) \[1, ?(?P<tokens>\d+)"),  # DeepSeek, Qwen
     ("reply_cap", r"max_\w*tokens\W* must be (?:less than or equal to|at most|<=) \W?(?P<tokens>\d+)"),  # Groq
+    ("reply_cap", r"max_tokens for \S+ must be less than or equal to \W?(?P<tokens>\d+)"),  # Groq
     ("reply_cap", r"maximum tokens you requested exceeds the model limit of (?P<tokens>\d+)"),  # Bedrock
     ("overflow", r"max_tokens must be at least 1, got -|prompt exceeds max"),  # vLLM, when the prompt leaves no room.
     ("overflow", r"(?:prompt|input|conversation|request)(?: is)? too (?:long|large|big)|request_too_large"),
@@ -19566,6 +19568,7 @@ CALLS_AS_TEXT = (
     r"\"name\"\s*:\s*\"(?:bash|shell|run_command|edit_file)\"\s*,\s*\"(?:arguments|parameters|input)\"\s*:",
     r"^<(?:execute_bash|execute_command|write_to_file|replace_in_file)>",
     r"^(?:\[tool\] )?TOOL:?\s*\{\s*\"INPUT\"",  # As in our digest.
+    r"(?<![a-z_])TOOL\{\s*\"INPUT\"\s*:",  # Straight after the prose, where the server has dropped the markers.
     r"\bdefault_api:\w+\{|<call_record tool=",  # Gemini
     r"<\|tool_calls?\w*\|>\Z|</parameter>\s*</(?:function|invoke)>",  # The server has swallowed the rest of it.
     r"^Action: *TOOL\s+Action Input:",

@@ -10834,6 +10834,7 @@ def test_a_server_that_names_responses_gets_it_also_after_a_resume_unless_the_ap
         ("You requested up to 16000 tokens, but can only afford 3919.", 3919),
         ("Invalid max_tokens value, the valid range of max_tokens is [1, 8192]", 8192),
         ("`max_tokens` must be less than or equal to `8192`, the maximum value for `max_tokens`", 8192),
+        ("max_tokens for `llama-3.1-8b-instant` must be less than or equal to 8000", 8000),
     ],
 )
 def test_a_cap_that_is_too_high_is_lowered_and_nothing_is_lost(model, box, complaint, limit):
@@ -11103,6 +11104,7 @@ READ_SCHEMA = [{"name": "read", "parameters": {"properties": {"path": {}, "offse
         'read[ARGS]{"path": "a"}',
         "<call:default_api:read{path:a}/>",
         '<call_record tool="read">',
+        'Let me read the file.read{"path": "a"}',
         "Let me read it.<|tool_calls_section_begin|>",
         "<name>read</parameter><parameter=path>a</parameter>\n</function>",
     ],
