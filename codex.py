@@ -15935,7 +15935,7 @@ class Search:
         if empty:
             yield from self.query.slips()
         if re.search("\r" if self.query.literal else NEEDS_CR, self.query.pattern):
-            yield r"[Lines are searched without the CR at their end. To find those, run as a command: grep -rl $'\r' .]"
+            yield r"[LF and CRLF are searched alike. To list the files that hold a CR, run: grep -rl $'\r' .]"
         if empty and self.selection.globs and not self.selection.any_file:
             yield f"[No file was searched, since none fits {' and '.join(self.selection.patterns)}.]"
         if self.other_width:

@@ -9027,6 +9027,17 @@ def test_grep_lists_files_counts_and_leaves_out(ws, box):
         assert ok(box, "grep", pattern="x", include=include, output="files").split("\n") == expected.split()
 
 
+def test_a_pattern_that_needs_a_cr_is_told_that_line_ends_are_alike(ws, box):
+    write_tree(ws, {"dos": "a\r\nb\r\n", "unix": "a\nb\n"})
+    for pattern, found in [(r"a\r\nb", ["dos", "unix"]), (r"\r$", ["No matches found"])]:
+        *rows, note = ok(box, "grep", pattern=pattern, output="files").splitlines()
+        assert rows == found and note.startswith("[LF and CRLF are searched alike.")
+    listed = ok(box, "bash", command=note.partition("run: ")[2].rstrip("]"))
+    assert "./dos" in listed and "unix" not in listed
+    for pattern in (r"a\r?\nb", r"^[^\r\n]$", r"^[^\n\r]$"):
+        assert ok(box, "grep", pattern=pattern, output="files") == "dos\nunix"
+
+
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_a_pattern_can_span_lines(ws, box, line_end):
     write_tree(ws, {"f": "call(\n  a,\n)\ncall(b)\nend".replace("\n", line_end), "long": "top\n" + "x\n" * 99})
@@ -9035,7 +9046,7 @@ def test_a_pattern_can_span_lines(ws, box, line_end):
         ({"pattern": r"call\(.*?\)", "multiline": True}, f"{all_three}\nf:4: call(b)"),
         ({"pattern": r"CALL\(\s+a", "multiline": True, "ignoreCase": True, "context": 1}, f"{first_two}\nf-3- )"),
         ({"pattern": r"\(\n.*,$"}, first_two),
-        ({"pattern": r"\(\r\n +a"}, first_two),
+        ({"pattern": r"\(\r?\n +a"}, first_two),
         ({"pattern": "call(\n  a", "literal": True}, first_two),
         ({"pattern": r"^end\n"}, "f:5: end"),
         ({"pattern": r"call[^\n]\s*a"}, "No matches found"),
