@@ -21079,8 +21079,8 @@ def open_workspace_tool(call: Call) -> Result:
     walk, loaded = Walk(workspace, box.settings, call.cancel, secs=1.5), instructions.loaded
     walk.named = set(INSTRUCTION_NAMES)  # People keep their own instructions out of git.
     found = (entry.path for entry in walk.entries("", UNSEARCHED) if entry.name.endswith(INSTRUCTION_NAMES))
-    nested = sorted(path for path in found if "/" in path and os.path.basename(path) in INSTRUCTION_NAMES)
-    nested = [path for path in nested if not path.startswith(UNSEARCHED_AT_TOP)]
+    unloaded = {path for path in found if os.path.basename(path) in INSTRUCTION_NAMES} - {f["path"] for f in loaded}
+    nested = sorted(path for path in unloaded if not path.startswith(UNSEARCHED_AT_TOP))
     notes += [*(worktree_gaps(box.processes, workspace) if worktree else ()), *instructions.problems]
     box.opened.add(workspace.root)
     if "show_changes" in box.declared:

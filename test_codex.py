@@ -9206,8 +9206,8 @@ def test_a_file_outside_the_workspace_is_refused_with_a_way_to_see_it(ws, toolbo
 def test_root_instructions_are_loaded_and_nested_ones_listed(ws, home, box):
     write_tree(home, {".codex/AGENTS.md": "Mine.\n"})
     write_tree(ws, {"AGENTS.md": "\ufeffOurs é.\r\n", ".gitignore": ".venv\n*.md\n", "../AGENTS.md": "A parent's."})
-    nested = ["a/b/CLAUDE.MD", "a/AGENTS.md", "a/build/AGENTS.md"]
-    write_tree(ws, {"CLAUDE.md": "Passed over.", "build/AGENTS.md": "A copy."})
+    nested = ["CLAUDE.md", "a/b/CLAUDE.MD", "a/AGENTS.md", "a/build/AGENTS.md"]
+    write_tree(ws, {"build/AGENTS.md": "A copy."})
     write_tree(ws, dict.fromkeys([*nested, ".venv/AGENTS.md", "node_modules/x/AGENTS.md", "a/NOT-AGENTS.md"], "Other."))
     facts, text = open_in(box), ok(box, "open_workspace", path=".")
     own = str(home / ".codex/AGENTS.md")
