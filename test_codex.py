@@ -8985,13 +8985,6 @@ def test_multiline_with_plain_text_gives_only_its_lines(ws, box, arguments):
     assert ok(box, "grep", multiline=True, **arguments) == "f:2: def f():"
 
 
-def test_a_search_for_carriage_returns_says_that_it_cannot_see_them(ws, box):
-    write_tree(ws, {"crlf": "a\r\n", "lf": "a\n"})
-    for pattern in r"\r$", r"\r\n", r"\x0D":
-        assert printed(box, re.search(r"as a command: (.*)\]", ok(box, "grep", pattern=pattern))[1]) == "./crlf\n"
-    assert all("CR" not in ok(box, "grep", pattern=pattern) for pattern in (r"a\r?\n", r"[^\r\n]", r"\\r"))
-
-
 @pytest.mark.parametrize(
     "arguments, hint",
     [
@@ -9029,11 +9022,12 @@ def test_grep_lists_files_counts_and_leaves_out(ws, box):
 
 def test_a_pattern_that_needs_a_cr_is_told_that_line_ends_are_alike(ws, box):
     write_tree(ws, {"dos": "a\r\nb\r\n", "unix": "a\nb\n"})
-    for pattern, found in [(r"a\r\nb", ["dos", "unix"]), (r"\r$", ["No matches found"])]:
+    nothing = ["No matches found"]
+    for pattern, found in [(r"a\r\nb", ["dos", "unix"]), (r"\r$", nothing), (r"\x0D", nothing)]:
         *rows, note = ok(box, "grep", pattern=pattern, output="files").splitlines()
         assert rows == found and note.startswith("[LF and CRLF are searched alike.")
-    listed = ok(box, "bash", command=note.partition("run: ")[2].rstrip("]"))
-    assert "./dos" in listed and "unix" not in listed
+    assert printed(box, note.partition("run: ")[2].rstrip("]")) == "./dos\n"
+    assert "CR" not in ok(box, "grep", pattern=r"\\r")
     for pattern in (r"a\r?\nb", r"^[^\r\n]$", r"^[^\n\r]$"):
         assert ok(box, "grep", pattern=pattern, output="files") == "dos\nunix"
 
