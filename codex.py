@@ -14375,6 +14375,7 @@ MASKS_FAILURE = r"2>&1 *\||\|[&|]|\$\?"  # As `make 2>&1 | tail` does, whose exi
 SOCKET_SIGNS = r"(?i)\.sock\b.{0,100}permission denied"
 CACHE_SIGNS = r"(?i)poetry|pre-commit|pipenv|\.cache\b|\.npm\b|offline"
 READ_ONLY_SIGNS = r"(?m)(?:: |\] |: EROFS: )[Rr]ead-only file system\b|\(Read-only file system\)"
+KERNEL_PATH = r"(?<![\w./-])/(?:proc|sys)/"  # No place for files. gdb warns of /proc at each start, and then works.
 DENIED_SIGNS = r"(?i)permission denied(?! \(publickey)|eacces"
 # How programs complain when a hidden path is gone, without naming it.
 SECRET_SIGNS = {
@@ -14522,7 +14523,8 @@ class Hints:
 
     def shows_refused_path(self) -> bool:
         if self.level == "namespace":
-            return self.shows(READ_ONLY_SIGNS)
+            faults = (line for line in self.output.splitlines() if re.search(READ_ONLY_SIGNS, line))
+            return any(not re.search(KERNEL_PATH, line) for line in faults)
         return self.may_have_failed and self.shows(DENIED_SIGNS)
 
     def named_start_paths(self) -> list[str]:

@@ -7980,6 +7980,9 @@ def test_a_hint_is_given_only_where_it_is_true(ws, other_tmp, confined):
     text = outcome_of(box, "./plain")
     assert "bash FILE" in text and "--writable" not in text
     assert "--writable" in printed(box, "touch ../f 2>&1 | cat")
+    renames_itself = "python3 -c \"open('/proc/self/comm', 'w')\""
+    assert "Read-only file system" in (text := outcome_of(box, renames_itself)) and "--writable" not in text
+    assert "--writable" in outcome_of(box, f"{renames_itself}; touch ../f")
     assert "the workspace" not in outcome_of(confined("namespace", access="read_only"), "touch f")
     assert "--writable" not in outcome_of(confined("landlock", access="full_access"), "echo Permission denied; false")
     assert ("write_stdin" in outcome_of(box, "sh stop.sh")) == (box.processes.sandbox().abi >= 6)
