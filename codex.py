@@ -137,8 +137,8 @@ CallCode = Literal["invalid_input", "invalid_json", "unknown_tool", "too_large",
 PathCode = Literal["bad_path", "not_found", "not_a_file", "exists", "outside_roots", "outside_workspace"]
 GuardCode = Literal["hidden_path", "git_path", "start_path"]
 PatchCode = Literal["invalid_patch", "truncated_patch", "no_match", "ambiguous_match", "overlap", "already_applied"]
-WriteCode = Literal["elision", "encoding", "no_change", "stale", "outrun", "write_failed"]
-HistoryCode = Literal["history_off", "drift", "not_saved", "unclear"]
+WriteCode = Literal["elision", "encoding", "no_change", "stale", "conflict", "write_failed"]
+HistoryCode = Literal["drift", "not_saved"]
 CommandCode = Literal["shell_syntax", "denied", "not_allowed", "unconfined", "spawn", "no_git", "git", "dirty"]
 HostCode = Literal["host", "host_refused", "host_private", "unreachable"]
 SessionCode = Literal["state", "invalid_state", "start", "stop", "no_turn", "not_accepted", "delivery_unknown"]
@@ -681,13 +681,19 @@ class Lease:
     def __init__(self, folder: str, record: Json) -> None:
         self.name = f"{time.time_ns()}_{os.urandom(4).hex()}"
         self.path = os.path.join(private_folder(folder), self.name)
+        self.record = {**record, "pid": os.getpid()}
         self.descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, 0o600)
         try:
             try_flock(self.descriptor)
-            write_all(self.descriptor, record_line({**record, "pid": os.getpid()}, LEASE_FORMAT))
+            self.update()
         except BaseException:
             self.close()
             raise
+
+    def update(self, **fields: int) -> None:
+        """Write the record in place, which a full disk allows too. Its length must stay the same."""
+        os.lseek(self.descriptor, 0, os.SEEK_SET)
+        write_all(self.descriptor, record_line({**self.record, **fields}, LEASE_FORMAT))
 
     def close(self, remove: bool = True) -> None:
         os.close(self.descriptor)
@@ -1162,6 +1168,8 @@ CLIENT_FILES = {
 # Claude Code and Gemini CLI give their servers the variables in these, which may be settings of ours.
 START_FILES = (*CLIENT_FILES.values(), ".claude/settings.json", ".claude/settings.local.json", ".env")
 MAX_CLIENT_FILE_BYTES = 16 * MIB
+# History's name for the repository of a linked worktree or a submodule, which lies outside. No real name has a NUL.
+LINKED_GIT = "\0.git"
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 O_NOFOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
 O_READ: int = os.O_RDONLY | O_NOFOLLOW | O_BINARY | getattr(os, "O_NONBLOCK", 0)  # A FIFO must not block the open.
@@ -1187,6 +1195,39 @@ class Blob(NamedTuple):
     data: bytes
     mode: int
     owner: Owner | None = None  # None for what is new.
+
+
+StateKind = Literal[
+    "file",
+    "link",
+    "folder",
+    "unsaved",  # A file that history has not read: it did not fit, or is closed to us.
+    "output",  # The same, but a command made it, so it holds nothing of the user's.
+    "rebuilt",  # A folder that history leaves out, since a tool makes all that it holds.
+    "unreadable",  # A folder that history could not list.
+    "hidden",  # Anything that history was told not to look at, or could not.
+]
+UNSAVED_KINDS = ("unsaved", "output", "unreadable")
+
+
+class FileState(NamedTuple):
+    """What stands at a path, without its data."""
+
+    kind: StateKind
+    mode: int
+    size: int
+    key: str  # Equal for equal contents: their SHA-256, or see `opaque_state`. A folder has none.
+    owner: Owner | None = None
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether nothing is known of what it holds."""
+        return self.kind not in ("file", "link", "folder")
+
+
+def state_of(blob: Blob) -> FileState:
+    kind: StateKind = "folder" if stat.S_ISDIR(blob.mode) else "link" if stat.S_ISLNK(blob.mode) else "file"
+    return FileState(kind, blob.mode, len(blob.data), "" if kind == "folder" else sha256(blob.data), blob.owner)
 
 
 class Node(Protocol):
@@ -1288,6 +1329,7 @@ class Shortcuts:
 
     def __init__(self) -> None:
         self.resolved: dict[str, str] = {}
+        self.listings: dict[str, set[str]] = {}
         self.folder: str | None = None  # The one that is kept open.
         self.opened: tuple[int | None, str] = (None, "")
         self.users = 0
@@ -1304,6 +1346,7 @@ class Workspace:
         self.hidden = tuple(self.relative(path) for path in policy.hidden if within(path, root))
         self.hidden_keys = tuple(name_key(path) + "/" for path in self.hidden)
         self.shortcuts: Shortcuts | None = None
+        self.git_folder = os.devnull  # Where LINKED_GIT leads. Only history sets it.
 
     @contextmanager
     def in_bulk(self) -> Iterator[Workspace]:
@@ -1321,7 +1364,8 @@ class Workspace:
         return absolute[len(self.root) :].lstrip(os.sep).replace(os.sep, "/")
 
     def absolute(self, path: str) -> str:
-        return os.path.join(self.root, path.replace("/", os.sep)) if path else self.root
+        top, path = (self.git_folder, path[len(LINKED_GIT) + 1 :]) if path.startswith(LINKED_GIT) else (self.root, path)
+        return os.path.join(top, path.replace("/", os.sep)) if path else top
 
     def hides(self, path: str) -> bool:
         """By any spelling: a hidden path may have been made, or renamed, since it was looked up."""
@@ -1348,8 +1392,16 @@ class Workspace:
 
     def is_listed(self, path: str) -> bool:
         """False if a path finds something only because the file system overlooks how it is spelled."""
-        absolute = os.path.normpath(self.absolute(path))
-        return listed_path(absolute, self.root) == absolute
+        listings = self.shortcuts.listings if self.shortcuts else {}
+        for folder, _, name in (
+            part.rpartition("/") for part in (path, *parents(path)) if part not in ("", LINKED_GIT)
+        ):
+            with suppress(PermissionError):
+                if folder not in listings:
+                    listings[folder] = set(os.listdir(self.absolute(folder)))
+                if name not in listings[folder]:
+                    return False
+        return True
 
     def resolve(self, path: str, follow: bool) -> str:
         if path[:1] == "~" and os.path.lexists(self.absolute(path.partition("/")[0])):
@@ -1415,9 +1467,10 @@ class Workspace:
         if WINDOWS:
             yield None, os.path.join(self.absolute(path), "")
             return
-        descriptor = os.open(self.absolute(""), os.O_RDONLY | os.O_DIRECTORY)
+        top = LINKED_GIT * path.startswith(LINKED_GIT)
+        descriptor = os.open(self.absolute(top), os.O_RDONLY | os.O_DIRECTORY)
         try:
-            for name in filter(None, path.split("/")):
+            for name in filter(None, path[len(top) :].split("/")):
                 outer, descriptor = descriptor, os.open(name, O_READ | os.O_DIRECTORY, dir_fd=descriptor)
                 os.close(outer)
             yield descriptor, ""
@@ -1427,7 +1480,7 @@ class Workspace:
     @contextmanager
     def at(self, path: str) -> Iterator[tuple[int | None, str]]:
         """The `dir_fd` and the name by which to reach a located path."""
-        folder, _, name = path.rpartition("/")
+        folder, _, name = (path + "/" * (path == LINKED_GIT)).rpartition("/")
         kept = self.shortcuts
         try:
             if not kept or (kept.users and kept.folder != folder):
@@ -1715,7 +1768,7 @@ def is_ignored(files: Sequence[IgnoreFile], path: str, name: str, is_folder: boo
 
 
 # === Git's files ===
-# Pure. Git's configuration and index, read without git: it may be missing, and it blocks on a FIFO.
+# Pure. Git's configuration, index and reftables, read without git: it may be missing, and it blocks on a FIFO.
 
 CONFIG_LINE = (
     r"""(?m)^[ \t]*(?:\[(?P<section>[\w.-]+)(?:[ \t]+"(?P<subsection>(?:[^"\\\n]|\\.)*)")?\][ \t]*)?"""
@@ -1761,16 +1814,19 @@ def config_is_true(value: str) -> bool:
 
 
 def index_number(data: bytes, at: int) -> tuple[int, int]:
-    """A number of variable length, as version 4 writes it, and where it ends."""
+    """A number of variable length, as reftables and version 4 of the index write it, and where it ends."""
     number = data[at] & 0x7F
-    while data[at] & 0x80 and number < len(data):
+    while data[at] & 0x80 and number < 1 << 64:
         at += 1
         number = (number + 1) << 7 | data[at] & 0x7F
     return number, at + 1
 
 
-def parse_index(data: bytes, hash_bytes: int) -> tuple[list[bytes], str]:
-    """The paths of an index, and for a split one the hash of its shared part. Damage ends the list."""
+def parse_index(data: bytes, hash_bytes: int, staged: bool = False) -> tuple[list[bytes], str]:
+    """The paths of an index, and for a split one the hash of its shared part. Damage ends the list.
+
+    With `staged`, each path comes behind its mode, hash and flags: all that a refresh leaves as it is.
+    """
     version = int.from_bytes(data[4:8], "big")
     if data[:4] != b"DIRC" or version not in (2, 3, 4):
         return [], ""
@@ -1780,6 +1836,7 @@ def parse_index(data: bytes, hash_bytes: int) -> tuple[list[bytes], str]:
         for _ in range(int.from_bytes(data[8:12], "big")):
             flags = at + INDEX_STAT_BYTES + hash_bytes
             start = flags + (4 if data[flags] & INDEX_EXTENDED_FLAG else 2)
+            facts = data[at + 24 : at + 28] + data[at + INDEX_STAT_BYTES : start] if staged else b""
             if version == 4:  # A path is told by how it differs from the one before.
                 dropped, start = index_number(data, start)
                 end = data.index(0, start)
@@ -1789,12 +1846,84 @@ def parse_index(data: bytes, hash_bytes: int) -> tuple[list[bytes], str]:
                 end = data.index(0, start)
                 path = data[start:end]
                 at += (end - at) // 8 * 8 + 8
-            paths.append(path)
+            paths.append(facts + path)
     while at + 8 + hash_bytes < len(data):  # Extensions: each has a name and a size.
         if data[at : at + 4] == b"link":
             return paths, data[at + 8 : at + 8 + hash_bytes].hex()
         at += 8 + int.from_bytes(data[at + 4 : at + 8], "big")
     return paths, ""
+
+
+def reftable_header(table: bytes) -> bytes:
+    """Version 2 adds the name of the hash."""
+    return table[: 28 if table[4:5] == b"\2" else 24]
+
+
+def reftable_blocks(table: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The type and the records of each block of a reftable: "r" for refs, "g" for reflogs, others for indexes."""
+    import zlib
+
+    start, at = 0, len(reftable_header(table))  # The first block's length counts the header too.
+    while (kind := table[at : at + 1]) in (b"r", b"g", b"i", b"o"):
+        end = max(start + int.from_bytes(table[at + 1 : at + 4], "big"), at + 4)
+        body = table[at + 4 : end]
+        if kind == b"g":  # It is deflated, and its length is that of what it inflates to.
+            inflater, packed = zlib.decompressobj(), table[at + 4 : end + 1000]
+            with suppress(zlib.error):
+                body = inflater.decompress(packed)
+            end = at + 4 + len(packed) - len(inflater.unused_data)
+        yield kind, body[: -2 - 3 * int.from_bytes(body[-2:], "big")]  # Less the offsets of its restart points.
+        padding = table[end : end + MIB // 16]
+        start = at = end + len(padding) - len(padding.lstrip(b"\0"))
+
+
+def reftable_records(table: bytes) -> Iterator[tuple[str, str]]:
+    """Each ref of a reftable with its value as a loose ref would have it, or "" if it is deleted. Damage ends them.
+
+    A line of a reflog has the ref's name, a NUL and a number that sorts the newest first, with the new hash.
+    """
+    hash_bytes = 32 if reftable_header(table).endswith(b"s256") else 20
+
+    def sized(at: int) -> tuple[bytes, int]:
+        length, at = index_number(body, at)
+        return body[at : at + length], at + length
+
+    with suppress(IndexError, ImportError):
+        for kind, body in reftable_blocks(table):
+            at, name = 0, b""
+            while kind in b"rg" and at < len(body):
+                shared, at = index_number(body, at)
+                packed, at = index_number(body, at)
+                length, form = divmod(packed, 8)
+                name, at = name[:shared] + body[at : at + length], at + length
+                if kind == b"g":  # The old and the new hash, a name, an address, a time, a zone and a message.
+                    value = body[at + hash_bytes : at + 2 * hash_bytes].hex() * form
+                    if form:
+                        at = sized(index_number(body, sized(sized(at + 2 * hash_bytes)[1])[1])[1] + 2)[1]
+                    yield to_text(name[:-8]) + name[-8:].hex(), value
+                elif form == 3:
+                    target, at = sized(index_number(body, at)[1])
+                    yield to_text(name), "ref: " + to_text(target)
+                else:  # No hash, one, or for a tag two.
+                    at = index_number(body, at)[1] + form * hash_bytes
+                    yield to_text(name), body[at - form * hash_bytes : at][:hash_bytes].hex()
+
+
+def next_reftable(newest: bytes, refs: Mapping[str, str]) -> tuple[str, bytes]:
+    """The name and the content of a reftable that sets refs to hashes, and follows the `newest` of a stack."""
+    from binascii import crc32
+
+    number = int.from_bytes(newest[16:24], "big") + 1
+    header = newest[:5] + bytes(3) + number.to_bytes(8, "big") * 2 + reftable_header(newest)[24:]
+    body = b""
+    for name in sorted(map(to_bytes, refs)):
+        high, low = divmod(len(name) * 8 + 1, 128)
+        body += bytes([0, *[127 + high] * bool(high), low]) + name + b"\0" + bytes.fromhex(refs[to_text(name)])
+    body += (len(header) + 4).to_bytes(3, "big") + b"\0\1"  # One restart point, at the first record.
+    block = b"r" + (len(header) + 4 + len(body)).to_bytes(3, "big") + body
+    footer = header + bytes(40)  # The offsets of the other kinds of block, of which there are none.
+    table = header + block + footer + crc32(footer).to_bytes(4, "big")
+    return f"{number:#014x}-{number:#014x}-{sha256(table)[:8]}.ref", table
 
 
 # === Walk ===
@@ -1844,6 +1973,17 @@ def own_git_folder(top: str) -> str | None:
     if (pointer := read_linked(folder)).startswith(b"gitdir:"):
         folder = os.path.join(top, os.fsdecode(pointer.removeprefix(b"gitdir:").strip()))
     return os.path.realpath(folder) if os.path.lexists(os.path.join(folder, "HEAD")) else None
+
+
+def current_branch(root: str) -> str:
+    """The branch that git's HEAD is on, or "a detached HEAD". Empty outside a repository."""
+    if not (own := own_git_folder(repository_top(root) or root)):
+        return ""
+    head = to_text(read_small(os.path.join(own, "HEAD"))).strip()
+    for table in to_text(read_small(os.path.join(own, "reftable", "tables.list"))).replace("\0", "").split():
+        records = reftable_records(read_small(os.path.join(own, "reftable", table)))
+        head = dict(takewhile(lambda record: record[0] <= "HEAD", records)).get("HEAD", head)
+    return head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else "a detached HEAD"
 
 
 @lru_cache(maxsize=8)
@@ -3696,32 +3836,24 @@ IN_STEP = " " * 8  # So many shared lines in a row are no accident.
 Operation = Literal["add", "update", "delete", "move"]
 
 
-def operation_between(before: Node | None, after: Node | None) -> Operation | None:
-    """What happens to a file. None when only a folder comes, goes or changes."""
-    if file_only(after):
-        return "update" if file_only(before) else "add"
-    return "delete" if file_only(before) else None
-
-
 class Change(NamedTuple):
-    """One path, from one state to another. None means that nothing is there."""
+    """One path, from one state to another. None means that nothing is there. Contents are fetched by their keys."""
 
     path: str
-    before: Blob | None
-    after: Blob | None
+    before: FileState | None
+    after: FileState | None
+    ignored: bool = False  # By git's rules, at the time. Never set for a tool's own edit.
 
     @property
     def operation(self) -> Operation | None:
-        return operation_between(self.before, self.after)
-
-
-class Changing(Protocol):
-    """Anything that says what happens to a path."""
+        """What happens to a file. None when only a folder comes, goes or changes."""
+        if file_only(self.after):
+            return "update" if file_only(self.before) else "add"
+        return "delete" if file_only(self.before) else None
 
     @property
-    def path(self) -> str: ...
-    @property
-    def operation(self) -> Operation | None: ...
+    def states(self) -> list[FileState]:
+        return [state for state in (self.before, self.after) if state]
 
 
 class FileChange(NamedTuple):
@@ -3738,7 +3870,7 @@ class FileChange(NamedTuple):
         return f"{self.operation:6} " + " -> ".join(map(quote_name, filter(None, (self.previous, self.path))))
 
 
-def changed_files(changes: Iterable[Changing], moves: Mapping[str, str] | None = None) -> list[FileChange]:
+def changed_files(changes: Iterable[Change], moves: Mapping[str, str] | None = None) -> list[FileChange]:
     """`moves` leads from each new path to the old one, and the two then count as one file."""
     moves = moves or {}
     sources, files = set(moves.values()), []
@@ -3976,15 +4108,15 @@ def quote_name(name: str) -> str:
     return '"' + "".join(chr(b) if 31 < b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in to_bytes(name)) + '"'
 
 
-def git_mode(blob: Blob) -> str:
+def git_mode(blob: Node) -> str:
     return "120000" if stat.S_ISLNK(blob.mode) else "100755" if blob.mode & 0o100 else "100644"
 
 
-def mode_lines(before: Blob | None, after: Blob | None) -> str:
+def mode_lines(before: FileState | None, after: FileState | None) -> str:
     if before and after:
         if git_mode(before) != git_mode(after):
             return f"old mode {git_mode(before)}\nnew mode {git_mode(after)}\n"
-        return "index 0000000..0000000 120000\n" if stat.S_ISLNK(before.mode) and before != after else ""
+        return "index 0000000..0000000 120000\n" if before.kind == "link" and before.key != after.key else ""
     only = before or after
     return f"{'deleted' if before else 'new'} file mode {git_mode(only)}\n" if only else ""
 
@@ -3997,16 +4129,18 @@ def content_lines(old: bytes, new: bytes, old_name: str, new_name: str) -> Diff:
     return join_diffs([Diff(f"--- {old_name}\n+++ {new_name}\n"), *render_hunks(diffable(old), diffable(new))])
 
 
-def render_change(change: Change, source: str = "") -> Diff:
-    """One file's section of a git diff. `source` is the path that it was moved from."""
+def render_change(change: Change, data: Mapping[str, bytes], source: str = "") -> Diff:
+    """One file's section of a git diff. `data` has the contents by key, and `source` is where it was moved from."""
     before, after = file_only(change.before), file_only(change.after)
     if before and after and stat.S_IFMT(before.mode) != stat.S_IFMT(after.mode):
-        return join_diffs([render_change(change._replace(after=None)), render_change(change._replace(before=None))])
+        return join_diffs(
+            render_change(half, data) for half in (change._replace(after=None), change._replace(before=None))
+        )
     old_name, new_name = quote_name(f"a/{source or change.path}"), quote_name(f"b/{change.path}")
     head = mode_lines(before, after)
     if source:
         head += f"rename from {quote_name(source)}\nrename to {quote_name(change.path)}\n"
-    old, new = (blob.data if blob else b"" for blob in (before, after))
+    old, new = (data.get(state.key, b"") if state else b"" for state in (before, after))
     content = content_lines(old, new, old_name if before else NO_FILE, new_name if after else NO_FILE)
     return content.with_text(f"diff --git {old_name} {new_name}\n{head}{content}" if head or content else "")
 
@@ -6065,6 +6199,7 @@ class Plan(NamedTuple):
     """Changes that can all be made. Nothing has been written yet."""
 
     changes: list[Change]
+    data: dict[str, bytes]  # The contents of both sides, by key.
     moves: dict[str, str]  # From each new path to the old one.
     notes: list[str]  # Leniencies used, and warnings.
     replaced: Container[str] = ()  # The files that were written whole.
@@ -6150,10 +6285,8 @@ def odd_indentation(data: bytes) -> int:
     return data.count(b"\n", 0, found.start()) + 1 if found else 0
 
 
-def syntax_warnings(changes: list[Change]) -> Iterator[str]:
-    for path, before, after in changes:
-        if not after or not stat.S_ISREG(after.mode):
-            continue
+def syntax_warnings(path: str, before: Blob | None, after: Blob | None) -> Iterator[str]:
+    if after and stat.S_ISREG(after.mode):
         problem = syntax_error(path, after.data)
         if problem and not (before and syntax_error(path, before.data)):
             yield f"{path}: warning: it does not parse after this edit: {problem}"
@@ -6695,13 +6828,19 @@ class Planner:
         if self.problems:
             messages = [problem.message for problem in self.problems]
             raise Error(self.problems[0].code, "\n".join([*messages, "Nothing was changed."]), problems=messages)
-        changes = [Change(path, self.original[path], b) for path, b in self.draft.items() if b != self.original[path]]
+        changes, data, notes = [], dict[str, bytes](), list(self.notes)
+        for path, blob in self.draft.items():
+            if blob != (was := self.original[path]):
+                changes.append(change := Change(path, state_of(was) if was else None, state_of(blob) if blob else None))
+                data.update(zip((state.key for state in change.states), (side.data for side in (was, blob) if side)))
+                notes += syntax_warnings(path, was, blob)
+        data.pop("", None)  # A folder's.
         if not changes:
             raise Error("no_change", "Nothing to change: the result is the same as what is there.")
         gone = {change.path for change in changes if not change.after}
         made = {change.path for change in changes if change.after}
         moves = {target: source for target, source in self.moves.items() if source in gone and target in made}
-        return Plan(changes, moves, [*self.notes, *syntax_warnings(changes)], self.replaced)
+        return Plan(changes, data, moves, notes, self.replaced)
 
 
 def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
@@ -6710,147 +6849,619 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
     planner.run(patch.edits)
 
 
-# === Transactions ===
-# Every write to a workspace happens here, as `Delta`s. They name contents by their hashes, so one file at a time is in
-# memory, and whoever holds the list and those contents can take back a change that stopped at any point.
+# === Store: contents ===
+# The saved contents of one workspace's files, once each, by their SHA-256. Small ones are appended to packs. A pack is
+# a row of batches, and a batch is a record that lists hashes and sizes, followed by those bytes. So a pack describes
+# itself, and a torn end costs one batch. A large content has a file of its own, and is never in memory whole.
 
-UNREAD = "~"  # Starts the digest of what was not read. Its size, time and inode then stand for its content.
-EXCLUDED = "!"  # Starts the digest of what history leaves out: `.git`, and folders that a tool rebuilds.
+CONTENTS_FORMAT = 1
+LARGE_BYTES = MIB
+BATCH_BYTES = 4 * MIB
+BATCH_ITEMS = 2000
+PACK_BYTES = 16 * MIB
+WASTE_SHARE = 0.05  # A pack is rewritten when more of it than this is no longer needed.
+FICLONE = 0x40049409
+
+
+class Place(NamedTuple):
+    """Where one saved content lies."""
+
+    path: str
+    offset: int
+    size: int
+
+
+def pieces(descriptor: int, size: int = sys.maxsize) -> Iterator[bytes]:
+    """The next bytes of an open file, a MiB at a time."""
+    while size and (piece := os.read(descriptor, min(size, MIB))):
+        size -= len(piece)
+        yield piece
+
+
+def digest_of(chunks: Iterable[bytes]) -> str:
+    """The SHA-256 of a content that comes in pieces."""
+    import hashlib
+
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def try_clone(source: int, target: int) -> bool:
+    """Make an empty file share another's blocks until either is written, as Btrfs and XFS can."""
+    with suppress(ImportError, OSError):
+        if sys.platform == "linux":
+            import fcntl
+
+            return not fcntl.ioctl(target, FICLONE, source)
+    return False
+
+
+def try_link(source: str, target: str, **folders: int | None) -> bool:
+    """Make a hard link. Android forbids them, FAT has none, and none leads from one disk to another."""
+    with suppress(OSError, AttributeError, NotImplementedError):
+        os.link(source, target, follow_symlinks=False, **folders)
+        return True
+    return False
+
+
+def opaque_state(kind: StateKind, info: os.stat_result, name: str = "") -> FileState:
+    """The state of something that was not read. Its key is made of what survives a move."""
+    if stat.S_ISDIR(info.st_mode):  # A new folder often gets the inode of one just removed, so its name counts too.
+        return FileState(kind, info.st_mode, 0, f"{info.st_ino}-{name}" * (kind != "folder"), owner_of(info))
+    key = f"{info.st_size}-{info.st_mtime_ns}-{info.st_ino}"
+    return FileState(kind, info.st_mode, info.st_size, key, owner_of(info))
+
+
+def is_same_file(state: FileState, info: os.stat_result) -> bool:
+    """Whether a file is the one that an unsaved state was taken from. For the "+", see `Scan.unsaved_state`."""
+    return state.key.partition("+")[0] == opaque_state("unsaved", info).key
+
+
+def read_batches(path: str, start: int) -> Iterator[tuple[dict[str, Place], int]]:
+    """Each whole batch of a pack from an offset on: its contents by hash, and the offset of its end."""
+    with open(path, "rb") as file:
+        length = os.fstat(file.fileno()).st_size
+        while start < length:
+            file.seek(start)
+            try:
+                record = parse_record(file.readline(MIB), path, CONTENTS_FORMAT)
+            except Error as error:
+                if error.code == "damaged":
+                    return
+                raise
+            start, places = file.tell(), {}
+            for key, size in field(record, "sizes", dict).items():
+                places[key] = Place(path, start, size)
+                start += size
+            if start <= length:
+                yield places, start
+
+
+class Contents:
+    """Gives back exactly what it was given, or says that it cannot. The caller holds the workspace's history lock."""
+
+    def __init__(self, store_folder: str) -> None:
+        self.folder = os.path.join(store_folder, "contents", "")
+        self.links = os.path.join(store_folder, "links", "")  # Hard links to unsaved files, by their keys.
+        self.draft = os.path.join(store_folder, "content.tmp")
+        self.places: dict[str, Place] = {}
+        self.sizes: dict[str, int] = {}  # Of each pack and large content.
+        self.ends: dict[str, int] = {}  # How far each of those has been read.
+        self.shared: set[str] = set()  # Those that are hard links to git's packs, and so cost no disk.
+        self.batch: dict[str, bytes] = {}
+        self.batch_bytes = 0
+        self.memory: dict[str, bytes] = {}  # Not saved yet: what an edit is about to write, or a merge has made.
+        self.losses = 0  # Goes up whenever something that was here may be gone.
+
+    def refresh(self) -> None:
+        """Learn what other processes have added or removed, and forget what was added here but never flushed."""
+        self.batch, self.batch_bytes = {}, 0
+        infos = {self.folder + name: os.stat(self.folder + name) for name in names_in(self.folder)}
+        self.sizes = {path: info.st_size for path, info in infos.items()}
+        self.shared = {path for path, info in infos.items() if info.st_nlink > 1}
+        if any(self.sizes.get(path, 0) < end for path, end in self.ends.items()):
+            self.places, self.ends = {}, {}
+            self.losses += 1
+        for path, size in self.sizes.items():
+            if "_" not in (name := os.path.basename(path)):
+                self.note_large(name, size)
+            elif size > self.ends.get(path, 0):
+                for places, end in read_batches(path, self.ends.get(path, 0)):
+                    self.places.update(places)
+                    self.ends[path] = end
+
+    def note_large(self, key: str, size: int) -> None:
+        path = self.folder + key
+        self.places[key] = Place(path, 0, size)
+        self.sizes[path] = self.ends[path] = size
+
+    def owns(self, state: FileState) -> bool:
+        """Whether the content is saved."""
+        place = self.places.get(state.key)
+        return place.size == state.size if place else state.key in self.batch
+
+    def has(self, state: FileState) -> bool:
+        """Whether the content can be given back: it is saved, in memory, or held by a link and not written since."""
+        with suppress(OSError):
+            if state.kind in UNSAVED_KINDS:
+                return is_same_file(state, os.lstat(self.links + state.key))
+        return self.owns(state) or state.key in self.memory
+
+    def place(self, state: FileState) -> Place:
+        return self.places.get(state.key) or Place(self.links + state.key, 0, state.size)
+
+    def read(self, state: FileState) -> Iterator[bytes]:
+        """The content in pieces, unchecked."""
+        if (data := self.memory.get(state.key, self.batch.get(state.key))) is not None:
+            yield data
+            return
+        path, offset, size = self.place(state)
+        with open(path, "rb", buffering=0) as file:
+            file.seek(offset)
+            yield from pieces(file.fileno(), size)
+
+    def is_intact(self, state: FileState) -> bool:
+        """Whether the content can be given back, and still has its hash."""
+        with suppress(OSError):
+            if self.has(state) and (state.key not in self.places or digest_of(self.read(state)) == state.key):
+                return True
+        if self.places.pop(state.key, None):  # So that the next scan saves it again, if the tree still has it.
+            self.losses += 1
+        return False
+
+    def get(self, state: FileState) -> bytes | None:
+        return b"".join(self.read(state)) if self.is_intact(state) else None
+
+    def write_to(self, target: int, state: FileState) -> None:
+        """Fill an empty file with a content."""
+        with suppress(OSError):
+            if state.size >= LARGE_BYTES:
+                with open(self.folder + state.key, "rb") as file:
+                    if try_clone(file.fileno(), target):
+                        return
+        for piece in self.read(state):
+            write_all(target, piece)
+
+    def add(self, key: str, data: bytes) -> None:
+        if key not in self.places and key not in self.batch:
+            self.batch[key] = data
+            self.batch_bytes += len(data)
+            if self.batch_bytes >= BATCH_BYTES or len(self.batch) >= BATCH_ITEMS:
+                self.flush()
+
+    def add_large(self, fill: Callable[[str], object]) -> tuple[str, int]:
+        """Save the file that `fill` makes at a given path. Gives that copy's hash and size: the original may change."""
+        try:
+            fill(self.draft)
+            with open(self.draft, "rb", buffering=0) as file:
+                key, size = digest_of(pieces(file.fileno())), file.tell()
+            if key not in self.places:
+                patiently(os.replace, self.draft, private_folder(self.folder) + key)
+                self.note_large(key, size)
+        finally:
+            with suppress(OSError):
+                patiently(os.unlink, self.draft)
+        return key, size
+
+    def flush(self) -> None:
+        """Append the batch to the newest pack, or to a new one if that is full or torn."""
+        if not self.batch:
+            return
+        path = max((path for path in self.sizes if "_" in os.path.basename(path)), default="")
+        if not path or self.sizes[path] >= PACK_BYTES or self.sizes[path] != self.ends.get(path):
+            # Names sort by age, and none is used twice: another process may still remember a pack that has gone.
+            number = int(os.path.basename(path)[:8] or 0) + 1
+            path = f"{private_folder(self.folder)}{number:08d}_{os.urandom(4).hex()}"
+        start = self.sizes.setdefault(path, 0)
+        sizes = {key: len(data) for key, data in self.batch.items()}
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | O_BINARY, 0o600), "wb", MIB) as file:
+            file.write(head := record_line({"sizes": sizes}, CONTENTS_FORMAT))
+            file.writelines(self.batch.values())
+        start += len(head)
+        for key, size in sizes.items():
+            self.places[key] = Place(path, start, size)
+            start += size
+        self.sizes[path] = self.ends[path] = start
+        self.batch, self.batch_bytes = {}, 0
+
+    @contextmanager
+    def adding(self) -> Iterator[None]:
+        """What the block adds is on the disk when it ends. If that cannot be written, none of it stays."""
+        earlier = dict(self.sizes)
+        try:
+            yield
+            self.flush()
+            for path, _ in self.sizes.items() - earlier.items():
+                if path not in self.shared:
+                    sync_path(path, os.O_WRONLY)
+            if len(self.sizes) > len(earlier):
+                sync_folder(self.folder)
+        except OSError:
+            for path, _ in self.sizes.items() - earlier.items():
+                with suppress(OSError):
+                    os.truncate(path, earlier[path]) if path in earlier else os.unlink(path)
+            self.refresh()
+            raise
+
+    def retain(self, needed: set[str]) -> None:
+        """Free all other contents. A pack goes only when what is needed of it is safe in another."""
+        useful: dict[str, list[str]] = {path: [] for path in self.sizes}
+        for key in needed & self.places.keys():
+            useful[self.places[key].path].append(key)
+        weights = {path: sum(self.places[key].size for key in keys) for path, keys in useful.items()}
+        wasteful = [path for path, size in self.sizes.items() if weights[path] <= size * (1 - WASTE_SHARE)]
+        self.ends.update(dict.fromkeys(wasteful, sys.maxsize))  # No more is appended, and `refresh` starts anew.
+        try:
+            for path in sorted(wasteful, key=weights.__getitem__):  # The emptiest first, which frees disk soonest.
+                with self.adding():
+                    for key in useful[path]:
+                        if (data := self.get(FileState("file", 0, self.places[key].size, key))) is not None:
+                            del self.places[key]
+                            self.add(key, data)
+                patiently(os.unlink, path)
+        finally:
+            self.refresh()
+
+
+def read_state(folder: int | None, name: str, info: os.stat_result, contents: Contents | None = None) -> FileState:
+    """Hash a file or a link, and save it in `contents` if that is given. What cannot be read is "unsaved"."""
+
+    def copy(draft: str) -> None:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, 0o600), "wb") as file:
+            if not try_clone(source, file.fileno()):
+                file.writelines(pieces(source, size))
+
+    mode, owner = shared_value(info.st_mode), owner_of(info)
+    try:
+        if stat.S_ISLNK(mode):
+            data = os.fsencode(os.readlink(name, dir_fd=folder))
+        else:
+            source = os.open(name, O_READ, dir_fd=folder)
+            try:
+                if (size := os.fstat(source).st_size) >= LARGE_BYTES:
+                    key, size = contents.add_large(copy) if contents else (digest_of(pieces(source, size)), size)
+                    return FileState("file", mode, size, key, owner)
+                data = b"".join(pieces(source, size))
+            finally:
+                os.close(source)
+    except OSError:
+        return opaque_state("unsaved", info)
+    state = state_of(Blob(data, mode, owner))
+    if contents:
+        contents.add(state.key, data)
+    return state
+
+
+# === Store: entries ===
+# One file for each entry of a timeline: a record, and then a line for each change. With the contents and the index they
+# make up a workspace's store, which has one lock and one budget.
+
+ENTRY_FORMAT = 3
+BACKUP_ID = r"backup_\d{13}_[0-9a-f]{6}"
+NAMES_SHOWN = 5
+MAX_ENTRIES = 5000
+STORE_DAYS = 30
+RESERVE_BYTES = 4 * MIB
+PRUNED = "Older entries were dropped from history for room (see --history-size)."
+EntryKind = Literal[
+    "edit",  # Made by a transaction.
+    "command",  # Found by a scan: what changed while a call was starting a command or typing into it.
+    "unclear",  # Found by a scan: what changed at other times while a command was open, or after one was cut off.
+    "outside",  # Found by a scan while nothing of ours ran.
+    "undo",
+    "run",  # All that an agent did in one task.
+    "baseline",  # What differs from a mark that is older than the timeline.
+    "unreadable",
+]
+GitChanges = dict[str, list[str]]  # By the path of a ref, or of another part of a repository: its old and new value.
+
+
+class Summary(NamedTuple):
+    """What an entry did, in short, so that a list need not read its changes. Empty if it changed nothing."""
+
+    names: Sequence[str] = ()  # The first few of its files.
+    files: int = 0
+    git: GitChanges = {}
+    notes: Sequence[str] = ()  # What else it did, which its undo cannot take back.
+
+
+class HistoryEntry(NamedTuple):
+    """An entry without its changes."""
+
+    id: str
+    kind: EntryKind
+    label: str
+    author: str = ""  # The session that made it.
+    commands: Sequence[str] = ()  # The leases of the commands that may have made it, the likeliest first.
+    members: Sequence[str] = ()  # The entries that it stands for. It then has no changes of its own.
+    undoes: Mapping[str, bool] = {}  # The entries that it takes back, each with whether nothing of that is left.
+    scope: str = ""  # The path to which that was narrowed.
+    branch: str = ""  # Where git's HEAD was afterwards.
+    summary: Summary = Summary()
+
+    @property
+    def is_transition(self) -> bool:
+        """Whether it leads from one state of the tree to the next. The others tell such entries over again."""
+        return self.kind not in ("run", "baseline") and not self.members
+
+
+def millisecond_of(backup_id: str) -> int:
+    return int(backup_id[7:20] or 0)
+
+
+def store_folder(policy: Policy, root: str) -> str:
+    return os.path.join(policy.state_dir, "timelines", id_of_root(root))
+
+
+def entry_ids(folder: str) -> list[str]:
+    """The ids of the entries in a folder, oldest first."""
+    return list(filter(re.compile(BACKUP_ID).fullmatch, names_in(folder)))
+
+
+def inode_of(folder: str) -> int:
+    """The number by which a folder is known again when it has been renamed. 0 if there is no such folder."""
+    try:
+        return os.stat(folder).st_ino
+    except OSError:
+        return 0
+
+
+def write_entry(folder: str, entry: HistoryEntry, changes: Sequence[Change], origin: Json, draft_folder: str) -> str:
+    """Write an entry's file, and give its path. `origin` says which workspace it belongs to."""
+    path = os.path.join(private_folder(folder), entry.id)
+    record = record_line({**entry._asdict(), "changes": len(changes), **origin}, ENTRY_FORMAT)
+    lines = (json.dumps(change, separators=(",", ":")).encode() + b"\n" for change in changes)
+    write_private(path, chain([record], lines), draft_folder)
+    return path
+
+
+def parse_state(row: Any) -> FileState | None:
+    if row is None:
+        return None
+    kind, mode, size, key, owner = row
+    return FileState(shared_value(kind), shared_value(mode + 0), size + 0, key, owner and shared_value(tuple(owner)))
+
+
+def read_entry(path: str) -> HistoryEntry:
+    """Read an entry's record. One that cannot be read gives an entry that says why."""
+    try:
+        record = read_record(path, ENTRY_FORMAT) or {}
+        *fields, summary = (record[key] for key in HistoryEntry._fields)
+        return HistoryEntry(*fields)._replace(id=os.path.basename(path), summary=Summary(*summary))
+    except (Error, OSError) as error:
+        return HistoryEntry(os.path.basename(path), "unreadable", explain(error))
+    except (KeyError, TypeError):
+        return HistoryEntry(os.path.basename(path), "unreadable", damaged(path).message)
+
+
+def read_changes(path: str) -> list[Change]:
+    with open(path, "rb") as file:
+        record = parse_record(file.readline(), path, ENTRY_FORMAT)
+        with suppress(KeyError, TypeError, ValueError):
+            rows = map(json.loads, file)
+            changes = [Change(name, parse_state(old), parse_state(new), ignored) for name, old, new, ignored in rows]
+            if len(changes) == record["changes"] and not any("/../" in f"/{change.path}/" for change in changes):
+                return changes
+    raise damaged(path)
+
+
+def disk_room(folder: str) -> tuple[int, int]:
+    """The free bytes on a folder's disk, and the size of a reserve there. With under four reserves, it is full."""
+    import shutil
+
+    disk = shutil.disk_usage(folder)
+    return disk.free, min(RESERVE_BYTES, disk.total // 32)
+
+
+def is_disk_full(folder: str) -> bool:
+    free, reserve = disk_room(folder)
+    return free < 4 * reserve
+
+
+def tend_reserve(state_dir: str) -> None:
+    """Hold some disk while there is plenty, and give it up when there is none: an undo has to write its journal."""
+    (free, size), path = disk_room(state_dir), os.path.join(state_dir, "reserve")
+    with suppress(OSError):
+        if free < size:
+            os.unlink(path)
+        elif free > 5 * size and not os.path.exists(path):
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | O_BINARY, 0o600), "wb") as file:
+                file.write(os.urandom(MIB // 16) * (size * 16 // MIB))  # Zeros might take no room.
+
+
+class Store:
+    """The entries and the contents of one workspace."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.folder = store_folder(workspace.policy, workspace.root)
+        self.log = os.path.join(self.folder, "entries", "")
+        self.contents = Contents(self.folder)
+        self.known: dict[str, HistoryEntry | None] = {}  # By id, oldest first. Each is read when it is first needed.
+        self.sizes: dict[str, int] = {}
+
+    def refresh(self) -> None:
+        """Catch up with other processes. The caller holds the lock, so whoever left a draft has died."""
+        for name in names_in(self.folder):
+            if name.endswith(".tmp"):
+                os.unlink(os.path.join(self.folder, name))
+        self.contents.refresh()
+        self.list_entries()
+
+    def list_entries(self) -> None:
+        self.known = {key: self.known.get(key) for key in entry_ids(self.log)}
+
+    @property
+    def newest(self) -> str:
+        return next(reversed(self.known), "")
+
+    def new_id(self) -> str:
+        """Ids sort by time, also within a millisecond and when the clock is set back. None ends in zeros by chance."""
+        millisecond = max(time.time_ns() // 10**6, millisecond_of(self.newest) + 1)
+        return f"backup_{millisecond:013d}_{int.from_bytes(os.urandom(3), 'big') or 1:06x}"
+
+    def entry(self, backup_id: str) -> HistoryEntry:
+        entry = self.known[backup_id] or read_entry(self.log + backup_id)
+        self.known[backup_id] = None if entry.kind == "unreadable" else entry
+        return entry
+
+    def entries(self, after: str = "") -> list[HistoryEntry]:
+        """The entries that are newer than an id, oldest first."""
+        return [self.entry(key) for key in self.known if key > after]
+
+    def changes(self, entry: HistoryEntry, warnings: list[str] | None = None) -> list[Change]:
+        """An entry's own changes. If they are damaged this raises, or with `warnings` says so there."""
+        try:
+            return read_changes(self.log + entry.id)
+        except Error as error:
+            if warnings is None or error.code != "damaged":  # A newer version's entry may need any of the contents.
+                raise
+            warnings.append(error.message)
+            return []
+
+    def write(self, folder: str, entry: HistoryEntry, changes: Sequence[Change]) -> str:
+        root = self.workspace.root
+        origin = {"root": root, "inode": inode_of(root), "git_folder": self.workspace.git_folder}
+        return write_entry(folder, entry, changes, origin, self.folder)
+
+    def add(self, entry: HistoryEntry, changes: Sequence[Change] = ()) -> HistoryEntry:
+        """Record what has already happened."""
+        self.write(self.log, entry, changes)
+        self.count_in()
+        return entry
+
+    def count_in(self) -> None:
+        """Take note of a new entry, and drop the oldest if there are too many."""
+        self.list_entries()
+        if len(self.known) > MAX_ENTRIES:
+            with suppress(OSError):  # The entry is made, and must not be reported as failed.
+                self.drop(list(self.known)[: MAX_ENTRIES // 10 - MAX_ENTRIES])
+
+    def drop(self, backup_ids: Iterable[str]) -> None:
+        """Remove entries. How far that went is recorded first, so that a view or an undo can say what it lacks."""
+        if readable := [key for key in backup_ids if self.entry(key).kind != "unreadable"]:
+            write_record(os.path.join(self.folder, "pruned"), {"through": max(readable)})
+        for key in readable:
+            patiently(os.unlink, self.log + key)
+            del self.known[key]
+
+    def dropped_through(self) -> str:
+        """The id of the newest entry that was dropped for room, if any was."""
+        with suppress(Error):
+            return field(read_record(os.path.join(self.folder, "pruned")), "through", str)
+        return ""
+
+    def budget(self) -> tuple[int, int]:
+        """The bytes that the store takes, and those that it may take."""
+        contents = self.contents
+        self.sizes = {key: self.sizes.get(key) or os.path.getsize(self.log + key) for key in self.known}
+        used = sum(self.sizes.values()) + sum(contents.sizes[path] for path in contents.sizes.keys() - contents.shared)
+        # With command history off, the backups of edits still need a bound.
+        allowed = self.workspace.policy.history_bytes or DEFAULT_HISTORY_BYTES
+        return used, min(allowed, (disk_room(self.folder)[0] + used) // 4)
+
+
+def drop_unused_stores(policy: Policy) -> None:
+    """Remove the stores that have lain unused for STORE_DAYS, except those that a newer version wrote."""
+    top = os.path.join(policy.state_dir, "timelines")
+    # An interrupted change still needs its contents.
+    for name in () if names_in(os.path.join(policy.state_dir, "journal")) else names_in(top):
+        folder = os.path.join(top, name)
+        with suppress(Error, OSError):
+            if time.time() - os.path.getmtime(folder) > STORE_DAYS * 24 * 3600:
+                import shutil
+
+                with named_lock(policy.state_dir, f"history-{name}", timeout_secs=0):
+                    for key in entry_ids(log := os.path.join(folder, "entries"))[-1:]:
+                        read_record(os.path.join(log, key), ENTRY_FORMAT)
+                    shutil.rmtree(folder)
+
+
+def follow_move(policy: Policy, old_root: str, root: str) -> None:
+    """Let a store follow its folder to a new path, unless the old path is in use or the new one has a history."""
+    old, new = store_folder(policy, old_root), store_folder(policy, root)
+    if os.path.isdir(old) and not os.path.exists(old_root) and not entry_ids(os.path.join(new, "entries")):
+        import shutil
+
+        shutil.rmtree(new, ignore_errors=True)
+        os.rename(old, new)
+
+
+# === Commit ===
+# Every write to a workspace happens here. An entry first reaches the disk in `journal/`, after the contents that it
+# names. Moving it into its store is the commit, and whoever finds one left in the journal takes it back.
+
 F_SETSIG = 10  # These two are Linux's numbers.
 SIGURG = 23
 WRITER_WAIT_MS = 100
+MAX_DIFF_FILE_BYTES = 16 * MIB  # A larger file is neither shown in a diff nor merged.
 KEPT_MODE_BITS = stat.S_IWRITE if WINDOWS else 0o7777  # There, Python makes up the others from the file's name.
-ContentOf = Callable[["Version"], bytes]
+write_stamp = attrgetter("st_ino", "st_size", "st_mtime_ns")
 
 
-class Version(NamedTuple):
-    """What stands at a path, without its data."""
-
-    mode: int
-    size: int
-    digest: str  # The SHA-256 of a file, or of a link's target. A folder has none.
-    owner: Owner | None = None
-
-    @property
-    def hashed(self) -> bool:
-        return self.digest[:1] not in ("", UNREAD, EXCLUDED)
-
-    @property
-    def excluded(self) -> bool:
-        return self.digest[:1] == EXCLUDED
-
-    @property
-    def opaque(self) -> bool:
-        """Whether nothing is known of what it holds. It can be moved, but not made again."""
-        return self.digest[:1] in (UNREAD, EXCLUDED)
-
-
-class Delta(NamedTuple):
-    """A `Change` without its data."""
-
-    path: str
-    before: Version | None
-    after: Version | None
-    ignored: bool = False  # By git's rules, at the time. Never set for a tool's own edit.
-
-    @property
-    def operation(self) -> Operation | None:
-        return None if self.excluded else operation_between(self.before, self.after)
-
-    @property
-    def excluded(self) -> bool:
-        return all(version.excluded for version in self.versions)
-
-    @property
-    def removes_repository(self) -> bool:
-        return not self.after and self.path.rpartition("/")[2] == ".git"
-
-    @property
-    def versions(self) -> list[Version]:
-        return [version for version in (self.before, self.after) if version]
-
-
-def version_of(blob: Blob | None) -> Version | None:
-    if blob is None:
-        return None
-    return Version(blob.mode, len(blob.data), "" if is_dir(blob) else sha256(blob.data), blob.owner)
-
-
-def unread_version(info: os.stat_result) -> Version:
-    identity = f"{UNREAD}{info.st_size}:{info.st_mtime_ns}:{info.st_ino}"  # All three survive a rename.
-    return Version(info.st_mode, info.st_size, identity, owner_of(info))
-
-
-def excluded_version(info: os.stat_result) -> Version:
-    return Version(info.st_mode, 0, f"{EXCLUDED}{info.st_ino}", owner_of(info))
-
-
-def same_content(one: Version | None, other: Version | None) -> bool:
-    """Type and content. Not permissions: some file systems ignore them, which would look like an edit."""
+def same_content(one: FileState | None, other: FileState | None) -> bool:
+    """Compare type and content. Not permissions: some file systems ignore them, which would look like an edit."""
     if not one or not other:
         return one is other
-    if stat.S_IFMT(one.mode) != stat.S_IFMT(other.mode):
-        return False
-    return is_dir(one) or one.digest == other.digest or (one.excluded and other.excluded)
+    return stat.S_IFMT(one.mode) == stat.S_IFMT(other.mode) and (is_dir(one) or one.key == other.key)
 
 
-def same_state(one: Version | None, other: Version | None) -> bool:
-    """Content, permissions and, where both are known, owners."""
+def same_state(one: FileState | None, other: FileState | None) -> bool:
+    """Compare content, permissions and, where both are known, owners."""
     if not one or not other:
         return one is other
     same_owner = one.owner == other.owner or not (one.owner and other.owner)
     return same_content(one, other) and not (one.mode ^ other.mode) & KEPT_MODE_BITS and same_owner
 
 
-def survey(workspace: Workspace, path: str, known: Sequence[Version]) -> Version | None:
-    """What stands at a path now, in terms that can be compared with the versions that are known of it."""
+def is_closed(state: FileState | None) -> bool:
+    """Whether it is a folder that its owner may not list, enter or write."""
+    return bool(state and state.kind == "folder" and ~state.mode & 0o700)
+
+
+def current_state(workspace: Workspace, path: str, known: Sequence[FileState] = ()) -> FileState | None:
+    """What stands at a path now, in a form that can be compared with the states that are `known` of it."""
     info = workspace.stat(path)
     if not info or not workspace.is_listed(path):
         return None
-    if any(version.excluded and stat.S_IFMT(version.mode) == stat.S_IFMT(info.st_mode) for version in known):
-        return excluded_version(info)
-    unread = unread_version(info)
-    if all(version.digest != unread.digest for version in known):
-        with suppress(Error, PermissionError):  # Too large, no file, or closed to us.
-            return version_of(workspace.read(path))
+    if stat.S_ISDIR(info.st_mode):
+        kinds = [state.kind for state in known if is_dir(state) and state.key]
+        return opaque_state(kinds[0] if kinds else "folder", info, path.rpartition("/")[2])
+    unread = opaque_state("unsaved", info)
+    if match := next((state for state in known if is_same_file(state, info)), None):
+        return unread._replace(kind=match.kind, key=match.key)
+    can_compare = info.st_size <= MAX_DIFF_FILE_BYTES or any(state.size == info.st_size for state in known)
+    if can_compare and (stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)):
+        with workspace.at(path) as (folder, name):
+            return read_state(folder, name, info)
     return unread
 
 
-def opaque_moves(deltas: Iterable[Delta]) -> dict[str, str]:
-    """From the new path to the old one, for each opaque thing that left one place and came to another."""
-    left: dict[tuple[str, str], str] = {}
-    came: dict[tuple[str, str], str] = {}
-    for delta in deltas:
-        version, *others = delta.versions
-        if version.opaque and not others:
-            # A new folder often gets the inode of one that was just removed, so its name has to agree too.
-            name = delta.path.rpartition("/")[2] if version.excluded or is_dir(version) else ""
-            (left if delta.before else came)[version.digest, name] = delta.path
-    return {path: left[identity] for identity, path in came.items() if identity in left}
+def movable(changes: Iterable[Change], contents: Contents) -> dict[str, str]:
+    """By key, the paths from which these changes take something that is not saved. It can be moved, but not copied."""
+    going = ((old, path) for path, old, new, _ in changes if old and old.key and not same_content(old, new))
+    return {state.key: path for state, path in going if not contents.has(state)}
 
 
-def planned_deltas(plan: Plan) -> tuple[list[Delta], dict[str, bytes]]:
-    """A plan's changes, and their contents by digest."""
-    deltas, data = [], {}
-    for path, *blobs in plan.changes:
-        before, after = versions = [version_of(blob) for blob in blobs]
-        data.update({v.digest: blob.data for v, blob in zip(versions, blobs) if v and blob and v.hashed})
-        deltas.append(Delta(path, before, after))
-    return deltas, data
-
-
-def draft_paths(backup_id: str, deltas: Sequence[Delta]) -> dict[str, str]:
+def draft_paths(backup_id: str, changes: Sequence[Change]) -> dict[str, str]:
     """Where each path's new content waits: in the nearest folder that this change neither makes nor removes."""
-    changing = {delta.path for delta in deltas if not (is_dir(delta.before) and is_dir(delta.after))}
+    changing = {change.path for change in changes if not (is_dir(change.before) and is_dir(change.after))}
     drafts = {}
-    for number, delta in enumerate(deltas):
-        folder = next((folder + "/" for folder in parents(delta.path) if folder not in changing), "")
-        drafts[delta.path] = f"{folder}.{backup_id}.{number}.tmp"
+    for number, change in enumerate(changes):
+        folder = next((folder + "/" for folder in parents(change.path) if folder not in changing), "")
+        drafts[change.path] = f"{folder}.{backup_id}.{number}.tmp"
     return drafts
 
 
+def parking_path(backup_id: str, state: FileState) -> str:
+    """Where something unsaved waits while it is moved. It is the same for both directions, and is never deleted."""
+    return f".{backup_id}.{sha256(os.fsencode(state.key))[:16]}.moving"
+
+
 def give_attributes(descriptor: int, mode: int, owner: Owner | None) -> None:
-    """Set the owner and the mode, as far as this user and this file system can."""
+    """Set the owner and the mode of an open file, as far as this user and this file system can."""
     if owner:
         for user in owner[0], -1:  # Only root can give a file away, but a member of its group can keep that.
             with suppress(OSError, AttributeError):
@@ -6863,269 +7474,242 @@ def give_attributes(descriptor: int, mode: int, owner: Owner | None) -> None:
 
 
 def inherited_owner(folder: int | None) -> Owner | None:
-    """What root makes in somebody's folder is theirs."""
+    """The owner for something new in an open folder: what root makes in somebody's folder is theirs."""
     return owner_of(os.fstat(folder)) if folder is not None and os.geteuid() == 0 else None
 
 
-class OpenFile(NamedTuple):
-    """A file that was checked, held open until it is swapped."""
-
-    descriptor: int
-    stamp: tuple[int, int, int]  # Its `write_stamp` from before it was read.
-
-
-def outrun(path: str) -> Error:
-    return Error("outrun", f"Another program changed {path} while it was being edited.")
-
-
-def write_stamp(info: os.stat_result) -> tuple[int, int, int]:
-    return info.st_ino, info.st_size, info.st_mtime_ns
-
-
-def file_digest(descriptor: int) -> str:
-    import hashlib
-
-    digest = hashlib.sha256()
-    while piece := os.read(descriptor, BLOCK_BYTES):
-        digest.update(piece)
-    return digest.hexdigest()
-
-
-def await_writers(descriptor: int) -> None:
-    """Give a program that has a replaced file open for writing a moment to finish. Only Linux can tell of one."""
-    for _ in range(WRITER_WAIT_MS):
+def set_attributes(workspace: Workspace, path: str, state: FileState, more_bits: int = 0) -> None:
+    """Set the mode and the owner of a file or a folder where it stands."""
+    with suppress(OSError, NotImplementedError, ValueError), workspace.at(path) as (folder, name):
         try:
-            import fcntl
-
-            lease = fcntl.F_SETLEASE  # It is refused while there is such a program.
-            fcntl.fcntl(descriptor, F_SETSIG, SIGURG)  # A broken lease sends a signal, and this one harms nobody.
-            fcntl.fcntl(descriptor, lease, fcntl.F_RDLCK)
+            descriptor = os.open(name, O_READ, dir_fd=folder)
+        except PermissionError:
+            os.chmod(name, state.mode & 0o777 | more_bits, dir_fd=folder, follow_symlinks=False)
             return
-        except BlockingIOError:
-            time.sleep(0.001)
-        except (ImportError, AttributeError, OSError):
-            return
+        try:
+            is_new = not state.owner and state.mode == stat.S_IFDIR | new_file_mode()
+            mode = os.fstat(descriptor).st_mode if is_new else state.mode  # It keeps what its parent gave it.
+            give_attributes(descriptor, mode | more_bits, state.owner or inherited_owner(folder))
+            if WINDOWS:
+                os.chmod(name, mode)
+        finally:
+            os.close(descriptor)
 
 
-def written_since(file: OpenFile) -> bytes:
-    """All that a replaced file holds in the end, if it was written to after it was read."""
-    await_writers(file.descriptor)
+def open_folder(workspace: Workspace, path: str, state: FileState, until: ExitStack) -> None:
+    """Let us look into a folder of ours whose mode forbids that, until a stack closes. `chmod 644 src` makes one."""
+    if is_closed(state) and not os.access(workspace.absolute(path), os.R_OK | os.X_OK):
+        set_attributes(workspace, path, state, 0o500)
+        until.callback(set_attributes, workspace, path, state)
+
+
+def is_open_elsewhere(descriptor: int, for_writing: bool = True) -> bool | None:
+    """Whether a file is open through another descriptor too. None if that cannot be told: only Linux's leases can."""
+    try:
+        import fcntl
+
+        request = fcntl.F_SETLEASE
+        fcntl.fcntl(descriptor, F_SETSIG, SIGURG)  # A broken lease sends a signal, and this one harms nobody.
+        fcntl.fcntl(descriptor, request, fcntl.F_RDLCK if for_writing else fcntl.F_WRLCK)
+    except BlockingIOError:
+        return True
+    except (ImportError, AttributeError, OSError):
+        return None
+    return False
+
+
+def conflict(path: str) -> Error:
+    return Error("conflict", f"Another program changed {path} while it was being edited.")
+
+
+def written_since(file: BinaryIO, checked: os.stat_result) -> bytes:
+    """All that a replaced file holds in the end, if it was written to after its check. A writer gets a moment."""
+    for _ in range(WRITER_WAIT_MS):
+        if not is_open_elsewhere(file.fileno()):
+            break
+        time.sleep(0.001)
     with suppress(OSError):  # On NFS and some FUSE systems, a file that has lost its name is gone.
-        if write_stamp(os.fstat(file.descriptor)) != file.stamp:
-            with open(file.descriptor, "rb", closefd=False) as stream:
-                stream.seek(0)
-                return stream.read(MAX_FILE_BYTES)
+        if write_stamp(os.fstat(file.fileno())) != write_stamp(checked):
+            file.seek(0)
+            return b"".join(pieces(file.fileno(), MAX_FILE_BYTES))
     return b""
 
 
-def check_unchanged(path: str, folder: int | None, name: str, expected: Version | None) -> OpenFile | None:
-    """Raise unless a path holds what a plan was made from. A file is left open, for the caller to close."""
+@contextmanager
+def unchanged(path: str, folder: int | None, name: str, expected: FileState | None) -> Iterator[Callable[[], bytes]]:
+    """Raise unless a path holds what a plan was made from. Gives `written_since` for the file that was checked."""
     try:
         info = os.lstat(name, dir_fd=folder)
     except FileNotFoundError:
-        if expected:
-            raise outrun(path) from None
-        return None
-    if not expected:  # For a second, FUSE still finds a file under other spellings of a name that it has lost.
-        if name_key(path.rpartition("/")[2]) in map(name_key, os.listdir(os.path.dirname(name) or folder)):
-            raise outrun(path)
-        return None
-    if stat.S_IFMT(info.st_mode) != stat.S_IFMT(expected.mode):
-        raise outrun(path)
-    if stat.S_ISLNK(info.st_mode) and sha256(os.fsencode(os.readlink(name, dir_fd=folder))) != expected.digest:
-        raise outrun(path)
-    if not (stat.S_ISREG(info.st_mode) and expected.hashed):
-        return None
-    file = OpenFile(os.open(name, O_READ, dir_fd=folder), write_stamp(info))
-    try:
-        if file_digest(file.descriptor) != expected.digest:
-            raise outrun(path)
-        if info.st_size > BLOCK_BYTES and write_stamp(os.lstat(name, dir_fd=folder)) != file.stamp:
-            raise outrun(path)  # It took a while to read, and was saved again meanwhile.
-    except BaseException:
-        os.close(file.descriptor)
-        raise
-    return file
+        info = None
+    with ExitStack() as stack:
+        late: Callable[[], bytes] = bytes
+        if not info:
+            fits = not expected
+        elif not expected:  # For a second, FUSE still finds a file under other spellings of a name that it has lost.
+            fits = name_key(path.rpartition("/")[2]) not in map(name_key, os.listdir(os.path.dirname(name) or folder))
+        elif expected.kind == "file" and stat.S_ISREG(info.st_mode):
+            file = stack.enter_context(open(os.open(name, O_READ, dir_fd=folder), "rb", buffering=0))
+            fits = digest_of(pieces(file.fileno(), info.st_size + 1)) == expected.key
+            if info.st_size > LARGE_BYTES:  # It took a while to read, and may have been saved again meanwhile.
+                fits = fits and write_stamp(os.lstat(name, dir_fd=folder)) == write_stamp(info)
+            if WINDOWS:  # It replaces no open file, neither ours nor an editor's.
+                file.close()
+            else:
+                late = partial(written_since, file, info)
+        else:
+            fits = is_same_file(expected, info) or same_content(expected, read_state(folder, name, info))
+        if not fits:
+            raise conflict(path)
+        yield late
 
 
 class Writer:
-    """Carries one list of deltas out. No file is ever seen half written, and none is removed before all are in.
+    """Carries out a list of changes. No file is ever seen half written.
 
     Each file is checked again just before it goes, since an editor takes none of our locks.
     """
 
-    def __init__(self, workspace: Workspace, deltas: Sequence[Delta], drafts: dict[str, str]) -> None:
+    def __init__(self, workspace: Workspace, backup_id: str, changes: Sequence[Change], contents: Contents) -> None:
         self.workspace = workspace
-        self.deltas = sorted(deltas, key=lambda delta: delta.path)
-        self.drafts = drafts
-        self.moves = opaque_moves(deltas)
-        self.changed: set[str] = set()  # The paths that it has got to.
+        self.backup_id = backup_id
+        self.contents = contents
+        self.drafts = draft_paths(backup_id, changes)
+        self.standing: dict[str, FileState | None] = {}  # What is now at each path that it has changed.
 
-    def carry_out(self, content_of: ContentOf, restoring: bool) -> None:
-        """With `restoring`, a folder is written to even if its mode forbids that."""
-        with self.workspace.in_bulk() as self.workspace, ExitStack() as stack:
-            for path, version in self.closed_folders() if restoring else ():
-                self.set_attributes(path, version._replace(mode=version.mode | 0o700))
-                if path not in self.drafts:  # It is no part of the change, so it is closed again.
-                    stack.callback(self.set_attributes, path, version)
-            self.write(content_of)
+    def carry_out(self, changes: Sequence[Change], is_undo: bool = False) -> None:
+        """An edit removes nothing until all is in place. An undo removes first, so that it works on a full disk."""
+        changes = sorted(changes, key=attrgetter("path"))
+        sources = movable(changes, self.contents)
+        with self.workspace.in_bulk() as self.workspace:
+            for path, before, _, _ in changes:
+                if is_undo and before and is_closed(before):
+                    set_attributes(self.workspace, path, before, 0o700)
+            for _, before, after, _ in changes:
+                if after and after.key in sources and not same_content(before, after):
+                    self.rename(source := sources.pop(after.key), parking_path(self.backup_id, after))
+                    self.standing[source] = None
+            for change in changes if is_undo else ():
+                _, before, after, _ = change
+                if before and not is_dir(before) and (not after or before.size - after.size >= LARGE_BYTES):
+                    self.remove(change)
+            for change in changes:  # All new content is written aside first, where a full disk harms nothing.
+                if change.after and self.needs_draft(change) and self.contents.has(change.after):
+                    self.stage(change, change.after)
+            for change in self.in_order(changes):
+                self.install(change, change.after, changes) if change.after else self.remove(change)
+            for change in reversed(changes):  # Last, since a folder's mode may forbid filling it.
+                if (after := change.after) and (after.is_opaque or not self.needs_draft(change)):
+                    set_attributes(self.workspace, change.path, after)
 
-    def closed_folders(self) -> Iterator[tuple[str, Version]]:
-        """Those that change or hold what changes, and that their owner may not write. Outermost first."""
-        folders = {delta.path.rpartition("/")[0] for delta in self.deltas}
-        folders.update(delta.path for delta in self.deltas if is_dir(delta.before) and not delta.excluded)
-        for path in sorted(folders):
-            info = self.workspace.stat(path)
-            if info and stat.S_ISDIR(info.st_mode) and info.st_mode & 0o700 != 0o700:
-                yield path, Version(info.st_mode, 0, "", owner_of(info))
+    def needs_draft(self, change: Change) -> bool:
+        """Whether a path gets a new file. Only a folder, or a large or unsaved file, gets a new mode in place."""
+        _, before, after, _ = change
+        if not (after and after.key):
+            return False
+        return not same_content(before, after) or (after.size < LARGE_BYTES and self.contents.owns(after))
 
-    def write(self, content_of: ContentOf) -> None:
-        for delta in self.deltas:  # All new content is written aside first, where a full disk harms nothing.
-            if delta.after and delta.after.hashed:
-                self.stage(delta, delta.after, content_of(delta.after))
-        for delta in self.in_order():
-            if delta.after:
-                self.install(delta, delta.after)
-            elif delta.before:
-                self.remove(delta.path, delta.before)
-            self.changed.add(delta.path)
-        for path, before, after, _ in reversed(self.deltas):  # Last, since a folder's mode may forbid filling it.
-            is_done = path in self.moves or (after and not before and after.mode & 0o700 == 0o700)
-            if after and not after.hashed and not is_done:
-                self.set_attributes(path, after)
-
-    def in_order(self) -> list[Delta]:
+    def in_order(self, changes: list[Change]) -> list[Change]:
         """Folders before what goes into them, and removals last, unless something is to take their place."""
-        puts = [delta for delta in self.deltas if delta.after]
-        moved = set(self.moves.values())
-        removals = [delta for delta in reversed(self.deltas) if not delta.after and delta.path not in moved]
+        puts = [change for change in changes if change.after]
+        removals = [change for change in reversed(changes) if not change.after]
         # Where case is ignored, removing readme.md after making README.md would remove that.
-        taken = {name_key(d.path) for d in puts if removals and not (is_dir(d.after) and is_dir(d.before))}
-        first, last = list[Delta](), list[Delta]()
-        for delta in removals:
-            key = name_key(delta.path)
-            (last if taken.isdisjoint((key, *parents(key))) else first).append(delta)
+        taken = {name_key(c.path) for c in puts if removals and not (is_dir(c.after) and is_dir(c.before))}
+        first, last = list[Change](), list[Change]()
+        for change in removals:
+            key = name_key(change.path)
+            (last if taken.isdisjoint((key, *parents(key))) else first).append(change)
         return [*first, *puts, *last]
 
-    def stage(self, delta: Delta, version: Version, data: bytes) -> None:
-        owner = version.owner or (delta.before.owner if delta.before and not is_dir(delta.before) else None)
-        mode = version.mode if owner else version.mode & ~(stat.S_ISUID | stat.S_ISGID)
+    def stage(self, change: Change, state: FileState) -> None:
+        """Write a path's draft."""
+        owner = state.owner or (change.before.owner if change.before and not is_dir(change.before) else None)
+        mode = state.mode if owner else state.mode & ~(stat.S_ISUID | stat.S_ISGID)
         try:
-            with self.workspace.at(self.drafts[delta.path]) as (folder, name):
+            with self.workspace.at(self.drafts[change.path]) as (folder, name):
                 owner = owner or inherited_owner(folder)
-                if stat.S_ISLNK(mode):
-                    os.symlink(os.fsdecode(data), name, dir_fd=folder)
+                if state.kind == "link":
+                    os.symlink(os.fsdecode(b"".join(self.contents.read(state))), name, dir_fd=folder)
                     with suppress(OSError, AttributeError):
                         os.chown(name, *(owner or (-1, -1)), dir_fd=folder, follow_symlinks=False)
                     return
+                if state.kind in UNSAVED_KINDS:  # The very file comes back, so that its key still holds.
+                    os.link(self.contents.place(state).path, name, dst_dir_fd=folder)
+                    return
                 descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, mode & 0o777, dir_fd=folder)
             try:
-                write_all(descriptor, data)
+                self.contents.write_to(descriptor, state)
                 give_attributes(descriptor, mode, owner)
             finally:
                 os.close(descriptor)
         except OSError as error:
-            error.filename = delta.path
+            error.filename = change.path
             raise
 
-    def install(self, delta: Delta, version: Version) -> None:
-        path, before = delta.path, delta.before
-        if before and is_dir(before) != is_dir(version):
-            self.remove(path, before)
-            before = None
-        if version.hashed:
-            self.swap(path, before, version)
-        elif source := self.moves.get(path):
-            if name_key(source) != name_key(path) and self.workspace.stat(path):
-                raise outrun(path)
-            self.rename(source, path)
-        elif is_dir(version) and not before:
-            self.make_folder(path, version)
+    def install(self, change: Change, state: FileState, changes: list[Change]) -> None:
+        """Put a draft or a new folder at its path."""
+        path = change.path
+        if is_dir(change.before) != is_dir(state):
+            self.remove(change)
+        before = self.standing.get(path, change.before)
+        if self.needs_draft(change):
+            draft = self.drafts[path] if self.contents.has(state) else parking_path(self.backup_id, state)
+            self.swap(draft, Change(path, before, state), state)
+        elif not before:
+            try:
+                with self.workspace.at(path) as (folder, name):
+                    os.mkdir(name, stat.S_IMODE(state.mode) | 0o700, dir_fd=folder)
+            except FileExistsError:  # It may be the same folder in its old spelling, which could not be emptied.
+                listed = self.workspace.locate(path, follow=False)
+                if not any(other.path == listed and is_dir(other.before) and not other.after for other in changes):
+                    raise conflict(path) from None
+                self.rename(listed, path)
+            set_attributes(self.workspace, path, state, 0o700)  # Its owner is handed down.
+        self.standing[path] = state
 
     def rename(self, source: str, path: str) -> None:
         with self.workspace.at(path) as (folder, name), self.workspace.at(source) as (source_folder, source_name):
             patiently(os.replace, source_name, name, src_dir_fd=source_folder, dst_dir_fd=folder)
 
-    def make_folder(self, path: str, version: Version) -> None:
-        try:
-            with self.workspace.at(path) as (folder, name):
-                os.mkdir(name, stat.S_IMODE(version.mode) | 0o700, dir_fd=folder)
-        except FileExistsError:  # It may be the same folder in its old spelling, which still holds what is to be moved.
-            listed = self.workspace.locate(path, follow=False)
-            if not any(delta.path == listed and is_dir(delta.before) and not delta.after for delta in self.deltas):
-                raise outrun(path) from None
-            self.rename(listed, path)
-        self.set_attributes(path, version._replace(mode=version.mode | 0o700))  # Its owner is handed down.
+    def swap(self, draft: str, change: Change, state: FileState) -> None:
+        """Put a draft in place. If the old file is written in that very moment, what it then holds is not lost.
 
-    def swap(self, path: str, before: Version | None, version: Version) -> None:
-        """Put a draft in place. What is written to the old file in that very moment is carried over."""
-        workspace = self.workspace
-        with workspace.at(path) as (folder, name), workspace.at(self.drafts[path]) as (draft_folder, draft_name):
-            old = check_unchanged(path, folder, name, before)
-            if old and WINDOWS:  # It replaces no open file, neither ours nor an editor's.
-                os.close(old.descriptor)
-                old = None
-            try:
-                patiently(os.replace, draft_name, name, src_dir_fd=draft_folder, dst_dir_fd=folder)
-                if old and before and (late := written_since(old)):
-                    self.carry_over(path, before, version, late)
-            finally:
-                if old:
-                    os.close(old.descriptor)
-
-    def carry_over(self, path: str, before: Version, version: Version, late: bytes) -> None:
-        """Keep what the old file held in the end. An addition goes after the new content, and a new save over it."""
-        if sha256(late) == before.digest:
-            return
-        if len(late) > before.size and sha256(late[: before.size]) == before.digest:
-            with self.workspace.at(path) as (folder, name):
-                flags = os.O_WRONLY | os.O_APPEND | O_NOFOLLOW
-                with open(os.open(name, flags, dir_fd=folder), "ab") as file:
-                    file.write(late[before.size :])
-            return
-        saved = before._replace(size=len(late), digest=sha256(late))
-        self.stage(Delta(path, version, saved), saved, late)
-        self.swap(path, version, saved)
-        raise outrun(path)
-
-    def remove(self, path: str, version: Version) -> None:
-        with self.workspace.at(path) as (folder, name):
-            if version.hashed and (old := check_unchanged(path, folder, name, version)):
-                os.close(old.descriptor)
-            try:
-                patiently(os.rmdir if is_dir(version) else os.unlink, name, dir_fd=folder)
-            except OSError as error:
-                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # A folder that gained a file stays.
-                    raise
-
-    def set_attributes(self, path: str, version: Version) -> None:
-        """For what is changed where it stands: a folder, or a file that was not read."""
-        with suppress(OSError, NotImplementedError, ValueError), self.workspace.at(path) as (folder, name):
-            try:
-                descriptor = os.open(name, O_READ, dir_fd=folder)
-            except PermissionError:
-                os.chmod(name, version.mode & 0o777, dir_fd=folder, follow_symlinks=False)
+        An addition goes after the new content. A new save is put back over it, and is a conflict.
+        """
+        path, before, _, _ = change
+        with self.workspace.at(path) as (folder, name), unchanged(path, folder, name, before) as written:
+            self.rename(draft, path)
+            if not (before and (late := written())) or sha256(late) == before.key:
                 return
-            try:
-                is_new = not version.owner and version.mode == stat.S_IFDIR | new_file_mode()
-                mode = os.fstat(descriptor).st_mode if is_new else version.mode  # It keeps what its parent gave it.
-                give_attributes(descriptor, mode, version.owner or inherited_owner(folder))
-            finally:
-                os.close(descriptor)
+            if sha256(late[: before.size]) == before.key:
+                with open(os.open(name, os.O_WRONLY | os.O_APPEND | O_NOFOLLOW, dir_fd=folder), "ab") as file:
+                    file.write(late[before.size :])
+                return
+        saved = before._replace(size=len(late), key=sha256(late))
+        self.contents.memory[saved.key] = late
+        self.stage(back := Change(path, state, saved), saved)
+        self.swap(self.drafts[path], back, saved)
+        raise conflict(path)
+
+    def remove(self, change: Change) -> None:
+        if state := self.standing.get(change.path, change.before):
+            with self.workspace.at(change.path) as (folder, name):
+                if not is_dir(state):
+                    with unchanged(change.path, folder, name, state):
+                        pass
+                try:
+                    patiently(os.rmdir if is_dir(state) else os.unlink, name, dir_fd=folder)
+                except OSError as error:
+                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # A folder that gained a file stays.
+                        raise
+            self.standing[change.path] = None
 
 
-def discard_drafts(workspace: Workspace, drafts: Iterable[str]) -> None:
-    for draft in drafts:
-        if workspace.stat(draft):  # On a read-only file system, unlinking fails even for a missing name.
-            with workspace.at(draft) as (folder, name):
-                patiently(os.unlink, name, dir_fd=folder)
-
-
-def blocked_paths(workspace: Workspace, deltas: Sequence[Delta]) -> set[str]:
-    """What cannot go back: its folder was removed or replaced, or a folder that took its place has gained files."""
-    going = {delta.path for delta in deltas if not delta.after}
+def blocked_paths(workspace: Workspace, changes: Sequence[Change]) -> set[str]:
+    """What cannot be written: its folder was removed or replaced, or a folder in its place would not be empty."""
+    going = {change.path for change in changes if not change.after}
     folders, blocked = {""}, set()
-    for path, now, wanted, _ in sorted((delta for delta in deltas if delta.after), key=lambda delta: delta.path):
+    for path, now, wanted, _ in sorted((change for change in changes if change.after), key=attrgetter("path")):
         folder = path.rpartition("/")[0]
         if folder not in folders and workspace.has_folder(folder):
             folders.add(folder)
@@ -7140,46 +7724,171 @@ def blocked_paths(workspace: Workspace, deltas: Sequence[Delta]) -> set[str]:
     return blocked
 
 
-def take_back(workspace: Workspace, backup_id: str, deltas: Sequence[Delta], content_of: ContentOf) -> list[str]:
-    """Put back what an unfinished change touched. Gives the files that were edited since, which are left alone."""
-    drafts = draft_paths(backup_id, deltas)
-    discard_drafts(workspace, drafts.values())
-    back, edited = [], []
-    for delta in deltas:
-        path, before, after, _ = delta
-        now = survey(workspace, path, delta.versions)
-        if same_state(now, before):
-            continue
-        # Between a file and a folder of one name, there is a moment with neither.
-        between = not now and before and after and is_dir(before) != is_dir(after)
-        if same_content(now, after) or between or (is_dir(now) and is_dir(before)):
-            back.append(Delta(path, now, before))
-        elif not same_content(now, before):
-            edited.append(path)
-    blocked = blocked_paths(workspace, back)
-    back = [delta for delta in back if delta.path not in blocked]
-    moves = opaque_moves(back)
-    paired = {*moves, *moves.values()}
-    halves = {d.path for d in back if len(d.versions) == 1 and d.versions[0].opaque and d.path not in paired}
-    Writer(workspace, [delta for delta in back if delta.path not in halves], drafts).carry_out(content_of, True)
-    return edited + sorted(blocked | halves)
+def take_back(workspace: Workspace, journal: str, contents: Contents) -> list[str]:
+    """Put back what an unfinished change touched. Gives the paths that are left: edited since, or not saved."""
+    backup_id, changes, is_undo = os.path.basename(journal), read_changes(journal), read_entry(journal).kind == "undo"
+    writer = Writer(workspace, backup_id, changes, contents)
+    back, left = [], []
+    with workspace.in_bulk() as tree:
+        for change in sorted(changes, key=attrgetter("path")):
+            for state in filter(is_closed, change.states) if is_undo and tree.has_folder(change.path) else ():
+                set_attributes(tree, change.path, state, 0o700)
+        for draft in writer.drafts.values():
+            if tree.stat(draft):  # On a read-only file system, unlinking fails even for a missing name.
+                with tree.at(draft) as (folder, name):
+                    patiently(os.unlink, name, dir_fd=folder)
+        for change in changes:
+            path, before, after, _ = change
+            now = current_state(tree, path, change.states)
+            # A path is empty for a moment in an undo, and between a file and a folder of one name.
+            is_between = not now and (is_undo or is_dir(before) != is_dir(after))
+            if same_state(now, before):
+                continue
+            if same_content(now, after) or is_between or (is_dir(now) and is_dir(before)):
+                back.append(Change(path, now, before))
+            elif not same_content(now, before):
+                left.append(path)
+        sources = movable(back, contents)
+        for change in back:
+            if (old := change.after) and writer.needs_draft(change) and old.key not in sources:
+                if not (contents.is_intact(old) or tree.stat(parking_path(backup_id, old))):
+                    left.append(change.path)
+        left += sorted(blocked_paths(tree, back))
+    stays = set(left)
+    writer.carry_out([change for change in back if change.path not in stays], is_undo)
+    return left
 
 
 @contextmanager
 def tree_lock(workspace: Workspace, cancel: Cancel | None = None) -> Iterator[None]:
     """One writer at a time in a folder. Workspaces can nest, so a writer also takes a share in each folder above."""
-    state_dir, above = workspace.policy.state_dir, [workspace.root]
+    above = [workspace.root]
     while (parent := os.path.dirname(above[0])) != above[0]:
         above.insert(0, parent)
     with ExitStack() as stack:
-        stack.enter_context(state_lock(state_dir, cancel=cancel, shared=True))  # Version 0.1.0 takes this one whole.
         for folder in above:
-            shared = folder != workspace.root
-            stack.enter_context(named_lock(state_dir, f"tree-{id_of_root(folder)}", cancel, shared=shared))
+            name, shared = f"tree-{id_of_root(folder)}", folder != workspace.root
+            stack.enter_context(named_lock(workspace.policy.state_dir, name, cancel, shared))
         yield
 
 
+def bears_traces(workspace: Workspace, journal: str) -> bool:
+    """Whether a folder shows a journal's change: one of its drafts, or some of its files with a part of it done."""
+    changes = read_changes(journal)
+    if any(map(workspace.stat, draft_paths(os.path.basename(journal), changes).values())):
+        return True
+    found = [(change, current_state(workspace, change.path, change.states)) for change in changes if change.operation]
+    is_begun = any(same_content(now, change.after) for change, now in found)
+    return is_begun and any(same_content(now, state) for change, now in found for state in change.states)
+
+
+def unfinished_changes(workspace: Workspace) -> Iterator[tuple[str, Workspace]]:
+    """The journals that touch a workspace, each with the workspace that it is for. Some may still be under way."""
+    policy, here = workspace.policy, workspace.root
+    for name in entry_ids(folder := os.path.join(policy.state_dir, "journal")):
+        journal = os.path.join(folder, name)
+        try:
+            record = read_record(journal, sys.maxsize)
+        except Error:  # It names no workspace, so it must not stop any.
+            with suppress(FileNotFoundError):
+                os.replace(journal, aside := os.path.join(private_folder(policy.state_dir, "damaged"), name))
+                log(f"The record of an interrupted change is damaged, and was set aside as {aside}")
+            continue
+        root, inode = field(record, "root", str), field(record, "inode", int)
+        is_there = os.path.isdir(root) and inode in (0, inode_of(root))
+        owner = Workspace(root if is_there else here, policy)
+        owner.git_folder = field(record, "git_folder", str) or owner.git_folder
+        if is_there:
+            if within(root, here) or within(here, root):
+                yield journal, owner
+        # FAT numbers its folders anew at each mount, and a renamed folder has another path. But both are used again.
+        elif (root == here or inode == inode_of(here)) and bears_traces(owner, journal):
+            yield journal, owner
+
+
+def close_journal(workspace: Workspace, journal: str, keep: bool) -> None:
+    """Make a journal an entry of the workspace's history, or delete it."""
+    if keep:
+        folder = private_folder(store_folder(workspace.policy, workspace.root), "entries")
+        patiently(os.replace, journal, os.path.join(folder, os.path.basename(journal)))
+    else:
+        patiently(os.unlink, journal)
+
+
+def recover(workspace: Workspace, cancel: Cancel | None = None) -> Workspace:
+    """Take back the changes that were interrupted in a workspace. This also waits out one that is under way."""
+    policy = workspace.policy
+    for journal, owner in unfinished_changes(workspace):
+        with tree_lock(owner, cancel):
+            if old_root := field(read_record(journal, ENTRY_FORMAT), "root", str):
+                follow_move(policy, old_root, owner.root)
+                store = Store(Workspace(old_root, policy) if os.path.isdir(store_folder(policy, old_root)) else owner)
+                store.contents.refresh()
+                left = take_back(owner, journal, store.contents)
+                close_journal(store.workspace, journal, keep=bool(left))
+                rest = f", except in {', '.join(left)}: edited since. Backup: {os.path.basename(journal)}"
+                log(f"Undid an interrupted change in {owner.root}{rest if left else '.'}")
+    return workspace
+
+
+@contextmanager
+def holding_tree(workspace: Workspace, cancel: Cancel) -> Iterator[None]:
+    """Hold a whole tree, so that no other codex.py can change what a plan is made from."""
+    while True:
+        with tree_lock(workspace, cancel):
+            if not any(unfinished_changes(workspace)):
+                yield
+                return
+        recover(workspace, cancel)
+
+
+def why_failed(error: Error | OSError) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"the state folder's disk is full ({error.strerror})"
+    return explain(error).rstrip(".")
+
+
+@contextmanager
+def backing_up() -> Iterator[None]:
+    """Report a failure to write to the store, before any file has changed."""
+    try:
+        yield
+    except OSError as error:
+        raise Error("write_failed", f"Cannot write a backup: {why_failed(error)}. Nothing was changed.") from None
+
+
+def commit(store: Store, entry: HistoryEntry, changes: Sequence[Change]) -> None:
+    """Save the contents in memory, whatever the budget. Then carry the changes out, or leave the tree as it was."""
+    workspace, contents = store.workspace, store.contents
+    with backing_up():
+        with contents.adding():
+            for key, data in contents.memory.items():
+                contents.add(key, data)
+        journal = store.write(os.path.join(workspace.policy.state_dir, "journal"), entry, changes)
+    writer = Writer(workspace, entry.id, changes, contents)
+    try:
+        writer.carry_out(changes, entry.kind == "undo")
+        close_journal(workspace, journal, keep=True)
+    except BaseException as error:
+        outcome = clean = "Nothing was changed."
+        try:
+            if os.path.exists(journal):
+                if left := sorted(writer.standing.keys() & take_back(workspace, journal, contents)):
+                    outcome = f"It was taken back, except in {', '.join(left)}: edited since. Backup: {entry.id}"
+                close_journal(workspace, journal, keep=bool(left))
+        except (Error, OSError):
+            outcome = "The old files come back when codex.py next uses this workspace."
+        if isinstance(error, OSError):
+            raise Error("write_failed", f"Cannot write ({explain(error)}). {outcome}") from None
+        if isinstance(error, Error) and error.code == "conflict":
+            advice = "Try again when it has finished. If the change makes two names that differ in case, use one."
+            raise Error("conflict" if outcome == clean else "write_failed", f"{error} {outcome} {advice}") from None
+        raise
+
+
 def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: bool = True) -> Plan:
+    """Plan a change without making it. `decide` gives the planner its edits."""
+
     def subfolder() -> str:
         top = repository_top(workspace.root) or workspace.root
         return (workspace.root[len(top) :].replace(os.sep, "/").strip("/") + "/").lstrip("/")
@@ -7188,488 +7897,19 @@ def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: boo
         planner = Planner(tree, new_file_mode(), keep, enclosing_names, subfolder)
         decide(planner)
         plan = planner.finish()
-    for path, _, after in plan.changes:  # A project's new entry would beat the one that the user made elsewhere.
-        if after and is_client_file(workspace.absolute(path)) and starts_us(after.data):
+    for path, _, after, _ in plan.changes:  # A project's new entry would beat the one that the user made elsewhere.
+        if after and is_client_file(workspace.absolute(path)) and starts_us(plan.data.get(after.key, b"")):
             raise start_path_error(path)
     return plan
 
 
-# === Saved contents ===
-# The contents of one workspace's files, once each, by their hashes. A pack is a row of batches, and a batch is a record
-# that lists hashes and sizes, followed by those bytes. So a pack describes itself, and a torn end costs one batch.
-
-CONTENTS_FORMAT = 1
-BATCH_BYTES = 4 * MIB
-BATCH_ITEMS = 2000
-PACK_BYTES = 16 * MIB
-WASTE_SHARE = 0.05  # A pack is rewritten when more of it than this is no longer needed.
-
-
-class Place(NamedTuple):
-    """Where one content lies."""
-
-    path: str
-    offset: int
-    size: int
-
-
-def read_batches(path: str, start: int) -> Iterator[tuple[dict[str, Place], int]]:
-    """Each whole batch of a pack from an offset on, with the offset of its end."""
-    with open(path, "rb") as file:
-        length = os.fstat(file.fileno()).st_size
-        while start < length:
-            file.seek(start)
-            try:
-                record = parse_record(file.readline(MIB), path, CONTENTS_FORMAT)
-            except Error as error:
-                if error.code == "damaged":
-                    return
-                raise
-            start, places = file.tell(), {}
-            for digest, size in field(record, "sizes", dict).items():
-                places[digest] = Place(path, start, size)
-                start += size
-            if start <= length:
-                yield places, start
-
-
-class Contents:
-    """Gives back exactly what it was given, or says that it cannot. The caller holds the workspace's history lock."""
-
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-        self.places: dict[str, Place] = {}
-        self.borrowed: dict[str, Place] = {}  # In a backup of format 1, or in the store of a project that has moved.
-        self.sizes: dict[str, int] = {}  # Of each pack.
-        self.ends: dict[str, int] = {}  # Where its last whole batch ends.
-        self.batch: dict[str, bytes] = {}
-        self.batch_bytes = 0
-        self.losses = 0  # Goes up whenever something that was here may be gone.
-
-    @property
-    def size(self) -> int:
-        return sum(self.sizes.values()) + self.batch_bytes
-
-    def refresh(self) -> None:
-        """Learn what other processes have added or removed, and forget what was added here but never flushed."""
-        self.batch, self.batch_bytes = {}, 0
-        packs = (os.path.join(self.folder, name) for name in names_in(self.folder))
-        self.sizes = {path: os.path.getsize(path) for path in packs}
-        if any(self.sizes.get(path, 0) < end for path, end in self.ends.items()):
-            self.places, self.ends = {}, {}
-            self.losses += 1
-        for path, size in self.sizes.items():
-            if size > self.ends.get(path, 0):
-                for places, end in read_batches(path, self.ends.get(path, 0)):
-                    self.places.update(places)
-                    self.ends[path] = end
-
-    def owns(self, digest: str) -> bool:
-        return digest in self.places or digest in self.batch
-
-    def has(self, version: Version) -> bool:
-        return self.owns(version.digest) or version.digest in self.borrowed
-
-    def get(self, version: Version) -> bytes:
-        return self.fetch(version.digest)
-
-    def fetch(self, digest: str) -> bytes:
-        if digest in self.batch:
-            return self.batch[digest]
-        place = self.places.get(digest) or self.borrowed.get(digest)
-        if place:
-            with suppress(FileNotFoundError), open(place.path, "rb") as file:
-                file.seek(place.offset)
-                if sha256(data := file.read(place.size)) == digest:
-                    return data
-            self.places.pop(digest, None)  # So that the next look saves it again, if the tree still has it.
-            self.losses += 1
-        where = place.path if place else self.folder
-        raise Error("damaged", f"A saved file in {where} is damaged or gone, so nothing was restored from it.")
-
-    def add(self, digest: str, data: bytes) -> None:
-        if not self.owns(digest):
-            self.batch[digest] = data
-            self.batch_bytes += len(data)
-            if self.batch_bytes >= BATCH_BYTES or len(self.batch) >= BATCH_ITEMS:
-                self.flush()
-
-    def flush(self) -> None:
-        """Append the batch to the newest pack, or to a new one if that is full or torn."""
-        if not self.batch:
-            return
-        path = max(self.sizes, default="")
-        if not path or self.sizes[path] >= PACK_BYTES or self.sizes[path] != self.ends.get(path):
-            path = self.new_pack()
-        start = self.sizes.setdefault(path, 0)
-        sizes = {digest: len(data) for digest, data in self.batch.items()}
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | O_BINARY, 0o600), "wb", MIB) as file:
-            file.write(head := record_line({"sizes": sizes}, CONTENTS_FORMAT))
-            file.writelines(self.batch.values())
-        start += len(head)
-        for digest, size in sizes.items():
-            self.places[digest] = Place(path, start, size)
-            start += size
-        self.sizes[path] = self.ends[path] = start
-        self.batch, self.batch_bytes = {}, 0
-
-    def new_pack(self) -> str:
-        """Names sort by age, and none is used twice: another process may still remember a pack that has gone."""
-        newest = os.path.basename(max(self.sizes, default="")).partition("_")[0]
-        number = int(newest) + 1 if newest.isdigit() else 0
-        return os.path.join(private_folder(self.folder), f"{number:08d}_{os.urandom(4).hex()}")
-
-    @contextmanager
-    def adding(self) -> Iterator[Callable[[], None]]:
-        """Gives a function that puts what was added on the disk. If the block fails to write, none of it stays."""
-        earlier = dict(self.sizes)
-
-        def sync() -> None:
-            self.flush()
-            for path, size in self.sizes.items():
-                if size != earlier.get(path):
-                    sync_path(path, os.O_WRONLY)
-            if self.sizes.keys() - earlier.keys():
-                sync_folder(self.folder)
-
-        try:
-            yield sync
-        except OSError:
-            for path in self.sizes:
-                with suppress(OSError):
-                    if path in earlier:
-                        os.truncate(path, earlier[path])
-                    else:
-                        os.unlink(path)
-            raise
-
-    def retain(self, needed: set[str]) -> None:
-        """Free the rest. A pack goes only when what is needed of it is safe in another, and the emptiest go first."""
-        useful: dict[str, list[str]] = {path: [] for path in self.sizes}
-        for digest in needed & self.places.keys():
-            useful[self.places[digest].path].append(digest)
-        weights = {path: sum(self.places[digest].size for digest in digests) for path, digests in useful.items()}
-        wasteful = [path for path, size in self.sizes.items() if weights[path] <= size * (1 - WASTE_SHARE)]
-        for path in wasteful:
-            self.ends[path] = 0  # Nothing more is appended to it.
-        try:
-            for path in sorted(wasteful, key=weights.__getitem__):
-                self.copy_out(useful[path])
-                os.unlink(path)
-        finally:
-            self.places, self.ends = {}, {}
-            self.losses += 1
-            self.refresh()
-
-    def copy_out(self, digests: list[str]) -> None:
-        with self.adding() as sync:
-            for digest in digests:
-                with suppress(Error):  # What is damaged is not worth moving.
-                    data = self.fetch(digest)
-                    del self.places[digest]
-                    self.add(digest, data)
-            sync()
-
-
-# === Entries ===
-# The files of a history, one for each entry. An entry that we are about to carry out first reaches the disk in
-# `pending/`, after the contents that it names. Moving it to its workspace's folder is the commit; whoever finds one
-# left behind takes it back. Format 1, in `backups/`, held the old contents itself, and is read where it lies.
-
-ENTRY_FORMAT = 2
-BACKUP_ID = r"backup_\d{13}_[0-9a-f]{6}"
-NAMES_SHOWN = 5
-STRANGERS: set[tuple[str, str]] = set()  # Pending entries whose folder is gone, each with a root that is not it.
-# A "run" is a set of other entries. An "upgrade" holds what changed since a mark of version 0.1.0, for that mark alone.
-EntryKind = Literal["edit", "command", "outside", "undo", "run", "upgrade", "unreadable"]
-
-
-def millisecond_of(backup_id: str) -> int:
-    return int(backup_id.split("_")[1]) if backup_id else 0
-
-
-class HistoryEntry(NamedTuple):
-    """An entry without its deltas."""
-
-    id: str
-    kind: EntryKind
-    label: str
-    author: str = ""  # The session that made it.
-    commands: Sequence[str] = ()  # The leases of the commands that report it.
-    shared: bool = False  # Whether other commands were running too.
-    members: Sequence[str] = ()  # The entries that it stands for. It then has no deltas of its own.
-    undoes: Sequence[str] = ()
-    undoes_part_of: Sequence[str] = ()  # Entries that it undoes only within `scope`.
-    scope: str = ""
-    in_passing: bool = False  # Found while its command ran on, by a look that was made for something else.
-    old_head: str = ""  # The commit that git's HEAD left meanwhile.
-    names: Sequence[str] = ()  # The first few of its files, and the number of them all.
-    files: int = 0
-    deltas: int = 0
-    unlisted: bool = False  # Its maker asked for no backup. History still has it, but `backups` does not.
-
-    @property
-    def time(self) -> int:
-        return millisecond_of(self.id) // 1000
-
-    @property
-    def is_step(self) -> bool:
-        """Whether it is itself a step from one state of the tree to the next."""
-        return self.kind in ("edit", "command", "outside", "undo") and not self.members
-
-
-def history_folder(policy: Policy, root: str) -> str:
-    return os.path.join(policy.state_dir, "history", id_of_root(root))
-
-
-def entry_folders(state_dir: str, key: str) -> tuple[str, str]:
-    """For the workspace with this id: where entries go, and where those of format 1 lie."""
-    return os.path.join(state_dir, "history", key, "entries"), os.path.join(state_dir, "backups", key)
-
-
-def entry_paths(policy: Policy, root: str) -> dict[str, str]:
-    """By id, oldest first."""
-    is_id = re.compile(BACKUP_ID).fullmatch
-    folders = entry_folders(policy.state_dir, id_of_root(root))
-    return dict(
-        sorted((name, folder + os.sep + name) for folder in folders for name in names_in(folder) if is_id(name))
-    )
-
-
-def backup_id_after(newest: str) -> str:
-    """Ids sort by time, also within a millisecond and when the clock is set back. None ends in zeros by chance."""
-    millisecond = max(time.time_ns() // 10**6, millisecond_of(newest) + 1)
-    return f"backup_{millisecond:013d}_{int.from_bytes(os.urandom(3), 'big') or 1:06x}"
-
-
-def named_paths(deltas: Iterable[Delta]) -> list[str]:
-    """The files among deltas. Only where there is none, the folders."""
-    shown = [delta for delta in deltas if not delta.excluded or delta.removes_repository]
-    return [delta.path for delta in shown if delta.operation] or [delta.path + "/" for delta in shown]
-
-
-def described(entry: HistoryEntry, deltas: Sequence[Delta]) -> HistoryEntry:
-    names = named_paths(deltas)
-    return entry._replace(names=names[:NAMES_SHOWN], files=len(names))
-
-
-def inode_of(folder: str) -> int:
-    """By which to know a folder again when it has been renamed. 0 if there is none."""
-    try:
-        return os.stat(folder).st_ino
-    except OSError:
-        return 0
-
-
-def write_entry(path: str, root: str, entry: HistoryEntry, deltas: Sequence[Delta], draft_folder: str) -> None:
-    record = {**entry._replace(deltas=len(deltas))._asdict(), "root": root, "inode": inode_of(root)}
-    lines = (json.dumps(delta, separators=(",", ":")).encode() + b"\n" for delta in deltas)
-    write_private(path, chain([record_line(record, ENTRY_FORMAT)], lines), draft_folder)
-
-
-def parse_version(row: Any) -> Version | None:
-    if row is None:
-        return None
-    mode, size, digest, owner = row
-    return Version(shared_value(int(mode)), int(size), digest, owner and shared_value((owner[0], owner[1])))
-
-
-def read_entry(path: str) -> HistoryEntry:
-    """Never fails: what cannot be read is an entry that says why."""
-    backup_id = os.path.basename(path)
-    try:
-        record = read_record(path, ENTRY_FORMAT) or {}
-        if record["format"] == 1:
-            return described(format_1_entry(backup_id, record), format_1_deltas(path, record, {}))
-        return HistoryEntry(backup_id, *(record[key] for key in HistoryEntry._fields[1:]))
-    except (Error, OSError) as error:
-        return HistoryEntry(backup_id, "unreadable", explain(error))
-    except (KeyError, TypeError, ValueError):
-        return HistoryEntry(backup_id, "unreadable", damaged(path).message)
-
-
-def read_deltas(path: str, contents: Contents) -> list[Delta]:
-    with open(path, "rb") as file:
-        record = parse_record(file.readline(), path, ENTRY_FORMAT)
-        with suppress(KeyError, TypeError, ValueError):
-            if record["format"] == 1:
-                return format_1_deltas(path, record, contents.borrowed, file.tell())
-            rows = map(json.loads, file)
-            deltas = [Delta(name, parse_version(old), parse_version(new), ignored) for name, old, new, ignored in rows]
-            if len(deltas) == record["deltas"]:
-                return deltas
-    raise damaged(path)
-
-
-def format_1_entry(backup_id: str, record: Json) -> HistoryEntry:
-    """That format had no kinds: only the label tells."""
-    label = record["label"]
-    if rolled_back := re.fullmatch(f"rollback of ({BACKUP_ID})", label):
-        return HistoryEntry(backup_id, "undo", label, undoes=[rolled_back[1]])
-    return HistoryEntry(backup_id, "run" if label == "agent run" else "edit", label)
-
-
-def format_1_deltas(path: str, record: Json, places: dict[str, Place], offset: int = 0) -> list[Delta]:
-    """Also notes in `places` where the old contents lie, which follow the record in its order."""
-
-    def version(side: Json | None) -> Version | None:
-        if not side:
-            return None
-        digest = "" if stat.S_ISDIR(side["mode"]) else side["print"].partition(":")[2]
-        return Version(side["mode"], side.get("size", 0), digest)
-
-    deltas = [Delta(row["path"], version(row["before"]), version(row["after"])) for row in record["entries"]]
-    for before in (delta.before for delta in deltas if delta.before and delta.before.hashed):
-        places[before.digest] = Place(path, offset, before.size)
-        offset += before.size
-    return deltas
-
-
-def bears_traces(workspace: Workspace, pending: str, record: Json) -> bool:
-    """Whether a folder is the one in which a change was interrupted, though its path or its inode is another."""
-    deltas = read_deltas(pending, Contents(""))
-    if any(map(workspace.stat, draft_paths(os.path.basename(pending), deltas).values())):
-        return True  # Their names hold the change's id.
-    made = removed = waiting = False
-    for delta in deltas:
-        now = survey(workspace, delta.path, delta.versions)
-        is_new, is_old = same_content(now, delta.after), same_content(now, delta.before)
-        made = made or bool(now and now.hashed and is_new and not is_old)
-        removed = removed or (not now and is_new)
-        waiting = waiting or bool(now and now.hashed and is_old)
-    # Inodes are used again, and another checkout may have the same patch: neither sign is enough alone.
-    if field(record, "inode", int) == inode_of(workspace.root):
-        return made or waiting
-    if record["root"] == workspace.root:  # FAT numbers its folders anew at each mount.
-        return made or (removed and waiting)
-    return made and waiting
-
-
-def owner_of_change(workspace: Workspace, pending: str, record: Json) -> str | None:
-    """The root that a pending entry belongs to now, if that is in or around a workspace."""
-    root, policy = field(record, "root", str), workspace.policy
-    if os.path.isdir(root) and field(record, "inode", int) in (0, inode_of(root)):
-        return root if within(root, workspace.root) or within(workspace.root, root) else None
-    if (pending, workspace.root) in STRANGERS:
-        return None
-    names = root.split(os.sep)
-    places = [os.path.join(workspace.root, *names[at:]) for at in range(len(names), 0, -1)]  # A folder above it moved.
-    while (above := os.path.dirname(places[0])) != places[0]:
-        places.insert(0, above)
-    if within(old_parent := os.path.dirname(root), workspace.root):
-        places += [os.path.join(old_parent, name) for name in names_in(old_parent)]
-    for place in filter(os.path.isdir, places):
-        with suppress(Error, OSError):
-            if not os.path.islink(place) and bears_traces(Workspace(place, policy), pending, record):
-                return place
-    STRANGERS.add((pending, workspace.root))
-    return None
-
-
-def unfinished_changes(workspace: Workspace) -> list[tuple[str, Workspace]]:
-    """The pending entries that touch a workspace, each with its own workspace. Some may still be under way."""
-    policy, found = workspace.policy, []
-    pending = os.path.join(policy.state_dir, "pending")
-    for name in names_in(pending):
-        if re.fullmatch(BACKUP_ID, name):
-            path = os.path.join(pending, name)
-            try:
-                record = read_record(path, sys.maxsize)
-            except Error:  # It names no workspace, so it must not stop any.
-                with suppress(FileNotFoundError):
-                    os.replace(path, aside := os.path.join(private_folder(policy.state_dir, "damaged"), name))
-                    log(f"The record of an interrupted change is damaged, and was set aside as {aside}")
-                continue
-            if record and field(record, "root", str) and (root := owner_of_change(workspace, path, record)):
-                found.append((path, Workspace(root, policy)))
-    return found
-
-
-def keep_entry(workspace: Workspace, pending: str) -> None:
-    folder = private_folder(history_folder(workspace.policy, workspace.root), "entries")
-    patiently(os.replace, pending, os.path.join(folder, os.path.basename(pending)))
-
-
-def move_history(policy: Policy, old_root: str, root: str) -> None:
-    """Let a history follow its folder, unless the old path is in use again or the new one has a history."""
-    if os.path.exists(old_root) or entry_paths(policy, root):
-        return
-    for top in "history", "backups":
-        old, new = (os.path.join(policy.state_dir, top, id_of_root(each)) for each in (old_root, root))
-        with suppress(OSError):
-            os.rename(old, new)
-
-
-def recover_change(workspace: Workspace, pending: str) -> None:
-    policy, old_root = workspace.policy, field(read_record(pending, ENTRY_FORMAT), "root", str)
-    move_history(policy, old_root, workspace.root)
-    home = old_root if os.path.isdir(history_folder(policy, old_root)) else workspace.root
-    contents = Contents(os.path.join(history_folder(policy, home), "contents"))
-    contents.refresh()
-    backup_id = os.path.basename(pending)
-    if edited := take_back(workspace, backup_id, read_deltas(pending, contents), contents.get):
-        keep_entry(Workspace(home, policy), pending)
-        log(f"Undid an interrupted change, except in {', '.join(edited)}: edited since. Backup: {backup_id}")
-    else:
-        patiently(os.unlink, pending)
-        log(f"Undid an interrupted change in {workspace.root}.")
-
-
-def recover(workspace: Workspace, cancel: Cancel | None = None) -> Workspace:
-    """Make the workspace whole before it is used. This also waits out a commit that is under way."""
-    for pending, owner in unfinished_changes(workspace):
-        with tree_lock(owner, cancel):
-            if os.path.exists(pending):
-                recover_change(owner, pending)
-    return workspace
-
-
-@contextmanager
-def holding_tree(workspace: Workspace, cancel: Cancel) -> Iterator[None]:
-    """Hold a whole tree, so that no other codex.py can change what a plan is made from."""
-    workspace.policy.require("workspace_write", "changing files")
-    while True:
-        with tree_lock(workspace, cancel):
-            if not unfinished_changes(workspace):
-                yield
-                return
-        recover(workspace, cancel)
-
-
-def commit_entry(workspace: Workspace, pending: str, deltas: Sequence[Delta], content_of: ContentOf) -> None:
-    """Carry out the entry that waits at `pending`, or leave the tree as it was."""
-    backup_id = os.path.basename(pending)
-    writer = Writer(workspace, deltas, draft_paths(backup_id, deltas))
-    try:
-        writer.carry_out(content_of, restoring=read_entry(pending).kind == "undo")
-        keep_entry(workspace, pending)
-    except BaseException as error:
-        state = clean = "Nothing was changed."
-        try:
-            if os.path.exists(pending):
-                if stuck := sorted(writer.changed.intersection(take_back(workspace, backup_id, deltas, content_of))):
-                    keep_entry(workspace, pending)
-                    state = f"It was taken back, except in {', '.join(stuck)}: edited since. Backup: {backup_id}"
-                else:
-                    patiently(os.unlink, pending)
-        except (Error, OSError):
-            state = "The old files come back when codex.py next uses this workspace."
-        if isinstance(error, OSError):
-            raise Error("write_failed", f"Cannot write ({explain(error)}). {state}") from None
-        if isinstance(error, Error) and error.code == "outrun":
-            advice = "Try again when it has finished. If the change makes two names that differ in case, use one."
-            raise Error("outrun" if state == clean else "write_failed", f"{error} {state} {advice}") from None
-        raise
-
-
-# === Index ===
-# What the tree was at the last look. Its file is a header, a snapshot, and a line for each look since, so a small
+# === Scan: index ===
+# The tree as it was at the last scan. Its file is a header, a snapshot, and a line for each scan since, so a small
 # change costs a small write, and another process reads only what is new.
 
-INDEX_FORMAT = 1
+INDEX_FORMAT = 2
 ROWS_A_LINE = 2000
-UNTRUSTED = 0  # A stamp that makes the next look read the file again.
-ASSUMED = 1  # The same, for what we wrote ourselves: the file system may have given it another owner.
+NO_STAMP = 0  # It matches no file, so the next scan examines the path again.
 stamp_fields = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino", "st_mode")
 
 
@@ -7677,8 +7917,8 @@ class Listing(NamedTuple):
     """One folder of the index."""
 
     stamps: dict[str, int]  # The hash of each name's `stamp_fields`.
-    versions: dict[str, Version]
-    subfolders: set[str]  # Those that are walked.
+    states: dict[str, FileState]
+    subfolders: set[str]  # Those that are scanned.
 
 
 class Index:
@@ -7689,64 +7929,62 @@ class Index:
         self.forget()
 
     def forget(self) -> None:
-        self.folders: dict[str, Listing] = {}
+        self.folders = {top: Listing({}, {}, set()) for top in ("", LINKED_GIT)}  # Those that are scanned.
+        self.unsaved: set[str] = set()  # The paths whose content history does not have.
+        self.newest = ""
+        self.git_folder = ""  # Where a linked worktree's repository was last found.
         self.header = b""  # Empty while there is no index. Each snapshot has its own.
         self.offset = 0
         self.appended = 0  # Rows since the snapshot.
-        self.newest = ""
-        self.head = ""  # The commit that git's HEAD named.
-        self.unsaved_rows: set[str] | None = set()  # None when only a snapshot will do.
+        self.dirty: set[str] | None = set()  # The rows to write. None when only a snapshot will do.
         self.saved_facts = ("", "")
-        self.audited: int | None = None  # The `losses` of the contents when `lacking` was worked out.
-        self.lacking: set[str] = set()  # Files that are small enough to save, but are not saved.
+        self.audited: int | None = None  # The `losses` of the contents when the rows were last checked against them.
 
     def listing(self, folder: str) -> Listing:
         return self.folders.get(folder) or self.folders.setdefault(folder, Listing({}, {}, set()))
 
-    def row(self, path: str) -> tuple[int, Version | None]:
+    def row(self, path: str) -> tuple[int, FileState | None]:
         folder, _, name = path.rpartition("/")
         listing = self.folders.get(folder)
-        return (listing.stamps.get(name, UNTRUSTED), listing.versions.get(name)) if listing else (UNTRUSTED, None)
+        return (listing.stamps.get(name, NO_STAMP), listing.states.get(name)) if listing else (NO_STAMP, None)
 
-    def version(self, path: str) -> Version | None:
+    def state(self, path: str) -> FileState | None:
         return self.row(path)[1]
 
-    def walks(self, folder: str) -> bool:
-        version = self.version(folder)
-        return not folder or (version is not None and not version.digest)
-
-    def below(self, folder: str) -> Iterator[tuple[str, Version]]:
-        pending = [folder]
+    def below(self, *folders: str) -> Iterator[tuple[str, FileState]]:
+        """Each path at any depth in some folders, with its state. With no folder, all that the index has."""
+        pending = list(folders or ("", LINKED_GIT))
         while pending:
             folder = pending.pop()
             base, listing = folder + "/" if folder else "", self.folders.get(folder)
             if listing:
-                yield from ((base + name, version) for name, version in listing.versions.items())
+                yield from ((base + name, state) for name, state in listing.states.items())
                 pending += [base + name for name in listing.subfolders]
 
-    def put(self, path: str, stamp: int, version: Version | None) -> None:
+    def put(self, path: str, stamp: int, state: FileState | None) -> None:
         folder, _, name = path.rpartition("/")
-        listing = self.listing(folder) if version else self.folders.get(folder)
-        if listing and version:
-            listing.stamps[name], listing.versions[name] = stamp, version
-        elif listing and name in listing.stamps:
-            del listing.stamps[name], listing.versions[name]
-        if listing and version and not version.digest:
+        if not (listing := self.listing(folder) if state else self.folders.get(folder)):
+            return
+        if state:
+            listing.stamps[name], listing.states[name] = stamp, state
+        elif name in listing.stamps:
+            del listing.stamps[name], listing.states[name]
+        if state and state.kind == "folder":
             listing.subfolders.add(name)
-        elif listing and name in listing.subfolders:
-            self.drop_folder(path)
+            self.listing(path)
+        elif name in listing.subfolders:
             listing.subfolders.remove(name)
-        if self.unsaved_rows is not None:
-            self.unsaved_rows.add(path)
-            if len(self.unsaved_rows) > ROWS_A_LINE:
-                self.unsaved_rows = None
-
-    def drop_folder(self, path: str) -> None:
-        for folder in [path, *(inner for inner, version in self.below(path) if not version.digest)]:
-            self.folders.pop(folder, None)
+            for inner in [path, *dict(self.below(path))]:
+                self.folders.pop(inner, None)
+                self.unsaved.discard(inner)
+        (self.unsaved.add if state and state.kind in UNSAVED_KINDS else self.unsaved.discard)(path)
+        if self.dirty is not None:
+            self.dirty.add(path)
+            if len(self.dirty) > ROWS_A_LINE:
+                self.dirty = None
 
     def load(self) -> bool:
-        """Read what is new in the file. False if it is damaged: there is then no index, until the next look."""
+        """Read what is new in the file. False if it is damaged: there is then no index, until the next scan."""
         try:
             with open(self.path, "rb") as file:
                 self.read_lines(file)
@@ -7760,83 +7998,104 @@ class Index:
         return True
 
     def read_lines(self, file: BinaryIO) -> None:
-        header, snapshot_rows = file.readline(), 0
+        header = file.readline()
         if header != self.header or os.fstat(file.fileno()).st_size < self.offset:
             self.forget()
-            snapshot_rows = parse_record(header, self.path, INDEX_FORMAT)["rows"]
-            self.header = header
-            self.offset = len(header)
-            self.appended = -snapshot_rows
+            self.appended = -parse_record(header, self.path, INDEX_FORMAT)["rows"]
+            self.header, self.offset = header, len(header)
         file.seek(self.offset)
-        self.unsaved_rows, torn = None, False
+        self.dirty, torn = None, False
         for line in file:
             if torn := not line.endswith(b"\n"):
                 break
-            self.newest, self.head, rows = json.loads(line)
-            for path, stamp, version in rows:
-                self.put(path, stamp, parse_version(version))
+            self.newest, self.git_folder, rows = json.loads(line)
+            for path, stamp, state in rows:
+                self.put(path, stamp, parse_state(state))
             self.offset += len(line)
             self.appended += len(rows)
-            self.audited = None
         if self.appended < 0:
             raise damaged(self.path)
-        self.unsaved_rows = None if torn else set()
-        self.saved_facts = self.newest, self.head
+        self.dirty = None if torn else set()
+        self.saved_facts = self.newest, self.git_folder
 
     def line(self, paths: Iterable[str]) -> bytes:
         rows = [[path, *self.row(path)] for path in paths]
-        return json.dumps([self.newest, self.head, rows], separators=(",", ":")).encode() + b"\n"
+        return json.dumps([self.newest, self.git_folder, rows], separators=(",", ":")).encode() + b"\n"
 
     def save(self) -> None:
-        changed = self.unsaved_rows
-        if self.header and changed == set() and self.saved_facts == (self.newest, self.head):
+        """Append the rows that have changed, or write a snapshot if they are many. If that fails, it forgets them."""
+        if self.header and self.dirty == set() and self.saved_facts == (self.newest, self.git_folder):
             return
-        total = sum(len(listing.versions) for listing in self.folders.values())
-        if not self.header or changed is None or self.appended > total + ROWS_A_LINE:
-            self.write_snapshot(total)
-        else:
-            with open(self.path, "ab") as file:
-                file.write(line := self.line(sorted(changed)))
-            self.offset += len(line)
-            self.appended += len(changed)
-        self.unsaved_rows = set()
-        self.saved_facts = self.newest, self.head
-
-    def write_snapshot(self, total: int) -> None:
-        header = record_line({"rows": total, "id": new_id("index")}, INDEX_FORMAT)
-        paths = (path for path, _ in self.below(""))
-        lines = (self.line(islice(paths, ROWS_A_LINE)) for _ in range(total // ROWS_A_LINE + 1))
-        write_private(self.path, chain([header], lines))
-        self.header = header
-        self.offset = os.path.getsize(self.path)
-        self.appended = 0
+        total = sum(len(listing.states) for listing in self.folders.values())
+        try:
+            if self.header and self.dirty is not None and self.appended <= total + ROWS_A_LINE:
+                with open(self.path, "ab") as file:
+                    file.write(self.line(sorted(self.dirty)))
+                self.appended += len(self.dirty) + 1
+            else:
+                self.header, self.appended = record_line({"rows": total, "id": new_id("index")}, INDEX_FORMAT), 0
+                paths = (path for path, _ in self.below())
+                lines = (self.line(islice(paths, ROWS_A_LINE)) for _ in range(total // ROWS_A_LINE + 1))
+                write_private(self.path, chain([self.header], lines))
+            self.offset = os.path.getsize(self.path)
+        except BaseException:
+            self.forget()
+            raise
+        self.dirty, self.saved_facts = set(), (self.newest, self.git_folder)
 
 
-# === Looks ===
+# === Scan ===
 # Comparing the tree with the index, and saving what differs. No link is followed. What could not be seen before is
 # never taken for new, since an undo would remove it.
 
-MAX_SAVED_FILE_BYTES = 64 * MIB
-MAX_LOOK_DEPTH = 100
-UNSEEN = UNREAD  # The whole digest of what could not even be listed or examined.
-HIDDEN = UNREAD + "hidden"  # The whole digest of what some codex.py was told to hide.
+MAX_SCAN_NAMES = 1_000_000
+MAX_SCAN_DEPTH = 100
 FINE_TICK_NS = 20_000_000  # Longer than the kernel's clock tick, and than exFAT's.
 COARSE_TICK_NS = 2_000_000_000  # FAT's. It is assumed of any time that is a whole second.
-ALWAYS_REBUILT = {"node_modules", "__pycache__"}
-SCRATCH_NAME = "codex-py-[0-9a-f]{8}"  # TMPDIR may lie in a root. A mark inside could come too late for a look.
-REBUILT_MARKS = ("pyvenv.cfg", "CACHEDIR.TAG")
-REBUILT_IF_IGNORED = set(
-    """build _build dist target obj .tox .nox .venv venv .eggs .gradle .next .nuxt .svelte-kit .turbo .parcel-cache
-    .angular .dart_tool .zig-cache zig-out .stack-work dist-newstyle .build DerivedData Pods htmlcov""".split()
-)
+ALWAYS_REBUILT = "node_modules|__pycache__|codex-py-[0-9a-f]{8}"  # The last is our scratch folder, if it is in a root.
+BUILD_FOLDERS = """build _build dist target obj .tox .nox .venv venv .eggs .gradle .next .nuxt .svelte-kit .turbo
+    .parcel-cache .angular .dart_tool .zig-cache zig-out .stack-work dist-newstyle .build DerivedData Pods htmlcov"""
+VENV_FOLDERS = ("bin", "lib", "lib64", "include", "share", "etc", "Scripts", "Lib", "Include")
+SMALL_BUILD_FILES = 2000
+SMALL_BUILD_BYTES = 50 * MIB
+GIT_PATH = r"(?s)((?:.*?/|\0)??\.git)/(.+)"  # A repository's folder, and a path in it.
+# In that folder: the start of a submodule's or a worktree's own files, if any, and the rest.
+GIT_PREFIX = r"(?s)((?:modules/.+?/)?(?:worktrees/[^/]+/)?)"
+GIT_OBJECTS = GIT_PREFIX + r"(?:lfs/)?objects(?:/|$)"
 
 
-class Unread(NamedTuple):
-    """A file whose stamp differs from the index's."""
+def split_git_path(path: str) -> tuple[str, str]:
+    """The repository's folder that a path lies in, and the path within that. Two empty strings for any other path."""
+    parts = re.fullmatch(GIT_PATH, path) if ".git/" in path else None
+    return (parts[1], parts[2]) if parts else ("", "")
 
-    path: str
-    size: int
-    adopted: bool  # It is taken into the index as it is, and counts as no change.
+
+def is_large_folder(folder: str) -> bool:
+    """Whether a folder is past SMALL_BUILD_FILES or SMALL_BUILD_BYTES. Counting stops there."""
+    size = 0
+    paths = (os.path.join(inner, name) for inner, _, names in os.walk(folder) for name in names)
+    for number, path in enumerate(paths, 1):
+        with suppress(OSError):
+            size += os.lstat(path).st_size
+        if number > SMALL_BUILD_FILES or size > SMALL_BUILD_BYTES:
+            return True
+    return False
+
+
+def is_rebuilt(workspace: Workspace, ignores: Ignores, path: str) -> bool:
+    """Whether a tool makes all that a folder holds. None does if git tracks a file there."""
+    folder, name = workspace.absolute(path), path.rpartition("/")[2]
+
+    def holds(folder: str, mark: str) -> bool:
+        return os.path.lexists(os.path.join(folder, mark))
+
+    if re.fullmatch(ALWAYS_REBUILT, name) or (name in VENV_FOLDERS and holds(os.path.dirname(folder), "pyvenv.cfg")):
+        return not ignores.holds_tracked(path)
+    is_build = name in BUILD_FOLDERS.split() and ignores.ignored(path, True) and is_large_folder(folder)
+    # The user's own code may lie beside a pyvenv.cfg.
+    return (is_build or holds(folder, "CACHEDIR.TAG")) and not (
+        holds(folder, "pyvenv.cfg") or ignores.holds_tracked(path)
+    )
 
 
 def is_recent(info: os.stat_result, now_ns: int) -> bool:
@@ -7845,102 +8104,74 @@ def is_recent(info: os.stat_result, now_ns: int) -> bool:
     return abs(now_ns - info.st_mtime_ns) < tick or abs(now_ns - info.st_ctime_ns) < FINE_TICK_NS
 
 
-def read_with_status(name: str, folder: int | None, max_bytes: int) -> tuple[os.stat_result, bytes | None]:
-    """A file or a link, with its status from before the reading. The data is None if it is too long, or closed."""
-    by_name = os.lstat(name) if WINDOWS else None  # There a link would be followed, and fstat gives other stamps.
-    if by_name and stat.S_ISLNK(by_name.st_mode):
-        return by_name, os.fsencode(os.readlink(name))
-    try:
-        descriptor = os.open(name, O_READ, dir_fd=folder)
-    except OSError:
-        info = os.lstat(name, dir_fd=folder)
-        return info, os.fsencode(os.readlink(name, dir_fd=folder)) if stat.S_ISLNK(info.st_mode) else None
-    try:
-        info = by_name or os.fstat(descriptor)
-        if not stat.S_ISREG(info.st_mode) or info.st_size > max_bytes:
-            return info, None
-        data = os.read(descriptor, info.st_size)
-        while len(data) < info.st_size and (more := os.read(descriptor, info.st_size - len(data))):
-            data += more
-        return info, data
-    except OSError:
-        return os.fstat(descriptor), None
-    finally:
-        os.close(descriptor)
+class Scan:
+    """One pass over the tree. It brings the index up to date in memory, and collects the changes.
 
+    `walk` finds the files that differ, and `read` reads them. In between, the caller decides which of them fit.
+    """
 
-class Look:
-    """One pass over the tree. It brings the index up to date in memory, and collects the deltas."""
-
-    def __init__(
-        self, workspace: Workspace, index: Index, contents: Contents, ignores: Ignores, cancel: Cancel, at_work: bool
-    ) -> None:
-        self.workspace = workspace
+    def __init__(self, store: Store, index: Index, ignores: Ignores, tick: Callable[[], object], at_work: bool) -> None:
+        self.workspace = store.workspace
+        self.contents = store.contents
         self.index = index
-        self.contents = contents
         self.ignores = ignores
-        self.cancel = cancel
-        self.at_work = at_work  # Whether a command of ours has been running.
+        self.tick = tick  # Called often. It reports progress, and raises on a cancel.
+        self.at_work = at_work  # Whether a command of ours has been open since the last scan.
         self.reveals = False  # Whether to save what only other processes hide: a command of ours can reach it.
-        self.deadline = float("inf")
-        self.deltas: list[Delta] = []
-        self.unread: list[Unread] = []
-        self.adopted = set() if index.header else {""}  # Folders that are seen for the first time, but are not new.
+        self.opened = ExitStack()  # Closes the folders that `open_folder` opened.
+        self.names = 0
+        self.changes: dict[str, Change] = {}
+        self.unread: dict[str, int] = {}  # The files to read, with their sizes.
+        self.old_sizes: set[int] = set()  # Of the saved files that have changed or gone.
+        self.old_unsaved: dict[str, FileState] = {}  # The others, by their keys.
+        self.adopted = set() if index.header else {""}  # Folders whose files are seen for the first time, but not new.
 
-    def absorb(self, deltas: Sequence[Delta]) -> list[Delta]:
-        """Take an entry that is newer than the index into it. Gives what had happened at its paths before, unseen."""
-        index, paths = self.index, {delta.path for delta in deltas}
-        for folder in sorted({folder for path in paths for folder in parents(path)} - paths):
-            if not index.version(folder) and index.walks(folder.rpartition("/")[0]):
+    def absorb(self, changes: Sequence[Change]) -> list[Change]:
+        """Put an entry that is newer than the index into it. Gives what others had changed at its paths before it."""
+        index, paths = self.index, {change.path for change in changes}
+        for folder in sorted({folder for path in paths for folder in parents(path)} - paths - index.folders.keys()):
+            if folder.rpartition("/")[0] in index.folders and not index.state(folder):
                 if (info := self.workspace.stat(folder)) and stat.S_ISDIR(info.st_mode):
-                    self.compare(folder, info, False)
-        for delta in deltas:
-            self.note_unseen(delta, paths)
-        for path, _, after, _ in sorted(deltas, key=lambda delta: delta.path):
-            stays_closed = is_dir(after) and is_dir(index.version(path)) and not index.walks(path)
-            if index.walks(path.rpartition("/")[0]) and not stays_closed:
-                index.put(path, ASSUMED, after)
-        unseen, self.deltas = self.deltas, []
-        return unseen
+                    self.compare(folder, info)
+        for path, before, after, _ in sorted(changes, key=attrgetter("path"), reverse=True):
+            known = index.state(path)
+            if path and path.rpartition("/")[0] in index.folders and not (known and known.is_opaque):
+                if not same_content(known, before):
+                    self.note(path, known, before)
+                for inner in dict(index.below(path)).keys() - paths if not is_dir(after) else ():
+                    self.settle(inner, NO_STAMP, None)
+        for path, _, after, _ in sorted(changes, key=attrgetter("path")):
+            stays_closed = is_dir(after) and is_dir(index.state(path)) and path not in index.folders
+            if path and path.rpartition("/")[0] in index.folders and not stays_closed:
+                # With no owner, the next scan takes the mode and the owner as the file system has made them.
+                index.put(path, NO_STAMP, after and after._replace(owner=None))
+        earlier, self.changes = self.found(), {}
+        return earlier
 
-    def note_unseen(self, delta: Delta, paths: set[str]) -> None:
-        """Note how the index differs from what an entry, whose paths these are, found at one of them."""
-        path, known = delta.path, self.index.version(delta.path)
-        if not self.index.walks(path.rpartition("/")[0]) or (known and known.opaque):
-            return
-        if not same_content(known, delta.before):
-            self.note(path, known, delta.before)
-        if not is_dir(delta.after) and path in self.index.folders:
-            for inner in {f"{path}/{name}" for name in self.index.folders[path].versions} - paths:
-                self.settle(inner, UNTRUSTED, None)
+    def walk(self, reveals: bool) -> None:
+        """List the whole tree, and a linked worktree's repository."""
+        self.reveals = reveals
+        workspace, index = self.workspace, self.index
+        linked = git_folders(workspace.root)
+        # While `.git` is gone or broken, the last known folder stands: a command may have done that.
+        folder = linked[1] if linked else index.git_folder * (self.at_work or not workspace.has_folder(".git"))
+        if folder != index.git_folder:
+            self.adopted.add(LINKED_GIT)
+            index.git_folder = folder
+        workspace.git_folder = folder if folder and not within_any(folder, workspace.policy.hidden) else os.devnull
+        for top in "", LINKED_GIT:
+            if not top or os.path.isdir(workspace.git_folder):
+                with workspace.folder(top) as (descriptor, _):
+                    self.visit(top, descriptor)
+            else:
+                for path, _ in list(index.below(top)):
+                    self.settle(path, NO_STAMP, None)
 
-    def scan(self, limit_secs: float, reveals: bool) -> None:
-        self.deadline, self.reveals = time.monotonic() + limit_secs, reveals
-        with self.workspace.folder("") as (descriptor, _):
-            self.visit("", descriptor, "" in self.adopted)
-            if self.doubt_ignored_folders():
-                self.unread = []
-                self.visit("", descriptor, False)
-
-    def doubt_ignored_folders(self) -> bool:
-        """When ignore rules have changed, a folder that was left out under the old ones has to be judged again."""
-        changed = chain((file.path for file in self.unread), (delta.path for delta in self.deltas))
-        if "" in self.adopted or not any(path.endswith(".gitignore") for path in changed):
-            return False
-        excluded = (row for row in self.index.below("") if row[1].excluded)
-        doubtful = [(path, version) for path, version in excluded if path.rpartition("/")[2] in REBUILT_IF_IGNORED]
-        for path, version in doubtful:
-            self.index.put(path, UNTRUSTED, version)
-        return bool(doubtful)
-
-    def visit(self, folder: str, descriptor: int | None, adopting: bool) -> None:
-        self.cancel.check()
-        if time.monotonic() > self.deadline:
-            raise Error("too_large", "the look took too long")
+    def visit(self, folder: str, descriptor: int | None) -> None:
+        self.tick()
         base = folder + "/" if folder else ""
-        listing = self.index.listing(folder)
-        names = []
-        stamps = listing.stamps
+        stamps, _, subfolders = self.index.listing(folder)
+        known, names = stamps.get, []
         with os.scandir(self.workspace.absolute(folder) if descriptor is None else descriptor) as entries:
             for entry in entries:  # All that a command which changes nothing costs is in this loop.
                 name = entry.name
@@ -7950,434 +8181,472 @@ class Look:
                 except FileNotFoundError:
                     continue
                 except OSError:
-                    self.pass_over(base + name, stat.S_IFREG, UNSEEN)
+                    self.pass_over(base + name)
                 else:
-                    if stamps.get(name) != hash(stamp_fields(info)):
-                        self.compare(base + name, info, adopting)
+                    if known(name) != hash(stamp_fields(info)):
+                        self.compare(base + name, info)
                 names.append(name)
-        for name in sorted(stamps.keys() - names):
-            self.settle(base + name, UNTRUSTED, None)
-        for name in list(listing.subfolders):
-            self.descend(base + name, name, descriptor, adopting)
+        self.names += len(names)
+        if self.names > MAX_SCAN_NAMES:
+            raise Error("too_large", f"the folder has over {MAX_SCAN_NAMES:,} names. Open a project's own folder")
+        for name in stamps.keys() - names:
+            self.settle(base + name, NO_STAMP, None)
+        for name in list(subfolders):
+            if not (self.workspace.hidden and self.workspace.hides(base + name)):
+                self.descend(base + name, name, descriptor)
 
-    def descend(self, path: str, name: str, parent: int | None, adopting: bool) -> None:
-        if self.workspace.hidden and self.workspace.hides(path):
-            return
+    def descend(self, path: str, name: str, parent: int | None) -> None:
         descriptor = None
         try:
-            if path.count("/") >= MAX_LOOK_DEPTH:
-                raise OSError(errno.ENAMETOOLONG, "too deep")
             if parent is not None:
                 descriptor = os.open(name, O_READ | os.O_DIRECTORY, dir_fd=parent)
-            self.visit(path, descriptor, adopting or path in self.adopted)
-        except OSError:  # It costs only itself: what the index has of it stays.
-            if not self.index.listing(path).versions and (version := self.index.version(path)):
-                self.index.put(path, UNTRUSTED, version._replace(digest=UNSEEN))
+            self.visit(path, descriptor)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            pass  # It has just gone, or is another user's now. What the index has of it stays.
         finally:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def pass_over(self, path: str, mode: int, digest: str) -> None:
-        if not self.index.version(path):
-            self.index.put(path, UNTRUSTED, Version(mode, 0, digest))
+    def pass_over(self, path: str) -> None:
+        if not self.index.state(path):
+            self.index.put(path, NO_STAMP, FileState("hidden", 0, 0, ""))
 
-    def compare(self, path: str, info: os.stat_result, adopting: bool) -> None:
-        old, name = self.index.version(path), path.rpartition("/")[2]
-        known_as = old.digest if old else ""
-        if self.workspace.hides(path) or (known_as == HIDDEN and not self.reveals):
-            self.pass_over(path, info.st_mode, HIDDEN)
-            return
-        adopting = adopting or known_as == HIDDEN or (known_as == UNSEEN and not is_dir(old))
-        if name == ".git" or is_junction(info) or (stat.S_ISDIR(info.st_mode) and self.is_rebuilt(path, name)):
-            self.settle(path, hash(stamp_fields(info)), excluded_version(info), adopting)
+    def compare(self, path: str, info: os.stat_result) -> None:
+        """Deal with a path whose stamp differs from the index's."""
+        old, name = self.index.state(path), path.rpartition("/")[2]
+        if self.workspace.hides(path) or (old and old.kind == "hidden" and not self.reveals):
+            self.pass_over(path)
         elif stat.S_ISDIR(info.st_mode):
-            if old and old.opaque and (is_dir(old) or old.digest == UNSEEN):
+            if old and old.is_opaque and stat.S_IFMT(old.mode) != stat.S_IFREG:
                 self.adopted.add(path)
-            self.settle(path, hash(stamp_fields(info)), Version(info.st_mode, 0, "", owner_of(info)), adopting)
-        elif stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
-            self.unread.append(Unread(path, info.st_size, adopting))
-        elif old:  # A pipe, a socket or a device holds nothing.
-            self.settle(path, UNTRUSTED, None)
+            state = opaque_state(self.folder_kind(path, info, old), info, name)
+            # What counts as rebuilt also depends on git's index and rules, so it is judged at every scan.
+            is_settled = state.kind == "folder" and name not in BUILD_FOLDERS.split() and name != "node_modules"
+            self.settle(path, hash(stamp_fields(info)) if is_settled else NO_STAMP, state)
+        else:
+            is_file = stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)  # A pipe or a socket holds nothing.
+            if is_dir(old) or (old and not is_file):
+                self.settle(path, NO_STAMP, None)
+            if is_file:
+                self.unread[path] = info.st_size
 
-    def is_rebuilt(self, path: str, name: str) -> bool:
-        """No tool rebuilds what git tracks, such as a test's own node_modules."""
-        return self.seems_rebuilt(path, name) and not self.ignores.holds_tracked(path)
+    def folder_kind(self, path: str, info: os.stat_result, old: FileState | None) -> StateKind:
+        # Neither a command nor a stray CACHEDIR.TAG takes files out of history.
+        has_files = path in self.index.folders and bool(self.index.folders[path].states)
+        stays = split_git_path(path)[0] or (has_files and (self.at_work or not self.ignores.ignored(path, True)))
+        if is_junction(info) or (not stays and is_rebuilt(self.workspace, self.ignores, path)):
+            return "rebuilt"
+        if path in self.index.folders or (self.at_work and not old):  # One that the user keeps closed stays so.
+            open_folder(self.workspace, path, opaque_state("folder", info), self.opened)
+        can_list = path.count("/") < MAX_SCAN_DEPTH and os.access(self.workspace.absolute(path), os.R_OK | os.X_OK)
+        return "folder" if has_files or can_list else "unreadable"
 
-    def seems_rebuilt(self, path: str, name: str) -> bool:
-        if re.fullmatch(SCRATCH_NAME, name):
-            return True
-        if self.index.walks(path) and self.index.listing(path).versions:
-            if self.at_work or not self.ignores.ignored(path, True):
-                return False  # Neither a command nor a stray mark takes a folder's files out of history.
-        if name in ALWAYS_REBUILT or (name in REBUILT_IF_IGNORED and self.ignores.ignored(path, True)):
-            return True
-        return any(os.path.lexists(self.workspace.absolute(f"{path}/{mark}")) for mark in REBUILT_MARKS)
-
-    def settle(self, path: str, stamp: int, new: Version | None, adopted: bool = False) -> None:
+    def settle(self, path: str, stamp: int, new: FileState | None) -> None:
         """Put what was found in the index, and note how it differs."""
         old_stamp, old = self.index.row(path)
-        if is_dir(old) and not is_dir(new):
-            for inner, version in list(self.index.below(path)):
-                self.note(inner, version, None)
-        if old and new and old_stamp == ASSUMED:
-            old = old._replace(owner=None, mode=old.mode | new.mode & stat.S_ISGID)
-        if not adopted and not same_state(old, new):
+        if not is_dir(new):
+            for inner, state in self.index.below(path) if path in self.index.folders else ():
+                self.note(inner, state, None)
+        if not (same_state(old, new) if not old or old.owner else same_content(old, new)):
             self.note(path, old, new)
         if (stamp, new) != (old_stamp, old):
             self.index.put(path, stamp, new)
 
-    def note(self, path: str, old: Version | None, new: Version | None) -> None:
-        delta = Delta(path, old, new)
-        if not (delta.excluded and old and new) and not self.workspace.hides(path):
-            self.deltas.append(delta._replace(ignored=self.ignores.ignored(path, is_dir(new or old))))
+    def note(self, path: str, old: FileState | None, new: FileState | None) -> None:
+        if "" in self.adopted or not self.adopted.isdisjoint(parents(path)):
+            return
+        if not (old and old.kind == "hidden") and not self.workspace.hides(path):
+            ignored = path.rpartition("/")[2] == ".git" or self.is_ignored(path, is_dir(new or old))
+            self.changes[path] = self.changes.get(path, Change(path, old, new, ignored))._replace(after=new)
 
-    def retry_lacking(self, room: float) -> None:
-        """Also read the files that an earlier look could not save, as far as there is room for them now."""
-        lacking = self.index.lacking
-        if lacking and room > 0:
-            for path in sorted(lacking - {file.path for file in self.unread}):
-                version = self.index.version(path)
-                if not version or is_dir(version) or version.excluded or self.workspace.hides(path):
-                    lacking.discard(path)
-                elif version.size <= room:
-                    room -= version.size
-                    self.unread.append(Unread(path, version.size, False))
+    def is_ignored(self, path: str, is_folder: bool = False) -> bool:
+        return not split_git_path(path)[0] and self.ignores.ignored(path, is_folder)
 
-    def read(self, chosen: Container[str] | None) -> None:
-        """Read the files that differ, and save the chosen ones; with None, all that are small enough."""
-        for folder, files in groupby(self.unread, lambda file: file.path.rpartition("/")[0]):
+    def audit(self) -> list[str]:
+        """Add to the unread files those whose saved content has been dropped or damaged, and give them."""
+        if self.index.audited == self.contents.losses:
+            return []
+        self.index.audited = self.contents.losses
+        rows = (row for row in self.index.below() if row[1].kind in ("file", "link") and not self.contents.owns(row[1]))
+        lacking = {path: state.size for path, state in rows if not (path in self.unread or self.workspace.hides(path))}
+        self.unread.update(lacking)
+        return list(lacking)
+
+    def replaced(self) -> list[tuple[str, FileState]]:
+        """The old states of the paths that have changed, or may have."""
+        rows = [(path, change.before) for path, change in self.changes.items()]
+        rows += [(path, state) for path in self.unread if (state := self.index.state(path))]
+        return [(path, state) for path, state in rows if state]
+
+    def link_packs(self) -> None:
+        """Save git's large objects and packs by hard links, where those work. They never change, and cost no disk."""
+        for path, size in list(self.unread.items()):
+            if size >= LARGE_BYTES and re.match(GIT_OBJECTS, split_git_path(path)[1]):
+                self.tick()
+                with suppress(OSError), self.workspace.at(path) as (folder, name):
+                    old, info = self.index.state(path), os.lstat(name, dir_fd=folder)
+                    # Git touches a pack whenever it finds an object there, which is no reason to hash it again.
+                    is_kept = old and old.size == size and inode_of(self.contents.folder + old.key) == info.st_ino
+                    link = partial(try_link, name, src_dir_fd=folder)
+                    key = old.key if old and is_kept else self.contents.add_large(link)[0]
+                    if inode_of(self.contents.folder + key) == info.st_ino:
+                        self.contents.shared.add(self.contents.folder + key)
+                    stamp = hash(stamp_fields(os.lstat(name, dir_fd=folder)))
+                    self.settle(path, stamp, FileState("file", info.st_mode, size, key, owner_of(info)))
+                    del self.unread[path]
+
+    def read(self, skipped: Container[str]) -> None:
+        """Read the files that differ, and save all but the skipped ones."""
+        olds = [state for _, state in self.replaced()]
+        self.old_sizes = {state.size for state in olds if not state.is_opaque}
+        self.old_unsaved = {state.key.partition("+")[0]: state for state in olds if state.kind in UNSAVED_KINDS}
+        for folder, paths in groupby(self.unread, lambda path: path.rpartition("/")[0]):
             with ExitStack() as stack:
                 try:
                     descriptor, prefix = stack.enter_context(self.workspace.folder(folder))
                 except OSError:
                     continue
-                for file in files:
-                    self.cancel.check()
-                    saves = file.size <= MAX_SAVED_FILE_BYTES and (chosen is None or file.path in chosen)
-                    self.read_file(file, prefix + file.path.rpartition("/")[2], descriptor, saves)
-        self.unread = []
-        self.apply_old_rules()
+                for path in paths:
+                    self.tick()
+                    self.read_file(path, descriptor, prefix + path.rpartition("/")[2], path not in skipped)
+        self.unread = {}
 
-    def apply_old_rules(self) -> None:
-        """A secret that was removed together with the rule that ignored it stays out of diffs."""
-        rules: dict[str, IgnoreFile] = {}
-        for path, before, _, _ in self.deltas:
-            if path.rpartition("/")[2] == ".gitignore" and before and self.contents.has(before):
-                base = path.removesuffix(".gitignore")
-                with suppress(Error):
-                    rules[base] = ignore_file(self.contents.get(before), base, False)
-        for number, delta in enumerate(self.deltas if rules else ()):
-            if not delta.after and not delta.ignored:
-                for path in delta.path, *parents(delta.path):
-                    bases = ["", *(folder + "/" for folder in reversed(list(parents(path))))]
-                    files, is_folder = [rules[base] for base in bases if base in rules], path != delta.path
-                    if is_ignored(files, path, path.rpartition("/")[2], is_folder or is_dir(delta.before)):
-                        self.deltas[number] = delta._replace(ignored=True)
-
-    def read_file(self, file: Unread, name: str, folder: int | None, saves: bool) -> None:
-        old, began_ns = self.index.version(file.path), time.time_ns()
-        max_bytes = MAX_SAVED_FILE_BYTES if saves else -1
-        if old and old.hashed and old.size == file.size:
-            max_bytes = max(max_bytes, old.size)  # Only its hash can tell whether it changed.
+    def read_file(self, path: str, folder: int | None, name: str, saves: bool) -> None:
+        began_ns, (old_stamp, old) = time.time_ns(), self.index.row(path)
         try:
-            info, data = read_with_status(name, folder, max_bytes)
-        except OSError as error:
-            if isinstance(error, FileNotFoundError):
-                self.settle(file.path, UNTRUSTED, None)
-            return
+            info = os.lstat(name, dir_fd=folder)
+        except OSError:
+            return  # Like the next case, that happened a moment ago, and is for the next scan.
         if not (stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)):
-            return  # It was replaced a moment ago, which the next look will see.
-        if data is None:
-            new = unread_version(info)
+            return
+        stamp = hash(stamp_fields(info))
+        if old and stamp == old_stamp:  # It is as it was, but has gained or lost its room in the store.
+            new = read_state(folder, name, info, self.contents) if saves else opaque_state("unsaved", info)
+            self.index.put(path, stamp, old if old.is_opaque and new.is_opaque else new)
+            return
+        if self.old_unsaved and (new_unsaved := self.unsaved_state(path, info)):
+            self.settle(path, stamp, new_unsaved)
+            return
+        # A file with the size of an old one may have been only touched or moved, which just its hash can show.
+        is_known_size = info.st_size in self.old_sizes and (not saves or info.st_size >= LARGE_BYTES)
+        hashed = read_state(folder, name, info) if is_known_size else None
+        if hashed and self.contents.owns(hashed):
+            new = hashed
         else:
-            new = Version(shared_value(info.st_mode), len(data), sha256(data), owner_of(info))
-            if saves:
-                self.contents.add(new.digest, data)
-        if self.contents.owns(new.digest) or info.st_size > MAX_SAVED_FILE_BYTES:
-            self.index.lacking.discard(file.path)
-        else:
-            self.index.lacking.add(file.path)
-        was_unread = old is not None and old.opaque and same_state(old, unread_version(info))
-        stamp = UNTRUSTED if is_recent(info, began_ns) else hash(stamp_fields(info))
-        self.settle(file.path, stamp, new, file.adopted or was_unread)
+            new = read_state(folder, name, info, self.contents) if saves else opaque_state("unsaved", info)
+        if old and hashed and same_content(old, hashed):
+            self.index.put(path, old_stamp, old._replace(kind=new.kind, key=new.key))
+        self.settle(path, NO_STAMP if is_recent(info, began_ns) and not new.is_opaque else stamp, new)
 
+    def unsaved_state(self, path: str, info: os.stat_result) -> FileState | None:
+        """The state of a file that has the inode, size and time of an unsaved one. None for any other file.
 
-def head_commit(root: str) -> str:
-    """The commit that git's HEAD names, read without git. Empty if there is none, or its refs are not in files."""
-    top = repository_top(root)
-    if not top:
-        return ""
-    own, common = git_folders(top) or (own_git_folder(top) or top,) * 2
-    head = os.fsdecode(read_small(os.path.join(own, "HEAD"), limit=4096)).strip()
-    if ref := re.fullmatch(r"ref: (refs/(?:[^\s./\0][^\s/\0]*/?)+)", head):
-        head = os.fsdecode(read_small(os.path.join(common, ref[1]), limit=100)).strip()
-        if not head:
-            packed = read_small(os.path.join(common, "packed-refs"), limit=16 * MIB)
-            line_start, found, _ = packed.partition(os.fsencode(f" {ref[1]}\n"))
-            head = os.fsdecode(line_start.rpartition(b"\n")[2]) if found else ""
-    return head if re.fullmatch("[0-9a-f]{40,64}", head) else ""
-
-
-# === History store ===
-# One workspace's contents, entries and index, under one lock and one budget.
-
-MAX_ENTRIES = 5000
-STORE_DAYS = 30
-FILL_SHARE = 0.9  # Making room stops here, so that the next changes fit without more of it.
-PAST_SHARE = 0.25  # Recent entries get this much before the tree as it is gets any.
-FULL_DISK_BYTES = 64 * MIB  # With less free than this, old entries are not given up for new ones.
-SMALL_FILE_BYTES = MIB  # An ignored file up to this size, such as .env, is kept as long as its entry is.
-
-
-class Budget(NamedTuple):
-    """A store's size and its bound, in bytes."""
-
-    used: int
-    limit: int
-    free: int  # On the disk.
-
-
-class Store:
-    """All that is kept for one workspace. Only `entries` and `deltas` may be used outside `locked`."""
-
-    def __init__(self, policy: Policy, root: str) -> None:
-        self.policy = policy
-        self.root = root
-        self.folder = history_folder(policy, root)
-        self.contents = Contents(os.path.join(self.folder, "contents"))
-        self.index = Index(os.path.join(self.folder, "index"))
-        self.paths: dict[str, str] = {}
-        self.known: dict[str, HistoryEntry] = {}
-        self.sizes: dict[str, int] = {}
-
-    @contextmanager
-    def locked(self, cancel: Cancel) -> Iterator[None]:
-        with named_lock(self.policy.state_dir, f"history-{id_of_root(self.root)}", cancel):
-            os.utime(private_folder(self.policy.state_dir, "history", id_of_root(self.root)))
-            recover(Workspace(self.root, self.policy), cancel)
-            for name in names_in(self.folder):
-                if name.endswith(".tmp"):  # We hold the lock, so its writer has died.
-                    os.unlink(os.path.join(self.folder, name))
-            self.contents.refresh()
-            self.paths = entry_paths(self.policy, self.root)
-            yield
-
-    @property
-    def newest(self) -> str:
-        return next(reversed(self.paths), "")
-
-    def entry(self, backup_id: str) -> HistoryEntry:
-        entry = self.known.get(backup_id) or read_entry(self.paths[backup_id])
-        if entry.kind != "unreadable":
-            self.known[backup_id] = entry
-        return entry
-
-    def entries(self, after: str = "") -> list[HistoryEntry]:
-        """Oldest first."""
-        return [self.entry(backup_id) for backup_id in self.paths if backup_id > after]
-
-    def deltas(self, entry: HistoryEntry) -> list[Delta]:
-        return read_deltas(self.paths[entry.id], self.contents)
-
-    def draft(self, entry: HistoryEntry, deltas: Sequence[Delta], folder: str) -> str:
-        """Write an entry into a folder, and give its path."""
-        path = os.path.join(private_folder(folder), entry.id)
-        write_entry(path, self.root, entry if entry.members else described(entry, deltas), deltas, self.folder)
-        return path
-
-    def add(self, entry: HistoryEntry, deltas: Sequence[Delta] = ()) -> None:
-        """Record what has already happened."""
-        self.draft(entry, deltas, os.path.join(self.folder, "entries"))
-        self.count_in()
-
-    def count_in(self) -> None:
-        self.paths = entry_paths(self.policy, self.root)
-        with suppress(OSError):  # The entry is made, and must not be reported as failed.
-            self.drop(list(self.paths)[:-MAX_ENTRIES])
-
-    def drop(self, backup_ids: Iterable[str]) -> None:
-        """Remove entries. How far that went is recorded first, so that a view can say what it lacks."""
-        readable = [backup_id for backup_id in backup_ids if self.entry(backup_id).kind != "unreadable"]
-        if readable:
-            write_record(os.path.join(self.folder, "pruned"), {"through": max(readable)}, version=INDEX_FORMAT)
-        for backup_id in readable:
-            patiently(os.unlink, self.paths.pop(backup_id))
-        self.known = {key: entry for key, entry in self.known.items() if key in self.paths}
-
-    def lacks_after(self, backup_id: str) -> bool:
-        """Whether entries that came after this one are gone."""
-        with suppress(Error):
-            if pruned := read_record(os.path.join(self.folder, "pruned"), INDEX_FORMAT):
-                return field(pruned, "through", str) > backup_id
-        return bool(backup_id) and backup_id not in self.paths
-
-    def entry_sizes(self) -> dict[str, int]:
-        """Those of format 1 are left out: they were kept under limits of their own, and do not grow."""
-        own = (pair for pair in self.paths.items() if pair[1].startswith(self.folder))
-        self.sizes = {key: self.sizes.get(key) or os.path.getsize(path) for key, path in own}
-        return self.sizes
-
-    def budget(self) -> Budget:
-        import shutil
-
-        used, free = self.contents.size + sum(self.entry_sizes().values()), shutil.disk_usage(self.folder).free
-        # With command history off, the backups of edits still need a bound.
-        return Budget(used, min(self.policy.history_bytes or DEFAULT_HISTORY_BYTES, (free + used) // 4), free)
-
-
-class Keeper:
-    """Decides what a full store keeps: the latest change, then recent entries, the tree as it is, and older entries."""
-
-    def __init__(self, store: Store, ignores: Ignores, limit: int) -> None:
-        self.store = store
-        self.ignores = ignores
-        self.limit = limit
-        self.digests: set[str] = set()
-        self.size = 0
-
-    def take(self, versions: Iterable[Version], share: float, extra: int = 0) -> bool:
-        """Keep all of these contents, if the total then stays within a share of the budget."""
-        places = self.store.contents.places
-        fresh = {version.digest for version in versions if version.digest in places} - self.digests
-        cost = extra + sum(places[digest].size for digest in fresh)
-        if self.size + cost > self.limit * share:
-            return False
-        self.digests |= fresh
-        self.size += cost
-        return True
-
-    def take_entries(self, entries: deque[HistoryEntry], share: float) -> Iterator[Version]:
-        """Keep entries from the newest back, while they fit. Gives what large ignored files would add to them."""
-        while entries:
-            essential, optional = list[Version](), list[Version]()
-            for delta in self.readable_deltas(entries[-1]):
-                for version in delta.versions:
-                    (optional if delta.ignored and version.size > SMALL_FILE_BYTES else essential).append(version)
-            if not self.take(essential, share, self.store.sizes.get(entries[-1].id, 0)):
-                return
-            entries.pop()
-            yield from optional
-
-    def readable_deltas(self, entry: HistoryEntry) -> list[Delta]:
-        try:
-            return self.store.deltas(entry)
-        except Error as error:
-            if error.code != "damaged":  # A newer version's entry may need any of the contents.
-                raise
-            return []
-
-    def rank(self, path: str, size: int) -> tuple[bool, float]:
-        """Unignored before ignored. Then size times age, which puts the newest and the smallest first."""
-        age_hours = 0.0
+        It was moved or got another mode. If not, it was written and its time was put back: its key then gets a mark.
+        """
+        new, (old_stamp, old) = opaque_state("unsaved", info), self.index.row(path)
+        if not (earlier := self.old_unsaved.get(new.key)):
+            return None
+        if old_stamp == NO_STAMP or old != new._replace(kind=earlier.kind, key=earlier.key):
+            return new._replace(kind=earlier.kind, key=earlier.key)
         with suppress(OSError):
-            age_hours = max(time.time() - os.lstat(os.path.join(self.store.root, path)).st_mtime, 0) / 3600
-        return self.ignores.ignored(path, False), (size + 1) * (age_hours + 1)
+            os.unlink(self.contents.links + earlier.key)
+        return new._replace(key=f"{new.key}+{info.st_ctime_ns}")
 
-    def take_tree(self, unread: Sequence[Unread]) -> set[str]:
-        """Keep the saved files that rank highest. Gives the unread ones that have a place among them."""
-        index, chosen = self.store.index, set()
-        waiting = {file.path: file.size for file in unread if file.size <= MAX_SAVED_FILE_BYTES}
-        saved = {path: version.size for path, version in index.below("") if self.store.contents.owns(version.digest)}
-        for path, size in sorted({**saved, **waiting}.items(), key=lambda pair: self.rank(*pair)):
-            if path not in waiting:
-                self.take(filter(None, [index.version(path)]), FILL_SHARE)
-            elif self.take((), FILL_SHARE, size):
-                chosen.add(path)
-        return chosen
-
-    def fill_rest(self, used: int, unread: Sequence[Unread]) -> set[str]:
-        """Give nothing up. Gives the files that fit beside it all."""
-        self.digests, self.size = set(self.store.contents.places), used
-        return self.take_tree(unread)
-
-    def make_room(self, replaced: Sequence[Version], unread: Sequence[Unread]) -> set[str]:
-        """Free what does not fit. `replaced` is what undoing the change at hand needs. Gives the files to save."""
-        entries, everything = deque(self.store.entries()), float("inf")
-        self.take(replaced, everything)
-        if newest := next((entry for entry in reversed(entries) if entry.is_step and entry.kind != "outside"), None):
-            entries.remove(newest)  # The newest change of ours stays, whatever it takes.
-            self.take((delta.before for delta in self.readable_deltas(newest) if delta.before), everything)
-        optional = list(self.take_entries(entries, self.size / max(self.limit, 1) + PAST_SHARE))
-        chosen = self.take_tree(unread)
-        for version in [*optional, *self.take_entries(entries, FILL_SHARE)]:
-            self.take([version], FILL_SHARE)
-        self.store.drop([entry.id for entry in entries if entry.id in self.store.sizes])
-        self.store.contents.retain(self.digests)
-        return chosen
+    def found(self) -> list[Change]:
+        """The changes, by path. A secret that was removed together with the rule that ignored it counts as ignored."""
+        rules: dict[str, IgnoreFile] = {}
+        for path, before, _, _ in self.changes.values():
+            if path.rpartition("/")[2] == ".gitignore" and before and before.size <= MIB:
+                base = path.removesuffix(".gitignore")
+                rules[base] = ignore_file(self.contents.get(before) or b"", base, False)
+        for change in list(self.changes.values()) if rules else ():
+            for path in (change.path, *parents(change.path)) if not change.after else ():
+                bases = ["", *(folder + "/" for folder in reversed(list(parents(path))))]
+                files, is_folder = [rules[base] for base in bases if base in rules], path != change.path
+                if is_ignored(files, path, path.rpartition("/")[2], is_folder or is_dir(change.before)):
+                    self.changes[change.path] = change._replace(ignored=True)
+        return [change for _, change in sorted(self.changes.items())]
 
 
-def drop_unused_stores(policy: Policy, but: str) -> None:
-    top = os.path.join(policy.state_dir, "history")
-    if names_in(os.path.join(policy.state_dir, "pending")):
-        return  # An interrupted change still needs its contents.
-    for name in set(names_in(top)) - {but}:
-        folder = os.path.join(top, name)
+# === Scan: budget ===
+# Which files a scan saves, and what a full store gives up for them. Paths share the room fairly: a content weighs as
+# much as it and all newer contents of its path together, and the heaviest go first. So a log that changes with every
+# command pushes out only its own old versions.
+
+FILL_SHARE = 0.9  # Making room stops here, so that the next changes fit without more of it.
+ENTRIES_SHARE = 0.25  # The most that the entries' own files may take.
+IGNORED_FACTOR = 4  # On the weight of a file that git ignores.
+PAST_FACTOR = 4  # On the weight of a content that is no longer in the tree. It grows by one a day.
+
+
+def make_room(store: Store, scan: Scan, wanted: Mapping[str, int]) -> set[str]:
+    """Free what does not fit the budget, and give those `wanted` files, by path with their sizes, that do not either.
+
+    Whatever it takes, the contents stay that undo the newest step, and what a command has just done.
+    """
+    contents, limit = store.contents, store.budget()[1]
+    entries = store.entries()
+    steps = (entry for entry in reversed(entries) if entry.kind in ("edit", "command", "undo") and any(entry.summary))
+    newest = next((entry.members or [entry.id] for entry in steps), [store.newest])
+    totals = zip(reversed(entries), accumulate(store.sizes[entry.id] for entry in reversed(entries)))
+    store.drop([entry.id for entry, total in totals if total > limit * ENTRIES_SHARE and entry.id < min(newest)])
+    weights: dict[str, float] = {}  # By key, or for a file that is not read yet by "/" and its path.
+    taken = Counter[str]()
+
+    def weigh(path: str, key: str, size: int, factor: float) -> None:
+        if key not in weights or not factor:
+            taken[path] += size
+            weights[key] = taken[path] * factor
+
+    for path, size in wanted.items():
+        weigh(path, "/" + path, size + 1, IGNORED_FACTOR if scan.is_ignored(path) else 1)
+    for path, state in scan.index.below():
+        weigh(path, state.key, state.size, IGNORED_FACTOR if scan.is_ignored(path) else 1)
+    for path, state in scan.replaced():
+        weigh(path, state.key, state.size, 0 if scan.at_work else PAST_FACTOR)
+    for entry in reversed(store.entries()):
+        factor = PAST_FACTOR + max(time.time() - millisecond_of(entry.id) / 1000, 0) / 86400
+        for change in store.changes(entry, []):
+            for state in change.states:
+                is_needed = entry.id in newest and state is change.before
+                weigh(change.path, state.key, state.size, 0 if is_needed else factor)
+    room, kept = limit * FILL_SHARE - sum(store.sizes[key] for key in store.known), set()
+    for key in sorted(weights, key=weights.__getitem__):
+        place = contents.places.get(key)
+        size = wanted[key[1:]] if key[:1] == "/" else place.size if place and place.path not in contents.shared else 0
+        if size <= max(room, 0) or not weights[key]:
+            room -= size
+            kept.add(key)
+    contents.retain(kept)
+    return {path for path in wanted if "/" + path not in kept}
+
+
+def files_to_skip(store: Store, scan: Scan) -> set[str]:
+    """Decide which of a scan's files are not saved, and add to them those unsaved ones that have room now."""
+    index, unread = scan.index, scan.unread
+    scan.audit()
+    scan.link_packs()
+    if not (unread or index.unsaved):
+        return set()
+    (used, limit), is_full = store.budget(), is_disk_full(store.folder)
+    states = ((path, index.state(path)) for path in index.unsaved - unread.keys() if not scan.workspace.hides(path))
+    waiting = {path: state.size for path, state in states if state and not is_dir(state)}
+    # On a full disk nothing is given up, since that is when the old entries are needed.
+    room = disk_room(store.folder)[0] // 4 if is_full else max(limit - used, 0)
+    if not is_full and sum(size for size in unread.values() if size <= limit * FILL_SHARE) > room:
+        skipped = make_room(store, scan, {**waiting, **unread})
+        unread.update({path: size for path, size in waiting.items() if path not in skipped})
+        return skipped.union(scan.audit())
+    skipped = set()
+    for path in sorted(unread, key=unread.__getitem__) if sum(unread.values()) > room else unread:
+        if unread[path] <= room:
+            room -= unread[path]
+        else:
+            skipped.add(path)
+    room -= int(limit * (1 - FILL_SHARE))
+    for path in sorted(waiting, key=waiting.__getitem__):
+        if (room := room - waiting[path]) >= 0:
+            unread[path] = waiting[path]
+    return skipped
+
+
+# === Scan: repositories ===
+# A repository's folder is saved as files, so reftable, packed refs and a host without git all work. This section reads
+# from those files what matters: refs, stashes, staged lines, config, hooks, an unfinished merge. So a refreshed index,
+# a fetch and a repacking are no change.
+
+# What git works out again, or holds only while it runs. No undo writes these.
+GIT_CACHES = r".*(?:\.lock|/(?:tmp_|\.tmp-)[^/]*)|objects/(?:info(?!/alternates)|pack/multi-pack).*|gc\..*|info/refs"
+# What an undo takes back with the rest, but is no change by itself.
+GIT_BOOKKEEPING = (
+    r"(?:logs|reftable|rr-cache|lfs|objects|refs/prefetch)/.*|sharedindex\..*|ORIG_HEAD|AUTO_MERGE|.*EDITMSG"
+)
+GIT_NAMES = r"((?:refs|logs|reftable|objects|lfs|hooks|info|rebase-\w+|sequencer|rr-cache)/.*|[^/]*)"
+HARMED = "stored files"  # The name of a change to objects, reflogs or modes alone.
+
+
+def saved_text(store: Store, path: str, state: FileState | None) -> bytes | None:
+    """A content that is small enough to hold: from the store, or from the tree if it is still there."""
+    if not state or state.kind not in ("file", "link") or state.size > MAX_FILE_BYTES:
+        return None
+    if (data := store.contents.get(state)) is None:
         with suppress(Error, OSError):
-            if time.time() - os.path.getmtime(folder) > STORE_DAYS * 24 * 3600:
-                import shutil
-
-                with named_lock(policy.state_dir, f"history-{name}", timeout_secs=0):
-                    refuse_newer_store(folder)
-                    shutil.rmtree(folder)
+            blob = store.workspace.read(path)
+            return blob.data if blob and sha256(blob.data) == state.key else None
+    return data
 
 
-def refuse_newer_store(folder: str) -> None:
-    entries = os.path.join(folder, "entries")
-    newest = [(os.path.join(entries, name), ENTRY_FORMAT) for name in names_in(entries)[-1:]]
-    for path, version in [(os.path.join(folder, "index"), INDEX_FORMAT), *newest]:
-        try:
-            read_record(path, version)
-        except Error as error:
-            if error.code != "damaged":
-                raise
+def git_facts(store: Store, top: str, files: Mapping[str, FileState | None]) -> dict[str, str]:
+    """The value of each part of a repository, by its path as git would keep it in a file of its own."""
+
+    def content(path: str) -> bytes:
+        return saved_text(store, path, files.get(path)) or b""
+
+    facts: dict[str, str] = {}
+    for path in sorted(path for path, state in files.items() if file_only(state)):  # A loose ref beats a packed one.
+        base, name = split_at_prefix(path, top)
+        if name == "packed-refs":
+            facts.update((base + ref, value) for value, ref in re.findall(r"(?m)^(\w+) (.+)", to_text(content(path))))
+        elif name == "reftable/tables.list":
+            tables = (content(f"{base}reftable/{table}") for table in to_text(content(path)).split())
+            records = dict(chain.from_iterable(map(reftable_records, tables)))
+            facts.update((base + ref, value) for ref, value in records.items() if "\0" not in ref)
+            stashes = sorted((ref for ref in records if ref.startswith("refs/stash\0")), reverse=True)
+            facts[base + "stashes"] = " ".join(filter(None, map(records.get, stashes)))
+        elif name == "logs/refs/stash":
+            facts[base + "stashes"] = " ".join(re.findall(r"(?m)^\w+ (\w+)", to_text(content(path))))
+        elif name == "index":
+            hash_bytes = 32 if b"sha256" in content(f"{top}/config") else 20
+            facts[path] = digest_of(parse_index(content(path), hash_bytes, staged=True)[0])
+        elif name == "HEAD" or name.startswith("refs/"):
+            facts[path] = to_text(content(path)).strip()
+        elif state := files[path]:
+            facts[path] = state.key
+    unimportant = re.compile(f"{GIT_CACHES}|{GIT_BOOKKEEPING}|refs/stash").fullmatch
+    return {path: value for path, value in facts.items() if value and not unimportant(split_at_prefix(path, top)[1])}
+
+
+def split_at_prefix(path: str, top: str) -> tuple[str, str]:
+    """A path in a repository's folder as the folder of its worktree or submodule there, with a slash, and the rest."""
+    known = re.fullmatch(GIT_PREFIX + GIT_NAMES, path[len(top) + 1 :])
+    return (f"{top}/{known[1]}", known[2]) if known else (top + "/", path[len(top) + 1 :])
+
+
+def is_harmed(top: str, changes: Sequence[Change]) -> bool:
+    """Whether changes to a repository's files lose objects or reflogs, or alter modes. A repacking loses nothing."""
+    is_repacked = any(path.endswith(".pack") and not before for path, before, _, _ in changes)
+    for path, before, after, _ in changes:
+        name = split_at_prefix(path, top)[1]
+        if before and not re.fullmatch(GIT_CACHES, name):
+            if after and same_content(before, after):
+                return True
+            if name.startswith(("objects/", "lfs/objects/")) and not is_dir(before) and (after or not is_repacked):
+                return True
+            if re.match("logs/(?!refs/remotes/)", name) and (after.size if after else 0) < before.size:
+                return True
+    return False
+
+
+def git_changes(store: Store, index: Index, changes: Iterable[Change]) -> GitChanges:
+    """What changes to files do to the repositories that they lie in. The index has their state before or after."""
+    found: GitChanges = {}
+    in_git = (change for change in changes if ".git/" in change.path and not same_state(change.before, change.after))
+    for top, group in groupby(in_git, lambda change: split_git_path(change.path)[0]):
+        if not top:
+            continue
+        own, files = list(group), dict(index.below(top))
+        old = git_facts(store, top, {**files, **{change.path: change.before for change in own}})
+        new = git_facts(store, top, {**files, **{change.path: change.after for change in own}})
+        has_fetched = old.get(f"{top}/FETCH_HEAD") != new.get(f"{top}/FETCH_HEAD")
+        differing = {}
+        for path in sorted({path for path, _ in old.items() ^ new.items()}):
+            name = split_at_prefix(path, top)[1]
+            is_fetched = has_fetched and name.startswith("refs/tags/") and path not in old
+            if not (is_fetched or name == "FETCH_HEAD" or name.startswith("refs/remotes/")):
+                differing[path] = [old.get(path, ""), new.get(path, "")]
+        found.update(differing or ({f"{top}/{HARMED}": [HARMED, ""]} if is_harmed(top, own) else {}))
+    return found
+
+
+def net_git_changes(entries: Iterable[HistoryEntry]) -> GitChanges:
+    """What some entries, oldest first, do to repositories together."""
+    net: GitChanges = {}
+    for entry in entries:
+        for path, (old, new) in entry.summary.git.items():
+            net[path] = [net.get(path, [old])[0], new]
+    return {path: values for path, values in net.items() if values[0] != values[1]}
+
+
+def git_phrase(name: str, old: str, new: str) -> str:
+    """One change to a repository in git's words, such as "main: 1a2b3c4 -> 5d6e7f8"."""
+    if name == "stashes":
+        dropped = [stash[:7] for stash in old.split() if stash not in new]
+        return (
+            f"dropped {len(dropped)} stash{'es' * (len(dropped) > 1)} ({', '.join(dropped)})"
+            if dropped
+            else "new stash"
+        )
+    if name != "HEAD" and not name.startswith("refs/"):
+        return name.partition("/")[0]
+    was, now = (value.removeprefix("ref: refs/heads/") if " " in value else value[:7] for value in (old, new))
+    ref = name.replace("refs/heads/", "branch ", 1).replace("refs/tags/", "tag ", 1)
+    if was and now:
+        return f"{ref.removeprefix('branch ')}: {was} -> {now}"
+    return f"new {ref}" if now else f"deleted {ref} (was {was})"
+
+
+def git_words(changes: GitChanges) -> list[str]:
+    """A phrase for each change to a repository, refs first. One that is not the workspace's own is named."""
+    phrases = []
+    for path, (old, new) in sorted(changes.items(), key=lambda item: "/refs/" not in item[0]):
+        top = split_git_path(path)[0]
+        base, name = split_at_prefix(path, top)
+        head = changes.get(base + "HEAD", ("there", "there"))
+        phrase = git_phrase(name, old, new) if all(head) else "new repository" if head[1] else "removed the repository"
+        place = "" if top == LINKED_GIT or base == ".git/" else base.removesuffix("/").removesuffix("/.git") + ": "
+        phrases.append(place + phrase)
+    return list(dict.fromkeys(phrases))
 
 
 # === Timeline ===
-# The one history of a workspace. An edit writes its own entry. Whatever else changes the files is found by a look, and
-# belongs to a command if one holds a lease, even one whose process has died; otherwise it came from outside.
+# The one history of a workspace. An edit writes its own entry. Whatever else changes the files is found by a scan, and
+# the leases of the open commands decide what kind of entry that becomes.
 
-SLOW_LOOK_SECS = 3
-PAUSE_SECS = 300  # After a look that took too long. A cold cache or a busy machine can cause one, so it is tried again.
 MAX_TIMELINES = 8  # Kept in memory, each with its index.
-MAX_LABEL_CHARS = 1000
 MAX_PLANS = 3  # For one edit, while another program keeps saving its files.
 
 
 class Outcome(NamedTuple):
-    """A change that was carried out. It has no id if no backup was wanted."""
+    """A plan that was carried out. It has no id if no backup was wanted."""
 
     plan: Plan
     backup_id: str | None
 
 
-class Holder(NamedTuple):
-    """A command that holds a lease on a timeline."""
+def is_shown(change: Change) -> bool:
+    """Whether a reader is told of a change by its path. Git's files and what a tool rebuilds are told otherwise."""
+    is_rebuilt_folder = all(state.kind == "rebuilt" for state in change.states)
+    return not (is_rebuilt_folder or same_state(change.before, change.after) or split_git_path(change.path)[0])
 
-    lease: str
-    label: str
-    author: str
-    live: bool
+
+def summary_of(changes: Iterable[Change], git: GitChanges) -> Summary:
+    """Name the files among some changes. Only where there is none, the folders."""
+    shown = list(filter(is_shown, changes))
+    names = [change.path for change in shown if change.operation] or [change.path + "/" for change in shown]
+    return Summary(names[:NAMES_SHOWN], len(names), git)
 
 
 class Timeline:
     """Records each change of a workspace's files once, in order. Any number of threads and processes may share it."""
 
-    def __init__(self, workspace: Workspace, settings: Settings) -> None:
+    def __init__(self, workspace: Workspace, settings: Settings, migrate: Callable[[Policy], object]) -> None:
         self.workspace = workspace
         self.settings = settings
-        self.store = Store(workspace.policy, workspace.root)
+        self.migrate = migrate
+        self.store = Store(workspace)
+        self.index = Index(os.path.join(self.store.folder, "index"))
         self.leases = os.path.join(self.store.folder, "running")
-        self.attended: set[str] = set()  # The leases of the commands that a caller is waiting for.
-        self.remarks: dict[str, list[str]] = {}  # By lease: what its looks found that no entry tells.
-        self.looked_at = 0.0  # When the last look began.
+        self.scanned_at = 0.0  # When the last scan began.
+        self.listeners: list[Callable[[str], object]] = []  # They are told each second how far a slow scan is.
         self.changed = threading.Condition()
         self.ahead = 0  # Work in the background that everything else has to follow.
 
     @contextmanager
-    def locked(self, cancel: Cancel) -> Iterator[Store]:
-        self.wait(cancel)
-        with self.store.locked(cancel):
-            yield self.store
+    def locked(self, cancel: Cancel, waits: bool = True) -> Iterator[Store]:
+        """Hold the store, brought up to date. The lock is free again when its holder dies, so this waits for it."""
+        policy, store = self.workspace.policy, self.store
+        if waits:
+            self.wait(cancel)
+        self.migrate(policy)
+        with named_lock(policy.state_dir, f"history-{self.workspace.id}", cancel, timeout_secs=float("inf")):
+            tend_reserve(policy.state_dir)
+            recover(self.workspace, cancel)
+            os.utime(private_folder(store.folder))
+            store.refresh()
+            try:
+                yield store
+            finally:
+                store.contents.memory = {}
 
     def wait(self, cancel: Cancel) -> None:
         cancel.wait(self.changed, lambda: not self.ahead, None)
@@ -8387,7 +8656,7 @@ class Timeline:
 
         def run() -> None:
             try:
-                with suppress(Error, OSError), self.store.locked(cancel):  # Whoever comes next meets the same fault.
+                with suppress(Error, OSError), self.locked(cancel, waits=False):  # The next caller meets the fault.
                     work()
             finally:
                 with self.changed:
@@ -8399,290 +8668,166 @@ class Timeline:
         background(run)
 
     def newest(self) -> str:
-        return max(entry_paths(self.workspace.policy, self.workspace.root), default="")
+        return max(entry_ids(self.store.log), default="")
 
     def ignores(self) -> Ignores:
         return Ignores(self.workspace, self.settings.home, self.settings.env)
 
     def why_off(self) -> str:
         """Why what commands do is not recorded, or nothing if it is."""
-        policy = self.workspace.policy
-        if not policy.permits("workspace_write"):
+        if not self.workspace.policy.permits("workspace_write"):
             return "access is read_only"
-        if not policy.history_bytes:
-            return "--history-size is 0"
-        with suppress(OSError):
-            if abs(time.time() - os.path.getmtime(os.path.join(self.store.folder, "paused"))) < PAUSE_SECS:
-                return f"listing this folder takes over {SLOW_LOOK_SECS:g} s (open a smaller one)"
-        return ""
+        return "" if self.workspace.policy.history_bytes else "--history-size is 0"
 
-    def holders(self, claimant: str) -> list[Holder]:
-        """The first is the likeliest cause of a change: the one that asks, or one that was cut off, or the newest."""
-        holders = []
-        for name in reversed(names_in(self.leases)):
-            record, live = read_lease(os.path.join(self.leases, name))
-            holders.append(Holder(name, field(record, "label", str), field(record, "author", str), live))
-        return sorted(holders, key=lambda holder: (holder.lease != claimant, holder.live))
+    def blame(self, claimant: str) -> tuple[HistoryEntry, list[str]]:
+        """The entry, with no id yet, for what a scan finds now. And the leases of the commands that were cut off."""
+        leases = {name: read_lease(os.path.join(self.leases, name)) for name in reversed(names_in(self.leases))}
+        attended = [name for name, (record, live) in leases.items() if live and record.get("attended")]
+        # The likeliest cause comes first: the command that asks for the scan, one that was cut off, or the newest.
+        names = sorted(attended or leases, key=lambda name: (name != claimant, leases[name][1]))
+        if not names:
+            return HistoryEntry("", "outside", "changes from outside"), []
+        label, author = (field(leases[names[0]][0], key, str) for key in ("label", "author"))
+        entry = HistoryEntry("", "command" if attended else "unclear", label, author, names)
+        return entry, [name for name, (_, live) in leases.items() if not live]
 
-    def look(
-        self, cancel: Cancel, claimant: str = "", limit_secs: float = float("inf"), for_command: bool = False
-    ) -> list[str]:
-        """Record what has changed since the last look. Gives warnings. If it fails, it is as if it had not begun."""
-        store = self.store
-        index = self.store.index
-        began = time.monotonic()
-        holders, warnings = self.holders(claimant), []
-        if not index.load():
-            warnings.append("History's index was damaged, and has been made anew. It missed what changed just before.")
+    def scan(self, cancel: Cancel, asked_at: float, claimant: str = "", reveals: bool = False) -> list[str]:
+        """Record what has changed since the last scan, and give warnings. If it fails, it is as if it had not begun.
+
+        It is skipped if another thread has begun a scan since this one was asked for.
+        """
+        if self.scanned_at >= asked_at:
+            return []
+        store, index = self.store, self.index
+        began = reported = time.monotonic()
+
+        def tick() -> None:
+            nonlocal reported
+            cancel.check()
+            if time.monotonic() > reported + 1:
+                reported = time.monotonic()
+                for listener in list(self.listeners):
+                    listener(f"history is saving the files first: {scan.names:,} so far, in {reported - began:.0f} s")
+
+        entry, cut_off = self.blame(claimant)
+        is_sound = index.load()
+        scan = Scan(store, index, self.ignores(), tick, at_work=bool(entry.commands))
         try:
-            look = Look(self.workspace, index, store.contents, self.ignores(), cancel, at_work=bool(holders))
-            self.absorb_entries(look, holders)
-            look.scan(limit_secs, reveals=for_command)
-            chosen = self.files_to_save(look)
-            with store.contents.adding() as sync:
-                look.read(chosen)
-                sync()
-                self.record(sorted(look.deltas, key=lambda delta: delta.path), holders, claimant)
-                if not index.header:
-                    index.save()
+            # Edits and undos leave the index alone, so that they never wait for it to be read.
+            for later in store.entries(index.newest) if index.header else ():
+                if later.is_transition and later.kind != "unreadable":
+                    earlier = scan.absorb(store.changes(later, []))
+                    if earlier and later.kind in ("edit", "undo"):
+                        self.record(HistoryEntry(later.id[:-6] + "0" * 6, "outside", "changes from outside"), earlier)
+            with scan.opened:
+                scan.walk(reveals)
+                with store.contents.adding():
+                    scan.read(files_to_skip(store, scan))
+            if (changes := scan.found()) or (cut_off and entry.kind == "unclear"):
+                self.record(entry, changes)
         except BaseException:
             index.forget()
             raise
-        try:
+        index.newest, is_first = store.newest, not index.header
+        with suppress(*[OSError] * (not is_first)):  # The entry is made, and the next scan puts it into the old index.
             index.save()
-        except OSError:
-            index.forget()  # The entry is made, and the next look takes it into the older index.
-        for holder in holders:
-            if not holder.live:
-                patiently(os.unlink, os.path.join(self.leases, holder.lease))
-            elif holder.lease in self.remarks:
-                self.remarks[holder.lease] += warnings
-        self.looked_at = began
-        return warnings
+        for name in cut_off:
+            patiently(os.unlink, os.path.join(self.leases, name))
+        self.scanned_at = began
+        return (
+            [] if is_sound else ["History's index was damaged, and is made anew. It missed what changed just before."]
+        )
 
-    def absorb_entries(self, look: Look, holders: list[Holder]) -> None:
-        """Edits leave the index alone, so that they never wait for it to be read."""
-        store = self.store
-        for entry in store.entries(store.index.newest) if store.index.header else ():
-            with suppress(Error):  # What a damaged entry did is found by the look.
-                unseen = look.absorb(store.deltas(entry)) if entry.is_step else []
-                if unseen and entry.kind in ("edit", "undo"):
-                    store.add(self.attributed(f"{entry.id[:-6]}000000", holders), unseen)  # Just before it.
+    def described(self, entry: HistoryEntry, changes: Sequence[Change]) -> HistoryEntry:
+        """An entry with its id, its branch and its summary filled in."""
+        summary = summary_of(changes, git_changes(self.store, self.index, changes))
+        branch = current_branch(self.workspace.root)
+        return entry._replace(id=entry.id or self.store.new_id(), branch=branch, summary=summary)
 
-    def attributed(self, backup_id: str, holders: list[Holder]) -> HistoryEntry:
-        if not holders:
-            return HistoryEntry(backup_id, "outside", "changes from outside")
-        first = holders[0]
-        beside = [h.lease for h in holders[1:] if h.lease in self.attended and h.author == first.author]
-        return HistoryEntry(backup_id, "command", first.label, first.author, [first.lease, *beside], len(holders) > 1)
-
-    def files_to_save(self, look: Look) -> set[str] | None:
-        """Make room if need be. None means all of them."""
-        store, index = self.store, self.store.index
-        if index.audited != store.contents.losses:
-            files = ((path, version) for path, version in index.below("") if version.size <= MAX_SAVED_FILE_BYTES)
-            index.lacking = {path for path, v in files if v.size and not store.contents.owns(v.digest)}
-            index.audited = store.contents.losses
-        if not look.unread and not index.lacking:
-            return None
-        budget = store.budget()
-        wanted = sum(file.size for file in look.unread if file.size <= MAX_SAVED_FILE_BYTES)
-        if budget.used + wanted <= budget.limit or not wanted:
-            look.retry_lacking(budget.limit * FILL_SHARE - budget.used - wanted)
-            return None
-        keeper = Keeper(store, look.ignores, budget.limit)
-        if budget.free < FULL_DISK_BYTES:
-            return keeper.fill_rest(budget.used, look.unread)
-        replaced = [*(delta.before for delta in look.deltas), *(index.version(file.path) for file in look.unread)]
-        return keeper.make_room(list(filter(None, replaced)), look.unread)
-
-    def record(self, deltas: list[Delta], holders: list[Holder], claimant: str) -> None:
-        store = self.store
-        index = self.store.index
-        head = head_commit(self.workspace.root)
-        entry = self.attributed(backup_id_after(max(store.newest, index.newest)), holders)
-        if named_paths(deltas):
-            in_passing = bool(holders) and holders[0].live and not claimant
-            store.add(entry._replace(old_head=index.head if index.head != head else "", in_passing=in_passing), deltas)
-        else:  # An entry for a cache that came or went would only stand in the way of `undo`.
-            for lease in self.remarks.keys() & set(entry.commands):
-                self.remarks[lease] += loss_warnings(store.contents, deltas)
-        index.newest, index.head = max(index.newest, store.newest), head
-
-    def look_first(self, cancel: Cancel, asked_at: float, for_command: bool = True) -> list[str]:
-        """The look before something of ours. One that began since this one was asked for does as well."""
-        if not self.why_off() and self.looked_at < asked_at:
-            try:
-                return self.look(cancel, limit_secs=SLOW_LOOK_SECS, for_command=for_command)
-            except Error as error:
-                if error.code != "too_large":
-                    raise
-                write_private(os.path.join(self.store.folder, "paused"), [])
-        if cause := self.why_off():
-            raise Error("history_off", cause)
-        return []
+    def record(self, entry: HistoryEntry, changes: Sequence[Change] = ()) -> HistoryEntry:
+        return self.store.add(self.described(entry, changes), changes)
 
     def catch_up(self, cancel: Cancel, begin: bool = False) -> list[str]:
-        """Look before a view or an undo, and give warnings. Without `begin`, only if there has been a look before."""
-        if not (begin or os.path.exists(self.store.index.path)):
+        """Scan before a view or an undo, and give warnings. Without `begin`, only if there has been a scan before."""
+        if not (begin or os.path.exists(self.index.path)):
             return []
-        try:
-            return self.look_first(cancel, time.monotonic(), for_command=False)
-        except (Error, OSError) as error:
-            cancel.check()
-            return [
-                f"Only the tools' own edits are covered here, not the latest work of commands: {why_failed(error)}."
-            ]
+        if not (cause := self.why_off()):
+            try:
+                return self.scan(cancel, time.monotonic())
+            except (Error, OSError) as error:
+                cancel.check()
+                cause = why_failed(error)
+        return [f"Only the tools' own edits are covered here, not the latest work of commands: {cause}."]
 
-    def unsaved(self, paths: Sequence[str], cancel: Cancel) -> list[str]:
-        """What at or below these paths would be lost for good. Raises, with the reason, if history is off."""
-        with self.locked(cancel) as store:
-            self.look_first(cancel, time.monotonic())
-            store.index.load()
-            rows = [row for path in paths for row in ((path, store.index.version(path)), *store.index.below(path))]
-            found = [path for path, version in rows if version and is_lost(store.contents, path, version)]
-        hidden = [path for path in self.workspace.hidden if {path, *parents(path), ""} & set(paths)]
-        return list(dict.fromkeys([*found, *hidden]))
+    def unsaved(self) -> list[str]:
+        """What a command must not destroy, as of the last scan: history lacks it, and no command made it."""
+        states = ((path, self.index.state(path)) for path in sorted(self.index.unsaved))
+        return [path for path, state in states if state and state.kind != "output" and not stat.S_ISLNK(state.mode)]
 
     def edit(
         self, workspace: Workspace, decide: Callable[[Planner], object], label: str, cancel: Cancel, keep: bool = True
     ) -> Outcome:
-        """Plan a change and commit it, as the workspace's author. Without `keep`, its entry is unlisted."""
+        """Plan a change and commit it, as the workspace's author. Without `keep`, its id is not given out."""
         workspace.policy.require("workspace_write", "changing files")
-        with self.locked(cancel), holding_tree(workspace, cancel):
+        with self.locked(cancel) as store, holding_tree(workspace, cancel):
             if names_in(self.leases):  # What a command has done so far comes before this edit.
                 self.catch_up(cancel)
-            for _ in range(MAX_PLANS - 1):
+            for tries_left in reversed(range(MAX_PLANS)):
+                plan = preview(workspace, decide, keep)
+                store.contents.memory = dict(plan.data)
+                entry = HistoryEntry("", "edit", label, workspace.author.id)
                 try:
-                    return self.commit_plan(workspace, preview(workspace, decide, keep), label, keep)
+                    entry = self.commit(entry, plan.changes)
+                    break
                 except Error as error:
-                    if error.code != "outrun":  # Else plan again, from what that other program saved.
+                    if error.code != "conflict" or not tries_left:  # Else plan again, from what that program saved.
                         raise
-            return self.commit_plan(workspace, preview(workspace, decide, keep), label, keep)
-
-    def commit_plan(self, workspace: Workspace, plan: Plan, label: str, keep: bool) -> Outcome:
-        deltas, data = planned_deltas(plan)
-        entry = HistoryEntry(backup_id_after(self.store.newest), "edit", label, workspace.author.id, unlisted=not keep)
-        self.carry_out(workspace, entry, deltas, data.items(), lambda version: data[version.digest])
         return Outcome(plan, entry.id if keep else None)
 
-    def carry_out(
-        self,
-        workspace: Workspace,
-        entry: HistoryEntry,
-        deltas: Sequence[Delta],
-        to_save: Iterable[tuple[str, bytes]],
-        content_of: ContentOf,
-    ) -> None:
-        """Save the contents of both sides, whatever the budget, and then change the tree."""
-        store = self.store
-        try:
-            with store.contents.adding() as sync:
-                for digest, data in to_save:
-                    store.contents.add(digest, data)
-                sync()
-                pending = store.draft(entry, deltas, os.path.join(workspace.policy.state_dir, "pending"))
-        except OSError as error:
-            if error.errno == errno.EFBIG and deltas:
-                error.filename = max(deltas, key=lambda delta: max(version.size for version in delta.versions)).path
-            raise Error("write_failed", f"Cannot write a backup: {why_failed(error)}. Nothing was changed.") from None
-        commit_entry(workspace, pending, deltas, content_of)
+    def commit(self, entry: HistoryEntry, changes: Sequence[Change]) -> HistoryEntry:
+        """Carry out changes as a new entry, and then keep the store within its budget."""
+        store, entry = self.store, self.described(entry, changes)
+        if any(path.endswith("/HEAD") for path in entry.summary.git):
+            entry = entry._replace(branch="")  # It is about to be another.
+        commit(store, entry, changes)
         with suppress(Error, OSError):  # The change is made, and must not be reported as failed.
             store.count_in()
-            budget = store.budget()
-            if budget.used > budget.limit and budget.free >= FULL_DISK_BYTES:
-                store.index.load()
-                Keeper(store, self.ignores(), budget.limit).make_room((), ())
-
-    def group(
-        self, kind: EntryKind, label: str, author: str, members: Sequence[HistoryEntry], deltas: list[Delta]
-    ) -> str:
-        """One id for several entries, which come to these deltas. It is no step, so nothing is counted twice."""
-        entry = HistoryEntry(backup_id_after(self.store.newest), kind, label, author, members=[m.id for m in members])
-        self.store.add(described(entry, deltas))
-        return entry.id
-
-    def content(self, path: str, version: Version) -> bytes | None:
-        """From the store, or from the tree if it is still there."""
-        with suppress(Error, OSError):
-            if self.store.contents.has(version):
-                return self.store.contents.get(version)
-            blob = self.workspace.read(path) if version.hashed else None
-            if blob and sha256(blob.data) == version.digest:
-                return blob.data
-        return None
-
-
-def why_failed(error: Error | OSError) -> str:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"the state folder's disk is full ({error.strerror})"
-    return explain(error).rstrip(".")
-
-
-def is_lost(contents: Contents, path: str, version: Version) -> bool:
-    """Whether neither an undo nor a tool could make this again."""
-    if version.excluded:
-        return path.rpartition("/")[2] == ".git"
-    return bool(version.digest) and not contents.has(version)
-
-
-def unrestorable(contents: Contents, deltas: Sequence[Delta]) -> list[tuple[str, Version]]:
-    """What these deltas replaced or removed without its being saved. A Python cache is not worth the mention."""
-    moved, found = set(opaque_moves(deltas).values()), []
-    for path, before, after, _ in deltas:
-        if before and before.digest and not contents.has(before) and not same_content(before, after):
-            if path not in moved and path.rpartition("/")[2] != "__pycache__":
-                found.append((path, before))
-    return found
-
-
-def some_of(names: Sequence[str], total: int | None = None) -> str:
-    """A few names, then a count."""
-    shown = [quote_name(shorten(name)) for name in names[:NAMES_SHOWN]]
-    rest = (len(names) if total is None else total) - len(shown)
-    return ", ".join(shown) + (f" and {rest} more" if rest else "")
-
-
-def why_unsaved(path: str, version: Version) -> str:
-    if version.excluded:
-        return "history leaves .git out" if path.rpartition("/")[2] == ".git" else "a tool rebuilds it"
-    if version.size > MAX_SAVED_FILE_BYTES:
-        return f"over {MAX_SAVED_FILE_BYTES // MIB} MiB"
-    return "unreadable, or past --history-size or a quarter of the disk's free space"
-
-
-def unsaved_warnings(lost: Iterable[tuple[str, Version]]) -> list[str]:
-    by_cause: dict[str, list[str]] = {}
-    for path, version in lost:
-        by_cause.setdefault(why_unsaved(path, version), []).append(path)
-    return [f"Not saved ({cause}), so undo cannot bring back: {some_of(paths)}" for cause, paths in by_cause.items()]
-
-
-def loss_warnings(contents: Contents, deltas: Sequence[Delta]) -> list[str]:
-    return unsaved_warnings(unrestorable(contents, deltas))
+            used, limit = store.budget()
+            if used > limit and not is_disk_full(store.folder):
+                self.index.load()
+                make_room(store, Scan(store, self.index, self.ignores(), bool, at_work=False), {})
+        return entry
 
 
 class History:
-    """The timelines of one server's workspaces."""
+    """The timelines of one server's workspaces. `migrate` converts what an earlier release stored."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, migrate: Callable[[Policy], object]) -> None:
         self.settings = settings
+        self.migrate = migrate
         self.timelines: dict[str, Timeline] = {}
         self.lock = threading.Lock()
-        self.closing = Cancel()  # Ends work in the background. The next look, in any process, takes it up.
+        self.closing = Cancel()  # Ends work in the background. The next scan, in any process, takes it up.
 
     def of(self, workspace: Workspace) -> Timeline:
         root, policy = workspace.root, self.settings.policy
         with self.lock:
             is_first = not self.timelines
-            timeline = self.timelines.pop(root, None) or Timeline(Workspace(root, policy), self.settings)
-            idle = [key for key, known in self.timelines.items() if not (known.ahead or known.remarks)]
-            for key in idle[: max(len(self.timelines) + 1 - MAX_TIMELINES, 0)]:
+            timeline = self.timelines.pop(root, None) or Timeline(Workspace(root, policy), self.settings, self.migrate)
+            for key in [key for key, known in self.timelines.items() if not known.ahead][: 1 - MAX_TIMELINES]:
                 del self.timelines[key]
             self.timelines[root] = timeline
         if is_first and policy.permits("workspace_write"):
-            drop_unused_stores(policy, but=workspace.id)
+            with suppress(OSError):
+                os.utime(timeline.store.folder)
+            drop_unused_stores(policy)
         return timeline
+
+    def recovered(self, workspace: Workspace) -> Workspace:
+        """A workspace that is ready for use: no change that was interrupted is left in it."""
+        with suppress(OSError):  # Reading needs no store. Whatever does will meet the same fault, and name it.
+            self.migrate(workspace.policy)
+        return recover(workspace)
 
     def wait(self) -> None:
         for timeline in list(self.timelines.values()):
@@ -8692,20 +8837,17 @@ class History:
         self.closing.set()
 
 
-# === Views ===
+# === Timeline: views ===
 # Any range or set of entries as one change: its files, and its diff. `show_changes`, `history`, a command's result and
 # a run's record are all made here.
 
-MAX_DIFF_FILE_BYTES = 16 * MIB
 MAX_DIFF_CHARS = 32 * MIB
 MAX_RENAME_BYTES = 32 * MIB  # Of the deleted files, and of the new ones, that are compared to find renames.
-MAX_BACKUPS_LISTED = 500
-PRUNED = "Older entries have been dropped from history (see --history-size), so some of the changes may be missing."
-SHARED = "Other commands ran at the same time, so some of these changes may be theirs."
+Parts = dict[str, list[Change]]  # Changes by the id of their entry, oldest first.
 
 
 class Review(NamedTuple):
-    """Some deltas as a reader is shown them."""
+    """Some changes as a reader is shown them."""
 
     files: list[FileChange]
     diff: Diff
@@ -8713,119 +8855,202 @@ class Review(NamedTuple):
     warnings: list[str]
 
 
-def merged_version(timeline: Timeline, delta: Delta, now: Version | None) -> Version | None:
-    """A text file as it is `now`, less what the delta did to it. None unless that leaves the later lines alone."""
+def some_of(names: Sequence[str], total: int | None = None) -> str:
+    """A few names, then a count."""
+    shown = [quote_name(shorten(name).replace(LINKED_GIT, ".git")) for name in names[:NAMES_SHOWN]]
+    rest = (len(names) if total is None else total) - len(shown)
+    return ", ".join(shown) + (f" and {rest} more" if rest else "")
+
+
+def under(folder: str, path: str) -> bool:
+    """Whether a relative path is a folder or lies in it. Every path lies in ""."""
+    return not folder or path == folder or path.startswith(folder + "/")
+
+
+def with_members(store: Store, steps: Iterable[HistoryEntry]) -> list[HistoryEntry]:
+    """Some entries and all that they stand for, as far as those are still there. Oldest first."""
+    found = {step.id: step for step in steps}
+    pending = list(found.values())
+    for entry in pending:  # The list grows as it is read.
+        keys = [key for key in entry.members if key in store.known and key not in found]
+        pending += [found.setdefault(key, store.entry(key)) for key in keys]
+    return [found[key] for key in sorted(found)]
+
+
+def parts_of(store: Store, steps: Iterable[HistoryEntry], warnings: list[str] | None = None) -> Parts:
+    """The changes of some steps. An unclear change counts too if its command has surely changed that file before."""
+    entries = {entry.id: entry for entry in with_members(store, steps) if not entry.members}
+    parts, undone = {}, undone_ids(store)
+    claimed: dict[str, set[str]] = {}  # By a command's lease.
+    for entry in store.entries(min(entries, default="~")[:-1]):
+        if entry.id in entries:
+            parts[entry.id] = store.changes(entry, warnings)
+            for command in entry.commands if entry.kind == "command" else ():
+                claimed.setdefault(command, set()).update(change.path for change in parts[entry.id] if is_shown(change))
+        elif entry.kind == "unclear" and entry.id not in undone and claimed.keys() & set(entry.commands):
+            changes = store.changes(entry, warnings)
+            if own := [c for c in changes if any(c.path in claimed.get(command, ()) for command in entry.commands)]:
+                parts[entry.id] = own
+    return parts
+
+
+def undone_ids(store: Store) -> set[str]:
+    """The entries that are wholly undone. An undo that was itself undone counts for nothing."""
+    entries, undone = store.entries(), set[str]()
+    for entry in reversed(entries):
+        if entry.undoes and entry.id not in undone:
+            undone.update(key for key, is_whole in entry.undoes.items() if is_whole)
+    idle = {entry.id for entry in entries if not any(entry.summary)}
+    for entry in entries:
+        if not undone.isdisjoint(entry.members) and all(key in undone or key in idle for key in entry.members):
+            undone.add(entry.id)
+    return undone
+
+
+def merged_state(store: Store, change: Change, now: FileState | None) -> FileState | None:
+    """A text file as it is `now`, less what a change did to it. None unless that leaves the later lines alone."""
     texts = []
-    for version in delta.after, now, delta.before:
-        is_small_file = version and stat.S_ISREG(version.mode) and version.size <= MAX_DIFF_FILE_BYTES
-        data = timeline.content(delta.path, version) if version and is_small_file else None
-        if data is None or b"\0" in data:
+    for state in change.after, now, change.before:
+        is_small_file = state and state.kind == "file" and state.size <= MAX_DIFF_FILE_BYTES
+        if (data := saved_text(store, change.path, state) if is_small_file else None) is None or b"\0" in data:
             return None
         texts.append(lines_with_ends(to_text(data)))
-    lines = merge_lines(*texts)
-    if lines is None or not now:
+    if (lines := merge_lines(*texts)) is None or not now:
         return None
     data = to_bytes("".join(lines))
-    timeline.store.contents.add(digest := sha256(data), data)
-    return now._replace(size=len(data), digest=digest)
+    store.contents.memory[key := sha256(data)] = data
+    return now._replace(size=len(data), key=key)
 
 
-def net_deltas(timeline: Timeline, entries: Sequence[HistoryEntry], warnings: list[str]) -> list[Delta]:
+def net_changes(store: Store, parts: Parts, warnings: list[str]) -> list[Change]:
     """What entries come to together. Lines that others changed between two of them are left out where they can be."""
-    net: dict[str, Delta] = {}
+    net: dict[str, Change] = {}
     mixed = set()
-    for entry in reversed(entries):
-        try:
-            deltas = timeline.store.deltas(entry)
-        except Error as error:
-            warnings.append(error.message)
-            continue
-        for delta in deltas:
-            if later := net.get(delta.path):
-                before = delta.before
-                if not same_content(later.before, delta.after):
-                    if merged := merged_version(timeline, delta, later.before):
-                        before = merged
-                    elif not delta.ignored:
-                        mixed.add(delta.path)
-                delta = Delta(delta.path, before, later.after, delta.ignored and later.ignored)
-            net[delta.path] = delta
+    for change in chain.from_iterable(reversed(parts.values())):
+        if later := net.get(change.path):
+            before = change.before
+            if not same_content(later.before, change.after) and is_shown(change) and not change.ignored:
+                if merged := merged_state(store, change, later.before):
+                    before = merged
+                else:
+                    mixed.add(change.path)
+            change = Change(change.path, before, later.after, change.ignored and later.ignored)
+        net[change.path] = change
     if mixed:
         warnings.append(f"This also shows what somebody else changed meanwhile in: {some_of(sorted(mixed))}")
-    changed = (delta for _, delta in sorted(net.items()) if not same_state(delta.before, delta.after))
-    return [delta for delta in changed if not timeline.workspace.hides(delta.path)]
+    changed = (change for _, change in sorted(net.items()) if not same_state(change.before, change.after))
+    return [change for change in changed if not store.workspace.hides(change.path)]
+
+
+def lost_states(contents: Contents, changes: Sequence[Change]) -> dict[str, FileState]:
+    """By path, what some changes replaced or removed, and neither history nor the tree has any more."""
+    kept = {change.after.key for change in changes if change.after}
+    lost = {path: old for path, old, new, _ in changes if old and old.key and not same_content(old, new)}
+    return {path: state for path, state in lost.items() if state.key not in kept and not contents.has(state)}
+
+
+def loss_warnings(lost: Mapping[str, FileState]) -> list[str]:
+    """Name what cannot be brought back, by cause. A Python cache is not worth the mention."""
+    causes = {
+        "rebuilt": "a tool rebuilds it",
+        "unreadable": "it could not be read",
+        "unsaved": "unreadable, or past --history-size or a quarter of the disk's free space",
+        "output": "a command's own output, past --history-size",
+    }
+    by_cause: dict[str, list[str]] = {}
+    for path, state in lost.items():
+        if not path.endswith("__pycache__"):
+            cause = causes.get(state.kind, "its copy was dropped for room, see --history-size, or is damaged")
+            by_cause.setdefault(cause, []).append(path)
+    return [f"Not saved ({cause}), so undo cannot bring back: {some_of(paths)}" for cause, paths in by_cause.items()]
+
+
+def unclear_notes(entries: Iterable[HistoryEntry]) -> list[str]:
+    """Name the newest few unclear entries, each with the call that takes it back."""
+    return [
+        f"Changed while `{one_line(entry.label)}` was open, perhaps by the user: {summary_text(entry.summary)}. "
+        f"It is undone only by name: undo {entry.id}"
+        for entry in [entry for entry in entries if entry.kind == "unclear" and any(entry.summary)][-NAMES_SHOWN:]
+    ]
+
+
+def one_line(label: str) -> str:
+    return shorten(" ".join(label.split()), 80)
+
+
+def summary_text(summary: Summary) -> str:
+    parts = [some_of(summary.names, summary.files), some_of(git_words(summary.git)), *summary.notes]
+    return "; ".join(filter(None, parts)) or "no changes"
+
+
+def git_line(changes: GitChanges) -> list[str]:
+    return [f"Git: {shorten(printable(', '.join(git_words(changes))), 2000)}"] if changes else []
+
+
+def ignored_line(changes: Iterable[Change]) -> list[str]:
+    names = [change.path for change in changes if change.ignored and change.operation]
+    return [f"Changed, but ignored by git and so in no diff: {some_of(names)}"] if names else []
 
 
 def pair_off(
-    gone: dict[str, Version], new: dict[str, Version], key: Callable[[str, Version], object]
+    gone: dict[str, FileState], new: dict[str, FileState], key: Callable[[str, FileState], object]
 ) -> dict[str, str]:
     """Match new files with deleted ones of the same key, in order, and take both out. A key of None matches nothing."""
     waiting: dict[object, deque[str]] = {}
-    for path, version in gone.items():
-        waiting.setdefault(key(path, version), deque()).append(path)
+    for path, state in gone.items():
+        waiting.setdefault(key(path, state), deque()).append(path)
     waiting.pop(None, None)
-    pairs = {path: sources.popleft() for path, v in new.items() if (sources := waiting.get(key(path, v)))}
+    pairs = {path: sources.popleft() for path, state in new.items() if (sources := waiting.get(key(path, state)))}
     for target, source in pairs.items():
         del new[target], gone[source]
     return pairs
 
 
-def line_sets(timeline: Timeline, files: dict[str, Version]) -> Iterator[tuple[str, set[int]]]:
+def line_sets(store: Store, files: dict[str, FileState]) -> Iterator[tuple[str, set[int]]]:
+    """The hashes of each file's lines, for as many files as MAX_RENAME_BYTES allows."""
     room = MAX_RENAME_BYTES
-    for path, version in files.items():
-        if stat.S_ISREG(version.mode) and version.size <= min(room, MAX_DIFF_FILE_BYTES):
-            room -= version.size
-            yield path, set(map(hash, (timeline.content(path, version) or b"").splitlines()))
+    for path, state in files.items():
+        if state.kind == "file" and state.size <= min(room, MAX_DIFF_FILE_BYTES):
+            room -= state.size
+            yield path, set(map(hash, (saved_text(store, path, state) or b"").splitlines()))
 
 
-def find_renames(timeline: Timeline, deltas: Sequence[Delta]) -> dict[str, str]:
+def find_renames(store: Store, changes: Collection[Change]) -> dict[str, str]:
     """From each new path to the old one: for the same content, or else for at least half of the same lines."""
-    gone = {delta.path: delta.before for delta in deltas if delta.before and delta.operation == "delete"}
-    new = {delta.path: delta.after for delta in deltas if delta.after and delta.operation == "add"}
-    renames = pair_off(gone, new, lambda path, v: (v.digest, stat.S_IFMT(v.mode), path.rpartition("/")[2]))
-    renames |= pair_off(gone, new, lambda _, v: (v.digest, stat.S_IFMT(v.mode)) if v.size else None)
+    gone = {change.path: change.before for change in changes if change.before and change.operation == "delete"}
+    new = {change.path: change.after for change in changes if change.after and change.operation == "add"}
+    renames = pair_off(gone, new, lambda path, state: (state.key, state.kind, path.rpartition("/")[2]))
+    renames |= pair_off(gone, new, lambda _, state: (state.key, state.kind) if state.size else None)
     if gone and new:
-        renames |= similar_pairs(dict(line_sets(timeline, gone)), line_sets(timeline, new))
+        renames |= similar_pairs(dict(line_sets(store, gone)), line_sets(store, new))
     return renames
 
 
-def render_delta(timeline: Timeline, delta: Delta, source: str) -> Diff | None:
-    """None if a side is not at hand, or is too large."""
-    blobs: list[Blob | None] = []
-    for path, version in (source or delta.path, delta.before), (delta.path, delta.after):
-        if not version or is_dir(version):
-            blobs.append(None)
-        elif same_content(delta.before, delta.after):
-            blobs.append(Blob(b"", version.mode))
-        elif version.size <= MAX_DIFF_FILE_BYTES and (data := timeline.content(path, version)) is not None:
-            blobs.append(Blob(data, version.mode))
-        else:
-            return None
-    return render_change(Change(delta.path, blobs[0], blobs[1]), source)
+def render_saved(store: Store, change: Change, source: str) -> Diff | None:
+    """One file's diff. None if a side is not at hand, or is too large."""
+    data = {}
+    for path, state in (source or change.path, change.before), (change.path, change.after):
+        if state and not is_dir(state) and not same_content(change.before, change.after):
+            if state.size > MAX_DIFF_FILE_BYTES or (text := saved_text(store, path, state)) is None:
+                return None
+            data[state.key] = text
+    return render_change(change, data, source)
 
 
-def ignored_line(deltas: Iterable[Delta]) -> list[str]:
-    names = [delta.path for delta in deltas if delta.ignored and delta.operation]
-    return [f"Changed, but ignored by git and so in no diff: {some_of(names)}"] if names else []
-
-
-def review(timeline: Timeline, deltas: Sequence[Delta], renames: bool = True) -> Review:
-    shown = {delta.path: delta for delta in deltas if not delta.ignored}
-    files = changed_files(shown.values(), find_renames(timeline, list(shown.values())) if renames else {})
-    sections = []
-    counts = {}
-    left_out = []
-    room = MAX_DIFF_CHARS
+def review(store: Store, changes: Sequence[Change], renames: bool = True) -> Review:
+    """The files and the diff of some changes. Git's own files, and those that it ignores, are in no diff."""
+    shown = {change.path: change for change in changes if is_shown(change) and not change.ignored}
+    files = changed_files(shown.values(), find_renames(store, shown.values()) if renames else {})
+    sections, counts, room = [], {}, MAX_DIFF_CHARS
     for file in files:
-        delta = shown[file.path]._replace(before=shown[file.previous or file.path].before)
-        if room > 0 and (section := render_delta(timeline, delta, file.previous)) is not None:
+        change = shown[file.path]._replace(before=shown[file.previous or file.path].before)
+        if room > 0 and (section := render_saved(store, change, file.previous)) is not None:
             sections.append(section)
             counts[file.path] = section.counts
             room -= len(section)
-        else:
-            left_out.append(file.path)
+    left_out = [file.path for file in files if file.path not in counts]
     warnings = [f"Not in the diff, being too large or not saved: {some_of(left_out)}"] if left_out else []
-    return Review(files, join_diffs(sections), counts, [*warnings, *ignored_line(deltas)])
+    return Review(files, join_diffs(sections), counts, [*warnings, *ignored_line(changes)])
 
 
 def review_lines(found: Review) -> Iterator[str]:
@@ -8838,238 +9063,299 @@ def review_lines(found: Review) -> Iterator[str]:
     yield from (shorten(line, 2000) for line in as_latin1(found.diff).split("\n")[:-1])
 
 
-def under(folder: str, path: str) -> bool:
-    return not folder or path == folder or path.startswith(folder + "/")
+def touches(store: Store, step: HistoryEntry, path: str) -> bool:
+    """Whether a step has a change at or below a path."""
+    entries = with_members(store, [step])
+    return not path or any(under(path, change.path) for entry in entries for change in store.changes(entry, []))
 
 
-def undone_ids(entries: Sequence[HistoryEntry]) -> set[str]:
-    """Which of a timeline's entries are undone. An undo that was itself undone counts for nothing."""
-    undone: set[str] = set()
-    for entry in reversed(entries):
-        if entry.id not in undone:
-            undone.update(entry.undoes)
-    return undone | {entry.id for entry in entries if entry.members and undone.issuperset(entry.members)}
-
-
-def steps_of(store: Store, entry: HistoryEntry) -> list[HistoryEntry]:
-    """The entries that hold the deltas behind an id, as far as they are still there."""
-    return [store.entry(key) for key in entry.members if key in store.paths] if entry.members else [entry]
-
-
-def list_entries(timeline: Timeline, path: str, cancel: Cancel) -> list[Json]:
-    """The entries that touch a path, newest first."""
-    with timeline.locked(cancel) as store:
-        timeline.catch_up(cancel)
-        entries = [entry for entry in store.entries() if entry.kind != "upgrade"]
-        undone = undone_ids(entries)
-        if path:
-            touching: set[str] = set()
-            for entry in entries:
-                with suppress(Error):
-                    if touching.intersection(entry.members) or any(under(path, d.path) for d in store.deltas(entry)):
-                        touching.add(entry.id)
-            entries = [entry for entry in entries if entry.id in touching]
-    return [entry_facts(entry, entry.id in undone) for entry in reversed(entries)]
-
-
-def entry_facts(entry: HistoryEntry, undone: bool) -> Json:
-    facts = {"id": entry.id, "time": entry.time, "kind": entry.kind, "label": entry.label, "undone": undone}
-    return {**facts, "files": list(entry.names), "file_count": entry.files}
-
-
-def entry_row(facts: Json) -> str:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(facts["time"]))
-    label = shorten(" ".join(facts["label"].split()), 80)
-    names = some_of(facts["files"], facts["file_count"]) or "no files"
-    return f"{facts['id']}  {when}  {facts['kind']:7} {'(undone) ' * facts['undone']}{label}: {names}"
-
-
-def counts_as_backup(entry: HistoryEntry) -> bool:
-    """Whether `backups` and a bare `rollback` see it."""
-    return entry.kind in ("edit", "run", "undo", "unreadable") and not entry.unlisted
-
-
-def list_backups(timeline: Timeline, cancel: Cancel) -> list[Json]:
-    """Newest first, each with all of its files. One that cannot be read is listed with the reason."""
-    rows = []
-    with timeline.locked(cancel) as store:
-        for entry in islice(filter(counts_as_backup, reversed(store.entries())), MAX_BACKUPS_LISTED):
-            deltas = net_deltas(timeline, steps_of(store, entry), []) if entry.members else []
-            with suppress(Error):
-                deltas = deltas or store.deltas(entry)
-            files = [delta.path for delta in deltas if delta.operation and not delta.ignored]
-            rows.append({"id": entry.id, "time": entry.time, "label": entry.label, "files": files})
-    return rows
+def add_group(store: Store, entry: HistoryEntry, members: Sequence[HistoryEntry], changes: Sequence[Change]) -> str:
+    """Give one id to several entries, which come to these changes. Nothing is counted twice, since it has none."""
+    git = net_git_changes(member for member in with_members(store, members) if not member.members)
+    summary = summary_of(changes, git)._replace(notes=entry.summary.notes)
+    return store.add(entry._replace(id=store.new_id(), members=[member.id for member in members], summary=summary)).id
 
 
 def run_changes(timeline: Timeline, author: Author, after: str, backup: bool, renames: bool = False) -> Json:
     """What a session changed after an entry, and nobody else did. With `backup`, also one id for all of it."""
     with timeline.locked(cancel := Cancel()) as store:
         warnings = timeline.catch_up(cancel) if names_in(timeline.leases) else []
-        entries = store.entries(after)
-        undone = undone_ids(entries)
-        steps = [entry for entry in entries if entry.author == author.id and not entry.members]
-        steps = [entry for entry in steps if entry.id not in undone]
-        deltas = net_deltas(timeline, steps, warnings)
-        found = review(timeline, deltas, renames)
+        undone = undone_ids(store)
+        own = [entry for entry in store.entries(after) if entry.author == author.id and entry.id not in undone]
+        steps = [entry for entry in own if entry.kind in ("edit", "command", "baseline")]
+        changes = net_changes(store, parts := parts_of(store, steps, warnings), warnings)
+        found = review(store, changes, renames)
         report: Json = {"patch": str(found.diff) or None, "files_changed": [file.path for file in found.files]}
+        git = net_git_changes(map(store.entry, parts))
         if backup:
-            wanted = named_paths(deltas)
-            report["backup_id"] = timeline.group("run", "agent run", author.id, steps, deltas) if wanted else None
-        warnings += [*author.warnings, *loss_warnings(store.contents, deltas), *found.warnings]
-        warnings += [PRUNED] * store.lacks_after(after) + [SHARED] * any(step.shared for step in steps)
-    ignored = [delta.path for delta in deltas if delta.ignored and delta.operation]
+            entry = HistoryEntry("", "run", "agent run", author.id)
+            report["backup_id"] = add_group(store, entry, steps, changes) if any(summary_of(changes, git)) else None
+        warnings += [*author.warnings, *loss_warnings(lost_states(store.contents, changes)), *found.warnings]
+        warnings += [*git_line(git), *unclear_notes(entry for entry in own if entry.id not in parts)]
+        warnings += [PRUNED] * (store.dropped_through() > after)
+    ignored = [change.path for change in changes if change.ignored and change.operation]
     return {**report, **present(ignored_files_changed=ignored or None, note="\n".join(dict.fromkeys(warnings)) or None)}
 
 
 def no_history(workspace: Workspace, what: str) -> str:
-    """Says so, and points to a folder above that has one."""
+    """Add to a message that a folder has no history which folder above it has one, if any does."""
     folder = workspace.root
     while (parent := os.path.dirname(folder)) != folder:
         folder = parent
-        if entry_paths(workspace.policy, folder):
+        if entry_ids(os.path.join(store_folder(workspace.policy, folder), "entries")):
             return f"{what} The folder above it, {folder}, has a history: name that one."
     return what
 
 
-# === Watches ===
-# A command's hold on a timeline, from the look before it to the look after it, and what it is told of them.
+# === Timeline: commands ===
+# A command's hold on a timeline, from the scan before it to the scan after it. It is "attended" while a call is
+# starting it or typing into it. What changes then is its own, and what changes at other times is unclear.
+
+MAX_LABEL_CHARS = 1000
+MAX_PROTECTED_IN_FOLDER = 100  # Each is a mount. With more, their folder is protected whole.
+LINK_SECS = 24 * 3600  # How long a hard link keeps an unsaved file that a command removed, and with it its disk.
+SHARED = "Other commands ran at the same time, so some of these changes may be theirs."
 
 
-class Changed(NamedTuple):
+class Effects(NamedTuple):
     """What a command did to the files since it was last asked."""
 
     backup_id: str | None = None
-    files: Sequence[str] = ()
+    changes: Sequence[str] = ()  # A line for each kind.
     warnings: Sequence[str] = ()
 
     def lines(self) -> list[str]:
         """To end a result with."""
-        names = [f"Changed: {some_of(self.files)}"] if self.files else []
-        return [*self.warnings, *names, *([f"Backup: {self.backup_id}"] if self.backup_id else [])]
+        return [*self.warnings, *self.changes, *([f"Backup: {self.backup_id}"] if self.backup_id else [])]
+
+
+def change_lines(changes: Sequence[Change]) -> list[str]:
+    """Name the added, the changed and the deleted files apart. Folders are named only if no file is."""
+    shown = sorted(filter(is_shown, changes), key=attrgetter("ignored"))
+    names: dict[str, list[str]] = {"Added": [], "Changed": [], "Deleted": []}
+    for path, before, after, _ in [change for change in shown if change.operation] or shown:
+        names["Added" if not before else "Changed" if after else "Deleted"].append(path + "/" * is_dir(after or before))
+    return [f"{verb}: {some_of(paths)}" for verb, paths in names.items() if paths]
+
+
+def fewer_paths(paths: Sequence[str]) -> list[str]:
+    """Paths that cover these, with a folder in place of more than MAX_PROTECTED_IN_FOLDER paths below it."""
+    inside: dict[str, list[str]] = {}
+    for path in paths:
+        inside.setdefault(path.rpartition("/")[0], []).append(path)
+    for folder in sorted({folder for path in paths for folder in parents(path)}, reverse=True):
+        covering = [folder] if len(inside[folder]) > MAX_PROTECTED_IN_FOLDER else inside[folder]
+        inside.setdefault(folder.rpartition("/")[0], []).extend(covering)
+    return inside.get("", [])
+
+
+def relink(timeline: Timeline, paths: Sequence[str], holds: bool) -> None:
+    """Make or remove history's hard links to unsaved files. That changes their ctimes, which the index has to know."""
+    workspace, index, links = timeline.workspace, timeline.index, timeline.store.contents.links
+
+    def stamp(path: str) -> int:
+        with suppress(OSError):
+            return hash(stamp_fields(os.lstat(workspace.absolute(path))))
+        return -1
+
+    rows = {path: index.row(path) for path in paths}
+    files = {path: state for path, (known, state) in rows.items() if state and known == stamp(path)}
+    for path, state in files.items():
+        with suppress(OSError), workspace.at(path) as (folder, name):
+            link = private_folder(links) + state.key
+            try_link(name, link, src_dir_fd=folder) if holds else patiently(os.unlink, link)
+    for path, state in files.items():
+        if stamp(path) != rows[path][0]:
+            index.put(path, stamp(path), state)
+    index.save()
+
+
+@contextmanager
+def scan_required(cancel: Cancel) -> Iterator[None]:
+    """Refuse a command if the scan before it fails. History never turns itself off."""
+    try:
+        yield
+    except (Error, OSError) as error:
+        cancel.check()
+        cause = f"It was not run, since history cannot save the files first: {why_failed(error)}"
+        raise Error("not_saved", f"{cause}. With --history-size 0, commands run but cannot be undone.") from None
 
 
 class Watch:
-    """Makes what a command changes its own entry, even if this process dies. Where it cannot, the command is told."""
+    """Makes what a command changes an entry, even if this process dies. A command that it cannot watch is refused.
 
-    def __init__(self, timeline: Timeline, workspace: Workspace, label: str, cancel: Cancel) -> None:
+    With `can_protect`, the caller makes the paths in `protected` read-only for the command. Whatever else history
+    could not save is held by a hard link, which outlasts rm and mv.
+    """
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        workspace: Workspace,
+        label: str,
+        cancel: Cancel,
+        progress: Callable[[str], object] = len,
+        can_protect: bool = False,
+    ) -> None:
         self.timeline = timeline
         self.author = workspace.author
         self.label = shorten(label, MAX_LABEL_CHARS)
         self.lease: Lease | None = None
-        self.key = self.cursor = ""
-        self.entries: list[HistoryEntry] = []  # Not reported yet.
-        self.warnings: list[str] = []
+        self.cursor = ""  # The newest entry that it has seen.
+        self.entries: list[HistoryEntry] = []  # All that may be this command's.
+        self.was_typed_into = False
+        self.others: list[Watch] = []  # On the other roots that the command may write.
+        self.protected: list[str] = []
+        self.effects = Effects()
         if workspace.policy.permits("workspace_write"):
+            if cause := timeline.why_off():
+                self.warn(f"History is off, so what this changes cannot be undone: {cause}.")
+                return
+            timeline.listeners.append(progress)
             try:
-                self.begin(cancel)
-            except (Error, OSError) as error:
-                cancel.check()
-                self.warn(f"History is off, so what this changes cannot be undone: {why_failed(error)}.")
+                with scan_required(cancel):
+                    self.begin(cancel, can_protect)
+            finally:
+                timeline.listeners.remove(progress)
 
-    def warn(self, warning: str) -> None:
-        self.warnings.append(warning)
-        self.author.warnings.append(warning)
+    def warn(self, *warnings: str) -> None:
+        self.effects = self.effects._replace(warnings=[*self.effects.warnings, *warnings])
+        self.author.warnings.extend(warnings)
 
-    def begin(self, cancel: Cancel) -> None:
+    def begin(self, cancel: Cancel, can_protect: bool) -> None:
         timeline, asked_at = self.timeline, time.monotonic()
-        if cause := timeline.why_off():
-            raise Error("history_off", cause)
+        workspace = timeline.workspace
         with timeline.locked(cancel) as store:
-            self.warnings += timeline.look_first(cancel, asked_at)
-            self.lease = Lease(timeline.leases, {"label": self.label, "author": self.author.id})
-            self.key, self.cursor = self.lease.name, store.newest
-            timeline.remarks[self.key] = []
-            self.attend(True)
-
-    def attend(self, waiting: bool) -> None:
-        """Commands that callers wait for together report the same entries. One in the background reports its own."""
-        if waiting and self.lease:
-            self.timeline.attended.add(self.key)
-        else:
-            self.timeline.attended.discard(self.key)
+            self.warn(*timeline.scan(cancel, asked_at, reveals=True))
+            if unsaved := timeline.unsaved():
+                opened = [folder for folder in workspace.policy.writable if within(folder, workspace.root)]
+                closed = {path for path in unsaved if can_protect and not within_any(workspace.absolute(path), opened)}
+                self.protected = list(map(workspace.absolute, fewer_paths(sorted(closed))))
+                relink(timeline, [path for path in unsaved if path not in closed], holds=True)
+            self.lease = Lease(timeline.leases, {"label": self.label, "author": self.author.id, "attended": 1})
+            self.cursor = store.newest
 
     def has_company(self) -> bool:
         return len(names_in(self.timeline.leases)) > 1
 
-    def look(self, cancel: Cancel, last: bool = False, idle: bool = False) -> None:
-        """One that is known to have been `idle` claims nothing: what changed meanwhile is somebody else's."""
+    def scan(self, cancel: Cancel, attended: bool, ending: Literal["", "own", "forced", "idle"] = "") -> None:
+        """Record what has changed, and from now on count the command as `attended` or not.
+
+        With an `ending` the command is over: by itself, by force, or having surely done nothing.
+        """
         timeline, asked_at = self.timeline, time.monotonic()
-        if not self.lease:
+        if not (lease := self.lease):
             return
+        notes, is_recorded = self.scan_others(cancel, attended, ending), False
         try:
-            with timeline.locked(cancel) as store:
+            with timeline.locked(cancel):
                 if self.lease:
-                    if timeline.looked_at < asked_at and not idle:
-                        timeline.look(cancel, self.key)
-                    self.collect(store.entries(self.cursor))
-                    self.cursor = store.newest
-                    for remark in timeline.remarks[self.key]:
-                        self.warn(remark)
-                    timeline.remarks[self.key] = []
-                if last:
-                    self.release()
+                    self.warn(*(timeline.scan(cancel, asked_at, lease.name) if ending != "idle" else ()))
+                    self.collect(lease.name, notes, is_one_step=ending == "own" and not self.was_typed_into)
+                    self.mark(attended, ending, is_recorded := True)
+                    if ending and not names_in(timeline.leases):
+                        self.release_links()
         except (Error, OSError) as error:
-            if not last:
+            if not ending:
                 cancel.check()
-            self.warnings.append(f"What it changed is not in history yet: {why_failed(error)}. The next look adds it.")
+            if not is_recorded:
+                self.warn(f"What it changed is not in history yet: {why_failed(error)}. It will be listed as unclear.")
         finally:
-            if last:
-                self.release(abandon=True)
+            if not is_recorded:
+                self.mark(attended, ending, is_recorded)
 
-    def collect(self, entries: list[HistoryEntry]) -> None:
-        self.entries += [entry for entry in entries if self.key in entry.commands]
-        others = [
-            entry for entry in entries if entry.shared and not entry.in_passing and self.key not in entry.commands
-        ]
-        if others and self.key in self.timeline.attended:
-            ids = some_of([entry.id for entry in others])
-            self.warnings.append(f"Some of its changes may be counted to a command that ran at the same time: {ids}")
+    def mark(self, attended: bool, ending: str, is_recorded: bool) -> None:
+        """Tell other scans how the command stands. A lease that is left behind tells them that it was cut off."""
+        if (lease := self.lease) and ending:
+            self.lease = None
+            lease.close(remove=is_recorded)
+        elif lease:
+            lease.update(attended=int(attended))
 
-    def release(self, abandon: bool = False) -> None:
-        """With `abandon`, the next look still takes what it finds for this command's."""
-        lease, self.lease = self.lease, None
-        if lease:
-            lease.close(remove=not abandon)
-            self.attend(False)
-            self.timeline.remarks.pop(self.key, None)
+    def scan_others(self, cancel: Cancel, attended: bool, ending: Literal["", "own", "forced", "idle"]) -> list[str]:
+        """Scan the other roots, and give a note for each that the command has changed."""
+        notes = []
+        for other in self.others:
+            other.was_typed_into = self.was_typed_into
+            other.scan(cancel, attended, ending)
+            effects, root = other.report(), other.timeline.workspace.root
+            self.warn(*(f"In {root}: {line}" for line in (*effects.warnings, *effects.changes)))
+            if effects.backup_id:
+                notes.append(f"It also changed {root}. To take that back, undo {effects.backup_id} there.")
+        self.warn(*notes)
+        return notes
 
-    def report(self, cancel: Cancel) -> Changed:
-        changed = Changed()
-        if self.entries:
-            try:
-                with self.timeline.locked(cancel):
-                    changed = self.summarize()
-            except (Error, OSError) as error:
-                cancel.check()
-                self.warnings.append(f"It changed files, which history could not list: {why_failed(error)}.")
-        warnings, self.warnings = self.warnings, []
-        return changed._replace(warnings=[*warnings, *changed.warnings])
+    def collect(self, key: str, notes: list[str], is_one_step: bool) -> None:
+        """Work out the effects from the entries since the last scan. What is one step gets one id."""
+        timeline, store = self.timeline, self.timeline.store
+        entry = HistoryEntry("", "command", self.label, self.author.id, [key], summary=Summary(notes=notes))
+        window = store.entries(self.cursor)
+        new = [other for other in window if key in other.commands]
+        if not self.entries and not any(other.kind == "command" and other.commands[0] == key for other in new):
+            new.append(timeline.record(entry))  # Every command is in the list, under its own text.
+        self.entries += new
+        steps = [other for other in self.entries if other.id in store.known] if is_one_step else new
+        steps = [other for other in steps if is_one_step or other.kind == "command"]
+        warnings: list[str] = []
+        changes = net_changes(store, parts := parts_of(store, steps, warnings), warnings)
+        git, backup_id = net_git_changes(map(store.entry, parts)), steps[-1].id if steps else None
+        if len(steps) > 1 or notes:
+            self.entries.append(store.entry(backup_id := add_group(store, entry, steps or self.entries[:1], changes)))
+        self.cursor = store.newest
+        unclear = [other for other in new if other not in steps]
+        lost = lost_states(store.contents, [*net_changes(store, parts_of(store, unclear, []), []), *changes])
+        self.warn(*warnings, *loss_warnings(lost), *unclear_notes(unclear))
+        if any(summary_of(changes, git)):
+            if self.has_company() or any(other.commands[1:] for other in steps):
+                self.warn(SHARED)
+            self.effects = self.effects._replace(backup_id=backup_id, changes=[*change_lines(changes), *git_line(git)])
+            self.note_outputs(changes)
+        if theirs := [
+            e.id for e in window if e.kind == "command" and e.is_transition and key not in e.commands and any(e.summary)
+        ]:
+            if is_one_step:
+                self.warn(
+                    f"Some of its changes may be counted to a command that ran at the same time: {some_of(theirs)}"
+                )
 
-    def summarize(self) -> Changed:
-        store, warnings = self.timeline.store, list[str]()
-        entries, self.entries = [entry for entry in self.entries if entry.id in store.paths], []
-        deltas = net_deltas(self.timeline, entries, warnings)
-        if not named_paths(deltas):
-            return Changed(warnings=warnings)
-        warnings += loss_warnings(store.contents, deltas)
-        if any(entry.shared for entry in entries):
-            warnings.append(SHARED)
-        backup_id = entries[0].id
-        if len(entries) > 1:
-            backup_id = self.timeline.group("command", self.label, self.author.id, entries, deltas)
-        apart = ignored_line(deltas)
-        files = named_paths(delta for delta in deltas if not (delta.ignored and apart))
-        return Changed(backup_id, files, [*warnings, *apart])
+    def note_outputs(self, changes: Sequence[Change]) -> None:
+        """Mark the unsaved files that the command made. They hold nothing of the user's, so they get no protection."""
+        index = self.timeline.index
+        if not any(before and before.kind == "unsaved" for _, before, _, _ in changes):
+            for path, _, after, _ in changes:
+                if after and after.kind == "unsaved" and index.state(path) == after:
+                    index.put(path, index.row(path)[0], after._replace(kind="output"))
+            index.save()
+
+    def release_links(self) -> None:
+        """Remove the links to files that are still in the tree, and those that have kept a file for LINK_SECS."""
+        links = self.timeline.store.contents.links
+        if names_in(links):
+            relink(self.timeline, sorted(self.timeline.index.unsaved), holds=False)
+        for name in names_in(links):
+            if time.time() - os.lstat(links + name).st_ctime > LINK_SECS:
+                patiently(os.unlink, links + name)
+
+    def report(self) -> Effects:
+        """The effects that have not been reported yet."""
+        effects, self.effects = self.effects, Effects()
+        return effects._replace(warnings=list(dict.fromkeys(effects.warnings)))
 
 
 # === Undo ===
-# Taking entries back, newest first and all or nothing. Only what an entry is known to have made is removed, later work
-# is never replaced unless that is forced, and whatever is replaced or removed is saved first.
+# Taking steps back. An undo gives back a sound state, or says exactly what it left. It removes only what a step is
+# known to have made, replaces later work only by force, and saves first whatever goes.
+#
+# A unit is a set of files that mean something only together: a repository, or a SQLite database with its logs. It is
+# undone whole or left whole, and never merged by lines.
 
-GUARDED_FROM_UNDO = "since it decides how a client starts codex.py (the user can run: undo ID --force --path FILE)"
+GUARDED_FROM_UNDO = "it decides how a client starts codex.py (the user can run: undo ID --force --path FILE)"
+IGNORED_AND_CHANGED = "it is ignored by git and has changed again (force goes on)"
+HOLDS_OTHERS = "it holds other files"
+REBUILT = "a tool rebuilds it"
+HARMLESS_REASONS = {GUARDED_FROM_UNDO, IGNORED_AND_CHANGED, HOLDS_OTHERS, REBUILT}  # A bare undo gets past these.
 RESTLESS_SECS = 0.3  # A file that changes again within this is being rewritten by some program.
-BEST_COMPRESSION = 1100  # Of gzip and zip. A file this many times smaller than another can still be its copy.
+SQLITE_ENDINGS = ("", "-wal", "-shm", "-journal")
 
 
 class UndoOrder(NamedTuple):
@@ -9079,17 +9365,9 @@ class UndoOrder(NamedTuple):
     since: str | None = None
     path: str = ""  # Relative to the workspace.
     force: bool = False
-    author: str = ""  # With no id, take back this session's latest run.
-    rollback: bool = False  # The older verb: it has its own default, and goes round later lines only for a given id.
+    author: str = ""  # With no id, take back this session's latest turn.
     by_user: bool = False  # It was typed on the command line.
-
-    @property
-    def verb(self) -> str:
-        return "Rollback" if self.rollback else "Undo"
-
-    @property
-    def merges(self) -> bool:
-        return not self.rollback or (self.backup_id is not None and not self.force)
+    verb: str = "Undo"
 
     def refusal(self, code: ErrorCode, reason: str) -> Error:
         return Error(code, f"{self.verb} failed: {reason}")
@@ -9098,417 +9376,529 @@ class UndoOrder(NamedTuple):
 class Undone(NamedTuple):
     """What an undo did."""
 
-    entry: HistoryEntry  # The one that was asked for.
-    backup_id: str  # Of the undoing.
-    files: list[FileChange]
-    folders: list[str]
+    step: HistoryEntry  # The one that was asked for.
+    entry: HistoryEntry  # Its own, which redoes.
+    changes: Sequence[Change]
     warnings: list[str]
-    deltas: Sequence[Delta]
+
+    @property
+    def files(self) -> list[FileChange]:
+        return changed_files(filter(is_shown, self.changes))
 
 
-def restored(version: Version | None, now: Version | None, after: Version | None) -> Version | None:
-    """An old version to put back. Its mode and owner come back only if the entry changed them."""
-    if not (version and now and after) or stat.S_IFMT(version.mode) != stat.S_IFMT(now.mode):
-        return version
-    mode = now.mode if version.mode == after.mode else version.mode
-    changed_hands = version.owner and after.owner and version.owner != after.owner
-    return version._replace(mode=mode, owner=version.owner if changed_hands else now.owner)
+def database_of(path: str) -> str:
+    """The path without the ending that SQLite gives to the files beside a database."""
+    return re.sub("-(?:wal|shm|journal)$", "", path)
 
 
-def with_attributes_undone(delta: Delta, now: Version) -> Version | None:
-    """The content as it is `now`, less what the delta did to its mode and owner."""
-    if not delta.before or stat.S_IFMT(now.mode) != stat.S_IFMT(delta.before.mode):
+def restored(old: FileState | None, now: FileState | None, after: FileState | None) -> FileState | None:
+    """An old state to put back. Its mode and owner come back only if the step changed them."""
+    if not (old and now and after) or stat.S_IFMT(old.mode) != stat.S_IFMT(now.mode):
+        return old
+    changed_hands = old.owner and after.owner and old.owner != after.owner
+    mode = now.mode if old.mode == after.mode else old.mode
+    return old._replace(mode=mode, owner=old.owner if changed_hands else now.owner)
+
+
+def with_attributes_undone(change: Change, now: FileState | None) -> FileState | None:
+    """The content as it is `now`, less what a change did to its mode and owner."""
+    if not (now and change.before) or stat.S_IFMT(now.mode) != stat.S_IFMT(change.before.mode):
         return now
-    return restored(delta.before._replace(size=now.size, digest=now.digest), now, delta.after)
+    return restored(now._replace(mode=change.before.mode, owner=change.before.owner), now, change.after)
 
 
 class Reversal:
-    """Works out the deltas that take some entries back, from the tree as it is now."""
+    """Works out the changes that take some steps back, from the tree as it is now. It writes only to the store."""
 
-    def __init__(self, timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Cancel) -> None:
+    def __init__(
+        self, timeline: Timeline, order: UndoOrder, steps: Sequence[HistoryEntry], is_current: bool, cancel: Cancel
+    ) -> None:
         self.timeline = timeline
-        self.contents = timeline.store.contents
-        self.workspace = workspace
+        self.is_current = is_current  # Whether a scan has just succeeded.
+        self.store = store = timeline.store
+        self.tree = timeline.workspace
         self.order = order
         self.cancel = cancel
-        self.wanted: set[str] = set()  # The paths that the order is about.
-        self.chains: dict[str, list[Delta]] = {}  # What happened to each that is yet to be taken back, newest first.
-        self.spared: set[Delta] = set()  # They may hold the only copy of something that was lost.
-        self.deltas: dict[str, Delta] = {}
+        self.steps = steps  # With their members, oldest first.
+        self.parts = parts_of(store, steps)
+        self.chains: dict[str, list[Change]] = {}  # For each path, what is to be taken back, newest first.
+        self.began: dict[str, str] = {}  # For each path, the oldest entry of that.
+        self.found: dict[str, FileState | None] = {}  # What stands at the paths that were examined.
+        self.opened = ExitStack()
+        self.changes: dict[str, Change] = {}
+        self.units: dict[str, list[str]] = {}  # For each path of a unit, all of its paths.
         self.conflicts: list[str] = []
-        self.lost: dict[str, Version] = {}
-        self.left: dict[str, list[str]] = {}  # Paths, by the reason why they stay as they are.
-        self.commands: dict[str, tuple[set[str], bool]] = {}
-        self.barred = False  # Whether any of them is one that tools may not write.
+        self.left: dict[str, str] = {}  # The paths that stay as they are, each with the reason.
+        self.lost: dict[str, FileState] = {}
+        self.notes = [note for step in steps for note in step.summary.notes]
+        # The undos that took back a part of these steps. What they changed is not taken back again.
+        void = undone_ids(store) | self.parts.keys()
+        done: dict[str, set[str]] = {}
+        for undoing in store.entries(steps[0].id):
+            for key in undoing.undoes if undoing.id not in void else ():
+                if key in self.parts and not undoing.undoes[key]:
+                    done.setdefault(key, set()).update(change.path for change in store.changes(undoing))
+        for key, changes in reversed(self.parts.items()):
+            self.add(key, [change for change in self.narrowed(changes) if change.path not in done.get(key, ())])
 
-    def add(self, steps: Sequence[HistoryEntry]) -> None:
-        """Take the entries, oldest first."""
-        store, smallest_loss = self.timeline.store, float("inf")
-        taken_back = self.taken_back(steps)
-        for step in reversed(steps):
-            deltas = store.deltas(step)
-            moves = opaque_moves(deltas)
-            if not self.order.force:
-                lost = unrestorable(self.contents, deltas)
-                smallest_loss = min([smallest_loss, *(version.size for _, version in lost if version.size)])
-                self.spare(step, [delta for delta in deltas if delta.path not in moves], smallest_loss)
-            wanted = self.narrowed(deltas, moves)
-            self.wanted |= wanted
-            wanted -= taken_back.get(step.id, set())
-            for delta in deltas:
-                if delta.path in wanted:
-                    self.chains.setdefault(delta.path, []).append(delta)
+    def add(self, backup_id: str, changes: Iterable[Change]) -> None:
+        """Take an entry that is older than the others. Two changes with nothing in between become one."""
+        for change in changes:
+            self.began[change.path] = backup_id
+            history = self.chains.setdefault(change.path, [])
+            if history and same_state(history[-1].before, change.after):
+                history[-1] = history[-1]._replace(before=change.before, ignored=change.ignored and history[-1].ignored)
+            else:
+                history.append(change)
 
-    def narrowed(self, deltas: list[Delta], moves: dict[str, str]) -> set[str]:
-        """The paths of one step that the order names, and those that cannot be left out."""
-        wanted = {delta.path for delta in deltas if under(self.order.path, delta.path)}
-        if 0 < len(wanted) < len(deltas):
-            wanted.update(*(pair for pair in moves.items() if wanted.intersection(pair)))  # A move has two halves.
+    def narrowed(self, changes: list[Change]) -> list[Change]:
+        """Those changes of one entry that the order names, and those that cannot be left out."""
+        named = database_of(self.order.path)
+        wanted = {change.path for change in changes if under(named, database_of(change.path))}
+        if 0 < len(wanted) < len(changes):
             # To remove a renamed file alone would leave it under neither name.
-            wanted.update([old for new, old in find_renames(self.timeline, deltas).items() if new in wanted])
+            renames = find_renames(self.store, list(filter(is_shown, changes)))
+            wanted.update([old for new, old in renames.items() if new in wanted])
             above = {folder for path in wanted for folder in parents(path)}
-            wanted.update(delta.path for delta in deltas if not delta.after and delta.path in above)  # For its mode.
-        return wanted
+            wanted.update(change.path for change in changes if not change.after and change.path in above)  # Its mode.
+        return [change for change in changes if change.path in wanted]
 
-    def taken_back(self, steps: Sequence[HistoryEntry]) -> dict[str, set[str]]:
-        """By entry, the paths that an undo of a part of it has seen to, unless that is itself to be taken back."""
-        store, paths = self.timeline.store, dict[str, set[str]]()
-        entries = store.entries()
-        void = undone_ids(entries) | {step.id for step in steps}
-        for entry in entries:
-            if entry.undoes_part_of and entry.id not in void and entry.scope != self.order.path:
-                for key in entry.undoes_part_of:
-                    paths.setdefault(key, set()).update(delta.path for delta in store.deltas(entry))
-        return paths
+    @cached_property
+    def later(self) -> dict[str, list[tuple[str, FileState | None]]]:
+        """For each path, every entry from the first step on that changed it, with the state that it found."""
+        found: dict[str, list[tuple[str, FileState | None]]] = {}
+        for entry in self.store.entries(self.steps[0].id[:-1]):
+            for change in self.store.changes(entry) if entry.is_transition else ():
+                found.setdefault(change.path, []).append((entry.id, change.before))
+        return found
 
-    def spare(self, step: HistoryEntry, deltas: list[Delta], smallest_loss: float) -> None:
-        """Mark what may hold something that this step's command lost, or that a later one of the steps did."""
-        made, lost_any = self.whole_command(step)
-        for delta in deltas:
-            if after := delta.after:
-                is_copy = delta.path in made and after.size * BEST_COMPRESSION >= smallest_loss
-                if is_copy or (lost_any and (delta.path in made or after.opaque)):
-                    self.spared.add(delta)
+    def state_before(self, backup_id: str, path: str) -> FileState | None:
+        """What stood at a path just before an entry, whoever has changed it since."""
+        states = [state for key, state in self.later.get(path, ()) if key >= backup_id]
+        return states[0] if states else self.now(path)
 
-    def whole_command(self, step: HistoryEntry) -> tuple[set[str], bool]:
-        """What a step's command made, and whether it lost anything. One that was polled has several entries."""
-        store, key = self.timeline.store, next(iter(step.commands), step.id)
-        if key not in self.commands:
-            parts = [entry for entry in store.entries() if key in entry.commands] if step.commands else [step]
-            deltas = [store.deltas(entry) for entry in parts]
-            made = {d.path for part in deltas for d in part if d.operation == "add" or not d.before}
-            self.commands[key] = made, any(unrestorable(self.contents, part) for part in deltas)
-        return self.commands[key]
+    def now(self, path: str) -> FileState | None:
+        """What stands at a path. Nothing does below a link."""
+        if path not in self.found:
+            known = [state for change in self.chains.get(path, ()) for state in reversed(change.states)]
+            is_reachable = path in ("", LINKED_GIT) or is_dir(self.now(path.rpartition("/")[0]))
+            self.found[path] = state = current_state(self.tree, path, known) if is_reachable else None
+            if state:
+                open_folder(self.tree, path, state, self.opened)
+        return self.found[path]
+
+    def want(self, path: str, wanted: FileState | None) -> None:
+        if not same_state(self.now(path), wanted):
+            ignored = all(change.ignored for change in self.chains.get(path) or [Change(path, None, None)])
+            self.changes[path] = Change(path, self.now(path), wanted, ignored)
 
     def leave(self, path: str, reason: str) -> None:
-        self.left.setdefault(reason, []).append(path)
+        """Let a path stay as it is, and with it the rest of its unit."""
+        for other in self.units.pop(path, [path]):
+            self.units.pop(other, None)
+            self.changes.pop(other, None)
+        self.left[split_git_path(path)[0] or path] = reason
 
-    def plan(self) -> list[Delta]:
-        for path, history in self.chains.items():
-            self.cancel.check()
-            is_guarded = self.is_guarded(path, history)
-            try:
-                self.check_path(path, history, is_guarded)
-            except Error as error:
-                if error.code not in ("hidden_path", "git_path"):
-                    raise
-                self.leave(path, "since tools may not write it")
-                self.barred = True
-                continue
-            now = survey(self.workspace, path, [version for delta in history for version in delta.versions])
-            if is_guarded and not (self.order.by_user and self.order.force and self.order.path == path):
-                if not same_state(now, history[-1].before):
-                    self.leave(path, GUARDED_FROM_UNDO)
-                continue
-            wanted = self.walk_back(history, now)
-            if not same_state(now, wanted):
-                self.deltas[path] = Delta(path, now, wanted, all(delta.ignored for delta in history))
-        self.pass_over_restless()
-        if not self.conflicts:
-            self.keep_last_copies()
-            self.drop_impossible()
-            self.settle_folders()
-        return list(self.deltas.values())
+    def plan(self) -> list[Change]:
+        with self.timeline.workspace.in_bulk() as self.tree, self.opened:
+            repositories = {split_git_path(path)[0] for path in self.chains} - {""}
+            files = [path for path in self.chains if path not in repositories and not split_git_path(path)[0]]
+            for database in filter(self.is_database, dict.fromkeys(map(database_of, files))):
+                self.plan_database([database + ending for ending in SQLITE_ENDINGS])
+            for path in files:
+                self.cancel.check()
+                if path not in self.units and database_of(path) not in self.left:
+                    self.plan_file(path)
+            for top in repositories:
+                self.plan_repository(top)
+            self.pass_over_restless()
+            if not self.conflicts:
+                self.drop_impossible()
+                self.keep_last_copies()
+                self.clear_the_way()
+                with backing_up(), self.store.contents.adding():
+                    self.save_what_goes()
+                self.settle_folders()
+        return sorted(self.changes.values(), key=attrgetter("path"))
 
-    def is_guarded(self, path: str, history: list[Delta]) -> bool:
-        """An older client file may grant more than today's, or than none at all."""
-        if self.workspace.guards(path):
-            return True
-        older = (file_only(delta.before) for delta in history if is_client_file(self.workspace.absolute(path)))
-        return any(starts_us(self.timeline.content(path, version) or b"") for version in older if version)
+    def plan_file(self, path: str) -> None:
+        history, order = self.chains[path], self.order
+        if self.tree.hides(path):
+            self.leave(path, "it is hidden from tools")
+        elif self.is_guarded(path) and not (order.by_user and order.force and order.path == path):
+            if not same_state(self.now(path), history[-1].before):
+                self.leave(path, GUARDED_FROM_UNDO)
+        else:
+            self.want(path, self.walk_back(history, self.now(path)))
 
-    def check_path(self, path: str, history: list[Delta], is_guarded: bool) -> None:
-        for folder in parents(path):
-            if any(stat.S_ISLNK(v.mode) for delta in self.chains.get(folder, ()) for v in delta.versions):
-                return  # That link is taken back too, and nothing is ever written through one.
-        is_moved_whole = all(delta.excluded for delta in history)
-        spelled = "./" + path if path[:1] == "~" else path  # It may be gone, and is no home folder.
-        located = self.workspace.locate(spelled, write=not (is_moved_whole or is_guarded), follow=False)
-        if name_key(located) != name_key(path):
-            raise self.order.refusal("drift", f"a folder above {path} has become a symbolic link.")
+    def is_guarded(self, path: str) -> bool:
+        """Whether a path decides how a client starts us. An older client file may grant more than today's."""
+        older = (change.before for change in self.chains[path] if is_client_file(self.tree.absolute(path)))
+        return self.tree.guards(path) or any(starts_us(saved_text(self.store, path, state) or b"") for state in older)
 
-    def walk_back(self, history: list[Delta], now: Version | None) -> Version | None:
-        """What a path is to become."""
+    def walk_back(self, history: list[Change], now: FileState | None) -> FileState | None:
+        """What a path is to become, when its changes are taken back one by one."""
         if same_content(now, history[-1].before):
             return restored(history[-1].before, now, history[0].after or now)
         state = now
-        for delta in history:
-            path, before, after, ignored = delta
-            if delta in self.spared and state:
-                self.leave(path, "since it may hold what was not saved (force with this entry's id removes it)")
-                break
+        for change in history:
+            path, before, after, ignored = change
             if same_content(state, after) or same_content(state, before):
                 state = restored(before, state, after or state)
-            elif delta.excluded or same_content(before, after):  # Only a mode or an owner changed.
-                state = state and with_attributes_undone(delta, state)
-            elif ignored and not (self.order.force and self.order.path):
-                self.leave(path, "since it is ignored by git and has changed again (force with its path goes on)")
-                return now
-            elif merged := self.around_later_lines(delta, state):
-                state = merged
+            elif same_content(before, after) or all(side.kind == "rebuilt" for side in change.states):
+                state = with_attributes_undone(change, state)
+            elif not ignored and (merged := merged_state(self.store, change, state)):
+                state = with_attributes_undone(change, merged)
             elif self.order.force:
                 state = restored(before, state, after)
             else:
-                self.conflicts.append(path)
+                self.leave(path, IGNORED_AND_CHANGED) if ignored else self.conflicts.append(path)
                 return now
         return state
 
-    def around_later_lines(self, delta: Delta, state: Version | None) -> Version | None:
-        if not self.order.merges or delta.ignored:
-            return None
-        merged = merged_version(self.timeline, delta, state)
-        return merged and with_attributes_undone(delta, merged)
+    def is_database(self, path: str) -> bool:
+        """Whether a path holds a SQLite database, or did before the steps."""
+
+        def has_pages(state: FileState | None) -> bool:
+            return bool(state and stat.S_ISREG(state.mode) and state.size and not state.size % 512)
+
+        old = self.chains[path][-1].before if path in self.chains else None
+        head = read_small(self.tree.absolute(path), limit=16) if has_pages(self.now(path)) else b""
+        with suppress(OSError):
+            head += next(self.store.contents.read(old), b"")[:16] if old and has_pages(old) else b""
+        return b"SQLite format 3\0" in head and not self.tree.hides(path)
+
+    def plan_database(self, paths: list[str]) -> None:
+        began = min(self.began[path] for path in paths if path in self.began)
+        old = {path: self.state_before(began, path) for path in paths}
+        is_as_left = True
+        for path in paths:
+            self.units[path] = paths
+            self.want(path, old[path])
+            history = self.chains.get(path) or [Change(path, old[path], old[path])]
+            is_continuous = len(history) == 1 and same_content(history[0].before, old[path])
+            is_as_left &= is_continuous and same_content(self.now(path), history[0].after)
+        if self.order.force or not self.changes.keys() & set(paths):
+            return
+        is_open = self.is_open(paths[0], for_writing=False)
+        if is_open or (is_open is None and self.now(paths[0] + "-shm")):  # That file goes when the last program closes.
+            self.leave(paths[0], "a program has this database open (close that, and undo this id again)")
+        elif not is_as_left:
+            self.leave(paths[0], "this database has changed since (force restores it whole)")
+
+    def is_open(self, path: str, for_writing: bool = True) -> bool | None:
+        with suppress(OSError), self.tree.at(path) as (folder, name), ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(name, O_READ, dir_fd=folder))
+            return is_open_elsewhere(descriptor, for_writing)
+        return None
+
+    def plan_repository(self, top: str) -> None:
+        """Put a repository back as it was before the steps, but remove no object, and move back no ref of others."""
+        store = self.store
+        paths = [path for path in self.chains if under(top, path)]
+        began = min(map(self.began.__getitem__, paths))
+        own_ids = {step.id for step in self.steps}
+        entries = [entry for entry in store.entries(began[:-1]) if entry.is_transition]
+        own = {
+            path: pair
+            for path, pair in net_git_changes(e for e in entries if e.id in own_ids).items()
+            if under(top, path)
+        }
+        if not (own or top in self.chains) and any(step.summary.files for step in self.steps):
+            return  # The steps only refreshed its index, fetched or repacked.
+        used = {split_at_prefix(path, top)[0] for path in paths}
+
+        def belongs(path: str) -> bool:
+            """Whether a path is in the unit. The folder of a worktree is only if the steps have changed it."""
+            base = split_at_prefix(path, top)[0]
+            return under(top, path) and (base in used or "/worktrees/" not in base[len(top) :])
+
+        files: dict[str, FileState | None] = dict(self.timeline.index.below(top))
+        facts = git_facts(store, top, files)
+        if own and all(facts.get(path, "") == old for path, (old, _) in own.items()):
+            return
+        old = {path: self.state_before(began, path) for path in self.later if belongs(path)}
+        goes = top in old and not is_dir(old[top])
+        unit = []
+        for path, state in old.items():
+            name = split_at_prefix(path, top)[1]
+            is_object = name.partition("/")[0] in ("objects", "lfs")
+            if goes or not (re.fullmatch(GIT_CACHES, name) or (is_object and not state)):
+                self.want(path, state)
+                unit += [path] * (goes or not is_object)
+        if not self.order.force:
+            self.units.update(dict.fromkeys(old, unit))
+        runs = (net_git_changes(run) for is_own, run in groupby(entries, lambda e: e.id in own_ids) if not is_own)
+        has_changed = any(belongs(path) and not path.endswith(HARMED) for run in runs for path in run)
+        has_changed |= any(facts.get(path, "") != new for path, (_, new) in own.items())
+        if (has_changed or not self.is_current) and not self.order.force:
+            self.leave(next(iter(old)), "this repository has changed since (force takes it back too)")
+        elif not goes:
+            files.update(old)
+            differing = facts.items() - git_facts(store, top, files).items()
+            self.keep_refs(top, {path: value for path, value in differing if path not in own}, files)
+            unit += self.changes.keys() - old.keys() & files.keys()
+
+    def keep_refs(self, top: str, refs: Mapping[str, str], files: dict[str, FileState | None]) -> None:
+        """Write refs on top of a repository's old `files`. A remote-tracking ref stays, since a push has happened."""
+
+        def write(path: str, data: bytes) -> None:
+            self.store.contents.memory[key := sha256(data)] = data
+            self.changes.pop(path, None)
+            files[path] = FileState("file", stat.S_IFREG | new_file_mode() & 0o666, len(data), key)
+            self.want(path, restored(files[path], self.now(path), files[path]))
+
+        wanted = (path for path in refs if split_at_prefix(path, top)[1].startswith("refs/") and " " not in refs[path])
+        for base, paths in groupby(sorted(wanted), lambda path: split_at_prefix(path, top)[0]):
+            values = {path[len(base) :]: refs[path] for path in paths}
+            listing = f"{base}reftable/tables.list"
+            if tables := to_text(saved_text(self.store, listing, files.get(listing)) or b"").split():
+                newest = f"{base}reftable/{tables[-1]}"
+                name, data = next_reftable(saved_text(self.store, newest, files.get(newest)) or bytes(28), values)
+                write(f"{base}reftable/{name}", data)
+                write(listing, to_bytes("\n".join([*tables, name, ""])))
+            for ref, value in values.items() if not tables else ():
+                write(base + ref, to_bytes(value + "\n"))
 
     def pass_over_restless(self) -> None:
-        """A file that some program keeps rewriting would stand in the way for ever."""
+        """Leave the conflicts that some program is writing. They would stand in the way for ever."""
 
         def stamps() -> list[object]:
-            return [(info := self.workspace.stat(path)) and stamp_fields(info) for path in self.conflicts]
+            return [(info := self.tree.stat(path)) and stamp_fields(info) for path in self.conflicts]
 
         if self.conflicts:
             earlier = stamps()
             self.cancel.sleep(RESTLESS_SECS)
-            restless = {path for path, one, other in zip(self.conflicts, earlier, stamps()) if one != other}
-            for path in sorted(restless):
-                self.leave(path, "since another program keeps rewriting it")
-            self.conflicts = [path for path in self.conflicts if path not in restless]
-
-    def keep_last_copies(self) -> None:
-        """After `mv .env old`, with a new .env that has to stay, removing `old` would leave its content nowhere."""
-        stays = (self.chains[path][-1].before for paths in self.left.values() for path in paths)
-        homeless = {version.digest for version in stays if version and version.hashed and version.size}
-        for path, now, wanted, _ in list(self.deltas.values()):
-            if now and not wanted and now.digest in homeless and not self.order.force:
-                del self.deltas[path]
-                self.leave(path, "since it holds the old content of a file that is left too")
+            for path, one, other in zip(self.conflicts, earlier, stamps()):
+                if one != other or self.is_open(path):
+                    self.leave(path, "another program keeps rewriting it")
+            self.conflicts = [path for path in self.conflicts if path not in self.left]
 
     def drop_impossible(self) -> None:
-        """Give up on what cannot be made again, and on what cannot be saved before it goes."""
-        moves = opaque_moves(self.deltas.values())
-        for path in sorted(self.deltas.keys() - {*moves, *moves.values()}):
-            _, now, wanted, _ = delta = self.deltas[path]
-            if same_content(now, wanted):
+        """Give up on what a program is writing, on what cannot be made again, and on removing what a tool rebuilds."""
+        contents = self.store.contents
+        for path, now, _, _ in list(self.changes.values()) if not self.order.force else ():
+            if now and stat.S_ISREG(now.mode) and self.is_open(path):
+                self.leave(path, "a program has it open for writing (end that, and undo this id again)")
+        sources = movable(self.changes.values(), contents)
+        moves = {sources[new.key] for _, _, new, _ in self.changes.values() if new and new.key in sources}
+        for path, now, wanted, _ in list(self.changes.values()):
+            self.cancel.check()
+            if path not in self.changes or same_content(now, wanted):
                 continue
-            if wanted and wanted.digest and not self.contents.has(wanted):
+            if wanted and wanted.key and wanted.key not in sources and not contents.is_intact(wanted):
                 self.lost[path] = wanted
-                del self.deltas[path]
-            elif now and now.excluded:
-                del self.deltas[path]
-            elif now and now.opaque:
-                self.read_before_it_goes(delta)
+                if path in moves:
+                    self.changes[path] = Change(path, now, None)
+                elif path in self.units:
+                    self.leave(path, "a part of it cannot be brought back")
+                else:
+                    del self.changes[path]
+            elif now and now.is_opaque and is_dir(now) and path not in moves and not (wanted and self.order.force):
+                self.leave(path, REBUILT)
+                if path.rpartition("/")[2] in VENV_FOLDERS:  # Without this file, its pip would install into the system.
+                    self.changes.pop(path.removesuffix(path.rpartition("/")[2]) + "pyvenv.cfg", None)
 
-    def read_before_it_goes(self, delta: Delta) -> None:
-        path, wanted = delta.path, delta.after
-        now = survey(self.workspace, path, ())
-        if not now or not now.opaque:
-            self.deltas[path] = delta._replace(before=now)
-        elif wanted and now.size == wanted.size and now.mode != wanted.mode:
-            self.deltas[path] = Delta(path, now, now._replace(mode=wanted.mode))
-            self.leave(path, "but for its mode, since it could not be read")
-        else:
-            del self.deltas[path]
-            self.leave(path, "since it is too large to save, or cannot be read")
+    def keep_last_copies(self) -> None:
+        """Remove no file that may be the only copy of something, as after `gzip huge` or `mv .env old`."""
+        lost = lost_states(self.store.contents, net_changes(self.store, self.parts, []))
+        has_loss = any(
+            state.kind not in ("rebuilt", "output") and not split_git_path(p)[0] for p, state in lost.items()
+        )
+        stays = (self.chains[path][-1].before for path in self.left if path in self.chains)
+        homeless = {state.key for state in stays if state and state.size}
+        wanted_keys = {change.after.key for change in self.changes.values() if change.after}
+        for path, now, wanted, _ in list(self.changes.values()) if not self.order.force else ():
+            if now and now.size and now.key not in wanted_keys and not split_git_path(path)[0]:
+                if (not wanted and now.key in homeless) or (has_loss and (not wanted or now.is_opaque)):
+                    self.leave(path, "it may hold what cannot be brought back (force with this id removes it)")
+
+    def clear_the_way(self) -> None:
+        """Make the folders that are needed. With force, also empty a folder that stands where a file is to come."""
+        for folder in {folder for change in self.changes.values() if change.after for folder in parents(change.path)}:
+            planned = self.changes.get(folder, Change(folder, None, self.now(folder)))
+            if folder == LINKED_GIT:
+                os.makedirs(self.tree.absolute(folder), exist_ok=True)
+            elif not planned.after or (self.order.force and not is_dir(planned.after)):
+                self.changes.pop(folder, None)
+                if not is_dir(self.now(folder)):
+                    self.want(folder, FileState("folder", stat.S_IFDIR | new_file_mode(), 0, ""))
+        pending = [path for path, now, wanted, _ in self.changes.values() if is_dir(now) and file_only(wanted)]
+        for path in pending if self.order.force else ():  # The list grows as it is read.
+            for child in self.tree.children(path) if is_dir(self.now(path)) else ():
+                if not self.tree.hides(child):
+                    self.want(child, None)
+                    pending.append(child)
+
+    def save_what_goes(self) -> None:
+        """Save each file that is replaced or removed. On a full disk, or by force, a large one may go unsaved."""
+        contents, is_full = self.store.contents, is_disk_full(self.tree.root)
+        wanted_keys = {change.after.key for change in self.changes.values() if change.after}
+        for path, now, wanted, _ in list(self.changes.values()):
+            is_file = now and (stat.S_ISREG(now.mode) or stat.S_ISLNK(now.mode))
+            if not (now and is_file) or contents.has(now) or same_content(now, wanted) or path not in self.changes:
+                continue
+            if now.is_opaque and now.key in wanted_keys:
+                continue  # It is moved back.
+            self.cancel.check()
+            with self.tree.at(path) as (folder, name):
+                info = os.lstat(name, dir_fd=folder)
+                saved = opaque_state("unsaved", info)
+                fits = now.size < disk_room(self.store.folder)[0] // 2
+                can_link = not is_full and (now.size >= LARGE_BYTES or now.is_opaque)
+                if not (can_link and try_link(name, private_folder(contents.links) + saved.key, src_dir_fd=folder)):
+                    saved = read_state(folder, name, info, contents) if fits else saved
+            if not (same_content(saved, now) or saved.is_opaque or now.is_opaque):
+                raise conflict(path)
+            if contents.has(saved) or (not fits and (is_full or self.order.force)):
+                self.changes[path] = self.changes[path]._replace(before=saved)
+                self.notes += [f"Removed for good, for lack of room: {quote_name(path)}"] * (not contents.has(saved))
+            else:
+                self.leave(path, "it could not be saved first")
 
     def settle_folders(self) -> None:
-        """Keep the folders that are not emptied, and make those that are needed."""
-        moved = set(opaque_moves(self.deltas.values()).values())
-        for path, now, wanted, _ in sorted(self.deltas.values(), key=lambda delta: delta.path, reverse=True):
-            if is_dir(now) and not is_dir(wanted) and path not in moved:
-                if any(child not in self.deltas or self.deltas[child].after for child in self.workspace.children(path)):
-                    if wanted:
-                        raise self.order.refusal("drift", f"{path} has become a folder with files in it. Move it away.")
-                    del self.deltas[path]
-                    self.leave(path + "/", "since it holds other files")
-        for folder in {folder for delta in self.deltas.values() if delta.after for folder in parents(delta.path)}:
-            self.provide_folder(folder)
+        """Keep the folders that are not emptied, and note the closed ones, so that a crash cannot leave one open."""
+        wanted_keys = {change.after.key for change in self.changes.values() if change.after}
+        for path, now, wanted, _ in sorted(self.changes.values(), key=attrgetter("path"), reverse=True):
+            if now and is_dir(now) and not wanted and not (now.key and now.key in wanted_keys):
+                staying = [c for c in self.tree.children(path) if c not in self.changes or self.changes[c].after]
+                if staying:
+                    del self.changes[path]
+                    if not split_git_path(path)[0] and any(child not in self.left for child in staying):
+                        self.left[path + "/"] = HOLDS_OTHERS
+        if blocked := sorted(blocked_paths(self.tree, list(self.changes.values()))):
+            cause = "a folder above it has become a file or a symbolic link, or it is now a folder with files in it"
+            raise self.order.refusal("drift", f"{some_of(blocked)} cannot come back: {cause}. Move that, or force it.")
+        for folder in {folder for path in self.changes for folder in ("", *parents(path))} - self.changes.keys():
+            if is_closed(state := self.now(folder)):
+                self.changes[folder] = Change(folder, state, state)
 
-    def provide_folder(self, path: str) -> None:
-        planned = self.deltas.get(path)
-        will_stand = planned.after if planned else survey(self.workspace, path, ())
-        if not will_stand:
-            self.deltas[path] = Delta(path, planned and planned.before, Version(stat.S_IFDIR | new_file_mode(), 0, ""))
-        elif not is_dir(will_stand):
-            raise self.order.refusal("drift", f"{path} is no longer a folder. Move it away.")
-
-    def to_save(self) -> Iterator[tuple[str, bytes]]:
-        """Both sides of each delta, where the store lacks them: what goes must be there for a redo."""
-        for delta in self.deltas.values():
-            for version in delta.versions:
-                if version.hashed and not self.contents.owns(version.digest):
-                    self.cancel.check()
-                    if (data := self.timeline.content(delta.path, version)) is None:
-                        cause = "has just changed" if version is delta.before else "has a damaged backup"
-                        raise self.order.refusal("drift", f"{delta.path} {cause}. Nothing was changed.")
-                    yield version.digest, data
+    def is_whole(self, backup_id: str) -> bool:
+        """Whether the plan leaves nothing of one entry."""
+        changes = self.store.changes(self.store.entry(backup_id))
+        stays = {path for path, reason in self.left.items() if reason not in (REBUILT, HOLDS_OTHERS)}
+        stays.update(path for path, state in self.lost.items() if state.kind != "rebuilt")
+        return len(self.narrowed(self.parts[backup_id])) == len(changes) and not any(
+            stays.intersection((path, database_of(path), split_git_path(path)[0])) for path, _, _, _ in changes
+        )
 
     def warnings(self) -> list[str]:
-        left = [f"Left as it is, {reason}: {some_of(paths)}" for reason, paths in self.left.items()]
-        lost = ((path, version) for path, version in self.lost.items() if not path.endswith("__pycache__"))
-        return [*unsaved_warnings(lost), *left]
+        by_reason: dict[str, list[str]] = {}
+        for path, reason in self.left.items():
+            if not path.endswith("__pycache__"):
+                by_reason.setdefault(reason, []).append(path)
+        left = [f"Left as it is, since {reason}: {some_of(paths)}" for reason, paths in by_reason.items()]
+        git = net_git_changes(step for step in self.steps if not step.members)
+        kept = git_line({path: pair for path, pair in git.items() if split_git_path(path)[0] in self.left})
+        return [*loss_warnings(self.lost), *left, *(f"Not taken back. {line}" for line in kept), *self.notes]
 
 
-def adopt_moved(timeline: Timeline, order: UndoOrder, backup_id: str) -> None:
-    """Borrow the entries of the workspace that has this id, if its folder is gone: the project has then moved here."""
-    store, state_dir = timeline.store, timeline.workspace.policy.state_dir
-    keys = {key for top in ("history", "backups") for key in names_in(os.path.join(state_dir, top))}
-    for folder in (folder for key in sorted(keys) for folder in entry_folders(state_dir, key)):
-        if record := read_record(os.path.join(folder, backup_id), ENTRY_FORMAT):
-            root = field(record, "root", str)
-            if os.path.isdir(root):
-                raise order.refusal("not_found", f"backup {backup_id} belongs to {root}. Name that folder.")
-            other = Store(store.policy, root)
-            other.contents.refresh()
-            store.contents.borrowed.update(other.contents.places)
-            wanted = {backup_id, *field(record, "members", list)}
-            store.paths.update({key: path for key, path in entry_paths(store.policy, root).items() if key in wanted})
-
-
-def find_entry(timeline: Timeline, order: UndoOrder, backup_id: str) -> HistoryEntry:
-    store = timeline.store
-    if backup_id not in store.paths and re.fullmatch(BACKUP_ID, backup_id):
-        adopt_moved(timeline, order, backup_id)
-    if backup_id not in store.paths:
-        raise order.refusal("not_found", f"IO error: Backup {shorten(backup_id, 80)} not found")
+def find_entry(store: Store, order: UndoOrder, backup_id: str) -> HistoryEntry:
+    """The entry of an id. If its folder is gone, the project has moved here, and its history follows."""
+    policy, here = store.workspace.policy, store.workspace.root
+    is_elsewhere = backup_id not in store.known and re.fullmatch(BACKUP_ID, backup_id)
+    for key in names_in(top := os.path.dirname(store.folder)) if is_elsewhere else ():
+        if root := field(read_record(os.path.join(top, key, "entries", backup_id), ENTRY_FORMAT), "root", str):
+            follow_move(policy, root, here)
+            store.refresh()
+            if backup_id not in store.known:
+                advice = "Name that folder." if os.path.isdir(root) else "Move the project back there."
+                raise order.refusal("not_found", f"backup {backup_id} belongs to {root}. {advice}")
+    if backup_id not in store.known:
+        cause = f". {PRUNED}" if is_elsewhere and backup_id <= store.dropped_through() else ""
+        raise order.refusal("not_found", f"IO error: Backup {shorten(backup_id, 80)} not found{cause}")
     return store.entry(backup_id)
 
 
-def standing_entries(store: Store, order: UndoOrder, undone: set[str]) -> Iterator[HistoryEntry]:
-    """What a bare `undo` may take back, newest first. An entry that cannot be read is not passed over in silence."""
-    standing = [entry for entry in reversed(store.entries()) if entry.id not in undone]
-    undone_there = {key for entry in standing if under(entry.scope, order.path) for key in entry.undoes_part_of}
-    for entry in standing:
-        if order.author:
-            fits = entry.kind == "run" and entry.author == order.author
-        elif entry.is_step and entry.kind in ("edit", "command") and entry.id not in undone_there:
-            fits = not order.path or any(under(order.path, delta.path) for delta in store.deltas(entry))
-        else:
-            fits = entry.kind == "unreadable"
-        if fits:
-            yield entry
+def newest_steps(store: Store, order: UndoOrder) -> list[HistoryEntry]:
+    """What an undo with no id takes back, newest first: an edit or a command that stands, or an author's last turn.
+
+    An entry that cannot be read is not passed over in silence.
+    """
+    entries, passed = store.entries()[::-1], undone_ids(store)
+    passed.update(*[entry.undoes for entry in entries if entry.id not in passed and under(entry.scope, order.path)])
+    kinds = ("edit", "command", "unreadable", *["run"] * bool(order.author))
+    standing: list[HistoryEntry] = []
+    for entry in entries:
+        if entry.kind in kinds and order.author in ("", entry.author):
+            if entry.kind == "run" and standing:
+                break
+            if entry.id not in passed and (any(entry.summary) or entry.kind == "unreadable"):
+                standing += [entry] * touches(store, entry, order.path)
+            passed.update(entry.members)
+            # A turn that was killed has no entry of the kind "run". It is then all that follows the last one.
+            if standing and (not order.author or entry.kind == "run"):
+                break
+    return standing
 
 
-def default_entry(timeline: Timeline, order: UndoOrder, undone: set[str]) -> HistoryEntry:
-    """For `rollback`, the newest backup. For `undo`, the newest edit or command that still stands."""
-    store, workspace = timeline.store, timeline.workspace
-    if order.rollback:
-        entry = next(filter(counts_as_backup, reversed(store.entries())), None)
-    else:
-        entry = next(standing_entries(store, order, undone), None)
-    if not entry:
-        lack = f"there are no backups of {workspace.root}." if order.rollback else "there is nothing to undo."
-        raise order.refusal("not_found", lack if store.paths else no_history(workspace, lack))
-    if entry.commands and not order.force and entry.commands[0] in names_in(timeline.leases):
-        doubt = f"`{shorten(entry.label, 60)}` is still running, so it may be it or the user that changed"
-        advice = f"To take that back, give the id {entry.id}; history lists the others."
-        raise order.refusal("unclear", f"{doubt} {some_of(entry.names, entry.files)}. {advice}")
-    return entry
-
-
-def paths_of(store: Store, steps: Iterable[HistoryEntry]) -> set[str]:
-    return {delta.path for step in steps for delta in store.deltas(step)}
-
-
-def steps_since(store: Store, first: HistoryEntry) -> list[HistoryEntry]:
-    """An entry and every later one of ours. An undo and what it undid cancel out, unless another came between."""
-    start = min([first.id, *first.members])
-    later = {entry.id: entry for entry in store.entries() if entry.id >= start and entry.id != first.id}
-    steps = {key: entry for key, entry in later.items() if entry.kind == "unreadable" or entry.is_step}
-    steps = {key: entry for key, entry in steps.items() if entry.kind != "outside"}
-    if not first.members:
-        steps[first.id] = first
-    for key in sorted(steps, reverse=True):
-        if key in steps and steps[key].undoes and steps.keys() >= set(steps[key].undoes):
-            pair = {key, *steps[key].undoes}
-            oldest = min(pair)
-            between = [step for other, step in steps.items() if oldest < other < key and other not in pair]
-            if not between or paths_of(store, between).isdisjoint(paths_of(store, map(steps.__getitem__, pair))):
-                for cancelled in pair:
-                    del steps[cancelled]
-    return [steps[key] for key in sorted(steps)]
-
-
-def later_entries(store: Store, steps: Sequence[HistoryEntry], paths: Iterable[str]) -> str:
-    """Names the other entries that have touched these paths since the first step."""
-    own = {step.id for step in steps}
-    wanted = set(paths)
-    found = []
-    for entry in store.entries(steps[0].id):
-        with suppress(Error):
-            if entry.is_step and entry.id not in own and not wanted.isdisjoint(d.path for d in store.deltas(entry)):
-                found.append(f"{entry.id} ({shorten(' '.join(entry.label.split()), 60)})")
-    more = f" and {len(found) - NAMES_SHOWN} more" if len(found) > NAMES_SHOWN else ""
-    return ", ".join(found[::-1][:NAMES_SHOWN]) + more
-
-
-def check_reversal(reversal: Reversal, entry: HistoryEntry, steps: Sequence[HistoryEntry], is_undone: bool) -> None:
-    """Refuse an undo that would harm later work, or that can do nothing."""
-    order, store = reversal.order, reversal.timeline.store
-    if reversal.conflicts:
-        later = later_entries(store, steps, reversal.conflicts)
-        advice = f"Take the later changes back first{f' ({later})' * bool(later)}, or force it"
-        names = shorten(", ".join(reversal.conflicts), 2000)
-        reason = f"changed since {entry.id}: {names}. {advice}: what is there now is then backed up too."
-        raise order.refusal("drift", reason)
-    if reversal.deltas:
-        return
-    if GUARDED_FROM_UNDO in reversal.left and (order.rollback or order.backup_id or order.since):
-        raise order.refusal("start_path", " ".join(f"{warning}." for warning in reversal.warnings()))
-    if is_undone:
-        raise order.refusal("no_change", f"{entry.id} is already rolled back.")
-    has_loss = any(is_lost(store.contents, path, version) for path, version in reversal.lost.items())
-    if has_loss or reversal.barred:
-        told = " ".join(f"{warning}." for warning in reversal.warnings())
-        raise order.refusal("not_saved", f"nothing of {entry.id} can be taken back. {told} An earlier id still can.")
-    if not reversal.wanted:
-        raise order.refusal("no_change", f"{entry.id} changed nothing{f' in {order.path}' * bool(order.path)}.")
-    # A bare `undo` has to get past an entry that leaves it nothing to do.
-    if (order.rollback or order.backup_id or order.since) and not reversal.warnings():
-        later = later_entries(store, steps, reversal.wanted)
-        cause = f"A later change did that, and can itself be undone: {later}." if later else "Something else did that."
-        raise order.refusal("no_change", f"the files of {entry.id} are already as they were before it. {cause}")
-
-
-def steps_to_undo(store: Store, order: UndoOrder, entry: HistoryEntry, undone: set[str]) -> list[HistoryEntry]:
-    """Oldest first."""
-    missing = sum(key not in store.paths for key in entry.members)
-    if missing and not order.force:
-        lack = f"{missing} of the {len(entry.members)} entries of {entry.id} have been dropped from history"
-        raise order.refusal("not_saved", f"{lack}. Force takes the others back.")
+def steps_to_undo(store: Store, order: UndoOrder) -> tuple[HistoryEntry, list[HistoryEntry]]:
+    """The step that an order names, and all the entries that are to be taken back, oldest first."""
+    if (named := order.since if order.backup_id is None else order.backup_id) is not None:
+        steps = [find_entry(store, order, named)]
+    elif not (steps := newest_steps(store, order)):
+        hints = [*[PRUNED] * bool(store.dropped_through()), *left_unclear(store, "", ())]
+        lack = " ".join(["there is nothing to undo.", *hints])
+        raise order.refusal("not_found", lack if store.known else no_history(store.workspace, lack))
+    step, entries = steps[0], with_members(store, steps)
+    if any(key not in store.known for entry in entries for key in entry.members) and not order.force:
+        raise order.refusal("not_saved", f"a part of {step.id} is gone. {PRUNED} Force takes the rest back.")
     if order.since:
-        return steps_since(store, entry)
-    steps = steps_of(store, entry)
-    return [step for step in steps if step.id not in undone] or steps
+        later = (
+            entry for entry in store.entries(entries[0].id) if entry.kind in ("edit", "command", "undo", "unreadable")
+        )
+        return step, with_members(store, [*entries, *later])
+    undone = undone_ids(store)
+    return step, [entry for entry in entries if entry.id not in undone or step.id in undone]
 
 
-def undo_entry(store: Store, order: UndoOrder, entry: HistoryEntry, steps: Sequence[HistoryEntry]) -> HistoryEntry:
-    label = f"{order.verb.lower()} {'since' if order.since else 'of'} {entry.id}"
-    partly = []
-    if order.path:
-        label += f" in {order.path}"
-        partly = [step.id for step in steps if not all(under(order.path, d.path) for d in store.deltas(step))]
-    whole = [step.id for step in steps if step.id not in partly]
-    backup_id = backup_id_after(max(store.paths))
-    return HistoryEntry(backup_id, "undo", label, undoes=whole, undoes_part_of=partly, scope=order.path)
+def left_unclear(store: Store, after: str, taken: Iterable[str]) -> list[str]:
+    """Notes on the unclear entries after an id that still stand, and that are part of no step."""
+    entries = store.entries(after)
+    known = undone_ids(store).union(taken, *(entry.members for entry in entries))
+    return unclear_notes(entry for entry in entries if entry.id not in known)
+
+
+def check_branch(order: UndoOrder, root: str, entries: Sequence[HistoryEntry]) -> None:
+    """Refuse to change the files of another branch. If the steps moved HEAD themselves, only the newest can tell."""
+    entries = [entry for entry in entries if entry.branch and any(entry.summary)]
+    branch = current_branch(root)
+    has_moved = any(path.endswith("/HEAD") for entry in entries for path in entry.summary.git)
+    for entry in entries[-1:] if has_moved else entries:
+        if branch not in ("", entry.branch) and not order.force:
+            advice = "Switch back, or force it to change this branch's files."
+            raise order.refusal("drift", f"{entry.id} was made on {entry.branch}, but HEAD is on {branch}. {advice}")
+
+
+def check_plan(reversal: Reversal, step: HistoryEntry) -> None:
+    """Refuse an undo that would harm later work, or that can do nothing."""
+    order, store = reversal.order, reversal.store
+
+    def later_entries(paths: Iterable[str]) -> str:
+        keys = {key for path in paths for key, _ in reversal.later.get(path, ())} - reversal.parts.keys()
+        return some_of([f"{key} ({one_line(store.entry(key).label)})" for key in sorted(keys, reverse=True)])
+
+    if reversal.conflicts:
+        later, names = later_entries(reversal.conflicts), shorten(", ".join(reversal.conflicts), 2000)
+        advice = f"Take the later changes back first{f' ({later})' * bool(later)}, or force it"
+        raise order.refusal(
+            "drift", f"changed since {step.id}: {names}. {advice}: what is there now is then backed up too."
+        )
+    if any(not same_state(change.before, change.after) for change in reversal.changes.values()):
+        return
+    is_named, told = order.backup_id or order.since, " ".join(f"{warning}." for warning in reversal.warnings())
+    has_loss = any(state.kind != "rebuilt" for state in reversal.lost.values())
+    if step.id in undone_ids(store):
+        raise order.refusal("no_change", f"{step.id} is already rolled back.")
+    if has_loss or set(reversal.left.values()) - HARMLESS_REASONS or (is_named and told):
+        raise order.refusal("not_saved", f"nothing of {step.id} can be taken back. {told} An earlier id still can.")
+    if is_named and not reversal.chains:
+        raise order.refusal("no_change", f"{step.id} changed nothing{f' in {order.path}' * bool(order.path)}.")
+    if is_named:  # With no id, an undo has to get past a step that leaves it nothing to do.
+        cause = f" A later change did that, and can itself be undone: {later}." * bool(
+            later := later_entries(reversal.chains)
+        )
+        raise order.refusal("no_change", f"the files of {step.id} are already as they were before it.{cause}")
 
 
 def undo(timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Cancel) -> Undone:
@@ -9518,23 +9908,220 @@ def undo(timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Can
         raise Error("invalid_input", "Invalid input: give an id or since, not both.")
     with timeline.locked(cancel) as store:
         warnings = timeline.catch_up(cancel)
-        undone = undone_ids(store.entries())
-        named = order.since if order.backup_id is None else order.backup_id
-        entry = default_entry(timeline, order, undone) if named is None else find_entry(timeline, order, named)
-        steps = steps_to_undo(store, order, entry, undone)
-        if not store.paths.keys() >= set(entry.members):
-            warnings.append(PRUNED)
-        reversal = Reversal(timeline, workspace, order, cancel)
-        reversal.add(steps)
+        step, entries = steps_to_undo(store, order)
+        check_branch(order, workspace.root, entries)
+        reversal = Reversal(timeline, order, entries, not warnings, cancel)
         with holding_tree(workspace, cancel):
-            deltas = sorted(reversal.plan(), key=lambda delta: delta.path)
-            check_reversal(reversal, entry, steps, entry.id in undone)
-            record = undo_entry(store, order, entry, steps)
-            timeline.carry_out(workspace, record, deltas, reversal.to_save(), store.contents.get)
-    if old_head := next((step.old_head for step in steps if step.old_head), ""):
-        warnings.append(f"Git's HEAD was {old_head} before. Files are restored, but not git's refs, index or stash.")
-    folders = [delta.path + "/" for delta in deltas if not delta.operation]
-    return Undone(entry, record.id, changed_files(deltas), folders, [*warnings, *reversal.warnings()], deltas)
+            changes = reversal.plan()
+            check_plan(reversal, step)
+            undoes = {key: reversal.is_whole(key) for key in reversal.parts}
+            for group in entries:
+                undoes.setdefault(group.id, all(undoes.get(key, True) for key in group.members))
+            label = f"undo {'since' if order.since else 'of'} {step.id}{f' in {order.path}' * bool(order.path)}"
+            entry = timeline.commit(HistoryEntry("", "undo", label, undoes=undoes, scope=order.path), changes)
+        warnings += [*reversal.warnings(), *left_unclear(store, entries[0].id, ())]
+    return Undone(step, entry, changes, warnings)
+
+
+# === Migration ===
+# What the releases 0.1.0 and 0.2.0 stored, converted once. No other code knows their formats. Each file is converted
+# before the old one goes, so a migration that is killed is finished by the next. What cannot be read is moved as it is.
+#
+# 0.1.0 kept `backups/WORKSPACE/ID`: a record of format 1, then the old contents. Its marks were trees in a git
+# repository of its own. 0.2.0 kept `history/WORKSPACE/`, with entries of format 2. Both kept `pending/ID`.
+
+GitReader = Callable[..., bytes]  # Given a git folder and arguments, it gives git's output.
+
+
+def format_2_state(path: str, row: Any) -> FileState | None:
+    """A state of 0.2.0. The start of its digest told its kind: "!" for what was left out, "~" for what was not read."""
+    if not row:
+        return None
+    mode, size, digest, owner = row
+    kind: StateKind = "folder" if stat.S_ISDIR(mode) else "link" if stat.S_ISLNK(mode) else "file"
+    name, key = path.rpartition("/")[2], digest.lstrip("~!").replace(":", "-")
+    if digest == "~hidden" or (kind != "folder" and (digest == "~" or digest[:1] == "!")):
+        return FileState("hidden", mode, 0, "")
+    if digest != key:
+        is_rebuilt_folder = digest[0] == "!" and name != ".git"
+        kind, key = (
+            ("unsaved", key)
+            if kind != "folder"
+            else ("rebuilt" if is_rebuilt_folder else "unreadable", f"{key}-{name}")
+        )
+    return FileState(kind, mode, size, key, owner and tuple(owner))
+
+
+def format_1_entry(file: BinaryIO, record: Json, contents: Contents) -> tuple[HistoryEntry, list[Change]]:
+    """An entry of 0.1.0, whose contents are saved on the way. It had no kinds: only the label tells."""
+
+    def state(side: Json | None) -> FileState | None:
+        digest = side["print"].partition(":")[2] if side and not stat.S_ISDIR(side["mode"]) else ""
+        return format_2_state("", side and (side["mode"], side.get("size", 0), digest, None))
+
+    changes = [Change(row["path"], state(row["before"]), state(row["after"])) for row in record["entries"]]
+    with contents.adding():
+        for before in (change.before for change in changes if change.before and change.before.key):
+            if sha256(data := file.read(before.size)) == before.key:
+                contents.add(before.key, data)
+    label, undone = record["label"], re.findall(f"^rollback of ({BACKUP_ID})$", record["label"])
+    kind: EntryKind = "undo" if undone else "run" if label == "agent run" else "edit"
+    return HistoryEntry("", kind, label, undoes=dict.fromkeys(undone, True), summary=summary_of(changes, {})), changes
+
+
+def format_2_entry(file: BinaryIO, record: Json) -> tuple[HistoryEntry, list[Change]]:
+    rows = map(json.loads, file)
+    changes = [
+        Change(path, format_2_state(path, old), format_2_state(path, new), flag) for path, old, new, flag in rows
+    ]
+    if len(changes) != record["deltas"]:
+        raise ValueError
+    kind: Any = "unclear" if record["in_passing"] else "baseline" if record["kind"] == "upgrade" else record["kind"]
+    undoes = {**dict.fromkeys(record["undoes"], True), **dict.fromkeys(record["undoes_part_of"], False)}
+    head = record["old_head"]
+    notes = [f"Git's HEAD was {head} before. Version 0.2.0 saved the files, but not git's own state."] * bool(head)
+    fields = {key: record[key] for key in ("label", "author", "commands", "members", "scope")}
+    summary = Summary(record["names"], record["files"], {}, notes)
+    return HistoryEntry("", kind, **fields, undoes=undoes, summary=summary), changes
+
+
+def migrate_entry(path: str, folder: str, store: str) -> None:
+    """Convert one entry or pending change of either release, into a folder."""
+    name = os.path.basename(path)
+    try:
+        with open(path, "rb") as file:
+            record = parse_record(file.readline(), path, 2)
+            if record["format"] == 1:
+                (contents := Contents(private_folder(store))).refresh()
+                entry, changes = format_1_entry(file, record, contents)
+            else:
+                entry, changes = format_2_entry(file, record)
+        origin = {"root": record["root"], "inode": record.get("inode", 0)}
+    except (Error, KeyError, TypeError, ValueError):
+        os.replace(path, os.path.join(private_folder(folder), name))
+        return
+    write_entry(folder, entry._replace(id=name), changes, origin, private_folder(store))
+    os.unlink(path)
+
+
+def migrate_index(old: str, index: Index) -> None:
+    """Convert the index of 0.2.0, so that what has changed since its last scan still becomes an entry."""
+    with suppress(FileNotFoundError, TypeError, ValueError), open(old, "rb") as file:
+        for line in islice(file, 1, None):
+            index.newest, _, rows = json.loads(line)
+            for path, stamp, row in rows:
+                state = format_2_state(path, row)
+                index.put(path, stamp if state and stamp != 1 and not state.is_opaque else NO_STAMP, state)
+        index.save()
+
+
+def migrate_store(state_dir: str, key: str) -> None:
+    """Move all that either release kept for one workspace into its store."""
+    import shutil
+
+    old, backups, new = (os.path.join(state_dir, top, key) for top in ("history", "backups", "timelines"))
+    for part in "contents", "running":  # These have the format that they had.
+        for name in names_in(os.path.join(old, part)):
+            os.replace(os.path.join(old, part, name), os.path.join(private_folder(new, part), name))
+    for folder in backups, os.path.join(old, "entries"):
+        for name in entry_ids(folder):
+            migrate_entry(os.path.join(folder, name), os.path.join(new, "entries"), new)
+    if not os.path.exists(os.path.join(private_folder(new), "index")):
+        migrate_index(os.path.join(old, "index"), Index(os.path.join(new, "index")))
+    with suppress(FileNotFoundError):
+        os.replace(os.path.join(old, "pruned"), os.path.join(new, "pruned"))
+    for folder in old, backups:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def migrate(policy: Policy) -> None:
+    """Convert whatever an earlier release has left in the state folder."""
+    state_dir = policy.state_dir
+    history, backups, pending = folders = [os.path.join(state_dir, name) for name in ("history", "backups", "pending")]
+    if not any(map(os.path.isdir, folders)):
+        return
+    for key in sorted({*names_in(history), *names_in(backups)}):
+        # Either release may still be running. Both hold the second lock while they commit.
+        with named_lock(state_dir, f"history-{key}"), state_lock(state_dir):
+            migrate_store(state_dir, key)
+    with state_lock(state_dir):
+        for name in entry_ids(pending):
+            root = ""
+            with suppress(Error):
+                root = field(read_record(os.path.join(pending, name), 2), "root", str)
+            migrate_entry(os.path.join(pending, name), os.path.join(state_dir, "journal"), store_folder(policy, root))
+        for name in names_in(pending):  # A record that was never finished, so no file had changed.
+            os.unlink(os.path.join(pending, name))
+        for folder in folders:
+            with suppress(OSError):
+                os.rmdir(folder)
+
+
+def checkpoint_files(timeline: Timeline, git: GitReader, tree: str, time_ns: int) -> Iterator[tuple[str, Blob | None]]:
+    """Each path that differs from a mark of 0.1.0, as that mark's git tree has it."""
+    workspace, index = timeline.workspace, timeline.index
+    folder = os.path.join(workspace.policy.state_dir, "checkpoints", workspace.id)
+    rows = re.findall(rb"(\d+) \w+ (\w+)\t([^\0]+)", git(folder, "ls-tree", "-r", "-z", "--full-tree", tree))
+    saved = {os.fsdecode(name): (digits.decode(), blob_id.decode()) for digits, blob_id, name in rows}
+    for path, (digits, blob_id) in saved.items():
+        now, mode = None, int(digits, 8)
+        with suppress(Error, OSError):
+            now = file_only(workspace.read(path))
+        if now and git_mode(now) == digits:
+            if blob_matches(blob_id, now.data):
+                continue
+            mode = now.mode  # Git knows the executable bit; the other bits are taken as they are.
+        yield path, Blob(git(folder, "cat-file", "blob", blob_id), mode | 0o777 if stat.S_ISLNK(mode) else mode)
+    ignores, known = timeline.ignores(), {folder for path in saved for folder in (path, *parents(path))}
+    for path, state in list(index.below("")):
+        # That tree left out nested repositories, and files that were ignored at the time. Neither is new.
+        nested = any(index.state(f"{folder}/.git") for folder in (path, *parents(path))) or under(".git", path)
+        if not (path in known or nested or state.is_opaque or ignores.ignored(path, is_dir(state))):
+            if (info := workspace.stat(path)) and info.st_ctime_ns >= time_ns - FINE_TICK_NS:
+                yield path, None
+
+
+def migrate_checkpoint(timeline: Timeline, git: GitReader, checkpoint: Sequence[Any], author: Author) -> str:
+    """Turn a mark of 0.1.0 into a "baseline" entry of all that differs from it. The caller holds the store."""
+    store, (tree, time_ns, backup_id, *_) = timeline.store, checkpoint
+    author.warnings.extend(timeline.catch_up(Cancel(), begin=True))
+    steps = [entry for entry in store.entries(backup_id) if entry.is_transition]
+    changes = net_changes(store, parts_of(store, steps, []), [])
+    before = {change.path: change.before for change in changes if is_shown(change) and not change.ignored}
+    with store.contents.adding():
+        try:
+            for path, blob in checkpoint_files(timeline, git, tree, time_ns) if tree else ():
+                before[path] = blob and state_of(blob)
+                store.contents.add(sha256(blob.data), blob.data) if blob else None
+        except Error as error:
+            author.warnings.append(
+                f"A mark of version 0.1.0 can be read only in part, so changes may be missing: {error}"
+            )
+    changes = [Change(path, state, current_state(store.workspace, path)) for path, state in before.items()]
+    entry = HistoryEntry("", "baseline", "changes since a mark of version 0.1.0", author.id)
+    return timeline.record(entry, list(filter(is_shown, changes))).id
+
+
+def migrate_marks(timeline: Timeline, git: GitReader, warnings: list[str]) -> Json:
+    """The marks in a workspace's record, with those of 0.1.0 converted. The caller holds the store."""
+    workspace = timeline.workspace
+    record = workspace_record(workspace.policy, workspace.id) or {}
+    marks = field(record, "marks", dict)
+    for name in {"workspace_open", "last_shown"} & record.keys() - marks.keys():
+        marks[name] = [record[name][2]]  # Under read_only, its backups have to do.
+        if workspace.policy.permits("workspace_write"):
+            marks[name] = [migrate_checkpoint(timeline, git, record[name], Author("", warnings))] * 2
+            save_workspace(workspace, marks=marks)
+    return marks
+
+
+def migrate_session(timeline: Timeline, git: GitReader, workspace: Workspace, stored: Json, cancel: Cancel) -> str:
+    """The newest entry before a session's own. A session of 0.1.0 first gets an entry for its work so far."""
+    if "began" in stored or not stored.get("mark") or not workspace.policy.permits("workspace_write"):
+        return field(stored, "began", str) if "began" in stored else timeline.newest()
+    with timeline.locked(cancel) as store:
+        baseline = migrate_checkpoint(timeline, git, stored["mark"], workspace.author)
+        return max((key for key in store.known if key < baseline), default="")
 
 
 # === Shell scanning ===
@@ -11415,13 +12002,13 @@ class PathRules:
                     return f"{shorten(path)} is outside the workspace, where nothing can be undone."
         return ""
 
-    def never_removed(self, arg: Arg, paths: list[str]) -> str:
+    def never_removed(self, arg: Arg, paths: list[str], is_undoable: bool) -> str:
         root = self.ground.root
         if any(within(root, path) for path in paths):
             return "that is the workspace itself, or holds it. Name what is to go inside it."
         names = [path[len(root) :] for path in paths if within(path, root)] if paths else [arg.text]
-        if any(re.search(GIT_FOLDER, name.replace(os.sep, "/")) for name in names):
-            return "history does not save .git. Use a git command, or ask the user."
+        if not is_undoable and any(re.search(GIT_FOLDER, name.replace(os.sep, "/")) for name in names):
+            return "without history, what is in .git would be lost for good. Use a git command, or ask the user."
         return ""
 
 
@@ -11598,7 +12185,7 @@ class Permissions:
         recursive = any(arg.is_computed or re.match("-[a-zA-Z]*[rR]|--r", arg.text) for arg in start.args[1:])
         for arg in path_operands(start.args):
             paths = [self.paths.entry(path) for path in self.paths.named(arg, start.folder)]
-            if why := self.paths.never_removed(arg, paths):
+            if why := self.paths.never_removed(arg, paths, relies_on_history):
                 self.lack("denied", f"rm may not remove {shorten(arg.text, 80)!r}: {why}")
             elif relies_on_history:
                 inside = (path for path in paths if within(path, self.ground.root))
@@ -11606,16 +12193,7 @@ class Permissions:
 
     def check_losses(self) -> None:
         """History is asked once, for all that would be removed, since it has to look at the tree."""
-        try:
-            lost = self.ground.unsaved(self.removed)
-        except Error as error:
-            if error.code != "history_off":
-                raise
-            if not self.admits("rm"):
-                advice = f"{history_is_off(error.message)} {operator_advice('rm')}"
-                self.lack("denied", f"Command 'rm' is in denylist. {advice}", "rm")
-            return
-        if lost:
+        if lost := self.ground.unsaved(self.removed):
             names = ", ".join(lost[:3]) + (f" and {len(lost) - 3} more" if lost[3:] else "")
             advice = "so that could not be undone. Leave it out, or ask the user to remove it."
             self.lack("denied", f"rm may not remove {names}: history has not saved it, {advice}")
@@ -13463,6 +14041,7 @@ class Limits(NamedTuple):
     can_ask: bool = False  # Whether its caller could ask the user for other hosts.
     layered: bool = False  # Whether it sees /tmp and the caches copy-on-write, where that can be had.
     guarded: tuple[str, ...] = ()  # Files that start us: read-only, although they lie in writable folders.
+    unsaved: tuple[str, ...] = ()  # What history could not save: read-only too.
     guarded_by_link: bool = False  # Whether a link leads to one. No mount holds a link in its place.
 
     def guarding(self, folders: Collection[str]) -> Limits:
@@ -14058,7 +14637,7 @@ def fence_for(sandbox: Sandbox, limits: Limits, view: View) -> Fence:
     stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views there hide nothing.
     hidden = [*limits.hidden, *stores]
     protected = [path for root in roots for path in guarded_git_paths(root)]
-    protected += limits.guarded if roots else ()
+    protected += (*limits.guarded, *limits.unsaved) if roots else ()
     real = outermost(path for path in (*view.real, *roots) if within_any(path, layers) and os.path.exists(path))
     return Fence(
         level=sandbox.level,
@@ -14505,8 +15084,12 @@ class Hints:
             )
         elif guarded and self.shows(GIT_HOOK_SIGNS):
             yield "The sandbox keeps .git/hooks and .git/config read-only. Changing them takes --access full_access."
-        elif guarded and (files := self.named_start_paths()):
+        elif guarded and (files := self.named_paths(self.limits.guarded)):
             yield f"The sandbox keeps {', '.join(files)} read-only, since a client starts codex.py by it. Ask the user."
+        elif guarded and self.limits.unsaved and self.shows(GUARD_SIGNS):
+            names = some_of(self.named_paths(self.limits.unsaved) or self.limits.unsaved)
+            advice = "The user can open its folder with --writable DIR, or raise --history-size."
+            yield f"The sandbox keeps read-only what history could not save, and so not bring back: {names}. {advice}"
         elif self.shows_refused_path():
             places = f"{'the workspace and ' if self.limits.writable else ''}$TMPDIR ({self.processes.temporary()})"
             flag = "--writable DIR" if self.limits.writable else "--access workspace_write"
@@ -14527,9 +15110,10 @@ class Hints:
             return any(not re.search(KERNEL_PATH, line) for line in faults)
         return self.may_have_failed and self.shows(DENIED_SIGNS)
 
-    def named_start_paths(self) -> list[str]:
+    def named_paths(self, paths: Iterable[str]) -> list[str]:
+        """Those of some read-only paths that the output complains of."""
         faults = "\n".join(line for line in self.output.splitlines() if re.search(GUARD_SIGNS, line))
-        return [path for path in self.limits.guarded if os.path.basename(path) in faults]
+        return [path for path in paths if os.path.basename(path) in faults]
 
     def of_neighbours(self) -> Iterator[str]:
         abi = self.processes.sandbox().abi
@@ -14583,7 +15167,11 @@ def command_limits(workspace: Workspace, profile: Profile | None, level: Level) 
     if linked := git_folders(workspace.root):
         # Only a mount can guard the hooks and the config inside a writable folder. Else grant just enough to commit.
         own, common = linked
-        shared = [common] if level == "namespace" else [f"{common}/{name}" for name in ("objects", "refs", "logs")]
+        shared = (
+            [common]
+            if level == "namespace"
+            else [f"{common}/{name}" for name in ("objects", "refs", "logs", "reftable")]
+        )
         writable += [own, *(path for path in shared if os.path.isdir(path) and not os.path.islink(path))]
     if not policy.permits("workspace_write"):
         return Limits((), policy.hidden, policy.network)
@@ -14677,7 +15265,11 @@ class Site:
         return self.timeline.why_off() if self.workspace.policy.permits("workspace_write") else "access is read_only"
 
     def unsaved(self, paths: Sequence[str]) -> list[str]:
-        return self.timeline.unsaved([self.workspace.relative(path) for path in paths], self.cancel)
+        named = set(map(self.workspace.relative, paths))
+        with self.timeline.locked(self.cancel), scan_required(self.cancel):
+            self.timeline.scan(self.cancel, time.monotonic(), reveals=True)
+            lost = [*self.timeline.unsaved(), *self.workspace.hidden]
+        return [path for path in lost if not named.isdisjoint((path, *parents(path), ""))]
 
 
 class Order(NamedTuple):
@@ -14770,9 +15362,9 @@ def shell_argv(shell: str, script: str) -> list[str]:
 
 # === Commands ===
 # A caller's command under the policy. Whichever tool or verb it comes from, it is checked against the rules, counted
-# against one cap, started inside its limits between two looks at the tree, and ends in one record.
+# against one cap, started inside its limits between two scans of the tree, and ends in one record.
 
-LAST_LOOK_SECS = 5
+LAST_SCAN_SECS = 5
 UNREAD_EXIT_SECS = 300
 QUIET_SECS = 0.1
 # An unfinished line that ends as prompts do, and is not a test runner's or a download's progress.
@@ -14824,7 +15416,7 @@ class Exit(NamedTuple):
 
     status: int | None  # None while it runs. Negative for a signal.
     secs: float
-    changed: Changed
+    effects: Effects
     timed_out: bool = False
 
     @property
@@ -14837,19 +15429,21 @@ class Exit(NamedTuple):
 
 
 class Running:
-    """A command from its start until the look after it. It lets go of what it holds by itself, asked or not."""
+    """A command from its start until the scan after it. It lets go of what it holds by itself, asked or not."""
 
-    def __init__(self, command: Command, process: Process, watch: Watch, held: ExitStack) -> None:
+    def __init__(self, command: Command, process: Process, watch: Watch, held: ExitStack, closing: Cancel) -> None:
         self.command = command
         self.process = process
         self.watch = watch
         self.over = False
-        background(self.conclude, held)
+        background(self.conclude, held, closing)
 
-    def conclude(self, held: ExitStack) -> None:
+    def conclude(self, held: ExitStack, closing: Cancel) -> None:
         try:
             with held:
                 self.process.wait(None, Cancel())
+                is_own_end = not self.process.ended_by_us and (self.process.status or 0) >= 0
+                self.watch.scan(closing, False, "own" if is_own_end else "forced")
         finally:
             with self.process.changed:
                 self.over = True
@@ -14859,11 +15453,10 @@ class Running:
         """How it stands, with what it has changed since it was last asked."""
         process, status = self.process, self.process.status
         if status is None:
-            self.watch.look(cancel)
-            self.watch.attend(False)
+            self.watch.scan(cancel, attended=False)
         else:
             cancel.wait(process.changed, lambda: self.over, None)
-        return Exit(status, (process.finished or time.monotonic()) - process.began, self.watch.report(cancel))
+        return Exit(status, (process.finished or time.monotonic()) - process.began, self.watch.report())
 
     def finish(self, timeout_secs: float | None, cancel: Cancel, progress: Callable[[str], object] = len) -> Exit:
         """Wait for the exit, with a sign of life each second. It is ended at the limit, or on a cancel."""
@@ -14883,7 +15476,7 @@ class Running:
 
     def close(self) -> None:
         self.process.close()
-        Cancel().wait(self.process.changed, lambda: self.over, LAST_LOOK_SECS)
+        Cancel().wait(self.process.changed, lambda: self.over, LAST_SCAN_SECS)
 
 
 class Commands:
@@ -14916,20 +15509,37 @@ class Commands:
                 self.changed.notify_all()
 
     def start(
-        self, command: Command, sinks: Sequence[Sink], cancel: Cancel, stdin: Stdin = "null", lasting: bool = False
+        self,
+        command: Command,
+        sinks: Sequence[Sink],
+        cancel: Cancel,
+        stdin: Stdin = "null",
+        lasting: bool = False,
+        progress: Callable[[str], object] = len,
     ) -> Running:
+        """Start a command, with history watching its workspace and each other root that it may write."""
+        workspace, writable = command.workspace, command.limits.writable
+        can_protect = self.processes.sandbox().level == "namespace" and "/" not in writable
+        roots = (root for root in workspace.policy.roots if root in writable or "/" in writable)
         with ExitStack() as stack:
             stack.enter_context(self.slot(lasting, cancel))
-            stack.enter_context(occupying(command.workspace, "a command"))
-            watch = Watch(self.history.of(command.workspace), command.workspace, command.text, cancel)
-            stack.callback(watch.look, self.history.closing, last=True)
+            stack.enter_context(occupying(workspace, "a command"))
+            watches = []
+            for place in workspace, *(Workspace(root, workspace.policy) for root in roots if root != workspace.root):
+                watches.append(
+                    watch := Watch(self.history.of(place), place, command.text, cancel, progress, can_protect)
+                )
+                stack.callback(watch.scan, self.history.closing, False, "forced")  # Unless `Running` has ended it.
+            watches[0].others = watches[1:]
+            unsaved = tuple(path for watch in watches for path in watch.protected)
+            command = command._replace(limits=command.limits._replace(unsaved=unsaved))
             process = start_command(self.processes, command, sinks, stdin)
-            return Running(command, process, watch, stack.pop_all())
+            return Running(command, process, watches[0], stack.pop_all(), self.history.closing)
 
     def close(self) -> None:
-        """End what still runs, and give the last looks a moment. One that is cut off is made up for by the next."""
+        """End what still runs, and give the last scans a moment. One that is cut off is made up for by the next."""
         self.processes.close()
-        Cancel().wait(self.changed, lambda: not self.slots, LAST_LOOK_SECS)
+        Cancel().wait(self.changed, lambda: not self.slots, LAST_SCAN_SECS)
         self.history.close()
 
 
@@ -14975,11 +15585,13 @@ class Jobs:
         self.numbers = count(1)
         self.lock = threading.Lock()
 
-    def start(self, command: Command, size: tuple[int, int] | None, cancel: Cancel) -> Job:
+    def start(
+        self, command: Command, size: tuple[int, int] | None, cancel: Cancel, progress: Callable[[str], object]
+    ) -> Job:
         output = Transcript(self.commands.processes.output_folder, size[0] if size else 0)
         # Given no path and an open pipe, ripgrep would search the pipe.
         stdin: Stdin = size or ("null" if re.search(r"(?:^|[;&\n])\s*rg\s", command.text) else "pipe")
-        running = self.commands.start(command, [output.add], cancel, stdin, lasting=True)
+        running = self.commands.start(command, [output.add], cancel, stdin, lasting=True, progress=progress)
         with self.lock:
             finished = sorted((job.process.finished, job.number) for job in self.table.values() if job.process.finished)
             for age, (when, number) in enumerate(reversed(finished)):
@@ -15065,8 +15677,7 @@ class Git(NamedTuple):
 
 
 # === Marks ===
-# Places in a timeline that a view counts from. Version 0.1.0 kept each as a tree in a git repository of its own. Such a
-# mark is carried over when it is first used: what differs from it then becomes an entry that only it knows.
+# Places in a timeline that `show_changes` counts from. They are kept in the workspace's record.
 
 MarkName = Literal["workspace_open", "last_shown", "unfinished", "pages"]
 
@@ -15075,107 +15686,53 @@ class Mark(NamedTuple):
     """A place in a timeline."""
 
     after: str  # The newest entry that it already includes.
-    upgrade: str = ""  # The entry that leads from an old mark up to there.
+    baseline: str = ""  # For a mark that is older than the timeline, the entry that leads from it up to there.
     through: str = ""  # Where a diff that is read in pages ends.
 
 
-class OldMark(NamedTuple):
-    """A mark as version 0.1.0 stored it."""
+def git_reader(processes: Processes) -> GitReader:
+    def read(folder: str, *args: str) -> bytes:
+        variables = {"GIT_DIR": folder, "GIT_CONFIG_GLOBAL": os.devnull}
+        return Git(processes, processes.policy.state_dir, variables=variables).run(*args)
 
-    tree: str  # Empty if there was no git: then only the backups tell what changed.
-    time_ns: int
-    backup: str  # The newest backup that it already includes.
-    left_out: Sequence[str] = ()
+    return read
 
 
-def stored_marks(workspace: Workspace) -> dict[str, Mark | OldMark]:
-    record = workspace_record(workspace.policy, workspace.id) or {}
-    old: dict[str, OldMark] = {
-        name: OldMark(*record[name]) for name in ("workspace_open", "last_shown") if name in record
-    }
-    return {**old, **{name: Mark(*mark) for name, mark in field(record, "marks", dict).items() if mark}}
+def stored_marks(processes: Processes, timeline: Timeline, warnings: list[str]) -> dict[str, Mark]:
+    """A workspace's marks by name. The caller holds its store, as for `save_marks`."""
+    marks = migrate_marks(timeline, git_reader(processes), warnings)
+    return {name: Mark(*mark) for name, mark in marks.items() if mark}
 
 
 def save_marks(workspace: Workspace, marks: Mapping[MarkName, Mark | None]) -> None:
-    """The caller holds the history lock."""
     kept = field(workspace_record(workspace.policy, workspace.id), "marks", dict)
     save_workspace(workspace, marks={**kept, **marks})
 
 
-def mark_opening(timeline: Timeline, again: bool, cancel: Cancel) -> None:
+def mark_opening(processes: Processes, timeline: Timeline, again: bool, cancel: Cancel) -> None:
     """Mark, in the background, that a workspace is opened. Unless it is opened `again`, earlier marks stand."""
+    workspace = timeline.workspace
 
     def work() -> None:
-        timeline.catch_up(cancel, begin=True)
-        now, known = Mark(timeline.store.newest), stored_marks(timeline.workspace)
-        marks: dict[MarkName, Mark | None] = {"workspace_open": now} if "last_shown" in known else {}
-        save_marks(timeline.workspace, marks or {"workspace_open": now, "last_shown": now})
+        is_first = "last_shown" not in stored_marks(processes, timeline, [])
+        if is_first or again:
+            timeline.catch_up(cancel, begin=True)
+            now = Mark(timeline.store.newest)
+            save_marks(workspace, {"workspace_open": now, "last_shown": now} if is_first else {"workspace_open": now})
 
-    if again or not (timeline.ahead or "last_shown" in stored_marks(timeline.workspace)):
+    if again or not (timeline.ahead or "marks" in (workspace_record(workspace.policy, workspace.id) or {})):
         timeline.do_first(work, cancel)
 
 
-def steps_from(store: Store, mark: Mark, warnings: list[str]) -> list[HistoryEntry]:
-    if store.lacks_after(mark.after) or (mark.upgrade and mark.upgrade not in store.paths):
-        warnings.append(PRUNED)
-    entries = [entry for entry in store.entries(mark.after) if not mark.through or entry.id <= mark.through]
-    steps = [entry for entry in entries if entry.is_step or entry.kind == "unreadable"]
-    return [store.entry(mark.upgrade), *steps] if mark.upgrade in store.paths else steps
-
-
-def old_tree(processes: Processes, timeline: Timeline, mark: OldMark) -> Iterator[tuple[str, Blob | None]]:
-    """Each path that differs from an old mark's tree, as that has it."""
-    workspace, index = timeline.workspace, timeline.store.index
-    folder = os.path.join(workspace.policy.state_dir, "checkpoints", workspace.id)
-    git = Git(processes, workspace.root, variables={"GIT_DIR": folder, "GIT_CONFIG_GLOBAL": os.devnull})
-    rows = (row.partition(b"\t") for row in git.run("ls-tree", "-r", "-z", "--full-tree", mark.tree).split(b"\0")[:-1])
-    saved = {os.fsdecode(name): facts.decode().split() for facts, _, name in rows}
-    for path, (mode_digits, _, blob_id) in saved.items():
-        now, mode = None, int(mode_digits, 8)
-        with suppress(Error, OSError):
-            now = file_only(workspace.read(path))
-        if now and git_mode(now) == mode_digits:
-            if blob_matches(blob_id, now.data):
-                continue
-            mode = now.mode  # Git knows the executable bit; the other bits are taken as they are.
-        yield path, Blob(git.run("cat-file", "blob", blob_id), mode | 0o777 if stat.S_ISLNK(mode) else mode)
-    ignores, folders = timeline.ignores(), {folder for path in saved for folder in parents(path)}
-    for path, version in list(index.below("")):
-        if path in saved or path in folders or version.opaque or ignores.ignored(path, is_dir(version)):
-            continue
-        # That tree left out nested repositories, and files that were ignored at the time. Neither is new.
-        nested = any(index.version(f"{folder}/.git") for folder in (path, *parents(path)))
-        if not nested and (info := workspace.stat(path)) and info.st_ctime_ns >= mark.time_ns - FINE_TICK_NS:
-            yield path, None
-
-
-def upgrade_mark(processes: Processes, timeline: Timeline, old: OldMark, author: str, warnings: list[str]) -> Mark:
-    """The caller holds the history lock, and has just looked."""
-    store, workspace = timeline.store, timeline.workspace
-    if not workspace.policy.permits("workspace_write"):
-        return Mark(old.backup)
-    before: dict[str, Version | None] = {}
-    for delta in net_deltas(timeline, steps_from(store, Mark(old.backup), []), warnings):
-        if not delta.ignored:
-            before[delta.path] = delta.before
-    with store.contents.adding() as sync:
-        try:
-            for path, blob in old_tree(processes, timeline, old) if old.tree else ():
-                before[path] = version = version_of(blob)
-                if blob and version:
-                    store.contents.add(version.digest, blob.data)
-        except Error as error:
-            warnings.append(f"A mark of version 0.1.0 can be read only in part, so changes may be missing: {error}")
-        deltas = [Delta(path, version, survey(workspace, path, ())) for path, version in before.items()]
-        deltas = [delta for delta in deltas if not same_state(delta.before, delta.after)]
-        for delta in deltas:
-            for version in delta.versions:
-                if version.hashed and (data := timeline.content(delta.path, version)) is not None:
-                    store.contents.add(version.digest, data)
-        sync()
-        entry = HistoryEntry(backup_id_after(store.newest), "upgrade", "changes since a mark of version 0.1.0", author)
-        store.add(entry, deltas)
-    return Mark(entry.id, entry.id)
+def changes_since(store: Store, mark: Mark, warnings: list[str]) -> list[Change]:
+    """All that has changed since a mark, whoever changed it."""
+    if store.dropped_through() > mark.after or mark.baseline not in ("", *store.known):
+        warnings.append(f"{PRUNED} So some of the changes may be missing.")
+    entries = [
+        entry for entry in store.entries(mark.after) if entry.is_transition and entry.id <= (mark.through or "~")
+    ]
+    entries[:0] = [store.entry(mark.baseline)] if mark.baseline in store.known else []
+    return net_changes(store, {entry.id: store.changes(entry, warnings) for entry in entries}, warnings)
 
 
 # === Worktrees ===
@@ -15183,6 +15740,7 @@ def upgrade_mark(processes: Processes, timeline: Timeline, old: OldMark, author:
 
 WORKTREE_IDLE_SECS = 3 * 24 * 3600
 SUBMODULE_MODE = "160000"
+VENV_FILES = ("pyvenv.cfg", ".gitignore", "CACHEDIR.TAG", ".lock", "lib64")
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 
 
@@ -15298,11 +15856,22 @@ def refuse_unpushed_modules(git: Git) -> None:
                 raise Error("dirty", f"{place} has commits or stashes that no remote holds, so it stays.")
 
 
-def refuse_uncommitted(git: Git, keep_ignored: bool, place: str = "The worktree") -> None:
+def ignored_work(git: Git) -> Iterator[str]:
+    """Rows for the ignored files that no tool rebuilds."""
+    settings = git.processes.settings
+    tree = Workspace(git.folder, settings.policy)
+    rebuilt = lru_cache(None)(partial(is_rebuilt, tree, Ignores(tree, settings.home, settings.env)))
+    for path in git.line("ls-files", "-z", "--others", "--ignored", "--exclude-standard").split("\0")[:-1]:
+        folder, _, name = path.rpartition("/")
+        is_environments = name in VENV_FILES and tree.stat(f"{folder}/pyvenv.cfg".lstrip("/"))
+        if not (is_environments or any(map(rebuilt, reversed(list(parents(path)))))):
+            yield f"!! {quote_name(path)}"
+
+
+def refuse_uncommitted(git: Git, place: str = "The worktree") -> None:
     """`git status` would run a submodule's filters, so it is kept out of them, and each is asked by itself."""
-    ignored = ["--ignored"] if keep_ignored else []
-    rows = uncommitted(git, "--untracked-files=all", "--ignore-submodules=dirty", *ignored)
-    if changed := "\n".join([*rows, *unwatched_changes(git)]):
+    rows = uncommitted(git, "--untracked-files=all", "--ignore-submodules=dirty")
+    if changed := "\n".join([*rows, *unwatched_changes(git), *ignored_work(git)]):
         raise Error("dirty", f"{place} has uncommitted work, so it stays:\n{clip(changed, 2000)}")
     for mode, _, name in tracked_entries(git):
         if mode == SUBMODULE_MODE and names_in(folder := os.path.join(git.folder, name)):
@@ -15310,7 +15879,7 @@ def refuse_uncommitted(git: Git, keep_ignored: bool, place: str = "The worktree"
             if not own_git_folder(folder):
                 raise Error("dirty", f"{place} is not checked out but holds files, so it stays.")
             inner = Git(git.processes, folder).for_content()._replace(limits=git.limits)
-            refuse_uncommitted(inner, keep_ignored, place)
+            refuse_uncommitted(inner, place)
             # Its repository goes with the worktree, so only what is on a remote would survive.
             if inner.line("rev-list", "-1", "--all", "--not", "--remotes"):
                 raise Error("dirty", f"{place} has commits or stashes that no remote holds, so it stays.")
@@ -15324,8 +15893,8 @@ def refuse_occupied(leases: str) -> None:
             raise Error("busy", f"Processes are running in this worktree: {field(record, 'who', str)}. {advice}")
 
 
-def close_worktree(processes: Processes, workspace: Workspace, keep_ignored: bool = False) -> None:
-    """Remove a managed worktree, unless it is in use or work would be lost. Its history stays until it is old."""
+def close_worktree(processes: Processes, workspace: Workspace) -> None:
+    """Remove a managed worktree and its history, unless it is in use or work would be lost."""
     import shutil
 
     policy, record = workspace.policy, workspace_record(workspace.policy, workspace.id)
@@ -15336,24 +15905,24 @@ def close_worktree(processes: Processes, workspace: Workspace, keep_ignored: boo
     with state_lock(users), tree_lock(workspace):
         refuse_occupied(os.path.join(users, "leases"))
         git = Git(processes, workspace.root).for_content()
-        refuse_uncommitted(git, keep_ignored)
+        refuse_uncommitted(git)
         refuse_unpushed_modules(git)
         if git.line("rev-list", "-1", "HEAD", "--not", "--branches", "--tags", "--remotes", worktree["baseSha"]):
             raise Error("dirty", "The worktree has commits that no branch holds, so it stays. Run: git branch NAME")
         git._replace(folder=field(record, "source", str)).run("worktree", "remove", "--force", workspace.root)
         os.unlink(os.path.join(policy.state_dir, "workspaces", workspace.id))
-    for folder in users, os.path.join(policy.state_dir, "checkpoints", workspace.id):
+    for folder in users, store_folder(policy, workspace.root):
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def prune_worktrees(processes: Processes, policy: Policy) -> None:
-    """Nobody asked for this, so even ignored files keep a worktree. Using a workspace touches its record."""
+    """Close the managed worktrees that have lain idle. Using a workspace touches its record."""
     for name in names_in(policy.worktrees_dir):
         with suppress(Error, OSError):
             workspace = admit(policy, os.path.join(policy.worktrees_dir, name))
             used = os.path.getmtime(os.path.join(policy.state_dir, "workspaces", workspace.id))
             if time.time() - used > WORKTREE_IDLE_SECS:
-                close_worktree(processes, workspace, keep_ignored=True)
+                close_worktree(processes, workspace)
 
 
 # === Browsing ===
@@ -16623,31 +17192,31 @@ class Seen:
         """
         size, is_first = os.fstat(descriptor).st_size, self.get((client, path)) is None
         if size <= (MAX_MESSAGE_BYTES if is_first else room):
-            content = os.read(descriptor, size) if size <= MAX_SEEN_FILE_BYTES else file_digest(descriptor)
+            content = os.read(descriptor, size) if size <= MAX_SEEN_FILE_BYTES else digest_of(pieces(descriptor))
             os.lseek(descriptor, 0, os.SEEK_SET)
             if is_first or (isinstance(content, bytes) and content.count(b"\n") <= PAGE_LINES):
                 self.put((client, path), content)
 
     def note_changes(self, client: str, workspace: Workspace, plan: Plan) -> None:
         """A client knows its own edits, but learns from them nothing of what others had changed."""
-        for path, before, after in plan.changes:
+        for path, before, after, _ in plan.changes:
             key = client, workspace.absolute(path)
             if not after or is_dir(after):
                 self.forget(key)
             elif self.get(key) is None:
                 continue  # A program that only ever writes a file means to replace whatever is there.
-            elif not before or path in plan.replaced or not self.differs(key, before.data):
-                self.put(key, after.data)
+            elif not before or path in plan.replaced or not self.differs(key, plan.data.get(before.key, b"")):
+                self.put(key, plan.data[after.key])
 
     def note_undo(self, client: str, workspace: Workspace, undone: Undone) -> None:
         """An undo goes round the lines of others, which a client that was not up to date has still not seen."""
-        for path, before, after, _ in undone.deltas:
+        for path, before, after, _ in undone.changes:
             if (known := self.get(key := (client, workspace.absolute(path)))) is None:
                 continue
-            if not after or not after.hashed:
+            if not after or after.kind != "file":
                 self.forget(key)
-            elif not before or before.digest == (sha256(known) if isinstance(known, bytes) else known):
-                self.put(key, after.digest)
+            elif not before or before.key == (sha256(known) if isinstance(known, bytes) else known):
+                self.put(key, after.key)
                 with suppress(Error, OSError):  # With the content, a refusal can show the difference.
                     blob = workspace.read(path) if after.size <= MAX_SEEN_FILE_BYTES else None
                     if blob and not self.differs(key, blob.data):
@@ -16661,7 +17230,8 @@ class Seen:
             if now and new and new.data != now.data and self.differs(key, now.data):
                 known, told = self.get(key), "Read it again, and keep those changes."
                 if isinstance(known, bytes):
-                    diff = render_change(Change(path, now._replace(data=known), now))
+                    old, state = state_of(now._replace(data=known)), state_of(now)
+                    diff = render_change(Change(path, old, state), {old.key: known, state.key: now.data})
                     told = "Keep these changes:\n" + clip(
                         as_latin1(diff).rstrip("\n"), MAX_SHOWN_CHANGE_CHARS, "; use read"
                     )
@@ -17060,7 +17630,7 @@ class Toolbox:
 
     def workspace(self, path: str | None = None, workspace_id: str | None = None) -> Workspace:
         if self.pinned:
-            return recover(self.pinned)
+            return self.history.recovered(self.pinned)
         if workspace_id:
             path = field(workspace_record(self.policy, workspace_id), "root", str)
             if not path:
@@ -17070,7 +17640,7 @@ class Toolbox:
         workspace = admit(self.policy, path)
         if (sessions := getattr(ACTING, "workspace", None)) and sessions.root == workspace.root:
             workspace.author = sessions.author
-        return recover(workspace)
+        return self.history.recovered(workspace)
 
     def call(
         self,
@@ -20487,6 +21057,8 @@ class TurnWatch:
         with self.lock:
             self.lingering.set()
             if self.watch:
+                self.watch.was_typed_into = True
+                self.watch.scan(cancel, attended=True)
                 return
         watch = Watch(seat.timeline, seat.workspace, f"Codex: {seat.log.redact(prompt)}", cancel)
         with self.lock:
@@ -20497,7 +21069,7 @@ class TurnWatch:
             self.acted = True
             (self.open_items.discard if done else self.open_items.add)(item_id)
             if done and self.watch and self.watch.has_company():
-                self.watch.look(Cancel())  # Or a command that ends before this turn does would claim it.
+                self.watch.scan(Cancel(), attended=True)  # Or a command that ends before this turn does would claim it.
 
     def on_turn_ended(self, completed: bool) -> None:
         """A turn that is cut off may have started a command that Codex had not yet told of."""
@@ -20506,7 +21078,7 @@ class TurnWatch:
             if completed and not self.open_items:
                 self.end()
             elif self.watch:
-                self.watch.look(Cancel())
+                self.watch.scan(Cancel(), attended=False)
                 self.lingering = Cancel()
                 background(self.linger, self.lingering)
 
@@ -20522,13 +21094,13 @@ class TurnWatch:
     def outlast(self, end_commands: Callable[[], object]) -> None:
         """Codex may list a command late, or call it gone before it has died. So go on until the files rest."""
         self.lingering.set()
-        end_commands()
         deadline, watch = time.monotonic() + SETTLE_SECS, self.watch
+        end_commands()
         while watch and time.monotonic() < deadline:
-            watch.look(Cancel())
+            watch.scan(Cancel(), attended=True)
             seen = len(watch.entries)
             time.sleep(RESTLESS_SECS)
-            watch.look(Cancel())
+            watch.scan(Cancel(), attended=True)
             if len(watch.entries) == seen:
                 return
             end_commands()
@@ -20539,7 +21111,7 @@ class TurnWatch:
             self.lingering.set()
             self.open_items.clear()
             if self.watch:
-                self.watch.look(Cancel(), last=True, idle=not (self.acted or unheard))
+                self.watch.scan(Cancel(), False, "own" if self.acted or unheard else "idle")
             self.watch = None
 
 
@@ -20857,9 +21429,9 @@ def plan_diff(plan: Plan) -> Diff:
     sources, sections = set(moves.values()), []
     for change in plan.changes:
         if source := moves.get(change.path):
-            sections.append(render_change(change._replace(before=before[source]), source))
+            sections.append(render_change(change._replace(before=before[source]), plan.data, source))
         elif change.path not in sources:
-            sections.append(render_change(change))
+            sections.append(render_change(change, plan.data))
     return join_diffs(sections)
 
 
@@ -20896,9 +21468,8 @@ def private_tmp(processes: Processes, path: str, replaces: bool) -> PrivateTmp:
 def change_scratch(call: Call, place: Workspace, decide: Callable[[Planner], object]) -> Outcome:
     with state_lock(call.box.processes.scratch()):
         plan = preview(place, decide)
-        deltas, data = planned_deltas(plan)
-        writer = Writer(place, deltas, draft_paths(new_id("draft"), deltas))
-        writer.carry_out(lambda version: data[version.digest], restoring=False)
+        (contents := Contents(os.devnull)).memory.update(plan.data)
+        Writer(place, new_id("draft"), plan.changes, contents).carry_out(plan.changes)
     return Outcome(plan, None)
 
 
@@ -20918,7 +21489,7 @@ def reviewed_workspace(call: Call) -> Workspace:
     box, workspace = call.box, call.workspace()
     if "show_changes" in box.declared and workspace.root not in box.opened:
         with box.lock:
-            mark_opening(call.timeline(workspace), False, box.history.closing)
+            mark_opening(box.processes, call.timeline(workspace), False, box.history.closing)
             box.opened.add(workspace.root)
     return workspace
 
@@ -20934,16 +21505,16 @@ def write_tool(call: Call) -> Result:
     place, path = place_of(call, call.args["path"], "write")
     content, encoding = call.args["content"], call.args.get("encoding") or ""
     outcome, diff = change_files(call, "write", lambda planner: planner.write(path, content, encoding), place)
-    change, blob = next((c, c.after) for c in outcome.plan.changes if c.after and file_only(c.after))
-    summary = f"Successfully wrote {len(blob.data)} bytes to {os.path.join(place.root, change.path)}"
+    change, state = next((c, c.after) for c in outcome.plan.changes if c.after and file_only(c.after))
+    summary = f"Successfully wrote {state.size} bytes to {os.path.join(place.root, change.path)}"
     if change.before:
         summary += f"\nIt replaced the existing file {diff.counts}."
     return change_result(summary, outcome, diff)
 
 
-def where_changed(change: Change) -> str:
-    """The numbers that the changed lines have now."""
-    old, new = (blob.data if blob else b"" for blob in change[1:])
+def where_changed(plan: Plan) -> str:
+    """The numbers that the changed lines of a plan's one file have now."""
+    old, new = (plan.data[state.key] for state in plan.changes[0].states)
     places = []
     for rows in islice(changed_lines(old, new), MAX_CHANGES_NAMED + 1):
         if rows:
@@ -20963,7 +21534,7 @@ def edit_tool(call: Call) -> Result:
     encoding = call.args.get("encoding") or ""
     outcome, diff = change_files(call, "edit", lambda planner: planner.replace(path, edits, encoding), place)
     summary = f"Edited {path} {diff.counts}."
-    return change_result(f"{summary}\n{where_changed(outcome.plan.changes[0])}", outcome, diff)
+    return change_result(f"{summary}\n{where_changed(outcome.plan)}", outcome, diff)
 
 
 def apply_patch_tool(call: Call) -> Result:
@@ -21086,7 +21657,7 @@ def open_workspace_tool(call: Call) -> Result:
     notes += [*(worktree_gaps(box.processes, workspace) if worktree else ()), *instructions.problems]
     box.opened.add(workspace.root)
     if "show_changes" in box.declared:
-        mark_opening(call.timeline(workspace), True, box.history.closing)
+        mark_opening(box.processes, call.timeline(workspace), True, box.history.closing)
     instruction = WORKSPACE_INSTRUCTION
     if walk.partial or len(nested) > 200:
         instruction += " The list of nested instruction files is partial: glob for AGENTS.md where you work."
@@ -21129,7 +21700,7 @@ def narrowing_path(call: Call, workspace: Workspace) -> str:
 
 def mark_to_show(call: Call, timeline: Timeline, warnings: list[str]) -> Mark:
     """Later pages and single files belong to the diff that was cut, although the mark has moved past it."""
-    args, marks = call.args, stored_marks(timeline.workspace)
+    args, marks = call.args, stored_marks(call.box.processes, timeline, warnings)
     if args["since"] not in marks:
         raise Error("state_dir", f"No mark could be kept in {call.box.policy.state_dir}. Check --state-dir.")
     mark = marks[args["since"]]
@@ -21137,10 +21708,6 @@ def mark_to_show(call: Call, timeline: Timeline, warnings: list[str]) -> Mark:
         mark = marks.get("pages", mark)
     elif args["path"] and args["since"] == "last_shown":
         mark = marks.get("unfinished", mark)
-    if isinstance(mark, OldMark):
-        mark = upgrade_mark(call.box.processes, timeline, mark, "", warnings)
-        if mark.upgrade:
-            save_marks(timeline.workspace, {args["since"]: mark})
     return mark
 
 
@@ -21150,8 +21717,7 @@ def show_changes_tool(call: Call) -> Result:
     with timeline.locked(call.cancel) as store:
         warnings = timeline.catch_up(call.cancel, begin=True)
         mark = mark_to_show(call, timeline, warnings)
-        deltas = net_deltas(timeline, steps_from(store, mark, warnings), warnings)
-        found = review(timeline, [delta for delta in deltas if under(path, delta.path)])
+        found = review(store, [change for change in changes_since(store, mark, warnings) if under(path, change.path)])
         lines = list(review_lines(found._replace(warnings=[*warnings, *found.warnings])))
         if not found.files:
             start = "last shown changes" if args["since"] == "last_shown" else "workspace open"
@@ -21166,18 +21732,52 @@ def show_changes_tool(call: Call) -> Result:
     return Result("\n".join(page), diff=found.diff.with_text(as_latin1(found.diff)))
 
 
-def entry_review(timeline: Timeline, backup_id: str, path: str, cancel: Cancel) -> tuple[Json, Review]:
+def entry_facts(entry: HistoryEntry, undone: bool) -> Json:
+    """An entry as `history --json` gives it."""
+    names, files, git, notes = entry.summary
+    facts = {"id": entry.id, "time": millisecond_of(entry.id) // 1000, "kind": entry.kind, "label": entry.label}
+    facts.update(undone=undone, files=list(names), file_count=files)
+    return {**facts, **present(git=git_words(git) or None, notes=notes or None)}
+
+
+def entry_row(facts: Json) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(facts["time"]))
+    parts = some_of(facts["files"], facts["file_count"]), some_of(facts.get("git", ())), *facts.get("notes", ())
+    what = "; ".join(filter(None, parts)) or "no changes"
+    return f"{facts['id']}  {when}  {facts['kind']:7} {'(undone) ' * facts['undone']}{one_line(facts['label'])}: {what}"
+
+
+def list_entries(timeline: Timeline, path: str, cancel: Cancel) -> list[Json]:
+    """The entries that touch a path, newest first. A command that is one step is one row."""
     with timeline.locked(cancel) as store:
-        if backup_id not in store.paths:
+        timeline.catch_up(cancel)
+        rows, undone, owners = [], undone_ids(store), dict[str, Sequence[str]]()
+        for entry in reversed(store.entries()):
+            is_part = owners.get(entry.id) == entry.commands[:1]
+            owners.update(dict.fromkeys(entry.members if entry.kind == "command" else (), entry.commands))
+            is_idle = entry.kind == "baseline" or (entry.kind == "outside" and not any(entry.summary))
+            if not (is_part or is_idle) and touches(store, entry, path):
+                rows.append(entry_facts(entry, entry.id in undone))
+    return rows
+
+
+def entry_review(timeline: Timeline, backup_id: str, path: str, cancel: Cancel) -> tuple[Json, Review]:
+    """One entry's facts, and its diff at or below a path."""
+    with timeline.locked(cancel) as store:
+        if backup_id not in store.known:
             lack = f"There is no entry {shorten(backup_id, 80)} in the history of {timeline.workspace.root}."
-            raise Error("not_found", lack if store.paths else no_history(timeline.workspace, lack))
+            lack += f" {PRUNED}" * (backup_id <= store.dropped_through())
+            raise Error("not_found", lack if store.known else no_history(timeline.workspace, lack))
         entry = store.entry(backup_id)
-        steps = steps_of(store, entry)
-        warnings = [PRUNED] * (len(steps) < len(entry.members))
-        deltas = [delta for delta in net_deltas(timeline, steps, warnings) if under(path, delta.path)]
-        found = review(timeline, deltas)
-        warnings += [*loss_warnings(store.contents, deltas), *found.warnings]
-        return entry_facts(entry, entry.id in undone_ids(store.entries())), found._replace(warnings=warnings)
+        warnings = [PRUNED] * any(key not in store.known for key in entry.members)
+        changes = net_changes(store, parts_of(store, [entry], warnings), warnings)
+        found = review(store, changes := [change for change in changes if under(path, change.path)])
+        warnings += [
+            *git_line(entry.summary.git),
+            *loss_warnings(lost_states(store.contents, changes)),
+            *found.warnings,
+        ]
+        return entry_facts(entry, entry.id in undone_ids(store)), found._replace(warnings=warnings)
 
 
 def listing_lines(workspace: Workspace, rows: list[Json], path: str) -> list[str]:
@@ -21198,14 +21798,16 @@ def history_tool(call: Call) -> Result:
 
 
 def undone_lines(undone: Undone, since: bool) -> list[str]:
-    entry = undone.entry
-    lines = [f"Undid {entry.id} ({shorten(' '.join(entry.label.split()), 80)}){' and all of ours since' * since}."]
+    step, summary = undone.step, undone.entry.summary
+    verb = "Undid" if all(undone.entry.undoes.values()) or undone.entry.scope else "Undid a part of"
+    lines = [f"{verb} {step.id} ({one_line(step.label)}){' and all of ours since' * since}."]
     for verb, operations in ("Restored", ("add", "update")), ("Removed", ("delete",)):
         if names := [file.path for file in undone.files if file.operation in operations]:
             lines.append(f"{verb}: {some_of(names)}")
-    if not undone.files:
-        lines.append(f"Folders: {some_of(undone.folders)}" if undone.folders else "No file had to change.")
-    return [*lines, *undone.warnings, f"Backup: {undone.backup_id}"]
+    if summary.files and not undone.files:
+        lines.append(f"Folders: {some_of(summary.names, summary.files)}")
+    lines += git_line(summary.git) if any(summary) else ["No file had to change."]
+    return [*lines, *undone.warnings, f"Backup: {undone.entry.id}"]
 
 
 def undo_tool(call: Call) -> Result:
@@ -21241,9 +21843,9 @@ def job_result(call: Call, job: Job, note: str = "") -> Result:
         call.box.jobs.forget(job)
     sandbox = processes.sandbox().report(job.command.limits)
     notes = [*job.running.hints(processes, text).all(), sandbox_line(sandbox)]
-    text = "\n".join([*filter(None, [note, text.removesuffix("\n")]), *notes, closing, *end.changed.lines()])
+    text = "\n".join([*filter(None, [note, text.removesuffix("\n")]), *notes, closing, *end.effects.lines()])
     facts.update(outputTruncated=truncated, sandbox=sandbox)
-    return Result(text, structured={"result": text, **facts, **present(backupId=end.changed.backup_id)})
+    return Result(text, structured={"result": text, **facts, **present(backupId=end.effects.backup_id)})
 
 
 def resize(job: Job, args: Json) -> bool:
@@ -21271,7 +21873,7 @@ def exec_command_tool(call: Call) -> Result:
         raise Error("invalid_input", "apply_patch is a tool here, not a program. Call it with the patch as `patch`.")
     size = (args["columns"] or 80, args["rows"] or 24) if args["tty"] else None
     command = call.prepare(reviewed_workspace(call), shell_order(args["cmd"], args))
-    job = jobs.start(command, size, call.cancel)
+    job = jobs.start(command, size, call.cancel, call.progress)
     window_ms = 10_000 if args["yieldTimeMs"] is None else args["yieldTimeMs"]
     try:
         job.settle(window_ms / 1000, call.cancel, call.progress, eager=False)
@@ -21312,7 +21914,9 @@ def write_stdin_tool(call: Call) -> Result:
     if job.command.workspace.root != workspace.root:
         raise Error("not_found", f"Process session {job.number} does not belong to workspace {workspace.id}.")
     process, data = job.process, to_bytes(args["chars"] or "")
-    job.running.watch.attend(bool(data))
+    if data or args["closeStdin"]:
+        job.running.watch.was_typed_into = True
+        job.running.watch.scan(call.cancel, attended=True)
     acted = resize(job, args) or data or args["closeStdin"]
     note = type_into(process, data, bool(args["closeStdin"]), call.cancel)
     if args["kill"]:
@@ -21344,7 +21948,7 @@ def bash_tool(call: Call) -> Result:
     args, processes = call.args, call.box.processes
     output = Transcript(processes.output_folder)
     command = call.prepare(reviewed_workspace(call), shell_order(args["command"], args))
-    running = call.box.commands.start(command, [output.add], call.cancel)
+    running = call.box.commands.start(command, [output.add], call.cancel, progress=call.progress)
     end = running.finish(args["timeout"], call.cancel, call.progress)
     with running.process.changed:
         page = last_page(output.take())
@@ -21355,7 +21959,7 @@ def bash_tool(call: Call) -> Result:
         parts.append(
             f"Command exited after signal {end.signal}" if end.signal else f"Command exited with code {end.code}"
         )
-    return Result("\n".join([*parts, *end.changed.lines()]), is_error=end.status != 0 or end.timed_out)
+    return Result("\n".join([*parts, *end.effects.lines()]), is_error=end.status != 0 or end.timed_out)
 
 
 # === Workspace tools ===
@@ -21622,7 +22226,7 @@ def watched(tool: Tool, workspace: Workspace) -> Tool:
             return tool.run(call)
         finally:
             ACTING.workspace = None
-            watch.look(call.box.history.closing, last=True)
+            watch.scan(call.box.history.closing, False, "own")
 
     return tool if tool.effect in ("none", "reads") else tool._replace(run=run)
 
@@ -21649,20 +22253,6 @@ def session_tools(seat: Seat, tools: Sequence[Tool | str] | None) -> list[Tool]:
         description = "Ask the user, if you cannot go on without an answer."
         chosen.append(Tool("ask_user", description, (Param("question", required=True),), ask_user, "reads"))
     return list(filter(None, chosen))
-
-
-def session_beginning(box: Toolbox, workspace: Workspace, stored: Json, cancel: Cancel) -> str:
-    """The newest entry before a session's own. One that 0.1.0 stored first gets an entry for its work so far."""
-    timeline = box.history.of(workspace)
-    if "began" in stored:
-        return field(stored, "began", str)
-    if not stored.get("mark") or not workspace.policy.permits("workspace_write"):
-        return timeline.newest()
-    with timeline.locked(cancel) as store:
-        workspace.author.warnings.extend(timeline.catch_up(cancel, begin=True))
-        began = store.newest
-        upgrade_mark(box.processes, timeline, OldMark(*stored["mark"]), *workspace.author)
-    return began
 
 
 def agents_user(seat: Seat, is_named: bool) -> User:
@@ -21707,7 +22297,7 @@ def open_session(
     workspace = Workspace(root, policy, author=resume or new_id("session"))
     key = model_key(box.settings)[0]
     turns = Turns(EventLog(key if len(key) >= MIN_KEY_CHARS else ""))
-    began = session_beginning(box, workspace, stored, cancel)
+    began = migrate_session(box.history.of(workspace), git_reader(box.processes), workspace, stored, cancel)
     lifetime = Lifetime(turns, on_stop)
     seat = Seat(backend, workspace, box.history.of(workspace), began, interactive, turns, lifetime, user or box.user)
     sessions, owned = agents_of(box).sessions, seat.lifetime.owned
@@ -22037,7 +22627,7 @@ def exec_tool(call: Call) -> Result:
         workspace, Order([args["command"], *args["args"]], args["cwd"] or "", args["profile"], masix=True)
     )
     outputs = [Output(args["max_output_bytes"], 0, processes.output_folder) for _ in range(2)]
-    running = call.box.commands.start(command, [output.add for output in outputs], call.cancel)
+    running = call.box.commands.start(command, [output.add for output in outputs], call.cancel, progress=call.progress)
     end = running.finish(args["timeout_secs"], call.cancel, call.progress)
     taken = [output.take() for output in outputs]
     stdout, stderr = (f"{head}\n...[OUTPUT TRUNCATED]" if dropped else head for head, _, dropped in taken)
@@ -22059,7 +22649,7 @@ def exec_tool(call: Call) -> Result:
     hints = running.hints(processes, f"{stdout[-10_000:]}\n{stderr[-9000:]}").all()
     hints += [f"{name} was cut; {cut.whereabouts()}" for name, cut in zip(("stdout", "stderr"), outputs) if cut.dropped]
     facts.update(present(signal=end.signal, hints=hints or None))
-    facts.update(present(changes=end.changed.lines() or None, backup_id=end.changed.backup_id))
+    facts.update(present(changes=end.effects.lines() or None, backup_id=end.effects.backup_id))
     return json_result(facts, is_error=end.status != 0 and not end.timed_out)
 
 
@@ -22077,7 +22667,7 @@ def problems_of(error: Error | OSError) -> list[str]:
 
 def preview_tool(call: Call) -> Result:
     workspace = call.workspace()
-    plan = Plan([], {}, [])
+    plan = Plan([], {}, {}, [])
     errors = []
     try:
         plan = preview(workspace, lambda planner: plan_patch(planner, call.args["diff"]))
@@ -22096,7 +22686,7 @@ def preview_tool(call: Call) -> Result:
 
 def apply_tool(call: Call) -> Result:
     workspace = reviewed_workspace(call)
-    outcome = Outcome(Plan([], {}, []), None)
+    outcome = Outcome(Plan([], {}, {}, []), None)
     errors = []
     diff, backup = call.args["diff"], call.args["create_backup"]
     try:
@@ -22111,12 +22701,12 @@ def apply_tool(call: Call) -> Result:
 
 def rollback_report(undone: Undone) -> Json:
     files = [f"{file.path} (removed)" if file.operation == "delete" else file.path for file in undone.files]
-    report = {"backup_id": undone.entry.id, "restored_files": files, "success": True}
-    return {**report, "undo_backup_id": undone.backup_id, **present(warnings=undone.warnings or None)}
+    report = {"backup_id": undone.step.id, "restored_files": files, "success": True}
+    return {**report, "undo_backup_id": undone.entry.id, **present(warnings=undone.warnings or None)}
 
 
 def rollback_tool(call: Call) -> Result:
-    order = UndoOrder(call.args["backup_id"], force=bool(call.args["force"]), rollback=True)
+    order = UndoOrder(call.args["backup_id"], force=bool(call.args["force"]), verb="Rollback")
     return json_result(rollback_report(call.undo(call.workspace(), order)))
 
 
@@ -22201,7 +22791,7 @@ def make_toolbox(settings: Settings, default: Sequence[str] = ("masix", "workspa
         if word not in TOOL_SETS and word not in TOOLS:
             raise Error("config", f"--tools: '{word}' is no tool, and none of the sets {', '.join(TOOL_SETS)}.")
         names.update(TOOL_SETS.get(word, [word]))
-    processes, history = Processes(settings), History(settings)
+    processes, history = Processes(settings), History(settings, migrate)
     services = Services(processes, history, Commands(processes, history), Agents(settings, processes))
     return Toolbox(settings, (tool for tool in TOOLS.values() if tool.name in names), services)
 
@@ -23720,22 +24310,6 @@ def apply_verb(run: Invocation) -> int:
     return run.report(None, ["\n".join([*(file.row() for file in files), f"Backup: {backup_id}"])])
 
 
-def backups_verb(run: Invocation) -> int:
-    workspace = run.box.workspace()
-    backups = list_backups(run.box.history.of(workspace), Cancel())
-    times = (time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(backup["time"])) for backup in backups)
-    rows = [f"{b['id']}  {when}  {b['label']}: {shorten(' '.join(b['files']), 80)}" for b, when in zip(backups, times)]
-    return run.report(backups, rows or [no_history(workspace, "No backups of this folder.")])
-
-
-def rollback_verb(run: Invocation) -> int:
-    workspace, order = run.box.workspace(), UndoOrder(run.args.id, force=run.args.force, rollback=True)
-    undone = undo(run.box.history.of(workspace), workspace, order, Cancel())
-    report = rollback_report(undone)
-    closing = f"Rolled back {undone.entry.id}. To redo it, roll back {undone.backup_id}."
-    return run.report(report, [*(f"restored {name}" for name in report["restored_files"]), *undone.warnings, closing])
-
-
 def history_verb(run: Invocation) -> int:
     workspace = run.box.workspace()
     timeline, path = run.box.history.of(workspace), workspace.locate(run.args.path or "", follow=False)
@@ -23755,7 +24329,7 @@ def undo_verb(run: Invocation) -> int:
     args, workspace = run.args, run.box.workspace()
     order = UndoOrder(args.id, args.since, workspace.locate(args.path or "", follow=False), args.force, by_user=True)
     undone = undo(run.box.history.of(workspace), workspace, order, Cancel())
-    report = {"success": True, "undone": undone.entry.id, "backup_id": undone.backup_id}
+    report = {"success": True, "undone": undone.step.id, "backup_id": undone.entry.id}
     report.update(files=[file.facts() for file in undone.files], warnings=undone.warnings)
     return run.report(report, undone_lines(undone, bool(order.since)))
 
@@ -23783,15 +24357,15 @@ def exec_verb(run: Invocation) -> int:
             run.err.line(
                 f"Note: {SHARED_TMP} is private to this command, and its changes there are lost. {advice}.", "yellow"
             )
-        running = run.box.commands.start(command, [], Cancel(), "inherit")
+        running = run.box.commands.start(command, [], Cancel(), "inherit", progress=log if run.err.is_tty else len)
     except Error as error:
         run.err.line(f"Error: {error}", "red")
         return 126
     end = running.finish(run.args.timeout, Cancel())
     for line in running.hints(processes, "").of_hosts():
         run.err.line(line, "yellow")
-    for line in end.changed.lines():
-        run.err.line(line, "yellow" if line in end.changed.warnings else "dim")
+    for line in end.effects.lines():
+        run.err.line(line, "yellow" if line in end.effects.warnings else "dim")
     if end.timed_out:
         run.err.line(f"Error: timed out after {run.args.timeout:g} s.", "red")
         return 124
@@ -24051,13 +24625,13 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
         if cause := timeline.why_off():
             return False, f"what commands change cannot be undone: {cause}."
         with timeline.locked(Cancel()) as store:
-            budget, is_sound = store.budget(), store.index.load()
-        text = f"{budget.used / MIB:.1f} of {budget.limit / MIB:.1f} MiB used for {store.root}."
-        if budget.limit < policy.history_bytes:
+            (used, limit), is_sound = store.budget(), timeline.index.load()
+        text = f"{used / MIB:.1f} of {limit / MIB:.1f} MiB used for {store.workspace.root}."
+        if limit < policy.history_bytes:
             text += " That is a quarter of the disk's free space."
         if not is_sound:
             text += " Its index is damaged; the next command makes it anew."
-        return is_sound and budget.free >= FULL_DISK_BYTES, text
+        return is_sound and not is_disk_full(store.folder), text
 
     def sandbox() -> tuple[bool, str]:
         return describe_sandbox(sandbox_status(box))
@@ -24373,17 +24947,6 @@ VERBS = {
             **AS_JSON,
         },
     ),
-    "backups": Verb(backups_verb, "list this folder's edits, runs and rollbacks, newest first", {**FOLDER, **AS_JSON}),
-    "rollback": Verb(
-        rollback_verb,
-        "undo a change; the undoing has a backup too",
-        {
-            "id": {"nargs": "?", "help": "a backup id (default: the newest, so a second rollback redoes)"},
-            "--force": {"action": "store_true", "help": "even if the files changed since"},
-            **FOLDER,
-            **AS_JSON,
-        },
-    ),
     "exec": Verb(
         exec_verb,
         "run a command under the policy; exits as it did, 124 if it timed out, 126 if refused",
@@ -24437,6 +25000,8 @@ VERBS = {
     ),
     "manifest": Verb(manifest_verb, "print the MasiX plugin manifest"),
 }
+VERBS["backups"] = VERBS["history"]._replace(help="a second name of history")
+VERBS["rollback"] = VERBS["undo"]._replace(help="a second name of undo")
 
 
 def overview(program: str) -> str:

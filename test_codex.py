@@ -1465,12 +1465,13 @@ def transact(box, decide):
 
 
 def roll_back(box, backup_id=None):
-    order = codex.UndoOrder(backup_id, rollback=True)
-    return codex.undo(timeline_of(box), box.workspace(), order, codex.Cancel()).backup_id
+    """Undo an entry, by default the newest. Gives the id that redoes."""
+    order = codex.UndoOrder(backup_id or timeline_of(box).newest())
+    return codex.undo(timeline_of(box), box.workspace(), order, codex.Cancel()).entry.id
 
 
 def backups_of(box):
-    return codex.list_backups(timeline_of(box), codex.Cancel())
+    return codex.list_entries(timeline_of(box), "", codex.Cancel())
 
 
 def store_of(box):
@@ -3923,7 +3924,7 @@ def test_too_many_edits_are_refused_with_the_limit(box, ws):
     assert "(+200 -200)" in ok(box, "edit", path="f", edits=edits[:200])
 
 
-# === Transactions ===
+# === Commit ===
 
 
 BUSY_BEFORE = {"f": ABC, "run": "r\n", "d/e/old": "old\n", "file": "f\n", "folder/x": "x\n", "l": Link("f"), "m": "m\n"}
@@ -3974,7 +3975,7 @@ def disk_fault(step, error, lasting, only=None):
 
 
 def journals(box):
-    return codex.names_in(os.path.join(box.policy.state_dir, "pending"))
+    return codex.names_in(os.path.join(box.policy.state_dir, "journal"))
 
 
 @pytest.mark.parametrize(
@@ -4120,14 +4121,14 @@ def test_a_folder_that_is_renamed_after_a_kill_is_made_whole(editor, ws, monkeyp
 
 @pytest.mark.parametrize("data", [b"", b"\0\0\0", b"{}\n", b'{"format": 2}\n', b'{"format": 2, "root": "/gone"}\n'])
 def test_a_pending_journal_that_names_no_workspace_stops_none(editor, ws, data):
-    write_tree(editor.policy.state_dir, {"pending/backup_0000000000001_abcdef": data})
+    write_tree(editor.policy.state_dir, {"journal/backup_0000000000001_abcdef": data})
     check_applies(editor, ws, ABC, ABC_DIFF, AXC)
 
 
 def crash_at_the_end(box, patch=BUSY_PATCH):
     """Leave things as a kill does when every file is in place and the journal is still pending."""
     backup_id = backup_of(ok(box, "apply_patch", patch=patch))
-    journal = Path(box.policy.state_dir, "pending", backup_id)
+    journal = Path(box.policy.state_dir, "journal", backup_id)
     Path(store_of(box), "entries", backup_id).rename(journal)
     return journal
 
@@ -4155,7 +4156,7 @@ def test_the_backup_is_synced_before_the_tree_changes(editor, ws, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", watch)
     backup = Path(store_of(editor), "entries", backup_of(ok(editor, "apply_patch", patch=ABC_DIFF)))
-    folder = Path(editor.policy.state_dir, "pending")
+    folder = Path(editor.policy.state_dir, "journal")
     (pack,) = (store_of(editor) / "contents").iterdir()
     assert {(path.stat().st_ino, True) for path in (pack, pack.parent, backup, folder)} <= set(synced)
     assert ABC in pack.read_text() and not (backup.stat().st_mode | pack.stat().st_mode) & 0o077
