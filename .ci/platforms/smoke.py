@@ -73,7 +73,7 @@ def a_command_is_undone(project, server):
 
 def the_shell_is_real(project, server):
     before = project.tree()
-    server.shell('x=6; f() { echo "$1:$((x * 7))"; }; for n in a "b c"; do f "$n"; done > out', "Changed: out")
+    server.shell('x=6; f() { echo "$1:$((x * 7))"; }; for n in a "b c"; do f "$n"; done > out', "Added: out")
     assert project.read("out") == "a:42\nb c:42\n"
     if not WINDOWS:  # Wine cannot run the fork() of Git's and MSYS2's shell.
         server.shell('cat <<E | grep -c 42 && rm -r deep out\n$(cat out)\nE\necho x > "$TMPDIR/x"', "2\n")
@@ -82,13 +82,23 @@ def the_shell_is_real(project, server):
     server.text("undo")
     assert project.tree() == before
     server.expect("denylist", "bash", command="true && dd --version", error=True)
-    server.expect("rm may not", "bash", command="rm -rf .git", error=True)
+    server.expect("rm may not", "bash", command="rm -rf .", error=True)
 
 
 def git_moves_and_commits(project, server):
     project.run("git", "init", "-q")
     project.run("git", "add", "-A")
     server.shell("git mv check.py deep && git -c user.name=A -c user.email=a@example.invalid commit -m moved", "moved")
+
+
+def a_repository_is_undone(project, server):
+    before = project.tree()
+    server.shell("git branch idea", "new branch idea")
+    server.shell("rm -rf .git", "removed the repository")
+    server.text("undo")
+    server.shell("git fsck && git branch", "idea")
+    server.text("undo")
+    assert project.tree() == before
 
 
 def a_terminal_takes_keys(project, server):
@@ -119,7 +129,7 @@ def daemons_end_with_a_killed_server(project, server):
 def main():
     checks = [reading, edits_are_undone, a_command_is_undone, the_shell_is_real]
     checks += [] if WINDOWS else [a_terminal_takes_keys]
-    checks += [git_moves_and_commits] if shutil.which("git") and not sys.argv[1:] else []
+    checks += [git_moves_and_commits, a_repository_is_undone] if shutil.which("git") and not sys.argv[1:] else []
     checks += [daemons_end_with_their_command, daemons_end_with_a_killed_command, daemons_end_with_a_killed_server]
     project = Project(*sys.argv[1:])
     project.write(FILES)

@@ -56,7 +56,7 @@ def npm_is_found(project, server):
 def a_backslash_separates_folders(project, server):
     project.write({"sub/t.py": "print('right: \u2713 \u00e9')", "subt.py": "print('wrong')"})
     server.shell(r"python sub\t.py", "right: \u2713 \u00e9")
-    server.shell(r"echo hello > sub\out", "Changed: sub/out")
+    server.shell(r"echo hello > sub\out", "Added: sub/out")
 
 
 def the_shell_gets_its_script_unaltered(project, server):
