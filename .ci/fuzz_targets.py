@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 
 import codex
 
@@ -130,6 +130,29 @@ def ignore(data: bytes) -> None:
 def git_files(data: bytes) -> None:
     list(codex.config_entries(codex.to_text(data)))
     codex.parse_index(data, 20)
+    codex.parse_index(data, 32, staged=True)
+
+
+def reftable(data: bytes) -> None:
+    """Whatever is read from a table must also be read from the one that an undo would put after it."""
+    records = dict(codex.reftable_records(data))
+    refs = {name: value for name, value in records.items() if re.fullmatch("refs/[ -~]+", name) and len(value) == 40}
+    refs = {name: value for name, value in refs.items() if not value.startswith("ref: ")}
+    if refs and data.startswith(b"REFT\1"):
+        assert dict(codex.reftable_records(codex.next_reftable(data, refs)[1])) == refs
+
+
+def repository(data: bytes) -> None:
+    """A repository's folder, as a name and a content after each "==> ", read and told as new and as removed."""
+    parts = (part.partition(b"\n") for part in data.split(b"==> "))
+    blobs = {".git/" + codex.to_text(name): codex.Blob(content, FILE) for name, _, content in parts if name}
+    files = {path: codex.state_of(blob) for path, blob in blobs.items() if "\0" not in path}
+    saved = {state: blobs[path].data for path, state in files.items()}
+    facts = codex.git_facts(SimpleNamespace(contents=saved), ".git", files)
+    for values in ("", "{}"), ("{}", ""), ("{}", "1{}"):
+        changes = {path: [form.format(value) for form in values] for path, value in facts.items()}
+        codex.dumps(codex.git_words(changes)).encode()
+    codex.is_harmed(".git", [codex.Change(path, state, None, False) for path, state in files.items()])
 
 
 def outline(data: bytes) -> None:
@@ -144,6 +167,13 @@ def binary_patch(kind: str, payload: bytes) -> str:
     row = chr(ord("A") + len(packed) - 1) + base64.b85encode(packed, pad=True).decode()
     old, new = (hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest() for data in (b"", b"ab"))
     return f"diff --git a/empty b/empty\nindex {old}..{new}\nGIT binary patch\n{kind} {len(payload)}\n{row}\n\n"
+
+
+def reftable_of(refs: bytes, logs: bytes) -> bytes:
+    """A table with one block of each kind, which have no restart points."""
+    header = b"REFT\1" + bytes(19)
+    ref_block = b"r" + (len(header) + len(refs) + 6).to_bytes(3, "big") + refs + b"\0\0"
+    return header + ref_block + b"g" + (len(logs) + 6).to_bytes(3, "big") + zlib.compress(logs + b"\0\0", 0) + header
 
 
 def stream(*payloads: object) -> str:
@@ -220,6 +250,17 @@ STREAMS = [
 ]
 SKILLS = ["---\nname: 'a''b' # c\ndescription: >-\n  one\n\n  two\n\"k\": \"a\\n\\u00e9\"\r\nl: |\n  x\n---\nbody\n"]
 GIT_FILES = ['[a "b"]\nc = "d;" \\\n e # f\n', "DIRC\0\0\0\4\0\0\0\1" + "\0" * 63 + "a\0link\0\0\0\24" + "b" * 40]
+HASH = bytes(range(1, 21))
+REFTABLE = reftable_of(
+    b"\0\x23HEAD\0\x0crefs/heads/a\0\x61refs/heads/a\0%b\5\x32tags/v\0%b\x0a\x08w\0" % (HASH, HASH * 2),
+    b"\0\x80\x19refs/stash\0%b%b\1a\1b\1\0\0\3WIP\x12\x08\xfe" % (b"\xff" * 8, HASH * 2),
+)
+REPOSITORIES = [
+    f"==> HEAD\nref: refs/heads/a\n==> refs/heads/a\n{HASH.hex()}\n==> packed-refs\n# c\n{HASH.hex()} refs/tags/v\n^1\n"
+    f"==> logs/refs/stash\n0 {HASH.hex()} a <b> 1 +0000\tWIP\n==> config\nsha256\n==> index\n{GIT_FILES[1]}",
+    "==> modules/a/b/worktrees/c/HEAD\n1\n==> rebase-merge/done\nx\n==> objects/pack/a.pack\n==> index.lock\n",
+    b"==> HEAD\nref: refs/heads/.invalid\n==> reftable/tables.list\na.ref\nb.ref\n==> reftable/a.ref\n" + REFTABLE,
+]
 SOURCES = [
     "# a\n@b\nclass A:\n  def f(x):\n    ''' <<~E\nE\n  end\n```\n",
     "/* a */\n#if b\nclass A<T> { void f() { g(`${h}`, /}/); } }\n#else\nfunc (a A) f() {}\nfn g() {}\n#endif\n",
@@ -252,7 +293,7 @@ PROXY_REQUESTS = [
 
 
 TARGETS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
-    target.__name__: (target, [seed.encode() for seed in seeds])
+    target.__name__: (target, [seed.encode() if isinstance(seed, str) else seed for seed in seeds])
     for target, seeds in [
         (patch, PATCHES),
         (shell, SCRIPTS),
@@ -261,6 +302,8 @@ TARGETS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
         (front_matter, SKILLS),
         (ignore, RULES),
         (git_files, GIT_FILES),
+        (reftable, [REFTABLE]),
+        (repository, REPOSITORIES),
         (outline, SOURCES),
         (terminal, OUTPUTS),
         (proxy_request, PROXY_REQUESTS),
