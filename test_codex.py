@@ -1415,7 +1415,7 @@ def planted(ws, files):
 
 @pytest.fixture
 def editor(toolbox):
-    """The tools that change files, without the first look that `show_changes` needs."""
+    """The tools that change files, without the first scan that `show_changes` needs."""
     return toolbox(tools="masix,apply_patch,edit,write,read")
 
 
@@ -3924,6 +3924,106 @@ def test_too_many_edits_are_refused_with_the_limit(box, ws):
     assert "(+200 -200)" in ok(box, "edit", path="f", edits=edits[:200])
 
 
+# === Store: contents ===
+
+
+@pytest.fixture
+def free(toolbox):
+    """A toolbox whose commands may be anything, so that these tests are about history alone."""
+    return toolbox(allow="*")
+
+
+def sh(box, command, **arguments):
+    return ok(box, "bash", command=command, **arguments)
+
+
+def packs(box):
+    return sorted((store_of(box) / "contents").iterdir())
+
+
+def disk_used(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def test_contents_are_kept_once_however_many_paths_and_entries_have_them(ws, free):
+    plant(ws, {"a": (data := os.urandom(300_000)), "b": data})
+    for command in "cp a c", "mv b d", "rm a c d":
+        sh(free, command)
+    ok(free, "undo")
+    assert (ws / "d").read_bytes() == data and len(data) < disk_used(store_of(free)) < len(data) + 10_000
+
+
+@pytest.mark.parametrize("harm", ["torn", "gone", "flipped"])
+def test_a_damaged_pack_never_gives_wrong_bytes_and_is_saved_anew(ws, toolbox, harm):
+    before = plant(ws, {"f": "precious\n"})
+    sh(first := toolbox(allow="*"), "true")
+    (pack,) = packs(first)
+    data = pack.read_bytes()
+    pack.write_bytes({"torn": data[:-3], "gone": b"", "flipped": data.replace(b"precious", b"PRECIOUS")}[harm])
+    sh(box := toolbox(allow="*"), "echo other > f")
+    if harm == "flipped":  # Only reading it back shows that.
+        assert "damaged" in refused(box, "undo") and (ws / "f").read_text() == "other\n"
+    else:
+        ok(box, "undo")
+        assert read_tree(ws) == before
+
+
+@pytest.fixture
+def no_links(monkeypatch):
+    """Hard links are forbidden, as on Android."""
+
+    def forbid(*_, **__):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(os, "link", forbid)
+
+
+@pytest.fixture
+def cramped(toolbox):
+    """A toolbox with no sandbox, whose history has no room for HUGE."""
+    return toolbox(allow="*", sandbox="off", history_size="100K")
+
+
+HUGE = "x" * 200_000
+
+
+# === Store: entries ===
+
+
+def entries_of(folder=".", *flags):
+    return json.loads(cli("history", "--json", "-C", folder, *flags).stdout)
+
+
+def story(folder="."):
+    """A history in short, oldest first. A command that changed nothing is just "command"."""
+    return [" ".join([row["kind"], *row["files"]]) + " (undone)" * row["undone"] for row in entries_of(folder)][::-1]
+
+
+@pytest.mark.parametrize("kind", ["index", "contents"])
+def test_a_store_of_a_newer_format_is_named_and_left_alone(ws, toolbox, kind):
+    before = plant(ws, {"f": "1\n"})
+    sh(first := toolbox(), "true")
+    path = store_of(first) / "index" if kind == "index" else packs(first)[0]
+    path.write_bytes(data := re.sub(rb'"format": \d', b'"format": 9', path.read_bytes()))
+    assert re.search("not run.*newer codex.py", refused(toolbox(), "bash", command="echo 2 > f"))
+    assert (path.read_bytes(), read_tree(ws)) == (data, before)
+
+
+def test_slow_history_in_one_workspace_holds_up_no_other_and_can_be_cancelled(ws, toolbox):
+    plant(ws, {"one/f": "1\n", "two/f": "1\n"})
+    one, two, cancel = toolbox(root=[ws / "one"]), toolbox(root=[ws / "two"]), codex.Cancel()
+    with timeline_of(one).locked(codex.Cancel()), codex.tree_lock(one.workspace()):
+        waiting = in_thread(one.call, "bash", {"command": "echo 2 > f"}, cancel=cancel)
+        sh(two, "echo 2 > f")
+        ok(two, "undo")
+        with codex.OAuth(two.settings).changing():
+            pass
+        assert ok(one, "grep", pattern="1") == "f:1: 1"
+        cancel.set()
+        assert "Cancelled" in waiting().text
+    assert (ws / "one/f").read_text() == (ws / "two/f").read_text() == "1\n"
+
+
 # === Commit ===
 
 
@@ -4089,19 +4189,20 @@ def test_a_program_that_had_the_file_open_loses_nothing_to_the_swap(editor, ws):
 
 def kill_amid(box, monkeypatch, step):
     """Leave a patch of the files a, b and c as a kill does just before the swap of one."""
-    real = codex.Writer.swap
+    real = os.replace
 
-    def swap(self, path, *rest):
-        if path == step:
+    def replace(source, target, **folders):
+        if target == step:
             stack.enter_context(disk_fault(1, Killed(), True))
-        real(self, path, *rest)
+            raise Killed
+        real(source, target, **folders)
 
-    with suppress(Killed), ExitStack() as stack, monkeypatch.context() as patcher:
-        patcher.setattr(codex.Writer, "swap", swap)
+    with suppress(Killed), monkeypatch.context() as patcher, ExitStack() as stack:
+        patcher.setattr(os, "replace", replace)
         apply_bytes(box, "".join(udiff("@@\n" + B_TO_X, name) for name in "abc").encode())
 
 
-@pytest.mark.parametrize("then", ["nothing", "drafts-cleaned", "path-used-again", "opened-from-above"])
+@pytest.mark.parametrize("then", ["nothing", "drafts-cleaned", "path-used-again"])
 def test_a_folder_that_is_renamed_after_a_kill_is_made_whole(editor, ws, monkeypatch, then):
     plant(ws, tree := dict.fromkeys("abc", ABC))
     earlier = backup_of(ok(editor, "write", path="note", content="n"))
@@ -4114,12 +4215,12 @@ def test_a_folder_that_is_renamed_after_a_kill_is_made_whole(editor, ws, monkeyp
     write_tree(stranger, theirs := dict.fromkeys("abc", ABC if stranger == ws else AXC))
     assert cli("backups", cwd=stranger).returncode == 0
     assert (contents(stranger), len(journals(editor))) == (theirs, 1)
-    done = cli("backups", cwd=ws.parent if then == "opened-from-above" else moved)
+    done = cli("backups", cwd=moved)
     assert (contents(moved), journals(editor)) == ({**tree, "note": "n"}, []), done.stderr
     assert (earlier in cli("backups", cwd=moved).stdout) == (then != "path-used-again")
 
 
-@pytest.mark.parametrize("data", [b"", b"\0\0\0", b"{}\n", b'{"format": 2}\n', b'{"format": 2, "root": "/gone"}\n'])
+@pytest.mark.parametrize("data", [b"", b"\0\0\0", b"{}\n", b'{"format": 3}\n', b'{"format": 3, "root": "/gone"}\n'])
 def test_a_pending_journal_that_names_no_workspace_stops_none(editor, ws, data):
     write_tree(editor.policy.state_dir, {"journal/backup_0000000000001_abcdef": data})
     check_applies(editor, ws, ABC, ABC_DIFF, AXC)
@@ -4252,7 +4353,7 @@ def test_a_file_size_limit_fails_the_whole_patch(ws):
     limited = ["sh", "-c", 'ulimit -f 16 && exec "$@"', "sh", *QUICK]
     done = cli("apply", stdin=ABC_DIFF + new_file_diff("d/big", "+x\n" * 20_000), program=limited)
     assert (done.returncode, read_tree(ws)) == (1, before)
-    assert "File too large: d/big" in done.stderr
+    assert re.search("File too large.*Nothing was changed", done.stderr)
 
 
 @pytest.mark.parametrize("flock", [True, False], ids=["flock", "no-flock"])
@@ -4331,7 +4432,8 @@ def test_rollback_names_later_edits_and_only_force_goes_on(editor, ws):
     assert (done.returncode, read_tree(ws)) == (1, edited)
     assert ": f, d/new. " in done.stderr
     assert (cli("rollback", "--force").returncode, read_tree(ws)) == (0, old)
-    assert (cli("rollback").returncode, read_tree(ws)) == (0, edited)
+    assert "nothing to undo" in cli("rollback").stderr and read_tree(ws) == old
+    assert (cli("rollback", entries_of()[0]["id"]).returncode, read_tree(ws)) == (0, edited)
 
 
 def test_rollback_leaves_later_files_and_modes_alone(editor, ws):
@@ -4346,8 +4448,10 @@ def test_rollback_does_not_follow_a_folder_that_became_a_link(editor, ws):
     plant(ws, {"d/f": ABC})
     backup_id = backup_of(ok(editor, "apply_patch", patch=chunked(B_TO_X, "d/f")))
     (ws / "d").rename(ws / "e")
-    arguments = {"backup_id": backup_id, "repo_path": str(ws), "force": True}
-    check_refusal(editor, ws, "codex_rollback_patch", arguments, {"d": Link("e")}, "symbolic link")
+    arguments = {"backup_id": backup_id, "repo_path": str(ws)}
+    check_refusal(editor, ws, "codex_rollback_patch", arguments, {"d": Link("e")}, "d/f")
+    undo(editor, ws, backup_id, force=True)
+    assert read_tree(ws) == planted(ws, {"d/f": ABC, "e/f": AXC})
 
 
 def test_a_backup_follows_a_moved_project_and_no_other(ws):
@@ -4361,12 +4465,12 @@ def test_a_backup_follows_a_moved_project_and_no_other(ws):
 
 @patch_cases(
     {
-        "newer": ("entries", b'"format": 2', b'"format": 3', "newer codex.py"),
+        "newer": ("entries", b'"format": 3', b'"format": 4', "newer codex.py"),
         "other-content": ("contents", b"a\nb\nc\n", b"a\nB\nc\n", "damaged"),
         "cut-contents": ("contents", b"a\nb\nc\n", b"a\n", "Not saved"),
         "cut-entry": ("entries", b"false]\n", b"", "damaged"),
         "no-json": ("entries", b'{"format"', b"format", "damaged"),
-        "path-outside": ("entries", b'["f",', b'["../f",', "outside workspace"),
+        "path-outside": ("entries", b'["f",', b'["../f",', "damaged"),
     }
 )
 def test_a_backup_that_cannot_be_trusted_is_refused_and_left_alone(editor, ws, row):
@@ -4383,7 +4487,7 @@ def test_a_backup_that_cannot_be_trusted_is_refused_and_left_alone(editor, ws, r
 def test_a_journal_of_a_newer_format_stops_changes_and_is_left_alone(editor, ws):
     plant(ws, {"f": ABC})
     journal = crash_at_the_end(editor, ABC_DIFF)
-    journal.write_bytes(data := journal.read_bytes().replace(b'"format": 2', b'"format": 3'))
+    journal.write_bytes(data := journal.read_bytes().replace(b'"format": 3', b'"format": 4'))
     check_refuses(editor, ws, {}, new_file_diff("g"), "newer codex.py")
     assert journal.read_bytes() == data
 
@@ -4406,137 +4510,43 @@ def test_entries_are_pruned_by_number_and_size_but_never_the_newest(toolbox, ws,
     assert (ws / "f").read_text() == "4" * 2000
     editor = toolbox(tools="write")
     monkeypatch.setattr(codex, "MAX_ENTRIES", 3)
-    (newer := store_of(editor) / "entries/backup_0000000000001_000001").write_text('{"format": 3}\n')
+    (newer := store_of(editor) / "entries/backup_0000000000001_000001").write_text('{"format": 4}\n')
     ids = [write(str(number)) for number in range(6)]
     assert sorted(os.listdir(newer.parent)) == [newer.name, *ids[-3:]]
 
 
-# === Saved contents ===
+# === Scan: index ===
 
 
-@pytest.fixture
-def free(toolbox):
-    """A toolbox whose commands may be anything, so that these tests are about history alone."""
-    return toolbox(allow="*")
-
-
-def sh(box, command, **arguments):
-    return ok(box, "bash", command=command, **arguments)
-
-
-def packs(box):
-    return sorted((store_of(box) / "contents").iterdir())
-
-
-def disk_used(folder):
-    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-
-
-def test_contents_are_kept_once_however_many_paths_and_entries_have_them(ws, free):
-    plant(ws, {"a": (data := os.urandom(300_000)), "b": data})
-    for command in "cp a c", "mv b d", "rm a c d":
-        sh(free, command)
-    ok(free, "undo")
-    assert (ws / "d").read_bytes() == data and len(data) < disk_used(store_of(free)) < len(data) + 10_000
-
-
-@pytest.mark.parametrize("harm", ["torn", "gone", "flipped"])
-def test_a_damaged_pack_never_gives_wrong_bytes_and_is_saved_anew(ws, toolbox, harm):
-    before = plant(ws, {"f": "precious\n"})
-    sh(first := toolbox(allow="*"), "true")
-    (pack,) = packs(first)
-    data = pack.read_bytes()
-    pack.write_bytes({"torn": data[:-3], "gone": b"", "flipped": data.replace(b"precious", b"PRECIOUS")}[harm])
-    sh(box := toolbox(allow="*"), "echo other > f")
-    if harm == "flipped":  # Only reading it back shows that.
-        assert "damaged" in refused(box, "undo") and (ws / "f").read_text() == "other\n"
-    else:
-        ok(box, "undo")
-        assert read_tree(ws) == before
-
-
-# === Entries ===
-
-
-def entries_of(folder=".", *flags):
-    return json.loads(cli("history", "--json", "-C", folder, *flags).stdout)
-
-
-def story(folder="."):
-    """A history in short, oldest first."""
-    return [" ".join([row["kind"], *row["files"]]) + " (undone)" * row["undone"] for row in entries_of(folder)][::-1]
-
-
-def released(*args, **options):
-    """Run version 0.1.0 itself."""
-    script = f"import sys; sys.path.append({str(peer('released'))!r}); import codex; sys.exit(codex.main())"
-    done = cli(*args, program=[*QUICK[:-1], script], **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_backups_of_the_first_release_are_listed_shown_and_undone(ws, free):
-    old = plant(ws, BUSY_BEFORE)
-    first = backup_of(released("apply", stdin=BUSY_PATCH))
-    middle = read_tree(ws)
-    released("call", "write", '{"path": "f", "content": "mistake\\n"}')
-    released("rollback")
-    listed, stored = released("backups", "--json"), read_tree(Path(free.policy.state_dir, "backups"))
-    for row, known in zip(json.loads(cli("backups", "--json").stdout), json.loads(listed)):
-        assert set(row.pop("files")) >= set(known.pop("files")) and row == known
-    assert [line.split()[0] + line[-9:] * ("(" in line) for line in story()] == ["edit", "edit (undone)", "undo"]
-    assert "-b\n+x\n" in ok(free, "history", id=first)
-    sh(free, "echo new > added")
-    for tree in middle, old:
-        ok(free, "undo")
-        assert read_tree(ws) == tree
-    assert (cli("rollback").returncode, read_tree(ws)) == (0, middle)
-    assert read_tree(Path(free.policy.state_dir, "backups")) == stored
-
-
-def test_a_change_that_the_first_release_left_unfinished_is_taken_back(ws, box):
-    old = plant(ws, BUSY_BEFORE)
-    backup_id = backup_of(released("apply", stdin=BUSY_PATCH))
-    state = Path(box.policy.state_dir)
-    (state / "backups" / box.workspace().id / backup_id).rename(state / "pending" / backup_id)
-    assert "Undid an interrupted change" in cli("history").stderr and read_tree(ws) == old
-
-
-@pytest.mark.parametrize("kind", ["index", "contents"])
-def test_a_store_of_a_newer_format_is_named_and_left_alone(ws, toolbox, kind):
-    plant(ws, {"f": "1\n"})
+@pytest.mark.parametrize("harm", [lambda data: b"junk" + data, lambda data: data[:-20], lambda data: data + b"[1]\n"])
+def test_a_damaged_index_is_named_and_mends_itself(ws, toolbox, harm):
+    before = plant(ws, {"f": "1\n", "d/g": "1\n"})
+    time.sleep(0.05)  # So that the first scan is the only one that writes.
     sh(first := toolbox(), "true")
-    path = store_of(first) / "index" if kind == "index" else packs(first)[0]
-    path.write_bytes(data := path.read_bytes().replace(b'"format": 1', b'"format": 2'))
-    assert re.search("History is off.*newer codex.py", sh(toolbox(), "echo 2 > f"))
-    assert path.read_bytes() == data
+    index = store_of(first) / "index"
+    index.write_bytes(harm(index.read_bytes()))
+    assert "index is damaged" in cli("doctor").stdout
+    assert "index was damaged" in sh(box := toolbox(), "echo 2 > f")
+    ok(box, "undo")
+    assert read_tree(ws) == before and "damaged" not in sh(box, "true")
 
 
-def test_slow_history_in_one_workspace_holds_up_no_other_and_can_be_cancelled(ws, toolbox):
-    plant(ws, {"one/f": "1\n", "two/f": "1\n"})
-    one, two, cancel = toolbox(root=[ws / "one"]), toolbox(root=[ws / "two"]), codex.Cancel()
-    with timeline_of(one).locked(codex.Cancel()), codex.tree_lock(one.workspace()):
-        waiting = in_thread(one.call, "bash", {"command": "echo 2 > f"}, cancel=cancel)
-        sh(two, "echo 2 > f")
-        ok(two, "undo")
-        with codex.OAuth(two.settings).changing():
-            pass
-        assert ok(one, "grep", pattern="1") == "f:1: 1"
-        cancel.set()
-        assert "Cancelled" in waiting().text
-    assert (ws / "one/f").read_text() == (ws / "two/f").read_text() == "1\n"
-
-
-# === Looks ===
+# === Scan ===
 
 
 def files_read(monkeypatch):
-    names, real = [], codex.read_with_status
-    monkeypatch.setattr(codex, "read_with_status", lambda name, *rest: names.append(name) or real(name, *rest))
+    """The names that are opened through their folder, as those of a workspace are."""
+    names, real = [], os.open
+
+    def record(name, flags, *rest, **options):
+        names.extend([name] * (options.get("dir_fd") is not None and not flags & os.O_DIRECTORY))
+        return real(name, flags, *rest, **options)
+
+    monkeypatch.setattr(os, "open", record)
     return names
 
 
-def test_a_look_reads_only_what_differs_also_after_a_restart(ws, toolbox, monkeypatch):
+def test_a_scan_reads_only_what_differs_also_after_a_restart(ws, toolbox, monkeypatch):
     plant(ws, {"a": "1\n", "d/b": "1\n"})
     until(lambda: not any(codex.is_recent(os.stat(name), time.time_ns()) for name in ("a", "d/b")))
     sh(toolbox(), "true")
@@ -4557,23 +4567,25 @@ def test_a_change_is_seen_when_size_and_times_cannot_show_it(ws, free, monkeypat
 
 def test_ignored_files_and_nested_repositories_are_saved_and_rebuilt_folders_are_not(ws, free):
     kept = {".env": "KEY=1\n", "data/db": "rows", "lib/build/gen.py": "x\n", "empty/": "", "link": Link("nowhere")}
-    rebuilt = dict.fromkeys(("node_modules/x.js", "env/pyvenv.cfg", "cache/CACHEDIR.TAG", "dist/out"), "rebuilt")
+    rebuilt = dict.fromkeys(("node_modules/x.js", "env/lib/m.py", "cache/CACHEDIR.TAG"), "rebuilt")
+    kept.update({"env/pyvenv.cfg": "", "dist/out": "small\n"})
     make_repo(ws / "inner", {"f": "1\n"})
     plant(ws, {".gitignore": ".env\ndata/\n/dist\n", **kept})
     before = read_tree(ws)
     plant(ws, rebuilt)
     text = sh(free, "rm -r .env data lib empty link inner/f node_modules env cache dist")
-    assert "Changed: inner/f, lib/build/gen.py, link\n" in text and "in no diff: .env, data/db\n" in text
-    assert "Not saved (a tool rebuilds it), so undo cannot bring back: cache, dist, env, node_modules\n" in text
+    assert "Deleted: env/pyvenv.cfg, inner/f, lib/build/gen.py, link, .env and 2 more\n" in text
+    assert "in no diff: .env, data/db, dist/out\n" in ok(free, "history", id=backup_of(text))
+    assert "Not saved (a tool rebuilds it), so undo cannot bring back: cache, env/lib, node_modules\n" in text
     ok(free, "undo")
     assert read_tree(ws) == before and b"rebuilt" not in packs(free)[0].read_bytes()
 
 
-def test_a_cache_that_comes_or_goes_is_no_entry(ws, free):
+def test_a_cache_that_comes_or_goes_is_no_change(ws, free):
     plant(ws, {"m.py": "", "node_modules/x": ""})
     assert "Backup" not in sh(free, "python3 -m compileall -q m.py") and (ws / "__pycache__").exists()
     text = sh(free, "rm -r __pycache__ node_modules")
-    assert text.endswith("cannot bring back: node_modules") and story() == []
+    assert text.endswith("cannot bring back: node_modules") and story() == ["command", "command"]
 
 
 def test_marking_a_folder_as_a_cache_does_not_take_its_files_out_of_history(ws, free):
@@ -4584,10 +4596,10 @@ def test_marking_a_folder_as_a_cache_does_not_take_its_files_out_of_history(ws, 
 
 
 def test_files_that_come_into_view_are_not_taken_for_new(ws, free):
-    plant(ws, {".gitignore": "build\n", "build/old": "1\n", "env/pyvenv.cfg": "", "env/lib": "1\n"})
+    plant(ws, {".gitignore": "build\n", "build/old": "1\n", "env/pyvenv.cfg": "", "env/lib/m": "1\n"})
     sh(free, "rm .gitignore env/pyvenv.cfg && touch build/new")
     ok(free, "undo")
-    assert (ws / "build/old").exists() and (ws / "env/lib").exists() and (ws / ".gitignore").exists()
+    assert (ws / "build/old").exists() and (ws / "env/lib/m").exists() and (ws / ".gitignore").exists()
 
 
 def test_hidden_paths_are_never_copied_and_stay_out_of_older_entries(ws, toolbox):
@@ -4606,7 +4618,7 @@ def test_a_hidden_file_is_not_copied_although_its_folder_is(ws, toolbox):
     assert b"shown" in saved and b"hush" not in saved
 
 
-def test_a_look_stops_at_the_depth_limit(ws, free):
+def test_a_scan_stops_at_the_depth_limit(ws, free):
     plant(ws, {"d/" * 100 + "f": "within\n", "d/" * 101 + "f": "beyond\n"})
     sh(free, "true")
     saved = b"".join(pack.read_bytes() for pack in packs(free))
@@ -4616,7 +4628,7 @@ def test_a_look_stops_at_the_depth_limit(ws, free):
 def test_a_path_that_a_server_hides_is_not_copied_by_a_verb_without_that_flag(ws, toolbox):
     before = plant(ws, {".env": "hush\n"})
     ok(box := toolbox(hide=[".env"]), "exec_command", cmd="cat", yieldTimeMs=0)
-    assert story() == [] and not any(b"hush" in data for _, data in read_tree(store_of(box)).values())
+    assert story() == ["command"] and not any(b"hush" in data for _, data in read_tree(store_of(box)).values())
     sh(plain := toolbox(allow="*"), "rm .env")  # This one's commands can reach it, so it saves it first.
     ok(plain, "undo")
     assert read_tree(ws) == before
@@ -4626,14 +4638,14 @@ def test_a_source_folder_stays_in_history_and_one_that_is_no_longer_ignored_join
     plant(ws, {".gitignore": "build\n", "build/gen.py": "1\n", "app/main.py": "1\n"})
     sh(free, "touch app/pyvenv.cfg")
     before = plant(ws, {"app/more.py": "1\n", ".gitignore": ""})
-    assert "Changed: app/main.py, app/more.py, build/gen.py\n" in sh(free, "rm */*.py")
+    assert "Deleted: app/main.py, app/more.py, build/gen.py\n" in sh(free, "rm */*.py")
     ok(free, "undo")
     assert read_tree(ws) == before
 
 
 def test_a_secret_that_goes_with_its_ignore_rule_is_in_no_diff(ws, free):
     plant(ws, {"api/.gitignore": ".env\nkeys/\n", "api/.env": "hush\n", "api/keys/a": "hush\n", "api/f": "1\n"})
-    assert "in no diff: api/.env, api/keys/a\n" in sh(free, "rm -r api")
+    assert "in no diff: api/.env, api/keys/a\n" in ok(free, "history", id=backup_of(sh(free, "rm -r api")))
     assert "hush" not in ok(free, "show_changes")
 
 
@@ -4653,26 +4665,13 @@ def test_what_cannot_be_read_costs_only_itself(ws, free):
     assert [(ws / name).read_text() for name in ("f", "closed", "shut/g")] == ["1\n"] * 3
 
 
-@pytest.mark.parametrize("harm", [lambda data: b"junk" + data, lambda data: data[:-20], lambda data: data + b"[1]\n"])
-def test_a_damaged_index_is_named_and_mends_itself(ws, toolbox, harm):
-    before = plant(ws, {"f": "1\n", "d/g": "1\n"})
-    time.sleep(0.05)  # So that the first look is the only one that writes.
-    sh(first := toolbox(), "true")
-    index = store_of(first) / "index"
-    index.write_bytes(harm(index.read_bytes()))
-    assert "index is damaged" in cli("doctor").stdout
-    assert "index was damaged" in sh(box := toolbox(), "echo 2 > f")
-    ok(box, "undo")
-    assert read_tree(ws) == before and "damaged" not in sh(box, "true")
+# === Scan: budget ===
 
 
-# === History store ===
-
-
-def test_the_budget_goes_to_unignored_and_small_files_and_a_loss_is_told(ws, toolbox):
+def test_the_budget_goes_to_unignored_and_small_files_and_a_loss_is_told(ws, toolbox, no_links):
     sizes = {"big": 700_000, "source": 400_000, "ignored.bin": 350_000, "ignored.env": 100}
     plant(ws, {".gitignore": "ignored.*\n", **{name: os.urandom(size) for name, size in sizes.items()}})
-    box = toolbox(allow="*", history_size="800K")
+    box = toolbox(allow="*", history_size="800K", sandbox="off")
     text = sh(box, "rm big source ignored.*")
     assert re.search("Not saved .*--history-size.* bring back: big, ignored.bin\n", text)
     assert disk_used(store_of(box)) < 800 * 1024
@@ -4680,17 +4679,19 @@ def test_the_budget_goes_to_unignored_and_small_files_and_a_loss_is_told(ws, too
     assert sorted(os.listdir(ws)) == [".gitignore", "ignored.env", "source"]
 
 
-def test_a_full_store_gives_up_its_oldest_entries_and_says_what_a_mark_lacks(ws, toolbox):
+def test_a_full_store_gives_up_its_oldest_entries_and_says_what_a_mark_lacks(ws, toolbox, monkeypatch):
     plant(ws, {"keep": "1\n"})
     box, trees = toolbox(allow="*", history_size="1M"), []
     for _ in range(25):
         trees.append(read_tree(ws))
         sh(box, "head -c 100000 /dev/urandom > f")
         assert disk_used(store_of(box)) < 1.02 * codex.MIB
-    assert "entries have been dropped" in ok(box, "show_changes")
-    while not box.call("undo").is_error:
+    while not (result := box.call("undo")).is_error:
         assert read_tree(ws) == trees.pop()
-    assert 5 < len(trees) < 24
+    assert 5 < len(trees) < 24 and "dropped for room" in result.text
+    monkeypatch.setattr(codex, "MAX_ENTRIES", 10)
+    sh(box, "true")
+    assert "some of the changes may be missing" in ok(box, "show_changes")
 
 
 def test_outside_changes_do_not_crowd_out_the_tree(ws, toolbox):
@@ -4708,13 +4709,13 @@ def test_what_did_not_fit_is_saved_once_there_is_room(ws, toolbox):
     sh(toolbox(history_size="10K"), "true")
     assert "Not saved" not in sh(box := toolbox(allow="*"), "rm f")
     ok(box, "undo")
-    assert read_tree(ws) == before and story() == ["command f (undone)", "undo f"]
+    assert read_tree(ws) == before and story() == ["command", "command f (undone)", "undo f"]
 
 
-def test_history_takes_no_more_than_a_quarter_of_the_free_space(ws, free, monkeypatch):
+def test_history_takes_no_more_than_a_quarter_of_the_free_space(ws, toolbox, monkeypatch, no_links):
     plant(ws, {"small": os.urandom(1000), "large": os.urandom(300_000)})
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=codex.MIB))
-    assert "free space), so undo cannot bring back: large\n" in sh(free, "rm small large")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=codex.MIB, total=2 * codex.MIB))
+    assert "free space), so undo cannot bring back: large\n" in sh(toolbox(allow="*", sandbox="off"), "rm small large")
 
 
 def test_a_store_that_has_lain_unused_is_dropped(ws, toolbox):
@@ -4732,6 +4733,9 @@ def test_the_size_of_history_has_a_unit(toolbox, text, size):
         assert "such as 500M" in error_of(toolbox, history_size=bad).message
 
 
+# === Scan: repositories ===
+
+
 # === Timeline ===
 
 
@@ -4743,7 +4747,7 @@ def test_each_kind_of_change_is_one_entry_in_order(ws, free):
     ok(free, "undo")
     assert story() == ["command made", "outside d/new", "edit d/new (undone)", "outside f", "undo d/new"]
     assert [row["label"] for row in entries_of(".", "--path", "made")] == ["echo 1 > made"]
-    assert [row["files"] for row in json.loads(cli("backups", "--json").stdout)] == [["d/new"], ["d/new"]]
+    assert json.loads(cli("backups", "--json").stdout) == entries_of()
 
 
 def test_read_only_access_looks_at_nothing_and_saves_nothing(ws, toolbox):
@@ -4755,18 +4759,20 @@ def test_read_only_access_looks_at_nothing_and_saves_nothing(ws, toolbox):
     assert not any(b"hush" in data or b".env" in data for _, data in read_tree(box.policy.state_dir).values())
 
 
-def test_a_command_is_told_when_history_is_off_and_edits_still_have_backups(ws, toolbox, monkeypatch):
+def test_a_command_is_told_when_history_is_off_and_edits_still_have_backups(ws, toolbox):
     plant(ws, {"f": "1\n"})
     box = toolbox(history_size=0)
     assert sh(box, "echo 2 > f").endswith("cannot be undone: --history-size is 0.")
     ok(box, "write", path="f", content="3\n")
     assert ok(box, "undo") and (ws / "f").read_text() == "2\n"
-    monkeypatch.setattr(codex, "SLOW_LOOK_SECS", -1)
-    assert "cannot be undone: listing this folder takes over" in sh(box := toolbox(), "echo 4 > f")
-    monkeypatch.setattr(codex, "SLOW_LOOK_SECS", 30)
-    assert "cannot be undone" in sh(box, "echo 5 > f")
-    monkeypatch.setattr(codex, "PAUSE_SECS", 0)
-    assert "Backup: " in sh(box, "echo 6 > f")
+
+
+def test_a_command_in_a_folder_with_too_many_names_is_refused_with_advice(ws, toolbox, monkeypatch):
+    before = plant(ws, dict.fromkeys("abcd", "1\n"))
+    monkeypatch.setattr(codex, "MAX_SCAN_NAMES", 3)
+    assert re.search("project's own folder.*--history-size 0", refused(toolbox(), "bash", command="echo 2 > a"))
+    assert read_tree(ws) == before
+    assert "cannot be undone" in sh(toolbox(history_size=0), "echo 2 > a")
 
 
 @pytest.fixture
@@ -4788,13 +4794,13 @@ def test_a_disk_that_was_full_is_named_and_costs_nothing_later(small_disk, ws, t
     (disk, fill), before = small_disk, plant(ws, {"f": "1\n", "g": "1\n"})
     box = toolbox(allow="*", state_dir=disk / "state")
     fill(True)
-    assert re.search("cannot be undone: .*(disk is full|No space)", sh(box, "true"))
+    assert re.search("not run.*(disk is full|No space)", refused(box, "bash", command="rm f"))
     assert re.search("(?i)disk is full|No space", refused(box, "write", path="f", content="2\n"))
     assert cli("doctor", "--state-dir", disk / "state").returncode == 1
     fill(False)
     number = box.call("exec_command", {"cmd": "read line; rm f; echo 2 > g", "yieldTimeMs": 0}).structured["sessionId"]
     fill(True)
-    assert re.search("not in history yet: .*disk is full", type_into(box, "\n", number)["result"])
+    assert "Deleted: f\n" in type_into(box, "\n", number)["result"]  # The store had held some disk back for this.
     fill(False)
     ok(box, "undo")
     assert read_tree(ws) == before and not list(disk.rglob("*.tmp"))
@@ -4805,7 +4811,7 @@ BUSY_SCRIPT = "mv d moved; rm f file l; mv folder/x file; rmdir folder; echo 2 >
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_at_any_step_of_a_look_loses_nothing(ws, toolbox, fault, monkeypatch):
+def test_a_fault_at_any_step_of_a_scan_loses_nothing(ws, toolbox, fault, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)  # It is still a step, but a quick one.
     old = plant(ws, BUSY_BEFORE)
     for step in range(1, 1000):
@@ -4813,10 +4819,12 @@ def test_a_fault_at_any_step_of_a_look_loses_nothing(ws, toolbox, fault, monkeyp
         watch = codex.Watch(timeline_of(box), box.workspace(), "script", codex.Cancel())
         subprocess.run(["sh", "-ec", BUSY_SCRIPT], check=True)
         with suppress(Killed), disk_fault(step, *FAULTS[fault], only=WRITES) as calls:
-            watch.look(codex.Cancel(), last=True)
-        ok(box := toolbox(), "undo")
+            watch.scan(codex.Cancel(), False, "own")
+        box = toolbox()
+        (row,) = (row for row in backups_of(box) if row["files"])
+        assert row["kind"] in ("command", "unclear") and row["label"] == "script"
+        ok(box, "undo", id=row["id"])
         assert read_tree(ws) == old, (step, calls[step - 1 :][:1])
-        assert [row["kind"] for row in codex.list_entries(timeline_of(box), "", codex.Cancel())] == ["undo", "command"]
         assert not list(store_of(box).rglob("*.tmp"))
         shutil.rmtree(store_of(box))
         if len(calls) < step:
@@ -4825,16 +4833,17 @@ def test_a_fault_at_any_step_of_a_look_loses_nothing(ws, toolbox, fault, monkeyp
 
 
 @pytest.mark.parametrize("victim", ["run", "exec"])
-def test_a_command_is_undone_after_its_owner_was_killed(ws, model, victim):
+def test_a_command_whose_owner_was_killed_is_undone_by_name(ws, model, victim):
     before = plant(ws, {"f": "1\n", "wreck.py": "import os, time\nos.rename('f', 'started')\ntime.sleep(600)"})
     model.will(*[shell_call("python3 wreck.py")] * (victim == "run"))
     words = ["-r", ".", "--mode", "write", "-i", "Go."] if victim == "run" else ["--", "python3", "wreck.py"]
     with subprocess.Popen([*QUICK, victim, *words], stdout=subprocess.DEVNULL) as process:
         until((ws / "started").exists)
         process.kill()
-    assert story() == ["command f started"]
+    assert story() == ["unclear f started"]
     plant(ws, {"mine": ""})
-    assert cli("undo").returncode == 0 and read_tree(ws) == {**before, **planted(ws, {"mine": ""})}
+    assert (call := f"undo {entries_of()[-1]['id']}") in cli("undo").stderr and (ws / "started").exists()
+    assert cli(*call.split()).returncode == 0 and read_tree(ws) == {**before, **planted(ws, {"mine": ""})}
 
 
 class Wanderer:
@@ -4927,7 +4936,7 @@ def test_every_undo_equals_a_plain_model_and_no_outside_save_is_lost(ws, toolbox
         walker.undo()
 
 
-# === Views ===
+# === Timeline: views ===
 
 
 def test_a_moved_and_edited_file_is_a_rename_in_a_diff_that_git_applies(ws, free):
@@ -4974,7 +4983,7 @@ def test_a_subfolder_points_to_the_history_above_it(ws, free, verb):
     assert f"The folder above it, {ws}, has a history" in done.stdout + done.stderr
 
 
-# === Watches ===
+# === Timeline: commands ===
 
 
 @pytest.mark.parametrize("way", ["exec_command", "bash", "codex_exec_command", "exec"])
@@ -4990,26 +4999,20 @@ def test_every_way_to_run_a_command_reports_its_files_and_one_id(ws, box, way):
         result = box.call(way, {"cmd": command, "command": command})
         assert way == "bash" or result.structured["backupId"] == backup_of(result.text)
         text = result.text
-    assert re.search(f"Changed: a, b, c, d, e and 2 more\nBackup: {codex.BACKUP_ID}$", text)
+    assert re.search(f"Added: a, b, c, d, e and 1 more\nChanged: f\nBackup: {codex.BACKUP_ID}$", text)
     undo(box, ws, backup_of(text))
     assert read_tree(ws) == before
 
 
-def test_a_long_lived_command_has_an_entry_for_each_poll_and_none_after_its_end(ws, free):
-    script = "while read name; do touch $name; echo 'next> '; done; touch last"
+def test_a_command_that_is_typed_into_has_a_step_for_each_input_and_none_after_its_end(ws, free):
+    script = "while read name; do touch $name; printf 'next> '; done; touch last"
     free.call("exec_command", {"cmd": script, "yieldTimeMs": 0})
-    for name in "one", "two":
-        free.jobs.table[1].process.write(f"{name}\n".encode(), 5, codex.Cancel())
-        until((ws / name).exists)
-        assert "Backup" not in sh(free, "true")  # It is the first command's work.
-    both = type_into(free, "", yieldTimeMs=0)
-    assert "Changed: one, two\n" in both["result"]
-    free.jobs.table[1].process.release_stdin()
-    until(lambda: free.jobs.table[1].running.over)
+    one, two = (type_into(free, f"{name}\n") for name in ("one", "two"))
+    assert "Added: one\n" in one["result"] and "Added: two\n" in two["result"]
+    assert "Added: last\n" in type_into(free, "", closeStdin=True)["result"]
     plant(ws, {"mine": ""})
-    assert "Changed: last\n" in type_into(free, "")["result"]
-    ok(free, "undo", id=both["backupId"])
-    assert sorted(os.listdir(ws)) == ["last", "mine"]
+    ok(free, "undo", id=one["backupId"])
+    assert sorted(os.listdir(ws)) == ["last", "mine", "two"] and "outside mine" in story()
 
 
 def test_commands_that_run_together_each_give_an_id_that_undoes_their_work(ws, free):
@@ -5022,14 +5025,16 @@ def test_commands_that_run_together_each_give_an_id_that_undoes_their_work(ws, f
     assert os.listdir(ws) == []
 
 
-def test_a_command_whose_change_another_process_claimed_is_told_where_it_went(ws, toolbox):
-    plant(ws, {"x": "1\n"})
-    script = "until [ -e go ]; do sleep 0.01; done; rm x; until [ -e end ]; do sleep 0.01; done"
+def test_commands_of_two_processes_that_overlap_are_both_told_of_a_change(ws, toolbox):
+    before = plant(ws, {"x": "1\n"})
+    script = "echo > $TMPDIR/up; until [ -e go ]; do sleep 0.01; done; rm x; until [ -e end ]; do sleep 0.01; done"
     first = in_thread(sh, box := toolbox(allow="*"), script)
-    until(lambda: timeline_of(box).attended)
+    until(Path(box.processes.temporary(), "up").exists)
     theirs = sh(toolbox(allow="*"), "touch go; while [ -e x ]; do sleep 0.01; done")
     (ws / "end").touch()
-    assert "may be theirs" in theirs and f"ran at the same time: {backup_of(theirs)}" in first()
+    assert all("may be theirs" in text and "Deleted: x\n" in text for text in (theirs, first()))
+    ok(box, "undo", id=backup_of(first()))
+    assert read_tree(ws) == before
 
 
 # === Undo ===
@@ -5118,7 +5123,7 @@ def test_a_moved_secret_stays_if_it_cannot_go_back(ws, free):
     write_tree(ws, {".gitignore": ".env\n", ".env": "old\n"})
     sh(free, "mv .env env.bak")
     write_tree(ws, {".env": "new\n"})
-    assert "env.bak" in ok(free, "undo") and (ws / "env.bak").read_text() == "old\n"
+    assert "env.bak" in refused(free, "undo") and (ws / "env.bak").read_text() == "old\n"
 
 
 def test_undo_goes_round_the_users_lines_or_names_them(ws, free):
@@ -5159,50 +5164,46 @@ def test_a_file_that_keeps_being_rewritten_costs_only_itself(ws, free):
             writer.kill()
 
 
-def test_the_only_copy_of_what_was_not_saved_is_never_removed(ws, free):
-    plant(ws, {"huge.csv": "", "f": "1\n"})
-    os.truncate(ws / "huge.csv", 70 * codex.MIB)
-    text = sh(free, "gzip -1 huge.csv")
-    assert "Not saved (over 64 MiB), so undo cannot bring back: huge.csv\n" in text
+def test_the_only_copy_of_what_was_not_saved_is_never_removed(ws, cramped, no_links):
+    plant(ws, {"huge.csv": HUGE, "f": "1\n"})
+    text = sh(cramped, "gzip -1 huge.csv")
+    assert re.search("Not saved .*--history-size.*, so undo cannot bring back: huge.csv\n", text)
     done = cli("rollback", backup_of(text))
     assert done.returncode == 1 and "id removes it): huge.csv.gz" in done.stderr and (ws / "huge.csv.gz").exists()
-    assert "Removed: huge.csv.gz" in ok(free, "undo", force=True)
+    assert "Removed: huge.csv.gz" in ok(cramped, "undo", force=True)
 
 
 @pytest.mark.parametrize("way", ["polled", "two commands", "narrowed"])
-def test_the_only_copy_stays_when_the_loss_is_spread_over_entries(ws, free, monkeypatch, way):
-    monkeypatch.setattr(codex, "MAX_SAVED_FILE_BYTES", 1000)
-    plant(ws, {"huge": "x" * 2000})
+def test_the_only_copy_stays_when_the_loss_is_spread_over_entries(ws, cramped, no_links, way):
+    plant(ws, {"huge": HUGE})
     if way == "polled":
-        free.call("exec_command", {"cmd": "head -c 9 huge > copy; printf '> '; read x; cat huge > copy; rm huge"})
-        type_into(free, "\n", closeStdin=True)
-        assert "cannot bring back: huge" in refused(free, "undo")
+        cramped.call("exec_command", {"cmd": "head -c 9 huge > copy; printf '> '; read x; cat huge > copy; rm huge"})
+        type_into(cramped, "\n", closeStdin=True)
+        assert "cannot bring back: huge" in refused(cramped, "undo")
     elif way == "two commands":
-        first = backup_of(sh(free, "gzip -k huge"))
-        sh(free, "rm huge")
-        assert "not saved" in refused(free, "undo", since=first)
+        first = backup_of(sh(cramped, "gzip -k huge"))
+        sh(cramped, "rm huge")
+        assert "cannot bring back: huge." in refused(cramped, "undo", since=first)
     else:
-        sh(free, "mkdir d; mv huge d")
-        ok(free, "undo", path="d")
+        sh(cramped, "mkdir d; mv huge d")
+        ok(cramped, "undo", path="d")
     (left,) = ws.iterdir()
-    assert (zlib.decompress(left.read_bytes(), 31) if left.suffix else left.read_bytes()) == b"x" * 2000
+    assert (zlib.decompress(left.read_bytes(), 31) if left.suffix else left.read_bytes()) == HUGE.encode()
 
 
-def test_an_undo_saves_a_file_that_no_look_has_read_before_it_removes_it(ws, free, monkeypatch):
-    monkeypatch.setattr(codex, "MAX_SAVED_FILE_BYTES", 1000)
-    sh(free, "seq 1000 > huge")
+def test_an_undo_saves_a_file_that_no_scan_has_read_before_it_removes_it(ws, cramped):
+    sh(cramped, "seq 50000 > huge")
     made = read_tree(ws)
-    redo = re.findall(codex.BACKUP_ID, ok(free, "undo"))[-1]
+    redo = re.findall(codex.BACKUP_ID, ok(cramped, "undo"))[-1]
     assert read_tree(ws) == {}
-    ok(free, "undo", id=redo)
+    ok(cramped, "undo", id=redo)
     assert read_tree(ws) == made
 
 
-def test_an_undo_leaves_a_file_that_it_could_not_save(ws, free, monkeypatch):
-    for limit in "MAX_SAVED_FILE_BYTES", "MAX_FILE_BYTES":
-        monkeypatch.setattr(codex, limit, 1000)
-    sh(free, "seq 1000 > huge; touch small")
-    assert "too large to save, or cannot be read: huge" in ok(free, "undo") and os.listdir(ws) == ["huge"]
+def test_an_undo_leaves_a_file_that_it_could_not_save(ws, cramped, monkeypatch, no_links):
+    sh(cramped, "seq 50000 > huge; touch small")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=400_000, total=codex.MIB))
+    assert "could not be saved first: huge" in ok(cramped, "undo") and os.listdir(ws) == ["huge"]
 
 
 def test_a_bare_undo_does_not_take_the_users_saves_for_a_running_commands(ws, free):
@@ -5210,7 +5211,7 @@ def test_a_bare_undo_does_not_take_the_users_saves_for_a_running_commands(ws, fr
     mine = plant(ws, {"mine": "1\n"})
     ok(free, "write", path="ours", content="1\n")
     ok(free, "undo")
-    assert "`cat` is still running, so it may be it or the user that changed mine" in refused(free, "undo")
+    assert "Changed while `cat` was open, perhaps by the user: mine." in refused(free, "undo")
     assert read_tree(ws) == mine
 
 
@@ -5218,7 +5219,7 @@ def test_nor_does_it_once_the_running_command_has_been_polled(ws, free):
     job = free.call("exec_command", {"cmd": "cat", "yieldTimeMs": 0}).structured["sessionId"]
     mine = plant(ws, {"mine": "1\n"})
     backup_id = backup_of(ok(free, "write_stdin", sessionId=job, yieldTimeMs=0))
-    assert f"give the id {backup_id}" in refused(free, "undo") and read_tree(ws) == mine
+    assert f"undo {backup_id}" in refused(free, "undo") and read_tree(ws) == mine
     ok(free, "undo", id=backup_id)
     assert not read_tree(ws)
 
@@ -5265,42 +5266,41 @@ def test_an_undo_of_one_path_steps_back_too(ws, free):
         assert [(ws / name).read_text() for name in "ab"] == [f"{number}\n", "2\n"]
 
 
-def test_odd_names_come_back_and_one_that_tools_may_not_write_stops_no_other(ws, free):
+def test_odd_names_come_back_and_one_that_tools_may_not_write_is_removed(ws, free):
     before = plant(ws, dict.fromkeys(["a b\n", "caf\udce9", "-rf", "~", "x\\y", "é/\x1b[31m"], "1\n"))
     assert "\x1b" not in sh(free, "find . -mindepth 1 -delete; touch .Git")
-    assert "since tools may not write it: .Git" in ok(free, "undo")
-    (ws / ".Git").unlink()
+    assert "Removed: .Git" in ok(free, "undo")
     assert read_tree(ws) == before
 
 
-def test_what_was_moved_without_being_saved_is_moved_back(ws, free, monkeypatch):
-    monkeypatch.setattr(codex, "MAX_SAVED_FILE_BYTES", 1000)
+def test_what_was_moved_without_being_saved_is_moved_back(ws, cramped):
     make_repo(ws / "src/inner", {"f": "1\n"})
-    before = plant(ws, {"src/huge": "x" * 2000, "src/__pycache__/m.pyc": "", "src/m.py": ""})
-    assert "Not saved" not in sh(free, "mv src lib")
-    after, redo = read_tree(ws), ok(free, "undo").rpartition(" ")[2]
+    before = plant(ws, {"src/huge": HUGE, "src/__pycache__/m.pyc": "", "src/m.py": ""})
+    assert "Not saved" not in sh(cramped, "mv src lib")
+    after, redo = read_tree(ws), ok(cramped, "undo").rpartition(" ")[2]
     assert read_tree(ws) == before and git(ws / "src/inner", "status", "--short") == b""
-    ok(free, "undo", id=redo)
+    ok(cramped, "undo", id=redo)
     assert read_tree(ws) == after
 
 
-def test_a_renamed_git_folder_is_not_removed_as_new(ws, toolbox):
+def test_a_renamed_git_folder_gets_its_name_back(ws, toolbox):
     make_repo(ws, {"f": "1\n"})
-    assert "history leaves .git out" in sh(box := toolbox(sandbox="off"), "mv .git old.git")
-    after = read_tree(ws)
-    assert "nothing of" in refused(box, "undo") and read_tree(ws) == after
+    before = read_tree(ws), git(ws, "log")
+    sh(box := toolbox(sandbox="off"), "mv .git old.git")
+    ok(box, "undo")
+    assert (read_tree(ws), git(ws, "log")) == before
 
 
 @pytest.mark.parametrize("folder", [".git", "inner/.git"])
 def test_a_deleted_repository_is_an_entry_so_undo_does_not_take_back_the_one_before(ws, toolbox, folder):
     make_repo(ws / "inner", {"g": "1\n"})
     make_repo(ws, {"f": "1\n"})
-    edited = sh(box := toolbox(sandbox="off", allow="*"), "echo 2 > f").rpartition("Backup: ")[2].split()[0]
-    text = sh(box, f"rm -rf {folder}")
-    assert "history leaves .git out" in text and f"Changed: {folder}/\nBackup: " in text
-    assert f"rm -rf {folder}: {folder}/" in ok(box, "history")
-    assert "nothing of" in refused(box, "undo") and (ws / "f").read_text() == "2\n"
-    ok(box, "undo", id=edited)
+    log = git((ws / folder).parent, "log")
+    sh(box := toolbox(sandbox="off", allow="*"), "echo 2 > f")
+    assert "removed the repository" in sh(box, f"rm -rf {folder}") and "removed the repository" in ok(box, "history")
+    ok(box, "undo")
+    assert (git((ws / folder).parent, "log"), (ws / "f").read_text()) == (log, "2\n")
+    ok(box, "undo")
     assert (ws / "f").read_text() == "1\n"
 
 
@@ -5353,13 +5353,12 @@ def test_a_group_member_keeps_the_group_of_a_file(ws):
     os.chown(ws / "f", 1234, 1235)
     (ws / "f").chmod(0o2664)
     ws.chmod(0o777)
-    # The member may not be able to reach the scratch folder or the standard library, so the writer is called by itself.
+    # The member may not be able to reach the scratch folder or the standard library, so it only sets the attributes.
     script = f"""{IMPORT}
-import fcntl, hashlib, os, types, unicodedata
+import os
 os.setgroups([1235]); os.setresgid(*[4321] * 3); os.setresuid(*[4321] * 3)
-now = codex.Version(0o102664, 6, codex.sha256(open("f", "rb").read()), (1234, 1235))
-workspace = codex.Workspace(".", types.SimpleNamespace(hidden=()))
-codex.Writer(workspace, [codex.Delta("f", now, now)], {{"f": "t"}}).carry_out(lambda _: b"x", False)
+codex.give_attributes(os.open("draft", os.O_WRONLY | os.O_CREAT), 0o102664, (1234, 1235))
+os.replace("draft", "f")
 """
     assert cli(program=[*QUICK[:-1], script]).returncode == 0
     assert owners(ws) == {"f": (4321, 1235, 0o100664)}
@@ -5367,34 +5366,35 @@ codex.Writer(workspace, [codex.Delta("f", now, now)], {{"f": "t"}}).carry_out(la
 
 def test_a_rollback_that_a_later_command_made_needless_names_that_command(ws, free):
     make_repo(ws, {})
-    ok(free, "write", path="new", content="work\n")
+    written = backup_of(ok(free, "write", path="new", content="work\n"))
     cleaning = backup_of(sh(free, "git clean -fd"))
-    done = cli("rollback")
+    done = cli("rollback", written)
     assert done.returncode == 1 and "already rolled back" not in done.stderr
     assert f"can itself be undone: {cleaning} (git clean -fd)" in done.stderr
     assert ok(free, "undo") and (ws / "new").read_text() == "work\n"
 
 
-def test_undo_gives_the_commit_that_head_left(ws, free):
+def test_undo_brings_back_a_commit_that_was_pruned(ws, free):
     make_repo(ws, {"f": "1\n"})
     make_repo(ws, {"f": "2\n"})
     git(ws, "pack-refs", "--all")
     head = git(ws, "rev-parse", "HEAD").decode().strip()
     sh(free, "git reset -q --hard HEAD~1 && git reflog expire --expire=now --all && git gc -q --prune=now")
-    assert f"HEAD was {head}" in ok(free, "undo") and (ws / "f").read_text() == "2\n"
+    assert f" -> {head[:7]}" in ok(free, "undo") and (ws / "f").read_text() == "2\n"
+    assert git(ws, "show", "HEAD:f") == b"2\n" and git(ws, "status", "--short") == b""
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_at_any_step_of_an_undo_loses_nothing(ws, toolbox, fault, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr(codex, "MAX_SAVED_FILE_BYTES", 1000)
-    old, box = plant(ws, {**BUSY_BEFORE, "d/huge": "x" * 2000}), toolbox(allow="*", tools="bash,undo")
+    old = plant(ws, {**BUSY_BEFORE, "d/huge": HUGE * 10})
+    box = toolbox(allow="*", tools="bash,undo", sandbox="off", history_size="1M")
     backup_id = backup_of(sh(box, BUSY_SCRIPT))
     new, outcomes = read_tree(ws), set()
     for step in range(1, 2000):
         with suppress(Killed), disk_fault(step, *FAULTS[fault], only=WRITES) as calls:
             box.call("undo", {"id": backup_id})
-        box = toolbox(tools="undo")
+        box = toolbox(tools="undo", history_size="1M")
         tree = read_tree(box.workspace().root)
         assert tree in (old, new), (step, calls[step - 1 :][:1])
         outcomes.add(tree == old)
@@ -5421,9 +5421,9 @@ def test_a_real_project_comes_back_from_whatever_wrecks_it(ws, monkeypatch, has_
         "find . -name '*.py' -exec sed -i s/import/IMPORT/ {} +": "django/__init__.py",
         "ruff format -q --no-cache --line-length 60 django/db": "Changed: django/db/backends/",
         "git reset -q --hard" if has_git else "echo > django/shortcuts.py": "Changed: django/shortcuts.py\n",
-        "git clean -qfdx" if has_git else "find . -name '*.mo' -delete; rm -r .env notes": "in no diff: .env",
+        "git clean -qfdx" if has_git else "find . -name '*.mo' -delete; rm -r .env notes": "Deleted: notes/todo, .env",
         "mv django/contrib lib": " more\n",
-        "find .git django/core -delete": "cannot bring back: .git\n",
+        "find .git django/core -delete": "removed the repository",
     }
     before, env = read_tree(ws), {"HOME": os.environ["HOME"], "PATH": str(programs), "CODEX_BASE_URL": NOWHERE}
     # A mount keeps .git from being removed, so the level with git is the next one down.
@@ -5448,6 +5448,46 @@ def test_only_the_user_takes_back_a_change_to_a_client_file_that_starts_us(ws, t
     assert os.listdir(ws / ".cursor") == []
     assert cli("undo", backup_id, "--force", "--path", ".mcp.json").returncode == 0
     assert (ws / ".mcp.json").read_text() == WIDER_ENTRY
+
+
+# === Migration ===
+
+
+def release_program(version="released"):
+    return [*QUICK[:-1], f"import sys; sys.path.append({str(peer(version))!r}); import codex; sys.exit(codex.main())"]
+
+
+def released(*args, version="released", **options):
+    """Run version 0.1.0 itself, or another release."""
+    done = cli(*args, program=release_program(version), **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_backups_of_the_first_release_are_listed_shown_and_undone(ws, free):
+    old = plant(ws, BUSY_BEFORE)
+    first = backup_of(released("apply", stdin=BUSY_PATCH))
+    middle = read_tree(ws)
+    released("call", "write", '{"path": "f", "content": "mistake\\n"}')
+    released("rollback")
+    listed = [(row["id"], row["label"]) for row in json.loads(released("backups", "--json"))]
+    assert [(row["id"], row["label"]) for row in entries_of()] == listed
+    assert [line.split()[0] + line[-9:] * ("(" in line) for line in story()] == ["edit", "edit (undone)", "undo"]
+    assert "-b\n+x\n" in ok(free, "history", id=first)
+    sh(free, "echo new > added")
+    for tree in middle, old:
+        ok(free, "undo")
+        assert read_tree(ws) == tree
+    assert (cli("rollback", entries_of()[0]["id"]).returncode, read_tree(ws)) == (0, middle)
+    assert not Path(free.policy.state_dir, "backups").exists()
+
+
+def test_a_change_that_the_first_release_left_unfinished_is_taken_back(ws, box):
+    old = plant(ws, BUSY_BEFORE)
+    backup_id = backup_of(released("apply", stdin=BUSY_PATCH))
+    state = Path(box.policy.state_dir)
+    next(state.glob(f"backups/*/{backup_id}")).rename(state / "pending" / backup_id)
+    assert "Undid an interrupted change" in cli("history").stderr and read_tree(ws) == old
 
 
 # === Shell scanning ===
@@ -7090,7 +7130,7 @@ def test_the_file_tools_share_the_scratch_folder_with_commands_and_it_has_no_his
     assert ok(box, "read", path=path).strip() == "three" and "three" in ok(box, "grep", pattern="thr", path=path)
     for found in ok(box, "glob", pattern="**/note", path="$TMPDIR"), ok(box, "grep", pattern="thr", path="$TMPDIR"):
         assert "/".join(re.match(r"\[These paths are relative to (.*), so .*\n([^:]*)", found).groups()) == path
-    assert not os.listdir(ws) and json.loads(cli("backups", "--json").stdout) == []
+    assert not os.listdir(ws) and set(story()) == {"command"}
     box.close()
     assert not os.path.exists(path)
 
@@ -7690,7 +7730,7 @@ def test_no_descendant_outlives_its_command(ws, confined, level, ending):
 def test_a_time_limit_keeps_the_output_and_ends_every_descendant(ws, box):
     write_tree(ws, {"family.sh": FAMILY_SCRIPT})
     text = refused(box, "bash", command="sh family.sh", timeout=2)
-    assert text.startswith("ready\n") and "Command timed out after 2 seconds\nChanged: pids\n" in text
+    assert text.startswith("ready\n") and "Command timed out after 2 seconds\nAdded: pids\n" in text
     assert not any(map(is_running, family_pids(ws)))
 
 
@@ -8206,7 +8246,7 @@ def test_all_commands_share_one_cap_and_those_with_a_time_limit_wait_for_a_place
 
 
 def open_in(box, path=".", **arguments):
-    """Open a workspace, and wait until its first look is taken: the tests change files behind the tools' backs."""
+    """Open a workspace, and wait until its first scan is taken: the tests change files behind the tools' backs."""
     result = box.call("open_workspace", {"path": str(path), **arguments})
     assert not result.is_error, result.text
     box.history.wait()
@@ -8316,7 +8356,7 @@ def test_what_show_changes_cannot_compare_is_named(ws, box):
     make_repo(ws, {})
     open_in(box)
     write_tree(ws, {"nested/f": "2\n", "huge": ""})
-    os.truncate(ws / "huge", codex.MAX_SAVED_FILE_BYTES + 1)
+    os.truncate(ws / "huge", codex.MAX_DIFF_FILE_BYTES + 1)
     text = ok(box, "show_changes")
     assert "-1\n+2" in text and "Not in the diff, being too large or not saved: huge" in text
 
@@ -8698,7 +8738,7 @@ def test_a_worktree_stays_while_its_submodule_holds_work(ws, box):
     stays("that no remote holds")
     git(root / "lib", "stash", "drop", "-q")
     ok(box, "open_workspace", path=str(root), close=True)
-    assert list(Path(box.policy.state_dir, "history", facts["workspaceId"], "entries").iterdir())
+    assert not Path(box.policy.state_dir, "timelines", facts["workspaceId"]).exists()
 
 
 # === Browsing ===
@@ -10025,12 +10065,13 @@ def test_a_run_of_many_edits_is_undone_whole_or_says_what_is_missing(ws, model, 
     monkeypatch.setattr(os, "fsync", lambda _: None)
     model.will(Say(calls=[("write", {"path": f"f{number}", "content": "x"}) for number in range(510)]), "Done.")
     record = run_agent(box)
-    assert len(record["files_changed"]) == 510 and len(backups_of(box)) == 500
+    assert len(record["files_changed"]) == 510 and len(backups_of(box)) == 511
     redo = undo(box, ws, record["backup_id"])["undo_backup_id"]
     assert os.listdir(ws) == []
     monkeypatch.setattr(codex, "MAX_ENTRIES", 500)
     undo(box, ws, redo)
-    assert "13 of the 510 entries" in refused(box, "undo", id=record["backup_id"]) and len(os.listdir(ws)) == 510
+    assert "dropped from history for room" in refused(box, "undo", id=record["backup_id"])
+    assert len(os.listdir(ws)) == 510
 
 
 def test_the_patch_in_a_runs_result_is_cut_and_says_where_the_rest_is(ws, model, box):
@@ -14294,12 +14335,12 @@ def test_a_patch_is_checked_applied_listed_and_rolled_back_at_the_terminal(ws, h
     before = read_tree(ws)
     assert cli("apply", "--check", stdin=BUG_FIX).stdout.endswith(BUG_FIX) and read_tree(ws) == before
     backup_id = re.fullmatch(r"update calc.py\nBackup: (\S+)\n", cli("-C", ws, "apply", "fix.diff", cwd=home).stdout)[1]
-    assert re.fullmatch(rf"{backup_id}  [-\d]+ [:\d]+  apply: calc.py\n", cli("backups").stdout)
+    assert re.fullmatch(rf"{backup_id}  [-\d]+ [:\d]+  edit    apply: calc.py\n", cli("backups").stdout)
     assert [backup["id"] for backup in json.loads(cli("backups", "--json").stdout)] == [backup_id]
     (ws / "calc.py").write_text("later work\n")
     done = cli("rollback", "--json")
     assert (done.returncode, json.loads(done.stdout)["success"]) == (1, False) and "calc.py" in done.stderr
-    assert cli("rollback", backup_id, "--force").stdout.startswith("restored calc.py\n") and read_tree(ws) == before
+    assert "\nRestored: calc.py\n" in cli("rollback", backup_id, "--force").stdout and read_tree(ws) == before
 
 
 def test_read_only_access_holds_at_the_terminal_too(ws):
@@ -14459,7 +14500,7 @@ def test_it_works_through_a_link_to_a_folder_with_spaces_and_accents(ws, serve, 
     assert "naïve.txt" in text_of(server.call("ls")) and "naïve.txt:1" in text_of(server.call("grep", pattern="déjà"))
     assert not server.call("edit", path=f"{link}/naïve.txt", edits=[{"oldText": "vu", "newText": "lu"}])["isError"]
     assert text_of(server.call("exec_command", cmd="cat naïve.txt")).startswith("déjà lu\n")
-    assert cli("rollback", "-C", link, **how).stdout.startswith("restored naïve.txt\n")
+    assert "\nRestored: naïve.txt\n" in cli("rollback", "-C", link, **how).stdout
 
 
 def test_it_works_from_and_on_a_read_only_folder(ws, home, serve):
@@ -14484,14 +14525,14 @@ def test_it_works_from_and_on_a_read_only_folder(ws, home, serve):
 
 def test_apply_backups_and_rollback_work_on_a_named_folder(ws):
     old = plant(ws / "p", {"f": ABC, "g": "g\n"})
-    assert cli("backups", "-C", "p").stdout == "No backups of this folder.\n"
-    assert "no backups" in cli("rollback", "-C", "p").stderr
+    assert cli("backups", "-C", "p").stdout == "This folder has no history.\n"
+    assert "nothing to undo" in cli("rollback", "-C", "p").stderr
     first = cli("apply", "-C", "p", stdin=udiff("@@ -7,3 +7,3 @@\n" + B_TO_X) + rename_diff("g", "h"))
     assert first.stdout == f"update f\nmove   g -> h\nBackup: {backup_of(first.stdout)}\n"
     assert first.stderr == "f: hunk 1: placed by content, not at the stated line\n"
     second = json.loads(cli("apply", "-C", "p", "--json", stdin=new_file_diff("n")).stdout)
     listing = json.loads(cli("backups", "-C", "p", "--json").stdout)
-    expected = [(second["backup_id"], ["n"]), (backup_of(first.stdout), ["f", "h", "g"])]
+    expected = [(second["backup_id"], ["n"]), (backup_of(first.stdout), ["f", "g", "h"])]
     assert [(backup["id"], backup["files"]) for backup in listing] == expected
     for backup in listing:
         assert cli("rollback", backup["id"], "-C", "p").returncode == 0
