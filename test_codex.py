@@ -26,6 +26,7 @@ import shlex
 import shutil
 import signal
 import socket
+import sqlite3
 import ssl
 import stat
 import subprocess
@@ -3987,6 +3988,28 @@ def cramped(toolbox):
 HUGE = "x" * 200_000
 
 
+def test_one_bad_byte_in_a_pack_costs_only_its_file(ws, free):
+    plant(ws, {"a": "first\n", "b": "precious\n", "c": "last\n"})
+    sh(free, "rm a b c")
+    (pack,) = packs(free)
+    pack.write_bytes(pack.read_bytes().replace(b"precious", b"preciouS"))
+    text = ok(free, "undo")
+    assert text.startswith("Undid a part") and re.search("damaged.*bring back: b\n", text)
+    assert contents(ws) == {"a": "first\n", "c": "last\n"}
+
+
+def test_a_large_file_and_a_small_ignored_build_folder_come_back(ws, free):
+    def digests():
+        return {path: (mode, zlib.crc32(data)) for path, (mode, data) in read_tree(ws).items()}
+
+    make_repo(ws, {".gitignore": "rec\nbuild/\n", "rec": os.urandom(codex.MIB) * 80, "build/release.keystore": "key"})
+    before = digests()
+    for command in "git clean -fdx", "echo > rec", "mv rec $TMPDIR/x":
+        assert "Not saved" not in sh(free, command) and digests() != before
+        ok(free, "undo")
+        assert digests() == before, command
+
+
 # === Store: entries ===
 
 
@@ -4051,6 +4074,7 @@ class Killed(BaseException):
 
 
 WRITES = "write fsync replace unlink rmdir mkdir symlink truncate".split()
+FAULTS = {"full": (OSError(errno.ENOSPC, "No space left on device"), False), "killed": (Killed(), True)}
 
 
 @contextmanager
@@ -4665,6 +4689,47 @@ def test_what_cannot_be_read_costs_only_itself(ws, free):
     assert [(ws / name).read_text() for name in ("f", "closed", "shut/g")] == ["1\n"] * 3
 
 
+@pytest.mark.parametrize("folder", ["dist", "node_modules"])
+@pytest.mark.parametrize("change", ["git add -f {}/keep.js", "git add -f {}/keep.js && git commit -qm keep"])
+def test_a_rebuilt_folder_joins_history_once_git_tracks_a_file_in_it(ws, free, monkeypatch, folder, change):
+    monkeypatch.setattr(codex, "SMALL_BUILD_FILES", 1)
+    make_repo(ws, {".gitignore": f"{folder}/\n", f"{folder}/keep.js": "1\n", f"{folder}/out.js": "1\n"})
+    assert "Backup" not in sh(free, f"echo 2 > {folder}/out.js")
+    sh(free, change.format(folder))
+    before = plant(ws, {f"{folder}/keep.js": "work\n"})
+    assert f"Deleted: {folder}/keep.js\n" in sh(free, f"rm {folder}/keep.js")
+    ok(free, "undo")
+    assert read_tree(ws) == before
+
+
+@pytest.mark.parametrize("place", ["", "tool/"], ids=["at the top", "in a folder"])
+def test_code_beside_a_virtual_environments_own_folders_is_saved(ws, free, place):
+    before = plant(ws, {place + name: name for name in ("pyvenv.cfg", "main.py", "src/m.py", "lib/site.py")})
+    sh(free, f"rm -r {place}main.py {place}src")
+    ok(free, "undo")
+    assert read_tree(ws) == before and b"lib/site.py" not in packs(free)[0].read_bytes()
+
+
+def test_closing_a_folder_does_not_hide_an_edit_in_it(ws, free):
+    before = plant(ws, {"src/a.py": "a = 1\n"})
+    assert "Changed: src/a.py\n" in sh(free, "sed -i s/1/2/ src/a.py; chmod 644 src")
+    assert stat.S_IMODE((ws / "src").stat().st_mode) == 0o644
+    ok(free, "undo")
+    assert read_tree(ws) == before
+
+
+@pytest.mark.parametrize("size", ["100M", "100K"], ids=["saved", "unsaved"])
+def test_a_large_file_that_is_rewritten_with_its_size_and_time_kept_is_noticed(ws, toolbox, size):
+    before = plant(ws, {"rec": HUGE * 10})
+    script = "import os; s = os.stat('rec'); os.write(os.open('rec', os.O_WRONLY), b'y'); "
+    script += "os.utime('rec', ns=(s.st_atime_ns, s.st_mtime_ns))"
+    text = sh(box := toolbox(allow="*", sandbox="off", history_size=size), f'python3 -c "{script}"')
+    assert "Changed: rec\n" in text and ("cannot bring back: rec" in text) == (size == "100K")
+    result = box.call("undo")
+    assert "cannot bring back: rec" in result.text if size == "100K" else read_tree(ws) == before
+    assert result.is_error == (size == "100K")
+
+
 # === Scan: budget ===
 
 
@@ -4733,7 +4798,230 @@ def test_the_size_of_history_has_a_unit(toolbox, text, size):
         assert "such as 500M" in error_of(toolbox, history_size=bad).message
 
 
+def test_a_log_that_grows_with_every_command_pushes_out_only_its_own_versions(ws, toolbox):
+    plant(ws, {"old": (data := os.urandom(300_000)), "log": os.urandom(1_200_000)})
+    removal = backup_of(sh(box := toolbox(allow="*", history_size="6M"), "rm old"))
+    for number in range(28):
+        sh(box, f"echo {number} >> log")
+    assert disk_used(store_of(box)) < 6 * codex.MIB
+    ok(box, "undo")
+    ok(box, "undo", id=removal)
+    assert (ws / "old").read_bytes() == data and (ws / "log").read_bytes().endswith(b"\n26\n")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_at_any_step_of_making_room_loses_nothing_that_is_needed(ws, toolbox, monkeypatch, fault):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    for step in range(1, 1000):
+        plant(root := ws / str(step), {"old": "precious\n", "log": os.urandom(30_000)})
+        box = toolbox(root=[root], allow="*", history_size="100K", tools="bash,history")
+        removal = backup_of(sh(box, "rm old; head -c 30000 /dev/urandom > log"))
+        write_tree(root, {"log": os.urandom(45_000)})
+        with suppress(Killed), disk_fault(step, *FAULTS[fault], only=WRITES) as calls:
+            box.call("history")
+        ok(toolbox(root=[root], tools="undo"), "undo", id=removal, path="old")
+        assert (root / "old").read_text() == "precious\n", step
+        if len(calls) < step:
+            break
+    assert 5 < step < 999
+
+
+def test_a_file_that_lost_its_room_and_was_then_only_moved_is_moved_back(ws, toolbox, no_links):
+    plant(ws, {"d/big": (data := os.urandom(600_000))})
+    sh(box := toolbox(allow="*", sandbox="off", history_size="1M"), "true")
+    before = plant(ws, {f"small{number}": os.urandom(100_000) for number in range(6)})
+    sh(box, "true")
+    assert not any(data in pack.read_bytes() for pack in packs(box))
+    assert "Not saved" not in sh(box, "mv d e")
+    ok(box, "undo")
+    assert read_tree(ws) == before
+
+
+DESTROYERS = ["rm data/rec", "git clean -fdx", "mv data/rec $TMPDIR/x", "rm -r data", "echo > new; mv new data/rec"]
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_a_command_cannot_destroy_what_does_not_fit_the_budget(ws, confined, level):
+    make_repo(ws, {".gitignore": "data/\n", "data/rec": HUGE * 10})
+    before, box = read_tree(ws), confined(level, allow="*", history_size="1M")
+    for command in *DESTROYERS, *["echo > data/rec"] * (level == "namespace"):
+        text = outcome_of(box, command)
+        if level == "namespace":
+            assert (ws / "data/rec").read_text() == HUGE * 10, command
+            assert re.search("history could not save.*data/rec.*--writable", text), text
+        if read_tree(ws) != before or level != "namespace":
+            ok(box, "undo")
+        assert read_tree(ws) == before, command
+
+
+@pytest.mark.parametrize("level", ["namespace", "none"])
+def test_a_write_into_an_unsaved_file_that_is_not_protected_is_named_at_once(ws, confined, level):
+    plant(ws, {"data/rec": HUGE})
+    box = confined(level, allow="*", history_size="100K", writable=[ws / "data"])
+    assert "cannot bring back: data/rec\n" in sh(box, "echo > data/rec")
+    assert "cannot bring back: data/rec" in refused(box, "undo")
+
+
+def test_what_a_command_made_itself_is_not_protected_from_the_next(ws, confined):
+    sh(box := confined("namespace", allow="*", history_size="100K"), "seq 50000 > out.log")
+    sh(box, "echo more >> out.log")
+    sh(box, "rm out.log")
+    assert os.listdir(ws) == []
+
+
 # === Scan: repositories ===
+
+
+REFLOG = "reflog --format=%H"
+
+
+def repository_state(root):
+    """All that a user would miss of a sound repository, and its files."""
+    git(root, "fsck", "--full")
+    queries = ["for-each-ref", "symbolic-ref HEAD", "stash list --format=%H", "ls-files --stage", REFLOG]
+    queries += ["config --local --list", "-c advice.statusHints=false status"]
+    return {"files": read_tree(root), **{query: git(root, *query.split()) for query in queries}}
+
+
+def use_reftable(monkeypatch):
+    monkeypatch.setenv("PATH", str(peer("git/bin/git").parent) + os.pathsep + os.environ["PATH"])
+    monkeypatch.setenv("GIT_DEFAULT_REF_FORMAT", "reftable")
+
+
+def lived_in_repository(root, source=None):
+    """Branches, a stash, staged lines, and untracked and ignored files. With a `source`, in a linked worktree."""
+    make_repo(top := source or root, {".gitignore": ".env\n", "f": ABC, "g": "1\n", "m.py": ""})
+    for branch, name in ("spike", "idea"), ("rival", "f"), ("main", "f"):
+        git(top, "checkout", "-qB", branch, "main")
+        write_tree(top, {name: f"{branch}\n"})
+        git(top, "add", "-A")
+        git(top, "commit", "-qm", branch)
+    git(top, "gc", "-q")
+    if source:
+        git(source, "checkout", "-q", "--detach")
+        git(source, "worktree", "add", "-q", str(root), "main")
+    for words in ["stash", "-q"], ["add", "g"]:
+        write_tree(root, {"g": f"{words[0]}\n"})
+        git(root, *words)
+    write_tree(root, {"g": "add\nunstaged\n", "notes": "untracked\n", ".env": "KEY=1\n"})
+
+
+GIT_STEPS = {
+    "git commit -qm work": r"Git: main: \w{7} -> \w{7}",
+    "git commit -q --amend -m better": r"Git: main: \w{7} -> \w{7}",
+    "git rebase -q --autostash spike": r"Added: idea\nGit: main: ",
+    "git commit -qam work; git merge rival": r"(?s)CONFLICT.*Changed: f\nGit: main: .*MERGE_HEAD",
+    "git commit -qam work; git rebase rival": r"(?s)CONFLICT.*Git: .*rebase-merge",
+    "git reset -q --hard HEAD~1": r"Changed: f, g\nGit: main: ",
+    "git stash clear": "Git: dropped 1 stash",
+    "git branch -D spike; git reflog expire --expire=now --all; git gc -q --prune=now": "Git: deleted branch spike",
+    "git checkout -qb topic": "Git: new branch topic, HEAD: main -> topic",
+    "git clean -fdx": r"Deleted: earlier, notes, \.env\n",
+    "rm -rf .git": "Backup: ",
+    "find . -type f ! -name '*.py' -delete": r"Deleted: .*\.gitignore",
+    "python3 -c \"import shutil; shutil.rmtree('.', ignore_errors=True)\"": r"Deleted: .*\.gitignore",
+}
+
+
+@pytest.mark.parametrize("variant", ["plain", "reftable", "linked worktree", "level none", "no hard links"])
+def test_whatever_git_does_is_one_step_that_a_real_client_takes_back(ws, monkeypatch, variant):
+    if variant == "reftable":
+        use_reftable(monkeypatch)
+    lived_in_repository(ws, source := ws.with_name("source") if variant == "linked worktree" else None)
+    assert (ws / ".git/reftable").exists() == (variant == "reftable")
+    # With a low LARGE_BYTES, git's packs are kept as large ones are.
+    start = f"{IMPORT}; codex.LARGE_BYTES = 600; import os; "
+    start += "os.link = lambda *_, **__: os.mkdir('/'); " * (variant == "no hard links")
+    argv = [*QUICK[:-1], start + "sys.exit(codex.main())", "serve-mcp", "--allow", "*", "--tools", "all"]
+    steps = dict(GIT_STEPS)
+    if source:
+        del steps["rm -rf .git"]  # The sandbox keeps that file read-only.
+        steps[f"find {source}/.git -type f -delete"] = "Git: "
+    with official_client("python", "auto", argv=argv + ["--sandbox", "off"] * (variant == "level none")) as client:
+        assert not client.call("write", path="earlier", content="an older edit\n").get("isError")
+        git(ws, "config", "user.name", "Local")
+        before = repository_state(ws)
+        for command, report in steps.items():
+            text = text_of(client.call("bash", command=command))
+            assert re.search(report, text) and "Not saved" not in text, text
+            assert text_of(client.call("history")).startswith(backup_of(text)), command
+            undone = text_of(client.call("undo"))
+            assert undone.startswith(f"Undid {backup_of(text)}") and "Left" not in undone, undone
+            assert repository_state(ws) == before, command
+
+
+@pytest.fixture(params=["loose", "packed", "reftable"])
+def origin(request, ws, monkeypatch):
+    """The remote of a repository in `ws`, which keeps its refs in each way."""
+    if request.param == "reftable":
+        use_reftable(monkeypatch)
+    lived_in_repository(ws)
+    git(ws.parent, "clone", "-q", "--bare", "ws", "origin")
+    git(ws, "remote", "add", "origin", str(ws.with_name("origin")))
+    git(ws, "fetch", "-q")
+    if request.param == "packed":
+        git(ws, "pack-refs", "--all")
+    return ws.with_name("origin")
+
+
+def commit_of(root, name):
+    return git(root, "rev-parse", name).decode().strip()
+
+
+@pytest.mark.parametrize("who", ["a command", "the user"])
+def test_a_fetch_a_repacking_and_a_refreshed_index_are_no_change_and_block_no_undo(ws, toolbox, origin, who):
+    box, before = toolbox(allow="*", sandbox="off"), repository_state(ws)
+    committed = backup_of(sh(box, "git commit -qm work"))
+    git(origin, "branch", "-f", "rival", "spike")
+    for command in "touch f; git status", "git fetch -q", "git gc -q", "git pack-refs --all":
+        if who == "a command":
+            assert "Backup" not in sh(box, command), command
+        else:
+            subprocess.run(command, shell=True, check=True, capture_output=True)
+    assert ok(box, "undo").startswith(f"Undid {committed}")
+    assert commit_of(ws, "origin/rival") == commit_of(ws, "spike")
+    git(ws, "update-ref", "refs/remotes/origin/rival", "rival")
+    assert repository_state(ws) == before
+
+
+@pytest.mark.parametrize("then", ["true", "git pack-refs --all"])
+def test_a_remote_tracking_ref_is_not_moved_back_after_a_push(ws, toolbox, origin, then):
+    old = commit_of(ws, "main")
+    sh(box := toolbox(allow="*", sandbox="off"), f"git commit -qm work && git push -q origin main main:new && {then}")
+    ok(box, "undo")
+    pushed = commit_of(origin, "main")
+    assert [commit_of(ws, name) for name in ("main", "origin/main", "origin/new")] == [old, pushed, pushed]
+    assert b"g" in git(ws, "diff", "--cached", "--name-only") and pushed != old and repository_state(ws)
+
+
+@pytest.mark.parametrize("later", ["commit -qam mine", "branch mine", "add notes", "stash drop -q", "config a.b c"])
+def test_a_repository_that_has_changed_since_is_left_whole_and_named(ws, free, later):
+    lived_in_repository(ws)
+    spike = commit_of(ws, "spike")
+    step = backup_of(sh(free, "git branch -D spike; git gc -q --prune=now; rm .env"))
+    git(ws, *later.split())
+    mine = repository_state(ws)
+    text = ok(free, "undo")
+    assert text.startswith("Undid a part") and "repository has changed since" in text and spike[:7] in text
+    assert {**repository_state(ws), "files": None} == {**mine, "files": None} and (ws / ".env").exists()
+    ok(free, "undo", id=step, force=True)
+    assert git(ws, "show", "spike:idea") == b"spike\n" and repository_state(ws)
+
+
+def test_gits_own_files_are_in_no_diff(ws, free):
+    lived_in_repository(ws)
+    step = backup_of(sh(free, "echo 2 > f; git commit -qam work"))
+    for text in ok(free, "history", id=step), ok(free, "show_changes"):
+        assert "Changed 1 file" in text and ".git/" not in text
+
+
+def test_undo_refuses_to_change_the_files_of_another_branch(ws, free):
+    make_repo(ws, {"f": "1\n"})
+    ok(free, "write", path="new", content="work\n")
+    git(ws, "checkout", "-qb", "other")
+    assert "made on main, but HEAD is on other" in refused(free, "undo") and (ws / "new").exists()
+    ok(free, "undo", force=True)
+    assert not (ws / "new").exists() and git(ws, "branch", "--show-current") == b"other\n"
 
 
 # === Timeline ===
@@ -4806,7 +5094,33 @@ def test_a_disk_that_was_full_is_named_and_costs_nothing_later(small_disk, ws, t
     assert read_tree(ws) == before and not list(disk.rglob("*.tmp"))
 
 
-FAULTS = {"full": (OSError(errno.ENOSPC, "No space left on device"), False), "killed": (Killed(), True)}
+@pytest.fixture
+def filled(small_disk, toolbox):
+    """A workspace, and its toolbox, after a command has removed a secret and filled the disk that holds the store."""
+    plant(root := small_disk[0] / "ws", {".gitignore": ".env\n", ".env": "KEY=1\n", "notes": "1\n"})
+    box = toolbox(root=[root], allow="*", state_dir=small_disk[0] / "state")
+    assert "No space left" in refused(box, "bash", command="rm .env; yes > out.log")
+    return root, box
+
+
+@pytest.mark.parametrize("first", ["undo", "rm out.log"])
+def test_there_is_a_way_back_from_a_command_that_filled_the_disk(filled, first):
+    root, box = filled
+    step = backups_of(box)[0]["id"]
+    if first != "undo":
+        sh(box, first)
+    ok(box, "undo", id=step)
+    assert contents(root) == {".gitignore": ".env\n", ".env": "KEY=1\n", "notes": "1\n"}
+
+
+def test_work_after_a_command_that_filled_the_disk_is_not_undone_as_its_own(filled):
+    root, box = filled
+    (root / "out.log").unlink()
+    write_tree(root, mine := {"notes": "mine\n", "new": "mine\n"})
+    ok(box, "undo")
+    assert contents(root) == {".gitignore": ".env\n", ".env": "KEY=1\n", **mine}
+
+
 BUSY_SCRIPT = "mv d moved; rm f file l; mv folder/x file; rmdir folder; echo 2 > m; chmod 700 run; mkdir -p n/e"
 
 
@@ -4847,19 +5161,31 @@ def test_a_command_whose_owner_was_killed_is_undone_by_name(ws, model, victim):
 
 
 class Wanderer:
-    """Does random things to a tree, and keeps a plain model of its history: the files before and after each step."""
+    """Does random things to a project, and keeps a plain model of its history: the files before and after each step.
+
+    So it checks three rules: what a command destroys comes back, an undo gives a sound state or names what it left,
+    and what is not surely ours stays. The repository counts as one file. `huge` never fits the budget, and `log`
+    keeps it full.
+    """
 
     def __init__(self, ws, toolbox, seed):
         self.ws, self.toolbox, self.rng = ws, toolbox, random.Random(seed)
-        self.numbers, self.steps = iter(range(10**6)), []
-        plant(ws, {name: name + "\n" for name in ("a", "b", "d/a", "d/e/b")})
+        self.numbers, self.steps, self.server = iter(range(10**6)), [], None
+        self.sandbox = ["auto", "off"][seed % 2]
+        files = {name: name + "\n" for name in ("a", "b", "d/a", "d/e/b", "tick", "log")}
+        make_repo(ws, {**files, ".gitignore": "huge*\nlog\ntick\napp.db*\n", "huge": bytes(2_200_000)})
+        self.app_writes()
         self.restart()
 
     def restart(self):
-        self.box = self.toolbox(allow="*", tools="bash,read,write,undo,show_changes")
+        tools = "bash,exec_command,write_stdin,read,write,undo"
+        self.box = self.toolbox(allow="*", tools=tools, history_size="2M", sandbox=self.sandbox)
 
     def files(self):
-        return {path: entry for path, entry in read_tree(self.ws).items() if not stat.S_ISDIR(entry[0])}
+        files = {path: entry for path, entry in read_tree(self.ws).items() if not stat.S_ISDIR(entry[0])}
+        queries = "for-each-ref", "ls-files --stage", "stash list --format=%H"
+        files[".git"] = 0, b"".join(git(self.ws, *query.split()) for query in queries)
+        return {path: (mode, hashlib.sha1(data).hexdigest()) for path, (mode, data) in files.items()}
 
     def path(self):
         return self.rng.choice(["", "d/", "d/e/", "x/"]) + self.rng.choice("abc")
@@ -4872,41 +5198,102 @@ class Wanderer:
         return "; ".join(self.rng.sample(steps, self.rng.randint(1, 3))) + "; true"
 
     def ours(self, act):
-        before, tree = self.files(), read_tree(self.ws)
+        before, folders = self.files(), read_tree(self.ws).keys()
         act()
-        if read_tree(self.ws) != tree:
-            after = self.files()
+        after = self.files()
+        if after != before or read_tree(self.ws).keys() != folders:
             paths = [path for path in {*before, *after} if before.get(path) != after.get(path)]
             self.steps.append({path: (before.get(path), after.get(path)) for path in paths})
 
+    def run(self, command):
+        self.ours(lambda: sh(self.box, f"{command}; true"))
+
     def command(self):
-        self.ours(lambda: sh(self.box, self.script()))
+        self.run(self.script())
+
+    def git_command(self):
+        number = next(self.numbers)
+        commands = [f"git add -A; git commit -qm {number}", f"git commit -q --amend -m {number}", "git stash -qu"]
+        commands += ["git add -A", "git reset -q --hard", "git clean -qfd", "git stash clear"]
+        self.run(self.rng.choice([*commands, f"git branch b{number}; git gc -q --prune=now"]))
+
+    def database_command(self):
+        self.run(sql_command(f"insert into rows values ({next(self.numbers)})"))
+
+    def large_command(self):
+        churn = f"head -c 500000 /dev/urandom > log; echo {next(self.numbers)} > tick"
+        self.run(self.rng.choice(["rm huge*", "mv huge huge2", churn, churn, churn]))
+
+    def polled_command(self):
+        self.ours(lambda: polled(self.box, self.script(), self.script()))
 
     def edit(self):
         path = self.path()
         self.box.call("read", {"path": path})  # `write` refuses to replace what its client has not seen.
         self.ours(lambda: ok(self.box, "write", path=path, content=f"ours{next(self.numbers)}\n"))
 
-    def killed_command(self):
-        def act():
-            hung = ["exec", "--allow", "*", "--", f"{self.script()}; echo done; exec sleep 600"]
-            with subprocess.Popen([*QUICK, *hung], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-                assert process.stdout.readline() == b"done\n"
-                process.kill()
-            ok(self.box, "show_changes")  # What the user saves before the next look is taken for the command's.
+    def undo_by_name(self, before):
+        if self.files() != before:
+            row = next(row for row in backups_of(self.box) if row["files"])
+            assert row["kind"] == "unclear"
+            ok(self.box, "undo", id=row["id"])
+            assert self.files() == before
 
+    def killed_command(self):
+        before, script = self.files(), f"{self.script()}; echo done; exec sleep 600"
+        hung = [*QUICK, "exec", "--allow", "*", "--history-size", "2M", "--", script]
+        with subprocess.Popen(hung, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            assert process.stdout.readline() == b"done\n"
+            process.kill()
+        if self.rng.random() < 0.5:  # Otherwise it stays, as the user's work does.
+            self.undo_by_name(before)
+
+    def command_on_a_full_disk(self):
+        def act():
+            with disk_fault(self.rng.randint(1, 12), *FAULTS["full"], only=["fsync", "replace"]):
+                text = self.box.call("bash", {"command": self.script()}).text
+            if "Backup: " not in text and self.files() != before:
+                assert "not in history yet" in text
+                self.undo_by_name(before)
+
+        before = self.files()
         self.ours(act)
+
+    def open_or_end_a_server(self):
+        if self.server:
+            ok(self.server[0], "write_stdin", sessionId=self.server[1], kill=True)
+            self.server = None
+        else:
+            started = self.box.call("exec_command", {"cmd": "cat", "yieldTimeMs": 0})
+            self.server = self.box, started.structured["sessionId"]
 
     def save(self):
         write_tree(self.ws, {self.path(): f"mine{next(self.numbers)}\n"})
+
+    def app_writes(self):
+        with open_database(self.ws) as connection:
+            connection.execute("insert into rows values (?)", [next(self.numbers)])
+
+    def try_undo(self, now):
+        """Undo, at times after a try that was killed or met a full disk. That try did all or nothing."""
+        if self.rng.random() < 0.3:
+            known, fault = backups_of(self.box), FAULTS[self.rng.choice(sorted(FAULTS))]
+            with suppress(Killed), disk_fault(self.rng.randint(1, 15), *fault, only=WRITES):
+                self.box.call("undo")
+            self.restart()
+            if any(row["kind"] == "undo" and row["id"] > known[0]["id"] for row in backups_of(self.box) if known):
+                return SimpleNamespace(is_error=False, text="Its words on the log were not heard.")
+            assert self.files() == now
+        return self.box.call("undo")
 
     def undo(self):
         def data(entry):
             return entry and entry[1]
 
         now, step = self.files(), self.steps[-1] if self.steps else None
-        result = self.box.call("undo")
-        if step is None or any(data(now.get(path)) not in map(data, sides) for path, sides in step.items()):
+        result = self.try_undo(now)
+        written = {path for path, (before, after) in (step or {}).items() if data(before) != data(after)}
+        if step is None or any(data(now.get(path)) not in map(data, step[path]) for path in written - {"log"}):
             assert result.is_error and self.files() == now, result.text
             if step is None:
                 return
@@ -4916,11 +5303,19 @@ class Wanderer:
             ok(self.box, "undo", id=redone)
         else:
             assert not result.is_error, result.text
+        found = self.files()
+        if "log" in step and found["log"] != step["log"][0]:  # Only its old versions may have lost their room.
+            assert "log" in result.text
+            del step["log"]
+        if ".git" in step:
+            git(self.ws, "fsck", "--full")
         for path, (before, after) in self.steps.pop().items():
-            if before and path in now and (after or now[path])[0] == before[0]:
+            if path not in written:  # Only its mode comes back.
+                before = path in now and (before[0], now[path][1])
+            elif before and path in now and (after or now[path])[0] == before[0]:
                 before = now[path][0], before[1]  # A mode that the step left alone is not touched.
             now[path] = before
-        assert self.files() == {path: entry for path, entry in now.items() if entry}
+        assert found == {path: entry for path, entry in now.items() if entry}, result.text
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORY_SEEDS", "4"))))
@@ -4928,10 +5323,12 @@ def test_every_undo_equals_a_plain_model_and_no_outside_save_is_lost(ws, toolbox
     monkeypatch.setattr(codex, "RESTLESS_SECS", 0)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     walker = Wanderer(ws, toolbox, seed)
-    acts = {walker.command: 6, walker.edit: 3, walker.save: 3, walker.undo: 6, walker.restart: 1}
-    acts[walker.killed_command] = 0.5
+    acts = {"command": 4, "git_command": 4, "database_command": 1, "large_command": 3, "polled_command": 2, "edit": 2}
+    acts.update(save=3, app_writes=0.5, open_or_end_a_server=1, undo=7)
+    acts.update(restart=0.5, killed_command=0.7, command_on_a_full_disk=1)
     for act in walker.rng.choices(list(acts), list(acts.values()), k=60):
-        act()
+        print(act)  # It is shown with a failure.
+        getattr(walker, act)()
     while walker.steps:
         walker.undo()
 
@@ -5035,6 +5432,64 @@ def test_commands_of_two_processes_that_overlap_are_both_told_of_a_change(ws, to
     assert all("may be theirs" in text and "Deleted: x\n" in text for text in (theirs, first()))
     ok(box, "undo", id=backup_of(first()))
     assert read_tree(ws) == before
+
+
+def polled(box, first, second):
+    """Run a command whose second half comes after its first call and a poll. Gives the last result."""
+    gate = Path(box.processes.temporary(), f"gate{time.monotonic_ns()}")
+    script = f"{first}; touch {gate}; while [ -e {gate} ]; do sleep 0.005; done; {second}"
+    number = box.call("exec_command", {"cmd": script, "yieldTimeMs": 0}).structured["sessionId"]
+    until(gate.exists)
+    ok(box, "write_stdin", sessionId=number, yieldTimeMs=0)
+    gate.unlink()
+    return until(lambda: (result := type_into(box, "", number))["running"] is False and result)
+
+
+def test_a_polled_command_is_one_step_with_its_net_change(ws, free):
+    lived_in_repository(ws)
+    before = repository_state(ws)
+    ok(free, "write", path="earlier", content="1\n")
+    assert "Backup" not in polled(free, "git stash -q", "git stash pop -q --index")["result"]
+    assert "Added: made\nChanged: f\n" in polled(free, "mv f away", "echo 2 > f; mv away made")["result"]
+    assert story() == ["edit earlier", "command", "command f made"]
+    for _ in range(2):
+        ok(free, "undo")
+    assert {**repository_state(ws), REFLOG: ""} == {**before, REFLOG: ""}  # A stash leaves a line there.
+
+
+@pytest.mark.parametrize("end", [{}, {"kill": True}, {"closeStdin": True}], ids=["open", "killed", "closed"])
+def test_the_users_saves_beside_a_dev_server_are_undone_only_by_name(ws, free, end):
+    plant(ws, {"f": "1\n", "notes": "1\n"})
+    first = backup_of(sh(free, "echo 2 > f"))
+    ok(free, "exec_command", cmd="echo 1 > pid; printf '> '; cat")
+    write_tree(ws, {"notes": "mine\n"})
+    ok(free, "write_stdin", sessionId=1, yieldTimeMs=0)
+    ok(free, "write", path="ours", content="1\n")
+    write_tree(ws, {"new": "mine\n"})
+    ok(free, "write_stdin", sessionId=1, yieldTimeMs=5000 * bool(end), **end)
+    text = ok(free, "undo", since=first)
+    assert contents(ws) == {"f": "1\n", "notes": "mine\n", "new": "mine\n"}
+    for name in re.findall(f"by name: undo ({codex.BACKUP_ID})", text):
+        ok(free, "undo", id=name)
+    assert contents(ws) == {"f": "1\n", "notes": "1\n"}
+
+
+def test_a_file_that_a_dev_server_wrote_at_its_start_stays_its_own(ws, free):
+    ok(free, "exec_command", cmd="echo 1 > log; printf '> '; cat")
+    write_tree(ws, {"log": "1\n2\n", "mine": ""})
+    ok(free, "write_stdin", sessionId=1, kill=True)
+    ok(free, "undo")
+    assert os.listdir(ws) == ["mine"]
+
+
+def test_each_root_that_a_command_may_write_has_a_history(ws, toolbox):
+    before = plant(second := ws.with_name("second"), {"f": "precious\n"})
+    box = toolbox(root=[ws, second], allow="*", access="full_access")
+    order = {"command": "truncate", "args": ["-s0", str(second / "f")], "profile": "workspace_plus_roots"}
+    text = ok(box, "codex_exec_command", repo_path=str(ws), **order)
+    assert (second / "f").read_text() == "" and str(second) in text
+    undo(box, second, re.search(f"undo ({codex.BACKUP_ID}) there", text)[1])
+    assert read_tree(second) == before
 
 
 # === Undo ===
@@ -5450,6 +5905,167 @@ def test_only_the_user_takes_back_a_change_to_a_client_file_that_starts_us(ws, t
     assert (ws / ".mcp.json").read_text() == WIDER_ENTRY
 
 
+def sql_command(statement):
+    return f"python3 -c \"import sqlite3; sqlite3.connect('app.db', isolation_level=None).execute('{statement}')\""
+
+
+def open_database(root):
+    """A connection to a database in WAL mode that has the table `rows`."""
+    connection = sqlite3.connect(root / "app.db", isolation_level=None)
+    connection.executescript("pragma journal_mode=wal; pragma synchronous=off; create table if not exists rows(x)")
+    return closing(connection)
+
+
+def rows_of(root):
+    with open_database(root) as connection:
+        assert connection.execute("pragma integrity_check").fetchall() == [("ok",)]
+        return connection.execute("select count(*) from rows").fetchone()[0]
+
+
+@contextmanager
+def database_app(root):
+    """Another process that has the database open. Gives a function that has it run a statement."""
+    script = "import sqlite3, sys\nc = sqlite3.connect('app.db', isolation_level=None)\n"
+    script += "for line in sys.stdin: print(c.execute(line).fetchall(), flush=True)\nc.close()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=root, **pipes) as app:
+        yield lambda statement: app.stdin.write(f"{statement}\n".encode()) and app.stdout.readline()
+
+
+@pytest.mark.parametrize("ignored", [True, False], ids=["ignored", "not ignored"])
+@pytest.mark.parametrize("app", ["none", "writes and closes", "writes and stays", "open all along"])
+def test_a_database_is_undone_whole_or_left_whole(ws, free, app, ignored):
+    write_tree(ws, {".gitignore": "app.db*\n" * ignored, "f": "1\n"})
+    with open_database(ws) as connection:
+        connection.executemany("insert into rows values (?)", [("x" * 100,)] * 200)
+    with ExitStack() as stack:
+        if app == "open all along":
+            stack.enter_context(database_app(ws))("select count(*) from rows")
+        step = backup_of(sh(free, sql_command("delete from rows") + "; echo 2 > f"))
+        if app.startswith("writes"):
+            stack.enter_context(database_app(ws))("insert into rows values (1)")
+        if app == "writes and closes":
+            stack.close()
+        text = ok(free, "undo")
+    assert (ws / "f").read_text() == "1\n"
+    assert rows_of(ws) == {"none": 200, "open all along": 0}.get(app, 1)
+    if app != "none":
+        assert text.startswith("Undid a part") and re.search("Left as it is, .*database.*: app.db\n", text)
+        ok(free, "undo", id=step, force=True)
+        assert rows_of(ws) == 200
+
+
+def test_a_database_that_was_left_for_being_open_is_undone_once_it_is_closed(ws, free):
+    with open_database(ws) as connection:
+        connection.execute("insert into rows values (1)")
+    with database_app(ws) as run:
+        run("select count(*) from rows")
+        step = backup_of(sh(free, sql_command("delete from rows")))
+        assert "has this database open" in refused(free, "undo")
+    result = free.call("undo", {"id": step})  # Closing it has moved the log into the main file.
+    if result.is_error:
+        assert "force restores it whole" in result.text and rows_of(ws) == 0
+        ok(free, "undo", id=step, force=True)
+    assert rows_of(ws) == 1
+
+
+def test_a_program_that_is_appending_to_a_file_loses_nothing_to_an_undo(ws, free):
+    need(sys.platform == "linux", "Linux's leases")
+    plant(ws, {"log": "old\n", "f": "1\n"})
+    with open(ws / "log", "a") as log:
+        sh(free, "echo 2 | tee -a log > f")
+        assert re.search("open for writing.*: log\n", ok(free, "undo"))
+        log.write("later\n")
+    assert contents(ws) == {"log": "old\n2\nlater\n", "f": "1\n"}
+
+
+def test_a_forced_undo_after_a_failed_scan_keeps_what_it_replaces(ws, free):
+    plant(ws, {"image": b"\0old"})
+    sh(free, "printf '\\0ours' > image")
+    mine = plant(ws, {"image": b"\0mine", **{f"d/{number}": os.urandom(900_000) for number in range(6)}})
+    done = cli("undo", "--force", "--json", program=["sh", "-c", 'ulimit -f 2000 && exec "$@"', "sh", *QUICK])
+    assert "File too large" in done.stdout and (ws / "image").read_bytes() == b"\0old"
+    ok(free, "undo", id=json.loads(done.stdout)["backup_id"])
+    assert read_tree(ws) == mine
+
+
+@pytest.mark.parametrize("force", [True, False])
+def test_a_source_file_that_a_command_made_huge_comes_back(ws, cramped, force):
+    before = plant(ws, {"a.py": "a = 1\n"})
+    sh(cramped, "truncate -s 300M a.py")
+    assert "Restored: a.py" in ok(cramped, "undo", force=force) and read_tree(ws) == before
+
+
+@pytest.mark.parametrize("usurper", ["truncate -s 300M f", "mkfifo f", "mkdir -p f/d; echo 1 > f/d/g", "ln -s g f"])
+def test_force_restores_a_file_whatever_has_taken_its_place(ws, cramped, usurper):
+    before = plant(ws, {"f": "1\n", "g": "other\n"})
+    sh(cramped, "echo 2 > f")
+    subprocess.run(["sh", "-ec", f"rm f; {usurper}"], check=True)
+    assert "force" in refused(cramped, "undo") and "(undone)" not in story()[0]
+    ok(cramped, "undo", force=True)
+    assert read_tree(ws) == before
+
+
+@pytest.mark.parametrize("command", ["rmdir logs; echo x > logs", "rm f; mkdir f", "rmdir logs; ln -s f logs"])
+def test_a_folder_and_a_file_that_swap_places_are_no_loss(ws, free, command):
+    before = plant(ws, {"logs/": "", "f": "1\n"})
+    assert "Not saved" not in sh(free, command) + ok(free, "undo") and read_tree(ws) == before
+
+
+def test_a_kill_at_any_step_of_an_undo_leaves_a_closed_folder_closed(ws, toolbox, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    plant(ws, {"locked/f": "1\n"})
+    (ws / "locked").chmod(0o555)
+    old, backup_id = read_tree(ws), backup_of(sh(box := toolbox(tools="bash,undo"), "echo 2 > locked/f"))
+    new = read_tree(ws)
+    for step in range(1, 1000):
+        with suppress(Killed), disk_fault(step, Killed(), True, only=[*WRITES, "fchmod"]) as calls:
+            box.call("undo", {"id": backup_id})
+        tree = read_tree((box := toolbox(tools="undo")).workspace().root)
+        assert tree in (old, new), (step, calls[step - 1 :][:1])
+        if tree == old:
+            break
+    assert tree == old and "fchmod" in calls
+
+
+def work_of(function, *args, **options):
+    """What a call costs, without a clock: the functions that it calls, and the names that it is given in listings."""
+    total, listdir = itertools.count(), os.listdir
+    with pytest.MonkeyPatch.context() as patcher:
+        patcher.setattr(os, "listdir", lambda *where: [name for name, _ in zip(listdir(*where), total)])
+        sys.setprofile(lambda *_: next(total))
+        try:
+            function(*args, **options)
+        finally:
+            sys.setprofile(None)
+    return next(total)
+
+
+@pytest.mark.parametrize("name", [str, lambda number: chr(0x4E00 + number)], ids=["digits", "Chinese"])
+@pytest.mark.parametrize("command", ["find . -type f -delete", "sed -i s/1/2/ *", "mkdir d; mv [!d]* d"])
+def test_an_undo_is_linear_in_files_whatever_their_names(ws, toolbox, name, command):
+    costs = []
+    for size in 50, 500:
+        before = plant(root := ws / str(size), {name(number): f"1 {number}\n" for number in range(size)})
+        sh(box := toolbox(root=[root], allow="*", tools="bash,undo"), command)
+        costs.append(work_of(ok, box, "undo"))
+        assert read_tree(root) == before
+    assert 3 * costs[0] < costs[1] < 12 * costs[0]
+
+
+@pytest.mark.parametrize("path", [str, lambda _: "f"], ids=["a file each", "one file"])
+def test_since_is_linear_in_entries(ws, toolbox, monkeypatch, path):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    costs = []
+    for size in 30, 300:
+        (root := ws / str(size)).mkdir()
+        box = toolbox(root=[root], tools="write,undo")
+        ids = [backup_of(ok(box, "write", path=path(number), content=f"{number}\n")) for number in range(size)]
+        costs.append(work_of(ok, box, "undo", since=ids[0]))
+        assert os.listdir(root) == []
+    assert 3 * costs[0] < costs[1] < 12 * costs[0]
+
+
 # === Migration ===
 
 
@@ -5488,6 +6104,98 @@ def test_a_change_that_the_first_release_left_unfinished_is_taken_back(ws, box):
     state = Path(box.policy.state_dir)
     next(state.glob(f"backups/*/{backup_id}")).rename(state / "pending" / backup_id)
     assert "Undid an interrupted change" in cli("history").stderr and read_tree(ws) == old
+
+
+def use_a_release(ws, model, serve, version):
+    """Have a release leave every kind of state. Gives its own list of entries, and each step with the tree before it."""
+    run, steps = lambda *args, **options: released(*args, version=version, **options), []
+
+    def step(act):
+        before = read_tree(ws)
+        steps.insert(0, (re.findall(codex.BACKUP_ID, act())[-1], before))
+
+    def group():
+        server = serve("--tools", "all", program=release_program(version))
+        server.call("exec_command", cmd="cat", yieldTimeMs=0)
+        for name in "one", "two":
+            write_tree(ws, {name: name})
+            server.call("bash", command="true")
+        text = text_of(server.call("write_stdin", sessionId=1, kill=True))
+        server.close()
+        assert b'"members": ["' in next(state.glob(f"history/*/entries/{backup_of(text)}")).read_bytes()
+        return text
+
+    state = Path(os.environ["HOME"], ".local/state/codex-py")
+    make_repo(ws, {**BUGGY, "f": ABC, "g": ABC, "d/old": "old\n"})
+    run("call", "open_workspace", '{"path": "."}')
+    run("call", "show_changes")
+    step(lambda: run("apply", stdin=ABC_DIFF))
+    run("call", "write", '{"path": "mistake", "content": "1"}')
+    run("rollback")
+    model.will(patch_call("http"), shell_call("mv d/old new"), "Fixed.")
+    step(lambda: json.loads(run("run", "-r", ".", "--mode", "write", "-i", "Fix it."))["backup_id"])
+    if version == "released-0.2":
+        step(group)
+        step(lambda: cli("exec", "--", "rm new", program=release_program(version)).stderr)
+    listed = json.loads(run("backups" if version == "released" else "history", "--json"))
+    hung = [*release_program(version), "exec", "--", "echo up; sleep 600"]
+    with subprocess.Popen(hung, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        pending = backup_of(run("apply", stdin=chunked(B_TO_X, "g")))
+        write_tree(ws, {"cut-off": "half\n"})
+        process.kill()
+    (state / "pending").mkdir(exist_ok=True)
+    next(state.glob(f"*/*/**/{pending}")).rename(state / "pending" / pending)
+    return state, listed, steps
+
+
+def check_migrated(ws, box, steps, version):
+    """A release's mark and its killed command are there, and each of its steps can be undone."""
+    shown = ok(box, "show_changes", since="workspace_open")
+    assert all(part in shown for part in ("-b\n+x\n", "+    return a + b", "d/old", "add    cut-off")), shown
+    if version == "released":  # It kept no history of commands.
+        (ws / "cut-off").unlink()
+    else:
+        (unclear,) = (row for row in backups_of(box) if row["files"] == ["cut-off"])
+        assert (unclear["kind"], unclear["label"]) == ("unclear", "echo up; sleep 600")
+        ok(box, "undo", id=unclear["id"])
+    for backup_id, tree in steps:
+        ok(box, "undo", id=backup_id)
+        assert read_tree(ws) == tree
+
+
+@pytest.mark.parametrize("version", ["released", "released-0.2"])
+def test_what_a_release_stored_opens_whole_wherever_its_migration_is_killed(ws, model, serve, toolbox, version):
+    def put_back(folder):
+        for path in folder.iterdir():  # The workspace keeps its inode, by which a journal knows it.
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        shutil.copytree(ws.with_name(f"copy-{folder.name}"), folder, dirs_exist_ok=True)
+
+    state, listed, steps = use_a_release(ws, model, serve, version)
+    for folder in ws, state:
+        shutil.copytree(folder, ws.with_name(f"copy-{folder.name}"), ignore=shutil.ignore_patterns("*.sample"))
+    views = set()
+    for step in range(1, 1000):
+        with pytest.MonkeyPatch.context() as patcher:
+            patcher.setattr(os, "fsync", lambda _: None)
+            patcher.setattr(codex, "RESERVE_BYTES", 0)
+            with suppress(Killed), disk_fault(step, Killed(), True, only=WRITES) as calls:
+                toolbox(tools="ls").workspace()
+            box = toolbox(tools="history")
+            texts = tuple(ok(box, "history", id=row["id"]) for row in listed)
+            views.add((texts, tuple((row["kind"], *row["files"]) for row in backups_of(box))))
+            assert all(row["label"] in text and "cannot bring" not in text for row, text in zip(listed, texts)), step
+            assert len(views) == 1 and (ws / "g").read_text() == ABC, step
+            assert not {"history", "backups", "pending"} & set(os.listdir(state)), step
+            if len(calls) < step or step % 16 == 1:
+                check_migrated(ws, box := toolbox(tools="undo,show_changes"), steps, version)
+                box.close()
+                put_back(ws)
+        if len(calls) < step:
+            break
+        put_back(state)
+        write_tree(ws, {"g": AXC})
+    assert 20 < step < 999
 
 
 # === Shell scanning ===
@@ -8739,6 +9447,30 @@ def test_a_worktree_stays_while_its_submodule_holds_work(ws, box):
     git(root / "lib", "stash", "drop", "-q")
     ok(box, "open_workspace", path=str(root), close=True)
     assert not Path(box.policy.state_dir, "timelines", facts["workspaceId"]).exists()
+
+
+def test_a_worktree_stays_while_it_holds_ignored_files_that_no_tool_rebuilds(ws, box):
+    make_repo(ws, {".gitignore": "results/\nnode_modules/\n__pycache__/\n"})
+    facts = open_in(box, mode="worktree")
+    write_tree(root := Path(facts["root"]), dict.fromkeys(["results/run.csv", "node_modules/x", "__pycache__/m"], "1"))
+    os.utime(Path(box.policy.state_dir, "workspaces", facts["workspaceId"]), (1, 1))
+    codex.prune_worktrees(box.processes, box.policy)
+    text = refused(box, "open_workspace", path=str(root), close=True)
+    assert "results/run.csv" in text and "node_modules" not in text
+    (root / "results/run.csv").unlink()
+    ok(box, "open_workspace", path=str(root), close=True)
+    assert not root.exists()
+
+
+def test_a_closed_worktree_leaves_no_copy_of_its_files(ws, box):
+    make_repo(ws, {"data": os.urandom(500_000)})
+    open_in(box)
+    used = disk_used(stores := store_of(box).parent)
+    facts = open_in(box, mode="worktree")
+    sh(box, "true", workspaceId=facts["workspaceId"])
+    assert disk_used(stores) > used + 500_000
+    ok(box, "open_workspace", path=facts["root"], close=True)
+    assert disk_used(stores) < used + 50_000
 
 
 # === Browsing ===
