@@ -94,7 +94,7 @@ def git_moves_and_commits(project, server):
 def a_repository_is_undone(project, server):
     before = project.tree()
     server.shell("git branch idea", "new branch idea")
-    server.shell("rm -rf .git", "removed the repository")
+    server.shell("rm -rf .git/objects .git/refs", "deleted branch idea")
     server.text("undo")
     server.shell("git fsck && git branch", "idea")
     server.text("undo")
