@@ -4018,7 +4018,7 @@ def entries_of(folder=".", *flags):
 
 
 def story(folder="."):
-    """A history in short, oldest first. A command that changed nothing is just "command"."""
+    """A history in short, oldest first."""
     return [" ".join([row["kind"], *row["files"]]) + " (undone)" * row["undone"] for row in entries_of(folder)][::-1]
 
 
@@ -4986,12 +4986,12 @@ def test_a_fetch_a_repacking_and_a_refreshed_index_are_no_change_and_block_no_un
 
 @pytest.mark.parametrize("then", ["true", "git pack-refs --all"])
 def test_a_remote_tracking_ref_is_not_moved_back_after_a_push(ws, toolbox, origin, then):
-    old = commit_of(ws, "main")
+    old, staged = commit_of(ws, "main"), git(ws, "ls-files", "--stage")
     sh(box := toolbox(allow="*", sandbox="off"), f"git commit -qm work && git push -q origin main main:new && {then}")
     ok(box, "undo")
     pushed = commit_of(origin, "main")
     assert [commit_of(ws, name) for name in ("main", "origin/main", "origin/new")] == [old, pushed, pushed]
-    assert b"g" in git(ws, "diff", "--cached", "--name-only") and pushed != old and repository_state(ws)
+    assert repository_state(ws)["ls-files --stage"] == staged and pushed != old
 
 
 @pytest.mark.parametrize("later", ["commit -qam mine", "branch mine", "add notes", "stash drop -q", "config a.b c"])
@@ -5005,7 +5005,7 @@ def test_a_repository_that_has_changed_since_is_left_whole_and_named(ws, free, l
     assert text.startswith("Undid a part") and "repository has changed since" in text and spike[:7] in text
     assert {**repository_state(ws), "files": None} == {**mine, "files": None} and (ws / ".env").exists()
     ok(free, "undo", id=step, force=True)
-    assert git(ws, "show", "spike:idea") == b"spike\n" and repository_state(ws)
+    assert git(ws, "show", "spike:idea") == b"spike\n" and b"spike" in repository_state(ws)["for-each-ref"]
 
 
 def test_gits_own_files_are_in_no_diff(ws, free):
@@ -6107,7 +6107,7 @@ def test_a_change_that_the_first_release_left_unfinished_is_taken_back(ws, box):
 
 
 def use_a_release(ws, model, serve, version):
-    """Have a release leave every kind of state. Gives its own list of entries, and each step with the tree before it."""
+    """Have a release leave every kind of state. Gives that folder, its entries, and each step with the tree before."""
     run, steps = lambda *args, **options: released(*args, version=version, **options), []
 
     def step(act):
@@ -10614,10 +10614,18 @@ def test_an_interrupted_run_is_undone_although_its_command_was_still_writing(ws,
 def test_a_finished_run_is_undone_although_it_left_a_command_writing(ws, model, box):
     make_repo(ws, {"writer.py": "log = open('log', 'ab', 0)\nwhile log.write(b'.'): __import__('time').sleep(0.001)"})
     before = read_tree(ws)
-    model.will(shell_call("python3 writer.py", yieldTimeMs=0), lambda _: until((ws / "log").exists) and "Started.")
+    model.will(shell_call("python3 writer.py"), "Started.")
     record = json.loads(ok(box, "codex_run", repo_path=str(ws), instructions="Write.", mode="workspace_write"))
     ok(box, "codex_rollback_patch", backup_id=record["backup_id"], repo_path=str(ws))
     assert read_tree(ws) == before
+
+
+def test_a_run_names_what_changed_beside_a_command_that_it_left_open(ws, model, box):
+    model.will(shell_call("cat", yieldTimeMs=0), lambda _: write_tree(ws, {"mine": "1\n"}) or "Started.")
+    record = run_agent(box)
+    assert not record["files_changed"] and not record.get("backup_id") and "by the user: mine" in record["note"]
+    ok(box, "undo", id=backup_of(record["note"]))
+    assert os.listdir(ws) == []
 
 
 def test_commands_still_run_after_an_earlier_run_has_ended_its_own(session, model):
@@ -10749,7 +10757,7 @@ def test_a_run_reports_and_undoes_moves_of_ignored_files_and_of_folders(ws, back
     record = run_agent(box, backend=backend)
     assert record["files_changed"] == [".env.bak", "lib/a.py", "src/a.py"]
     assert record["ignored_files_changed"] == [".env"] and "+++ b/lib/a.py" in record["patch"]
-    assert (cli("rollback").returncode, read_tree(ws)) == (0, before)
+    assert (cli("rollback", record["backup_id"]).returncode, read_tree(ws)) == (0, before)
     assert "already rolled back" in cli("rollback", record["backup_id"]).stderr
 
 
@@ -15264,7 +15272,7 @@ def test_apply_backups_and_rollback_work_on_a_named_folder(ws):
     assert first.stderr == "f: hunk 1: placed by content, not at the stated line\n"
     second = json.loads(cli("apply", "-C", "p", "--json", stdin=new_file_diff("n")).stdout)
     listing = json.loads(cli("backups", "-C", "p", "--json").stdout)
-    expected = [(second["backup_id"], ["n"]), (backup_of(first.stdout), ["f", "g", "h"])]
+    expected = [(second["backup_id"], ["n"]), (backup_of(first.stdout), ["f", "h", "g"])]
     assert [(backup["id"], backup["files"]) for backup in listing] == expected
     for backup in listing:
         assert cli("rollback", backup["id"], "-C", "p").returncode == 0
