@@ -4673,16 +4673,17 @@ def test_a_secret_that_goes_with_its_ignore_rule_is_in_no_diff(ws, free):
     assert "hush" not in ok(free, "show_changes")
 
 
-def test_what_cannot_be_read_costs_only_itself(ws, free):
+def test_what_cannot_be_read_costs_only_itself(ws, toolbox):
     if os.geteuid() == 0:
         pytest.skip("root can read everything")
     plant(ws, {"f": "1\n", "closed": "1\n", "shut/g": "1\n"})
     os.mkfifo(ws / "pipe")
     for name in "closed", "shut":
         (ws / name).chmod(0)
-    assert "Changed: f\n" in sh(free, "echo 2 > f")
-    sh(free, "chmod 700 closed shut")
-    ok(free, "undo", since=entries_of()[-1]["id"])
+    box = toolbox(allow="*", sandbox="off")  # A sandbox would keep what is not saved read-only.
+    assert "Changed: f\n" in sh(box, "echo 2 > f")
+    sh(box, "chmod 700 closed shut")
+    ok(box, "undo", since=entries_of()[-1]["id"])
     assert [stat.S_IMODE(os.stat(name).st_mode) for name in ("closed", "shut")] == [0, 0]
     for name in "closed", "shut":
         (ws / name).chmod(0o700)
@@ -10612,7 +10613,8 @@ def test_an_interrupted_run_is_undone_although_its_command_was_still_writing(ws,
 
 
 def test_a_finished_run_is_undone_although_it_left_a_command_writing(ws, model, box):
-    make_repo(ws, {"writer.py": "log = open('log', 'ab', 0)\nwhile log.write(b'.'): __import__('time').sleep(0.001)"})
+    script = "log = open('log', 'ab', 0)\nprint('>', end='', flush=True)\n"
+    make_repo(ws, {"writer.py": script + "while log.write(b'.'): __import__('time').sleep(0.001)"})
     before = read_tree(ws)
     model.will(shell_call("python3 writer.py"), "Started.")
     record = json.loads(ok(box, "codex_run", repo_path=str(ws), instructions="Write.", mode="workspace_write"))
