@@ -1170,6 +1170,7 @@ START_FILES = (*CLIENT_FILES.values(), ".claude/settings.json", ".claude/setting
 MAX_CLIENT_FILE_BYTES = 16 * MIB
 # History's name for the repository of a linked worktree or a submodule, which lies outside. No real name has a NUL.
 LINKED_GIT = "\0.git"
+UMASK_LOCK = threading.Lock()
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 O_NOFOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
 O_READ: int = os.O_RDONLY | O_NOFOLLOW | O_BINARY | getattr(os, "O_NONBLOCK", 0)  # A FIFO must not block the open.
@@ -1547,8 +1548,8 @@ class Workspace:
 
 def new_file_mode() -> int:
     """The permissions that the user's umask leaves."""
-    mask = os.umask(0o077)  # The only portable way to read it. A racing thread gets a stricter mask, never a laxer.
-    os.umask(mask)
+    with UMASK_LOCK:  # Setting it is the only portable way to read it. A file made meanwhile gets a stricter mode.
+        os.umask(mask := os.umask(0o077))
     return 0o777 & ~mask
 
 
@@ -1675,17 +1676,28 @@ def glob_regex(pattern: str, plain_brackets: bool = False) -> str:
     return join_with_gaps(runs, "(?:[^/]+/)*")
 
 
+def brace_choices(text: str, places: Sequence[int]) -> Iterator[list[int]]:
+    """Expand braces as bash does. `places` are the characters of the text to read, and so is each result."""
+    groups, opened = [], list[list[int]]()  # Each group is the indexes of its braces and commas.
+    for index, at in enumerate(places):
+        if text[at] == "{":
+            opened.append([index])
+        elif opened and text[at] in ",}":
+            opened[-1].append(index)
+            if text[at] == "}" and len(marks := opened.pop()) > 2:
+                groups.append(marks)
+    if not (marks := min(groups, default=[])):
+        yield list(places)
+    for start, end in zip(marks, marks[1:]):
+        yield from brace_choices(text, [*places[: marks[0]], *places[start + 1 : end], *places[marks[-1] + 1 :]])
+
+
 def expand_braces(pattern: str) -> list[str]:
-    done, pending = [], [pattern]
-    while pending:
-        text = pending.pop()
-        if group := re.search(r"\{([^{}]*,[^{}]*)\}", text):
-            pending += [text[: group.start()] + choice + text[group.end() :] for choice in group[1].split(",")]
-        else:
-            done.append(text)
-        if len(done) + len(pending) > 256:
-            raise Error("invalid_input", "A glob's braces may give 256 alternatives at most.")
-    return done
+    """The globs that one with {a,b} stands for."""
+    choices = list(islice(brace_choices(pattern, range(len(pattern))), 257))
+    if len(choices) > 256:
+        raise Error("invalid_input", "A glob's braces may give 256 alternatives at most.")
+    return ["".join(map(pattern.__getitem__, choice)) for choice in choices]
 
 
 class Globs:
@@ -1822,21 +1834,16 @@ def index_number(data: bytes, at: int) -> tuple[int, int]:
     return number, at + 1
 
 
-def parse_index(data: bytes, hash_bytes: int, staged: bool = False) -> tuple[list[bytes], str]:
-    """The paths of an index, and for a split one the hash of its shared part. Damage ends the list.
-
-    With `staged`, each path comes behind its mode, hash and flags: all that a refresh leaves as it is.
-    """
-    version = int.from_bytes(data[4:8], "big")
+def index_entries(data: bytes, hash_bytes: int) -> Iterator[tuple[bytes, bytes, int]]:
+    """Each entry of git's index: its mode, hash and flags, its path, and where it ends. Damage ends them."""
+    version, path, at = int.from_bytes(data[4:8], "big"), b"", 12
     if data[:4] != b"DIRC" or version not in (2, 3, 4):
-        return [], ""
-    paths: list[bytes] = []
-    path, at = b"", 12
+        return
     with suppress(IndexError, ValueError):
         for _ in range(int.from_bytes(data[8:12], "big")):
             flags = at + INDEX_STAT_BYTES + hash_bytes
             start = flags + (4 if data[flags] & INDEX_EXTENDED_FLAG else 2)
-            facts = data[at + 24 : at + 28] + data[at + INDEX_STAT_BYTES : start] if staged else b""
+            staged = data[at + 24 : at + 28] + data[at + INDEX_STAT_BYTES : start]
             if version == 4:  # A path is told by how it differs from the one before.
                 dropped, start = index_number(data, start)
                 end = data.index(0, start)
@@ -1846,7 +1853,15 @@ def parse_index(data: bytes, hash_bytes: int, staged: bool = False) -> tuple[lis
                 end = data.index(0, start)
                 path = data[start:end]
                 at += (end - at) // 8 * 8 + 8
-            paths.append(facts + path)
+            yield staged, path, at
+
+
+def parse_index(data: bytes, hash_bytes: int) -> tuple[list[bytes], str]:
+    """The paths of git's index, and for a split one the hash of its shared part."""
+    paths, at = [], 12
+    for _, path, end in index_entries(data, hash_bytes):
+        paths.append(path)
+        at = end
     while at + 8 + hash_bytes < len(data):  # Extensions: each has a name and a size.
         if data[at : at + 4] == b"link":
             return paths, data[at + 8 : at + 8 + hash_bytes].hex()
@@ -3188,14 +3203,22 @@ class Hunk(NamedTuple):
     new_open: bool = False
     maybe_cut: bool = False  # The patch stops here, short of the counts, so it is whole only at the file's end.
     spare: int = 0  # How many final lines may be prose or padding, to be dropped if the hunk fits nowhere with them.
+    trailer: str = ""  # A rule such as "---" right below it, past its counts. It could also remove the line "--".
 
     @property
     def toggles_line_end(self) -> bool:
         """Whether it adds or removes the final line end, which it can do only at the end of the file."""
         return self.old_open != self.new_open
 
-    def side(self, skip: str) -> list[str]:
-        return [line[1:] for line in self.lines if line[0] != skip]
+    @property
+    def old(self) -> list[str]:
+        """The lines that it finds."""
+        return [line[1:] for line in self.lines if line[0] != "+"]
+
+    @property
+    def new(self) -> list[str]:
+        """The lines that it leaves."""
+        return [line[1:] for line in self.lines if line[0] != "-"]
 
 
 class Mention(NamedTuple):
@@ -3616,7 +3639,7 @@ class PatchParser:
         if re.fullmatch(r"[\w./-]+\.[A-Za-z]+", named) and not long.endswith(short):
             self.fail(f"is this hunk for {named}? Put '--- a/PATH' and '+++ b/PATH' lines before it.")
         hunks = self.hunks()
-        mentions = [Mention(name, line, hunk.side("+")) for hunk in hunks[:1] for name in self.mentioned]
+        mentions = [Mention(name, line, hunk.old) for hunk in hunks[:1] for name in self.mentioned]
         self.edits[-1] = edit._replace(hunks=[*edit.hunks, *hunks], mentions=[*edit.mentions, *mentions])
 
     def body_end(self, start: int) -> int:
@@ -3647,25 +3670,27 @@ class PatchParser:
             self.at += 1
         rest = without_padding([line.strip() and line for line in body[length:]]) if length is not None else []
         if length is not None and rest in ([], ["--"], ["-- "], ["---"]):  # A signature or a rule below a whole hunk.
-            hunk = read_hunk_body(body[:length])
+            hunk = read_hunk_body(body[:length])._replace(trailer="".join(rest))
             self.check_end(fits=True, padded=length < len(body))
         else:
             hunk = self.miscounted_hunk(body, counts, length)
         if not header:
             return hunk
-        starts = [max(0, int(header[side]) - bool(hunk.side(skip))) for side, skip in ((1, "+"), (3, "-"))]
+        starts = [max(0, int(header[side]) - bool(lines)) for side, lines in ((1, hunk.old), (3, hunk.new))]
         return hunk._replace(start=starts[0], new_start=starts[1])
 
     def miscounted_hunk(self, body: list[str], counts: tuple[int, int], length: int | None) -> Hunk:
         """Models cannot count: "@@ -1,3 +1,3 @@" may head any number of lines. The lines are believed."""
         kept = without_padding(body)
         hunk, whole = read_hunk_body(kept), read_hunk_body(body)
-        short = len(whole.side("+")) < counts[0] or len(whole.side("-")) < counts[1]
+        short = len(whole.old) < counts[0] or len(whole.new) < counts[1]
         last = self.at >= len(self.lines)
         ends_on_change = bool(body) and body[-1][:1] in ("+", "-")
         if last and short and (not body or (ends_on_change and not self.terminated)):
             self.truncated("its last hunk stops short of its line counts")
-        self.check_end(fits=False, padded=len(kept) < len(body))
+        # An empty line most often parts a hunk from prose, unless the counts ask for added lines beyond it.
+        lacks_added = len(hunk.old) <= counts[0] <= len(whole.old) and len(whole.new) < counts[1]
+        self.check_end(fits=False, padded=len(kept) < len(body) and not lacks_added)
         # A list after an empty line reads as context and removed lines. Only the file can tell which it is.
         first = list_start(kept)
         if self.fence is None and first < len(kept) and not kept[first] and length in (None, first):
@@ -3755,11 +3780,11 @@ class PatchParser:
                 while not self.peek():
                     self.at += 1
             hunk = read_hunk_body(body if at_end else without_padding(body))
-            if numbers and not hunk.side("+") and not at_end:  # They are all that says where these lines go.
+            if numbers and not hunk.old and not at_end:  # They are all that says where these lines go.
                 hunk = hunk._replace(start=int(numbers[1]))
             if hunk.lines:
                 # A last line of one space may only set the chunk apart. "@@ ..." is no anchor either.
-                spare = int(hunk.lines[-1] == " " and len(hunk.side("+")) > 1)
+                spare = int(hunk.lines[-1] == " " and len(hunk.old) > 1)
                 yield hunk._replace(anchors=tuple(a for a in anchors if a.strip(".")), at_end=at_end, spare=spare)
 
     def path_above(self, default: str) -> str:
@@ -4023,7 +4048,7 @@ def diff_stretches(old: bytes, new: bytes) -> Iterator[Stretch]:
             stretch = Stretch(old_row, new_row, [])
         window = Hunk(diff_window(old, new, i, j))
         stretch.lines.extend(window.lines)
-        old_lines, new_lines = window.side("+"), window.side("-")
+        old_lines, new_lines = window.old, window.new
         i, j = i + len(to_bytes("".join(old_lines))), j + len(to_bytes("".join(new_lines)))
         old_row, new_row = old_row + len(old_lines), new_row + len(new_lines)
     yield stretch._replace(lines=stretch.lines + context_from(old, i))
@@ -4371,6 +4396,12 @@ class Text:
             if encoding:
                 raise
             self.codec, self.data = "", data  # It only starts as UTF-16 would.
+        # Lines that end in a lone CR are edited as if it were an LF, unless the edit itself quotes CRs, as git does.
+        self.is_cr_only = (
+            b"\n" not in self.data and b"\r" in self.data and "\r" not in "".join(expected := list(expected))
+        )
+        if self.is_cr_only:
+            self.data = self.data.replace(b"\r", b"\n")
         self.mark = "\ufeff" if self.data.startswith(UTF8_MARK) else ""
         self.top = len(self.mark.encode())
         self.rows = Rows(self.data, self.top)
@@ -4493,7 +4524,8 @@ class Text:
         )
 
     def encode(self, data: bytes | bytearray) -> bytes:
-        """From the UTF-8 that is used here to the file's own encoding."""
+        """From the UTF-8 that is used here to the file's own encoding and line ends."""
+        data = data.replace(b"\n", b"\r") if self.is_cr_only else data
         return recode(data, "utf-8", self.codec) if self.codec else bytes(data)
 
 
@@ -4921,7 +4953,7 @@ def spaced_rows(text: Text, hunk: Hunk, start: int) -> list[int] | None:
 def indent_shift(text: Text, hunk: Hunk, rows: Sequence[int]) -> tuple[str, str] | None:
     """The indentation to take from and to put before the hunk's lines, if one pair fits them all."""
     shifts, lines = set(), text.lines(rows[0], rows[-1] + 1)
-    for quoted, row in zip(bare_lines(hunk.side("+")), rows):
+    for quoted, row in zip(bare_lines(hunk.old), rows):
         if quoted.strip():
             theirs, ours = indentation(fold(quoted)), indentation(fold(lines[row - rows[0]]))
             shared = min(len(theirs), len(ours))
@@ -4996,7 +5028,7 @@ def spaces_to_fold(text: Text, placed: Iterable[tuple[Spot, Hunk]]) -> dict[int,
     forms = {}
     for spot, hunk in placed:
         if spot.step:
-            forms.update(forgiven_spaces("".join(hunk.side("+")), "".join(text.lines(spot.start, spot.end))))
+            forms.update(forgiven_spaces("".join(hunk.old), "".join(text.lines(spot.start, spot.end))))
     return forms
 
 
@@ -5008,7 +5040,7 @@ def is_verbatim(text: Text, hunk: Hunk, spot: Spot, trusted: bool) -> bool:
     if spot.start == 0:
         lines[0] = text.mark + lines[0]
     unterminated = spot.end == text.size and not text.terminated
-    return lines == hunk.side("+") and hunk.old_open == unterminated
+    return lines == hunk.old and hunk.old_open == unterminated
 
 
 def converts(text: Text, hunks: Iterable[Hunk]) -> bool:
@@ -5046,7 +5078,7 @@ def apply_hunks(
         done, last = spot.end, spot.end == text.size
         if literal and is_verbatim(text, hunk, spot, trusted):
             styled = hunk if as_given else hunk._replace(lines=[in_style(text, line, forms) for line in hunk.lines])
-            out += to_bytes("\n".join([*styled.side("-"), ""]))
+            out += to_bytes("\n".join([*styled.new, ""]))
             mark = "" if spot.start == 0 < spot.end else mark
             terminated = not hunk.new_open if last else terminated
             continue
@@ -5306,7 +5338,7 @@ class Placer:
         self.blocks: dict[int, range] = {}  # By the row that opens them.
 
     def matches(self, hunk: Hunk, step: int) -> list[Spot]:
-        old = bare_lines(hunk.side("+"))
+        old = bare_lines(hunk.old)
         key = step, tuple(old if step < SHIFTED else hunk.lines)
         if key not in self.searches:
             self.searches[key] = list(self.search(hunk, old, step))
@@ -5331,7 +5363,7 @@ class Placer:
         # "a\n".split("\n") has an empty last line, which a model or its script then quotes as context.
         ending = without_blank_end(hunk)
         past_end = "dropped its last, blank, context line, which is past the end of the file"
-        if ending and hunk.start == self.text.size - len(old := bare_lines(ending.side("+"))):
+        if ending and hunk.start == self.text.size - len(old := bare_lines(ending.old)):
             if self.text.holds(hunk.start, old):
                 return Options(ending, [Spot(self.text.size - len(old), self.text.size, note=past_end)])
         readings = [(hunk, "")]
@@ -5354,13 +5386,13 @@ class Placer:
                 raise self.result_found(hunk, done[0], detailed)
 
     def candidates(self, hunk: Hunk, detailed: bool) -> list[Spot]:
-        text, old = self.text, bare_lines(hunk.side("+"))
+        text, old = self.text, bare_lines(hunk.old)
         if not old:
             return [self.insertion(hunk)]
         if hunk.start is not None and text.holds(hunk.start, old):
             if not hunk.toggles_line_end or hunk.start + len(old) == text.size:
                 return [Spot(hunk.start, hunk.start + len(old))]
-        new = bare_lines(hunk.side("-"))
+        new = bare_lines(hunk.new)
         loosely_there = text.holds(hunk.start, old, SHIFTED)
         if not (loosely_there and len(new) < len(old)):
             self.refuse_result_at_stated_line(hunk, new, detailed)
@@ -5416,7 +5448,7 @@ class Placer:
                 firsts = ((floor, bisect_left(found, floor + 1)) for floor in floors)
                 pairs = [(floor, found[index]) for floor, index in firsts if index < len(found)]
                 found = sorted({row for floor, row in pairs if not self.block_left(floor, Spot(row, row + 1))})
-            floors = found or (floors if hunk.side("+") else [])
+            floors = found or (floors if hunk.old else [])
         return Anchoring(floors, bool(hunk.anchors and not found))
 
     def after(self, spots: list[Spot], anchoring: Anchoring, hunk: Hunk) -> list[Spot]:
@@ -5424,7 +5456,7 @@ class Placer:
         floors = anchoring.floors
         if not floors or not spots:
             return spots
-        reach = len(hunk.side("+")) - 1
+        reach = len(hunk.old) - 1
         firsts = {first_from(spots, floor - reach) for floor in floors}
         if anchoring.adrift:
             return self.within_reach(spots[min(firsts) :], floors, hunk)
@@ -5432,11 +5464,11 @@ class Placer:
         if len(floors) == 1 and chosen:
             # The passage that the anchor means may be nearer: already changed, or quoted a little wrongly.
             stop = chosen[0].start
-            for skip in "-+" if is_distinctive(hunk) else "+":
-                places = self.text.find(bare_lines(hunk.side(skip)), FOLDED)
+            for is_result in (True, False) if is_distinctive(hunk) else (False,):
+                places = self.text.find(bare_lines(hunk.new if is_result else hunk.old), FOLDED)
                 index = bisect_left(places, floors[0] - reach)
                 if index < len(places) and (at := places[index]) < stop:
-                    raise self.result_found(hunk, at, True) if skip == "-" else ambiguity([at, stop])
+                    raise self.result_found(hunk, at, True) if is_result else ambiguity([at, stop])
         return self.within_reach(chosen, floors, hunk)
 
     def within_reach(self, spots: list[Spot], floors: list[int], hunk: Hunk) -> list[Spot]:
@@ -5500,8 +5532,8 @@ class Placer:
     def result_found(self, hunk: Hunk, at: int, detailed: bool) -> Error:
         """The refusal of a hunk whose new side is in the file. A model drops what is "already applied", so be sure."""
         text = self.text
-        old = bare_lines(hunk.side("+"))
-        new = bare_lines(hunk.side("-"))
+        old = bare_lines(hunk.old)
+        new = bare_lines(hunk.new)
         result = range(at, at + len(new))
         # The result of an addition holds the old side for ever. Any other match means that the change may be to come.
         grows = sum(map(bool, loosen(new, SHIFTED))) > sum(map(bool, loosen(old, SHIFTED)))
@@ -5528,8 +5560,8 @@ class Placer:
         closed_below = marks[-1] == " " or result.stop == text.size
         if closed_above and closed_below and " " in marks and (result.start == hunk.new_start or "+" in marks):
             return True
-        kept = set(loosen(hunk.side("-"), SHIFTED))
-        removed = [key for key in loosen(hunk.side("+"), SHIFTED) if key not in kept and re.search(r"\w", key)]
+        kept = set(loosen(hunk.new, SHIFTED))
+        removed = [key for key in loosen(hunk.old, SHIFTED) if key not in kept and re.search(r"\w", key)]
         if not (closed_above and closed_below):
             if not adds_substance(hunk) or any(text.finder.lookup(removed)):
                 return False
@@ -5537,7 +5569,7 @@ class Placer:
 
     def has_lookalike(self, hunk: Hunk, result: range, removed: list[str]) -> bool:
         """Whether a line that is much like a removed one still stands beside the result."""
-        pairs = nearest_passage(self.text, bare_lines(hunk.side("+")), result.start)
+        pairs = nearest_passage(self.text, bare_lines(hunk.old), result.start)
         return any(
             row not in result and any(likeness(tokens_of(line), tokens_of(key)) > 0.5 for key in removed[:100])
             for _, row in pairs
@@ -5545,7 +5577,7 @@ class Placer:
         )
 
     def miss(self, hunk: Hunk, detailed: bool) -> Error:
-        old = bare_lines(hunk.side("+"))
+        old = bare_lines(hunk.old)
         if (hunk.anchors or hunk.at_end) and (elsewhere := self.text.find(old)):
             return Error("no_match", self.misplaced(hunk, elsewhere))
         stated = hunk.start or next(iter(self.anchoring(hunk).floors), 0)
@@ -5626,21 +5658,24 @@ class Placer:
                 settled.update(zip(numbers, (spot._replace(note=spot.note or note) for spot in free)))
         return settled
 
-    def check(self, hunk: Hunk, spot: Spot) -> None:
-        """Refuse a hunk that has a place, but would do harm there."""
+    def check(self, hunk: Hunk, spot: Spot, others: Container[int] = ()) -> None:
+        """Refuse a hunk that has a place, but would do harm there. `others` are the points that hunks change."""
         if hunk.maybe_cut and spot.end < self.text.size:
             raise Error("truncated_patch", "the patch looks truncated: it stops short of its counts. Send it whole.")
+        if hunk.trailer and self.text.holds(spot.end, [hunk.trailer[1:]], TRAILING):
+            doubt = f"its last line, {hunk.trailer!r}, is past its counts, but could remove line {spot.end + 1}"
+            raise Error("invalid_patch", f"{doubt}. Correct the counts, or leave that line out.")
         marks = "".join([line[0] for line in hunk.lines])
         if marks.count("+") > marks.count("-") or hunk.toggles_line_end:
-            self.check_repeat(hunk, spot)
+            self.check_repeat(hunk, spot, others)
         if not self.trusted and marks.strip("+"):
             refuse_placeholders(self.text, hunk.lines)
 
-    def check_repeat(self, hunk: Hunk, spot: Spot) -> None:
-        """Refuse a hunk that still fits once it has been applied, if it has been."""
+    def check_repeat(self, hunk: Hunk, spot: Spot, others: Container[int]) -> None:
+        """Refuse a hunk whose result is there already, around the lines that it quotes, and stays there."""
         text = self.text
-        old = bare_lines(hunk.side("+"))
-        new = bare_lines(hunk.side("-"))
+        old = bare_lines(hunk.old)
+        new = bare_lines(hunk.new)
         if spot.step > TRAILING:
             old = text.lines(spot.start, spot.end)
             new = bare_lines(rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
@@ -5652,8 +5687,10 @@ class Placer:
                 at for at in range(len(new) - len(old) + 1) if new[at] == old[0] and new[at : at + len(old)] == old
             )
             for offset in offsets if old else ends:
-                if text.holds(spot.start - offset, new, TRAILING):
-                    raise applied_error(spot.start - offset)
+                if text.holds(start := spot.start - offset, new, TRAILING):
+                    around = (row for row in range(start, start + len(new)) if not spot.start <= row < spot.end)
+                    if not any(2 * row + 1 in others for row in around):
+                        raise applied_error(start)
         end_is_done = hunk.toggles_line_end and hunk.old_open == text.terminated
         if old == new and spot.end == text.size and end_is_done:
             raise applied_error(spot.start)
@@ -5667,6 +5704,7 @@ class Placer:
             except Error as error:
                 errors[number] = error
         chosen, placed = self.choose(found), {}
+        changed = {point for number, spot in chosen.items() for point in touched_points(found[number].hunk, spot)}
         for number, (hunk, spots) in found.items():
             if all(line[0] == " " for line in hunk.lines):
                 continue  # Context alone only says where the next hunk is.
@@ -5675,7 +5713,7 @@ class Placer:
                     raise Error("no_match", "it has no context, and the patch's line numbers are off. Add context.")
                 if number not in chosen:
                     raise ambiguity(starts_of(spots), total=len(spots))
-                self.check(hunk, chosen[number])
+                self.check(hunk, chosen[number], changed)
                 placed[number] = chosen[number], hunk
             except Error as error:
                 errors[number] = error
@@ -5780,13 +5818,14 @@ class BlockRun:
         return apply_hunks(self.placer.text, self.waiting)
 
     def stands_apart(self, splits: list[Split]) -> bool:
-        """Whether waiting blocks cannot change where this one goes: it has a line that is unique, before and after."""
+        """Whether the waiting blocks cannot change what this one does: it has a unique line, and none is near it."""
         text, old = self.placer.text, bare_lines(splits[0][0])
         keys = loosen(old, SHIFTED)
         unique = any(len(at) == 1 and key and key not in self.added for key, at in zip(keys, text.finder.lookup(keys)))
         if len(splits) > 1 or not unique:
             return False
-        return any(self.taken.isdisjoint(range(at, at + len(old))) for at in text.find(old, SHIFTED))
+        reach = len(splits[0][1])  # Its result may stand around it already.
+        return any(self.taken.isdisjoint(range(at - reach, at + len(old) + reach)) for at in text.find(old))
 
     def place_next(self, number: int, excerpts: int) -> Placement:
         """Place one block, or with it the later ones that are the same. Their spots are in `placer.text`."""
@@ -5903,65 +5942,40 @@ def margin_before(text: Text, start: int) -> str:
     return margin.decode() if at_line_start else ""
 
 
-def indent_later_lines(text: str, margin: str) -> str:
-    return re.sub(r"\n(?=.*\S)", "\n" + margin, text) if margin else text
+def check_margin(text: Text, start: int, old: str, new: str) -> None:
+    """Refuse a quote that leaves out some of its line's indentation, if `new` may have been written as if it had not.
 
-
-def lost_margin(text: Text, end: int, old: str, new: str, margin: str) -> bool:
-    """Whether a quote that starts `margin` into its line's indentation has lost as much on the lines of `new`.
-
-    Models also leave out the first line's indentation alone, and write the lines below it in full.
+    An exact match is never adjusted: "b" for the YAML "  b" could give "b\\nc" two meanings.
     """
-    first, _, quoted_below = old.partition("\n")
-    below = [line for line in new.split("\n")[1:] if line.strip()]
-    if not first.strip():
-        return False
-    moved_down = first in below and not new.startswith(first + "\n")
-    advice = f"oldText leaves out its line's indentation ({describe_spaces(margin)}). Give it, in newText too."
-    if quoted_below:  # These lines matched, so they have theirs.
-        quoted, top = quoted_below.split("\n"), new.partition("\n")[0]
-        moved_up = top.strip() and top != first and top in quoted
-        if moved_up or (moved_down and first not in quoted):
-            raise Error("ambiguous_match", advice)
-        return False
-    if not below:
-        return False
-    if own := indentation(first):  # One space too few is a slip on that line alone.
-        return not (margin == " " and len(own) % 2 and len(indentation(below[0])) % 2 == 0)
-    if moved_down:
-        return True
-    code = next((line for line in below if not line.startswith("#")), "")  # A directive or a comment may stand left.
-    if not code or indentation(code) or not new.split("\n")[1].strip() or re.match(BLOCK_END, code):
-        return False
-    # A line at column 0, right below an indented one. If the block goes on after it, that cannot be meant.
-    following = re.compile(rb"\n([ \t]*)\S").search(text.data, end - old.endswith("\n"))
-    if following and following[1] and not indentation(below[-1]):
-        return True
-    raise Error("ambiguous_match", advice)
+    if not (old.strip() and (margin := margin_before(text, start))):
+        return
+    (first, *quoted), (top, *below) = old.split("\n"), new.split("\n")
+    # If more lines were quoted, those show their indentation. A comment may stand anywhere.
+    second = "" if quoted else next((line for line in below if not line.startswith("#")), "")
+    stands_left = not (indentation(second) or re.match(BLOCK_END, second))
+    is_moved = top != first and ((first in below and first not in quoted) or (top.strip() and top in quoted))
+    is_removed = old.endswith("\n") and not top  # The next line would gain the margin.
+    is_indented = old.strip() == new.strip() and indentation(new) == margin + indentation(old)
+    if (second.strip() and (indentation(first) or stands_left)) or is_moved or is_removed or is_indented:
+        facts = f"line {text.line_at(start) + 1} is indented by {describe_spaces(margin + indentation(first))}"
+        raise Error("ambiguous_match", f"{facts}, and oldText leaves some of that out. Quote it, in newText too.")
 
 
-def has_result(text: Text, start: int, end: int, old: str, new: str) -> bool:
-    """Whether a match of `old` is part of `new`, as it is for ever once "retries = 3" has become "retries = 30"."""
+def result_span(text: Text, start: int, end: int, old: str, new: str) -> tuple[int, int] | None:
+    """Where the file has `new` around a match of `old`, as it does once "retries = 3" has become "retries = 30"."""
     if old not in new or not old.strip() or not new.replace(old, "").strip():
-        return False  # Doubling a quote, or adding a blank line, can well be done twice.
-    offsets = {new.index(old), new.rindex(old)}
+        return None  # Doubling a quote, or adding a blank line, can well be done twice.
     reach = 8 * len(new) + 400
     above, below = (
         fold(to_text(part)).replace("\r\n", "\n")
         for part in (text.data[max(start - reach, text.top) : start], text.data[end : end + reach])
     )
-    depth = indentation(above.rpartition("\n")[2] + old)
-    for offset in offsets:
+    for offset in {new.index(old), new.rindex(old)}:
         head, tail = fold(new[:offset]), fold(new[offset + len(old) :])
-        stated = indentation(head.rpartition("\n")[2] + old)
-        for margin in {"", depth.removesuffix(stated)}:
-            # The "x" stands for the quote, which is the text of the line that it starts.
-            before, after = indent_later_lines(head + "x", margin)[:-1], indent_later_lines(tail, margin)
-            if above.endswith(before) and below.startswith(after):
-                outside = above[: len(above) - len(before)][::-1], below[len(after) :]
-                if ends_there(before[::-1], outside[0]) and ends_there(after, outside[1]):
-                    return True
-    return False
+        if above.endswith(head) and below.startswith(tail):
+            if ends_there(head[::-1], above[: len(above) - len(head)][::-1]) and ends_there(tail, below[len(tail) :]):
+                return start - len(to_bytes(head)), end + len(to_bytes(tail))
+    return None
 
 
 def ends_there(added: str, rest: str) -> bool:
@@ -6043,21 +6057,6 @@ def diff_quote(old: str, new: str) -> list[str]:
     return [" " + old[:head], *diff_lines(*middles), " " + old[len(old) - tail :]]
 
 
-def fit_to_margin(text: Text, start: int, end: int, old: str, new: str) -> tuple[str, str]:
-    """A quote and its replacement, made right for a match that starts within or after its line's indentation."""
-    if not (margin := margin_before(text, start)):
-        return old, new
-    depth = margin + indentation(old)
-    if old.strip() and old.strip() == new.strip() and indentation(new) == depth:
-        facts = f"line {text.line_at(start) + 1} is indented by {describe_spaces(depth)}, as newText is"
-        raise Error("no_match", f"{facts}. To indent it further, quote all its indentation.")
-    if lost_margin(text, end, old, new, margin):
-        new = indent_later_lines(new, margin)
-    if old.endswith("\n") and new[:1] in ("", "\n"):  # The line goes, and the next one would gain its margin.
-        old = margin + old
-    return old, new
-
-
 def line_ends(text: Text, starts: Iterable[int]) -> Iterator[str]:
     """For places in file order, the CR that the line of each ends with, if any."""
     line_end = -1
@@ -6074,14 +6073,12 @@ def swap_spans(text: Text, spans: list[tuple[int, int]], edit: Replacement, leni
     edges = dict(changed_edges(edit.old, edit.new))
     restyled = lru_cache()(partial(restyle, text))  # The matches of one quote are nearly all alike.
     for (start, end), cr in zip(spans, line_ends(text, (start for start, _ in spans))):
-        old, new = fit_to_margin(text, start, end, edit.old, edit.new)
-        note = leniency if new == edit.new else LENIENCIES[SHIFTED]
-        note = cut_warning(text, (start, end), edit.old, edges) or note
-        start -= len(old) - len(edit.old)
-        yield Swap(start, end, restyled(text.data[start:end], old, new, cr), note)
+        check_margin(text, start, edit.old, edit.new)
+        note = cut_warning(text, (start, end), edit.old, edges) or leniency
+        yield Swap(start, end, restyled(text.data[start:end], edit.old, edit.new, cr), note)
 
 
-def swap_lines(text: Text, edit: Replacement, times: int, detailed: bool) -> Iterator[Swap]:
+def swap_lines(text: Text, edit: Replacement, times: int, others: Sequence[Swap], detailed: bool) -> Iterator[Swap]:
     """Text that is not in the file as it is quoted may still fit as whole lines, the way that a hunk does."""
     old_lines, new_lines = edit.old.split("\n"), edit.new.split("\n")
     if not old_lines[-1]:
@@ -6092,8 +6089,10 @@ def swap_lines(text: Text, edit: Replacement, times: int, detailed: bool) -> Ite
     hunk, spots = placer.options(Hunk(diff_lines(old_lines, new_lines)), detailed)
     if len(spots) not in (1, times) and not edit.everywhere:
         raise ambiguity(starts_of(spots), REPLACE_ADVICE, len(spots))
+    ends = ((text.line_at(other.start), text.line_at(other.end - 1)) for other in others[:MAX_EDITS])
+    changed = {2 * row + 1 for first, last in ends for row in range(first, last + 1)}
     for spot in spots:
-        placer.check(hunk, spot)
+        placer.check(hunk, spot, changed)
         lines = "".join(line + "\n" for line in rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
         if spot.end == text.size and not text.terminated:
             lines = lines.removesuffix(text.cr + "\n")
@@ -6108,7 +6107,7 @@ def find_swaps(text: Text, edit: Replacement, times: int, others: Sequence[Swap]
         raise Error("invalid_input", f"oldText is empty. Quote the text to replace, or use write. {advice}")
     spans, leniency = occurrences(text, edit.old)
     if not spans:
-        return list(swap_lines(text, edit, times, detailed))
+        return list(swap_lines(text, edit, times, others, detailed))
     if edit.everywhere:
         spans = spans[:1] if len(spans) == 2 and spans[1][0] < spans[0][1] else spans
     elif len(spans) > 1:
@@ -6117,7 +6116,8 @@ def find_swaps(text: Text, edit: Replacement, times: int, others: Sequence[Swap]
             rows = [text.line_at(start) for start, _ in spans[:MAX_CANDIDATES]]
             raise ambiguity(rows, REPLACE_ADVICE, len(spans))
         spans, leniency = free, "placed where no other edit goes" if times == 1 else "sent once for each of its places"
-    to_do = [span for span in spans if not has_result(text, *span, edit.old, edit.new)]
+    results = ((span, result_span(text, *span, edit.old, edit.new)) for span in spans)
+    to_do = [span for span, result in results if not result or any(claims(text, other, *result) for other in others)]
     if not to_do:
         raise applied_error(text.line_at(spans[0][0]), "Leave this edit out, or quote all of that result.")
     if not re.search(r"\w", edit.old):  # To escape every quote is also to escape those that were escaped before.
@@ -6150,7 +6150,8 @@ def replace_text(
     for second_try in False, True:
         others = [swap for swap, _ in swaps]
         for edit, (number, *again) in numbers.items():
-            if second_try and not (others and number in errors and errors[number].code == "ambiguous_match"):
+            may_pass_now = number in errors and errors[number].code in ("ambiguous_match", "already_applied")
+            if second_try and not (others and may_pass_now):
                 continue
             errors.pop(number, None)
             try:
@@ -6301,16 +6302,16 @@ def whole_file(text: Text, content: str) -> bytes:
     return text.encode(to_bytes(text.mark + text.native(content.removeprefix(text.mark))))
 
 
-def restated(data: bytes, encoding: str) -> Text:
+def restated(data: bytes, encoding: str, content: str) -> Text:
     """A file that is about to be replaced in some encoding, which need not be its own."""
     if codec_name(encoding) == "utf-8-sig" and not marked_encoding(data):
         data = UTF8_MARK + data
     with suppress(Error):
-        text = Text(data, encoding)
+        text = Text(data, encoding, [content])
         if not text.seems_utf8 and (text.codec.startswith("utf") or not marked_encoding(data)):
             return text
     plain = decode_saved(data).encode("ascii", "replace")  # Enough to go by for line ends and lost code.
-    return Text(recode(plain, "ascii", codec_name(encoding)), encoding)
+    return Text(recode(plain, "ascii", codec_name(encoding)), encoding, [content])
 
 
 class Planner:
@@ -6524,7 +6525,7 @@ class Planner:
 
     def apply(self, edit: Edit) -> None:
         if edit.action == "update" and len(edit.hunks) == 1 and edit.hunks[0].start == 0:
-            if not edit.hunks[0].side("+") and not any(self.read(self.locate(name, True)) for name in edit.names):
+            if not edit.hunks[0].old and not any(self.read(self.locate(name, True)) for name in edit.names):
                 edit = edit._replace(action="create")  # "@@ -0,0" says so, as it does to git, without /dev/null.
         self.check_mentions(edit)
         if edit.blocks:
@@ -6758,7 +6759,7 @@ class Planner:
         blob = self.read(path) or self.blank(path)
         if is_dir(blob):
             raise Error("not_a_file", f"{path} is a folder, not a file.")
-        text = restated(blob.data, encoding) if encoding else Text(blob.data)
+        text = restated(blob.data, encoding, content) if encoding else Text(blob.data, expected=[content])
         try:
             self.check_rewrite(path, text, content)
             self.put(path, blob._replace(data=whole_file(text, content)))
@@ -7288,9 +7289,6 @@ class Store:
             if name.endswith(".tmp"):
                 os.unlink(os.path.join(self.folder, name))
         self.contents.refresh()
-        self.list_entries()
-
-    def list_entries(self) -> None:
         self.known = {key: self.known.get(key) for key in entry_ids(self.log)}
 
     @property
@@ -7329,12 +7327,14 @@ class Store:
     def add(self, entry: HistoryEntry, changes: Sequence[Change] = ()) -> HistoryEntry:
         """Record what has already happened."""
         self.write(self.log, entry, changes)
-        self.count_in()
+        self.count_in(entry)
         return entry
 
-    def count_in(self) -> None:
+    def count_in(self, entry: HistoryEntry) -> None:
         """Take note of a new entry, and drop the oldest if there are too many."""
-        self.list_entries()
+        is_backdated, self.known[entry.id] = entry.id < self.newest, None
+        if is_backdated:
+            self.known = dict(sorted(self.known.items()))
         if len(self.known) > MAX_ENTRIES:
             with suppress(OSError):  # The entry is made, and must not be reported as failed.
                 self.drop(list(self.known)[: MAX_ENTRIES // 10 - MAX_ENTRIES])
@@ -7471,6 +7471,15 @@ def give_attributes(descriptor: int, mode: int, owner: Owner | None) -> None:
         mode &= ~(stat.S_ISUID | stat.S_ISGID)  # It would run with the rights of somebody who never agreed to that.
     with suppress(OSError, AttributeError):  # Android's shared storage has no modes.
         os.fchmod(descriptor, stat.S_IMODE(mode))
+
+
+def copy_extended_attributes(workspace: Workspace, path: str, target: int) -> None:
+    """Give an open file the extended attributes of the one that it will replace, as far as Linux lets this user."""
+    with suppress(OSError, AttributeError), workspace.at(path) as (folder, name), ExitStack() as stack:
+        stack.callback(os.close, source := os.open(name, O_READ, dir_fd=folder))
+        for key in set(os.listxattr(source)) - {"security.capability"}:  # A write would clear that too.
+            with suppress(OSError):
+                os.setxattr(target, key, os.getxattr(source, key))
 
 
 def inherited_owner(folder: int | None) -> Owner | None:
@@ -7639,6 +7648,8 @@ class Writer:
                 descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, mode & 0o777, dir_fd=folder)
             try:
                 self.contents.write_to(descriptor, state)
+                if change.before:
+                    copy_extended_attributes(self.workspace, change.path, descriptor)
                 give_attributes(descriptor, mode, owner)
             finally:
                 os.close(descriptor)
@@ -7897,6 +7908,11 @@ def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: boo
         planner = Planner(tree, new_file_mode(), keep, enclosing_names, subfolder)
         decide(planner)
         plan = planner.finish()
+        for path in (change.path for change in plan.changes if change.operation == "update"):
+            if (info := tree.stat(path)) and info.st_nlink > 1:
+                plan.notes.append(
+                    f"{path}: its {plural(info.st_nlink - 1, 'other hard link')} will keep the old content"
+                )
     for path, _, after, _ in plan.changes:  # A project's new entry would beat the one that the user made elsewhere.
         if after and is_client_file(workspace.absolute(path)) and starts_us(plan.data.get(after.key, b"")):
             raise start_path_error(path)
@@ -8476,6 +8492,11 @@ def saved_text(store: Store, path: str, state: FileState | None) -> bytes | None
     return data
 
 
+def git_files(index: Index, top: str) -> dict[str, FileState | None]:
+    """The state of each file in a repository's folder, but for its objects, which can be many."""
+    return {path: state for path, state in index.below(top) if not path.startswith(top + "/objects/")}
+
+
 def git_facts(store: Store, top: str, files: Mapping[str, FileState | None]) -> dict[str, str]:
     """The value of each part of a repository, by its path as git would keep it in a file of its own."""
 
@@ -8497,7 +8518,7 @@ def git_facts(store: Store, top: str, files: Mapping[str, FileState | None]) -> 
             facts[base + "stashes"] = " ".join(re.findall(r"(?m)^\w+ (\w+)", to_text(content(path))))
         elif name == "index":
             hash_bytes = 32 if b"sha256" in content(f"{top}/config") else 20
-            facts[path] = digest_of(parse_index(content(path), hash_bytes, staged=True)[0])
+            facts[path] = digest_of(staged + file for staged, file, _ in index_entries(content(path), hash_bytes))
         elif name == "HEAD" or name.startswith("refs/"):
             facts[path] = to_text(content(path)).strip()
         elif state := files[path]:
@@ -8534,7 +8555,9 @@ def git_changes(store: Store, index: Index, changes: Iterable[Change]) -> GitCha
     for top, group in groupby(in_git, lambda change: split_git_path(change.path)[0]):
         if not top:
             continue
-        own, files = list(group), dict(index.below(top))
+        own = list(group)
+        # An index is slow to read, and says nothing unless it has changed.
+        files = {path: state for path, state in git_files(index, top).items() if not path.endswith("/index")}
         old = git_facts(store, top, {**files, **{change.path: change.before for change in own}})
         new = git_facts(store, top, {**files, **{change.path: change.after for change in own}})
         has_fetched = old.get(f"{top}/FETCH_HEAD") != new.get(f"{top}/FETCH_HEAD")
@@ -8721,8 +8744,9 @@ class Timeline:
                         self.record(HistoryEntry(later.id[:-6] + "0" * 6, "outside", "changes from outside"), earlier)
             with scan.opened:
                 scan.walk(reveals)
+                skipped = files_to_skip(store, scan)  # It may repack the store, which `adding` must not take back.
                 with store.contents.adding():
-                    scan.read(files_to_skip(store, scan))
+                    scan.read(skipped)
             if (changes := scan.found()) or (cut_off and entry.kind == "unclear"):
                 self.record(entry, changes)
         except BaseException:
@@ -8791,7 +8815,7 @@ class Timeline:
             entry = entry._replace(branch="")  # It is about to be another.
         commit(store, entry, changes)
         with suppress(Error, OSError):  # The change is made, and must not be reported as failed.
-            store.count_in()
+            store.count_in(entry)
             used, limit = store.budget()
             if used > limit and not is_disk_full(store.folder):
                 self.index.load()
@@ -8918,7 +8942,7 @@ def merged_state(store: Store, change: Change, now: FileState | None) -> FileSta
     if (lines := merge_lines(*texts)) is None or not now:
         return None
     data = to_bytes("".join(lines))
-    store.contents.memory[key := sha256(data)] = data
+    store.contents.memory[(key := sha256(data))] = data
     return now._replace(size=len(data), key=key)
 
 
@@ -9613,7 +9637,7 @@ class Reversal:
             base = split_at_prefix(path, top)[0]
             return under(top, path) and (base in used or "/worktrees/" not in base[len(top) :])
 
-        files: dict[str, FileState | None] = dict(self.timeline.index.below(top))
+        files = git_files(self.timeline.index, top)
         facts = git_facts(store, top, files)
         if own and all(facts.get(path, "") == old for path, (old, _) in own.items()):
             return
@@ -9643,7 +9667,7 @@ class Reversal:
         """Write refs on top of a repository's old `files`. A remote-tracking ref stays, since a push has happened."""
 
         def write(path: str, data: bytes) -> None:
-            self.store.contents.memory[key := sha256(data)] = data
+            self.store.contents.memory[(key := sha256(data))] = data
             self.changes.pop(path, None)
             files[path] = FileState("file", stat.S_IFREG | new_file_mode() & 0o666, len(data), key)
             self.want(path, restored(files[path], self.now(path), files[path]))
@@ -9895,9 +9919,8 @@ def check_plan(reversal: Reversal, step: HistoryEntry) -> None:
     if is_named and not reversal.chains:
         raise order.refusal("no_change", f"{step.id} changed nothing{f' in {order.path}' * bool(order.path)}.")
     if is_named:  # With no id, an undo has to get past a step that leaves it nothing to do.
-        cause = f" A later change did that, and can itself be undone: {later}." * bool(
-            later := later_entries(reversal.chains)
-        )
+        later = later_entries(reversal.chains)
+        cause = f" A later change did that, and can itself be undone: {later}." * bool(later)
         raise order.refusal("no_change", f"the files of {step.id} are already as they were before it.{cause}")
 
 
@@ -10217,9 +10240,12 @@ def computed_word(source: str) -> Word:
     return Word([Piece("computed", "", source=source)], source)
 
 
+def is_unquoted_text(piece: Piece) -> bool:
+    return piece.kind == "text" and not piece.quoted
+
+
 def is_assignment(word: Word) -> bool:
-    first = word.pieces[0]
-    return first.kind == "text" and not first.quoted and bool(re.match(rf"{SHELL_NAME}\+?=", first.text))
+    return is_unquoted_text(word.pieces[0]) and bool(re.match(rf"{SHELL_NAME}\+?=", word.pieces[0].text))
 
 
 def overwriting(names: Iterable[str]) -> Step:
@@ -10263,6 +10289,7 @@ class ShellScanner:
         self.documents: list[tuple[Redirection, Block]] = []  # Here-documents whose bodies are still to come.
         self.in_substitution = False
         self.separators: set[int] = set()  # Where an unquoted backslash escapes nothing, as in sub\file.
+        self.searches: list[int] = []  # Where `rg` starts a pipeline, outside of any compound command.
         self.rereading = 4 * len(text)  # How much may be read again, after `((` turned out to be two subshells.
 
     def sees(self, pattern: str) -> re.Match[str] | None:
@@ -10358,6 +10385,8 @@ class ShellScanner:
         # Before a simple command, `time` is read as the program of that name.
         while self.keyword("!") or self.token(rf"time(?:[ \t]+-p)?(?:[ \t]|\\\n)*(?=(?<!\w)(?:{OPENING})|\()"):
             pass
+        if not self.depth and self.sees(r"rg\s"):
+            self.searches.append(self.at)
         self.command()
         piped = False
         while self.token(r"\|&|\|(?!\|)"):
@@ -10767,13 +10796,21 @@ def with_separators_kept(text: str) -> str:
     return "".join(character * (2 if at in scanner.separators else 1) for at, character in enumerate(text))
 
 
+def with_rg_detached(text: str) -> str:
+    """Give /dev/null as input to each `rg` that would inherit the script's. With no path, it would search that pipe."""
+    scanner = ShellScanner(text)
+    with suppress(Error):
+        scanner.scan()
+    return "</dev/null ".join(text[start:end] for start, end in zip([0, *scanner.searches], [*scanner.searches, None]))
+
+
 # === Shell words ===
 # Pure. The arguments that a word becomes, as far as they are certain before the command runs.
 
 MAX_VALUES = 64  # With more possible values than this, a variable or a word counts as computed.
 FOLDER_KEY, PUSHED_KEY = ".", ".."  # The working directory and pushd's last one, kept among the variables.
 USUAL_IFS = " \t\n"
-BRACE_PART = r"\{-?\w+\.\.-?\w+(?:\.\.-?\d+)?\}|[{,}]|[^{,}]+"
+BRACE_RANGE = r"\{-?\w+\.\.-?\w+(?:\.\.-?\d+)?\}"
 
 ArgKind = Literal["fixed", "glob", "listed", "one", "many"]
 ARG_KINDS: tuple[ArgKind, ...] = ("fixed", "glob", "listed", "one", "many")
@@ -10822,52 +10859,6 @@ def only_text(known: Known, name: str) -> str | None:
     return value.text if value and value.kind == "fixed" else None
 
 
-def brace_parts(pieces: Sequence[Piece]) -> Iterator[Piece | str]:
-    """A word's pieces, with each unquoted brace and comma as a string of its own. A range becomes a pattern."""
-    for piece in pieces:
-        if piece.kind != "text" or piece.quoted:
-            yield piece
-            continue
-        for part in re.findall(BRACE_PART, piece.text):
-            if part in ("{", ",", "}"):
-                yield part
-            elif part.startswith("{"):
-                yield Piece("number" if re.match(r"\{-?\d", part) else "text", "?", source=part)
-            else:
-                yield piece._replace(text=part)
-
-
-def add_endings(words: list[list[Piece]], endings: list[list[Piece]]) -> None:
-    if len(endings) == 1:
-        for word in words:
-            word += endings[0]
-    else:
-        words[:] = [word + ending for word in words for ending in endings[: MAX_VALUES + 1]]
-
-
-def brace_expansions(pieces: Sequence[Piece]) -> list[list[Piece]] | None:
-    """The words that `a{b,c}` stands for, or None if they are too many."""
-    levels: list[list[list[list[Piece]]]] = [[[[]]]]  # For each open brace, its choices; for each, its words.
-    for part in brace_parts(pieces):
-        if part == "{":
-            levels.append([[[]]])
-        elif part == "," and levels[1:]:
-            levels[-1].append([[]])
-        elif part == "}" and levels[1:]:
-            choices = levels.pop()
-            words = list(chain.from_iterable(choices))
-            if len(choices) == 1:  # With no comma, the braces are text.
-                words = [[Piece("text", "{"), *word, Piece("text", "}")] for word in words]
-            add_endings(levels[-1][-1], words)
-        else:
-            add_endings(levels[-1][-1], [[Piece("text", part) if isinstance(part, str) else part]])
-        if len(levels[-1][-1]) > MAX_VALUES or len(levels) > MAX_SHELL_DEPTH:
-            return None
-    if levels[1:]:  # A brace is left open.
-        return None if any(level[1:] or level[0][1:] for level in levels) else [list(pieces)]
-    return levels[0][0]
-
-
 def with_home(pieces: Sequence[Piece]) -> Sequence[Piece]:
     """With a leading tilde as the variable that it stands for."""
     if not pieces or pieces[0].quoted or not pieces[0].text.startswith("~"):
@@ -10911,27 +10902,60 @@ def fields_of(pieces: Sequence[Piece], known: Known) -> list[Arg]:
     return [fixed_arg("[") if arg.text == "[" else arg for arg in args]
 
 
+def expand_word_braces(pieces: Sequence[Piece]) -> list[list[Piece]] | None:
+    """The words that `a{b,c}` stands for. None if they are too many.
+
+    A range such as {1..9} becomes a pattern.
+    """
+    parts: list[Piece] = []
+    for piece in pieces:
+        for text in re.split(f"({BRACE_RANGE}|[{{,}}])", piece.text) if is_unquoted_text(piece) else [piece.text]:
+            if is_unquoted_text(piece) and re.fullmatch(BRACE_RANGE, text):
+                parts.append(Piece("number" if re.match(r"\{-?\d", text) else "text", "?", source=text))
+            elif text or not is_unquoted_text(piece):
+                parts.append(piece._replace(text=text))
+    shape = "".join(part.text if is_unquoted_text(part) and part.text in "{,}" else "_" for part in parts)
+    if shape.count("{") > MAX_SHELL_DEPTH:
+        return None
+    words = list(islice(brace_choices(shape, range(len(parts))), MAX_VALUES + 1))
+    return [[parts[at] for at in word] for word in words] if len(words) <= MAX_VALUES else None
+
+
 def args_of(word: Word, known: Known) -> list[Arg]:
-    braces = sum(piece.text.count("{") for piece in word.pieces if not piece.quoted)
-    words = brace_expansions(word.pieces) if 0 < braces <= MAX_VALUES else None if braces else [word.pieces]
-    if words is None:
+    """The arguments that a word becomes."""
+    has_braces = any("{" in piece.text for piece in word.pieces if is_unquoted_text(piece))
+    if (words := expand_word_braces(word.pieces) if has_braces else [list(word.pieces)]) is None:
         return [Arg(word.source, "*", "many")]
     return [arg for pieces in words for arg in fields_of(pieces, known)]
 
 
 # === Shell flow ===
-# Pure. Goes through a script's blocks, loops and functions without running it, and keeps the values that each variable
-# may have. It errs towards too many values, or none known, so no command that could run is missed.
+# Pure. Reads a script in text order, and gives each variable the set of its literal values. In code that runs for
+# certain, an assignment replaces the set. In a branch, a loop, a function or a trap, it adds to it. A variable is
+# computed where no assignment surely came before, or if any of its values is not literal. The working directory is one
+# of the variables. All this errs towards refusing, so no command that could run is missed.
 
 MAX_VARIABLES = 256
 MAX_TRACE_DEPTH = 100
-MAX_TRACE_WORK = 20 * MAX_COMMAND_CHARS  # In characters. Loops and functions are read more than once.
+MAX_TRACE_WORK = 20 * MAX_COMMAND_CHARS  # In characters. The body of a loop or a function is read more than once.
 STEP_WORK = 20
 INHERITED = (FOLDER_KEY, "PWD", "HOME", "TMPDIR", "PATH", "IFS")
 SET_BY_THE_SHELL = r"_|REPLY|MAPFILE|OPT(?:ARG|IND)|PIPESTATUS|FUNCNAME|LINENO|SECONDS|DIRSTACK|COPROC|BASH.*"
 EXPANDED_LATER = ("PS0", "PS1", "PS2", "PS4", "ENV", "BASH_ENV")
 CODE_IN_SUBSCRIPT = r"\w\[[^][]*(?:\$\(|`)"  # Arithmetic on a value such as 'a[$(id)]' runs it.
 DECLARERS = ("export", "declare", "typeset", "local", "readonly")
+
+
+Write = tuple[str, tuple[Arg, ...]]  # A variable's name, and the values that it is given. No values means any.
+
+
+def widen(known: Known, writes: Iterable[Write]) -> None:
+    """Let each known variable also have the values of some writes."""
+    for name, values in writes:
+        if name in known:
+            known[name] = tuple(dict.fromkeys(known[name] + values))
+            if not values or len(known[name]) > MAX_VALUES:
+                del known[name]
 
 
 class Opening(NamedTuple):
@@ -10958,12 +10982,12 @@ class ShellFlow:
         self.doubts: list[Doubt] = []
         self.assigned: list[tuple[str, Arg]] = []
         self.names_by_variable = False  # Whether a variable may have given a program's name.
-        self.writes: list[tuple[str, tuple[Arg, ...]]] = []  # In this shell so far. No values means any.
+        self.writes: list[Write] = []  # In this shell so far.
+        self.all_writes: list[Write] = []  # In subshells too.
         self.frozen: set[str] = set()  # Variables that an assignment no longer settles; "*" for all.
-        self.functions: dict[str, list[Block]] = {}  # One that is surely defined is also the variable "NAME()".
-        self.called: set[int] = set()
-        self.calling: list[str] = []
-        self.postponed: list[tuple[Block, Known, int]] = []  # With what was known, and how many writes there were.
+        self.deferred: list[tuple[Block, Known, int]] = []  # Each with what was known, and its place in `all_writes`.
+        self.deferred_values: Known = {}  # What they assign, which a variable may come to hold at any time.
+        self.in_deferred = False
         self.input: Arg | None = None  # The current step's here-document.
         self.depth = 0
         self.work = 0
@@ -10987,6 +11011,7 @@ class ShellFlow:
     # Variables
 
     def write(self, known: Known, name: str, values: Iterable[Arg] = ()) -> None:
+        """Give a variable its possible values. With none, or any that is not literal, it becomes computed."""
         kept = tuple(dict.fromkeys(values))
         unsure = self.frozen & {name, "*"} and name != FOLDER_KEY and not name.endswith("()")
         crowded = len(kept) > MAX_VALUES or (name not in known and len(known) >= MAX_VARIABLES)
@@ -10994,10 +11019,9 @@ class ShellFlow:
             kept = ()
         self.spend(STEP_WORK // 2)
         self.writes.append((name, kept))
-        if kept:
-            known[name] = kept
-        else:
-            known.pop(name, None)
+        self.all_writes.append((name, kept))
+        known[name] = kept
+        widen(known, [(name, kept and self.deferred_values.get(name, kept))])
 
     def forget(self, known: Known, keep: Sequence[str] = INHERITED) -> None:
         for name in [name for name in known if name not in keep and not name.endswith("()")]:
@@ -11006,15 +11030,6 @@ class ShellFlow:
     def freeze_all(self, known: Known) -> None:
         self.frozen.add("*")
         self.forget(known, keep=[FOLDER_KEY])
-
-    def widen(self, known: Known, mark: int, keep: Sequence[str] = ()) -> None:
-        """Let each variable also have any value that it was given since the mark."""
-        self.spend(len(self.writes) - mark)
-        for name, values in self.writes[mark:]:
-            if name in known and name not in keep:
-                known[name] = tuple(dict.fromkeys(known[name] + values))
-                if not values or len(known[name]) > MAX_VALUES:
-                    del known[name]
 
     def assign(self, known: Known, name: str, value: Arg) -> None:
         self.spend(len(value.text))
@@ -11061,86 +11076,79 @@ class ShellFlow:
         if block.kind == "apart":
             with self.subshell(known) as inner:
                 self.walk(block.items, inner)
-        elif block.kind == "maybe":
-            self.walk(block.items, dict(known))
-            self.widen(known, mark)
         elif block.kind == "either":
             outcomes = [dict(known) for _ in block.items]
             for arm, outcome in zip(block.items, outcomes):
                 self.walk(arm.items if isinstance(arm, Block) else [arm], outcome)
             self.merge(known, outcomes, mark)
+        elif block.kind == "function":
+            self.write(known, f"{block.name}()", [fixed_arg("")])  # From here on, the name is no program's.
+            self.defer(block, known)
         elif block.kind == "loop":
-            self.loop(block, known)
+            self.repeat(block, known)
         else:
-            self.define(block, known)
+            self.walk(block.items, dict(known))
+            self.spend(len(self.writes) - mark)
+            widen(known, self.writes[mark:])
 
     @contextmanager
     def subshell(self, known: Known) -> Iterator[Known]:
-        """Changes stay inside. At its end come the traps, and the functions that nothing was seen to call."""
-        mark, waiting = len(self.writes), len(self.postponed)
+        """A copy of the variables, for code whose assignments do not last."""
+        mark = len(self.writes)
         yield dict(known)
-        while len(self.postponed) > waiting:
-            block, then, since = self.postponed.pop()
-            if id(block) not in self.called:
-                self.widen(then, since)
-                self.called.add(id(block) if block.name else 0)
-                self.walk(block.items, then)
         del self.writes[mark:]
 
     def merge(self, known: Known, outcomes: Sequence[Known], mark: int) -> None:
+        """Give each variable that was written since a mark its values in all the outcomes, if each has some."""
         names = dict.fromkeys(name for name, _ in self.writes[mark:])
         self.spend(len(self.writes) - mark + len(names) * len(outcomes))
         for name in names:
-            values = tuple(dict.fromkeys(value for outcome in outcomes for value in outcome.get(name, ())))
-            if len(values) <= MAX_VALUES and all(name in outcome for outcome in outcomes):
-                known[name] = values
-            else:
-                known.pop(name, None)
+            known[name] = ()
+            widen(known, ((name, outcome.get(name, ())) for outcome in outcomes))
 
-    def leave(self, known: Known, inner: Known, mark: int) -> None:
-        """After a body that may end at any point. One that went back to the folder that it began in always does."""
-        came_back = inner.get(FOLDER_KEY) == known.get(FOLDER_KEY)
-        self.widen(known, mark, keep=(FOLDER_KEY, "PWD") if came_back else ())
+    def repeat(self, block: Block, known: Known) -> list[Write]:
+        """Read a body that may run any number of times, and give its writes.
 
-    def loop(self, block: Block, known: Known) -> None:
-        """Go round until nothing new is learnt. What still changes after a second round counts as computed."""
+        It is read again if it adds to a variable's values. A variable that gains values even then, as a counter does,
+        becomes computed. A body that ends in the folder where it began is taken to do so always.
+        """
         values = [arg for word in block.words for arg in self.expand(word, known)]
-        for rounds in count(1):
-            before, inner = dict(known), dict(known)
-            mark, functions = len(self.writes), len(self.postponed)
-            if block.name:
+        for rounds in count():
+            before, inner, mark = dict(known), dict(known), len(self.writes)
+            if block.kind == "loop" and block.name:
                 self.write(inner, block.name, values)
             self.walk(block.items, inner)
-            self.leave(known, inner, mark)
-            changed = [name for name in before if known.get(name) != before[name] and name != block.name]
-            if not changed and (rounds > 1 or functions == len(self.postponed)):
-                return
-            for name in changed if rounds > 1 else ():
+            came_back = inner.get(FOLDER_KEY) == known.get(FOLDER_KEY)
+            writes = [write for write in self.writes[mark:] if not (came_back and write[0] in (FOLDER_KEY, "PWD"))]
+            self.spend(len(writes))
+            widen(known, writes)
+            if not (changed := [name for name in before if known.get(name) != before[name]]):
+                break
+            for name in changed if rounds else ():
                 self.write(known, name)
+        return writes
 
-    def define(self, block: Block, known: Known) -> None:
-        bodies = self.functions.setdefault(block.name, [])
-        self.spend(len(bodies))
-        if not any(body is block for body in bodies):
-            bodies.append(block)
-        self.write(known, f"{block.name}()", [fixed_arg("")])
-        self.postponed.append((block, dict(known), len(self.writes)))
-        if block.name == "command_not_found_handle":  # Bash calls it unasked.
-            self.postponed.append((block._replace(name=""), {}, 0))
+    def defer(self, block: Block, known: Known) -> None:
+        """Read the body of a function or a trap, which may run at any later time. `finish` reads it again."""
+        was_deferred, self.in_deferred = self.in_deferred, True
+        if not was_deferred:
+            self.deferred.append((block, dict(known), len(self.all_writes)))
+        for name, values in self.repeat(block, known):
+            earlier = self.deferred_values.get(name, values)
+            self.deferred_values[name] = values and earlier and tuple(dict.fromkeys(earlier + values))
+        self.in_deferred = was_deferred
 
-    def call(self, name: str, known: Known) -> None:
-        if self.calling.count(name) > 1:
-            return
-        if name in self.calling:  # Once more, knowing nothing, stands for every deeper call.
-            self.forget(known, keep=[FOLDER_KEY, "IFS"])
-        self.calling.append(name)
-        for body in list(self.functions[name]):
-            inner, mark = dict(known), len(self.writes)
-            self.spend(STEP_WORK)
-            self.called.add(id(body))
-            self.walk(body.items, inner)
-            self.leave(known, inner, mark)
-        self.calling.pop()
+    def finish(self) -> None:
+        """Read each deferred body with all the values that were assigned after it."""
+        self.in_deferred = True
+        for block, known, since in self.deferred:
+            self.spend(len(self.all_writes))
+            widen(known, self.all_writes[since:] + list(self.deferred_values.items()))
+            for name, values in self.repeat(block, known):
+                foreseen = self.deferred_values.get(name, (None,))
+                if foreseen and not (values and set(values) <= set(foreseen)):
+                    advice = "A function or a trap assigns it from what comes later. Write the value out."
+                    self.doubts.append(Doubt(name, advice, slight=True))
 
     # Steps
 
@@ -11230,8 +11238,6 @@ ASSIGNING_OPTIONS = {"printf": "v", "wait": "p"}
 CLEARING_OPTIONS = {"-", "-i", "-u", "-c", "--ignore-environment", "--unset"}  # Of env and exec.
 UNKNOWN_OPTION = "With this option, what it runs cannot be told."
 NOT_A_FILE = r"/dev/(?!shm/)|/proc/"
-ENDING_SIGNALS = r"0|(?:SIG)?(?:EXIT|INT|TERM|HUP)"
-MAY_ASSIGN = r"=|\b(?:read|eval|printf|for)\b"
 FINDERS = {"find": ("-exec", "-execdir", "-ok", "-okdir"), "fd": ("-x", "-X", "--exec", "--exec-batch")}
 FINDERS["fdfind"] = FINDERS["fd"]
 FIND_TESTS = r"-i?(?:name|path|regex|wholename)|-(?:newer|type|size|[acm](?:time|min)|m(?:ax|in)depth)"
@@ -11371,13 +11377,12 @@ class Trace(ShellFlow):
         self.made: set[str] = set()
 
     def script(self, text: str, variables: Mapping[str, str], shell: str = "bash") -> None:
-        known = self.first_known(variables)
-        with self.subshell(known) as inner:
-            self.follow(text, inner, shell)
+        self.follow(text, self.first_known(variables), shell)
+        self.finish()
 
     def argv(self, words: Sequence[str], variables: Mapping[str, str]) -> None:
-        with self.subshell(self.first_known(variables)) as inner:
-            self.run([fixed_arg(word) for word in words], inner)
+        self.run([fixed_arg(word) for word in words], self.first_known(variables))
+        self.finish()
 
     @staticmethod
     def first_known(variables: Mapping[str, str]) -> Known:
@@ -11410,10 +11415,8 @@ class Trace(ShellFlow):
         if first.text in OPENING_WORDS + CLOSING_WORDS:
             self.doubts.append(Doubt(first.text, "Write a shell keyword plainly, at the start of a command."))
             return
-        if functions and first.text in self.functions:
-            self.call(first.text, known)
-            if f"{first.text}()" in known:
-                return
+        if functions and f"{first.text}()" in known:
+            return
         self.start(args, known)
         with self.deeper():
             if name in WRAPPERS:
@@ -11532,7 +11535,7 @@ class Trace(ShellFlow):
             if here and not (tested or places[0] in self.made or self.is_folder(places[0])):
                 places.append(here)  # It may fail, and the next command run here.
         self.entered += [(args, place) for place in places[:1]] or [(args, None)]
-        self.write(known, "OLDPWD", known.get(FOLDER_KEY, ()))
+        self.write(known, "OLDPWD", () if self.in_deferred else known.get(FOLDER_KEY, ()))
         if name != "cd":
             self.write(known, PUSHED_KEY, known.get(FOLDER_KEY, ()) if name == "pushd" else ())
         for key in FOLDER_KEY, "PWD":
@@ -11584,6 +11587,7 @@ class Trace(ShellFlow):
         operands = [arg for arg in args if not arg.text.startswith(("-", "+"))]
         if "f" in flags:
             self.exported.update(f"{arg.text}()" for arg in operands)
+            self.all_writes += [(key, ()) for key in known if key not in INHERITED]  # Another shell may lack them.
             return
         if "n" in flags and name != "export":  # A reference: assigning one variable now changes another.
             self.freeze_all(known)
@@ -11592,7 +11596,7 @@ class Trace(ShellFlow):
             if not variable:
                 self.forget(known)
                 continue
-            if set(flags) - set("-rxg") or (name == "local" and not self.calling):
+            if set(flags) - set("-rxg") or (name == "local" and not self.in_deferred):
                 self.frozen.add(variable[1])
             if "=" in variable[2]:
                 self.assign_arg(known, arg)
@@ -11616,16 +11620,10 @@ class Trace(ShellFlow):
             self.follow(" ".join(texts), known)
         elif name == "alias":
             for text in texts:
-                self.postpone(f'{text.partition("=")[2] or ":"} "$@"', known)
+                self.defer(Block("function", self.parse(f'{text.partition("=")[2] or ":"} "$@"')), known)
             self.freeze_all(known)
         elif args[1:] and not texts[0].startswith("-"):
-            self.postpone(texts[0], known)
-            at_the_end = all(re.fullmatch(ENDING_SIGNALS, arg.text.upper()) for arg in args[1:])
-            if not at_the_end and (re.search(MAY_ASSIGN, texts[0]) or self.functions):
-                self.freeze_all(known)  # It may run between any two steps.
-
-    def postpone(self, text: str, known: Known) -> None:
-        self.postponed.append((Block("apart", self.parse(text)), dict(known), len(self.writes)))
+            self.defer(Block("function", self.parse(texts[0])), known)
 
     def source(self, file: Arg, known: Known) -> None:
         self.script_file(file, known)
@@ -11827,7 +11825,7 @@ class Verdict(NamedTuple):
 
     lacks: list[Lack]
     script: str = ""  # What a shell is to run.
-    argv: Sequence[str] = ()  # In its place, when no shell is needed.
+    argv: Sequence[str] = ()  # In its place, for a host that has no shell.
 
 
 class Ground(Protocol):
@@ -12084,7 +12082,8 @@ class Permissions:
             yield self.check_losses
         yield from (partial(self.check_doubt, doubt) for doubt in trace.doubts)
         if self.denied:
-            yield partial(self.check_denied, trace.functions)  # One can be lost in many ways, and the program run.
+            functions = [name[:-2] for name, _ in trace.all_writes if name.endswith("()")]
+            yield partial(self.check_denied, functions)  # One can be lost in many ways, and the program run.
         if self.denied and trace.names_by_variable and not self.lacks:
             # An error can make bash skip an assignment, so no variable is trusted to have lost a denied name.
             yield partial(self.check_denied, [value.text.partition(" ")[0] for _, value in trace.assigned])
@@ -14239,6 +14238,16 @@ def edits_lines(terminal: int) -> bool:
         return False
 
 
+def await_descriptor(descriptor: int, for_writing: bool, timeout_secs: float | None = None) -> None:
+    """Wait until a descriptor can be read or written. Unlike `select.select`, this works above descriptor 1023."""
+    import selectors
+
+    # The default would need a descriptor of its own, and on macOS only `select` takes a terminal.
+    with selectors.SelectSelector() if sys.platform == "darwin" else selectors.PollSelector() as selector:
+        selector.register(descriptor, selectors.EVENT_WRITE if for_writing else selectors.EVENT_READ)
+        selector.select(timeout_secs)
+
+
 class Child(Protocol):
     """A started program, with or without a keeper."""
 
@@ -14419,14 +14428,12 @@ class Process:
         self.pumps = [background(self.pump, *pair) for pair in outputs.items()]
 
     def pump(self, descriptor: int, sink: Sink) -> None:
-        import select
-
         with suppress(OSError):  # A terminal reports its end as EIO.
             while True:
                 try:
                     chunk = os.read(descriptor, 65536)
                 except BlockingIOError:
-                    select.select([descriptor], [], [])
+                    await_descriptor(descriptor, for_writing=False)
                     continue
                 if not chunk:
                     break
@@ -14448,8 +14455,6 @@ class Process:
 
     def write(self, data: bytes, timeout_secs: float, cancel: Cancel) -> int:
         """How many bytes the program took before it stopped reading, or time ran out."""
-        import select
-
         deadline, done = time.monotonic() + timeout_secs, 0
         send = self.relay.write if self.relay else self.type_in if self.terminal else os.write
         if not self.writing.acquire(timeout=timeout_secs):
@@ -14462,7 +14467,7 @@ class Process:
                     if time.monotonic() > deadline or self.ended_by_us:
                         break
                     if not self.relay:
-                        select.select([], [self.stdin], [], 0.05)
+                        await_descriptor(self.stdin, for_writing=True, timeout_secs=0.05)
         except OSError:
             pass
         finally:
@@ -15342,8 +15347,8 @@ def prepare_command(
     if verdict.lacks:
         raise lacks_error(verdict.lacks)
     argv = list(verdict.argv)
-    # Git for Windows keeps ls, cat and their like on its shell's PATH alone.
-    if not argv or (WINDOWS and shell and verdict.script and not find_program(argv[0], processes.env, cwd)):
+    # Git for Windows's shell is slow to start, so there it runs only what is on its own PATH alone, such as ls.
+    if not argv or (shell and verdict.script and not (WINDOWS and find_program(argv[0], processes.env, cwd))):
         argv = shell_argv(shell, verdict.script)
     limits = limits._replace(hosts=tuple(sorted(grants.hosts)), can_ask=bool(user.ask) and order.hosts is not None)
     return Command(argv, cwd, limits, workspace, order.text)
@@ -15589,8 +15594,9 @@ class Jobs:
         self, command: Command, size: tuple[int, int] | None, cancel: Cancel, progress: Callable[[str], object]
     ) -> Job:
         output = Transcript(self.commands.processes.output_folder, size[0] if size else 0)
-        # Given no path and an open pipe, ripgrep would search the pipe.
-        stdin: Stdin = size or ("null" if re.search(r"(?:^|[;&\n])\s*rg\s", command.text) else "pipe")
+        stdin: Stdin = size or ("null" if command.argv[0] == "rg" else "pipe")
+        if "rg" in command.text and command.argv[0] in SHELLS:
+            command = command._replace(argv=[*command.argv[:-1], with_rg_detached(command.argv[-1])])
         running = self.commands.start(command, [output.add], cancel, stdin, lasting=True, progress=progress)
         with self.lock:
             finished = sorted((job.process.finished, job.number) for job in self.table.values() if job.process.finished)

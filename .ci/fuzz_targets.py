@@ -130,7 +130,7 @@ def ignore(data: bytes) -> None:
 def git_files(data: bytes) -> None:
     list(codex.config_entries(codex.to_text(data)))
     codex.parse_index(data, 20)
-    codex.parse_index(data, 32, staged=True)
+    codex.parse_index(data, 32)
 
 
 def reftable(data: bytes) -> None:
