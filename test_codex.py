@@ -3386,7 +3386,7 @@ def test_without_a_backup_an_envelope_overwrites_nothing(editor, ws):
     overwrite = {"diff": enveloped("*** Add File: f\n+x\n"), **arguments}
     check_refusal(editor, ws, "codex_apply_patch", overwrite, ABC, "needs a backup")
     assert json.loads(ok(editor, "codex_apply_patch", diff=ABC_DIFF, **arguments))["backup_id"] is None
-    assert (read_tree(ws), backups_of(editor)) == (planted(ws, {"f": AXC}), [])
+    assert (read_tree(ws), story()) == (planted(ws, {"f": AXC}), ["edit f"])
 
 
 def test_a_patch_that_wants_no_backup_can_still_be_undone(ws, box):
@@ -6821,22 +6821,21 @@ def test_rm_runs_because_it_can_be_undone(ws, confined, level):
 @pytest.mark.parametrize("level", SANDBOX_LEVELS)
 def test_rm_is_refused_what_could_not_be_brought_back(ws, confined, level):
     make_repo(ws, {"data/small": "", "keep/secret": "", "f": ""})
-    write_tree(ws, {"vendor/clone/.git/HEAD": ""})
-    with open(ws / "data/huge.bin", "wb") as file:
-        file.truncate(65 * codex.MIB)
+    write_tree(ws, dict.fromkeys(["data/huge.bin", ".big", "vendor/clone/huge"], HUGE * 10))
     (ws / "self").symlink_to(ws)
-    box = confined(level, hide=[ws / "keep/secret"])
+    box = confined(level, hide=[ws / "keep/secret"], history_size="1M")
     rows = {
         "workspace itself": f'rm -r . ¦ rm -r {ws}/ ¦ rm -r "$PWD" ¦ cd data && rm -r .. ¦ rm -r self/ ¦ rm -r ../w*',
-        "not save .git": "rm -rf .git ¦ rm -r .[^.]* ¦ rm .git/HEAD ¦ rm -r {f,.git} ¦ shopt -s dotglob; rm -r *it",
+        ".big: history has not": "rm -r .[^.]* ¦ rm -r {f,.big} ¦ shopt -s dotglob; rm -r *ig",
         "huge.bin: history has not": "rm data/*.bin ¦ rm -r data ¦ for f in d*/*; do rm $f; done ¦ cd no; rm -r d*",
-        "vendor/clone/.git": "rm -rf vendor ¦ env rm -rf -- vendor/clone",
+        "vendor/clone/huge": "rm -rf vendor ¦ env rm -rf -- vendor/clone",
         "keep/secret": "rm -r keep ¦ sh -c 'rm keep/secret'",
         "is outside": "rm /etc/passwd ¦ chmod 777 /etc ¦ rmdir /usr/* ¦ cd /etc; rm passwd",
     }
     for reason, texts in rows.items():
         assert [text for text in listed_commands(texts) if reason not in str(verdict_on(box, text))] == []
     assert verdict_on(box, "rm data/small self f; rm -f data; cd vendor && rm -f *.bin") is None
+    assert verdict_on(box, "rm -rf .git") is None  # History has it.
 
 
 @pytest.mark.parametrize("level", SANDBOX_LEVELS)
@@ -7020,10 +7019,11 @@ def test_hosts_are_asked_for_and_reach_the_proxy_of_that_command_alone(confined,
 
 def test_a_command_is_checked_again_after_its_question(ws, toolbox, unlisted):
     def answer_late(_):
-        write_tree(ws, {"sub/.git/HEAD": ""})
+        write_tree(ws, {"sub/huge": HUGE})
         return "once"
 
-    assert "history has not saved" in refused(toolbox(ask=answer_late), "bash", command="gadget; rm -rf sub")
+    box = toolbox(ask=answer_late, history_size="100K")
+    assert "history has not saved" in refused(box, "bash", command="gadget; rm -rf sub")
 
 
 def test_only_the_user_who_started_a_session_can_answer_its_question(ws, toolbox, model, unlisted):
