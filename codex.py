@@ -16045,6 +16045,8 @@ def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
         skipped = min(column, len(piece.partition("\n")[0]))
         column = 0 if "\n" in piece else column - skipped
         held += piece[skipped:]
+    if row == page.offset and not held and (width := page.column - 1 - column):
+        raise Error("invalid_input", f"Column {page.column} is beyond the end of line {row}, which has {width}.")
     if row < page.offset or (not held and page.offset > 1):
         total = row - (not held)
         raise Error("invalid_input", f"Offset {page.offset} is beyond end of file ({total} lines total)")
@@ -17290,6 +17292,9 @@ OTHER_TOOLS_INPUTS = {
 }
 # Ignoring these would do harm, in another folder or to another entry. So they are taken for ours.
 INPUT_ALIASES = {"cwd": "workingdirectory", "workdir": "workingdirectory", "entryid": "id", "backupid": "id"}
+# Words in the name of an input that says where to work. To ignore one would be to work in the wrong place.
+WORKSPACE_WORDS = "repo|repository|workspace|worktree|project|cwd|workdir|working"
+PATH_WORDS = "path|dir|directory|folder|root|file|dest|destination|location"
 OTHER_TOOLS_CHOICES = {"write": "workspacewrite", "fileswithmatches": "files"}
 
 
@@ -17385,8 +17390,8 @@ def nearest_input(key: str, params: Sequence[Param]) -> str:
     return names[close[0]] if close else ""
 
 
-def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Each input that had no effect, with the right one where that is near."""
+def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Iterator[tuple[str, object, str]]:
+    """The name and value of each input that had no effect, with the right name where that is near."""
     known = {plain_key(param.name): param for param in params}
     for key, value in given.items() if isinstance(given, dict) else ():
         plain = plain_key(key)
@@ -17395,7 +17400,7 @@ def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Ite
             for item in value if isinstance(value, list) else [value]:
                 yield from ignored_inputs(param.items, item, f"{param.name}[].")
         elif not (param or value in (None, "") or plain in CLIENTS_INPUTS.split() or str(key).startswith("_")):
-            yield prefix + shorten(str(key), 40), nearest_input(plain, params)
+            yield prefix + shorten(str(key), 40), value, nearest_input(plain, params)
 
 
 def read_arguments(params: Sequence[Param], given: Any) -> Json:
@@ -17429,27 +17434,15 @@ class Result(NamedTuple):
     structured: Json | None = None
     image: tuple[str, bytes] | None = None  # Media type and bytes.
     diff: str | None = None  # For people: the review card and the terminal.
+    is_json: bool = False  # Whether the text is one JSON object, which programs parse even in an error.
 
 
-class JsonResult(Result):
-    """A result whose text is one JSON object. Programs parse that, so a note can join it only as a field."""
+class JsonAnswer(NamedTuple):
+    """What a handler gives in place of a `Result`, if programs parse its text as one JSON object."""
 
     value: Json
-    indent: int | None
-
-
-def json_result(value: Json, is_error: bool = False, indent: int | None = 2) -> Result:
-    result = JsonResult(dumps(value, indent), is_error)
-    result.value, result.indent = value, indent
-    return result
-
-
-def with_text(result: Result, text: str) -> Result:
-    """A structured result that holds the text holds the same one."""
-    structured = result.structured
-    if structured and "result" in structured:
-        structured = {**structured, "result": text}
-    return result._replace(text=text, structured=structured)
+    is_error: bool = False
+    indent: int | None = 2
 
 
 class Tool(NamedTuple):
@@ -17458,7 +17451,7 @@ class Tool(NamedTuple):
     name: str
     description: str
     params: tuple[Param, ...]
-    run: Callable[[Call], Result]
+    run: Callable[[Call], Result | JsonAnswer]
     effect: Effect = "unknown"  # Gives the hints for clients, and who may call it.
     place: str = ""  # For a tool that changes things: the input that says where. Its result may then name the folder.
 
@@ -17490,7 +17483,7 @@ def input_notes(tool: Tool, given: Any, refused: bool) -> Iterator[str]:
 
     A refusal is no such answer, so it stays as it is unless a misnamed input may be its cause.
     """
-    ignored = dict(islice(ignored_inputs(tool.params, given), MAX_INPUTS_NAMED))
+    ignored = {name: advice for name, _, advice in islice(ignored_inputs(tool.params, given), MAX_INPUTS_NAMED)}
     if refused and not any(ignored.values()):
         return
     if ignored:
@@ -17506,16 +17499,26 @@ def input_notes(tool: Tool, given: Any, refused: bool) -> Iterator[str]:
                     yield f"{param.name}={value} is out of bounds, so {used} was used."
 
 
-def with_input_notes(result: Result, notes: list[str]) -> Result:
-    """They come first, where they are read, except that an error and JSON keep their form."""
-    if not notes:
-        return result
-    if isinstance(result, JsonResult):
-        return json_result({**result.value, "input_notes": notes}, result.is_error, result.indent)
-    lines = [f"[{note}]" for note in notes]
-    text = "\n".join([result.text, *lines] if result.is_error else [*lines, result.text])
-    structured = result.structured and {**result.structured, "inputNotes": notes}
-    return with_text(result._replace(structured=structured), text)
+class Notes(NamedTuple):
+    """What a caller must know about how a call was carried out, besides its answer."""
+
+    inputs: list[str]  # Inputs that had no effect, or another than was asked for.
+    folders: list[str]  # The folder that the paths are relative to, where that may be a surprise.
+    root: str = ""  # That the call worked in another project than the client's.
+
+
+def render_result(answer: Result | JsonAnswer, notes: Notes) -> Result:
+    """Join a handler's answer and its notes. In text they come first, where they are read, except in an error."""
+    if isinstance(answer, JsonAnswer):
+        fields = present(root_note=notes.root or None, input_notes=notes.inputs or None)
+        return Result(dumps({**answer.value, **fields}, answer.indent), answer.is_error, is_json=True)
+    inputs, folders = ([f"[{note}]" for note in group] for group in (notes.inputs, notes.folders))
+    lines = [*folders, answer.text, *([f"[{notes.root}]"] if notes.root else [])]
+    text = "\n".join(lines + inputs if answer.is_error else inputs + lines)
+    if structured := answer.structured:
+        copied = text if "result" in structured else None
+        structured = {**structured, **present(result=copied, inputNotes=notes.inputs or None)}
+    return answer._replace(text=text, structured=structured)
 
 
 class Closable(Protocol):
@@ -17547,6 +17550,7 @@ class Call(NamedTuple):
     progress: Callable[[str], object]
     context: Json  # For Codex's dynamic tools: the session's ids, the actor, and the raw arguments.
     user: User
+    folder_notes: list[str]  # A handler adds to these. See `Notes`.
 
     def workspace(self) -> Workspace:
         return self.box.workspace(self.args.get("repo_path"), self.args.get("workspaceId"))
@@ -17572,6 +17576,21 @@ class Call(NamedTuple):
 
     def prepare(self, workspace: Workspace, order: Order) -> Command:
         return self.box.commands.prepare(workspace, order, self.user, self.cancel)
+
+
+def check_ignored_places(call: Call, tool: Tool, given: Any) -> None:
+    """Refuse a call with an unknown input that names another place than the one where the call would work."""
+    if not any(param.name in ("path", "repo_path", "workspaceId") for param in tool.params):
+        return
+    words = WORKSPACE_WORDS if tool.effect in ("none", "reads") else f"{WORKSPACE_WORDS}|{PATH_WORDS}"
+    for name, value, _ in ignored_inputs(tool.params, given):
+        spaced = re.sub("(?<=[a-z])(?=[A-Z])|[-_.]", " ", name)
+        if isinstance(value, (str, list)) and value and re.search(rf"(?i)\b(?:{words})(?:path|name|id|s)?\b", spaced):
+            workspace = call.workspace()
+            is_root = isinstance(value, str) and os.path.normpath(os.path.join(workspace.root, value)) == workspace.root
+            if not (is_root or value in (workspace.id, call.args.get("path"))):
+                cause = f"{tool.name} has no input {name}, so it would have worked in another place. Nothing was done"
+                raise Error("invalid_input", f"Invalid input: {cause}.")
 
 
 # The `workspace` of the session whose tool this thread is running. What that does through any toolbox is the session's.
@@ -17667,30 +17686,30 @@ class Toolbox:
             if refusal := self.refusal(tool):
                 raise Error("policy", refusal)
             args = tool.arguments({} if arguments is None else arguments)
-            result = tool.run(Call(self, args, cancel or Cancel(), progress, context or {}, user or self.user))
-            if tool.place and not self.pinned:
-                result = self.with_place(result, args[tool.place] or "")
+            call = Call(self, args, cancel or Cancel(), progress, context or {}, user or self.user, [])
+            if tool.effect == "unknown":  # It is given the raw arguments too, so none of them is known to be ignored.
+                return as_result(name, tool.run(call))
+            check_ignored_places(call, tool, arguments)
+            answer = tool.run(call)
         except (Error, OSError, UnicodeError) as error:
             if tool.effect == "unknown":  # A caller's own function: its session decides what the model may learn.
                 raise
             refused = Result(f"Error: {clip(explain(error), PAGE_CHARS)}", is_error=True)
-            return with_input_notes(refused, list(input_notes(tool, arguments, refused=True)))
-        if tool.effect == "unknown":  # It is given the raw arguments too, so none of them is known to be ignored.
-            return as_result(name, result)
-        return with_input_notes(result, list(input_notes(tool, arguments, refused=False)))
+            return render_result(refused, Notes(list(input_notes(tool, arguments, refused=True)), []))
+        notes = self.place_notes(call, tool)._replace(inputs=list(input_notes(tool, arguments, refused=False)))
+        return render_result(answer, notes)
 
-    def with_place(self, result: Result, named: str) -> Result:
-        """Say which folder a call worked in, where that may be a slip."""
-        root, is_json = self.policy.roots[0], isinstance(result, JsonResult)
-        if not named and not is_json and self.opened - {root}:  # A worktree has the same files as its source.
-            result = with_text(result, f"[In {root}, since no workspaceId was given.]\n{result.text}")
+    def place_notes(self, call: Call, tool: Tool) -> Notes:
+        """Say which folder a call worked in, where the caller may have meant another."""
+        if not tool.place or self.pinned:
+            return Notes([], call.folder_notes)
+        root, named, elsewhere = self.policy.roots[0], call.args[tool.place] or "", ""
+        if not named and self.opened - {root}:  # A worktree has the same files as its source.
+            call.folder_notes.append(f"In {root}, since no workspaceId was given.")
         if self.client_folder and not (os.path.isabs(named) or re.fullmatch(WORKSPACE_ID_PATTERN, named)):
             # A user-wide or copied client file names one project, while the model believes itself in another.
-            note = f"This was in {root}, although the client was started in {self.client_folder}."
-            if isinstance(result, JsonResult):
-                return json_result({**result.value, "root_note": note}, result.is_error, result.indent)
-            return with_text(result, f"{result.text}\n[{note}]")
-        return result
+            elsewhere = f"This was in {root}, although the client was started in {self.client_folder}."
+        return Notes([], call.folder_notes, elsewhere)
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -17700,160 +17719,33 @@ class Toolbox:
 
 
 # === Event log ===
-# What happened in a session, in order. Inside, an event is a record; `wire_event` gives the object that callers see.
+# What happened in a session, in order. An event is a JSON object, as callers see it, with one of these types:
+#
+#   session.state.changed   state
+#   session.skills.updated  skills: all that Codex offers now
+#   session.ended           reason, detail, error. Only the last change of state follows it
+#   turn.started            turnId. The turn can now be steered or interrupted
+#   turn.ended              turnId, actor, status, reason, error, openRequestIds. Once a turn, unless a stop comes first
+#   step.started            turnId. The model is asked once more
+#   message.delta           delta: a piece of the model's text, as it streams
+#   item.started            turnId, item: a message or a tool call. The echo of a prompt has commandId, origin, author
+#   item.completed          The same, once the item is whole
+#   prompt.dropped          turnId, commandId, origin, author. A steer's turn ended before the model saw it
+#   user_input.requested    requestId, questions, blocking: whether a turn waits for the answer
+#   user_input.resolved     requestId, withdrawn. The answer is left out, since it may be secret
+#   error                   message, fatal, source. A warning, or with `fatal` the cause of the session's end
 
 MAX_EVENTS = 4096
+MAX_DELTAS = 16_384
 MAX_EVENT_CHARS = 16_000
 MAX_EVENT_ITEMS = 500
 
 SessionState = Literal["idle", "running", "waiting_for_user_input", "stopping", "stopped", "failed"]
-SessionOutcome = Literal["stopped", "failed"]
 TurnStatus = Literal["completed", "interrupted", "failed"]
-
-
-class StateChanged(NamedTuple):
-    """The session is in a state that it was not in before."""
-
-    state: SessionState
-
-
-class SkillsUpdated(NamedTuple):
-    """The whole list of the skills that Codex offers now."""
-
-    skills: list[Json]
-
-
-class SessionEnded(NamedTuple):
-    """Only the last change of state follows it."""
-
-    reason: SessionOutcome
-    detail: str | None = None
-    error: str | None = None
-
-
-class TurnStarted(NamedTuple):
-    """The backend has announced a turn, which can now be steered or interrupted."""
-
-    turn_id: str
-
-
-class TurnEnded(NamedTuple):
-    """It comes once for each turn, unless the session is stopped first."""
-
-    turn_id: str
-    actor: Literal["main"]
-    status: TurnStatus
-    reason: str | None = None
-    error: str | None = None
-    open_request_ids: list[str] | None = None
-
-
-class StepStarted(NamedTuple):
-    """The model is asked once more."""
-
-    turn_id: str | None
-
-
-class MessageDelta(NamedTuple):
-    """A piece of the model's text, as it streams."""
-
-    delta: str
-
-
-class ItemStarted(NamedTuple):
-    """A message or a tool call has begun."""
-
-    turn_id: str | None
-    item: Json
-    command_id: str | None = None  # These three are set when the item echoes a prompt.
-    origin: str | None = None
-    author: str | None = None
-
-
-class ItemCompleted(NamedTuple):
-    """A message or a tool call is whole."""
-
-    turn_id: str | None
-    item: Json
-    command_id: str | None = None
-    origin: str | None = None
-    author: str | None = None
-
-
-class PromptDropped(NamedTuple):
-    """A steer was accepted, but its turn ended before the model saw it."""
-
-    turn_id: str
-    command_id: str
-    origin: str
-    author: str | None
-
-
-class InputRequested(NamedTuple):
-    """Questions for the user. A turn waits for those that are `blocking`."""
-
-    request_id: str
-    questions: list[Json]
-    blocking: bool
-
-
-class InputResolved(NamedTuple):
-    """A question has its answer, or needs none any more."""
-
-    request_id: str  # The answer is left out, since it may be secret.
-    withdrawn: Literal[True] | None = None
-
-
-class Trouble(NamedTuple):
-    """A warning, or with `fatal` the cause of the session's end."""
-
-    message: str
-    fatal: bool = False
-    source: Literal["provider"] = "provider"
-
-
-Event = Union[
-    StateChanged,
-    SkillsUpdated,
-    SessionEnded,
-    TurnStarted,
-    TurnEnded,
-    StepStarted,
-    MessageDelta,
-    ItemStarted,
-    ItemCompleted,
-    PromptDropped,
-    InputRequested,
-    InputResolved,
-    Trouble,
-]
-EVENT_TYPES: dict[type[Event], str] = {
-    StateChanged: "session.state.changed",
-    SkillsUpdated: "session.skills.updated",
-    SessionEnded: "session.ended",
-    TurnStarted: "turn.started",
-    TurnEnded: "turn.ended",
-    StepStarted: "step.started",
-    MessageDelta: "message.delta",
-    ItemStarted: "item.started",
-    ItemCompleted: "item.completed",
-    PromptDropped: "prompt.dropped",
-    InputRequested: "user_input.requested",
-    InputResolved: "user_input.resolved",
-    Trouble: "error",
-}
-
-
-def camel_case(name: str) -> str:
-    first, *rest = name.split("_")
-    return first + "".join(map(str.capitalize, rest))
-
-
-def wire_event(event: Event, **envelope: Any) -> Json:
-    """A field without a value is left out, but for the turn's id, which is null outside a turn."""
-    fields = event._asdict().items()
-    payload = {camel_case(name): value for name, value in fields if value is not None or name == "turn_id"}
-    return {"type": EVENT_TYPES[type(event)], **envelope, **payload}
+SessionEvent = Literal["session.state.changed", "session.skills.updated", "session.ended", "error"]
+TurnEvent = Literal["turn.started", "turn.ended", "step.started", "message.delta", "prompt.dropped"]
+ItemEvent = Literal["item.started", "item.completed"]
+EventType = Union[SessionEvent, TurnEvent, ItemEvent, Literal["user_input.requested", "user_input.resolved"]]
 
 
 class EventLog:
@@ -17862,7 +17754,8 @@ class EventLog:
     def __init__(self, secret: str) -> None:
         self.secret = secret
         self.changed = threading.Condition()
-        self.entries: deque[tuple[int, Event]] = deque(maxlen=MAX_EVENTS)
+        self.events: deque[Json] = deque(maxlen=MAX_EVENTS)
+        self.deltas: deque[Json] = deque(maxlen=MAX_DELTAS)  # Kept apart, or a long reply would push out all else.
         self.cursor = 0  # The number of the newest event.
         self.sealed = False  # The session is ending, and its backend is no longer heard.
         self.closed = False  # The last event is in.
@@ -17878,31 +17771,35 @@ class EventLog:
             return {key: self.bounded(item) for key, item in value.items()}
         return [self.bounded(item) for item in value[:MAX_EVENT_ITEMS]] if isinstance(value, list) else value
 
-    def append(self, event: Event) -> None:
+    def append(self, kind: EventType, **fields: Any) -> None:
+        """Add an event. A field without a value is left out, but for the turn's id, which is null outside a turn."""
+        fields = {key: self.bounded(value) for key, value in fields.items() if value is not None or key == "turnId"}
         with self.changed:
             self.cursor += 1
-            self.entries.append((self.cursor, type(event)(*map(self.bounded, event))))
+            queue = self.deltas if kind == "message.delta" else self.events
+            queue.append({"seq": self.cursor, "type": kind, **fields})
             self.changed.notify_all()
 
-    def emit(self, event: Event) -> None:
-        """Append, unless the log is sealed."""
+    def emit(self, kind: EventType, **fields: Any) -> None:
+        """Add an event, unless the log is sealed."""
         with self.changed:
             if not self.sealed:
-                self.append(event)
+                self.append(kind, **fields)
 
-    def warn(self, message: str) -> None:
-        self.emit(Trouble(message))
+    def warn(self, message: str, fatal: bool = False) -> None:
+        self.emit("error", message=message, fatal=fatal, source="provider")
 
-    def read(self, after: int, wait_secs: float, cancel: Cancel) -> list[tuple[int, Event]]:
+    def read(self, after: int, wait_secs: float, cancel: Cancel) -> list[Json]:
         """The events above a cursor, waiting for one if need be."""
         cancel.wait(self.changed, lambda: self.cursor > after or self.closed, wait_secs)
         with self.changed:
-            return list(islice(reversed(self.entries), max(self.cursor - after, 0)))[::-1]
+            new = (takewhile(lambda event: event["seq"] > after, reversed(kept)) for kept in (self.events, self.deltas))
+            return sorted(chain.from_iterable(new), key=lambda event: event["seq"])
 
 
 # === Turns ===
-# Where a session stands: its turn, the prompts on their way, and its open questions. A backend reports here, and never
-# sees the session. All of it is guarded by the log's condition.
+# Where a session stands: its turn, the prompts on their way, its open questions, and what it has spent. A backend
+# reports here. All of it is guarded by the log's condition.
 
 ANNOUNCE_SECS = 30
 FATAL_REASONS = ("connection_lost", "codex_auth_refresh_failed")  # The session fails next, so it is never idle.
@@ -17927,6 +17824,11 @@ class UserPrompt(NamedTuple):
         name = " ".join((self.author or "").split())
         return f"[From {name}]\n{self.text}" if name else self.text
 
+    @property
+    def sender(self) -> Json:
+        """The fields by which an event names this prompt."""
+        return {"commandId": self.command_id, "origin": self.origin, "author": self.author}
+
 
 PERMISSION_ID = "codex-py/allow"
 
@@ -17949,39 +17851,14 @@ class Usage(NamedTuple):
     cached_tokens: int = 0  # The part of the input that the server had cached.
 
 
-class Meter:
-    """What a session has spent, and what its present task may still spend."""
-
-    def __init__(self) -> None:
-        self.usage = Usage()
-        self.steps_left = sys.maxsize
-        self.deadline = float("inf")
-
-    def add(self, usage: Usage) -> None:
-        self.usage = Usage(*(old + new for old, new in zip(self.usage, usage)))
-
-    def since(self, earlier: Usage) -> Usage:
-        return Usage(*(now - then for now, then in zip(self.usage, earlier)))
-
-    @property
-    def secs_left(self) -> float:
-        return max(self.deadline - time.monotonic(), 0)
-
-    @contextmanager
-    def limited(self, max_steps: int, timeout_secs: float) -> Iterator[None]:
-        self.steps_left, self.deadline = max_steps, time.monotonic() + timeout_secs
-        try:
-            yield
-        finally:
-            self.steps_left, self.deadline = sys.maxsize, float("inf")
-
-
 class Turns:
-    """The state of a session, and the events that follow from it. At most one turn is active."""
+    """The half of `Session` that follows its turns, and logs the events that result. At most one turn is active."""
 
     def __init__(self, events: EventLog) -> None:
         self.log = events
-        self.meter = Meter()
+        self.spent = Usage()
+        self.steps_left = sys.maxsize  # These two limit the task that runs, if any.
+        self.deadline = float("inf")
         self.state: SessionState = "idle"
         self.starting = False  # A start is on its way to the backend, and counts as a turn.
         self.active: str | None = None
@@ -17996,6 +17873,13 @@ class Turns:
     def busy(self) -> bool:
         return bool(self.active or self.starting)
 
+    @property
+    def secs_left(self) -> float:
+        return max(self.deadline - time.monotonic(), 0)
+
+    def on_usage(self, usage: Usage) -> None:
+        self.spent = Usage(*(old + new for old, new in zip(self.spent, usage)))
+
     def check_live(self) -> None:
         if self.log.sealed:
             raise Error("state", "The session has ended. Start another, or resume it.")
@@ -18004,7 +17888,7 @@ class Turns:
         with self.log.changed:
             if state != self.state:
                 self.state = state
-                self.log.append(StateChanged(state))
+                self.log.append("session.state.changed", state=state)
 
     def settle(self) -> None:
         """Enter the state that the turn and the questions amount to."""
@@ -18028,11 +17912,12 @@ class Turns:
         return {request_id: question for request_id, question in self.questions.items() if not question.delivered}
 
     def ask(self, questions: list[Json], reply: Callable[[str], object] | None = None) -> str:
+        """Put questions to the user. Gives the request id that `answer` takes."""
         with self.log.changed:
             self.check_live()
             request_id = new_id("request")
             self.questions[request_id] = Question(reply)
-            self.log.emit(InputRequested(request_id, questions, blocking=bool(reply)))
+            self.log.emit("user_input.requested", requestId=request_id, questions=questions, blocking=bool(reply))
             self.settle()
         return request_id
 
@@ -18057,7 +17942,7 @@ class Turns:
         with self.log.changed:
             if request_id in self.open_questions() and not self.log.sealed:
                 del self.questions[request_id]
-                self.log.emit(InputResolved(request_id, withdrawn=True))
+                self.log.emit("user_input.resolved", requestId=request_id, withdrawn=True)
                 self.settle()
 
     def forget(self, message_id: str) -> None:
@@ -18068,33 +17953,31 @@ class Turns:
         """A steer that was never echoed is lost with its turn."""
         for message_id, turn in list(self.steered.items()):
             if turn and turn in self.ended:
-                prompt = self.prompts[message_id]
-                self.log.emit(PromptDropped(turn, prompt.command_id, prompt.origin, prompt.author))
+                self.log.emit("prompt.dropped", turnId=turn, **self.prompts[message_id].sender)
                 self.forget(message_id)
 
     def on_turn_started(self, turn: str) -> None:
         with self.log.changed:
             if turn not in self.ended and not self.log.sealed:
                 self.active = self.announced = turn
-                self.log.emit(TurnStarted(turn))
+                self.log.emit("turn.started", turnId=turn)
                 self.settle()
 
     def on_step(self) -> bool:
         """Count a step. False when there is none left."""
-        self.meter.steps_left -= 1
-        if self.meter.steps_left >= 0:
-            self.log.emit(StepStarted(self.active))
-        return self.meter.steps_left >= 0
+        self.steps_left -= 1
+        if self.steps_left >= 0:
+            self.log.emit("step.started", turnId=self.active)
+        return self.steps_left >= 0
 
-    def on_item(self, kind: type[ItemStarted | ItemCompleted], item: Json) -> None:
+    def on_item(self, kind: ItemEvent, item: Json) -> None:
         with self.log.changed:
             message_id = field(item, "clientId", str)
             prompt = self.prompts.get(message_id)
             self.steered.pop(message_id, None)
-            if kind is ItemCompleted:
+            if kind == "item.completed":
                 self.forget(message_id)
-            sender = (prompt.command_id, prompt.origin, prompt.author) if prompt else ()
-            self.log.emit(kind(self.active, item, *sender))
+            self.log.emit(kind, turnId=self.active, item=item, **(prompt.sender if prompt else {}))
 
     def on_turn_ended(self, turn: str, status: TurnStatus, reason: str | None = None, error: str | None = None) -> None:
         with self.log.changed:
@@ -18105,7 +17988,9 @@ class Turns:
                     self.withdraw(request_id)
             self.ended.append(turn)
             self.report_dropped()
-            self.log.emit(TurnEnded(turn, "main", status, reason, error, list(self.open_questions()) or None))
+            outcome = {"status": status, "reason": reason, "error": error}
+            waiting = list(self.open_questions()) or None
+            self.log.emit("turn.ended", turnId=turn, actor="main", **outcome, openRequestIds=waiting)
             if self.active in (turn, None):
                 self.active = None
                 self.interrupting.clear()
@@ -18136,88 +18021,10 @@ class Backend(Protocol):
     def end_commands(self) -> None: ...
 
 
-class Lifetime:
-    """Ends a session once, by a stop or by a failure, and closes what the session owns."""
-
-    def __init__(self, turns: Turns, on_stop: Callable[[], object]) -> None:
-        self.turns = turns
-        self.log = turns.log
-        self.on_stop = on_stop
-        self.owned = ExitStack()
-        self.finisher: threading.Thread | None = None
-
-    def fail(self, reason: str, message: str, fatal: bool = True) -> None:
-        """The backend cannot go on."""
-        with self.log.changed:
-            if self.log.sealed:
-                return
-            self.log.emit(Trouble(message, fatal))
-            if self.turns.active:
-                self.turns.on_turn_ended(self.turns.active, "failed", reason, message)
-            self.turns.enter("failed")
-            self.log.sealed = True
-        self.finish(SessionEnded("failed", error=message))
-
-    def stop(self, reason: str | None = None) -> None:
-        """A second caller waits for the first."""
-        with self.log.changed:
-            if self.log.sealed:
-                self.log.changed.wait_for(lambda: self.log.closed or self.finisher is threading.current_thread(), 60)
-                return
-            self.log.sealed = True
-            self.turns.enter("stopping")
-        self.finish(SessionEnded("stopped", detail=reason))
-
-    def finish(self, end: SessionEnded) -> None:
-        self.finisher = threading.current_thread()
-        try:
-            with self.owned:
-                if end.reason == "stopped":
-                    self.on_stop()
-        finally:
-            with self.log.changed:
-                self.log.append(end)
-                self.turns.enter(end.reason)
-                self.turns.active = None
-                self.log.closed = True
-                self.log.changed.notify_all()
-
-
 def transcript_path(policy: Policy, session_id: str) -> str:
     if not re.fullmatch("session_[0-9a-f]{24}", session_id):
         raise Error("not_found", f"Unknown session: {shorten(session_id, 60)}")
     return os.path.join(policy.state_dir, "sessions", session_id)
-
-
-class Seat(NamedTuple):
-    """A session as its backend sees it: where it works, and what it reports to."""
-
-    provider: BackendName
-    workspace: Workspace
-    timeline: Timeline
-    began: str  # The newest entry of history before the session's own.
-    interactive: bool
-    turns: Turns
-    lifetime: Lifetime
-    user: User  # Whoever started it.
-
-    @property
-    def id(self) -> str:
-        return self.workspace.author.id
-
-    @property
-    def log(self) -> EventLog:
-        return self.turns.log
-
-    def identity(self, thread_id: str) -> Json:
-        return {"provider": self.provider, "sessionId": self.id, "providerSessionId": thread_id}
-
-    def save(self, **fields: Any) -> None:
-        """Store what a later process needs to resume."""
-        policy = self.workspace.policy
-        record = {"backend": self.provider, "root": self.workspace.root, "mode": policy.access, "began": self.began}
-        private_folder(policy.state_dir, "sessions")
-        write_record(transcript_path(policy, self.id), {**record, **fields}, version=SESSION_FORMAT)
 
 
 @contextmanager
@@ -18234,18 +18041,25 @@ def delivering() -> Iterator[None]:
         raise Error("delivery_unknown", f"It may or may not have arrived, so do not resend it: {error}") from error
 
 
-class Session:
+class Session(Turns):
     """A conversation with an agent, read through a cursor on its event log."""
 
-    def __init__(self, seat: Seat, backend: Backend) -> None:
-        self.seat = seat
-        self.backend = backend
-        self.id = seat.id
-        self.provider = seat.provider
-        self.thread_id = backend.thread_id
-        self.workspace = seat.workspace
-        self.turns = seat.turns
-        self.log = seat.log
+    backend: Backend  # It is made for the session, so `open_session` sets it afterwards.
+
+    def __init__(self, box: Toolbox, workspace: Workspace, provider: BackendName, began: str, secret: str) -> None:
+        super().__init__(EventLog(secret))
+        self.id = workspace.author.id
+        self.provider = provider
+        self.thread_id = ""  # The backend's name for the conversation.
+        self.workspace = workspace
+        self.commands = box.commands
+        self.timeline = box.history.of(workspace)
+        self.began = began  # The newest entry of history before the session's own.
+        self.user = box.user  # Whoever started it.
+        self.interactive = False  # Whether the model may ask questions.
+        self.on_stop: Callable[[], object] = lambda: None
+        self.owned = ExitStack()  # What is closed at its end.
+        self.finisher: threading.Thread | None = None
 
     def __enter__(self: T) -> T:
         return self
@@ -18254,31 +18068,31 @@ class Session:
         self.stop()
 
     @property
-    def state(self) -> SessionState:
-        return self.turns.state
-
-    @property
     def usage(self) -> Json:
-        return self.turns.meter.usage._asdict()
+        return self.spent._asdict()
 
     def identity(self) -> Json:
-        return self.seat.identity(self.thread_id)
+        return {"provider": self.provider, "sessionId": self.id, "providerSessionId": self.thread_id}
 
-    def numbered(self, seq: int, event: Event) -> Json:
-        return {"seq": seq, **wire_event(event, **self.identity())}
+    def save(self, **fields: Any) -> None:
+        """Store what a later process needs to resume."""
+        policy = self.workspace.policy
+        record = {"backend": self.provider, "root": self.workspace.root, "mode": policy.access, "began": self.began}
+        private_folder(policy.state_dir, "sessions")
+        write_record(transcript_path(policy, self.id), {**record, **fields}, version=SESSION_FORMAT)
 
     def events(self, after: int = 0, wait_secs: float = 0, cancel: Cancel | None = None) -> list[Json]:
         """The events whose `seq` is above a cursor, waiting for one if need be. A gap in `seq` means they were lost."""
-        return [self.numbered(*entry) for entry in self.log.read(after, wait_secs, cancel or Cancel())]
+        return [{**event, **self.identity()} for event in self.log.read(after, wait_secs, cancel or Cancel())]
 
     def check_target(self, target: Json | None) -> None:
         if target is not None and any(target.get(key) != value for key, value in self.identity().items()):
             raise Error("state", f"That command is addressed to another session, not to {self.id}.")
 
-    def check_live(self, target: Json | None, cancel: Cancel) -> None:
+    def check_command(self, target: Json | None, cancel: Cancel) -> None:
         cancel.check()
         self.check_target(target)
-        self.turns.check_live()
+        self.check_live()
 
     def send(
         self,
@@ -18296,81 +18110,77 @@ class Session:
         mode = choose(mode, ("next", "steer"), "mode")
         origin = choose(origin, ("user", "supervisor"), "origin")
         prompt = UserPrompt(text, command_id or new_id("command"), origin, author, attachments)
-        turns, cancel = self.turns, cancel or Cancel()
+        cancel = cancel or Cancel()
         with self.log.changed:
-            self.check_live(target, cancel)
+            self.check_command(target, cancel)
             if not text.strip():
                 raise Error("invalid_input", "Invalid input: the prompt is empty.")
             if mode == "steer":
-                turns.await_announcement(cancel)
-                turns.check_live()
-            turn = turns.active
-            if turns.busy and (mode == "next" or not turn):
+                self.await_announcement(cancel)
+                self.check_live()
+            turn = self.active
+            if self.busy and (mode == "next" or not turn):
                 return {"outcome": "deferred"}
-            turns.prompts[prompt.message_id] = prompt
+            self.prompts[prompt.message_id] = prompt
             if turn:
-                turns.steered[prompt.message_id] = None
+                self.steered[prompt.message_id] = None
             else:
-                turns.starting = True
+                self.starting = True
         try:
             with delivering():
                 return self.steer(turn, prompt) if turn else self.start(prompt, cancel)
         except Error as error:
             if error.code != "delivery_unknown":
                 with self.log.changed:
-                    turns.forget(prompt.message_id)
+                    self.forget(prompt.message_id)
             if error.code == "no_turn":
                 return {"outcome": "deferred", "cause": error.message}
             raise
 
     def start(self, prompt: UserPrompt, cancel: Cancel) -> Json:
-        turns, turn = self.turns, None
+        turn = None
         try:
             turn = self.backend.start(prompt, cancel)
         finally:
             with self.log.changed:
-                turns.starting = False
-                if turn and turn not in turns.ended and not self.log.sealed:
-                    turns.active = turn
+                self.starting = False
+                if turn and turn not in self.ended and not self.log.sealed:
+                    self.active = turn
                 self.log.changed.notify_all()
         return {"outcome": "accepted", "placement": "started", "turnId": turn}
 
     def steer(self, turn: str, prompt: UserPrompt) -> Json:
         turn = self.backend.steer(turn, prompt)
         with self.log.changed:
-            if prompt.message_id in self.turns.steered:
-                self.turns.steered[prompt.message_id] = turn
-                self.turns.report_dropped()
+            if prompt.message_id in self.steered:
+                self.steered[prompt.message_id] = turn
+                self.report_dropped()
         return {"outcome": "accepted", "placement": "steered", "turnId": turn}
 
     def interrupt(
         self, turn_id: str | None = None, *, target: Json | None = None, cancel: Cancel | None = None
     ) -> None:
         """End a turn, the active one by default. The session goes on."""
-        turns, cancel = self.turns, cancel or Cancel()
+        cancel = cancel or Cancel()
         with self.log.changed:
-            self.check_live(target, cancel)
-            turns.await_announcement(cancel)
-            turn = turn_id or turns.active
-            if not turn or turn in turns.ended or turn in turns.interrupting:
+            self.check_command(target, cancel)
+            self.await_announcement(cancel)
+            turn = turn_id or self.active
+            if not turn or turn in self.ended or turn in self.interrupting:
                 return
-            turns.interrupting.add(turn)
+            self.interrupting.add(turn)
         with delivering():
             try:
                 self.backend.interrupt(turn)
             except Error as error:
-                turns.interrupting.discard(turn)
+                self.interrupting.discard(turn)
                 # A refusal can overtake the news that the turn is over.
                 refused = error.code != "connection_lost"
-                if not (refused and Cancel().wait(self.log.changed, lambda: turn in turns.ended, 0.2)):
+                if not (refused and Cancel().wait(self.log.changed, lambda: turn in self.ended, 0.2)):
                     raise
 
-    def ask(self, questions: list[Json], reply: Callable[[str], object] | None = None) -> str:
-        """Put questions to the user. Gives the request id that `answer` takes."""
-        return self.turns.ask(questions, reply)
-
     def pass_on_permissions(self, ask: Ask, cancel: Cancel) -> None:
-        for request_id, text in self.turns.open_permissions().items():
+        for request_id, text in self.open_permissions().items():
             answer = ask(text, cancel)
             cancel.check()
             with suppress(Error):  # It may have been withdrawn meanwhile.
@@ -18379,40 +18189,73 @@ class Session:
     def answer(self, request_id: str, text: str, *, command_id: str | None = None, target: Json | None = None) -> Json:
         """Answer a question, once. The answer goes to the turn that waits for it, or else starts one."""
         with self.log.changed:
-            self.check_live(target, Cancel())
-            question = self.turns.questions.get(request_id)
+            self.check_command(target, Cancel())
+            question = self.questions.get(request_id)
             if not question:
                 raise Error("state", f"There is no open question {shorten(request_id, 60)}.")
             if question.delivered:
                 return {"outcome": "already_delivered"}
-            if not question.reply and self.turns.busy:
+            if not question.reply and self.busy:
                 return {"outcome": "deferred"}
             if not question.announced:
                 question.announced = True
-                self.log.emit(InputResolved(request_id))
+                self.log.emit("user_input.resolved", requestId=request_id)
             if question.reply:
                 question.delivered = True
                 question.reply(text)
-                self.turns.settle()
+                self.settle()
                 return {"outcome": "submitted"}
         if self.send(text, command_id=command_id)["outcome"] == "deferred":
             return {"outcome": "deferred"}
         with self.log.changed:
             question.delivered = True
-            self.turns.settle()
+            self.settle()
         return {"outcome": "submitted"}
 
     def stop(self, reason: str | None = None, *, target: Json | None = None) -> None:
         """End the session and what it started. Safe to call again, and from any thread."""
         self.check_target(target)
-        self.seat.lifetime.stop(reason)
+        with self.log.changed:
+            if self.log.sealed:  # A second caller waits for the first.
+                self.log.changed.wait_for(lambda: self.log.closed or self.finisher is threading.current_thread(), 60)
+                return
+            self.log.sealed = True
+            self.enter("stopping")
+        self.finish("stopped", detail=reason)
+
+    def fail(self, reason: str, message: str, fatal: bool = True) -> None:
+        """End the session because its backend cannot go on."""
+        with self.log.changed:
+            if self.log.sealed:
+                return
+            self.log.warn(message, fatal)
+            if self.active:
+                self.on_turn_ended(self.active, "failed", reason, message)
+            self.enter("failed")
+            self.log.sealed = True
+        self.finish("failed", error=message)
+
+    def finish(self, outcome: Literal["stopped", "failed"], **fields: Any) -> None:
+        """Close what the session owns, and log its last events."""
+        self.finisher = threading.current_thread()
+        try:
+            with self.owned:
+                if outcome == "stopped":
+                    self.on_stop()
+        finally:
+            with self.log.changed:
+                self.log.append("session.ended", reason=outcome, **fields)
+                self.enter(outcome)
+                self.active = None
+                self.log.closed = True
+                self.log.changed.notify_all()
 
     def changes(self, mark: str | None = None, backup: bool = False, *, renames: bool = False) -> Json:
         """What this session has changed, in all or after a backup id. With `backup`, also one id that undoes that."""
         if not self.workspace.policy.permits("workspace_write"):
             return {"patch": None, "files_changed": [], **({"backup_id": None} if backup else {})}
-        since = self.seat.began if mark is None else mark
-        return run_changes(self.seat.timeline, self.workspace.author, since, backup, renames)
+        since = self.began if mark is None else mark
+        return run_changes(self.timeline, self.workspace.author, since, backup, renames)
 
 
 def stop_quietly(session: Session, reason: str | None = None) -> None:
@@ -18510,16 +18353,17 @@ class TaskRecord:
     def note(self, event: str, **fields: Any) -> None:
         self.events.append({"event": event, "timestamp": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), **fields})
 
-    def add(self, event: Event) -> None:
-        if isinstance(event, StepStarted):
+    def add(self, event: Json) -> None:
+        kind, item = event["type"], event.get("item", {})
+        if kind == "step.started":
             self.steps += 1
             self.note("iteration", iteration=self.steps)
-        elif isinstance(event, (ItemStarted, ItemCompleted)) and "tool" in event.item:
-            self.add_call(event.item, done=isinstance(event, ItemCompleted))
-        elif isinstance(event, ItemCompleted) and event.item.get("type") == "agentMessage":
-            self.summary = field(event.item, "text", str)
-        elif isinstance(event, Trouble) and not event.fatal:
-            self.logs.append(f"[warning] {event.message}")
+        elif "tool" in item:
+            self.add_call(item, done=kind == "item.completed")
+        elif kind == "item.completed" and item.get("type") == "agentMessage":
+            self.summary = field(item, "text", str)
+        elif kind == "error" and not event["fatal"]:
+            self.logs.append(f"[warning] {event['message']}")
 
     def add_call(self, item: Json, done: bool) -> None:
         names = {"tool": item["tool"], "tool_call_id": item.get("id")}
@@ -18553,30 +18397,23 @@ def tagged_status(reason: str, summary: str) -> str | Json:
     return {"Error": STATED_CAUSES.get(reason, summary)}
 
 
-def task_end(event: Event, cut_by: str | None) -> TaskEnd | None:
+def task_end(event: Json, cut_by: str | None) -> TaskEnd | None:
     """How an event ends the wait for a turn, if it does. `cut_by` is the limit for which we interrupted it."""
-    if isinstance(event, TurnEnded) and event.status == "completed":
-        return TaskEnd("question" if event.open_request_ids else "done")
-    if isinstance(event, TurnEnded):
-        return TaskEnd(
-            cut_by or event.reason or ("error" if event.status == "failed" else "interrupted"), event.error or ""
-        )
-    if isinstance(event, SessionEnded):
-        return TaskEnd(cut_by or ("error" if event.reason == "failed" else "interrupted"), event.error or "")
-    return None
+    if event["type"] not in ("turn.ended", "session.ended"):
+        return None
+    status, reason = (event["status"], event.get("reason")) if "status" in event else (event["reason"], None)
+    if status == "completed":
+        return TaskEnd("question" if "openRequestIds" in event else "done")
+    return TaskEnd(cut_by or reason or ("error" if status == "failed" else "interrupted"), event.get("error", ""))
 
 
 class Task:
     """Drives a session until a task is done or a limit is reached. However it ends, there is a record."""
 
-    def __init__(
-        self, session: Session, commands: Commands, on_event: Callable[[Json], object], cancel: Cancel
-    ) -> None:
+    def __init__(self, session: Session, on_event: Callable[[Json], object], cancel: Cancel) -> None:
         self.session = session
-        self.commands = commands
         self.on_event = on_event
         self.cancel = cancel
-        self.meter = session.turns.meter
         self.cursor = session.log.cursor
         self.record = TaskRecord()
         self.verdict: Json | None = None
@@ -18584,25 +18421,25 @@ class Task:
     def limit_reached(self) -> str | None:
         if self.cancel.cancelled:
             return "interrupted"
-        if not self.meter.secs_left:
+        if not self.session.secs_left:
             return "deadline"
         if len(self.record.logs) >= MAX_LOG_ENTRIES:
             return "log_limit"
-        return "steps" if self.meter.steps_left < 0 else None
+        return "steps" if self.session.steps_left < 0 else None
 
     def turn(self, text: str, origin: str) -> TaskEnd:
         """Run a turn to its end."""
         session = self.session
-        waiting = next(iter(session.turns.open_questions()), None)
+        waiting = next(iter(session.open_questions()), None)
         sent = session.answer(waiting, text) if waiting else session.send(text, origin=origin, cancel=self.cancel)
         if sent["outcome"] == "deferred":
             raise Error("busy", "A turn is running in this session. Wait for it, or interrupt it.")
         cut_by, patience = None, float("inf")
         while time.monotonic() < patience:
-            for seq, event in session.log.read(self.cursor, 0.05, Cancel()):
-                self.cursor = seq
+            for event in session.events(self.cursor, 0.05):
+                self.cursor = event["seq"]
                 self.record.add(event)
-                self.on_event(session.numbered(seq, event))
+                self.on_event(event)
                 if end := task_end(event, cut_by):
                     return end
             if not cut_by and (cut_by := self.limit_reached()):
@@ -18613,23 +18450,25 @@ class Task:
 
     def check(self, command: Command, text: str) -> str | None:
         """Run the verifying command. Gives its output if it fails."""
-        output = Transcript(self.commands.processes.output_folder)
-        running = self.commands.start(command, [output.add], self.cancel)
-        status = running.finish(self.meter.secs_left, self.cancel).status
+        output = Transcript(self.session.commands.processes.output_folder)
+        running = self.session.commands.start(command, [output.add], self.cancel)
+        status = running.finish(self.session.secs_left, self.cancel).status
         shown = self.session.log.bounded(output.text(4000)[0])
         self.verdict = {"command": text, "passed": status == 0, "exit_code": status, "output": shown}
         item: Json = {"id": new_id("verify"), "tool": "verify", "arguments": {"cmd": text}}
         item.update(success=status == 0, output=shown)
-        for event in ItemStarted(None, item), ItemCompleted(None, item):
+        for kind in "item.started", "item.completed":
+            event = {"type": kind, "turnId": None, "item": item}
             self.record.add(event)
-            self.on_event(wire_event(event))
+            self.on_event(event)
         return None if status == 0 else f"{shown}\n(exit status {status})"
 
     def pursue(self, text: str, verify: str | None) -> TaskEnd:
         """The model hears of `verify` only when it fails: told at once, a small one writes a plan and calls nothing."""
-        origin = "user"
-        seat = self.session.seat
-        command = self.commands.prepare(seat.workspace, Order(verify), seat.user, self.cancel) if verify else None
+        origin, session = "user", self.session
+        command = (
+            session.commands.prepare(session.workspace, Order(verify), session.user, self.cancel) if verify else None
+        )
         for _ in range(MAX_VERIFY_ROUNDS):
             end = self.turn(text, origin)
             if end.reason != "done" or not (command and verify):
@@ -18647,7 +18486,7 @@ class Task:
 
     def starting_point(self) -> str:
         """What an earlier task's commands have written since, or the user has saved beside them, is not this one's."""
-        timeline = self.session.seat.timeline
+        timeline = self.session.timeline
         self.session.workspace.author.warnings.clear()
         if names_in(timeline.leases):
             with suppress(Error, OSError), timeline.locked(self.cancel):
@@ -18662,16 +18501,18 @@ class Task:
 
     def run(self, text: str, verify: str | None, timeout_secs: float, max_steps: int, end_commands: bool) -> Json:
         session, record = self.session, self.record
-        session.check_live(None, self.cancel)
-        mark, spent = self.starting_point(), self.meter.usage
+        session.check_command(None, self.cancel)
+        mark, spent = self.starting_point(), session.spent
         record.note("start", data={"repo_path": session.workspace.root})
+        session.steps_left, session.deadline = max_steps, time.monotonic() + timeout_secs
         try:
-            with self.meter.limited(max_steps, timeout_secs):
-                end = self.pursue(text, verify)
+            end = self.pursue(text, verify)
         except Error as problem:
             if not record.steps and problem.code not in ("delivery_unknown", "cancelled"):
                 raise
             end = TaskEnd("interrupted") if problem.code == "cancelled" else TaskEnd("error", problem.message)
+        finally:
+            session.steps_left, session.deadline = sys.maxsize, float("inf")
         conclusion = record.conclude(end, timeout_secs)
         if end_commands:
             with suppress(Error):
@@ -18684,7 +18525,7 @@ class Task:
             "events": record.events,
             "reason": end.reason,
             **changes,
-            "usage": self.meter.since(spent)._asdict(),
+            "usage": {name: now - then for name, now, then in zip(Usage._fields, session.spent, spent)},
             "steps": record.steps,
             "session_id": session.id,
             **present(verify=self.verdict),
@@ -18693,10 +18534,6 @@ class Task:
 
 class TaskSession(Session):
     """A session that can also carry a task through. Make one with `open_session`."""
-
-    def __init__(self, seat: Seat, backend: Backend, commands: Commands) -> None:
-        super().__init__(seat, backend)
-        self.commands = commands
 
     def run(
         self,
@@ -18713,8 +18550,7 @@ class TaskSession(Session):
 
         Commands that it left running are ended first, since what they wrote later would stand in the way of that.
         """
-        task = Task(self, self.commands, on_event, cancel or Cancel())
-        return task.run(text, verify, timeout_secs, max_steps, end_commands)
+        return Task(self, on_event, cancel or Cancel()).run(text, verify, timeout_secs, max_steps, end_commands)
 
 
 # === Model errors ===
@@ -19510,12 +19346,19 @@ class Conversation:
         self.digest += chain.from_iterable(digest_lines(passage, limit) for passage in self.passages[:number])
         del self.passages[:number]
 
-    def restart(self, prompt_room: int, work_room: int) -> None:
-        """Keep nothing in the API's own form, and as much of the latest work as fits."""
+    def condense(self, prompt_room: int, work_room: int, room: int = 0) -> None:
+        """Move the passages to the digest. The last step stays in the API's own form if all then fits in `room`."""
+        self.cuts += 1
         self.drop(max(self.last_step(), 0))
+        if room and self.keeps_steps and self.passages:
+            left = work_room - sum(passage.size for passage in self.passages)
+            self.digest = trim_digest(self.digest, prompt_room, max(left, work_room // 4))
+            self.unbind()
+            self.cut_latest(room, work_room * 3 // 2)
+            if self.size <= room:
+                return
         self.drop(len(self.passages), work_room // 2)
         self.digest = trim_digest(self.digest, prompt_room, work_room)
-        self.cuts += 1
 
     def last_step(self) -> int:
         return max((at for at, passage in enumerate(self.passages) if passage.kind == "step"), default=-1)
@@ -19533,37 +19376,16 @@ class Conversation:
         before = self.size
         if before <= room and not force:
             return False
-        sizes = self.prompt_sizes()
-        whole = sum(sizes[:1] + sizes[1:][-1:])  # The task and the latest prompt.
+        task, *later = self.prompt_sizes() or [0]
+        whole = task + sum(later[-1:])  # The task and the latest prompt are never cut.
         spare = min((room - whole) // 2, room - whole - MIN_WORK_BYTES)
-        other_prompts = min(sum(sizes) - whole, max(spare, DIGEST_LINE_CHARS))
+        other_prompts = min(sum(later[:-1]), max(spare, DIGEST_LINE_CHARS))
         prompts = whole + other_prompts
         work_room = max(room - prompts, MIN_WORK_BYTES)
         if before <= prompts + (work_room // 3 if force else work_room):
             return False
-        if self.keeps_steps:
-            self.thin_out(prompts + work_room // 3, work_room // 6, other_prompts)
-            self.cut_latest(prompts + work_room, work_room // 2)
-        if not self.keeps_steps or self.size > prompts + work_room:
-            self.restart(other_prompts, work_room // 3)
+        self.condense(other_prompts, work_room // 3, prompts + work_room)
         return self.size < before
-
-    def thin_out(self, target: int, recent_room: int, prompt_room: int) -> None:
-        """Blank the output of all but the recent steps, then drop the oldest steps until `target` is met."""
-        totals = accumulate(passage.size for passage in reversed(self.passages))
-        old = min(len(self.passages) - sum(total <= recent_room for total in totals), max(self.last_step(), 0))
-        self.edit_results(blanked, 0, old)
-        self.unbind()
-        digest_room = recent_room // 4
-        excess, number = self.size - target, 0
-        excess += digest_room if excess > 0 and not self.digest else 0
-        while excess > 0 and number < old:
-            excess -= self.passages[number].size * (self.passages[number].kind != "prompt")
-            number += 1
-        if number or sum(self.prompt_sizes()[1:-1]) > prompt_room:
-            self.drop(number or old)
-        self.digest = trim_digest(self.digest, prompt_room, digest_room)
-        self.cuts += 1
 
     def cut_latest(self, room: int, step_room: int) -> None:
         """One step alone may be too much for the window."""
@@ -19862,11 +19684,11 @@ REFUSALS = (400, 413, 415, 422)
 class ModelClient:
     """One model on one server, with what has been learnt of both."""
 
-    def __init__(self, settings: Settings, seat: Seat, system: str, tools: list[Json], cancel: Cancel) -> None:
+    def __init__(self, settings: Settings, session: Session, system: str, tools: list[Json], cancel: Cancel) -> None:
         values = settings.values
         self.env = settings.env
-        self.log = seat.log
-        self.meter = seat.turns.meter
+        self.log = session.log
+        self.session = session
         self.endpoint = model_endpoint(settings)
         self.may_move = "api" not in values and self.endpoint.api == "chat"
         listing = {} if "model" in values or self.endpoint.hosted else fetch(self.endpoint, self.env, "/models", cancel)
@@ -19877,7 +19699,7 @@ class ModelClient:
             max_tokens=values.get("max_tokens", 16_000),
             effort=values.get("effort"),
             official=self.endpoint.official,
-            cache_key=seat.id,
+            cache_key=session.id,
         )
         self.window = Window(values.get("context") or listed_window(listing, self.prompt.model))
         self.conversation = Conversation(WIRES[self.endpoint.api], alternates=not self.endpoint.hosted)
@@ -19912,7 +19734,7 @@ class ModelClient:
 
     def restart(self) -> None:
         room = max(min(self.room // 3, MAX_DIGEST_BYTES), MIN_WORK_BYTES)
-        self.conversation.restart(room, room)
+        self.conversation.condense(room, room)
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
@@ -19991,7 +19813,7 @@ class ModelClient:
     def send(self, cap: int, cancel: Cancel) -> Reply:
         def show(text: str) -> None:
             cancel.check()
-            self.log.emit(MessageDelta(text))
+            self.log.emit("message.delta", delta=text)
 
         wire = self.conversation.wire
         body = without(wire.request(self.prompt._replace(max_tokens=cap), self.conversation.messages()), *self.omitted)
@@ -19999,7 +19821,7 @@ class ModelClient:
 
     def checked(self, reply: Reply, size: int, cap: int) -> Reply:
         """Learn from a reply's counts."""
-        self.meter.add(reply.usage)
+        self.session.on_usage(reply.usage)
         tokens = reply.usage.input_tokens
         # Ollama cuts a long prompt without a word, and the count then sticks at its window.
         # One count in a thousand is such a round number by chance, so it must come twice, or be far too low.
@@ -20024,7 +19846,7 @@ class ModelClient:
         if wait_secs is None:
             jitter = 1 - os.urandom(1)[0] / 1024
             wait_secs = min(0.5 * 2**attempt, 8) * jitter
-        if not error.details.get("retry") or wait_secs > min(self.meter.secs_left, MAX_RETRY_SECS):
+        if not error.details.get("retry") or wait_secs > min(self.session.secs_left, MAX_RETRY_SECS):
             return False
         self.log.warn(f"{error} Trying again in {wait_secs:.1f} s.")
         cancel.sleep(wait_secs)
@@ -20124,7 +19946,8 @@ MASIX_TOOL_NAMES = {"read_file": "read", "list_dir": "ls", "write_file": "write"
 CORRECTIONS: dict[Fault, str] = {
     "cut": "Your reply was cut off at the output limit, and nothing in it ran. Make one small tool call at a time.",
     "empty": "Your reply was empty. Call a tool, or say what you did.",
-    "call as text": "You wrote a tool call as text, so it did not run. Make one real tool call, with no other text.",
+    "call as text": "You wrote a tool call as text, so it did not run. Make one real tool call, with no other text. "
+    "If it was only an example, give your answer again.",
     "malformed": "Your tool call was malformed, so it did not run. Make it again, with valid JSON arguments.",
 }
 LOOP_CORRECTION = "You are repeating the same calls with the same results. Do something else, or stop and say why."
@@ -20155,6 +19978,7 @@ NAME_IN_JSON = r"[\"'](?:\w*name|tool|function|action|call|type)[\"']\s*:\s*[\"'
 ARGUMENTS_IN_JSON = r"[\"'](?:\w*(?:arguments|args|parameters|params|input)|INPUT)[\"']\s*:"
 PATCH_AS_TEXT = r"(?m)^\*\*\* End Patch\s*(?:```)?\Z"
 THOUGHTS = r"(?s)\A\s*<think>.*?</think>"  # Left in the text by a server that has no parser for them.
+MARKUP = r"(?s)```.*?(?:```|\Z)|(?<![\w.])[\w.]*[<{\[(].*"
 QUOTED = r"(?<!`)`[^`\n]{1,400}`(?!`)"
 
 
@@ -20173,6 +19997,11 @@ def has_call_as_text(text: str, tools: Sequence[Json]) -> bool:
         return bool(re.search(pattern, text, re.MULTILINE | re.IGNORECASE))
 
     return any(map(found, CALLS_AS_TEXT)) or (found(NAME_IN_JSON) and found(ARGUMENTS_IN_JSON))
+
+
+def has_prose(text: str) -> bool:
+    """Whether a reply has words of its own outside of its code fences, tags and JSON."""
+    return bool(re.search(r"[^\W\d]", re.sub(MARKUP, "", re.sub(THOUGHTS, "", text))))
 
 
 def reply_fault(reply: Reply, tools: Sequence[Json]) -> Fault | None:
@@ -20240,19 +20069,18 @@ def act_of(call: ToolCall, result: Result) -> object:
 class HttpAgent:
     """Runs a session's turns against a model API, each on a thread of its own. Every call gets exactly one result."""
 
-    def __init__(self, seat: Seat, box: Toolbox, stored: Json, cancel: Cancel) -> None:
-        self.seat = seat
-        self.turns = seat.turns
+    def __init__(self, session: Session, box: Toolbox, stored: Json, cancel: Cancel) -> None:
+        self.session = session
         self.box = box
-        self.thread_id = seat.id
+        self.thread_id = session.id
         tools = [tool.declaration("parameters") for tool in box.tools]
         # The old prompt keeps caches and signatures valid. But with other tools, it may tell of another mode.
         kept = field(stored, "system", str) if stored.get("tools") == tools else ""
-        system = seat.log.redact(kept or system_prompt(box.settings, seat.workspace))
-        self.model = ModelClient(box.settings, seat, system, tools, cancel)
+        system = session.log.redact(kept or system_prompt(box.settings, session.workspace))
+        self.model = ModelClient(box.settings, session, system, tools, cancel)
         if stored:
             self.model.restore(stored)
-        self.instructions = Instructions(box.settings, seat.workspace)
+        self.instructions = Instructions(box.settings, session.workspace)
         self.lock = threading.Lock()
         self.inbox: list[UserPrompt] | None = None  # Prompts for the running turn. None when there is no turn.
         self.cancel = Cancel()
@@ -20261,14 +20089,14 @@ class HttpAgent:
         self.has_worked = False  # Whether this turn has added a step.
         self.acts: list[object] = []  # Of this turn, since the last warning of a loop.
         self.save()
-        seat.lifetime.owned.callback(self.close)
+        session.owned.callback(self.close)
 
     def save(self) -> None:
         """What we send is free of the key, but a server may have put it in a reply."""
-        record, secret = self.model.record(), json.dumps(self.seat.log.secret)[1:-1]
+        record, secret = self.model.record(), json.dumps(self.session.log.secret)[1:-1]
         if secret and secret in (text := json.dumps(record)):
             record = json.loads(text.replace(secret, "[key]"))
-        self.seat.save(**record)
+        self.session.save(**record)
 
     def start(self, prompt: UserPrompt, cancel: Cancel) -> str:
         if prompt.attachments:
@@ -20277,7 +20105,7 @@ class HttpAgent:
         if any(tool.effect == "runs" for tool in self.box.tools):
             self.box.processes.warm_up()
         with self.lock:
-            self.turns.check_live()  # A stop that came since the session checked would miss the new Cancel.
+            self.session.check_live()  # A stop that came since the session checked would miss the new Cancel.
             self.inbox, self.cancel = [prompt], Cancel()
             self.thread = background(self.run_turn, turn)
         return turn
@@ -20292,7 +20120,7 @@ class HttpAgent:
         return turn_id
 
     def interrupt(self, turn_id: str) -> None:
-        if turn_id != self.turns.active:
+        if turn_id != self.session.active:
             raise Error("no_turn", "There is no such turn to interrupt.")
         self.cancel.set()
 
@@ -20306,7 +20134,7 @@ class HttpAgent:
             self.thread.join(10)
 
     def run_turn(self, turn: str) -> None:
-        self.turns.on_turn_started(turn)
+        self.session.on_turn_started(turn)
         status: TurnStatus = "completed"
         reason, message = None, None
         try:
@@ -20322,8 +20150,8 @@ class HttpAgent:
         try:
             self.save()
         except (Error, OSError) as error:
-            self.seat.log.warn(f"The transcript was not saved: {explain(error)}")
-        self.turns.on_turn_ended(turn, status, reason, message)
+            self.session.log.warn(f"The transcript was not saved: {explain(error)}")
+        self.session.on_turn_ended(turn, status, reason, message)
 
     def take_prompts(self, last: bool = False) -> bool:
         """Move waiting prompts into the conversation. With `last` and none waiting, the turn takes no more."""
@@ -20331,16 +20159,16 @@ class HttpAgent:
             prompts = self.inbox or []
             self.inbox = None if last and not prompts else []
         for prompt in prompts:
-            self.model.conversation.add(Passage("prompt", self.seat.log.redact(prompt.for_model)))
+            self.model.conversation.add(Passage("prompt", self.session.log.redact(prompt.for_model)))
             content = [{"type": "text", "text": prompt.for_model}]
             item = {"type": "userMessage", "clientId": prompt.message_id, "content": content}
-            self.turns.on_item(ItemCompleted, item)
+            self.session.on_item("item.completed", item)
         return bool(prompts)
 
     def next_reply(self) -> Reply:
         self.take_prompts()
         self.save()
-        if not self.turns.on_step():
+        if not self.session.on_step():
             raise Error("steps", "Max iterations exceeded")
         cuts = self.model.conversation.cuts
         try:
@@ -20354,12 +20182,17 @@ class HttpAgent:
 
     def loop(self) -> None:
         strikes, loop_warned = 0, False
+        fault: Fault | None = None
         self.acts = []
         self.asked = self.has_worked = False
         self.model.warned.clear()
         while True:
             reply = self.next_reply()
-            fault = reply_fault(reply, self.model.prompt.tools)
+            # A model that was told so, and still writes a call as text beside other words, is showing an example.
+            was_text, fault = fault == "call as text", reply_fault(reply, self.model.prompt.tools)
+            if was_text and fault == "call as text" and has_prose(reply.text):
+                self.session.log.warn("The answer holds what looks like a tool call. It did not run.")
+                fault = None
             broken = fault or (reply.calls and all(call.arguments is None for call in reply.calls))
             strikes = strikes + 1 if broken else 0
             if not fault:  # A bad reply stays out of the conversation, where a small model would copy it.
@@ -20382,7 +20215,7 @@ class HttpAgent:
     def carry_out(self, reply: Reply) -> None:
         self.has_worked = True
         if reply.text.strip():
-            self.turns.on_item(ItemCompleted, {"type": "agentMessage", "id": new_id("item"), "text": reply.text})
+            self.session.on_item("item.completed", {"type": "agentMessage", "id": new_id("item"), "text": reply.text})
         if reply.calls:
             self.model.find_window(self.cancel)
             self.box.page_chars = min(max(self.model.room // 3, MIN_PAGE_CHARS), AGENT_PAGE_CHARS)
@@ -20391,14 +20224,14 @@ class HttpAgent:
 
     def answer_call(self, call: ToolCall) -> CallResult:
         item = {"type": "toolCall", "id": call.id, "tool": call.name, "arguments": call.arguments}
-        self.turns.on_item(ItemStarted, item)
+        self.session.on_item("item.started", item)
         result = self.run_call(call)
-        text = clip(self.seat.log.redact(result.text), self.box.page_chars + 500, "; ask for less at once")
-        text = (text or "(no output)") + self.seat.log.redact("".join(self.new_instructions(call, result)))
+        text = clip(self.session.log.redact(result.text), self.box.page_chars + 500, "; ask for less at once")
+        text = (text or "(no output)") + self.session.log.redact("".join(self.new_instructions(call, result)))
         extras = present(
             diff=result.diff and str(result.diff), sandbox=field(result.structured, "sandbox", dict) or None
         )
-        self.turns.on_item(ItemCompleted, {**item, "success": not result.is_error, "output": text, **extras})
+        self.session.on_item("item.completed", {**item, "success": not result.is_error, "output": text, **extras})
         self.acts += filter(None, [act_of(call, result)])
         return CallResult(call, text, result.is_error, data_url(*result.image) if result.image else None)
 
@@ -21043,14 +20876,14 @@ class SkillCatalog:
         skills = catalog_skills(result, [*roots, *(os.path.realpath(root) for root in roots if os.path.exists(root))])
         if skills != self.last:
             self.last = skills
-            self.log.emit(SkillsUpdated(skills))
+            self.log.emit("session.skills.updated", skills=skills)
 
 
 class TurnWatch:
     """Codex changes files by itself, so history counts each turn as a command, until its last command has ended."""
 
-    def __init__(self, seat: Seat, has_commands: Callable[[], object]) -> None:
-        self.seat = seat
+    def __init__(self, session: Session, has_commands: Callable[[], object]) -> None:
+        self.session = session
         self.has_commands = has_commands
         self.watch: Watch | None = None
         self.lock = threading.RLock()
@@ -21059,14 +20892,14 @@ class TurnWatch:
         self.lingering = Cancel()
 
     def begin(self, prompt: str, cancel: Cancel) -> None:
-        seat = self.seat
+        session = self.session
         with self.lock:
             self.lingering.set()
             if self.watch:
                 self.watch.was_typed_into = True
                 self.watch.scan(cancel, attended=True)
                 return
-        watch = Watch(seat.timeline, seat.workspace, f"Codex: {seat.log.redact(prompt)}", cancel)
+        watch = Watch(session.timeline, session.workspace, f"Codex: {session.log.redact(prompt)}", cancel)
         with self.lock:
             self.watch, self.acted = watch, False
 
@@ -21125,39 +20958,38 @@ class CodexAgent:
     """Runs a session's turns on a Codex thread whose policy has been verified."""
 
     def __init__(
-        self, seat: Seat, box: Toolbox, stored: Json, options: CodexOptions, pool: RuntimePool, cancel: Cancel
+        self, session: Session, box: Toolbox, stored: Json, options: CodexOptions, pool: RuntimePool, cancel: Cancel
     ) -> None:
-        self.seat = seat
-        self.turns = seat.turns
+        self.session = session
         self.box = box
         self.options = options
-        self.policy = policy_for_codex(box, seat.workspace, options)
+        self.policy = policy_for_codex(box, session.workspace, options)
         repositories = [admit(box.policy, path).root for path in options.repositories or ()]
         name = options.runtime or stored.get("runtime")
         self.private = options.repositories is not None  # Skill roots belong to the process, not to a thread.
         self.server = pool.launch(name) if self.private else pool.start(name)
-        self.thread_id, self.cwd = "", seat.workspace.root
-        self.catalog = SkillCatalog(seat.log, self.server, self.cwd, repositories)
+        self.thread_id, self.cwd = "", session.workspace.root
+        self.catalog = SkillCatalog(session.log, self.server, self.cwd, repositories)
         self.roots_lock = threading.Lock()
-        self.watch = TurnWatch(seat, lambda: self.terminals(self.thread_id))
+        self.watch = TurnWatch(session, lambda: self.terminals(self.thread_id))
         self.disabled_servers: set[str] = set()
         self.questions: dict[object, str] = {}  # From Codex's request id to ours.
         self.cancel = Cancel()
         try:
             self.read_config(cancel)
             binding = self.resume(Binding(*stored["binding"]), cancel) if stored else self.create(cancel)
-            seat.save(binding=binding, runtime=self.server.runtime.name)
+            session.save(binding=binding, runtime=self.server.runtime.name)
         except BaseException:
             with suppress(Error):
                 self.close()
             raise
-        seat.lifetime.owned.callback(self.close)
+        session.owned.callback(self.close)
         self.server.listeners[self.thread_id] = self
 
     def read_config(self, cancel: Cancel) -> None:
         """Before any thread. Listing the status of MCP servers starts them, so the configuration comes first."""
         config = field(self.server.request("config/read", {"cwd": self.cwd}, cancel), "config", dict)
-        instructions = instructions_for_codex(self.box.settings, self.seat.workspace, config)
+        instructions = instructions_for_codex(self.box.settings, self.session.workspace, config)
         self.policy = with_trust_settled(self.policy, config, instructions)
         servers = field(config, "mcp_servers", dict)
         self.disabled_servers = {name for name in servers if field(servers, name, dict).get("enabled") is False}
@@ -21197,7 +21029,7 @@ class CodexAgent:
             raise
         self.thread_id = decode_binding(result).id
         binding = self.verify(result, Binding(self.thread_id, self.cwd, tag), cancel)
-        name = f"codex.py {self.seat.id}"  # A thread with neither a name nor a turn is forgotten at exit.
+        name = f"codex.py {self.session.id}"  # A thread with neither a name nor a turn is forgotten at exit.
         self.server.request("thread/name/set", {"threadId": self.thread_id, "name": name}, cancel)
         return binding
 
@@ -21271,7 +21103,7 @@ class CodexAgent:
             self.watch.end(unheard=True)
 
     def release(self) -> None:
-        if turn := self.turns.active:
+        if turn := self.session.active:
             with suppress(Error):
                 self.server.peer.request("turn/interrupt", {"threadId": self.thread_id, "turnId": turn}, 5)
         below = self.server.inventory("thread/list", {"ancestorThreadId": self.thread_id})
@@ -21301,14 +21133,12 @@ class CodexAgent:
         with self.roots_lock:
             if self.catalog.prepared:
                 return
-            self.turns.check_live()
+            self.session.check_live()
             try:
                 self.set_roots(self.catalog.repositories, cancel)
             except Error as error:
                 with suppress(Error):
-                    self.seat.lifetime.stop(
-                        f"workspace_preparation_{'aborted' if error.code == 'cancelled' else 'failed'}"
-                    )
+                    self.session.stop(f"workspace_preparation_{'aborted' if error.code == 'cancelled' else 'failed'}")
                 raise
             self.catalog.prepared = True
         self.catalog.request()
@@ -21319,7 +21149,7 @@ class CodexAgent:
     def add_repository(self, path: str, cancel: Cancel | None = None) -> None:
         """Offer another repository's skills. It grants no write access: that takes a resume under a new policy."""
         (cancel or Cancel()).check()
-        self.turns.check_live()
+        self.session.check_live()
         if not self.private:
             raise Error("unsupported", "This session shares its Codex process. Open it with repositories=[...].")
         with self.roots_lock:
@@ -21333,42 +21163,42 @@ class CodexAgent:
         self.catalog.request()
 
     def on_notice(self, method: str, params: Json) -> None:
-        turns = self.turns
+        session = self.session
         turn = field(params, "turn", dict)
         item = field(params, "item", dict)
         if method == "turn/started" and is_clean(turn.get("id")):
-            turns.on_turn_started(turn["id"])
-            turns.on_step()
+            session.on_turn_started(turn["id"])
+            session.on_step()
         elif method == "turn/completed" and is_clean(turn.get("id")):
             self.cancel.set()
             self.watch.on_turn_ended(completed=turn.get("status") == "completed")
             error = field(turn.get("error"), "message", str)
-            turns.on_turn_ended(
+            session.on_turn_ended(
                 turn["id"], TURN_STATUSES.get(field(turn, "status", str), "failed"), error=error or None
             )
         elif method == "item/agentMessage/delta":
-            turns.log.emit(MessageDelta(field(params, "delta", str)))
+            session.log.emit("message.delta", delta=field(params, "delta", str))
         elif method in ("item/started", "item/completed"):
             if item.get("type") in TOOL_ITEMS:
                 self.watch.on_tool(field(item, "id", str), done=method == "item/completed")
-            turns.on_item(ItemCompleted if method == "item/completed" else ItemStarted, neutral_item(item))
+            session.on_item("item.completed" if method == "item/completed" else "item.started", neutral_item(item))
             if method == "item/completed" and item.get("type") in TOOL_ITEMS:
-                turns.on_step()  # Codex does not say when it asks its model, but it does so after each tool.
+                session.on_step()  # Codex does not say when it asks its model, but it does so after each tool.
         elif method == "error":
-            turns.log.warn(field(params.get("error"), "message", str))
-        elif method == "thread/tokenUsage/updated" and turns.active:
+            session.log.warn(field(params.get("error"), "message", str))
+        elif method == "thread/tokenUsage/updated" and session.active:
             last = field(params.get("tokenUsage"), "last", dict)
-            turns.meter.add(
+            session.on_usage(
                 Usage(*(field(last, key, int) for key in ("inputTokens", "outputTokens", "cachedInputTokens")))
             )
         elif method == "serverRequest/resolved":
-            turns.withdraw(self.questions.pop(dumps(params.get("requestId")), ""))
+            session.withdraw(self.questions.pop(dumps(params.get("requestId")), ""))
         elif method == "skills/changed":
             self.catalog.request()
 
     def on_failure(self, reason: str, message: str, fatal: bool) -> None:
         with suppress(Error):
-            self.seat.lifetime.fail(reason, message, fatal)
+            self.session.fail(reason, message, fatal)
 
     def refresh_auth(self, params: Json) -> Json | None:
         if refresh := self.options.refresh_auth:
@@ -21380,7 +21210,7 @@ class CodexAgent:
     def on_request(self, request: Request) -> Json:
         if request.method == "item/tool/call":
             return self.call_tool(request.params)
-        if request.method == "item/tool/requestUserInput" and self.seat.interactive:
+        if request.method == "item/tool/requestUserInput" and self.session.interactive:
             return self.ask_user(request)
         refusal = decline(request.method)
         if "decision" in refusal and self.options.approve:
@@ -21397,7 +21227,7 @@ class CodexAgent:
         if name not in self.box.declared:
             return decline("item/tool/call")
         try:
-            context = {**self.seat.identity(self.thread_id), "actor": actor, "arguments": params.get("arguments")}
+            context = {**self.session.identity(), "actor": actor, "arguments": params.get("arguments")}
             result = self.box.call(name, params.get("arguments"), cancel=self.cancel, context=context)
             items = [{"type": "inputText", "text": result.text}]
         except Error:
@@ -21411,12 +21241,12 @@ class CodexAgent:
 
     def ask_user(self, request: Request) -> Json:
         """The turn waits for this reply. With several questions, each line of the answer goes to one."""
-        turns = self.turns
+        session = self.session
         questions = objects(request.params, "questions")
         answers = list[str]()
-        with turns.log.changed:
-            request_id = self.questions[dumps(request.id)] = turns.ask(questions, answers.append)
-            turns.log.changed.wait_for(lambda: answers or turns.log.sealed or request_id not in turns.questions)
+        with session.log.changed:
+            request_id = self.questions[dumps(request.id)] = session.ask(questions, answers.append)
+            session.log.changed.wait_for(lambda: answers or session.log.sealed or request_id not in session.questions)
         lines = [line for answer in answers for line in answer.split("\n")]
         each = lines if len(lines) == len(questions) else answers * len(questions)
         return {"answers": {field(question, "id", str): {"answers": [text]} for question, text in zip(questions, each)}}
@@ -21613,32 +21443,31 @@ def read_tool(call: Call) -> Result:
 
 
 def ls_tool(call: Call) -> Result:
-    place, path = place_of(call, call.args["path"] or "", "read")
+    place, path = readable_place(call, call.args["path"] or "")
     return Result(list_folder(start_walk(call, place), path, call.args["offset"], call.box.page_chars))
 
 
-def with_base(call: Call, place: Workspace, found: str) -> str:
-    """A search outside the workspace gives paths that would be taken for the workspace's own."""
-    if place.root == call.workspace().root:
-        return found
-    return f"[These paths are relative to {place.root}, so put that before them.]\n{found}"
+def searched_place(call: Call) -> tuple[Walk, str]:
+    """A walk of the place that a search's `path` leads to, and the path in it."""
+    place, path = readable_place(call, call.args["path"] or "")
+    if place.root != call.workspace().root:  # Else its paths would be taken for the workspace's own.
+        call.folder_notes.append(f"These paths are relative to {place.root}, so put that before them.")
+    return start_walk(call, place), path
 
 
 def glob_tool(call: Call) -> Result:
-    args = call.args
-    place, path = place_of(call, args["path"] or "", "read")
-    found = find_files(start_walk(call, place), args["pattern"], path, args["offset"], call.box.page_chars)
-    return Result(with_base(call, place, found))
+    args, (walk, path) = call.args, searched_place(call)
+    return Result(find_files(walk, args["pattern"], path, args["offset"], call.box.page_chars))
 
 
 def grep_tool(call: Call) -> Result:
-    args, (workspace, path) = call.args, readable_place(call, call.args["path"] or "")
-    selection = grep_selection(start_walk(call, workspace), path, args["include"] or "")
+    args, (walk, path) = call.args, searched_place(call)
+    selection = grep_selection(walk, path, args["include"] or "")
     query = Query(args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]), bool(args["multiline"]))
     query = query._replace(encoding=codec_name(args["encoding"]) if args.get("encoding") else "")
     with closing(Search(call.box.processes, selection, query)) as search:
         found = search.page(args["output"], args["context"], args["offset"], args["limit"], call.box.page_chars)
-    return Result(with_base(call, workspace, found))
+    return Result(found)
 
 
 def open_workspace_tool(call: Call) -> Result:
@@ -21672,7 +21501,20 @@ def open_workspace_tool(call: Call) -> Result:
     facts.update(availableAgentsFiles=[{"path": path} for path in nested[:200]])
     facts.update(skills=[skill._asdict() for skill in skills.usable], skillDiagnostics=skills.diagnostics)
     facts.update(present(instruction=instruction, notes=notes or None))
-    return Result(describe_workspace(facts), structured=facts)
+    text = clip(describe_workspace(facts), PAGE_CHARS // 2, "; glob for AGENTS.md and SKILL.md")
+    facts["agentsFiles"] = fit_instructions(loaded, PAGE_CHARS - 1000 - len(text))
+    text += "".join(f"\n\n--- {file['path']} ---\n{file['content']}" for file in facts["agentsFiles"])
+    return Result(text, structured=facts)
+
+
+def fit_instructions(files: list[Json], room: int) -> list[Json]:
+    """Clip instruction files so that together they take `room` characters. What a short one leaves goes to the rest."""
+    shown: dict[str, str] = {}
+    for file in sorted(files, key=lambda file: len(file["content"])):
+        share = room // (len(files) - len(shown)) - len(file["path"]) - 100  # Less its heading, and the note of a cut.
+        shown[file["path"]] = clip(file["content"], max(share, 0), "; read the file for them")
+        room -= len(shown[file["path"]]) + len(file["path"]) + 12
+    return [{**file, "content": shown[file["path"]]} for file in files]
 
 
 def describe_workspace(facts: Json) -> str:
@@ -21690,7 +21532,7 @@ def describe_workspace(facts: Json) -> str:
     lines += facts.get("notes", ())
     lines += [f"Skill {skill['name']} ({skill['path']}): {skill['description']}" for skill in facts["skills"]]
     lines += [f"Skill problem in {fault['path']}: {fault['message']}" for fault in facts["skillDiagnostics"]]
-    return "\n".join(lines + [f"\n--- {file['path']} ---\n{file['content']}" for file in facts["agentsFiles"]])
+    return "\n".join(lines)
 
 
 # === History tools ===
@@ -22225,7 +22067,7 @@ def showing_hosts(tool: Tool) -> Tool:
 def watched(tool: Tool, workspace: Workspace) -> Tool:
     """A caller's own function may change files by any means. It counts as a command of the session, so they are its."""
 
-    def run(call: Call) -> Result:
+    def run(call: Call) -> Result | JsonAnswer:
         watch = Watch(call.timeline(workspace), workspace, tool.name, call.cancel)
         ACTING.workspace = workspace
         try:
@@ -22237,38 +22079,38 @@ def watched(tool: Tool, workspace: Workspace) -> Tool:
     return tool if tool.effect in ("none", "reads") else tool._replace(run=run)
 
 
-def session_tools(seat: Seat, tools: Sequence[Tool | str] | None) -> list[Tool]:
+def session_tools(session: Session, tools: Sequence[Tool | str] | None) -> list[Tool]:
     def ask_user(call: Call) -> Result:
-        seat.turns.ask([{"id": "question", "question": call.args["question"]}])
+        session.ask([{"id": "question", "question": call.args["question"]}])
         return Result("Asked. The answer comes as the user's next message.")
 
     known = {tool.name: tool for tool in (*WORKSPACE_TOOLS, BASH_TOOL)}
     del known["undo"]  # It would let an agent take back what others did, outside of its own run's backup.
     known["edit"] = flattened(known["edit"])
-    if seat.workspace.policy.ask:
+    if session.workspace.policy.ask:
         known = {name: showing_hosts(tool) for name, tool in known.items()}
     if tools is None:
-        tools = AGENT_TOOL_NAMES if seat.provider == "http" else ()
-    if seat.provider == "http":  # A turn of Codex is watched as a whole.
-        tools = [watched(tool, seat.workspace) if isinstance(tool, Tool) else tool for tool in tools]
+        tools = AGENT_TOOL_NAMES if session.provider == "http" else ()
+    if session.provider == "http":  # A turn of Codex is watched as a whole.
+        tools = [watched(tool, session.workspace) if isinstance(tool, Tool) else tool for tool in tools]
     chosen = [known.get(tool) if isinstance(tool, str) else tool for tool in tools]
     if not all(tool and re.fullmatch(r"(?!mcp__)[a-zA-Z0-9_-]{1,64}", tool.name) for tool in chosen):
         names = ", ".join(known)
         raise Error("invalid_input", f"A tool is a Tool named in letters, digits, _ and -, or one of: {names}")
-    if seat.interactive and seat.provider == "http":
+    if session.interactive and session.provider == "http":
         description = "Ask the user, if you cannot go on without an answer."
         chosen.append(Tool("ask_user", description, (Param("question", required=True),), ask_user, "reads"))
     return list(filter(None, chosen))
 
 
-def agents_user(seat: Seat, is_named: bool) -> User:
+def agents_user(session: Session, is_named: bool) -> User:
     """An interactive session's questions go among its events, if somebody is there to pass them on.
 
     That is a caller who names a user that can be asked, or a program that set `ask` and gave no function for it.
     """
-    user = seat.user
-    by_events = bool(user.ask) if is_named else seat.workspace.policy.ask and not user.ask
-    return user._replace(ask=seat.turns.ask_permission) if seat.interactive and by_events else user
+    user = session.user
+    by_events = bool(user.ask) if is_named else session.workspace.policy.ask and not user.ask
+    return user._replace(ask=session.ask_permission) if session.interactive and by_events else user
 
 
 def open_session(
@@ -22302,22 +22144,20 @@ def open_session(
     root = box.workspace(stored.get("root") or (folder and os.fspath(folder))).root
     workspace = Workspace(root, policy, author=resume or new_id("session"))
     key = model_key(box.settings)[0]
-    turns = Turns(EventLog(key if len(key) >= MIN_KEY_CHARS else ""))
     began = migrate_session(box.history.of(workspace), git_reader(box.processes), workspace, stored, cancel)
-    lifetime = Lifetime(turns, on_stop)
-    seat = Seat(backend, workspace, box.history.of(workspace), began, interactive, turns, lifetime, user or box.user)
-    sessions, owned = agents_of(box).sessions, seat.lifetime.owned
-    with sessions.reserving(seat.id), ExitStack() as on_failure:
+    session = TaskSession(box, workspace, backend, began, key if len(key) >= MIN_KEY_CHARS else "")
+    session.user, session.interactive, session.on_stop = user or box.user, interactive, on_stop
+    sessions, owned = agents_of(box).sessions, session.owned
+    with sessions.reserving(session.id), ExitStack() as on_failure:
         on_failure.push(owned)
         owned.enter_context(occupying(workspace, "an agent"))
-        own = owned.enter_context(box.within(workspace, session_tools(seat, tools)))
-        own.user = agents_user(seat, is_named=user is not None)
-        agent: Backend
+        own = owned.enter_context(box.within(workspace, session_tools(session, tools)))
+        own.user = agents_user(session, is_named=user is not None)
         if backend == "http":
-            agent = HttpAgent(seat, own, stored, cancel)
+            session.backend = HttpAgent(session, own, stored, cancel)
         else:
-            agent = CodexAgent(seat, own, stored, options, options.pool or agents_of(box).pool, cancel)
-        session = TaskSession(seat, agent, box.commands)
+            session.backend = CodexAgent(session, own, stored, options, options.pool or agents_of(box).pool, cancel)
+        session.thread_id = session.backend.thread_id
         sessions.add(session)
         on_failure.pop_all()
     owned.enter_context(cancel.calling(lambda: background(stop_quietly, session, "aborted")))
@@ -22326,10 +22166,10 @@ def open_session(
     return session
 
 
-def in_time(handler: Callable[[Call], Result]) -> Callable[[Call], Result]:
+def in_time(handler: Callable[[Call], JsonAnswer]) -> Callable[[Call], JsonAnswer]:
     """Make a tool answer before the client gives up, however long Codex takes."""
 
-    def run(call: Call) -> Result:
+    def run(call: Call) -> JsonAnswer:
         own = Cancel()
         with call.cancel.calling(own.set):
             result = detached(lambda: handler(call._replace(cancel=own)), call.cancel, SESSION_CALL_SECS)
@@ -22342,40 +22182,43 @@ def in_time(handler: Callable[[Call], Result]) -> Callable[[Call], Result]:
     return run
 
 
-def session_start_tool(call: Call) -> Result:
+def session_start_tool(call: Call) -> JsonAnswer:
     args = call.args
     options = {key: args[key] for key in ("mode", "backend", "runtime", "resume")}
     session = open_session(call.box, args["repo_path"], interactive=True, cancel=call.cancel, user=call.user, **options)
-    sent = session.send(args["instructions"]) if args["instructions"] else {}
-    return json_result({**session.identity(), "mode": session.workspace.policy.access, **sent})
+    with ExitStack() as on_failure:
+        on_failure.callback(stop_quietly, session)  # The caller would never learn its id.
+        sent = session.send(args["instructions"]) if args["instructions"] else {}
+        on_failure.pop_all()
+    return JsonAnswer({**session.identity(), "mode": session.workspace.policy.access, **sent})
 
 
 def called_session(call: Call) -> Session:
     return agents_of(call.box).sessions.get(call.args["sessionId"])
 
 
-def session_send_tool(call: Call) -> Result:
+def session_send_tool(call: Call) -> JsonAnswer:
     session, args = called_session(call), call.args
-    if args["requestId"] in session.turns.open_permissions():
+    if args["requestId"] in session.open_permissions():
         raise Error("policy", "Only the user can answer that. Call codex_session_events, which puts it to them.")
     if args["requestId"]:
-        return json_result(session.answer(args["requestId"], args["text"]))
-    return json_result(session.send(args["text"], args["mode"], cancel=call.cancel))
+        return JsonAnswer(session.answer(args["requestId"], args["text"]))
+    return JsonAnswer(session.send(args["text"], args["mode"], cancel=call.cancel))
 
 
-def session_events_tool(call: Call) -> Result:
+def session_events_tool(call: Call) -> JsonAnswer:
     """Waits for the turn's end rather than for the next event, and joins text deltas: each poll costs a model turn."""
     session, after = called_session(call), call.args["cursor"]
 
-    ask = call.user.ask if call.user.grants is session.seat.user.grants else None  # Only its starter is asked.
+    ask = call.user.ask if call.user.grants is session.user.grants else None  # Only its starter is asked.
     deadline = time.monotonic() + call.args["waitMs"] / 1000
 
     def has_news() -> bool:
         asks = session.log.cursor > after and session.state == "waiting_for_user_input"
-        return asks or not session.turns.busy or bool(ask and session.turns.open_permissions())
+        return asks or not session.busy or bool(ask and session.open_permissions())
 
     call.cancel.wait(session.log.changed, has_news, deadline - time.monotonic())
-    while ask and session.turns.open_permissions():
+    while ask and session.open_permissions():
         session.pass_on_permissions(ask, call.cancel)
         call.cancel.wait(session.log.changed, has_news, deadline - time.monotonic())
     events = session.events(after)
@@ -22389,16 +22232,16 @@ def session_events_tool(call: Call) -> Result:
             break
         page.append({**event, "delta": page.pop()["delta"] + event["delta"]} if joins else event)
     cursor = page[-1]["seq"] if page else after
-    missed = events[0]["seq"] - after - 1 if events else 0
+    missed = cursor - after - sum(event["seq"] <= cursor for event in events)
     facts = present(state=session.state, cursor=cursor, more=cursor < session.log.cursor, missed=missed or None)
-    return json_result({**session.identity(), **facts, "usage": session.usage, "events": page}, indent=None)
+    return JsonAnswer({**session.identity(), **facts, "usage": session.usage, "events": page}, indent=None)
 
 
-def session_interrupt_tool(call: Call) -> Result:
+def session_interrupt_tool(call: Call) -> JsonAnswer:
     session = called_session(call)
     session.interrupt(cancel=call.cancel)
-    call.cancel.wait(session.log.changed, lambda: not session.turns.active, 10)
-    return json_result({"state": session.state})
+    call.cancel.wait(session.log.changed, lambda: not session.active, 10)
+    return JsonAnswer({"state": session.state})
 
 
 def fit_for_a_client(record: Json) -> Json:
@@ -22414,13 +22257,13 @@ def fit_for_a_client(record: Json) -> Json:
     return {**record, **cut}
 
 
-def session_stop_tool(call: Call) -> Result:
+def session_stop_tool(call: Call) -> JsonAnswer:
     session = called_session(call)
     session.stop()
     reports = agents_of(call.box).sessions.reports
     if session.id not in reports:
         reports[session.id] = session.changes(backup=True)
-    return json_result({"state": session.state, **fit_for_a_client(reports[session.id]), "usage": session.usage})
+    return JsonAnswer({"state": session.state, **fit_for_a_client(reports[session.id]), "usage": session.usage})
 
 
 def runtimes_report(box: Toolbox) -> Json:
@@ -22433,7 +22276,7 @@ def runtimes_report(box: Toolbox) -> Json:
     return report
 
 
-def runtimes_tool(call: Call) -> Result:
+def runtimes_tool(call: Call) -> JsonAnswer:
     pool = agents_of(call.box).pool
     action = call.args["action"]
     name = call.args["name"]
@@ -22443,7 +22286,7 @@ def runtimes_tool(call: Call) -> Result:
         pool.stop(pool.prepare(name).name)
     elif action == "stop_all":
         pool.stop_all()
-    return json_result(runtimes_report(call.box))
+    return JsonAnswer(runtimes_report(call.box))
 
 
 SESSION_TOOLS = (
@@ -22543,15 +22386,15 @@ def describe_call(item: Json) -> str:
     return shorten(" ".join(f"{item.get('tool')} {subject}".split()), 160)
 
 
-def run_tool(call: Call) -> Result:
+def run_tool(call: Call) -> JsonAnswer:
     def report(event: Json) -> None:
         if event["type"] == "step.started" or (event["type"] == "item.started" and "tool" in event["item"]):
             call.progress(describe_call(event["item"]) if "item" in event else "asking the model")
 
-    return json_result(present(**fit_for_a_client(run_task(call.box, call.args, call.user, call.cancel, report))))
+    return JsonAnswer(present(**fit_for_a_client(run_task(call.box, call.args, call.user, call.cancel, report))))
 
 
-def dry_run_tool(call: Call) -> Result:
+def dry_run_tool(call: Call) -> JsonAnswer:
     box = call.box
     values = call.box.settings.values
     args = call.args
@@ -22577,7 +22420,7 @@ def dry_run_tool(call: Call) -> Result:
         requires_admin=True,
         problem=problem,
     )
-    return json_result(facts)
+    return JsonAnswer(facts)
 
 
 def sandbox_status(box: Toolbox) -> Json:
@@ -22595,9 +22438,9 @@ def sandbox_status(box: Toolbox) -> Json:
     return {**report, "landlock_abi": sandbox.abi, **present(reason=sandbox.reason or None, notes=notes or None)}
 
 
-def status_tool(call: Call) -> Result:
+def status_tool(call: Call) -> JsonAnswer:
     policy = call.box.policy
-    return json_result(
+    return JsonAnswer(
         {
             "module_id": "codex-tools",
             "module_version": __version__,
@@ -22620,12 +22463,12 @@ def platform_name() -> str:
     return f"android-{machine}-termux" if ANDROID else f"{system}-{machine}"
 
 
-def capabilities_tool(_: Call) -> Result:
+def capabilities_tool(_: Call) -> JsonAnswer:
     names = [tool.name for tool in MASIX_TOOLS]
-    return json_result({"tools": names, "limits": MASIX_LIMITS, "platform": platform_name(), "requires_admin": True})
+    return JsonAnswer({"tools": names, "limits": MASIX_LIMITS, "platform": platform_name(), "requires_admin": True})
 
 
-def exec_tool(call: Call) -> Result:
+def exec_tool(call: Call) -> JsonAnswer:
     args = call.args
     processes = call.box.processes
     workspace = reviewed_workspace(call)
@@ -22656,7 +22499,7 @@ def exec_tool(call: Call) -> Result:
     hints += [f"{name} was cut; {cut.whereabouts()}" for name, cut in zip(("stdout", "stderr"), outputs) if cut.dropped]
     facts.update(present(signal=end.signal, hints=hints or None))
     facts.update(present(changes=end.effects.lines() or None, backup_id=end.effects.backup_id))
-    return json_result(facts, is_error=end.status != 0 and not end.timed_out)
+    return JsonAnswer(facts, is_error=end.status != 0 and not end.timed_out)
 
 
 def files_by_kind(plan: Plan) -> Json:
@@ -22671,7 +22514,7 @@ def problems_of(error: Error | OSError) -> list[str]:
     return list(error.details.get("problems", [error.message]) if isinstance(error, Error) else [explain(error)])
 
 
-def preview_tool(call: Call) -> Result:
+def preview_tool(call: Call) -> JsonAnswer:
     workspace = call.workspace()
     plan = Plan([], {}, {}, [])
     errors = []
@@ -22687,10 +22530,10 @@ def preview_tool(call: Call) -> Result:
         warnings.append("Many files affected: more than 50 files")
     warnings += plan.notes
     counts = {"lines_added": diff.added, "lines_removed": diff.removed}
-    return json_result({**files_by_kind(plan), **counts, "warnings": warnings, "valid": not errors, "errors": errors})
+    return JsonAnswer({**files_by_kind(plan), **counts, "warnings": warnings, "valid": not errors, "errors": errors})
 
 
-def apply_tool(call: Call) -> Result:
+def apply_tool(call: Call) -> JsonAnswer:
     workspace = reviewed_workspace(call)
     outcome = Outcome(Plan([], {}, {}, []), None)
     errors = []
@@ -22702,7 +22545,7 @@ def apply_tool(call: Call) -> Result:
     files = files_by_kind(outcome.plan)
     added = {"files_deleted": files.pop("files_deleted"), "warnings": outcome.plan.notes}
     facts = {"success": not errors, "backup_id": outcome.backup_id, **files, "errors": errors, **added}
-    return json_result(facts, is_error=bool(errors))
+    return JsonAnswer(facts, is_error=bool(errors))
 
 
 def rollback_report(undone: Undone) -> Json:
@@ -22711,9 +22554,9 @@ def rollback_report(undone: Undone) -> Json:
     return {**report, "undo_backup_id": undone.entry.id, **present(warnings=undone.warnings or None)}
 
 
-def rollback_tool(call: Call) -> Result:
+def rollback_tool(call: Call) -> JsonAnswer:
     order = UndoOrder(call.args["backup_id"], force=bool(call.args["force"]), verb="Rollback")
-    return json_result(rollback_report(call.undo(call.workspace(), order)))
+    return JsonAnswer(rollback_report(call.undo(call.workspace(), order)))
 
 
 MASIX_TOOLS = (
@@ -24403,7 +24246,7 @@ def call_verb(run: Invocation) -> int:
     run.box.history.wait()
     if run.args.json:
         run.out.json(McpServer(run.box).wire_result(run.args.tool, result))
-    elif (stream := run.err if result.is_error and not isinstance(result, JsonResult) else run.out).is_tty:
+    elif (stream := run.err if result.is_error and not result.is_json else run.out).is_tty:
         stream.line(result.text.removesuffix("\n"))
     else:
         stream.raw(well_formed(result.text).removesuffix("\n").encode() + b"\n")
@@ -24501,7 +24344,7 @@ class Chat:
     def undo_turn(self) -> None:
         session = self.session
         try:
-            undone = undo(session.seat.timeline, session.workspace, UndoOrder(author=session.id), Cancel())
+            undone = undo(session.timeline, session.workspace, UndoOrder(author=session.id), Cancel())
         except Error as error:
             if error.code not in ("not_found", "policy"):
                 raise
