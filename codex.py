@@ -81,8 +81,10 @@ START: tuple[str, bytes, bool, Any] | None = globals().get("__start__")  # From 
 
 
 class RecordType(type):
-    """Builds what `typing.NamedTuple` would, but at a record's first use. Each takes a compilation, and all of them at
-    once would be a third of a client's start."""
+    """A metaclass that builds what `typing.NamedTuple` would, but only when a record is first made.
+
+    Each named tuple takes a compilation, and all of them at once would be a third of a client's start.
+    """
 
     def __new__(cls, name: str, bases: tuple[type, ...], body: Json) -> Any:
         if not bases:
@@ -108,7 +110,7 @@ class RecordType(type):
         return record
 
 
-class Unchecked:
+class TypeStub:
     """Stands in for a type that only a type checker looks at."""
 
     def __init__(self, *_: object, **__: object) -> None:
@@ -120,7 +122,7 @@ class Unchecked:
 
 if not TYPE_CHECKING:
     # Not by assignment, after which linters would no longer know them.
-    globals().update(dict.fromkeys(("Any", "Callable", "Literal", "TypeVar", "Union"), Unchecked))
+    globals().update(dict.fromkeys(("Any", "Callable", "Literal", "TypeVar", "Union"), TypeStub))
     NamedTuple, Protocol = RecordType("NamedTuple", (), {}), object
 
     def cast(_: object, value: T) -> T:
@@ -174,6 +176,7 @@ class Cancel:
         self._callbacks: list[Callable[[], object]] = []
 
     def set(self) -> None:
+        """Cancel, and call each callback that is registered with `calling`."""
         with self._lock:
             self.cancelled = True
             callbacks, self._callbacks = self._callbacks, []
@@ -181,6 +184,7 @@ class Cancel:
             callback()
 
     def check(self) -> None:
+        """Raise the error "cancelled" if `set` has been called."""
         if self.cancelled:
             raise Error("cancelled", "Cancelled.")
 
@@ -217,13 +221,17 @@ class Cancel:
 
 
 def background(work: Callable[..., object], *args: Any) -> threading.Thread:
+    """Start `work(*args)` on a daemon thread."""
     thread = threading.Thread(target=work, args=args, daemon=True)
     thread.start()
     return thread
 
 
-def detached(work: Callable[[], T], cancel: Cancel, timeout_secs: float | None = None) -> T | None:
-    """Wait for work that nothing can wake, on a thread of its own. None when time ran out."""
+def run_in_thread(work: Callable[[], T], cancel: Cancel, timeout_secs: float | None = None) -> T | None:
+    """Run `work` on its own thread, and wait for its result, a cancel or the timeout (which gives None).
+
+    It is for blocking calls that nothing can interrupt. After a cancel or a timeout the thread runs on.
+    """
     changed, outcome = threading.Condition(), list[Any]()
 
     def run() -> None:
@@ -244,6 +252,7 @@ def detached(work: Callable[[], T], cancel: Cancel, timeout_secs: float | None =
 
 
 def log(message: str) -> None:
+    """Write a message to stderr, without the characters that could steer a terminal."""
     with suppress(OSError, ValueError):  # A closed stderr is no reason to fail.
         sys.stderr.write(f"codex.py: {printable(message)}\n")
         sys.stderr.flush()
@@ -251,7 +260,10 @@ def log(message: str) -> None:
 
 @contextmanager
 def silenced_warnings() -> Iterator[None]:
-    """For compiling somebody else's code or pattern. The filters are global, hence the lock."""
+    """Suppress Python's warnings, while somebody else's code or pattern is compiled.
+
+    The warning filters are global, hence the lock.
+    """
     import warnings
 
     with WARNINGS_LOCK, warnings.catch_warnings():
@@ -275,6 +287,7 @@ def to_text(data: bytes) -> str:
 
 
 def to_bytes(text: str) -> bytes:
+    """Encode as UTF-8, restoring the invalid bytes that `to_text` kept."""
     try:
         return text.encode("utf-8", "surrogateescape")
     except UnicodeEncodeError:
@@ -287,7 +300,7 @@ def marked_encoding(data: bytes) -> str | None:
 
 
 def decode_saved(data: bytes) -> str:
-    """Text as editors and shells save it: UTF-8 or UTF-16, with or without a byte order mark."""
+    """Decode text as editors and shells save it: UTF-8 or UTF-16, with or without a byte order mark."""
     encoding = marked_encoding(data)
     if not encoding and len(data) >= 8 and all(data[0:8:2]) and not any(data[1:8:2]):
         encoding = "utf-16-le"
@@ -300,10 +313,12 @@ def as_latin1(text: str) -> str:
 
 
 def well_formed(text: str) -> str:
+    """Replace each lone surrogate by U+FFFD, so that the text can be encoded as UTF-8."""
     return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def strip_escapes(text: str) -> str:
+    """Remove terminal escape sequences, such as those for colours."""
     if "\x1b" not in text:
         return text
     return re.sub(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P_^][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-Z\\-~])", "", text)
@@ -316,7 +331,7 @@ def printable(text: str) -> str:
 
 
 def clip(text: str, limit: int, advice: str = "") -> str:
-    """Keep the head and the tail, and say how much went."""
+    """Cut the middle out of a text that is over `limit` characters, and note there how many were omitted."""
     if len(text) <= limit:
         return text
     half = limit // 2
@@ -332,7 +347,8 @@ def plural(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def finite(text: str) -> float:
+def parse_finite(text: str) -> float:
+    """Parse a float, and raise ValueError for NaN and the infinities."""
     number = float(text)
     if number - number != 0:  # True of NaN and the infinities alone, and it saves importing math.
         raise ValueError(f"{shorten(text, 20)} is not a finite number")
@@ -343,7 +359,7 @@ def loads(data: bytes | str) -> Any:
     """Parse JSON from outside. Whatever this returns can be written out again."""
     try:
         text = data.decode() if isinstance(data, bytes) else data
-        value = json.loads(text, parse_constant=finite, parse_float=finite)
+        value = json.loads(text, parse_constant=parse_finite, parse_float=parse_finite)
         level = [value] if text.count("[") + text.count("{") > MAX_JSON_DEPTH else []
         for _ in range(MAX_JSON_DEPTH + 1):
             if not level:
@@ -361,23 +377,27 @@ def loads(data: bytes | str) -> Any:
 
 
 def dumps(value: Any, indent: int | None = None) -> str:
-    """JSON that every client can read: one lone surrogate or NaN leaves Codex waiting for ever."""
+    """Serialise to JSON that every client can read: lone surrogates are replaced, and NaN raises.
+
+    One of either would leave Codex waiting for ever.
+    """
     separators = (",", ": " if indent else ":")
     return well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False, indent=indent, separators=separators))
 
 
 def field(source: Any, key: str, kind: type[T]) -> T:
-    """A value of outside JSON, or its type's empty value when it is absent or something else."""
+    """`source[key]` from untrusted JSON if it has the type `kind`, and else that type's empty value."""
     value = source.get(key) if isinstance(source, dict) else None
     return value if type(value) is kind else kind()
 
 
 def objects(source: Any, key: str) -> list[Json]:
+    """The JSON objects in the list `source[key]`. Anything of another type is skipped."""
     return [item for item in field(source, key, list) if isinstance(item, dict)]
 
 
-def present(**fields: Any) -> Json:
-    """An object without the fields that have no value: strict clients reject a null."""
+def without_nulls(**fields: Any) -> Json:
+    """A JSON object of the fields that are not None. Strict clients reject a null."""
     return {key: value for key, value in fields.items() if value is not None}
 
 
@@ -385,7 +405,7 @@ def without(source: Json, *keys: str) -> Json:
     return {key: value for key, value in source.items() if key not in keys}
 
 
-class Lines:
+class LineSplitter:
     """Splits a byte stream at LF alone. A line over the limit comes out as None, and is never held whole."""
 
     def __init__(self, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
@@ -394,6 +414,7 @@ class Lines:
         self.skipping = False
 
     def feed(self, chunk: bytes) -> Iterator[bytes | None]:
+        """Take the next chunk of the stream, and yield each line that it completes, without the LF."""
         pieces = chunk.split(b"\n")
         for number, piece in enumerate(pieces, 1):
             if not self.skipping:
@@ -436,7 +457,10 @@ def windows_call(name: str, *args: int | bytes | None) -> int:
 
 
 def windows_lock(descriptor: int, shared: bool) -> None:
-    """As `flock` without waiting. A lock here also stops reading, so it covers one byte far past the end."""
+    """Lock a file like a non-blocking `flock`: raise BlockingIOError if another holder has it.
+
+    A Windows lock also stops reading, so it covers one byte far past the end of the file.
+    """
     import ctypes
     import msvcrt
     import struct
@@ -452,7 +476,10 @@ def windows_lock(descriptor: int, shared: bool) -> None:
 
 
 class JobObject:
-    """A process and all that it starts. The system ends them when this is closed, or when we die."""
+    """A Windows job object, which holds a process and all its descendants.
+
+    Windows ends them when the job is closed, or when this process dies.
+    """
 
     def __init__(self) -> None:
         import struct
@@ -476,9 +503,13 @@ class JobObject:
         windows_call("CloseHandle", self.handle)
 
 
-def patiently(act: Callable[..., object], *paths: str, **options: int | None) -> None:
-    """Replace or remove the last path. Windows refuses while it is open, as for a moment in any reader or scanner of
-    viruses, and while it is read-only, which elsewhere concerns only a file's content."""
+def with_retries(act: Callable[..., object], *paths: str, **options: int | None) -> None:
+    """Call `act`, such as `os.replace` or `os.unlink`, and on Windows retry while it is denied.
+
+    Windows refuses to replace or remove the last of `paths` while it is open, as it is for a moment in any reader or
+    virus scanner. It also refuses while the file is read-only, which elsewhere concerns only the content, so that flag
+    is cleared.
+    """
     deadline = time.monotonic() + HELD_OPEN_SECS
     with ExitStack() as on_failure:
         while True:
@@ -497,7 +528,7 @@ def patiently(act: Callable[..., object], *paths: str, **options: int | None) ->
 
 
 def is_junction(info: os.stat_result) -> bool:
-    """A link to a folder, which Python takes for the folder itself."""
+    """Whether this is a Windows junction: a link to a folder, which Python takes for the folder itself."""
     return getattr(info, "st_reparse_tag", 0) == JUNCTION_TAG
 
 
@@ -512,6 +543,7 @@ THREAD_LOCKS: dict[str, threading.Lock] = {}
 
 
 def private_folder(*parts: str) -> str:
+    """Join the parts into a path and return it, creating each missing part as a folder of mode 0700."""
     for depth in range(len(parts)):
         path = os.path.join(*parts[: depth + 1])
         try:
@@ -524,6 +556,7 @@ def private_folder(*parts: str) -> str:
 
 
 def names_in(folder: str) -> list[str]:
+    """The sorted names in a folder, or none if there is no such folder."""
     try:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
@@ -537,6 +570,7 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 def sync_path(path: str, flags: int) -> None:
+    """Open a file or folder with `flags`, and fsync it."""
     descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)
@@ -550,7 +584,7 @@ def sync_folder(path: str) -> None:
 
 
 def write_private(path: str, chunks: Iterable[bytes], draft_folder: str = "") -> None:
-    """Replace a file in one step, and return once it is on the disk."""
+    """Atomically replace a file by one of mode 0600, and return once it is on the disk."""
     folder, name = os.path.split(path)
     draft = os.path.join(draft_folder or folder, f"{name}.{os.urandom(4).hex()}.tmp")
     try:
@@ -558,7 +592,7 @@ def write_private(path: str, chunks: Iterable[bytes], draft_folder: str = "") ->
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
-        patiently(os.replace, draft, path)
+        with_retries(os.replace, draft, path)
     except BaseException:
         with suppress(OSError):
             os.unlink(draft)
@@ -567,19 +601,22 @@ def write_private(path: str, chunks: Iterable[bytes], draft_folder: str = "") ->
 
 
 def record_line(record: Json, version: int) -> bytes:
-    """A record is one line of JSON, then any raw bytes that it describes."""
+    """Encode a record as one line of JSON, stamped with its format version."""
     return json.dumps({"format": version, **record}).encode() + b"\n"
 
 
 def write_record(path: str, record: Json, attachments: Iterable[bytes] = (), version: int = 1) -> None:
+    """Atomically write a state file: the record as one line of JSON, then any raw bytes that it describes."""
     write_private(path, [record_line(record, version), *attachments])
 
 
 def damaged(path: str) -> Error:
+    """The error for a state file that cannot be parsed."""
     return Error("damaged", f"{path} is damaged and is left alone. Move it away to go on.")
 
 
 def parse_record(line: bytes, path: str, newest_version: int) -> Json:
+    """Parse a state file's first line. Raises if it is damaged, or its format is above `newest_version`."""
     try:
         record = json.loads(line)
     except ValueError:
@@ -593,6 +630,7 @@ def parse_record(line: bytes, path: str, newest_version: int) -> Json:
 
 
 def read_record(path: str, newest_version: int = 1) -> Json | None:
+    """The record on the first line of a state file, or None if there is no such file."""
     try:
         with open(path, "rb") as file:
             return parse_record(file.readline(), path, newest_version)
@@ -601,7 +639,7 @@ def read_record(path: str, newest_version: int = 1) -> Json | None:
 
 
 def try_flock(descriptor: int, shared: bool = False) -> bool | None:
-    """Whether the lock was taken, or None where the system or the file system has no flock."""
+    """Try to lock a file without waiting. True if taken, False if held, None where there is no flock."""
     try:
         if WINDOWS:
             windows_lock(descriptor, shared)
@@ -616,8 +654,12 @@ def try_flock(descriptor: int, shared: bool = False) -> bool | None:
     return True
 
 
-def try_claim(path: str) -> bool:
-    """The lock of last resort: a file that names its owner, and is void once the owner has died."""
+def try_pid_lock(path: str) -> bool:
+    """Try to take a lock by creating a file that holds our pid. It is the fallback where there is no flock.
+
+    A stale file is removed, so that the next try succeeds. It is stale when its owner has died or, where that cannot be
+    told, after 30 seconds.
+    """
     try:
         with open(path, "x", encoding="ascii") as file:
             file.write(str(os.getpid()))
@@ -640,7 +682,10 @@ def try_claim(path: str) -> bool:
 def state_lock(
     folder: str, timeout_secs: float = LOCK_SECS, cancel: Cancel | None = None, shared: bool = False, name: str = "lock"
 ) -> Iterator[None]:
-    """One holder at a time among threads and processes, or any number with `shared` where there is flock."""
+    """Hold the lock file `name` in a folder, against other threads and processes. Raises "busy" on timeout.
+
+    With `shared`, any number may hold it at once, where there is flock.
+    """
     path, deadline = os.path.join(private_folder(folder), name), time.monotonic() + timeout_secs
 
     def check_patience() -> None:
@@ -658,8 +703,8 @@ def state_lock(
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         stack.callback(os.close, descriptor)
         while not (taken := try_flock(descriptor, shared)):
-            if taken is None and try_claim(path + ".owner"):
-                stack.callback(patiently, os.unlink, path + ".owner")
+            if taken is None and try_pid_lock(path + ".owner"):
+                stack.callback(with_retries, os.unlink, path + ".owner")
                 break
             check_patience()
             time.sleep(0.005)
@@ -670,13 +715,19 @@ def state_lock(
 def named_lock(
     state_dir: str, name: str, cancel: Cancel | None = None, shared: bool = False, timeout_secs: float = LOCK_SECS
 ) -> Iterator[None]:
-    """Each thing has a lock of its own, so that slow work on one holds up no other."""
+    """Hold the lock of this name in the state folder's `locks`.
+
+    Each thing has a lock of its own, so that slow work on one holds up no other.
+    """
     with state_lock(private_folder(state_dir, "locks"), timeout_secs, cancel, shared, name):
         yield
 
 
 class Lease:
-    """A file that tells other processes that this one is at work. If it dies, the file stays, and shows that."""
+    """A locked file that tells other processes that this process is at work on something.
+
+    If the process dies, the file stays behind unlocked, which shows that the work was cut off.
+    """
 
     def __init__(self, folder: str, record: Json) -> None:
         self.name = f"{time.time_ns()}_{os.urandom(4).hex()}"
@@ -696,16 +747,17 @@ class Lease:
         write_all(self.descriptor, record_line({**self.record, **fields}, LEASE_FORMAT))
 
     def close(self, remove: bool = True) -> None:
+        """Release the lease and delete its file, or without `remove` keep the file as NAME.over."""
         os.close(self.descriptor)
         with suppress(OSError):
             if remove:
-                patiently(os.unlink, self.path)
+                with_retries(os.unlink, self.path)
             else:
-                patiently(os.replace, self.path, self.path + ".over")
+                with_retries(os.replace, self.path, self.path + ".over")
 
 
 def read_lease(path: str) -> tuple[Json, bool]:
-    """Its record, and whether its holder is still at work."""
+    """A lease file's record, and whether the process that made it still holds it."""
     record: Json = {}
     free: bool | None = True
     with suppress(FileNotFoundError, Error), open(path, "rb") as file:
@@ -730,6 +782,7 @@ MAX_PATH_CHARS = 4096
 
 
 def within(path: str, folder: str) -> bool:
+    """Whether a path is `folder` or lies below it. It compares the text, and follows no links."""
     if WINDOWS:  # Its own programs spell even drive letters either way.
         path, folder = path.lower(), folder.lower()
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
@@ -746,7 +799,10 @@ def parents(path: str) -> Iterator[str]:
 
 
 def name_key(path: str) -> str:
-    """The same for all spellings that some file system takes for one name. Only the file system knows if it does."""
+    """A path with case, Unicode form and trailing dots and spaces normalised, for comparing.
+
+    It is equal for all spellings that some file system takes for one name. Only the file system knows if it does.
+    """
     if not path.isascii():
         import unicodedata
 
@@ -755,7 +811,7 @@ def name_key(path: str) -> str:
 
 
 def listed_name(folder: str, name: str) -> str:
-    """A name as its folder lists it, if the file system finds something by this one. Else the name as it is."""
+    """A name as its folder's listing spells it, which may differ in case. Unchanged if nothing is found."""
     # Most often no listing is needed. Inode numbers cannot help: through FUSE, each spelling has its own.
     if name.isascii() and not os.path.lexists(os.path.join(folder, name.swapcase())):
         return name
@@ -781,7 +837,10 @@ def listed_path(path: str, base: str = "") -> str:
 
 
 def ignores_case(folder: str) -> bool:
-    """Whether names in a folder, which need not exist, are one if they differ in case. It is tried on those nearest."""
+    """Whether the file system ignores letter case in a folder, which need not exist.
+
+    It is tested on a name in that folder, or else in the nearest folder above that has a suitable one.
+    """
     while not os.path.isdir(folder) and folder != os.path.dirname(folder):
         folder = os.path.dirname(folder)
     with suppress(OSError):
@@ -899,13 +958,16 @@ class Policy(NamedTuple):
         return self.state_dir + "-worktrees"  # Beside the state folder, because that one is hidden from tools.
 
     def permits(self, access: Access) -> bool:
+        """Whether the policy's access level is at least `access`."""
         return ACCESS.index(access) <= ACCESS.index(self.access)
 
     def require(self, access: Access, what: str) -> None:
+        """Raise a policy violation that names `what`, unless the access level is at least `access`."""
         if not self.permits(access):
             raise Error("policy", f"Policy violation: {what} needs --access {access}, but access is {self.access}.")
 
     def narrowed(self, access: Access) -> Policy:
+        """A copy with this access level. Raises if that is higher than the present one."""
         self.require(access, f"mode {access}")
         return self._replace(access=access)
 
@@ -921,7 +983,10 @@ class Settings(NamedTuple):
 
 
 def parse_size(text: str) -> int | None:
-    """Bytes, from 0 or such as 500M. A small bare number was surely meant in some unit, so it is none."""
+    """Parse a size such as 500M or 0 into bytes. None if it is invalid.
+
+    A size from 1 to 1023 bytes is invalid too, since it was surely meant in some unit.
+    """
     size = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])(?:i?b)?)?", text.lower(), re.ASCII)
     if not size:
         return None
@@ -942,6 +1007,7 @@ KIND_NAMES = {
 
 
 def convert_list(setting: Setting, value: Any, base: str) -> tuple[str, ...] | None:
+    """The value of a "names" or "paths" setting as a tuple, with paths resolved. None if it is invalid."""
     items = value if isinstance(value, (list, tuple)) else [value]
     if not all(isinstance(item, (str, os.PathLike)) for item in items):
         return None
@@ -952,6 +1018,7 @@ def convert_list(setting: Setting, value: Any, base: str) -> tuple[str, ...] | N
 
 
 def convert_scalar(setting: Setting, value: Any, base: str) -> str | int | None:
+    """The value of a single-valued setting, converted to its kind. None if it is invalid."""
     if type(value) not in (str, int, bool) and not isinstance(value, os.PathLike):
         return None
     text = str(value).strip()
@@ -970,7 +1037,10 @@ def convert_scalar(setting: Setting, value: Any, base: str) -> str | int | None:
 
 
 def convert_setting(setting: Setting, value: Any, origin: str, base: str = "") -> Any:
-    """Check one value. `base` is the folder that relative paths start from."""
+    """Convert a setting's value to its kind, or raise an error that names its `origin`, such as the flag.
+
+    `base` is the folder that relative paths start from.
+    """
     convert = convert_list if setting.kind in ("names", "paths") else convert_scalar
     converted = convert(setting, value, base)
     if converted is None:
@@ -980,6 +1050,7 @@ def convert_setting(setting: Setting, value: Any, origin: str, base: str = "") -
 
 
 def read_config(path: str) -> Json:
+    """Parse a config file of TOML or JSON."""
     try:
         with open(path, "rb") as file:
             text = decode_saved(file.read(MIB + 1))
@@ -1003,6 +1074,7 @@ def read_config(path: str) -> Json:
 
 
 def config_values(path: str, config: Json) -> Json:
+    """Check and convert the settings of a parsed config file. Relative paths start from the file's folder."""
     known = {setting.key: setting for setting in SETTINGS if setting.key != "config"}
     values = {}
     for spelled, value in config.items():
@@ -1015,7 +1087,10 @@ def config_values(path: str, config: Json) -> Json:
 
 
 def account_home() -> str:
-    """For when HOME is unset or empty. `expanduser` would take an empty one for the root folder."""
+    """The home folder from the system's user database, for when HOME is unset or empty.
+
+    `expanduser` would take an empty HOME for the root folder.
+    """
     try:
         import pwd
 
@@ -1025,13 +1100,17 @@ def account_home() -> str:
 
 
 def temporary_folders(env: Mapping[str, str]) -> Iterator[str]:
-    """The writable ones, best first. `tempfile` would end with the working directory, the user's project."""
+    """The system's writable temporary folders, best first.
+
+    `tempfile` would end its list with the working directory, which is the user's project.
+    """
     places = [env.get(name, "") for name in ("TMPDIR", "TEMP", "TMP")]
     places += [os.path.join(sys.base_prefix if ANDROID else os.sep, name) for name in USUAL_TEMPORARY]
     return (place for place in places if os.path.isabs(place) and os.path.isdir(place) and os.access(place, os.W_OK))
 
 
 def default_state_dir(env: Mapping[str, str], home: str) -> str:
+    """The state folder when none is set: under XDG_STATE_HOME, else a writable home, else a temporary folder."""
     if os.path.isabs(env.get("XDG_STATE_HOME", "")):
         return os.path.join(env["XDG_STATE_HOME"], "codex-py")
     usual = os.path.join(home, ".local", "state", "codex-py")
@@ -1048,7 +1127,7 @@ def default_state_dir(env: Mapping[str, str], home: str) -> str:
 
 
 def parse_host(text: str) -> tuple[str, ...]:
-    """NAME[:PORT] in the one spelling that is compared: "name:port", once for each port that it stands for."""
+    """Normalise NAME[:PORT] to "name:port" strings, for comparing. With no port it gives 80 and 443."""
     spelled = text.strip().lower()
     if not spelled.isascii():
         name, colon, port = spelled.partition(":")
@@ -1062,11 +1141,12 @@ def parse_host(text: str) -> tuple[str, ...]:
 
 
 def host_allowed(patterns: Iterable[str], host: str) -> bool:
-    """Whether a host is among some. Both sides are as `parse_host` gives them."""
+    """Whether a host matches one of the patterns, which may start with `*.`. All come from `parse_host`."""
     return any(host.endswith(pattern[1:]) if pattern.startswith("*.") else host == pattern for pattern in patterns)
 
 
 def allowed_hosts(names: Sequence[str]) -> tuple[str, ...]:
+    """Parse the values of --allow-host into "name:port" patterns."""
     if "*" in names:
         raise Error("config", "--allow-host takes names. To allow every host, use --network.")
     try:
@@ -1076,6 +1156,7 @@ def allowed_hosts(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: str) -> Policy:
+    """Build the policy from the converted settings: check its paths, and add the defaults and hidden paths."""
     for key in ("root", "writable"):
         for folder in values.get(key, ()):
             if not os.path.isdir(folder):
@@ -1115,7 +1196,10 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
 
 
 def hidden_in_roots(given: Any, roots: Sequence[str]) -> tuple[str, ...]:
-    """`-C app --hide .env` means the one in app. So a relative path that is not here is taken from each root too."""
+    """Resolve the --hide paths. A relative one that the working directory lacks is also taken from each root.
+
+    `-C app --hide .env` means the .env in app.
+    """
     setting = next(setting for setting in SETTINGS if setting.key == "hide")
     here = convert_setting(setting, given, setting.flag)
     paths = list(here)
@@ -1181,7 +1265,10 @@ SHARED_VALUES: dict[Any, Any] = {}
 
 
 def shared_value(value: T) -> T:
-    """One object for equal values. A large tree has few modes and owners, and its index is kept in memory."""
+    """Intern a value: return one shared object for all that are equal.
+
+    A large tree has few modes and owners, and its index is kept in memory.
+    """
     known: T = SHARED_VALUES.setdefault(value, value)
     return known
 
@@ -1246,11 +1333,12 @@ def is_dir(node: Node | None) -> bool:
 
 
 def file_only(node: N | None) -> N | None:
+    """The node if it is a file or a link, and None if it is a folder."""
     return None if is_dir(node) else node
 
 
 def composed(name: str) -> str:
-    """The same for names that look the same."""
+    """A name in Unicode's composed form (NFC), so that names that look the same compare equal."""
     if name.isascii():
         return name
     import unicodedata
@@ -1259,11 +1347,12 @@ def composed(name: str) -> str:
 
 
 def id_of_root(root: str) -> str:
+    """The id of the workspace that has this root folder."""
     return "ws_" + sha256(os.fsencode(root))[:12]
 
 
 def read_small(path: str, folder: int | None = None, limit: int = MIB) -> bytes:
-    """The start of a regular file, or nothing."""
+    """Read up to `limit` bytes of a regular file. Empty for a link, a special file, or one that won't open."""
     try:
         descriptor = os.open(path, O_READ, dir_fd=folder)
     except OSError:
@@ -1276,17 +1365,21 @@ def read_small(path: str, folder: int | None = None, limit: int = MIB) -> bytes:
 
 
 def is_client_file(path: str) -> bool:
-    """Whether a client would read the file at an absolute path, under any spelling that a file system may accept."""
+    """Whether an absolute path names one of START_FILES, in any spelling that a file system may accept."""
     names = [name.rstrip(". ") for name in path.casefold().replace("\\", "/").rsplit("/", 2)[-2:]]
     return names[-1] in START_FILES or "/".join(names) in START_FILES
 
 
-def starts_us(data: bytes) -> bool:
-    """Whether a client file names this program: in an entry, an amendment of a user-wide entry, or a variable."""
+def mentions_codex_py(data: bytes) -> bool:
+    """Whether a client's config file mentions codex.py.
+
+    That may be in a server entry, an amendment of a user-wide entry, or a variable.
+    """
     return bool(re.search(r"serve-mcp|(?i:codex[-_]py)|\bcodex\.py|CODEX_(?:BASE_URL|PROVIDER)", decode_saved(data)))
 
 
 def links_on(path: str) -> Iterator[str]:
+    """Each symbolic link that is followed when an absolute path is resolved."""
     folder, name = os.path.split(path)
     if folder != path:
         yield from links_on(folder)
@@ -1295,22 +1388,29 @@ def links_on(path: str) -> Iterator[str]:
             yield from links_on(os.path.join(os.path.dirname(link), os.readlink(link)))
 
 
-def way_to(path: str) -> list[str]:
-    """Each link that an absolute path passes, and where it ends. Whoever can replace one decides what it means."""
+def links_and_target(path: str) -> list[str]:
+    """Each link that an absolute path passes through, and then its final target.
+
+    Whoever can replace one of them decides what the path means.
+    """
     end = os.path.realpath(path)
     return [end] if end == path else [*links_on(path), end]
 
 
 def start_paths(folders: Collection[str]) -> tuple[str, ...]:
-    """What decides, within these folders, how a client next starts us: its files at their tops, and our own code."""
+    """The paths in these folders that decide how a client next starts codex.py, and so must not be written.
+
+    They are the clients' config files at the folders' tops that mention codex.py, our own code, and the links to
+    either.
+    """
     paths = [__file__, START[0]] if START else []
     for folder, name in product(dict.fromkeys(folders), START_FILES):
         if os.path.isfile(path := os.path.join(folder, name)):
-            if starts_us(data := read_small(os.path.realpath(path), limit=MAX_CLIENT_FILE_BYTES)):
+            if mentions_codex_py(data := read_small(os.path.realpath(path), limit=MAX_CLIENT_FILE_BYTES)):
                 words = re.split("[\"']", decode_saved(data))
                 named = (os.path.join(folder, word) for word in words if os.path.basename(word) == "codex.py")
                 paths += [path, *filter(os.path.isfile, named)]
-    return tuple(dict.fromkeys(step for path in paths for step in way_to(path) if within_any(step, folders)))
+    return tuple(dict.fromkeys(step for path in paths for step in links_and_target(path) if within_any(step, folders)))
 
 
 def start_path_error(path: str) -> Error:
@@ -1322,11 +1422,14 @@ class Author(NamedTuple):
     """The session on whose behalf a workspace is used, if any."""
 
     id: str
-    warnings: list[str]  # Of what history could not cover for it.
+    warnings: list[str]  # Messages to the session, about changes that history could not record.
 
 
-class Shortcuts:
-    """What one thread need not find out again while it works through many files: they come a folder at a time."""
+class PathCache:
+    """Caches for one thread that works through many files: resolved folders, listings, and one open folder.
+
+    The files come a folder at a time.
+    """
 
     def __init__(self) -> None:
         self.resolved: dict[str, str] = {}
@@ -1346,14 +1449,14 @@ class Workspace:
         self.author = Author(author, [])
         self.hidden = tuple(self.relative(path) for path in policy.hidden if within(path, root))
         self.hidden_keys = tuple(name_key(path) + "/" for path in self.hidden)
-        self.shortcuts: Shortcuts | None = None
+        self.shortcuts: PathCache | None = None
         self.git_folder = os.devnull  # Where LINKED_GIT leads. Only history sets it.
 
     @contextmanager
-    def in_bulk(self) -> Iterator[Workspace]:
-        """This workspace for one plan, or for one run of writes."""
+    def with_path_cache(self) -> Iterator[Workspace]:
+        """A copy of this workspace that caches folder look-ups. It serves one plan, or one run of writes."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), shortcuts=(shortcuts := Shortcuts()))
+        vars(twin).update(vars(self), shortcuts=(shortcuts := PathCache()))
         with shortcuts.stack:
             yield twin
 
@@ -1369,7 +1472,10 @@ class Workspace:
         return os.path.join(top, path.replace("/", os.sep)) if path else top
 
     def hides(self, path: str) -> bool:
-        """By any spelling: a hidden path may have been made, or renamed, since it was looked up."""
+        """Whether a relative path is hidden or lies in a hidden folder, under any spelling.
+
+        A hidden path may have been made, or renamed, since the policy looked it up.
+        """
         if "" in self.hidden:
             return True
         if not (self.hidden and (name_key(path) + "/").startswith(self.hidden_keys)):
@@ -1392,7 +1498,10 @@ class Workspace:
         return True
 
     def is_listed(self, path: str) -> bool:
-        """False if a path finds something only because the file system overlooks how it is spelled."""
+        """Whether each name in a path is spelled exactly as its folder lists it.
+
+        It is False for a path that finds something only because the file system ignores case or Unicode form.
+        """
         listings = self.shortcuts.listings if self.shortcuts else {}
         for folder, _, name in (
             part.rpartition("/") for part in (path, *parents(path)) if part not in ("", LINKED_GIT)
@@ -1405,6 +1514,7 @@ class Workspace:
         return True
 
     def resolve(self, path: str, follow: bool) -> str:
+        """A caller's path made absolute, with links resolved but no bounds checked. `follow` is as in `locate`."""
         if path[:1] == "~" and os.path.lexists(self.absolute(path.partition("/")[0])):
             path = "./" + path  # A program that does not expand "~" makes a folder of that name.
         folder, name = os.path.split(path)
@@ -1415,7 +1525,10 @@ class Workspace:
         return os.path.join(folder, listed_name(folder, name))
 
     def in_listed_form(self, absolute: str) -> str:
-        """A path that is not there, in the Unicode form of what is: macOS leaves accents apart from their letters."""
+        """Respell each missing name of a path as an existing name that differs only in Unicode form.
+
+        macOS stores accents apart from their letters.
+        """
         known = self.root
         for name in self.relative(absolute).split("/"):
             if not (name.isascii() or os.path.lexists(os.path.join(known, name))):
@@ -1450,13 +1563,17 @@ class Workspace:
         absolute = os.path.normpath(self.absolute(path))
         if any(within(absolute, other) and within(other, absolute) for other in self.start_paths):
             return True
-        return is_client_file(absolute) and starts_us(read_small(real_path(absolute), limit=MAX_CLIENT_FILE_BYTES))
+        return is_client_file(absolute) and mentions_codex_py(
+            read_small(real_path(absolute), limit=MAX_CLIENT_FILE_BYTES)
+        )
 
     def outside(self, path: str, advice: str = "") -> Error:
+        """The error for a path that leads out of the workspace."""
         cause = f"Path security violation: Path '{real_path(path, self.root)}' is outside workspace root '{self.root}'"
         return Error("outside_workspace", f"Path '{path}' violates workspace bounds: {cause}{advice}")
 
     def locate_folder(self, path: str) -> str:
+        """Like `locate`, for a path that must be an existing folder."""
         relative = self.locate(path)
         if not os.path.isdir(self.absolute(relative)):
             raise Error("not_found", f"'{path}' is not an existing folder in {self.root}.")
@@ -1480,7 +1597,7 @@ class Workspace:
 
     @contextmanager
     def at(self, path: str) -> Iterator[tuple[int | None, str]]:
-        """The `dir_fd` and the name by which to reach a located path."""
+        """Open a located path's folder, and give the `dir_fd` and the name to pass to `os` functions."""
         folder, _, name = (path + "/" * (path == LINKED_GIT)).rpartition("/")
         kept = self.shortcuts
         try:
@@ -1502,6 +1619,7 @@ class Workspace:
             raise
 
     def stat(self, path: str) -> os.stat_result | None:
+        """`lstat` of a located path, or None if nothing is there."""
         try:
             with self.at(path) as (folder, name):
                 return os.lstat(name, dir_fd=folder)
@@ -1515,6 +1633,7 @@ class Workspace:
         return info is not None and stat.S_ISDIR(info.st_mode)
 
     def read(self, path: str) -> Blob | None:
+        """The file, link or folder at a located path, or None. A special file or a huge one raises."""
         try:
             with self.at(path) as (folder, name):
                 info = os.lstat(name, dir_fd=folder)
@@ -1537,7 +1656,7 @@ class Workspace:
         return [f"{path}/{name}" for name in names_in(self.absolute(path))]
 
     def lookalikes(self, path: str) -> list[str]:
-        """Files that a missing path may have meant: those of its name, in a short search."""
+        """Up to three files with the same name as a missing path, to suggest in its place. The search is short."""
         found, name = [], path.rpartition("/")[2].lower()
         for folder, folders, files in islice(os.walk(self.root), 1000):
             folders[:] = sorted(f for f in folders if f[0] != "." and f != "node_modules")
@@ -1547,19 +1666,21 @@ class Workspace:
 
 
 def new_file_mode() -> int:
-    """The permissions that the user's umask leaves."""
+    """The permission bits of 0777 that the user's umask leaves."""
     with UMASK_LOCK:  # Setting it is the only portable way to read it. A file made meanwhile gets a stricter mode.
         os.umask(mask := os.umask(0o077))
     return 0o777 & ~mask
 
 
 def workspace_record(policy: Policy, key: str) -> Json | None:
+    """The stored record of the workspace whose id is `key`, or None."""
     if not re.fullmatch(WORKSPACE_ID_PATTERN, key):
         return None
     return read_record(os.path.join(policy.state_dir, "workspaces", key), WORKSPACE_FORMAT)
 
 
 def save_workspace(workspace: Workspace, **fields: Any) -> Json:
+    """Merge fields into a workspace's stored record, and return the new record."""
     folder = private_folder(workspace.policy.state_dir, "workspaces")
     with named_lock(workspace.policy.state_dir, f"record-{workspace.id}"):
         record = {**(workspace_record(workspace.policy, workspace.id) or {}), "root": workspace.root, **fields}
@@ -1568,8 +1689,11 @@ def save_workspace(workspace: Workspace, **fields: Any) -> Json:
 
 
 def workspace_origins(policy: Policy, root: str) -> list[str]:
-    """The folders that a workspace counts as. In a managed worktree those are the repository that it came from, and a
-    root that was given inside that worktree."""
+    """The folders that stand for a workspace when it is checked against the policy's roots.
+
+    Usually that is its own root. For a managed worktree they are the repository that it came from, and any root that
+    was given inside that worktree.
+    """
     if not within(root, policy.worktrees_dir):
         return [root]
     name = root[len(policy.worktrees_dir) :].strip(os.sep).partition(os.sep)[0]
@@ -1580,8 +1704,8 @@ def workspace_origins(policy: Policy, root: str) -> list[str]:
     return [*filter(None, sources), *given]
 
 
-def admit(policy: Policy, path: str | None = None) -> Workspace:
-    """The workspace at a path, or the first root."""
+def admit_workspace(policy: Policy, path: str | None = None) -> Workspace:
+    """The workspace at a path, or at the first root. Raises unless it is a folder that the policy allows."""
     if not policy.roots:
         raise Error("no_root", "No folder is open to tools: the working directory is /. Start with --root DIR.")
     root = real_path(path, policy.roots[0]) if path else policy.roots[0]
@@ -1618,6 +1742,7 @@ GROUP_NUMBERS = count()
 
 
 def class_regex(token: str) -> str:
+    """Translate a glob's bracket expression, such as `[!a-z]`, into a regex."""
     negation, out = "^" if token[1] in "!^" else "", ""
     for name, low, high in re.findall(r"(?s)\[:(\w+):\]|(\\.|.)(?:-(\\.|.))?", token[1 + len(negation) : -1]):
         if name:
@@ -1628,8 +1753,11 @@ def class_regex(token: str) -> str:
 
 
 def join_with_gaps(pieces: list[str], gap: str) -> str:
-    """The earliest match of a middle piece is always as good as any, so commit to it. `re` got atomic groups only in
-    3.11; a look-ahead with a back-reference does the same."""
+    """Join regex pieces with the wildcard `gap` between them, so that matching cannot backtrack without bound.
+
+    The earliest match of a middle piece is always as good as any, so the regex commits to it. `re` got atomic groups
+    only in 3.11; a look-ahead with a back-reference does the same.
+    """
     out = pieces[0]
     for piece in pieces[1:-1]:
         name = f"g{next(GROUP_NUMBERS)}"
@@ -1638,7 +1766,7 @@ def join_with_gaps(pieces: list[str], gap: str) -> str:
 
 
 def name_regex(tokens: list[str], classes: bool) -> str:
-    """One name of a pattern. Without `classes`, brackets stand for themselves."""
+    """Translate one path component of a glob into a regex. Without `classes`, brackets are literal."""
     pieces = [""]
     for token in tokens:
         if token[0] == "*":
@@ -1653,9 +1781,10 @@ def name_regex(tokens: list[str], classes: bool) -> str:
 
 
 def glob_regex(pattern: str, plain_brackets: bool = False) -> str:
-    """`*` and `?` stay within a name, and `**` crosses folders. The result is matched against the path plus "/".
+    """Translate a glob into a regex, which is to be matched against the path plus "/".
 
-    With `plain_brackets`, `[id]` also matches a name that is spelled so, as web frameworks name their folders.
+    `*` and `?` stay within a name, and `**` crosses folders. With `plain_brackets`, `[id]` also matches a name that is
+    spelled so, as web frameworks name their folders.
     """
     names: list[list[str]] = [[]]
     for token in re.findall(GLOB_TOKEN, pattern):
@@ -1725,21 +1854,23 @@ class Globs:
 
     @staticmethod
     def compiled(patterns: list[str]) -> re.Pattern[str]:
+        """One regex that matches what any of the globs does."""
         rooted = [re.sub(r"^\.?/", "", p) if p.startswith(("/", "./")) else "**/" + p for p in patterns]
         whole = [pattern + "**" if pattern.endswith("/") else pattern for pattern in rooted]
         return re.compile("|".join(glob_regex(pattern, plain_brackets=True) for pattern in whole) or "(?!)")
 
     def rules_out(self, path: str, start: str) -> bool:
+        """Whether a `!glob` excludes a path, taken from the root or from the search's `start` folder."""
         return bool(self.unwanted(path[len(start) :].lstrip("/") + "/") or (start and self.unwanted(path + "/")))
 
     def selects(self, path: str, start: str = "") -> bool:
-        """A glob may be written from the root, or from the folder in which a search starts."""
+        """Whether a path matches a glob and no `!glob`, taken from the root or from the search's `start` folder."""
         found = self.wanted(path + "/") or (start and self.wanted(path[len(start) + 1 :] + "/"))
         return bool(found) and not self.rules_out(path, start)
 
 
 class IgnoreFile:
-    """The rules of one file. The last that matches a path decides."""
+    """The rules of one .gitignore or exclude file. The last that matches a path decides."""
 
     def __init__(self, text: str, base: str, any_case: bool) -> None:
         self.base = base  # The file's folder, from the repository's top, with a final slash.
@@ -1758,6 +1889,7 @@ class IgnoreFile:
         self.any_name, self.any_path = (re.compile(group, self.flags).fullmatch for group in groups)
 
     def verdict(self, path: str, name: str, is_folder: bool) -> bool | None:
+        """True if the last matching rule ignores a path, False if it is a `!` rule, and None if none matches."""
         subjects = name + "/", path[len(self.base) :] + "/"
         if self.any_name(subjects[0]) or self.any_path(subjects[1]):
             for regex, has_slash, folders_only, ignores in reversed(self.rules):
@@ -1768,11 +1900,15 @@ class IgnoreFile:
 
 @lru_cache(maxsize=64)
 def ignore_file(data: bytes, base: str, any_case: bool) -> IgnoreFile:
-    """Compiling a usual .gitignore takes longer than walking a usual project, so the result is kept."""
+    """Parse an ignore file, with a cache.
+
+    Compiling a usual .gitignore takes longer than walking a usual project.
+    """
     return IgnoreFile(decode_saved(data), base, any_case)
 
 
 def is_ignored(files: Sequence[IgnoreFile], path: str, name: str, is_folder: bool) -> bool:
+    """Whether these ignore files ignore a path. The last file with a matching rule decides."""
     for file in reversed(files):
         if (verdict := file.verdict(path, name, is_folder)) is not None:
             return verdict
@@ -1792,7 +1928,7 @@ INDEX_EXTENDED_FLAG = 0x40
 
 
 def config_value(raw: str) -> str:
-    """Without quotes, escapes, a comment, and the blanks at its ends."""
+    """Decode a value of git's config: drop its quotes, its comment and the blanks at its ends, and unescape it."""
     value = blanks = ""
     quoted = False
     for token in re.findall(r"\\[\s\S]|.", raw):
@@ -1825,8 +1961,8 @@ def config_is_true(value: str) -> bool:
     return value.lower() not in ("", "false", "no", "off", "0")
 
 
-def index_number(data: bytes, at: int) -> tuple[int, int]:
-    """A number of variable length, as reftables and version 4 of the index write it, and where it ends."""
+def read_varint(data: bytes, at: int) -> tuple[int, int]:
+    """Read a variable-length integer, as in reftables and index version 4. Gives it and the offset after it."""
     number = data[at] & 0x7F
     while data[at] & 0x80 and number < 1 << 64:
         at += 1
@@ -1845,7 +1981,7 @@ def index_entries(data: bytes, hash_bytes: int) -> Iterator[tuple[bytes, bytes, 
             start = flags + (4 if data[flags] & INDEX_EXTENDED_FLAG else 2)
             staged = data[at + 24 : at + 28] + data[at + INDEX_STAT_BYTES : start]
             if version == 4:  # A path is told by how it differs from the one before.
-                dropped, start = index_number(data, start)
+                dropped, start = read_varint(data, start)
                 end = data.index(0, start)
                 path = (path[: len(path) - dropped] + data[start:end])[:MAX_PATH_CHARS]
                 at = end + 1
@@ -1870,7 +2006,7 @@ def parse_index(data: bytes, hash_bytes: int) -> tuple[list[bytes], str]:
 
 
 def reftable_header(table: bytes) -> bytes:
-    """Version 2 adds the name of the hash."""
+    """A reftable's header: 24 bytes, or 28 in version 2, which adds the name of the hash."""
     return table[: 28 if table[4:5] == b"\2" else 24]
 
 
@@ -1900,27 +2036,27 @@ def reftable_records(table: bytes) -> Iterator[tuple[str, str]]:
     hash_bytes = 32 if reftable_header(table).endswith(b"s256") else 20
 
     def sized(at: int) -> tuple[bytes, int]:
-        length, at = index_number(body, at)
+        length, at = read_varint(body, at)
         return body[at : at + length], at + length
 
     with suppress(IndexError, ImportError):
         for kind, body in reftable_blocks(table):
             at, name = 0, b""
             while kind in b"rg" and at < len(body):
-                shared, at = index_number(body, at)
-                packed, at = index_number(body, at)
+                shared, at = read_varint(body, at)
+                packed, at = read_varint(body, at)
                 length, form = divmod(packed, 8)
                 name, at = name[:shared] + body[at : at + length], at + length
                 if kind == b"g":  # The old and the new hash, a name, an address, a time, a zone and a message.
                     value = body[at + hash_bytes : at + 2 * hash_bytes].hex() * form
                     if form:
-                        at = sized(index_number(body, sized(sized(at + 2 * hash_bytes)[1])[1])[1] + 2)[1]
+                        at = sized(read_varint(body, sized(sized(at + 2 * hash_bytes)[1])[1])[1] + 2)[1]
                     yield to_text(name[:-8]) + name[-8:].hex(), value
                 elif form == 3:
-                    target, at = sized(index_number(body, at)[1])
+                    target, at = sized(read_varint(body, at)[1])
                     yield to_text(name), "ref: " + to_text(target)
                 else:  # No hash, one, or for a tag two.
-                    at = index_number(body, at)[1] + form * hash_bytes
+                    at = read_varint(body, at)[1] + form * hash_bytes
                     yield to_text(name), body[at - form * hash_bytes : at][:hash_bytes].hex()
 
 
@@ -1952,11 +2088,12 @@ VERSION_CONTROL = (".git", ".hg", ".svn")
 
 
 def read_linked(path: str) -> bytes:
-    """Like `read_small`, for the files that git reads through links, as dotfile managers make them."""
+    """Like `read_small`, but it follows links, as git does for the files that dotfile managers link."""
     return b"" if "\0" in path else read_small(os.path.realpath(path))
 
 
 def repository_top(root: str) -> str | None:
+    """The nearest folder at or above `root` that holds a `.git`, or None."""
     while not os.path.exists(os.path.join(root, ".git")):
         if (parent := os.path.dirname(root)) == root:
             return None
@@ -1965,8 +2102,10 @@ def repository_top(root: str) -> str | None:
 
 
 def git_folders(root: str) -> tuple[str, str] | None:
-    """The own and the common git folder of a linked worktree or a submodule, which lie outside it. Commands can rewrite
-    `.git`, so the link back must agree."""
+    """The own and the common git folder of a linked worktree or a submodule. None for any other folder.
+
+    Both lie outside it. Commands can rewrite its `.git` file, so the git folder must point back to `root`.
+    """
     marker = os.path.join(root, ".git")
     if not os.path.isfile(marker) or not (own := own_git_folder(root)) or within(own, root):
         return None
@@ -2012,7 +2151,10 @@ def indexed_paths(index: str, version: object, hash_bytes: int, any_case: bool) 
 
 
 class Repository:
-    """What git would know at the top of a work tree. A folder that is no repository gets the user's settings alone."""
+    """The git configuration and tracked paths of one work tree, read without running git.
+
+    A folder that is no repository gets the user's settings alone.
+    """
 
     def __init__(self, top: str, home: str, env: Mapping[str, str]) -> None:
         self.top, self.home = top, home
@@ -2027,7 +2169,7 @@ class Repository:
         self.paths: list[bytes] | None = None
 
     def config_files(self, env: Mapping[str, str]) -> Iterator[str]:
-        """The weakest first."""
+        """The paths of git's config files, lowest precedence first."""
         if not config_is_true(env.get("GIT_CONFIG_NOSYSTEM", "")):
             yield env.get("GIT_CONFIG_SYSTEM", "/etc/gitconfig")
         if "GIT_CONFIG_GLOBAL" in env:
@@ -2040,6 +2182,7 @@ class Repository:
             yield os.path.join(self.own, "config.worktree")
 
     def read_config(self, path: str) -> Iterator[tuple[str, str]]:
+        """Each key and value of a git config file, with those of the files that it includes."""
         self.files_read += 1
         if self.files_read > MAX_CONFIG_FILES:
             return
@@ -2067,14 +2210,16 @@ class Repository:
         return bool(re.fullmatch(regex, subject.lstrip("/") + "/", re.IGNORECASE if kind == "gitdir/i" else 0))
 
     def expand(self, path: str, folder: str) -> str:
+        """Make a path from git's config absolute: `~/` is the home folder, and a relative one starts at `folder`."""
         return os.path.join(self.home, path[2:]) if path.startswith("~/") else os.path.join(folder, path)
 
     def rule_files(self) -> list[str]:
-        """The sources of rules other than .gitignore, the weakest first."""
+        """The paths of the ignore files other than .gitignore, lowest precedence first."""
         users = self.expand(self.config.get("core.excludesfile", os.path.join(self.user_folder, "ignore")), self.top)
         return [users, os.path.join(self.common, "info", "exclude")] if self.common else [users]
 
     def tracked(self) -> list[bytes]:
+        """The sorted paths in git's index, read at the first call."""
         if self.paths is None:
             self.paths = []
             if self.own:
@@ -2097,8 +2242,8 @@ class Repository:
         return next_path(name) == name or (is_folder and next_path(name + b"/").startswith(name + b"/"))
 
 
-class Scope(NamedTuple):
-    """The rules that hold in one folder."""
+class IgnoreScope(NamedTuple):
+    """The ignore rules that apply in one folder."""
 
     repository: Repository
     prefix: str  # The folder, from the repository's top, with a final slash.
@@ -2106,12 +2251,15 @@ class Scope(NamedTuple):
     excluded: bool = False  # A rule matched this folder or one above it, so only what is tracked counts here.
 
     def matches(self, name: str, is_folder: bool) -> bool:
+        """Whether the rules exclude a name in this folder, tracked or not."""
         return self.excluded or is_ignored(self.files, self.prefix + name, name, is_folder)
 
     def ignores(self, name: str, is_folder: bool) -> bool:
+        """Whether git ignores a name in this folder: the rules exclude it, and it is not tracked."""
         return self.matches(name, is_folder) and not self.repository.tracks(self.prefix + name, is_folder)
 
-    def with_own_rules(self) -> Scope:
+    def with_own_rules(self) -> IgnoreScope:
+        """This scope with the rules of the folder's own .gitignore added."""
         data = b"" if self.excluded else read_small(os.path.join(self.repository.top, self.prefix, ".gitignore"))
         if not data:
             return self
@@ -2128,7 +2276,7 @@ class Ignores:
     def __init__(self, workspace: Workspace, home: str, env: Mapping[str, str] | None = None) -> None:
         self.workspace, self.home = workspace, home
         self.env = os.environ if env is None else env
-        self.scopes: dict[str, Scope] = {}
+        self.scopes: dict[str, IgnoreScope] = {}
 
     def ignored(self, path: str, is_folder: bool) -> bool:
         """True if rules match the path or a folder above it, and it neither is nor holds a tracked file."""
@@ -2140,7 +2288,8 @@ class Ignores:
         scope = self.scope(above)
         return scope.repository.tracks(scope.prefix + name, True)
 
-    def scope(self, folder: str) -> Scope:
+    def scope(self, folder: str) -> IgnoreScope:
+        """The ignore rules that apply in a folder of the workspace, cached."""
         if folder not in self.scopes:
             if not self.scopes:
                 self.scopes[""] = self.root_scope()
@@ -2150,7 +2299,8 @@ class Ignores:
                 self.scopes[path] = self.below(self.scopes[above], name)
         return self.scopes[folder]
 
-    def root_scope(self) -> Scope:
+    def root_scope(self) -> IgnoreScope:
+        """The ignore rules at the workspace's root, with those from the repository's folders above it."""
         root = self.workspace.root
         top = repository_top(root) or root
         scope = self.top_scope(top)
@@ -2159,41 +2309,42 @@ class Ignores:
         # A repository of dotfiles in HOME ignores everything, and has no say in the projects under it.
         return self.top_scope(root) if scope.excluded else scope
 
-    def top_scope(self, top: str) -> Scope:
+    def top_scope(self, top: str) -> IgnoreScope:
+        """The ignore rules at a repository's top: the user's, those of info/exclude, and its .gitignore."""
         repository = Repository(top, self.home, self.env)
         sources = filter(None, map(read_linked, repository.rule_files()))
-        return Scope(
+        return IgnoreScope(
             repository, "", tuple(ignore_file(data, "", repository.any_case) for data in sources)
         ).with_own_rules()
 
-    def below(self, outer: Scope, name: str, names: Container[str] = (".git", ".gitignore")) -> Scope:
+    def below(self, outer: IgnoreScope, name: str, names: Container[str] = (".git", ".gitignore")) -> IgnoreScope:
         """The scope of a subfolder. A caller that has listed it saves two looks at the disk by giving its `names`."""
         if ".git" in names and not outer.ignores(name, True):
             folder = os.path.join(outer.repository.top, outer.prefix, name)
             if os.path.lexists(os.path.join(folder, ".git")) and own_git_folder(folder):
                 return self.top_scope(folder)
-        scope = Scope(outer.repository, f"{outer.prefix}{name}/", outer.files, outer.matches(name, True))
+        scope = IgnoreScope(outer.repository, f"{outer.prefix}{name}/", outer.files, outer.matches(name, True))
         return scope.with_own_rules() if ".gitignore" in names else scope
 
 
 FileKind = Literal["file", "folder", "other"]  # The last is for links and devices.
 
 
-class Entry(NamedTuple):
+class WalkEntry(NamedTuple):
     """Something that a walk has found."""
 
     path: str
     kind: FileKind
-    dir_fd: int | None  # With `name`, reaches the entry until the walk moves on.
+    dir_fd: int | None  # Pass it with `name` to `os` functions. It is valid until the walk moves on.
     name: str
 
 
-class Unlisted(NamedTuple):
+class PendingFolder(NamedTuple):
     """A folder that a walk has yet to list."""
 
     path: str
-    real: str  # The same, unless the walk came through a link.
-    outer: Scope | None  # That of the folder above, where it is at hand.
+    real: str  # The path with links resolved. It differs only if the walk followed one.
+    outer: IgnoreScope | None  # The ignore rules of the folder above, if the walk has them.
 
 
 def kind_of(entry: os.DirEntry[str]) -> FileKind:
@@ -2223,15 +2374,16 @@ class Walk:
         self.links: list[str] = []
         self.unreadable: list[str] = []
 
-    def entries(self, start: str, skip: Iterable[str] = (), recurse: bool = True) -> Iterator[Entry]:
-        pending, seen = [Unlisted(start, start, None)], 0
+    def entries(self, start: str, skip: Iterable[str] = (), recurse: bool = True) -> Iterator[WalkEntry]:
+        """Yield the entries under the folder `start`, less the names in `skip`. A limit sets `partial`."""
+        pending, seen = [PendingFolder(start, start, None)], 0
         skipped = {*VERSION_CONTROL, *skip} - self.named
         while pending:
             self.cancel.check()
             if seen > MAX_WALK_ENTRIES or time.monotonic() > self.deadline:
                 self.partial = True
                 return
-            folder, below = pending.pop(), list[Unlisted]()
+            folder, below = pending.pop(), list[PendingFolder]()
             with ExitStack() as stack:
                 try:
                     descriptor, prefix = stack.enter_context(self.workspace.folder(folder.real))
@@ -2245,14 +2397,21 @@ class Walk:
                 seen += len(found)
                 self.partial |= len(found) > MAX_WALK_ENTRIES
                 for path, kind, name in self.sift(folder, found, skipped, below):
-                    yield Entry(path, kind, descriptor, prefix + name)
+                    yield WalkEntry(path, kind, descriptor, prefix + name)
             if recurse:
                 pending += reversed(below)
 
     def sift(
-        self, folder: Unlisted, found: Mapping[str, os.DirEntry[str]], skipped: set[str], below: list[Unlisted]
+        self,
+        folder: PendingFolder,
+        found: Mapping[str, os.DirEntry[str]],
+        skipped: set[str],
+        below: list[PendingFolder],
     ) -> list[tuple[str, FileKind, str]]:
-        """The path, kind and name of what counts in a folder. The folders among that are added to `below`."""
+        """Filter one folder's listing, and give the path, kind and name of each entry that is kept.
+
+        Hidden and ignored entries are only noted. The subfolders to visit are added to `below`.
+        """
         scope = self.scope_of(folder, found)
         ignores = scope.ignores if scope and (scope.files or scope.excluded) else None
         base, real_base = (path + "/" if path else "" for path in (folder.path, folder.real))
@@ -2267,16 +2426,19 @@ class Walk:
                 continue
             kept.append((path, kind, name))
             if kind == "folder":
-                below.append(Unlisted(path, real_base + name, scope))
-            elif kind == "other" and (found[name].is_symlink() or WINDOWS):  # It has no devices, but junctions.
+                below.append(PendingFolder(path, real_base + name, scope))
+            elif kind == "other" and (found[name].is_symlink() or WINDOWS):  # On Windows, "other" is always a link.
                 if name in self.named and (target := self.follow(path)) is not None:
-                    below.append(Unlisted(path, target, None))
+                    below.append(PendingFolder(path, target, None))
                 else:
                     self.links.append(path)
         return kept
 
-    def scope_of(self, folder: Unlisted, names: Container[str]) -> Scope | None:
-        """None where nothing is left out: whoever names an ignored folder wants to see into it."""
+    def scope_of(self, folder: PendingFolder, names: Container[str]) -> IgnoreScope | None:
+        """The ignore rules to apply in a folder, or None if nothing is to be left out there.
+
+        Whoever names an ignored folder wants to see into it.
+        """
         name = folder.real.rpartition("/")[2]
         if self.with_ignored:
             return None
@@ -2288,7 +2450,10 @@ class Walk:
         return self.ignores.top_scope(absolute) if ".git" in names and own_git_folder(absolute) else None
 
     def follow(self, link: str) -> str | None:
-        """The folder in the workspace that a link leads to. Each link is followed once, since links can rule a loop."""
+        """The workspace folder that a link leads to. None if there is none, or the link was followed before.
+
+        Links can form a loop.
+        """
         with suppress(Error):
             if (itself := self.workspace.locate(link, follow=False)) not in self.followed:
                 self.followed.add(itself)
@@ -2305,10 +2470,10 @@ class Walk:
 
 # Where a statement stands: in a file or namespace, among a type's members, in a block of code, in round or square
 # brackets, or in one of Go's `type (...)` groups.
-Standing = Literal["top", "type", "code", "list", "group"]
+Nesting = Literal["top", "type", "code", "list", "group"]
 DefinitionKind = Literal["function", "type", "module", "heading", "variable"]
-IN_BRACES: tuple[Standing, ...] = ("top", "type", "code")
-OUTSIDE_CODE: tuple[Standing, ...] = ("top", "type")
+IN_BRACES: tuple[Nesting, ...] = ("top", "type", "code")
+OUTSIDE_CODE: tuple[Nesting, ...] = ("top", "type")
 MAX_COMMENT_NESTING = 3
 
 
@@ -2317,13 +2482,16 @@ class Rule(NamedTuple):
 
     kind: DefinitionKind  # A variable is listed only if there are definitions in it.
     head: str  # Its group `name` is the name, and `alias` another by which it is known.
-    places: tuple[Standing, ...] = IN_BRACES
+    places: tuple[Nesting, ...] = IN_BRACES
     naming: str = ""  # For a name that lies in brackets: this is searched in the source, and its groups are joined.
-    inside: Standing | None = None  # What its body is, where the kind does not tell.
+    inside: Nesting | None = None  # What its body is, where the kind does not tell.
 
 
 class Language(NamedTuple):
-    """With a `separator`, a definition ends where its brackets close. Without, where the lines under it end."""
+    """The patterns by which an outline finds one language's comments, strings and definitions.
+
+    With a `separator`, a definition ends where its brackets close. Without, it ends where the lines under it end.
+    """
 
     name: str
     endings: str
@@ -2340,25 +2508,28 @@ class Language(NamedTuple):
     closer: str = ""  # If there is such a word, it alone ends a definition, on a line that is not under it.
 
 
-def in_line(quote: str) -> str:
-    """A string that closes on its line. A quote that does not, as in JSX's `Don't`, is left alone."""
+def one_line_string(quote: str) -> str:
+    """A regex for a string that closes on its own line. A lone quote, as in JSX's `Don't`, does not match."""
     return rf"{quote}(?<!\\{quote})[^{quote}\\\n]*(?:\\[\s\S][^{quote}\\\n]*)*{quote}"
 
 
-def over_lines(quote: str) -> str:
+def multiline_string(quote: str) -> str:
+    """A regex for a string with backslash escapes that may span lines, or never close."""
     return rf"{quote}[^{quote}\\]*(?:\\[\s\S][^{quote}\\]*)*{quote}?"
 
 
 def up_to(start: str, end: str) -> str:
+    """A regex for all from `start` to the first `end`, or to the end of the text."""
     return rf"{start}[\s\S]*?(?:{end}|\Z)"
 
 
 def nesting_comment(depth: int = MAX_COMMENT_NESTING) -> str:
+    """A regex for a /* */ comment that may hold others, down to `depth` levels."""
     inner = nesting_comment(depth - 1) + "|" if depth else ""
     return rf"/\*(?:[^*/]+|{inner}/|\*(?!/))*(?:\*/)?"
 
 
-SHORT_STRING = in_line('"') + "|" + in_line("'")
+SHORT_STRING = one_line_string('"') + "|" + one_line_string("'")
 C_COMMENT = r"//.*|" + up_to(r"/\*", r"\*/")
 NESTING_COMMENT = r"//.*|" + nesting_comment()
 TEXT_BLOCK = r'"""(?:[^"\\]+|\\[\s\S]|"(?!""))*(?:""")?'
@@ -2462,7 +2633,7 @@ RUST = Language(
     ".rs",
     comment=NESTING_COMMENT,
     literal="|".join(
-        [up_to(r'\b[bc]?r(?P<hashes>#*)"', '"(?P=hashes)'), over_lines('"'), r"'(?:\\.[^'\n]{0,9}|[^'\\])'"]
+        [up_to(r'\b[bc]?r(?P<hashes>#*)"', '"(?P=hashes)'), multiline_string('"'), r"'(?:\\.[^'\n]{0,9}|[^'\\])'"]
     ),
     rules=(
         Rule("function", rf"{RUST_MODIFIERS}fn (?:r#)?(?P<name>\w+)"),
@@ -2576,7 +2747,7 @@ KOTLIN = Language(
     "Kotlin",
     ".kt .kts",
     comment=NESTING_COMMENT,
-    literal="|".join([up_to('"""', '"{3,}'), in_line("'"), in_line("`")]),
+    literal="|".join([up_to('"""', '"{3,}'), one_line_string("'"), one_line_string("`")]),
     template='"${',
     rules=(
         Rule("type", rf"{MODIFIERS}(?:class|interface|object|typealias) {DEFINED}"),
@@ -2601,9 +2772,9 @@ RUBY = Language(
         [
             r"<<(?:[-~]|(?=[A-Z'\"]))(?![ \t])" + HERE_DOCUMENT.format(r"\r?\n"),
             r"""\$['"`]|(?<=[\s(,\[])\?\\?[^\w\s]""",  # A variable such as $', and a character such as ?".
-            over_lines("'"),
-            in_line("`"),
-            r"(?:(?<=[(\[,=~|&!])|(?<=\bwhen)|(?<=\bif))[ \t]*" + over_lines("/"),
+            multiline_string("'"),
+            one_line_string("`"),
+            r"(?:(?<=[(\[,=~|&!])|(?<=\bwhen)|(?<=\bif))[ \t]*" + multiline_string("/"),
             r"%[qQrwWi]?(?:\{[^{}]*\}|\([^()]*\)|\[[^\[\]]*\])|%[qQr](?P<fence>[!|/'\"]).*?(?:(?P=fence)|(?=\n))",
         ]
     ),
@@ -2621,8 +2792,8 @@ PHP = Language(
     comment=r"#(?!\[).*|" + C_COMMENT,
     literal="|".join(
         [
-            over_lines('"'),
-            over_lines("'"),
+            multiline_string('"'),
+            multiline_string("'"),
             "<<<" + HERE_DOCUMENT.format(""),
             r"(?:\A|\?>)[\s\S]*?(?:<\?(?:php)?|\n(?=\n\Z))",  # The page around the code.
         ]
@@ -2645,7 +2816,7 @@ SHELL_SCRIPT = Language(
         [
             r"\\[\s\S]|\(\([^()\n]*\)\)",  # The second may hold a shift, which is no here-document.
             r"(?<!<)<<-?(?![ \t]*\d)" + HERE_DOCUMENT.format(r"\r?\n"),
-            r"\$" + over_lines("'"),
+            r"\$" + multiline_string("'"),
             "'[^']*'?",
         ]
     ),
@@ -2685,7 +2856,7 @@ INTERPRETERS = {
 
 
 def language_of(filename: str, text: str) -> Language | None:
-    """By the name's ending, or else by a first line that names an interpreter."""
+    """A file's language, by its name's ending or else by its #! line. None if it is not known."""
     name = filename.rpartition("/")[2]
     suffix = name[name.rfind(".") :].lower() if "." in name else name
     for language in LANGUAGES:
@@ -2704,7 +2875,7 @@ def language_of(filename: str, text: str) -> Language | None:
 
 MAX_OUTLINE_CHARS = 16 * MIB
 MAX_AST_CHARS = MIB  # A syntax tree takes a hundred times the memory of its text.
-MAX_NAMED_CHARS = 2 * MIB  # Where an outline is a courtesy, which nobody asked to wait for.
+MAX_NAMED_CHARS = 2 * MIB  # The largest file that is outlined only to name the definition around a line.
 MAX_HEAD_CHARS = 300
 MAX_SIGNATURE_CHARS = 120
 # Masks keep every offset. Each of these counts as white space.
@@ -2716,11 +2887,11 @@ ANGLE_BRACKET = r"<(?<!<<)(?<!operator<)(?![<=])(?:(?<=\w<)|(?<=template <)|(?! 
 AFTER_SIGNATURE = r"(?<==>)|\s=\s(?!0|default|delete)|\swhere\s|\s:\s[\w:]+(?:<>)?(?:\(\)|\{\}[,\s])"
 ONE_LINER = r"[\s;)]end\s*$|\bdef [^\s(]+(?:\([^()]*\) ?| )=\s"  # Ruby has these two.
 PYTHON_TOP = r"(?m)^(?:def|async|class)\b"
-BODY_PLACES: dict[DefinitionKind, Standing] = {"type": "type", "module": "top"}
+BODY_PLACES: dict[DefinitionKind, Nesting] = {"type": "type", "module": "top"}
 
 
 class Definition(NamedTuple):
-    """Lines count from 1."""
+    """One function, type, module, heading or variable of an outline. Lines count from 1."""
 
     name: str  # With those of the definitions around it, as in Class.method.
     kind: DefinitionKind
@@ -2765,6 +2936,7 @@ class MaskedText:
         self.code = "".join(self.masked()) + "\n"
 
     def masked(self) -> Iterator[str]:
+        """Yield the text in pieces, with each comment, string and preprocessor line replaced by its mask."""
         language, at = self.language, 0
         opener = language.template[0] if language.template else "(?!)"
         hidden = f"(?P<comment>{language.comment})|(?P<directive>{language.directive})|{language.literal}"
@@ -2777,7 +2949,7 @@ class MaskedText:
         yield self.text[at:]
 
     def template_end(self, at: int) -> int:
-        """Where a string ends that has code in it, which can hold such strings in turn."""
+        """The offset after a template string, such as `a${b}`, whose code can hold more such strings."""
         language = self.language
         quote, hole = language.template[0], language.template[1:]
         left, right = hole[-1], CLOSING_BRACKETS[hole[-1]]
@@ -2793,6 +2965,7 @@ class MaskedText:
         return len(self.text) if awaited else at
 
     def mask(self, found: re.Match[str], size: int) -> str:
+        """The filler of `size` characters for a comment, string or preprocessor line. A macro is also recorded."""
         if found["comment"]:
             return COMMENT_MASK * size
         if found["directive"]:
@@ -2859,7 +3032,10 @@ def pair_brackets(source: MaskedText) -> dict[int, int]:
 
 
 def bracket_offsets(source: MaskedText, opened: Sequence[int]) -> Iterator[int]:
-    """If a branch of an #if changes what is open, the other branches would do so again, and are passed over."""
+    """The offsets of the brackets to pair up. `opened` is the caller's stack of open brackets, as it changes.
+
+    If one branch of an #if changes what is open, its other branches would do so again, so they are skipped.
+    """
     depths: list[int] = []
     passing = 0  # The level of the #if whose other branches are being passed over.
     for found in re.finditer(f"{BRACKET}|{ANGLE_BRACKET}" if source.language.generics else BRACKET, source.code):
@@ -2877,7 +3053,7 @@ def bracket_offsets(source: MaskedText, opened: Sequence[int]) -> Iterator[int]:
 
 
 class Bracketed:
-    """What lies between two brackets, with the brackets inside it emptied."""
+    """The code between two brackets. `flat` is that code with each inner pair of brackets emptied."""
 
     def __init__(self, code: str, pairs: dict[int, int], start: int, end: int) -> None:
         self.start = start
@@ -2897,12 +3073,12 @@ class Bracketed:
         self.flat = "".join(pieces) + code[start:end]
 
     def offset(self, at: int) -> int:
-        """From a place in the flat text to that in the code."""
+        """Convert an offset in `flat` to the offset in the whole code."""
         before = bisect_left(self.marks, at) - 1
         return self.start + at if before < 0 else self.pairs[self.inner[before]] + at - self.marks[before] - 1
 
     def statements(self, language: Language) -> Iterator[tuple[int, int, int]]:
-        """For each: where its decorators start, where it starts, and where it ends."""
+        """Split `flat` into statements, and give for each where its decorators start, it starts, and it ends."""
         decorators = re.compile(rf"\s*()(?:(?:{language.decorator})\s*)*").match
         separators = (found.span() for found in re.finditer(language.separator, self.flat))
         at, lead = 0, None
@@ -2918,19 +3094,23 @@ class Bracketed:
 
 
 def statement_head(statement: str, language: Language) -> str:
-    """A statement as the rules see it. A long one loses its middle, which bounds the time that a rule can take."""
+    """Normalise a statement for the rules: no decorators, and a space only between two words.
+
+    A long one loses its middle, which bounds the time that a rule can take.
+    """
     words = re.sub(language.decorator, " ", statement).split()
     head = re.sub(r" (?:(?![\w$])|(?<![\w$] ))", "", " ".join(words)).removesuffix(";")
     return head if len(head) <= MAX_HEAD_CHARS else head[: MAX_HEAD_CHARS - 40] + head[-40:]
 
 
 @lru_cache(maxsize=64)
-def rules_in(name: str, place: Standing) -> list[tuple[Rule, re.Pattern[str]]]:
+def rules_in(name: str, place: Nesting) -> list[tuple[Rule, re.Pattern[str]]]:
+    """The rules of the named language that apply in a place, each with its compiled pattern."""
     language = next(language for language in LANGUAGES if language.name == name)
     return [(rule, re.compile(rule.head)) for rule in language.rules if place in rule.places]
 
 
-def recognise(source: MaskedText, statement: str, start: int, place: Standing) -> tuple[Rule, str, str] | None:
+def recognise(source: MaskedText, statement: str, start: int, place: Nesting) -> tuple[Rule, str, str] | None:
     """The first rule that fits a statement, and the name and alias that it gives."""
     rules = rules_in(source.language.name, place)
     head = statement_head(statement, source.language) if rules else ""
@@ -2960,15 +3140,16 @@ def block_signature(source: MaskedText, block: Bracketed, start: int, end: int, 
     return shorten(source.signature(block.offset(start), block.offset(start + size)) + after, MAX_SIGNATURE_CHARS)
 
 
-def by_brackets(source: MaskedText, cancel: Cancel) -> Iterator[Extent]:
+def extents_by_brackets(source: MaskedText, cancel: Cancel) -> Iterator[Extent]:
+    """Find the definitions of a language that nests by brackets."""
     code, pairs = source.code, pair_brackets(source)
     braces = sorted(at for at in pairs if code[at] == "{")
-    pending: list[tuple[int, int, Standing]] = [(0, len(code), "top")]
+    pending: list[tuple[int, int, Nesting]] = [(0, len(code), "top")]
     while pending:
         cancel.check()
         opening, closing, place = pending.pop()
         block = Bracketed(code, pairs, opening, closing)
-        places: dict[int, Standing] = {}
+        places: dict[int, Nesting] = {}
         for lead, start, end in block.statements(source.language):
             if not (known := recognise(source, block.flat[start:end], block.offset(start), place)):
                 continue
@@ -2986,15 +3167,15 @@ def by_brackets(source: MaskedText, cancel: Cancel) -> Iterator[Extent]:
 
 
 def ranked_lines(source: MaskedText, begin: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each line that counts: its rank, and where it starts, its words start, and it ends."""
+    """For each code line or heading: its indentation or level, its start, its first word's start, and its end."""
     for line in re.compile(source.language.rank).finditer(source.code, begin, stop):
         # Markdown's other kind of heading is underlined, with = for the first level and - for the second.
         rank = len(line["rank"].expandtabs()) if line["rank"] is not None else 1 if line["first"] else 2
         yield rank, line.start(), line.end(), source.code.index("\n", line.end())
 
 
-def by_rank(source: MaskedText, begin: int, stop: int) -> Iterator[Extent]:
-    """For languages that nest by indentation or by the level of a heading."""
+def extents_by_rank(source: MaskedText, begin: int, stop: int) -> Iterator[Extent]:
+    """Find the definitions between two offsets, in a language that nests by indentation or heading level."""
     code, language = source.code, source.language
     decorator, goes_on = re.compile(language.decorator).match, re.compile(language.goes_on).match
     closer = re.compile(language.closer or "(?!)").match
@@ -3043,6 +3224,7 @@ def line_signature(source: MaskedText, start: int, end: int) -> str:
 
 
 def python_tree(text: str) -> ast.Module:
+    """Parse Python source with `ast`, with lines numbered as the tools number them."""
     import ast
 
     text = well_formed(re.sub(r"\r(?!\n)", " ", text.removeprefix("\ufeff")))  # Only LF ends a line here.
@@ -3054,7 +3236,8 @@ def python_tree(text: str) -> ast.Module:
         return ast.parse(text)
 
 
-def by_syntax_tree(source: MaskedText, tree: ast.Module) -> Iterator[Extent]:
+def extents_by_syntax_tree(source: MaskedText, tree: ast.Module) -> Iterator[Extent]:
+    """Find the functions and classes in Python's syntax tree."""
     import ast
 
     pending: list[ast.AST] = [tree]
@@ -3070,6 +3253,7 @@ def by_syntax_tree(source: MaskedText, tree: ast.Module) -> Iterator[Extent]:
 
 
 def nest_definitions(source: MaskedText, found: Iterable[Extent]) -> list[Definition]:
+    """Turn extents into definitions in text order, with line numbers, depths and names such as Class.method."""
     ordered = sorted(found, key=lambda one: (one.start, -one.end))
     definitions: list[Definition] = []
     around: list[tuple[int, str]] = []  # The end and the name of each definition that is still open.
@@ -3097,12 +3281,16 @@ def outline(filename: str, text: str, cancel: Cancel | None = None) -> Outline |
     source, caveat = MaskedText(text, language), ""
     if language is PYTHON and len(text) <= MAX_AST_CHARS:
         try:
-            return Outline(nest_definitions(source, by_syntax_tree(source, python_tree(text))))
+            return Outline(nest_definitions(source, extents_by_syntax_tree(source, python_tree(text))))
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             where = f" at line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
             version = "{}.{}".format(*sys.version_info)
             caveat = f"Python {version} cannot parse it{where}, so this goes by indentation"
-    found = by_brackets(source, cancel or Cancel()) if language.separator else by_rank(source, 0, len(source.code))
+    found = (
+        extents_by_brackets(source, cancel or Cancel())
+        if language.separator
+        else extents_by_rank(source, 0, len(source.code))
+    )
     definitions = nest_definitions(source, [*source.macros, *found])
     if not source.sound:
         caveat = "its brackets or quotes do not seem to pair up, so definitions may be missing or end wrongly"
@@ -3141,13 +3329,14 @@ def definitions_around(filename: str, text: str, lines: Sequence[int], cancel: C
         # One more definition each way, since decorators and comments stand above their own.
         begin = tops[max(bisect_left(tops, low) - 2, 0)]
         stop = tops[min(bisect_left(tops, high) + 1, len(tops) - 1)]
-        definitions = nest_definitions(source, by_rank(source, begin, stop))
+        definitions = nest_definitions(source, extents_by_rank(source, begin, stop))
     else:
         definitions = (outline(filename, text, cancel) or Outline([])).definitions
     return [definition_around(definitions, line) for line in lines]
 
 
 def enclosing_names(filename: str, data: bytes, lines: Sequence[int]) -> list[str]:
+    """For each of some lines of a file, the name of the innermost definition that holds it, or ""."""
     text = as_latin1(decode_saved(data)) if len(data) <= MAX_NAMED_CHARS else ""
     return [one.name if one else "" for one in definitions_around(filename, text, lines, Cancel())]
 
@@ -3855,7 +4044,7 @@ WHOLE_DIFF_BYTES = 2 * MIB  # Larger texts are compared a window at a time.
 WINDOW_BYTES = 32 * 1024
 MAX_DIFF_LINE_BYTES = 16 * MIB
 NO_LINE_END = "\n\\ No newline at end of file\n"
-IN_STEP = " " * 8  # So many shared lines in a row are no accident.
+IN_STEP = " " * 8  # This many shared lines in a row show that two texts are aligned again.
 
 
 Operation = Literal["add", "update", "delete", "move"]
@@ -3889,14 +4078,19 @@ class FileChange(NamedTuple):
     previous: str = ""  # Where a moved file was.
 
     def facts(self) -> Json:
-        return present(path=self.path, previousPath=self.previous or None, operation=self.operation)
+        """This change as JSON, for a tool's structured result."""
+        return without_nulls(path=self.path, previousPath=self.previous or None, operation=self.operation)
 
     def row(self) -> str:
+        """This change as a line of a report, such as `move   old -> new`."""
         return f"{self.operation:6} " + " -> ".join(map(quote_name, filter(None, (self.previous, self.path))))
 
 
 def changed_files(changes: Iterable[Change], moves: Mapping[str, str] | None = None) -> list[FileChange]:
-    """`moves` leads from each new path to the old one, and the two then count as one file."""
+    """Turn changes of paths into a report's list of files, leaving out folders.
+
+    `moves` maps each new path to the old one, and the two then count as one file.
+    """
     moves = moves or {}
     sources, files = set(moves.values()), []
     for change in changes:
@@ -3913,6 +4107,7 @@ def lines_with_ends(text: str) -> list[str]:
 
 
 def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
+    """The number of leading items that two sequences share."""
     return next((i for i, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
 
 
@@ -3923,7 +4118,10 @@ def common_ends(one: Sequence[object], other: Sequence[object]) -> tuple[int, in
 
 
 def shortest_edit(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """Myers's search for shared lines. Texts too far apart share none: the diff is then longer, but still right."""
+    """The (old, new) index pairs of the lines that two texts share, by Myers's diff algorithm.
+
+    Texts that are too far apart get no pairs. The diff is then longer, but still right.
+    """
     if set(old).isdisjoint(new):
         return []
     trail = [{1: 0}]
@@ -3941,6 +4139,7 @@ def shortest_edit(old: list[str], new: list[str]) -> list[tuple[int, int]]:
 
 
 def retrace(trail: list[dict[int, int]], x: int, k: int) -> list[tuple[int, int]]:
+    """Backtrack through the `trail` of Myers's search, from `x` on diagonal `k`, to the pairs of shared lines."""
     pairs = []
     for last in reversed(trail):
         down = k - 1 not in last or (k + 1 in last and last[k - 1] < last[k + 1])
@@ -3951,8 +4150,11 @@ def retrace(trail: list[dict[int, int]], x: int, k: int) -> list[tuple[int, int]
     return pairs[::-1]
 
 
-def landmarks(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """The longest run, in order, of lines that occur once in each text. They cut a big problem into small ones."""
+def unique_line_anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The (old, new) index pairs of the longest ordered run of lines that occur once in each text.
+
+    As in patience diff, they cut a big problem into small ones.
+    """
     places: tuple[dict[str, int], dict[str, int]] = ({}, {})
     for seen, lines in zip(places, (old, new)):
         for index, line in enumerate(lines):
@@ -3972,13 +4174,13 @@ def landmarks(old: list[str], new: list[str]) -> list[tuple[int, int]]:
 
 
 def diff_lines(old: list[str], new: list[str]) -> list[str]:
-    """Both texts as one list, each line behind " ", "-" or "+"."""
+    """Diff two lists of lines into one list, with each line prefixed by " ", "-" or "+"."""
     head, tail = common_ends(old, new)
     a, b = old[head : len(old) - tail], new[head : len(new) - tail]
     pairs = []
     i = 0
     j = 0
-    for x, y in [*(landmarks(a, b) if len(a) + len(b) > 200 else []), (len(a), len(b))]:
+    for x, y in [*(unique_line_anchors(a, b) if len(a) + len(b) > 200 else []), (len(a), len(b))]:
         if x > i and y > j:
             pairs += [(i + p, j + q) for p, q in shortest_edit(a[i:x], b[j:y])]
         pairs.append((x, y))
@@ -3995,7 +4197,7 @@ def diff_lines(old: list[str], new: list[str]) -> list[str]:
     return out + [" " + line for line in old[len(old) - tail :]]
 
 
-class Stretch(NamedTuple):
+class DiffRegion(NamedTuple):
     """A part of a diff that holds changes and their context, and the number of lines above it in each text."""
 
     old_above: int
@@ -4004,7 +4206,7 @@ class Stretch(NamedTuple):
 
 
 def shared_bytes(old: bytes, new: bytes, i: int, j: int) -> int:
-    """How far two texts are the same from these places on."""
+    """The number of equal bytes from `old[i]` and `new[j]` on."""
     length, step = 0, 65536
     while step:
         piece = old[i + length : i + length + step]
@@ -4016,7 +4218,10 @@ def shared_bytes(old: bytes, new: bytes, i: int, j: int) -> int:
 
 
 def diff_window(old: bytes, new: bytes, i: int, j: int) -> list[str]:
-    """The diff from these line starts on, as far as the last place where the texts are surely in step again."""
+    """Diff a bounded window of two texts, from the line starts `old[i]` and `new[j]`.
+
+    The result ends at the last place where the texts are surely in step again.
+    """
     size = WINDOW_BYTES if len(old) + len(new) > WHOLE_DIFF_BYTES else WHOLE_DIFF_BYTES
     while True:
         ends = [data.find(b"\n", at + size) + 1 or len(data) for data, at in ((old, i), (new, j))]
@@ -4031,9 +4236,12 @@ def diff_window(old: bytes, new: bytes, i: int, j: int) -> list[str]:
         size *= 4
 
 
-def diff_stretches(old: bytes, new: bytes) -> Iterator[Stretch]:
-    """A whole diff, less most of what is shared. A large text is never held as lines: they take too much room."""
-    stretch = Stretch(0, 0, [])
+def diff_regions(old: bytes, new: bytes) -> Iterator[DiffRegion]:
+    """Diff two texts, and yield the regions with changes, skipping long runs of shared lines.
+
+    A large text is never held as lines, since they take too much memory.
+    """
+    stretch = DiffRegion(0, 0, [])
     i = j = old_row = new_row = 0
     while (same := shared_bytes(old, new, i, j)) < max(len(old) - i, len(new) - j):
         start = i + same
@@ -4045,7 +4253,7 @@ def diff_stretches(old: bytes, new: bytes) -> Iterator[Stretch]:
             i, j = start, j + start - i
             old_row += skipped
             new_row += skipped
-            stretch = Stretch(old_row, new_row, [])
+            stretch = DiffRegion(old_row, new_row, [])
         window = Hunk(diff_window(old, new, i, j))
         stretch.lines.extend(window.lines)
         old_lines, new_lines = window.old, window.new
@@ -4055,6 +4263,7 @@ def diff_stretches(old: bytes, new: bytes) -> Iterator[Stretch]:
 
 
 def context_from(data: bytes, start: int) -> list[str]:
+    """The CONTEXT_LINES lines from a byte offset on, as a diff's context lines."""
     end = start
     for _ in range(CONTEXT_LINES):
         end = data.find(b"\n", end) + 1 or len(data)
@@ -4087,7 +4296,8 @@ def join_diffs(parts: Iterable[Diff]) -> Diff:
 
 
 def render_hunks(old: bytes, new: bytes) -> Iterator[Diff]:
-    for old_at, new_at, lines in diff_stretches(old, new):
+    """Each `@@` hunk of the unified diff of two texts."""
+    for old_at, new_at, lines in diff_regions(old, new):
         marks, done = "".join([line[0] for line in lines]), 0
         for run in re.finditer("[-+]+(?: {1,6}[-+]+)*", marks):
             first, last = max(run.start() - CONTEXT_LINES, 0), run.end() + CONTEXT_LINES
@@ -4119,7 +4329,7 @@ def diffable(data: bytes) -> bytes:
 
 def changed_lines(old: bytes, new: bytes) -> Iterator[range]:
     """The new text's lines that are changed, from 0. Where lines were only removed, an empty range."""
-    for _, row, lines in diff_stretches(diffable(old), diffable(new)):
+    for _, row, lines in diff_regions(diffable(old), diffable(new)):
         for is_shared, run in groupby(lines, lambda line: line[0] == " "):
             size = sum(line[0] != "-" for line in run)
             if not is_shared:
@@ -4128,16 +4338,19 @@ def changed_lines(old: bytes, new: bytes) -> Iterator[range]:
 
 
 def quote_name(name: str) -> str:
+    """A path in git's quoted form, with octal escapes, if it holds a quote, backslash or unprintable byte."""
     if not re.search('["\\\\\0-\x1f\x7f\udc80-\udcff]', name):
         return name
     return '"' + "".join(chr(b) if 31 < b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in to_bytes(name)) + '"'
 
 
 def git_mode(blob: Node) -> str:
+    """The mode that git records for a link, an executable or a plain file."""
     return "120000" if stat.S_ISLNK(blob.mode) else "100755" if blob.mode & 0o100 else "100644"
 
 
 def mode_lines(before: FileState | None, after: FileState | None) -> str:
+    """The header lines of a git diff that give a file's mode: new, deleted or changed, or that it is a link."""
     if before and after:
         if git_mode(before) != git_mode(after):
             return f"old mode {git_mode(before)}\nnew mode {git_mode(after)}\n"
@@ -4147,6 +4360,7 @@ def mode_lines(before: FileState | None, after: FileState | None) -> str:
 
 
 def content_lines(old: bytes, new: bytes, old_name: str, new_name: str) -> Diff:
+    """The `---` and `+++` lines and the hunks of a file's diff, or git's line for binary files."""
     if old == new:
         return Diff()
     if any(b"\0" in side[:SNIFFED_BYTES] and not marked_encoding(side) for side in (old, new)):
@@ -4194,10 +4408,16 @@ MAX_LOOSELY_COMPARED_LINES = 10_000_000
 
 
 def fold(text: str) -> str:
+    """Replace typographic dashes, quotes and spaces by ASCII, and non-UTF-8 bytes by Latin-1, for comparing."""
     return text.translate(FOLDS) if not text.isascii() and re.search(FOLDABLE, text) else text
 
 
 def loosen(lines: list[str], step: int) -> list[str]:
+    """Normalise lines for comparing at a level of strictness.
+
+    EXACT changes nothing, and TRAILING drops trailing white space. FOLDED also applies `fold`, and the levels above it
+    also drop indentation.
+    """
     if step == EXACT:
         return lines
     if step == TRAILING:
@@ -4233,7 +4453,10 @@ def codec_name(encoding: str) -> str:
 
 
 def file_codec(data: bytes, encoding: str) -> str:
-    """The codec for a file that starts so: the caller's, in the byte order that the file announces. "" is UTF-8."""
+    """The codec for a file: the caller's `encoding`, or that of a UTF-16 byte order mark. "" means UTF-8.
+
+    A caller's "utf-16" gets the byte order that the file announces.
+    """
     marked, given = marked_encoding(data) or "", encoding and codec_name(encoding)
     if not given or (given == "utf-16" and marked):
         return marked
@@ -4264,14 +4487,14 @@ def recode(data: bytes | bytearray, source: str, target: str) -> bytes:
 
 
 def transcode(data: bytes, codec: str) -> bytes:
-    """A file as UTF-8, if its codec can give the very same bytes back."""
+    """Convert a file from `codec` to UTF-8. Raises unless converting back gives the very same bytes."""
     utf8 = recode(data, codec, "utf-8")
     if data and recode(utf8, "utf-8", codec) != data:
         raise Error("encoding", f"{codec} would change bytes that the edit does not touch. {ENCODING_ADVICE}")
     return utf8
 
 
-class Rows:
+class LineBlocks:
     """The lines of some bytes, split at LF. Only the blocks that were used last are held as text."""
 
     def __init__(self, data: bytes, top: int) -> None:
@@ -4290,6 +4513,7 @@ class Rows:
         return memoryview(self.data)[start : end - self.data.endswith(b"\n", start, end)]
 
     def block(self, index: int) -> list[str]:
+        """The lines of one block, decoded and cached."""
         if index not in self.cache:
             if len(self.cache) >= MAX_CACHED_BLOCKS:
                 self.cache.clear()
@@ -4300,6 +4524,7 @@ class Rows:
         return map(self.block, range(len(self.firsts) - 1))
 
     def between(self, start: int, end: int) -> list[str]:
+        """The lines from `start` up to `end`, counted from 0, without their LFs."""
         firsts = self.firsts
         if start >= end or start >= firsts[-1]:
             return []
@@ -4331,23 +4556,27 @@ class Rows:
         return self.offsets[index] + len(to_bytes("\n".join(self.between(self.firsts[index], row)))) + 1
 
 
-class Finder:
-    """Where lines are, going by their loosest form. One pass over the file serves all the lines that were expected."""
+class LineIndex:
+    """An index from a line's key, which is its folded and stripped text, to the rows that have that key.
 
-    def __init__(self, rows: Rows, expected: Iterable[str]) -> None:
+    It is built on demand. One pass over the file serves all the `expected` lines.
+    """
+
+    def __init__(self, rows: LineBlocks, expected: Iterable[str]) -> None:
         self.rows = rows
         self.expected = expected
         self.places: dict[str, Sequence[int]] = {}
         self.runs: dict[int, dict[tuple[str, ...], list[int]]] = {}
-        self.spent = 0  # How many places it has handed out to be checked.
+        self.spent = 0  # How many candidate rows `rarest` has returned so far.
 
     def keys(self) -> Iterator[list[str]]:
+        """The keys of all the file's lines, a block at a time."""
         plain = self.rows.data.isascii()
         for block in self.rows.blocks():
             yield list(map(str.strip, block)) if plain else loosen(block, SHIFTED)
 
     def lookup(self, keys: list[str]) -> list[Sequence[int]]:
-        """The lines that hold each key."""
+        """For each key, the rows that have it."""
         if missing := set(keys).difference(self.places):
             from array import array
 
@@ -4374,7 +4603,7 @@ class Finder:
         return [self.runs[width].get(tuple(keys[at : at + width]), []) for at in range(len(keys) - width + 1)]
 
     def rarest(self, keys: list[str]) -> tuple[int, Sequence[int]]:
-        """The key that is the best place to start looking for them all, and the lines to look at."""
+        """The position in `keys` of the key, or run of keys, that occurs least often, and the rows where it does."""
         places = self.lookup(keys)
         if self.spent > self.rows.firsts[-1] and len(keys) > 1:  # Single lines are too common to narrow anything.
             places = self.lookup_runs(keys, min(len(keys), 8))
@@ -4404,13 +4633,13 @@ class Text:
             self.data = self.data.replace(b"\r", b"\n")
         self.mark = "\ufeff" if self.data.startswith(UTF8_MARK) else ""
         self.top = len(self.mark.encode())
-        self.rows = Rows(self.data, self.top)
+        self.rows = LineBlocks(self.data, self.top)
         self.size = self.rows.firsts[-1]
         self.terminated = self.data.endswith(b"\n") or not self.size
         self.has_cr = b"\r" in self.data
         ended_lines = self.size - (not self.terminated)
         self.cr = "\r" if self.has_cr and self.data.count(b"\r\n") * 2 > ended_lines else ""
-        self.finder = Finder(self.rows, expected)
+        self.finder = LineIndex(self.rows, expected)
         self.found: dict[tuple[int, tuple[str, ...]], list[int]] = {}
 
     def lines(self, start: int, end: int) -> list[str]:
@@ -4419,9 +4648,11 @@ class Text:
         return [line.removesuffix("\r") for line in lines] if self.has_cr else lines
 
     def line_at(self, offset: int) -> int:
+        """The line, counted from 0, that holds a byte offset."""
         return self.data.count(b"\n", 0, offset)
 
     def holds(self, at: int | None, wanted: list[str], step: int = EXACT) -> bool:
+        """Whether the `wanted` lines stand at row `at`, compared at the strictness `step` (see `loosen`)."""
         if at is None or not 0 <= at <= self.size - len(wanted):
             return False
         lines = self.lines(at, at + len(wanted))
@@ -4430,7 +4661,7 @@ class Text:
         return loosen(lines, step) == loosen(wanted, step)
 
     def find(self, wanted: list[str], step: int = EXACT) -> list[int]:
-        """Where a run of lines starts."""
+        """Each row at which the `wanted` lines start, compared at the strictness `step` (see `loosen`)."""
         search = step, tuple(wanted)
         if wanted and search not in self.found:
             keys = loosen(wanted, SHIFTED)
@@ -4443,14 +4674,14 @@ class Text:
         return self.found.get(search, [])
 
     def filled(self, row: int, direction: int) -> Iterator[tuple[int, str]]:
-        """The lines that are not blank, from a row up or down, in their loosest form."""
+        """The row and folded, stripped text of each non-blank line, from `row` on in `direction`, 1 or -1."""
         while 0 <= row < self.size:
             if key := fold(self.rows.between(row, row + 1)[0]).strip():
                 yield row, key
             row += direction
 
     def resembling(self, wanted: list[str]) -> Iterator[range]:
-        """The passages that are these lines, but for indentation and blank lines."""
+        """The ranges of rows that match the `wanted` lines if indentation and blank lines are ignored."""
         keys = list(filter(None, loosen(wanted, SHIFTED)))
         best, places = self.finder.rarest(keys) if keys else (0, [])
         for at in places if len(places) * len(keys) <= MAX_LOOSELY_COMPARED_LINES // 10 else []:
@@ -4460,7 +4691,7 @@ class Text:
                 yield range(first, same[-1] + 1)
 
     @cached_property
-    def stray_line(self) -> int:
+    def first_non_utf8_line(self) -> int:
         """The first line, from 1, with a byte that is not UTF-8. 0 if there is none."""
         for index in range(0 if self.data.isascii() else len(self.rows.firsts) - 1):
             try:
@@ -4497,10 +4728,10 @@ class Text:
     @cached_property
     def seems_utf8(self) -> bool:
         """Whether a file for which another encoding was given has text outside ASCII, and all of that is UTF-8."""
-        return not (self.codec.startswith("utf") or self.original.isascii() or Text(self.original).stray_line)
+        return not (self.codec.startswith("utf") or self.original.isascii() or Text(self.original).first_non_utf8_line)
 
     def native(self, text: str) -> str:
-        """New text as this file writes it. Raises if that would put a second encoding into it."""
+        """Convert new text to the way this file writes non-ASCII characters. Raises if that would mix encodings."""
         if text.isascii():
             return text
         if self.codec:
@@ -4508,19 +4739,21 @@ class Text:
                 raise Error("encoding", f"the file is UTF-8, so {self.codec} would be a second encoding. Give none.")
             return text
         has_bytes = re.search(STRAY_BYTE, text)
-        if has_bytes and not self.stray_line and not self.data.isascii():
+        if has_bytes and not self.first_non_utf8_line and not self.data.isascii():
             raise Error("encoding", "the file is UTF-8, and the new text is not. Save the patch as UTF-8.")
-        return re.sub(NOT_ASCII, self.respell, text) if self.stray_line and not has_bytes else text
+        return re.sub(NOT_ASCII, self.respell, text) if self.first_non_utf8_line and not has_bytes else text
 
     def respell(self, run: re.Match[str]) -> str:
+        """Convert a run of non-ASCII characters to the bytes that this non-UTF-8 file uses for it, or raise."""
         if len(known := self.spellings.get(run[0], set())) == 1:
             return min(known)
         if self.is_latin1 and re.fullmatch("[\xa0-\xff]+", run[0]):
             return run[0].encode("latin-1").decode("ascii", "surrogateescape")
         raise Error(
             "encoding",
-            f"line {self.stray_line} is not UTF-8, so adding {shorten(run[0], 20)!r} could leave two encodings in the "
-            "file. Use read and edit with its encoding, such as cp1252 or shift_jis; or write it with encoding utf-8.",
+            f"line {self.first_non_utf8_line} is not UTF-8, so adding {shorten(run[0], 20)!r} could leave two "
+            "encodings in the file. Use read and edit with its encoding, such as cp1252 or shift_jis; or write it "
+            "with encoding utf-8.",
         )
 
     def encode(self, data: bytes | bytearray) -> bytes:
@@ -5107,7 +5340,10 @@ class Splice(NamedTuple):
     lines: tuple[str, ...]
 
     def reach(self, base: list[str]) -> tuple[int, int]:
-        """Where it could as well have been. Among repeated lines, an insertion or a deletion has several places."""
+        """The range of `base` over which this splice could slide and still give the same text.
+
+        Among repeated lines, an insertion or a deletion has several possible places.
+        """
         if self.lines and self.start < self.end:
             return self.start, self.end
         block = self.lines or base[self.start : self.end]
@@ -5121,6 +5357,7 @@ class Splice(NamedTuple):
 
 
 def splices(base: list[str], changed: list[str]) -> Iterator[Splice]:
+    """The splices that turn `base` into `changed`, in order."""
     at = 0
     for is_same, group in groupby(diff_lines(base, changed), lambda line: line[0] == " "):
         lines = list(group)
@@ -5131,7 +5368,7 @@ def splices(base: list[str], changed: list[str]) -> Iterator[Splice]:
 
 
 def passages(lines: list[str]) -> list[tuple[str, str, str]]:
-    """Each line between its neighbours, and last the end of the text."""
+    """For each line, and then for the end of the text, the triple (line above, line, line below)."""
     padded = ["", *lines, "", ""]
     return list(zip(padded, padded[1:], padded[2:]))
 
@@ -5157,7 +5394,10 @@ def may_be_misplaced(base: list[str], own: set[Splice], other: list[str], others
 
 
 def merge_lines(base: list[str], one: list[str], other: list[str]) -> list[str] | None:
-    """Both changes of a text, or None if any two of their parts overlap or touch without being the same."""
+    """Merge two edited versions of `base`, three-way. None on a conflict.
+
+    Two changes conflict if they overlap or touch without being the same, or if `may_be_misplaced` says so.
+    """
     sides = set(splices(base, one)), set(splices(base, other))
     only = sides[0] - sides[1], sides[1] - sides[0]
     if may_be_misplaced(base, only[0], other, only[1]) or may_be_misplaced(base, only[1], one, only[0]):
@@ -5176,7 +5416,10 @@ def merge_lines(base: list[str], one: list[str], other: list[str]) -> list[str] 
 
 
 def similar_pairs(gone: Mapping[str, set[int]], new: Iterable[tuple[str, set[int]]]) -> dict[str, str]:
-    """From each new file to the deleted one that it shares half its lines with. Files come as their lines' hashes."""
+    """Detect renames: map each new file to a deleted one with which it shares at least half its lines.
+
+    Each file is given as the set of its lines' hashes.
+    """
     owners: dict[int, list[str]] = {}
     for path, lines in gone.items():
         for line in lines:
@@ -5892,7 +6135,7 @@ def quote_pattern(text: Text, old: str, folded: bool) -> bytes:
     """A regex for a quote. Folding the file instead would take a second copy of it."""
     forms = {char: [to_bytes(char)] for char in set(fold(old) if folded else old)}
     for point, plain in FOLDS.items() if folded else ():
-        if plain in forms and (point < 0xDC00 or text.stray_line) and to_bytes(chr(point)) in text.data:
+        if plain in forms and (point < 0xDC00 or text.first_non_utf8_line) and to_bytes(chr(point)) in text.data:
             forms[plain].append(to_bytes(chr(point)))
     pieces = {char: b"|".join(map(re.escape, ways)) for char, ways in forms.items()}
     pieces.update({char: b"(?:%s)" % pieces[char] for char, ways in forms.items() if len(ways) > 1})
@@ -5909,7 +6152,7 @@ def occurrences(text: Text, old: str) -> tuple[list[tuple[int, int]], str]:
         if len(spans) > MAX_OCCURRENCES:
             advice = "Quote more to pick one. To replace them all, run a command such as sed."
             raise Error("too_large", f"its oldText is in the file over {MAX_OCCURRENCES:,} times. {advice}")
-        if text.stray_line:
+        if text.first_non_utf8_line:
             spans = [span for span in spans if is_whole(text, *span)]
         if len(spans) == 1:  # "aa" is in "aaa" twice.
             start, end = spans[0]
@@ -6575,7 +6818,7 @@ class Planner:
             self.check_rewrite(path, text, content)
             self.replaced.add(path)
             if (
-                text.stray_line
+                text.first_non_utf8_line
                 and not text.is_latin1
                 and not text.spellings.keys().isdisjoint(re.findall(NOT_ASCII, content))
             ):
@@ -6715,9 +6958,9 @@ class Planner:
         ]
 
     def note_encoding(self, path: str, text: Text) -> None:
-        if text.stray_line:
+        if text.first_non_utf8_line:
             self.notes.append(
-                f"{path}: line {text.stray_line} is not UTF-8. Such bytes were taken as Latin-1, and kept"
+                f"{path}: line {text.first_non_utf8_line} is not UTF-8. Such bytes were taken as Latin-1, and kept"
             )
 
     def record(self, path: str, text: Text, placement: Placement, noun: str) -> None:
@@ -7039,11 +7282,11 @@ class Contents:
             with open(self.draft, "rb", buffering=0) as file:
                 key, size = digest_of(pieces(file.fileno())), file.tell()
             if key not in self.places:
-                patiently(os.replace, self.draft, private_folder(self.folder) + key)
+                with_retries(os.replace, self.draft, private_folder(self.folder) + key)
                 self.note_large(key, size)
         finally:
             with suppress(OSError):
-                patiently(os.unlink, self.draft)
+                with_retries(os.unlink, self.draft)
         return key, size
 
     def flush(self) -> None:
@@ -7101,7 +7344,7 @@ class Contents:
                         if (data := self.get(FileState("file", 0, self.places[key].size, key))) is not None:
                             del self.places[key]
                             self.add(key, data)
-                patiently(os.unlink, path)
+                with_retries(os.unlink, path)
         finally:
             self.refresh()
 
@@ -7344,7 +7587,7 @@ class Store:
         if readable := [key for key in backup_ids if self.entry(key).kind != "unreadable"]:
             write_record(os.path.join(self.folder, "pruned"), {"through": max(readable)})
         for key in readable:
-            patiently(os.unlink, self.log + key)
+            with_retries(os.unlink, self.log + key)
             del self.known[key]
 
     def dropped_through(self) -> str:
@@ -7590,7 +7833,7 @@ class Writer:
         """An edit removes nothing until all is in place. An undo removes first, so that it works on a full disk."""
         changes = sorted(changes, key=attrgetter("path"))
         sources = movable(changes, self.contents)
-        with self.workspace.in_bulk() as self.workspace:
+        with self.workspace.with_path_cache() as self.workspace:
             for path, before, _, _ in changes:
                 if is_undo and before and is_closed(before):
                     set_attributes(self.workspace, path, before, 0o700)
@@ -7680,7 +7923,7 @@ class Writer:
 
     def rename(self, source: str, path: str) -> None:
         with self.workspace.at(path) as (folder, name), self.workspace.at(source) as (source_folder, source_name):
-            patiently(os.replace, source_name, name, src_dir_fd=source_folder, dst_dir_fd=folder)
+            with_retries(os.replace, source_name, name, src_dir_fd=source_folder, dst_dir_fd=folder)
 
     def swap(self, draft: str, change: Change, state: FileState) -> None:
         """Put a draft in place. If the old file is written in that very moment, what it then holds is not lost.
@@ -7709,7 +7952,7 @@ class Writer:
                     with unchanged(change.path, folder, name, state):
                         pass
                 try:
-                    patiently(os.rmdir if is_dir(state) else os.unlink, name, dir_fd=folder)
+                    with_retries(os.rmdir if is_dir(state) else os.unlink, name, dir_fd=folder)
                 except OSError as error:
                     if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # A folder that gained a file stays.
                         raise
@@ -7740,14 +7983,14 @@ def take_back(workspace: Workspace, journal: str, contents: Contents) -> list[st
     backup_id, changes, is_undo = os.path.basename(journal), read_changes(journal), read_entry(journal).kind == "undo"
     writer = Writer(workspace, backup_id, changes, contents)
     back, left = [], []
-    with workspace.in_bulk() as tree:
+    with workspace.with_path_cache() as tree:
         for change in sorted(changes, key=attrgetter("path")):
             for state in filter(is_closed, change.states) if is_undo and tree.has_folder(change.path) else ():
                 set_attributes(tree, change.path, state, 0o700)
         for draft in writer.drafts.values():
             if tree.stat(draft):  # On a read-only file system, unlinking fails even for a missing name.
                 with tree.at(draft) as (folder, name):
-                    patiently(os.unlink, name, dir_fd=folder)
+                    with_retries(os.unlink, name, dir_fd=folder)
         for change in changes:
             path, before, after, _ = change
             now = current_state(tree, path, change.states)
@@ -7821,9 +8064,9 @@ def close_journal(workspace: Workspace, journal: str, keep: bool) -> None:
     """Make a journal an entry of the workspace's history, or delete it."""
     if keep:
         folder = private_folder(store_folder(workspace.policy, workspace.root), "entries")
-        patiently(os.replace, journal, os.path.join(folder, os.path.basename(journal)))
+        with_retries(os.replace, journal, os.path.join(folder, os.path.basename(journal)))
     else:
-        patiently(os.unlink, journal)
+        with_retries(os.unlink, journal)
 
 
 def recover(workspace: Workspace, cancel: Cancel | None = None) -> Workspace:
@@ -7904,7 +8147,7 @@ def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: boo
         top = repository_top(workspace.root) or workspace.root
         return (workspace.root[len(top) :].replace(os.sep, "/").strip("/") + "/").lstrip("/")
 
-    with workspace.in_bulk() as tree:
+    with workspace.with_path_cache() as tree:
         planner = Planner(tree, new_file_mode(), keep, enclosing_names, subfolder)
         decide(planner)
         plan = planner.finish()
@@ -7914,7 +8157,7 @@ def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: boo
                     f"{path}: its {plural(info.st_nlink - 1, 'other hard link')} will keep the old content"
                 )
     for path, _, after, _ in plan.changes:  # A project's new entry would beat the one that the user made elsewhere.
-        if after and is_client_file(workspace.absolute(path)) and starts_us(plan.data.get(after.key, b"")):
+        if after and is_client_file(workspace.absolute(path)) and mentions_codex_py(plan.data.get(after.key, b"")):
             raise start_path_error(path)
     return plan
 
@@ -8756,7 +8999,7 @@ class Timeline:
         with suppress(*[OSError] * (not is_first)):  # The entry is made, and the next scan puts it into the old index.
             index.save()
         for name in cut_off:
-            patiently(os.unlink, os.path.join(self.leases, name))
+            with_retries(os.unlink, os.path.join(self.leases, name))
         self.scanned_at = began
         return (
             [] if is_sound else ["History's index was damaged, and is made anew. It missed what changed just before."]
@@ -9118,7 +9361,10 @@ def run_changes(timeline: Timeline, author: Author, after: str, backup: bool, re
         warnings += [*git_line(git), *unclear_notes(entry for entry in own if entry.id not in parts)]
         warnings += [PRUNED] * (store.dropped_through() > after)
     ignored = [change.path for change in changes if change.ignored and change.operation]
-    return {**report, **present(ignored_files_changed=ignored or None, note="\n".join(dict.fromkeys(warnings)) or None)}
+    return {
+        **report,
+        **without_nulls(ignored_files_changed=ignored or None, note="\n".join(dict.fromkeys(warnings)) or None),
+    }
 
 
 def no_history(workspace: Workspace, what: str) -> str:
@@ -9187,7 +9433,7 @@ def relink(timeline: Timeline, paths: Sequence[str], holds: bool) -> None:
     for path, state in files.items():
         with suppress(OSError), workspace.at(path) as (folder, name):
             link = private_folder(links) + state.key
-            try_link(name, link, src_dir_fd=folder) if holds else patiently(os.unlink, link)
+            try_link(name, link, src_dir_fd=folder) if holds else with_retries(os.unlink, link)
     for path, state in files.items():
         if stamp(path) != rows[path][0]:
             index.put(path, stamp(path), state)
@@ -9358,7 +9604,7 @@ class Watch:
             relink(self.timeline, sorted(self.timeline.index.unsaved), holds=False)
         for name in names_in(links):
             if time.time() - os.lstat(links + name).st_ctime > LINK_SECS:
-                patiently(os.unlink, links + name)
+                with_retries(os.unlink, links + name)
 
     def report(self) -> Effects:
         """The effects that have not been reported yet."""
@@ -9382,7 +9628,7 @@ RESTLESS_SECS = 0.3  # A file that changes again within this is being rewritten 
 SQLITE_ENDINGS = ("", "-wal", "-shm", "-journal")
 
 
-class UndoOrder(NamedTuple):
+class UndoRequest(NamedTuple):
     """What a caller asks to have taken back."""
 
     backup_id: str | None = None
@@ -9435,7 +9681,7 @@ class Reversal:
     """Works out the changes that take some steps back, from the tree as it is now. It writes only to the store."""
 
     def __init__(
-        self, timeline: Timeline, order: UndoOrder, steps: Sequence[HistoryEntry], is_current: bool, cancel: Cancel
+        self, timeline: Timeline, order: UndoRequest, steps: Sequence[HistoryEntry], is_current: bool, cancel: Cancel
     ) -> None:
         self.timeline = timeline
         self.is_current = is_current  # Whether a scan has just succeeded.
@@ -9524,7 +9770,7 @@ class Reversal:
         self.left[split_git_path(path)[0] or path] = reason
 
     def plan(self) -> list[Change]:
-        with self.timeline.workspace.in_bulk() as self.tree, self.opened:
+        with self.timeline.workspace.with_path_cache() as self.tree, self.opened:
             repositories = {split_git_path(path)[0] for path in self.chains} - {""}
             files = [path for path in self.chains if path not in repositories and not split_git_path(path)[0]]
             for database in filter(self.is_database, dict.fromkeys(map(database_of, files))):
@@ -9558,7 +9804,9 @@ class Reversal:
     def is_guarded(self, path: str) -> bool:
         """Whether a path decides how a client starts us. An older client file may grant more than today's."""
         older = (change.before for change in self.chains[path] if is_client_file(self.tree.absolute(path)))
-        return self.tree.guards(path) or any(starts_us(saved_text(self.store, path, state) or b"") for state in older)
+        return self.tree.guards(path) or any(
+            mentions_codex_py(saved_text(self.store, path, state) or b"") for state in older
+        )
 
     def walk_back(self, history: list[Change], now: FileState | None) -> FileState | None:
         """What a path is to become, when its changes are taken back one by one."""
@@ -9817,7 +10065,7 @@ class Reversal:
         return [*loss_warnings(self.lost), *left, *(f"Not taken back. {line}" for line in kept), *self.notes]
 
 
-def find_entry(store: Store, order: UndoOrder, backup_id: str) -> HistoryEntry:
+def find_entry(store: Store, order: UndoRequest, backup_id: str) -> HistoryEntry:
     """The entry of an id. If its folder is gone, the project has moved here, and its history follows."""
     policy, here = store.workspace.policy, store.workspace.root
     is_elsewhere = backup_id not in store.known and re.fullmatch(BACKUP_ID, backup_id)
@@ -9834,7 +10082,7 @@ def find_entry(store: Store, order: UndoOrder, backup_id: str) -> HistoryEntry:
     return store.entry(backup_id)
 
 
-def newest_steps(store: Store, order: UndoOrder) -> list[HistoryEntry]:
+def newest_steps(store: Store, order: UndoRequest) -> list[HistoryEntry]:
     """What an undo with no id takes back, newest first: an edit or a command that stands, or an author's last turn.
 
     An entry that cannot be read is not passed over in silence.
@@ -9856,7 +10104,7 @@ def newest_steps(store: Store, order: UndoOrder) -> list[HistoryEntry]:
     return standing
 
 
-def steps_to_undo(store: Store, order: UndoOrder) -> tuple[HistoryEntry, list[HistoryEntry]]:
+def steps_to_undo(store: Store, order: UndoRequest) -> tuple[HistoryEntry, list[HistoryEntry]]:
     """The step that an order names, and all the entries that are to be taken back, oldest first."""
     if (named := order.since if order.backup_id is None else order.backup_id) is not None:
         steps = [find_entry(store, order, named)]
@@ -9883,7 +10131,7 @@ def left_unclear(store: Store, after: str, taken: Iterable[str]) -> list[str]:
     return unclear_notes(entry for entry in entries if entry.id not in known)
 
 
-def check_branch(order: UndoOrder, root: str, entries: Sequence[HistoryEntry]) -> None:
+def check_branch(order: UndoRequest, root: str, entries: Sequence[HistoryEntry]) -> None:
     """Refuse to change the files of another branch. If the steps moved HEAD themselves, only the newest can tell."""
     entries = [entry for entry in entries if entry.branch and any(entry.summary)]
     branch = current_branch(root)
@@ -9924,7 +10172,7 @@ def check_plan(reversal: Reversal, step: HistoryEntry) -> None:
         raise order.refusal("no_change", f"the files of {step.id} are already as they were before it.{cause}")
 
 
-def undo(timeline: Timeline, workspace: Workspace, order: UndoOrder, cancel: Cancel) -> Undone:
+def undo(timeline: Timeline, workspace: Workspace, order: UndoRequest, cancel: Cancel) -> Undone:
     """Take back what the order names, with an entry of its own."""
     workspace.policy.require("workspace_write", "changing files")
     if order.backup_id is not None and order.since is not None:
@@ -10191,7 +10439,7 @@ class Redirection(NamedTuple):
     body: list[Piece]  # Of a here-document. It is filled in when the line ends.
 
 
-class Document(NamedTuple):
+class HereDocument(NamedTuple):
     """A here-document's text, as it was written."""
 
     delimiter: str
@@ -10200,13 +10448,13 @@ class Document(NamedTuple):
     closed: bool
 
 
-class Step(NamedTuple):
-    """One simple command."""
+class SimpleCommand(NamedTuple):
+    """One simple command of a shell script: its words, assignments and redirections."""
 
     words: Sequence[Word] = ()
     assignments: Sequence[Word] = ()
     redirections: Sequence[Redirection] = ()
-    tested: bool = False  # Whether && or || follows, so that its failure is seen to.
+    tested: bool = False  # Whether && or || follows, so that the script handles its failure.
 
 
 class Block(NamedTuple):
@@ -10216,19 +10464,20 @@ class Block(NamedTuple):
     """
 
     kind: Literal["apart", "maybe", "either", "loop", "function"]
-    items: list[Step | Block]
+    items: list[SimpleCommand | Block]
     name: str = ""  # Of a function, or of a loop's variable.
     words: Sequence[Word] = ()  # What that variable goes through.
 
 
 class Script(NamedTuple):
-    """A whole text, as the scanner read it."""
+    """A parsed shell script."""
 
-    items: list[Step | Block]
-    tokens: list[str | Word | Redirection | Document]  # The outermost text in order, less blanks and comments.
+    items: list[SimpleCommand | Block]
+    tokens: list[str | Word | Redirection | HereDocument]  # The outermost text in order, less blanks and comments.
 
 
 def shell_quote(text: str) -> str:
+    """Quote a text as one shell word, if it needs quoting."""
     return text if re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII) else "'" + text.replace("'", "'\\''") + "'"
 
 
@@ -10237,6 +10486,7 @@ def literal_word(text: str) -> Word:
 
 
 def computed_word(source: str) -> Word:
+    """A word whose value is unknown until the command runs. `source` is how messages show it."""
     return Word([Piece("computed", "", source=source)], source)
 
 
@@ -10248,14 +10498,17 @@ def is_assignment(word: Word) -> bool:
     return is_unquoted_text(word.pieces[0]) and bool(re.match(rf"{SHELL_NAME}\+?=", word.pieces[0].text))
 
 
-def overwriting(names: Iterable[str]) -> Step:
-    """Stands for whatever gives these variables values that the text does not show."""
+def unknown_assignments(names: Iterable[str]) -> SimpleCommand:
+    """A made-up command that assigns unknown values to these variables.
+
+    It stands for a construct that sets them in a way that the text does not show, such as `((i++))`.
+    """
     unknown = Piece("computed", "", source="...")
-    return Step(assignments=[Word([Piece("text", f"{name}="), unknown], name) for name in names])
+    return SimpleCommand(assignments=[Word([Piece("text", f"{name}="), unknown], name) for name in names])
 
 
 def c_string(body: str) -> str:
-    """The value of $'...', which ends at a NUL."""
+    """Decode the escapes in the body of $'...'. As in bash, the value ends at a NUL."""
     letters = dict(zip("abeEfnrtv\\'\"?", "\a\b\x1b\x1b\f\n\r\t\v\\'\"?"))
 
     def character(escape: re.Match[str]) -> str:
@@ -10269,23 +10522,28 @@ def c_string(body: str) -> str:
 
 
 def shell_refusal(token: str, advice: str) -> Error:
+    """The error for a piece of shell syntax that is not accepted."""
     return Error("shell_syntax", f"Policy violation: {shorten(token, 40)!r} is not accepted here. {advice}")
 
 
 def too_deep() -> Error:
+    """The error for a command that nests or repeats too much to be checked."""
     advice = "Put it in a script file in the workspace, and run that."
     return Error("too_large", f"The command nests or repeats too much to check ({MAX_SHELL_DEPTH} levels). {advice}")
 
 
 class ShellScanner:
-    """Reads one text by recursive descent. What a word runs, as in `$(...)`, is listed before the word's step."""
+    """A recursive-descent parser of bash. A method that is named for a construct reads it into `items`.
+
+    The commands inside a word, as in `$(...)`, are listed before the command that has the word.
+    """
 
     def __init__(self, text: str, depth: int = 0) -> None:
         self.text = text
         self.depth = depth
         self.at = 0
-        self.items: list[Step | Block] = []
-        self.tokens: list[str | Word | Redirection | Document] = []
+        self.items: list[SimpleCommand | Block] = []
+        self.tokens: list[str | Word | Redirection | HereDocument] = []
         self.documents: list[tuple[Redirection, Block]] = []  # Here-documents whose bodies are still to come.
         self.in_substitution = False
         self.separators: set[int] = set()  # Where an unquoted backslash escapes nothing, as in sub\file.
@@ -10293,9 +10551,11 @@ class ShellScanner:
         self.rereading = 4 * len(text)  # How much may be read again, after `((` turned out to be two subshells.
 
     def sees(self, pattern: str) -> re.Match[str] | None:
+        """Match a pattern at the current position, without consuming it."""
         return re.compile(pattern).match(self.text, self.at)
 
     def take(self, pattern: str) -> re.Match[str] | None:
+        """Match a pattern at the current position, and consume it."""
         match = self.sees(pattern)
         if match:
             self.at = match.end()
@@ -10310,31 +10570,36 @@ class ShellScanner:
         return match[0] if match else ""
 
     def keyword(self, words: str) -> str:
+        """Take one of the reserved words, given as "a|b", if it comes next as a whole word."""
         return self.token(f"(?:{words}){WORD_END}")
 
     def expect(self, closer: str) -> None:
+        """Take a reserved word or ")" that must come next, or raise."""
         if not (self.token(r"\)") if closer == ")" else self.keyword(closer)):
             raise self.unexpected(f"A {closer!r} is missing.")
 
     def unexpected(self, advice: str) -> Error:
+        """The syntax error for the text at the current position."""
         rest = self.text[self.at : self.at + 40].split() or self.text[-40:].split()[-1:]
         return shell_refusal(rest[0] if rest else "(nothing)", advice)
 
     @contextmanager
     def deeper(self) -> Iterator[None]:
+        """Count one level of nesting, and raise beyond MAX_SHELL_DEPTH."""
         self.depth += 1
         if self.depth > MAX_SHELL_DEPTH:
             raise too_deep()
         yield
         self.depth -= 1
 
-    def gather(self, mark: int) -> list[Step | Block]:
-        """Take out the items that came since there were `mark` of them."""
+    def gather(self, mark: int) -> list[SimpleCommand | Block]:
+        """Remove and return the items from index `mark` on, so that the caller can put them in a block."""
         items = self.items[mark:]
         del self.items[mark:]
         return items
 
     def scan(self) -> Script:
+        """Parse the whole text."""
         self.commands()
         if self.at < len(self.text):
             raise self.unexpected("Nothing is open that it could close. If it is text, quote it.")
@@ -10345,13 +10610,14 @@ class ShellScanner:
     # Lists and pipelines
 
     def newlines(self) -> None:
+        """Skip line ends, and read the bodies of the here-documents that start after them."""
         while self.token(r"\n"):
             documents, self.documents = self.documents, []
             for redirection, block in documents:
                 self.document(redirection, block)
 
     def commands(self) -> None:
-        """Up to whatever closes a construct, which the caller takes."""
+        """Read a list of commands, up to a closer such as `fi` or `)`, which is left for the caller."""
         self.newlines()
         while not self.sees(CLOSING):
             mark = len(self.items)
@@ -10364,11 +10630,13 @@ class ShellScanner:
             self.newlines()
 
     def body(self) -> Block:
+        """Read a list of commands, and return it as a block."""
         mark = len(self.items)
         self.commands()
         return Block("maybe", self.gather(mark))
 
     def and_or(self) -> None:
+        """Read pipelines that are joined by && and ||."""
         self.pipeline()
         previous, chained = "", Block("maybe", [])
         while operator := self.token(r"&&|\|\|"):
@@ -10400,6 +10668,7 @@ class ShellScanner:
     # Commands
 
     def command(self) -> None:
+        """Read one simple command, or one compound command with its redirections."""
         opener = self.token(OPENING)
         if not opener:
             self.simple()
@@ -10411,10 +10680,11 @@ class ShellScanner:
         while redirection := self.redirection():
             redirections.append(redirection)
         if redirections:  # They are opened first.
-            self.items.append(Step(redirections=redirections))
+            self.items.append(SimpleCommand(redirections=redirections))
         self.items += inside
 
     def compound(self, opener: str) -> None:
+        """Read the rest of a compound command after its `opener`, such as `if` or `(`."""
         if opener == "(":
             if not self.arithmetic():
                 self.items.append(Block("apart", self.body().items))
@@ -10442,7 +10712,8 @@ class ShellScanner:
         else:
             raise shell_refusal(opener, "Put it at the start of the pipeline.")
 
-    def loop(self, head: list[Step | Block], name: str = "", words: Sequence[Word] = ()) -> None:
+    def loop(self, head: list[SimpleCommand | Block], name: str = "", words: Sequence[Word] = ()) -> None:
+        """Read a loop's `do ... done`. `head` is its condition, and `name` and `words` are those of a `for`."""
         self.newlines()
         opener = self.keyword("do|{")
         if not opener:
@@ -10464,9 +10735,10 @@ class ShellScanner:
         self.loop([], name, words)
 
     def branches(self) -> None:
+        """Read the rest of an `if`, through `fi`."""
         self.commands()
         self.expect("then")
-        arms: list[Step | Block] = [self.body()]
+        arms: list[SimpleCommand | Block] = [self.body()]
         while self.keyword("elif"):
             self.items.append(self.body())
             self.expect("then")
@@ -10493,6 +10765,7 @@ class ShellScanner:
             self.newlines()
 
     def condition(self) -> None:
+        """Read the rest of `[[ ... ]]`, and record it as a `test` command."""
         words = [literal_word("test")]
         self.newlines()
         while not self.keyword(r"\]\]"):
@@ -10503,9 +10776,10 @@ class ShellScanner:
             elif not self.token(r"&&|\|\||[()]|[<>](?!\()"):
                 words.append(self.required_word("A ']]' is missing."))
             self.newlines()
-        self.items.append(Step(words))
+        self.items.append(SimpleCommand(words))
 
     def function(self, name: Word) -> None:
+        """Read the rest of a function's definition, after its name."""
         self.token(r"\([ \t]*\)")
         self.newlines()
         if not self.sees(OPENING):
@@ -10515,6 +10789,7 @@ class ShellScanner:
         self.items.append(Block("function", self.gather(mark), name.source))
 
     def simple(self) -> None:
+        """Read a simple command, or a function's definition of the form `name() ...`."""
         words: list[Word] = []
         assignments: list[Word] = []
         redirections = []
@@ -10540,14 +10815,14 @@ class ShellScanner:
         if not (words or assignments or redirections):
             raise self.unexpected("Put a command before it.")
         if mark:  # In `a=1 b=$($a)`, the substitution comes first here, but runs after `a` has changed.
-            stale = overwriting(re.split(r"\W", word.source)[0] for word in assignments)
+            stale = unknown_assignments(re.split(r"\W", word.source)[0] for word in assignments)
             for block in self.items[mark - 1 :]:
                 if isinstance(block, Block):
                     block.items.insert(0, stale)
-        self.items.append(Step(words, assignments, redirections, tested=bool(self.sees(r"&&|\|\|"))))
+        self.items.append(SimpleCommand(words, assignments, redirections, tested=bool(self.sees(r"&&|\|\|"))))
 
     def element(self) -> Word | None:
-        """An assignment such as `a[i + 1]=x`, whose subscript may hold blanks and operators."""
+        """Read an assignment such as `a[i + 1]=x`, if one is next. Its subscript may hold blanks and operators."""
         start = self.at
         name = self.take(rf"({SHELL_NAME}){JOINED}\[")
         if not name:
@@ -10562,6 +10837,7 @@ class ShellScanner:
     # Redirections
 
     def redirection(self) -> Redirection | None:
+        """Read a redirection, if one is next. A here-document's body is read later, when the line ends."""
         self.take(BLANKS)
         match = self.take(REDIRECTION)
         if not match:
@@ -10570,7 +10846,7 @@ class ShellScanner:
         redirection = Redirection(match[1] or "", match[2] or match[3], target, [])
         self.tokens[-1] = redirection
         if redirection.descriptor.startswith("{"):
-            self.items.append(overwriting([redirection.descriptor[1:-1]]))
+            self.items.append(unknown_assignments([redirection.descriptor[1:-1]]))
         if redirection.operator in ("<<", "<<-"):
             if any(piece.source for piece in target.pieces):
                 raise shell_refusal(target.source, "Use a plain delimiter, such as <<'EOF'.")
@@ -10597,12 +10873,12 @@ class ShellScanner:
                 break
             lines.append(line)
         body, mark = "".join(lines), len(self.items)
-        self.tokens.append(Document(delimiter, quoted, body, closed))
+        self.tokens.append(HereDocument(delimiter, quoted, body, closed))
         redirection.body.extend([Piece("text", body, quoted=True)] if quoted else self.expansions_in(body))
         block.items.extend(self.gather(mark))
 
     def expansions_in(self, text: str) -> list[Piece]:
-        """Read a text in which quotes are ordinary characters."""
+        """Parse a separate text in which quotes are ordinary characters, and record the commands that it runs."""
         with self.deeper():
             inner = ShellScanner(text, self.depth)
             pieces = inner.quoted_pieces(closer="")
@@ -10625,6 +10901,7 @@ class ShellScanner:
         return word
 
     def pieces(self) -> list[Piece]:
+        """Read the parts of one word: plain text, quoted strings and expansions."""
         pieces: list[Piece] = []
         while True:
             start = self.at
@@ -10650,7 +10927,7 @@ class ShellScanner:
                 return pieces
 
     def unquoted(self, text: str, first: bool) -> list[Piece]:
-        """Plain text, with the array's items or the extended pattern that it may open."""
+        """The parts for unquoted text. If it opens an array, `a=(...)`, or a pattern, `@(...)`, that is read too."""
         start = self.at
         if first and re.fullmatch(rf"{SHELL_NAME}\+?=", text) and self.take(r"\("):
             with self.deeper():
@@ -10664,13 +10941,14 @@ class ShellScanner:
         return [Piece("text", text)]
 
     def group(self) -> bool:
+        """Read a parenthesised group of a pattern or a regex. False if none is next."""
         if not self.take(r"\("):
             return False
         self.enclosed(")", pipes=True)
         return True
 
     def quoted_pieces(self, closer: str) -> list[Piece]:
-        """The inside of double quotes. With no closer, that of a here-document."""
+        """Read the rest of a double-quoted string, or with no `closer` the whole body of a here-document."""
         pieces, start = [Piece("text", "", quoted=True)], self.at - len(closer)
         while not self.take(closer or r"\Z"):
             if match := self.take(rf"\\\n|\\([$`\\{closer}])|([^$`\\{closer}]+|\\)"):
@@ -10682,7 +10960,7 @@ class ShellScanner:
         return pieces
 
     def expansion(self, quoted: bool, closer: str = "") -> list[Piece]:
-        """What starts with a dollar or a backtick."""
+        """Read an expansion that starts with a dollar or a backtick."""
         start = self.at
         kind, text = self.dollar(quoted) if self.take(rf"\${JOINED}") else self.backticks(closer)
         source = self.text[start : self.at]
@@ -10694,6 +10972,7 @@ class ShellScanner:
         return [Piece(kind, text, kind == "text" or (quoted and not is_list), source)]
 
     def dollar(self, quoted: bool) -> tuple[Literal["text", "variable", "number", "computed"], str]:
+        """Read what follows a `$`. Gives the kind of word part, and the variable's name or the literal text."""
         if match := self.take(rf"\{{({SHELL_NAME})\}}|((?:{SHELL_NAME}{JOINED})(?:[A-Za-z0-9_]|\\\n)*)"):
             name = (match[1] or match[2]).replace("\\\n", "")
             return "number" if name == "RANDOM" else "variable", name
@@ -10718,14 +10997,15 @@ class ShellScanner:
         return "computed", ""
 
     def parameter(self, inside: str) -> None:
+        """Record what a `${...}` with this inside may run or assign."""
         if inside.endswith("@P"):  # Its value is expanded as a prompt, substitutions and all.
-            self.items.append(Step([computed_word(f"${{{inside}}}")]))
+            self.items.append(SimpleCommand([computed_word(f"${{{inside}}}")]))
         self.changed_by(inside)
 
     def changed_by(self, expression: str) -> None:
-        """Any variable that is named beside an assigning operator may be assigned."""
+        """If an expression has an assigning operator, record that each variable in it may get an unknown value."""
         if re.search(r"=|\+\+|--", expression):
-            self.items.append(overwriting(dict.fromkeys(re.findall(SHELL_NAME, expression))))
+            self.items.append(unknown_assignments(dict.fromkeys(re.findall(SHELL_NAME, expression))))
 
     def arithmetic(self) -> bool:
         """After one parenthesis, read the rest of `((...))`. False for a subshell, such as `((a); b)`."""
@@ -10764,6 +11044,7 @@ class ShellScanner:
         return self.text[start : self.at - 1]
 
     def substitution(self, closer: str) -> None:
+        """Read the commands of `$(...)`, `<(...)` or `${ ...; }`, through the `closer`."""
         outer = self.tokens, self.documents, self.in_substitution
         self.tokens, self.documents = [], []
         self.in_substitution = True
@@ -10776,6 +11057,7 @@ class ShellScanner:
         self.tokens, self.documents, self.in_substitution = outer
 
     def backticks(self, closer: str) -> tuple[Literal["computed"], str]:
+        """Read a command substitution in backticks. `closer` is the double quote around it, if there is one."""
         advice = "Backticks run what is between them. If they are text, put them in single quotes or after <<'EOF'."
         if not (match := self.take(r"(?s)`((?:[^`\\]|\\.)*)`")):
             raise self.unexpected(advice)
@@ -10789,7 +11071,10 @@ class ShellScanner:
 
 
 def with_separators_kept(text: str) -> str:
-    """For Windows, where `python sub\\t.py` means a path. A shell would drop the backslash, and run subt.py."""
+    """Double each unquoted backslash that seems to be a Windows path separator.
+
+    A shell would drop it, and so run the folder and file names together.
+    """
     scanner = ShellScanner(text)
     with suppress(Error):  # The check of the command reports that.
         scanner.scan()
@@ -10817,9 +11102,10 @@ ARG_KINDS: tuple[ArgKind, ...] = ("fixed", "glob", "listed", "one", "many")
 
 
 class Arg(NamedTuple):
-    """What a word becomes.
+    """One argument that a shell word expands to, as far as it is known before the command runs.
 
-    With a computed part it is "one" unknown argument or "many", or is "listed" if find or xargs fills that part in.
+    It is "fixed" text or a "glob". With a computed part it is "one" unknown argument or "many", or is "listed" if find
+    or xargs fills that part in.
     """
 
     text: str  # With each unknown part as it was spelled.
@@ -10831,36 +11117,41 @@ class Arg(NamedTuple):
         return self.kind not in ("fixed", "glob")
 
 
-Known = dict[str, tuple[Arg, ...]]  # The values that each variable may have. One that is absent may have any.
+ShellValues = dict[str, tuple[Arg, ...]]  # The values that each variable may have. One that is absent may have any.
 
 
 def fixed_arg(text: str) -> Arg:
+    """An argument that is exactly this text."""
     return Arg(text, re.sub(r"[*?[]", r"[\g<0>]", text))
 
 
 def glob_arg(text: str) -> Arg:
+    """The argument for unquoted text: a glob if it has wildcards, and else fixed."""
     if not re.search(r"[*?[]", text):
         return fixed_arg(text)
     return Arg(text, re.sub(r"\[[!^]?\[:\w+:\]\]", "?", text).replace("[^", "[!"), "glob")
 
 
 def joined_args(parts: Sequence[Arg]) -> Arg:
+    """Concatenate parts into one argument, whose kind is that of the least certain part."""
     kind = max((part.kind for part in parts), key=ARG_KINDS.index, default=ARG_KINDS[0])
     return Arg("".join(part.text for part in parts), "".join(part.pattern for part in parts), kind)
 
 
-def only_value(known: Known, name: str) -> Arg | None:
+def only_value(known: ShellValues, name: str) -> Arg | None:
+    """A variable's value if it has exactly one possible value, and else None."""
     values = known.get(name, ())
     return values[0] if len(values) == 1 else None
 
 
-def only_text(known: Known, name: str) -> str | None:
+def only_text(known: ShellValues, name: str) -> str | None:
+    """A variable's text if it has exactly one possible value and that is fixed, and else None."""
     value = only_value(known, name)
     return value.text if value and value.kind == "fixed" else None
 
 
 def with_home(pieces: Sequence[Piece]) -> Sequence[Piece]:
-    """With a leading tilde as the variable that it stands for."""
+    """A word's parts with a leading `~` replaced by $HOME, and a leading `~user` by an unknown value."""
     if not pieces or pieces[0].quoted or not pieces[0].text.startswith("~"):
         return pieces
     user, slash, rest = pieces[0].text.partition("/")
@@ -10869,7 +11160,8 @@ def with_home(pieces: Sequence[Piece]) -> Sequence[Piece]:
     return [home, Piece("text", slash + rest), *pieces[1:]]
 
 
-def piece_value(piece: Piece, known: Known) -> Arg:
+def piece_value(piece: Piece, known: ShellValues) -> Arg:
+    """The value of one part of a word, given the variables that are known."""
     if piece.kind == "text":
         return fixed_arg(piece.text)
     if piece.kind == "number":
@@ -10880,12 +11172,12 @@ def piece_value(piece: Piece, known: Known) -> Arg:
     return only_value(known, name) or Arg(piece.source, "*", "one" if piece.quoted or piece.kind == "pipe" else "many")
 
 
-def value_of(pieces: Sequence[Piece], known: Known) -> Arg:
-    """A word where nothing is split or matched, as in an assignment."""
+def value_of(pieces: Sequence[Piece], known: ShellValues) -> Arg:
+    """Expand a word without splitting or globbing, as in an assignment."""
     return joined_args([piece_value(piece._replace(quoted=True), known) for piece in with_home(pieces)])
 
 
-def fields_of(pieces: Sequence[Piece], known: Known) -> list[Arg]:
+def fields_of(pieces: Sequence[Piece], known: ShellValues) -> list[Arg]:
     """The arguments that a word without braces is split into."""
     fields: list[list[Arg]] = [[]]
     for piece in with_home(pieces):
@@ -10921,7 +11213,7 @@ def expand_word_braces(pieces: Sequence[Piece]) -> list[list[Piece]] | None:
     return [[parts[at] for at in word] for word in words] if len(words) <= MAX_VALUES else None
 
 
-def args_of(word: Word, known: Known) -> list[Arg]:
+def args_of(word: Word, known: ShellValues) -> list[Arg]:
     """The arguments that a word becomes."""
     has_braces = any("{" in piece.text for piece in word.pieces if is_unquoted_text(piece))
     if (words := expand_word_braces(word.pieces) if has_braces else [list(word.pieces)]) is None:
@@ -10949,7 +11241,7 @@ DECLARERS = ("export", "declare", "typeset", "local", "readonly")
 Write = tuple[str, tuple[Arg, ...]]  # A variable's name, and the values that it is given. No values means any.
 
 
-def widen(known: Known, writes: Iterable[Write]) -> None:
+def widen(known: ShellValues, writes: Iterable[Write]) -> None:
     """Let each known variable also have the values of some writes."""
     for name, values in writes:
         if name in known:
@@ -10958,7 +11250,7 @@ def widen(known: Known, writes: Iterable[Write]) -> None:
                 del known[name]
 
 
-class Opening(NamedTuple):
+class OpenedFile(NamedTuple):
     """A file that a redirection may open, from a folder that is None when it is computed."""
 
     target: Arg
@@ -10966,33 +11258,35 @@ class Opening(NamedTuple):
     writes: bool
 
 
-class Doubt(NamedTuple):
+class Unknown(NamedTuple):
     """A place where the text may start something that cannot be named."""
 
     token: str
     advice: str
-    slight: bool = False  # It would take a value that was made for the purpose, such as a file named `-exec`.
+    unlikely: bool = False  # It would take a value that was made for the purpose, such as a file named `-exec`.
 
 
 class ShellFlow:
     """Hands `run` every list of arguments that a script could come to. Work and depth are bounded."""
 
     def __init__(self) -> None:
-        self.openings: list[Opening] = []
-        self.doubts: list[Doubt] = []
+        self.openings: list[OpenedFile] = []
+        self.unknowns: list[Unknown] = []
         self.assigned: list[tuple[str, Arg]] = []
         self.names_by_variable = False  # Whether a variable may have given a program's name.
         self.writes: list[Write] = []  # In this shell so far.
         self.all_writes: list[Write] = []  # In subshells too.
         self.frozen: set[str] = set()  # Variables that an assignment no longer settles; "*" for all.
-        self.deferred: list[tuple[Block, Known, int]] = []  # Each with what was known, and its place in `all_writes`.
-        self.deferred_values: Known = {}  # What they assign, which a variable may come to hold at any time.
+        self.deferred: list[
+            tuple[Block, ShellValues, int]
+        ] = []  # Each with what was known, and its place in `all_writes`.
+        self.deferred_values: ShellValues = {}  # What they assign, which a variable may come to hold at any time.
         self.in_deferred = False
         self.input: Arg | None = None  # The current step's here-document.
         self.depth = 0
         self.work = 0
 
-    def run(self, args: Sequence[Arg], known: Known, tested: bool = False) -> None:
+    def run(self, args: Sequence[Arg], known: ShellValues, tested: bool = False) -> None:
         raise NotImplementedError
 
     def spend(self, work: int) -> None:
@@ -11010,7 +11304,7 @@ class ShellFlow:
 
     # Variables
 
-    def write(self, known: Known, name: str, values: Iterable[Arg] = ()) -> None:
+    def write(self, known: ShellValues, name: str, values: Iterable[Arg] = ()) -> None:
         """Give a variable its possible values. With none, or any that is not literal, it becomes computed."""
         kept = tuple(dict.fromkeys(values))
         unsure = self.frozen & {name, "*"} and name != FOLDER_KEY and not name.endswith("()")
@@ -11023,27 +11317,27 @@ class ShellFlow:
         known[name] = kept
         widen(known, [(name, kept and self.deferred_values.get(name, kept))])
 
-    def forget(self, known: Known, keep: Sequence[str] = INHERITED) -> None:
+    def forget(self, known: ShellValues, keep: Sequence[str] = INHERITED) -> None:
         for name in [name for name in known if name not in keep and not name.endswith("()")]:
             self.write(known, name)
 
-    def freeze_all(self, known: Known) -> None:
+    def freeze_all(self, known: ShellValues) -> None:
         self.frozen.add("*")
         self.forget(known, keep=[FOLDER_KEY])
 
-    def assign(self, known: Known, name: str, value: Arg) -> None:
+    def assign(self, known: ShellValues, name: str, value: Arg) -> None:
         self.spend(len(value.text))
         if name.endswith("+"):
             name = name[:-1]
             value = joined_args([only_value(known, name) or Arg("", "*", "one"), value])
         self.assigned.append((name, value))
         if re.match("BASH_(?:CMDS|ALIASES|FUNC_)", name):
-            self.doubts.append(Doubt(name, "It changes what a name runs. Name the program itself."))
+            self.unknowns.append(Unknown(name, "It changes what a name runs. Name the program itself."))
         if name in EXPANDED_LATER or re.search(CODE_IN_SUBSCRIPT, value.text):
             self.embedded(value)
         self.write(known, name, [value])
 
-    def assign_word(self, known: Known, word: Word) -> str:
+    def assign_word(self, known: ShellValues, word: Word) -> str:
         name, _, start = word.pieces[0].text.partition("=")
         self.assign(known, name, self.whole([Piece("text", start), *word.pieces[1:]], known))
         return name.rstrip("+")
@@ -11057,21 +11351,21 @@ class ShellFlow:
         try:
             scanner.expansions_in(value.text)
         except Error:
-            self.doubts.append(Doubt(value.text, "Bash may run a part of it. Keep it in a file.", slight=True))
+            self.unknowns.append(Unknown(value.text, "Bash may run a part of it. Keep it in a file.", unlikely=True))
         self.block(Block("apart", scanner.items), {})
 
     # Blocks
 
-    def walk(self, items: Sequence[Step | Block], known: Known) -> None:
+    def walk(self, items: Sequence[SimpleCommand | Block], known: ShellValues) -> None:
         with self.deeper():
             for item in items:
                 self.spend(STEP_WORK)
-                if isinstance(item, Step):
+                if isinstance(item, SimpleCommand):
                     self.step(item, known)
                 else:
                     self.block(item, known)
 
-    def block(self, block: Block, known: Known) -> None:
+    def block(self, block: Block, known: ShellValues) -> None:
         mark = len(self.writes)
         if block.kind == "apart":
             with self.subshell(known) as inner:
@@ -11092,13 +11386,13 @@ class ShellFlow:
             widen(known, self.writes[mark:])
 
     @contextmanager
-    def subshell(self, known: Known) -> Iterator[Known]:
+    def subshell(self, known: ShellValues) -> Iterator[ShellValues]:
         """A copy of the variables, for code whose assignments do not last."""
         mark = len(self.writes)
         yield dict(known)
         del self.writes[mark:]
 
-    def merge(self, known: Known, outcomes: Sequence[Known], mark: int) -> None:
+    def merge(self, known: ShellValues, outcomes: Sequence[ShellValues], mark: int) -> None:
         """Give each variable that was written since a mark its values in all the outcomes, if each has some."""
         names = dict.fromkeys(name for name, _ in self.writes[mark:])
         self.spend(len(self.writes) - mark + len(names) * len(outcomes))
@@ -11106,7 +11400,7 @@ class ShellFlow:
             known[name] = ()
             widen(known, ((name, outcome.get(name, ())) for outcome in outcomes))
 
-    def repeat(self, block: Block, known: Known) -> list[Write]:
+    def repeat(self, block: Block, known: ShellValues) -> list[Write]:
         """Read a body that may run any number of times, and give its writes.
 
         It is read again if it adds to a variable's values. A variable that gains values even then, as a counter does,
@@ -11128,7 +11422,7 @@ class ShellFlow:
                 self.write(known, name)
         return writes
 
-    def defer(self, block: Block, known: Known) -> None:
+    def defer(self, block: Block, known: ShellValues) -> None:
         """Read the body of a function or a trap, which may run at any later time. `finish` reads it again."""
         was_deferred, self.in_deferred = self.in_deferred, True
         if not was_deferred:
@@ -11148,11 +11442,11 @@ class ShellFlow:
                 foreseen = self.deferred_values.get(name, (None,))
                 if foreseen and not (values and set(values) <= set(foreseen)):
                     advice = "A function or a trap assigns it from what comes later. Write the value out."
-                    self.doubts.append(Doubt(name, advice, slight=True))
+                    self.unknowns.append(Unknown(name, advice, unlikely=True))
 
     # Steps
 
-    def expand(self, word: Word, known: Known) -> list[Arg]:
+    def expand(self, word: Word, known: ShellValues) -> list[Arg]:
         copies = MAX_VALUES if re.search(r"\{[^{]*,", word.source[:MAX_PATH_CHARS]) and word.pieces[1:] else 1
         values = (only_value(known, piece.text) for piece in word.pieces if piece.kind == "variable")
         self.spend(copies * sum(len(value.text) for value in values if value))
@@ -11160,7 +11454,7 @@ class ShellFlow:
         self.spend(sum(1 + len(arg.text) for arg in args))
         return args
 
-    def step(self, step: Step, known: Known) -> None:
+    def step(self, step: SimpleCommand, known: ShellValues) -> None:
         """Follow it once for each way in which the variables that it uses may stand."""
         words = [*step.words, *step.assignments, *(redirection.target for redirection in step.redirections)]
         used = [piece.text for word in words for piece in word.pieces if piece.kind == "variable"]
@@ -11176,7 +11470,7 @@ class ShellFlow:
             self.simple(step, outcome)
         self.merge(known, outcomes, mark)
 
-    def simple(self, step: Step, known: Known) -> None:
+    def simple(self, step: SimpleCommand, known: ShellValues) -> None:
         declares = bool(step.words) and step.words[0].source in DECLARERS
         args = []
         for word in step.words:
@@ -11201,15 +11495,15 @@ class ShellFlow:
             if name not in INHERITED:
                 self.write(known, name)
 
-    def declared(self, word: Word, known: Known) -> Arg:
+    def declared(self, word: Word, known: ShellValues) -> Arg:
         name, equals, start = word.pieces[0].text.partition("=")
         return joined_args([fixed_arg(name + equals), self.whole([Piece("text", start), *word.pieces[1:]], known)])
 
-    def whole(self, pieces: Sequence[Piece], known: Known) -> Arg:
+    def whole(self, pieces: Sequence[Piece], known: ShellValues) -> Arg:
         self.spend(sum(len(piece_value(piece, known).text) for piece in pieces))
         return value_of(pieces, known)
 
-    def redirect(self, redirection: Redirection, known: Known) -> None:
+    def redirect(self, redirection: Redirection, known: ShellValues) -> None:
         operator, target = redirection.operator, redirection.target
         if operator.startswith("<") and redirection.descriptor in ("", "0"):
             self.input = None
@@ -11221,7 +11515,7 @@ class ShellFlow:
             return
         for arg in self.expand(target, known):
             if not (operator in ("<&", ">&") and re.fullmatch(r"[0-9]*-?", arg.text)):
-                self.openings.append(Opening(arg, only_text(known, FOLDER_KEY), ">" in operator))
+                self.openings.append(OpenedFile(arg, only_text(known, FOLDER_KEY), ">" in operator))
 
 
 # === Shell tracing ===
@@ -11270,7 +11564,7 @@ WRAPPERS = {
 }
 
 
-class Start(NamedTuple):
+class Invocation(NamedTuple):
     """A program or builtin that may start, a script that a shell may read, or a shell that reads unseen input."""
 
     args: Sequence[Arg]
@@ -11310,7 +11604,10 @@ def with_marker(arg: Arg, marker: str) -> Arg:
 
 
 def with_input(args: list[Arg], options: Mapping[str, str]) -> list[Arg]:
-    """The arguments as xargs makes them. Its input could name a program to a wrapper."""
+    """A command's arguments as xargs runs it: with unknown input in place of the marker, or appended.
+
+    That input could name a program to a wrapper.
+    """
     markers = [options[key] or "{}" for key in ("-I", "-i", "--replace") if key in options]
     marked = [with_marker(arg, markers[-1]) for arg in args] if markers else args
     appends = not markers or options.keys() & {"-L", "-n", "--max-args"}  # These cancel a marker.
@@ -11327,6 +11624,7 @@ def could_be_action(arg: Arg, previous: Arg, actions: Sequence[str]) -> bool:
 
 
 def action_end(args: Sequence[Arg], start: int) -> int:
+    """The index of the `;`, or the `+` of `{} +`, that ends an -exec of find. Without one, the length."""
     for at in range(start, len(args)):
         if args[at].text == ";" or (args[at - 1].text, args[at].text) == ("{}", "+"):
             return at
@@ -11346,7 +11644,7 @@ def shell_flags(args: Sequence[Arg]) -> tuple[str, int]:
     return flags, at
 
 
-def folder_named(builtin: str, args: Sequence[Arg], known: Known) -> str | None:
+def folder_named(builtin: str, args: Sequence[Arg], known: ShellValues) -> str | None:
     """Where cd, pushd or popd is told to go, if that is certain."""
     operands = [arg for arg in args if arg.text not in ("--", "-L", "-P")]
     if builtin == "popd" or not operands:
@@ -11358,18 +11656,19 @@ def folder_named(builtin: str, args: Sequence[Arg], known: Known) -> str | None:
 
 
 def program_name(spelled: str) -> str:
+    """A program's name without its folder and `.exe`. On Windows it is lower-cased, and loses .cmd and such."""
     name = os.path.basename(spelled)
     return re.sub(r"\.(?:exe|com|cmd|bat)$", "", name.lower()) if WINDOWS else re.sub(r"(?i)\.exe$", "", name)
 
 
-class Trace(ShellFlow):
-    """All that a command could do, gathered by `script` or `argv`."""
+class CommandTrace(ShellFlow):
+    """The programs, files, folders and variables that a command could use. `script` or `argv` fills it in."""
 
     def __init__(self, is_folder: Callable[[str], bool], unread_shells: Sequence[str] = ()) -> None:
         super().__init__()
         self.is_folder = is_folder
-        self.unread_shells = unread_shells  # Those whose here-documents need no following.
-        self.starts: list[Start] = []
+        self.unread_shells = unread_shells  # Shells that are allowed by name, so their input is not traced.
+        self.starts: list[Invocation] = []
         self.scripts: list[Script] = []  # The text itself, then those given to `sh -c` and the like.
         self.entered: list[tuple[Sequence[Arg], str | None]] = []  # The arguments of each cd, and where it leads.
         self.shell_options: set[str] = set()
@@ -11377,43 +11676,57 @@ class Trace(ShellFlow):
         self.made: set[str] = set()
 
     def script(self, text: str, variables: Mapping[str, str], shell: str = "bash") -> None:
+        """Trace a shell script that starts with these environment variables."""
         self.follow(text, self.first_known(variables), shell)
         self.finish()
 
     def argv(self, words: Sequence[str], variables: Mapping[str, str]) -> None:
+        """Trace a program and its arguments, which no shell reads."""
         self.run([fixed_arg(word) for word in words], self.first_known(variables))
         self.finish()
 
     @staticmethod
-    def first_known(variables: Mapping[str, str]) -> Known:
+    def first_known(variables: Mapping[str, str]) -> ShellValues:
+        """The variables' values that are known when a command starts."""
         given = {**variables, FOLDER_KEY: variables["PWD"], "IFS": USUAL_IFS}
         return {name: (fixed_arg(given[name]),) for name in INHERITED if name in given}
 
-    def parse(self, text: str, shell: str = "bash") -> list[Step | Block]:
+    def parse(self, text: str, shell: str = "bash") -> list[SimpleCommand | Block]:
+        """Parse a script and add it to `scripts`. Bash-only syntax for another shell is recorded as an unknown."""
         self.spend(STEP_WORK + len(text))
         if shell != "bash" and (special := re.search(BASH_ONLY, text)):
-            self.doubts.append(Doubt(special[0], f"It may mean something else to {shell}. Use bash.", slight=True))
+            self.unknowns.append(
+                Unknown(special[0], f"It may mean something else to {shell}. Use bash.", unlikely=True)
+            )
         self.scripts.append(ShellScanner(text).scan())
         return self.scripts[-1].items
 
-    def follow(self, text: str, known: Known, shell: str = "bash") -> None:
+    def follow(self, text: str, known: ShellValues, shell: str = "bash") -> None:
+        """Parse a script, and trace its commands."""
         self.walk(self.parse(text, shell), known)
 
-    def start(self, args: Sequence[Arg], known: Known, how: Literal["program", "script", "input"] = "program") -> None:
+    def start(
+        self, args: Sequence[Arg], known: ShellValues, how: Literal["program", "script", "input"] = "program"
+    ) -> None:
+        """Record an invocation, with the current folder and PATH."""
         self.spend(len(args))
-        self.starts.append(Start(args, only_text(known, FOLDER_KEY), only_text(known, "PATH"), how))
+        self.starts.append(Invocation(args, only_text(known, FOLDER_KEY), only_text(known, "PATH"), how))
 
-    def run(self, args: Sequence[Arg], known: Known, tested: bool = False, functions: bool = True) -> None:
+    def run(self, args: Sequence[Arg], known: ShellValues, tested: bool = False, functions: bool = True) -> None:
+        """Trace one simple command: record its program, and follow whatever that would run in turn.
+
+        `tested` says that && or || follows it. Without `functions`, its name cannot mean a shell function.
+        """
         if not args:
             return
         first, rest = args[0], args[1:]
         name = program_name(first.text)
         if first.kind != "fixed" and not (first.kind == "glob" and "/" in first.text):
             advice = "Name the program to run in full, or set its variable to plain text earlier in this command."
-            self.doubts.append(Doubt(first.text, advice))
+            self.unknowns.append(Unknown(first.text, advice))
             return
         if first.text in OPENING_WORDS + CLOSING_WORDS:
-            self.doubts.append(Doubt(first.text, "Write a shell keyword plainly, at the start of a command."))
+            self.unknowns.append(Unknown(first.text, "Write a shell keyword plainly, at the start of a command."))
             return
         if functions and f"{first.text}()" in known:
             return
@@ -11432,13 +11745,14 @@ class Trace(ShellFlow):
 
     # Programs that run others
 
-    def unwrap(self, spelled: str, args: Sequence[Arg], known: Known, tested: bool) -> None:
+    def unwrap(self, spelled: str, args: Sequence[Arg], known: ShellValues, tested: bool) -> None:
+        """Trace the command that a wrapper such as env, timeout or xargs runs."""
         name = program_name(spelled)
         options, end = split_options(WRAPPERS[name], args)
         if options.get("?") in ("--version", "--help") or (name == "command" and options.keys() & {"-v", "-V"}):
             return
         if "?" in options:
-            self.doubts.append(Doubt(f"{name} {options['?']}", UNKNOWN_OPTION))
+            self.unknowns.append(Unknown(f"{name} {options['?']}", UNKNOWN_OPTION))
             return
         settings, inner = self.wrapped(WRAPPERS[name], args, end)
         if name == "xargs" and inner:
@@ -11467,16 +11781,17 @@ class Trace(ShellFlow):
         loose = [arg for arg in args[:options_end] if arg.kind in ("glob", "many")]
         loose += [arg for arg in operands if arg.kind != "fixed"]
         loose += [arg for arg in settings if arg.kind == "many"]
-        self.doubts += [Doubt(arg.text, "Quote it, or write its value out.", slight=True) for arg in loose]
+        self.unknowns += [Unknown(arg.text, "Quote it, or write its value out.", unlikely=True) for arg in loose]
         return settings, list(rest[len(settings) :])
 
-    def finder(self, actions: Sequence[str], args: Sequence[Arg], known: Known) -> None:
+    def finder(self, actions: Sequence[str], args: Sequence[Arg], known: ShellValues) -> None:
+        """Trace the commands that find or fd runs through one of its `actions`, such as -exec."""
         advice = 'It could be taken for an option. Quote it, or write ./* or "./$name".'
         end = 0  # Of the last action's command.
         for at, arg in enumerate(args):
             action, _, attached = arg.text.partition("=")
             if arg.kind == "many" or (at >= end and could_be_action(arg, args[at - 1], actions)):
-                self.doubts.append(Doubt(arg.text, advice, slight=True))
+                self.unknowns.append(Unknown(arg.text, advice, unlikely=True))
             if at < end or action not in actions:
                 continue
             end = action_end(args, at + 1)
@@ -11489,7 +11804,8 @@ class Trace(ShellFlow):
                     self.write(apart, FOLDER_KEY)
                 self.run(inner, apart, functions=False)
 
-    def shell(self, args: Sequence[Arg], known: Known) -> None:
+    def shell(self, args: Sequence[Arg], known: ShellValues) -> None:
+        """Trace what a shell would run: the text after -c, a script file, or its standard input."""
         name = program_name(args[0].text)
         flags, at = shell_flags(args)
         options, operand = args[1:at], next(iter(args[at:]), None)
@@ -11507,25 +11823,28 @@ class Trace(ShellFlow):
         else:
             self.start(args, known, "input")
 
-    def child_shell(self, name: str, text: Arg, known: Known) -> None:
+    def child_shell(self, name: str, text: Arg, known: ShellValues) -> None:
+        """Trace a script that a new shell runs, with only the variables that it inherits."""
         if text.kind != "fixed":
             advice = f"""Put the script in single quotes, and pass values after it: {name} -c 'ls "$1"' _ "$x"."""
-            self.doubts.append(Doubt(text.text, advice, slight=text.kind in ("glob", "listed")))
-            if not self.doubts[-1].slight:
+            self.unknowns.append(Unknown(text.text, advice, unlikely=text.kind in ("glob", "listed")))
+            if not self.unknowns[-1].unlikely:
                 return
         passed = {key: values for key, values in known.items() if key in INHERITED or key in self.exported}
         with self.subshell({**passed, "IFS": (fixed_arg(USUAL_IFS),)}) as inner:
             self.follow(text.text, inner, name)
 
-    def script_file(self, file: Arg, known: Known) -> None:
+    def script_file(self, file: Arg, known: ShellValues) -> None:
+        """Record that a shell reads a script file. A computed name or a device is recorded as an unknown."""
         if file.is_computed or re.match(NOT_A_FILE, os.path.normpath(file.text)):
-            self.doubts.append(Doubt(file.text, "Save the script in the workspace, and name that file."))
+            self.unknowns.append(Unknown(file.text, "Save the script in the workspace, and name that file."))
         else:
             self.start([file if os.path.isabs(file.text) else joined_args([fixed_arg("./"), file])], known, "script")
 
     # Builtins
 
-    def change_folder(self, name: str, args: Sequence[Arg], known: Known, tested: bool) -> None:
+    def change_folder(self, name: str, args: Sequence[Arg], known: ShellValues, tested: bool) -> None:
+        """Trace cd, pushd or popd: record the target, and update the possible working directories."""
         here = only_text(known, FOLDER_KEY)
         target = folder_named(name, args, known)
         places = []
@@ -11541,11 +11860,12 @@ class Trace(ShellFlow):
         for key in FOLDER_KEY, "PWD":
             self.write(known, key, map(fixed_arg, places))
 
-    def builtin(self, name: str, args: Sequence[Arg], known: Known) -> None:
+    def builtin(self, name: str, args: Sequence[Arg], known: ShellValues) -> None:
+        """Trace a builtin that sets variables or options, or runs text. Of other programs, only mkdir is noted."""
         texts = [arg.text for arg in args]
         flags = "".join(text for text in texts if re.fullmatch(r"[-+]\w+", text))
         if set(RUNNING_OPTIONS.get(name, "")) & set(flags):
-            self.doubts.append(Doubt(f"{name} {flags}", UNKNOWN_OPTION))
+            self.unknowns.append(Unknown(f"{name} {flags}", UNKNOWN_OPTION))
         reads = name in READERS or ASSIGNING_OPTIONS.get(name) in set(flags)
         if reads or name in (*DECLARERS, "test", "["):
             self.subscripts(args, arrays=name in DECLARERS)
@@ -11565,12 +11885,16 @@ class Trace(ShellFlow):
             self.made.update(os.path.normpath(os.path.join(here, text)) for text in texts)
 
     def subscripts(self, args: Sequence[Arg], arrays: bool) -> None:
-        """A builtin expands the subscript in a variable's name, and one that declares also an array's text."""
+        """Trace the command substitutions in a builtin's arguments, such as 'a[$(id)]'.
+
+        A builtin expands the subscript in a variable's name, and one that declares also expands an array's text.
+        """
         for arg in args:
             if re.search(CODE_IN_SUBSCRIPT, arg.text) or (arrays and "=(" in arg.text):
                 self.embedded(arg)
 
-    def overwrite(self, args: Sequence[Arg], known: Known, functions: bool) -> None:
+    def overwrite(self, args: Sequence[Arg], known: ShellValues, functions: bool) -> None:
+        """Forget the variables that a builtin such as read or unset names, and with `functions` such functions."""
         if any(arg.kind != "fixed" for arg in args):
             self.forget(known)
         for arg in args:
@@ -11579,11 +11903,13 @@ class Trace(ShellFlow):
             if functions:
                 self.write(known, f"{arg.text}()")
 
-    def assign_arg(self, known: Known, arg: Arg) -> None:
+    def assign_arg(self, known: ShellValues, arg: Arg) -> None:
+        """Trace an argument NAME=value as an assignment."""
         name, _, text = arg.text.partition("=")
         self.assign(known, name, Arg(text, arg.pattern.partition("=")[2], arg.kind))
 
-    def declare(self, name: str, flags: str, args: Sequence[Arg], known: Known) -> None:
+    def declare(self, name: str, flags: str, args: Sequence[Arg], known: ShellValues) -> None:
+        """Trace export, declare, typeset, local or readonly."""
         operands = [arg for arg in args if not arg.text.startswith(("-", "+"))]
         if "f" in flags:
             self.exported.update(f"{arg.text}()" for arg in operands)
@@ -11605,15 +11931,17 @@ class Trace(ShellFlow):
             if name == "readonly" or "r" in flags:
                 self.frozen.add(variable[1])
 
-    def evaluate(self, name: str, args: Sequence[Arg], known: Known) -> None:
-        """The builtins that take commands as text."""
+    def evaluate(self, name: str, args: Sequence[Arg], known: ShellValues) -> None:
+        """Trace eval, trap or alias, which take commands as text."""
         code = args[:1] if name == "trap" else args
         self.names_by_variable = True
         if unknown := [arg for arg in code if arg.kind != "fixed"]:
-            slight = name == "trap"  # As in: trap "kill $pid" EXIT
-            advice = "Put it in single quotes." if slight else "Run the inner command first, then write its output out."
-            self.doubts.append(Doubt(f"{name} {unknown[0].text}", advice, slight))
-            if not slight:
+            unlikely = name == "trap"  # As in: trap "kill $pid" EXIT
+            advice = (
+                "Put it in single quotes." if unlikely else "Run the inner command first, then write its output out."
+            )
+            self.unknowns.append(Unknown(f"{name} {unknown[0].text}", advice, unlikely))
+            if not unlikely:
                 return
         texts = [arg.text for arg in code]
         if name == "eval":
@@ -11625,7 +11953,8 @@ class Trace(ShellFlow):
         elif args[1:] and not texts[0].startswith("-"):
             self.defer(Block("function", self.parse(texts[0])), known)
 
-    def source(self, file: Arg, known: Known) -> None:
+    def source(self, file: Arg, known: ShellValues) -> None:
+        """Trace `source FILE`, which may set any variable. An `activate` script sets only PATH and VIRTUAL_ENV."""
         self.script_file(file, known)
         here, path = only_text(known, FOLDER_KEY), only_text(known, "PATH")
         if os.path.basename(file.text) != "activate":
@@ -11658,15 +11987,17 @@ SUBSET_ADVICE = {
 
 
 def is_strict(policy: Policy) -> bool:
+    """Whether only the strict subset of shell syntax is accepted: `--deny '*'` without `--allow '*'`."""
     return "*" in policy.deny and "*" not in policy.allow
 
 
 def beyond_subset(token: str, advice: str = "") -> Error:
+    """The error for shell syntax outside the strict subset."""
     return shell_refusal(token, advice or SUBSET_ADVICE.get(token[:1], "Quote it."))
 
 
 def rebuilt_word(word: Word) -> str:
-    """A word of the subset, in a spelling that every shell reads alike."""
+    """Respell a word so that every shell reads it alike. Raises if it is outside the strict subset."""
     spelled, unquoted = [], []
     for piece in word.pieces:
         unquoted.append("_" if piece.quoted or piece.source else piece.text)
@@ -11685,6 +12016,7 @@ def rebuilt_word(word: Word) -> str:
 
 
 def rebuilt_redirection(redirection: Redirection) -> str:
+    """Respell a redirection so that every shell reads it alike. Raises if it is outside the strict subset."""
     descriptor, operator, target, body = redirection
     spelled = rebuilt_word(target)
     arg = fields_of(target.pieces, {})[0]
@@ -11701,7 +12033,8 @@ def rebuilt_redirection(redirection: Redirection) -> str:
     raise beyond_subset(operator + target.source, SUBSET_ADVICE["<"])
 
 
-def rebuilt_document(document: Document) -> str:
+def rebuilt_document(document: HereDocument) -> str:
+    """A here-document's body and closing line. Raises if it is never closed, or a shell would expand it."""
     opener = f"<<{document.delimiter}"
     if not document.closed:
         raise beyond_subset(opener, f"End it with a line that is just {document.delimiter}.")
@@ -11718,7 +12051,7 @@ def rebuilt_script(script: Script) -> str:
             parts.append(rebuilt_word(token) + " ")
         elif isinstance(token, Redirection):
             parts.append(rebuilt_redirection(token) + " ")
-        elif isinstance(token, Document):
+        elif isinstance(token, HereDocument):
             parts.append(rebuilt_document(token))
         elif token in ("&&", "||", "|", ";", "\n"):
             parts.append(token if token == "\n" else token + " ")
@@ -11729,7 +12062,8 @@ def rebuilt_script(script: Script) -> str:
     return "".join(parts)
 
 
-def check_subset(trace: Trace) -> None:
+def check_subset(trace: CommandTrace) -> None:
+    """Raise if a traced command uses syntax, a variable, a cd or a program name outside the strict subset."""
     for script in trace.scripts:
         rebuilt_script(script)
     for name, value in trace.assigned:
@@ -11799,7 +12133,7 @@ FETCHERS = ("curl", "wget")
 SYSTEM_CHANGERS = r"su|sudo|doas|pkexec|apt|apt-get|yum|dnf|pacman|brew|snap|flatpak"
 NETWORK_CLIENTS = r"curl|wget|aria2c|ssh|scp|sftp|telnet|nc|ncat|netcat"
 # Programs that start one of their arguments in ways that are not followed. `--deny` is held against those arguments.
-CARRIERS = """
+INDIRECT_RUNNERS = """
     sudo doas su busybox toybox coreutils watch flock ionice taskset chrt chroot unshare nsenter setpriv script parallel
     gdb lldb valgrind strace ltrace perf hyperfine xvfb-run ccache
 """
@@ -11809,10 +12143,10 @@ DEVICES = r"/dev/(?:null|zero|full|u?random|tty|std(?:in|out|err)|fd/[0-9]+)"
 GIT_FOLDER = r"(?i)(?:^|/)\.git(?:/|$)"
 FILE_MODE = r"[0-7]+|[ugoa]*[-+=][-+=,rwxXstugoa]*"
 EXECUTABLE_MODE = r"[ua]?\+x|7[05][05]"
-MAX_LACKS = 30
+MAX_DENIALS = 30
 
 
-class Lack(NamedTuple):
+class Denial(NamedTuple):
     """One reason why a command may not run."""
 
     code: ErrorCode
@@ -11821,20 +12155,20 @@ class Lack(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """All that a command lacks, and how it runs if that is nothing."""
+    """The result of checking a command: its denials, and how to run it if there are none."""
 
-    lacks: list[Lack]
+    denials: list[Denial]
     script: str = ""  # What a shell is to run.
     argv: Sequence[str] = ()  # In its place, for a host that has no shell.
 
 
-class Ground(Protocol):
+class CommandContext(Protocol):
     """What the rules need to know of the place where a command would run. Paths are absolute."""
 
     root: str
     variables: Mapping[str, str]  # The command's environment.
     confined: bool
-    fenced: bool  # Whether the kernel keeps it from changing the system.
+    restricts_writes: bool  # Whether the kernel limits the command's writes to certain folders.
     private_network: bool  # Whether it has a loopback of its own, and no other network but the proxy.
 
     def resolve(self, path: str) -> str: ...
@@ -11844,7 +12178,7 @@ class Ground(Protocol):
     def is_scratch(self, path: str) -> bool: ...
     def is_own(self, path: str) -> bool: ...  # In the workspace, or among what commands made in the scratch space.
     def check_path(self, path: str, writes: bool) -> None: ...
-    def history_gap(self) -> str: ...  # Why what commands do cannot be undone, if it cannot.
+    def why_no_undo(self) -> str: ...  # Why what commands do cannot be undone, if it cannot.
     def unsaved(self, paths: Sequence[str]) -> list[str]: ...  # What at or below them would be lost for good.
 
 
@@ -11863,6 +12197,10 @@ def plain_argv(script: Script) -> list[str]:
 
 
 def is_listed(patterns: Sequence[str], *names: str) -> bool:
+    """Whether any of the names matches an entry of an allow or deny list.
+
+    An entry with `*` is a glob, except "./*", which is the name for the project's own programs.
+    """
     from fnmatch import fnmatchcase
 
     if WINDOWS:
@@ -11884,16 +12222,19 @@ def path_operands(args: Sequence[Arg]) -> list[Arg]:
 
 
 class ProgramNames:
-    """Finds what each program of a command counts as, by where its name leads."""
+    """Finds the name under which the allow and deny lists see a program, by where its spelling leads."""
 
-    def __init__(self, ground: Ground, strict: bool, as_listed: bool) -> None:
-        self.ground = ground
+    def __init__(self, context: CommandContext, strict: bool, no_exceptions: bool) -> None:
+        self.context = context
         self.strict = strict
-        self.as_listed = as_listed
+        self.no_exceptions = no_exceptions
         self.identities: dict[tuple[str, str | None, str | None], tuple[str, str]] = {}
 
-    def identify(self, start: Start) -> tuple[str, str]:
-        """What a program counts as: "./*", a bare name or a path. And the file behind any links, if there is one."""
+    def identify(self, start: Invocation) -> tuple[str, str]:
+        """A program's name for the lists, and its file with links resolved, or "" if none is found.
+
+        The name is "./*" for one of the project's own, and else a bare name or a path.
+        """
         key = (start.args[0].text, start.folder, start.search_path)
         if key not in self.identities:
             find = self.identify_path if os.path.dirname(key[0]) else self.identify_name
@@ -11903,41 +12244,43 @@ class ProgramNames:
     def on_path(self, name: str, folder: str | None, search_path: str | None) -> tuple[list[str], str]:
         """The folders that are searched for a name, and the file that is found."""
         entries = (search_path or "").split(os.pathsep)[:MAX_VALUES] if search_path else []
-        folders = [os.path.join(folder or self.ground.root, entry) for entry in entries]
+        folders = [os.path.join(folder or self.context.root, entry) for entry in entries]
         paths = (os.path.join(folder, name) for folder in folders)
-        return folders, next(filter(self.ground.is_file, paths), "")
+        return folders, next(filter(self.context.is_file, paths), "")
 
     def identify_name(self, name: str, folder: str | None, search_path: str | None) -> tuple[str, str]:
+        """`identify` for a bare name, which is a builtin or is looked up on PATH."""
         if name in SHELL_BUILTINS.split():
             return name, ""
         folders, found = self.on_path(name, folder, search_path)
         if found:
-            is_own = self.ground.is_own(self.ground.resolve(os.path.dirname(found)))
+            is_own = self.context.is_own(self.context.resolve(os.path.dirname(found)))
         else:  # An earlier step may install it.
-            is_own = any(self.ground.is_own(self.ground.resolve(folder)) for folder in folders)
-        return "./*" if is_own and not self.as_listed else program_name(name), found and self.ground.resolve(found)
+            is_own = any(self.context.is_own(self.context.resolve(folder)) for folder in folders)
+        return "./*" if is_own and not self.no_exceptions else program_name(name), found and self.context.resolve(found)
 
     def identify_path(self, spelled: str, folder: str | None, _: str | None) -> tuple[str, str]:
+        """`identify` for a program that is given by a path."""
         if folder is None and not os.path.isabs(spelled):
             return spelled if self.strict else "./*", ""
         path = os.path.normpath(os.path.join(folder or "", spelled))
         parent, name = os.path.split(path)
-        parent = self.ground.resolve(parent)
-        real = self.ground.resolve(path) if self.ground.is_file(path) else ""
-        if within(parent, self.ground.root) or (not self.strict and self.ground.is_own(os.path.join(parent, name))):
+        parent = self.context.resolve(parent)
+        real = self.context.resolve(path) if self.context.is_file(path) else ""
+        if within(parent, self.context.root) or (not self.strict and self.context.is_own(os.path.join(parent, name))):
             return "./*", real
         if self.strict:  # Only the very file that PATH leads to.
-            usual = self.on_path(name, None, self.ground.variables.get("PATH"))[1]
-            return name if usual and self.ground.resolve(usual) == real else path, real
+            usual = self.on_path(name, None, self.context.variables.get("PATH"))[1]
+            return name if usual and self.context.resolve(usual) == real else path, real
         return program_name(name) if real else path, real
 
 
 class PathRules:
     """Says where the paths of a command lead, and whether it may go there."""
 
-    def __init__(self, policy: Policy, ground: Ground, shell_options: set[str]) -> None:
+    def __init__(self, policy: Policy, context: CommandContext, shell_options: set[str]) -> None:
         self.policy = policy
-        self.ground = ground
+        self.context = context
         self.shell_options = shell_options
         self.strict = is_strict(policy)
 
@@ -11949,59 +12292,65 @@ class PathRules:
         if arg.kind == "fixed":
             return [literal]
         pattern = os.path.join(fixed_arg(folder or "").pattern, arg.pattern)
-        return [*self.ground.matches(pattern, self.shell_options), literal]
+        return [*self.context.matches(pattern, self.shell_options), literal]
 
     def entry(self, path: str) -> str:
-        """Where a path leads, short of a link at its end, which rm removes and does not follow."""
+        """Resolve a path except for a link at its end, which rm removes and does not follow."""
         folder, name = os.path.split(path)
-        return self.ground.resolve(path) if name in ("", ".", "..") else os.path.join(self.ground.resolve(folder), name)
+        return (
+            self.context.resolve(path) if name in ("", ".", "..") else os.path.join(self.context.resolve(folder), name)
+        )
 
-    def are_plain_files(self, start: Start) -> bool:
+    def are_plain_files(self, start: Invocation) -> bool:
         """Whether a patch could delete all that an rm names."""
         named = [self.named(arg, start.folder) for arg in path_operands(start.args)]
         files = [path for paths in named for path in paths]
-        return bool(named) and all(named) and all(self.ground.is_file(f) and self.is_editable(f) for f in files)
+        return bool(named) and all(named) and all(self.context.is_file(f) and self.is_editable(f) for f in files)
 
     def is_editable(self, path: str) -> bool:
+        """Whether a path lies in the workspace, and the file tools may write it."""
         with suppress(Error):
-            self.ground.check_path(path, True)
-            return within(self.ground.resolve(path), self.ground.root)
+            self.context.check_path(path, True)
+            return within(self.context.resolve(path), self.context.root)
         return False
 
     def check_place(self, path: str, writes: bool) -> None:
-        if self.strict or not self.ground.is_scratch(self.ground.resolve(path)):
-            self.ground.check_path(path, writes)
+        """Raise unless a command may use a path. Scratch space is always allowed, except in the strict subset."""
+        if self.strict or not self.context.is_scratch(self.context.resolve(path)):
+            self.context.check_path(path, writes)
 
-    def check_opening(self, opening: Opening) -> None:
+    def check_redirection(self, opening: OpenedFile) -> None:
+        """Raise if a redirection opens a file that the command may not read or write."""
         target, folder, writes = opening
         if re.fullmatch(DEVICES, target.text):
             return
         is_socket = bool(re.match("/dev/(?:tcp|udp)/", target.text))
-        if is_socket and self.ground.private_network and not self.strict:
+        if is_socket and self.context.private_network and not self.strict:
             return
         paths = self.named(target, folder)
-        if not paths and (self.strict or (not self.ground.confined and (writes or is_socket))):
+        if not paths and (self.strict or (not self.context.confined and (writes or is_socket))):
             advice = 'With no sandbox here, write the path out, or build it from "$TMPDIR", "$PWD" and plain text.'
             raise shell_refusal(target.text, advice if folder or target.is_computed else "Give cd a literal folder.")
         for path in paths:
-            if writes or is_socket or self.strict or within_any(self.ground.resolve(path), self.policy.hidden):
+            if writes or is_socket or self.strict or within_any(self.context.resolve(path), self.policy.hidden):
                 self.check_place(path, writes)
 
-    def beyond_history(self, name: str, start: Start) -> str:
+    def why_not_undoable(self, name: str, start: Invocation) -> str:
         """Why rm, rmdir or chmod could reach what history does not cover, if it could."""
         for arg in path_operands(start.args):
             paths = self.named(arg, start.folder)
-            if not paths and not self.ground.confined:
+            if not paths and not self.context.confined:
                 return f"With no sandbox here, it takes only literal paths and globs, not {shorten(arg.text, 60)!r}."
-            for path in map(self.ground.resolve if name == "chmod" else self.entry, paths):
-                if not (within(path, self.ground.root) or self.ground.is_scratch(path)):
-                    if self.ground.fenced:  # Then no grant would help, unless it is a --writable folder.
-                        self.ground.check_path(path, False)
+            for path in map(self.context.resolve if name == "chmod" else self.entry, paths):
+                if not (within(path, self.context.root) or self.context.is_scratch(path)):
+                    if self.context.restricts_writes:  # Then no grant would help, unless it is a --writable folder.
+                        self.context.check_path(path, False)
                     return f"{shorten(path)} is outside the workspace, where nothing can be undone."
         return ""
 
-    def never_removed(self, arg: Arg, paths: list[str], is_undoable: bool) -> str:
-        root = self.ground.root
+    def why_not_removable(self, arg: Arg, paths: list[str], is_undoable: bool) -> str:
+        """Why rm may never remove these paths, or "": they hold the workspace, or are in .git with no undo."""
+        root = self.context.root
         if any(within(root, path) for path in paths):
             return "that is the workspace itself, or holds it. Name what is to go inside it."
         names = [path[len(root) :] for path in paths if within(path, root)] if paths else [arg.text]
@@ -12011,97 +12360,111 @@ class PathRules:
 
 
 class Permissions:
-    """Judges one command. It gathers everything that is lacking, so that one refusal or one question tells it all."""
+    """Checks one command against the policy.
 
-    def __init__(self, policy: Policy, ground: Ground, granted: Iterable[str] = (), masix: bool = False) -> None:
+    It collects all the denials, so that one refusal or one question to the user covers them all.
+    """
+
+    def __init__(
+        self, policy: Policy, context: CommandContext, granted: Iterable[str] = (), masix: bool = False
+    ) -> None:
         self.policy = policy
-        self.ground = ground
+        self.context = context
         self.granted = set(granted)
         self.denied = [name for name in policy.deny if name != "*"]
         self.anything = "*" in policy.allow
         self.strict = is_strict(policy)
-        self.as_listed = masix or self.strict  # The default deny list has no exceptions.
+        self.no_exceptions = masix or self.strict  # Whether even an undoable rm, or a project's own, is denied.
         self.defaults = [] if "*" in policy.deny else DEFAULT_ALLOW.split()
-        self.trace = Trace(ground.is_folder, [] if self.denied else [s for s in SHELLS if self.admits(s)])
-        self.lacks: dict[Lack, None] = {}
+        self.trace = CommandTrace(context.is_folder, [] if self.denied else [s for s in SHELLS if self.is_allowed(s)])
+        self.denials: dict[Denial, None] = {}
         self.removed: list[str] = []
-        self.names = ProgramNames(ground, self.strict, self.as_listed)
-        self.paths = PathRules(policy, ground, self.trace.shell_options)
+        self.names = ProgramNames(context, self.strict, self.no_exceptions)
+        self.paths = PathRules(policy, context, self.trace.shell_options)
 
-    def lack(self, code: ErrorCode, message: str, grant: str = "") -> None:
+    def deny(self, code: ErrorCode, message: str, grant: str = "") -> None:
+        """Record a denial. `grant` is what the user could allow to lift it, except under `--deny '*'`."""
         grant = "" if "*" in self.policy.deny else grant
-        self.lacks[Lack(code, f"Policy violation: {message}", grant)] = None
+        self.denials[Denial(code, f"Policy violation: {message}", grant)] = None
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
+    def collecting_denials(self) -> Iterator[None]:
+        """Record an Error that the block raises as a denial, and go on. A cancel passes through."""
         try:
             yield
         except Error as error:
             if error.code == "cancelled":
                 raise
-            self.lacks[Lack(error.code, error.message)] = None
+            self.denials[Denial(error.code, error.message)] = None
 
-    def admits(self, *names: str) -> bool:
-        """Whether the operator or the user let it in by name."""
+    def is_allowed(self, *names: str) -> bool:
+        """Whether --allow or a user's grant covers any of these program names."""
         return is_listed(self.policy.allow, *names) or bool(self.granted.intersection(names))
 
     def check_argv(self, argv: Sequence[str]) -> Verdict:
+        """Check a program and its arguments, which no shell reads."""
         if self.denied or not self.anything:
-            with self.noting():
-                self.trace.argv(argv, self.ground.variables)
-            self.judge()
-        return Verdict(list(self.lacks), argv=argv)
+            with self.collecting_denials():
+                self.trace.argv(argv, self.context.variables)
+            self.check_all()
+        return Verdict(list(self.denials), argv=argv)
 
     def check_script(self, text: str, shell: str = "bash") -> Verdict:
+        """Check a shell script, and decide whether it runs as written, rebuilt, or without a shell."""
         if self.anything and not self.denied:
             return Verdict([], text)
-        with self.noting():
-            self.trace.script(text, self.ground.variables, "bash" if self.strict else shell)
-        self.judge()
-        if self.lacks or self.anything:
-            return Verdict(list(self.lacks), text)
+        with self.collecting_denials():
+            self.trace.script(text, self.context.variables, "bash" if self.strict else shell)
+        self.check_all()
+        if self.denials or self.anything:
+            return Verdict(list(self.denials), text)
         script = self.trace.scripts[0]
         return Verdict([], rebuilt_script(script) if self.strict else text, plain_argv(script))
 
-    def judge(self) -> None:
+    def check_all(self) -> None:
+        """Run all the checks on the traced command, and collect a bounded number of denials."""
         for check in self.checks():
-            if len(self.lacks) >= MAX_LACKS:
-                self.lack("too_large", "It may lack more than these. Split it up.")
+            if len(self.denials) >= MAX_DENIALS:
+                self.deny("too_large", "It may lack more than these. Split it up.")
                 return
-            with self.noting():
+            with self.collecting_denials():
                 check()
 
     def checks(self) -> Iterator[Callable[[], object]]:
+        """Yield the checks for the traced command. Each is run before the next is chosen."""
         trace = self.trace
         if self.strict:
             yield partial(check_subset, trace)
-            if self.lacks:
+            if self.denials:
                 return
-        yield from (partial(self.check_start, start) for start in trace.starts)
+        yield from (partial(self.check_invocation, start) for start in trace.starts)
         if self.removed:
             yield self.check_losses
-        yield from (partial(self.check_doubt, doubt) for doubt in trace.doubts)
+        yield from (partial(self.check_unknown, unknown_part) for unknown_part in trace.unknowns)
         if self.denied:
             functions = [name[:-2] for name, _ in trace.all_writes if name.endswith("()")]
-            yield partial(self.check_denied, functions)  # One can be lost in many ways, and the program run.
-        if self.denied and trace.names_by_variable and not self.lacks:
+            yield partial(self.check_denied, functions)  # If one is unset, the denied program would run.
+        if self.denied and trace.names_by_variable and not self.denials:
             # An error can make bash skip an assignment, so no variable is trusted to have lost a denied name.
             yield partial(self.check_denied, [value.text.partition(" ")[0] for _, value in trace.assigned])
         if not self.anything:
-            yield from (partial(self.paths.check_opening, opening) for opening in dict.fromkeys(trace.openings))
-        if not self.anything and (self.strict or not self.ground.confined):
+            yield from (partial(self.paths.check_redirection, opening) for opening in dict.fromkeys(trace.openings))
+        if not self.anything and (self.strict or not self.context.confined):
             yield from (partial(self.paths.check_place, place, False) for _, place in trace.entered if place)
 
-    def check_doubt(self, doubt: Doubt) -> None:
-        if self.strict or self.denied or not doubt.slight:
-            raise shell_refusal(doubt.token, doubt.advice)
+    def check_unknown(self, unknown_part: Unknown) -> None:
+        """Refuse a place that may start an unknown program. An unlikely one is refused only under --deny."""
+        if self.strict or self.denied or not unknown_part.unlikely:
+            raise shell_refusal(unknown_part.token, unknown_part.advice)
 
     def check_denied(self, names: Iterable[str]) -> None:
+        """Record a denial for each of these program names that --deny lists."""
         for name in names:
             if is_listed(self.denied, name, program_name(name)):
-                self.lack("denied", f"Command '{name}' is in denylist")
+                self.deny("denied", f"Command '{name}' is in denylist")
 
-    def check_start(self, start: Start) -> None:
+    def check_invocation(self, start: Invocation) -> None:
+        """Check one invocation: its program, each match if that is a glob, and what it may start in turn."""
         first = start.args[0]
         if start.how == "input":
             self.check_input(program_name(first.text))
@@ -12112,66 +12475,76 @@ class Permissions:
             for path in self.paths.named(first, start.folder)[:MAX_VALUES]:
                 self.check_program(start._replace(args=[fixed_arg(path), *start.args[1:]]))
         if self.denied:
-            self.check_denied(carried_names(start.args))
+            self.check_denied(indirect_programs(start.args))
         if self.denied or first.text not in self.defaults:  # Most commands need no look at the disk.
             self.check_program(start)
 
-    def check_program(self, start: Start) -> None:
+    def check_program(self, start: Invocation) -> None:
+        """Check one program against --deny, --allow, the default deny list and the default allowlist, in turn."""
         spelled = start.args[0].text
         known, real = self.names.identify(start)
         name, linked = program_name(spelled), program_name(real)
         if is_listed(self.denied, *filter(None, (name, known, spelled, real, linked))):
-            self.lack("denied", f"Command '{spelled}' is in denylist")
+            self.deny("denied", f"Command '{spelled}' is in denylist")
             return
         if is_listed(self.policy.allow, known, spelled):
             return
         # The project's own `./service` is not the system's, but a link to the system's is.
-        is_projects = known == "./*" and not self.as_listed and bool(real or os.path.dirname(spelled))
-        if is_projects and real and not self.ground.is_own(real):
+        is_projects = known == "./*" and not self.no_exceptions and bool(real or os.path.dirname(spelled))
+        if is_projects and real and not self.context.is_own(real):
             name, is_projects = linked, linked not in DEFAULT_DENY.split()
         is_reader = spelled in (".", "source") and len(start.args) > 1  # The file that it reads is judged.
         if name in DEFAULT_DENY.split() and not is_projects:
-            self.check_guarded(name, start)
+            self.check_default_denied(name, start)
         elif not (is_reader or is_listed(self.defaults, known) or known in self.granted):
-            if not real and spelled in self.own_names:  # As when activating an environment may or may not happen.
+            if (
+                not real and spelled in self.project_programs
+            ):  # As when activating an environment may or may not happen.
                 return
-            advice = other_way(start, installed=bool(real)) + operator_advice(known)
+            advice = alternative_advice(start, installed=bool(real)) + operator_advice(known)
             if " " in spelled and not real:
                 advice = "Give the program alone, and its arguments apart from it."
-            self.lack("not_allowed", f"Command '{shorten(spelled)}' not in allowlist. {shorten(advice, 400)}", known)
+            self.deny("not_allowed", f"Command '{shorten(spelled)}' not in allowlist. {shorten(advice, 400)}", known)
 
     @cached_property
-    def own_names(self) -> set[str]:
+    def project_programs(self) -> set[str]:
         """The bare names that lead into the workspace, in at least one way that the command can go."""
         starts = (start for start in self.trace.starts if start.args[0].text not in self.defaults)
         return {start.args[0].text for start in starts if not self.strict and self.names.identify(start)[0] == "./*"}
 
     def check_input(self, shell: str) -> None:
-        """A shell that would read its commands from a pipe or a terminal."""
-        if self.denied or not self.admits(shell):
+        """Deny a shell that reads its commands from a pipe or a terminal, unless it is allowed by name.
+
+        If --deny names any program, such a shell is always denied.
+        """
+        if self.denied or not self.is_allowed(shell):
             advice = f"What this shell would run cannot be checked. Use {shell} -c '...'"
             advice += "." if self.denied else f", or ask for --allow {shell}."
-            self.lack("shell_syntax", f"{shell!r} is not accepted here. {advice}", "" if self.denied else shell)
+            self.deny("shell_syntax", f"{shell!r} is not accepted here. {advice}", "" if self.denied else shell)
 
-    def check_guarded(self, name: str, start: Start) -> None:
-        """A program of the default deny list, which runs where it can do no lasting harm."""
-        undoable = name in UNDOABLE and not self.as_listed
-        gap = self.ground.history_gap() if undoable else ""
+    def check_default_denied(self, name: str, start: Invocation) -> None:
+        """Deny a program of the default deny list, unless it is allowed by name or can do no lasting harm.
+
+        rm, rmdir and chmod may run where history can undo them, and curl and wget on the sandbox's private network.
+        """
+        undoable = name in UNDOABLE and not self.no_exceptions
+        gap = self.context.why_no_undo() if undoable else ""
         if name == "rm" and not self.strict:
             self.check_removal(start, relies_on_history=undoable and not gap)
-        why = (history_is_off(gap) or self.paths.beyond_history(name, start)) if undoable else ""
-        is_private = name in FETCHERS and not self.as_listed and self.ground.private_network
-        if not ((undoable and not why) or is_private or self.admits(name)):
-            advice = f"{why} {self.guarded_advice(name, start)}".strip()
-            self.lack("denied", f"Command '{start.args[0].text}' is in denylist. {advice}", name)
+        why = (history_is_off(gap) or self.paths.why_not_undoable(name, start)) if undoable else ""
+        is_private = name in FETCHERS and not self.no_exceptions and self.context.private_network
+        if not ((undoable and not why) or is_private or self.is_allowed(name)):
+            advice = f"{why} {self.default_denied_advice(name, start)}".strip()
+            self.deny("denied", f"Command '{start.args[0].text}' is in denylist. {advice}", name)
 
-    def guarded_advice(self, name: str, start: Start) -> str:
-        if re.fullmatch(SYSTEM_CHANGERS, name) and self.ground.fenced:
+    def default_denied_advice(self, name: str, start: Invocation) -> str:
+        """What to do instead, for the denial of a program of the default deny list."""
+        if re.fullmatch(SYSTEM_CHANGERS, name) and self.context.restricts_writes:
             return "The sandbox lets no command change the system. Do without it, or ask the user to run it."
         if name in UNDOABLE and not self.policy.permits("workspace_write"):
             return "Nothing in the workspace can be changed."
         advice = operator_advice(name)
-        if re.fullmatch(NETWORK_CLIENTS, name) and self.ground.confined and not self.policy.network:
+        if re.fullmatch(NETWORK_CLIENTS, name) and self.context.confined and not self.policy.network:
             return f"{advice} Reaching any server outside the sandbox also needs --network."
         if name == "rm" and self.paths.are_plain_files(start):
             return f"Delete files with a patch. {advice}"
@@ -12179,53 +12552,61 @@ class Permissions:
             return f"A script needs no mode to run as: bash FILE. {advice}"
         return advice
 
-    def check_removal(self, start: Start, relies_on_history: bool) -> None:
-        """What rm may not name, even if the user granted it."""
+    def check_removal(self, start: Invocation, relies_on_history: bool) -> None:
+        """Deny an rm of what it may never remove, even with a grant, and note its paths for `check_losses`."""
         recursive = any(arg.is_computed or re.match("-[a-zA-Z]*[rR]|--r", arg.text) for arg in start.args[1:])
         for arg in path_operands(start.args):
             paths = [self.paths.entry(path) for path in self.paths.named(arg, start.folder)]
-            if why := self.paths.never_removed(arg, paths, relies_on_history):
-                self.lack("denied", f"rm may not remove {shorten(arg.text, 80)!r}: {why}")
+            if why := self.paths.why_not_removable(arg, paths, relies_on_history):
+                self.deny("denied", f"rm may not remove {shorten(arg.text, 80)!r}: {why}")
             elif relies_on_history:
-                inside = (path for path in paths if within(path, self.ground.root))
-                self.removed += [path for path in inside if recursive or not self.ground.is_folder(path)]
+                inside = (path for path in paths if within(path, self.context.root))
+                self.removed += [path for path in inside if recursive or not self.context.is_folder(path)]
 
     def check_losses(self) -> None:
-        """History is asked once, for all that would be removed, since it has to look at the tree."""
-        if lost := self.ground.unsaved(self.removed):
+        """Deny an rm of anything that history has not saved.
+
+        History is asked once for all the paths, since it has to scan the tree.
+        """
+        if lost := self.context.unsaved(self.removed):
             names = ", ".join(lost[:3]) + (f" and {len(lost) - 3} more" if lost[3:] else "")
             advice = "so that could not be undone. Leave it out, or ask the user to remove it."
-            self.lack("denied", f"rm may not remove {names}: history has not saved it, {advice}")
+            self.deny("denied", f"rm may not remove {names}: history has not saved it, {advice}")
 
 
 def history_is_off(cause: str) -> str:
+    """The sentence that says that a program needs history and why that is off. "" if there is no cause."""
     return cause and f"It runs only while history is on, but {cause}."
 
 
-def host_lacks(hosts: Sequence[str], can_open: bool) -> list[Lack]:
-    """What a command lacks for hosts that nobody has allowed yet."""
+def host_denials(hosts: Sequence[str], can_open: bool) -> list[Denial]:
+    """The denials for hosts that nobody has allowed yet. `can_open` says if the sandbox can open single hosts."""
     if hosts and not can_open:
         advice = "Single hosts take the sandbox level namespace. The operator can allow all with --network."
-        return [Lack("host", f"Policy violation: {hosts[0]} cannot be reached. {advice}")]
+        return [Denial("host", f"Policy violation: {hosts[0]} cannot be reached. {advice}")]
     advice = "is not allowed. The operator can admit it with --allow-host"
-    return [Lack("host", f"Policy violation: Host {host} {advice} {host}.", host) for host in hosts]
+    return [Denial("host", f"Policy violation: Host {host} {advice} {host}.", host) for host in hosts]
 
 
 def command_words(args: Iterable[str]) -> list[str]:
     """The first word of each command in some arguments, any of which may be a script."""
     commands = (command for arg in args for command in re.split(r"[;&|(){}`\n]", re.sub(r"['\"\\]", "", arg)))
-    names = ((word for word in command.split() if not is_lead_in(word)) for command in commands)
+    names = ((word for word in command.split() if not precedes_program(word)) for command in commands)
     return list(filter(None, (next(words, "") for words in names)))
 
 
-def is_lead_in(word: str) -> bool:
+def precedes_program(word: str) -> bool:
+    """Whether a word may stand before a program's name: a wrapper, option, assignment, number or keyword."""
     return word in WRAPPERS or bool(re.fullmatch(rf"-.*|{SHELL_NAME}=.*|[\d.]+|!|if|then|else|do|while|eval", word))
 
 
 def runner_targets(args: list[str]) -> list[str]:
-    """What follows `uv run` or the like. Its options are not known, so the word after one may be a value or not."""
+    """The words after `uv run` or the like that may name the program that it starts.
+
+    The runner's options are not known, so the word after an option may be its value or the program.
+    """
     for at, arg in enumerate(args):
-        if program_name(arg) in (*SHELLS, *WRAPPERS, *CARRIERS.split()):
+        if program_name(arg) in (*SHELLS, *WRAPPERS, *INDIRECT_RUNNERS.split()):
             break
         follows_option = (
             at and re.fullmatch("-[^=]*[^=-]", args[at - 1]) and args[at - 1] not in RUNNER_SWITCHES.split()
@@ -12235,10 +12616,10 @@ def runner_targets(args: list[str]) -> list[str]:
     return command_words(args)
 
 
-def carried_names(args: Sequence[Arg]) -> list[str]:
+def indirect_programs(args: Sequence[Arg]) -> list[str]:
     """The arguments that a program such as `sudo` or `uv run` may start."""
     name, *texts = [program_name(args[0].text), *(arg.text for arg in args[1:])]
-    if name in CARRIERS.split():
+    if name in INDIRECT_RUNNERS.split():
         return command_words(texts)
     if re.fullmatch(RUNNERS, name):
         return runner_targets(texts)
@@ -12250,7 +12631,8 @@ def operator_advice(name: str) -> str:
     return f"The operator can admit it with --allow {shell_quote(name)}."
 
 
-def other_way(start: Start, installed: bool) -> str:
+def alternative_advice(start: Invocation, installed: bool) -> str:
+    """Advice for a program that is not allowed: the tool to use instead, or that it is not installed. Or ""."""
     name = program_name(start.args[0].text)
     if name in ("pkill", "killall"):
         return "End a running command with write_stdin and kill. "
@@ -12275,16 +12657,17 @@ class Grants(NamedTuple):
     programs: set[str]
     hosts: set[str]
 
-    def add(self, lacks: Iterable[Lack]) -> None:
-        for lack in lacks:
-            (self.hosts if lack.code == "host" else self.programs).add(lack.grant)
+    def add(self, denials: Iterable[Denial]) -> None:
+        """Grant the program or the host that each denial names."""
+        for denial in denials:
+            (self.hosts if denial.code == "host" else self.programs).add(denial.grant)
 
     def copy(self) -> Grants:
         return Grants(self.programs.copy(), self.hosts.copy())
 
 
 class User(NamedTuple):
-    """The person behind a call: how to reach them, if they can be reached, and what they have granted for good."""
+    """The person behind a call: how to ask them, if that is possible, and their grants for the session."""
 
     ask: Ask | None
     grants: Grants
@@ -12295,44 +12678,53 @@ def new_user(ask: Ask | None = None) -> User:
     return User(ask, Grants(set(), set()))
 
 
-def spelled_out(text: str) -> str:
-    """Text with nothing left out and nothing invisible: what a person approves must be what runs."""
+def escape_invisible(text: str) -> str:
+    """Show each unprintable character as an escape, since what a person approves must be what runs."""
     return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
-def permission_question(command: str, folder: str, lacks: Sequence[Lack]) -> str:
-    """Each line of the command is set in, so that none can pass for a line of ours."""
-    shown = "    " + spelled_out(command).replace("\n", "\n    ")
-    needs = dict.fromkeys(f"the {'host' if lack.code == 'host' else 'program'} {lack.grant!a}" for lack in lacks)
+def permission_question(command: str, folder: str, denials: Sequence[Denial]) -> str:
+    """The question that asks the user to allow a command's denied programs and hosts.
+
+    Each line of the command is indented, so that none can pass for a line of the question.
+    """
+    shown = "    " + escape_invisible(command).replace("\n", "\n    ")
+    needs = dict.fromkeys(
+        f"the {'host' if denial.code == 'host' else 'program'} {denial.grant!a}" for denial in denials
+    )
     return (
         f"Run this command in {folder!r}?\n\n{shown}\n\nIt needs what is not allowed yet: {', '.join(needs)}.\n"
         "Allow that once, for this session, or not?"
     )
 
 
-def lacks_error(lacks: Sequence[Lack], preface: str = "") -> Error:
-    return Error(lacks[0].code, preface + "\n".join(lack.message for lack in lacks))
+def denials_error(denials: Sequence[Denial], preface: str = "") -> Error:
+    """One error that lists all the denials."""
+    return Error(denials[0].code, preface + "\n".join(denial.message for denial in denials))
 
 
-def obtain_grants(user: User, lacks: Sequence[Lack], question: str, cancel: Cancel) -> Grants:
-    """The user's grants with all that is lacking, or else the refusal. Nobody is asked where a yes would not do."""
-    if not user.ask or not all(lack.grant for lack in lacks):
-        raise lacks_error(lacks)
+def obtain_grants(user: User, denials: Sequence[Denial], question: str, cancel: Cancel) -> Grants:
+    """Ask the user to lift the denials, and return the grants for this command. Raises if they are not lifted.
+
+    Nobody is asked if any denial is one that no grant can lift.
+    """
+    if not user.ask or not all(denial.grant for denial in denials):
+        raise denials_error(denials)
     answer = user.ask(question, cancel)
     cancel.check()
     if answer not in ("once", "session"):
-        raise lacks_error(lacks, "The user was asked, and did not allow this command. Do not try it another way.\n")
+        raise denials_error(denials, "The user was asked, and did not allow this command. Do not try it another way.\n")
     if answer == "session":
-        user.grants.add(lacks)
+        user.grants.add(denials)
     grants = user.grants.copy()
-    grants.add(lacks)
+    grants.add(denials)
     return grants
 
 
 # === Confinement ===
 # What the kernel is told, in the launcher and its children: namespaces, mounts, Landlock and seccomp. These functions
-# travel there as code objects (see `shipped`). So they use only each other, constants, what BOOTSTRAP imports and what
-# they import themselves, and have no default arguments.
+# travel there as code objects (see `bootstrap_payload`). So they use only each other, constants, what BOOTSTRAP
+# imports and what they import themselves, and have no default arguments.
 
 Level = Literal["namespace", "landlock", "none"]
 
@@ -12407,7 +12799,7 @@ PLAIN_FAILURES = {
 }
 
 
-class Fence(NamedTuple):
+class SandboxSpec(NamedTuple):
     """How one command is confined, as the launcher is told it. The default is not at all."""
 
     level: Level = "none"
@@ -12418,11 +12810,12 @@ class Fence(NamedTuple):
     real: Sequence[bytes] = ()  # What stays real inside a layer.
     protected: Sequence[bytes] = ()  # Read-only, although they lie in writable folders.
     hidden: Sequence[bytes] = ()  # Covered by mounts.
-    unreadable: Sequence[bytes] = ()  # Those of them that Landlock closes.
-    pinned: Sequence[bytes] = ()  # Folders that cannot be renamed, which would free what is guarded in them.
+    unreadable: Sequence[bytes] = ()  # The hidden paths that Landlock also makes unreadable.
+    pinned: Sequence[bytes] = ()  # Folders that must not be renamed, since guarded paths lie in them.
 
 
 def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
+    """Call a C library function, and on failure raise an OSError that explains it in plain words."""
     import ctypes
 
     result = int(getattr(libc, name)(*[ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]))
@@ -12434,17 +12827,20 @@ def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
 
 
 def own_capabilities() -> int:
+    """This process's permitted Linux capabilities, as a bit mask."""
     with open("/proc/self/status", "rb") as file:
         return int(file.read().partition(b"CapPrm:")[2].split()[0], 16)
 
 
 def write_id_maps(pid: int, maps: dict[str, str]) -> None:
+    """Write a process's user namespace files, such as uid_map, given by name and content."""
     for name, content in maps.items():
         with open(f"/proc/{pid}/{name}", "wb", buffering=0) as file:
             file.write(content.encode())
 
 
 def unshare_as_user(libc: Any, kinds: int) -> None:
+    """Enter new namespaces as an ordinary user, mapping only our own user and group ids."""
     user, group = os.geteuid(), os.getegid()
     libc_call(libc, "unshare", kinds)
     maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
@@ -12455,7 +12851,10 @@ def unshare_as_user(libc: Any, kinds: int) -> None:
 
 
 def unshare_as_root(libc: Any, kinds: int) -> None:
-    """Root maps every user, or it would lose its hold on their files. That takes a process that stays outside."""
+    """Enter new namespaces as root, mapping every user and group id to itself.
+
+    Otherwise root would lose its hold on other users' files. Such maps must be written by a process that stays outside.
+    """
     maps, pid = {}, int(os.readlink("/proc/self"))
     for name in "uid_map", "gid_map":
         with open(f"/proc/self/{name}", "rb") as file:
@@ -12482,7 +12881,10 @@ def unshare_as_root(libc: Any, kinds: int) -> None:
 
 
 def enter_shared_namespaces(libc: Any, network: bool) -> None:
-    """Done once, in the launcher: its commands share one loopback, so a dev server is there for the next command."""
+    """Move the launcher into a new mount namespace, and without `network` into one with only a loopback.
+
+    It is done once, so that all commands share that loopback, and a dev server is there for the next command.
+    """
     import _socket
     import struct
 
@@ -12548,7 +12950,7 @@ def remount(libc: Any, path: bytes, flag: int, on: bool) -> None:
 
 
 def set_mount_flag(libc: Any, path: bytes, flag: int, on: bool) -> None:
-    """The flag is MS_RDONLY or MS_NODEV. Setting it takes in the mounts below, and clearing it does not."""
+    """Set MS_RDONLY or MS_NODEV on a mount and all those below it, or clear it on that mount alone."""
     import struct
 
     change = struct.pack("4Q", flag if on else 0, 0 if on else flag, 0, 0)
@@ -12562,7 +12964,10 @@ def set_mount_flag(libc: Any, path: bytes, flag: int, on: bool) -> None:
 
 
 def close_devices(libc: Any) -> None:
-    """A read-only mount leaves its devices writable, the disk among them. With no Landlock, this closes them."""
+    """Make all device files unusable except /dev/null and a few like it. It is for when there is no Landlock.
+
+    A read-only mount leaves its devices writable, the disk among them.
+    """
     kept = [b"/dev/" + name for name in b"null zero full random urandom tty".split()]
     for path in (kept := list(filter(os.path.exists, kept))):
         bind_mount(libc, path, path)
@@ -12572,7 +12977,7 @@ def close_devices(libc: Any) -> None:
 
 
 def mount_layers(libc: Any, layers: Mapping[bytes, bytes], real: Sequence[bytes]) -> None:
-    """Cover folders with their copy-on-write views, and bring back what has to stay real inside them."""
+    """Bind each copy-on-write view over its folder, and bind the `real` paths inside them back in."""
     for view in layers.values():
         # An overlay remembers every name that it has looked up, and would miss what the user has installed since.
         libc_call(libc, "mount", None, view, None, MS_REMOUNT | MS_NOSUID | MS_NODEV, None)
@@ -12587,7 +12992,7 @@ def mount_layers(libc: Any, layers: Mapping[bytes, bytes], real: Sequence[bytes]
 
 
 def mount_devices(libc: Any, needed: Sequence[bytes], stdin: int) -> None:
-    """Shared memory and terminals of the command's own."""
+    """Mount a private /dev/pts for the command, and a private /dev/shm unless a `needed` path lies there."""
     if os.path.isdir("/dev/shm") and not any(is_under(path, [b"/dev/shm"]) for path in needed):
         libc_call(libc, "mount", b"tmpfs", b"/dev/shm", b"tmpfs", MS_NOSUID | MS_NODEV, None)
     with suppress(OSError):  # The private devpts covers our own terminal's name; ttyname() finds it here.
@@ -12596,13 +13001,13 @@ def mount_devices(libc: Any, needed: Sequence[bytes], stdin: int) -> None:
     bind_mount(libc, b"/dev/pts/ptmx", b"/dev/ptmx")
 
 
-def guard_paths(libc: Any, fence: Fence, guarded: Container[bytes]) -> None:
+def guard_paths(libc: Any, spec: SandboxSpec, guarded: Container[bytes]) -> None:
     """Make the protected paths read-only and cover the hidden ones, except those that are `guarded` already."""
-    for path in fence.protected:
+    for path in spec.protected:
         if path not in guarded and os.path.exists(path):
             bind_mount(libc, path, path)
             set_mount_flag(libc, path, MS_RDONLY, True)
-    for path in map(os.path.realpath, filter(os.path.exists, fence.hidden)):
+    for path in map(os.path.realpath, filter(os.path.exists, spec.hidden)):
         if path in guarded or path == b"/proc":  # A link may lead there, and the keeper cannot do without it.
             continue
         if os.path.isdir(path):
@@ -12611,27 +13016,31 @@ def guard_paths(libc: Any, fence: Fence, guarded: Container[bytes]) -> None:
             bind_mount(libc, b"/dev/null", path)
 
 
-def mount_view(libc: Any, fence: Fence, cwd: bytes, stdin: int) -> None:
-    """A view of the file system that is read-only but for the writable roots and layers, and lacks the hidden paths."""
+def mount_view(libc: Any, spec: SandboxSpec, cwd: bytes, stdin: int) -> None:
+    """Enter a new mount namespace, and build the command's view of the file system there.
+
+    All is read-only but the writable roots and the layers, and the hidden paths are covered.
+    """
     libc_call(libc, "unshare", CLONE_NEWNS)
     libc_call(libc, "mount", None, b"/", None, MS_REC | MS_PRIVATE, None)
-    roots, layers = fence.writable, fence.layers
+    roots, layers = spec.writable, spec.layers
     if b"/" not in roots:
-        mount_layers(libc, layers, fence.real)
-        for path in sorted({*roots, *fence.pinned}.difference(fence.real)):
+        mount_layers(libc, layers, spec.real)
+        for path in sorted({*roots, *spec.pinned}.difference(spec.real)):
             bind_mount(libc, path, path)
         points = mount_points()
         set_mount_flag(libc, b"/", MS_RDONLY, True)
         for point, was_writable in points.items():
             if was_writable and (point in layers or is_under(point, roots)) and os.path.exists(point):
                 set_mount_flag(libc, point, MS_RDONLY, False)
-        if not fence.landlock:
+        if not spec.landlock:
             close_devices(libc)
         mount_devices(libc, [*roots, cwd], stdin)
-    guard_paths(libc, fence, ())
+    guard_paths(libc, spec, ())
 
 
 def folders_above(paths: Iterable[bytes]) -> set[bytes]:
+    """All the ancestor folders of some absolute paths."""
     folders = set()
     for path in paths:
         while (path := os.path.dirname(path)) not in folders:
@@ -12640,7 +13049,10 @@ def folders_above(paths: Iterable[bytes]) -> set[bytes]:
 
 
 def readable_around(hidden: Sequence[bytes]) -> Iterator[bytes]:
-    """Landlock can only grant, so hiding a path means granting each sibling of it and of its ancestors."""
+    """The paths to make readable so that all but the hidden paths are: their siblings, and their ancestors'.
+
+    Landlock can only grant access, and cannot deny it.
+    """
     ancestors = folders_above(hidden)
     for folder in ancestors:
         if not is_under(folder, hidden):
@@ -12650,6 +13062,7 @@ def readable_around(hidden: Sequence[bytes]) -> Iterator[bytes]:
 
 
 def add_rules(libc: Any, ruleset: int, paths: Iterable[bytes], rights: int, flags: int) -> None:
+    """Add a Landlock rule that grants `rights` at and below each path. `flags` are for opening the path."""
     import struct
 
     for path in paths:
@@ -12664,12 +13077,16 @@ def add_rules(libc: Any, ruleset: int, paths: Iterable[bytes], rights: int, flag
 
 
 def handled_rights(abi: int, reads: bool) -> int:
+    """The mask of file rights that a Landlock ruleset restricts under this ABI, reading only with `reads`."""
     return sum(rights for since, rights in LANDLOCK_RIGHTS.items() if since <= abi) & ~(0 if reads else LANDLOCK_READ)
 
 
 def start_ruleset(libc: Any, abi: int, unreadable: Sequence[bytes], early: Any) -> tuple[object, int]:
-    """A ruleset that lets all but some paths be read, with what it was made from. That takes a rule for every name
-    in the home folder, so a keeper makes one `early`, which serves unless a name has come or gone since."""
+    """Create a Landlock ruleset that lets all but `unreadable` be read. Gives a cache key and its descriptor.
+
+    That takes a rule for every name in the home folder, so a keeper makes one ahead of time. That result, `early`, is
+    reused unless a name has come or gone since.
+    """
     import struct
 
     basis: list[object] = [unreadable]
@@ -12685,12 +13102,13 @@ def start_ruleset(libc: Any, abi: int, unreadable: Sequence[bytes], early: Any) 
     return basis, ruleset
 
 
-def restrict_files(libc: Any, abi: int, fence: Fence, early_ruleset: object) -> None:
-    ruleset = start_ruleset(libc, abi, fence.unreadable, early_ruleset)[1]
-    rights = handled_rights(abi, bool(fence.unreadable)) & ~LANDLOCK_MAKE_DEVICES
+def restrict_files(libc: Any, abi: int, spec: SandboxSpec, early_ruleset: object) -> None:
+    """Confine this process with Landlock: it writes only the writable paths, and reads no unreadable one."""
+    ruleset = start_ruleset(libc, abi, spec.unreadable, early_ruleset)[1]
+    rights = handled_rights(abi, bool(spec.unreadable)) & ~LANDLOCK_MAKE_DEVICES
     devices = [b"/dev/" + name for name in b"null zero full tty ptmx pts shm".split()]
     devices += [b"/proc/self/fd/%d" % descriptor for descriptor in range(3) if os.isatty(descriptor)]
-    writable = [*fence.writable, *fence.layers, *devices]
+    writable = [*spec.writable, *spec.layers, *devices]
     add_rules(libc, ruleset, [path for path in writable if path != b"/"], rights, 0)
     if b"/" in writable:
         add_rules(libc, ruleset, [b"/"], rights & ~LANDLOCK_READ, 0)
@@ -12698,7 +13116,10 @@ def restrict_files(libc: Any, abi: int, fence: Fence, early_ruleset: object) -> 
 
 
 def drop_capabilities(libc: Any) -> None:
-    """With them, a command could read other processes and undo the mounts. Root keeps those for others' files."""
+    """Drop this process's Linux capabilities. Root keeps only those for using other users' files.
+
+    With the rest, a command could read other processes and undo the mounts.
+    """
     import struct
 
     kept = 0 if os.geteuid() else own_capabilities() & CAPS_OVER_FILES
@@ -12757,7 +13178,7 @@ class LauncherPlan(NamedTuple):
     landlock: bool
     network: bool
     scratch: str  # It removes this if the server dies.
-    unreadable: Sequence[bytes]  # The usual `Fence.unreadable`, for which keepers make their rules early.
+    unreadable: Sequence[bytes]  # The usual `SandboxSpec.unreadable`, for which keepers make their rules early.
     layers: Mapping[str, str]  # Each copy-on-write folder, with where its changes are kept.
     listeners: Sequence[Address]
 
@@ -12773,7 +13194,7 @@ class LauncherFacts(NamedTuple):
 
 
 class Program(NamedTuple):
-    """What a keeper is to start. With no `argv` it is the probe, which only tries its fence."""
+    """What a keeper is to start. With no `argv` it is the probe, which only tests that the sandbox holds."""
 
     cwd: bytes
     path: bytes = b""
@@ -12783,15 +13204,19 @@ class Program(NamedTuple):
 
 
 def as_record(fields: Json) -> Any:
-    """A record travels as its `_asdict()`, since marshal takes no class."""
+    """Turn a record's `_asdict()` back into an object with attributes. Marshal cannot send a class."""
     from types import SimpleNamespace
 
     return SimpleNamespace(**fields)
 
 
 def become_command(
-    libc: Any, abi: int, program: Program, fence: Fence, streams: Sequence[int], early_ruleset: object
+    libc: Any, abi: int, program: Program, spec: SandboxSpec, streams: Sequence[int], early_ruleset: object
 ) -> None:
+    """In the keeper's child: set up the session and the streams, enter the sandbox, and exec the program.
+
+    The probe execs nothing. It exits with 0 if a forbidden write fails.
+    """
     import signal
 
     os.setsid()
@@ -12804,13 +13229,13 @@ def become_command(
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
     for name in "SIGPIPE", "SIGXFSZ", "SIGQUIT":  # Python or a shell ignores these, and exec would keep that.
         signal.signal(getattr(signal, name), signal.SIG_DFL)
-    if fence.level != "none":
+    if spec.level != "none":
         libc_call(libc, "prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-        if fence.landlock:
-            restrict_files(libc, abi, fence, early_ruleset)
+        if spec.landlock:
+            restrict_files(libc, abi, spec, early_ruleset)
         drop_capabilities(libc)
-        if fence.filters_sockets:
-            restrict_sockets(libc, OFFLINE_FAMILIES[fence.level])
+        if spec.filters_sockets:
+            restrict_sockets(libc, OFFLINE_FAMILIES[spec.level])
     os.chdir(program.cwd)  # After the mounts, or it would stay on the read-only one.
     if not program.argv:  # The parent folder is not granted, so writing there has to fail.
         with suppress(OSError), open(b"../probe", "wb"):
@@ -12829,7 +13254,10 @@ def parent_pids() -> dict[int, int]:
 
 
 def kill_children(spared: Container[int]) -> list[int]:
-    """An unreaped child keeps its pid, so no stranger can be hit."""
+    """Send SIGKILL to each child of this process but the `spared`, and return their pids.
+
+    An unreaped child keeps its pid, so no stranger can be hit.
+    """
     own = os.getpid()
     victims = [pid for pid, parent in parent_pids().items() if parent == own and pid not in spared]
     for pid in victims:
@@ -12839,8 +13267,11 @@ def kill_children(spared: Container[int]) -> list[int]:
 
 
 def kill_unlisted_child() -> int:
-    """With `hidepid`, /proc hides even our own child if it is undumpable, as ssh-agent is. But waiting for a pid tells
-    whether it is a child. Pids are given in turn, so it is soon after ours, or soon after they started over."""
+    """Find and kill one child that /proc does not list, and return its pid, or -1.
+
+    With `hidepid`, /proc hides even our own child if it is undumpable, as ssh-agent is. But waiting for a pid tells
+    whether it is a child. Pids are given in turn, so it is soon after ours, or soon after they started over.
+    """
     own = os.getpid()
     for distance in range(1, MAX_PID):
         for pid in own + distance, distance:
@@ -12852,8 +13283,8 @@ def kill_unlisted_child() -> int:
     return -1
 
 
-def sweep() -> int:
-    """Kill and reap every descendant."""
+def kill_descendants() -> int:
+    """Kill and reap every descendant, and return how many died of a signal."""
     killed = 0
     with suppress(ChildProcessError):
         while True:
@@ -12874,7 +13305,10 @@ def signal_pipe() -> int:
 
 
 def has_exited(pid: int) -> bool:
-    """Reaps any orphans on the way, but not the command itself, so that its id stays its own."""
+    """Whether the command has exited. Orphans are reaped on the way.
+
+    The command itself is not reaped, so that its pid cannot be reused yet.
+    """
     while (exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and exited.si_pid != pid:
         os.waitpid(exited.si_pid, 0)
     return bool(exited)
@@ -12890,9 +13324,12 @@ def relay_signal(control: int, pid: int) -> bool:
     return bool(order)
 
 
-def watch_command(libc: Any, fence: Fence, pid: int, control: int, wake: int) -> int:
-    """Wait for the command. A byte from the server is a signal to pass on. Its hanging up ends the command, and so
-    does a signal that asks the keeper to stop."""
+def watch_command(libc: Any, spec: SandboxSpec, pid: int, control: int, wake: int) -> int:
+    """In the keeper: wait for the command and return its exit status, restoring lost guard mounts meanwhile.
+
+    A byte from the server is a signal to pass on. The command is ended if the server hangs up, or a signal asks the
+    keeper to stop.
+    """
     import select
     import signal
     import time
@@ -12903,7 +13340,7 @@ def watch_command(libc: Any, fence: Fence, pid: int, control: int, wake: int) ->
 
     # The kernel drops the mount on a file when somebody outside replaces it, as `git config` and most editors do.
     # That wakes a watcher of this table. A hidden path that is new wakes nothing, hence the look every second.
-    mounts = [os.open("/proc/self/mountinfo", os.O_RDONLY)] if fence.level == "namespace" else []
+    mounts = [os.open("/proc/self/mountinfo", os.O_RDONLY)] if spec.level == "namespace" else []
     deadline = None
     while True:
         exited = has_exited(pid)
@@ -12915,7 +13352,7 @@ def watch_command(libc: Any, fence: Fence, pid: int, control: int, wake: int) ->
         ready, _, changed = select.select([wake] if deadline else [wake, control], [], mounts, patience_secs)
         if mounts and (changed or not ready):
             with suppress(OSError):
-                guard_paths(libc, fence, mount_points())
+                guard_paths(libc, spec, mount_points())
         stop = wake in ready and any(number != signal.SIGCHLD for number in os.read(wake, 512))
         if control in ready and not relay_signal(control, pid):
             stop = True
@@ -12929,16 +13366,20 @@ def failure_text(error: BaseException) -> str:
 
 
 def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], early_ruleset: object) -> None:
-    """The keeper. It reports why it failed, or the command's pid and its own; and later the status and leftovers."""
+    """Run one command as its keeper: read the request, fork the command, wait, and kill what it left behind.
+
+    The server is first told why the start failed, or the command's pid and the keeper's. At the end it is told the exit
+    status and the number of leftover processes.
+    """
     *streams, control = descriptors
     wake = signal_pipe()
     with open(control, "rb", closefd=False) as file:
         request = marshal.loads(marshal.load(file))
     program: Program = as_record(request[0])
-    fence: Fence = as_record(request[1])
+    spec: SandboxSpec = as_record(request[1])
     try:
-        if fence.level == "namespace":  # The keeper shares the view, so that it can mend it.
-            mount_view(libc, fence, program.cwd, streams[0])
+        if spec.level == "namespace":  # The keeper shares the view, so that it can mend it.
+            mount_view(libc, spec, program.cwd, streams[0])
     except OSError as error:
         os.write(control, marshal.dumps(failure_text(error)))
         return
@@ -12946,7 +13387,7 @@ def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], ea
     pid = os.fork()
     if not pid:
         try:
-            become_command(libc, abi, program, fence, streams, early_ruleset)
+            become_command(libc, abi, program, spec, streams, early_ruleset)
         except BaseException as error:
             os.write(report, marshal.dumps(failure_text(error)[:1000]))
         finally:
@@ -12955,9 +13396,9 @@ def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], ea
         for descriptor in (report, *streams):
             os.close(descriptor)
         os.write(control, os.read(failures, 4096) or marshal.dumps((pid, os.getpid())))
-        status = watch_command(libc, fence, pid, control, wake)
+        status = watch_command(libc, spec, pid, control, wake)
     finally:
-        leftovers = sweep()
+        leftovers = kill_descendants()
         with suppress(OSError):  # Without a subreaper, the group is all that we can reach.
             if not adopts:
                 os.killpg(pid, SIGKILL)
@@ -12965,7 +13406,11 @@ def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], ea
 
 
 def await_command(libc: Any, abi: int, adopts: bool, unreadable: Sequence[bytes], taken: int) -> None:
-    """A keeper is forked ahead of its command, which takes that and most Landlock rules off the caller's wait."""
+    """In a new keeper: wait for the server to send a command's descriptors, and then run that command.
+
+    A keeper is forked ahead of its command, which takes the fork and most Landlock rules off the caller's wait. `taken`
+    tells the launcher whether to fork another.
+    """
     import _socket
     import struct
 
@@ -12987,7 +13432,10 @@ def await_command(libc: Any, abi: int, adopts: bool, unreadable: Sequence[bytes]
 
 
 def reap_keepers(keepers: set[int], wake: int) -> None:
-    """Wait for a signal. What a killed keeper has left behind is the launcher's child by then, and ends too."""
+    """In the launcher: wait for a signal, reap the keepers that exited, and kill what a killed one left.
+
+    Those processes are the launcher's children by then.
+    """
     os.read(wake, 512)
     with suppress(OSError):
         while (exited := os.waitpid(-1, os.WNOHANG))[0]:
@@ -13000,7 +13448,7 @@ def reap_keepers(keepers: set[int], wake: int) -> None:
 
 
 def fork_keepers(libc: Any, abi: int, adopts: bool, unreadable: Sequence[bytes]) -> None:
-    """Have one keeper ready until the server hangs up, and then wait for the last."""
+    """The launcher's loop: have one idle keeper forked until the server hangs up, then wait for all to exit."""
     import select
     import signal
 
@@ -13025,7 +13473,7 @@ def fork_keepers(libc: Any, abi: int, adopts: bool, unreadable: Sequence[bytes])
         os.close(answer)
     while keepers:
         reap_keepers(keepers, wake)
-    sweep()
+    kill_descendants()
 
 
 def remove_scratch(folder: str) -> None:
@@ -13050,7 +13498,7 @@ def listen_inside(address: str, port: int) -> int:
     return listener.detach()
 
 
-def announce(libc: Any, abi: int, adopts: bool, plan: LauncherPlan) -> None:
+def send_launcher_facts(libc: Any, abi: int, adopts: bool, plan: LauncherPlan) -> None:
     """Open the layers and listeners that the plan asks for, and send them to the server with its `LauncherFacts`."""
     import _socket
     import struct
@@ -13075,7 +13523,10 @@ def announce(libc: Any, abi: int, adopts: bool, plan: LauncherPlan) -> None:
 
 
 def run_launcher(fields: Json) -> None:
-    """Standard input is a socket to the server, which first hears what works, or why the plan's level `failed`."""
+    """The launcher's main function: enter the namespaces, report to the server, fork keepers, and clean up.
+
+    Standard input is a socket to the server, which first hears what works, or why the plan's level `failed`.
+    """
     plan: LauncherPlan = as_record(fields)
     for name in "_socket", "select", "signal", "struct", "time":  # Once here, not once for each command.
         __import__(name)
@@ -13099,7 +13550,7 @@ def run_launcher(fields: Json) -> None:
         if plan.level != "none":
             os.write(0, marshal.dumps({"failed": failure_text(error)}))
             return
-    announce(libc, abi, adopts, plan)
+    send_launcher_facts(libc, abi, adopts, plan)
     fork_keepers(libc, abi, adopts, plan.unreadable)
     for store in plan.layers.values():  # The server was killed before it could tidy up.
         with suppress(OSError):
@@ -13108,9 +13559,18 @@ def run_launcher(fields: Json) -> None:
 
 
 LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
-    *(run_launcher, announce, listen_inside, remove_scratch, fork_keepers, reap_keepers, await_command),
+    *(run_launcher, send_launcher_facts, listen_inside, remove_scratch, fork_keepers, reap_keepers, await_command),
     *(run_keeper, has_exited, relay_signal, failure_text, as_record),
-    *(watch_command, signal_pipe, sweep, kill_children, parent_pids, become_command, restrict_sockets, restrict_files),
+    *(
+        watch_command,
+        signal_pipe,
+        kill_descendants,
+        kill_children,
+        parent_pids,
+        become_command,
+        restrict_sockets,
+        restrict_files,
+    ),
     *(readable_around, mount_view, guard_paths, mount_devices, mount_layers, set_mount_flag, bind_mount, mount_points),
     *(is_under, mount_overlay, enter_shared_namespaces, libc_call, remount, close_devices, drop_capabilities),
     *(own_capabilities, write_id_maps, unshare_as_user, unshare_as_root, kill_unlisted_child),
@@ -13133,9 +13593,11 @@ def constants_in(code: CodeType) -> Json:
     return found
 
 
-def shipped(functions: Sequence[Callable[..., object]], *args: Any) -> bytes:
-    """What a `python -c BOOTSTRAP` needs to call the first function. It comes from memory: a command may have
-    rewritten this file, and compiling all of it again would be slow."""
+def bootstrap_payload(functions: Sequence[Callable[..., object]], *args: Any) -> bytes:
+    """Marshal functions, their constants and `args`, for `python -c BOOTSTRAP` to call the first function.
+
+    The code comes from memory: a command may have rewritten this file, and compiling all of it again would be slow.
+    """
     codes = [function.__code__ for function in functions]
     constants = {name: value for code in codes for name, value in constants_in(code).items()}
     return marshal.dumps((codes, constants, args))
@@ -13167,19 +13629,20 @@ class Layer(NamedTuple):
     descriptor: int  # Of that mount, which the server has no other way to reach.
 
 
-class View(NamedTuple):
+class SandboxView(NamedTuple):
     """The file system as confined commands see it. Paths are absolute, and but for `resolve` have no links."""
 
     layers: tuple[Layer, ...] = ()
     real: tuple[str, ...] = ()  # What stays real inside a layer.
 
     def layer_of(self, path: str) -> Layer | None:
+        """The copy-on-write layer that covers a path, or None if commands see the real thing there."""
         if within_any(path, self.real):
             return None
         return next((layer for layer in self.layers if within(path, layer.folder)), None)
 
     def reach(self, path: str) -> str:
-        """The server's own path to what commands find at this one."""
+        """The path by which the server can open what commands see at `path`."""
         layer = self.layer_of(path)
         return f"/proc/self/fd/{layer.descriptor}/.{path[len(layer.folder) :]}" if layer else path
 
@@ -13206,6 +13669,7 @@ class View(NamedTuple):
 
 
 def outermost(paths: Iterable[str]) -> list[str]:
+    """The paths that lie inside none of the others, sorted."""
     chosen: list[str] = []
     for path in sorted(paths):
         if not within_any(path, chosen):
@@ -13227,7 +13691,10 @@ def layer_folders(policy: Policy, env: Mapping[str, str], home: str) -> list[str
 
 
 def real_folders(policy: Policy) -> set[str]:
-    """What no layer may cover: a commit into a copy of a root's repository would seem to work, and be lost."""
+    """The folders that no layer may cover: roots and their repositories, writable folders and mount points.
+
+    A commit into a copy of a root's repository would seem to work, and be lost.
+    """
     folders = {*policy.roots, *policy.writable, policy.worktrees_dir}
     for top in filter(None, map(repository_top, policy.roots)):
         folders.add(top)
@@ -13236,9 +13703,12 @@ def real_folders(policy: Policy) -> set[str]:
     return folders | set(map(os.fsdecode, mount_points()))  # An overlay leaves out what is mounted below it.
 
 
-def layered_view(layers: tuple[Layer, ...], real: Iterable[str]) -> View:
+def layered_view(layers: tuple[Layer, ...], real: Iterable[str]) -> SandboxView:
+    """The view with these layers, in which those of the `real` paths that lie inside a layer stay real."""
     folders = [layer.folder for layer in layers]
-    return View(layers, tuple(outermost(path for path in real if path not in folders and within_any(path, folders))))
+    return SandboxView(
+        layers, tuple(outermost(path for path in real if path not in folders and within_any(path, folders)))
+    )
 
 
 def cache_places(env: Mapping[str, str], home: str) -> dict[str, str]:
@@ -13251,11 +13721,15 @@ def cache_places(env: Mapping[str, str], home: str) -> dict[str, str]:
 
 
 def with_java_options(env: Mapping[str, str], options: str) -> dict[str, str]:
-    """For Maven and Gradle. JAVA_TOOL_OPTIONS would reach every JVM, but each would announce it on stderr."""
+    """MAVEN_OPTS and GRADLE_OPTS with these JVM options appended.
+
+    JAVA_TOOL_OPTIONS would reach every JVM, but each would announce it on stderr.
+    """
     return {name: f"{env.get(name, '')} {options}".strip() for name in ("MAVEN_OPTS", "GRADLE_OPTS")}
 
 
 def cache_variables(env: Mapping[str, str], moved: Collection[str], temporary: str) -> dict[str, str]:
+    """The environment variables that point the `moved` caches into the `temporary` folder."""
     variables = {CACHES[name]: os.path.join(temporary, name) for name in moved}
     if ".m2" in moved and len(temporary.split()) == 1:  # Maven takes this from no variable of its own.
         variables |= with_java_options(env, f"-Dmaven.repo.local={temporary}/.m2/repository")
@@ -13263,9 +13737,9 @@ def cache_variables(env: Mapping[str, str], moved: Collection[str], temporary: s
 
 
 class PrivateTmp(Workspace):
-    """The commands' /tmp, as far as it is theirs: the files that they wrote, and the folders that they made."""
+    """A workspace over the commands' copy-on-write /tmp, limited to the files and folders that they made."""
 
-    def __init__(self, view: View, layer: Layer, policy: Policy) -> None:
+    def __init__(self, view: SandboxView, layer: Layer, policy: Policy) -> None:
         super().__init__(layer.folder, policy)
         self.view, self.layer = view, layer
 
@@ -13273,6 +13747,10 @@ class PrivateTmp(Workspace):
         return self.view.reach(super().absolute(path))
 
     def is_private(self, path: str, write: bool) -> bool:
+        """Whether the file tools may use a path in /tmp: a command wrote it, or it is new and in no real subfolder.
+
+        A write may also replace a real file at the top, since only the layer changes.
+        """
         real = os.path.join(self.root, path)
         if os.path.lexists(real):
             replaces = write and "/" not in path and not os.path.isdir(real)
@@ -13307,12 +13785,12 @@ PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 OWN_LOOPBACK = "localhost,127.0.0.1,::1,0.0.0.0,.localhost"
 PROXY_REQUEST = r"(?i)CONNECT (\S+) HTTP/1\.[01]|([A-Z-]+) http://(?:[^\s/?#@]*@)?([^\s/?#]+)(\S*) (HTTP/1\.[01])"
 HOP_HEADERS = r"(?i)(?:connection|keep-alive|proxy-[\w-]+)\s*:"
-# They take a refusal for a passing fault, and would try again for 8 to 70 s.
+# Package managers take the proxy's refusal for a passing fault, and would retry for 8 to 70 s.
 FEW_RETRIES = dict.fromkeys(("PIP_RETRIES", "UV_HTTP_RETRIES", "CARGO_NET_RETRY", "npm_config_fetch_retries"), "1")
 FEW_RETRIES["npm_config_fetch_retry_mintimeout"] = "100"
 
 
-class Visitor(Protocol):
+class ProxyClient(Protocol):
     """A command, as the proxy knows it."""
 
     granted: tuple[str, ...]
@@ -13324,11 +13802,13 @@ def is_loopback(host: str) -> bool:
 
 
 def is_grantable(host: str) -> bool:
-    """Whether a user's yes could open a "name:port". The proxy lets no grant lead to the user's own loopback."""
+    """Whether a user may grant a "name:port". The proxy lets no grant lead to the user's own loopback."""
     return not is_loopback(host.rpartition(":")[0])
 
 
 def proxy_for(scheme: str, host: str, env: Mapping[str, str]) -> str:
+    """The proxy URL that the environment sets for a scheme and host, or "" for loopback and no_proxy hosts."""
+
     def variable(name: str) -> str:
         return env.get(name) or env.get(name.upper(), "")
 
@@ -13353,6 +13833,7 @@ def upstream_proxy(scheme: str, host: str, env: Mapping[str, str]) -> tuple[str,
 
 
 def split_host(host: str) -> tuple[str, int]:
+    """Split "name:port" into the name, without IPv6 brackets, and the port."""
     name, _, port = host.rpartition(":")
     return name.strip("[]"), int(port)
 
@@ -13372,7 +13853,10 @@ def is_public(address: str) -> bool:
 
 
 def forwarded_ports(hosts: Iterable[str]) -> dict[tuple[str, int], str]:
-    """Commands reach their own loopback without the proxy. So an allowed port of the real one gets a listener there."""
+    """For each allowed loopback host, the address to listen on inside the sandbox, mapped to that host.
+
+    Commands reach their own loopback without the proxy, so an allowed port of the real loopback needs a listener there.
+    """
     forwards = {}
     for host in hosts:
         name, port = split_host(host)
@@ -13382,7 +13866,10 @@ def forwarded_ports(hosts: Iterable[str]) -> dict[tuple[str, int], str]:
 
 
 def proxy_variables(env: Mapping[str, str], port: int, any_host: bool) -> dict[str, str]:
-    """What sends commands to the proxy. With `any_host` to reach, also the programs that ignore the usual names."""
+    """The environment variables that send commands to the proxy. With `any_host`, Maven's and Gradle's too.
+
+    Those two ignore the usual names. `any_host` says that the command may reach some host.
+    """
     ours = [name for name in env if re.fullmatch("(?i)npm_config_(?:https_)?proxy|pip_proxy", name)]
     names = (*PROXY_VARIABLES, *map(str.upper, PROXY_VARIABLES), *ours)
     variables = dict.fromkeys(names, f"http://127.0.0.1:{port}") | dict.fromkeys(("no_proxy", "NO_PROXY"), OWN_LOOPBACK)
@@ -13394,7 +13881,10 @@ def proxy_variables(env: Mapping[str, str], port: int, any_host: bool) -> dict[s
 
 
 def keeper_behind(client: socket.socket, keepers: Container[int]) -> int | None:
-    """The keeper whose descendant holds the other end of a connection. The kernel says so, and no token can be lent."""
+    """The pid of the keeper whose descendant holds the other end of a connection, or None.
+
+    It is read from /proc, so there is no token that one command could lend to another.
+    """
     import socket
 
     def spelled(address: tuple[str, int]) -> str:  # An IPv6 socket's row ends the same way.
@@ -13426,6 +13916,7 @@ def sockets_between(pid: int, local: str, remote: str) -> set[str]:
 
 
 def open_files(pid: int) -> Iterator[str]:
+    """What each descriptor of a process leads to, such as "socket:[123]"."""
     with suppress(OSError):
         for number in os.listdir(f"/proc/{pid}/fd"):
             with suppress(OSError):
@@ -13446,11 +13937,15 @@ def read_head(stream: BufferedReader) -> list[str]:
 
 
 def message_head(lines: Iterable[str]) -> bytes:
+    """Encode the first line and the headers of an HTTP message, with the blank line after them."""
     return "".join(f"{line}\r\n" for line in (*lines, "")).encode("latin-1", "replace")
 
 
 def closing_head(lines: Sequence[str], extra: Iterable[str] = ()) -> bytes:
-    """A head that ends the connection with its message. A client would send its next request there, for any host."""
+    """Encode an HTTP head with `Connection: close` in place of its hop-by-hop headers.
+
+    On an open connection, a client would send its next request, for any host.
+    """
     kept = (line for line in lines[1:] if not re.match(HOP_HEADERS, line))
     return message_head([lines[0], *kept, *extra, "Connection: close"])
 
@@ -13466,22 +13961,23 @@ def body_size(head: Sequence[str]) -> int | None:
     return None if stated[2] else int(stated[1] or 0)
 
 
-def pass_on(source: BufferedReader, target: socket.socket, size: int = sys.maxsize) -> None:
+def copy_stream(source: BufferedReader, target: socket.socket, size: int = sys.maxsize) -> None:
+    """Copy `size` bytes from a stream to a socket, or fewer if the stream ends."""
     while size and (chunk := source.read1(min(size, 65536))):
         target.sendall(chunk)
         size -= len(chunk)
 
 
-def pass_chunks(source: BufferedReader, target: socket.socket) -> None:
+def copy_chunked_body(source: BufferedReader, target: socket.socket) -> None:
     """Pass on a chunked body, without its trailers."""
     while size := int(source.readline(1000).partition(b";")[0], 16):
         target.sendall(b"%x\r\n" % abs(size))
-        pass_on(source, target, abs(size) + 2)
+        copy_stream(source, target, abs(size) + 2)
     target.sendall(b"0\r\n\r\n")
 
 
-def hang_up(connection: socket.socket, how: int = 2) -> None:
-    """Wakes whatever waits on it, as closing would not. With 1, only our sending ends."""
+def shutdown_socket(connection: socket.socket, how: int = 2) -> None:
+    """Shut a socket down, which unlike closing wakes the threads that wait on it. `how` 1 ends only sending."""
     with suppress(OSError):
         connection.shutdown(how)
 
@@ -13495,13 +13991,13 @@ class Proxy:
         listeners: Mapping[int, str],  # Descriptors, each with the one host that it leads to; the proxy's with none.
         hosts: Sequence[str],
         env: Mapping[str, str],
-        visitor_of: Callable[[socket.socket], Visitor | None],
+        command_behind: Callable[[socket.socket], ProxyClient | None],
     ) -> None:
         import socket
 
         self.hosts = hosts
         self.env = env
-        self.visitor_of = visitor_of
+        self.command_behind = command_behind
         self.listeners = {socket.socket(fileno=descriptor): host for descriptor, host in listeners.items()}
         self.port: int = next(listener for listener, host in self.listeners.items() if not host).getsockname()[1]
         self.slots = threading.Semaphore(MAX_PROXY_CONNECTIONS)
@@ -13511,6 +14007,7 @@ class Proxy:
         self.threads = [background(self.accept, listener) for listener in self.listeners]
 
     def accept(self, listener: socket.socket) -> None:
+        """Accept connections until the proxy is closed, and serve each on a thread of its own."""
         while not self.closed:
             try:
                 client = listener.accept()[0]
@@ -13522,7 +14019,7 @@ class Proxy:
 
     @contextmanager
     def holding(self, connection: socket.socket) -> Iterator[socket.socket]:
-        """Own a socket for a while, so that `close` can end the wait on it."""
+        """Register a socket for the block and close it after, so that `close` can interrupt a wait on it."""
         with connection:
             with self.lock:
                 if self.closed:
@@ -13535,10 +14032,11 @@ class Proxy:
                     self.connections.discard(connection)
 
     def serve(self, client: socket.socket, forwards_to: str) -> None:
+        """Serve one connection: forward it to the host `forwards_to`, or with none read a proxy request from it."""
         with suppress(OSError, ValueError), ExitStack() as stack:
             stack.callback(self.slots.release)
             stack.enter_context(self.holding(client))
-            visit = Visit(self, client, stack, forwards_to)
+            visit = ProxyConnection(self, client, stack, forwards_to)
             try:
                 visit.forward() if forwards_to else visit.proxy_request()
             except Error as error:
@@ -13548,7 +14046,7 @@ class Proxy:
         with self.lock:
             self.closed = True
             for connection in (*self.listeners, *self.connections):
-                hang_up(connection)
+                shutdown_socket(connection)
         self.slots.release(len(self.threads))
         for thread in self.threads:
             thread.join()
@@ -13556,7 +14054,7 @@ class Proxy:
             listener.close()
 
 
-class Visit:
+class ProxyConnection:
     """One connection to the proxy, and the one that it leads to. `stack` closes both."""
 
     def __init__(self, proxy: Proxy, client: socket.socket, stack: ExitStack, host: str) -> None:
@@ -13568,14 +14066,17 @@ class Visit:
         self.requests = self.reader(client)
 
     def reader(self, connection: socket.socket) -> BufferedReader:
+        """A buffered reader on a socket, which also gets TCP_NODELAY."""
         connection.setsockopt(6, 1, 1)  # TCP_NODELAY: what we pass on has been gathered once already.
         return self.stack.enter_context(connection.makefile("rb"))
 
     def forward(self) -> None:
+        """Connect a forwarded loopback port to its host, and copy bytes both ways."""
         server = self.dial("")[0]
         self.relay(server, self.reader(server), None)
 
     def proxy_request(self) -> None:
+        """Read one proxy request, and serve it as a CONNECT tunnel or as a plain HTTP request."""
         self.client.settimeout(PROXY_WAIT_SECS)
         head = read_head(self.requests)
         self.client.settimeout(None)
@@ -13589,6 +14090,7 @@ class Visit:
             self.fetch(request[2], request[3], "/" + request[4].removeprefix("/"), request[5], head)
 
     def tunnel(self) -> None:
+        """Serve CONNECT: connect to the host, directly or through the operator's proxy, and copy bytes both ways."""
         server, for_upstream = self.dial("http" if self.host.endswith(":80") else "https")
         answers = self.reader(server)
         if for_upstream is None:
@@ -13602,6 +14104,7 @@ class Visit:
         self.relay(server, answers, None)
 
     def fetch(self, method: str, authority: str, path: str, version: str, head: Sequence[str]) -> None:
+        """Serve one plain HTTP request: send it on to its host, and pass the response back."""
         size, self.host = body_size(head), parse_host(authority)[0]
         server, for_upstream = self.dial("http")
         target = path if for_upstream is None else f"http://{authority}{path}"
@@ -13611,16 +14114,19 @@ class Visit:
         )
 
         def send_body() -> None:
-            pass_chunks(self.requests, server) if size is None else pass_on(self.requests, server, size)
+            copy_chunked_body(self.requests, server) if size is None else copy_stream(self.requests, server, size)
             while self.requests.read1(65536):  # A second request has not been judged, so it goes nowhere.
                 pass
 
         self.relay(server, self.reader(server), send_body)
 
     def dial(self, scheme: str) -> tuple[socket.socket, list[str] | None]:
-        """Judge the host, and connect to it. If that is to the operator's proxy instead, its headers come too."""
+        """Check that the host is allowed, and connect to it or to the operator's proxy.
+
+        Gives the socket, and the headers for the operator's proxy, or None if the connection is direct.
+        """
         if not host_allowed(self.proxy.hosts, self.host):
-            visitor = self.proxy.visitor_of(self.client)
+            visitor = self.proxy.command_behind(self.client)
             if not (visitor and host_allowed(visitor.granted, self.host)):
                 raise Error("host_refused", "the sandbox does not allow this host")
         try:
@@ -13635,12 +14141,14 @@ class Visit:
             raise Error("unreachable", explain(error)) from None
 
     def judged_addresses(self) -> list[Any]:
+        """Resolve the host. Raises if it has a private address, unless --allow-host names it exactly."""
         addresses = resolve_host(self.host)
         if self.host not in self.proxy.hosts and not all(is_public(address[0]) for *_, address in addresses):
             raise Error("host_private", "it has a private address, which takes its exact name in --allow-host")
         return addresses
 
     def connect(self, addresses: Sequence[Any]) -> socket.socket:
+        """Connect to the first of these `getaddrinfo` results that answers."""
         import socket
 
         failure = OSError("it has no address")
@@ -13664,21 +14172,24 @@ class Visit:
                     while re.match(r"HTTP/\S+ 1", (head := read_head(answers))[0]):  # Such as 100 Continue.
                         self.client.sendall(message_head(head))
                     self.client.sendall(closing_head(head))
-                pass_on(answers, self.client)
-            hang_up(self.client, 1)
+                copy_stream(answers, self.client)
+            shutdown_socket(self.client, 1)
 
         answering = background(pass_answer)
         with suppress(OSError, ValueError):
-            send_body() if send_body else pass_on(self.requests, server)
-        hang_up(server, 1)
+            send_body() if send_body else copy_stream(self.requests, server)
+        shutdown_socket(server, 1)
         answering.join(PROXY_WAIT_SECS)
-        hang_up(server)
-        hang_up(self.client)
+        shutdown_socket(server)
+        shutdown_socket(self.client)
         answering.join()
 
     def refuse(self, error: Error) -> None:
-        """The command's note comes first: once it has the answer, it may exit at any moment."""
-        visitor = self.proxy.visitor_of(self.client) if self.host else None
+        """Record an error on the command that connected, and send an HTTP error if the client speaks HTTP.
+
+        The record comes first: once the command has the response, it may exit at any moment.
+        """
+        visitor = self.proxy.command_behind(self.client) if self.host else None
         if visitor and len(visitor.refused) < MAX_REFUSED_HOSTS:
             visitor.refused[self.host] = error
         if self.speaks_http:
@@ -13687,7 +14198,7 @@ class Visit:
             body = f"{reason}\n".encode()
             head = [f"HTTP/1.1 {status} {reason}", "Content-Type: text/plain", f"Content-Length: {len(body)}"]
             self.client.sendall(closing_head(head) + body)
-            hang_up(self.client, 1)
+            shutdown_socket(self.client, 1)
             self.client.settimeout(1)
             while self.requests.read1(65536):  # Closing with unread input would reset the connection, answer and all.
                 pass
@@ -13745,26 +14256,30 @@ class Output:
             self.dropped += excess
 
     def save(self) -> None:
+        """Start saving the stream to a file, if there is a folder for it and that has not begun."""
         if self.folder and not self.saved:
             self.saved = SavedOutput(self.folder)
             self.saved.add(bytes(self.head + self.tail))
 
     def take(self) -> tuple[str, str, int]:
-        """The head, the tail if anything was dropped, and how many bytes were."""
+        """The head and the tail as text, and the number of bytes dropped. If none were, all is in the head."""
         head, tail = bytes(self.head), bytes(self.tail)
         if not self.dropped:
             return (head + tail).decode(errors="replace"), "", 0
         head, tail = head[: whole_characters(head)], re.sub(rb"\A[\x80-\xbf]{1,3}", b"", tail)
         return head.decode(errors="replace"), tail.decode(errors="replace"), self.dropped
 
-    def whereabouts(self) -> str:
-        """Save all that has arrived, and say where it is. This ends the output."""
+    def save_and_locate(self) -> str:
+        """Save the output to a file, and return a phrase that says where it is. Nothing may be added afterwards."""
         self.save()
         return self.saved.finish() if self.saved else "the rest was not kept"
 
 
 class SavedOutput:
-    """A bounded file in a folder that keeps only the newest. A failure to write it costs nothing but the file."""
+    """A file of bounded size that holds one command's output. A failure to write it is noted, never raised.
+
+    Its folder keeps only the newest such files.
+    """
 
     def __init__(self, folder: Callable[[], str]) -> None:
         self.size = 0
@@ -13792,6 +14307,7 @@ class SavedOutput:
         self.overflow.add(chunk[room:])
 
     def finish(self) -> str:
+        """Append the end of an output that overflowed, and return a phrase that says where the file is."""
         dropped = self.overflow.dropped
         self.write((b"\n... %d bytes omitted ...\n" % dropped if dropped else b"") + self.overflow.tail)
         if self.failure:
@@ -13801,6 +14317,7 @@ class SavedOutput:
 
 
 def prune_saved_output(folder: str) -> None:
+    """Delete the oldest saved outputs, beyond the limits on their number and total size."""
     total = 0
     for age, name in enumerate(reversed(names_in(folder)), 1):
         with suppress(OSError):
@@ -13810,7 +14327,7 @@ def prune_saved_output(folder: str) -> None:
 
 
 class Screen:
-    """The last rows of a terminal, which a program can still redraw. Older ones go to `commit`.
+    """A small terminal emulator: it holds the rows that a program can still redraw. Older ones go to `commit`.
 
     A row is a line as it was printed, however often it wraps. `columns` only tells where the cursor goes.
     """
@@ -13824,6 +14341,7 @@ class Screen:
         self.returned_from = 0  # Where a terminal's cursor would be after the carriage return that came last.
 
     def feed(self, text: str) -> None:
+        """Apply a program's output: write its text, obey its cursor controls, and commit the old rows."""
         if "\r" in text:
             text = text.replace("\r\n", "\n")
         redraws = "\r" in text or "\x08" in text or "\x1b" in text
@@ -13839,6 +14357,7 @@ class Screen:
                 self.flush()
 
     def write(self, text: str) -> None:
+        """Write plain text at the cursor, over whatever is there."""
         self.returned_from = 0
         while text and (self.row, self.column) != (len(self.rows) - 1, len(self.rows[-1])):
             line, newline, text = text.partition("\n")
@@ -13857,16 +14376,21 @@ class Screen:
                 self.scroll(len(self.rows) - LIVE_ROWS)
 
     def go(self, row: int, column: int) -> None:
+        """Move the cursor, adding rows as needed."""
         self.row = max(row, 0)
         self.rows += [""] * (self.row + 1 - len(self.rows))
         self.column = max(min(column, max(len(self.rows[self.row]), MAX_COLUMNS)), 0)
 
     def margin(self) -> int:
-        """Where in its row the cursor's line of the terminal begins. A full line wraps only at the next character."""
+        """The offset in the cursor's row at which its wrapped terminal line begins.
+
+        A full line wraps only at the next character.
+        """
         column = max(self.column - (self.column >= len(self.rows[self.row])), 0)
         return column - column % self.columns if self.columns else 0
 
     def go_up(self, lines: int) -> None:
+        """Move the cursor up by terminal lines, of which a wrapped row has several."""
         self.column = self.returned_from or self.column
         margin = self.margin()
         offset = self.column - margin
@@ -13880,18 +14404,22 @@ class Screen:
         self.go(self.row, margin + offset)
 
     def carriage_return(self) -> None:
-        """To the start of the row, so that a bar that is wider than the terminal still redraws itself."""
+        """Move the cursor to the start of the row, so that a bar wider than the terminal still redraws itself."""
         margin = self.margin()
         forced_wrap = margin and self.rows[self.row][margin:] == " "  # readline's way to begin the next line.
         self.column, self.returned_from = margin if forced_wrap else 0, margin
 
     def fixed_home(self) -> int:
-        """A program that takes the whole screen gets a fresh one, below what was printed before."""
+        """The row from which absolute cursor positions count, chosen at its first use.
+
+        A program that takes the whole screen gets a fresh one, below what was printed before.
+        """
         if self.home is None:
             self.home = len(self.rows) - (not self.rows[-1])
         return self.home
 
     def erase(self, whole_screen: bool, part: int) -> None:
+        """Erase in the line (ESC[K) or the screen (ESC[J). `part` is 0 after the cursor, 1 before it, 2 for all."""
         line, margin = self.rows[self.row], self.margin()
         if part == 0:
             self.rows[self.row] = line[: self.column]
@@ -13906,6 +14434,7 @@ class Screen:
             self.rows[self.row :] = [""]
 
     def obey(self, control: str) -> None:
+        """Apply one control sequence that CURSOR_CONTROL matched."""
         if control == "\r":
             self.carriage_return()
             return
@@ -13933,6 +14462,7 @@ class Screen:
             self.returned_from = 0
 
     def scroll(self, rows: int) -> None:
+        """Commit this many of the top rows, which can then no longer be redrawn."""
         if rows > 0:
             self.commit("\n".join(self.rows[:rows]) + "\n")
             del self.rows[:rows]
@@ -13971,6 +14501,7 @@ class Transcript:
         self.last_arrival = time.monotonic()
 
     def take(self, final: bool = True) -> Output:
+        """Return the output so far, and start afresh. With `final`, it includes an unfinished last character."""
         if final:
             self.screen.feed(self.unfinished.decode(errors="replace"))
             self.unfinished = b""
@@ -13981,14 +14512,17 @@ class Transcript:
         return taken
 
     def text(self, limit: int, final: bool = True) -> tuple[str, bool]:
-        """Take it as text of about `limit` characters at most, from both ends, and say whether it was cut."""
+        """Take the output as text, with its middle cut out beyond about `limit` characters, and say if it was cut."""
         output = self.take(final)
         head, tail, dropped = output.take()
         if not dropped and len(head) <= limit:
             return head, False
         first, last = head[: limit // 2], (tail or head)[-(limit // 2) :]
         dropped += len(head) + len(tail) - len(first) - len(last)
-        return f"{first}\n... output truncated ({dropped} characters omitted; {output.whereabouts()}) ...\n{last}", True
+        return (
+            f"{first}\n... output truncated ({dropped} characters omitted; {output.save_and_locate()}) ...\n{last}",
+            True,
+        )
 
 
 # === Processes ===
@@ -13997,7 +14531,7 @@ class Transcript:
 
 SECRET_VARIABLES = r"(?i).*(?:KEY|SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIAL).*|SSH_AUTH_SOCK"
 UNSAFE_VARIABLES = r"BASH_ENV|ENV|BASH_FUNC_.*|CDPATH|GIT_(?!(?:AUTHOR|COMMITTER)_|SSL_CA|EXEC_PATH$).*"
-# They name programs that wait for a person, and would be preferred to the quiet ones below.
+# Variables that name editors, pagers and password prompts. They would override QUIET_VARIABLES.
 WAITING_VARIABLES = r"VISUAL|(?:HG|[A-Z]+_)EDITOR|(?:MAN|[A-Z]+_)PAGER|(?:SSH|SUDO)_ASKPASS.*"
 OWN_SECRETS = ("CODEX_API_KEY", "CODEX_PY_TOKEN")
 QUIET_VARIABLES = {
@@ -14030,7 +14564,7 @@ Sink = Callable[[bytes], object]
 Stdin = Union[Literal["null", "pipe", "inherit"], tuple[int, int]]  # The last is a terminal's columns and rows.
 
 
-class Limits(NamedTuple):
+class SandboxLimits(NamedTuple):
     """What the kernel is asked to enforce on one command."""
 
     writable: tuple[str, ...]
@@ -14041,17 +14575,19 @@ class Limits(NamedTuple):
     layered: bool = False  # Whether it sees /tmp and the caches copy-on-write, where that can be had.
     guarded: tuple[str, ...] = ()  # Files that start us: read-only, although they lie in writable folders.
     unsaved: tuple[str, ...] = ()  # What history could not save: read-only too.
-    guarded_by_link: bool = False  # Whether a link leads to one. No mount holds a link in its place.
+    guarded_by_link: bool = False  # Whether a link leads to a guarded file. No mount can protect a link.
 
-    def guarding(self, folders: Collection[str]) -> Limits:
+    def guarding(self, folders: Collection[str]) -> SandboxLimits:
+        """These limits, with the writable files in `folders` that start codex.py marked as read-only."""
         paths = [path for path in start_paths(folders) if within_any(path, self.writable) or "/" in self.writable]
         files = tuple(path for path in paths if not os.path.islink(path))
         return self._replace(guarded=files, guarded_by_link=len(files) < len(paths))
 
 
-def widest_limits(policy: Policy) -> Limits:
+def widest_limits(policy: Policy) -> SandboxLimits:
+    """The sandbox limits of a command that may write all that the policy allows."""
     writable = {"read_only": (), "workspace_write": (*policy.roots, *policy.writable), "full_access": ("/",)}
-    return Limits(writable[policy.access], policy.hidden, policy.network).guarding(policy.roots)
+    return SandboxLimits(writable[policy.access], policy.hidden, policy.network).guarding(policy.roots)
 
 
 @lru_cache(maxsize=16)
@@ -14061,8 +14597,11 @@ def can_list_around(paths: tuple[str, ...]) -> bool:
     return all(os.access(folder, os.R_OK) or not os.path.exists(folder) for folder in folders)
 
 
-def has_alias(path: str) -> bool:
-    """Whether a file can be reached past a mount on it. Through FUSE, each spelling of a name is a file of its own."""
+def has_case_alias(path: str) -> bool:
+    """Whether a file can be reached in another letter case, past a mount that covers it.
+
+    Through FUSE, each spelling of a name is a file of its own.
+    """
     folder, name = os.path.split(path)
     with suppress(OSError):
         other = os.lstat(os.path.join(folder, name.swapcase()))
@@ -14070,7 +14609,7 @@ def has_alias(path: str) -> bool:
     return False
 
 
-def exposes(limits: Limits) -> bool:
+def has_writable_hidden(limits: SandboxLimits) -> bool:
     """Whether a hidden path lies in a writable folder."""
     folders = [folder for folder in limits.writable if folder != "/"]
     return any(within_any(path, folders) and os.path.lexists(path) for path in limits.hidden)
@@ -14084,27 +14623,30 @@ class Sandbox(NamedTuple):
     adopts: bool = False  # Whether keepers can find the descendants that left the process group.
     reason: str = ""  # Why the level is not a higher one, or has no Landlock.
 
-    def uses_landlock(self, limits: Limits) -> bool:
-        """ABI 1 lets no file be renamed into another folder, so it serves only where nothing else stops writes."""
+    def uses_landlock(self, limits: SandboxLimits) -> bool:
+        """Whether Landlock is applied to a command with these limits.
+
+        ABI 1 lets no file be renamed into another folder, so it is used only where nothing else stops writes.
+        """
         return self.abi > 1 or (self.abi == 1 and self.level == "landlock" and "/" not in limits.writable)
 
-    def gaps(self, limits: Limits) -> list[str]:
-        """What a command under these limits can still do."""
+    def gaps(self, limits: SandboxLimits) -> list[str]:
+        """The protections that this host cannot enforce on a command with these limits, by name."""
         gaps = {**self.file_gaps(limits), **self.guard_gaps(limits), **self.process_gaps(limits)}
         return [gap for gap, is_open in gaps.items() if is_open]
 
-    def file_gaps(self, limits: Limits) -> dict[str, bool]:
-        """Outside the workspace."""
-        fenced = "/" not in limits.writable
-        only_landlock = self.level == "landlock" and fenced
+    def file_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
+        """For each protection of the network and of files outside the workspace, whether it is unenforced."""
+        restricts_writes = "/" not in limits.writable
+        only_landlock = self.level == "landlock" and restricts_writes
         mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
         hides = mounts_alone or self.uses_landlock(limits)
         filtered = self.level == "namespace" or (self.level == "landlock" and can_filter_sockets())
         return {
-            "writes outside the workspace": self.level == "none" and fenced,
+            "writes outside the workspace": self.level == "none" and restricts_writes,
             "reads of hidden paths": not hides,
             "reads of the server's environment": not hides,
-            "named pipes outside": mounts_alone and fenced,
+            "named pipes outside": mounts_alone and restricts_writes,
             "files and memory of other running commands": mounts_alone,
             "network": not limits.network and not filtered,
             "truncating outside files": only_landlock and self.abi < 3,
@@ -14112,20 +14654,24 @@ class Sandbox(NamedTuple):
             "other terminals and /dev/shm": only_landlock,
         }
 
-    def guard_gaps(self, limits: Limits) -> dict[str, bool]:
-        """At the guarded and the hidden paths inside writable folders, which only a mount can cover."""
-        fenced = "/" not in limits.writable
+    def guard_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
+        """For each protection of paths inside writable folders, whether it is unenforced. They all take a mount."""
+        restricts_writes = "/" not in limits.writable
         landlock, confined = self.level == "landlock", self.level != "none"
-        mounted = self.level == "namespace" and fenced
+        mounted = self.level == "namespace" and restricts_writes
         return {
-            ".git/hooks and .git/config": not confined or not fenced or (landlock and bool(limits.writable)),
-            "hidden paths inside writable folders": (confined and not fenced) or (landlock and exposes(limits)),
+            ".git/hooks and .git/config": not confined or not restricts_writes or (landlock and bool(limits.writable)),
+            "hidden paths inside writable folders": (confined and not restricts_writes)
+            or (landlock and has_writable_hidden(limits)),
             **self.mount_gaps(limits, mounted),
         }
 
-    def mount_gaps(self, limits: Limits, mounted: bool) -> dict[str, bool]:
-        """A mount is lost with its file, until the keeper mends it."""
-        exposed = mounted and exposes(limits)
+    def mount_gaps(self, limits: SandboxLimits, mounted: bool) -> dict[str, bool]:
+        """For each way past the mount on a guarded or hidden path, whether it is open.
+
+        A mount is lost when its file is replaced, until the keeper restores it.
+        """
+        exposed = mounted and has_writable_hidden(limits)
         repository = mounted and any(os.path.lexists(f"{root}/.git") for root in limits.writable)
         starts_held = mounted and not limits.guarded_by_link
         mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
@@ -14135,29 +14681,33 @@ class Sandbox(NamedTuple):
             "files that start codex.py": bool(limits.guarded or limits.guarded_by_link) and not starts_held,
             "files that start codex.py just after the user replaces them": bool(limits.guarded) and starts_held,
             "hidden paths just after the user replaces them": replaceable,
-            "hidden paths in another letter case": exposed and any(map(has_alias, limits.hidden)),
+            "hidden paths in another letter case": exposed and any(map(has_case_alias, limits.hidden)),
         }
 
-    def process_gaps(self, limits: Limits) -> dict[str, bool]:
+    def process_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
+        """For each protection that concerns other processes, whether it is unenforced."""
         return {
             "signals to other processes": self.abi < 6,
             "Unix sockets outside": self.abi < 9 or "/" in limits.writable,
             "ending detached descendants": not self.adopts,
         }
 
-    def report(self, limits: Limits) -> Json:
+    def report(self, limits: SandboxLimits) -> Json:
         return {"level": self.level, "not_enforced": self.gaps(limits)}
 
 
 def can_launch() -> bool:
+    """Whether this system can run a launcher, which takes Linux or Android, and fork."""
     return sys.platform in ("linux", "android") and hasattr(os, "fork")
 
 
 def can_filter_sockets() -> bool:
+    """Whether SECCOMP_TABLES has the system call numbers of this processor."""
     return not WINDOWS and os.uname().machine in SECCOMP_TABLES
 
 
 def command_environment(settings: Settings) -> dict[str, str]:
+    """The environment for commands: ours less secrets and unsafe variables, with pagers and editors off."""
     kept = settings.values.get("keep_env", ())
     dropped = re.compile(f"{SECRET_VARIABLES}|(?-i:{UNSAFE_VARIABLES}|{WAITING_VARIABLES})")
     env = {k: v for k, v in settings.env.items() if k not in OWN_SECRETS and (k in kept or not dropped.fullmatch(k))}
@@ -14169,7 +14719,10 @@ def command_environment(settings: Settings) -> dict[str, str]:
 
 
 def windows_shell_folders(folders: list[str], env: Mapping[str, str]) -> list[str]:
-    """Git's shell first, which is seldom on PATH. Never WSL's bash.exe, which runs in another system."""
+    """The folders to search for a shell on Windows: Git's, which is seldom on PATH, and then PATH's.
+
+    Those with WSL's bash.exe are left out, since it runs in another system.
+    """
     git = find_program("git", env)
     tops = [os.path.join(os.path.dirname(git), above) for above in ("..", "../..")] if git else []
     tops = [top for top in tops if os.path.isdir(os.path.join(top, "cmd"))]
@@ -14179,7 +14732,10 @@ def windows_shell_folders(folders: list[str], env: Mapping[str, str]) -> list[st
 
 
 def find_program(name: str, env: Mapping[str, str], cwd: str = "", seen: Callable[[str], str] = str) -> str | None:
-    """`seen` gives the path at which to look in place of each candidate."""
+    """The path of an executable, found on PATH, or from `cwd` if its name has a folder. None if there is none.
+
+    `seen` maps each candidate to the path at which to test it.
+    """
     folders = [cwd] if os.path.dirname(name) else env.get("PATH", os.defpath).split(os.pathsep)
     if WINDOWS and program_name(name) in SHELLS and not os.path.dirname(name):
         folders = windows_shell_folders(folders, env)
@@ -14193,7 +14749,10 @@ def find_program(name: str, env: Mapping[str, str], cwd: str = "", seen: Callabl
 
 
 def batch_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str:
-    """For a .cmd or .bat file, whose arguments cmd.exe reads as its own syntax unless they are quoted."""
+    """The cmd.exe command line that runs a .cmd or .bat file. Raises for an argument that cannot be quoted.
+
+    cmd.exe reads the arguments as its own syntax unless they are quoted.
+    """
     words = []
     for word in [os.path.normpath(argv[0]), *argv[1:]]:
         if odd := re.search('["%\r\n]', word):
@@ -14206,14 +14765,20 @@ def batch_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str:
 
 
 def is_msys_program(path: str) -> bool:
-    """Git's bin/bash.exe only passes its command line on to usr/bin/bash.exe."""
+    """Whether a Windows program is built on MSYS or Cygwin, going by the DLL beside it.
+
+    Git's bin/bash.exe counts, since it only passes its command line on to usr/bin/bash.exe.
+    """
     folder = os.path.dirname(path)
     folders = [folder, os.path.join(folder, "..", "usr", "bin")] if program_name(path) in SHELLS else [folder]
     return any(os.path.exists(os.path.join(*place)) for place in product(folders, ("msys-2.0.dll", "cygwin1.dll")))
 
 
 def msys_command_line(argv: Sequence[str]) -> str:
-    """For Git's shell and its like. Given the usual quoting, they halve backslashes and expand globs a second time."""
+    """Quote arguments into a command line for an MSYS or Cygwin program, such as Git's shell.
+
+    Given the usual quoting, those halve backslashes and expand globs a second time.
+    """
     words = [f'"{argv[0]}"']
     for word in argv[1:]:
         lead = "''" if word[1:2] == ":" else ""  # In what starts like a drive, they take no backslash for an escape.
@@ -14222,14 +14787,20 @@ def msys_command_line(argv: Sequence[str]) -> str:
 
 
 def windows_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str | Sequence[str]:
-    """A program gets one line, and each kind splits it by rules of its own."""
+    """What to give `Popen` on Windows: a quoted line for a batch file or an MSYS program, and else `argv`.
+
+    A program gets one line there, and each kind splits it by rules of its own.
+    """
     if argv[0].lower().endswith((".bat", ".cmd")):
         return batch_command_line(argv, env)
     return msys_command_line(argv) if is_msys_program(argv[0]) else argv
 
 
 def edits_lines(terminal: int) -> bool:
-    """Whether a terminal holds back what is typed until the line ends, as it does unless a program reads keys."""
+    """Whether a terminal is in canonical mode, in which it holds back what is typed until the line ends.
+
+    It is, unless a program reads single keys.
+    """
     import termios
 
     try:
@@ -14249,7 +14820,11 @@ def await_descriptor(descriptor: int, for_writing: bool, timeout_secs: float | N
 
 
 class Child(Protocol):
-    """A started program, with or without a keeper."""
+    """A started program, with or without a keeper.
+
+    `end` asks it to stop, and kills it if it does not. `wait` gives its exit status, which is negative for a signal,
+    and the number of leftover processes that were killed.
+    """
 
     def signal(self, number: int) -> None: ...
     def end(self) -> None: ...
@@ -14264,12 +14839,12 @@ def kill_group(pid: int, number: int) -> None:
 class KeptChild:
     """A command under a keeper, reached through their control socket."""
 
-    def __init__(self, control: socket.socket, program: Program, fence: Fence) -> None:
+    def __init__(self, control: socket.socket, program: Program, spec: SandboxSpec) -> None:
         self.control = control
         self.replies = control.makefile("rb")
         with suppress(OSError):
             # Packed twice, so that the keeper reads it in one piece.
-            control.sendall(marshal.dumps(marshal.dumps((program._asdict(), fence._asdict()))))
+            control.sendall(marshal.dumps(marshal.dumps((program._asdict(), spec._asdict()))))
         answer = self.next_report() or "its keeper died"
         if isinstance(answer, str):
             self.release()
@@ -14277,7 +14852,7 @@ class KeptChild:
         self.pid, self.keeper = answer
 
     def next_report(self) -> Any:
-        """None if the keeper is gone."""
+        """Wait for the keeper's next message. None if the keeper is gone."""
         with suppress(OSError, EOFError):
             return marshal.load(self.replies)
         return None
@@ -14287,6 +14862,7 @@ class KeptChild:
             self.control.send(bytes([number]))
 
     def end(self) -> None:
+        """Hang up on the keeper, which then ends the command."""
         with suppress(OSError):
             self.control.shutdown(1)
 
@@ -14381,6 +14957,7 @@ class Relay:
         background(self.run, descriptor)
 
     def run(self, descriptor: int) -> None:
+        """The thread's loop: write each chunk that is handed over, and close the pipe at the end."""
         with suppress(OSError):
             while Cancel().wait(self.changed, lambda: self.held or self.closed, None) and self.held:
                 write_all(descriptor, self.held)
@@ -14391,7 +14968,7 @@ class Relay:
         os.close(descriptor)
 
     def write(self, _: int, data: bytes) -> int:
-        """As `os.write` on a pipe that does not block."""
+        """Hand data to the thread. Like `os.write` on a non-blocking pipe, raise if it is still busy, or closed."""
         with self.changed:
             self.changed.wait_for(lambda: self.closed or not self.held, 0.05)
             if self.closed or self.held:
@@ -14401,7 +14978,7 @@ class Relay:
         return len(data)
 
     def close(self) -> None:
-        """The pipe is closed once what was taken is written."""
+        """Have the thread close the pipe, once it has written the data that it holds."""
         with self.changed:
             self.closed = True
             self.changed.notify_all()
@@ -14428,6 +15005,7 @@ class Process:
         self.pumps = [background(self.pump, *pair) for pair in outputs.items()]
 
     def pump(self, descriptor: int, sink: Sink) -> None:
+        """Feed one output descriptor to its sink until end of file, and then close it."""
         with suppress(OSError):  # A terminal reports its end as EIO.
             while True:
                 try:
@@ -14443,6 +15021,7 @@ class Process:
         os.close(descriptor)
 
     def reap(self) -> None:
+        """Wait for the exit and for the last output, then set `status` and wake those who wait."""
         status, self.leftovers = self.child.wait()
         deadline = time.monotonic() + 1  # Without a keeper, a detached grandchild may hold a pipe open for ever.
         for pump in self.pumps:
@@ -14454,7 +15033,7 @@ class Process:
             self.changed.notify_all()
 
     def write(self, data: bytes, timeout_secs: float, cancel: Cancel) -> int:
-        """How many bytes the program took before it stopped reading, or time ran out."""
+        """Write to the program's stdin. Gives how many bytes it took before it stopped reading or time ran out."""
         deadline, done = time.monotonic() + timeout_secs, 0
         send = self.relay.write if self.relay else self.type_in if self.terminal else os.write
         if not self.writing.acquire(timeout=timeout_secs):
@@ -14475,7 +15054,10 @@ class Process:
         return done
 
     def type_in(self, terminal: int, data: bytes) -> int:
-        """Write some of the data. A terminal drops the rest of a long line, unless Ctrl-D passes it on in parts."""
+        """Write some of the data to a terminal, and return how many bytes.
+
+        A terminal drops the rest of a long line, so Ctrl-D is sent to pass such a line on in parts.
+        """
         if not edits_lines(terminal):
             self.line_bytes = 0
             return os.write(terminal, data)
@@ -14488,6 +15070,7 @@ class Process:
         return done
 
     def release_stdin(self) -> None:
+        """Close our end of the program's standard input."""
         with self.writing:
             if self.relay:
                 self.relay.close()
@@ -14496,14 +15079,17 @@ class Process:
             self.stdin = None
 
     def wait(self, timeout_secs: float | None, cancel: Cancel) -> bool:
+        """Wait for the program to finish. False when time ran out."""
         return cancel.wait(self.changed, lambda: self.status is not None, timeout_secs)
 
     def end(self) -> None:
+        """Start ending the program, without waiting for it."""
         if not self.finished:
             self.ended_by_us = True
             self.child.end()
 
     def close(self) -> None:
+        """End the program, and wait up to five seconds for it to finish."""
         self.end()
         self.wait(5, Cancel())
 
@@ -14526,7 +15112,10 @@ def set_terminal_size(descriptor: int, columns: int, rows: int) -> None:
 def open_streams(
     stdin: Stdin, sinks: Sequence[Sink], theirs: ExitStack, ours: ExitStack
 ) -> tuple[list[int], int | None, dict[int, Sink]]:
-    """The child's three descriptors, and our ends: the one to write, and those to read. One sink takes both outputs."""
+    """Open a child's pipes or terminal. Gives its three descriptors, our end of stdin, and the outputs' sinks.
+
+    A single sink takes both outputs. The child's ends are closed by `theirs`, and ours by `ours`.
+    """
 
     def pair(make: Callable[[], tuple[int, int]], mine: int) -> tuple[int, int]:
         ends = make()
@@ -14555,6 +15144,7 @@ def open_streams(
 
 
 def helper_argv() -> list[str]:
+    """The command line of a Python helper process, which reads its code from stdin (see BOOTSTRAP)."""
     if not sys.executable or getattr(sys, "frozen", False):
         raise Error("unsupported", "There is no Python interpreter to start a helper process with.")
     return [sys.executable, "-I", "-S", "-c", BOOTSTRAP]
@@ -14577,7 +15167,7 @@ class Launcher:
         rights: list[Any] = []
         with suppress(OSError, EOFError):
             self.channel.settimeout(30)
-            self.channel.sendall(shipped(LAUNCHER_CODE, plan._asdict()))
+            self.channel.sendall(bootstrap_payload(LAUNCHER_CODE, plan._asdict()))
             answer, rights, *_ = self.channel.recvmsg(MIB // 8, 2048, socket.MSG_CMSG_CLOEXEC)
             self.facts = LauncherFacts(**marshal.loads(answer))
         if self.facts.failed:
@@ -14585,26 +15175,33 @@ class Launcher:
             raise OSError(self.facts.failed)
         descriptors = memoryview(rights[0][2] if rights else b"").cast("i")
         self.opened = dict(zip(self.facts.opened, descriptors))
-        self.view = View()
+        self.view = SandboxView()
         self.proxy: Proxy | None = None
 
-    def start(self, program: Program, fence: Fence, streams: Sequence[int]) -> KeptChild:
+    def start(self, program: Program, spec: SandboxSpec, streams: Sequence[int]) -> KeptChild:
+        """Hand a program and its streams to the launcher's idle keeper, and wait until it has started."""
         import socket
 
         control, far = socket.socketpair()
         with far, suppress(OSError):  # If this fails, the control socket shows it.
             socket.send_fds(self.channel, [b"."], [*streams, far.fileno()])
-        return KeptChild(control, program, fence)
+        return KeptChild(control, program, spec)
 
     def close(self) -> None:
-        """Running commands go on under their keepers. The launcher goes first, so that it leaves the scratch folder."""
+        """Kill the launcher. Running commands go on under their keepers.
+
+        It is killed before its channel closes, or it would remove the scratch folder.
+        """
         self.child.popen.kill()
         self.child.popen.wait()
         self.channel.close()
 
 
 def guarded_git_paths(root: str) -> Iterator[str]:
-    """What decides the programs that git runs, in a writable checkout or git folder."""
+    """The paths in a checkout or git folder that decide which programs git runs, such as hooks and config.
+
+    A missing hooks folder is created, so that it can be made read-only.
+    """
     names = [".git/hooks", ".git/config"] if os.path.isdir(root + "/.git") else [".git"]
     if os.path.isfile(root + "/HEAD"):
         names += ["hooks", "config"] if os.path.isdir(root + "/objects") else ["commondir", "gitdir"]
@@ -14617,7 +15214,7 @@ def guarded_git_paths(root: str) -> Iterator[str]:
                 yield path
 
 
-def unreadable_paths(level: Level, limits: Limits, layers: Sequence[str]) -> list[str]:
+def unreadable_paths(level: Level, limits: SandboxLimits, layers: Sequence[str]) -> list[str]:
     """The hidden paths that Landlock is to close. Unlike a mount, it holds when the user replaces or creates one."""
     if "/" in limits.writable:  # A command could not read what it has just made beside a hidden path.
         return [path for path in limits.hidden if level == "landlock" and os.path.lexists(path)]
@@ -14626,25 +15223,27 @@ def unreadable_paths(level: Level, limits: Limits, layers: Sequence[str]) -> lis
 
 
 def folders_to_pin(roots: Sequence[str], paths: Sequence[str]) -> Iterator[str]:
-    """The folders between each root and the existing paths in it."""
+    """The folders between each root and the existing `paths` in it, which commands must not be able to rename."""
     for root in roots:
         for path in paths:
             if within(path, root) and os.path.lexists(path):
                 yield from (os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
 
 
-def fence_for(sandbox: Sandbox, limits: Limits, view: View) -> Fence:
+def sandbox_spec(sandbox: Sandbox, limits: SandboxLimits, view: SandboxView) -> SandboxSpec:
+    """Translate a command's limits into the SandboxSpec that its keeper applies on this host."""
+
     def encoded(paths: Iterable[str]) -> list[bytes]:
         return [os.fsencode(path) for path in paths]
 
     roots = limits.writable if sandbox.level == "namespace" and "/" not in limits.writable else ()
     layers = {layer.folder: f"{layer.store}/view" for layer in view.layers if limits.layered}
-    stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views there hide nothing.
+    stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views mounted there would show hidden paths.
     hidden = [*limits.hidden, *stores]
     protected = [path for root in roots for path in guarded_git_paths(root)]
     protected += (*limits.guarded, *limits.unsaved) if roots else ()
     real = outermost(path for path in (*view.real, *roots) if within_any(path, layers) and os.path.exists(path))
-    return Fence(
+    return SandboxSpec(
         level=sandbox.level,
         landlock=sandbox.uses_landlock(limits),
         filters_sockets=not limits.network and can_filter_sockets(),
@@ -14679,7 +15278,7 @@ class Processes:
         return command_environment(self.settings)
 
     def scratch(self, name: str = "") -> str:
-        """A private temporary folder, or one in it. Nothing there outlasts us."""
+        """The path of our private temporary folder, or of the subfolder `name`. It is made now, and goes at exit."""
         with self.lock:
             if not self.scratch_dir:
                 top = next(temporary_folders(self.env), None) or self.spare_scratch()
@@ -14690,6 +15289,7 @@ class Processes:
             return private_folder(self.scratch_dir, name).rstrip(os.sep)
 
     def spare_scratch(self) -> str:
+        """A folder to hold the scratch folder, for a system with no writable temporary folder."""
         try:
             return private_folder(self.policy.state_dir + "-scratch")  # Beside it, since commands cannot see into it.
         except Error:
@@ -14702,16 +15302,18 @@ class Processes:
         return self.scratch("t")  # Short, since a socket's path must be.
 
     def output_folder(self) -> str:
+        """The folder for command output that is too long for a result."""
         return self.scratch("output")
 
     def commands_launcher(self) -> Launcher | None:
+        """The launcher of callers' commands, which has the layers and the proxy. None below level `namespace`."""
         level = self.sandbox().level
         return self.launcher(level, self.policy.network) if level == "namespace" else None
 
-    def view(self) -> View:
+    def view(self) -> SandboxView:
         """What callers' commands see. Under full_access they have the real /tmp and caches."""
         launcher = self.commands_launcher()
-        return launcher.view if launcher and self.policy.access != "full_access" else View()
+        return launcher.view if launcher and self.policy.access != "full_access" else SandboxView()
 
     def seen(self, path: str) -> str:
         """Where the server finds what commands see at an absolute path."""
@@ -14725,17 +15327,20 @@ class Processes:
         is_root = any(within(path, root) and not within(self.temporary(), root) for root in self.policy.roots)
         return not is_root and (within(path, self.temporary()) or bool(self.view().layer_of(path)))
 
-    def moved_caches(self, limits: Limits) -> dict[str, str]:
-        """The caches that are of no use to a command where they are, with those places."""
+    def moved_caches(self, limits: SandboxLimits) -> dict[str, str]:
+        """The caches to redirect into $TMPDIR because a command cannot write them, by name, with their real paths.
+
+        One that exists and also serves read-only is left where it is.
+        """
         if self.sandbox().level == "none" or "/" in limits.writable:
             return {}
         launcher = self.commands_launcher()
-        view = launcher.view if launcher else View()
+        view = launcher.view if launcher else SandboxView()
         self.caches = self.caches or cache_places(self.env, self.settings.home)
         closed = {n: p for n, p in self.caches.items() if not (view.layer_of(p) or within_any(p, limits.writable))}
         return {name: place for name, place in closed.items() if name in NEEDED_WRITABLE or not os.path.isdir(place)}
 
-    def surroundings(self, limits: Limits) -> tuple[dict[str, str], Limits]:
+    def environment_and_limits(self, limits: SandboxLimits) -> tuple[dict[str, str], SandboxLimits]:
         """The environment and the limits of a caller's command, with scratch space, caches and the proxy."""
         env, launcher = dict(self.env), self.commands_launcher()
         if launcher and launcher.proxy:
@@ -14747,6 +15352,7 @@ class Processes:
         return env, limits._replace(writable=(*limits.writable, temporary), layered=True)
 
     def launcher(self, level: Level, network: bool) -> Launcher:
+        """The running launcher for a level and a network setting. It is started if there is none, or it died."""
         key = (level, network and level == "namespace")
         with self.lock:
             if self.closed:
@@ -14778,34 +15384,35 @@ class Processes:
             launcher.view = layered_view(layers, {*real_folders(self.policy), self.temporary()})
         if PROXY_ADDRESS in opened:
             listeners = {opened[address]: host for address, host in forwards.items() if address in opened}
-            launcher.proxy = Proxy(listeners, self.policy.hosts, self.settings.env, self.visitor_of)
+            launcher.proxy = Proxy(listeners, self.policy.hosts, self.settings.env, self.command_behind)
             self.handed_over.callback(launcher.proxy.close)
         return launcher
 
-    def visitor_of(self, client: socket.socket) -> Process | None:
+    def command_behind(self, client: socket.socket) -> Process | None:
         """The command that made a connection to the proxy."""
-        for started in list(self.starting):  # It may be quicker than our own note of its start.
+        for started in list(self.starting):  # A command may connect before `spawn` has added it to `running`.
             started.wait(5)
         kept = {child.keeper: p for p in list(self.running) if isinstance(child := p.child, KeptChild)}
         keeper = keeper_behind(client, kept)
         return kept[keeper] if keeper else None
 
     def probe(self, level: Level) -> Sandbox:
-        """Run the real set-up, and see that a write outside its limits fails."""
+        """Test a sandbox level: run the real set-up, and see that a forbidden write fails. Raises if it does not."""
         launcher = self.launcher(level, self.policy.network)
         sandbox = Sandbox(level, launcher.facts.abi, launcher.facts.adopts)
         if level != "none":
             inside = self.temporary()
-            limits = Limits((inside,), (self.scratch("hidden"),), network=False, layered=True)
+            limits = SandboxLimits((inside,), (self.scratch("hidden"),), network=False, layered=True)
             real = (*launcher.view.real, self.scratch())  # In a layer, the write would succeed.
-            fence = fence_for(sandbox, limits, launcher.view._replace(real=real))
+            spec = sandbox_spec(sandbox, limits, launcher.view._replace(real=real))
             with open(os.devnull, "r+b") as null:
-                status = launcher.start(Program(os.fsencode(inside)), fence, [null.fileno()] * 3).wait()[0]
+                status = launcher.start(Program(os.fsencode(inside)), spec, [null.fileno()] * 3).wait()[0]
             if status:
                 raise OSError("the system killed the attempt" if status < 0 else "it did not stop a write")
         return sandbox
 
     def sandbox(self) -> Sandbox:
+        """What this host can enforce, probed at the first call."""
         with self.lock:
             if not self.probed:
                 self.probed = self.find_level()
@@ -14814,7 +15421,10 @@ class Processes:
             return self.probed
 
     def warm_up(self) -> None:
-        """Find the level meanwhile, so that the first command need not. It will meet any failure for itself."""
+        """Probe the sandbox in the background, so that the first command need not wait for that.
+
+        A failure is ignored here, since that command will meet it too.
+        """
 
         def find() -> None:
             with self.lock, suppress(Error, OSError):
@@ -14825,6 +15435,7 @@ class Processes:
             background(find)
 
     def find_level(self) -> Sandbox:
+        """Probe the sandbox levels, best first, and return the first that works, with why the better ones failed."""
         if not can_launch():
             return Sandbox("none", adopts=WINDOWS, reason=f"codex.py has no kernel confinement on {sys.platform}")
         attempts, setting = LEVELS_TO_TRY, ""
@@ -14845,8 +15456,8 @@ class Processes:
         reasons = [f"{'launcher' if level == 'none' else level}: {why}" for level, why in failures.items()]
         return found._replace(reason="; ".join(filter(None, [setting, *reasons])))
 
-    def start_kept(self, program: Program, limits: Limits | None, streams: Sequence[int]) -> Child | None:
-        """Start under a keeper, if this host can have one."""
+    def start_kept(self, program: Program, limits: SandboxLimits | None, streams: Sequence[int]) -> Child | None:
+        """Start a program under a keeper, confined if there are `limits`. None if this host can have no keeper."""
         if limits:
             sandbox = self.sandbox()
             if sandbox.level == "none" and not self.launchers:
@@ -14858,17 +15469,20 @@ class Processes:
                     with suppress(Error):
                         private_folder(path)
             launcher = self.launcher(sandbox.level, limits.network)
-            return launcher.start(program, fence_for(sandbox, limits, launcher.view), streams)
+            return launcher.start(program, sandbox_spec(sandbox, limits, launcher.view), streams)
         if not can_launch():
             return None
         try:
             launcher = self.launcher("none", True)
         except (OSError, Error):
             return None
-        return launcher.start(program, Fence(), streams)
+        return launcher.start(program, SandboxSpec(), streams)
 
-    def locate_program(self, name: str, env: Mapping[str, str], cwd: str, limits: Limits | None) -> str:
-        """An earlier command may have built or installed it in a layer."""
+    def locate_program(self, name: str, env: Mapping[str, str], cwd: str, limits: SandboxLimits | None) -> str:
+        """The path of a program, or an OSError that says why there is none.
+
+        The layers are searched too, since an earlier command may have built or installed it there.
+        """
         seen = self.seen if limits and limits.layered else str
         if program := find_program(name, env, cwd) or find_program(name, env, cwd, seen):
             return program
@@ -14883,10 +15497,14 @@ class Processes:
         *,
         stdin: Stdin = "null",
         env: Mapping[str, str] | None = None,
-        limits: Limits | None = None,
+        limits: SandboxLimits | None = None,
         kept: bool = False,  # Limits imply a keeper.
         on_exit: Callable[[Process], object] = lambda _: None,
     ) -> Process:
+        """Start a program, and feed its output to `sinks`. With `limits` it runs in the sandbox.
+
+        One sink takes both stdout and stderr, and two take one each. `on_exit` is called on another thread.
+        """
         env = self.env if env is None else env
         self.starting.add(started := threading.Event())
         try:
@@ -14977,7 +15595,7 @@ SECRET_SIGNS = {
 class Hints:
     """The hints for one result of a command. `text` is the command, and `output` what the result shows of it."""
 
-    def __init__(self, processes: Processes, limits: Limits, text: str, process: Process, output: str) -> None:
+    def __init__(self, processes: Processes, limits: SandboxLimits, text: str, process: Process, output: str) -> None:
         self.processes = processes
         self.limits = limits
         self.text = text
@@ -14997,9 +15615,11 @@ class Hints:
         return hints
 
     def shows(self, signs: str) -> bool:
+        """Whether the output matches a regex."""
         return bool(self.output and re.search(signs, self.output))
 
     def of_process(self) -> Iterator[str]:
+        """Hints on how the process ended: leftovers, a kill, a file that is not executable, or an unedited rebase."""
         process = self.process
         if process.leftovers and not process.ended_by_us:
             advice = "To keep one, start it without & as an exec_command of its own."
@@ -15018,6 +15638,7 @@ class Hints:
             yield f"No editor opens here, so the rebase took its list unchanged. To edit that, set {example}."
 
     def of_hosts(self) -> Iterator[str]:
+        """Hints on the hosts that the proxy refused or could not reach. Each is reported once."""
         refused = self.process.refused
         noted = {host: refused.pop(host) for host in list(refused)}
         if lacking := [host for host, error in noted.items() if error.code == "host_refused"]:
@@ -15028,6 +15649,7 @@ class Hints:
         yield from (f"Could not reach {host}: {error}." for host, error in noted.items() if host not in lacking)
 
     def of_network(self) -> Iterator[str]:
+        """A hint if the command seems to have failed because the sandbox keeps the network off."""
         if self.limits.network or not self.may_have_failed:
             return
         if self.level != "namespace":
@@ -15045,11 +15667,12 @@ class Hints:
             yield f"The sandbox keeps the network off. {way} The operator can allow all of it with --network."
 
     def is_quietly_refused(self) -> bool:
-        """With -s or -q, only the exit status tells."""
+        """Whether curl or wget could not connect to a loopback port. With -s or -q, only the exit status tells."""
         client = {7: "curl", 4: "wget"}.get(self.process.status or 0)
         return bool(client and client in self.text and re.search(LOOPBACK_PORT, self.text))
 
     def of_hidden_paths(self) -> Iterator[str]:
+        """A hint if the command seems to have needed a path that the sandbox hides."""
         home = real_path(self.processes.settings.home) + os.sep
         seems_deleted = "git " in self.text and self.shows(GIT_DELETION_SIGNS)
         searched = self.text + (self.output if self.failed or seems_deleted else "")
@@ -15078,6 +15701,7 @@ class Hints:
         return bool(re.search(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, spellings))})(?![\w.-])", searched))
 
     def of_writes(self) -> Iterator[str]:
+        """A hint if the sandbox seems to have refused a write or a rename."""
         if "/" in self.limits.writable:
             return
         guarded = self.level == "namespace" and self.limits.writable
@@ -15110,6 +15734,7 @@ class Hints:
             )
 
     def shows_refused_path(self) -> bool:
+        """Whether the output has the error that this sandbox level gives for a forbidden write."""
         if self.level == "namespace":
             faults = (line for line in self.output.splitlines() if re.search(READ_ONLY_SIGNS, line))
             return any(not re.search(KERNEL_PATH, line) for line in faults)
@@ -15121,6 +15746,7 @@ class Hints:
         return [path for path in paths if os.path.basename(path) in faults]
 
     def of_neighbours(self) -> Iterator[str]:
+        """Hints if the sandbox kept the command from signalling, seeing or connecting to another process."""
         abi = self.processes.sandbox().abi
         if abi >= 6 and self.shows(SIGNAL_SIGNS):
             yield "A command can signal only what it started itself. End another command with write_stdin and kill."
@@ -15131,7 +15757,10 @@ class Hints:
             yield "The sandbox closes Unix sockets outside, such as Docker's. They take --access full_access."
 
     def of_caches(self) -> Iterator[str]:
-        """A program that keeps environments in its cache finds none in an empty one, and does not say so."""
+        """A hint if the command may have failed because its caches were redirected to empty folders.
+
+        A program that keeps environments in its cache finds none in an empty one, and does not say so.
+        """
         if not self.failed or not re.search(CACHE_SIGNS, self.text + self.output):
             return
         caches = self.processes.moved_caches(self.limits)
@@ -15158,16 +15787,17 @@ class Command(NamedTuple):
 
     argv: list[str]
     cwd: str
-    limits: Limits
+    limits: SandboxLimits
     workspace: Workspace
     text: str  # As the caller gave it.
 
 
-def command_limits(workspace: Workspace, profile: Profile | None, level: Level) -> Limits:
+def command_limits(workspace: Workspace, profile: Profile | None, level: Level) -> SandboxLimits:
+    """The sandbox limits of a command in a workspace, by the policy and the caller's profile."""
     policy = workspace.policy
     if profile == "system_unlocked" or (profile is None and policy.access == "full_access"):
         policy.require("full_access", "the profile system_unlocked")
-        return Limits(("/",), policy.hidden, policy.network).guarding([workspace.root, *policy.roots])
+        return SandboxLimits(("/",), policy.hidden, policy.network).guarding([workspace.root, *policy.roots])
     writable = [workspace.root, *policy.writable, *(policy.roots if profile == "workspace_plus_roots" else ())]
     if linked := git_folders(workspace.root):
         # Only a mount can guard the hooks and the config inside a writable folder. Else grant just enough to commit.
@@ -15179,15 +15809,21 @@ def command_limits(workspace: Workspace, profile: Profile | None, level: Level) 
         )
         writable += [own, *(path for path in shared if os.path.isdir(path) and not os.path.islink(path))]
     if not policy.permits("workspace_write"):
-        return Limits((), policy.hidden, policy.network)
-    return Limits(tuple(writable), policy.hidden, policy.network).guarding([*writable, *policy.roots])
+        return SandboxLimits((), policy.hidden, policy.network)
+    return SandboxLimits(tuple(writable), policy.hidden, policy.network).guarding([*writable, *policy.roots])
 
 
-class Site:
-    """The `Ground` of one command: the disk as that command will see it, and its workspace's history."""
+class LiveContext:
+    """The `CommandContext` of one command: the disk as that command will see it, and its workspace's history."""
 
     def __init__(
-        self, processes: Processes, timeline: Timeline, workspace: Workspace, limits: Limits, cwd: str, cancel: Cancel
+        self,
+        processes: Processes,
+        timeline: Timeline,
+        workspace: Workspace,
+        limits: SandboxLimits,
+        cwd: str,
+        cancel: Cancel,
     ) -> None:
         self.processes = processes
         self.timeline = timeline
@@ -15197,9 +15833,9 @@ class Site:
         self.root = workspace.root
         level, unfenced = processes.sandbox().level, "/" in limits.writable
         self.confined = level != "none"
-        self.fenced = self.confined and not unfenced
+        self.restricts_writes = self.confined and not unfenced
         self.private_network = level == "namespace" and not limits.network
-        self.view = View() if unfenced else processes.view()
+        self.view = SandboxView() if unfenced else processes.view()
         self.variables: Mapping[str, str] = {**processes.env, "TMPDIR": processes.temporary(), "PWD": cwd}
         self.names_left = MAX_GLOB_NAMES
 
@@ -15218,11 +15854,13 @@ class Site:
         return self.processes.is_scratch(path) and not within(path, self.root)
 
     def is_own(self, path: str) -> bool:
+        """Whether a path is in the workspace or $TMPDIR, or exists only in a copy-on-write layer."""
         if within_any(path, (self.root, self.processes.temporary())):
             return True
         return self.is_scratch(path) and not os.path.lexists(path)
 
     def names(self, folder: str) -> list[str]:
+        """List a folder as the command would see it. Raises once its globs have covered MAX_GLOB_NAMES names."""
         try:
             names = sorted(os.listdir(self.view.reach(self.resolve(folder))))
         except OSError:
@@ -15255,6 +15893,7 @@ class Site:
         return paths
 
     def check_path(self, path: str, writes: bool) -> None:
+        """Raise unless a path is in the workspace or a writable folder, and passes `Workspace.locate` there."""
         resolved = self.resolve(path)
         home = next((root for root in (self.root, *self.limits.writable) if within(resolved, root)), self.root)
         if not within(resolved, home):
@@ -15266,10 +15905,12 @@ class Site:
             raise Error("outside_workspace", f"Policy violation: '{path}' is outside workspace root '{home}'. {advice}")
         Workspace(home, self.workspace.policy).locate(resolved, write=writes)
 
-    def history_gap(self) -> str:
+    def why_no_undo(self) -> str:
+        """Why a command's changes could not be undone, or "" if they can."""
         return self.timeline.why_off() if self.workspace.policy.permits("workspace_write") else "access is read_only"
 
     def unsaved(self, paths: Sequence[str]) -> list[str]:
+        """Scan the tree, and list what history has not saved at or below these paths. Hidden paths count too."""
         named = set(map(self.workspace.relative, paths))
         with self.timeline.locked(self.cancel), scan_required(self.cancel):
             self.timeline.scan(self.cancel, time.monotonic(), reveals=True)
@@ -15277,84 +15918,90 @@ class Site:
         return [path for path in lost if not named.isdisjoint((path, *parents(path), ""))]
 
 
-class Order(NamedTuple):
+class CommandRequest(NamedTuple):
     """A command as a caller gave it: a shell string, or a program and its arguments."""
 
     command: str | Sequence[str]
     folder: str = ""
     profile: Profile | None = None
     hosts: Sequence[str] | None = None  # Those that it asks for. None where the caller has no way to name any.
-    masix: bool = False  # Whether MasiX's deny list holds whole.
+    masix: bool = False  # Whether MasiX's deny list applies with no exceptions.
 
     @property
     def text(self) -> str:
         return self.command if isinstance(self.command, str) else " ".join(map(shell_quote, self.command))
 
 
-def working_folder(workspace: Workspace, order: Order) -> str:
+def working_folder(workspace: Workspace, request: CommandRequest) -> str:
+    """The absolute folder that a command is to run in. Raises if it lies beyond what its profile allows."""
     policy = workspace.policy
     reaches = {"workspace_plus_roots": policy.roots, "system_unlocked": (os.path.abspath(os.sep),)}
-    reach = reaches.get(order.profile or "", ())
-    home = next((root for root in reach if within(real_path(order.folder, workspace.root), root)), workspace.root)
+    reach = reaches.get(request.profile or "", ())
+    home = next((root for root in reach if within(real_path(request.folder, workspace.root), root)), workspace.root)
     outer = Workspace(home, policy)
-    return outer.absolute(outer.locate_folder(os.path.join(workspace.root, order.folder) if reach else order.folder))
+    return outer.absolute(
+        outer.locate_folder(os.path.join(workspace.root, request.folder) if reach else request.folder)
+    )
 
 
-def check_runnable(order: Order, policy: Policy, sandbox: Sandbox) -> None:
-    spelled = "".join(order.command)
+def check_runnable(request: CommandRequest, policy: Policy, sandbox: Sandbox) -> None:
+    """Raise if a request is malformed, or the policy needs a sandbox that this host does not have."""
+    spelled = "".join(request.command)
     if not spelled.strip() or "\0" in spelled or len(spelled) > MAX_COMMAND_CHARS:
         raise Error("invalid_input", f"A command must have 1 to {MAX_COMMAND_CHARS} characters, none of them NUL.")
-    if order.hosts and (len(order.hosts) > MAX_ASKED_HOSTS or "*" in "".join(order.hosts)):
+    if request.hosts and (len(request.hosts) > MAX_ASKED_HOSTS or "*" in "".join(request.hosts)):
         raise Error("invalid_input", f"Invalid input: hosts takes at most {MAX_ASKED_HOSTS} names, each without a *.")
     if sandbox.level == "none" and (policy.access == "read_only" or policy.sandbox in ("require", "landlock")):
         demand = "read_only access" if policy.access == "read_only" else f"--sandbox {policy.sandbox}"
         raise Error("unconfined", f"No command runs: {demand} needs kernel confinement ({sandbox.reason}).")
 
 
-def judge_order(order: Order, site: Site, grants: Grants, shell: str) -> Verdict:
-    policy = site.workspace.policy
-    permissions = Permissions(policy, site, grants.programs, order.masix)
-    if isinstance(order.command, str):
-        text = with_separators_kept(order.command) if WINDOWS else order.command
+def judge_request(request: CommandRequest, context: LiveContext, grants: Grants, shell: str) -> Verdict:
+    """Check a command's programs, paths and requested hosts against the policy and the user's grants."""
+    policy = context.workspace.policy
+    permissions = Permissions(policy, context, grants.programs, request.masix)
+    if isinstance(request.command, str):
+        text = with_separators_kept(request.command) if WINDOWS else request.command
         verdict = permissions.check_script(text, shell or "sh")
     else:
-        verdict = permissions.check_argv(order.command)
-    wanted = dict.fromkeys(host for name in order.hosts or () for host in parse_host(name))
-    if site.confined and not site.limits.network:
+        verdict = permissions.check_argv(request.command)
+    wanted = dict.fromkeys(host for name in request.hosts or () for host in parse_host(name))
+    if context.confined and not context.limits.network:
         missing = [host for host in wanted if not host_allowed((*policy.hosts, *grants.hosts), host)]
-        for lack in host_lacks(missing, can_open=site.private_network):
-            verdict.lacks.append(lack if is_grantable(lack.grant) else lack._replace(grant=""))
+        for denial in host_denials(missing, can_open=context.private_network):
+            verdict.denials.append(denial if is_grantable(denial.grant) else denial._replace(grant=""))
     return verdict
 
 
 def prepare_command(
-    processes: Processes, timeline: Timeline, workspace: Workspace, order: Order, user: User, cancel: Cancel
+    processes: Processes, timeline: Timeline, workspace: Workspace, request: CommandRequest, user: User, cancel: Cancel
 ) -> Command:
     """Check a command, ask the user for what it lacks, and decide where and how it runs."""
     sandbox = processes.sandbox()
-    limits, cwd = command_limits(workspace, order.profile, sandbox.level), working_folder(workspace, order)
-    check_runnable(order, workspace.policy, sandbox)
+    limits, cwd = command_limits(workspace, request.profile, sandbox.level), working_folder(workspace, request)
+    check_runnable(request, workspace.policy, sandbox)
     shell = next((name for name in ("bash", "sh") if find_program(name, processes.env)), "")
 
     def judge(grants: Grants) -> Verdict:
-        return judge_order(order, Site(processes, timeline, workspace, limits, cwd, cancel), grants, shell)
+        return judge_request(request, LiveContext(processes, timeline, workspace, limits, cwd, cancel), grants, shell)
 
     grants = user.grants.copy()
     verdict = judge(grants)
-    if verdict.lacks:
-        grants = obtain_grants(user, verdict.lacks, permission_question(order.text, cwd, verdict.lacks), cancel)
+    if verdict.denials:
+        grants = obtain_grants(user, verdict.denials, permission_question(request.text, cwd, verdict.denials), cancel)
         verdict = judge(grants)  # The tree may have changed while the question stood.
-    if verdict.lacks:
-        raise lacks_error(verdict.lacks)
+    if verdict.denials:
+        raise denials_error(verdict.denials)
     argv = list(verdict.argv)
     # Git for Windows's shell is slow to start, so there it runs only what is on its own PATH alone, such as ls.
     if not argv or (shell and verdict.script and not (WINDOWS and find_program(argv[0], processes.env, cwd))):
         argv = shell_argv(shell, verdict.script)
-    limits = limits._replace(hosts=tuple(sorted(grants.hosts)), can_ask=bool(user.ask) and order.hosts is not None)
-    return Command(argv, cwd, limits, workspace, order.text)
+    limits = limits._replace(hosts=tuple(sorted(grants.hosts)), can_ask=bool(user.ask) and request.hosts is not None)
+    return Command(argv, cwd, limits, workspace, request.text)
 
 
 def shell_argv(shell: str, script: str) -> list[str]:
+    """The arguments that run a script in a shell. Raises if there is no shell."""
     if not shell:
         advice = " Git for Windows has one." if WINDOWS else ""
         raise Error(
@@ -15377,7 +16024,8 @@ PROMPT = r"(?:\A|[\r\n])(?![^\r\n]*(?:\.py::|\d%\]? ?\Z))(?:[^\r\n]*[>$#:?%)\]]|
 
 
 def start_command(processes: Processes, command: Command, sinks: Sequence[Sink], stdin: Stdin = "null") -> Process:
-    env, limits = processes.surroundings(command.limits)
+    """Spawn a checked command in its sandbox, with the environment for commands."""
+    env, limits = processes.environment_and_limits(command.limits)
     env["PWD"] = command.cwd
     if isinstance(stdin, tuple):  # Python's newer prompt redraws its line at each key, which reads badly as text.
         env.update(TERM="xterm-256color", PYTHON_BASIC_REPL="1")
@@ -15396,7 +16044,7 @@ def sandbox_line(report: Json) -> str:
     return f"[sandbox: {report['level']}; not enforced: {gaps}]" if gaps else f"[sandbox: {report['level']}]"
 
 
-def worktree_users(policy: Policy, root: str) -> str | None:
+def worktree_lease_folder(policy: Policy, root: str) -> str | None:
     """The folder of leases on the managed worktree that a path lies in, if it lies in one."""
     if not within(root, policy.worktrees_dir):
         return None
@@ -15405,10 +16053,10 @@ def worktree_users(policy: Policy, root: str) -> str | None:
 
 
 @contextmanager
-def occupying(workspace: Workspace, who: str) -> Iterator[None]:
-    """Keep any codex.py from removing the managed worktree that something is at work in."""
+def worktree_lease(workspace: Workspace, who: str) -> Iterator[None]:
+    """Hold a lease on the managed worktree that a workspace is in, if any, so that no codex.py removes it."""
     with ExitStack() as stack:
-        if users := worktree_users(workspace.policy, workspace.root):
+        if users := worktree_lease_folder(workspace.policy, workspace.root):
             with state_lock(users):
                 if not os.path.isdir(workspace.root):
                     raise Error("not_found", f"The worktree {workspace.root} has just been closed.")
@@ -15433,8 +16081,11 @@ class Exit(NamedTuple):
         return signal_name(-self.status) if self.status and self.status < 0 else None
 
 
-class Running:
-    """A command from its start until the scan after it. It lets go of what it holds by itself, asked or not."""
+class RunningCommand:
+    """A command from its start until the history scan after its exit.
+
+    A thread runs that scan and releases what the command holds, whether or not a caller asks for the result.
+    """
 
     def __init__(self, command: Command, process: Process, watch: Watch, held: ExitStack, closing: Cancel) -> None:
         self.command = command
@@ -15444,6 +16095,7 @@ class Running:
         background(self.conclude, held, closing)
 
     def conclude(self, held: ExitStack, closing: Cancel) -> None:
+        """Wait for the exit, scan for the command's changes, and release what is `held`, such as its slot."""
         try:
             with held:
                 self.process.wait(None, Cancel())
@@ -15455,7 +16107,7 @@ class Running:
                 self.process.changed.notify_all()
 
     def check(self, cancel: Cancel) -> Exit:
-        """How it stands, with what it has changed since it was last asked."""
+        """The command's status, with the files that it has changed since the last check."""
         process, status = self.process, self.process.status
         if status is None:
             self.watch.scan(cancel, attended=False)
@@ -15464,7 +16116,7 @@ class Running:
         return Exit(status, (process.finished or time.monotonic()) - process.began, self.watch.report())
 
     def finish(self, timeout_secs: float | None, cancel: Cancel, progress: Callable[[str], object] = len) -> Exit:
-        """Wait for the exit, with a sign of life each second. It is ended at the limit, or on a cancel."""
+        """Wait for the exit, calling `progress` each second. The command is ended on timeout or cancel."""
         process = self.process
         deadline = time.monotonic() + (float("inf") if timeout_secs is None else timeout_secs)
         try:
@@ -15480,25 +16132,32 @@ class Running:
         return Hints(processes, self.command.limits, self.command.text, self.process, output)
 
     def close(self) -> None:
+        """End the command, and give its last scan a moment to finish."""
         self.process.close()
         Cancel().wait(self.process.changed, lambda: self.over, LAST_SCAN_SECS)
 
 
 class Commands:
-    """The one owner of a server's commands. None runs uncounted, or unseen by history without saying so."""
+    """Starts all of a server's commands, each under the process cap and watched by history.
+
+    Where history cannot watch one, its result says so.
+    """
 
     def __init__(self, processes: Processes, history: History) -> None:
         self.processes = processes
         self.history = history
         self.changed = threading.Condition()
-        self.slots: list[bool] = []  # For each open command, whether it may stay for good.
+        self.slots: list[bool] = []  # For each running command, whether it has no time limit.
 
-    def prepare(self, workspace: Workspace, order: Order, user: User, cancel: Cancel) -> Command:
-        return prepare_command(self.processes, self.history.of(workspace), workspace, order, user, cancel)
+    def prepare(self, workspace: Workspace, request: CommandRequest, user: User, cancel: Cancel) -> Command:
+        return prepare_command(self.processes, self.history.of(workspace), workspace, request, user, cancel)
 
     @contextmanager
     def slot(self, lasting: bool, cancel: Cancel) -> Iterator[None]:
-        """A place under the cap. It is worth waiting for only while some command has a time limit."""
+        """Hold one of the MAX_PROCESSES slots. `lasting` marks a command with no time limit.
+
+        If none is free it waits, or raises "busy" when only lasting commands hold them.
+        """
         with self.changed:
             cancel.wait(self.changed, lambda: len(self.slots) < MAX_PROCESSES or all(self.slots), None)
             if len(self.slots) >= MAX_PROCESSES:
@@ -15521,25 +16180,27 @@ class Commands:
         stdin: Stdin = "null",
         lasting: bool = False,
         progress: Callable[[str], object] = len,
-    ) -> Running:
+    ) -> RunningCommand:
         """Start a command, with history watching its workspace and each other root that it may write."""
         workspace, writable = command.workspace, command.limits.writable
         can_protect = self.processes.sandbox().level == "namespace" and "/" not in writable
         roots = (root for root in workspace.policy.roots if root in writable or "/" in writable)
         with ExitStack() as stack:
             stack.enter_context(self.slot(lasting, cancel))
-            stack.enter_context(occupying(workspace, "a command"))
+            stack.enter_context(worktree_lease(workspace, "a command"))
             watches = []
             for place in workspace, *(Workspace(root, workspace.policy) for root in roots if root != workspace.root):
                 watches.append(
                     watch := Watch(self.history.of(place), place, command.text, cancel, progress, can_protect)
                 )
-                stack.callback(watch.scan, self.history.closing, False, "forced")  # Unless `Running` has ended it.
+                stack.callback(
+                    watch.scan, self.history.closing, False, "forced"
+                )  # Unless `RunningCommand` has ended it.
             watches[0].others = watches[1:]
             unsaved = tuple(path for watch in watches for path in watch.protected)
             command = command._replace(limits=command.limits._replace(unsaved=unsaved))
             process = start_command(self.processes, command, sinks, stdin)
-            return Running(command, process, watches[0], stack.pop_all(), self.history.closing)
+            return RunningCommand(command, process, watches[0], stack.pop_all(), self.history.closing)
 
     def close(self) -> None:
         """End what still runs, and give the last scans a moment. One that is cut off is made up for by the next."""
@@ -15549,10 +16210,10 @@ class Commands:
 
 
 class Job(NamedTuple):
-    """A command that callers come back to."""
+    """A numbered command that outlives its tool call, so that later calls can read from it and write to it."""
 
     number: int
-    running: Running
+    running: RunningCommand
     output: Transcript
 
     @property
@@ -15593,6 +16254,7 @@ class Jobs:
     def start(
         self, command: Command, size: tuple[int, int] | None, cancel: Cancel, progress: Callable[[str], object]
     ) -> Job:
+        """Start a command as a job, on a terminal if `size` gives columns and rows. Old finished jobs are dropped."""
         output = Transcript(self.commands.processes.output_folder, size[0] if size else 0)
         stdin: Stdin = size or ("null" if command.argv[0] == "rg" else "pipe")
         if "rg" in command.text and command.argv[0] in SHELLS:
@@ -15612,6 +16274,7 @@ class Jobs:
             self.table.pop(job.number, None)
 
     def of(self, root: str | None = None) -> list[Job]:
+        """The jobs of the workspace at `root`, or all of them."""
         with self.lock:
             return [job for job in self.table.values() if root in (None, job.command.workspace.root)]
 
@@ -15641,7 +16304,7 @@ class Git(NamedTuple):
     folder: str
     options: tuple[str, ...] = ()
     variables: Mapping[str, str] = {}
-    limits: Limits | None = None
+    limits: SandboxLimits | None = None
 
     def run(self, *args: str, feed: bytes = b"", quiet: bool = False) -> bytes:
         """Git's output. A failure raises, or with `quiet` gives nothing."""
@@ -15663,12 +16326,14 @@ class Git(NamedTuple):
         return b"" if process.status else bytes(out)
 
     def line(self, *args: str, quiet: bool = False) -> str:
+        """Like `run`, but gives the output as text without its last line end."""
         return os.fsdecode(self.run(*args, quiet=quiet)).removesuffix("\n")
 
     def for_content(self) -> Git:
-        """For calls that read or write checked-out files: no filters or hooks, and confined in case one is added.
+        """A copy for calls that read or write checked-out files, with filters and hooks switched off.
 
-        It holds for this folder alone, since a configuration can include others by the folder that git works in.
+        It is also confined, in case one is added meanwhile. It holds for this folder alone, since a configuration can
+        include others by the folder that git works in.
         """
         keys = self.line("config", "--null", "--name-only", "--get-regexp", r"^(filter|hook)\..*\.", quiet=True)
         names = {key.rpartition(".")[0] for key in keys.split("\0") if key}
@@ -15679,7 +16344,7 @@ class Git(NamedTuple):
         blanks = (f"{name}.{setting}" for name in names for setting in SWITCHED_OFF[name.partition(".")[0]])
         common = real_path(self.line("rev-parse", "--git-common-dir"), self.folder)
         writable = (common, private_folder(self.processes.policy.worktrees_dir))
-        return self._replace(options=tuple(blanks), limits=Limits(writable, self.processes.policy.hidden, False))
+        return self._replace(options=tuple(blanks), limits=SandboxLimits(writable, self.processes.policy.hidden, False))
 
 
 # === Marks ===
@@ -15697,6 +16362,8 @@ class Mark(NamedTuple):
 
 
 def git_reader(processes: Processes) -> GitReader:
+    """A function that runs git on a given git folder, without the user's config, and returns its output."""
+
     def read(folder: str, *args: str) -> bytes:
         variables = {"GIT_DIR": folder, "GIT_CONFIG_GLOBAL": os.devnull}
         return Git(processes, processes.policy.state_dir, variables=variables).run(*args)
@@ -15705,12 +16372,13 @@ def git_reader(processes: Processes) -> GitReader:
 
 
 def stored_marks(processes: Processes, timeline: Timeline, warnings: list[str]) -> dict[str, Mark]:
-    """A workspace's marks by name. The caller holds its store, as for `save_marks`."""
+    """A workspace's marks by name. The caller holds the store's lock, as for `save_marks`."""
     marks = migrate_marks(timeline, git_reader(processes), warnings)
     return {name: Mark(*mark) for name, mark in marks.items() if mark}
 
 
 def save_marks(workspace: Workspace, marks: Mapping[MarkName, Mark | None]) -> None:
+    """Merge marks into a workspace's record. None clears one."""
     kept = field(workspace_record(workspace.policy, workspace.id), "marks", dict)
     save_workspace(workspace, marks={**kept, **marks})
 
@@ -15751,7 +16419,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 
 
 def tracked_entries(git: Git, *pathspecs: str) -> Iterator[tuple[str, str, str]]:
-    """The mode, the object and the path of each."""
+    """The mode, object id and path of each entry of git's index that matches the pathspecs."""
     for row in filter(None, git.line("ls-files", "--stage", "-z", "--", *pathspecs).split("\0")):
         facts, _, path = row.partition("\t")
         mode, blob_id, _ = facts.split()
@@ -15773,7 +16441,10 @@ def lfs_pointer(path: str) -> tuple[str, bytes] | None:
 
 
 def uncommitted(git: Git, *options: str) -> Iterator[str]:
-    """The rows of `git status`. With its filter off, git takes an LFS file for changed once its time stamp has."""
+    """The rows of `git status`, less the Git LFS files whose content is unchanged.
+
+    With its filter off, git takes an LFS file for changed once its time stamp has changed.
+    """
     rows = git.line("status", "--porcelain=v1", "-z", "--no-renames", *options).split("\0")[:-1]
     modified = any(row.startswith(" M") for row in rows)
     lfs = {path: facts for *facts, path in tracked_entries(git, ":(attr:filter=lfs)")} if modified else {}
@@ -15785,7 +16456,10 @@ def uncommitted(git: Git, *options: str) -> Iterator[str]:
 
 
 def worktree_gaps(processes: Processes, workspace: Workspace) -> Iterator[str]:
-    """What a worktree lacks, since making it runs no filter and fetches nothing."""
+    """Warnings of what a new worktree is missing: submodules, LFS content and filtered files.
+
+    Making a worktree runs no filter and fetches nothing.
+    """
     git = Git(processes, workspace.root)
     modules = (path for mode, _, path in tracked_entries(git) if mode == SUBMODULE_MODE)
     if empty := [path for path in modules if not names_in(workspace.absolute(path))]:
@@ -15801,6 +16475,7 @@ def worktree_gaps(processes: Processes, workspace: Workspace) -> Iterator[str]:
 
 
 def top_of_repository(processes: Processes, folder: str) -> str:
+    """Ask git for the top folder of the repository that holds a folder. Raises with advice if git cannot tell."""
     try:
         return Git(processes, folder).line("rev-parse", "--show-toplevel")
     except Error as error:
@@ -15813,9 +16488,10 @@ def top_of_repository(processes: Processes, folder: str) -> str:
 
 
 def create_worktree(processes: Processes, source: Workspace, base_ref: str) -> Workspace:
+    """Create and record a managed worktree of the source's repository, detached at `base_ref`."""
     policy = source.policy
     policy.require("workspace_write", "a worktree")
-    checkout = admit(policy, top_of_repository(processes, source.root))
+    checkout = admit_workspace(policy, top_of_repository(processes, source.root))
     top = checkout.root
     git = Git(processes, top).for_content()
     if not git.line("rev-parse", "--verify", "-q", "HEAD", quiet=True):
@@ -15851,7 +16527,10 @@ def unwatched_changes(git: Git) -> Iterator[str]:
 
 
 def refuse_unpushed_modules(git: Git) -> None:
-    """A submodule's repository lies inside the worktree's own, also once it is deinitialised or removed."""
+    """Raise if a submodule of a worktree has commits or stashes that no remote holds.
+
+    A submodule's repository lies inside the worktree's git folder, also once it is deinitialised or removed.
+    """
     modules = os.path.join(git.line("rev-parse", "--absolute-git-dir"), "modules")
     for folder, below, files in os.walk(modules):
         if "HEAD" in files and "objects" in below:
@@ -15863,7 +16542,7 @@ def refuse_unpushed_modules(git: Git) -> None:
 
 
 def ignored_work(git: Git) -> Iterator[str]:
-    """Rows for the ignored files that no tool rebuilds."""
+    """Rows, as of `git status`, for the ignored files that no tool would rebuild."""
     settings = git.processes.settings
     tree = Workspace(git.folder, settings.policy)
     rebuilt = lru_cache(None)(partial(is_rebuilt, tree, Ignores(tree, settings.home, settings.env)))
@@ -15875,7 +16554,10 @@ def ignored_work(git: Git) -> Iterator[str]:
 
 
 def refuse_uncommitted(git: Git, place: str = "The worktree") -> None:
-    """`git status` would run a submodule's filters, so it is kept out of them, and each is asked by itself."""
+    """Raise if a worktree or one of its submodules holds work that removing it would lose.
+
+    `git status` would run a submodule's filters, so it is kept out of submodules, and each is checked by itself.
+    """
     rows = uncommitted(git, "--untracked-files=all", "--ignore-submodules=dirty")
     if changed := "\n".join([*rows, *unwatched_changes(git), *ignored_work(git)]):
         raise Error("dirty", f"{place} has uncommitted work, so it stays:\n{clip(changed, 2000)}")
@@ -15891,7 +16573,8 @@ def refuse_uncommitted(git: Git, place: str = "The worktree") -> None:
                 raise Error("dirty", f"{place} has commits or stashes that no remote holds, so it stays.")
 
 
-def refuse_occupied(leases: str) -> None:
+def refuse_if_leased(leases: str) -> None:
+    """Raise "busy" if a live process holds one of the leases in this folder."""
     for name in names_in(leases):
         record, live = read_lease(os.path.join(leases, name))
         if live:
@@ -15905,11 +16588,11 @@ def close_worktree(processes: Processes, workspace: Workspace) -> None:
 
     policy, record = workspace.policy, workspace_record(workspace.policy, workspace.id)
     policy.require("workspace_write", "closing a worktree")
-    worktree, users = field(record, "worktree", dict), worktree_users(policy, workspace.root)
+    worktree, users = field(record, "worktree", dict), worktree_lease_folder(policy, workspace.root)
     if not worktree or not users:
         raise Error("invalid_input", f"{workspace.root} is not a managed worktree, so there is nothing to close.")
     with state_lock(users), tree_lock(workspace):
-        refuse_occupied(os.path.join(users, "leases"))
+        refuse_if_leased(os.path.join(users, "leases"))
         git = Git(processes, workspace.root).for_content()
         refuse_uncommitted(git)
         refuse_unpushed_modules(git)
@@ -15925,7 +16608,7 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
     """Close the managed worktrees that have lain idle. Using a workspace touches its record."""
     for name in names_in(policy.worktrees_dir):
         with suppress(Error, OSError):
-            workspace = admit(policy, os.path.join(policy.worktrees_dir, name))
+            workspace = admit_workspace(policy, os.path.join(policy.worktrees_dir, name))
             used = os.path.getmtime(os.path.join(policy.state_dir, "workspaces", workspace.id))
             if time.time() - used > WORKTREE_IDLE_SECS:
                 close_worktree(processes, workspace)
@@ -15940,13 +16623,13 @@ PAGE_ENTRIES = 500
 PAGE_FILES = 1000
 READ_PIECE = 65536
 SHORT_FILE_LINES = 100
-SHORTCUT = "[outline=true lists its definitions, and symbol=NAME reads one.] "
+OUTLINE_HINT = "[outline=true lists its definitions, and symbol=NAME reads one.] "
 MAX_IMAGE_BYTES = 4 * MIB + MIB // 2
 IMAGE_TYPES = {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
 
 
 class NextPage(str):
-    """The last line of a page that was cut."""
+    """The note that ends a truncated page and gives the next offset. Its type tells it from a result."""
 
 
 def paged(lines: Iterable[str], noun: str, offset: int, limit: int, max_chars: int) -> list[str]:
@@ -15967,13 +16650,13 @@ def has_next_page(page: Sequence[str]) -> bool:
 
 
 def with_notes(page: Sequence[str], notes: Iterable[str]) -> str:
-    """The advice on how to get the next page stays last."""
+    """Join a page and its notes into one text. A `NextPage` note stays last."""
     end = len(page) - has_next_page(page)
     return "\n".join([*page[:end], *notes, *page[end:]])
 
 
 def walk_notes(walk: Walk) -> list[str]:
-    """What went wrong in a walk."""
+    """Notes on what a walk missed: paths that could not be read, and an early stop."""
     notes = []
     if walk.unreadable:
         notes.append(f"[Not searched, since they could not be read: {some_of(walk.unreadable)}.]")
@@ -15983,13 +16666,14 @@ def walk_notes(walk: Walk) -> list[str]:
 
 
 def listed_names(walk: Walk, path: str) -> list[str]:
-    """A folder's entries, those that are folders with a final slash."""
+    """The sorted names in a folder. A subfolder's name ends in a slash."""
     entries = walk.entries(walk.workspace.locate_folder(path), recurse=False)
     names = (entry.path.rpartition("/")[2] + ("/" if entry.kind == "folder" else "") for entry in entries)
     return sorted(names, key=str.lower)
 
 
 def list_folder(walk: Walk, path: str, offset: int, max_chars: int) -> str:
+    """The result of `ls`: one page of a folder's names, and notes on what was left out."""
     page = paged(listed_names(walk, path), "entries", offset, PAGE_ENTRIES, max_chars) or ["(empty)"]
     if walk.ignored:
         page.append(f"[{len(walk.ignored)} more ignored by git. They can be read or listed by name.]")
@@ -16006,7 +16690,7 @@ class Page(NamedTuple):
     max_chars: int = PAGE_CHARS
     has_outline: bool = False
     encoding: str = ""
-    witness: Callable[[str, int], object] | None = None  # Is shown the file's path and descriptor before it is read.
+    on_open: Callable[[str, int], object] | None = None  # Called with the file's path and descriptor before it is read.
 
     @property
     def max_lines(self) -> int:
@@ -16023,11 +16707,15 @@ def encoding_note(names: str) -> str:
 
 
 def undecodable(path: str, codec: str) -> Error:
+    """The error for a file that is not valid in the encoding that the caller gave."""
     return Error("encoding", f"{path} is not {codec} text. Give another encoding, or none to see each byte as Latin-1.")
 
 
 def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
-    """A page of a text stream, which is read in pieces, since the file or one line of it may be huge."""
+    """Read one page of a text stream and render it, with the total number of lines.
+
+    The stream is read in pieces, since the file or one line of it may be huge.
+    """
     deadline = time.monotonic() + SEARCH_SECS
     row, held = 1, ""
     column, wanted = page.column - 1, page.max_chars + 2
@@ -16059,6 +16747,7 @@ def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
 
 
 def fitting_lines(lines: Sequence[str], page: Page) -> list[str]:
+    """The first lines that fit a page's limits on lines and characters, numbered if the page asks for it."""
     shown, room = [], page.max_chars
     for row, line in enumerate(lines[: page.max_lines], page.offset):
         line = f"{row:>6}\t{line}" if page.numbered else line
@@ -16069,10 +16758,10 @@ def fitting_lines(lines: Sequence[str], page: Page) -> list[str]:
     return shown
 
 
-def how_to_go_on(page: Page, shown: int, total: int | None) -> str:
+def continuation_note(page: Page, shown: int, total: int | None) -> str:
     """The note under a page that ends before its file does. The total is None for a huge file."""
     last = page.offset + shown - 1
-    shortcut = SHORTCUT if page.has_outline else ""
+    shortcut = OUTLINE_HINT if page.has_outline else ""
     if not shown:
         more = f"Use offset={page.offset} and column={page.column + page.max_columns} to continue"
         return f"{shortcut}[Line {page.offset} is longer than a page. {more}.]"
@@ -16083,6 +16772,10 @@ def how_to_go_on(page: Page, shown: int, total: int | None) -> str:
 
 
 def render_page(held: str, page: Page, total: int | None) -> str:
+    """Format text that starts at the page's first line: cut it to fit, and add a note on how to go on.
+
+    `total` is the number of lines in the file, or None for a huge file.
+    """
     if not held:
         return "(empty file)"
     notes = [] if held.isascii() or not re.search(STRAY_BYTE, held) else [encoding_note("this file")]
@@ -16092,7 +16785,7 @@ def render_page(held: str, page: Page, total: int | None) -> str:
     lines = [line.removesuffix("\r") for line in held.removesuffix("\n").split("\n")]
     shown = fitting_lines(lines, page)
     if not shown or page.offset + len(shown) - 1 != total:
-        notes.append(how_to_go_on(page, len(shown), total))
+        notes.append(continuation_note(page, len(shown), total))
     text = "\n".join(shown) if shown else lines[0][: page.max_columns]
     if notes:
         return text + "\n\n" + "\n".join(notes)
@@ -16100,7 +16793,7 @@ def render_page(held: str, page: Page, total: int | None) -> str:
 
 
 def open_to_read(workspace: Workspace, path: str, page: Page) -> io.BufferedReader:
-    """A regular file of the workspace, or an error that says what is there in its place."""
+    """Open a regular file of the workspace, or raise an error that says what is there in its place."""
     located = workspace.locate(path)
     try:
         with workspace.at(located) as (folder, name):
@@ -16110,8 +16803,8 @@ def open_to_read(workspace: Workspace, path: str, page: Page) -> io.BufferedRead
                 raise Error("not_a_file", f"{path} is {what}.")
             with ExitStack() as stack:
                 file = stack.enter_context(open(os.open(name, O_READ, dir_fd=folder), "rb"))
-                if page.witness:
-                    page.witness(workspace.absolute(located), file.fileno())
+                if page.on_open:
+                    page.on_open(workspace.absolute(located), file.fileno())
                 stack.pop_all()
             return file
     except (FileNotFoundError, NotADirectoryError):
@@ -16121,7 +16814,7 @@ def open_to_read(workspace: Workspace, path: str, page: Page) -> io.BufferedRead
 
 
 def read_tail(stream: io.TextIOWrapper[Any], page: Page, cancel: Cancel) -> str:
-    """A negative offset counts lines from the end."""
+    """Read the page for a negative offset, which counts lines from the end of the file."""
     start, deadline = stream.tell(), time.monotonic() + SEARCH_SECS
     total, last = 0, "\n"
     while piece := stream.read(READ_PIECE):
@@ -16170,14 +16863,14 @@ MAX_LINE_CHARS = 500
 MAX_MATCH_LINES = 40
 MAX_LINKS_EXAMINED = 200
 SHORT_NEEDLE_CHARS = 32
-NAMING_SECS = 3  # For outlining the files of one page of matches.
-UNREADABLY_WIDE = rb"\xff\xfe\0\0|\0\0\xfe\xff|\0?(?:[\t-~]\0){8}"  # UTF-32, and UTF-16 without its mark.
+DEFINITION_NOTES_SECS = 3  # For outlining the files of one page of matches.
+WIDE_ENCODING_START = rb"\xff\xfe\0\0|\0\0\xfe\xff|\0?(?:[\t-~]\0){8}"  # UTF-32, and UTF-16 without its mark.
 NEEDS_CR = r"(?<![\\^])(?<!\^\\n)(?:\r|\\r|\\x0[dD])(?![?*])"  # Not [^\r\n], nor \r?\n.
 REGEX_SIGNS = r"[\\.^$*+?{}\[\]|()]"
 
 
-class Selection:
-    """The files under a folder that some globs choose, and an account of those that a walk could not offer."""
+class FileSelection:
+    """The files under a folder that match some globs, with notes on those that the walk skipped."""
 
     def __init__(self, walk: Walk, start: str, patterns: Iterable[str]) -> None:
         self.walk, self.start = walk, start
@@ -16190,12 +16883,13 @@ class Selection:
     def selects(self, path: str) -> bool:
         return all(globs.selects(path, self.start) for globs in self.globs)
 
-    def files(self) -> Iterator[Entry]:
+    def files(self) -> Iterator[WalkEntry]:
+        """Walk the folder and yield what the globs match, except folders. A file as `start` is yielded alone."""
         workspace = self.walk.workspace
         if os.path.isfile(workspace.absolute(self.start)):
             self.any_file = True
             with workspace.at(self.start) as (folder, name):
-                yield Entry(self.start, "file", folder, name)
+                yield WalkEntry(self.start, "file", folder, name)
             return
         for entry in self.walk.entries(workspace.locate_folder(self.start)):
             if self.globs and not self.selects(entry.path):
@@ -16207,16 +16901,21 @@ class Selection:
                 yield entry
 
     def could_matter(self, path: str, is_folder: bool) -> bool:
+        """Whether the globs match a skipped file, or could match something in a skipped folder."""
         return not any(globs.rules_out(path, self.start) for globs in self.globs) if is_folder else self.selects(path)
 
     def covers(self, target: str, is_folder: bool) -> bool:
-        """Whether the place that a link leads to was searched under its own name."""
+        """Whether a link's target was searched anyway, under its own path."""
         under_start = not self.start or (target + "/").startswith(self.start + "/")
         if not under_start or (not self.walk.with_ignored and self.walk.ignores.ignored(target, is_folder)):
             return False
         return not any(globs.by_place for globs in self.globs) if is_folder else self.selects(target)
 
     def link_notes(self, empty: bool, linked_files: bool) -> Iterator[str]:
+        """Notes on the links that the walk did not follow and that could lead to more results.
+
+        `empty` says that the search found nothing. Links to files count only with `linked_files`.
+        """
         workspace = self.walk.workspace
         inside, outside = [], []
         kinds = ((link, os.path.isdir(workspace.absolute(link))) for link in self.walk.links)
@@ -16233,8 +16932,8 @@ class Selection:
         if outside and empty:
             yield f"[Links not followed out of the workspace: {some_of(outside)}. A command can search them.]"
 
-    def slips(self) -> Iterator[str]:
-        """Why the globs may have chosen no file."""
+    def no_match_hints(self) -> Iterator[str]:
+        """Hints at common mistakes in the globs, for a search that selected no file."""
         if self.folders:
             yield f"[Only folders match: {some_of(self.folders)}. For the files in one, add /** to its name.]"
         for pattern in self.patterns:
@@ -16246,8 +16945,9 @@ class Selection:
                 yield f"[A glob reaches only what is under {self.walk.workspace.absolute(self.start)}.]"
 
     def notes(self, empty: bool, linked_files: bool = False) -> Iterator[str]:
+        """Notes on what the search skipped, and how to search it. `empty` says that it found nothing."""
         if empty and not self.any_file:
-            yield from self.slips()
+            yield from self.no_match_hints()
         ignored = [path for path in self.walk.ignored if empty and self.could_matter(path.rstrip("/"), path[-1] == "/")]
         if ignored:
             shown = some_of(sorted(ignored, key=lambda path: path.count("/", 0, -1)))
@@ -16259,23 +16959,25 @@ class Selection:
 
 
 def find_files(walk: Walk, pattern: str, path: str, offset: int, max_chars: int) -> str:
-    selection = Selection(walk, walk.workspace.locate_folder(path), [pattern])
+    """The result of `glob`: one page of the matching paths, and notes on what was skipped."""
+    selection = FileSelection(walk, walk.workspace.locate_folder(path), [pattern])
     page = paged((entry.path for entry in selection.files()), "files", offset, PAGE_FILES, max_chars)
     return with_notes(page or ["No files found matching pattern"], selection.notes(not page))
 
 
-def grep_selection(walk: Walk, path: str, include: str) -> Selection:
-    """The path may be a folder, a file or a glob."""
+def grep_selection(walk: Walk, path: str, include: str) -> FileSelection:
+    """The files that a grep searches. `path` may be a folder, a file or a glob."""
     start = walk.workspace.locate(path)
     if not os.path.exists(walk.workspace.absolute(start)) and re.search(r"[*?\[{]", path):
-        return Selection(walk, "", [start, include])
-    return Selection(walk, start, [include])
+        return FileSelection(walk, "", [start, include])
+    return FileSelection(walk, start, [include])
 
 
 def regex_worker(pattern: str, flags: int) -> None:
-    """Runs in a process of its own, since one slow match holds every thread of an interpreter and cannot be stopped.
+    """The main function of the process that matches a regex against batches of texts from its stdin.
 
-    For each text it answers with the first row, the last row and the column of each match.
+    For each text it answers with the first row, the last row and the column of each match. It is a process of its own,
+    since one slow match holds every thread of an interpreter and cannot be stopped.
     """
     import re
 
@@ -16307,7 +17009,7 @@ def regex_worker(pattern: str, flags: int) -> None:
             sys.stdout.buffer.flush()
 
 
-def required_text(pattern: str) -> str:
+def literal_prefix(pattern: str) -> str:
     """Plain text that every match of a regex starts with. Files and lines without it need no closer look."""
     lead = re.match(r"(?:\^|\\b)?((?:[^\\.^$*+?{}\[\]|()]|\\\W)*)", pattern)
     if not lead or "|" in re.sub(r"\([^()]*\)", "", re.sub(r"\\.|\[[^\]]*\]", "", pattern)):
@@ -16316,8 +17018,11 @@ def required_text(pattern: str) -> str:
     return text[:-1] if pattern[lead.end() : lead.end() + 1] in ("*", "?", "{") else text
 
 
-def read_listed(name: str, folder: int | None) -> bytes:
-    """A file that a walk has just seen to be one. Most fit one read, which saves asking for their size."""
+def read_walked_file(name: str, folder: int | None) -> bytes:
+    """Read a file that a walk has just found, up to one byte more than grep's limit on size.
+
+    Most files fit one read, which saves asking for their size.
+    """
     descriptor = os.open(name, O_READ, dir_fd=folder)
     try:
         data = os.read(descriptor, READ_PIECE)
@@ -16326,7 +17031,7 @@ def read_listed(name: str, folder: int | None) -> bytes:
     return data if len(data) < READ_PIECE else read_small(name, folder, MAX_GREP_FILE_BYTES + 1)
 
 
-class Query(NamedTuple):
+class GrepQuery(NamedTuple):
     """What a grep looks for."""
 
     pattern: str
@@ -16336,25 +17041,28 @@ class Query(NamedTuple):
     encoding: str = ""
 
     @property
-    def names_line_end(self) -> bool:
-        """Such a pattern could match no single line. `[^\\n]` does not count."""
+    def contains_newline(self) -> bool:
+        """Whether the pattern holds a newline, and so can match no single line. One in brackets does not count."""
         outside_classes = re.findall(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?|.", self.pattern)
         return "\n" in self.pattern if self.literal else "\n" in outside_classes or r"\n" in outside_classes
 
     @property
     def flags(self) -> int:
-        """A pattern that spells out its line ends keeps the dot for the rest of a line."""
+        """The `re` flags for the search. MULTILINE among them means that a match may span lines.
+
+        A pattern that spells out its newlines gets no DOTALL, so that its dot stays within a line.
+        """
         flags = re.IGNORECASE if self.ignore_case else 0
-        if self.names_line_end:
+        if self.contains_newline:
             return int(flags | re.MULTILINE)
         return int(flags | re.MULTILINE | re.DOTALL if self.multiline else flags)
 
     def regex(self) -> str | None:
-        """None where a search for plain text does as well."""
+        """The pattern as a valid Python regex, or None where a search for plain text does as well."""
         if self.literal or not re.search(REGEX_SIGNS, self.pattern):
-            return re.escape(self.pattern.replace("\r\n", "\n")) if self.names_line_end else None
+            return re.escape(self.pattern.replace("\r\n", "\n")) if self.contains_newline else None
         pattern = re.sub(r"\[:(\w+):\]", lambda name: POSIX_CLASSES.get(name[1], name[0]), self.pattern)
-        if self.names_line_end:
+        if self.contains_newline:
             pattern = re.sub(r"(?<!\\)\\r(?=\\n)", "", pattern)  # Lines are searched without their CR.
         try:
             with silenced_warnings():
@@ -16363,8 +17071,8 @@ class Query(NamedTuple):
             raise Error("invalid_input", f"Invalid regex: {error}. Escape it, or set literal to true.") from None
         return pattern
 
-    def slips(self) -> Iterator[str]:
-        """Why it may have matched nothing."""
+    def no_match_hints(self) -> Iterator[str]:
+        """Hints at common mistakes in the regex, for a search that matched nothing."""
         if self.literal:
             return
         if r"\|" in self.pattern:
@@ -16375,8 +17083,8 @@ class Query(NamedTuple):
             yield "[Each line was searched alone. Set multiline for a match to span lines.]"
 
 
-class Hit(NamedTuple):
-    """A match. Rows and the column count from 0."""
+class GrepMatch(NamedTuple):
+    """One match of a grep, with all the lines of its file. Rows and the column count from 0."""
 
     path: str
     lines: list[str]
@@ -16388,42 +17096,46 @@ class Hit(NamedTuple):
 class Search:
     """One grep. Plain text is found here; the lines that a regex must judge go to a worker in batches."""
 
-    def __init__(self, processes: Processes, selection: Selection, query: Query) -> None:
+    def __init__(self, processes: Processes, selection: FileSelection, query: GrepQuery) -> None:
         self.selection, self.query = selection, query
         self.walk = selection.walk
         self.too_large: list[str] = []
         self.binary: list[str] = []
-        self.other_width: list[str] = []
+        self.wide_encoded: list[str] = []
         self.not_utf8: list[str] = []
-        self.shown: list[Hit] = []
+        self.shown: list[GrepMatch] = []
         self.answers = bytearray()
         self.worker: Process | None = None
-        needle = re.split("[\r\n]", query.pattern if query.literal else required_text(query.pattern))[0]
+        needle = re.split("[\r\n]", query.pattern if query.literal else literal_prefix(query.pattern))[0]
         self.needle = needle.lower() if query.ignore_case else needle
         regex = query.regex()
         self.spans_lines = regex is not None and bool(query.flags & re.MULTILINE)  # Plain text has no line end in it.
         if regex is not None:
             sinks: list[Sink] = [self.answers.extend, len]
             self.worker = processes.spawn(helper_argv(), self.walk.workspace.root, sinks, stdin="pipe")
-            self.worker.write(shipped([regex_worker], regex, query.flags), SEARCH_SECS, self.walk.cancel)
+            self.worker.write(bootstrap_payload([regex_worker], regex, query.flags), SEARCH_SECS, self.walk.cancel)
 
     def candidates(self) -> Iterator[tuple[str, list[str], Sequence[int]]]:
-        """Each text file that may match, as its lines and the rows that hold the needle."""
+        """Yield the path, the lines and the rows to examine of each text file that may match.
+
+        The needle is the plain text that every match starts with. The rows are those that hold it, or all if a match
+        may span lines. Files that cannot be searched are recorded for `notes`.
+        """
         needle, ignore_case = self.needle, self.query.ignore_case
         # CPython searches backwards up to four times as fast, but has a bound only for a short needle.
         quick = needle[:SHORT_NEEDLE_CHARS].encode() if needle.isascii() and not self.query.encoding else b""
         always_wide = self.query.encoding.startswith(("utf-16", "utf-32"))
         for path, kind, folder, name in self.selection.files():
             try:
-                data = read_listed(name, folder) if kind == "file" else b""
+                data = read_walked_file(name, folder) if kind == "file" else b""
             except OSError:
                 self.walk.unreadable.append(path)
                 continue
             wide = always_wide or (data[:1] >= b"\xfe" and marked_encoding(data))
             if len(data) > MAX_GREP_FILE_BYTES:
                 self.too_large.append(path)
-            elif 0 in data[:4] and not always_wide and re.match(UNREADABLY_WIDE, data):
-                self.other_width.append(path)
+            elif 0 in data[:4] and not always_wide and re.match(WIDE_ENCODING_START, data):
+                self.wide_encoded.append(path)
             elif not wide and (data.lower() if ignore_case else data).rfind(quick) < 0:
                 continue
             elif not wide and b"\0" in data[:SNIFFED_BYTES]:
@@ -16434,6 +17146,7 @@ class Search:
                     yield path, lines, range(len(lines)) if self.spans_lines else rows
 
     def lines_of(self, path: str, data: bytes) -> list[str]:
+        """Decode a file into lines without their line ends, and record it if it is not UTF-8."""
         text = decode_as(data, self.query.encoding, "replace")
         if (shown := as_latin1(text)) != text:
             self.not_utf8.append(path)
@@ -16444,7 +17157,8 @@ class Search:
         subjects = map(str.lower, lines) if self.query.ignore_case else lines
         return [row for row, line in enumerate(subjects) if needle in line]
 
-    def judge(self, worker: Process, texts: list[str]) -> list[list[list[int]]]:
+    def match_in_worker(self, worker: Process, texts: list[str]) -> list[list[list[int]]]:
+        """Have the worker process match the regex. Gives [first row, last row, column] of each text's matches."""
         left = max(self.walk.deadline - time.monotonic(), 1)
         worker.write(marshal.dumps(marshal.dumps(texts)), left, self.walk.cancel)
         self.walk.cancel.wait(worker.changed, lambda: self.answers.endswith(b"\n") or worker.finished, left)
@@ -16456,13 +17170,14 @@ class Search:
         self.answers.clear()
         return spans
 
-    def hits(self) -> Iterator[Hit]:
+    def hits(self) -> Iterator[GrepMatch]:
+        """Yield every match, file by file."""
         files = self.candidates()
         if not self.worker:
             for path, lines, rows in files:
                 for row in rows:
                     line = lines[row].lower() if self.query.ignore_case else lines[row]
-                    yield Hit(path, lines, row, row, line.find(self.needle))
+                    yield GrepMatch(path, lines, row, row, line.find(self.needle))
             return
         last_line_end = "\n" if self.spans_lines else ""
         while True:
@@ -16475,11 +17190,14 @@ class Search:
             if not batch:
                 return
             texts = ["\n".join([lines[row] for row in rows]) + last_line_end for _, lines, rows in batch]
-            for (path, lines, rows), spans in zip(batch, self.judge(self.worker, texts)):
-                yield from (Hit(path, lines, rows[first], rows[last], column) for first, last, column in spans)
+            for (path, lines, rows), spans in zip(batch, self.match_in_worker(self.worker, texts)):
+                yield from (GrepMatch(path, lines, rows[first], rows[last], column) for first, last, column in spans)
 
     def blocks(self, context: int, offset: int) -> Iterator[str]:
-        """A block per match. Context stops short of the next match, so that no line is shown twice."""
+        """Yield each match with its context as one text, and keep those from `offset` on in `shown`.
+
+        Context stops short of the next match, so that no line is shown twice.
+        """
         hits, shown = self.hits(), ("", -1)
         following = next(hits, None)
         for number in count(1):
@@ -16498,6 +17216,7 @@ class Search:
     def page(
         self, output: Literal["content", "files", "count"], context: int, offset: int, limit: int, max_chars: int
     ) -> str:
+        """The result of `grep`: one page of matches, file names or counts, followed by notes."""
         if output == "content":
             # A tenth of the page is kept for the names of definitions.
             page = paged(self.blocks(context, offset), "matches", offset, limit, max_chars - max_chars // 10)
@@ -16511,14 +17230,15 @@ class Search:
         return with_notes(page or ["No matches found"], [*notes, *self.notes(not page)])
 
     def notes(self, empty: bool) -> Iterator[str]:
+        """Notes on the files that were not searched and on likely mistakes. `empty` says that nothing matched."""
         if empty:
-            yield from self.query.slips()
+            yield from self.query.no_match_hints()
         if re.search("\r" if self.query.literal else NEEDS_CR, self.query.pattern):
             yield r"[LF and CRLF are searched alike. To list the files that hold a CR, run: grep -rl $'\r' .]"
         if empty and self.selection.globs and not self.selection.any_file:
             yield f"[No file was searched, since none fits {' and '.join(self.selection.patterns)}.]"
-        if self.other_width:
-            yield f"[Not searched, being UTF-32 or unmarked UTF-16: {some_of(self.other_width)}. Give its encoding.]"
+        if self.wide_encoded:
+            yield f"[Not searched, being UTF-32 or unmarked UTF-16: {some_of(self.wide_encoded)}. Give its encoding.]"
         # These files hold the needle, which says little if it is a letter or two.
         if self.binary and (empty or (len(self.needle) > 2 and self.needle.isascii())):
             yield f"[Not searched, being binary: {some_of(self.binary)}. Run grep -a as a command.]"
@@ -16536,7 +17256,7 @@ class Search:
             self.worker.end()
 
 
-def match_rows(hit: Hit, first: int, last: int) -> Iterator[str]:
+def match_rows(hit: GrepMatch, first: int, last: int) -> Iterator[str]:
     """A match and its context. Of a long line it shows the part that matched, and of a long match its start."""
     for row in range(first, last + 1):
         if hit.row + MAX_MATCH_LINES <= row <= hit.last:
@@ -16551,9 +17271,12 @@ def match_rows(hit: Hit, first: int, last: int) -> Iterator[str]:
         yield f"{hit.path}{mark}{row + 1}{mark} {line}"
 
 
-def definition_notes(hits: Sequence[Hit], room: int, cancel: Cancel) -> Iterator[str]:
-    """For each file, which definitions its matches lie in. They follow the rows, which thus stay plain grep's."""
-    deadline = time.monotonic() + NAMING_SECS
+def definition_notes(hits: Sequence[GrepMatch], room: int, cancel: Cancel) -> Iterator[str]:
+    """Yield a note for each file that names the definitions around its matches, while time and `room` last.
+
+    The notes follow the rows, which thus keep plain grep's format.
+    """
+    deadline = time.monotonic() + DEFINITION_NOTES_SECS
     for path, group in groupby(hits, lambda hit: hit.path):
         in_file = list(group)
         if not language_of(path, in_file[0].lines[0]):
@@ -16567,7 +17290,8 @@ def definition_notes(hits: Sequence[Hit], room: int, cancel: Cancel) -> Iterator
             yield note
 
 
-def definition_note(hits: Sequence[Hit], cancel: Cancel) -> str:
+def definition_note(hits: Sequence[GrepMatch], cancel: Cancel) -> str:
+    """The note that names the definitions around one file's matches: "[a.py: 3, 7 in main (1-9)]"."""
     path, lines = hits[0].path, hits[0].lines
     if sum(map(len, lines)) > MAX_NAMED_CHARS:
         return f"[{path} is too large for its definitions to be named here. Use read with outline.]"
@@ -16606,16 +17330,19 @@ def outline_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) ->
 
 
 def outline_notes(path: str, found: Outline) -> list[str]:
+    """The outline's caveat as a note, if it has one."""
     return [f"[{path}: {found.caveat}.]"] if found.caveat else []
 
 
 def outline_page(path: str, found: Outline, definitions: Sequence[Definition], page: Page) -> str:
+    """One page of an outline: a row for each definition, with its lines and its signature."""
     rows = (f"{' ' * min(one.depth, 20)}{one.line}-{one.last} {one.signature}" for one in definitions)
     shown = paged(rows, "definitions", max(page.offset, 1), page.limit or PAGE_LINES, page.max_chars)
     return with_notes(shown or [f"No functions or types were found in {path}."], outline_notes(path, found))
 
 
 def find_symbol(path: str, found: Outline, symbol: str) -> list[Definition]:
+    """The definitions that a symbol names. If there is none, raises an error that suggests similar names."""
     if matches := definitions_named(found.definitions, symbol):
         return matches
     from difflib import get_close_matches
@@ -16629,7 +17356,7 @@ def find_symbol(path: str, found: Outline, symbol: str) -> list[Definition]:
 
 
 def read_outline(workspace: Workspace, path: str, symbol: str, page: Page, cancel: Cancel) -> str:
-    """With a symbol, the outline of that alone."""
+    """One page of a file's outline. With a symbol, only that definition and those inside it."""
     found = outline_file(workspace, path, page, cancel)[1]
     definitions = found.definitions
     if symbol:
@@ -16640,7 +17367,10 @@ def read_outline(workspace: Workspace, path: str, symbol: str, page: Page, cance
 
 
 def read_symbol(workspace: Workspace, path: str, symbol: str, page: Page, cancel: Cancel) -> str:
-    """One definition. The offset is a line of the file: it picks among several, and goes on in a long one."""
+    """Read the source of one definition, or list the candidates if the symbol names several.
+
+    The offset is a line of the file: it picks among several definitions, and continues a long one.
+    """
     import io
 
     text, found = outline_file(workspace, path, page, cancel)
@@ -16659,7 +17389,10 @@ def read_symbol(workspace: Workspace, path: str, symbol: str, page: Page, cancel
 
 
 def top_level_names(definitions: Iterable[Definition]) -> list[str]:
-    """A namespace that wraps a whole file says nothing, so what is in a module counts too."""
+    """The names of a file's outermost definitions, and of those directly inside a module or namespace.
+
+    A namespace that wraps a whole file says nothing by itself.
+    """
     names, depth = [], 0
     for one in definitions:
         if one.depth <= depth:
@@ -16673,10 +17406,11 @@ class FolderOutline:
 
     def __init__(self, walk: Walk, path: str) -> None:
         self.walk = walk
-        self.selection = Selection(walk, walk.workspace.locate_folder(path), [])
+        self.selection = FileSelection(walk, walk.workspace.locate_folder(path), [])
         self.others: list[str] = []  # Files that have no outline.
 
     def texts(self) -> Iterator[tuple[str, str]]:
+        """Yield the path and text of each file in a language that has outlines, until the walk's deadline."""
         for path, kind, folder, name in self.selection.files():
             self.walk.cancel.check()
             if time.monotonic() > self.walk.deadline:
@@ -16686,7 +17420,7 @@ class FolderOutline:
                 continue
             try:
                 may_be_known = language_of(path, "") or "." not in path.rpartition("/")[2]
-                text = as_latin1(decode_saved(read_listed(name, folder))) if may_be_known else ""
+                text = as_latin1(decode_saved(read_walked_file(name, folder))) if may_be_known else ""
             except OSError:
                 self.walk.unreadable.append(path)
                 continue
@@ -16696,6 +17430,7 @@ class FolderOutline:
                 self.others.append(path)
 
     def row(self, path: str, text: str) -> str:
+        """One line of the folder's outline: a file's path and its top-level names."""
         found = outline(path, text, self.walk.cancel) or Outline([])
         names = top_level_names(found.definitions)
         shown = ", ".join(shorten(name, 80) for name in names[:MAX_TOP_NAMES]) or "(none)"
@@ -16703,12 +17438,14 @@ class FolderOutline:
         return f"{path}: {shown}{more}" + (f" [{found.caveat}]" if found.caveat else "")
 
     def names(self, page: Page) -> str:
+        """One page of the folder's outline, with a row for each source file."""
         offset = max(page.offset, 1)
         rows = (self.row(*file) if number >= offset else "" for number, file in enumerate(self.texts(), 1))
         shown = paged(rows, "files", offset, page.limit or FILES_PER_OUTLINE, page.max_chars)
         return with_notes(shown or ["No source files were found."], self.notes(not shown))
 
-    def places_of(self, symbol: str) -> Iterator[str]:
+    def symbol_rows(self, symbol: str) -> Iterator[str]:
+        """Yield a row with the path, lines and signature of each definition that a symbol names."""
         word = (re.findall(r"\w+", symbol) or [""])[-1]
         for path, text in self.texts():
             if word in text and (found := outline(path, text, self.walk.cancel)):
@@ -16716,7 +17453,8 @@ class FolderOutline:
                     yield f"{path}:{one.line}-{one.last} {one.name}: {one.signature}"
 
     def places(self, symbol: str, page: Page) -> str:
-        shown = paged(self.places_of(symbol), "definitions", max(page.offset, 1), page.limit or 100, page.max_chars)
+        """One page of the definitions under the folder that a symbol names."""
+        shown = paged(self.symbol_rows(symbol), "definitions", max(page.offset, 1), page.limit or 100, page.max_chars)
         return with_notes(shown or [f"No function or type named {symbol} was found."], self.notes(not shown))
 
     def notes(self, empty: bool) -> Iterator[str]:
@@ -16729,25 +17467,27 @@ class FolderOutline:
 # What a project tells an agent: AGENTS.md or CLAUDE.md, and folders with a SKILL.md.
 
 INSTRUCTION_NAMES = ("AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")
-UNSEARCHED = ("node_modules", ".next", ".turbo", ".cache", ".devspace")
-UNSEARCHED_AT_TOP = ("dist/", "build/")  # Further down, such a name is most often source.
+SKIPPED_FOLDERS = ("node_modules", ".next", ".turbo", ".cache", ".devspace")
+SKIPPED_TOP_FOLDERS = ("dist/", "build/")  # Further down, such a name is most often source.
 MAX_INSTRUCTION_CHARS = 32_000
 MAX_SKILLS = 200
 MAX_SKILL_DEPTH = 4
 MAX_SKILL_ENTRIES = 1000
-BESIDE_SKILLS = r"(?i:readme|licen[cs]e|changelog|contributing|index)\b|[A-Z_]+$"  # Papers that are no skills.
+NON_SKILL_NAMES = (
+    r"(?i:readme|licen[cs]e|changelog|contributing|index)\b|[A-Z_]+$"  # Markdown files that are not skills.
+)
 
 
 class Skill(NamedTuple):
-    """A skill as a model is told of it. `read` can reach its path."""
+    """A skill's name, description and file, as a model is shown them. The `read` tool can open that file."""
 
     name: str
     description: str
     path: str
 
 
-def scalar(first: str, rest: list[str]) -> str:
-    """A YAML value that is text: plain, quoted, or a block, on one line or several."""
+def yaml_scalar(first: str, rest: list[str]) -> str:
+    """Parse a YAML string from the text after its key and the lines below it: plain, quoted, or a block."""
     if re.fullmatch(r"[>|][+\-\d]*\s*(?:#.*)?", first):
         return ("\n" if first[0] == "|" else " ").join(line for line in rest if line or first[0] == "|").strip()
     text = " ".join(filter(None, [first, *rest]))
@@ -16761,6 +17501,7 @@ def scalar(first: str, rest: list[str]) -> str:
 
 
 def front_matter(text: str) -> dict[str, str]:
+    """The top-level fields of a Markdown file's YAML front matter, as strings under lower-case keys."""
     lines = [line.rstrip() for line in re.split(r"\r\n|\r|\n", text.lstrip())]
     if lines[0] != "---":
         return {}
@@ -16773,7 +17514,7 @@ def front_matter(text: str) -> dict[str, str]:
             values[pair[1].lower()] = pair[2].strip(), rest
         elif not line.startswith("#"):
             rest.append(line.strip())
-    return {key: scalar(*value) for key, value in values.items()}
+    return {key: yaml_scalar(*value) for key, value in values.items()}
 
 
 def project_folders(workspace: Workspace) -> list[Workspace]:
@@ -16781,18 +17522,22 @@ def project_folders(workspace: Workspace) -> list[Workspace]:
     top, folders = repository_top(workspace.root), [workspace]
     while (folder := folders[-1].root) not in (top, os.path.dirname(folder)):
         try:
-            folders.append(admit(workspace.policy, os.path.dirname(folder)))
+            folders.append(admit_workspace(workspace.policy, os.path.dirname(folder)))
         except Error:
             break
     return folders
 
 
 def shown_path(workspace: Workspace, path: str) -> str:
+    """A path as a model is shown it: relative inside the workspace, and else absolute."""
     return workspace.relative(path) if within(path, workspace.root) else path
 
 
 def skill_files(folder: str, depth: int = 0) -> Iterator[tuple[str, str]]:
-    """Each skill's file, or a place that is passed over and why. Loose Markdown files count at the top only."""
+    """Yield (path, "") for each skill file under a folder, and (path, reason) for what is skipped.
+
+    A Markdown file that is not a SKILL.md counts only at the top.
+    """
     try:
         names = [name for name in names_in(folder) if name[0] != "." and name != "node_modules"]
     except OSError as error:
@@ -16840,6 +17585,7 @@ class Skills:
         self.diagnostics.append({"type": kind, "message": message, "path": path})
 
     def search(self, folder: str, bound: str | None) -> None:
+        """Load the skills under a folder. With a `bound`, links that lead out of that folder are refused."""
         if bound and not within(real_path(folder), bound):  # Not even the names in it are told.
             self.warn(folder, f"it is a link that leads out of {bound}, so its skills are left out")
             return
@@ -16858,11 +17604,15 @@ class Skills:
                 self.add(found, path)
 
     def add(self, found: str, path: str) -> None:
+        """Read a skill's front matter, warn of its faults, and register it if it is usable.
+
+        `found` is the file's path as the search met it, and `path` its real path.
+        """
         fields = front_matter(as_latin1(decode_saved(read_small(path, limit=READ_PIECE))))
         is_loose = not found.endswith("SKILL.md")
         default = os.path.basename(found[:-3] if is_loose else os.path.dirname(found))
         name, description = shorten(fields.get("name") or default, 100), fields.get("description", "")
-        if is_loose and not description and re.match(BESIDE_SKILLS, default):
+        if is_loose and not description and re.match(NON_SKILL_NAMES, default):
             return
         well_named = len(name) <= 64 and re.fullmatch("[a-z0-9]+(?:-[a-z0-9]+)*", name)
         if not description:
@@ -16879,19 +17629,25 @@ class Skills:
 
 
 class Instructions:
-    """The user's own instructions, then the project's from the top down. In a folder, the first usable name wins."""
+    """Loads AGENTS.md or CLAUDE.md files: the user's own, then the project's from the top down.
+
+    In a folder, the first usable name wins.
+    """
 
     def __init__(self, settings: Settings, workspace: Workspace) -> None:
         self.settings, self.workspace = settings, workspace
         self.problems: list[str] = []
-        self.heard: set[str] = set()  # The nested folders whose instructions have been given.
+        self.delivered_folders: set[str] = set()  # The subfolders whose instruction files `nested` has yielded.
         project = project_folders(workspace)
         self.bound = project[-1].root
         own = self.of_folder(os.path.join(settings.home, ".codex"), users=True)
         self.loaded = list(filter(None, [own, *(self.of_folder(folder.root) for folder in reversed(project))]))
 
     def of_folder(self, folder: str, users: bool = False, names: Sequence[str] = INSTRUCTION_NAMES) -> Json | None:
-        """The user may link their own file from anywhere. A project's may not lead out of it."""
+        """Load a folder's first usable instruction file as {path, content}. Unusable ones go in `problems`.
+
+        The user's own file (`users`) may be a link to anywhere. A project's may not lead out of the project.
+        """
         for found in (os.path.join(folder, name) for name in names):
             if not os.path.lexists(found):
                 continue
@@ -16910,7 +17666,10 @@ class Instructions:
         return None
 
     def nested(self, paths: Iterable[str]) -> Iterator[Json]:
-        """The instructions that hold for some paths and have not been given yet. Those of dependencies never are."""
+        """Yield the instruction files of the subfolders on the way to some paths, each only once.
+
+        Ignored folders and those of dependencies are skipped.
+        """
         ignores = Ignores(self.workspace, self.settings.home, self.settings.env)
         for path in paths:
             try:
@@ -16918,10 +17677,14 @@ class Instructions:
             except Error:
                 continue
             for folder in reversed([located, *parents(located)]):
-                if folder.rpartition("/")[2] in UNSEARCHED or ignores.ignored(folder, True):
+                if folder.rpartition("/")[2] in SKIPPED_FOLDERS or ignores.ignored(folder, True):
                     break
-                if folder and folder not in self.heard and (file := self.of_folder(self.workspace.absolute(folder))):
-                    self.heard.add(folder)
+                if (
+                    folder
+                    and folder not in self.delivered_folders
+                    and (file := self.of_folder(self.workspace.absolute(folder)))
+                ):
+                    self.delivered_folders.add(folder)
                     yield file
 
 
@@ -16934,6 +17697,7 @@ MAX_QUEUED_CALLS = 4096
 
 
 def rpc_error(number: int, message: str, data: Json | None = None) -> Error:
+    """An error that becomes a JSON-RPC error reply with this code, message and data."""
     return Error("rpc", message, number=number, data=data)
 
 
@@ -16949,7 +17713,10 @@ class Request(NamedTuple):
 
 
 class Workers:
-    """A bounded pool of threads that exist only while there is work."""
+    """A bounded pool of threads for JSON-RPC calls, and the tables of the requests in flight.
+
+    The threads exist only while there is work.
+    """
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
@@ -16974,6 +17741,7 @@ class Workers:
                 self.threads += 1
 
     def drain(self) -> None:
+        """A worker thread's loop: run queued work until there is none."""
         while True:
             with self.changed:
                 if not self.queue and not self.spare:
@@ -16989,6 +17757,7 @@ class Workers:
                 work()
 
     def wait(self, timeout_secs: float) -> bool:
+        """Wait until every worker thread has ended. False if time ran out."""
         return Cancel().wait(self.changed, lambda: not self.threads, timeout_secs)
 
     def cancel(self, key: object = None) -> None:
@@ -17026,18 +17795,27 @@ class Peer:
         self.failure: str | None = None
 
     def framed(self, **members: Any) -> Json:
+        """A message of these members, with "jsonrpc" added for a strict peer."""
         return {"jsonrpc": "2.0", **members} if self.strict else members
 
     def error_reply(self, error: Error, request_id: object = None) -> Json:
-        """With no readable id it is left out, since the TypeScript clients raise on a null."""
-        body = present(code=error.details.get("number", -32603), message=error.message, data=error.details.get("data"))
-        return self.framed(**present(id=request_id), error=body)
+        """The JSON-RPC reply for an error.
+
+        An unknown id is left out, since the TypeScript clients raise on a null.
+        """
+        body = without_nulls(
+            code=error.details.get("number", -32603), message=error.message, data=error.details.get("data")
+        )
+        return self.framed(**without_nulls(id=request_id), error=body)
 
     def notify(self, method: str, params: Json | None = None) -> None:
-        self.write(self.framed(method=method, **present(params=params)))
+        self.write(self.framed(method=method, **without_nulls(params=params)))
 
     def request(self, method: str, params: Json, timeout_secs: float, cancel: Cancel | None = None) -> Any:
-        """Errors of code `connection_lost` say in `write_state` whether the request may have arrived."""
+        """Send a request, wait for the reply, and return its result.
+
+        An error of code `connection_lost` says in `write_state` whether the request may have arrived.
+        """
         cancel, number = cancel or Cancel(), next(self.workers.numbers)
         cancel.check()
         if self.failure:
@@ -17060,13 +17838,14 @@ class Peer:
         return reply["result"]
 
     def fail(self, cause: str) -> None:
+        """Mark the connection as lost: our pending requests fail, and the calls being served are cancelled."""
         with self.changed:
             self.failure = self.failure or cause
             self.changed.notify_all()
         self.workers.cancel()
 
     def receive(self, line: bytes | None) -> None:
-        """Take one line, or None for one that was too long."""
+        """Parse and dispatch one incoming line. None stands for a line that was too long."""
         try:
             if line is None:
                 raise Error("too_large", f"the message is over the limit of {MAX_MESSAGE_BYTES // MIB} MiB")
@@ -17080,7 +17859,10 @@ class Peer:
             self.dispatch(message)
 
     def dispatch(self, message: Any, done: Callable[[], object] = lambda: None) -> None:
-        """Act on a message or a batch. `done` follows the reply, or stands in for it when there is none."""
+        """Handle a message or a batch and write the reply, on a worker thread if any request is slow.
+
+        `done` is called after the reply, and also when there is none.
+        """
         is_batch = isinstance(message, list) and 0 < len(message) <= MAX_QUEUED_CALLS
         steps = [step for step in map(self.sort, message if is_batch else [message]) if step]
         requests = [step for step in steps if isinstance(step, Request)]
@@ -17109,7 +17891,10 @@ class Peer:
             respond()
 
     def sort(self, message: Any) -> Request | Json | None:
-        """A request to serve, or a ready reply to a malformed one. The rest is dealt with here."""
+        """Classify one message: gives a `Request` to serve, or the error reply to a malformed one.
+
+        Replies and notifications are handled here, and give None.
+        """
         method, params = field(message, "method", str), field(message, "params", dict)
         request_id = message.get("id") if isinstance(message, dict) else None
         request_id = request_id if type(request_id) in (str, int) else None
@@ -17135,6 +17920,7 @@ class Peer:
         return None
 
     def answer(self, request: Request) -> Json | None:
+        """Serve a request and give its reply, which may be an error. None if the request was cancelled."""
         try:
             request.cancel.check()
             reply = self.framed(id=request.id, result=self.serve(request))
@@ -17156,7 +17942,7 @@ MAX_SEEN_FILE_BYTES = MIB
 MAX_SHOWN_CHANGE_CHARS = 8000
 
 
-class Seen:
+class SeenFiles:
     """The content, or else its hash, of the files that clients have read. The oldest are forgotten first."""
 
     def __init__(self) -> None:
@@ -17171,6 +17957,7 @@ class Seen:
             self.digests.pop(key, None)
 
     def put(self, key: tuple[str, str], content: bytes | str) -> None:
+        """Remember a file's bytes or its hash (a str), and evict the oldest entries to stay within the limits."""
         with self.lock:
             self.forget(key)
             if isinstance(content, bytes) and len(content) <= MAX_SEEN_FILE_BYTES:
@@ -17186,17 +17973,20 @@ class Seen:
                 del self.digests[next(iter(self.digests))]
 
     def get(self, key: tuple[str, str]) -> bytes | str | None:
+        """The bytes that a client last saw of a file, or only their hash, or None if it has seen nothing."""
         with self.lock:
             return self.contents.get(key, self.digests.get(key))
 
     def differs(self, key: tuple[str, str], data: bytes) -> bool:
+        """Whether the client has seen this file, with other content than `data`."""
         known = self.get(key)
         return known is not None and known != (sha256(data) if isinstance(known, str) else data)
 
     def note_read(self, client: str, room: int, path: str, descriptor: int) -> None:
-        """One page does not bring a client up to date on the others. So only the first read counts, or a whole one.
+        """Remember a file's content as a client reads it, if this is its first read or shows the whole file.
 
-        `room` is the size of the page if it starts at the top and has no limit, and else 0.
+        One page does not bring a client up to date on the other pages. `room` is the size of the page if it starts at
+        the top and has no limit, and else 0.
         """
         size, is_first = os.fstat(descriptor).st_size, self.get((client, path)) is None
         if size <= (MAX_MESSAGE_BYTES if is_first else room):
@@ -17206,7 +17996,10 @@ class Seen:
                 self.put((client, path), content)
 
     def note_changes(self, client: str, workspace: Workspace, plan: Plan) -> None:
-        """A client knows its own edits, but learns from them nothing of what others had changed."""
+        """Update what a client has seen after its own edit.
+
+        A file that others had changed stays stale: an edit of one part does not show the client their changes.
+        """
         for path, before, after, _ in plan.changes:
             key = client, workspace.absolute(path)
             if not after or is_dir(after):
@@ -17217,7 +18010,10 @@ class Seen:
                 self.put(key, plan.data[after.key])
 
     def note_undo(self, client: str, workspace: Workspace, undone: Undone) -> None:
-        """An undo goes round the lines of others, which a client that was not up to date has still not seen."""
+        """Update what a client has seen after its undo, for the files on which it was up to date.
+
+        An undo keeps the lines of others, which a client that was not up to date has still not seen.
+        """
         for path, before, after, _ in undone.changes:
             if (known := self.get(key := (client, workspace.absolute(path)))) is None:
                 continue
@@ -17231,7 +18027,10 @@ class Seen:
                         self.put(key, blob.data)
 
     def check(self, client: str, workspace: Workspace, planner: Planner) -> None:
-        """Refuse, once, to replace what somebody else has changed. The refusal is the client's look at it."""
+        """The stale-write guard: refuse to replace a whole file that has changed since the client read it.
+
+        The refusal shows the change where it can, and counts as a read, so a second try succeeds.
+        """
         for path in sorted(planner.replaced) if not planner.problems else ():
             key = client, workspace.absolute(path)
             now, new = planner.original[path], planner.draft.get(path)
@@ -17253,8 +18052,9 @@ class Seen:
 
 MAX_INPUTS_NAMED = 50
 Choice = TypeVar("Choice", bound=str)
-# Inputs are spelled here as `plain_key` gives them. Clients add these for their own use, and no result depends on them.
-CLIENTS_INPUTS = (
+# Inputs are spelled here as `normalized_key` gives them.
+# Clients add these for their own use, and no result depends on them.
+CLIENT_ONLY_INPUTS = (
     "description explanation justification reason intent thought waitforprevious taskprogress toolcallid toolaction "
     "toolsummary chatinput randomstring"
 )
@@ -17290,7 +18090,7 @@ OTHER_TOOLS_INPUTS = {
     "workspaceId": "repopath workspace",
     "repo_path": "path root workspace",
 }
-# Ignoring these would do harm, in another folder or to another entry. So they are taken for ours.
+# Accepted as aliases, since ignoring one would make a call act on the wrong folder or history entry.
 INPUT_ALIASES = {"cwd": "workingdirectory", "workdir": "workingdirectory", "entryid": "id", "backupid": "id"}
 # Words in the name of an input that says where to work. To ignore one would be to work in the wrong place.
 WORKSPACE_WORDS = "repo|repository|workspace|worktree|project|cwd|workdir|working"
@@ -17314,24 +18114,25 @@ class Param(NamedTuple):
 
 
 def object_schema(params: Sequence[Param], expert: bool) -> Json:
+    """The JSON Schema of some inputs. Without `expert`, it omits expert inputs, defaults and bounds."""
     properties = {}
     for param in params:
         if param.expert and not expert:
             continue
-        schema = present(type=param.kind, description=param.help or None, enum=list(param.choices) or None)
+        schema = without_nulls(type=param.kind, description=param.help or None, enum=list(param.choices) or None)
         if param.kind == "array":
             schema["items"] = object_schema(param.items, expert) if param.items else {"type": "string"}
         if expert:
             low, high = (None if abs(bound) == sys.maxsize else bound for bound in param.bounds or (sys.maxsize,) * 2)
-            schema.update(present(default=param.default, minimum=low, maximum=high))
+            schema.update(without_nulls(default=param.default, minimum=low, maximum=high))
         properties[param.name] = schema
     required = [param.name for param in params if param.required]
     closed = None if params else False
-    return present(type="object", properties=properties, required=required or None, additionalProperties=closed)
+    return without_nulls(type="object", properties=properties, required=required or None, additionalProperties=closed)
 
 
 def choose(value: str, choices: Sequence[Choice], name: str) -> Choice:
-    """Case and separators do not matter, as in MasiX."""
+    """The one of `choices` that a value names, or an error. Case and separators do not matter, as in MasiX."""
     wanted = re.sub("[-_ ]", "", value.lower())
     for choice in choices:
         if choice.replace("_", "") in (wanted, OTHER_TOOLS_CHOICES.get(wanted)):
@@ -17340,6 +18141,7 @@ def choose(value: str, choices: Sequence[Choice], name: str) -> Choice:
 
 
 def read_number(param: Param, value: Any) -> float | None:
+    """A number clamped to an input's bounds, or None if the value is not of the input's type."""
     if type(value) not in (int, float):
         return None
     number: float = min(max(value, param.bounds[0]), param.bounds[1]) if param.bounds else value
@@ -17349,7 +18151,10 @@ def read_number(param: Param, value: Any) -> float | None:
 
 
 def read_value(param: Param, value: Any) -> Any:
-    """Clients send "5" for 5, and an array as a string of JSON."""
+    """Check one input's value and convert it to the input's type.
+
+    Clients send "5" for 5, and an array as a string of JSON.
+    """
     if isinstance(value, str) and param.kind != "string":
         with suppress(Error):
             value = loads(value.lower() if param.kind == "boolean" else value)
@@ -17367,14 +18172,17 @@ def read_value(param: Param, value: Any) -> Any:
     raise Error("invalid_input", f"Invalid input: {param.name} must be of type {param.kind}: {shown}")
 
 
-def plain_key(key: object) -> str:
+def normalized_key(key: object) -> str:
     """An input's name without case or separators."""
     return str(key).lower().replace("_", "").replace("-", "")
 
 
-def respelled(given: Json) -> Json:
-    """A `workspace_id` that was ignored would send an edit to the wrong folder."""
-    keys = {plain_key(key): value for key, value in given.items() if value is not None}
+def normalized_inputs(given: Json) -> Json:
+    """A call's inputs under their normalized keys, with aliases resolved and nulls dropped.
+
+    So `workspace_id` counts as `workspaceId`. Ignoring it would send an edit to the wrong folder.
+    """
+    keys = {normalized_key(key): value for key, value in given.items() if value is not None}
     return {**{name: keys[alias] for alias, name in INPUT_ALIASES.items() if alias in keys}, **keys}
 
 
@@ -17382,7 +18190,7 @@ def nearest_input(key: str, params: Sequence[Param]) -> str:
     """What a caller may have meant by an input that a tool does not have, as advice."""
     from difflib import get_close_matches
 
-    names = {plain_key(param.name): param.name for param in params}
+    names = {normalized_key(param.name): param.name for param in params}
     for advice, others in OTHER_TOOLS_INPUTS.items():
         if key in others.split() and advice.partition(" ")[0] in names.values():
             return advice
@@ -17392,14 +18200,14 @@ def nearest_input(key: str, params: Sequence[Param]) -> str:
 
 def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Iterator[tuple[str, object, str]]:
     """The name and value of each input that had no effect, with the right name where that is near."""
-    known = {plain_key(param.name): param for param in params}
+    known = {normalized_key(param.name): param for param in params}
     for key, value in given.items() if isinstance(given, dict) else ():
-        plain = plain_key(key)
+        plain = normalized_key(key)
         param = known.get(plain) or known.get(INPUT_ALIASES.get(plain, ""))
         if param and param.items:
             for item in value if isinstance(value, list) else [value]:
                 yield from ignored_inputs(param.items, item, f"{param.name}[].")
-        elif not (param or value in (None, "") or plain in CLIENTS_INPUTS.split() or str(key).startswith("_")):
+        elif not (param or value in (None, "") or plain in CLIENT_ONLY_INPUTS.split() or str(key).startswith("_")):
             yield prefix + shorten(str(key), 40), value, nearest_input(plain, params)
 
 
@@ -17407,9 +18215,9 @@ def read_arguments(params: Sequence[Param], given: Any) -> Json:
     """Every input, checked or at its default. A null counts as absent, and unknown keys are ignored."""
     if not isinstance(given, dict):
         raise Error("invalid_input", f"Invalid input: expected an object with {', '.join(p.name for p in params)}.")
-    arguments, loose = {}, respelled(given)
+    arguments, loose = {}, normalized_inputs(given)
     for param in params:
-        value = given.get(param.name, loose.get(plain_key(param.name)))
+        value = given.get(param.name, loose.get(normalized_key(param.name)))
         absent = value is None or (value == "" and (param.kind != "string" or param.choices))
         if absent and param.required:
             raise Error("invalid_input", f"Invalid input: missing field `{param.name}`")
@@ -17453,17 +18261,20 @@ class Tool(NamedTuple):
     params: tuple[Param, ...]
     run: Callable[[Call], Result | JsonAnswer]
     effect: Effect = "unknown"  # Gives the hints for clients, and who may call it.
-    place: str = ""  # For a tool that changes things: the input that says where. Its result may then name the folder.
+    workspace_input: str = ""  # For a tool that changes things: the input that says where. See `place_notes`.
 
     def under(self, policy: Policy) -> Tool:
-        """With a description that is true of the shell that this policy gives."""
+        """This tool with its description adjusted to the shell and the access that a policy gives."""
         text = self.description.replace(SHELL_HELP, SUBSET_HELP) if is_strict(policy) else self.description
         return self._replace(description=text.replace(TMP_HELP, "") if policy.access == "full_access" else text)
 
     def arguments(self, given: Json) -> Json:
-        """An unknown input is ignored, except one that says that the call was meant to do less harm."""
+        """Check a call's inputs, and give the tool's arguments.
+
+        Unknown inputs are ignored, except a request for a dry run or an append: ignoring that would do harm.
+        """
         args = read_arguments(self.params, given)
-        asked = respelled(given) if self.effect in ("writes", "runs") else {}
+        asked = normalized_inputs(given) if self.effect in ("writes", "runs") else {}
         if asked.get("dryrun") in (True, "true"):
             raise Error("invalid_input", f"Invalid input: {self.name} has no dry run, so nothing was done.")
         if "content" in args and (asked.get("append") in (True, "true") or asked.get("mode") in ("a", "append")):
@@ -17474,14 +18285,18 @@ class Tool(NamedTuple):
         return object_schema(self.params, expert)
 
     def declaration(self, schema_key: str) -> Json:
-        """For the model of one of our sessions. Each API has its own name for the schema."""
+        """The tool's name, description and short schema, for an agent's model.
+
+        `schema_key` is what the model's API calls the schema.
+        """
         return {"name": self.name, "description": self.description, schema_key: self.schema(expert=False)}
 
 
 def input_notes(tool: Tool, given: Any, refused: bool) -> Iterator[str]:
-    """How a call differs from what was asked. Else its result would pass for the answer to another question.
+    """Yield notes on the inputs of a call that were ignored or clamped.
 
-    A refusal is no such answer, so it stays as it is unless a misnamed input may be its cause.
+    Without them, the result would pass for the answer to another question. A refused call gets notes only if a misnamed
+    input may be the cause.
     """
     ignored = {name: advice for name, _, advice in islice(ignored_inputs(tool.params, given), MAX_INPUTS_NAMED)}
     if refused and not any(ignored.values()):
@@ -17491,9 +18306,9 @@ def input_notes(tool: Tool, given: Any, refused: bool) -> Iterator[str]:
         inputs = ", ".join(param.name for param in tool.params) or "none"
         yield f"Ignored input: {names}. The inputs of {tool.name} are: {inputs}."
     if tool.effect == "reads" and isinstance(given, dict):  # A command's time limit is told when it is reached.
-        values = respelled(given)
+        values = normalized_inputs(given)
         for param in tool.params:
-            value = str(values.get(plain_key(param.name), "")) if param.bounds else ""
+            value = str(values.get(normalized_key(param.name), "")) if param.bounds else ""
             if value and re.fullmatch(r"-?[1-9][0-9]{0,17}|0", value) and (param.name, int(value)) != ("offset", 0):
                 if (used := read_value(param, value)) != int(value):
                     yield f"{param.name}={value} is out of bounds, so {used} was used."
@@ -17510,19 +18325,19 @@ class Notes(NamedTuple):
 def render_result(answer: Result | JsonAnswer, notes: Notes) -> Result:
     """Join a handler's answer and its notes. In text they come first, where they are read, except in an error."""
     if isinstance(answer, JsonAnswer):
-        fields = present(root_note=notes.root or None, input_notes=notes.inputs or None)
+        fields = without_nulls(root_note=notes.root or None, input_notes=notes.inputs or None)
         return Result(dumps({**answer.value, **fields}, answer.indent), answer.is_error, is_json=True)
     inputs, folders = ([f"[{note}]" for note in group] for group in (notes.inputs, notes.folders))
     lines = [*folders, answer.text, *([f"[{notes.root}]"] if notes.root else [])]
     text = "\n".join(lines + inputs if answer.is_error else inputs + lines)
     if structured := answer.structured:
         copied = text if "result" in structured else None
-        structured = {**structured, **present(result=copied, inputNotes=notes.inputs or None)}
+        structured = {**structured, **without_nulls(result=copied, inputNotes=notes.inputs or None)}
     return answer._replace(text=text, structured=structured)
 
 
 class Closable(Protocol):
-    """Anything with a lifetime."""
+    """Anything that has a `close` method."""
 
     def close(self) -> None: ...
 
@@ -17533,10 +18348,10 @@ class Services(NamedTuple):
     processes: Processes
     history: History
     commands: Commands
-    agents: Closable  # They are built on tools, so this layer knows no more of them.
+    agents: Closable  # An `Agents`, which is defined further down, since agents are built on tools.
 
     def close(self) -> None:
-        """Agents first, since they run on commands and processes."""
+        """Close the agents and then the commands, since agents run on commands and processes."""
         with closing(self.commands):
             self.agents.close()
 
@@ -17553,13 +18368,14 @@ class Call(NamedTuple):
     folder_notes: list[str]  # A handler adds to these. See `Notes`.
 
     def workspace(self) -> Workspace:
+        """The workspace that the call names by `repo_path` or `workspaceId`, or else the default one."""
         return self.box.workspace(self.args.get("repo_path"), self.args.get("workspaceId"))
 
     def timeline(self, workspace: Workspace) -> Timeline:
         return self.box.history.of(workspace)
 
     def edit(self, workspace: Workspace, decide: Callable[[Planner], object], label: str, keep: bool = True) -> Outcome:
-        """Change files for this client, unless that replaces changes which it has not seen."""
+        """Plan an edit with `decide` and commit it, unless it overwrites changes that the client has not seen."""
 
         def checked(planner: Planner) -> None:
             decide(planner)
@@ -17569,12 +18385,14 @@ class Call(NamedTuple):
         self.box.seen.note_changes(self.user.client, workspace, outcome.plan)
         return outcome
 
-    def undo(self, workspace: Workspace, order: UndoOrder) -> Undone:
+    def undo(self, workspace: Workspace, order: UndoRequest) -> Undone:
+        """Run an undo, and update what this client has seen of the files."""
         undone = undo(self.timeline(workspace), workspace, order, self.cancel)
         self.box.seen.note_undo(self.user.client, workspace, undone)
         return undone
 
-    def prepare(self, workspace: Workspace, order: Order) -> Command:
+    def prepare(self, workspace: Workspace, order: CommandRequest) -> Command:
+        """Check a command against the policy, asking this call's user if need be. Gives it ready to start."""
         return self.box.commands.prepare(workspace, order, self.user, self.cancel)
 
 
@@ -17593,12 +18411,12 @@ def check_ignored_places(call: Call, tool: Tool, given: Any) -> None:
                 raise Error("invalid_input", f"Invalid input: {cause}.")
 
 
-# The `workspace` of the session whose tool this thread is running. What that does through any toolbox is the session's.
-ACTING = threading.local()
+# `.workspace` is that of the session whose tool this thread runs. The tool's changes are credited to that session.
+CALLING_SESSION = threading.local()
 
 
 def as_result(name: str, returned: object) -> Result:
-    """What a caller's own function gave back."""
+    """Convert what a library caller's tool function returned to a `Result`."""
     if isinstance(returned, str):
         return Result(returned)
     if not isinstance(returned, Result):
@@ -17623,7 +18441,7 @@ class Toolbox:
         self.jobs = Jobs(self.commands)
         self.user = new_user()  # For a call that names none.
         self.opened: set[str] = set()  # The roots of the workspaces that were opened or changed.
-        self.seen = Seen()
+        self.seen = SeenFiles()
         self.client_folder = ""  # Where the client was started, if that is another project than the first root.
         self.page_chars = PAGE_CHARS
         self.lock = threading.RLock()
@@ -17635,10 +18453,14 @@ class Toolbox:
         self.close()
 
     def within(self, workspace: Workspace, tools: Iterable[Tool]) -> Toolbox:
-        """Other tools, for one workspace and under its policy. Closing them ends the jobs that they started."""
+        """A toolbox of other tools that is pinned to one workspace and its policy, and shares our services.
+
+        Closing it ends the jobs that its tools started.
+        """
         return Toolbox(self.settings._replace(policy=workspace.policy), tools, self.services, workspace)
 
     def refusal(self, tool: Tool) -> str | None:
+        """Why the policy or MasiX's permission level forbids a tool, or None if it is allowed."""
         level = self.settings.env.get("MASIX_CALLER_PERMISSION_LEVEL", "").strip().lower()
         if level not in ("", "admin", "administrator") and tool.effect != "none":
             level = "readonly" if level in ("read-only", "read_only") else level
@@ -17654,6 +18476,7 @@ class Toolbox:
         return [tool for tool in self.declared.values() if not self.refusal(tool)]
 
     def workspace(self, path: str | None = None, workspace_id: str | None = None) -> Workspace:
+        """The workspace of a path or an id, by default the first root. A pinned toolbox always gives its own."""
         if self.pinned:
             return self.history.recovered(self.pinned)
         if workspace_id:
@@ -17662,8 +18485,8 @@ class Toolbox:
                 raise Error("not_found", f"Unknown workspaceId: {shorten(workspace_id)}. Call open_workspace first.")
             with suppress(OSError):
                 os.utime(os.path.join(self.policy.state_dir, "workspaces", workspace_id))
-        workspace = admit(self.policy, path)
-        if (sessions := getattr(ACTING, "workspace", None)) and sessions.root == workspace.root:
+        workspace = admit_workspace(self.policy, path)
+        if (sessions := getattr(CALLING_SESSION, "workspace", None)) and sessions.root == workspace.root:
             workspace.author = sessions.author
         return self.history.recovered(workspace)
 
@@ -17701,9 +18524,9 @@ class Toolbox:
 
     def place_notes(self, call: Call, tool: Tool) -> Notes:
         """Say which folder a call worked in, where the caller may have meant another."""
-        if not tool.place or self.pinned:
+        if not tool.workspace_input or self.pinned:
             return Notes([], call.folder_notes)
-        root, named, elsewhere = self.policy.roots[0], call.args[tool.place] or "", ""
+        root, named, elsewhere = self.policy.roots[0], call.args[tool.workspace_input] or "", ""
         if not named and self.opened - {root}:  # A worktree has the same files as its source.
             call.folder_notes.append(f"In {root}, since no workspaceId was given.")
         if self.client_folder and not (os.path.isabs(named) or re.fullmatch(WORKSPACE_ID_PATTERN, named)):
@@ -17749,7 +18572,10 @@ EventType = Union[SessionEvent, TurnEvent, ItemEvent, Literal["user_input.reques
 
 
 class EventLog:
-    """The newest events, numbered from 1, with no long string and no key in them. Its condition guards a session."""
+    """A session's newest events, numbered from 1, with long strings clipped and the API key redacted.
+
+    Its condition, `changed`, is the lock for all of the session's state.
+    """
 
     def __init__(self, secret: str) -> None:
         self.secret = secret
@@ -17757,14 +18583,14 @@ class EventLog:
         self.events: deque[Json] = deque(maxlen=MAX_EVENTS)
         self.deltas: deque[Json] = deque(maxlen=MAX_DELTAS)  # Kept apart, or a long reply would push out all else.
         self.cursor = 0  # The number of the newest event.
-        self.sealed = False  # The session is ending, and its backend is no longer heard.
+        self.sealed = False  # The session is ending, and events from its backend are dropped.
         self.closed = False  # The last event is in.
 
     def redact(self, text: str) -> str:
         return text.replace(self.secret, "[key]") if self.secret else text
 
     def bounded(self, value: Any) -> Any:
-        """A copy that is fit to keep."""
+        """A copy of a JSON value with the API key redacted, and long strings and lists clipped."""
         if isinstance(value, str):
             return clip(self.redact(value), MAX_EVENT_CHARS)
         if isinstance(value, dict):
@@ -17820,7 +18646,7 @@ class UserPrompt(NamedTuple):
 
     @property
     def for_model(self) -> str:
-        """The author goes into the text, because only one of the APIs has a field for it."""
+        """The prompt's text, preceded by its author's name, since only one of the APIs has a field for that."""
         name = " ".join((self.author or "").split())
         return f"[From {name}]\n{self.text}" if name else self.text
 
@@ -17838,7 +18664,7 @@ class Question:
 
     def __init__(self, reply: Callable[[str], object] | None) -> None:
         self.reply = reply
-        self.permission = ""  # The whole text of one that only a person may answer.
+        self.permission = ""  # For a permission question, which only a person may answer: its whole text.
         self.announced = False
         self.delivered = False
 
@@ -17885,13 +18711,14 @@ class Turns:
             raise Error("state", "The session has ended. Start another, or resume it.")
 
     def enter(self, state: SessionState) -> None:
+        """Change the session's state, and log an event if it differs from the old one."""
         with self.log.changed:
             if state != self.state:
                 self.state = state
                 self.log.append("session.state.changed", state=state)
 
     def settle(self) -> None:
-        """Enter the state that the turn and the questions amount to."""
+        """Set the state to idle, running or waiting for input, from the active turn and the open questions."""
         if self.log.sealed:
             return
         asked = self.open_questions().values()
@@ -17901,7 +18728,10 @@ class Turns:
             self.enter("running" if self.active else "idle")
 
     def await_announcement(self, cancel: Cancel) -> None:
-        """Codex rejects a steer or an interrupt that comes before it has announced the turn."""
+        """Wait until the backend has announced the turn that is starting, for at most ANNOUNCE_SECS.
+
+        Codex rejects a steer or an interrupt that comes sooner.
+        """
 
         def is_ready() -> bool:
             return self.log.sealed or (not self.starting and self.active in (None, self.announced))
@@ -17922,7 +18752,10 @@ class Turns:
         return request_id
 
     def ask_permission(self, text: str, cancel: Cancel) -> str:
-        """Hold a command until whoever follows the events has put its question to the user."""
+        """Put a permission question in the event log, and wait for the answer. Without one, gives "no".
+
+        Whoever follows the events passes the question on to the user.
+        """
         answers: list[str] = []
         question = {"id": PERMISSION_ID, "question": text, "options": [{"label": answer} for answer in ANSWERS]}
         with self.log.changed:
@@ -17935,10 +18768,12 @@ class Turns:
         return answers[0] if answers else "no"
 
     def open_permissions(self) -> dict[str, str]:
+        """The text of each unanswered permission question, by its request id."""
         with self.log.changed:
             return {key: question.permission for key, question in self.open_questions().items() if question.permission}
 
     def withdraw(self, request_id: str) -> None:
+        """Close an open question without an answer."""
         with self.log.changed:
             if request_id in self.open_questions() and not self.log.sealed:
                 del self.questions[request_id]
@@ -17946,11 +18781,12 @@ class Turns:
                 self.settle()
 
     def forget(self, message_id: str) -> None:
+        """Stop tracking a prompt that was sent to the backend."""
         self.prompts.pop(message_id, None)
         self.steered.pop(message_id, None)
 
     def report_dropped(self) -> None:
-        """A steer that was never echoed is lost with its turn."""
+        """Log "prompt.dropped" for each steer whose turn ended before the backend echoed it."""
         for message_id, turn in list(self.steered.items()):
             if turn and turn in self.ended:
                 self.log.emit("prompt.dropped", turnId=turn, **self.prompts[message_id].sender)
@@ -17971,6 +18807,7 @@ class Turns:
         return self.steps_left >= 0
 
     def on_item(self, kind: ItemEvent, item: Json) -> None:
+        """Log the start or the end of an item. One that echoes a prompt gets the prompt's sender."""
         with self.log.changed:
             message_id = field(item, "clientId", str)
             prompt = self.prompts.get(message_id)
@@ -17980,6 +18817,7 @@ class Turns:
             self.log.emit(kind, turnId=self.active, item=item, **(prompt.sender if prompt else {}))
 
     def on_turn_ended(self, turn: str, status: TurnStatus, reason: str | None = None, error: str | None = None) -> None:
+        """Log a turn's end, once. Withdraws the questions that it waited for, and reports its lost steers."""
         with self.log.changed:
             if turn in self.ended or self.log.sealed:
                 return
@@ -18028,8 +18866,8 @@ def transcript_path(policy: Policy, session_id: str) -> str:
 
 
 @contextmanager
-def delivering() -> Iterator[None]:
-    """Say of a lost connection whether the command can be sent again."""
+def delivery_errors() -> Iterator[None]:
+    """Turn a lost connection into `not_accepted`, which is safe to resend, or else `delivery_unknown`."""
     try:
         yield
     except Error as error:
@@ -18072,6 +18910,7 @@ class Session(Turns):
         return self.spent._asdict()
 
     def identity(self) -> Json:
+        """The fields that identify the session in events and results."""
         return {"provider": self.provider, "sessionId": self.id, "providerSessionId": self.thread_id}
 
     def save(self, **fields: Any) -> None:
@@ -18086,6 +18925,7 @@ class Session(Turns):
         return [{**event, **self.identity()} for event in self.log.read(after, wait_secs, cancel or Cancel())]
 
     def check_target(self, target: Json | None) -> None:
+        """Refuse a command whose `target` is the identity of another session."""
         if target is not None and any(target.get(key) != value for key, value in self.identity().items()):
             raise Error("state", f"That command is addressed to another session, not to {self.id}.")
 
@@ -18127,7 +18967,7 @@ class Session(Turns):
             else:
                 self.starting = True
         try:
-            with delivering():
+            with delivery_errors():
                 return self.steer(turn, prompt) if turn else self.start(prompt, cancel)
         except Error as error:
             if error.code != "delivery_unknown":
@@ -18138,6 +18978,7 @@ class Session(Turns):
             raise
 
     def start(self, prompt: UserPrompt, cancel: Cancel) -> Json:
+        """Have the backend start a turn with a prompt, and make that turn the active one."""
         turn = None
         try:
             turn = self.backend.start(prompt, cancel)
@@ -18150,6 +18991,7 @@ class Session(Turns):
         return {"outcome": "accepted", "placement": "started", "turnId": turn}
 
     def steer(self, turn: str, prompt: UserPrompt) -> Json:
+        """Have the backend add a prompt to a running turn."""
         turn = self.backend.steer(turn, prompt)
         with self.log.changed:
             if prompt.message_id in self.steered:
@@ -18169,7 +19011,7 @@ class Session(Turns):
             if not turn or turn in self.ended or turn in self.interrupting:
                 return
             self.interrupting.add(turn)
-        with delivering():
+        with delivery_errors():
             try:
                 self.backend.interrupt(turn)
             except Error as error:
@@ -18180,6 +19022,7 @@ class Session(Turns):
                     raise
 
     def pass_on_permissions(self, ask: Ask, cancel: Cancel) -> None:
+        """Put each open permission question to the user through `ask`, and submit the answers."""
         for request_id, text in self.open_permissions().items():
             answer = ask(text, cancel)
             cancel.check()
@@ -18259,6 +19102,7 @@ class Session(Turns):
 
 
 def stop_quietly(session: Session, reason: str | None = None) -> None:
+    """Stop a session, and log an `Error` in place of raising it."""
     try:
         session.stop(reason)
     except Error as error:
@@ -18266,6 +19110,7 @@ def stop_quietly(session: Session, reason: str | None = None) -> None:
 
 
 def prune_transcripts(policy: Policy) -> None:
+    """Delete the oldest stored sessions beyond MAX_TRANSCRIPTS."""
     folder = os.path.join(policy.state_dir, "sessions")
     paths = [os.path.join(folder, name) for name in names_in(folder)]
     if len(paths) <= MAX_TRANSCRIPTS:
@@ -18289,7 +19134,7 @@ class Sessions:
 
     @contextmanager
     def reserving(self, session_id: str) -> Iterator[None]:
-        """Hold a place while a session is being opened."""
+        """Reserve a slot while a session is being opened. Refuses an id that is open, or one session too many."""
         with self.lock:
             live = self.opening | {key for key, known in self.table.items() if not known.log.sealed}
             if session_id in live:
@@ -18305,6 +19150,7 @@ class Sessions:
                 self.opening.remove(session_id)
 
     def add(self, session: Session) -> None:
+        """Register a session, and forget the closed ones beyond KEPT_CLOSED_SESSIONS."""
         with self.lock:
             closed = [key for key, known in self.table.items() if known.log.closed]
             for key in (*closed[:-KEPT_CLOSED_SESSIONS], session.id):
@@ -18342,7 +19188,7 @@ class TaskEnd(NamedTuple):
 
 
 class TaskRecord:
-    """What a task's events add up to."""
+    """A task's logs, events, step count and summary in MasiX's format, built from the session's events."""
 
     def __init__(self) -> None:
         self.logs: list[str] = []
@@ -18351,9 +19197,11 @@ class TaskRecord:
         self.summary = ""
 
     def note(self, event: str, **fields: Any) -> None:
+        """Append an event in MasiX's format, with a timestamp."""
         self.events.append({"event": event, "timestamp": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), **fields})
 
     def add(self, event: Json) -> None:
+        """Update the record from one event of the session."""
         kind, item = event["type"], event.get("item", {})
         if kind == "step.started":
             self.steps += 1
@@ -18366,6 +19214,7 @@ class TaskRecord:
             self.logs.append(f"[warning] {event['message']}")
 
     def add_call(self, item: Json, done: bool) -> None:
+        """Record the start of a tool call or, if it is `done`, its result."""
         names = {"tool": item["tool"], "tool_call_id": item.get("id")}
         if not done:
             self.note("tool_call", **names, data={"args_preview": dumps(item.get("arguments"))[:200]})
@@ -18376,7 +19225,7 @@ class TaskRecord:
         self.note("tool_result", **names, status=status, data={"output_preview": output[:200]})
 
     def conclude(self, end: TaskEnd, timeout_secs: float) -> Json:
-        """The summary and the exit status, in MasiX's words."""
+        """Record the final event, and give the summary and the exit status in MasiX's words."""
         summaries = {
             "done": self.summary or "Task completed",
             "deadline": f"Timeout after {timeout_secs:g}s",
@@ -18390,21 +19239,29 @@ class TaskRecord:
         return {"summary": summary, "exit_status": status}
 
 
-def tagged_status(reason: str, summary: str) -> str | Json:
-    """MasiX's command line spells a status as Rust does the cases of an enum."""
+def masix_cli_status(reason: str, summary: str) -> str | Json:
+    """The exit status as MasiX's command line prints it: "MaxIterations", or {"Error": cause}.
+
+    That is how Rust serializes the cases of an enum.
+    """
     if reason in PLAIN_STATUSES:
         return PLAIN_STATUSES[reason].title().replace("_", "")
     return {"Error": STATED_CAUSES.get(reason, summary)}
 
 
-def task_end(event: Json, cut_by: str | None) -> TaskEnd | None:
-    """How an event ends the wait for a turn, if it does. `cut_by` is the limit for which we interrupted it."""
+def task_end(event: Json, interrupted_for: str | None) -> TaskEnd | None:
+    """Why the turn ended, if this event ends the turn or the session, and else None.
+
+    `interrupted_for` is the limit for which we interrupted the turn, if we did.
+    """
     if event["type"] not in ("turn.ended", "session.ended"):
         return None
     status, reason = (event["status"], event.get("reason")) if "status" in event else (event["reason"], None)
     if status == "completed":
         return TaskEnd("question" if "openRequestIds" in event else "done")
-    return TaskEnd(cut_by or reason or ("error" if status == "failed" else "interrupted"), event.get("error", ""))
+    return TaskEnd(
+        interrupted_for or reason or ("error" if status == "failed" else "interrupted"), event.get("error", "")
+    )
 
 
 class Task:
@@ -18419,6 +19276,7 @@ class Task:
         self.verdict: Json | None = None
 
     def limit_reached(self) -> str | None:
+        """The reason why the task must stop now (a cancel, or its limit on time, log or steps), or None."""
         if self.cancel.cancelled:
             return "interrupted"
         if not self.session.secs_left:
@@ -18428,25 +19286,28 @@ class Task:
         return "steps" if self.session.steps_left < 0 else None
 
     def turn(self, text: str, origin: str) -> TaskEnd:
-        """Run a turn to its end."""
+        """Send a prompt, or answer an open question with it, and record events until the turn ends.
+
+        When a limit is reached, the turn is interrupted and has INTERRUPT_SECS to end.
+        """
         session = self.session
         waiting = next(iter(session.open_questions()), None)
         sent = session.answer(waiting, text) if waiting else session.send(text, origin=origin, cancel=self.cancel)
         if sent["outcome"] == "deferred":
             raise Error("busy", "A turn is running in this session. Wait for it, or interrupt it.")
-        cut_by, patience = None, float("inf")
+        interrupted_for, patience = None, float("inf")
         while time.monotonic() < patience:
             for event in session.events(self.cursor, 0.05):
                 self.cursor = event["seq"]
                 self.record.add(event)
                 self.on_event(event)
-                if end := task_end(event, cut_by):
+                if end := task_end(event, interrupted_for):
                     return end
-            if not cut_by and (cut_by := self.limit_reached()):
+            if not interrupted_for and (interrupted_for := self.limit_reached()):
                 patience = time.monotonic() + INTERRUPT_SECS
                 with suppress(Error):
                     session.interrupt()
-        return TaskEnd(cut_by or "error")
+        return TaskEnd(interrupted_for or "error")
 
     def check(self, command: Command, text: str) -> str | None:
         """Run the verifying command. Gives its output if it fails."""
@@ -18463,11 +19324,17 @@ class Task:
             self.on_event(event)
         return None if status == 0 else f"{shown}\n(exit status {status})"
 
-    def pursue(self, text: str, verify: str | None) -> TaskEnd:
-        """The model hears of `verify` only when it fails: told at once, a small one writes a plan and calls nothing."""
+    def run_until_verified(self, text: str, verify: str | None) -> TaskEnd:
+        """Run turns until the `verify` command passes, sending each failure back to the model.
+
+        Without `verify` there is one turn. The model hears of the command only when it fails: told at once, a small one
+        writes a plan and calls nothing.
+        """
         origin, session = "user", self.session
         command = (
-            session.commands.prepare(session.workspace, Order(verify), session.user, self.cancel) if verify else None
+            session.commands.prepare(session.workspace, CommandRequest(verify), session.user, self.cancel)
+            if verify
+            else None
         )
         for _ in range(MAX_VERIFY_ROUNDS):
             end = self.turn(text, origin)
@@ -18484,8 +19351,12 @@ class Task:
             text, origin = f"`{verify}` failed:\n{failure}\nFix the cause with the tools.", "supervisor"
         return TaskEnd("verify_failed", f"`{verify}` still fails after {MAX_VERIFY_ROUNDS} tries")
 
-    def starting_point(self) -> str:
-        """What an earlier task's commands have written since, or the user has saved beside them, is not this one's."""
+    def history_mark(self) -> str:
+        """The id of the newest history entry, after which changes count as this task's.
+
+        If commands are running, it scans first. What they have written since an earlier task, or the user has saved
+        meanwhile, must not be credited to this task.
+        """
         timeline = self.session.timeline
         self.session.workspace.author.warnings.clear()
         if names_in(timeline.leases):
@@ -18494,19 +19365,21 @@ class Task:
         return timeline.newest()
 
     def changes(self, mark: str) -> Json:
+        """The session's diff and backup id since a history entry, or a note on why there are none."""
         try:
             return self.session.changes(mark, backup=True)
         except (Error, OSError) as problem:
             return {"patch": None, "note": f"No diff or backup of the whole run: {explain(problem)}"}
 
     def run(self, text: str, verify: str | None, timeout_secs: float, max_steps: int, end_commands: bool) -> Json:
+        """Run the task within its limits, and give its record: summary, status, diff, logs and usage."""
         session, record = self.session, self.record
         session.check_command(None, self.cancel)
-        mark, spent = self.starting_point(), session.spent
+        mark, spent = self.history_mark(), session.spent
         record.note("start", data={"repo_path": session.workspace.root})
         session.steps_left, session.deadline = max_steps, time.monotonic() + timeout_secs
         try:
-            end = self.pursue(text, verify)
+            end = self.run_until_verified(text, verify)
         except Error as problem:
             if not record.steps and problem.code not in ("delivery_unknown", "cancelled"):
                 raise
@@ -18528,7 +19401,7 @@ class Task:
             "usage": {name: now - then for name, now, then in zip(Usage._fields, session.spent, spent)},
             "steps": record.steps,
             "session_id": session.id,
-            **present(verify=self.verdict),
+            **without_nulls(verify=self.verdict),
         }
 
 
@@ -18604,9 +19477,9 @@ COMPLAINTS: tuple[tuple[Complaint, str], ...] = (
     ("policy", r"[a-z]_policy\b|policy_?violation|content[_ ]filter|content management policy|was flagged"),
     ("policy", r"prohibited_content|data_inspection_failed|content exists risk|(?:usage|content|safety) polic"),
 )
-LASTING = r"insufficient_quota|invalid_|authentication|permission|not_found|billing|residency"
-# The next try is another reply. Such an error quotes the model's own text, in which no complaint may be looked for.
-UNREAD_CALL = (
+PERMANENT_ERRORS = r"insufficient_quota|invalid_|authentication|permission|not_found|billing|residency"
+# The server could not parse the model's call: retry. The error quotes the model's text, so COMPLAINTS does not apply.
+UNPARSED_CALL = (
     r"(?i)tool_use_failed|output_parse_failed|error parsing tool call"
     r"|failed to (?:call a function|parse tool call|parse input at pos)"
 )
@@ -18620,18 +19493,22 @@ ERROR_ADVICE = {
 MAX_ERROR_CHARS = 8000
 
 
-def cut_stream() -> Error:
+def truncated_stream_error() -> Error:
+    """The retryable error for a reply whose stream ended too soon."""
     return Error("model", "The model's reply broke off before its end. Check the server at --base-url.", retry=True)
 
 
 def error_object(body: Any) -> Any:
-    """Gemini puts a list around it."""
+    """The error inside a response body, or else the body itself. Gemini puts a list around it."""
     body = body[0] if isinstance(body, list) and body else body
     return (body.get("error") or body) if isinstance(body, dict) else body
 
 
 def error_text(error: Any) -> str:
-    """OpenRouter says only "Provider returned error", and has the provider's own words in `metadata.raw`."""
+    """The message of a server's error, followed by that of the provider behind it, if there is one.
+
+    OpenRouter says only "Provider returned error", and has the provider's own words in `metadata.raw`.
+    """
     text = field(error, "message", str) or (error if isinstance(error, str) else dumps(error))
     raw = field(error, "metadata", dict).get("raw")
     if isinstance(raw, str):
@@ -18644,6 +19521,7 @@ def error_text(error: Any) -> str:
 
 
 def find_complaint(words: str) -> tuple[Complaint | None, int | None]:
+    """Classify an error's text by COMPLAINTS. Gives the kind and the token limit that it states, or Nones."""
     for complaint, pattern in COMPLAINTS:
         if found := re.search(pattern, words, re.IGNORECASE):
             group = found.lastgroup
@@ -18652,12 +19530,16 @@ def find_complaint(words: str) -> tuple[Complaint | None, int | None]:
 
 
 def stated_delay(words: str) -> float | None:
+    """The seconds that an error's text says to wait before a retry, if it says so."""
     delay = re.search(STATED_DELAY, words, re.IGNORECASE)
     return float(delay[1]) / (1000 if delay[2].lower() == "ms" else 1) if delay else None
 
 
 def model_error(body: Any, status: int = 200) -> Error:
-    """A server's complaint, which may come inside a 200. The status then stands in its `code`, or not at all."""
+    """Convert a model server's error to an `Error`, with advice and the details that decide on a retry.
+
+    An error may come inside a 200. Its status is then in its `code`, or nowhere.
+    """
     error = error_object(body)
     text = " ".join(error_text(error)[:MAX_ERROR_CHARS].split())
     kind = f"{field(error, 'code', str)} {field(error, 'type', str)}"
@@ -18671,7 +19553,7 @@ def model_error(body: Any, status: int = 200) -> Error:
             kind += " invalid_request"  # Asking again would fetch the same page.
     lead = "API error:" if status == 200 else f"API error: HTTP {status}:"
     said = f"{lead} {shorten(text, 400).rstrip('.')}"
-    is_unread = bool(re.search(UNREAD_CALL, f"{kind} {text}"))
+    is_unread = bool(re.search(UNPARSED_CALL, f"{kind} {text}"))
     is_rate_limit = status == 429 and NEVER_FITS not in text  # It speaks of too many tokens too.
     complaint, tokens = (None, None) if is_unread or is_rate_limit else find_complaint(f"{kind} {text}")
     facts = {"complaint": complaint, "tokens": tokens or field(error, "n_ctx", int), "status": status, "words": text}
@@ -18681,7 +19563,7 @@ def model_error(body: Any, status: int = 200) -> Error:
     if complaint == "policy" and status not in (502, 503, 504):  # There it is the policy's own service that is down.
         return Error("refusal", f"{said}; the provider's policy blocks this request.", **facts)
     wait_secs = stated_delay(f"{dumps(field(error, 'details', list))} {text}")
-    passing = status in (200, 408, 409, 429) and (wait_secs is not None or not re.search(LASTING, kind))
+    passing = status in (200, 408, 409, 429) and (wait_secs is not None or not re.search(PERMANENT_ERRORS, kind))
     passing = passing or is_unread
     advice = ERROR_ADVICE.get(status, "try again later, or check the server at --base-url")
     return Error("model", f"{said}; {advice}.", retry=passing or status >= 500, wait_secs=wait_secs, **facts)
@@ -18703,15 +19585,15 @@ REPLY_ENDS: dict[ReplyEnd, str] = {
     "pause": "pause_turn",
     "done": "stop completed complete end_turn end stop_sequence eos eos_token",
 }
-CALLING_ENDS = "tool_calls tool_call function_call tool_use"
-PASSING_ENDS = (
+TOOL_CALL_ENDS = "tool_calls tool_call function_call tool_use"
+TRANSIENT_ENDS = (
     "insufficient_system_resource reasoning_deadline_exceeded network_error server_error abort cancelled timeout "
     "malformed_response repetition error_finish other"
 )
 
 
-class Prompt(NamedTuple):
-    """All of a request but the conversation."""
+class RequestOptions(NamedTuple):
+    """All of a model request except the conversation: the model, system prompt, tools and limits."""
 
     model: str
     system: str
@@ -18756,11 +19638,12 @@ def data_url(media_type: str, data: bytes) -> str:
 
 
 def stream_event(payload: bytes, is_error: bool) -> Iterator[Json]:
+    """Parse the data of one server-sent event, and yield it if it is a JSON object or an error."""
     try:
         event = {"type": "done"} if payload == b"[DONE]" else payload and loads(payload)
     except Error:
         if not is_error:
-            raise cut_stream() from None
+            raise truncated_stream_error() from None
         event = to_text(payload)
     if is_error and not (isinstance(event, dict) and event.get("error")):
         yield {"error": event or "the server reported a failure"}
@@ -18770,7 +19653,7 @@ def stream_event(payload: bytes, is_error: bool) -> Iterator[Json]:
 
 def server_events(chunks: Iterable[bytes]) -> Iterator[Json]:
     """The JSON events of a server-sent stream. Chat's `[DONE]` comes out as an event of type "done"."""
-    lines = Lines()
+    lines = LineSplitter()
     data = []
     size = 0
     is_error = False
@@ -18790,7 +19673,7 @@ def server_events(chunks: Iterable[bytes]) -> Iterator[Json]:
 
 
 def parse_arguments(raw: Any) -> Json | None:
-    """Strictly: JSON that was cut is never repaired."""
+    """A tool call's arguments as an object, or None if they are not one. Truncated JSON is never repaired."""
     if raw is None or isinstance(raw, str):
         with suppress(Error):
             raw = loads((raw or "").strip() or "{}")
@@ -18798,44 +19681,53 @@ def parse_arguments(raw: Any) -> Json | None:
 
 
 def echoed_arguments(raw: Any, arguments: Json | None) -> str:
-    """Broken or empty arguments in the history would fail every later request."""
+    """The arguments of a tool call as the JSON text to send back in later requests.
+
+    Broken or empty ones become "{}", since they would fail every later request.
+    """
     return raw if arguments and isinstance(raw, str) else dumps(arguments or {})
 
 
 def reply_end(reason: str, calls: Sequence[ToolCall]) -> ReplyEnd:
-    """A reply that is closed properly, and names no reason, is done."""
+    """Map a server's finish reason to a `ReplyEnd`. Raises for a transient failure or an unknown reason.
+
+    A reply that is closed properly, and names no reason, is done.
+    """
     words = set(re.findall(r"\w+", reason.lower() or "stop"))
     for end, reasons in REPLY_ENDS.items():
         if words.intersection(reasons.split()):
             return end
-    if words.intersection(CALLING_ENDS.split()):
+    if words.intersection(TOOL_CALL_ENDS.split()):
         return "done" if calls else "malformed"  # The server could not read the call that the model made.
-    if words.intersection(PASSING_ENDS.split()):
+    if words.intersection(TRANSIENT_ENDS.split()):
         raise Error("model", f"The server gave up on the reply ({shorten(reason, 60)}); try again later.", retry=True)
     raise Error("model", f"Invalid response: the model stopped for an unknown reason, {reason!r}; check --api.")
 
 
 def content_text(message: Any) -> str:
-    """Content is a string or a list of parts, whatever the API prescribes. Mistral has its thinking among the parts."""
+    """The text of a message, whose content may be a string or a list of parts, whatever the API prescribes.
+
+    Other parts are skipped: Mistral has its thinking among them.
+    """
     parts = (part for part in objects(message, "content") if part.get("type") in (None, "text", "output_text"))
     return field(message, "content", str) or "".join(field(part, "text", str) for part in parts)
 
 
 class Wire(Protocol):
-    """One API's forms."""
+    """How one model API formats requests, tool results and images, and how its replies are parsed."""
 
     path: str
 
-    def request(self, prompt: Prompt, history: list[Json]) -> Json: ...
+    def request(self, prompt: RequestOptions, history: list[Json]) -> Json: ...
     def results(self, results: Sequence[CallResult]) -> list[Json]: ...
     def images(self, caption: str, urls: Sequence[str]) -> Json: ...
     def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply: ...
 
     def filler(self, text: str, like: Sequence[Json]) -> Json:
-        """A message in the model's name, with the fields that the server wants of replies `like` these."""
+        """An assistant message of our own making, with the fields that the server wants of replies `like` these."""
 
-    def unbound(self, items: Sequence[Json]) -> list[Json]:
-        """A reply without the reasoning that is signed together with all before it, as Claude's is."""
+    def without_signed_reasoning(self, items: Sequence[Json]) -> list[Json]:
+        """A reply's items without signed reasoning, such as Claude's, whose signature covers all before it."""
 
 
 class ChatReply:
@@ -18849,6 +19741,7 @@ class ChatReply:
         self.calls: list[Json] = []
 
     def add(self, delta: Json) -> None:
+        """Merge one streamed delta into the reply."""
         for key, parts in self.texts.items():
             parts.append(content_text(delta) if key == "content" else field(delta, key, str))
         for piece in objects(delta, "tool_calls"):
@@ -18859,7 +19752,10 @@ class ChatReply:
             self.add_detail(piece)
 
     def add_detail(self, piece: Json) -> None:
-        """A signature closes a block. An encrypted one is whole, and shares its index with the summary before it."""
+        """Add a fragment of `reasoning_details` to its block of reasoning, or start a new block.
+
+        A signature closes a block. An encrypted block is whole, and shares its index with the summary before it.
+        """
         key = field(piece, "type", str), field(piece, "index", int)
         block = self.open_details.get(key)
         if not block or "data" in piece or (piece.get("text") and key in self.signed):
@@ -18871,12 +19767,15 @@ class ChatReply:
             self.signed.add(key)
 
     def add_call(self, piece: Json) -> None:
-        """Gemini sends no index or always 0, and some servers change a call's id. So it is a name that starts one."""
+        """Add a streamed piece to its tool call, or start a new call.
+
+        Gemini sends no index or always 0, and some servers change a call's id. So it is a name that starts a call.
+        """
         index = piece.get("index")
         call_id = field(piece, "id", str)
         function = field(piece, "function", dict)
         call = next((call for call in reversed(self.calls) if index in (None, call["index"])), None)
-        if not call or (function.get("name") and self.is_another(call, piece)):
+        if not call or (function.get("name") and self.starts_new_call(call, piece)):
             call = {"index": index, "id": "", "name": "", "arguments": [], "extra": None}
             self.calls.append(call)
         call.update(id=call["id"] or call_id, name=call["name"] or field(function, "name", str))
@@ -18885,7 +19784,7 @@ class ChatReply:
         call["arguments"].append(arguments if isinstance(arguments, str) else dumps(arguments))
 
     @staticmethod
-    def is_another(call: Json, piece: Json) -> bool:
+    def starts_new_call(call: Json, piece: Json) -> bool:
         """Whether a piece with a name starts a new call. Some servers repeat the name in every piece."""
         if call_id := field(piece, "id", str):
             return call["id"] not in ("", call_id)
@@ -18896,7 +19795,10 @@ class ChatReply:
 
     @staticmethod
     def merged(fragments: list[Json]) -> Json:
-        """OpenRouter streams a block of reasoning in pieces, and its signature is for the whole text."""
+        """Join the fragments of one block of reasoning.
+
+        OpenRouter streams a block in pieces, and its signature is for the whole text.
+        """
         block: Json = {}
         for fragment in fragments:
             block.update({key: value for key, value in fragment.items() if value or key not in block})
@@ -18905,17 +19807,23 @@ class ChatReply:
         return block
 
     def finish(self, reason: str, usage: Json) -> Reply:
+        """Build the `Reply` from the pieces, the server's finish reason and its token counts."""
         texts = {key: text for key, parts in self.texts.items() if (text := "".join(parts))}
         if not (reason or texts or self.calls):
-            raise cut_stream()
+            raise truncated_stream_error()
         details = list(map(self.merged, self.details))
-        message: Json = {"role": "assistant", "content": None, **texts, **present(reasoning_details=details or None)}
+        message: Json = {
+            "role": "assistant",
+            "content": None,
+            **texts,
+            **without_nulls(reasoning_details=details or None),
+        }
         calls = []
         for piece in self.calls:
             raw = "".join(piece["arguments"])
             calls.append(call := ToolCall(piece["id"] or new_id("call"), piece["name"], parse_arguments(raw)))
             function = {"name": call.name, "arguments": echoed_arguments(raw, call.arguments)}
-            entry = present(id=call.id, type="function", function=function, extra_content=piece["extra"])
+            entry = without_nulls(id=call.id, type="function", function=function, extra_content=piece["extra"])
             message.setdefault("tool_calls", []).append(entry)
         cached = field(usage.get("prompt_tokens_details"), "cached_tokens", int)
         cached = cached or field(usage, "prompt_cache_hit_tokens", int)  # DeepSeek's name.
@@ -18929,9 +19837,9 @@ class ChatWire:
 
     path = "/chat/completions"
 
-    def request(self, prompt: Prompt, history: list[Json]) -> Json:
+    def request(self, prompt: RequestOptions, history: list[Json]) -> Json:
         official = {"max_completion_tokens": prompt.max_tokens, "prompt_cache_key": prompt.cache_key}
-        return present(
+        return without_nulls(
             model=prompt.model,
             stream=True,
             stream_options={"include_usage": True},
@@ -18950,9 +19858,9 @@ class ChatWire:
 
     def filler(self, text: str, like: Sequence[Json]) -> Json:
         thinks = any("reasoning_content" in item for item in like)  # DeepSeek then wants the field on each message.
-        return present(role="assistant", content=text, reasoning_content="" if thinks else None)
+        return without_nulls(role="assistant", content=text, reasoning_content="" if thinks else None)
 
-    def unbound(self, items: Sequence[Json]) -> list[Json]:
+    def without_signed_reasoning(self, items: Sequence[Json]) -> list[Json]:
         def is_bound(item: Json) -> bool:
             return any(
                 field(block, "format", str).startswith("anthropic") for block in objects(item, "reasoning_details")
@@ -18961,7 +19869,10 @@ class ChatWire:
         return [without(item, "reasoning", "reasoning_details") if is_bound(item) else item for item in items]
 
     def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply:
-        """Either a finish_reason or [DONE] shows that a reply is whole. Some servers send only one of them."""
+        """Build a `Reply` from a response's events, passing text to `on_text` as it comes.
+
+        Either a finish_reason or [DONE] shows that a reply is whole. Some servers send only one of them.
+        """
         reply, reason = ChatReply(), ""
         usage: Json = {}
         for event in events:
@@ -18980,7 +19891,7 @@ class ChatWire:
             if event.get("type") == "done" or ("message" in choice and "delta" not in choice):
                 return reply.finish(reason, usage)
         if not reason:
-            raise cut_stream()
+            raise truncated_stream_error()
         return reply.finish(reason, usage)
 
 
@@ -18989,8 +19900,8 @@ class ResponsesWire:
 
     path = "/responses"
 
-    def request(self, prompt: Prompt, history: list[Json]) -> Json:
-        return present(
+    def request(self, prompt: RequestOptions, history: list[Json]) -> Json:
+        return without_nulls(
             model=prompt.model,
             stream=True,
             store=False,
@@ -19013,10 +19924,11 @@ class ResponsesWire:
     def filler(self, text: str, like: Sequence[Json]) -> Json:
         return {"type": "message", "role": "assistant", "content": text}
 
-    def unbound(self, items: Sequence[Json]) -> list[Json]:
+    def without_signed_reasoning(self, items: Sequence[Json]) -> list[Json]:
         return list(items)
 
     def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply:
+        """Build a `Reply` from a response's events, passing text to `on_text` as it comes."""
         items = []
         for event in events:
             kind = field(event, "type", str)
@@ -19033,9 +19945,10 @@ class ResponsesWire:
                 return self.finish(event, objects(event, "output"))
             elif kind == "done" and items:
                 return self.finish({}, items)
-        raise cut_stream()
+        raise truncated_stream_error()
 
     def finish(self, response: Json, items: list[Json]) -> Reply:
+        """Build the `Reply` from the final response object and its output items."""
         if response.get("status") == "failed":
             raise model_error(response.get("error") or "the response failed")
         calls = []
@@ -19059,11 +19972,11 @@ class MessagesWire:
 
     path = "/messages"
 
-    def request(self, prompt: Prompt, history: list[Json]) -> Json:
+    def request(self, prompt: RequestOptions, history: list[Json]) -> Json:
         tools = [
             {"name": t["name"], "description": t["description"], "input_schema": t["parameters"]} for t in prompt.tools
         ]
-        return present(
+        return without_nulls(
             model=prompt.model,
             stream=True,
             max_tokens=prompt.max_tokens,
@@ -19091,7 +20004,7 @@ class MessagesWire:
     def filler(self, text: str, like: Sequence[Json]) -> Json:
         return {"role": "assistant", "content": text}
 
-    def unbound(self, items: Sequence[Json]) -> list[Json]:
+    def without_signed_reasoning(self, items: Sequence[Json]) -> list[Json]:
         def is_bound(block: Json) -> bool:
             return bool(block.get("signature")) or block.get("type") == "redacted_thinking"
 
@@ -19099,7 +20012,10 @@ class MessagesWire:
         return [{"role": "assistant", "content": blocks} for blocks in contents if blocks]
 
     def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply:
-        """Either a stop_reason or message_stop shows that a reply is whole."""
+        """Build a `Reply` from a response's events, passing text to `on_text` as it comes.
+
+        Either a stop_reason or message_stop shows that a reply is whole.
+        """
         blocks: dict[int, Json] = {}
         pieces: dict[tuple[int, str], list[str]] = {}
         usage, final = {}, {}
@@ -19110,7 +20026,7 @@ class MessagesWire:
             if kind == "error" or event.get("error"):
                 raise model_error(event)
             counts = field(event.get("message"), "usage", dict) or field(event, "usage", dict)
-            usage.update(present(**counts))
+            usage.update(without_nulls(**counts))
             if kind == "message":
                 whole = objects(event, "content") or [{"type": "text", "text": content_text(event)}]
                 return self.finish(whole, event, usage)
@@ -19119,7 +20035,7 @@ class MessagesWire:
             elif kind == "content_block_delta" and index in blocks:
                 for key in delta.keys() & {"text", "thinking", "partial_json"}:
                     pieces.setdefault((index, key), [field(blocks[index], key, str)]).append(field(delta, key, str))
-                blocks[index].update(present(signature=delta.get("signature")))
+                blocks[index].update(without_nulls(signature=delta.get("signature")))
                 if field(delta, "text", str):
                     on_text(delta["text"])
             elif kind == "message_delta":
@@ -19128,12 +20044,13 @@ class MessagesWire:
                 break
         else:
             if not final.get("stop_reason"):
-                raise cut_stream()
+                raise truncated_stream_error()
         for (index, key), parts in pieces.items():
             blocks[index]["input" if key == "partial_json" else key] = "".join(parts)
         return self.finish(list(blocks.values()), final, usage)
 
     def finish(self, blocks: list[Json], final: Json, usage: Json) -> Reply:
+        """Build the `Reply` from the content blocks, the object with the stop reason, and the token counts."""
         calls = []
         for block in blocks:
             if block.get("type") == "tool_use":
@@ -19170,13 +20087,13 @@ CALL_ID_FIELDS = ("call_id", "tool_call_id", "tool_use_id", "id")
 
 
 class Passage(NamedTuple):
-    """A user's prompt, or a step: a reply with the results of its calls."""
+    """One part of a conversation: a user's prompt, or a step, which is a reply with its tool results."""
 
     kind: Literal["prompt", "step"]
     text: str
     items: Sequence[Json] = ()
     results: Sequence[CallResult] = ()
-    correction: str = ""  # What we said of the bad replies that followed.
+    correction: str = ""  # Our message to the model about the bad replies that followed this passage.
     size: int = 0
 
     @property
@@ -19185,7 +20102,7 @@ class Passage(NamedTuple):
 
 
 class DigestLine(NamedTuple):
-    """What remains of something that was dropped from a conversation."""
+    """One line of the digest: the plain-text summary of the passages that a conversation has dropped."""
 
     who: Literal["user", "you", "tool"]
     what: str
@@ -19195,27 +20112,32 @@ def json_size(value: object) -> int:
     return len(dumps(value).encode())
 
 
-def fitted(text: str, size: int) -> str:
+def clip_to_bytes(text: str, size: int) -> str:
     """Clip text so that it takes about `size` bytes."""
     return clip(text, max(len(text) * size // json_size(text), SHORT_LINE_CHARS), "; ask for less at once")
 
 
 def blanked(result: CallResult) -> CallResult:
+    """A tool result with a long text or an image replaced by a note that it was removed."""
     return result._replace(text=BLANKED, image=None) if result.image or len(result.text) > SHORT_LINE_CHARS else result
 
 
 def digest_lines(passage: Passage, limit: int) -> Iterator[DigestLine]:
+    """Summarize a passage as digest lines. Its tool results share about `limit` bytes."""
     if passage.kind == "prompt":
         yield DigestLine("user", passage.text)
     elif passage.text.strip():
         yield DigestLine("you", clip(passage.text, DIGEST_LINE_CHARS))
     for call, text, _, _ in passage.results:
-        outcome = "" if text == BLANKED else f" gave: {fitted(text, limit // len(passage.results))}"
+        outcome = "" if text == BLANKED else f" gave: {clip_to_bytes(text, limit // len(passage.results))}"
         yield DigestLine("tool", f"{call.name} {shorten(dumps(call.arguments), SHORT_LINE_CHARS)}{outcome}")
 
 
 def format_1_lines(history: Sequence[Json]) -> Iterator[DigestLine]:
-    """A conversation that version 0.1.0 stored in any API's form, whole, and bound to no API and no tools."""
+    """Convert a conversation that version 0.1.0 stored, in any API's form, to unclipped digest lines.
+
+    As plain text, it depends on no API and no set of tools.
+    """
     calls: dict[str, str] = {}
     for message in history:
         role = field(message, "role", str)
@@ -19231,14 +20153,18 @@ def format_1_lines(history: Sequence[Json]) -> Iterator[DigestLine]:
 
 
 def trim_digest(digest: Sequence[DigestLine], prompt_room: int, work_room: int) -> list[DigestLine]:
-    """The task and the latest prompt stay whole. Other prompts share their room, and of the work the newest stays."""
+    """Cut a digest to `prompt_room` bytes of prompts and `work_room` bytes of replies and tool calls.
+
+    The first prompt (the task) and the latest stay whole and do not count. The other prompts share their room. Of the
+    rest, the newest lines stay.
+    """
     prompts = [at for at, line in enumerate(digest) if line.who == "user"]
     between = set(prompts[1:-1])
     is_tight = sum(json_size(digest[at].what) for at in between) > prompt_room
     rooms, kept = {True: prompt_room, False: work_room}, []
     for at, (who, what) in reversed(list(enumerate(digest))):
         if at in between and is_tight:
-            what = fitted(what, prompt_room // len(between) - SHORT_LINE_CHARS // 2)
+            what = clip_to_bytes(what, prompt_room // len(between) - SHORT_LINE_CHARS // 2)
         if at in between or who != "user":
             rooms[who == "user"] -= json_size(what)
             if rooms[who == "user"] < 0:
@@ -19253,16 +20179,17 @@ class Conversation:
     def __init__(self, wire: Wire, alternates: bool) -> None:
         self.wire = wire
         self.alternates = alternates  # Mistral's templates refuse a user's message unless it follows the model's.
-        self.keeps_steps = True  # False for a server that takes no step whose past was changed.
+        self.keeps_steps = True  # False if the server refuses earlier steps once the conversation was shortened.
         self.digest: list[DigestLine] = []
         self.passages: list[Passage] = []
-        self.cuts = 0  # How often it has lost something.
+        self.cuts = 0  # How often it has been shortened.
 
     def record(self) -> Json:
+        """The conversation as it is stored for a resume."""
         return {"digest": self.digest, "passages": self.passages}
 
     def restore(self, record: Json) -> None:
-        """Format 1 has a `history` in place of passages."""
+        """Load a stored conversation. One of format 1 has a `history`, which becomes the digest."""
         self.digest = [DigestLine(*line) for line in field(record, "digest", list)]
         if whole := list(format_1_lines(objects(record, "history"))):
             said = "\n".join(line.what for line in whole if line.who == "user")
@@ -19273,10 +20200,12 @@ class Conversation:
             self.passages.append(Passage(kind, text, items, results, correction, size))
 
     def opening(self) -> list[Json]:
+        """The digest as the first user message, in a list that is empty if nothing was dropped."""
         lines = [f"[{who}] {what}" for who, what in self.digest]
         return [{"role": "user", "content": "\n".join([SHORTENED, *lines])}] if lines else []
 
     def messages(self) -> list[Json]:
+        """The whole conversation in the API's form, with filler replies where the roles must alternate."""
         messages = self.opening()
         answered = not messages
         last_reply: Sequence[Json] = ()
@@ -19302,7 +20231,10 @@ class Conversation:
         return messages
 
     def corrected(self, passage: Passage) -> Passage:
-        """A correction joins the text before it where it would need a filler, which a small model copies."""
+        """A passage with its correction appended to its prompt or last result, if roles must alternate.
+
+        As a message of its own, the correction would need a filler reply, which a small model copies.
+        """
         if not (self.alternates and passage.correction):
             return passage
         if passage.kind == "prompt":
@@ -19312,7 +20244,8 @@ class Conversation:
         *others, last = passage.results
         return passage._replace(results=[*others, last._replace(text=last.text + passage.correction)], correction="")
 
-    def weighed(self, passage: Passage) -> Passage:
+    def with_size(self, passage: Passage) -> Passage:
+        """A passage with its `size` set to about the bytes that it adds to a request."""
         parts = [passage.text, self.wire.filler(FILLER, ())]
         if passage.kind == "step":
             parts = [*passage.items, *self.wire.results(passage.results)]
@@ -19320,25 +20253,31 @@ class Conversation:
         return passage._replace(size=json_size(parts) + len(passage.correction) + images)
 
     def correct(self, text: str) -> None:
+        """Attach a correction, our message to the model about a bad reply, to the last passage."""
         last = self.passages.pop() if self.passages else Passage("step", "")
         self.add(last._replace(correction=f"{last.correction}\n\n{text}"))
 
     def add(self, passage: Passage) -> None:
-        self.passages.append(self.weighed(passage))
+        self.passages.append(self.with_size(passage))
 
     @property
     def size(self) -> int:
         return json_size(self.opening()) + sum(passage.size for passage in self.passages)
 
     def edit(self, change: Callable[[Passage], Passage], start: int = 0, end: int | None = None) -> None:
-        self.passages[start:end] = [self.weighed(change(passage)) for passage in self.passages[start:end]]
+        """Apply `change` to a slice of the passages, and update their sizes."""
+        self.passages[start:end] = [self.with_size(change(passage)) for passage in self.passages[start:end]]
 
     def edit_results(self, change: Callable[[CallResult], CallResult], start: int, end: int | None = None) -> None:
+        """Apply `change` to every tool result in a slice of the passages."""
         self.edit(lambda passage: passage._replace(results=list(map(change, passage.results))), start, end)
 
-    def unbind(self) -> None:
-        """Must follow any change to what the model has already answered."""
-        self.edit(lambda passage: passage._replace(items=self.wire.unbound(passage.items)))
+    def drop_signed_reasoning(self) -> None:
+        """Remove signed reasoning from every passage.
+
+        This must follow any change to what the model has already answered, since the signatures cover that.
+        """
+        self.edit(lambda passage: passage._replace(items=self.wire.without_signed_reasoning(passage.items)))
 
     def drop(self, number: int, limit: int = DIGEST_LINE_CHARS) -> None:
         """Move the oldest passages to the digest, and with them any prompts that would come right after it."""
@@ -19353,14 +20292,15 @@ class Conversation:
         if room and self.keeps_steps and self.passages:
             left = work_room - sum(passage.size for passage in self.passages)
             self.digest = trim_digest(self.digest, prompt_room, max(left, work_room // 4))
-            self.unbind()
-            self.cut_latest(room, work_room * 3 // 2)
+            self.drop_signed_reasoning()
+            self.clip_latest_step(room, work_room * 3 // 2)
             if self.size <= room:
                 return
         self.drop(len(self.passages), work_room // 2)
         self.digest = trim_digest(self.digest, prompt_room, work_room)
 
     def last_step(self) -> int:
+        """The index of the latest passage that is a step, or -1."""
         return max((at for at, passage in enumerate(self.passages) if passage.kind == "step"), default=-1)
 
     @property
@@ -19368,11 +20308,16 @@ class Conversation:
         return self.last_step() >= 0 and self.passages[self.last_step()].has_image
 
     def prompt_sizes(self) -> list[int]:
+        """The size of each user prompt, oldest first, in the digest and in the passages."""
         texts = [line.what for line in self.digest if line.who == "user"]
         return list(map(json_size, texts)) + [passage.size for passage in self.passages if passage.kind == "prompt"]
 
     def shorten(self, room: int, force: bool = False) -> bool:
-        """Make it fit in `room`, if it does not or with `force`. Gives whether it became shorter."""
+        """Shorten the conversation if it is over `room` bytes, or with `force`. Gives whether it shrank.
+
+        The task and the latest prompt stay whole, and other prompts get up to about half of the rest. Steps are cut to
+        a third of what is then left: old ones first, then the latest, and if need be all go to the digest.
+        """
         before = self.size
         if before <= room and not force:
             return False
@@ -19387,24 +20332,31 @@ class Conversation:
         self.condense(other_prompts, work_room // 3, prompts + work_room)
         return self.size < before
 
-    def cut_latest(self, room: int, step_room: int) -> None:
-        """One step alone may be too much for the window."""
+    def clip_latest_step(self, room: int, step_room: int) -> None:
+        """If the conversation is still over `room`, clip the latest step's results to `step_room` in all.
+
+        If that is not enough, the newest images go too. One step alone may be too much for the window.
+        """
         at = self.last_step()
         if self.size > room and at >= 0 and self.passages[at].results:
             each = step_room // len(self.passages[at].results)
-            self.edit_results(lambda result: result._replace(text=fitted(result.text, each)), at)
+            self.edit_results(lambda result: result._replace(text=clip_to_bytes(result.text, each)), at)
         if self.size > room:
             self.withhold_images("it does not fit in your context")
 
     def withhold_latest_output(self) -> None:
-        """What a tool gave may be what a provider's policy blocks, in every later request too."""
+        """Replace the latest step's tool results by a note, after a provider refused the request.
+
+        They may be what its policy blocks, and would then block every later request too.
+        """
         self.edit_results(lambda result: result._replace(text=BLOCKED, image=None), max(self.last_step(), 0))
 
     def blank_old_images(self) -> bool:
+        """Blank the tool results with images in all steps but the latest. Gives whether there were any."""
         end = max(self.last_step(), 0)
         if found := any(passage.has_image for passage in self.passages[:end]):
             self.edit_results(lambda result: blanked(result) if result.image else result, 0, end)
-            self.unbind()
+            self.drop_signed_reasoning()
         return found
 
     def withhold_images(self, cause: str) -> bool:
@@ -19419,11 +20371,11 @@ class Conversation:
             return False
         self.edit_results(withheld, at, at + 1)
         if at != self.last_step():
-            self.unbind()
+            self.drop_signed_reasoning()
         return True
 
 
-class Window:
+class ContextWindow:
     """How many tokens a model takes in all, if that is known, and how many bytes make a token."""
 
     def __init__(self, tokens: int | None) -> None:
@@ -19431,13 +20383,19 @@ class Window:
         self.bytes_per_token = 3.0  # On the safe side, until the server has counted a request.
 
     def estimate(self, size: int) -> int:
+        """The number of tokens in `size` bytes, by the present ratio."""
         return int(size / self.bytes_per_token)
 
     def learn(self, tokens: int) -> None:
+        """Record an upper bound on the window's size. The smallest one holds."""
         self.tokens = min(tokens, self.tokens or tokens)
 
     def measure(self, size: int, tokens: int) -> None:
-        """A count that is far too low leaves something out, and the next output may be denser than the last."""
+        """Update the bytes per token from a request's size and the server's count of its tokens.
+
+        A count that is far too low leaves something out, and is ignored. The ratio stays at 4 or below, since the next
+        output may be denser than the last.
+        """
         if tokens * 8 >= size:
             self.bytes_per_token = min(max(size / tokens, 1), 4)
 
@@ -19448,7 +20406,11 @@ class Window:
         return int((self.tokens - min(self.tokens // 8, max_tokens + self.tokens // 16)) * self.bytes_per_token)
 
     def reply_cap(self, size: int, max_tokens: int) -> int:
-        """Some servers refuse a request whose reply could run past the window. The estimate may be a little low."""
+        """The most tokens to ask for in reply to a request of `size` bytes, so that both fit the window.
+
+        Some servers refuse a request whose reply could run past the window. The estimate may be a little low, so it
+        gets a margin.
+        """
         if not self.tokens:
             return max_tokens
         return min(max_tokens, max(self.tokens - self.estimate(size) * 17 // 16, MIN_REPLY_TOKENS))
@@ -19486,10 +20448,12 @@ class Endpoint(NamedTuple):
 
     @property
     def hosted(self) -> bool:
+        """Whether this is OpenAI's or Anthropic's own server."""
         return self.base in HOSTED.values()
 
     @property
     def official(self) -> bool:
+        """Whether this is OpenAI or Azure, whose Chat API has more fields than its imitations."""
         return bool(re.match(r"https://(?:api\.openai\.com|[^/]+\.azure\.com)(?:/|$)", self.base))
 
     def headers(self) -> dict[str, str]:
@@ -19521,6 +20485,7 @@ def split_api(path: str) -> tuple[str, Api | None]:
 
 
 def model_endpoint(settings: Settings) -> Endpoint:
+    """Work out the server, the API and the key from the settings, or raise an error that says what to set."""
     provider, (key, usual) = settings.values.get("provider", "openai"), model_key(settings)
     url = settings.values.get("base_url") or settings.env.get(usual.replace("API_KEY", "BASE_URL"), "").strip()
     if not url and provider not in HOSTED:
@@ -19567,17 +20532,19 @@ def open_connection(url: str, env: Mapping[str, str]) -> tuple[http.client.HTTPC
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a response's Retry-After headers say to wait, if it has any."""
     from email.utils import parsedate_to_datetime
 
     for name, unit in ("retry-after-ms", 0.001), ("retry-after", 1):
         with suppress(KeyError, ValueError):
-            return max(finite(headers[name]) * unit, 0)
+            return max(parse_finite(headers[name]) * unit, 0)
     with suppress(KeyError, ValueError, TypeError):
         return max(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(), 0)
     return None
 
 
 def response_events(response: http.client.HTTPResponse, key: str) -> Iterator[Json]:
+    """Yield the JSON events of a streamed response, or a plain one's body. Raises for an HTTP error."""
     headers = {name.lower(): value for name, value in response.getheaders()}
     if 300 <= response.status < 400:
         place = shorten(headers.get("location", "?"))
@@ -19608,7 +20575,10 @@ def exchange(
     read: Callable[[Iterator[Json]], T],
     cancel: Cancel,
 ) -> T:
-    """One request. It runs detached, because nothing can wake a name lookup or a connect."""
+    """Make one HTTP request to the model server, and give what `read` makes of the response's events.
+
+    It runs on a thread of its own, because nothing can wake a name lookup or a connect.
+    """
     import http.client
     import socket
 
@@ -19627,7 +20597,7 @@ def exchange(
             return read(response_events(stack.enter_context(connection.getresponse()), endpoint.key))
 
     try:
-        return cast(T, detached(attempt, cancel))  # With no time limit, it gives what `attempt` gave.
+        return cast(T, run_in_thread(attempt, cancel))  # With no time limit, it gives what `attempt` gave.
     except socket.timeout:
         silence = f"was silent for {endpoint.idle_secs} s; raise --idle-timeout" if sockets else "did not answer"
         message = f"HTTP request failed: {endpoint.base} {silence}, or check --base-url."
@@ -19643,7 +20613,10 @@ def exchange(
 
 
 def fetch(endpoint: Endpoint, env: Mapping[str, str], path: str, cancel: Cancel) -> Json:
-    """What a server says of itself, or nothing: what is wrong with it will show at a request for a reply."""
+    """GET a JSON object, such as the list of models, from the model server. Gives {} if that fails.
+
+    What is wrong with the server will show at the request for a reply.
+    """
     try:
         return exchange(endpoint._replace(idle_secs=10), env, path, None, lambda events: next(events, {}), cancel)
     except Error:
@@ -19652,6 +20625,7 @@ def fetch(endpoint: Endpoint, env: Mapping[str, str], path: str, cancel: Cancel)
 
 
 def choose_model(listing: Json, provider: str) -> str:
+    """The only model in a server's list, or the provider's default if it lists none. Several are an error."""
     names = [field(model, "id", str) for model in objects(listing, "data")]
     if len(names) > 1:
         raise Error("config", f"The server has several models. Set --model to one of: {shorten(', '.join(names), 400)}")
@@ -19678,7 +20652,7 @@ MAX_OVERFLOWS = 3
 MAX_DIGEST_BYTES = 32_000
 SMALLEST_WINDOW = 4096  # Ollama's default. A request well below it needs no question about the window.
 OPTIONAL_FIELDS = ("prompt_cache_key", "stream_options", "cache_control")
-REFUSALS = (400, 413, 415, 422)
+BAD_REQUEST_STATUSES = (400, 413, 415, 422)
 
 
 class ModelClient:
@@ -19690,9 +20664,9 @@ class ModelClient:
         self.log = session.log
         self.session = session
         self.endpoint = model_endpoint(settings)
-        self.may_move = "api" not in values and self.endpoint.api == "chat"
+        self.may_switch_api = "api" not in values and self.endpoint.api == "chat"
         listing = {} if "model" in values or self.endpoint.hosted else fetch(self.endpoint, self.env, "/models", cancel)
-        self.prompt = Prompt(
+        self.options = RequestOptions(
             model=values.get("model") or choose_model(listing, self.endpoint.provider),
             system=system,
             tools=tools,
@@ -19701,7 +20675,7 @@ class ModelClient:
             official=self.endpoint.official,
             cache_key=session.id,
         )
-        self.window = Window(values.get("context") or listed_window(listing, self.prompt.model))
+        self.window = ContextWindow(values.get("context") or listed_window(listing, self.options.model))
         self.conversation = Conversation(WIRES[self.endpoint.api], alternates=not self.endpoint.hosted)
         self.omitted: set[str] = set()
         self.last_count = 0  # The tokens of the last request, by the server.
@@ -19709,15 +20683,17 @@ class ModelClient:
         self.warned: set[str] = set()
 
     def record(self) -> Json:
-        moved = self.may_move and self.endpoint.api != "chat"
-        return {**self.binding(), "moved": moved, "system": self.prompt.system, **self.conversation.record()}
+        """What is stored for a resume: the API, model, tools, system prompt and conversation."""
+        moved = self.may_switch_api and self.endpoint.api != "chat"
+        return {**self.binding(), "moved": moved, "system": self.options.system, **self.conversation.record()}
 
     def binding(self) -> Json:
-        """What a conversation in an API's own form is tied to."""
-        return {"api": self.endpoint.api, "model": self.prompt.model, "tools": self.prompt.tools}
+        """The API, model and tools. Stored passages can be sent again only while these stay the same."""
+        return {"api": self.endpoint.api, "model": self.options.model, "tools": self.options.tools}
 
     def restore(self, record: Json) -> None:
-        if record.get("moved") and record.get("model") == self.prompt.model:
+        """Load a stored conversation, and reduce it to a digest if the API, model or tools have changed."""
+        if record.get("moved") and record.get("model") == self.options.model:
             self.move_to_responses()
         self.conversation.restore(record)
         if "passages" in record and any(record.get(key) != value for key, value in self.binding().items()):
@@ -19725,14 +20701,16 @@ class ModelClient:
 
     @property
     def fixed_size(self) -> int:
-        return json_size(self.conversation.wire.request(self.prompt, []))
+        """The bytes of a request without any conversation: mostly the system prompt and the tools."""
+        return json_size(self.conversation.wire.request(self.options, []))
 
     @property
     def room(self) -> int:
-        """For the conversation."""
-        return self.window.room(self.prompt.max_tokens) - self.fixed_size
+        """The bytes that the conversation may take in a request."""
+        return self.window.room(self.options.max_tokens) - self.fixed_size
 
     def restart(self) -> None:
+        """Reduce the whole conversation to a digest that leaves most of the window free."""
         room = max(min(self.room // 3, MAX_DIGEST_BYTES), MIN_WORK_BYTES)
         self.conversation.condense(room, room)
 
@@ -19741,19 +20719,25 @@ class ModelClient:
             self.warned.add(message)
             self.log.warn(message)
 
-    def find_window(self, cancel: Cancel, for_good: bool = True) -> None:
-        """Ask the server. Ollama knows only once it has loaded the model, so an early question is not the last."""
+    def find_window(self, cancel: Cancel, is_last_try: bool = True) -> None:
+        """Ask the server for the size of the model's context window, unless that is known.
+
+        Ollama knows only once it has loaded the model. So without `is_last_try`, a later call may ask again.
+        """
         if self.window.tokens or not self.asks_for_window:
             return
-        self.asks_for_window = not for_good
+        self.asks_for_window = not is_last_try
         places = [(self.endpoint, "/models")]
         if self.endpoint.base.endswith("/v1") and not self.endpoint.hosted:
             root = self.endpoint._replace(base=self.endpoint.base.removesuffix("/v1"))
             places += [(root, path) for path in NATIVE_LISTINGS]
-        found = (listed_window(fetch(endpoint, self.env, path, cancel), self.prompt.model) for endpoint, path in places)
+        found = (
+            listed_window(fetch(endpoint, self.env, path, cancel), self.options.model) for endpoint, path in places
+        )
         self.window.tokens = next(filter(None, found), None)
 
     def shorten(self, force: bool = False) -> bool:
+        """Shorten the conversation to fit the window, and warn of what was lost. Gives whether it shrank."""
         had_image = self.conversation.ends_in_image
         shortened = self.conversation.shorten(self.room, force)
         if had_image and not self.conversation.ends_in_image:
@@ -19763,64 +20747,78 @@ class ModelClient:
         return shortened
 
     def ask(self, cancel: Cancel) -> Reply:
+        """Get the model's next reply, shortening the conversation, adapting the request and retrying as needed."""
         if self.window.estimate(self.fixed_size + self.conversation.size) > SMALLEST_WINDOW * 3 // 4:
-            self.find_window(cancel, for_good=self.conversation.last_step() >= 0)
+            self.find_window(cancel, is_last_try=self.conversation.last_step() >= 0)
         retries = overflows = 0
         while True:
             self.shorten()
             size = self.fixed_size + self.conversation.size
-            cap = self.window.reply_cap(size, self.prompt.max_tokens)
+            cap = self.window.reply_cap(size, self.options.max_tokens)
             try:
                 return self.checked(self.send(cap, cancel), size, cap)
             except Error as error:
                 cancel.check()
                 if self.adapt(error):
                     continue
-                if not retries and self.is_passing_overflow(error, size):
+                if not retries and self.is_transient_overflow(error, size):
                     retries += 1
                     cancel.sleep(1)
-                elif error.code == "overflow" and overflows < MAX_OVERFLOWS and self.make_room(error, size, cap):
+                elif (
+                    error.code == "overflow"
+                    and overflows < MAX_OVERFLOWS
+                    and self.recover_from_overflow(error, size, cap)
+                ):
                     overflows += 1
-                elif retries < MODEL_RETRIES and self.wait_out(error, retries, cancel):
+                elif retries < MODEL_RETRIES and self.wait_to_retry(error, retries, cancel):
                     retries += 1
                 else:
                     raise
 
-    def is_passing_overflow(self, error: Error, size: int) -> bool:
-        """llama.cpp's slots share one cache, so other people's requests can fill it."""
+    def is_transient_overflow(self, error: Error, size: int) -> bool:
+        """Whether a context overflow is likely transient: a 5xx for a request under half of the window.
+
+        llama.cpp's slots share one cache, so other people's requests can fill it.
+        """
         if error.code != "overflow" or error.details["tokens"] or error.details["status"] < 500:
             return False
         return self.window.estimate(size) * 2 < (self.window.tokens or 0)
 
     @contextmanager
-    def tentatively(self, is_kept: Callable[[], bool]) -> Iterator[None]:
-        """Drop a prompt that is blocked or too long, which would fail each later turn too, and all that it taught."""
+    def rollback_on_rejection(self, is_kept: Callable[[], bool]) -> Iterator[None]:
+        """Roll the conversation and the learnt limits back if the block ends in a refusal or an overflow.
+
+        A prompt that is blocked or too long would fail each later turn too. If `is_kept()`, nothing is rolled back, and
+        a refusal only removes the latest tool results.
+        """
         conversation, window = self.conversation, self.window
         said = list(conversation.digest), list(conversation.passages)
-        known = window.tokens, window.bytes_per_token, self.prompt.max_tokens
+        known = window.tokens, window.bytes_per_token, self.options.max_tokens
         try:
             yield
         except Error as error:
             if error.code in ("refusal", "overflow") and not is_kept():
                 conversation.digest, conversation.passages = said
                 window.tokens, window.bytes_per_token, max_tokens = known
-                self.prompt = self.prompt._replace(max_tokens=max_tokens)
+                self.options = self.options._replace(max_tokens=max_tokens)
                 self.asks_for_window = not self.endpoint.official
             elif error.code == "refusal":
                 conversation.withhold_latest_output()
             raise
 
     def send(self, cap: int, cancel: Cancel) -> Reply:
+        """Send one request for a reply of at most `cap` tokens, and log its text as it streams."""
+
         def show(text: str) -> None:
             cancel.check()
             self.log.emit("message.delta", delta=text)
 
         wire = self.conversation.wire
-        body = without(wire.request(self.prompt._replace(max_tokens=cap), self.conversation.messages()), *self.omitted)
+        body = without(wire.request(self.options._replace(max_tokens=cap), self.conversation.messages()), *self.omitted)
         return exchange(self.endpoint, self.env, wire.path, body, lambda events: wire.assemble(events, show), cancel)
 
     def checked(self, reply: Reply, size: int, cap: int) -> Reply:
-        """Learn from a reply's counts."""
+        """Record a reply's usage, learn the window from its counts, and mark it as cut if it reached `cap`."""
         self.session.on_usage(reply.usage)
         tokens = reply.usage.input_tokens
         # Ollama cuts a long prompt without a word, and the count then sticks at its window.
@@ -19837,11 +20835,12 @@ class ModelClient:
             self.window.measure(size, tokens)
         if reply.end != "cut" and reply.usage.output_tokens < cap:
             return reply
-        if cap < self.prompt.max_tokens:
+        if cap < self.options.max_tokens:
             self.shorten(force=True)
         return reply._replace(end="cut")  # Local servers report a reply that hit the cap as complete.
 
-    def wait_out(self, error: Error, attempt: int, cancel: Cancel) -> bool:
+    def wait_to_retry(self, error: Error, attempt: int, cancel: Cancel) -> bool:
+        """Sleep before a retry, for the stated delay or with backoff. False if there should be no retry."""
         wait_secs = error.details.get("wait_secs")
         if wait_secs is None:
             jitter = 1 - os.urandom(1)[0] / 1024
@@ -19852,8 +20851,11 @@ class ModelClient:
         cancel.sleep(wait_secs)
         return True
 
-    def make_room(self, error: Error, size: int, cap: int) -> bool:
-        """Learn from an overflow. Gives whether the next request will ask for less."""
+    def recover_from_overflow(self, error: Error, size: int, cap: int) -> bool:
+        """After a context overflow, correct the window, then shorten the conversation or lower the reply cap.
+
+        Gives whether the next request will ask for less.
+        """
         window, estimate = self.window, self.window.estimate(size)
         if stated := error.details.get("tokens"):
             window.learn(stated)
@@ -19862,13 +20864,13 @@ class ModelClient:
         elif size - self.fixed_size - sum(self.conversation.prompt_sizes()) > MIN_WORK_BYTES:
             window.learn(estimate * 3 // 4)
         else:  # With nothing to shorten, it can only be the room for the reply.
-            self.prompt = self.prompt._replace(max_tokens=min(max(cap // 4, MIN_REPLY_TOKENS), cap))
-        if self.shorten() or window.reply_cap(size, self.prompt.max_tokens) < cap:
+            self.options = self.options._replace(max_tokens=min(max(cap // 4, MIN_REPLY_TOKENS), cap))
+        if self.shorten() or window.reply_cap(size, self.options.max_tokens) < cap:
             return True
         return bool(window.tokens) and self.shorten(force=True)
 
     def adapt(self, error: Error) -> bool:
-        """Apply the remedy for a complaint, if there is one."""
+        """Change the next request to avoid what the server complained of. Gives whether anything changed."""
         complaint, status = error.details.get("complaint"), error.details.get("status")
         remedies: dict[Complaint | None, Callable[[], bool]] = {
             "reply_cap": lambda: self.lower_cap(error.details["tokens"]),
@@ -19882,7 +20884,7 @@ class ModelClient:
             return True
         if status == 413 and self.conversation.blank_old_images():  # They are large in bytes, and small in tokens.
             return True
-        if status not in REFUSALS or error.code == "refusal" or complaint == "overflow":
+        if status not in BAD_REQUEST_STATUSES or error.code == "refusal" or complaint == "overflow":
             return False
         if unknown := {name for name in OPTIONAL_FIELDS if name in error.details["words"]} - self.omitted:
             self.omitted |= unknown
@@ -19891,18 +20893,23 @@ class ModelClient:
         return self.conversation.ends_in_image and self.withhold_images(error)
 
     def lower_cap(self, tokens: int) -> bool:
-        lowers = 0 < tokens < self.prompt.max_tokens
+        """Lower `max_tokens` to the limit that the server stated. Gives whether that changed it."""
+        lowers = 0 < tokens < self.options.max_tokens
         if lowers:
-            self.prompt = self.prompt._replace(max_tokens=tokens)
+            self.options = self.options._replace(max_tokens=tokens)
         return lowers
 
     def rename_cap(self) -> bool:
-        """OpenAI's models, behind a gateway."""
-        was_official, self.prompt = self.prompt.official, self.prompt._replace(official=True)
+        """Send `max_completion_tokens` in place of `max_tokens`. Gives whether that changes the request.
+
+        OpenAI's models need this behind a gateway too.
+        """
+        was_official, self.options = self.options.official, self.options._replace(official=True)
         return not was_official and self.endpoint.api == "chat"
 
     def move_to_responses(self) -> bool:
-        if not self.may_move or self.endpoint.api != "chat":
+        """Switch from the Chat API to Responses, unless the user chose the API. Gives whether it switched."""
+        if not self.may_switch_api or self.endpoint.api != "chat":
             return False
         self.endpoint = self.endpoint._replace(api="responses")
         if self.conversation.last_step() >= 0:
@@ -19911,6 +20918,11 @@ class ModelClient:
         return True
 
     def drop_item_ids(self) -> bool:
+        """Remove reasoning items and all item ids from the conversation. Gives whether there were any.
+
+        This is for a server that has lost such an item, or cannot decrypt it.
+        """
+
         def anonymous(passage: Passage) -> Passage:
             items = [without(item, "id") for item in passage.items if item.get("type") != "reasoning"]
             return passage._replace(items=items)
@@ -19921,6 +20933,10 @@ class ModelClient:
         return had_ids
 
     def stop_keeping_steps(self) -> bool:
+        """Reduce the conversation to a digest, now and at each later shortening. False if it has no step.
+
+        This is for a server that refuses the model's earlier reasoning.
+        """
         if self.conversation.last_step() < 0:
             return False
         self.conversation.keeps_steps = False
@@ -19929,6 +20945,7 @@ class ModelClient:
         return True
 
     def withhold_images(self, error: Error) -> bool:
+        """Remove the newest images after the server refused them, and warn. Gives whether there were any."""
         withheld = self.conversation.withhold_images("the server refused it")
         if withheld:
             self.warn_once(
@@ -19940,10 +20957,10 @@ class ModelClient:
 # === Bad replies ===
 # Pure. A reply that is cut, empty, or a call written as text, has done nothing, and must not pass for success.
 
-Fault = Literal["cut", "empty", "call as text", "malformed"]
+ReplyFault = Literal["cut", "empty", "call as text", "malformed"]
 
 MASIX_TOOL_NAMES = {"read_file": "read", "list_dir": "ls", "write_file": "write"}
-CORRECTIONS: dict[Fault, str] = {
+CORRECTIONS: dict[ReplyFault, str] = {
     "cut": "Your reply was cut off at the output limit, and nothing in it ran. Make one small tool call at a time.",
     "empty": "Your reply was empty. Call a tool, or say what you did.",
     "call as text": "You wrote a tool call as text, so it did not run. Make one real tool call, with no other text. "
@@ -19983,7 +21000,10 @@ QUOTED = r"(?<!`)`[^`\n]{1,400}`(?!`)"
 
 
 def has_call_as_text(text: str, tools: Sequence[Json]) -> bool:
-    """What a sentence quotes in backticks is talk about a call."""
+    """Whether a reply's text holds a tool call that the model wrote out in place of making it.
+
+    What a sentence quotes in backticks is talk about a call, and does not count.
+    """
     names = [*(tool["name"] for tool in tools), *MASIX_TOOL_NAMES]
     inputs = {"path", *(name for tool in tools for name in tool["parameters"]["properties"])}
     choices = {"TOOL": names, "INPUT": sorted(inputs)}
@@ -20004,7 +21024,8 @@ def has_prose(text: str) -> bool:
     return bool(re.search(r"[^\W\d]", re.sub(MARKUP, "", re.sub(THOUGHTS, "", text))))
 
 
-def reply_fault(reply: Reply, tools: Sequence[Json]) -> Fault | None:
+def reply_fault(reply: Reply, tools: Sequence[Json]) -> ReplyFault | None:
+    """What makes a reply unusable, or None if it is sound."""
     if reply.end == "cut" or reply.end == "malformed":
         return reply.end
     if reply.calls or reply.end == "pause":
@@ -20014,9 +21035,16 @@ def reply_fault(reply: Reply, tools: Sequence[Json]) -> Fault | None:
     return "call as text" if has_call_as_text(reply.text, tools) else None
 
 
-def is_looping(acts: Sequence[object]) -> bool:
-    """The same call with the same result three times over, alone or in turn with others. Polling changes results."""
-    return any(list(acts[-3 * size :]) == list(acts[-size:]) * 3 for size in (1, 2, 3) if len(acts) >= 3 * size)
+def is_looping(call_signatures: Sequence[object]) -> bool:
+    """Whether the calls end in a cycle of one to three that has come three times with the same results.
+
+    Polling is no loop, since its results change.
+    """
+    return any(
+        list(call_signatures[-3 * size :]) == list(call_signatures[-size:]) * 3
+        for size in (1, 2, 3)
+        if len(call_signatures) >= 3 * size
+    )
 
 
 # === HTTP agent ===
@@ -20031,12 +21059,13 @@ SYSTEM_PROMPT = (
 )
 AGENT_PAGE_CHARS = 16_000
 MIN_PAGE_CHARS = 2000
-MAX_STRIKES = 3
-RELAPSE_ACTS = 20  # A loop that comes later than this after a warning is a new one, and gets its own.
+MAX_BAD_REPLIES = 3
+LOOP_RELAPSE_CALLS = 20  # A loop that comes more calls than this after a warning gets a new warning.
 NAMED_FAILURES = ("steps", "loop", "refusal", "overflow", "unusable_replies")  # They become a turn's `reason`.
 
 
 def system_prompt(settings: Settings, workspace: Workspace) -> str:
+    """The agent's system prompt: our rules, the names in the folder, the instruction files and the skills."""
     names = [name for name in listed_names(Walk(workspace, settings, Cancel()), "") if name[0] != "."]
     parts = [SYSTEM_PROMPT, f"The folder holds: {shorten(' '.join(names) or '(empty)', 500)}"]
     if not workspace.policy.permits("workspace_write"):
@@ -20050,16 +21079,19 @@ def system_prompt(settings: Settings, workspace: Workspace) -> str:
 
 
 def paths_worked_on(call: ToolCall, result: Result) -> list[str]:
-    """Of a command, any word may be a path. One that is not has no instructions."""
-    given = respelled(call.arguments or {})
+    """The paths that a tool call may have touched, for finding the instruction files of their folders.
+
+    Any word of a command may be a path. One that is not finds no instructions.
+    """
+    given = normalized_inputs(call.arguments or {})
     folder = field(given, "workingdirectory", str)
     words = re.findall(r"[^\s'\";|&<>()=]+", field(given, "cmd", str))[:50]
     files = [field(file, "path", str) for file in objects(result.structured, "files")]
     return [field(given, "path", str), folder, *files, *(os.path.join(folder, word) for word in words)]
 
 
-def act_of(call: ToolCall, result: Result) -> object:
-    """A call and its result, as `is_looping` compares them. Waiting for a process that still runs is no act."""
+def call_signature(call: ToolCall, result: Result) -> object:
+    """A call and its result, as `is_looping` compares them. None for polling a process that still runs."""
     if call.name == "write_stdin" and field(result.structured, "running", bool):
         return None
     # Ids and times differ each time without anything having changed.
@@ -20086,13 +21118,13 @@ class HttpAgent:
         self.cancel = Cancel()
         self.thread: threading.Thread | None = None
         self.asked = False
-        self.has_worked = False  # Whether this turn has added a step.
-        self.acts: list[object] = []  # Of this turn, since the last warning of a loop.
+        self.has_added_step = False  # Whether this turn has added a step.
+        self.call_signatures: list[object] = []  # Each `call_signature` of this turn, since the last warning of a loop.
         self.save()
         session.owned.callback(self.close)
 
     def save(self) -> None:
-        """What we send is free of the key, but a server may have put it in a reply."""
+        """Store the transcript with the API key redacted, since a server may have put the key in a reply."""
         record, secret = self.model.record(), json.dumps(self.session.log.secret)[1:-1]
         if secret and secret in (text := json.dumps(record)):
             record = json.loads(text.replace(secret, "[key]"))
@@ -20134,11 +21166,12 @@ class HttpAgent:
             self.thread.join(10)
 
     def run_turn(self, turn: str) -> None:
+        """The body of a turn's thread: run the loop, save the transcript, and report how the turn ended."""
         self.session.on_turn_started(turn)
         status: TurnStatus = "completed"
         reason, message = None, None
         try:
-            with self.model.tentatively(lambda: self.has_worked):
+            with self.model.rollback_on_rejection(lambda: self.has_added_step):
                 self.loop()
         except Exception as error:
             code = error.code if isinstance(error, Error) else "error"
@@ -20154,7 +21187,10 @@ class HttpAgent:
         self.session.on_turn_ended(turn, status, reason, message)
 
     def take_prompts(self, last: bool = False) -> bool:
-        """Move waiting prompts into the conversation. With `last` and none waiting, the turn takes no more."""
+        """Move waiting prompts into the conversation, and give whether there were any.
+
+        With `last` and none waiting, the turn accepts no more steers.
+        """
         with self.lock:
             prompts = self.inbox or []
             self.inbox = None if last and not prompts else []
@@ -20166,6 +21202,7 @@ class HttpAgent:
         return bool(prompts)
 
     def next_reply(self) -> Reply:
+        """Take in new prompts, save, count a step, and ask the model. Raises at the step limit or a refusal."""
         self.take_prompts()
         self.save()
         if not self.session.on_step():
@@ -20175,21 +21212,25 @@ class HttpAgent:
             reply = self.model.ask(self.cancel)
         finally:
             if self.model.conversation.cuts != cuts:
-                self.instructions.heard.clear()  # They went with the old output.
+                self.instructions.delivered_folders.clear()  # They were dropped with the old tool output.
         if reply.end == "refusal":
             raise Error("refusal", f"The model refused: {shorten(reply.text, 400) or 'it gave no reason'}")
         return reply
 
     def loop(self) -> None:
+        """Ask the model and run its calls until it is done or asks the user.
+
+        Bad replies and repeated calls get a correction, and fail the turn if they go on.
+        """
         strikes, loop_warned = 0, False
-        fault: Fault | None = None
-        self.acts = []
-        self.asked = self.has_worked = False
+        fault: ReplyFault | None = None
+        self.call_signatures = []
+        self.asked = self.has_added_step = False
         self.model.warned.clear()
         while True:
             reply = self.next_reply()
             # A model that was told so, and still writes a call as text beside other words, is showing an example.
-            was_text, fault = fault == "call as text", reply_fault(reply, self.model.prompt.tools)
+            was_text, fault = fault == "call as text", reply_fault(reply, self.model.options.tools)
             if was_text and fault == "call as text" and has_prose(reply.text):
                 self.session.log.warn("The answer holds what looks like a tool call. It did not run.")
                 fault = None
@@ -20198,22 +21239,23 @@ class HttpAgent:
             if not fault:  # A bad reply stays out of the conversation, where a small model would copy it.
                 self.carry_out(reply)
             self.cancel.check()
-            if strikes >= MAX_STRIKES:
+            if strikes >= MAX_BAD_REPLIES:
                 advice = "raise --max-tokens or --context" if fault == "cut" else "try another --model"
                 raise Error("unusable_replies", f"{strikes} bad replies in a row ({fault or 'broken JSON'}); {advice}.")
             if fault:
                 self.model.conversation.correct(CORRECTIONS[fault])
-            elif is_looping(self.acts):
-                if loop_warned and len(self.acts) <= RELAPSE_ACTS:
+            elif is_looping(self.call_signatures):
+                if loop_warned and len(self.call_signatures) <= LOOP_RELAPSE_CALLS:
                     advice = "reword the task, or try another --model"
                     raise Error("loop", f"The model keeps repeating the same calls; {advice}.")
                 self.model.conversation.correct(LOOP_CORRECTION)
-                self.acts, loop_warned = [], True
+                self.call_signatures, loop_warned = [], True
             elif (self.asked or (not reply.calls and reply.end == "done")) and not self.take_prompts(last=True):
                 return
 
     def carry_out(self, reply: Reply) -> None:
-        self.has_worked = True
+        """Log a reply's text, run its tool calls, and add both to the conversation as one step."""
+        self.has_added_step = True
         if reply.text.strip():
             self.session.on_item("item.completed", {"type": "agentMessage", "id": new_id("item"), "text": reply.text})
         if reply.calls:
@@ -20223,26 +21265,28 @@ class HttpAgent:
         self.model.conversation.add(Passage("step", reply.text, reply.items, results))
 
     def answer_call(self, call: ToolCall) -> CallResult:
+        """Run one tool call, log its events, and give its result as the model gets it: clipped and redacted."""
         item = {"type": "toolCall", "id": call.id, "tool": call.name, "arguments": call.arguments}
         self.session.on_item("item.started", item)
         result = self.run_call(call)
         text = clip(self.session.log.redact(result.text), self.box.page_chars + 500, "; ask for less at once")
         text = (text or "(no output)") + self.session.log.redact("".join(self.new_instructions(call, result)))
-        extras = present(
+        extras = without_nulls(
             diff=result.diff and str(result.diff), sandbox=field(result.structured, "sandbox", dict) or None
         )
         self.session.on_item("item.completed", {**item, "success": not result.is_error, "output": text, **extras})
-        self.acts += filter(None, [act_of(call, result)])
+        self.call_signatures += filter(None, [call_signature(call, result)])
         return CallResult(call, text, result.is_error, data_url(*result.image) if result.image else None)
 
     def new_instructions(self, call: ToolCall, result: Result) -> Iterator[str]:
-        """A folder's AGENTS.md comes with the result of the first call that works there."""
+        """Yield the text to add to a result for each subfolder's AGENTS.md that this call is the first to reach."""
         for file in self.instructions.nested(paths_worked_on(call, result)):
             if not (call.name == "read" and file["content"] in result.text):
                 content = clip(file["content"], self.box.page_chars // 2, "; read the file for them")
                 yield f"\n\nInstructions from {file['path']}, for work in its folder:\n{content}"
 
     def run_call(self, call: ToolCall) -> Result:
+        """Run the tool that the model called. Every failure becomes an error result."""
         if call.arguments is None:
             return Result("Error: the arguments were not one whole JSON object, so nothing ran. Send them again.", True)
         name = call.name.partition("<|")[0]  # gpt-oss on vLLM: "read<|channel|>commentary".
@@ -20294,7 +21338,10 @@ class ThreadPolicy(NamedTuple):
 def thread_policy(
     cwd: str, roots: Sequence[tuple[str, bool]], mode: Access, network: bool, has_tools: bool, approvals: str = "never"
 ) -> ThreadPolicy:
-    """Each root is an absolute path, and whether it is writable."""
+    """Translate our access mode and roots to a Codex `ThreadPolicy`, or raise if Codex cannot express them.
+
+    Each root is an absolute path, and whether it is writable.
+    """
     cwd, paths = os.path.normpath(cwd), list(dict.fromkeys(os.path.normpath(path) for path, _ in roots))
     obstacles = {
         "the working folder must be one of its roots": cwd not in paths or not all(map(os.path.isabs, paths)),
@@ -20310,7 +21357,7 @@ def thread_policy(
     config: Json = {"features.multi_agent": False, "features.multi_agent_v2": False, "agents.enabled": False}
     if mode != "full_access":
         config["features.apps"] = False  # With a ChatGPT sign-in, they come as an MCP server.
-    config.update(present(suppress_unstable_features_warning=True, web_search=None if network else "disabled"))
+    config.update(without_nulls(suppress_unstable_features_warning=True, web_search=None if network else "disabled"))
     sandbox: Json = {"type": "readOnly", "networkAccess": network}
     profile, extends = (READ_ONLY_PROFILE, ":read-only") if network else (":read-only", None)
     if mode == "full_access":
@@ -20329,8 +21376,8 @@ def thread_policy(
     return ThreadPolicy({**params, "approvalPolicy": approvals}, sandbox, extends)
 
 
-def with_trust_settled(policy: ThreadPolicy, config: Json, instructions: Sequence[Json]) -> ThreadPolicy:
-    """Say for this thread alone whether the project is trusted, unless the user has said so in Codex's `config`.
+def with_project_trust(policy: ThreadPolicy, config: Json, instructions: Sequence[Json]) -> ThreadPolicy:
+    """Set the project's trust level for this thread alone, unless Codex's `config` already trusts it.
 
     Otherwise Codex trusts it for good, and starts the MCP servers that its .codex folder names, unconfined. 0.177.3
     reads no AGENTS.md of an untrusted project, so we hand over the project's `instructions`, and Codex reads none.
@@ -20350,11 +21397,13 @@ def with_trust_settled(policy: ThreadPolicy, config: Json, instructions: Sequenc
 
 
 def expect(condition: object, what: str) -> None:
+    """Raise a protocol error, which says that Codex sent a malformed `what`, unless the condition holds."""
     if not condition:
         raise Error("protocol", f"Codex sent a malformed {what}.")
 
 
-def is_clean(value: object) -> bool:
+def is_trimmed_string(value: object) -> bool:
+    """Whether a value is a string that is not empty and has no white space at its ends."""
     return isinstance(value, str) and value != "" and value == value.strip()
 
 
@@ -20362,28 +21411,33 @@ def is_strings(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
-class Binding(NamedTuple):
-    """What makes a thread ours."""
+class ThreadBinding(NamedTuple):
+    """What identifies a Codex thread as ours: its id, its folder, and the tag that we started it with."""
 
     id: str
     cwd: str
     tag: str | None
 
 
-def decode_binding(result: Any, from_read: bool = False) -> Binding:
+def decode_binding(result: Any, from_read: bool = False) -> ThreadBinding:
+    """Check and extract a thread's id, folder and tag from a reply of Codex. Refuses a sub-agent's thread.
+
+    With `from_read`, the folder is in the thread object, as thread/read gives it.
+    """
     thread = field(result, "thread", dict)
-    expect(is_clean(thread.get("id")), "thread id")
+    expect(is_trimmed_string(thread.get("id")), "thread id")
     cwd = (thread if from_read else result).get("cwd")
     parent, tag = thread.get("parentThreadId", ""), thread.get("threadSource")
     expect(isinstance(cwd, str) and cwd, "cwd")
-    expect(parent is None or is_clean(parent), "parentThreadId")
-    expect(tag is None or is_clean(tag), "threadSource")
+    expect(parent is None or is_trimmed_string(parent), "parentThreadId")
+    expect(tag is None or is_trimmed_string(tag), "threadSource")
     if parent:
         raise Error("invalid_state", f"Thread {thread['id']} belongs to a sub-agent.")
-    return Binding(thread["id"], str(cwd), tag)
+    return ThreadBinding(thread["id"], str(cwd), tag)
 
 
 def decode_sandbox(sandbox: Any) -> Json:
+    """Check the sandbox that Codex reports, and give it with defaults filled in, ready to compare with ours."""
     expect(field(sandbox, "type", str), "sandbox")
     kind = sandbox["type"]
     if kind not in SANDBOX_FLAGS:
@@ -20398,7 +21452,9 @@ def decode_sandbox(sandbox: Any) -> Json:
     return decoded
 
 
-def verify_thread(result: Json, policy: ThreadPolicy) -> Binding:
+def verify_thread(result: Json, policy: ThreadPolicy) -> ThreadBinding:
+    """Check that a thread that Codex started or resumed has the policy that we asked for. Gives its binding."""
+
     def same(what: str, found: object, wanted: object) -> None:
         if found != wanted:
             advice = f"Look for [permissions.{policy.params['permissions']}] in Codex's config.toml."
@@ -20420,7 +21476,11 @@ def verify_thread(result: Json, policy: ThreadPolicy) -> Binding:
 
 
 def verify_features(features: list[Json]) -> None:
-    expect(all(is_clean(entry.get("name")) and type(entry.get("enabled")) is bool for entry in features), "feature")
+    """Check that Codex's list of features shows both kinds of sub-agents as off."""
+    expect(
+        all(is_trimmed_string(entry.get("name")) and type(entry.get("enabled")) is bool for entry in features),
+        "feature",
+    )
     for name in "multi_agent", "multi_agent_v2":
         states = [entry["enabled"] for entry in features if entry["name"] == name]
         expect(len(states) == 1, f"feature list: {name} is in it {len(states)} times")
@@ -20429,7 +21489,10 @@ def verify_features(features: list[Json]) -> None:
 
 
 def refuse_lost_thread(threads: list[Json], cwd: str) -> NoReturn:
-    """The answer to thread/start was lost, and these threads carry its tag. None of them can be verified."""
+    """Raise the error for a thread/start whose reply was lost, given the threads that carry its tag.
+
+    None of them can be used, since only that reply shows the policy.
+    """
     bindings = [decode_binding({"thread": thread}, from_read=True) for thread in threads]
     if len(threads) > 1 or bindings[0].cwd != cwd or threads[0].keys() & {"sandbox", "runtimeWorkspaceRoots"}:
         message = "Codex's answer to thread/start was lost, and the threads with our tag are not ours."
@@ -20437,7 +21500,7 @@ def refuse_lost_thread(threads: list[Json], cwd: str) -> NoReturn:
     raise Error("unsupported", f"Codex started thread {bindings[0].id}, but never showed its policy. Try again.")
 
 
-def neutral_item(item: Json) -> Json:
+def normalized_item(item: Json) -> Json:
     """Give Codex's tool items the fields that those of the HTTP backend have."""
     kind, done = item.get("type"), item.get("status") == "completed"
     if kind == "commandExecution":
@@ -20455,7 +21518,10 @@ def neutral_item(item: Json) -> Json:
 
 
 def catalog_skills(result: Any, roots: Sequence[str]) -> list[Json]:
-    """Codex calls skills from extra roots the user's. Those under a repository's roots are the repository's."""
+    """The enabled skills in Codex's reply to skills/list, each with an id, name, description and scope.
+
+    Codex calls skills from extra roots the user's. Those under a repository's `roots` get the scope "repository".
+    """
     expect(isinstance(result, dict) and isinstance(result.get("data"), list), "skill list")
     skills = []
     for skill in chain.from_iterable(objects(entry, "skills") for entry in objects(result, "data")):
@@ -20503,6 +21569,7 @@ class Runtime(NamedTuple):
 
 
 def read_runtime(name: str, table: Any) -> Runtime:
+    """Check one [app_runtimes.NAME] table, and build its `Runtime`."""
     checks: dict[str, Callable[[Any], bool]] = {
         **dict.fromkeys(("binary", "code_home", "current_dir", "description"), lambda value: isinstance(value, str)),
         "mirror_stdio": lambda value: isinstance(value, bool),
@@ -20521,6 +21588,7 @@ def read_runtime(name: str, table: Any) -> Runtime:
 
 
 def configured_runtimes(settings: Settings) -> dict[str, Runtime]:
+    """The runtimes by name, from the runtimes file and then the config file, which wins."""
     path, runtimes = settings.values.get("runtimes_file", ""), {}
     from_file = read_config(path).get("app_runtimes", {}) if os.path.exists(path) else {}
     for tables in from_file, settings.runtimes:
@@ -20530,7 +21598,7 @@ def configured_runtimes(settings: Settings) -> dict[str, Runtime]:
     return runtimes
 
 
-class Listener(Protocol):
+class ThreadListener(Protocol):
     """Takes what Codex sends about one thread."""
 
     def on_notice(self, method: str, params: Json) -> None: ...
@@ -20553,9 +21621,9 @@ class AppServer:
         self.runtime = runtime
         self.version = ""
         self.auth_failed = False
-        self.listeners: dict[str, Listener] = {}
+        self.listeners: dict[str, ThreadListener] = {}
         self.announced: deque[Json] = deque(maxlen=64)
-        self.lines, self.errors = Lines(), Output(0, 4096)
+        self.lines, self.errors = LineSplitter(), Output(0, 4096)
         self.peer = Peer(self.write, self.serve, self.notice, strict=False)
         env = {**{k: v for k, v in box.settings.env.items() if k not in OWN_SECRETS}, **runtime.env}
         cwd, argv = real_path(runtime.current_dir or os.sep), [runtime.program, "app-server"]
@@ -20579,6 +21647,7 @@ class AppServer:
             stack.pop_all()
 
     def handshake(self, client: Json) -> None:
+        """Initialize the connection within the runtime's startup timeout, and record Codex's version."""
         limit_ms = 30_000 if self.runtime.startup_timeout_ms is None else self.runtime.startup_timeout_ms
         params = {"clientInfo": client, "capabilities": {"experimentalApi": True}}
         agent = field(self.peer.request("initialize", params, limit_ms / 1000), "userAgent", str)
@@ -20589,6 +21658,7 @@ class AppServer:
         return printable(bytes(self.errors.tail[-1000:]).decode(errors="replace")).strip()
 
     def feed(self, chunk: bytes) -> None:
+        """Pass a chunk of Codex's stdout to the peer, line by line. A failure closes the connection."""
         for line in self.lines.feed(chunk):
             try:
                 if line is None:
@@ -20601,6 +21671,7 @@ class AppServer:
                 background(self.close)
 
     def feed_errors(self, chunk: bytes) -> None:
+        """Keep the end of Codex's stderr for error messages, and log it with `mirror_stdio`."""
         self.errors.add(chunk)
         if self.runtime.mirror_stdio:
             log(f"codex: {chunk.decode(errors='replace').rstrip()}")
@@ -20613,6 +21684,7 @@ class AppServer:
             raise Error("connection_lost", "Codex has stopped reading.", write_state=state)
 
     def lost(self, process: Process) -> None:
+        """Fail the pending requests and every session on this process, once it has exited."""
         status = process.status
         how = f"was killed by {signal_name(-status)}" if status and status < 0 else f"exited with status {status}"
         self.peer.fail(f"Codex {how}. {self.stderr_tail()}".strip())
@@ -20623,6 +21695,7 @@ class AppServer:
             background(listener.on_failure, reason, message, fatal)
 
     def notice(self, method: str, params: Json) -> None:
+        """Route a notification from Codex to its thread's listener, or to all for a change of skills."""
         if method == "thread/started":
             self.announced.append(field(params, "thread", dict))
         for_all = method == "skills/changed" and "threadId" not in params
@@ -20631,6 +21704,7 @@ class AppServer:
                 listener.on_notice(method, params)
 
     def serve(self, request: Request) -> Json:
+        """Answer a request from Codex: refresh its sign-in, or route the request to its thread's listener."""
         listeners = list(self.listeners.values())
         if request.method == "account/chatgptAuthTokens/refresh":
             if tokens := next(filter(None, (listener.refresh_auth(request.params) for listener in listeners)), None):
@@ -20649,18 +21723,19 @@ class AppServer:
     def request(self, method: str, params: Json, cancel: Cancel | None = None) -> Any:
         return self.peer.request(method, params, CODEX_REQUEST_SECS, cancel)
 
-    def inventory(self, method: str, params: Json, cancel: Cancel | None = None) -> list[Json]:
+    def list_all(self, method: str, params: Json, cancel: Cancel | None = None) -> list[Json]:
+        """Request every page of one of Codex's list methods, and give all the entries."""
         entries: list[Json] = []
         cursors: list[str] = []
         cursor = None
         while True:
-            page = self.request(method, {**params, "limit": 100, **present(cursor=cursor)}, cancel)
+            page = self.request(method, {**params, "limit": 100, **without_nulls(cursor=cursor)}, cancel)
             data, cursor = (page.get("data"), page.get("nextCursor")) if isinstance(page, dict) else (None, None)
             expect(isinstance(data, list) and len(data) == len(objects(page, "data")) <= 100, f"page of {method}")
             entries += objects(page, "data")
             if cursor is None:
                 return entries
-            expect(is_clean(cursor) and cursor not in cursors and len(cursors) < 1023, f"cursor of {method}")
+            expect(is_trimmed_string(cursor) and cursor not in cursors and len(cursors) < 1023, f"cursor of {method}")
             cursors.append(cursor)
 
     @property
@@ -20668,7 +21743,7 @@ class AppServer:
         return not (self.peer.failure or self.process.finished or self.auth_failed)
 
     def close(self) -> None:
-        """End of input makes Codex kill its terminals and exit. If it does not, it is ended."""
+        """Stop Codex by closing its stdin, which makes it kill its terminals and exit. After 2 s it is ended."""
         background(self.process.release_stdin)
         self.process.finish(2, Cancel())
         if self.process.status is None:
@@ -20676,6 +21751,7 @@ class AppServer:
 
 
 def decline(method: str) -> Json:
+    """The reply that declines a request from Codex. Raises "Method not found" for an unknown method."""
     refusals: dict[str, Json] = {
         "item/commandExecution/requestApproval": {"decision": "decline"},
         "item/fileChange/requestApproval": {"decision": "decline"},
@@ -20702,7 +21778,7 @@ class RuntimePool:
         self.runtimes = configured_runtimes(box.settings)
         self.servers: dict[str, AppServer] = {}
         self.lock = threading.Lock()
-        self.era = 0  # Counts `stop_all`, so that a start can tell that it was overtaken.
+        self.era = 0  # Counts the calls of `stop_all`, so that `start` can tell that one came meanwhile.
 
     def available(self) -> list[Json]:
         return [self.runtimes[name].summary() for name in sorted(self.runtimes)]
@@ -20719,7 +21795,7 @@ class RuntimePool:
         keys = ("binary", "code_home", "current_dir", "mirror_stdio", "startup_timeout_ms")
         inherited = {key: getattr(self.defaults, key) for key in keys if getattr(runtime, key) is None}
         runtime = runtime._replace(**inherited)
-        home = present(CODEX_HOME=runtime.code_home and real_path(runtime.code_home))
+        home = without_nulls(CODEX_HOME=runtime.code_home and real_path(runtime.code_home))
         return deepcopy(runtime._replace(env={**home, **self.defaults.env, **runtime.env}))
 
     def launch(self, name: str | None = None, client: Json | None = None) -> AppServer:
@@ -20727,6 +21803,7 @@ class RuntimePool:
         return AppServer(self.box, self.prepare(name), self.analytics, client)
 
     def start(self, name: str | None = None) -> AppServer:
+        """The running process of a runtime, which is started if there is none."""
         name = self.prepare(name).name
         with self.lock:
             era, running = self.era, self.servers.get(name)
@@ -20795,7 +21872,10 @@ def skill_roots(repositories: Iterable[str]) -> list[str]:
 
 
 def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions) -> ThreadPolicy:
-    """Codex runs its own commands, so whatever of our ceiling it cannot enforce is a refusal."""
+    """The Codex thread policy for a workspace, with secret variables blanked for its commands.
+
+    Codex runs its own commands, so a limit of ours that it cannot enforce is an error.
+    """
     policy, values = workspace.policy, box.settings.values
     roots = [workspace.root, *(policy.writable if policy.permits("workspace_write") else ())]
     if values.get("hide") or values.get("deny"):
@@ -20808,12 +21888,12 @@ def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions) 
     for name in box.settings.env.keys() - {*values.get("keep_env", ()), *OWN_SECRETS}:  # Codex never gets our own.
         if re.fullmatch(SECRET_VARIABLES, name) and name.isidentifier():
             wanted.params["config"][f"shell_environment_policy.set.{name}"] = ""
-    wanted.params["config"].update(present(model_context_window=values.get("context")))
+    wanted.params["config"].update(without_nulls(model_context_window=values.get("context")))
     return wanted
 
 
 def instructions_for_codex(settings: Settings, workspace: Workspace, config: Json) -> list[Json]:
-    """The project's files that Codex would read by itself."""
+    """Load the project's instruction files that Codex would read by itself, from the top folder down."""
     fallbacks = field(config, "project_doc_fallback_filenames", list)
     names = ["AGENTS.override.md", "AGENTS.md", *(name for name in fallbacks if isinstance(name, str))]
     instructions = Instructions(settings, workspace)
@@ -20822,6 +21902,7 @@ def instructions_for_codex(settings: Settings, workspace: Workspace, config: Jso
 
 
 def refuse_mcp_servers(names: Iterable[str]) -> None:
+    """Raise an error with advice if any MCP server is named, since Codex's sandbox does not confine them."""
     if servers := ", ".join(names):
         raise Error(
             "unsupported",
@@ -20845,6 +21926,7 @@ class SkillCatalog:
         self.last: list[Json] | None = None
 
     def request(self) -> None:
+        """Ask for a refresh in the background. Does nothing until the skill roots have been set."""
         with self.lock:
             self.wanted = self.prepared and not self.log.sealed
             if self.wanted and not self.working:
@@ -20852,6 +21934,7 @@ class SkillCatalog:
                 background(self.work)
 
     def work(self) -> None:
+        """The background loop: refresh for as long as a refresh is wanted, with one retry after a failure."""
         retry = False  # A failure earns one more try.
         while True:
             with self.lock:
@@ -20867,6 +21950,7 @@ class SkillCatalog:
                 self.log.warn("Codex skills catalog refresh failed.")
 
     def refresh(self) -> None:
+        """Fetch Codex's list of skills, and log "session.skills.updated" if it has changed."""
         result = self.server.request("skills/list", {"cwds": [self.cwd], "forceReload": True})
         repositories = self.repositories
         reported = [field(entry, "cwd", str) or self.cwd for entry in objects(result, "data")]
@@ -20880,18 +21964,22 @@ class SkillCatalog:
 
 
 class TurnWatch:
-    """Codex changes files by itself, so history counts each turn as a command, until its last command has ended."""
+    """Records what a Codex turn changes in history, as one command that lasts until its last process ends.
+
+    Codex changes files by itself, and not through our tools.
+    """
 
     def __init__(self, session: Session, has_commands: Callable[[], object]) -> None:
         self.session = session
         self.has_commands = has_commands
         self.watch: Watch | None = None
         self.lock = threading.RLock()
-        self.acted = False  # If it used no tool, whatever changed meanwhile is somebody else's.
+        self.acted = False  # Whether the turn used a tool. If not, whatever changed meanwhile is somebody else's.
         self.open_items: set[str] = set()
         self.lingering = Cancel()
 
     def begin(self, prompt: str, cancel: Cancel) -> None:
+        """Start watching for a new turn, or continue the last turn's watch if that is still open."""
         session = self.session
         with self.lock:
             self.lingering.set()
@@ -20904,6 +21992,7 @@ class TurnWatch:
             self.watch, self.acted = watch, False
 
     def on_tool(self, item_id: str, done: bool) -> None:
+        """Note that a tool item began or ended. At its end, scan if other commands are running too."""
         with self.lock:
             self.acted = True
             (self.open_items.discard if done else self.open_items.add)(item_id)
@@ -20911,7 +22000,10 @@ class TurnWatch:
                 self.watch.scan(Cancel(), attended=True)  # Or a command that ends before this turn does would claim it.
 
     def on_turn_ended(self, completed: bool) -> None:
-        """A turn that is cut off may have started a command that Codex had not yet told of."""
+        """End the watch with its turn, or keep it open in the background while commands may still run.
+
+        A turn that is cut off may have started a command that Codex had not yet reported.
+        """
         with self.lock:
             self.acted = self.acted or not completed
             if completed and not self.open_items:
@@ -20922,6 +22014,7 @@ class TurnWatch:
                 background(self.linger, self.lingering)
 
     def linger(self, cancel: Cancel) -> None:
+        """Poll until Codex has no commands left, then end the watch, unless `cancel` is set first."""
         with suppress(Error):
             cancel.sleep(1)
             while self.has_commands():
@@ -20930,8 +22023,11 @@ class TurnWatch:
             if not cancel.cancelled:
                 self.end()
 
-    def outlast(self, end_commands: Callable[[], object]) -> None:
-        """Codex may list a command late, or call it gone before it has died. So go on until the files rest."""
+    def end_commands_until_quiet(self, end_commands: Callable[[], object]) -> None:
+        """Call `end_commands` and scan, again and again, until the files stop changing or SETTLE_SECS pass.
+
+        Codex may list a command late, or call it gone before it has died.
+        """
         self.lingering.set()
         deadline, watch = time.monotonic() + SETTLE_SECS, self.watch
         end_commands()
@@ -20944,13 +22040,13 @@ class TurnWatch:
                 return
             end_commands()
 
-    def end(self, unheard: bool = False) -> None:
-        """With `unheard`, the turn may have done things that were never reported."""
+    def end(self, unreported: bool = False) -> None:
+        """Close the watch. Changes count as the turn's if it used a tool, or may have used one `unreported`."""
         with self.lock:
             self.lingering.set()
             self.open_items.clear()
             if self.watch:
-                self.watch.scan(Cancel(), False, "own" if self.acted or unheard else "idle")
+                self.watch.scan(Cancel(), False, "own" if self.acted or unreported else "idle")
             self.watch = None
 
 
@@ -20964,7 +22060,7 @@ class CodexAgent:
         self.box = box
         self.options = options
         self.policy = policy_for_codex(box, session.workspace, options)
-        repositories = [admit(box.policy, path).root for path in options.repositories or ()]
+        repositories = [admit_workspace(box.policy, path).root for path in options.repositories or ()]
         name = options.runtime or stored.get("runtime")
         self.private = options.repositories is not None  # Skill roots belong to the process, not to a thread.
         self.server = pool.launch(name) if self.private else pool.start(name)
@@ -20977,7 +22073,7 @@ class CodexAgent:
         self.cancel = Cancel()
         try:
             self.read_config(cancel)
-            binding = self.resume(Binding(*stored["binding"]), cancel) if stored else self.create(cancel)
+            binding = self.resume(ThreadBinding(*stored["binding"]), cancel) if stored else self.create(cancel)
             session.save(binding=binding, runtime=self.server.runtime.name)
         except BaseException:
             with suppress(Error):
@@ -20987,10 +22083,14 @@ class CodexAgent:
         self.server.listeners[self.thread_id] = self
 
     def read_config(self, cancel: Cancel) -> None:
-        """Before any thread. Listing the status of MCP servers starts them, so the configuration comes first."""
+        """Read Codex's configuration, set the project's trust, and refuse MCP servers if we are confined.
+
+        This comes before any thread. Listing the status of MCP servers starts them, so the configuration is checked
+        first.
+        """
         config = field(self.server.request("config/read", {"cwd": self.cwd}, cancel), "config", dict)
         instructions = instructions_for_codex(self.box.settings, self.session.workspace, config)
-        self.policy = with_trust_settled(self.policy, config, instructions)
+        self.policy = with_project_trust(self.policy, config, instructions)
         servers = field(config, "mcp_servers", dict)
         self.disabled_servers = {name for name in servers if field(servers, name, dict).get("enabled") is False}
         if self.policy.confined:
@@ -20998,12 +22098,16 @@ class CodexAgent:
             refuse_mcp_servers(name for name in self.mcp_servers({}, cancel) if name != APPS_SERVER)
 
     def mcp_servers(self, params: Json, cancel: Cancel) -> list[str]:
-        """Those that run, for a thread or by default. Plugins bring some that the configuration does not show."""
-        entries = self.server.inventory("mcpServerStatus/list", {**params, "detail": "toolsAndAuthOnly"}, cancel)
+        """The names of the MCP servers that Codex runs, for a thread or by default.
+
+        Plugins bring some that the configuration does not show.
+        """
+        entries = self.server.list_all("mcpServerStatus/list", {**params, "detail": "toolsAndAuthOnly"}, cancel)
         names = (field(entry, "name", str) or "one without a name" for entry in entries)
         return [name for name in names if name not in self.disabled_servers]
 
-    def verify(self, result: Json, wanted: Binding, cancel: Cancel, resumed: bool = False) -> Binding:
+    def verify(self, result: Json, wanted: ThreadBinding, cancel: Cancel, resumed: bool = False) -> ThreadBinding:
+        """Check a started or resumed thread's policy, identity, features and MCP servers. Gives its binding."""
         binding, thread = verify_thread(result, self.policy), {"threadId": self.thread_id}
         read = self.server.request("thread/read", {**thread, "includeTurns": False}, cancel)
         seen = decode_binding(read, from_read=True)
@@ -21011,15 +22115,16 @@ class CodexAgent:
             seen = seen._replace(tag=wanted.tag)
         if binding != wanted or seen != wanted:
             raise Error("invalid_state", f"Codex's thread {binding.id} is not the one that we asked for.")
-        verify_features(self.server.inventory("experimentalFeature/list", thread, cancel))
+        verify_features(self.server.list_all("experimentalFeature/list", thread, cancel))
         if self.policy.confined:
             refuse_mcp_servers(self.mcp_servers(thread, cancel))
         return binding
 
-    def create(self, cancel: Cancel) -> Binding:
+    def create(self, cancel: Cancel) -> ThreadBinding:
+        """Start a new Codex thread under our policy, verify it, and name it."""
         tag, model = new_id("codexpy"), self.box.settings.values.get("model")
         tools = [{"type": "function", **tool.declaration("inputSchema")} for tool in self.box.tools]
-        params = {**self.policy.params, **present(threadSource=tag, model=model, dynamicTools=tools or None)}
+        params = {**self.policy.params, **without_nulls(threadSource=tag, model=model, dynamicTools=tools or None)}
         try:
             result = self.server.request("thread/start", params, cancel)
         except Error as error:
@@ -21028,12 +22133,13 @@ class CodexAgent:
                 refuse_lost_thread(threads, self.cwd)
             raise
         self.thread_id = decode_binding(result).id
-        binding = self.verify(result, Binding(self.thread_id, self.cwd, tag), cancel)
+        binding = self.verify(result, ThreadBinding(self.thread_id, self.cwd, tag), cancel)
         name = f"codex.py {self.session.id}"  # A thread with neither a name nor a turn is forgotten at exit.
         self.server.request("thread/name/set", {"threadId": self.thread_id, "name": name}, cancel)
         return binding
 
-    def resume(self, binding: Binding, cancel: Cancel) -> Binding:
+    def resume(self, binding: ThreadBinding, cancel: Cancel) -> ThreadBinding:
+        """Resume a stored Codex thread under our policy and verify it, retrying while Codex is closing it."""
         deadline = time.monotonic() + CODEX_REQUEST_SECS
         params = {"threadId": binding.id, "excludeTurns": True, **self.policy.params}
         self.unsubscribe(binding.id)  # On a loaded thread, the policy would be ignored without a word.
@@ -21052,13 +22158,16 @@ class CodexAgent:
         expect(status in ("unsubscribed", "notSubscribed", "notLoaded"), "answer to thread/unsubscribe")
 
     def message(self, prompt: UserPrompt) -> Json:
+        """The parameters that carry a prompt in turn/start and turn/steer."""
         content = [{"type": "text", "text": prompt.for_model}, *prompt.attachments]
         return {"threadId": self.thread_id, "input": content, "clientUserMessageId": prompt.message_id}
 
     def start(self, prompt: UserPrompt, cancel: Cancel) -> str:
         self.cancel = Cancel()
         values, approvals = self.box.settings.values, self.policy.params["approvalPolicy"]
-        params = present(cwd=self.cwd, model=values.get("model"), effort=values.get("effort"), approvalPolicy=approvals)
+        params = without_nulls(
+            cwd=self.cwd, model=values.get("model"), effort=values.get("effort"), approvalPolicy=approvals
+        )
         params.update(self.message(prompt), summary="auto")
         try:
             self.watch.begin(prompt.text, cancel)
@@ -21067,7 +22176,7 @@ class CodexAgent:
             if error.details.get("write_state") != "possible_write":
                 self.watch.on_turn_ended(completed=True)
             raise
-        expect(is_clean(turn), "turn id")
+        expect(is_trimmed_string(turn), "turn id")
         return turn
 
     def steer(self, turn_id: str, prompt: UserPrompt) -> str:
@@ -21078,14 +22187,15 @@ class CodexAgent:
             if error.details.get("number") == CODEX_REFUSAL:
                 raise Error("no_turn", error.message) from error
             raise
-        expect(is_clean(turn), "turn id")
+        expect(is_trimmed_string(turn), "turn id")
         return turn
 
     def interrupt(self, turn_id: str) -> None:
         self.server.request("turn/interrupt", {"threadId": self.thread_id, "turnId": turn_id})
 
     def terminals(self, thread_id: str) -> list[Json]:
-        return self.server.inventory("thread/backgroundTerminals/list", {"threadId": thread_id})
+        """The commands that Codex still runs in the background for a thread."""
+        return self.server.list_all("thread/backgroundTerminals/list", {"threadId": thread_id})
 
     def clean_terminals(self, thread_id: str | None = None) -> None:
         """End the commands that outlived their turn, as one does when its turn is interrupted."""
@@ -21098,18 +22208,19 @@ class CodexAgent:
 
     def end_commands(self) -> None:
         try:
-            self.watch.outlast(self.clean_terminals)
+            self.watch.end_commands_until_quiet(self.clean_terminals)
         finally:
-            self.watch.end(unheard=True)
+            self.watch.end(unreported=True)
 
     def release(self) -> None:
+        """Interrupt the turn, then end the commands of our thread and its descendants, and unsubscribe."""
         if turn := self.session.active:
             with suppress(Error):
                 self.server.peer.request("turn/interrupt", {"threadId": self.thread_id, "turnId": turn}, 5)
-        below = self.server.inventory("thread/list", {"ancestorThreadId": self.thread_id})
+        below = self.server.list_all("thread/list", {"ancestorThreadId": self.thread_id})
         for entry in below:
             tag = entry.get("threadSource")
-            expect(is_clean(entry.get("id")) and (tag is None or is_clean(tag)), "thread")
+            expect(is_trimmed_string(entry.get("id")) and (tag is None or is_trimmed_string(tag)), "thread")
         for thread_id in (*(entry["id"] for entry in below), self.thread_id):
             self.clean_terminals(thread_id)
             self.unsubscribe(thread_id)
@@ -21117,7 +22228,7 @@ class CodexAgent:
     def close(self) -> None:
         self.cancel.set()
         with ExitStack() as stack:
-            stack.callback(self.watch.end, unheard=True)
+            stack.callback(self.watch.end, unreported=True)
             if self.private or self.server.auth_failed:
                 stack.callback(self.server.close)
             stack.callback(self.server.listeners.pop, self.thread_id, None)
@@ -21144,6 +22255,7 @@ class CodexAgent:
         self.catalog.request()
 
     def set_roots(self, repositories: list[str], cancel: Cancel | None) -> None:
+        """Tell the Codex process to look for skills in these repositories."""
         self.server.request("skills/extraRoots/set", {"extraRoots": skill_roots(repositories)}, cancel)
 
     def add_repository(self, path: str, cancel: Cancel | None = None) -> None:
@@ -21153,7 +22265,7 @@ class CodexAgent:
         if not self.private:
             raise Error("unsupported", "This session shares its Codex process. Open it with repositories=[...].")
         with self.roots_lock:
-            repositories = sorted({*self.catalog.repositories, admit(self.box.policy, path).root})
+            repositories = sorted({*self.catalog.repositories, admit_workspace(self.box.policy, path).root})
             if repositories == self.catalog.repositories:
                 return
             if self.options.reconcile:
@@ -21163,13 +22275,14 @@ class CodexAgent:
         self.catalog.request()
 
     def on_notice(self, method: str, params: Json) -> None:
+        """Translate a notification from Codex into the session's events, usage and history."""
         session = self.session
         turn = field(params, "turn", dict)
         item = field(params, "item", dict)
-        if method == "turn/started" and is_clean(turn.get("id")):
+        if method == "turn/started" and is_trimmed_string(turn.get("id")):
             session.on_turn_started(turn["id"])
             session.on_step()
-        elif method == "turn/completed" and is_clean(turn.get("id")):
+        elif method == "turn/completed" and is_trimmed_string(turn.get("id")):
             self.cancel.set()
             self.watch.on_turn_ended(completed=turn.get("status") == "completed")
             error = field(turn.get("error"), "message", str)
@@ -21181,7 +22294,7 @@ class CodexAgent:
         elif method in ("item/started", "item/completed"):
             if item.get("type") in TOOL_ITEMS:
                 self.watch.on_tool(field(item, "id", str), done=method == "item/completed")
-            session.on_item("item.completed" if method == "item/completed" else "item.started", neutral_item(item))
+            session.on_item("item.completed" if method == "item/completed" else "item.started", normalized_item(item))
             if method == "item/completed" and item.get("type") in TOOL_ITEMS:
                 session.on_step()  # Codex does not say when it asks its model, but it does so after each tool.
         elif method == "error":
@@ -21201,13 +22314,15 @@ class CodexAgent:
             self.session.fail(reason, message, fatal)
 
     def refresh_auth(self, params: Json) -> Json | None:
+        """New sign-in tokens from the caller's `refresh_auth`, or None if it is absent, fails or is too slow."""
         if refresh := self.options.refresh_auth:
             with suppress(Exception):  # Its text may hold a token.
-                tokens = detached(lambda: refresh(params), Cancel(), 9.5)  # Codex gives up after 10 s.
+                tokens = run_in_thread(lambda: refresh(params), Cancel(), 9.5)  # Codex gives up after 10 s.
                 return tokens if isinstance(tokens, dict) and tokens.get("accessToken") else None
         return None
 
     def on_request(self, request: Request) -> Json:
+        """Answer a request from Codex: a tool call, a question or an approval. The default is to decline."""
         if request.method == "item/tool/call":
             return self.call_tool(request.params)
         if request.method == "item/tool/requestUserInput" and self.session.interactive:
@@ -21221,6 +22336,7 @@ class CodexAgent:
         return refusal
 
     def call_tool(self, params: Json) -> Json:
+        """Run one of our tools that Codex calls as a dynamic tool, and give the result in Codex's format."""
         import base64
 
         name, actor = field(params, "tool", str), "main" if params.get("threadId") == self.thread_id else "subagent"
@@ -21240,7 +22356,10 @@ class CodexAgent:
         return {"success": not result.is_error, "contentItems": items}
 
     def ask_user(self, request: Request) -> Json:
-        """The turn waits for this reply. With several questions, each line of the answer goes to one."""
+        """Put Codex's questions among the session's events, wait for the answer, and give it as the reply.
+
+        If the answer has one line for each question, each gets its line. Otherwise each gets the whole answer.
+        """
         session = self.session
         questions = objects(request.params, "questions")
         answers = list[str]()
@@ -21260,6 +22379,7 @@ SCRATCH_NOTE = "This is scratch space for commands: it has no history, and does 
 
 
 def plan_diff(plan: Plan) -> Diff:
+    """The diff of a plan's changes. A file that moves to a new path is shown as a rename."""
     before = {change.path: change.before for change in plan.changes}
     moves = {target: source for target, source in plan.moves.items() if not before[target]}
     sources, sections = set(moves.values()), []
@@ -21271,8 +22391,12 @@ def plan_diff(plan: Plan) -> Diff:
     return join_diffs(sections)
 
 
-def place_of(call: Call, path: str, use: Literal["read", "edit", "write"]) -> tuple[Workspace, str]:
-    """Where a tool's path leads, and the path to use there: the workspace, or scratch space as commands spell it."""
+def resolve_tool_path(call: Call, path: str, use: Literal["read", "edit", "write"]) -> tuple[Workspace, str]:
+    """Resolve a tool's path to the `Workspace` that holds it, and the path to use there.
+
+    That is the call's workspace, or else scratch space as commands spell it: $TMPDIR, the private /tmp, or for a read
+    the saved output of commands.
+    """
     processes, workspace = call.box.processes, call.workspace()
     if variable := re.match(r"\$(?:TMPDIR|\{TMPDIR\})(?=/|$)", path):
         path = processes.temporary() + path[variable.end() :]
@@ -21292,6 +22416,7 @@ def place_of(call: Call, path: str, use: Literal["read", "edit", "write"]) -> tu
 
 
 def private_tmp(processes: Processes, path: str, replaces: bool) -> PrivateTmp:
+    """The private /tmp that commands see, as a workspace. Raises if there is none, or it refuses the path."""
     view = processes.view()
     layer = view.layer_of(real_path(SHARED_TMP))
     if not layer:
@@ -21302,6 +22427,7 @@ def private_tmp(processes: Processes, path: str, replaces: bool) -> PrivateTmp:
 
 
 def change_scratch(call: Call, place: Workspace, decide: Callable[[Planner], object]) -> Outcome:
+    """Plan and write an edit in scratch space, which has no history and so gives no backup id."""
     with state_lock(call.box.processes.scratch()):
         plan = preview(place, decide)
         (contents := Contents(os.devnull)).memory.update(plan.data)
@@ -21312,16 +22438,22 @@ def change_scratch(call: Call, place: Workspace, decide: Callable[[Planner], obj
 def change_files(
     call: Call, label: str, decide: Callable[[Planner], object], place: Workspace | None = None
 ) -> tuple[Outcome, Diff]:
-    """Commit a change for one of the workspace tools, in the workspace or the `place_of` a path. Gives its diff too."""
+    """Plan an edit with `decide`, commit it, and give the outcome and its diff.
+
+    It goes to the call's workspace, unless `place` is scratch space from `resolve_tool_path`.
+    """
     if place and place.root != call.workspace().root:
         outcome = change_scratch(call, place, decide)
     else:
-        outcome = call.edit(reviewed_workspace(call), decide, label)
+        outcome = call.edit(marked_workspace(call), decide, label)
     return outcome, plan_diff(outcome.plan)
 
 
-def reviewed_workspace(call: Call) -> Workspace:
-    """Nobody has to open the first root, so it is marked before the first thing that may change it."""
+def marked_workspace(call: Call) -> Workspace:
+    """The call's workspace, with the starting mark for `show_changes` set if it was never opened.
+
+    Nobody has to open the first root, so it is marked before the first thing that may change it.
+    """
     box, workspace = call.box, call.workspace()
     if "show_changes" in box.declared and workspace.root not in box.opened:
         with box.lock:
@@ -21331,6 +22463,7 @@ def reviewed_workspace(call: Call) -> Workspace:
 
 
 def change_result(summary: str, outcome: Outcome, diff: str, structured: Json | None = None) -> Result:
+    """An editing tool's result: the summary, the plan's notes, and the backup id."""
     text = clip("\n".join([summary, *outcome.plan.notes]), PAGE_CHARS)
     text += f"\nBackup: {outcome.backup_id}" if outcome.backup_id else f"\n{SCRATCH_NOTE}"
     extra = {"result": text, "backupId": outcome.backup_id}
@@ -21338,7 +22471,7 @@ def change_result(summary: str, outcome: Outcome, diff: str, structured: Json | 
 
 
 def write_tool(call: Call) -> Result:
-    place, path = place_of(call, call.args["path"], "write")
+    place, path = resolve_tool_path(call, call.args["path"], "write")
     content, encoding = call.args["content"], call.args.get("encoding") or ""
     outcome, diff = change_files(call, "write", lambda planner: planner.write(path, content, encoding), place)
     change, state = next((c, c.after) for c in outcome.plan.changes if c.after and file_only(c.after))
@@ -21349,7 +22482,7 @@ def write_tool(call: Call) -> Result:
 
 
 def where_changed(plan: Plan) -> str:
-    """The numbers that the changed lines of a plan's one file have now."""
+    """The sentence that lists the changed lines of a plan's one file, by their new numbers."""
     old, new = (plan.data[state.key] for state in plan.changes[0].states)
     places = []
     for rows in islice(changed_lines(old, new), MAX_CHANGES_NAMED + 1):
@@ -21362,7 +22495,7 @@ def where_changed(plan: Plan) -> str:
 
 
 def edit_tool(call: Call) -> Result:
-    place, path = place_of(call, call.args["path"], "edit")
+    place, path = resolve_tool_path(call, call.args["path"], "edit")
     everywhere = call.args["replaceAll"]
     edits = [Replacement(e["oldText"], e["newText"], bool(e["replaceAll"] or everywhere)) for e in call.args["edits"]]
     if not edits:
@@ -21390,8 +22523,11 @@ WORKSPACE_INSTRUCTION = (
 )
 
 
-def advertised_place(box: Toolbox, workspace: Workspace, path: str) -> Workspace | None:
-    """Outside the workspace, `read` reaches what we advertise: skills and instructions."""
+def advertised_workspace(box: Toolbox, workspace: Workspace, path: str) -> Workspace | None:
+    """A workspace around the skill or instruction file that a path outside ours belongs to, or None.
+
+    The model is told of these files, so `read` must reach them.
+    """
     skills = (skill.path for skill in Skills(box.settings, workspace).usable if os.path.isabs(skill.path))
     places = [os.path.dirname(file) if file.endswith("SKILL.md") else file for file in skills]
     places += [file["path"] for file in Instructions(box.settings, workspace).loaded if os.path.isabs(file["path"])]
@@ -21399,17 +22535,17 @@ def advertised_place(box: Toolbox, workspace: Workspace, path: str) -> Workspace
     return Workspace(place if os.path.isdir(place) else os.path.dirname(place), workspace.policy) if place else None
 
 
-def readable_place(call: Call, path: str) -> tuple[Workspace, str]:
-    """The workspace and the path in it, or else the place outside it that a reading tool may reach."""
+def resolve_readable_path(call: Call, path: str) -> tuple[Workspace, str]:
+    """Like `resolve_tool_path` for a read, but it also reaches skills and instructions outside the workspace."""
     try:
-        found = place_of(call, path, "read")
+        found = resolve_tool_path(call, path, "read")
         found[0].locate(found[1])
     except Error as error:
         if error.code != "outside_workspace":
             raise
         box, workspace = call.box, call.workspace()
         absolute = real_path(path, workspace.root)
-        if place := advertised_place(box, workspace, absolute):
+        if place := advertised_workspace(box, workspace, absolute):
             return place, absolute
         if within_any(absolute, workspace.policy.hidden) or not any(tool.effect == "runs" for tool in box.tools):
             raise
@@ -21425,12 +22561,12 @@ def start_walk(call: Call, workspace: Workspace) -> Walk:
 
 
 def read_tool(call: Call) -> Result:
-    args, (workspace, path) = call.args, readable_place(call, call.args["path"])
+    args, (workspace, path) = call.args, resolve_readable_path(call, call.args["path"])
     page = Page(args["offset"] or 0, args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_chars)
     symbol = (args["symbol"] or "").strip()
     whole = page.offset in (0, 1) and not (page.limit or symbol or args["outline"])
-    witness = partial(call.box.seen.note_read, call.user.client, page.max_chars if whole else 0)
-    page = page._replace(encoding=args.get("encoding") or "", witness=witness)
+    on_open = partial(call.box.seen.note_read, call.user.client, page.max_chars if whole else 0)
+    page = page._replace(encoding=args.get("encoding") or "", on_open=on_open)
     if not (symbol or args["outline"]):
         text, image = read_file(workspace, path, page, call.cancel)
         return Result(text, image=image)
@@ -21443,13 +22579,13 @@ def read_tool(call: Call) -> Result:
 
 
 def ls_tool(call: Call) -> Result:
-    place, path = readable_place(call, call.args["path"] or "")
+    place, path = resolve_readable_path(call, call.args["path"] or "")
     return Result(list_folder(start_walk(call, place), path, call.args["offset"], call.box.page_chars))
 
 
 def searched_place(call: Call) -> tuple[Walk, str]:
     """A walk of the place that a search's `path` leads to, and the path in it."""
-    place, path = readable_place(call, call.args["path"] or "")
+    place, path = resolve_readable_path(call, call.args["path"] or "")
     if place.root != call.workspace().root:  # Else its paths would be taken for the workspace's own.
         call.folder_notes.append(f"These paths are relative to {place.root}, so put that before them.")
     return start_walk(call, place), path
@@ -21463,7 +22599,7 @@ def glob_tool(call: Call) -> Result:
 def grep_tool(call: Call) -> Result:
     args, (walk, path) = call.args, searched_place(call)
     selection = grep_selection(walk, path, args["include"] or "")
-    query = Query(args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]), bool(args["multiline"]))
+    query = GrepQuery(args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]), bool(args["multiline"]))
     query = query._replace(encoding=codec_name(args["encoding"]) if args.get("encoding") else "")
     with closing(Search(call.box.processes, selection, query)) as search:
         found = search.page(args["output"], args["context"], args["offset"], args["limit"], call.box.page_chars)
@@ -21486,9 +22622,9 @@ def open_workspace_tool(call: Call) -> Result:
     instructions, skills = Instructions(box.settings, workspace), Skills(box.settings, workspace)
     walk, loaded = Walk(workspace, box.settings, call.cancel, secs=1.5), instructions.loaded
     walk.named = set(INSTRUCTION_NAMES)  # People keep their own instructions out of git.
-    found = (entry.path for entry in walk.entries("", UNSEARCHED) if entry.name.endswith(INSTRUCTION_NAMES))
+    found = (entry.path for entry in walk.entries("", SKIPPED_FOLDERS) if entry.name.endswith(INSTRUCTION_NAMES))
     unloaded = {path for path in found if os.path.basename(path) in INSTRUCTION_NAMES} - {f["path"] for f in loaded}
-    nested = sorted(path for path in unloaded if not path.startswith(UNSEARCHED_AT_TOP))
+    nested = sorted(path for path in unloaded if not path.startswith(SKIPPED_TOP_FOLDERS))
     notes += [*(worktree_gaps(box.processes, workspace) if worktree else ()), *instructions.problems]
     box.opened.add(workspace.root)
     if "show_changes" in box.declared:
@@ -21496,11 +22632,11 @@ def open_workspace_tool(call: Call) -> Result:
     instruction = WORKSPACE_INSTRUCTION
     if walk.partial or len(nested) > 200:
         instruction += " The list of nested instruction files is partial: glob for AGENTS.md where you work."
-    facts = present(workspaceId=workspace.id, root=workspace.root, mode="worktree" if worktree else "checkout")
-    facts.update(present(sourceRoot=worktree and worktree["sourceRoot"], worktree=worktree), agentsFiles=loaded)
+    facts = without_nulls(workspaceId=workspace.id, root=workspace.root, mode="worktree" if worktree else "checkout")
+    facts.update(without_nulls(sourceRoot=worktree and worktree["sourceRoot"], worktree=worktree), agentsFiles=loaded)
     facts.update(availableAgentsFiles=[{"path": path} for path in nested[:200]])
     facts.update(skills=[skill._asdict() for skill in skills.usable], skillDiagnostics=skills.diagnostics)
-    facts.update(present(instruction=instruction, notes=notes or None))
+    facts.update(without_nulls(instruction=instruction, notes=notes or None))
     text = clip(describe_workspace(facts), PAGE_CHARS // 2, "; glob for AGENTS.md and SKILL.md")
     facts["agentsFiles"] = fit_instructions(loaded, PAGE_CHARS - 1000 - len(text))
     text += "".join(f"\n\n--- {file['path']} ---\n{file['content']}" for file in facts["agentsFiles"])
@@ -21518,6 +22654,7 @@ def fit_instructions(files: list[Json], room: int) -> list[Json]:
 
 
 def describe_workspace(facts: Json) -> str:
+    """The text of `open_workspace`'s result, from its structured form."""
     lines = [f"Opened workspace {facts['workspaceId']}", f"Root: {facts['root']}", f"Mode: {facts['mode']}"]
     for title, key, name in (
         ("Loaded project instructions", "agentsFiles", "path"),
@@ -21541,13 +22678,20 @@ def describe_workspace(facts: Json) -> str:
 HISTORY_PAGE = 50
 
 
-def narrowing_path(call: Call, workspace: Workspace) -> str:
-    """It need not exist: what was deleted is in history too."""
+def path_filter(call: Call, workspace: Workspace) -> str:
+    """The call's `path` relative to the workspace, or "" if it has none.
+
+    It need not exist: what was deleted is in history too.
+    """
     return workspace.locate(call.args["path"], follow=False) if call.args["path"] else ""
 
 
 def mark_to_show(call: Call, timeline: Timeline, warnings: list[str]) -> Mark:
-    """Later pages and single files belong to the diff that was cut, although the mark has moved past it."""
+    """The mark in history from which `show_changes` shows its diff.
+
+    After a diff that took several pages, later pages and single files use that diff's mark, although `last_shown` has
+    moved past it.
+    """
     args, marks = call.args, stored_marks(call.box.processes, timeline, warnings)
     if args["since"] not in marks:
         raise Error("state_dir", f"No mark could be kept in {call.box.policy.state_dir}. Check --state-dir.")
@@ -21560,8 +22704,8 @@ def mark_to_show(call: Call, timeline: Timeline, warnings: list[str]) -> Mark:
 
 
 def show_changes_tool(call: Call) -> Result:
-    args, workspace = call.args, reviewed_workspace(call)
-    timeline, path = call.timeline(workspace), narrowing_path(call, workspace)
+    args, workspace = call.args, marked_workspace(call)
+    timeline, path = call.timeline(workspace), path_filter(call, workspace)
     with timeline.locked(call.cancel) as store:
         warnings = timeline.catch_up(call.cancel, begin=True)
         mark = mark_to_show(call, timeline, warnings)
@@ -21585,10 +22729,11 @@ def entry_facts(entry: HistoryEntry, undone: bool) -> Json:
     names, files, git, notes = entry.summary
     facts = {"id": entry.id, "time": millisecond_of(entry.id) // 1000, "kind": entry.kind, "label": entry.label}
     facts.update(undone=undone, files=list(names), file_count=files)
-    return {**facts, **present(git=git_words(git) or None, notes=notes or None)}
+    return {**facts, **without_nulls(git=git_words(git) or None, notes=notes or None)}
 
 
 def entry_row(facts: Json) -> str:
+    """One line of the history listing, from `entry_facts`."""
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(facts["time"]))
     parts = some_of(facts["files"], facts["file_count"]), some_of(facts.get("git", ())), *facts.get("notes", ())
     what = "; ".join(filter(None, parts)) or "no changes"
@@ -21629,6 +22774,7 @@ def entry_review(timeline: Timeline, backup_id: str, path: str, cancel: Cancel) 
 
 
 def listing_lines(workspace: Workspace, rows: list[Json], path: str) -> list[str]:
+    """The lines of the history listing, or one line that says why it is empty."""
     if path:
         return [entry_row(row) for row in rows] or [f"No entry touches {path}."]
     return [entry_row(row) for row in rows] or [no_history(workspace, "This folder has no history.")]
@@ -21636,7 +22782,7 @@ def listing_lines(workspace: Workspace, rows: list[Json], path: str) -> list[str
 
 def history_tool(call: Call) -> Result:
     args, workspace = call.args, call.workspace()
-    timeline, path = call.timeline(workspace), narrowing_path(call, workspace)
+    timeline, path = call.timeline(workspace), path_filter(call, workspace)
     if not args["id"]:
         lines = listing_lines(workspace, list_entries(timeline, path, call.cancel), path)
         return Result("\n".join(paged(lines, "entries", args["offset"], HISTORY_PAGE, PAGE_CHARS)))
@@ -21646,6 +22792,7 @@ def history_tool(call: Call) -> Result:
 
 
 def undone_lines(undone: Undone, since: bool) -> list[str]:
+    """The lines that report an undo: what was undone, the files, any warnings, and the new backup id."""
     step, summary = undone.step, undone.entry.summary
     verb = "Undid" if all(undone.entry.undoes.values()) or undone.entry.scope else "Undid a part of"
     lines = [f"{verb} {step.id} ({one_line(step.label)}){' and all of ours since' * since}."]
@@ -21659,8 +22806,8 @@ def undone_lines(undone: Undone, since: bool) -> list[str]:
 
 
 def undo_tool(call: Call) -> Result:
-    args, workspace = call.args, reviewed_workspace(call)
-    order = UndoOrder(args["id"] or None, args["since"] or None, narrowing_path(call, workspace), bool(args["force"]))
+    args, workspace = call.args, marked_workspace(call)
+    order = UndoRequest(args["id"] or None, args["since"] or None, path_filter(call, workspace), bool(args["force"]))
     undone = call.undo(workspace, order)
     return Result("\n".join(undone_lines(undone, bool(order.since))))
 
@@ -21673,6 +22820,10 @@ CTRL_D = b"\x04"
 
 
 def job_result(call: Call, job: Job, note: str = "") -> Result:
+    """The result of `exec_command` or `write_stdin`: a job's new output, its state, and hints.
+
+    A job that has ended is removed from the table.
+    """
     process, processes = job.process, call.box.processes
     limit = max(256, call.args["maxOutputTokens"] * 4)
     if call.box.pinned:
@@ -21693,10 +22844,11 @@ def job_result(call: Call, job: Job, note: str = "") -> Result:
     notes = [*job.running.hints(processes, text).all(), sandbox_line(sandbox)]
     text = "\n".join([*filter(None, [note, text.removesuffix("\n")]), *notes, closing, *end.effects.lines()])
     facts.update(outputTruncated=truncated, sandbox=sandbox)
-    return Result(text, structured={"result": text, **facts, **present(backupId=end.effects.backup_id)})
+    return Result(text, structured={"result": text, **facts, **without_nulls(backupId=end.effects.backup_id)})
 
 
 def resize(job: Job, args: Json) -> bool:
+    """Resize a job's terminal if the call gives `columns` or `rows`. Gives whether it did."""
     if not (args["columns"] or args["rows"]):
         return False
     with job.process.writing:  # Else its exit could close the descriptor, and another terminal take the number.
@@ -21711,8 +22863,9 @@ def resize(job: Job, args: Json) -> bool:
     return True
 
 
-def shell_order(text: str, args: Json) -> Order:
-    return Order(text, args["workingDirectory"] or "", hosts=args["hosts"] or ())
+def shell_request(text: str, args: Json) -> CommandRequest:
+    """The `CommandRequest` for a shell string, with the call's working directory and hosts."""
+    return CommandRequest(text, args["workingDirectory"] or "", hosts=args["hosts"] or ())
 
 
 def exec_command_tool(call: Call) -> Result:
@@ -21720,7 +22873,7 @@ def exec_command_tool(call: Call) -> Result:
     if re.match(r"\s*apply_patch\s*<<", args["cmd"]):  # Models trained on Codex expect this to be a program.
         raise Error("invalid_input", "apply_patch is a tool here, not a program. Call it with the patch as `patch`.")
     size = (args["columns"] or 80, args["rows"] or 24) if args["tty"] else None
-    command = call.prepare(reviewed_workspace(call), shell_order(args["cmd"], args))
+    command = call.prepare(marked_workspace(call), shell_request(args["cmd"], args))
     job = jobs.start(command, size, call.cancel, call.progress)
     window_ms = 10_000 if args["yieldTimeMs"] is None else args["yieldTimeMs"]
     try:
@@ -21738,7 +22891,7 @@ def list_jobs(jobs: list[Job]) -> str:
 
 
 def type_into(process: Process, data: bytes, then_close: bool, cancel: Cancel) -> str:
-    """Gives a note if the program did not take it all."""
+    """Write to a process's stdin, handling Ctrl-C and the end of input. Gives a note if not all was taken."""
     note = ""
     if CTRL_C in data and not (process.terminal and isinstance(process.child, KeptChild)):
         process.child.signal(SIGINT)  # With no controlling terminal, nothing else would turn the byte into a signal.
@@ -21777,14 +22930,14 @@ def write_stdin_tool(call: Call) -> Result:
 
 
 def last_page(output: Output) -> str:
-    """The end of a command's output, and if there is more, where that is."""
+    """The last page of a command's output. If there is more, a note says where to find all of it."""
     head, tail, dropped = output.take()
     text = (tail or head).removesuffix("\n")
     lines = text[-(PAGE_CHARS - 1000) :].split("\n")[-PAGE_LINES:]
     page, total = "\n".join(lines), text.count("\n") + 1
     if page == text and not dropped:
         return page or "(no output)"
-    rest = output.whereabouts()
+    rest = output.save_and_locate()
     if len(page) < len(text) and text[-len(page) - 1] != "\n":
         page = f"[The start of this line is cut off.] {page}"
     if dropped or not output.saved or output.saved.failure:
@@ -21795,7 +22948,7 @@ def last_page(output: Output) -> str:
 def bash_tool(call: Call) -> Result:
     args, processes = call.args, call.box.processes
     output = Transcript(processes.output_folder)
-    command = call.prepare(reviewed_workspace(call), shell_order(args["command"], args))
+    command = call.prepare(marked_workspace(call), shell_request(args["command"], args))
     running = call.box.commands.start(command, [output.add], call.cancel, progress=call.progress)
     end = running.finish(args["timeout"], call.cancel, call.progress)
     with running.process.changed:
@@ -21900,7 +23053,7 @@ WORKSPACE_TOOLS = (
         ),
         edit_tool,
         "writes",
-        place="workspaceId",
+        workspace_input="workspaceId",
     ),
     Tool(
         "write",
@@ -21908,7 +23061,7 @@ WORKSPACE_TOOLS = (
         (Param("path", required=True), Param("content", required=True), ENCODING, WORKSPACE_ID),
         write_tool,
         "writes",
-        place="workspaceId",
+        workspace_input="workspaceId",
     ),
     Tool(
         "apply_patch",
@@ -21917,7 +23070,7 @@ WORKSPACE_TOOLS = (
         (Param("patch", required=True), Param("path", help="For blocks that name no file", expert=True), WORKSPACE_ID),
         apply_patch_tool,
         "writes",
-        place="workspaceId",
+        workspace_input="workspaceId",
     ),
     Tool(
         "exec_command",
@@ -21932,7 +23085,7 @@ WORKSPACE_TOOLS = (
         ),
         exec_command_tool,
         "runs",
-        place="workspaceId",
+        workspace_input="workspaceId",
     ),
     Tool(
         "write_stdin",
@@ -21979,7 +23132,7 @@ WORKSPACE_TOOLS = (
         ),
         undo_tool,
         "writes",
-        place="workspaceId",
+        workspace_input="workspaceId",
     ),
 )
 BASH_TOOL = Tool(
@@ -21994,7 +23147,7 @@ BASH_TOOL = Tool(
     ),
     bash_tool,
     "runs",
-    place="workspaceId",
+    workspace_input="workspaceId",
 )
 
 
@@ -22046,13 +23199,17 @@ def choose_backend(backend: str | None, runtime: str | None) -> BackendName:
 
 
 def flat_edit_tool(call: Call) -> Result:
-    """Small models garble a list of objects, so the agent is shown one replacement a call. Both forms work."""
+    """The agent's `edit`, which takes one `oldText` and `newText` as well as a list of `edits`.
+
+    Small models garble a list of objects, so the agent is shown one replacement a call.
+    """
     if not call.args["edits"] and None in (call.args["oldText"], call.args["newText"]):
         raise Error("invalid_input", "Invalid input: give both oldText and newText.")
     return edit_tool(call._replace(args={**call.args, "edits": call.args["edits"] or [call.args]}))
 
 
-def flattened(edit: Tool) -> Tool:
+def with_flat_inputs(edit: Tool) -> Tool:
+    """The `edit` tool as an agent is shown it: with the inputs of one replacement in place of the list."""
     path, edits = edit.params[:2]
     singles = (param._replace(required=False) for param in edits.items)
     description = "Replace oldText with newText in a file. oldText must occur once, unless replaceAll is set."
@@ -22060,35 +23217,44 @@ def flattened(edit: Tool) -> Tool:
     return edit._replace(description=description, params=params, run=flat_edit_tool)
 
 
-def showing_hosts(tool: Tool) -> Tool:
+def with_hosts_input(tool: Tool) -> Tool:
+    """A tool whose `hosts` input, if it has one, is shown to the agent's model."""
     return tool._replace(params=tuple(p._replace(expert=False) if p is HOSTS else p for p in tool.params))
 
 
 def watched(tool: Tool, workspace: Workspace) -> Tool:
-    """A caller's own function may change files by any means. It counts as a command of the session, so they are its."""
+    """Wrap a library caller's tool so that history records its changes as a command of the session.
+
+    Such a function may change files by any means. A tool that only reads is returned as it is.
+    """
 
     def run(call: Call) -> Result | JsonAnswer:
         watch = Watch(call.timeline(workspace), workspace, tool.name, call.cancel)
-        ACTING.workspace = workspace
+        CALLING_SESSION.workspace = workspace
         try:
             return tool.run(call)
         finally:
-            ACTING.workspace = None
+            CALLING_SESSION.workspace = None
             watch.scan(call.box.history.closing, False, "own")
 
     return tool if tool.effect in ("none", "reads") else tool._replace(run=run)
 
 
 def session_tools(session: Session, tools: Sequence[Tool | str] | None) -> list[Tool]:
+    """The tools of a session's agent, from our tools' names and a caller's own `Tool`s, or the defaults.
+
+    An interactive session on the http backend also gets `ask_user`.
+    """
+
     def ask_user(call: Call) -> Result:
         session.ask([{"id": "question", "question": call.args["question"]}])
         return Result("Asked. The answer comes as the user's next message.")
 
     known = {tool.name: tool for tool in (*WORKSPACE_TOOLS, BASH_TOOL)}
     del known["undo"]  # It would let an agent take back what others did, outside of its own run's backup.
-    known["edit"] = flattened(known["edit"])
+    known["edit"] = with_flat_inputs(known["edit"])
     if session.workspace.policy.ask:
-        known = {name: showing_hosts(tool) for name, tool in known.items()}
+        known = {name: with_hosts_input(tool) for name, tool in known.items()}
     if tools is None:
         tools = AGENT_TOOL_NAMES if session.provider == "http" else ()
     if session.provider == "http":  # A turn of Codex is watched as a whole.
@@ -22103,10 +23269,11 @@ def session_tools(session: Session, tools: Sequence[Tool | str] | None) -> list[
     return list(filter(None, chosen))
 
 
-def agents_user(session: Session, is_named: bool) -> User:
-    """An interactive session's questions go among its events, if somebody is there to pass them on.
+def user_for_agent(session: Session, is_named: bool) -> User:
+    """The `User` whom an agent's commands ask for permission: directly, or through the session's events.
 
-    That is a caller who names a user that can be asked, or a program that set `ask` and gave no function for it.
+    An interactive session uses events if somebody is there to pass them on. That is so if `open_session` was given a
+    user (`is_named`) who can be asked, or was given none by a program that set `ask` without a function.
     """
     user = session.user
     by_events = bool(user.ask) if is_named else session.workspace.policy.ask and not user.ask
@@ -22150,9 +23317,9 @@ def open_session(
     sessions, owned = agents_of(box).sessions, session.owned
     with sessions.reserving(session.id), ExitStack() as on_failure:
         on_failure.push(owned)
-        owned.enter_context(occupying(workspace, "an agent"))
+        owned.enter_context(worktree_lease(workspace, "an agent"))
         own = owned.enter_context(box.within(workspace, session_tools(session, tools)))
-        own.user = agents_user(session, is_named=user is not None)
+        own.user = user_for_agent(session, is_named=user is not None)
         if backend == "http":
             session.backend = HttpAgent(session, own, stored, cancel)
         else:
@@ -22166,13 +23333,13 @@ def open_session(
     return session
 
 
-def in_time(handler: Callable[[Call], JsonAnswer]) -> Callable[[Call], JsonAnswer]:
-    """Make a tool answer before the client gives up, however long Codex takes."""
+def with_call_timeout(handler: Callable[[Call], JsonAnswer]) -> Callable[[Call], JsonAnswer]:
+    """Wrap a tool's handler so that it fails after SESSION_CALL_SECS, before the client gives up on it."""
 
     def run(call: Call) -> JsonAnswer:
         own = Cancel()
         with call.cancel.calling(own.set):
-            result = detached(lambda: handler(call._replace(cancel=own)), call.cancel, SESSION_CALL_SECS)
+            result = run_in_thread(lambda: handler(call._replace(cancel=own)), call.cancel, SESSION_CALL_SECS)
         if result is None:
             own.set()
             advice = "It may still happen: check before you retry."
@@ -22194,6 +23361,7 @@ def session_start_tool(call: Call) -> JsonAnswer:
 
 
 def called_session(call: Call) -> Session:
+    """The session that the call's `sessionId` names."""
     return agents_of(call.box).sessions.get(call.args["sessionId"])
 
 
@@ -22207,7 +23375,11 @@ def session_send_tool(call: Call) -> JsonAnswer:
 
 
 def session_events_tool(call: Call) -> JsonAnswer:
-    """Waits for the turn's end rather than for the next event, and joins text deltas: each poll costs a model turn."""
+    """Wait until the turn ends or asks a question, then give a page of events with text deltas joined.
+
+    It does not return at each event, since each poll costs the caller a model turn. Permission questions are put to the
+    user who started the session.
+    """
     session, after = called_session(call), call.args["cursor"]
 
     ask = call.user.ask if call.user.grants is session.user.grants else None  # Only its starter is asked.
@@ -22233,7 +23405,7 @@ def session_events_tool(call: Call) -> JsonAnswer:
         page.append({**event, "delta": page.pop()["delta"] + event["delta"]} if joins else event)
     cursor = page[-1]["seq"] if page else after
     missed = cursor - after - sum(event["seq"] <= cursor for event in events)
-    facts = present(state=session.state, cursor=cursor, more=cursor < session.log.cursor, missed=missed or None)
+    facts = without_nulls(state=session.state, cursor=cursor, more=cursor < session.log.cursor, missed=missed or None)
     return JsonAnswer({**session.identity(), **facts, "usage": session.usage, "events": page}, indent=None)
 
 
@@ -22244,7 +23416,7 @@ def session_interrupt_tool(call: Call) -> JsonAnswer:
     return JsonAnswer({"state": session.state})
 
 
-def fit_for_a_client(record: Json) -> Json:
+def clip_run_record(record: Json) -> Json:
     """A run's record, with its patch and its lists of files cut to what a client passes on."""
     rest = f"the history tool with the id {record.get('backup_id')} gives all of it"
     cut: Json = {}
@@ -22263,10 +23435,11 @@ def session_stop_tool(call: Call) -> JsonAnswer:
     reports = agents_of(call.box).sessions.reports
     if session.id not in reports:
         reports[session.id] = session.changes(backup=True)
-    return JsonAnswer({"state": session.state, **fit_for_a_client(reports[session.id]), "usage": session.usage})
+    return JsonAnswer({"state": session.state, **clip_run_record(reports[session.id]), "usage": session.usage})
 
 
 def runtimes_report(box: Toolbox) -> Json:
+    """The configured and the running Codex runtimes, with a note if none is configured."""
     pool = agents_of(box).pool
     report: Json = {"available": pool.available(), "running": pool.running()}
     if not pool.runtimes:
@@ -22300,9 +23473,9 @@ SESSION_TOOLS = (
             Param("resume", help="The sessionId of an earlier session"),
             *BACKEND_PARAMS,
         ),
-        in_time(session_start_tool),
+        with_call_timeout(session_start_tool),
         "runs",
-        place="repo_path",
+        workspace_input="repo_path",
     ),
     Tool(
         "codex_session_send",
@@ -22313,7 +23486,7 @@ SESSION_TOOLS = (
             Param("mode", default="next", choices=("next", "steer")),
             Param("requestId", help="The question that this answers"),
         ),
-        in_time(session_send_tool),
+        with_call_timeout(session_send_tool),
         "runs",
     ),
     Tool(
@@ -22331,21 +23504,21 @@ SESSION_TOOLS = (
         "codex_session_interrupt",
         "End the running turn. The session goes on.",
         (SESSION_ID,),
-        in_time(session_interrupt_tool),
+        with_call_timeout(session_interrupt_tool),
         "adds",
     ),
     Tool(
         "codex_session_stop",
         "End a session. Returns its diff, and one backup id that undoes all of it.",
         (SESSION_ID,),
-        in_time(session_stop_tool),
+        with_call_timeout(session_stop_tool),
         "adds",
     ),
     Tool(
         "codex_runtimes",
         "List, start or stop the configured Codex runtimes.",
         (Param("action", default="list", choices=("list", "start", "stop", "stop_all")), Param("name")),
-        in_time(runtimes_tool),
+        with_call_timeout(runtimes_tool),
         "runs",
     ),
 )
@@ -22369,6 +23542,7 @@ RUN_PARAMS = (
 
 
 def run_task(box: Toolbox, args: Json, user: User, cancel: Cancel, on_event: Callable[[Json], object]) -> Json:
+    """Open a session, run one task in it, stop it, and give the record. For `codex_run` and the verb `run`."""
     options = {key: args[key] for key in ("mode", "backend", "runtime")}
     opening = Cancel()  # Once it is open, a cancel must interrupt the task and leave the session to report.
     with cancel.calling(opening.set):
@@ -22381,20 +23555,24 @@ def run_task(box: Toolbox, args: Json, user: User, cancel: Cancel, on_event: Cal
 
 
 def describe_call(item: Json) -> str:
+    """One short line for a tool call's item: the tool, and its command, pattern, path or question."""
     arguments = field(item, "arguments", dict)
     subject = next((arguments[key] for key in ("cmd", "pattern", "path", "question") if arguments.get(key)), "")
     return shorten(" ".join(f"{item.get('tool')} {subject}".split()), 160)
 
 
-def run_tool(call: Call) -> JsonAnswer:
+def masix_run_tool(call: Call) -> JsonAnswer:
+    """The handler of `codex_run`: run one task, and report its steps and tool calls as progress."""
+
     def report(event: Json) -> None:
         if event["type"] == "step.started" or (event["type"] == "item.started" and "tool" in event["item"]):
             call.progress(describe_call(event["item"]) if "item" in event else "asking the model")
 
-    return JsonAnswer(present(**fit_for_a_client(run_task(call.box, call.args, call.user, call.cancel, report))))
+    return JsonAnswer(without_nulls(**clip_run_record(run_task(call.box, call.args, call.user, call.cancel, report))))
 
 
-def dry_run_tool(call: Call) -> JsonAnswer:
+def masix_dry_run_tool(call: Call) -> JsonAnswer:
+    """The handler of `codex_dry_run`: report how a run would be set up, and what would stop it."""
     box = call.box
     values = call.box.settings.values
     args = call.args
@@ -22408,7 +23586,7 @@ def dry_run_tool(call: Call) -> JsonAnswer:
             problem = f"Codex was not found. {CODEX_MISSING}"
     except Error as error:
         problem = error.message
-    facts = present(
+    facts = without_nulls(
         backend=backend,
         provider_type=values.get("provider", "openai"),
         base_url=values.get("base_url"),
@@ -22424,6 +23602,7 @@ def dry_run_tool(call: Call) -> JsonAnswer:
 
 
 def sandbox_status(box: Toolbox) -> Json:
+    """What the sandbox enforces on this host, for `codex_status` and `doctor`."""
     sandbox, policy = box.processes.sandbox(), box.policy
     report = sandbox.report(widest_limits(policy))
     report["copy_on_write"] = [layer.folder for layer in box.processes.view().layers]
@@ -22435,10 +23614,10 @@ def sandbox_status(box: Toolbox) -> Json:
     if sandbox.abi == 1:
         is_used = sandbox.uses_landlock(widest_limits(policy))
         notes += [NO_RENAMES if is_used else "Landlock ABI 1 is not used, as it forbids renames"]
-    return {**report, "landlock_abi": sandbox.abi, **present(reason=sandbox.reason or None, notes=notes or None)}
+    return {**report, "landlock_abi": sandbox.abi, **without_nulls(reason=sandbox.reason or None, notes=notes or None)}
 
 
-def status_tool(call: Call) -> JsonAnswer:
+def masix_status_tool(call: Call) -> JsonAnswer:
     policy = call.box.policy
     return JsonAnswer(
         {
@@ -22455,7 +23634,7 @@ def status_tool(call: Call) -> JsonAnswer:
 
 
 def platform_name() -> str:
-    """In Rust's words, as MasiX has it."""
+    """The operating system and processor in Rust's words, as MasiX has them: "linux-x86_64", for one."""
     machine = (os.environ.get("PROCESSOR_ARCHITECTURE", "") if WINDOWS else os.uname().machine).lower()
     aliases = {"amd64": "x86_64", "arm64": "aarch64", "armv7l": "arm", "armv8l": "arm", "i686": "x86"}
     machine = aliases.get(machine, machine)
@@ -22463,17 +23642,18 @@ def platform_name() -> str:
     return f"android-{machine}-termux" if ANDROID else f"{system}-{machine}"
 
 
-def capabilities_tool(_: Call) -> JsonAnswer:
+def masix_capabilities_tool(_: Call) -> JsonAnswer:
     names = [tool.name for tool in MASIX_TOOLS]
     return JsonAnswer({"tools": names, "limits": MASIX_LIMITS, "platform": platform_name(), "requires_admin": True})
 
 
-def exec_tool(call: Call) -> JsonAnswer:
+def masix_exec_tool(call: Call) -> JsonAnswer:
+    """The handler of `codex_exec_command`: run one program without a shell, and report in MasiX's format."""
     args = call.args
     processes = call.box.processes
-    workspace = reviewed_workspace(call)
+    workspace = marked_workspace(call)
     command = call.prepare(
-        workspace, Order([args["command"], *args["args"]], args["cwd"] or "", args["profile"], masix=True)
+        workspace, CommandRequest([args["command"], *args["args"]], args["cwd"] or "", args["profile"], masix=True)
     )
     outputs = [Output(args["max_output_bytes"], 0, processes.output_folder) for _ in range(2)]
     running = call.box.commands.start(command, [output.add for output in outputs], call.cancel, progress=call.progress)
@@ -22496,13 +23676,16 @@ def exec_tool(call: Call) -> JsonAnswer:
         "sandbox": processes.sandbox().report(command.limits),
     }
     hints = running.hints(processes, f"{stdout[-10_000:]}\n{stderr[-9000:]}").all()
-    hints += [f"{name} was cut; {cut.whereabouts()}" for name, cut in zip(("stdout", "stderr"), outputs) if cut.dropped]
-    facts.update(present(signal=end.signal, hints=hints or None))
-    facts.update(present(changes=end.effects.lines() or None, backup_id=end.effects.backup_id))
+    hints += [
+        f"{name} was cut; {cut.save_and_locate()}" for name, cut in zip(("stdout", "stderr"), outputs) if cut.dropped
+    ]
+    facts.update(without_nulls(signal=end.signal, hints=hints or None))
+    facts.update(without_nulls(changes=end.effects.lines() or None, backup_id=end.effects.backup_id))
     return JsonAnswer(facts, is_error=end.status != 0 and not end.timed_out)
 
 
 def files_by_kind(plan: Plan) -> Json:
+    """A plan's paths under MasiX's keys for modified, created and deleted files."""
     files, kinds = (
         changed_files(plan.changes),
         {"files_modified": "update", "files_created": "add", "files_deleted": "delete"},
@@ -22511,10 +23694,12 @@ def files_by_kind(plan: Plan) -> Json:
 
 
 def problems_of(error: Error | OSError) -> list[str]:
+    """The messages of an error: one for each problem that it lists, or else its own."""
     return list(error.details.get("problems", [error.message]) if isinstance(error, Error) else [explain(error)])
 
 
-def preview_tool(call: Call) -> JsonAnswer:
+def masix_preview_tool(call: Call) -> JsonAnswer:
+    """The handler of `codex_patch_preview`: plan a patch and report on it, without writing."""
     workspace = call.workspace()
     plan = Plan([], {}, {}, [])
     errors = []
@@ -22533,8 +23718,9 @@ def preview_tool(call: Call) -> JsonAnswer:
     return JsonAnswer({**files_by_kind(plan), **counts, "warnings": warnings, "valid": not errors, "errors": errors})
 
 
-def apply_tool(call: Call) -> JsonAnswer:
-    workspace = reviewed_workspace(call)
+def masix_apply_tool(call: Call) -> JsonAnswer:
+    """The handler of `codex_apply_patch`: apply a patch, and report in MasiX's format."""
+    workspace = marked_workspace(call)
     outcome = Outcome(Plan([], {}, {}, []), None)
     errors = []
     diff, backup = call.args["diff"], call.args["create_backup"]
@@ -22549,13 +23735,14 @@ def apply_tool(call: Call) -> JsonAnswer:
 
 
 def rollback_report(undone: Undone) -> Json:
+    """An undo's outcome in the format of MasiX's rollback."""
     files = [f"{file.path} (removed)" if file.operation == "delete" else file.path for file in undone.files]
     report = {"backup_id": undone.step.id, "restored_files": files, "success": True}
-    return {**report, "undo_backup_id": undone.entry.id, **present(warnings=undone.warnings or None)}
+    return {**report, "undo_backup_id": undone.entry.id, **without_nulls(warnings=undone.warnings or None)}
 
 
-def rollback_tool(call: Call) -> JsonAnswer:
-    order = UndoOrder(call.args["backup_id"], force=bool(call.args["force"]), verb="Rollback")
+def masix_rollback_tool(call: Call) -> JsonAnswer:
+    order = UndoRequest(call.args["backup_id"], force=bool(call.args["force"]), verb="Rollback")
     return JsonAnswer(rollback_report(call.undo(call.workspace(), order)))
 
 
@@ -22564,19 +23751,25 @@ MASIX_TOOLS = (
         "codex_run",
         "Hand a coding task to an agent and wait for it. Returns its summary, the diff, and one backup id for it all.",
         RUN_PARAMS,
-        run_tool,
+        masix_run_tool,
         "runs",
-        place="repo_path",
+        workspace_input="repo_path",
     ),
     Tool(
         "codex_dry_run",
         "Show how codex_run would be set up, without running it.",
         tuple(param._replace(bounds=None, help="") for param in RUN_PARAMS),
-        dry_run_tool,
+        masix_dry_run_tool,
         "none",
     ),
-    Tool("codex_status", "Show versions, limits, the policy, and what the sandbox enforces.", (), status_tool, "none"),
-    Tool("codex_capabilities", "List the codex_* tools, limits and the platform.", (), capabilities_tool, "none"),
+    Tool(
+        "codex_status",
+        "Show versions, limits, the policy, and what the sandbox enforces.",
+        (),
+        masix_status_tool,
+        "none",
+    ),
+    Tool("codex_capabilities", "List the codex_* tools, limits and the platform.", (), masix_capabilities_tool, "none"),
     Tool(
         "codex_exec_command",
         "Run one allowlisted program in the sandbox, without a shell, and wait for it.",
@@ -22589,32 +23782,32 @@ MASIX_TOOLS = (
             Param("profile", default=PROFILES[0], choices=PROFILES),
             REPO_PATH._replace(required=False),
         ),
-        exec_tool,
+        masix_exec_tool,
         "runs",
-        place="repo_path",
+        workspace_input="repo_path",
     ),
     Tool(
         "codex_patch_preview",
         "Try a patch in memory and report what it would do.",
         (DIFF, REPO_PATH),
-        preview_tool,
+        masix_preview_tool,
         "reads",
     ),
     Tool(
         "codex_apply_patch",
         "Apply a patch, all or nothing, with a backup.",
         (DIFF, REPO_PATH, Param("create_backup", "boolean", default=True)),
-        apply_tool,
+        masix_apply_tool,
         "writes",
-        place="repo_path",
+        workspace_input="repo_path",
     ),
     Tool(
         "codex_rollback_patch",
         "Undo the change behind a backup id from any tool.",
         (Param("backup_id", required=True), REPO_PATH, Param("force", "boolean", "Even if the files changed since")),
-        rollback_tool,
+        masix_rollback_tool,
         "writes",
-        place="repo_path",
+        workspace_input="repo_path",
     ),
 )
 
@@ -22635,6 +23828,7 @@ TOOL_SETS = {
 
 
 def make_toolbox(settings: Settings, default: Sequence[str] = ("masix", "workspace")) -> Toolbox:
+    """Build a toolbox and its services, with the tools that the setting `tools` names, or else `default`."""
     names: set[str] = set()
     for word in settings.values.get("tools") or default:
         if word not in TOOL_SETS and word not in TOOLS:
@@ -22672,21 +23866,28 @@ ANSWER_FIELD = {
 
 
 def can_elicit(capabilities: Json) -> bool:
-    """An empty declaration means forms. One that names only the URL mode does not."""
+    """Whether a client's capabilities say that it can show its user a form.
+
+    An empty declaration means forms. One that names only the URL mode does not.
+    """
     declared = capabilities.get("elicitation")
     return isinstance(declared, dict) and ("form" in declared or "url" not in declared)
 
 
 def elicitation(question: str) -> Json:
+    """The MCP request that puts a permission question to the client's user."""
     schema = {"type": "object", "properties": {"allow": ANSWER_FIELD}, "required": ["allow"]}
     return {"method": "elicitation/create", "params": {"message": question, "requestedSchema": schema}}
 
 
 def elicited_answer(reply: Any) -> str:
+    """The user's choice in a reply to `elicitation`, or "no" if the form was not accepted."""
     return field(field(reply, "content", dict), "allow", str) if field(reply, "action", str) == "accept" else "no"
 
 
 def ask_by_request(peer: Peer) -> Ask:
+    """An `Ask` function that sends its question to the client as a request. A failure counts as "no"."""
+
     def ask(question: str, cancel: Cancel) -> str:
         request = elicitation(question)
         try:
@@ -22698,10 +23899,10 @@ def ask_by_request(peer: Peer) -> Ask:
 
 
 class PausedCall:
-    """A call on a thread of its own, so that it can outlast the request that began it."""
+    """A tool call on a thread of its own, which can wait for an answer after its request has been replied to."""
 
     def __init__(self, subject: object, work: Callable[[PausedCall], Json]) -> None:
-        self.subject = subject  # The client and its arguments. Only the same again can answer.
+        self.subject = subject  # The client, tool and arguments. Only a request with the same ones can answer.
         self.work = work
         self.cancel = Cancel()
         self.progress: Callable[[str], object] = lambda _: None
@@ -22713,6 +23914,7 @@ class PausedCall:
         self.unattended = False  # Whether the client let a question lapse.
 
     def run(self) -> None:
+        """The body of the call's thread: do the work, and store its result or its exception."""
         outcome: Json | Exception
         try:
             outcome = self.work(self)
@@ -22723,9 +23925,14 @@ class PausedCall:
             self.changed.notify_all()
 
     def report(self, message: str) -> None:
+        """Send progress to the request that waits for this call now, if one does."""
         self.progress(message)
 
     def ask(self, question: str, cancel: Cancel) -> str:
+        """Publish a question for the client, and wait for the answer. Without one in time, gives "no".
+
+        Once a question has lapsed, later ones get "no" at once, until the client comes back.
+        """
         with self.one_at_a_time:
             state = new_id("question")
             with self.changed:
@@ -22740,14 +23947,15 @@ class PausedCall:
             return self.answers.pop(state, "no")
 
     def answer(self, state: str, answer: str) -> None:
+        """Deliver the client's answer, if `state` is that of the open question."""
         with self.changed:
             self.unattended = False
             if self.question and self.question[0] == state:
                 self.answers[state], self.question = answer, None
                 self.changed.notify_all()
 
-    def attend(self, cancel: Cancel, progress: Callable[[str], object]) -> tuple[str, str] | None:
-        """Stay until the call ends, or until it has a question, which is given."""
+    def wait_for_question(self, cancel: Cancel, progress: Callable[[str], object]) -> tuple[str, str] | None:
+        """Wait until the call ends or asks a question. Gives the question's state and text, or else None."""
         self.progress = progress
         try:
             with cancel.calling(self.cancel.set), self.changed:
@@ -22758,13 +23966,14 @@ class PausedCall:
 
 
 class PausedCalls:
-    """The calls that wait for an answer. A state is good once, and is worth nothing outside this table."""
+    """The calls that wait for an answer, by `requestState`: a random key that can be used once."""
 
     def __init__(self) -> None:
         self.table: dict[str, PausedCall] = {}
         self.lock = threading.Lock()
 
     def resume(self, subject: object, params: Json) -> PausedCall:
+        """Take the paused call that a repeated request names out of the table, and give it the user's answer."""
         state = field(params, "requestState", str)
         with self.lock:
             if state not in self.table or self.table[state].subject != subject:
@@ -22777,12 +23986,13 @@ class PausedCalls:
     def serve(
         self, request: Request, client: str, progress: Callable[[str], object], work: Callable[[PausedCall], Json]
     ) -> Json:
+        """Start or resume a tool call. Gives its result, or an `input_required` reply with its question."""
         subject = client, request.params.get("name"), request.params.get("arguments")
         if request.params.get("requestState") is None:
             background((call := PausedCall(subject, work)).run)
         else:
             call = self.resume(subject, request.params)
-        if question := call.attend(request.cancel, progress):
+        if question := call.wait_for_question(request.cancel, progress):
             state, text = question
             self.keep(state, call)
             return {
@@ -22795,6 +24005,7 @@ class PausedCalls:
         return call.outcome or {}
 
     def keep(self, state: str, call: PausedCall) -> None:
+        """Store a paused call. Beyond MAX_PAUSED_CALLS, the oldest is cancelled."""
         with self.lock:
             self.table[state] = call
             oldest = self.table.pop(next(iter(self.table))) if len(self.table) > MAX_PAUSED_CALLS else None
@@ -22865,10 +24076,12 @@ send({id: 1, method: "ui/initialize",
 
 
 def is_modern(method: str, params: Json) -> bool:
+    """Whether a request is of the stateless revision of MCP, which has no `initialize`."""
     return method == "server/discover" or META + "protocolVersion" in field(params, "_meta", dict)
 
 
 def modern_version(params: Json) -> str:
+    """The protocol version in a stateless request's `_meta`. Raises if a required field is missing there."""
     meta = field(params, "_meta", dict)
     if not field(meta, META + "protocolVersion", str) or not isinstance(meta.get(META + "clientCapabilities"), dict):
         raise rpc_error(-32602, f"Invalid params: _meta needs {META}protocolVersion and {META}clientCapabilities.")
@@ -22903,12 +24116,15 @@ class McpServer:
         self.paused = PausedCalls()
 
     def peer(self, write: Callable[[Any], object], scope: str = "", client: Client | None = None) -> Peer:
+        """A JSON-RPC peer that serves one client's messages, and sends its replies through `write`."""
+
         def serve(request: Request) -> Json:
             return self.serve(request, client or self.client)
 
         return Peer(write, serve, lambda *_: None, is_slow="tools/call".__eq__, workers=self.workers, scope=scope)
 
     def user(self, client: Client, ask: Ask) -> User:
+        """The `User` behind a client, with what they have granted before. The least recent client's are dropped."""
         with self.lock:
             grants = self.grants[client.name] = self.grants.pop(client.name, new_user().grants)
             if len(self.grants) > MAX_CLIENTS_WITH_GRANTS:
@@ -22916,6 +24132,7 @@ class McpServer:
         return User(ask, grants, client.name)
 
     def serve(self, request: Request, client: Client) -> Json:
+        """Give the result of one request, with the fields that the stateless revision adds if it is of that."""
         if modern := is_modern(request.method, request.params):
             check_version(modern_version(request.params))
         result = self.call(request, client, modern) if request.method == "tools/call" else self.answer(request, modern)
@@ -22926,6 +24143,7 @@ class McpServer:
         return {"resultType": "complete", **result, **cache, "_meta": meta}
 
     def answer(self, request: Request, modern: bool) -> Json:
+        """Give the result of any method but tools/call."""
         method, params = request.method, request.params
         if method == "tools/list":
             if params.get("cursor"):
@@ -22948,6 +24166,7 @@ class McpServer:
         raise rpc_error(-32601, f"Method not found: {shorten(method, 80)}")
 
     def introduction(self) -> Json:
+        """The capabilities and instructions that `initialize` and `server/discover` return."""
         policy = self.box.policy
         instructions = (
             f"Coding tools for: {', '.join(policy.roots) or 'no folder yet (start the server with --root)'}. Access is "
@@ -22957,9 +24176,13 @@ class McpServer:
         )
         if folder := self.box.client_folder:
             instructions += f" Beware: relative paths lead into {policy.roots[0]}, and not into {folder}."
-        return {"capabilities": present(tools={}, resources={} if self.widgets else None), "instructions": instructions}
+        return {
+            "capabilities": without_nulls(tools={}, resources={} if self.widgets else None),
+            "instructions": instructions,
+        }
 
     def listing(self, tool: Tool, for_masix: bool) -> Json:
+        """A tool's entry in the result of tools/list."""
         harmless = tool.effect in ("none", "reads")
         hints = {"readOnlyHint": harmless, "destructiveHint": tool.effect in ("writes", "runs")}
         entry = {"name": tool.name, "description": tool.description, "inputSchema": tool.schema()}
@@ -22972,6 +24195,7 @@ class McpServer:
 
     @staticmethod
     def resources(method: str, params: Json) -> Json:
+        """Answer the resources methods. The only resource is the review card."""
         card = {"uri": CARD_URI, "mimeType": CARD_TYPE}
         if method == "resources/list":
             return {"resources": [{**card, "name": "Review card"}]}
@@ -22983,6 +24207,7 @@ class McpServer:
         return {"contents": [{**card, "text": CARD, "_meta": meta}]}
 
     def call(self, request: Request, client: Client, modern: bool) -> Json:
+        """Serve tools/call, with progress notifications and whichever way of asking the user the client has."""
         meta, ticks = field(request.params, "_meta", dict), count(1)
         token = meta.get("progressToken")
 
@@ -23002,6 +24227,7 @@ class McpServer:
         return self.run_tool(request.params, self.user(client, ask_by_request(request.peer)), request.cancel, progress)
 
     def run_tool(self, params: Json, user: User, cancel: Cancel, progress: Callable[[str], object]) -> Json:
+        """Run the tool that the parameters of tools/call name, and give its result in MCP's format."""
         name, arguments = field(params, "name", str), params.get("arguments")
         if isinstance(arguments, str):
             with suppress(Error):
@@ -23015,6 +24241,7 @@ class McpServer:
         return self.wire_result(name, result)
 
     def wire_result(self, name: str, result: Result) -> Json:
+        """A tool's `Result` in MCP's format, with the review card's data if widgets are on."""
         content: list[Json] = [{"type": "text", "text": result.text}]
         if result.image:
             import base64
@@ -23022,7 +24249,7 @@ class McpServer:
             kind, data = result.image[0], base64.b64encode(result.image[1]).decode()
             masix = {"mime_type": kind} if self.revision == "2024-11-05" else {}
             content.append({"type": "image", "data": data, "mimeType": kind, **masix})
-        reply = present(content=content, isError=result.is_error, structuredContent=result.structured)
+        reply = without_nulls(content=content, isError=result.is_error, structuredContent=result.structured)
         if self.widgets and isinstance(result.diff, Diff):
             summary = {"additions": result.diff.added, "removals": result.diff.removed}
             card = {"title": result.text.partition("\n")[0], "payload": {"patch": clip(result.diff, MIB // 2)}}
@@ -23030,7 +24257,7 @@ class McpServer:
         return reply
 
     def close(self) -> None:
-        """Children first; then give a commit that is under way the moment it needs."""
+        """Cancel all calls and end their processes, then wait a second for any commit that is under way."""
         self.workers.cancel()
         self.paused.close()
         for process in list(self.box.processes.running):
@@ -23038,8 +24265,11 @@ class McpServer:
         self.workers.wait(1)
 
 
-def is_abandoned(source: int, writing: threading.Lock) -> bool:
-    """Whether the client has closed our input and reads no more. Stuck in a reply, our reader never sees the end."""
+def client_has_hung_up(source: int, writing: threading.Lock) -> bool:
+    """Whether the client has closed our stdin and also stopped reading our stdout.
+
+    Our reader may then be stuck in writing a reply, and would never see the end of its input.
+    """
     import select
 
     if not hasattr(select, "poll"):
@@ -23054,7 +24284,7 @@ def is_abandoned(source: int, writing: threading.Lock) -> bool:
     return False
 
 
-def other_project(settings: Settings) -> str:
+def client_project_folder(settings: Settings) -> str:
     """Our working directory, which is the client's, if it lies outside the first root."""
     with suppress(OSError):
         here = os.getcwd()
@@ -23065,7 +24295,8 @@ def other_project(settings: Settings) -> str:
 
 
 def serve_stdio(box: Toolbox) -> None:
-    box.client_folder = other_project(box.settings)
+    """Serve MCP on stdin and stdout until the client goes away."""
+    box.client_folder = client_project_folder(box.settings)
     # Keep the protocol's descriptors to ourselves, so that no child and no stray print can touch them.
     source = os.dup(0)
     wire = os.dup(1)
@@ -23091,7 +24322,7 @@ def serve_stdio(box: Toolbox) -> None:
             over.set()
 
     def read() -> None:
-        peer, lines = server.peer(write), Lines()
+        peer, lines = server.peer(write), LineSplitter()
         try:
             with suppress(OSError):
                 for chunk in chain(iter(lambda: os.read(source, 65536), b""), [b"\n"]):
@@ -23103,7 +24334,7 @@ def serve_stdio(box: Toolbox) -> None:
 
     try:
         background(read)
-        while not (over.wait(SIGNAL_POLL_SECS) or is_abandoned(source, lock)):
+        while not (over.wait(SIGNAL_POLL_SECS) or client_has_hung_up(source, lock)):
             pass
     finally:
         server.close()
@@ -23146,12 +24377,14 @@ class Connection:
         self.idle_since: float | None = time.monotonic()  # None while it serves the owner.
 
     def fill(self) -> None:
+        """Read more bytes into the buffer. Raises at the deadline, or when the client has closed."""
         self.socket.settimeout(max(self.deadline - time.monotonic(), 0.001))
         if time.monotonic() > self.deadline or not (chunk := self.socket.recv(65536)):
             raise ConnectionError
         self.buffer += chunk
 
     def take(self, size: int) -> bytes:
+        """Read exactly `size` bytes."""
         while len(self.buffer) < size:
             self.fill()
         data = bytes(self.buffer[:size])
@@ -23159,6 +24392,7 @@ class Connection:
         return data
 
     def take_until(self, end: bytes) -> str:
+        """Read up to and including `end`, and give the text before it."""
         while (at := self.buffer.find(end, 0, MAX_HEADER_BYTES)) < 0:
             if len(self.buffer) >= MAX_HEADER_BYTES:
                 raise http_error(431, f"The headers are over {MAX_HEADER_BYTES // 1024} KiB.")
@@ -23166,6 +24400,7 @@ class Connection:
         return self.take(at + len(end))[:at].decode("latin-1")
 
     def read_head(self) -> None:
+        """Read the next request's first line and headers into `method`, `path`, `query` and `headers`."""
         self.deadline = time.monotonic() + HEADER_SECS
         self.unread = True
         self.method = "-"
@@ -23187,6 +24422,7 @@ class Connection:
         self.unread = "transfer-encoding" in self.headers or self.headers.get("content-length", "0") != "0"
 
     def read_body(self, limit: int) -> bytes:
+        """Read the request's body, plain or chunked, of at most `limit` bytes."""
         self.deadline = time.monotonic() + (BODY_SECS if self.idle_since is None else HEADER_SECS)
         body = bytearray()
         length, coding = self.headers.get("content-length", "0"), self.headers.get("transfer-encoding", "").lower()
@@ -23218,6 +24454,7 @@ class Connection:
         self.socket.sendall(data)
 
     def send_head(self, status: int, headers: Mapping[str, object], body: bytes = b"") -> None:
+        """Send the status line and the headers, and then any `body`, unless the request was HEAD."""
         from http import HTTPStatus
 
         usual = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
@@ -23226,16 +24463,16 @@ class Connection:
         self.send(head.encode("latin-1") + (b"" if self.method == "HEAD" else body))
 
     def respond(self, response: Response) -> bool:
-        """Whether the connection can take another request."""
+        """Send a whole response. Gives whether the connection can take another request."""
         status, content, extra, _ = response
         body = b"" if content is None else (content if isinstance(content, str) else dumps(content)).encode()
         kind = "text/html; charset=utf-8" if isinstance(content, str) else "application/json"
         again = not self.unread and "close" not in self.headers.get("connection", "").lower()
         headers = {"Content-Type": kind if body else None, "Connection": None if again else "close", **extra}
-        self.send_head(status, {**present(**headers), "Content-Length": len(body)}, body)
+        self.send_head(status, {**without_nulls(**headers), "Content-Length": len(body)}, body)
         return again
 
-    def has_gone(self) -> bool:
+    def is_disconnected(self) -> bool:
         import socket
 
         self.socket.setblocking(False)
@@ -23245,7 +24482,10 @@ class Connection:
             return not isinstance(error, BlockingIOError)
 
     def close(self) -> None:
-        """Closing with a body unread resets the connection, which can destroy our reply. So listen a moment more."""
+        """Close the socket, after reading for up to a second what is left of the request.
+
+        Closing with a body unread resets the connection, which can destroy our reply.
+        """
         with suppress(OSError):
             self.socket.shutdown(1)
             self.deadline = time.monotonic() + 1
@@ -23282,12 +24522,13 @@ class HttpServer:
                 continue
             if len(self.connections) < MAX_CONNECTIONS or self.evict():
                 self.connections.add(connection := Connection(client))
-                background(self.converse, connection, handle)
+                background(self.serve_connection, connection, handle)
             else:
                 with client, suppress(OSError):
                     Connection(client).respond(Response(503, {"error": "Too many connections."}, {"Retry-After": "1"}))
 
     def evict(self) -> bool:
+        """Drop the connection that has been idle or unauthenticated for longest. Gives whether there was one."""
         idle = [(since, id(c), c) for c in list(self.connections) if (since := c.idle_since) is not None]
         if idle:
             self.connections.discard(idlest := min(idle)[2])
@@ -23295,7 +24536,8 @@ class HttpServer:
                 idlest.socket.shutdown(2)
         return bool(idle)
 
-    def converse(self, connection: Connection, handle: Callable[[Connection], Response]) -> None:
+    def serve_connection(self, connection: Connection, handle: Callable[[Connection], Response]) -> None:
+        """Serve one connection's requests until it ends, and then close it."""
         try:
             with suppress(OSError):
                 while self.exchange(connection, handle):
@@ -23306,6 +24548,7 @@ class HttpServer:
 
     @staticmethod
     def exchange(connection: Connection, handle: Callable[[Connection], Response]) -> bool:
+        """Read, handle, log and answer one request. Gives whether the connection can take another."""
         import socket
 
         try:
@@ -23388,8 +24631,8 @@ class Token(NamedTuple):
     spent: float | None = None
 
 
-class Code(NamedTuple):
-    """A consent that waits to be exchanged for tokens. It is kept in memory alone."""
+class AuthorizationCode(NamedTuple):
+    """What is known of an authorization code until it is exchanged for tokens. It is kept in memory alone."""
 
     client: str
     grant: str
@@ -23400,18 +24643,22 @@ class Code(NamedTuple):
     used: bool = False
 
 
-class SignIns(NamedTuple):
+class OAuthRecord(NamedTuple):
     """The stored record: clients by their ids, and tokens by their hashes."""
 
     clients: dict[str, Registration]
     tokens: dict[str, Token]
 
     def revoke(self, grant: str) -> None:
+        """Delete every token of a grant."""
         for key in [key for key, token in self.tokens.items() if token.grant == grant]:
             del self.tokens[key]
 
     def spend(self, key: str) -> None:
-        """An earlier grace may have left the grant other refresh tokens. They end here, so that a copy is found out."""
+        """Mark a refresh token as spent, and with it the grant's other ones that are older than the grace.
+
+        An earlier grace may have left the grant several. They end here, so that a stolen copy is found out.
+        """
         now, used = time.time(), self.tokens[key]
         self.tokens[key] = used._replace(kind="spent", spent=now)
         for other, token in self.tokens.items():
@@ -23420,20 +24667,21 @@ class SignIns(NamedTuple):
                 self.tokens[other] = token._replace(kind="spent")
 
 
-def read_sign_ins(path: str) -> SignIns:
+def read_sign_ins(path: str) -> OAuthRecord:
     record = read_record(path, OAUTH_FORMAT)
     try:
         clients = {key: Registration(**row) for key, row in field(record, "clients", dict).items()}
-        return SignIns(clients, {key: Token(**row) for key, row in field(record, "tokens", dict).items()})
+        return OAuthRecord(clients, {key: Token(**row) for key, row in field(record, "tokens", dict).items()})
     except TypeError:
         raise damaged(path) from None
 
 
-def write_sign_ins(path: str, sign_ins: SignIns) -> None:
+def write_sign_ins(path: str, sign_ins: OAuthRecord) -> None:
+    """Store the clients and the tokens that have not expired, up to MAX_TOKENS."""
     live = [(key, token) for key, token in sign_ins.tokens.items() if token.expires > time.time()]
     live.sort(key=lambda pair: pair[1].kind != "spent")  # The spent ones go first when room runs out.
     clients = {key: client._asdict() for key, client in sign_ins.clients.items()}
-    tokens = {key: present(**token._asdict()) for key, token in live[-MAX_TOKENS:]}
+    tokens = {key: without_nulls(**token._asdict()) for key, token in live[-MAX_TOKENS:]}
     write_record(path, {"clients": clients, "tokens": tokens}, version=OAUTH_FORMAT)
 
 
@@ -23444,13 +24692,17 @@ def new_token() -> str:
 
 
 def same_secret(one: str, other: str) -> bool:
+    """Compare two secrets in constant time."""
     import hmac
 
     return hmac.compare_digest(sha256(well_formed(one).encode()), sha256(well_formed(other).encode()))
 
 
 def owner_token(settings: Settings) -> tuple[str, str]:
-    """The token, and how its owner can see it."""
+    """The owner token, and a sentence on how to see it.
+
+    It is CODEX_PY_TOKEN, or else it is in a file of the state folder, which is made at first use.
+    """
     token, origin = settings.env.get("CODEX_PY_TOKEN", "").strip(), "It is the value of CODEX_PY_TOKEN."
     if not token:
         path = os.path.join(settings.policy.state_dir, "owner-token")
@@ -23464,14 +24716,17 @@ def owner_token(settings: Settings) -> tuple[str, str]:
 
 
 class RateLimit:
-    """Counts for everybody together: behind a tunnel, all clients have one address."""
+    """Limits attempts per minute, for all clients together: behind a tunnel, they all have one address."""
 
     def __init__(self, per_minute: int) -> None:
         self.times: deque[float] = deque(maxlen=per_minute)
         self.lock = threading.Lock()
 
-    def admits(self, is_free: Callable[[], bool]) -> bool | None:
-        """None past the limit. Otherwise the result of an attempt, which counts unless it is true."""
+    def attempt(self, is_free: Callable[[], bool]) -> bool | None:
+        """Call `is_free` and give its result, or give None without calling it if the limit is reached.
+
+        Only a false result, such as a wrong password, counts towards the limit.
+        """
         with self.lock:
             if len(self.times) == self.times.maxlen and self.times[0] > time.monotonic() - 60:
                 return None
@@ -23486,6 +24741,7 @@ def oauth_error(code: str, description: str, status: int = 400) -> Response:
 
 
 def read_form(text: str) -> dict[str, str]:
+    """Parse a query string or a form's body. A parameter that is given twice is an error."""
     from urllib.parse import parse_qsl
 
     pairs = parse_qsl(text)
@@ -23495,14 +24751,17 @@ def read_form(text: str) -> dict[str, str]:
 
 
 def redirect_host(uri: object) -> str:
-    """The host of a callback that is HTTPS or loopback, and spelled so that every parser sees that same host."""
+    """The host of a redirect URI, or "" unless it is HTTPS or loopback and every parser sees the same host."""
     pattern = r"(https?)://([A-Za-z0-9.-]+|\[::1\])(?::[0-9]{1,5})?(?:[/?][!\"$-\[\]-~]*)?"
     match = re.fullmatch(pattern, uri) if isinstance(uri, str) and len(uri) <= 2000 else None
     return match[2].lower() if match and (match[1] == "https" or is_loopback(match[2])) else ""
 
 
 def is_registered(uri: str, registered: Iterable[str]) -> bool:
-    """A callback must match exactly, but for the port of a loopback one, which is chosen anew: RFC 8252, 7.3."""
+    """Whether a redirect URI is one that the client registered.
+
+    It must match exactly, except for the port of a loopback one, which is chosen anew: RFC 8252, 7.3.
+    """
 
     def portless(address: str) -> str:
         return re.sub(r"^(http://(?:\[::1\]|[^/?:]+))(?::[0-9]+)?/?", r"\1/", address)  # Plain HTTP is loopback.
@@ -23511,7 +24770,7 @@ def is_registered(uri: str, registered: Iterable[str]) -> bool:
 
 
 def names_resource(form: dict[str, str], base: str) -> bool:
-    """Whether a request is for us. Clients name the endpoint, the origin, or nothing."""
+    """Whether a request's `resource` is this server. Clients name the endpoint, the origin, or nothing."""
     return form.get("resource", base).rstrip("/") in (base, base + "/mcp")
 
 
@@ -23523,14 +24782,14 @@ class OAuth:
         self.owner, self.owner_hint = owner_token(settings)
         self.hosts = (*REDIRECT_HOSTS, *(host.lower() for host in settings.values.get("redirect_host", ())))
         self.path = os.path.join(self.policy.state_dir, "oauth")
-        self.codes: dict[str, Code] = {}
+        self.codes: dict[str, AuthorizationCode] = {}
         self.guesses = RateLimit(GUESSES_A_MINUTE)
         self.bearer_guesses = RateLimit(GUESSES_A_MINUTE)
         self.registrations = RateLimit(REGISTRATIONS_A_MINUTE)
-        self.cache: tuple[object, SignIns] = None, SignIns({}, {})
+        self.cache: tuple[object, OAuthRecord] = None, OAuthRecord({}, {})
         self.stored()
 
-    def stored(self) -> SignIns:
+    def stored(self) -> OAuthRecord:
         """Clients and tokens, read again whenever the file changed: another server may share it."""
         stamp = None
         with suppress(FileNotFoundError):
@@ -23541,27 +24800,34 @@ class OAuth:
         return self.cache[1]
 
     @contextmanager
-    def changing(self) -> Iterator[SignIns]:
+    def changing(self) -> Iterator[OAuthRecord]:
+        """Lock and read the stored clients and tokens, and write them back after the block."""
         with named_lock(self.policy.state_dir, "oauth"):
             sign_ins = read_sign_ins(self.path)
             yield sign_ins
             write_sign_ins(self.path, sign_ins)
 
-    def seal(self, token: str) -> str:
-        """The owner token goes into the hash, so changing it signs every client out."""
+    def token_hash(self, token: str) -> str:
+        """The hash under which a token or a code is stored.
+
+        The owner token goes into it, so changing that signs every client out.
+        """
         return sha256(well_formed(f"{self.owner} {token}").encode())
 
     def bearer_name(self, header: str) -> str:
-        """Whose token passed `check_bearer`. The name outlasts a refresh, and is another for each sign-in."""
-        known = self.stored().tokens.get(self.seal(header.partition(" ")[2].strip()))
+        """A name for the holder of a token that passed `check_bearer`: the id of its grant, or else "owner".
+
+        The name stays the same after a refresh, and differs for each sign-in.
+        """
+        known = self.stored().tokens.get(self.token_hash(header.partition(" ")[2].strip()))
         return known.grant if known else "owner"
 
     def check_bearer(self, header: str, base: str) -> Response | None:
-        """A refusal, or None for the owner."""
+        """Check an Authorization header. Gives None for a valid token, and else the 401 or 429 response."""
         scheme, _, token = header.partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
         cause = "no token"
-        if known := self.stored().tokens.get(self.seal(token)):
+        if known := self.stored().tokens.get(self.token_hash(token)):
             live = known.kind == "access" and known.expires > time.time()
             if live and known.resource == base + "/mcp":
                 return None
@@ -23569,7 +24835,7 @@ class OAuth:
         elif token:
             # A long token cannot be guessed, so strangers' guesses must not lock its owner out.
             right = same_secret(token, self.owner)
-            verdict = right if len(self.owner) >= 32 else self.bearer_guesses.admits(lambda: right)
+            verdict = right if len(self.owner) >= 32 else self.bearer_guesses.attempt(lambda: right)
             if verdict:
                 return None
             if verdict is None:
@@ -23581,6 +24847,7 @@ class OAuth:
 
     @staticmethod
     def metadata(path: str, base: str) -> Response | None:
+        """The OAuth discovery document at a /.well-known path, or None for any other path."""
         if path.removesuffix("/mcp") == "/.well-known/oauth-protected-resource":
             resource = {"resource": base + "/mcp", "authorization_servers": [base], "scopes_supported": ["mcp"]}
             return Response(200, resource)
@@ -23601,14 +24868,17 @@ class OAuth:
         return Response(200, server)
 
     def admits_callback(self, uri: object) -> bool:
+        """Whether a redirect URI is well formed, and leads to loopback or an allowed host."""
         host = redirect_host(uri)
         return bool(host) and (host in self.hosts or is_loopback(host))
 
     def callback_advice(self, uris: Iterable[object]) -> str:
+        """A sentence on how to allow the first of these redirect URIs whose host is not allowed, or ""."""
         host = next(filter(None, (redirect_host(uri) for uri in uris if not self.admits_callback(uri))), "")
         return host and f"The owner has to allow it with --redirect-host {host}"
 
     def register(self, body: bytes) -> Response:
+        """Serve /register: store a new client with those of its redirect URIs that are allowed."""
         try:
             asked = loads(body)
         except Error as error:
@@ -23620,7 +24890,7 @@ class OAuth:
             advice = self.callback_advice(offered) if not uris else ""
             advice = advice or f"Give 1 to {MAX_CALLBACKS} redirect_uris, each HTTPS or loopback."
             return oauth_error("invalid_redirect_uri", advice)
-        if self.registrations.admits(lambda: False) is None:
+        if self.registrations.attempt(lambda: False) is None:
             return oauth_error("slow_down", "Too many registrations. Wait a minute.", 429)
         client_id = new_id("client")
         name = shorten(" ".join(printable(field(asked, "client_name", str)).split()), 80)
@@ -23637,6 +24907,7 @@ class OAuth:
         return Response(201, answer, note=f"registered {client.client_name}")
 
     def authorize(self, form: dict[str, str], base: str, posted: bool) -> Response:
+        """Serve /authorize: show the consent page, or check its `posted` form and redirect with a code."""
         from urllib.parse import urlencode
 
         client, uri = self.stored().clients.get(form.get("client_id", "")), form.get("redirect_uri", "")
@@ -23647,7 +24918,7 @@ class OAuth:
             return Response(400, page, PAGE_HEADERS, f"refused the client: {fault}")
 
         def back(**answer: str) -> Response:
-            query = urlencode(present(**answer, state=form.get("state"), iss=base))
+            query = urlencode(without_nulls(**answer, state=form.get("state"), iss=base))
             note = answer.get("error_description", "approved")
             return Response(302, None, {"Location": f"{uri}{'&' if '?' in uri else '?'}{query}"}, note)
 
@@ -23662,18 +24933,21 @@ class OAuth:
             return self.consent(client, form, 200, "")
         if "deny" in form:
             return back(error="access_denied", error_description="the owner said no")
-        verdict = self.guesses.admits(lambda: same_secret(form.get("owner_token", "").strip(), self.owner))
+        verdict = self.guesses.attempt(lambda: same_secret(form.get("owner_token", "").strip(), self.owner))
         if verdict is None:
             return self.consent(client, form, 429, "Too many wrong tokens. Wait a minute.")
         if not verdict:
             return self.consent(client, form, 401, "That is not the owner token.")
         code = new_token()
-        waiting = Code(form["client_id"], new_id("grant"), base + "/mcp", time.time() + CODE_SECS, uri, challenge)
+        waiting = AuthorizationCode(
+            form["client_id"], new_id("grant"), base + "/mcp", time.time() + CODE_SECS, uri, challenge
+        )
         with named_lock(self.policy.state_dir, "oauth"):
-            self.codes = dict([*self.codes.items(), (self.seal(code), waiting)][-MAX_CODES:])
+            self.codes = dict([*self.codes.items(), (self.token_hash(code), waiting)][-MAX_CODES:])
         return back(code=code)
 
     def consent(self, client: Registration, form: dict[str, str], status: int, problem: str) -> Response:
+        """The consent page, which asks for the owner token, with the `problem` of the last try if any."""
         from html import escape
 
         carried = "response_type client_id redirect_uri state code_challenge code_challenge_method resource".split()
@@ -23694,12 +24968,13 @@ class OAuth:
         return Response(status, PAGE % content, PAGE_HEADERS, note)
 
     def token(self, form: dict[str, str], base: str) -> Response:
+        """Serve /token: exchange a code or a refresh token for a new access token and refresh token."""
         by_code = form.get("grant_type") == "authorization_code"
         if not by_code and form.get("grant_type") != "refresh_token":
             return oauth_error("unsupported_grant_type", "Use authorization_code or refresh_token.")
         if form.get("client_id") not in self.stored().clients:
             return oauth_error("invalid_client", "Register again.", 401)  # A 401 is what makes Claude do so.
-        key = self.seal(form.get("code" if by_code else "refresh_token", ""))
+        key = self.token_hash(form.get("code" if by_code else "refresh_token", ""))
         if key not in self.codes and key not in self.stored().tokens:  # Strangers must not make us write.
             return oauth_error("invalid_grant", "It is unknown, expired or revoked.")
         with self.changing() as sign_ins:  # A refusal is stored too, since it may have revoked a grant.
@@ -23722,12 +24997,16 @@ class OAuth:
             }
         return Response(200, answer, note=f"issued tokens for {form['grant_type']}")
 
-    def issue(self, sign_ins: SignIns, proof: Code | Token, kind: TokenKind, secs: int) -> str:
+    def issue(self, sign_ins: OAuthRecord, proof: AuthorizationCode | Token, kind: TokenKind, secs: int) -> str:
+        """Make a token for the client and grant of `proof`, add its hash to the record, and give the token."""
         token, now = new_token(), time.time()
-        sign_ins.tokens[self.seal(token)] = Token(proof.client, proof.grant, proof.resource, kind, now + secs, now)
+        sign_ins.tokens[self.token_hash(token)] = Token(
+            proof.client, proof.grant, proof.resource, kind, now + secs, now
+        )
         return token
 
-    def redeem_code(self, key: str, form: dict[str, str], sign_ins: SignIns) -> Code:
+    def redeem_code(self, key: str, form: dict[str, str], sign_ins: OAuthRecord) -> AuthorizationCode:
+        """Use up an authorization code, and check its PKCE verifier and redirect URI. Reuse revokes the grant."""
         import base64
 
         code = self.codes.get(key)
@@ -23743,7 +25022,8 @@ class OAuth:
         return code
 
     @staticmethod
-    def redeem_refresh(key: str, sign_ins: SignIns) -> Token:
+    def redeem_refresh(key: str, sign_ins: OAuthRecord) -> Token:
+        """Look up a refresh token. One that is used again after its grace revokes its grant."""
         token = sign_ins.tokens.get(key)
         if not token or token.kind == "access":
             raise Error("invalid_grant", "That is no refresh token.")
@@ -23753,7 +25033,8 @@ class OAuth:
         return token
 
     def revoke(self, form: dict[str, str]) -> Response:
-        if token := self.stored().tokens.get(self.seal(form.get("token", ""))):
+        """Serve /revoke: revoke the whole grant that a token belongs to."""
+        if token := self.stored().tokens.get(self.token_hash(form.get("token", ""))):
             with self.changing() as sign_ins:
                 sign_ins.revoke(token.grant)
         return Response(200, {}, note="revoked a grant" if token else "")
@@ -23767,6 +25048,7 @@ ELICITS_MARK = ".asks"  # It ends the session id of a client that can be asked, 
 
 
 def check_modern_headers(message: Json, headers: Mapping[str, str]) -> None:
+    """Check that a stateless request's MCP headers match its body, and that we support its version."""
     import base64
 
     method, params = field(message, "method", str), field(message, "params", dict)
@@ -23782,8 +25064,8 @@ def check_modern_headers(message: Json, headers: Mapping[str, str]) -> None:
         raise rpc_error(-32020, "The Mcp-Method and Mcp-Name headers must match the body.")
 
 
-def whole_response(reply: Any, method: str, params: Json, modern: bool, note: str) -> Response:
-    """For a reply that was not streamed."""
+def unstreamed_response(reply: Any, method: str, params: Json, modern: bool, note: str) -> Response:
+    """The HTTP response for a reply that was not streamed. That to `initialize` gets a new session id."""
     code = field(field(reply, "error", dict), "code", int)
     status = 404 if modern and code == -32601 else 400 if code == -32600 else 200
     mark = ELICITS_MARK if can_elicit(field(params, "capabilities", dict)) else ""
@@ -23804,7 +25086,10 @@ class McpEndpoint:
         self.local = {f"{name}:{port}" for name in names} | (names if port == 80 else set())
 
     def base_url(self, headers: Mapping[str, str]) -> str:
-        """Our address as this client knows it. A page from elsewhere, or that calls us otherwise, is refused."""
+        """Check a request's Host and Origin, and give our base URL: the public one, or else the Host's.
+
+        A request from a page elsewhere, or that calls us by another name, gets a 403.
+        """
         host, origin = headers.get("host", "").lower().removesuffix(":443"), headers.get("origin")
         if host not in self.local and host != (self.public.partition("://")[2] or None):
             raise http_error(403, f"The Host {shorten(host, 80)!r} is not ours. Behind a tunnel, set --public-url.")
@@ -23836,13 +25121,17 @@ class McpEndpoint:
         raise http_error(404, "Nothing is here. The MCP endpoint is /mcp.")
 
     def client(self, headers: Mapping[str, str], session_id: str | None, params: Json) -> Client:
-        """A stateless request has no session, so its client is known by its sign-in and the name that it gives."""
+        """Identify a request's client by its sign-in and its session id.
+
+        A stateless request has no session, so the name that the client gives takes its place.
+        """
         info = field(field(params, "_meta", dict), META + "clientInfo", dict)
         name = [self.oauth.bearer_name(headers["authorization"]), session_id or field(info, "name", str)]
         streams = "text/event-stream" in headers.get("accept", "")
         return Client(sha256(dumps(name).encode()), streams and (session_id or "").endswith(ELICITS_MARK))
 
     def post(self, connection: Connection) -> Response:
+        """Serve a POST to /mcp: dispatch its JSON-RPC message, and answer with JSON or an event stream."""
         from queue import SimpleQueue
 
         body = connection.read_body(MAX_MESSAGE_BYTES)
@@ -23870,15 +25159,20 @@ class McpEndpoint:
             reply = self.relay(connection, outbox)
         except OSError:
             if modern_request:
-                self.server.workers.cancel((peer.scope, message["id"]))  # In this era, hanging up is how one cancels.
+                self.server.workers.cancel(
+                    (peer.scope, message["id"])
+                )  # In the stateless revision, hanging up cancels.
             return Response(0, note=f"{note}: the client hung up")
         if isinstance(reply, Response):
             return reply._replace(note=note)
-        return whole_response(reply, method, params, modern, note)
+        return unstreamed_response(reply, method, params, modern, note)
 
     @staticmethod
     def relay(connection: Connection, outbox: Any) -> Any:
-        """The reply, if it comes first and soon. Otherwise all is streamed, with signs of life for tunnels."""
+        """Wait for a call's messages. Gives the reply if it comes first and soon, and else streams them all.
+
+        A stream gets a keep-alive every 15 s, for tunnels. After a stream, or with no reply, it gives a `Response`.
+        """
         from queue import Empty
 
         can_stream = "text/event-stream" in connection.headers.get("accept", "")
@@ -23887,7 +25181,7 @@ class McpEndpoint:
             try:
                 message = outbox.get(timeout=0.1)
             except Empty:
-                if connection.has_gone():
+                if connection.is_disconnected():
                     raise ConnectionError from None
                 if time.monotonic() - last < 15:
                     continue
@@ -23907,6 +25201,7 @@ class McpEndpoint:
 
 
 def serve_http(box: Toolbox, address: str) -> None:
+    """Serve MCP and OAuth over HTTP at [HOST:]PORT, until interrupted."""
     parts = re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]:|([\w.-]*):)?(\d{1,5})", address)
     if not parts:
         raise Error("config", f"--http takes PORT or HOST:PORT, not '{address}'.")
@@ -23933,7 +25228,7 @@ SHOWN_TAIL_LINES = 4
 
 
 class Terminal:
-    """A stream that people read. No text that is shown on it can steer the terminal."""
+    """An output stream for people. Text is stripped of control sequences, so it cannot steer the terminal."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
@@ -23943,6 +25238,7 @@ class Terminal:
         self.streamed = False  # Whether the model's current message has been shown piece by piece.
 
     def raw(self, data: bytes) -> None:
+        """Write bytes as they are, and flush."""
         if hasattr(self.stream, "buffer"):  # Bytes, so that a C locale cannot make printing fail.
             self.stream.flush()
             self.stream.buffer.write(data)
@@ -23956,6 +25252,7 @@ class Terminal:
         self.raw((f"\x1b[{COLOURS[colour]}m{text}\x1b[0m" if colour and self.coloured else text).encode())
 
     def end_line(self) -> None:
+        """Write a newline if the last text did not end in one."""
         if self.midline:
             self.write("\n")
 
@@ -23965,11 +25262,12 @@ class Terminal:
         self.write("\n")
 
     def json(self, value: object) -> None:
+        """Print a value as indented JSON, with the characters that could steer a terminal escaped."""
         text = re.sub("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: f"\\u{ord(c[0]):04x}", dumps(value, indent=2))
         self.raw(text.encode() + b"\n")
 
     def diff(self, diff: str) -> None:
-        """Exact bytes into a pipe or a file, so that the output is a patch."""
+        """Print a diff: in colour on a terminal, and else as exact bytes, so that the output is a patch."""
         if not self.is_tty:
             self.raw(to_bytes(diff))
             return
@@ -23992,13 +25290,13 @@ class Terminal:
         return os.read(0, 4096).decode(errors="replace").strip().lower()
 
     def tool_result(self, item: Json) -> None:
-        """An edit's diff, the length of what was read, or the first and last lines of any other output."""
+        """Show a tool's result in brief: an edit's diff, a read's length, or the ends of any other output."""
         if item.get("diff"):
             self.end_line()
             self.diff(printable(item["diff"]))
             return
         is_command = item["tool"] in ("exec_command", "write_stdin") and "sandbox" in item
-        routine = sandbox_line(item["sandbox"]) if is_command else None  # It would stand under every one.
+        routine = sandbox_line(item["sandbox"]) if is_command else None  # Left out, or it would follow every command.
         lines = [line for line in field(item, "output", str).strip().split("\n") if line != routine]
         if item["tool"] in ("read", "ls", "glob", "grep") and item.get("success"):
             lines = [plural(len(lines), "line")]
@@ -24010,7 +25308,7 @@ class Terminal:
             self.line(f"  {shorten(line, 160)}", "dim" if item.get("success") else "red")
 
     def event(self, event: Json) -> None:
-        """Show a session as it goes."""
+        """Show one event of a session."""
         kind, item = event["type"], field(event, "item", dict)
         if kind == "message.delta":
             self.write(event["delta"])
@@ -24036,7 +25334,7 @@ STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 
 @contextmanager
 def on_signals(action: Callable[[int], object]) -> Iterator[None]:
-    """Handle the signals that ask us to stop. Only the main thread can."""
+    """Call `action` for each stop signal during the block. Does nothing outside the main thread."""
     import signal
 
     names = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
@@ -24051,10 +25349,10 @@ def on_signals(action: Callable[[int], object]) -> Iterator[None]:
 # What each verb does. Results go to stdout, progress and errors to stderr.
 
 MAX_LOG_BACKLOG_BYTES = 256 * 1024
-LOG_PATIENCE_SECS = 1
+LOG_FLUSH_SECS = 1
 
 
-class Invocation(NamedTuple):
+class VerbCall(NamedTuple):
     """What a verb's function is given."""
 
     box: Toolbox
@@ -24063,6 +25361,7 @@ class Invocation(NamedTuple):
     err: Terminal
 
     def report(self, value: object, lines: Iterable[str]) -> int:
+        """Print `value` with --json, and else `lines`. Gives the exit status 0."""
         if self.args.json:
             self.out.json(value)
         else:
@@ -24072,7 +25371,7 @@ class Invocation(NamedTuple):
 
 
 class ServerLog:
-    """Stands in for a server's stderr, which nobody may be reading. What a reader has no room for is dropped."""
+    """A server's stderr, buffered so that it cannot hang if nobody reads it. Lines over the limit are dropped."""
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
@@ -24090,12 +25389,16 @@ class ServerLog:
                 self.backlog += text.encode(errors="replace")
 
     def flush(self) -> None:
-        """Wait for a reader who keeps up, so that a request's line comes before its reply."""
+        """Wait briefly for the backlog to be written, so that a request's log line comes before its reply.
+
+        After one wait in vain, there is no more waiting until the reader has caught up.
+        """
         with self.changed:
-            if not self.is_stalled and not self.changed.wait_for(lambda: not self.backlog, LOG_PATIENCE_SECS):
+            if not self.is_stalled and not self.changed.wait_for(lambda: not self.backlog, LOG_FLUSH_SECS):
                 self.is_stalled = True
 
     def drain(self) -> None:
+        """Write the backlog to stderr until it is empty, and say how many lines were dropped."""
         while True:
             with self.changed:
                 data = bytes(self.backlog)
@@ -24112,7 +25415,7 @@ class ServerLog:
                     return
 
 
-def serve_verb(run: Invocation) -> int:
+def serve_verb(run: VerbCall) -> int:
     # For a server, a signal is the usual way to be stopped.
     with suppress(KeyboardInterrupt), redirect_stderr(cast(Any, ServerLog())):
         if address := run.box.settings.values.get("http"):
@@ -24127,6 +25430,7 @@ def serve_verb(run: Invocation) -> int:
 
 
 def read_input(path: str) -> str:
+    """The text of a file, or of stdin for "-"."""
     with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
         if file.isatty():
             log("Reading from the terminal. End with Ctrl-D.")
@@ -24136,7 +25440,7 @@ def read_input(path: str) -> str:
     return decode_saved(data)
 
 
-def apply_verb(run: Invocation) -> int:
+def apply_verb(run: VerbCall) -> int:
     text, workspace = read_input(run.args.patch), run.box.workspace()
 
     def decide(planner: Planner) -> None:
@@ -24148,7 +25452,7 @@ def apply_verb(run: Invocation) -> int:
         plan, backup_id = run.box.history.of(workspace).edit(workspace, decide, "apply", Cancel())
     files = changed_files(plan.changes, plan.moves)
     if run.args.json:
-        diff = present(diff=plan_diff(plan) if run.args.check else None)
+        diff = without_nulls(diff=plan_diff(plan) if run.args.check else None)
         facts = [file.facts() for file in files]
         return run.report({"success": True, "backup_id": backup_id, "files": facts, "notes": plan.notes, **diff}, ())
     if plan.notes:
@@ -24159,7 +25463,7 @@ def apply_verb(run: Invocation) -> int:
     return run.report(None, ["\n".join([*(file.row() for file in files), f"Backup: {backup_id}"])])
 
 
-def history_verb(run: Invocation) -> int:
+def history_verb(run: VerbCall) -> int:
     workspace = run.box.workspace()
     timeline, path = run.box.history.of(workspace), workspace.locate(run.args.path or "", follow=False)
     if not run.args.id:
@@ -24174,9 +25478,9 @@ def history_verb(run: Invocation) -> int:
     return 0
 
 
-def undo_verb(run: Invocation) -> int:
+def undo_verb(run: VerbCall) -> int:
     args, workspace = run.args, run.box.workspace()
-    order = UndoOrder(args.id, args.since, workspace.locate(args.path or "", follow=False), args.force, by_user=True)
+    order = UndoRequest(args.id, args.since, workspace.locate(args.path or "", follow=False), args.force, by_user=True)
     undone = undo(run.box.history.of(workspace), workspace, order, Cancel())
     report = {"success": True, "undone": undone.step.id, "backup_id": undone.entry.id}
     report.update(files=[file.facts() for file in undone.files], warnings=undone.warnings)
@@ -24184,18 +25488,19 @@ def undo_verb(run: Invocation) -> int:
 
 
 def names_private_tmp(processes: Processes, command: Command) -> bool:
+    """Whether a command names a path in the private /tmp, where its changes will be lost."""
     paths = re.findall(rf"""(?<![\w./]){SHARED_TMP}(?![\w.-])[^\s'";&|<>)]{{0,1000}}""", command.text)
     return any(processes.view().layer_of(real_path(path)) for path in paths)
 
 
-def exec_verb(run: Invocation) -> int:
+def exec_verb(run: VerbCall) -> int:
     words, processes = run.args.command, run.box.processes
     if words[0] == "--":
         words = words[1:]
     try:
         # One word with spaces or operators in it is a shell string.
         is_script = len(words) == 1 and re.search(r"[\s;|&<>$`(]", words[0]) and not os.path.exists(words[0])
-        order, user = Order(words[0] if is_script else words), new_user() if run.args.check else run.box.user
+        order, user = CommandRequest(words[0] if is_script else words), new_user() if run.args.check else run.box.user
         command = run.box.commands.prepare(run.box.workspace(), order, user, Cancel())
         if run.args.check:
             return 0
@@ -24224,13 +25529,13 @@ def exec_verb(run: Invocation) -> int:
     return status if status >= 0 else 128 - status
 
 
-def run_verb(run: Invocation) -> int:
+def run_verb(run: VerbCall) -> int:
     args, cancel = run.args, Cancel()
     given = {**vars(args), "repo_path": run.box.workspace().root, "timeout_secs": args.timeout}
     with on_signals(lambda _: background(cancel.set)):  # From a thread: this one may hold the lock that it takes.
         result = run_task(run.box, given, run.box.user, cancel, run.err.event if run.err.is_tty else lambda _: None)
     record = {**dict.fromkeys(("patch", "summary", "logs")), **result}  # These come first, as in MasiX.
-    record["exit_status"] = tagged_status(result["reason"], result["summary"])
+    record["exit_status"] = masix_cli_status(result["reason"], result["summary"])
     run.err.end_line()
     run.out.json(record)
     if args.mode == "read_only" and run.err.is_tty:
@@ -24240,7 +25545,7 @@ def run_verb(run: Invocation) -> int:
     return 130 if cancel.cancelled else 1
 
 
-def call_verb(run: Invocation) -> int:
+def call_verb(run: VerbCall) -> int:
     text = run.args.arguments
     result = run.box.call(run.args.tool, loads(read_input("-") if text == "-" else text))
     run.box.history.wait()
@@ -24257,7 +25562,7 @@ def call_verb(run: Invocation) -> int:
     return int(result.is_error)
 
 
-def runtimes_verb(run: Invocation) -> int:
+def runtimes_verb(run: VerbCall) -> int:
     report = runtimes_report(run.box)
     rows = [f"{r['name']}  {r['description'] or ''}  {' '.join(r['tags'])}".rstrip() for r in report["available"]]
     return run.report(report, rows or [report["note"]])
@@ -24275,7 +25580,10 @@ PASTE_GAP_SECS = 0.05  # Nobody types the next line as soon as this.
 
 
 def is_input_waiting() -> bool:
-    """At a terminal. The last line of a paste may have no end, and shows only while line editing is off."""
+    """Whether more input is ready at the terminal at once, as in a paste.
+
+    The last line of a paste may have no end, and shows only while line editing is off.
+    """
     try:
         import select
         import termios
@@ -24292,7 +25600,10 @@ def is_input_waiting() -> bool:
 
 
 def typed_line(prompt: str = "") -> str:
-    """Without readline, input() reads ahead, and what it holds back does not show as waiting."""
+    """Read one line from the terminal, without reading ahead.
+
+    Without readline, input() reads ahead, and `is_input_waiting` cannot see what it holds back.
+    """
     if WINDOWS or ("readline" in sys.modules and sys.stdout.isatty()):
         return input(prompt)
     print(prompt, end="", flush=True)
@@ -24310,7 +25621,7 @@ def usage_line(usage: Usage) -> str:
 class Chat:
     """Reads prompts and commands, and shows each turn as it goes."""
 
-    def __init__(self, run: Invocation, session: TaskSession) -> None:
+    def __init__(self, run: VerbCall, session: TaskSession) -> None:
         self.args = run.args
         self.out = run.out
         self.session = session
@@ -24318,7 +25629,7 @@ class Chat:
         self.next_command = ""  # One that was typed ahead, right after a prompt.
 
     def ask(self, prompt: str = "> ") -> str:
-        """From a pipe, a line. At a terminal, also the lines that came with it, as those of a paste do."""
+        """Read the user's next input: one line from a pipe, or at a terminal all the lines of a paste."""
         self.out.end_line()
         if not sys.stdin.isatty():
             return input().strip()
@@ -24331,6 +25642,7 @@ class Chat:
         return re.sub(PASTE_MARKS, "", "\n".join(lines)).strip()
 
     def command(self, text: str) -> None:
+        """Run /diff or /undo. Any other slash command shows the help."""
         if text == "/diff":
             changes = self.session.changes(renames=True)
             self.out.diff(changes["patch"] or "Nothing has changed.\n")
@@ -24342,9 +25654,10 @@ class Chat:
             self.out.line(CHAT_HELP)
 
     def undo_turn(self) -> None:
+        """Undo the session's latest changes, and remember to tell the model in the next prompt."""
         session = self.session
         try:
-            undone = undo(session.timeline, session.workspace, UndoOrder(author=session.id), Cancel())
+            undone = undo(session.timeline, session.workspace, UndoRequest(author=session.id), Cancel())
         except Error as error:
             if error.code not in ("not_found", "policy"):
                 raise
@@ -24357,6 +25670,7 @@ class Chat:
             self.out.line(warning, "yellow")
 
     def show(self, event: Json, cancel: Cancel) -> None:
+        """Show one event. If it is a question that the turn waits for, read the answer and submit it."""
         if event["type"] == "user_input.requested" and PERMISSION_ID in (q.get("id") for q in event["questions"]):
             with suppress(Error):  # The turn learns of a cancel by itself.
                 self.session.pass_on_permissions(self.out.ask, cancel)
@@ -24366,7 +25680,7 @@ class Chat:
             self.session.answer(event["requestId"], self.ask("? "))
 
     def turn(self, text: str) -> bool:
-        """False if a signal other than Ctrl-C came, which means leave."""
+        """Run one prompt and show its outcome. False if a signal other than Ctrl-C came, which ends the chat."""
         cancel, caught = Cancel(), []
         if self.undone:
             text, self.undone = f"(I undid your last changes to the files.)\n{text}", False
@@ -24392,6 +25706,7 @@ class Chat:
         return all(number == SIGINT for number in caught)
 
     def loop(self) -> None:
+        """Read and run prompts and slash commands, until the user leaves or the session ends."""
         while not self.session.log.sealed:
             try:
                 text, self.next_command = self.next_command, ""
@@ -24413,7 +25728,7 @@ class Chat:
                 return
 
 
-def chat_verb(run: Invocation) -> int:
+def chat_verb(run: VerbCall) -> int:
     if run.out.is_tty:
         with suppress(ImportError):
             import readline  # Importing it gives input() editing and history.
@@ -24435,12 +25750,14 @@ def chat_verb(run: Invocation) -> int:
 # What helps somebody begin: what works on this host, and what this program is.
 
 
-def warn_of_wide_root(run: Invocation) -> None:
+def warn_of_wide_root(run: VerbCall) -> None:
+    """Warn if the user's home folder is inside a root."""
     if within_any(real_path(run.box.settings.home or os.sep), run.box.policy.roots):
         run.err.line("Your home folder is in a root, so commands can rewrite your dotfiles. Use a project's.", "yellow")
 
 
 def describe_sandbox(status: Json) -> tuple[bool, str]:
+    """Whether commands are confined, and the text of `doctor` for a `sandbox_status`."""
     text = status["level"]
     text += f", Landlock ABI {status['landlock_abi']}" if status["landlock_abi"] else ""
     text += f" ({status['reason']})" if "reason" in status else ""
@@ -24454,7 +25771,10 @@ def describe_sandbox(status: Json) -> tuple[bool, str]:
 
 
 def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
-    """Each check says whether all is well, and what it found or what to do. One that raises has failed."""
+    """The checks of `doctor`, by name.
+
+    Each gives whether all is well, and what it found or what to do. One that raises has failed.
+    """
     settings, policy = box.settings, box.policy
 
     def roots() -> tuple[bool, str]:
@@ -24507,13 +25827,13 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
         from importlib.util import find_spec
 
         needs = {"_ssl": "https", "_ctypes": "confinement", "termios": "terminals", "tomllib": "TOML config (use JSON)"}
-        lacks = "".join(f"; no {module}, so no {use}" for module, use in needs.items() if not find_spec(module))
-        return not lacks, f"{sys.version.split()[0]} on {platform_name()}, codex.py {__version__}{lacks}"
+        denials = "".join(f"; no {module}, so no {use}" for module, use in needs.items() if not find_spec(module))
+        return not denials, f"{sys.version.split()[0]} on {platform_name()}, codex.py {__version__}{denials}"
 
     return {check.__name__: check for check in (python, roots, state, history, sandbox, git, model, codex)}
 
 
-def doctor_verb(run: Invocation) -> int:
+def doctor_verb(run: VerbCall) -> int:
     report = {}
     for name, check in doctor_checks(run.box).items():
         try:
@@ -24526,7 +25846,7 @@ def doctor_verb(run: Invocation) -> int:
     return int(not (report["roots"]["ok"] and report["state"]["ok"]))
 
 
-def manifest_verb(run: Invocation) -> int:
+def manifest_verb(run: VerbCall) -> int:
     capabilities = ["http_client", "file_read", "file_write", "command_exec", "patch_apply"]
     identity = {"id": "codex-tools", "name": "MasiX Codex Tools", "version": __version__, "tools": TOOL_SETS["masix"]}
     run.out.json({**identity, "capabilities": capabilities, "requires_admin": True, "backend_version": __version__})
@@ -24551,7 +25871,7 @@ PYTHON_FLAGS = ("-I", "-S")  # Without the workspace's modules, and without site
 SMALLER_CODE = ("-X", "no_debug_ranges")  # Lines without columns. A Python before 3.11 ignores it.
 
 
-def keep_bytecode(cache: str, stamp: bytes, is_fresh: bool, code: Any) -> None:
+def save_bytecode(cache: str, stamp: bytes, is_fresh: bool, code: Any) -> None:
     """Save what CACHED_START had to compile. The stamp comes last, so it also shows that the file is whole."""
     if not is_fresh:
         with suppress(Error, OSError):  # Then the next start is slow too.
@@ -24562,11 +25882,14 @@ def keep_bytecode(cache: str, stamp: bytes, is_fresh: bool, code: Any) -> None:
 def agents_can_write(policy: Policy, path: str) -> bool:
     """Whether tools or commands could replace a file, or a link on the way to it."""
     folders = (*policy.roots, *policy.writable, policy.worktrees_dir)
-    return any(within_any(step, folders) for step in way_to(path))
+    return any(within_any(step, folders) for step in links_and_target(path))
 
 
 def why_not_cached(settings: Settings, cache: str) -> str:
-    """A cache is run unchecked, so nobody else may be able to plant one, even after the state folder has been wiped."""
+    """Why it is unsafe to keep bytecode at `cache`, or "" if it is safe.
+
+    A cache is run unchecked, so nobody else may be able to plant one, even after the state folder has been wiped.
+    """
     if agents_can_write(settings.policy, cache):
         return "commands may write where the state folder is"
     if WINDOWS or (os.path.isabs(settings.home) and within(cache, real_path(settings.home))):
@@ -24576,7 +25899,10 @@ def why_not_cached(settings: Settings, cache: str) -> str:
 
 
 def start_words(settings: Settings, warn: Callable[[str], object]) -> list[str]:
-    """The words that start this file for a client: from a cache, which is made and tried here, or else as a script."""
+    """The command with which a client starts this file: from cached bytecode, or else as a plain script.
+
+    The cache is made and tried here.
+    """
     policy = settings.policy
     python = sys.executable
     script = os.path.abspath(__file__)
@@ -24607,7 +25933,7 @@ def start_words(settings: Settings, warn: Callable[[str], object]) -> list[str]:
 # What `mcp-config` prints. It names one root, so it goes in the project's own file wherever a client has one. A
 # variable is passed by its name: no value of the user's environment is ever printed.
 
-CLIENT_PLACES = {
+CLIENT_CONFIG_PLACES = {
     **{client: f"{name} in this project" for client, name in CLIENT_FILES.items()},
     "claude-desktop": "claude_desktop_config.json (Settings, Developer, Edit Config)",
     "masix": "MasiX's config.toml",
@@ -24632,8 +25958,12 @@ NEEDLESS_VARIABLES = (
 )
 
 
-def served_settings(run: Invocation) -> dict[Setting, list[str]]:
-    """What this command line chose, and what the server must not get from wherever the client happens to start it."""
+def served_settings(run: VerbCall) -> dict[Setting, list[str]]:
+    """The settings to write into a client's configuration, each with its values as strings.
+
+    They are this command line's flags, and those that must not depend on where the client starts the server: the roots,
+    `ask`, and an unusual state folder.
+    """
     settings = run.box.settings
     chosen = {s.key: settings.values[s.key] for s in SETTINGS if getattr(run.args, s.key) is not None}
     chosen.setdefault("root", settings.policy.roots)
@@ -24646,6 +25976,7 @@ def served_settings(run: Invocation) -> dict[Setting, list[str]]:
 
 
 def server_arguments(chosen: Mapping[Setting, list[str]]) -> Iterator[str]:
+    """Yield `serve-mcp` and the flags for these settings."""
     yield "serve-mcp"
     for setting, items in chosen.items():
         for item in items:
@@ -24658,7 +25989,11 @@ def secret_names(settings: Settings) -> list[str]:
 
 
 def codex_config(argv: list[str], settings: Settings) -> str:
-    """Codex passes only what is named. No list knows every toolchain, so what commands get here is named too."""
+    """The table for Codex's config.toml that starts this server.
+
+    Codex passes only the variables that are named. No list knows every toolchain, so those that commands get here are
+    named too.
+    """
     import textwrap
 
     of_commands = command_environment(settings).keys() & (settings.env.keys() - QUIET_VARIABLES.keys())
@@ -24681,7 +26016,10 @@ def codex_config(argv: list[str], settings: Settings) -> str:
 
 
 def masix_config(argv: list[str], chosen: Mapping[Setting, list[str]]) -> str:
-    """A plugin sync resets the command and its arguments, and keeps the environment. So the settings are in both."""
+    """The tables for MasiX's config.toml that start this server, after the steps to install the plugin.
+
+    A plugin sync resets the command and its arguments, and keeps the environment. So the settings are in both.
+    """
     env = {s.variable: (os.pathsep if s.kind == "paths" else ",").join(items) for s, items in chosen.items()}
     plugin = f"--plugin codex-tools --version {__version__} --package-type mcp_binary"
     lines = [
@@ -24703,14 +26041,17 @@ def masix_config(argv: list[str], chosen: Mapping[Setting, list[str]]) -> str:
 
 
 def json_config(client: str, argv: list[str], settings: Settings) -> Json:
-    server = present(type="stdio" if client in ("claude-code", "vscode") else None, command=argv[0], args=argv[1:])
+    """The configuration that starts this server, for a client whose file is JSON."""
+    server = without_nulls(
+        type="stdio" if client in ("claude-code", "vscode") else None, command=argv[0], args=argv[1:]
+    )
     if client == "gemini":
         server["env"] = {name: f"${name}" for name in secret_names(settings)}
         server["timeout"] = LONGEST_CALL_SECS * 1000
     return {"servers" if client == "vscode" else "mcpServers": {"codex-py": server}}
 
 
-def mcp_config_verb(run: Invocation) -> int:
+def mcp_config_verb(run: VerbCall) -> int:
     if run.args.http:
         raise Error("config", "mcp-config sets up stdio. For --http, give the client the URL and the owner token.")
     client = run.args.client
@@ -24718,7 +26059,7 @@ def mcp_config_verb(run: Invocation) -> int:
     chosen = served_settings(run)
     warn_of_wide_root(run)
     argv = [*start_words(settings, lambda warning: run.err.line(warning, "yellow")), *server_arguments(chosen)]
-    run.err.line(f"Put this in {CLIENT_PLACES[client]}. {CLIENT_ADVICE.get(client, '')}".rstrip(), "dim")
+    run.err.line(f"Put this in {CLIENT_CONFIG_PLACES[client]}. {CLIENT_ADVICE.get(client, '')}".rstrip(), "dim")
     if client == "codex":
         run.out.line(codex_config(argv, settings))
     elif client == "masix":
@@ -24734,7 +26075,7 @@ def mcp_config_verb(run: Invocation) -> int:
 
 # argparse puts the names of these three into its messages: "invalid access_mode value".
 def positive(text: str) -> float:
-    if not 0 < (number := finite(text)) < 1e6:
+    if not 0 < (number := parse_finite(text)) < 1e6:
         raise ValueError(text)
     return number
 
@@ -24753,13 +26094,13 @@ def access_mode(text: str) -> str:
 class Verb(NamedTuple):
     """A verb of the command line, with its help and its arguments."""
 
-    run: Callable[[Invocation], int]
+    run: Callable[[VerbCall], int]
     help: str
     arguments: Mapping[str, Json] = {}  # For `add_argument`, by their spellings.
 
 
 FOLDER: Json = {"-C": {"dest": "folder", "metavar": "DIR", "help": "work in this folder"}}
-NARROWING: Json = {"--path": {"metavar": "P", "help": "only this file or folder"}}
+PATH_FILTER: Json = {"--path": {"metavar": "P", "help": "only this file or folder"}}
 AS_JSON: Json = {"--json": {"action": "store_true", "help": "print JSON"}}
 AGENT_ARGUMENTS: Json = {
     "--max-steps": {"type": step_count, "default": 50, "metavar": "N", "help": "most model requests (default: 50)"},
@@ -24782,7 +26123,7 @@ VERBS = {
     "history": Verb(
         history_verb,
         "list all that changed this folder, newest first, or show one entry's diff",
-        {"id": {"nargs": "?", "help": "a backup id"}, **NARROWING, **FOLDER, **AS_JSON},
+        {"id": {"nargs": "?", "help": "a backup id"}, **PATH_FILTER, **FOLDER, **AS_JSON},
     ),
     "undo": Verb(
         undo_verb,
@@ -24791,7 +26132,7 @@ VERBS = {
             "id": {"nargs": "?", "help": "take back this entry; the id of an undo redoes"},
             "--since": {"metavar": "ID", "help": "take back this entry and every later edit and command"},
             "--force": {"action": "store_true", "help": "even over later changes, which are then saved too"},
-            **NARROWING,
+            **PATH_FILTER,
             **FOLDER,
             **AS_JSON,
         },
@@ -24845,7 +26186,7 @@ VERBS = {
     "runtimes": Verb(runtimes_verb, "list the configured Codex runtimes", AS_JSON),
     "doctor": Verb(doctor_verb, "say what works on this host, and how to fix what does not", AS_JSON),
     "mcp-config": Verb(
-        mcp_config_verb, "print a client's configuration", {"client": {"choices": sorted(CLIENT_PLACES)}}
+        mcp_config_verb, "print a client's configuration", {"client": {"choices": sorted(CLIENT_CONFIG_PLACES)}}
     ),
     "manifest": Verb(manifest_verb, "print the MasiX plugin manifest"),
 }
@@ -24854,6 +26195,7 @@ VERBS["rollback"] = VERBS["undo"]._replace(help="a second name of undo")
 
 
 def overview(program: str) -> str:
+    """The help text that lists the verbs."""
     verbs = "\n".join(f"  {name:11} {verb.help}" for name, verb in VERBS.items())
     return f"""usage: {program} VERB [OPTIONS]
 
@@ -24869,7 +26211,7 @@ kernel confines where it can, and one history that undoes both.
 
 
 def parse_command_line(program: str, name: str, words: list[str]) -> Any:
-    """Only the chosen verb gets a parser."""
+    """Parse and check the arguments and settings of the verb `name`. Only that verb gets a parser."""
     import argparse
 
     named = ((key.upper(), options) for key, options in VERBS[name].arguments.items() if key[0] != "-")
@@ -24906,12 +26248,13 @@ def parse_command_line(program: str, name: str, words: list[str]) -> Any:
 
 
 def verb_index(words: list[str]) -> int | None:
-    """Settings may stand before the verb."""
+    """The position of the verb among the arguments, or None. Settings may stand before it."""
     valued = {setting.flag for setting in SETTINGS if setting.kind != "switch"} | {"-C"}
     return next((i for i, word in enumerate(words) if word[:1] != "-" and (not i or words[i - 1] not in valued)), None)
 
 
 def verb_settings(verb: Verb, args: argparse.Namespace, err: Terminal) -> Settings:
+    """Load the settings for a verb. Inside a configured root, a verb with -C defaults to the current folder."""
     given = {setting.key: getattr(args, setting.key) for setting in SETTINGS}
     settings = load_settings(given, os.environ, args.folder)
     if "-C" in verb.arguments and not (args.folder or args.root) and "root" in settings.values:
@@ -24924,6 +26267,7 @@ def verb_settings(verb: Verb, args: argparse.Namespace, err: Terminal) -> Settin
 
 
 def answer_without_verb(words: list[str], unknown: str | None, program: str, out: Terminal, err: Terminal) -> int:
+    """Print the version, the help, or an error for an unknown verb, and give the exit status."""
     if "--version" in words or {"-h", "--help", "help"}.intersection(words):
         out.line(f"codex.py {__version__}" if "--version" in words else overview(program))
         return 0
@@ -24932,6 +26276,7 @@ def answer_without_verb(words: list[str], unknown: str | None, program: str, out
 
 
 def dispatch(words: list[str], out: Terminal, err: Terminal) -> int:
+    """Parse the command line, build the toolbox, run the verb, and give its exit status."""
     program = os.path.basename(sys.argv[0] if __name__ != "__main__" and "codex" in sys.argv[0] else __file__)
     at = verb_index(words)
     if at is None or words[at] not in VERBS:
@@ -24945,7 +26290,7 @@ def dispatch(words: list[str], out: Terminal, err: Terminal) -> int:
         with make_toolbox(settings, ("all",) if words[at] == "call" else ("masix", "workspace")) as box:
             if at_terminal and box.policy.ask:
                 box.user = new_user(err.ask)
-            return VERBS[words[at]].run(Invocation(box, args, out, err))
+            return VERBS[words[at]].run(VerbCall(box, args, out, err))
     except (Error, OSError) as error:
         if args.json and not isinstance(error, BrokenPipeError):
             out.json({"success": False, "code": getattr(error, "code", "os"), "errors": problems_of(error)})
@@ -24956,14 +26301,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and give its exit status."""
     out, err = Terminal(sys.stdout), Terminal(sys.stderr)
     words = list(sys.argv[1:] if argv is None else argv)
-    at, deaf_until = verb_index(words), 0.0
+    at, ignore_until = verb_index(words), 0.0
 
     def interrupt(number: int) -> None:
         # Claude Code sends SIGINT and, 0.1 s later, SIGTERM. The second must not break off the clean-up of the first.
-        nonlocal deaf_until
-        if time.monotonic() > deaf_until:
+        nonlocal ignore_until
+        if time.monotonic() > ignore_until:
             if at is None or words[at] != "chat":  # There, Ctrl-C is not the end.
-                deaf_until = time.monotonic() + 3
+                ignore_until = time.monotonic() + 3
             raise KeyboardInterrupt(number)
 
     try:
@@ -24984,13 +26329,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_as_program() -> NoReturn:
-    """`main`, for a process that is ours alone, which allows a quicker start."""
+    """Run `main` and exit, with shortcuts for a quicker start that suit only a process of our own."""
     gc.freeze()
     import argparse
 
     vars(argparse)["_"] = str  # It has no translations, and looking for them loads all of `locale`.
     if START:
-        keep_bytecode(*START)
+        save_bytecode(*START)
     sys.exit(main())
 
 

@@ -1120,7 +1120,7 @@ def test_clipping_keeps_both_ends_and_counts_the_rest():
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 100])
 def test_lines_do_not_depend_on_how_the_stream_is_cut(size):
-    stream, lines = b"ab\r\n\n12345\n" + b"x" * 20 + b"\nc\xe2\x80\xa8\nrest", codex.Lines(5)
+    stream, lines = b"ab\r\n\n12345\n" + b"x" * 20 + b"\nc\xe2\x80\xa8\nrest", codex.LineSplitter(5)
     found = [line for at in range(0, len(stream), size) for line in lines.feed(stream[at : at + size])]
     assert found == [b"ab\r", b"", b"12345", None, b"c\xe2\x80\xa8"]
 
@@ -1467,7 +1467,7 @@ def transact(box, decide):
 
 def roll_back(box, backup_id=None):
     """Undo an entry, by default the newest. Gives the id that redoes."""
-    order = codex.UndoOrder(backup_id or timeline_of(box).newest())
+    order = codex.UndoRequest(backup_id or timeline_of(box).newest())
     return codex.undo(timeline_of(box), box.workspace(), order, codex.Cancel()).entry.id
 
 
@@ -6205,7 +6205,7 @@ def test_what_a_release_stored_opens_whole_wherever_its_migration_is_killed(ws, 
 def verdict_on(box, command):
     """The code of the refusal and its message, or None. Nothing is run."""
     try:
-        box.commands.prepare(box.workspace(), codex.Order(command), box.user, codex.Cancel())
+        box.commands.prepare(box.workspace(), codex.CommandRequest(command), box.user, codex.Cancel())
     except codex.Error as error:
         return f"{error.code}: {error.message}"
     return None
@@ -6219,7 +6219,7 @@ def printed(box, cmd, **arguments):
 
 
 def traced(text):
-    trace = codex.Trace(os.path.isdir)
+    trace = codex.CommandTrace(os.path.isdir)
     trace.script(text, {"PWD": os.getcwd(), "HOME": "/home/me", "PATH": "/none"})
     return trace
 
@@ -6342,7 +6342,7 @@ def test_a_word_that_is_called_fixed_is_what_bash_makes_of_it(ws):
 )
 def test_a_literal_assignment_settles_a_name(ws, text, programs):
     trace = traced(text)
-    assert not trace.doubts
+    assert not trace.unknowns
     assert list(dict.fromkeys(start.args[0].text for start in trace.starts)) == programs.format(ws=ws).split()
 
 
@@ -6455,7 +6455,7 @@ def test_every_program_that_real_bash_starts_was_found(ws, tmp_path):
         except codex.Error:
             assert damage, text
             continue
-        if not trace.doubts or (not damage and all(doubt.slight for doubt in trace.doubts)):
+        if not trace.unknowns or (not damage and all(doubt.unlikely for doubt in trace.unknowns)):
             started += (names := started_by_bash(text, stubs, ws))
             assert names <= {start.args[0].text for start in trace.starts}, text
     assert len(started) > 500
@@ -6558,7 +6558,9 @@ def test_shell_strings_that_models_write_run_as_the_shell_would_run_them(ws, too
 
 def test_under_deny_all_the_original_text_never_runs(toolbox):
     box = toolbox(**STRICT)
-    command = box.commands.prepare(box.workspace(), codex.Order('echo "a b"|cat # remark'), box.user, codex.Cancel())
+    command = box.commands.prepare(
+        box.workspace(), codex.CommandRequest('echo "a b"|cat # remark'), box.user, codex.Cancel()
+    )
     assert command.argv[-1].replace("''", "") == "echo 'a b' | cat "
 
 
@@ -6614,7 +6616,7 @@ def test_the_rebuilt_script_has_the_words_that_the_real_shell_finds(ws, shell):
         with suppress(codex.Error):
             trace = traced(text)
             codex.check_subset(trace)
-            if not trace.doubts and all(s.args[0].text == "w" for s in trace.starts):
+            if not trace.unknowns and all(s.args[0].text == "w" for s in trace.starts):
                 samples.append((text, trace))
 
     def words_of(scripts):
@@ -6912,7 +6914,7 @@ def test_a_refusal_gives_all_that_is_lacking_and_a_way_that_works(confined):
     said = verdict_on(box, "vim f; sudo apt install x; ssh host; pkill node; $x; vim g").splitlines()
     wanted = ["edit tools.*--allow vim", "ask the user", "--allow ssh.*--network", "write_stdin", "in full"]
     assert len(said) == len(wanted) and all(map(re.search, wanted, said)), said
-    assert len(verdict_on(box, ";".join(f"p{n}" for n in range(1000))).splitlines()) == codex.MAX_LACKS + 1
+    assert len(verdict_on(box, ";".join(f"p{n}" for n in range(1000))).splitlines()) == codex.MAX_DENIALS + 1
     assert "--allow" not in verdict_on(box, "rm /etc/passwd")
     assert "--allow sudo" not in said[1] and "--allow sudo" in verdict_on(confined("none"), "sudo ls")
 
@@ -7097,7 +7099,7 @@ def test_shipped_functions_use_only_names_that_are_shipped():
     imports = [node for node in ast.parse(codex.BOOTSTRAP).body if isinstance(node, (ast.Import, ast.ImportFrom))]
     given = {alias.name for node in imports for alias in node.names} | set(dir(builtins))
     for functions in codex.LAUNCHER_CODE, [codex.regex_worker]:
-        codes, constants, _ = marshal.loads(codex.shipped(functions))
+        codes, constants, _ = marshal.loads(codex.bootstrap_payload(functions))
         used = {name for code in codes for name in global_names(code)}
         assert used - given - set(constants) == {code.co_name for code in codes[1:]}
         assert not any(f.__defaults__ or f.__kwdefaults__ or f.__closure__ for f in functions)
@@ -8145,7 +8147,7 @@ def test_a_server_gets_only_the_request_and_the_host_that_were_judged(ws, online
 
 def test_a_grant_serves_the_command_that_has_it_and_no_other(ws, site, online, monkeypatch):
     server, box = site(), online()
-    env, limits = box.processes.surroundings(codex.Limits((), (), False, hosts=(server.host,)))
+    env, limits = box.processes.environment_and_limits(codex.SandboxLimits((), (), False, hosts=(server.host,)))
     granted = box.processes.spawn(
         ["sh"], str(ws), [(output := bytearray()).extend], stdin="pipe", env=env, limits=limits
     )
@@ -11053,7 +11055,7 @@ def chat_chunks(*deltas, end="tool_calls"):
 
 
 def chat_call(arguments, name="read_file", **fields):
-    return {"tool_calls": [{**fields, "function": codex.present(name=name, arguments=arguments)}]}
+    return {"tool_calls": [{**fields, "function": codex.without_nulls(name=name, arguments=arguments)}]}
 
 
 def responses_end(*items, **fields):
@@ -11234,7 +11236,7 @@ def test_openrouters_reasoning_goes_back_in_whole_blocks():
     items = assembled("chat", chat_chunks(*({"reasoning_details": [piece]} for piece in pieces), chat_call("{}"))).items
     whole = [{**text, "text": "Let me.", "signature": "S"}, {**summary, "summary": "ab"}, *sealed]
     assert items[0]["reasoning_details"] == whole
-    assert set(codex.WIRES["chat"].unbound(items)[0]) == {"role", "content", "tool_calls"}
+    assert set(codex.WIRES["chat"].without_signed_reasoning(items)[0]) == {"role", "content", "tool_calls"}
 
 
 def test_reasoning_without_an_index_is_merged_up_to_each_signature():
@@ -13150,7 +13152,7 @@ def test_a_signed_in_real_codex_runs_on_its_default_model_without_apps_or_sub_ag
     real_codex.write_text(f"{config}requires_openai_auth = true\n{off}")
     server = codex.agents_of(box).pool.start()
     server.request("account/login/start", {"type": "chatgptAuthTokens", **chatgpt_tokens(1)})
-    assert "codex_apps" in [entry["name"] for entry in server.inventory("mcpServerStatus/list", {})]
+    assert "codex_apps" in [entry["name"] for entry in server.list_all("mcpServerStatus/list", {})]
     model.will("Done.")
     assert run_agent(box, backend="codex")["summary"] == "Done." and not (home / "started").exists()
     offered = json.dumps(model.requests[0])

@@ -72,7 +72,7 @@ def shell(data: bytes) -> None:
     for allow, deny in ((), ()), (("*",), ("rm",)), (("cat", "env", "sh", "cd", "echo", "find", "xargs"), ("*",)):
         policy = toolbox().policy._replace(allow=allow, deny=deny)
         lacks, script, _ = codex.Permissions(policy, BareGround()).check_script(text)
-        if not lacks and script != text and codex.Permissions(policy, BareGround()).check_script(script).lacks:
+        if not lacks and script != text and codex.Permissions(policy, BareGround()).check_script(script).denials:
             raise AssertionError(f"the rebuilt script is refused: {script!r}")
 
 
@@ -98,7 +98,7 @@ def rpc(data: bytes) -> None:
             raise
 
     peer = codex.Peer(lambda reply: codex.dumps(reply).encode(), serve, lambda *_: None, is_slow=lambda _: False)
-    for line in codex.Lines(1000).feed(data + b"\n"):
+    for line in codex.LineSplitter(1000).feed(data + b"\n"):
         peer.receive(line)
     if crashes:
         raise crashes[0]
@@ -109,8 +109,10 @@ def events(data: bytes) -> None:
     for wire in codex.WIRES.values():
         with suppress(codex.Error):
             reply = wire.assemble(codex.server_events(chunks), str.upper)
-            history = wire.unbound(reply.items) + wire.results([codex.CallResult(call, "done") for call in reply.calls])
-            codex.dumps(wire.request(codex.Prompt("model", "system", [], 1), history)).encode()
+            history = wire.without_signed_reasoning(reply.items) + wire.results(
+                [codex.CallResult(call, "done") for call in reply.calls]
+            )
+            codex.dumps(wire.request(codex.RequestOptions("model", "system", [], 1), history)).encode()
 
 
 def front_matter(data: bytes) -> None:
