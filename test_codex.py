@@ -1638,6 +1638,24 @@ def test_an_overlong_path_is_refused_before_it_is_resolved(box, tool):
     assert "4096" in message
 
 
+@pytest.mark.parametrize("mask", [0o022, 0o002, 0o027])
+def test_threads_that_read_the_umask_at_once_all_get_it_and_leave_it_as_it_was(monkeypatch, mask):
+    def set_and_give_way(value):
+        previous = set_umask(value)
+        time.sleep(0.001)
+        return previous
+
+    set_umask = os.umask
+    original = set_umask(mask)
+    monkeypatch.setattr(os, "umask", set_and_give_way)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            modes = set(pool.map(lambda _: codex.new_file_mode(), range(40)))
+    finally:
+        left = set_umask(original)
+    assert (modes, left) == ({0o777 & ~mask}, mask)
+
+
 @pytest.fixture
 def exfat(ws, monkeypatch):
     """Puts the workspace on a real file system that ignores case."""
@@ -2403,6 +2421,9 @@ def svn_diff(name, old, new, body):
         "list-after-bare-hunk": (ABC, udiff("@@\n" + B_TO_X) + "\n- b is x now\n", AXC),
         "prose-and-list-after-bare-hunk": (ABC, udiff("@@\n" + B_TO_X) + "\nNotes:\n\n- b is x now\n", AXC),
         "rule-after": (ABC, ABC_DIFF + "\n---\n\nThat is all.\n", AXC),
+        "rule-right-after": (ABC + "d\n", ABC_DIFF + "---\n", AXC + "d\n"),
+        "rule-apart-from-a-comment": (ABC + "--\n", ABC_DIFF + "\n---\n", AXC + "--\n"),
+        "counted-removal-of-a-comment": (ABC + "--\n", udiff(f"@@ -1,4 +1,3 @@\n{B_TO_X}---\n"), AXC),
         "underlined-prose": (ABC, f"The fix\n~~~~~~~\n\n{ABC_DIFF}", AXC),
         "fence-in-a-list": (
             ABC,
@@ -2539,6 +2560,23 @@ def test_a_patch_is_read_as_its_author_meant_it(editor, ws, row):
         "cut-block": (ABC, search_block("a\n", "x\n") + "<<<<<<< SEARCH\nb\n=======\nx\n", "truncated", "REPLACE"),
         "cut-marker": (ABC, search_block("a\n", "x\n") + "<<<<<<< SEA", "truncated"),
         "added-line-without-plus": (ABC, udiff("@@ -1,3 +1,4 @@\n a\n-b\n+x\ny\n c\n"), "line 7", "'y'"),
+        "counted-line-without-plus-after-an-empty-one": (ABC, udiff("@@ -3 +3,4 @@\n c\n+x\n\ny\n"), "'y'"),
+        "counted-lines-without-plus-in-a-new-file": ({}, new_file_diff("f", "+a\n\nb\nc\n"), "'b'"),
+        "counted-line-without-plus-before-a-hunk": (
+            ABC,
+            udiff("@@ -1 +1,4 @@\n a\n+x\n\ny\n@@ -3 +6 @@\n-c\n+z\n"),
+            "'y'",
+        ),
+        "counted-line-without-plus-in-a-fence": (ABC, "```diff\n" + udiff("@@ -3 +3,4 @@\n c\n+x\n\ny\n```\n"), "'y'"),
+        "rule-or-removed-comment": (ABC + "--\n", ABC_DIFF + "---\n", "'---'", "could remove line 4"),
+        "rule-or-removed-crlf-comment": ("a\r\nb\r\nc\r\n--\r\n", ABC_DIFF + "---\n", "could remove line 4"),
+        "rule-or-removed-comment-before-a-hunk": (
+            "a\n--\nc\n",
+            udiff("@@ -1 +1 @@\n-a\n+x\n---\n@@ -3 +2 @@\n-c\n+y\n"),
+            "could remove line 2",
+        ),
+        "signature-or-removed-dash": (ABC + "-\n", ABC_DIFF + "--\n", "could remove line 4"),
+        "signature-or-removed-bullet": (ABC + "- \n", ABC_DIFF + "-- \n", "could remove line 4"),
         "last-line-without-plus": ({}, "```\n--- /dev/null\n+++ b/f\n@@\n+a\nb\n```\n", "'b'"),
         **{
             f"unmarked-{name}-in-a-hunk": (
@@ -2656,7 +2694,7 @@ def test_a_line_diff_holds_both_texts_and_is_shortest():
     for size in [*range(12)] * 30 + [300] * 5:
         old, new = ([str(rng.randrange(size + 2)) for _ in range(rng.randint(0, size))] for _ in range(2))
         hunk = codex.Hunk(codex.diff_lines(old, new))
-        assert (hunk.side("+"), hunk.side("-")) == (old, new)
+        assert (hunk.old, hunk.new) == (old, new)
         shared = [0] * (len(new) + 1)
         for line in old:
             above = shared[:]
@@ -2669,13 +2707,24 @@ def test_texts_too_far_apart_to_search_still_get_a_right_diff(monkeypatch):
     monkeypatch.setattr(codex, "MAX_DIFF_STEPS", 3)
     old, new = list("abababab"), list("bbbbaaaa")
     hunk = codex.Hunk(codex.diff_lines(old, new))
-    assert (hunk.side("+"), hunk.side("-")) == (old, new)
+    assert (hunk.old, hunk.new) == (old, new)
+
+
+def rendered(path, *sides):
+    """The diff of one file. Each side is its mode and its bytes, or None."""
+    kinds = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFDIR: "folder"}
+    states = [
+        side and codex.FileState(kinds[stat.S_IFMT(side[0])], side[0], len(side[1]), codex.sha256(side[1]))
+        for side in sides
+    ]
+    data = {state.key: side[1] for state, side in zip(states, sides) if side}
+    return codex.render_change(codex.Change(path, *states), data)
 
 
 def test_line_counts_leave_out_headers_but_not_lines_that_look_like_them():
-    before, after = (codex.Blob(data, 0o100644) for data in (b"-- a\nb\n", b"++ a\nb\n++ c"))
-    changes = [codex.Change("f", before, after), codex.Change("g", None, before), codex.Change("h", after, None)]
-    assert codex.join_diffs(map(codex.render_change, changes)).counts == "(+4 -4)"
+    before, after = ((0o100644, data) for data in (b"-- a\nb\n", b"++ a\nb\n++ c"))
+    diffs = [rendered("f", before, after), rendered("g", None, before), rendered("h", after, None)]
+    assert codex.join_diffs(diffs).counts == "(+4 -4)"
 
 
 def test_large_texts_are_compared_a_window_at_a_time_and_give_a_right_diff(editor, ws, monkeypatch):
@@ -2689,7 +2738,7 @@ def test_large_texts_are_compared_a_window_at_a_time_and_give_a_right_diff(edito
             at = rng.choice([0, len(new), rng.randrange(len(new)), rng.randrange(len(new))])
             new[at : at + rng.choice([0, 1, 40])] = [f"new {rng.random()}\n" for _ in range(rng.choice([1, 2, 40]))]
         before, after = "".join(old), "".join(new)[: rng.choice([None, -1])]
-        diff = codex.render_change(codex.Change("f", *(codex.Blob(s.encode(), 0o100644) for s in (before, after))))
+        diff = rendered("f", (0o100644, before.encode()), (0o100644, after.encode()))
         write_tree(ws, {"f": before})
         git(ws, "apply", stdin=diff.encode())
         assert (ws / "f").read_text() == after
@@ -2933,6 +2982,8 @@ def in_every_format(body):
         "no-leading-context": (ABC, "+x\n c\n", "a\nb\nx\nc\n"),
         "everything-removed": (ABC, "-a\n-b\n-c\n", ""),
         "crlf": ("a\r\nb\r\nc\r\n", B_TO_X, "a\r\nx\r\nc\r\n"),
+        "cr": ("a\rb\rc\r", B_TO_X, "a\rx\rc\r"),
+        "added-after-an-unterminated-cr-line": ("a\rb", " b\n+c\n", "a\rb\rc"),
         "mixed-line-ends": ("z\nz\na\r\nb\r\nc\nz\n", B_TO_X, "z\nz\na\r\nx\r\nc\nz\n"),
         "bom": ("\ufeff" + ABC, "-a\n+x\n b\n", "\ufeffx\nb\nc\n"),
         "line-above-a-bom": ("\ufeff" + ABC, "+x\n a\n", "\ufeffx\n" + ABC),
@@ -3059,6 +3110,19 @@ def test_a_hunk_is_refused_alike_in_every_format(editor, ws, row):
         "order-places-both": (TWICE, chunked(f"@@\n{X_TO_2}@@\n{X_TO_2}"), TWICE.replace("0", "2")),
         "end-of-file": (TWICE, chunked(f"@@\n{X_TO_2}*** End of File\n"), SECOND_CHANGED),
         "spare-empty-line": (ABC, chunked("@@\n-c\n+x\n \n"), "a\nb\nx\n"),
+        "block-restores-what-the-last-removed": (
+            ABC,
+            search_block("b\n", "x\n") + search_block("a\n", "a\nb\n"),
+            "a\nb\nx\nc\n",
+        ),
+        "block-restores-above-what-the-last-removed": (
+            ABC,
+            search_block("a\n", "x\n") + search_block("b\n", "a\nb\n"),
+            "x\n" + ABC,
+        ),
+        "hunk-adds-what-another-removes": (ABC, udiff("@@\n-b\n+x\n@@\n a\n+b\n"), "a\nb\nx\nc\n"),
+        "chunk-adds-what-the-next-removes": (ABC, chunked("@@\n a\n+b\n@@\n-b\n+x\n"), "a\nb\nx\nc\n"),
+        "exact-diff-of-a-cr-file": ("a\rb\r", udiff(f"@@ -1 +1 @@\n-a\rb\r\n{NO_EOL}+a\rx\r\n{NO_EOL}"), "a\rx\r"),
         "blocks-build-on-each-other": (ABC, search_block("b\n", "y\n") + search_block("a\ny\n", "a\nx\n"), AXC),
         "underline-in-the-new-side": (ABC, search_block("b\n", "Heading\n=======\n"), "a\nHeading\n=======\nc\n"),
         "underline-in-a-new-file": ({}, search_block("", "Heading\n=======\nb\n"), "Heading\n=======\nb\n"),
@@ -3137,6 +3201,7 @@ def test_numbers_anchors_and_order_choose_the_place(editor, ws, row):
         "overlap": (ABC, udiff("@@\n a\n-b\n+x\n@@\n-b\n+y\n c\n"), "hunk 2", "overlaps hunk 1"),
         "same-hunk-twice": (ABC, udiff(f"@@\n{B_TO_X}@@\n{B_TO_X}"), "overlaps"),
         "same-insertion-twice": (ABC, chunked("@@ a\n+x\n") * 2, "already applied"),
+        "applied-beside-another-hunk": (ABC, udiff("@@\n a\n+b\n@@\n-c\n+x\n"), "hunk 1", "already applied"),
         "anchor-twice": (CLASSES, chunked("@@ def m():\n+    go\n"), "lines 2, 7"),
         "anchor-twice-with-context": (CLASSES, chunked("@@ def m():\n-    pass\n+    go\n"), "lines 3, 8"),
         "insertion-at-a-missing-anchor": (ABC, chunked("@@ z\n+x\n"), "anchor 'z'"),
@@ -3485,6 +3550,12 @@ def test_blocks_in_one_patch_do_what_they_do_one_by_one():
     assert applied > 100
 
 
+YAML_JOB = "build:\n  image: gcc\n  script: make test\n"
+TWO_IMPORTS, THREE_IMPORTS = "import a\nimport b\n", "import a\nimport b\nimport c\n"
+B_TO_C, A_GAINS_B = ("import b", "import c"), ("import a", "import a\nimport b")
+MARGIN_ADVICE = "leaves some of that out"
+
+
 def replacing(*pairs, **options):
     return {"path": "f", "edits": [{"oldText": old, "newText": new} for old, new in pairs], **options}
 
@@ -3510,17 +3581,37 @@ def replacing(*pairs, **options):
         "trailing-space": (replacing(("a\nb\n", "a\nx\n")), "a \nb \nc\n", "a \nx\nc\n", "trailing"),
         "lost-indent": (replacing(("a\nb", "a\nx\ny")), "  a\n  b", "  a\n  x\n  y", "indentation"),
         "loose-removal": (replacing(("b\nc\n", "")), "a\n  b\n  c\nd\n", "a\nd\n"),
-        "short-indent": (
-            replacing(("    n += row", "    n += row\n    print(n)")),
-            "        n += row\n",
-            "        n += row\n        print(n)\n",
-            "indentation",
-        ),
         "no-indent-on-the-first-line": (replacing(("a", "a\n    b")), "    a\n", "    a\n    b\n"),
-        "no-indent-amid-a-block": (replacing(("a", "a\nb")), "  a\n  c\n", "  a\n  b\n  c\n"),
-        "no-indent-and-a-line-above": (replacing(("def f():", "@d\ndef f():")), "  def f():\n", "  @d\n  def f():\n"),
         "new-block-below": (replacing(("a", "a\n\ndef g():\n  b")), "  a\n", "  a\n\ndef g():\n  b\n"),
-        "line-removed-without-its-indent": (replacing(("  a\n", "")), "    a\n    b\n", "    b\n"),
+        "new-key-at-the-margin": (
+            replacing(("  image: gcc", "  image: gcc\ntest:")),
+            YAML_JOB,
+            YAML_JOB.replace("gcc", "gcc\ntest:"),
+        ),
+        "new-key-in-the-block": (
+            replacing(("image: gcc", "image: gcc\n  tag: a")),
+            YAML_JOB,
+            YAML_JOB.replace("gcc", "gcc\n  tag: a"),
+        ),
+        "new-key-after-part-of-a-line": (
+            replacing(("gcc", "gcc\ntest:")),
+            YAML_JOB,
+            YAML_JOB.replace("gcc", "gcc\ntest:"),
+        ),
+        "block-closed-at-the-margin": (replacing(("a();", "a();\n}")), "{\n  a();\n", "{\n  a();\n}\n"),
+        "result-that-another-edit-removes": (replacing(B_TO_C, A_GAINS_B), TWO_IMPORTS, THREE_IMPORTS),
+        "result-that-a-later-edit-removes": (replacing(A_GAINS_B, B_TO_C), TWO_IMPORTS, THREE_IMPORTS),
+        "result-above-that-another-edit-removes": (replacing(("a", "z"), ("b", "a\nb")), ABC, "z\n" + ABC),
+        "loose-result-that-another-edit-removes": (
+            replacing(B_TO_C, ("import a ", "import a\nimport b")),
+            TWO_IMPORTS,
+            THREE_IMPORTS,
+        ),
+        "cr": (replacing(("b", "x\ny")), "a\rb\rc\r", "a\rx\ry\rc\r"),
+        "cr-across-lines": (replacing(("a\nb\n", "x\n")), "a\rb\rc", "x\rc"),
+        "cr-quoted": (replacing(("a\rb", "a\rx\ry")), "a\rb\rc\r", "a\rx\ry\rc\r"),
+        "cr-in-utf-16": (replacing(("b", "x\ny")), "a\rb\r".encode("utf-16"), "a\rx\ry\r".encode("utf-16")),
+        "cr-within-a-line": (replacing(("c", "x\ny")), "a\rb\nc\n", "a\rb\nx\ny\n"),
         "start-of-the-result": (replacing(("x = 1", "x = 1\ny = 2")), "x = 1\ny = 25\n", "x = 1\ny = 2\ny = 25\n"),
         "everywhere-but-where-done": (
             replacing(("f(", "m.f("), replaceAll=True),
@@ -3553,15 +3644,46 @@ def test_edit_replaces_text_and_keeps_every_other_byte(editor, ws, row):
         "elision": (replacing(("two\nthree\nfour", "2\n// ... rest unchanged")), SEVEN, "stands for code"),
         "empty-old-text": (replacing(("", "x")), ABC, "oldText is empty", "To append"),
         "sent-twice": (replacing(("retries = 3", "retries = 30")), "retries = 30\n", "already applied"),
-        "addition-sent-twice": (replacing(("  a", "  a\n  b")), "    a\r\n    b\r\n", "already applied"),
-        "wrapping-sent-twice": (replacing(("  a", "  if b:\n    a")), "    if b:\n      a\n", "already applied"),
+        "addition-sent-twice": (replacing(("    a", "    a\n    b")), "    a\r\n    b\r\n", "already applied"),
+        "short-addition-sent-twice": (replacing(("  a", "  a\n  b")), "    a\r\n    b\r\n", MARGIN_ADVICE),
+        "applied-beside-another-edit": (
+            replacing(A_GAINS_B, ("import c", "import d")),
+            THREE_IMPORTS,
+            "edit 1",
+            "already applied",
+        ),
+        "wrapping-sent-twice": (replacing(("    a", "    if b:\n      a")), "    if b:\n      a\n", "already applied"),
+        "short-wrapping-sent-twice": (replacing(("  a", "  if b:\n    a")), "    if b:\n      a\n", MARGIN_ADVICE),
         "indenting-sent-twice": (replacing(("  a", "    a")), "    a\n", "4 spaces"),
         "part-of-a-number": (replacing(("retries = 3", "retries = 5")), "retries = 30\n", "'30'"),
-        "no-indent-at-the-end-of-a-block": (replacing(("a", "a\nb")), "  a\nc\n", "indentation"),
-        "no-indent-before-a-name-like-end": (replacing(("a", "a\nend_time = 1")), "  a\nc\n", "indentation"),
-        "no-indent-before-a-keyword-as-a-name": (replacing(("a", "a\ndone = 1")), "  a\nc\n", "indentation"),
-        "no-indent-below-a-comment": (replacing(("a", "a\n# b\nb")), "  a\nc\n", "indentation"),
-        "line-moved-up-into-an-indent": (replacing(("  a\n  b", "  b")), "    a\n  b\n", "indentation"),
+        "key-with-two-meanings": (
+            replacing(("image: gcc", "image: gcc\ntest:")),
+            YAML_JOB,
+            "line 2",
+            "2 spaces",
+            MARGIN_ADVICE,
+        ),
+        "short-indent": (
+            replacing(("    n += row", "    n += row\n    print(n)")),
+            "        n += row\n",
+            "8 spaces",
+            MARGIN_ADVICE,
+        ),
+        "no-indent-amid-a-block": (replacing(("a", "a\nb")), "  a\n  c\n", MARGIN_ADVICE),
+        "no-tab-amid-a-recipe": (replacing(("cc x", "cc x\ntest:")), "all:\n\tcc x\n\tcc y\n", MARGIN_ADVICE),
+        "no-indent-and-a-line-above": (replacing(("def f():", "@d\ndef f():")), "  def f():\n", MARGIN_ADVICE),
+        "no-indent-at-one-of-all-places": (
+            replacing(("a", "a\nb"), replaceAll=True),
+            "a\n  a\n",
+            "line 2",
+            MARGIN_ADVICE,
+        ),
+        "line-removed-without-its-indent": (replacing(("  a\n", "")), "    a\n    b\n", MARGIN_ADVICE),
+        "no-indent-at-the-end-of-a-block": (replacing(("a", "a\nb")), "  a\nc\n", MARGIN_ADVICE),
+        "no-indent-before-a-name-like-end": (replacing(("a", "a\nend_time = 1")), "  a\nc\n", MARGIN_ADVICE),
+        "no-indent-before-a-keyword-as-a-name": (replacing(("a", "a\ndone = 1")), "  a\nc\n", MARGIN_ADVICE),
+        "no-indent-below-a-comment": (replacing(("a", "a\n# b\nb")), "  a\nc\n", MARGIN_ADVICE),
+        "line-moved-up-into-an-indent": (replacing(("  a\n  b", "  b")), "    a\n  b\n", MARGIN_ADVICE),
         "second-byte-in-what-reads-as-latin-1": (replacing(("\\", "/")), "\u8a31\n".encode("big5"), "encoding"),
         "second-byte-of-a-character": (replacing(("\\", "/")), SHIFT_JIS, "not in the file"),
         "no-edits": (replacing(), ABC, "edits is empty"),
@@ -3580,6 +3702,7 @@ def test_edit_refuses_without_changing_anything(editor, ws, row):
         "empty": ("f", "", {}, ""),
         "keeps-the-mode": ("f", AXC, Script(ABC), Script(AXC)),
         "keeps-bom-and-line-ends": ("f", "x\ny\n", "\ufeffa\r\n", "\ufeffx\r\ny\r\n"),
+        "keeps-cr": ("f", "x\ny\n", "a\rb\r", "x\ry\r"),
         "keeps-utf-16": ("f", "x\n", "a\n".encode("utf-16"), "x\n".encode("utf-16")),
         "through-a-link": ("f", "x", {"f": Link("g"), "g": ""}, {"f": Link("g"), "g": "x"}),
         "warns": ("f.py", "a\n)\n", {}, {"f.py": "a\n)\n"}, "does not parse", "line 2"),
@@ -3731,9 +3854,8 @@ def test_git_applies_the_diffs_that_we_print(editor, ws):
         before = check_out(ws, files)
         files = {path: entry for path, entry in random_successor(rng, files).items() if "\\x00" not in repr(entry)}
         after = check_out(copy, files)
-        sides = [{path: codex.Blob(data, mode) for path, (mode, data) in tree.items()} for tree in (before, after)]
-        changes = [codex.Change(path, *(side.get(path) for side in sides)) for path in sorted({*before, *after})]
-        if patch := codex.to_bytes("".join(map(codex.render_change, changes))):
+        diffs = [rendered(path, before.get(path), after.get(path)) for path in sorted({*before, *after})]
+        if patch := codex.to_bytes("".join(diffs)):
             git(ws, "apply", stdin=patch)
         assert read_tree(ws) == after, patch
 
@@ -4446,6 +4568,43 @@ def test_a_file_keeps_its_owner(editor, ws):
     assert {path.name: (path.stat().st_uid, path.stat().st_gid) for path in ws.rglob("*")} == dict.fromkeys(
         "fdeg", (1234, 5678)
     )
+
+
+WAYS_TO_CHANGE = {
+    "edit": ("edit", replacing(("b", "x"))),
+    "write": ("write", {"path": "f", "content": AXC}),
+    "diff": ("apply_patch", {"patch": ABC_DIFF}),
+    "envelope": ("apply_patch", {"patch": chunked(B_TO_X)}),
+}
+
+
+@patch_cases(WAYS_TO_CHANGE)
+def test_a_file_keeps_its_extended_attributes_through_a_change_and_its_undo(editor, ws, row):
+    def state():
+        return (ws / "f").read_text(), {key: os.getxattr(ws / "f", key) for key in attributes}
+
+    plant(ws, {"f": ABC})
+    attributes = {"user.origin": b"\0\xff", "user.empty": b""}
+    try:
+        for key, value in attributes.items():
+            os.setxattr(ws / "f", key, value)
+    except (AttributeError, OSError):
+        pytest.skip("this file system has no extended attributes")
+    (ws / "f").chmod(0o444)
+    backup_id = backup_of(ok(editor, row[0], **row[1]))
+    assert state() == (AXC, attributes)
+    undo(editor, ws, backup_id)
+    assert state() == (ABC, attributes)
+
+
+@patch_cases(WAYS_TO_CHANGE)
+def test_a_change_names_the_hard_links_that_it_parts(editor, ws, row):
+    plant(ws, {"f": ABC})
+    for other in ws / "g", ws.parent / "outside":
+        os.link(ws / "f", other)
+    assert "f: its 2 other hard links will keep the old content" in ok(editor, row[0], **row[1])
+    assert [path.read_text() for path in (ws / "f", ws / "g", ws.parent / "outside")] == [AXC, ABC, ABC]
+    assert "hard link" not in ok(editor, "write", path="f", content="alone\n")
 
 
 def test_rollback_names_later_edits_and_only_force_goes_on(editor, ws):
@@ -6265,9 +6424,11 @@ def test_nesting_has_a_stated_limit(box, opener, closer):
 def test_a_text_that_multiplies_is_refused_or_counts_as_computed(box, monkeypatch):
     monkeypatch.setattr(codex, "MAX_TRACE_WORK", 100_000)
     calls = "f0() { ls; }; " + "".join(f"f{n + 1}() {{ f{n}; f{n}; }}; " for n in range(25)) + "f25"
-    texts = [calls, "a=xx; " + "a=$a$a; " * 60, "env " * 500 + "ls", "x='eval $x'; eval $x", "$((a " * 14 + ") )" * 14]
+    texts = ["a=xx; " + "a=$a$a; " * 60, "env " * 500 + "ls", "x='eval $x'; eval $x", "$((a " * 14 + ") )" * 14]
     assert [verdict_on(box, text).partition(":")[0] for text in texts] == ["too_large"] * len(texts)
-    assert verdict_on(box, "echo " + "{a,b}" * 50) is verdict_on(box, "f() { f; f; }; f") is None
+    assert (
+        verdict_on(box, "echo " + "{a,b}" * 50) is verdict_on(box, "f() { f; f; }; f") is verdict_on(box, calls) is None
+    )
     assert "in full" in verdict_on(box, "{ls,cat}" * 50)
 
 
@@ -6330,7 +6491,8 @@ def test_a_word_that_is_called_fixed_is_what_bash_makes_of_it(ws):
         ("if c; then x=a; else x=b; fi; $x", "c a b"),
         ("for x in a {b,c}; do $x; done", "a b c"),
         ("x=a; while c; do $x; x=b; done", "c a b"),
-        ("f() { $x; }; x=a; f", "a"),
+        ("x=a; f() { $x; }; x=b; f", "a b"),
+        ("x=a; f() { x=b; }; x=c; f; $x", "c b"),
         ("f() { a; }", "a"),
         ("c && a() { b; }; a", "c b a"),
         ("x=a; trap '$x' EXIT; x=b", "trap a b"),
@@ -6352,7 +6514,7 @@ x=ls; read x; $x ¦ x=ls; printf -v x id; $x ¦ x=; : ${x:=id}; $x ¦ x=ls; . ./
 x=ls; IFS=s; $x ¦ x=ls; unset x; $x ¦ declare -u x; x=ls; $x ¦ x=ls; sh -c '$x' ¦ x=ls; x=id y=$($x) ¦ _=ls; $_
 eval "$(id)" ¦ eval "ls $x" ¦ sh -c "ls $x" ¦ bash "$x" ¦ source <(id) ¦ . /dev/stdin ¦ env $x ¦ xargs -I{} {}
 echo ${x@P} ¦ find . -exec {} \; ¦ hash -p /bin/id ls ¦ BASH_CMDS[ls]=id ¦ mapfile -C id ¦ env -S 'id'
-echo x | xargs env
+echo x | xargs env ¦ f() { $x; }; x=ls; f
 """
 
 
@@ -6497,6 +6659,9 @@ timeout $(echo 5 rm) f ¦ find f $(echo -exec rm {} +) ¦ x=rm⏎: $((1/0)); x=l
 /bin/r[m] f ¦ r\⏎m f ¦ echo '; rm f' | xargs -I{} sh -c 'echo {}' ¦ rm() { :; }; unset -f rm; rm f
 rm() { :; }; bash -c 'rm f' ¦ echo "$\⏎(rm f)"
 rm() { :; }; export -f rm; env -i bash -c 'rm f' ¦ rm() { :; }; unset -f $(echo rm); rm f
+x=ls; f() { $x f; }; x=rm; f ¦ f() { x=rm; }; x=ls; f; $x f ¦ x=ls; trap 'x=rm' DEBUG; x=ls; $x f
+x=ls; y=ls; f() { x=$y; }; y=rm; f; $x f ¦ x=ls; f() { $x f; }; g() { x=rm; f; }; g ¦ x=ls; f() { $x f; }; x=rm f
+x=ls; y=ls; for n in 1 2 3; do $x f; x=$y; y=rm; done ¦ x=ls; f() { $x f; }; (x=rm; f)
 echo rm f | xargs -I{} -L1 env ¦ find f -exec ls $(echo ';' -exec rm f) ';' ¦ find f "$(echo -exec)" rm f ';'
 """
     for text in listed_commands(texts):
@@ -7062,7 +7227,7 @@ def test_an_interactive_session_puts_the_question_among_its_events(toolbox, mode
         await_event(session, "user_input.requested", 2)
         session.interrupt()
         await_event(session, "turn.ended", 2)
-        assert not session.turns.open_questions() and "gizmo ran" not in str(events_of(session, "item.completed"))
+        assert not session.open_questions() and "gizmo ran" not in str(events_of(session, "item.completed"))
 
 
 # === Confinement ===
@@ -8609,6 +8774,24 @@ def test_a_program_that_reads_keys_gets_a_long_line_unaltered(ws, box):
     assert type_into(box, "x" * 9000)["exitCode"] == 0 and (ws / "typed").read_text() == "x" * 9000
 
 
+@pytest.mark.parametrize("tty", [True, False])
+def test_input_and_output_pass_through_descriptors_above_1023(ws, box, tty):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    need(limits[1] == resource.RLIM_INFINITY or limits[1] >= 2048, "a limit of 2,048 open files")
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, limits[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        for _ in range(1100):
+            stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        assert printed(box, "sleep 0.1; echo late", tty=tty) == "late\n"
+        # More than a pipe holds, for a reader that starts late, so that the writer has to wait too.
+        cmd = "sleep 0.3; head -c 100000 > typed; echo done"
+        number = box.call("exec_command", {"cmd": cmd, "tty": tty, "yieldTimeMs": 0}).structured["sessionId"]
+        end = type_into(box, typed := ("x" * 99 + "\n") * 1000, number)
+        assert (end["exitCode"], "done\n" in end["result"], (ws / "typed").read_text() == typed) == (0, True, True)
+
+
 def test_no_editor_of_the_users_waits_and_one_that_the_command_names_is_used(ws, home, toolbox, monkeypatch):
     for number in range(5):
         make_repo(ws, {f"f{number}": ""})
@@ -8871,11 +9054,25 @@ def test_ripgrep_is_not_left_waiting_for_input(ws, toolbox, monkeypatch):
     (ws.parent / "bin/rg").chmod(0o755)
     monkeypatch.setenv("PATH", f"{ws.parent / 'bin'}{os.pathsep}{os.environ['PATH']}")
     box = toolbox()
-    assert [printed(box, cmd) for cmd in ("rg x", "cd . && rg x | cat", "ls | rg x")] == [
-        "files\n",
-        "files\n",
-        "input\n",
-    ]
+    rows = {"rg x": "files\n", "cd . && rg x | cat": "files\n", "ls | rg x": "input\n", "rg x; rg y": "files\nfiles\n"}
+    rows.update({"ls | { true; rg x; }": "input\n", "echo 'a; rg x'": "a; rg x\n", "(cd .; rg x)": "files\n"})
+    rows.update({"for a in b; do\n  rg x\ndone": "files\n", "if true; then true; rg x; fi": "files\n"})
+    assert {cmd: printed(box, cmd) for cmd in rows} == rows
+    for cmd in (
+        "rg --version; read x; echo got $x",
+        "true && rg x\nread x; echo got $x",
+        "echo '; rg '; sed 's/^/got /;q'",
+    ):
+        number = box.call("exec_command", {"cmd": cmd, "yieldTimeMs": 0}).structured["sessionId"]
+        assert "got it\n" in type_into(box, "it\n", number)["result"], cmd
+
+
+@pytest.mark.parametrize(
+    "cmd", [r"printf '%(%Y)T\n' 100000000", r"printf '%q\n' 'a b'", "echo --version", "kill -l 130", "type -t cd"]
+)
+def test_a_builtin_is_the_shells_own_even_where_it_stands_alone(box, cmd):
+    expected = subprocess.run(["bash", "-c", cmd], capture_output=True, text=True, check=True).stdout
+    assert printed(box, cmd) == printed(box, f"{cmd}; true") == expected
 
 
 def test_the_table_of_sessions_is_bounded(box, monkeypatch):
@@ -9503,6 +9700,11 @@ def test_read_shows_text_in_any_encoding_and_names_what_is_not_text(ws, box):
         (b"a\nb\nc\n", {"offset": 3, "limit": 1}, "c\n"),
         (b"a\nb\n", {"offset": 3}, "Error: Offset 3 is beyond end of file (2 lines total)"),
         (b"a\nb", {"offset": 9}, "Error: Offset 9 is beyond end of file (2 lines total)"),
+        (b"abc", {"column": 3}, "c"),
+        (b"abc", {"column": 9}, "Error: Column 9 is beyond the end of line 1, which has 3."),
+        (b"abc", {"column": 4}, "Error: Column 4 is beyond the end of line 1, which has 3."),
+        ("a\néé".encode(), {"offset": 2, "column": 5}, "Error: Column 5 is beyond the end of line 2, which has 2."),
+        (b"", {"column": 9}, "(empty file)"),
         (b"x\n" * 5000, {}, "x\n" * 2000 + "\n[Showing lines 1-2000 of 5000. Use offset=2001 to continue.]"),
         ("a\x0cb\u2028c\n".encode(), {"lineNumbers": True}, "     1\ta\x0cb\u2028c\n"),
         *(("café\r\n".encode(codec), {}, "café\n") for codec in ("utf-8", "utf-8-sig", "utf-16")),
@@ -9989,6 +10191,18 @@ def test_root_instructions_are_loaded_and_nested_ones_listed(ws, home, box):
     assert all(part in text for part in ("Mine.", "Ours é.", *nested)) and ok(box, "read", path=own) == "Mine.\n"
 
 
+@pytest.mark.parametrize("own, ours, nested", [(1400, 1400, 0), (1, 1400, 0), (1400, 1, 0), (1400, 1400, 400)])
+def test_open_workspace_fits_one_page_and_says_where_the_rest_is(ws, home, box, own, ours, nested):
+    write_tree(home, {".codex/AGENTS.md": "One of my own rules.\n" * own})
+    write_tree(ws, {"AGENTS.md": "One of our own rules.\n" * ours})
+    write_tree(ws, {f"{'d' * 200}{number}/AGENTS.md": "Nested." for number in range(nested)})
+    result = box.call("open_workspace", {"path": "."})
+    assert len(result.text) <= codex.PAGE_CHARS and result.structured["workspaceId"] in result.text
+    shown = [file["content"] for file in result.structured["agentsFiles"]]
+    assert len(shown) == 2 and all(text.startswith("One of") and text in result.text for text in shown)
+    assert ["read the file" in text for text in shown] == [own + ours > 2000] * 2
+
+
 def test_a_repositorys_instructions_and_skills_cannot_lead_out_of_it(ws, box):
     write_tree(ws.parent, {"out/SKILL.md": "---\ndescription: secret\n---\n", "ws/CLAUDE.md": "Fallback."})
     (ws / ".agents/skills").mkdir(parents=True)
@@ -10062,6 +10276,23 @@ def test_skills_are_found_in_order_and_every_advertised_path_can_be_read(ws, hom
 
 def skill_text(description):
     return f"---\ndescription: {description}\n---\nBody\n"
+
+
+@pytest.mark.parametrize("folder", ["~/.agents/skills/tidy", "{home}/.agents/skills/tidy", "{home}/.codex/skills/tidy"])
+def test_every_reading_tool_reaches_a_skills_folder_and_nothing_beside_it(ws, home, box, folder):
+    folder = folder.format(home=home)
+    write_tree(real := Path(folder).expanduser(), {"SKILL.md": skill_text("Tidies."), "scripts/run.py": "needle\n"})
+    write_tree(real.parent.parent, {"secret.py": "needle\n"})
+    (real / "out").symlink_to(real.parent.parent)
+    assert "Use ls" in refused(box, "read", path=folder)
+    assert {"SKILL.md", "scripts/"} <= set(ok(box, "ls", path=folder).splitlines())
+    assert ok(box, "ls", path=f"{folder}/scripts") == "run.py"
+    for tool, pattern in ("glob", "**/*.py"), ("grep", "needle"):
+        found = ok(box, tool, pattern=pattern, path=folder)
+        assert found.startswith(f"[These paths are relative to {real},") and "\nscripts/run.py" in found
+        assert "secret" not in found
+    for path in str(real.parent.parent), f"{folder}/../..", f"{folder}/out":
+        assert "outside" in refused(box, "ls", path=path) and "outside" in refused(box, "glob", pattern="*", path=path)
 
 
 def test_a_subfolder_gets_the_instructions_and_skills_above_it(ws, toolbox):
@@ -10375,6 +10606,44 @@ def test_an_input_in_another_spelling_is_not_ignored(box, ws):
     assert list(read_tree(ws)) == ["sub", "sub/f"]
 
 
+WRITE_F = {"path": "f", "content": AXC}
+
+
+@pytest.mark.parametrize(
+    "tool, arguments, name",
+    [
+        ("write", WRITE_F, "repo_path"),
+        ("write", WRITE_F, "cwd"),
+        ("write", WRITE_F, "projectRoot"),
+        ("write", WRITE_F, "directory"),
+        ("edit", replacing(("b", "x")), "repo_path"),
+        ("apply_patch", {"patch": ABC_DIFF}, "workdir"),
+        ("exec_command", {"cmd": "echo x > f"}, "repo_path"),
+        ("exec_command", {"cmd": "echo x > f"}, "dir"),
+        ("bash", {"command": "echo x > f"}, "repo_path"),
+        ("read", {"path": "f"}, "repo_path"),
+        ("ls", {}, "cwd"),
+        ("grep", {"pattern": "b"}, "workspace"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unknown_input_that_names_another_place_stops_the_call(ws, box, tool, arguments, name):
+    before = plant(ws, {"f": ABC, "sub/f": ABC})
+    for place in str(ws / "sub"), "sub", ["sub"]:
+        assert f"{tool} has no input {name}" in refused(box, tool, **arguments, **{name: place})
+    assert read_tree(ws) == before
+    assert f"[Ignored input: {name}" in ok(box, tool, **arguments, **{name: str(ws)})
+    assert (ws / "sub/f").read_text() == ABC
+
+
+def test_an_edit_that_names_a_file_of_its_own_is_not_made_in_another(ws, box):
+    def naming(path):
+        return {"path": "f", "edits": [{"oldText": "b", "newText": "x", "path": path}]}
+
+    check_refusal(box, ws, "edit", naming("g.py"), TWO_ABC, "no input edits[].path")
+    check_change(box, ws, "edit", naming("f"), TWO_ABC, {"f": AXC, "g.py": ABC})
+
+
 @pytest.mark.parametrize(
     "tool, arguments, note",
     [
@@ -10383,9 +10652,10 @@ def test_an_input_in_another_spelling_is_not_ignored(box, ws):
         ("grep", {"pattern": "t", "output_mode": "count", "colour": 0}, "output_mode (use output), colour."),
         ("glob", {"pattern": "*", "exclude": ["f"]}, "exclude (use pattern with !glob)"),
         ("read", {"path": "f", "start_line": 2, "end_line": 3}, "start_line (use offset), end_line (use offset and"),
+        ("grep", {"pattern": "t", "exclude_dir": "sub"}, "exclude_dir"),
         ("read", {"path": "f", "ofset": 2}, "ofset (use offset)"),
         ("read", {"file_path": "f"}, "file_path (use path)"),
-        ("ls", {"cwd": "sub", "recursive": True}, "cwd, recursive. The inputs of ls are: path,"),
+        ("ls", {"cwd": ".", "recursive": True}, "cwd, recursive. The inputs of ls are: path,"),
         ("edit", {"path": "f", "edits": [{"oldText": "x", "newText": "", "line": 1}]}, "edits[].line."),
         ("exec_command", {"cmd": "true", "timeout": 5}, "timeout (use yieldTimeMs)"),
     ],
@@ -10713,6 +10983,23 @@ def test_the_event_log_is_bounded_and_a_reader_learns_what_it_missed(model, box)
     page = json.loads(text := ok(box, "codex_session_events", sessionId=session.id))
     assert (page["missed"], page["more"], page["cursor"]) == (10, True, page["events"][-1]["seq"])
     assert len(text) < 40_000
+
+
+@pytest.mark.parametrize("pieces, lost", [(codex.MAX_EVENTS + 900, 0), (codex.MAX_DELTAS + 10, 10)])
+def test_streamed_text_pushes_no_other_event_out(model, box, pieces, lost):
+    chunks = [{"choices": [{"index": 0, "delta": {"content": "x"}}]}] * pieces
+    last = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
+    model.will(use("ls"), Http(200, sse(*chunks, last, "[DONE]")))
+    own = {"sessionId": json.loads(ok(box, "codex_session_start", instructions="Look."))["sessionId"]}
+    pages = [{"cursor": 0, "more": True}]
+    while pages[-1]["more"] or pages[-1]["state"] != "idle":
+        pages.append(json.loads(ok(box, "codex_session_events", cursor=pages[-1]["cursor"], waitMs=60_000, **own)))
+    events = [event for page in pages[1:] for event in page["events"]]
+    assert {"turn.started", "turn.ended"} <= {event["type"] for event in events}
+    assert [event["item"]["tool"] for event in events if "tool" in event.get("item", {})] == ["ls", "ls"]
+    assert [event["seq"] for event in events] == sorted({event["seq"] for event in events})
+    assert sum(len(event.get("delta", "")) for event in events) == pieces - lost
+    assert sum(page.get("missed", 0) for page in pages) == lost
 
 
 def test_a_turn_is_running_although_an_older_question_is_open(model, box):
@@ -11286,12 +11573,14 @@ def step_giving(*outputs, arguments="{}"):
     return codex.Passage("step", "", reply.items, list(map(codex.CallResult, reply.calls, outputs)))
 
 
-def test_old_output_is_blanked_before_any_step_is_dropped():
-    conversation = talk("Task.", *(step_giving(f"{n:04}" * 1000) for n in range(30)))
+def test_all_steps_but_the_last_go_to_the_digest():
+    steps = (step_giving(f"{n:04}" * 1000, arguments=json.dumps({"path": f"file{n}.py"})) for n in range(30))
+    conversation = talk("Task.", *steps)
     assert not conversation.shorten(conversation.size) and conversation.shorten(120_000)
-    results = [message["content"] for message in conversation.messages() if message["role"] == "tool"]
-    assert results == [codex.BLANKED] * 26 + [f"{n:04}" * 1000 for n in range(26, 30)]
-    assert conversation.messages()[0] == {"role": "user", "content": "Task."}
+    digest, call, result = conversation.messages()
+    assert digest["role"] == "user" and "Task." in digest["content"]
+    assert re.findall(r"file(\d+)\.py", digest["content"]) == [str(n) for n in range(29)]
+    assert (result["tool_call_id"], result["content"]) == (call["tool_calls"][0]["id"], "0029" * 1000)
 
 
 def test_any_conversation_is_made_to_fit_and_keeps_the_task_and_the_latest_prompt():
@@ -12045,6 +12334,38 @@ def test_a_cut_empty_or_written_out_call_is_corrected_and_never_runs(ws, model, 
     assert read_tree(ws) == {}
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        'To find them, call:\n```python\nglob(pattern="*.py")\n```',
+        '```\nglob(pattern="*.py")\n```\nThat lists every Python file.',
+        'The lock file has {"name": "glob", "path": "node_modules/glob"}.',
+        'Так выглядит вызов:\n```json\n{"name": "write", "arguments": {"path": "f", "content": ""}}\n```',
+    ],
+)
+def test_an_answer_that_shows_a_call_is_accepted_when_it_comes_again(ws, model, box, answer):
+    model.will(answer, answer)
+    record = run_agent(box)
+    assert (record["reason"], record["summary"], read_tree(ws)) == ("done", answer, {})
+    assert "only an example" in model.heard()[-1] and "looks like a tool call" in str(record["logs"])
+    model.will(answer, use("ls"), answer, "Done.")  # A real call in between shows that it was meant as one.
+    assert run_agent(box)["summary"] == "Done."
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'glob(pattern="*.py")',
+        '```python\nglob(pattern="*.py")\n```',
+        '<think>Look.</think>\n{"name": "ls", "arguments": {}}',
+        '[TOOL_CALLS]read[ARGS]{"path": "a"}',
+    ],
+)
+def test_a_bare_call_as_text_is_never_the_answer(model, box, text):
+    model.will(text, text, text)
+    assert run_agent(box)["reason"] == "unusable_replies"
+
+
 def test_a_loop_long_after_a_warning_earns_its_own_and_a_name_may_have_a_channel(model, box):
     others = [use("glob<|channel|>commentary", pattern=f"*{number}") for number in range(20)]
     model.will(*[use("ls")] * 3, *others, *[use("ls")] * 3, "Done.")
@@ -12771,7 +13092,7 @@ def test_a_turn_that_ends_before_its_start_is_answered_does_not_stay_active(app,
     session, app.announces = open_codex(box), False
     app.on["turn/start"] = lambda p, result: p.tell("turn/started", **result) or p.end_turn() or result
     assert [session.send(text)["turnId"] for text in ("one", "two")] == ["U1", "U2"]
-    assert (session.state, session.turns.active) == ("idle", None)
+    assert (session.state, session.active) == ("idle", None)
 
 
 def test_a_start_in_flight_is_a_turn_and_a_steer_or_interrupt_waits_for_it_to_be_announced(app, box):
@@ -12828,7 +13149,7 @@ def test_only_the_completion_of_our_own_turn_ends_it(app, box):
     for method in "turn/started", "turn/completed", "item/completed", "thread/tokenUsage/updated":
         app.process.tell(method, turn=[], item=3, tokenUsage=None)
     caught_up(session)
-    assert (outline(session), session.turns.active) == (["turn.started", "running", "error"], "U1")
+    assert (outline(session), session.active) == (["turn.started", "running", "error"], "U1")
 
 
 def test_a_stop_cleans_up_after_the_thread_and_its_descendants(app, box):
@@ -13343,6 +13664,14 @@ def test_a_question_is_answered_through_the_session_tools(model, box):
     assert "Blue it is." in ok(box, "codex_session_events", cursor=page["cursor"], **own)
     assert "`resume`" in refused(box, "codex_session_send", sessionId="session_gone", text="Hello?")
     assert "codex backend" in refused(box, "codex_session_start", backend="http", runtime="a")
+
+
+def test_a_start_whose_first_prompt_fails_leaves_no_session_behind(model, box):
+    for blank in itertools.islice(itertools.cycle([" ", "\n\t"]), codex.MAX_SESSIONS + 1):
+        assert "prompt is empty" in refused(box, "codex_session_start", instructions=blank)
+    model.will("Hello.")
+    own = {"sessionId": json.loads(ok(box, "codex_session_start", instructions="Greet me."))["sessionId"]}
+    assert "Hello." in ok(box, "codex_session_events", **own)
 
 
 def test_a_poll_waits_for_a_turn_that_codex_has_not_yet_announced(app, box):
