@@ -4,7 +4,50 @@
 It is an MCP server, a patch engine with backups, an allowlisted and confined executor, an agent over HTTP model APIs,
 and a client for OpenAI Codex's app-server. It needs Python 3.9 and nothing else. Start with `python3 codex.py --help`.
 
-The file reads from the bottom layer up: each section has one job and uses only what is above it.
+Map. The file has nine parts. Search for "# ##### Part" to find them, and for "# === " to find their sections. A section
+has one job, and uses only what is above it. A part's banner lists the names that other parts may use.
+
+  1 Base       errors, platform, state files, settings, workspaces, ignore rules, walking a tree, JSON-RPC
+  2 Text       diffs, encodings and line ends, merges, outlines of source code
+  3 Edits      parse a patch, find where it belongs, explain a refusal, plan the new files
+  4 History    store, commit, scan, timeline, undo, migration
+  5 Shell      parse a command, find the programs that it runs, judge them
+  6 Execution  kernel confinement, launcher, proxy, processes, asking the user, commands, git, worktrees
+  7 Tools      reading, searching, instructions, the tool model, the workspace tools
+  8 Agents     sessions, model APIs, the HTTP agent, Codex, the tools that start them
+  9 Serving    MCP, HTTP, OAuth, the command line
+
+  An edit:    Toolbox.call > edit_tool > Timeline.edit > Planner (decides) > Writer (writes)
+  A command:  Toolbox.call > exec_command_tool > Commands.prepare > Permissions (judges) > Commands.start > Watch
+              (scans) > Processes.spawn > Launcher > keeper > Watch (scans again, and records)
+  A task:     open_session > Task > Session.send > HttpAgent.loop > ModelClient.ask, and Toolbox.call for each call
+
+Glossary.
+
+  root        a folder that the user has opened to tools; a workspace is a root or a project folder in one
+  policy      what tools may reach and run: roots, access, hidden paths, programs, hosts
+  hunk        a run of changed lines in a patch, with its context; a block is a SEARCH/REPLACE pair
+  envelope    a patch in Codex's "*** Begin Patch" format
+  leniency    how loosely a hunk's lines may match the file's; a near miss is the closest place where they do not
+  entry       one record in history; its id is the backup id that tools return
+  scan        one pass over a tree, to find what differs from the index: history's last known state of each path
+  journal     the record of a commit in progress, from which a crash is repaired
+  unsaved     of a file: history knows it, but has no room for its content
+  rebuilt     of a folder: a tool can make it again, as with node_modules, so history leaves it out
+  lease       a locked file that shows other processes that a command or an agent is at work
+  mark        a place in history that show_changes counts from
+  denial      one reason why a command may not run; a grant is the user's permission that lifts one
+  level       how a host confines commands: namespace, landlock or none
+  launcher    a helper process inside the sandbox, which forks a keeper for each command
+  keeper      the parent of one command: it confines it, and ends all that it leaves behind
+  layer       a folder that commands see copy-on-write, such as /tmp
+  job         a command that goes on between tool calls; tools call its number a sessionId
+  session     a conversation with an agent. A turn answers one prompt, a step is one request to the model, and a steer
+              is a prompt that joins a running turn
+  wire        the request and reply format of one model API
+  digest      the clipped lines that stand for the dropped part of a conversation; in History, a hash
+  verb        a subcommand of the command line
+  MasiX, DevSpace  two other tool servers, whose tool names and results ours are compatible with
 
 Copyright (c) 2026 The codex.py authors. SPDX-License-Identifier: MIT
 """
@@ -62,6 +105,33 @@ __all__ = [
     "open_toolbox",
 ]
 
+
+# ##### Part 1: Base #####
+# What every other part stands on: errors, the platform, state files, settings, and safe access to a project's files. An
+# `Error` has a code, and a `Cancel` ends any wait. `Settings` hold a `Policy`. A `Workspace` is a project folder under
+# one, and every path goes through it. A `Change` is a path with its `FileState` before and after.
+#
+# It may use: nothing
+# Other parts may use, by section:
+#   Foundations - ANDROID as_latin1 background Cancel clip decode_saved dumps Error ErrorCode explain field Json
+#     LineSplitter loads log marked_encoding MAX_MESSAGE_BYTES MIB new_id objects parse_finite PatchCode plural
+#     printable run_in_thread sha256 shorten SIGINT SIGKILL SIGNAL_POLL_SECS SIGTERM silenced_warnings START
+#     strip_escapes T to_bytes to_text well_formed WINDOWS without without_nulls
+#   Windows - CREATE_SUSPENDED is_junction JobObject with_retries
+#   State files - damaged Lease named_lock names_in O_BINARY parse_record private_folder read_lease read_record
+#     record_line state_lock sync_folder sync_path write_all write_private write_record
+#   Paths - ignores_case MAX_PATH_CHARS name_key parents real_path within within_any
+#   Settings - ACCESS Access convert_setting DEFAULT_HISTORY_BYTES host_allowed load_settings parse_host Policy
+#     read_config Setting Settings SETTINGS temporary_folders USUAL_STATE
+#   Workspaces - admit_workspace Author Blob CLIENT_FILES file_only FileState id_of_root is_client_file is_dir
+#     LINKED_GIT links_and_target MAX_FILE_BYTES mentions_codex_py new_file_mode O_NOFOLLOW O_READ Owner owner_of
+#     read_small save_workspace shared_value start_path_error start_paths state_of StateKind UNSAVED_KINDS Workspace
+#     WORKSPACE_ID_PATTERN workspace_record
+#   Ignore rules - brace_choices Globs ignore_file IgnoreFile is_ignored POSIX_CLASSES
+#   Git's files - blob_matches git_mode index_entries next_reftable quote_name reftable_records
+#   Changes - Change changed_files FileChange
+#   Walk - current_branch git_folders Ignores own_git_folder repository_top SEARCH_SECS Walk WalkEntry
+#   JSON-RPC - Peer Request rpc_error Workers
 
 # === Foundations ===
 # Errors, cancellation, text and JSON: what every other section leans on.
@@ -2077,6 +2147,85 @@ def next_reftable(newest: bytes, refs: Mapping[str, str]) -> tuple[str, bytes]:
     return f"{number:#014x}-{number:#014x}-{sha256(table)[:8]}.ref", table
 
 
+def quote_name(name: str) -> str:
+    """A path in git's quoted form, with octal escapes, if it holds a quote, backslash or unprintable byte."""
+    if not re.search('["\\\\\0-\x1f\x7f\udc80-\udcff]', name):
+        return name
+    return '"' + "".join(chr(b) if 31 < b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in to_bytes(name)) + '"'
+
+
+def git_mode(blob: Node) -> str:
+    """The mode that git records for a link, an executable or a plain file."""
+    return "120000" if stat.S_ISLNK(blob.mode) else "100755" if blob.mode & 0o100 else "100644"
+
+
+def blob_matches(blob_id: str, data: bytes) -> bool:
+    """Models invent blob ids, so one that differs proves nothing. One that agrees proves which file this is."""
+    if len(blob_id) < 7:
+        return False
+    import hashlib
+
+    framed = b"blob %d\0" % len(data) + data
+    return hashlib.sha1(framed).hexdigest().startswith(blob_id) or sha256(framed).startswith(blob_id)
+
+
+# === Changes ===
+# Pure. The one record of a change to a path, which edits, history and diffs all share.
+
+Operation = Literal["add", "update", "delete", "move"]
+
+
+class Change(NamedTuple):
+    """One path, from one state to another. None means that nothing is there. Contents are fetched by their keys."""
+
+    path: str
+    before: FileState | None
+    after: FileState | None
+    ignored: bool = False  # By git's rules, at the time. Never set for a tool's own edit.
+
+    @property
+    def operation(self) -> Operation | None:
+        """What happens to a file. None when only a folder comes, goes or changes."""
+        if file_only(self.after):
+            return "update" if file_only(self.before) else "add"
+        return "delete" if file_only(self.before) else None
+
+    @property
+    def states(self) -> list[FileState]:
+        return [state for state in (self.before, self.after) if state]
+
+
+class FileChange(NamedTuple):
+    """One file of a report. Every list of changed files, whoever changed them, is made of these."""
+
+    path: str
+    operation: Operation
+    previous: str = ""  # Where a moved file was.
+
+    def facts(self) -> Json:
+        """This change as JSON, for a tool's structured result."""
+        return without_nulls(path=self.path, previousPath=self.previous or None, operation=self.operation)
+
+    def row(self) -> str:
+        """This change as a line of a report, such as `move   old -> new`."""
+        return f"{self.operation:6} " + " -> ".join(map(quote_name, filter(None, (self.previous, self.path))))
+
+
+def changed_files(changes: Iterable[Change], moves: Mapping[str, str] | None = None) -> list[FileChange]:
+    """Turn changes of paths into a report's list of files, leaving out folders.
+
+    `moves` maps each new path to the old one, and the two then count as one file.
+    """
+    moves = moves or {}
+    sources, files = set(moves.values()), []
+    for change in changes:
+        if change.path in moves and change.operation in ("add", "update"):
+            files.append(FileChange(change.path, "move", moves[change.path]))
+        elif change.operation and change.path not in sources:
+            files.append(FileChange(change.path, change.operation))
+    return files
+
+
 # === Walk ===
 # What is in a workspace, and what git would ignore there. No process is started, no link is followed, and nothing
 # blocks on a FIFO.
@@ -2459,6 +2608,1040 @@ class Walk:
                 self.followed.add(itself)
                 return self.workspace.locate_folder(link)
         return None
+
+
+# === JSON-RPC ===
+# One peer for both of our roles: MCP server, and client of Codex's app-server. The reader only sorts messages; a
+# request that may take time runs on a worker, and gets exactly one reply unless it is cancelled.
+
+MAX_WORKERS = 64
+MAX_QUEUED_CALLS = 4096
+
+
+def rpc_error(number: int, message: str, data: Json | None = None) -> Error:
+    """An error that becomes a JSON-RPC error reply with this code, message and data."""
+    return Error("rpc", message, number=number, data=data)
+
+
+class Request(NamedTuple):
+    """A call from the other side, which gets one reply unless it is cancelled."""
+
+    id: str | int
+    method: str
+    params: Json
+    peer: Peer
+    cancel: Cancel
+    afterwards: list[Callable[[], object]]  # To do once the reply is written.
+
+
+class Workers:
+    """A bounded pool of threads for JSON-RPC calls, and the tables of the requests in flight.
+
+    The threads exist only while there is work.
+    """
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.queue: deque[Callable[[], object]] = deque()
+        self.threads = 0
+        self.spare = False  # Whether a thread lingers for the next call: starting one costs as much as a small call.
+        self.requests: dict[object, Request] = {}  # Those that can be cancelled.
+        # Our own requests, by scope and number. Over HTTP, a reply comes to another peer than the one that waits.
+        self.replies: dict[tuple[str, object], Json | None] = {}
+        self.replied = threading.Condition()
+        self.numbers = count(1)
+
+    def submit(self, work: Callable[[], object]) -> None:
+        with self.changed:
+            if len(self.queue) >= MAX_QUEUED_CALLS:
+                raise rpc_error(-32603, f"Busy: {MAX_QUEUED_CALLS} calls are waiting already.")
+            self.queue.append(work)
+            if self.spare and len(self.queue) == 1:
+                self.changed.notify_all()
+            elif self.threads < MAX_WORKERS:
+                background(self.drain)
+                self.threads += 1
+
+    def drain(self) -> None:
+        """A worker thread's loop: run queued work until there is none."""
+        while True:
+            with self.changed:
+                if not self.queue and not self.spare:
+                    self.spare = True
+                    self.changed.wait(0.02)
+                    self.spare = False
+                if not self.queue:
+                    self.threads -= 1
+                    self.changed.notify_all()
+                    return
+                work = self.queue.popleft()
+            with suppress(Error, OSError):  # The other side has gone.
+                work()
+
+    def wait(self, timeout_secs: float) -> bool:
+        """Wait until every worker thread has ended. False if time ran out."""
+        return Cancel().wait(self.changed, lambda: not self.threads, timeout_secs)
+
+    def cancel(self, key: object = None) -> None:
+        """Cancel one request, or with no key all of them."""
+        if key is None:
+            for request in list(self.requests.values()):
+                request.cancel.set()
+        elif named := self.requests.get(key):
+            named.cancel.set()
+
+
+class Peer:
+    """One end of a JSON-RPC connection. It never blocks its reader on a slow call, and no bad message ends it."""
+
+    def __init__(
+        self,
+        write: Callable[[Any], object],
+        serve: Callable[[Request], Json],
+        notice: Callable[[str, Json], object],
+        *,
+        is_slow: Callable[[str], bool] = lambda _: True,
+        strict: bool = True,  # Codex sends no "jsonrpc" member, and wants no answer to a broken line.
+        workers: Workers | None = None,
+        scope: str = "",  # Tells clients apart when they share workers: their ids collide.
+    ) -> None:
+        self.write = write
+        self.serve = serve
+        self.notice = notice
+        self.is_slow = is_slow
+        self.strict = strict
+        self.workers = workers or Workers()
+        self.scope = scope
+        self.changed = self.workers.replied
+        self.replies = self.workers.replies
+        self.failure: str | None = None
+
+    def framed(self, **members: Any) -> Json:
+        """A message of these members, with "jsonrpc" added for a strict peer."""
+        return {"jsonrpc": "2.0", **members} if self.strict else members
+
+    def error_reply(self, error: Error, request_id: object = None) -> Json:
+        """The JSON-RPC reply for an error.
+
+        An unknown id is left out, since the TypeScript clients raise on a null.
+        """
+        body = without_nulls(
+            code=error.details.get("number", -32603), message=error.message, data=error.details.get("data")
+        )
+        return self.framed(**without_nulls(id=request_id), error=body)
+
+    def notify(self, method: str, params: Json | None = None) -> None:
+        self.write(self.framed(method=method, **without_nulls(params=params)))
+
+    def request(self, method: str, params: Json, timeout_secs: float, cancel: Cancel | None = None) -> Any:
+        """Send a request, wait for the reply, and return its result.
+
+        An error of code `connection_lost` says in `write_state` whether the request may have arrived.
+        """
+        cancel, number = cancel or Cancel(), next(self.workers.numbers)
+        cancel.check()
+        if self.failure:
+            raise Error("connection_lost", self.failure, write_state="before_write")
+        key = self.scope, number
+        self.replies[key] = None
+        try:
+            self.write(self.framed(id=number, method=method, params=params))
+            cancel.wait(self.changed, lambda: self.replies[key] or self.failure, timeout_secs)
+        finally:
+            with self.changed:
+                reply = self.replies.pop(key)
+            if self.strict and not reply:  # So that an MCP client takes its question off the screen.
+                self.notify("notifications/cancelled", {"requestId": number})
+        if not reply:
+            cause = self.failure or f"No answer to {method} within {timeout_secs:g} s."
+            raise Error("connection_lost", cause, write_state="possible_write")
+        if "error" in reply:
+            raise rpc_error(field(reply["error"], "code", int), field(reply["error"], "message", str))
+        return reply["result"]
+
+    def fail(self, cause: str) -> None:
+        """Mark the connection as lost: our pending requests fail, and the calls being served are cancelled."""
+        with self.changed:
+            self.failure = self.failure or cause
+            self.changed.notify_all()
+        self.workers.cancel()
+
+    def receive(self, line: bytes | None) -> None:
+        """Parse and dispatch one incoming line. None stands for a line that was too long."""
+        try:
+            if line is None:
+                raise Error("too_large", f"the message is over the limit of {MAX_MESSAGE_BYTES // MIB} MiB")
+            if not line.strip():
+                return
+            message = loads(line.removeprefix(b"\xef\xbb\xbf"))
+        except Error as error:
+            if self.strict:
+                self.write(self.error_reply(rpc_error(-32700, f"Parse error: {error}")))
+        else:
+            self.dispatch(message)
+
+    def dispatch(self, message: Any, done: Callable[[], object] = lambda: None) -> None:
+        """Handle a message or a batch and write the reply, on a worker thread if any request is slow.
+
+        `done` is called after the reply, and also when there is none.
+        """
+        is_batch = isinstance(message, list) and 0 < len(message) <= MAX_QUEUED_CALLS
+        steps = [step for step in map(self.sort, message if is_batch else [message]) if step]
+        requests = [step for step in steps if isinstance(step, Request)]
+
+        def respond() -> None:
+            try:
+                replies = list(filter(None, (self.answer(s) if isinstance(s, Request) else s for s in steps)))
+                if replies:
+                    self.write(replies if is_batch else replies[0])
+            finally:
+                done()
+                for request in requests:
+                    for action in request.afterwards:
+                        action()
+
+        if not any(self.is_slow(request.method) for request in requests):
+            respond()
+            return
+        self.workers.requests.update({(self.scope, request.id): request for request in requests})
+        try:
+            self.workers.submit(respond)
+        except Error as error:
+            steps[:] = [self.error_reply(error, step.id) if isinstance(step, Request) else step for step in steps]
+            for request in requests:
+                self.workers.requests.pop((self.scope, request.id), None)
+            respond()
+
+    def sort(self, message: Any) -> Request | Json | None:
+        """Classify one message: gives a `Request` to serve, or the error reply to a malformed one.
+
+        Replies and notifications are handled here, and give None.
+        """
+        method, params = field(message, "method", str), field(message, "params", dict)
+        request_id = message.get("id") if isinstance(message, dict) else None
+        request_id = request_id if type(request_id) in (str, int) else None
+        if isinstance(message, dict) and "method" not in message and message.keys() & {"result", "error"}:
+            with self.changed:
+                if (self.scope, request_id) in self.replies:
+                    self.replies[self.scope, request_id] = message
+                    self.changed.notify_all()
+        elif method and "id" not in message:
+            if method == "notifications/cancelled" and type(params.get("requestId")) in (str, int):
+                self.workers.cancel((self.scope, params["requestId"]))
+            self.notice(method, params)
+        elif not method or request_id is None or (self.strict and message.get("jsonrpc", "2.0") != "2.0"):
+            fault = "it needs a method, and a string or an integer as its id"
+            if isinstance(message, list):
+                fault = f"a batch holds 1 to {MAX_QUEUED_CALLS} messages"
+            error = rpc_error(-32600, f"Invalid request: {fault}.")
+            return self.error_reply(error, request_id) if self.strict else None
+        elif not isinstance(message.get("params") or {}, dict):
+            return self.error_reply(rpc_error(-32602, "Invalid params: they must be an object."), request_id)
+        else:
+            return Request(request_id, method, params, self, Cancel(), [])
+        return None
+
+    def answer(self, request: Request) -> Json | None:
+        """Serve a request and give its reply, which may be an error. None if the request was cancelled."""
+        try:
+            request.cancel.check()
+            reply = self.framed(id=request.id, result=self.serve(request))
+        except Error as error:
+            reply = self.error_reply(error, request.id)
+        except Exception as error:  # One bad call must not end the process.
+            reply = self.error_reply(rpc_error(-32603, f"Internal error: {explain(error)}"), request.id)
+        if self.workers.requests.get((self.scope, request.id)) is request:
+            self.workers.requests.pop((self.scope, request.id), None)
+        return None if request.cancel.cancelled else reply
+
+
+# ##### Part 2: Text #####
+# Files as text. A `Text` is a file's bytes with its encoding and line ends, a `Diff` is what git would print, and an
+# `Outline` lists the definitions in source code. Pure: nothing here touches a disk, a clock or a process.
+#
+# It may use: Base
+# Other parts may use, by section:
+#   Line diffs - changed_lines common_ends common_prefix Diff diff_lines join_diffs lines_with_ends NO_FILE
+#     render_change SNIFFED_BYTES
+#   File text - bare_lines codec_name decode_as EXACT file_codec fold FOLDED FOLDS indentation loosen NOT_ASCII recode
+#     SHIFTED SPACED STRAY_BYTE Text TRAILING UTF8_MARK
+#   Merges - merge_lines similar_pairs
+#   Languages - language_of LANGUAGES
+#   Outlines - Definition definition_around definitions_around definitions_named enclosing_names MAX_NAMED_CHARS
+#     MAX_OUTLINE_CHARS outline Outline
+
+# === Line diffs ===
+# Pure. Which lines two texts share, and the difference as git would print it.
+
+MAX_DIFF_STEPS = 1500
+CONTEXT_LINES = 3
+SNIFFED_BYTES = 8000  # As for git, a file with a NUL this near its start is binary.
+WHOLE_DIFF_BYTES = 2 * MIB  # Larger texts are compared a window at a time.
+WINDOW_BYTES = 32 * 1024
+MAX_DIFF_LINE_BYTES = 16 * MIB
+NO_FILE = "/dev/null"
+NO_LINE_END = "\n\\ No newline at end of file\n"
+IN_STEP = " " * 8  # This many shared lines in a row show that two texts are aligned again.
+
+
+def lines_with_ends(text: str) -> list[str]:
+    """Split at LF alone, unlike `str.splitlines`."""
+    return re.findall("[^\n]*\n|[^\n]+", text)
+
+
+def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
+    """The number of leading items that two sequences share."""
+    return next((i for i, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
+
+
+def common_ends(one: Sequence[object], other: Sequence[object]) -> tuple[int, int]:
+    """The lengths of the shared head, and of the shared tail of what is left."""
+    head = common_prefix(one, other)
+    return head, common_prefix(one[head:][::-1], other[head:][::-1])
+
+
+def shortest_edit(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The (old, new) index pairs of the lines that two texts share, by Myers's diff algorithm.
+
+    Texts that are too far apart get no pairs. The diff is then longer, but still right.
+    """
+    if set(old).isdisjoint(new):
+        return []
+    trail = [{1: 0}]
+    for depth in range(MAX_DIFF_STEPS):
+        last, reach = trail[-1], {}
+        for k in range(max(-depth, depth - 2 * len(new)), min(depth, 2 * len(old) - depth) + 1, 2):
+            x = last[k + 1] if k == -depth or (k != depth and last[k - 1] < last[k + 1]) else last[k - 1] + 1
+            while x < len(old) and x - k < len(new) and old[x] == new[x - k]:
+                x += 1
+            reach[k] = x
+            if x >= len(old) and x - k >= len(new):
+                return retrace(trail, x, k)
+        trail.append(reach)
+    return []
+
+
+def retrace(trail: list[dict[int, int]], x: int, k: int) -> list[tuple[int, int]]:
+    """Backtrack through the `trail` of Myers's search, from `x` on diagonal `k`, to the pairs of shared lines."""
+    pairs = []
+    for last in reversed(trail):
+        down = k - 1 not in last or (k + 1 in last and last[k - 1] < last[k + 1])
+        start = last[k + 1] if down else last[k - 1] + 1
+        pairs += [(i, i - k) for i in range(x - 1, start - 1, -1)]
+        k += 1 if down else -1
+        x = last[k]
+    return pairs[::-1]
+
+
+def unique_line_anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The (old, new) index pairs of the longest ordered run of lines that occur once in each text.
+
+    As in patience diff, they cut a big problem into small ones.
+    """
+    places: tuple[dict[str, int], dict[str, int]] = ({}, {})
+    for seen, lines in zip(places, (old, new)):
+        for index, line in enumerate(lines):
+            seen[line] = -1 if line in seen else index
+    tops: list[int] = []
+    chains: list[Any] = []
+    for line, i in places[0].items():
+        if i >= 0 and (j := places[1].get(line, -1)) >= 0:
+            pile = bisect_left(tops, j)
+            tops[pile : pile + 1] = [j]
+            chains[pile : pile + 1] = [(i, j, chains[pile - 1] if pile else None)]
+    pairs, link = [], chains[-1] if chains else None
+    while link:
+        pairs.append(link[:2])
+        link = link[2]
+    return pairs[::-1]
+
+
+def diff_lines(old: list[str], new: list[str]) -> list[str]:
+    """Diff two lists of lines into one list, with each line prefixed by " ", "-" or "+"."""
+    head, tail = common_ends(old, new)
+    a, b = old[head : len(old) - tail], new[head : len(new) - tail]
+    pairs = []
+    i = 0
+    j = 0
+    for x, y in [*(unique_line_anchors(a, b) if len(a) + len(b) > 200 else []), (len(a), len(b))]:
+        if x > i and y > j:
+            pairs += [(i + p, j + q) for p, q in shortest_edit(a[i:x], b[j:y])]
+        pairs.append((x, y))
+        i, j = x + 1, y + 1
+    out = [" " + line for line in old[:head]]
+    i = 0
+    j = 0
+    for x, y in pairs:
+        if x > i or y > j:
+            out += ["-" + line for line in a[i:x]] + ["+" + line for line in b[j:y]]
+        if x < len(a):
+            out.append(" " + a[x])
+        i, j = x + 1, y + 1
+    return out + [" " + line for line in old[len(old) - tail :]]
+
+
+class DiffRegion(NamedTuple):
+    """A part of a diff that holds changes and their context, and the number of lines above it in each text."""
+
+    old_above: int
+    new_above: int
+    lines: list[str]
+
+
+def shared_bytes(old: bytes, new: bytes, i: int, j: int) -> int:
+    """The number of equal bytes from `old[i]` and `new[j]` on."""
+    length, step = 0, 65536
+    while step:
+        piece = old[i + length : i + length + step]
+        if len(piece) == step and new.startswith(piece, j + length):
+            length += step
+        else:
+            step //= 2
+    return length
+
+
+def diff_window(old: bytes, new: bytes, i: int, j: int) -> list[str]:
+    """Diff a bounded window of two texts, from the line starts `old[i]` and `new[j]`.
+
+    The result ends at the last place where the texts are surely in step again.
+    """
+    size = WINDOW_BYTES if len(old) + len(new) > WHOLE_DIFF_BYTES else WHOLE_DIFF_BYTES
+    while True:
+        ends = [data.find(b"\n", at + size) + 1 or len(data) for data, at in ((old, i), (new, j))]
+        lines = diff_lines(lines_with_ends(to_text(old[i : ends[0]])), lines_with_ends(to_text(new[j : ends[1]])))
+        marks = "".join([line[0] for line in lines])
+        if ends == [len(old), len(new)]:
+            return lines
+        if (at := marks.rfind(IN_STEP)) >= 0:
+            return lines[: at + len(IN_STEP)]
+        if size >= WHOLE_DIFF_BYTES:
+            return lines[: marks.rfind(" ") + 1 or None]
+        size *= 4
+
+
+def diff_regions(old: bytes, new: bytes) -> Iterator[DiffRegion]:
+    """Diff two texts, and yield the regions with changes, skipping long runs of shared lines.
+
+    A large text is never held as lines, since they take too much memory.
+    """
+    region = DiffRegion(0, 0, [])
+    i = j = old_row = new_row = 0
+    while (same := shared_bytes(old, new, i, j)) < max(len(old) - i, len(new) - j):
+        start = i + same
+        for _ in range(CONTEXT_LINES + 1):
+            start = max(old.rfind(b"\n", i, start), i)
+        start += start > i
+        if (skipped := old.count(b"\n", i, start)) > len(IN_STEP):
+            yield region._replace(lines=region.lines + context_from(old, i))
+            i, j = start, j + start - i
+            old_row += skipped
+            new_row += skipped
+            region = DiffRegion(old_row, new_row, [])
+        region.lines.extend(window := diff_window(old, new, i, j))
+        old_lines, new_lines = ([line[1:] for line in window if line[0] != other] for other in "+-")
+        i, j = i + len(to_bytes("".join(old_lines))), j + len(to_bytes("".join(new_lines)))
+        old_row, new_row = old_row + len(old_lines), new_row + len(new_lines)
+    yield region._replace(lines=region.lines + context_from(old, i))
+
+
+def context_from(data: bytes, start: int) -> list[str]:
+    """The CONTEXT_LINES lines from a byte offset on, as a diff's context lines."""
+    end = start
+    for _ in range(CONTEXT_LINES):
+        end = data.find(b"\n", end) + 1 or len(data)
+    return [" " + line for line in lines_with_ends(to_text(data[start:end]))]
+
+
+class Diff(str):
+    """A diff as git would print it, which knows how many lines it adds and removes."""
+
+    added: int
+    removed: int
+
+    def __new__(cls, text: str = "", added: int = 0, removed: int = 0) -> Diff:
+        diff = super().__new__(cls, text)
+        diff.added = added
+        diff.removed = removed
+        return diff
+
+    @property
+    def counts(self) -> str:
+        return f"(+{self.added} -{self.removed})"
+
+    def with_text(self, text: str) -> Diff:
+        return Diff(text, self.added, self.removed)
+
+
+def join_diffs(parts: Iterable[Diff]) -> Diff:
+    diffs = list(parts)
+    return Diff("".join(diffs), sum(diff.added for diff in diffs), sum(diff.removed for diff in diffs))
+
+
+def render_hunks(old: bytes, new: bytes) -> Iterator[Diff]:
+    """Each `@@` hunk of the unified diff of two texts."""
+    for old_at, new_at, lines in diff_regions(old, new):
+        marks, done = "".join([line[0] for line in lines]), 0
+        for run in re.finditer("[-+]+(?: {1,6}[-+]+)*", marks):
+            first, last = max(run.start() - CONTEXT_LINES, 0), run.end() + CONTEXT_LINES
+            old_at, new_at = old_at + first - done, new_at + first - done
+            done, part = last, marks[first:last]
+            added, removed = part.count("+"), part.count("-")
+            old_count, new_count = len(part) - added, len(part) - removed
+            header = f"@@ -{old_at + bool(old_count)},{old_count} +{new_at + bool(new_count)},{new_count} @@\n"
+            body = (line if line.endswith("\n") else line + NO_LINE_END for line in lines[first:last])
+            yield Diff(header + "".join(body), added, removed)
+            old_at, new_at = old_at + old_count, new_at + new_count
+
+
+def diffable(data: bytes) -> bytes:
+    """A text as UTF-8, with a hash in place of most of any line that is too long to show."""
+    data = to_bytes(decode_saved(data)) if marked_encoding(data) else data
+    pieces: list[bytes | memoryview] = []
+    view = memoryview(data)
+    done = 0
+    at = 0
+    while len(data) - at > MAX_DIFF_LINE_BYTES:
+        if (end := data.rfind(b"\n", at, at + MAX_DIFF_LINE_BYTES)) < 0:
+            end = data.find(b"\n", at) % (len(data) + 1)
+            pieces += [view[done : at + 200], f"... [{end - at} bytes, SHA-256 {sha256(view[at:end])}]".encode()]
+            done = end
+        at = end + 1
+    return b"".join([*pieces, view[done:]]) if pieces else data
+
+
+def changed_lines(old: bytes, new: bytes) -> Iterator[range]:
+    """The new text's lines that are changed, from 0. Where lines were only removed, an empty range."""
+    for _, row, lines in diff_regions(diffable(old), diffable(new)):
+        for is_shared, run in groupby(lines, lambda line: line[0] == " "):
+            size = sum(line[0] != "-" for line in run)
+            if not is_shared:
+                yield range(row, row + size)
+            row += size
+
+
+def mode_lines(before: FileState | None, after: FileState | None) -> str:
+    """The header lines of a git diff that give a file's mode: new, deleted or changed, or that it is a link."""
+    if before and after:
+        if git_mode(before) != git_mode(after):
+            return f"old mode {git_mode(before)}\nnew mode {git_mode(after)}\n"
+        return "index 0000000..0000000 120000\n" if before.kind == "link" and before.key != after.key else ""
+    only = before or after
+    return f"{'deleted' if before else 'new'} file mode {git_mode(only)}\n" if only else ""
+
+
+def content_lines(old: bytes, new: bytes, old_name: str, new_name: str) -> Diff:
+    """The `---` and `+++` lines and the hunks of a file's diff, or git's line for binary files."""
+    if old == new:
+        return Diff()
+    if any(b"\0" in side[:SNIFFED_BYTES] and not marked_encoding(side) for side in (old, new)):
+        return Diff(f"Binary files {old_name} and {new_name} differ\n")
+    return join_diffs([Diff(f"--- {old_name}\n+++ {new_name}\n"), *render_hunks(diffable(old), diffable(new))])
+
+
+def render_change(change: Change, data: Mapping[str, bytes], source: str = "") -> Diff:
+    """One file's section of a git diff. `data` has the contents by key, and `source` is where it was moved from."""
+    before, after = file_only(change.before), file_only(change.after)
+    if before and after and stat.S_IFMT(before.mode) != stat.S_IFMT(after.mode):
+        return join_diffs(
+            render_change(half, data) for half in (change._replace(after=None), change._replace(before=None))
+        )
+    old_name, new_name = quote_name(f"a/{source or change.path}"), quote_name(f"b/{change.path}")
+    head = mode_lines(before, after)
+    if source:
+        head += f"rename from {quote_name(source)}\nrename to {quote_name(change.path)}\n"
+    old, new = (data.get(state.key, b"") if state else b"" for state in (before, after))
+    content = content_lines(old, new, old_name if before else NO_FILE, new_name if after else NO_FILE)
+    return content.with_text(f"diff --git {old_name} {new_name}\n{head}{content}" if head or content else "")
+
+
+# === File text ===
+# Pure. A file as lines: finding some, and putting others in their place. Untouched bytes stay, and no file is left in
+# two encodings. Lines are made a block at a time, since a list of them all would be several times the file's size.
+
+EXACT, TRAILING, FOLDED, SHIFTED, SPACED = range(5)
+FOLDS = {
+    **{0xDC00 + byte: chr(byte) for byte in range(0x80, 0x100)},  # A Latin-1 file, quoted as `read` shows it.
+    **dict.fromkeys([*range(0x2010, 0x2016), 0x2212], "-"),
+    **dict.fromkeys(range(0x2018, 0x201C), "'"),
+    **dict.fromkeys(range(0x201C, 0x2020), '"'),
+    **dict.fromkeys([0xA0, 0xDCA0, *range(0x2002, 0x200B), 0x202F, 0x205F, 0x3000], " "),
+}
+FOLDABLE = "[\xa0\u2002-\u205f\u2212\u3000\udc80-\udcff]"  # Finding none is much faster than translating.
+UTF8_MARK = b"\xef\xbb\xbf"
+NOT_ASCII = "[^\0-\x7f]+"
+STRAY_BYTE = "[\udc80-\udcff]"  # How `to_text` keeps a byte that is not UTF-8.
+ENCODING_ADVICE = "Give the file's own encoding, or none to change ASCII text alone."
+BLOCK_BYTES = 64 * 1024
+MAX_CACHED_BLOCKS = 128
+MAX_COMPARED_LINES = 200_000_000
+MAX_LOOSELY_COMPARED_LINES = 10_000_000
+
+
+def fold(text: str) -> str:
+    """Replace typographic dashes, quotes and spaces by ASCII, and non-UTF-8 bytes by Latin-1, for comparing."""
+    return text.translate(FOLDS) if not text.isascii() and re.search(FOLDABLE, text) else text
+
+
+def loosen(lines: list[str], step: int) -> list[str]:
+    """Normalise lines for comparing at a level of strictness.
+
+    EXACT changes nothing, and TRAILING drops trailing white space. FOLDED also applies `fold`, and the levels above it
+    also drop indentation.
+    """
+    if step == EXACT:
+        return lines
+    if step == TRAILING:
+        return [line.rstrip() for line in lines]
+    if step == FOLDED:
+        return [fold(line).rstrip() for line in lines]
+    is_plain = (joined := "".join(lines)).isascii() or not re.search(FOLDABLE, joined)
+    return list(map(str.strip, lines if is_plain else map(fold, lines)))
+
+
+def bare_lines(lines: list[str]) -> list[str]:
+    """Lines without what never prevents a match: a CR, or a byte order mark."""
+    if (joined := "".join(lines)).isascii() and "\r" not in joined:
+        return lines
+    first, *rest = (line.removesuffix("\r") for line in lines)
+    return [first.removeprefix("\ufeff"), *rest]
+
+
+def indentation(line: str) -> str:
+    return line[: len(line) - len(line.lstrip())]
+
+
+def codec_name(encoding: str) -> str:
+    """Python's own name for an encoding that a caller gave."""
+    import codecs
+
+    try:
+        "a".encode(encoding)  # Unlike the look-up, this refuses codecs that are not for text, such as hex.
+    except (LookupError, ValueError):
+        advice = "Give one of Python's, such as cp1252, shift_jis or gb18030."
+        raise Error("invalid_input", f"Unknown encoding {shorten(encoding, 40)!r}. {advice}") from None
+    return codecs.lookup(encoding).name
+
+
+def file_codec(data: bytes, encoding: str) -> str:
+    """The codec for a file: the caller's `encoding`, or that of a UTF-16 byte order mark. "" means UTF-8.
+
+    A caller's "utf-16" gets the byte order that the file announces.
+    """
+    marked, given = marked_encoding(data) or "", encoding and codec_name(encoding)
+    if not given or (given == "utf-16" and marked):
+        return marked
+    return "utf-8" if given == "utf-8-sig" and data else given
+
+
+def decode_as(data: bytes, encoding: str, errors: str = "strict") -> str:
+    """A file's text in a caller's encoding, if one was given."""
+    return data.decode(file_codec(data, encoding), errors).removeprefix("\ufeff") if encoding else decode_saved(data)
+
+
+def recode(data: bytes | bytearray, source: str, target: str) -> bytes:
+    """From one encoding to another, a block at a time: as one string, a text can take four times the room."""
+    import codecs
+    import io
+
+    out, blocks = io.BytesIO(), (bytes(data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES))
+    try:
+        out.writelines(codecs.iterencode(codecs.iterdecode(blocks, source), target))
+    except UnicodeEncodeError as error:
+        advice = "Leave it out, or write the whole file with encoding utf-8."
+        raise Error("encoding", f"{target} cannot hold {error.object[error.start]!a}. {advice}") from None
+    except UnicodeError as error:
+        above = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+        line = out.getvalue().count(b"\n") + above.count(b"\n") + 1
+        raise Error("encoding", f"{source} cannot decode line {line}. {ENCODING_ADVICE}") from None
+    return out.getvalue()
+
+
+def transcode(data: bytes, codec: str) -> bytes:
+    """Convert a file from `codec` to UTF-8. Raises unless converting back gives the very same bytes."""
+    utf8 = recode(data, codec, "utf-8")
+    if data and recode(utf8, "utf-8", codec) != data:
+        raise Error("encoding", f"{codec} would change bytes that the edit does not touch. {ENCODING_ADVICE}")
+    return utf8
+
+
+class LineBlocks:
+    """The lines of some bytes, split at LF. Only the blocks that were used last are held as text."""
+
+    def __init__(self, data: bytes, top: int) -> None:
+        self.data = data
+        self.offsets = [top]  # Where each block starts, and where the last ends.
+        self.firsts = [0]  # The line at each of those places.
+        self.cache: dict[int, list[str]] = {}
+        while (start := self.offsets[-1]) < len(data):
+            end = data.find(b"\n", start + BLOCK_BYTES) + 1 or len(data)
+            self.offsets.append(end)
+            self.firsts.append(self.firsts[-1] + data.count(b"\n", start, end - 1) + 1)
+
+    def view(self, index: int) -> memoryview:
+        """A block's bytes, without its last LF."""
+        start, end = self.offsets[index : index + 2]
+        return memoryview(self.data)[start : end - self.data.endswith(b"\n", start, end)]
+
+    def block(self, index: int) -> list[str]:
+        """The lines of one block, decoded and cached."""
+        if index not in self.cache:
+            if len(self.cache) >= MAX_CACHED_BLOCKS:
+                self.cache.clear()
+            self.cache[index] = str(self.view(index), "utf-8", "surrogateescape").split("\n")
+        return self.cache[index]
+
+    def blocks(self) -> Iterator[list[str]]:
+        return map(self.block, range(len(self.firsts) - 1))
+
+    def between(self, start: int, end: int) -> list[str]:
+        """The lines from `start` up to `end`, counted from 0, without their LFs."""
+        firsts = self.firsts
+        if start >= end or start >= firsts[-1]:
+            return []
+        index = bisect_left(firsts, start + 1) - 1
+        lines = self.block(index)[start - firsts[index] : end - firsts[index]]
+        while firsts[index + 1] < end and index + 2 < len(firsts):
+            index += 1
+            lines += self.block(index)[: end - firsts[index]]
+        return lines
+
+    def copy(self, out: bytearray, start: int, end: int) -> None:
+        """Add lines to `out`, each with an LF."""
+        index = bisect_left(self.firsts, start + 1) - 1
+        while start < end:
+            first, following = self.firsts[index : index + 2]
+            if start == first and end >= following:
+                out += self.view(index)
+            else:
+                out += to_bytes("\n".join(self.block(index)[start - first : end - first]))
+            out += b"\n"
+            start = following
+            index += 1
+
+    def offset(self, row: int) -> int:
+        """Where a line starts in the bytes."""
+        index = bisect_left(self.firsts, row + 1) - 1
+        if row == self.firsts[index]:
+            return self.offsets[index]
+        return self.offsets[index] + len(to_bytes("\n".join(self.between(self.firsts[index], row)))) + 1
+
+
+class LineIndex:
+    """An index from a line's key, which is its folded and stripped text, to the rows that have that key.
+
+    It is built on demand. One pass over the file serves all the `expected` lines.
+    """
+
+    def __init__(self, rows: LineBlocks, expected: Iterable[str]) -> None:
+        self.rows = rows
+        self.expected = expected
+        self.places: dict[str, Sequence[int]] = {}
+        self.runs: dict[int, dict[tuple[str, ...], list[int]]] = {}
+        self.spent = 0  # How many candidate rows `rarest` has returned so far.
+
+    def keys(self) -> Iterator[list[str]]:
+        """The keys of all the file's lines, a block at a time."""
+        plain = self.rows.data.isascii()
+        for block in self.rows.blocks():
+            yield list(map(str.strip, block)) if plain else loosen(block, SHIFTED)
+
+    def lookup(self, keys: list[str]) -> list[Sequence[int]]:
+        """For each key, the rows that have it."""
+        if missing := set(keys).difference(self.places):
+            from array import array
+
+            missing.update(loosen(list(self.expected), SHIFTED))
+            self.expected = ()
+            found = {key: array("i") for key in missing}  # A list of numbers would be ten times the size.
+            for first, block in zip(self.rows.firsts, self.keys()):
+                for at in compress(count(), map(found.__contains__, block)):
+                    found[block[at]].append(first + at)
+            self.places.update(found)
+        return [self.places[key] for key in keys]
+
+    def lookup_runs(self, keys: list[str], width: int) -> list[Sequence[int]]:
+        """Like `lookup`, for each run of `width` keys. Blank lines of the file are passed over."""
+        if width not in self.runs:
+            index = self.runs[width] = {}
+            window: deque[str] = deque(maxlen=width)
+            starts: deque[int] = deque(maxlen=width)
+            for at, key in enumerate(chain.from_iterable(self.keys())):
+                if key:
+                    window.append(key)
+                    starts.append(at)
+                    index.setdefault(tuple(window), []).append(starts[0])
+        return [self.runs[width].get(tuple(keys[at : at + width]), []) for at in range(len(keys) - width + 1)]
+
+    def rarest(self, keys: list[str]) -> tuple[int, Sequence[int]]:
+        """The position in `keys` of the key, or run of keys, that occurs least often, and the rows where it does."""
+        places = self.lookup(keys)
+        if self.spent > self.rows.firsts[-1] and len(keys) > 1:  # Single lines are too common to narrow anything.
+            places = self.lookup_runs(keys, min(len(keys), 8))
+        sizes = list(map(len, places))
+        self.spent += min(sizes)
+        best = sizes.index(min(sizes))
+        return best, places[best]
+
+
+class Text:
+    """A file's lines, and the means to give its bytes back unchanged. `expected` are lines that will be looked for."""
+
+    def __init__(self, data: bytes, encoding: str = "", expected: Iterable[str] = ()) -> None:
+        self.original = data
+        self.codec = file_codec(data, encoding)
+        try:
+            self.data = transcode(data, self.codec) if self.codec else data
+        except Error:
+            if encoding:
+                raise
+            self.codec, self.data = "", data  # It only starts as UTF-16 would.
+        # Lines that end in a lone CR are edited as if it were an LF, unless the edit itself quotes CRs, as git does.
+        self.is_cr_only = (
+            b"\n" not in self.data and b"\r" in self.data and "\r" not in "".join(expected := list(expected))
+        )
+        if self.is_cr_only:
+            self.data = self.data.replace(b"\r", b"\n")
+        self.mark = "\ufeff" if self.data.startswith(UTF8_MARK) else ""
+        self.top = len(self.mark.encode())
+        self.rows = LineBlocks(self.data, self.top)
+        self.size = self.rows.firsts[-1]
+        self.terminated = self.data.endswith(b"\n") or not self.size
+        self.has_cr = b"\r" in self.data
+        ended_lines = self.size - (not self.terminated)
+        self.cr = "\r" if self.has_cr and self.data.count(b"\r\n") * 2 > ended_lines else ""
+        self.finder = LineIndex(self.rows, expected)
+        self.found: dict[tuple[int, tuple[str, ...]], list[int]] = {}
+
+    def lines(self, start: int, end: int) -> list[str]:
+        """Lines without their ends."""
+        lines = self.rows.between(start, end)
+        return [line.removesuffix("\r") for line in lines] if self.has_cr else lines
+
+    def line_at(self, offset: int) -> int:
+        """The line, counted from 0, that holds a byte offset."""
+        return self.data.count(b"\n", 0, offset)
+
+    def holds(self, at: int | None, wanted: list[str], step: int = EXACT) -> bool:
+        """Whether the `wanted` lines stand at row `at`, compared at the strictness `step` (see `loosen`)."""
+        if at is None or not 0 <= at <= self.size - len(wanted):
+            return False
+        lines = self.lines(at, at + len(wanted))
+        if lines == wanted or step == EXACT or fold(lines[0]).strip() != fold(wanted[0]).strip():
+            return lines == wanted
+        return loosen(lines, step) == loosen(wanted, step)
+
+    def find(self, wanted: list[str], step: int = EXACT) -> list[int]:
+        """Each row at which the `wanted` lines start, compared at the strictness `step` (see `loosen`)."""
+        search = step, tuple(wanted)
+        if wanted and search not in self.found:
+            keys = loosen(wanted, SHIFTED)
+            offsets = list(compress(count(), keys)) or [0]
+            best, places = self.finder.rarest([keys[offset] for offset in offsets])
+            if len(places) * len(wanted) > (MAX_LOOSELY_COMPARED_LINES if step else MAX_COMPARED_LINES):
+                raise Error("too_large", "the file repeats too much to search for so long a hunk. Use shorter hunks.")
+            starts = (at - offsets[best] for at in places)
+            self.found[search] = [at for at in starts if self.holds(at, wanted, step)]
+        return self.found.get(search, [])
+
+    def filled(self, row: int, direction: int) -> Iterator[tuple[int, str]]:
+        """The row and folded, stripped text of each non-blank line, from `row` on in `direction`, 1 or -1."""
+        while 0 <= row < self.size:
+            if key := fold(self.rows.between(row, row + 1)[0]).strip():
+                yield row, key
+            row += direction
+
+    def resembling(self, wanted: list[str]) -> Iterator[range]:
+        """The ranges of rows that match the `wanted` lines if indentation and blank lines are ignored."""
+        keys = list(filter(None, loosen(wanted, SHIFTED)))
+        best, places = self.finder.rarest(keys) if keys else (0, [])
+        for at in places if len(places) * len(keys) <= MAX_LOOSELY_COMPARED_LINES // 10 else []:
+            first, _ = next(islice(self.filled(at, -1), best, None), (self.size, ""))
+            same = [row for key, (row, line) in zip(keys, self.filled(first, 1)) if key == line]
+            if len(same) == len(keys):
+                yield range(first, same[-1] + 1)
+
+    @cached_property
+    def first_non_utf8_line(self) -> int:
+        """The first line, from 1, with a byte that is not UTF-8. 0 if there is none."""
+        for index in range(0 if self.data.isascii() else len(self.rows.firsts) - 1):
+            try:
+                str(self.rows.view(index), "utf-8")
+            except UnicodeDecodeError as error:
+                return self.line_at(self.rows.offsets[index] + error.start) + 1
+        return 0
+
+    @cached_property
+    def spellings(self) -> dict[str, set[str]]:
+        """Each stretch of text outside ASCII, as `read` shows it, with the ways in which the file writes it."""
+        runs = set(self.mark)
+        for block in self.rows.blocks():
+            runs.update(re.findall(NOT_ASCII, "\n".join(block)))
+        spellings: dict[str, set[str]] = {}
+        for run in runs:
+            spellings.setdefault(as_latin1(run), set()).add(run)
+        return spellings
+
+    @cached_property
+    def typography(self) -> set[str]:
+        """Those of the characters in FOLDS that the file has."""
+        return {chr(point) for point in FOLDS if point < 0xDC00 and to_bytes(chr(point)) in self.data}
+
+    @cached_property
+    def is_latin1(self) -> bool:
+        """Whether all that is outside ASCII is bytes that Latin-1 has letters and signs for, a few at a time.
+
+        Whole words of them are another alphabet, such as Cyrillic in cp1251.
+        """
+        runs = chain.from_iterable(self.spellings.values())
+        return all(re.fullmatch("[\udca0-\udcff]+", run) and not re.search("[\udcc0-\udcff]{5}", run) for run in runs)
+
+    @cached_property
+    def seems_utf8(self) -> bool:
+        """Whether a file for which another encoding was given has text outside ASCII, and all of that is UTF-8."""
+        return not (self.codec.startswith("utf") or self.original.isascii() or Text(self.original).first_non_utf8_line)
+
+    def native(self, text: str) -> str:
+        """Convert new text to the way this file writes non-ASCII characters. Raises if that would mix encodings."""
+        if text.isascii():
+            return text
+        if self.codec:
+            if self.seems_utf8:
+                raise Error("encoding", f"the file is UTF-8, so {self.codec} would be a second encoding. Give none.")
+            return text
+        has_bytes = re.search(STRAY_BYTE, text)
+        if has_bytes and not self.first_non_utf8_line and not self.data.isascii():
+            raise Error("encoding", "the file is UTF-8, and the new text is not. Save the patch as UTF-8.")
+        return re.sub(NOT_ASCII, self.respell, text) if self.first_non_utf8_line and not has_bytes else text
+
+    def respell(self, run: re.Match[str]) -> str:
+        """Convert a run of non-ASCII characters to the bytes that this non-UTF-8 file uses for it, or raise."""
+        if len(known := self.spellings.get(run[0], set())) == 1:
+            return min(known)
+        if self.is_latin1 and re.fullmatch("[\xa0-\xff]+", run[0]):
+            return run[0].encode("latin-1").decode("ascii", "surrogateescape")
+        raise Error(
+            "encoding",
+            f"line {self.first_non_utf8_line} is not UTF-8, so adding {shorten(run[0], 20)!r} could leave two "
+            "encodings in the file. Use read and edit with its encoding, such as cp1252 or shift_jis; or write it "
+            "with encoding utf-8.",
+        )
+
+    def encode(self, data: bytes | bytearray) -> bytes:
+        """From the UTF-8 that is used here to the file's own encoding and line ends."""
+        data = data.replace(b"\n", b"\r") if self.is_cr_only else data
+        return recode(data, "utf-8", self.codec) if self.codec else bytes(data)
+
+
+# === Merges ===
+# Pure. Two changes to one text as one, and which new text is an old one that was moved and edited.
+
+MAX_LINE_OWNERS = 4  # A line that more of the deleted files have says nothing about which of them moved.
+
+
+class Splice(NamedTuple):
+    """Lines that take the place of a range of others."""
+
+    start: int
+    end: int
+    lines: tuple[str, ...]
+
+    def reach(self, base: list[str]) -> tuple[int, int]:
+        """The range of `base` over which this splice could slide and still give the same text.
+
+        Among repeated lines, an insertion or a deletion has several possible places.
+        """
+        if self.lines and self.start < self.end:
+            return self.start, self.end
+        block = self.lines or base[self.start : self.end]
+        back = 0
+        ahead = 0
+        while back < self.start and base[self.start - back - 1] == block[(-back - 1) % len(block)]:
+            back += 1
+        while self.end + ahead < len(base) and base[self.end + ahead] == block[ahead % len(block)]:
+            ahead += 1
+        return self.start - back, self.end + ahead
+
+
+def splices(base: list[str], changed: list[str]) -> Iterator[Splice]:
+    """The splices that turn `base` into `changed`, in order."""
+    at = 0
+    for is_same, group in groupby(diff_lines(base, changed), lambda line: line[0] == " "):
+        lines = list(group)
+        added = tuple(line[1:] for line in lines if line[0] == "+")
+        start, at = at, at + len(lines) - len(added)
+        if not is_same:
+            yield Splice(start, at, added)
+
+
+def passages(lines: list[str]) -> list[tuple[str, str, str]]:
+    """For each line, and then for the end of the text, the triple (line above, line, line below)."""
+    padded = ["", *lines, "", ""]
+    return list(zip(padded, padded[1:], padded[2:]))
+
+
+def may_be_misplaced(base: list[str], own: set[Splice], other: list[str], others: set[Splice]) -> bool:
+    """Whether a change lies in one of two like passages, and the other side has changed what tells them apart.
+
+    A diff of blocks that were swapped, copied or renamed shows only their heads as changed, so the change would stay
+    behind in the wrong one. A passage is known by the nearest line above it that is in the text once.
+    """
+    around = passages(base)
+    twins = Counter(around) | Counter(passages(other))
+    times = Counter(base) | Counter(other)
+    heads = [-1, *(row for row, line in enumerate(base) if times[line] == 1)]
+    ordered = sorted(others)
+    ends = [splice.end for splice in ordered]
+    for at, _, _ in own:
+        head = heads[bisect_left(heads, at) - 1]
+        below_head = bisect_left(ends, head + 1)
+        if twins[around[at]] > 1 and below_head < len(ordered) and ordered[below_head].start < at:
+            return True
+    return False
+
+
+def merge_lines(base: list[str], one: list[str], other: list[str]) -> list[str] | None:
+    """Merge two edited versions of `base`, three-way. None on a conflict.
+
+    Two changes conflict if they overlap or touch without being the same, or if `may_be_misplaced` says so.
+    """
+    sides = set(splices(base, one)), set(splices(base, other))
+    only = sides[0] - sides[1], sides[1] - sides[0]
+    if may_be_misplaced(base, only[0], other, only[1]) or may_be_misplaced(base, only[1], one, only[0]):
+        return None
+    reached = [-1, -1]  # How far each side's parts so far may have gone.
+    own = ((splice.reach(base), side) for side in (0, 1) for splice in only[side])
+    for (start, end), side in sorted(own):
+        if start <= reached[1 - side]:
+            return None
+        reached[side] = max(reached[side], end)
+    merged, done = list[str](), 0
+    for splice in sorted(sides[0] | sides[1]):
+        merged += [*base[done : splice.start], *splice.lines]
+        done = splice.end
+    return merged + base[done:]
+
+
+def similar_pairs(gone: Mapping[str, set[int]], new: Iterable[tuple[str, set[int]]]) -> dict[str, str]:
+    """Detect renames: map each new file to a deleted one with which it shares at least half its lines.
+
+    Each file is given as the set of its lines' hashes.
+    """
+    owners: dict[int, list[str]] = {}
+    for path, lines in gone.items():
+        for line in lines:
+            owners.setdefault(line, []).append(path)
+    scores = []
+    for path, lines in new:
+        votes = Counter(old for line in lines if len(found := owners.get(line, ())) <= MAX_LINE_OWNERS for old in found)
+        for old, _ in votes.most_common(MAX_LINE_OWNERS):
+            scores.append((len(lines & gone[old]) / max(len(lines), len(gone[old])), path, old))
+    pairs: dict[str, str] = {}
+    taken = set()
+    for score, path, old in sorted(scores, reverse=True):
+        if score >= 0.5 and path not in pairs and old not in taken:
+            pairs[path] = old
+            taken.add(old)
+    return pairs
 
 
 # === Languages ===
@@ -3341,10 +4524,19 @@ def enclosing_names(filename: str, data: bytes, lines: Sequence[int]) -> list[st
     return [one.name if one else "" for one in definitions_around(filename, text, lines, Cancel())]
 
 
+# ##### Part 3: Edits #####
+# From a patch or an edit to the new bytes of each file, or to a refusal that says why. A patch is parsed into an `Edit`
+# for each file, made of `Hunk`s. A `Placer` finds where each hunk belongs. A `Planner` gathers the results in a `Plan`,
+# which History commits. Pure: files are read through the planner's workspace, and none is written.
+#
+# It may use: Base, Text
+# Other parts may use, by section:
+#   Replacements - Replacement
+#   Patch planning - Plan plan_patch Planner
+
 # === Patch parsing ===
 # Pure. Text in any format becomes `Edit`s. Prose around a patch is skipped; a line that may belong to one never is.
 
-NO_FILE = "/dev/null"
 HUNK_HEADER = r"@@ -(\d{1,12})(?:,(\d{1,12}))? \+(\d{1,12})(?:,(\d{1,12}))? ?(?:@@(.*)|$)"
 MAIL_START = r"From [0-9a-f]{40,64} "
 BLOCK_OPEN = r"(?:<{5,9} SEARCH>?|-{3,} SEARCH)\s*$"
@@ -4034,734 +5226,6 @@ def parse_patch(text: str, default_path: str = "") -> Patch:
     return PatchParser(text, default_path).parse()
 
 
-# === Line diffs ===
-# Pure. Which lines two texts share, and the difference as git would print it.
-
-MAX_DIFF_STEPS = 1500
-CONTEXT_LINES = 3
-SNIFFED_BYTES = 8000  # As for git, a file with a NUL this near its start is binary.
-WHOLE_DIFF_BYTES = 2 * MIB  # Larger texts are compared a window at a time.
-WINDOW_BYTES = 32 * 1024
-MAX_DIFF_LINE_BYTES = 16 * MIB
-NO_LINE_END = "\n\\ No newline at end of file\n"
-IN_STEP = " " * 8  # This many shared lines in a row show that two texts are aligned again.
-
-
-Operation = Literal["add", "update", "delete", "move"]
-
-
-class Change(NamedTuple):
-    """One path, from one state to another. None means that nothing is there. Contents are fetched by their keys."""
-
-    path: str
-    before: FileState | None
-    after: FileState | None
-    ignored: bool = False  # By git's rules, at the time. Never set for a tool's own edit.
-
-    @property
-    def operation(self) -> Operation | None:
-        """What happens to a file. None when only a folder comes, goes or changes."""
-        if file_only(self.after):
-            return "update" if file_only(self.before) else "add"
-        return "delete" if file_only(self.before) else None
-
-    @property
-    def states(self) -> list[FileState]:
-        return [state for state in (self.before, self.after) if state]
-
-
-class FileChange(NamedTuple):
-    """One file of a report. Every list of changed files, whoever changed them, is made of these."""
-
-    path: str
-    operation: Operation
-    previous: str = ""  # Where a moved file was.
-
-    def facts(self) -> Json:
-        """This change as JSON, for a tool's structured result."""
-        return without_nulls(path=self.path, previousPath=self.previous or None, operation=self.operation)
-
-    def row(self) -> str:
-        """This change as a line of a report, such as `move   old -> new`."""
-        return f"{self.operation:6} " + " -> ".join(map(quote_name, filter(None, (self.previous, self.path))))
-
-
-def changed_files(changes: Iterable[Change], moves: Mapping[str, str] | None = None) -> list[FileChange]:
-    """Turn changes of paths into a report's list of files, leaving out folders.
-
-    `moves` maps each new path to the old one, and the two then count as one file.
-    """
-    moves = moves or {}
-    sources, files = set(moves.values()), []
-    for change in changes:
-        if change.path in moves and change.operation in ("add", "update"):
-            files.append(FileChange(change.path, "move", moves[change.path]))
-        elif change.operation and change.path not in sources:
-            files.append(FileChange(change.path, change.operation))
-    return files
-
-
-def lines_with_ends(text: str) -> list[str]:
-    """Split at LF alone, unlike `str.splitlines`."""
-    return re.findall("[^\n]*\n|[^\n]+", text)
-
-
-def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
-    """The number of leading items that two sequences share."""
-    return next((i for i, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
-
-
-def common_ends(one: Sequence[object], other: Sequence[object]) -> tuple[int, int]:
-    """The lengths of the shared head, and of the shared tail of what is left."""
-    head = common_prefix(one, other)
-    return head, common_prefix(one[head:][::-1], other[head:][::-1])
-
-
-def shortest_edit(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """The (old, new) index pairs of the lines that two texts share, by Myers's diff algorithm.
-
-    Texts that are too far apart get no pairs. The diff is then longer, but still right.
-    """
-    if set(old).isdisjoint(new):
-        return []
-    trail = [{1: 0}]
-    for depth in range(MAX_DIFF_STEPS):
-        last, reach = trail[-1], {}
-        for k in range(max(-depth, depth - 2 * len(new)), min(depth, 2 * len(old) - depth) + 1, 2):
-            x = last[k + 1] if k == -depth or (k != depth and last[k - 1] < last[k + 1]) else last[k - 1] + 1
-            while x < len(old) and x - k < len(new) and old[x] == new[x - k]:
-                x += 1
-            reach[k] = x
-            if x >= len(old) and x - k >= len(new):
-                return retrace(trail, x, k)
-        trail.append(reach)
-    return []
-
-
-def retrace(trail: list[dict[int, int]], x: int, k: int) -> list[tuple[int, int]]:
-    """Backtrack through the `trail` of Myers's search, from `x` on diagonal `k`, to the pairs of shared lines."""
-    pairs = []
-    for last in reversed(trail):
-        down = k - 1 not in last or (k + 1 in last and last[k - 1] < last[k + 1])
-        start = last[k + 1] if down else last[k - 1] + 1
-        pairs += [(i, i - k) for i in range(x - 1, start - 1, -1)]
-        k += 1 if down else -1
-        x = last[k]
-    return pairs[::-1]
-
-
-def unique_line_anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """The (old, new) index pairs of the longest ordered run of lines that occur once in each text.
-
-    As in patience diff, they cut a big problem into small ones.
-    """
-    places: tuple[dict[str, int], dict[str, int]] = ({}, {})
-    for seen, lines in zip(places, (old, new)):
-        for index, line in enumerate(lines):
-            seen[line] = -1 if line in seen else index
-    tops: list[int] = []
-    chains: list[Any] = []
-    for line, i in places[0].items():
-        if i >= 0 and (j := places[1].get(line, -1)) >= 0:
-            pile = bisect_left(tops, j)
-            tops[pile : pile + 1] = [j]
-            chains[pile : pile + 1] = [(i, j, chains[pile - 1] if pile else None)]
-    pairs, link = [], chains[-1] if chains else None
-    while link:
-        pairs.append(link[:2])
-        link = link[2]
-    return pairs[::-1]
-
-
-def diff_lines(old: list[str], new: list[str]) -> list[str]:
-    """Diff two lists of lines into one list, with each line prefixed by " ", "-" or "+"."""
-    head, tail = common_ends(old, new)
-    a, b = old[head : len(old) - tail], new[head : len(new) - tail]
-    pairs = []
-    i = 0
-    j = 0
-    for x, y in [*(unique_line_anchors(a, b) if len(a) + len(b) > 200 else []), (len(a), len(b))]:
-        if x > i and y > j:
-            pairs += [(i + p, j + q) for p, q in shortest_edit(a[i:x], b[j:y])]
-        pairs.append((x, y))
-        i, j = x + 1, y + 1
-    out = [" " + line for line in old[:head]]
-    i = 0
-    j = 0
-    for x, y in pairs:
-        if x > i or y > j:
-            out += ["-" + line for line in a[i:x]] + ["+" + line for line in b[j:y]]
-        if x < len(a):
-            out.append(" " + a[x])
-        i, j = x + 1, y + 1
-    return out + [" " + line for line in old[len(old) - tail :]]
-
-
-class DiffRegion(NamedTuple):
-    """A part of a diff that holds changes and their context, and the number of lines above it in each text."""
-
-    old_above: int
-    new_above: int
-    lines: list[str]
-
-
-def shared_bytes(old: bytes, new: bytes, i: int, j: int) -> int:
-    """The number of equal bytes from `old[i]` and `new[j]` on."""
-    length, step = 0, 65536
-    while step:
-        piece = old[i + length : i + length + step]
-        if len(piece) == step and new.startswith(piece, j + length):
-            length += step
-        else:
-            step //= 2
-    return length
-
-
-def diff_window(old: bytes, new: bytes, i: int, j: int) -> list[str]:
-    """Diff a bounded window of two texts, from the line starts `old[i]` and `new[j]`.
-
-    The result ends at the last place where the texts are surely in step again.
-    """
-    size = WINDOW_BYTES if len(old) + len(new) > WHOLE_DIFF_BYTES else WHOLE_DIFF_BYTES
-    while True:
-        ends = [data.find(b"\n", at + size) + 1 or len(data) for data, at in ((old, i), (new, j))]
-        lines = diff_lines(lines_with_ends(to_text(old[i : ends[0]])), lines_with_ends(to_text(new[j : ends[1]])))
-        marks = "".join([line[0] for line in lines])
-        if ends == [len(old), len(new)]:
-            return lines
-        if (at := marks.rfind(IN_STEP)) >= 0:
-            return lines[: at + len(IN_STEP)]
-        if size >= WHOLE_DIFF_BYTES:
-            return lines[: marks.rfind(" ") + 1 or None]
-        size *= 4
-
-
-def diff_regions(old: bytes, new: bytes) -> Iterator[DiffRegion]:
-    """Diff two texts, and yield the regions with changes, skipping long runs of shared lines.
-
-    A large text is never held as lines, since they take too much memory.
-    """
-    stretch = DiffRegion(0, 0, [])
-    i = j = old_row = new_row = 0
-    while (same := shared_bytes(old, new, i, j)) < max(len(old) - i, len(new) - j):
-        start = i + same
-        for _ in range(CONTEXT_LINES + 1):
-            start = max(old.rfind(b"\n", i, start), i)
-        start += start > i
-        if (skipped := old.count(b"\n", i, start)) > len(IN_STEP):
-            yield stretch._replace(lines=stretch.lines + context_from(old, i))
-            i, j = start, j + start - i
-            old_row += skipped
-            new_row += skipped
-            stretch = DiffRegion(old_row, new_row, [])
-        window = Hunk(diff_window(old, new, i, j))
-        stretch.lines.extend(window.lines)
-        old_lines, new_lines = window.old, window.new
-        i, j = i + len(to_bytes("".join(old_lines))), j + len(to_bytes("".join(new_lines)))
-        old_row, new_row = old_row + len(old_lines), new_row + len(new_lines)
-    yield stretch._replace(lines=stretch.lines + context_from(old, i))
-
-
-def context_from(data: bytes, start: int) -> list[str]:
-    """The CONTEXT_LINES lines from a byte offset on, as a diff's context lines."""
-    end = start
-    for _ in range(CONTEXT_LINES):
-        end = data.find(b"\n", end) + 1 or len(data)
-    return [" " + line for line in lines_with_ends(to_text(data[start:end]))]
-
-
-class Diff(str):
-    """A diff as git would print it, which knows how many lines it adds and removes."""
-
-    added: int
-    removed: int
-
-    def __new__(cls, text: str = "", added: int = 0, removed: int = 0) -> Diff:
-        diff = super().__new__(cls, text)
-        diff.added = added
-        diff.removed = removed
-        return diff
-
-    @property
-    def counts(self) -> str:
-        return f"(+{self.added} -{self.removed})"
-
-    def with_text(self, text: str) -> Diff:
-        return Diff(text, self.added, self.removed)
-
-
-def join_diffs(parts: Iterable[Diff]) -> Diff:
-    diffs = list(parts)
-    return Diff("".join(diffs), sum(diff.added for diff in diffs), sum(diff.removed for diff in diffs))
-
-
-def render_hunks(old: bytes, new: bytes) -> Iterator[Diff]:
-    """Each `@@` hunk of the unified diff of two texts."""
-    for old_at, new_at, lines in diff_regions(old, new):
-        marks, done = "".join([line[0] for line in lines]), 0
-        for run in re.finditer("[-+]+(?: {1,6}[-+]+)*", marks):
-            first, last = max(run.start() - CONTEXT_LINES, 0), run.end() + CONTEXT_LINES
-            old_at, new_at = old_at + first - done, new_at + first - done
-            done, part = last, marks[first:last]
-            added, removed = part.count("+"), part.count("-")
-            old_count, new_count = len(part) - added, len(part) - removed
-            header = f"@@ -{old_at + bool(old_count)},{old_count} +{new_at + bool(new_count)},{new_count} @@\n"
-            body = (line if line.endswith("\n") else line + NO_LINE_END for line in lines[first:last])
-            yield Diff(header + "".join(body), added, removed)
-            old_at, new_at = old_at + old_count, new_at + new_count
-
-
-def diffable(data: bytes) -> bytes:
-    """A text as UTF-8, with a hash in place of most of any line that is too long to show."""
-    data = to_bytes(decode_saved(data)) if marked_encoding(data) else data
-    pieces: list[bytes | memoryview] = []
-    view = memoryview(data)
-    done = 0
-    at = 0
-    while len(data) - at > MAX_DIFF_LINE_BYTES:
-        if (end := data.rfind(b"\n", at, at + MAX_DIFF_LINE_BYTES)) < 0:
-            end = data.find(b"\n", at) % (len(data) + 1)
-            pieces += [view[done : at + 200], f"... [{end - at} bytes, SHA-256 {sha256(view[at:end])}]".encode()]
-            done = end
-        at = end + 1
-    return b"".join([*pieces, view[done:]]) if pieces else data
-
-
-def changed_lines(old: bytes, new: bytes) -> Iterator[range]:
-    """The new text's lines that are changed, from 0. Where lines were only removed, an empty range."""
-    for _, row, lines in diff_regions(diffable(old), diffable(new)):
-        for is_shared, run in groupby(lines, lambda line: line[0] == " "):
-            size = sum(line[0] != "-" for line in run)
-            if not is_shared:
-                yield range(row, row + size)
-            row += size
-
-
-def quote_name(name: str) -> str:
-    """A path in git's quoted form, with octal escapes, if it holds a quote, backslash or unprintable byte."""
-    if not re.search('["\\\\\0-\x1f\x7f\udc80-\udcff]', name):
-        return name
-    return '"' + "".join(chr(b) if 31 < b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in to_bytes(name)) + '"'
-
-
-def git_mode(blob: Node) -> str:
-    """The mode that git records for a link, an executable or a plain file."""
-    return "120000" if stat.S_ISLNK(blob.mode) else "100755" if blob.mode & 0o100 else "100644"
-
-
-def mode_lines(before: FileState | None, after: FileState | None) -> str:
-    """The header lines of a git diff that give a file's mode: new, deleted or changed, or that it is a link."""
-    if before and after:
-        if git_mode(before) != git_mode(after):
-            return f"old mode {git_mode(before)}\nnew mode {git_mode(after)}\n"
-        return "index 0000000..0000000 120000\n" if before.kind == "link" and before.key != after.key else ""
-    only = before or after
-    return f"{'deleted' if before else 'new'} file mode {git_mode(only)}\n" if only else ""
-
-
-def content_lines(old: bytes, new: bytes, old_name: str, new_name: str) -> Diff:
-    """The `---` and `+++` lines and the hunks of a file's diff, or git's line for binary files."""
-    if old == new:
-        return Diff()
-    if any(b"\0" in side[:SNIFFED_BYTES] and not marked_encoding(side) for side in (old, new)):
-        return Diff(f"Binary files {old_name} and {new_name} differ\n")
-    return join_diffs([Diff(f"--- {old_name}\n+++ {new_name}\n"), *render_hunks(diffable(old), diffable(new))])
-
-
-def render_change(change: Change, data: Mapping[str, bytes], source: str = "") -> Diff:
-    """One file's section of a git diff. `data` has the contents by key, and `source` is where it was moved from."""
-    before, after = file_only(change.before), file_only(change.after)
-    if before and after and stat.S_IFMT(before.mode) != stat.S_IFMT(after.mode):
-        return join_diffs(
-            render_change(half, data) for half in (change._replace(after=None), change._replace(before=None))
-        )
-    old_name, new_name = quote_name(f"a/{source or change.path}"), quote_name(f"b/{change.path}")
-    head = mode_lines(before, after)
-    if source:
-        head += f"rename from {quote_name(source)}\nrename to {quote_name(change.path)}\n"
-    old, new = (data.get(state.key, b"") if state else b"" for state in (before, after))
-    content = content_lines(old, new, old_name if before else NO_FILE, new_name if after else NO_FILE)
-    return content.with_text(f"diff --git {old_name} {new_name}\n{head}{content}" if head or content else "")
-
-
-# === File text ===
-# Pure. A file as lines: finding some, and putting others in their place. Untouched bytes stay, and no file is left in
-# two encodings. Lines are made a block at a time, since a list of them all would be several times the file's size.
-
-EXACT, TRAILING, FOLDED, SHIFTED, SPACED = range(5)
-FOLDS = {
-    **{0xDC00 + byte: chr(byte) for byte in range(0x80, 0x100)},  # A Latin-1 file, quoted as `read` shows it.
-    **dict.fromkeys([*range(0x2010, 0x2016), 0x2212], "-"),
-    **dict.fromkeys(range(0x2018, 0x201C), "'"),
-    **dict.fromkeys(range(0x201C, 0x2020), '"'),
-    **dict.fromkeys([0xA0, 0xDCA0, *range(0x2002, 0x200B), 0x202F, 0x205F, 0x3000], " "),
-}
-FOLDABLE = "[\xa0\u2002-\u205f\u2212\u3000\udc80-\udcff]"  # Finding none is much faster than translating.
-UTF8_MARK = b"\xef\xbb\xbf"
-NOT_ASCII = "[^\0-\x7f]+"
-STRAY_BYTE = "[\udc80-\udcff]"  # How `to_text` keeps a byte that is not UTF-8.
-ENCODING_ADVICE = "Give the file's own encoding, or none to change ASCII text alone."
-BLOCK_BYTES = 64 * 1024
-MAX_CACHED_BLOCKS = 128
-MAX_COMPARED_LINES = 200_000_000
-MAX_LOOSELY_COMPARED_LINES = 10_000_000
-
-
-def fold(text: str) -> str:
-    """Replace typographic dashes, quotes and spaces by ASCII, and non-UTF-8 bytes by Latin-1, for comparing."""
-    return text.translate(FOLDS) if not text.isascii() and re.search(FOLDABLE, text) else text
-
-
-def loosen(lines: list[str], step: int) -> list[str]:
-    """Normalise lines for comparing at a level of strictness.
-
-    EXACT changes nothing, and TRAILING drops trailing white space. FOLDED also applies `fold`, and the levels above it
-    also drop indentation.
-    """
-    if step == EXACT:
-        return lines
-    if step == TRAILING:
-        return [line.rstrip() for line in lines]
-    if step == FOLDED:
-        return [fold(line).rstrip() for line in lines]
-    is_plain = (joined := "".join(lines)).isascii() or not re.search(FOLDABLE, joined)
-    return list(map(str.strip, lines if is_plain else map(fold, lines)))
-
-
-def bare_lines(lines: list[str]) -> list[str]:
-    """Lines without what never prevents a match: a CR, or a byte order mark."""
-    if (joined := "".join(lines)).isascii() and "\r" not in joined:
-        return lines
-    first, *rest = (line.removesuffix("\r") for line in lines)
-    return [first.removeprefix("\ufeff"), *rest]
-
-
-def indentation(line: str) -> str:
-    return line[: len(line) - len(line.lstrip())]
-
-
-def codec_name(encoding: str) -> str:
-    """Python's own name for an encoding that a caller gave."""
-    import codecs
-
-    try:
-        "a".encode(encoding)  # Unlike the look-up, this refuses codecs that are not for text, such as hex.
-    except (LookupError, ValueError):
-        advice = "Give one of Python's, such as cp1252, shift_jis or gb18030."
-        raise Error("invalid_input", f"Unknown encoding {shorten(encoding, 40)!r}. {advice}") from None
-    return codecs.lookup(encoding).name
-
-
-def file_codec(data: bytes, encoding: str) -> str:
-    """The codec for a file: the caller's `encoding`, or that of a UTF-16 byte order mark. "" means UTF-8.
-
-    A caller's "utf-16" gets the byte order that the file announces.
-    """
-    marked, given = marked_encoding(data) or "", encoding and codec_name(encoding)
-    if not given or (given == "utf-16" and marked):
-        return marked
-    return "utf-8" if given == "utf-8-sig" and data else given
-
-
-def decode_as(data: bytes, encoding: str, errors: str = "strict") -> str:
-    """A file's text in a caller's encoding, if one was given."""
-    return data.decode(file_codec(data, encoding), errors).removeprefix("\ufeff") if encoding else decode_saved(data)
-
-
-def recode(data: bytes | bytearray, source: str, target: str) -> bytes:
-    """From one encoding to another, a block at a time: as one string, a text can take four times the room."""
-    import codecs
-    import io
-
-    out, blocks = io.BytesIO(), (bytes(data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES))
-    try:
-        out.writelines(codecs.iterencode(codecs.iterdecode(blocks, source), target))
-    except UnicodeEncodeError as error:
-        advice = "Leave it out, or write the whole file with encoding utf-8."
-        raise Error("encoding", f"{target} cannot hold {error.object[error.start]!a}. {advice}") from None
-    except UnicodeError as error:
-        above = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
-        line = out.getvalue().count(b"\n") + above.count(b"\n") + 1
-        raise Error("encoding", f"{source} cannot decode line {line}. {ENCODING_ADVICE}") from None
-    return out.getvalue()
-
-
-def transcode(data: bytes, codec: str) -> bytes:
-    """Convert a file from `codec` to UTF-8. Raises unless converting back gives the very same bytes."""
-    utf8 = recode(data, codec, "utf-8")
-    if data and recode(utf8, "utf-8", codec) != data:
-        raise Error("encoding", f"{codec} would change bytes that the edit does not touch. {ENCODING_ADVICE}")
-    return utf8
-
-
-class LineBlocks:
-    """The lines of some bytes, split at LF. Only the blocks that were used last are held as text."""
-
-    def __init__(self, data: bytes, top: int) -> None:
-        self.data = data
-        self.offsets = [top]  # Where each block starts, and where the last ends.
-        self.firsts = [0]  # The line at each of those places.
-        self.cache: dict[int, list[str]] = {}
-        while (start := self.offsets[-1]) < len(data):
-            end = data.find(b"\n", start + BLOCK_BYTES) + 1 or len(data)
-            self.offsets.append(end)
-            self.firsts.append(self.firsts[-1] + data.count(b"\n", start, end - 1) + 1)
-
-    def view(self, index: int) -> memoryview:
-        """A block's bytes, without its last LF."""
-        start, end = self.offsets[index : index + 2]
-        return memoryview(self.data)[start : end - self.data.endswith(b"\n", start, end)]
-
-    def block(self, index: int) -> list[str]:
-        """The lines of one block, decoded and cached."""
-        if index not in self.cache:
-            if len(self.cache) >= MAX_CACHED_BLOCKS:
-                self.cache.clear()
-            self.cache[index] = str(self.view(index), "utf-8", "surrogateescape").split("\n")
-        return self.cache[index]
-
-    def blocks(self) -> Iterator[list[str]]:
-        return map(self.block, range(len(self.firsts) - 1))
-
-    def between(self, start: int, end: int) -> list[str]:
-        """The lines from `start` up to `end`, counted from 0, without their LFs."""
-        firsts = self.firsts
-        if start >= end or start >= firsts[-1]:
-            return []
-        index = bisect_left(firsts, start + 1) - 1
-        lines = self.block(index)[start - firsts[index] : end - firsts[index]]
-        while firsts[index + 1] < end and index + 2 < len(firsts):
-            index += 1
-            lines += self.block(index)[: end - firsts[index]]
-        return lines
-
-    def copy(self, out: bytearray, start: int, end: int) -> None:
-        """Add lines to `out`, each with an LF."""
-        index = bisect_left(self.firsts, start + 1) - 1
-        while start < end:
-            first, following = self.firsts[index : index + 2]
-            if start == first and end >= following:
-                out += self.view(index)
-            else:
-                out += to_bytes("\n".join(self.block(index)[start - first : end - first]))
-            out += b"\n"
-            start = following
-            index += 1
-
-    def offset(self, row: int) -> int:
-        """Where a line starts in the bytes."""
-        index = bisect_left(self.firsts, row + 1) - 1
-        if row == self.firsts[index]:
-            return self.offsets[index]
-        return self.offsets[index] + len(to_bytes("\n".join(self.between(self.firsts[index], row)))) + 1
-
-
-class LineIndex:
-    """An index from a line's key, which is its folded and stripped text, to the rows that have that key.
-
-    It is built on demand. One pass over the file serves all the `expected` lines.
-    """
-
-    def __init__(self, rows: LineBlocks, expected: Iterable[str]) -> None:
-        self.rows = rows
-        self.expected = expected
-        self.places: dict[str, Sequence[int]] = {}
-        self.runs: dict[int, dict[tuple[str, ...], list[int]]] = {}
-        self.spent = 0  # How many candidate rows `rarest` has returned so far.
-
-    def keys(self) -> Iterator[list[str]]:
-        """The keys of all the file's lines, a block at a time."""
-        plain = self.rows.data.isascii()
-        for block in self.rows.blocks():
-            yield list(map(str.strip, block)) if plain else loosen(block, SHIFTED)
-
-    def lookup(self, keys: list[str]) -> list[Sequence[int]]:
-        """For each key, the rows that have it."""
-        if missing := set(keys).difference(self.places):
-            from array import array
-
-            missing.update(loosen(list(self.expected), SHIFTED))
-            self.expected = ()
-            found = {key: array("i") for key in missing}  # A list of numbers would be ten times the size.
-            for first, block in zip(self.rows.firsts, self.keys()):
-                for at in compress(count(), map(found.__contains__, block)):
-                    found[block[at]].append(first + at)
-            self.places.update(found)
-        return [self.places[key] for key in keys]
-
-    def lookup_runs(self, keys: list[str], width: int) -> list[Sequence[int]]:
-        """Like `lookup`, for each run of `width` keys. Blank lines of the file are passed over."""
-        if width not in self.runs:
-            index = self.runs[width] = {}
-            window: deque[str] = deque(maxlen=width)
-            starts: deque[int] = deque(maxlen=width)
-            for at, key in enumerate(chain.from_iterable(self.keys())):
-                if key:
-                    window.append(key)
-                    starts.append(at)
-                    index.setdefault(tuple(window), []).append(starts[0])
-        return [self.runs[width].get(tuple(keys[at : at + width]), []) for at in range(len(keys) - width + 1)]
-
-    def rarest(self, keys: list[str]) -> tuple[int, Sequence[int]]:
-        """The position in `keys` of the key, or run of keys, that occurs least often, and the rows where it does."""
-        places = self.lookup(keys)
-        if self.spent > self.rows.firsts[-1] and len(keys) > 1:  # Single lines are too common to narrow anything.
-            places = self.lookup_runs(keys, min(len(keys), 8))
-        sizes = list(map(len, places))
-        self.spent += min(sizes)
-        best = sizes.index(min(sizes))
-        return best, places[best]
-
-
-class Text:
-    """A file's lines, and the means to give its bytes back unchanged. `expected` are lines that will be looked for."""
-
-    def __init__(self, data: bytes, encoding: str = "", expected: Iterable[str] = ()) -> None:
-        self.original = data
-        self.codec = file_codec(data, encoding)
-        try:
-            self.data = transcode(data, self.codec) if self.codec else data
-        except Error:
-            if encoding:
-                raise
-            self.codec, self.data = "", data  # It only starts as UTF-16 would.
-        # Lines that end in a lone CR are edited as if it were an LF, unless the edit itself quotes CRs, as git does.
-        self.is_cr_only = (
-            b"\n" not in self.data and b"\r" in self.data and "\r" not in "".join(expected := list(expected))
-        )
-        if self.is_cr_only:
-            self.data = self.data.replace(b"\r", b"\n")
-        self.mark = "\ufeff" if self.data.startswith(UTF8_MARK) else ""
-        self.top = len(self.mark.encode())
-        self.rows = LineBlocks(self.data, self.top)
-        self.size = self.rows.firsts[-1]
-        self.terminated = self.data.endswith(b"\n") or not self.size
-        self.has_cr = b"\r" in self.data
-        ended_lines = self.size - (not self.terminated)
-        self.cr = "\r" if self.has_cr and self.data.count(b"\r\n") * 2 > ended_lines else ""
-        self.finder = LineIndex(self.rows, expected)
-        self.found: dict[tuple[int, tuple[str, ...]], list[int]] = {}
-
-    def lines(self, start: int, end: int) -> list[str]:
-        """Lines without their ends."""
-        lines = self.rows.between(start, end)
-        return [line.removesuffix("\r") for line in lines] if self.has_cr else lines
-
-    def line_at(self, offset: int) -> int:
-        """The line, counted from 0, that holds a byte offset."""
-        return self.data.count(b"\n", 0, offset)
-
-    def holds(self, at: int | None, wanted: list[str], step: int = EXACT) -> bool:
-        """Whether the `wanted` lines stand at row `at`, compared at the strictness `step` (see `loosen`)."""
-        if at is None or not 0 <= at <= self.size - len(wanted):
-            return False
-        lines = self.lines(at, at + len(wanted))
-        if lines == wanted or step == EXACT or fold(lines[0]).strip() != fold(wanted[0]).strip():
-            return lines == wanted
-        return loosen(lines, step) == loosen(wanted, step)
-
-    def find(self, wanted: list[str], step: int = EXACT) -> list[int]:
-        """Each row at which the `wanted` lines start, compared at the strictness `step` (see `loosen`)."""
-        search = step, tuple(wanted)
-        if wanted and search not in self.found:
-            keys = loosen(wanted, SHIFTED)
-            offsets = list(compress(count(), keys)) or [0]
-            best, places = self.finder.rarest([keys[offset] for offset in offsets])
-            if len(places) * len(wanted) > (MAX_LOOSELY_COMPARED_LINES if step else MAX_COMPARED_LINES):
-                raise Error("too_large", "the file repeats too much to search for so long a hunk. Use shorter hunks.")
-            starts = (at - offsets[best] for at in places)
-            self.found[search] = [at for at in starts if self.holds(at, wanted, step)]
-        return self.found.get(search, [])
-
-    def filled(self, row: int, direction: int) -> Iterator[tuple[int, str]]:
-        """The row and folded, stripped text of each non-blank line, from `row` on in `direction`, 1 or -1."""
-        while 0 <= row < self.size:
-            if key := fold(self.rows.between(row, row + 1)[0]).strip():
-                yield row, key
-            row += direction
-
-    def resembling(self, wanted: list[str]) -> Iterator[range]:
-        """The ranges of rows that match the `wanted` lines if indentation and blank lines are ignored."""
-        keys = list(filter(None, loosen(wanted, SHIFTED)))
-        best, places = self.finder.rarest(keys) if keys else (0, [])
-        for at in places if len(places) * len(keys) <= MAX_LOOSELY_COMPARED_LINES // 10 else []:
-            first, _ = next(islice(self.filled(at, -1), best, None), (self.size, ""))
-            same = [row for key, (row, line) in zip(keys, self.filled(first, 1)) if key == line]
-            if len(same) == len(keys):
-                yield range(first, same[-1] + 1)
-
-    @cached_property
-    def first_non_utf8_line(self) -> int:
-        """The first line, from 1, with a byte that is not UTF-8. 0 if there is none."""
-        for index in range(0 if self.data.isascii() else len(self.rows.firsts) - 1):
-            try:
-                str(self.rows.view(index), "utf-8")
-            except UnicodeDecodeError as error:
-                return self.line_at(self.rows.offsets[index] + error.start) + 1
-        return 0
-
-    @cached_property
-    def spellings(self) -> dict[str, set[str]]:
-        """Each stretch of text outside ASCII, as `read` shows it, with the ways in which the file writes it."""
-        runs = set(self.mark)
-        for block in self.rows.blocks():
-            runs.update(re.findall(NOT_ASCII, "\n".join(block)))
-        spellings: dict[str, set[str]] = {}
-        for run in runs:
-            spellings.setdefault(as_latin1(run), set()).add(run)
-        return spellings
-
-    @cached_property
-    def typography(self) -> set[str]:
-        """Those of the characters in FOLDS that the file has."""
-        return {chr(point) for point in FOLDS if point < 0xDC00 and to_bytes(chr(point)) in self.data}
-
-    @cached_property
-    def is_latin1(self) -> bool:
-        """Whether all that is outside ASCII is bytes that Latin-1 has letters and signs for, a few at a time.
-
-        Whole words of them are another alphabet, such as Cyrillic in cp1251.
-        """
-        runs = chain.from_iterable(self.spellings.values())
-        return all(re.fullmatch("[\udca0-\udcff]+", run) and not re.search("[\udcc0-\udcff]{5}", run) for run in runs)
-
-    @cached_property
-    def seems_utf8(self) -> bool:
-        """Whether a file for which another encoding was given has text outside ASCII, and all of that is UTF-8."""
-        return not (self.codec.startswith("utf") or self.original.isascii() or Text(self.original).first_non_utf8_line)
-
-    def native(self, text: str) -> str:
-        """Convert new text to the way this file writes non-ASCII characters. Raises if that would mix encodings."""
-        if text.isascii():
-            return text
-        if self.codec:
-            if self.seems_utf8:
-                raise Error("encoding", f"the file is UTF-8, so {self.codec} would be a second encoding. Give none.")
-            return text
-        has_bytes = re.search(STRAY_BYTE, text)
-        if has_bytes and not self.first_non_utf8_line and not self.data.isascii():
-            raise Error("encoding", "the file is UTF-8, and the new text is not. Save the patch as UTF-8.")
-        return re.sub(NOT_ASCII, self.respell, text) if self.first_non_utf8_line and not has_bytes else text
-
-    def respell(self, run: re.Match[str]) -> str:
-        """Convert a run of non-ASCII characters to the bytes that this non-UTF-8 file uses for it, or raise."""
-        if len(known := self.spellings.get(run[0], set())) == 1:
-            return min(known)
-        if self.is_latin1 and re.fullmatch("[\xa0-\xff]+", run[0]):
-            return run[0].encode("latin-1").decode("ascii", "surrogateescape")
-        raise Error(
-            "encoding",
-            f"line {self.first_non_utf8_line} is not UTF-8, so adding {shorten(run[0], 20)!r} could leave two "
-            "encodings in the file. Use read and edit with its encoding, such as cp1252 or shift_jis; or write it "
-            "with encoding utf-8.",
-        )
-
-    def encode(self, data: bytes | bytearray) -> bytes:
-        """From the UTF-8 that is used here to the file's own encoding and line ends."""
-        data = data.replace(b"\n", b"\r") if self.is_cr_only else data
-        return recode(data, "utf-8", self.codec) if self.codec else bytes(data)
-
-
 # === Placeholders ===
 # Pure. Text that only stands for other text: "// ... rest unchanged", or what `read` puts around a file's lines.
 # Wording alone proves little, so the less sure the wording is, the more code must vanish where the remark appears.
@@ -5326,116 +5790,47 @@ def apply_hunks(
     return framed_text(text, out, mark, terminated)
 
 
-# === Merges ===
-# Pure. Two changes to one text as one, and which new text is an old one that was moved and edited.
+# === Choosing ===
+# Pure. The rules that hunks, blocks and the edit tool share, once each has found its candidates. A call's changes are
+# judged together: one change can rule out a place for another, or remove what looked like another's result.
 
-MAX_LINE_OWNERS = 4  # A line that more of the deleted files have says nothing about which of them moved.
-
-
-class Splice(NamedTuple):
-    """Lines that take the place of a range of others."""
-
-    start: int
-    end: int
-    lines: tuple[str, ...]
-
-    def reach(self, base: list[str]) -> tuple[int, int]:
-        """The range of `base` over which this splice could slide and still give the same text.
-
-        Among repeated lines, an insertion or a deletion has several possible places.
-        """
-        if self.lines and self.start < self.end:
-            return self.start, self.end
-        block = self.lines or base[self.start : self.end]
-        back = 0
-        ahead = 0
-        while back < self.start and base[self.start - back - 1] == block[(-back - 1) % len(block)]:
-            back += 1
-        while self.end + ahead < len(base) and base[self.end + ahead] == block[ahead % len(block)]:
-            ahead += 1
-        return self.start - back, self.end + ahead
+MAX_CANDIDATES = 8
 
 
-def splices(base: list[str], changed: list[str]) -> Iterator[Splice]:
-    """The splices that turn `base` into `changed`, in order."""
-    at = 0
-    for is_same, group in groupby(diff_lines(base, changed), lambda line: line[0] == " "):
-        lines = list(group)
-        added = tuple(line[1:] for line in lines if line[0] == "+")
-        start, at = at, at + len(lines) - len(added)
-        if not is_same:
-            yield Splice(start, at, added)
+def applied_error(at: int, advice: str = "Leave this hunk out.") -> Error:
+    return Error("already_applied", f"already applied: the file has its result at line {at + 1}. {advice}")
 
 
-def passages(lines: list[str]) -> list[tuple[str, str, str]]:
-    """For each line, and then for the end of the text, the triple (line above, line, line below)."""
-    padded = ["", *lines, "", ""]
-    return list(zip(padded, padded[1:], padded[2:]))
+def ambiguity(starts: Sequence[int], advice: str = "Add surrounding lines to pick one.", total: int = 0) -> Error:
+    rows = list(starts[:MAX_CANDIDATES])
+    more = max(total, len(starts)) - len(rows)
+    where = ", ".join(str(at + 1) for at in rows) + (f" and {more} more" if more else "")
+    return Error("ambiguous_match", f"ambiguous: it fits at lines {where}. {advice}", rows=rows)
 
 
-def may_be_misplaced(base: list[str], own: set[Splice], other: list[str], others: set[Splice]) -> bool:
-    """Whether a change lies in one of two like passages, and the other side has changed what tells them apart.
+def eliminate(candidates: Iterable[T], times: int, is_taken: Callable[[T], bool], noun: str) -> tuple[list[T], str]:
+    """Choose places for a change that was sent N times: the N that no other change takes, if there are just so many.
 
-    A diff of blocks that were swapped, copied or renamed shows only their heads as changed, so the change would stay
-    behind in the wrong one. A passage is known by the nearest line above it that is in the text once.
+    N is most often 1. Gives those places, or none, and a note for the result.
     """
-    around = passages(base)
-    twins = Counter(around) | Counter(passages(other))
-    times = Counter(base) | Counter(other)
-    heads = [-1, *(row for row, line in enumerate(base) if times[line] == 1)]
-    ordered = sorted(others)
-    ends = [splice.end for splice in ordered]
-    for at, _, _ in own:
-        head = heads[bisect_left(heads, at) - 1]
-        below_head = bisect_left(ends, head + 1)
-        if twins[around[at]] > 1 and below_head < len(ordered) and ordered[below_head].start < at:
-            return True
-    return False
+    free = list(islice((candidate for candidate in candidates if not is_taken(candidate)), times + 1))
+    note = f"placed where no other {noun} goes" if times == 1 else "sent once for each of its places"
+    return free if len(free) == times else [], note
 
 
-def merge_lines(base: list[str], one: list[str], other: list[str]) -> list[str] | None:
-    """Merge two edited versions of `base`, three-way. None on a conflict.
-
-    Two changes conflict if they overlap or touch without being the same, or if `may_be_misplaced` says so.
-    """
-    sides = set(splices(base, one)), set(splices(base, other))
-    only = sides[0] - sides[1], sides[1] - sides[0]
-    if may_be_misplaced(base, only[0], other, only[1]) or may_be_misplaced(base, only[1], one, only[0]):
-        return None
-    reached = [-1, -1]  # How far each side's parts so far may have gone.
-    own = ((splice.reach(base), side) for side in (0, 1) for splice in only[side])
-    for (start, end), side in sorted(own):
-        if start <= reached[1 - side]:
-            return None
-        reached[side] = max(reached[side], end)
-    merged, done = list[str](), 0
-    for splice in sorted(sides[0] | sides[1]):
-        merged += [*base[done : splice.start], *splice.lines]
-        done = splice.end
-    return merged + base[done:]
+def overlaps(spans: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
+    """Among spans given as (start, end, number), yield each that overlaps another: (number, other number, start)."""
+    reached = previous = 0
+    for start, end, number in sorted(spans):
+        if start < reached:
+            yield number, previous, start
+        if end > reached:
+            reached, previous = end, number
 
 
-def similar_pairs(gone: Mapping[str, set[int]], new: Iterable[tuple[str, set[int]]]) -> dict[str, str]:
-    """Detect renames: map each new file to a deleted one with which it shares at least half its lines.
-
-    Each file is given as the set of its lines' hashes.
-    """
-    owners: dict[int, list[str]] = {}
-    for path, lines in gone.items():
-        for line in lines:
-            owners.setdefault(line, []).append(path)
-    scores = []
-    for path, lines in new:
-        votes = Counter(old for line in lines if len(found := owners.get(line, ())) <= MAX_LINE_OWNERS for old in found)
-        for old, _ in votes.most_common(MAX_LINE_OWNERS):
-            scores.append((len(lines & gone[old]) / max(len(lines), len(gone[old])), path, old))
-    pairs: dict[str, str] = {}
-    taken = set()
-    for score, path, old in sorted(scores, reverse=True):
-        if score >= 0.5 and path not in pairs and old not in taken:
-            pairs[path] = old
-            taken.add(old)
-    return pairs
+def may_pass_beside_others(error: Error) -> bool:
+    """Whether a refused change deserves a second try, once the call's other changes have their places."""
+    return error.code in ("ambiguous_match", "already_applied")
 
 
 # === Hunk placement ===
@@ -5449,7 +5844,6 @@ LENIENCIES = (
     "adjusted the indentation",  # A method quoted from column 0.
     "kept blank lines that the patch left out",  # Two functions quoted without the gap between them.
 )
-MAX_CANDIDATES = 8
 BRANCH = (
     r"\W*(?:if|elif|elsif|else|for|foreach|while|do|try|except|catch|finally|with|switch|match|case|default|when)\b"
 )
@@ -5483,17 +5877,6 @@ class Placement(NamedTuple):
 
     placed: dict[int, tuple[Spot, Hunk]]
     errors: dict[int, Error]
-
-
-def applied_error(at: int, advice: str = "Leave this hunk out.") -> Error:
-    return Error("already_applied", f"already applied: the file has its result at line {at + 1}. {advice}")
-
-
-def ambiguity(starts: Sequence[int], advice: str = "Add surrounding lines to pick one.", total: int = 0) -> Error:
-    rows = list(starts[:MAX_CANDIDATES])
-    more = max(total, len(starts)) - len(rows)
-    where = ", ".join(str(at + 1) for at in rows) + (f" and {more} more" if more else "")
-    return Error("ambiguous_match", f"ambiguous: it fits at lines {where}. {advice}", rows=rows)
 
 
 def starts_of(spots: list[Spot]) -> list[int]:
@@ -5571,7 +5954,7 @@ def without_blank_end(hunk: Hunk) -> Hunk | None:
 
 
 class Placer:
-    """Places hunks in one text. It keeps nothing between calls but the searches that it has made."""
+    """Places hunks in one text: `options` finds candidates, `choose` picks among them, and `check` vets the choice."""
 
     def __init__(self, text: Text, form: Form, trusted: bool = False) -> None:
         self.text = text
@@ -5579,6 +5962,7 @@ class Placer:
         self.trusted = trusted  # Whether the patch proves that it was made from this very file.
         self.searches: dict[tuple[int, tuple[str, ...]], list[Spot]] = {}
         self.blocks: dict[int, range] = {}  # By the row that opens them.
+        self.changed: Container[int] = ()  # The points that the call's placed changes touch. See `touched_points`.
 
     def matches(self, hunk: Hunk, step: int) -> list[Spot]:
         old = bare_lines(hunk.old)
@@ -5618,15 +6002,11 @@ class Placer:
                 return Options(reading, [spot._replace(note=note) for spot in spots] if note else spots)
         raise self.miss(quoted, detailed)
 
-    def refuse_result_at_stated_line(self, hunk: Hunk, new: list[str], detailed: bool) -> None:
-        for stated in dict.fromkeys((hunk.new_start, hunk.start)):
-            if stated is not None and new and self.text.holds(stated, new):
-                raise self.result_found(hunk, stated, detailed)
-
-    def refuse_result_elsewhere(self, hunk: Hunk, new: list[str], detailed: bool) -> None:
-        if any(map(str.strip, new)) and is_distinctive(hunk):
-            if done := self.text.find(new) or starts_of(self.matches(Hunk([" " + line for line in new]), SHIFTED)):
-                raise self.result_found(hunk, done[0], detailed)
+    def refuse_result(self, hunk: Hunk, starts: Iterable[int], detailed: bool) -> None:
+        """Refuse a hunk whose new side stands at one of these rows, unless another change alters it there."""
+        for at in islice(starts, MAX_EDITS):
+            if not any(2 * row + 1 in self.changed for row in range(at, at + len(hunk.new))):
+                raise self.result_found(hunk, at, detailed)
 
     def candidates(self, hunk: Hunk, detailed: bool) -> list[Spot]:
         text, old = self.text, bare_lines(hunk.old)
@@ -5637,16 +6017,18 @@ class Placer:
                 return [Spot(hunk.start, hunk.start + len(old))]
         new = bare_lines(hunk.new)
         loosely_there = text.holds(hunk.start, old, SHIFTED)
-        if not (loosely_there and len(new) < len(old)):
-            self.refuse_result_at_stated_line(hunk, new, detailed)
+        if new and not (loosely_there and len(new) < len(old)):
+            stated = (at for at in (hunk.new_start, hunk.start) if at is not None and text.holds(at, new))
+            self.refuse_result(hunk, stated, detailed)
         anchoring = self.anchoring(hunk) if hunk.anchors else NO_ANCHORS
         for step in range(len(LENIENCIES)):
             if spots := self.after(self.matches(hunk, step), anchoring, hunk):
-                if step > EXACT and is_distinctive(hunk) and (done := text.find(new)):
-                    raise self.result_found(hunk, done[0], detailed)
+                if step > EXACT and is_distinctive(hunk):
+                    self.refuse_result(hunk, text.find(new), detailed)
                 return self.narrowed(spots, hunk.start if loosely_there else None, anchoring)
-        if new != old:
-            self.refuse_result_elsewhere(hunk, new, detailed)
+        if new != old and any(map(str.strip, new)) and is_distinctive(hunk):
+            done = text.find(new) or starts_of(self.matches(Hunk([" " + line for line in new]), SHIFTED))
+            self.refuse_result(hunk, done, detailed)
         spot = self.misquoted_edge(hunk, old, new)
         return self.after([spot], anchoring, hunk) if spot else []
 
@@ -5880,8 +6262,12 @@ class Placer:
 
     @staticmethod
     def by_elimination(found: dict[int, Options], chosen: dict[int, Spot]) -> dict[int, Spot]:
-        """One hunk sent N times, for the N places that no other hunk changes. N is most often 1."""
+        """Choose spots for the hunks that have several, by ruling out those that the chosen hunks change."""
         claimed = {point for number, spot in chosen.items() for point in touched_points(found[number].hunk, spot)}
+
+        def is_taken(hunk: Hunk, spot: Spot) -> bool:
+            return not claimed.isdisjoint(chain(range(2 * spot.start + 1, 2 * spot.end), touched_points(hunk, spot)))
+
         alike: dict[tuple[object, ...], list[int]] = {}
         for number, (hunk, spots) in found.items():
             if number not in chosen and len(spots) > 1:
@@ -5889,20 +6275,12 @@ class Placer:
         settled: dict[int, Spot] = {}
         for numbers in alike.values():
             hunk, spots = found[numbers[0]]
-            unclaimed = (
-                spot
-                for spot in spots
-                if claimed.isdisjoint(range(2 * spot.start + 1, 2 * spot.end))
-                and claimed.isdisjoint(touched_points(hunk, spot))
-            )
-            free = list(islice(unclaimed, len(numbers) + 1))
-            if len(free) == len(numbers):
-                note = "placed where no other hunk goes" if len(free) == 1 else "sent once for each of its places"
-                settled.update(zip(numbers, (spot._replace(note=spot.note or note) for spot in free)))
+            free, note = eliminate(spots, len(numbers), partial(is_taken, hunk), "hunk")
+            settled.update(zip(numbers, (spot._replace(note=spot.note or note) for spot in free)))
         return settled
 
-    def check(self, hunk: Hunk, spot: Spot, others: Container[int] = ()) -> None:
-        """Refuse a hunk that has a place, but would do harm there. `others` are the points that hunks change."""
+    def check(self, hunk: Hunk, spot: Spot) -> None:
+        """Refuse a hunk that has a place, but would do harm there."""
         if hunk.maybe_cut and spot.end < self.text.size:
             raise Error("truncated_patch", "the patch looks truncated: it stops short of its counts. Send it whole.")
         if hunk.trailer and self.text.holds(spot.end, [hunk.trailer[1:]], TRAILING):
@@ -5910,11 +6288,11 @@ class Placer:
             raise Error("invalid_patch", f"{doubt}. Correct the counts, or leave that line out.")
         marks = "".join([line[0] for line in hunk.lines])
         if marks.count("+") > marks.count("-") or hunk.toggles_line_end:
-            self.check_repeat(hunk, spot, others)
+            self.check_repeat(hunk, spot)
         if not self.trusted and marks.strip("+"):
             refuse_placeholders(self.text, hunk.lines)
 
-    def check_repeat(self, hunk: Hunk, spot: Spot, others: Container[int]) -> None:
+    def check_repeat(self, hunk: Hunk, spot: Spot) -> None:
         """Refuse a hunk whose result is there already, around the lines that it quotes, and stays there."""
         text = self.text
         old = bare_lines(hunk.old)
@@ -5932,7 +6310,7 @@ class Placer:
             for offset in offsets if old else ends:
                 if text.holds(start := spot.start - offset, new, TRAILING):
                     around = (row for row in range(start, start + len(new)) if not spot.start <= row < spot.end)
-                    if not any(2 * row + 1 in others for row in around):
+                    if not any(2 * row + 1 in self.changed for row in around):
                         raise applied_error(start)
         end_is_done = hunk.toggles_line_end and hunk.old_open == text.terminated
         if old == new and spot.end == text.size and end_is_done:
@@ -5941,13 +6319,18 @@ class Placer:
     def place(self, hunks: Mapping[int, Hunk], excerpts: int = MAX_EXCERPTS) -> Placement:
         """Place hunks that all quote this one text. The first `excerpts` refusals are told in full."""
         found, errors = dict[int, Options](), dict[int, Error]()
-        for number, hunk in hunks.items():
-            try:
-                found[number] = self.options(hunk, len(errors) < excerpts)
-            except Error as error:
-                errors[number] = error
-        chosen, placed = self.choose(found), {}
-        changed = {point for number, spot in chosen.items() for point in touched_points(found[number].hunk, spot)}
+        pending, placed, self.changed = list(hunks), {}, ()
+        for _ in range(2):
+            for number in pending:
+                errors.pop(number, None)
+                try:
+                    found[number] = self.options(hunks[number], len(errors) < excerpts)
+                except Error as error:
+                    errors[number] = error
+            chosen = self.choose(found)
+            self.changed = {point for key, spot in chosen.items() for point in touched_points(found[key].hunk, spot)}
+            if not (pending := [key for key, error in errors.items() if chosen and may_pass_beside_others(error)]):
+                break
         for number, (hunk, spots) in found.items():
             if all(line[0] == " " for line in hunk.lines):
                 continue  # Context alone only says where the next hunk is.
@@ -5956,16 +6339,12 @@ class Placer:
                     raise Error("no_match", "it has no context, and the patch's line numbers are off. Add context.")
                 if number not in chosen:
                     raise ambiguity(starts_of(spots), total=len(spots))
-                self.check(hunk, chosen[number], changed)
+                self.check(hunk, chosen[number])
                 placed[number] = chosen[number], hunk
             except Error as error:
                 errors[number] = error
-        end = previous = 0
-        for number, (spot, _) in sorted(placed.items(), key=lambda item: item[1][0][:2]):
-            if spot.start < end:
-                errors[number] = Error("overlap", f"it overlaps hunk {previous} at line {spot.start + 1}. Merge them.")
-            if spot.end > end:
-                end, previous = spot.end, number
+        for number, other, row in overlaps((spot.start, spot.end, number) for number, (spot, _) in placed.items()):
+            errors[number] = Error("overlap", f"it overlaps hunk {other} at line {row + 1}. Merge them.")
         return Placement({number: pair for number, pair in placed.items() if number not in errors}, errors)
 
 
@@ -6329,13 +6708,13 @@ def swap_lines(text: Text, edit: Replacement, times: int, others: Sequence[Swap]
         if not new_lines[-1]:
             new_lines.pop()
     placer = Placer(text, "blocks")
+    ends = ((text.line_at(other.start), text.line_at(other.end - 1)) for other in others[:MAX_EDITS])
+    placer.changed = {2 * row + 1 for first, last in ends for row in range(first, last + 1)}
     hunk, spots = placer.options(Hunk(diff_lines(old_lines, new_lines)), detailed)
     if len(spots) not in (1, times) and not edit.everywhere:
         raise ambiguity(starts_of(spots), REPLACE_ADVICE, len(spots))
-    ends = ((text.line_at(other.start), text.line_at(other.end - 1)) for other in others[:MAX_EDITS])
-    changed = {2 * row + 1 for first, last in ends for row in range(first, last + 1)}
     for spot in spots:
-        placer.check(hunk, spot, changed)
+        placer.check(hunk, spot)
         lines = "".join(line + "\n" for line in rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
         if spot.end == text.size and not text.terminated:
             lines = lines.removesuffix(text.cr + "\n")
@@ -6354,13 +6733,13 @@ def find_swaps(text: Text, edit: Replacement, times: int, others: Sequence[Swap]
     if edit.everywhere:
         spans = spans[:1] if len(spans) == 2 and spans[1][0] < spans[0][1] else spans
     elif len(spans) > 1:
-        unclaimed = (span for span in spans if not any(claims(text, other, *span) for other in others))
-        if len(free := list(islice(unclaimed, times + 1))) != times:
+        free, leniency = eliminate(spans, times, partial(is_claimed, text, others), "edit")
+        if not free:
             rows = [text.line_at(start) for start, _ in spans[:MAX_CANDIDATES]]
             raise ambiguity(rows, REPLACE_ADVICE, len(spans))
-        spans, leniency = free, "placed where no other edit goes" if times == 1 else "sent once for each of its places"
+        spans = free
     results = ((span, result_span(text, *span, edit.old, edit.new)) for span in spans)
-    to_do = [span for span, result in results if not result or any(claims(text, other, *result) for other in others)]
+    to_do = [span for span, result in results if not result or is_claimed(text, others, result)]
     if not to_do:
         raise applied_error(text.line_at(spans[0][0]), "Leave this edit out, or quote all of that result.")
     if not re.search(r"\w", edit.old):  # To escape every quote is also to escape those that were escaped before.
@@ -6371,13 +6750,16 @@ def find_swaps(text: Text, edit: Replacement, times: int, others: Sequence[Swap]
     return list(swap_spans(text, to_do, edit, leniency))
 
 
-def claims(text: Text, swap: Swap, start: int, end: int) -> bool:
-    """Whether a swap changes something within a span, and does not just quote it."""
-    if swap.start >= end or swap.end <= start:
-        return False
-    head, tail = common_ends(text.data[swap.start : swap.end], swap.new)
-    first, last = swap.start + head, swap.end - tail
-    return (first <= end and last >= start) if first == last else (first < end and last > start)
+def is_claimed(text: Text, swaps: Iterable[Swap], span: tuple[int, int]) -> bool:
+    """Whether one of the swaps changes something within a span, and does not just quote it."""
+    start, end = span
+    for swap in swaps:
+        if swap.start < end and swap.end > start:
+            head, tail = common_ends(text.data[swap.start : swap.end], swap.new)
+            first, last = swap.start + head, swap.end - tail
+            if (first <= end and last >= start) if first == last else (first < end and last > start):
+                return True
+    return False
 
 
 def replace_text(
@@ -6393,8 +6775,7 @@ def replace_text(
     for second_try in False, True:
         others = [swap for swap, _ in swaps]
         for edit, (number, *again) in numbers.items():
-            may_pass_now = number in errors and errors[number].code in ("ambiguous_match", "already_applied")
-            if second_try and not (others and may_pass_now):
+            if second_try and not (others and number in errors and may_pass_beside_others(errors[number])):
                 continue
             errors.pop(number, None)
             try:
@@ -6405,11 +6786,9 @@ def replace_text(
             swaps += [(swap, number) for swap in found]
             if again and (len(found) == 1 or edit.everywhere):
                 errors[again[0]] = Error("overlap", f"it overlaps edit {number}, which is the same. Send it once.")
-    swaps.sort()
-    for (above, previous), (swap, number) in zip(swaps, swaps[1:]):
-        if swap.start < above.end:
-            errors[number] = Error("overlap", f"it overlaps edit {previous}. Merge them.")
-    return swaps, errors
+    for number, other, _ in overlaps((swap.start, swap.end, number) for swap, number in swaps):
+        errors[number] = Error("overlap", f"it overlaps edit {other}. Merge them.")
+    return sorted(swaps), errors
 
 
 def apply_swaps(text: Text, swaps: Iterable[Swap]) -> bytes:
@@ -6447,16 +6826,6 @@ class Plan(NamedTuple):
     moves: dict[str, str]  # From each new path to the old one.
     notes: list[str]  # Leniencies used, and warnings.
     replaced: Container[str] = ()  # The files that were written whole.
-
-
-def blob_matches(blob_id: str, data: bytes) -> bool:
-    """Models invent blob ids, so one that differs proves nothing. One that agrees proves which file this is."""
-    if len(blob_id) < 7:
-        return False
-    import hashlib
-
-    framed = b"blob %d\0" % len(data) + data
-    return hashlib.sha1(framed).hexdigest().startswith(blob_id) or sha256(framed).startswith(blob_id)
 
 
 def apply_delta(source: bytes, delta: bytes) -> bytes:
@@ -7092,6 +7461,25 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
     planner.notes += patch.notes
     planner.run(patch.edits)
 
+
+# ##### Part 4: History #####
+# Records every change to a workspace, and takes it back. The `Store` holds saved `Contents`, and a `HistoryEntry` for
+# each edit, command or change from outside. A `Writer` commits changes through a journal. A `Scan` compares the tree
+# with the `Index`. A `Timeline` orders all that for one workspace, and a `Watch` books what a command did.
+#
+# It may use: Base, Text, Edits
+# Other parts may use, by section:
+#   Store: contents - Contents digest_of pieces
+#   Store: entries - BACKUP_ID HistoryEntry is_disk_full millisecond_of PRUNED Store store_folder
+#   Commit - preview tree_lock Writer
+#   Scan - is_rebuilt
+#   Scan: repositories - git_words
+#   Timeline - History Outcome Timeline
+#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of review Review
+#     review_lines run_changes some_of touches under undone_ids
+#   Timeline: commands - Effects scan_required Watch
+#   Undo - RESTLESS_SECS undo Undone UndoRequest
+#   Migration - GitReader migrate migrate_marks migrate_session
 
 # === Store: contents ===
 # The saved contents of one workspace's files, once each, by their SHA-256. Small ones are appended to packs. A pack is
@@ -10395,6 +10783,18 @@ def migrate_session(timeline: Timeline, git: GitReader, workspace: Workspace, st
         return max((key for key in store.known if key < baseline), default="")
 
 
+# ##### Part 5: Shell #####
+# Reads a command before it runs. `ShellScanner` parses bash, a `CommandTrace` lists each `Invocation` of a program that
+# it could make, and `Permissions` gives a `Verdict` with a `Denial` for each that is not allowed. Pure: what it needs
+# to know of the disk, it asks of a `CommandContext`.
+#
+# It may use: Base
+# Other parts may use, by section:
+#   Shell scanning - MAX_COMMAND_CHARS shell_quote with_rg_detached with_separators_kept
+#   Shell tracing - program_name SHELLS
+#   Strict subset - is_strict
+#   Permissions - Denial host_denials Permissions Verdict
+
 # === Shell scanning ===
 # Pure. Reads bash's grammar into steps and blocks, and judges nothing. It may accept what bash rejects. It never
 # passes over text that bash would run: what it cannot read is an error.
@@ -10547,7 +10947,7 @@ class ShellScanner:
         self.documents: list[tuple[Redirection, Block]] = []  # Here-documents whose bodies are still to come.
         self.in_substitution = False
         self.separators: set[int] = set()  # Where an unquoted backslash escapes nothing, as in sub\file.
-        self.searches: list[int] = []  # Where `rg` starts a pipeline, outside of any compound command.
+        self.searches: list[int] = []  # Where an `rg` starts that would inherit the script's input.
         self.rereading = 4 * len(text)  # How much may be read again, after `((` turned out to be two subshells.
 
     def sees(self, pattern: str) -> re.Match[str] | None:
@@ -10653,15 +11053,16 @@ class ShellScanner:
         # Before a simple command, `time` is read as the program of that name.
         while self.keyword("!") or self.token(rf"time(?:[ \t]+-p)?(?:[ \t]|\\\n)*(?=(?<!\w)(?:{OPENING})|\()"):
             pass
-        if not self.depth and self.sees(r"rg\s"):
+        if self.sees(r"rg\s"):
             self.searches.append(self.at)
         self.command()
-        piped = False
+        piped, unfed = False, len(self.searches)
         while self.token(r"\|&|\|(?!\|)"):
             self.items.append(Block("apart", self.gather(mark)))
             self.newlines()
             mark, piped = len(self.items), True
             self.command()
+        del self.searches[unfed:]
         if piped:
             self.items.append(Block("apart", self.gather(mark)))
 
@@ -10673,12 +11074,14 @@ class ShellScanner:
         if not opener:
             self.simple()
             return
-        mark = len(self.items)
+        mark, unfed = len(self.items), len(self.searches)
         with self.deeper():
             self.compound(opener)
         inside, redirections = self.gather(mark), []
         while redirection := self.redirection():
             redirections.append(redirection)
+        if any(redirection.operator[0] == "<" for redirection in redirections):
+            del self.searches[unfed:]
         if redirections:  # They are opened first.
             self.items.append(SimpleCommand(redirections=redirections))
         self.items += inside
@@ -10784,8 +11187,9 @@ class ShellScanner:
         self.newlines()
         if not self.sees(OPENING):
             raise self.unexpected("A function needs a body in braces. If this is text, quote it.")
-        mark = len(self.items)
+        mark, unfed = len(self.items), len(self.searches)
         self.command()
+        del self.searches[unfed:]  # Its callers may pipe into it.
         self.items.append(Block("function", self.gather(mark), name.source))
 
     def simple(self) -> None:
@@ -11086,7 +11490,8 @@ def with_rg_detached(text: str) -> str:
     scanner = ShellScanner(text)
     with suppress(Error):
         scanner.scan()
-    return "</dev/null ".join(text[start:end] for start, end in zip([0, *scanner.searches], [*scanner.searches, None]))
+    starts = sorted(set(scanner.searches))
+    return "</dev/null ".join(text[start:end] for start, end in zip([0, *starts], [*starts, None]))
 
 
 # === Shell words ===
@@ -12642,84 +13047,29 @@ def alternative_advice(start: Invocation, installed: bool) -> str:
     return "" if exists or start.search_path is None else "No such program was found. "
 
 
-# === Asking ===
-# With --ask, the user can grant what a command lacks. Only a person's "once" or "session" grants anything, and no
-# grant outlives the process.
-
-ASK_SECS = 600
-ANSWERS = ("once", "session", "no")
-Ask = Callable[[str, Cancel], object]  # Shows a question, and gives the answer. It may raise only when cancelled.
-
-
-class Grants(NamedTuple):
-    """What a user has allowed: programs by what they count as, and hosts as "name:port"."""
-
-    programs: set[str]
-    hosts: set[str]
-
-    def add(self, denials: Iterable[Denial]) -> None:
-        """Grant the program or the host that each denial names."""
-        for denial in denials:
-            (self.hosts if denial.code == "host" else self.programs).add(denial.grant)
-
-    def copy(self) -> Grants:
-        return Grants(self.programs.copy(), self.hosts.copy())
-
-
-class User(NamedTuple):
-    """The person behind a call: how to ask them, if that is possible, and their grants for the session."""
-
-    ask: Ask | None
-    grants: Grants
-    client: str = ""  # Which of an HTTP server's clients they call through.
-
-
-def new_user(ask: Ask | None = None) -> User:
-    return User(ask, Grants(set(), set()))
-
-
-def escape_invisible(text: str) -> str:
-    """Show each unprintable character as an escape, since what a person approves must be what runs."""
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
-
-
-def permission_question(command: str, folder: str, denials: Sequence[Denial]) -> str:
-    """The question that asks the user to allow a command's denied programs and hosts.
-
-    Each line of the command is indented, so that none can pass for a line of the question.
-    """
-    shown = "    " + escape_invisible(command).replace("\n", "\n    ")
-    needs = dict.fromkeys(
-        f"the {'host' if denial.code == 'host' else 'program'} {denial.grant!a}" for denial in denials
-    )
-    return (
-        f"Run this command in {folder!r}?\n\n{shown}\n\nIt needs what is not allowed yet: {', '.join(needs)}.\n"
-        "Allow that once, for this session, or not?"
-    )
-
-
-def denials_error(denials: Sequence[Denial], preface: str = "") -> Error:
-    """One error that lists all the denials."""
-    return Error(denials[0].code, preface + "\n".join(denial.message for denial in denials))
-
-
-def obtain_grants(user: User, denials: Sequence[Denial], question: str, cancel: Cancel) -> Grants:
-    """Ask the user to lift the denials, and return the grants for this command. Raises if they are not lifted.
-
-    Nobody is asked if any denial is one that no grant can lift.
-    """
-    if not user.ask or not all(denial.grant for denial in denials):
-        raise denials_error(denials)
-    answer = user.ask(question, cancel)
-    cancel.check()
-    if answer not in ("once", "session"):
-        raise denials_error(denials, "The user was asked, and did not allow this command. Do not try it another way.\n")
-    if answer == "session":
-        user.grants.add(denials)
-    grants = user.grants.copy()
-    grants.add(denials)
-    return grants
-
+# ##### Part 6: Execution #####
+# Runs commands. `Commands` takes each through the same steps: check, ask, scan, start, scan. `Processes` spawns a
+# `Process`, confined to its `SandboxLimits` as far as the host's `Sandbox` can enforce them. A `Proxy` is its only way
+# to the network. `Git` runs git without a repository's own programs, for worktrees.
+#
+# It may use: Base, History, Shell
+# Other parts may use, by section:
+#   Launcher - bootstrap_payload
+#   Scratch space - PrivateTmp SHARED_TMP
+#   Proxy - is_loopback upstream_proxy
+#   Command output - Output Transcript
+#   Programs - command_environment find_program OWN_SECRETS QUIET_VARIABLES SECRET_VARIABLES
+#   Process - KeptChild Process set_terminal_size Sink
+#   Sandbox - widest_limits
+#   Launchers - helper_argv NO_HOSTS
+#   Processes - Processes
+#   Hints - NO_RENAMES
+#   Asking - ANSWERS Ask ASK_SECS Grants new_user User
+#   Command checks - Command CommandRequest PROFILES
+#   Commands - Commands Job Jobs sandbox_line signal_name worktree_lease
+#   Git - Git
+#   Marks - changes_since git_reader Mark mark_opening MarkName save_marks stored_marks
+#   Worktrees - close_worktree create_worktree prune_worktrees worktree_gaps
 
 # === Confinement ===
 # What the kernel is told, in the launcher and its children: namespaces, mounts, Landlock and seccomp. These functions
@@ -13772,6 +14122,48 @@ class PrivateTmp(Workspace):
         return []
 
 
+class Scratch:
+    """A server's private temporary folder. It is made when first needed, and removed by `close`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.env, self.policy = settings.env, settings.policy
+        self.lock = threading.Lock()
+        self.path = ""
+
+    def folder(self, name: str = "") -> str:
+        """The path of the scratch folder, or of its subfolder `name`, which is made if it is missing."""
+        with self.lock:
+            if not self.path:
+                top = next(temporary_folders(self.env), None) or self.spare_place()
+                os.mkdir(path := os.path.join(real_path(top), f"codex-py-{os.urandom(4).hex()}"), 0o700)
+                self.path = path
+                if within_any(path, self.policy.roots):
+                    write_private(os.path.join(path, ".gitignore"), [b"*\n"])
+            return private_folder(self.path, name).rstrip(os.sep)
+
+    def spare_place(self) -> str:
+        """A folder to hold the scratch folder, for a system with no writable temporary folder."""
+        try:
+            return private_folder(self.policy.state_dir + "-scratch")  # Beside it, since commands cannot see into it.
+        except Error:
+            raise Error("no_scratch", "Commands need a writable temporary folder. Set TMPDIR to one.") from None
+
+    def temporary(self) -> str:
+        """The commands' TMPDIR. Termux's own is private to it already, and its programs meet there."""
+        if ANDROID and os.path.isdir(own := self.env.get("TMPDIR", "")):
+            return real_path(own)
+        return self.folder("t")  # Short, since a socket's path must be.
+
+    def output_folder(self) -> str:
+        """The folder for command output that is too long for a result."""
+        return self.folder("output")
+
+    def close(self) -> None:
+        with self.lock:
+            if self.path:
+                remove_scratch(self.path)
+
+
 # === Proxy ===
 # The commands' only way out of their network namespace. It listens on their loopback, and is served from here. It
 # reads the head of a request and no TLS. A name is resolved once, and an address that was judged is the one dialled.
@@ -14525,227 +14917,22 @@ class Transcript:
         )
 
 
-# === Processes ===
-# The only spawner, and the owner of the launchers and the scratch folder. A process is finished when it exits, not at
-# end of file.
+# === Windows programs ===
+# Finding and starting a program on Windows, where a child gets one command line and has no process group.
 
-SECRET_VARIABLES = r"(?i).*(?:KEY|SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIAL).*|SSH_AUTH_SOCK"
-UNSAFE_VARIABLES = r"BASH_ENV|ENV|BASH_FUNC_.*|CDPATH|GIT_(?!(?:AUTHOR|COMMITTER)_|SSL_CA|EXEC_PATH$).*"
-# Variables that name editors, pagers and password prompts. They would override QUIET_VARIABLES.
-WAITING_VARIABLES = r"VISUAL|(?:HG|[A-Z]+_)EDITOR|(?:MAN|[A-Z]+_)PAGER|(?:SSH|SUDO)_ASKPASS.*"
-OWN_SECRETS = ("CODEX_API_KEY", "CODEX_PY_TOKEN")
-QUIET_VARIABLES = {
-    **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER"), "cat"),
-    "EDITOR": "true",
-    "GIT_EDITOR": ":",
-    # Not GIT_SEQUENCE_EDITOR, which would also beat the editor that a command names with `git -c` or GIT_EDITOR.
-    "GIT_CONFIG_PARAMETERS": r"""'sequence.editor=sh -c "${GIT_EDITOR:-:} \"\$@\"" sh'""",
-    "GIT_ASKPASS": "",
-    "GIT_TERMINAL_PROMPT": "0",
-    "GCM_INTERACTIVE": "never",
-    "NO_COLOR": "1",
-    "TERM": "dumb",
-    "CODEX_CI": "1",
-}
-MAX_TYPED_LINE_BYTES = 4000 if sys.platform in ("linux", "android") else 1000  # Just under what a terminal holds.
-LINE_ENDING_KEYS = b"\r\n\x03\x04\x15"  # Enter, and Ctrl-C, Ctrl-D and Ctrl-U.
-NO_HOSTS = "--allow-host has no effect, since it takes the sandbox level namespace"
-MAX_LISTENERS = 200  # A message between processes carries at most 253 descriptors.
-MAX_PROCESSES = 4 if ANDROID else 64  # Android kills an app's children beyond 32, and each of ours has a keeper.
-# The best first, each with whether it has Landlock.
-LEVELS_TO_TRY: list[tuple[Level, bool]] = [
-    ("namespace", True),
-    ("landlock", True),
-    ("namespace", False),
-    ("none", False),
-]
 WINDOWS_PROGRAMS = (".com", ".exe", ".bat", ".cmd")
-Sink = Callable[[bytes], object]
-Stdin = Union[Literal["null", "pipe", "inherit"], tuple[int, int]]  # The last is a terminal's columns and rows.
 
 
-class SandboxLimits(NamedTuple):
-    """What the kernel is asked to enforce on one command."""
-
-    writable: tuple[str, ...]
-    hidden: tuple[str, ...]
-    network: bool
-    hosts: tuple[str, ...] = ()  # Granted by the user for this command alone, as "name:port".
-    can_ask: bool = False  # Whether its caller could ask the user for other hosts.
-    layered: bool = False  # Whether it sees /tmp and the caches copy-on-write, where that can be had.
-    guarded: tuple[str, ...] = ()  # Files that start us: read-only, although they lie in writable folders.
-    unsaved: tuple[str, ...] = ()  # What history could not save: read-only too.
-    guarded_by_link: bool = False  # Whether a link leads to a guarded file. No mount can protect a link.
-
-    def guarding(self, folders: Collection[str]) -> SandboxLimits:
-        """These limits, with the writable files in `folders` that start codex.py marked as read-only."""
-        paths = [path for path in start_paths(folders) if within_any(path, self.writable) or "/" in self.writable]
-        files = tuple(path for path in paths if not os.path.islink(path))
-        return self._replace(guarded=files, guarded_by_link=len(files) < len(paths))
-
-
-def widest_limits(policy: Policy) -> SandboxLimits:
-    """The sandbox limits of a command that may write all that the policy allows."""
-    writable = {"read_only": (), "workspace_write": (*policy.roots, *policy.writable), "full_access": ("/",)}
-    return SandboxLimits(writable[policy.access], policy.hidden, policy.network).guarding(policy.roots)
-
-
-@lru_cache(maxsize=16)
-def can_list_around(paths: tuple[str, ...]) -> bool:
-    """Whether every folder above these paths can be listed. Landlock hides a path by granting all that is beside it."""
-    folders = folders_above(map(os.fsencode, paths))
-    return all(os.access(folder, os.R_OK) or not os.path.exists(folder) for folder in folders)
-
-
-def has_case_alias(path: str) -> bool:
-    """Whether a file can be reached in another letter case, past a mount that covers it.
-
-    Through FUSE, each spelling of a name is a file of its own.
-    """
-    folder, name = os.path.split(path)
-    with suppress(OSError):
-        other = os.lstat(os.path.join(folder, name.swapcase()))
-        return not os.path.samestat(other, os.lstat(path)) and ignores_case(folder)
-    return False
-
-
-def has_writable_hidden(limits: SandboxLimits) -> bool:
-    """Whether a hidden path lies in a writable folder."""
-    folders = [folder for folder in limits.writable if folder != "/"]
-    return any(within_any(path, folders) and os.path.lexists(path) for path in limits.hidden)
-
-
-class Sandbox(NamedTuple):
-    """What this host can enforce."""
-
-    level: Level
-    abi: int = 0  # Landlock's. Without it, the level `namespace` is mounts and namespaces alone.
-    adopts: bool = False  # Whether keepers can find the descendants that left the process group.
-    reason: str = ""  # Why the level is not a higher one, or has no Landlock.
-
-    def uses_landlock(self, limits: SandboxLimits) -> bool:
-        """Whether Landlock is applied to a command with these limits.
-
-        ABI 1 lets no file be renamed into another folder, so it is used only where nothing else stops writes.
-        """
-        return self.abi > 1 or (self.abi == 1 and self.level == "landlock" and "/" not in limits.writable)
-
-    def gaps(self, limits: SandboxLimits) -> list[str]:
-        """The protections that this host cannot enforce on a command with these limits, by name."""
-        gaps = {**self.file_gaps(limits), **self.guard_gaps(limits), **self.process_gaps(limits)}
-        return [gap for gap, is_open in gaps.items() if is_open]
-
-    def file_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
-        """For each protection of the network and of files outside the workspace, whether it is unenforced."""
-        restricts_writes = "/" not in limits.writable
-        only_landlock = self.level == "landlock" and restricts_writes
-        mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
-        hides = mounts_alone or self.uses_landlock(limits)
-        filtered = self.level == "namespace" or (self.level == "landlock" and can_filter_sockets())
-        return {
-            "writes outside the workspace": self.level == "none" and restricts_writes,
-            "reads of hidden paths": not hides,
-            "reads of the server's environment": not hides,
-            "named pipes outside": mounts_alone and restricts_writes,
-            "files and memory of other running commands": mounts_alone,
-            "network": not limits.network and not filtered,
-            "truncating outside files": only_landlock and self.abi < 3,
-            "modes and times of outside files": only_landlock,
-            "other terminals and /dev/shm": only_landlock,
-        }
-
-    def guard_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
-        """For each protection of paths inside writable folders, whether it is unenforced. They all take a mount."""
-        restricts_writes = "/" not in limits.writable
-        landlock, confined = self.level == "landlock", self.level != "none"
-        mounted = self.level == "namespace" and restricts_writes
-        return {
-            ".git/hooks and .git/config": not confined or not restricts_writes or (landlock and bool(limits.writable)),
-            "hidden paths inside writable folders": (confined and not restricts_writes)
-            or (landlock and has_writable_hidden(limits)),
-            **self.mount_gaps(limits, mounted),
-        }
-
-    def mount_gaps(self, limits: SandboxLimits, mounted: bool) -> dict[str, bool]:
-        """For each way past the mount on a guarded or hidden path, whether it is open.
-
-        A mount is lost when its file is replaced, until the keeper restores it.
-        """
-        exposed = mounted and has_writable_hidden(limits)
-        repository = mounted and any(os.path.lexists(f"{root}/.git") for root in limits.writable)
-        starts_held = mounted and not limits.guarded_by_link
-        mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
-        replaceable = mounts_alone or exposed or (mounted and not can_list_around(limits.hidden))
-        return {
-            ".git/config just after the user replaces it": repository,
-            "files that start codex.py": bool(limits.guarded or limits.guarded_by_link) and not starts_held,
-            "files that start codex.py just after the user replaces them": bool(limits.guarded) and starts_held,
-            "hidden paths just after the user replaces them": replaceable,
-            "hidden paths in another letter case": exposed and any(map(has_case_alias, limits.hidden)),
-        }
-
-    def process_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
-        """For each protection that concerns other processes, whether it is unenforced."""
-        return {
-            "signals to other processes": self.abi < 6,
-            "Unix sockets outside": self.abi < 9 or "/" in limits.writable,
-            "ending detached descendants": not self.adopts,
-        }
-
-    def report(self, limits: SandboxLimits) -> Json:
-        return {"level": self.level, "not_enforced": self.gaps(limits)}
-
-
-def can_launch() -> bool:
-    """Whether this system can run a launcher, which takes Linux or Android, and fork."""
-    return sys.platform in ("linux", "android") and hasattr(os, "fork")
-
-
-def can_filter_sockets() -> bool:
-    """Whether SECCOMP_TABLES has the system call numbers of this processor."""
-    return not WINDOWS and os.uname().machine in SECCOMP_TABLES
-
-
-def command_environment(settings: Settings) -> dict[str, str]:
-    """The environment for commands: ours less secrets and unsafe variables, with pagers and editors off."""
-    kept = settings.values.get("keep_env", ())
-    dropped = re.compile(f"{SECRET_VARIABLES}|(?-i:{UNSAFE_VARIABLES}|{WAITING_VARIABLES})")
-    env = {k: v for k, v in settings.env.items() if k not in OWN_SECRETS and (k in kept or not dropped.fullmatch(k))}
-    # A relative entry would let a file in the workspace pose as an allowed program.
-    env["PATH"] = os.pathsep.join(filter(os.path.isabs, env.get("PATH", os.defpath).split(os.pathsep)))
-    # Output is read as UTF-8. On Windows, Python would write the system's code page into a pipe.
-    encoding = {"LANG": "C.UTF-8", **({"PYTHONIOENCODING": "utf-8"} if WINDOWS else {})}
-    return {**encoding, **env, **QUIET_VARIABLES}
-
-
-def windows_shell_folders(folders: list[str], env: Mapping[str, str]) -> list[str]:
+def windows_shell_folders(folders: list[str], git: str | None, env: Mapping[str, str]) -> list[str]:
     """The folders to search for a shell on Windows: Git's, which is seldom on PATH, and then PATH's.
 
     Those with WSL's bash.exe are left out, since it runs in another system.
     """
-    git = find_program("git", env)
     tops = [os.path.join(os.path.dirname(git), above) for above in ("..", "../..")] if git else []
     tops = [top for top in tops if os.path.isdir(os.path.join(top, "cmd"))]
     system = env.get("SYSTEMROOT", "C:\\Windows")
     others = [f for f in folders if not within(os.path.normpath(f), system) and "windowsapps" not in f.lower()]
     return [*(os.path.normpath(os.path.join(top, "bin")) for top in tops), *others]
-
-
-def find_program(name: str, env: Mapping[str, str], cwd: str = "", seen: Callable[[str], str] = str) -> str | None:
-    """The path of an executable, found on PATH, or from `cwd` if its name has a folder. None if there is none.
-
-    `seen` maps each candidate to the path at which to test it.
-    """
-    folders = [cwd] if os.path.dirname(name) else env.get("PATH", os.defpath).split(os.pathsep)
-    if WINDOWS and program_name(name) in SHELLS and not os.path.dirname(name):
-        folders = windows_shell_folders(folders, env)
-    # Beside npm.cmd lies a script named npm, which Windows cannot start.
-    suffixes = WINDOWS_PROGRAMS if WINDOWS and not name.lower().endswith(WINDOWS_PROGRAMS) else ("",)
-    for folder, suffix in product(folders, suffixes):
-        path = os.path.join(folder, name + suffix)
-        if os.path.isabs(path) and os.path.isfile(file := seen(path)) and os.access(file, os.X_OK):
-            return path
-    return None
 
 
 def batch_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str:
@@ -14794,6 +14981,142 @@ def windows_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str | S
     if argv[0].lower().endswith((".bat", ".cmd")):
         return batch_command_line(argv, env)
     return msys_command_line(argv) if is_msys_program(argv[0]) else argv
+
+
+class WindowsChild:
+    """A process in a job object, which does a keeper's work. There are no signals, so each one ends it."""
+
+    def __init__(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], streams: Sequence[int]) -> None:
+        import subprocess
+
+        line = windows_command_line(argv, env)
+        stdin, stdout, stderr = streams
+        self.lock = threading.Lock()
+        self.ended_by = 0
+        with ExitStack() as on_failure:
+            job = on_failure.enter_context(closing(JobObject()))
+            self.popen = subprocess.Popen(
+                line, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, creationflags=CREATE_SUSPENDED
+            )
+            on_failure.callback(self.popen.kill)
+            job.adopt(int(cast(Any, self.popen)._handle))
+            on_failure.pop_all()
+        self.job: JobObject | None = job
+
+    def signal(self, number: int) -> None:
+        with self.lock:
+            if self.job:
+                self.ended_by = self.ended_by or number
+                self.job.end()
+
+    def end(self) -> None:
+        self.signal(SIGTERM)
+
+    def wait(self) -> tuple[int, int]:
+        status = self.popen.wait()
+        with self.lock:
+            if self.job:
+                self.job.close()
+            self.job = None
+        return -self.ended_by or status, 0
+
+
+class Relay:
+    """Writes to a pipe from a thread, for Windows, where a write waits for the reader however long that takes."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.changed = threading.Condition()
+        self.held = b""
+        self.closed = False
+        background(self.run, descriptor)
+
+    def run(self, descriptor: int) -> None:
+        """The thread's loop: write each chunk that is handed over, and close the pipe at the end."""
+        with suppress(OSError):
+            while Cancel().wait(self.changed, lambda: self.held or self.closed, None) and self.held:
+                write_all(descriptor, self.held)
+                with self.changed:
+                    self.held = b""
+                    self.changed.notify_all()
+        self.close()
+        os.close(descriptor)
+
+    def write(self, _: int, data: bytes) -> int:
+        """Hand data to the thread. Like `os.write` on a non-blocking pipe, raise if it is still busy, or closed."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.closed or not self.held, 0.05)
+            if self.closed or self.held:
+                raise BrokenPipeError if self.closed else BlockingIOError
+            self.held = data
+            self.changed.notify_all()
+        return len(data)
+
+    def close(self) -> None:
+        """Have the thread close the pipe, once it has written the data that it holds."""
+        with self.changed:
+            self.closed = True
+            self.changed.notify_all()
+
+
+# === Programs ===
+# The environment that a command gets, and where its program is found.
+
+SECRET_VARIABLES = r"(?i).*(?:KEY|SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIAL).*|SSH_AUTH_SOCK"
+UNSAFE_VARIABLES = r"BASH_ENV|ENV|BASH_FUNC_.*|CDPATH|GIT_(?!(?:AUTHOR|COMMITTER)_|SSL_CA|EXEC_PATH$).*"
+# Variables that name editors, pagers and password prompts. They would override QUIET_VARIABLES.
+WAITING_VARIABLES = r"VISUAL|(?:HG|[A-Z]+_)EDITOR|(?:MAN|[A-Z]+_)PAGER|(?:SSH|SUDO)_ASKPASS.*"
+OWN_SECRETS = ("CODEX_API_KEY", "CODEX_PY_TOKEN")
+QUIET_VARIABLES = {
+    **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER"), "cat"),
+    "EDITOR": "true",
+    "GIT_EDITOR": ":",
+    # Not GIT_SEQUENCE_EDITOR, which would also beat the editor that a command names with `git -c` or GIT_EDITOR.
+    "GIT_CONFIG_PARAMETERS": r"""'sequence.editor=sh -c "${GIT_EDITOR:-:} \"\$@\"" sh'""",
+    "GIT_ASKPASS": "",
+    "GIT_TERMINAL_PROMPT": "0",
+    "GCM_INTERACTIVE": "never",
+    "NO_COLOR": "1",
+    "TERM": "dumb",
+    "CODEX_CI": "1",
+}
+
+
+def command_environment(settings: Settings) -> dict[str, str]:
+    """The environment for commands: ours less secrets and unsafe variables, with pagers and editors off."""
+    kept = settings.values.get("keep_env", ())
+    dropped = re.compile(f"{SECRET_VARIABLES}|(?-i:{UNSAFE_VARIABLES}|{WAITING_VARIABLES})")
+    env = {k: v for k, v in settings.env.items() if k not in OWN_SECRETS and (k in kept or not dropped.fullmatch(k))}
+    # A relative entry would let a file in the workspace pose as an allowed program.
+    env["PATH"] = os.pathsep.join(filter(os.path.isabs, env.get("PATH", os.defpath).split(os.pathsep)))
+    # Output is read as UTF-8. On Windows, Python would write the system's code page into a pipe.
+    encoding = {"LANG": "C.UTF-8", **({"PYTHONIOENCODING": "utf-8"} if WINDOWS else {})}
+    return {**encoding, **env, **QUIET_VARIABLES}
+
+
+def find_program(name: str, env: Mapping[str, str], cwd: str = "", seen: Callable[[str], str] = str) -> str | None:
+    """The path of an executable, found on PATH, or from `cwd` if its name has a folder. None if there is none.
+
+    `seen` maps each candidate to the path at which to test it.
+    """
+    folders = [cwd] if os.path.dirname(name) else env.get("PATH", os.defpath).split(os.pathsep)
+    if WINDOWS and program_name(name) in SHELLS and not os.path.dirname(name):
+        folders = windows_shell_folders(folders, find_program("git", env), env)
+    # Beside npm.cmd lies a script named npm, which Windows cannot start.
+    suffixes = WINDOWS_PROGRAMS if WINDOWS and not name.lower().endswith(WINDOWS_PROGRAMS) else ("",)
+    for folder, suffix in product(folders, suffixes):
+        path = os.path.join(folder, name + suffix)
+        if os.path.isabs(path) and os.path.isfile(file := seen(path)) and os.access(file, os.X_OK):
+            return path
+    return None
+
+
+# === Process ===
+# One running program and its streams. A process is finished when it exits, not at end of file.
+
+MAX_TYPED_LINE_BYTES = 4000 if sys.platform in ("linux", "android") else 1000  # Just under what a terminal holds.
+LINE_ENDING_KEYS = b"\r\n\x03\x04\x15"  # Enter, and Ctrl-C, Ctrl-D and Ctrl-U.
+Sink = Callable[[bytes], object]
+Stdin = Union[Literal["null", "pipe", "inherit"], tuple[int, int]]  # The last is a terminal's columns and rows.
 
 
 def edits_lines(terminal: int) -> bool:
@@ -14907,81 +15230,6 @@ class PlainChild:
         self.signal(SIGKILL)
         self.exited.set()
         return status, 0
-
-
-class WindowsChild:
-    """A process in a job object, which does a keeper's work. There are no signals, so each one ends it."""
-
-    def __init__(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], streams: Sequence[int]) -> None:
-        import subprocess
-
-        line = windows_command_line(argv, env)
-        stdin, stdout, stderr = streams
-        self.lock = threading.Lock()
-        self.ended_by = 0
-        with ExitStack() as on_failure:
-            job = on_failure.enter_context(closing(JobObject()))
-            self.popen = subprocess.Popen(
-                line, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, creationflags=CREATE_SUSPENDED
-            )
-            on_failure.callback(self.popen.kill)
-            job.adopt(int(cast(Any, self.popen)._handle))
-            on_failure.pop_all()
-        self.job: JobObject | None = job
-
-    def signal(self, number: int) -> None:
-        with self.lock:
-            if self.job:
-                self.ended_by = self.ended_by or number
-                self.job.end()
-
-    def end(self) -> None:
-        self.signal(SIGTERM)
-
-    def wait(self) -> tuple[int, int]:
-        status = self.popen.wait()
-        with self.lock:
-            if self.job:
-                self.job.close()
-            self.job = None
-        return -self.ended_by or status, 0
-
-
-class Relay:
-    """Writes to a pipe from a thread, for Windows, where a write waits for the reader however long that takes."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.changed = threading.Condition()
-        self.held = b""
-        self.closed = False
-        background(self.run, descriptor)
-
-    def run(self, descriptor: int) -> None:
-        """The thread's loop: write each chunk that is handed over, and close the pipe at the end."""
-        with suppress(OSError):
-            while Cancel().wait(self.changed, lambda: self.held or self.closed, None) and self.held:
-                write_all(descriptor, self.held)
-                with self.changed:
-                    self.held = b""
-                    self.changed.notify_all()
-        self.close()
-        os.close(descriptor)
-
-    def write(self, _: int, data: bytes) -> int:
-        """Hand data to the thread. Like `os.write` on a non-blocking pipe, raise if it is still busy, or closed."""
-        with self.changed:
-            self.changed.wait_for(lambda: self.closed or not self.held, 0.05)
-            if self.closed or self.held:
-                raise BrokenPipeError if self.closed else BlockingIOError
-            self.held = data
-            self.changed.notify_all()
-        return len(data)
-
-    def close(self) -> None:
-        """Have the thread close the pipe, once it has written the data that it holds."""
-        with self.changed:
-            self.closed = True
-            self.changed.notify_all()
 
 
 class Process:
@@ -15143,58 +15391,150 @@ def open_streams(
     return [source, pipes[0][1], pipes[-1][1]], feed, {pipe[0]: sink for pipe, sink in zip(pipes, sinks)}
 
 
-def helper_argv() -> list[str]:
-    """The command line of a Python helper process, which reads its code from stdin (see BOOTSTRAP)."""
-    if not sys.executable or getattr(sys, "frozen", False):
-        raise Error("unsupported", "There is no Python interpreter to start a helper process with.")
-    return [sys.executable, "-I", "-S", "-c", BOOTSTRAP]
+# === Sandbox ===
+# What a command may touch, how much of that this host can enforce, and what its keeper is told to that end.
 
 
-class Launcher:
-    """The server's end of a launcher. `opened` has the descriptors that it handed over, which the caller owns."""
+class SandboxLimits(NamedTuple):
+    """What the kernel is asked to enforce on one command."""
 
-    def __init__(self, plan: LauncherPlan, env: Mapping[str, str]) -> None:
-        import socket
+    writable: tuple[str, ...]
+    hidden: tuple[str, ...]
+    network: bool
+    hosts: tuple[str, ...] = ()  # Granted by the user for this command alone, as "name:port".
+    can_ask: bool = False  # Whether its caller could ask the user for other hosts.
+    layered: bool = False  # Whether it sees /tmp and the caches copy-on-write, where that can be had.
+    guarded: tuple[str, ...] = ()  # Files that start us: read-only, although they lie in writable folders.
+    unsaved: tuple[str, ...] = ()  # What history could not save: read-only too.
+    guarded_by_link: bool = False  # Whether a link leads to a guarded file. No mount can protect a link.
 
-        self.channel, far = socket.socketpair()
-        try:
-            with far, open(os.devnull, "wb") as null:
-                self.child = PlainChild(helper_argv(), "/", env, [far.fileno(), null.fileno(), null.fileno()])
-        except BaseException:
-            self.channel.close()
-            raise
-        self.facts = LauncherFacts(failed="the system killed the attempt")
-        rights: list[Any] = []
-        with suppress(OSError, EOFError):
-            self.channel.settimeout(30)
-            self.channel.sendall(bootstrap_payload(LAUNCHER_CODE, plan._asdict()))
-            answer, rights, *_ = self.channel.recvmsg(MIB // 8, 2048, socket.MSG_CMSG_CLOEXEC)
-            self.facts = LauncherFacts(**marshal.loads(answer))
-        if self.facts.failed:
-            self.close()
-            raise OSError(self.facts.failed)
-        descriptors = memoryview(rights[0][2] if rights else b"").cast("i")
-        self.opened = dict(zip(self.facts.opened, descriptors))
-        self.view = SandboxView()
-        self.proxy: Proxy | None = None
+    def guarding(self, folders: Collection[str]) -> SandboxLimits:
+        """These limits, with the writable files in `folders` that start codex.py marked as read-only."""
+        paths = [path for path in start_paths(folders) if within_any(path, self.writable) or "/" in self.writable]
+        files = tuple(path for path in paths if not os.path.islink(path))
+        return self._replace(guarded=files, guarded_by_link=len(files) < len(paths))
 
-    def start(self, program: Program, spec: SandboxSpec, streams: Sequence[int]) -> KeptChild:
-        """Hand a program and its streams to the launcher's idle keeper, and wait until it has started."""
-        import socket
 
-        control, far = socket.socketpair()
-        with far, suppress(OSError):  # If this fails, the control socket shows it.
-            socket.send_fds(self.channel, [b"."], [*streams, far.fileno()])
-        return KeptChild(control, program, spec)
+def widest_limits(policy: Policy) -> SandboxLimits:
+    """The sandbox limits of a command that may write all that the policy allows."""
+    writable = {"read_only": (), "workspace_write": (*policy.roots, *policy.writable), "full_access": ("/",)}
+    return SandboxLimits(writable[policy.access], policy.hidden, policy.network).guarding(policy.roots)
 
-    def close(self) -> None:
-        """Kill the launcher. Running commands go on under their keepers.
 
-        It is killed before its channel closes, or it would remove the scratch folder.
+@lru_cache(maxsize=16)
+def can_list_around(paths: tuple[str, ...]) -> bool:
+    """Whether every folder above these paths can be listed. Landlock hides a path by granting all that is beside it."""
+    folders = folders_above(map(os.fsencode, paths))
+    return all(os.access(folder, os.R_OK) or not os.path.exists(folder) for folder in folders)
+
+
+def has_case_alias(path: str) -> bool:
+    """Whether a file can be reached in another letter case, past a mount that covers it.
+
+    Through FUSE, each spelling of a name is a file of its own.
+    """
+    folder, name = os.path.split(path)
+    with suppress(OSError):
+        other = os.lstat(os.path.join(folder, name.swapcase()))
+        return not os.path.samestat(other, os.lstat(path)) and ignores_case(folder)
+    return False
+
+
+def has_writable_hidden(limits: SandboxLimits) -> bool:
+    """Whether a hidden path lies in a writable folder."""
+    folders = [folder for folder in limits.writable if folder != "/"]
+    return any(within_any(path, folders) and os.path.lexists(path) for path in limits.hidden)
+
+
+class Sandbox(NamedTuple):
+    """What this host can enforce."""
+
+    level: Level
+    abi: int = 0  # Landlock's. Without it, the level `namespace` is mounts and namespaces alone.
+    adopts: bool = False  # Whether keepers can find the descendants that left the process group.
+    reason: str = ""  # Why the level is not a higher one, or has no Landlock.
+
+    def uses_landlock(self, limits: SandboxLimits) -> bool:
+        """Whether Landlock is applied to a command with these limits.
+
+        ABI 1 lets no file be renamed into another folder, so it is used only where nothing else stops writes.
         """
-        self.child.popen.kill()
-        self.child.popen.wait()
-        self.channel.close()
+        return self.abi > 1 or (self.abi == 1 and self.level == "landlock" and "/" not in limits.writable)
+
+    def gaps(self, limits: SandboxLimits) -> list[str]:
+        """The protections that this host cannot enforce on a command with these limits, by name."""
+        gaps = {**self.file_gaps(limits), **self.guard_gaps(limits), **self.process_gaps(limits)}
+        return [gap for gap, is_open in gaps.items() if is_open]
+
+    def file_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
+        """For each protection of the network and of files outside the workspace, whether it is unenforced."""
+        restricts_writes = "/" not in limits.writable
+        only_landlock = self.level == "landlock" and restricts_writes
+        mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
+        hides = mounts_alone or self.uses_landlock(limits)
+        filtered = self.level == "namespace" or (self.level == "landlock" and can_filter_sockets())
+        return {
+            "writes outside the workspace": self.level == "none" and restricts_writes,
+            "reads of hidden paths": not hides,
+            "reads of the server's environment": not hides,
+            "named pipes outside": mounts_alone and restricts_writes,
+            "files and memory of other running commands": mounts_alone,
+            "network": not limits.network and not filtered,
+            "truncating outside files": only_landlock and self.abi < 3,
+            "modes and times of outside files": only_landlock,
+            "other terminals and /dev/shm": only_landlock,
+        }
+
+    def guard_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
+        """For each protection of paths inside writable folders, whether it is unenforced. They all take a mount."""
+        restricts_writes = "/" not in limits.writable
+        landlock, confined = self.level == "landlock", self.level != "none"
+        mounted = self.level == "namespace" and restricts_writes
+        return {
+            ".git/hooks and .git/config": not confined or not restricts_writes or (landlock and bool(limits.writable)),
+            "hidden paths inside writable folders": (confined and not restricts_writes)
+            or (landlock and has_writable_hidden(limits)),
+            **self.mount_gaps(limits, mounted),
+        }
+
+    def mount_gaps(self, limits: SandboxLimits, mounted: bool) -> dict[str, bool]:
+        """For each way past the mount on a guarded or hidden path, whether it is open.
+
+        A mount is lost when its file is replaced, until the keeper restores it.
+        """
+        exposed = mounted and has_writable_hidden(limits)
+        repository = mounted and any(os.path.lexists(f"{root}/.git") for root in limits.writable)
+        starts_held = mounted and not limits.guarded_by_link
+        mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
+        replaceable = mounts_alone or exposed or (mounted and not can_list_around(limits.hidden))
+        return {
+            ".git/config just after the user replaces it": repository,
+            "files that start codex.py": bool(limits.guarded or limits.guarded_by_link) and not starts_held,
+            "files that start codex.py just after the user replaces them": bool(limits.guarded) and starts_held,
+            "hidden paths just after the user replaces them": replaceable,
+            "hidden paths in another letter case": exposed and any(map(has_case_alias, limits.hidden)),
+        }
+
+    def process_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
+        """For each protection that concerns other processes, whether it is unenforced."""
+        return {
+            "signals to other processes": self.abi < 6,
+            "Unix sockets outside": self.abi < 9 or "/" in limits.writable,
+            "ending detached descendants": not self.adopts,
+        }
+
+    def report(self, limits: SandboxLimits) -> Json:
+        return {"level": self.level, "not_enforced": self.gaps(limits)}
+
+
+def can_launch() -> bool:
+    """Whether this system can run a launcher, which takes Linux or Android, and fork."""
+    return sys.platform in ("linux", "android") and hasattr(os, "fork")
+
+
+def can_filter_sockets() -> bool:
+    """Whether SECCOMP_TABLES has the system call numbers of this processor."""
+    return not WINDOWS and os.uname().machine in SECCOMP_TABLES
 
 
 def guarded_git_paths(root: str) -> Iterator[str]:
@@ -15257,53 +15597,94 @@ def sandbox_spec(sandbox: Sandbox, limits: SandboxLimits, view: SandboxView) -> 
     )
 
 
-class Processes:
-    """Starts every process, and ends those that remain."""
+# === Launchers ===
+# The server's side of confinement: it probes the levels, starts launchers, and knows what their commands see.
 
-    def __init__(self, settings: Settings) -> None:
+NO_HOSTS = "--allow-host has no effect, since it takes the sandbox level namespace"
+MAX_LISTENERS = 200  # A message between processes carries at most 253 descriptors.
+# The best first, each with whether it has Landlock.
+LEVELS_TO_TRY: list[tuple[Level, bool]] = [
+    ("namespace", True),
+    ("landlock", True),
+    ("namespace", False),
+    ("none", False),
+]
+
+
+def helper_argv() -> list[str]:
+    """The command line of a Python helper process, which reads its code from stdin (see BOOTSTRAP)."""
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise Error("unsupported", "There is no Python interpreter to start a helper process with.")
+    return [sys.executable, "-I", "-S", "-c", BOOTSTRAP]
+
+
+class Launcher:
+    """The server's end of a launcher. `opened` has the descriptors that it handed over, which the caller owns."""
+
+    def __init__(self, plan: LauncherPlan, env: Mapping[str, str]) -> None:
+        import socket
+
+        self.channel, far = socket.socketpair()
+        try:
+            with far, open(os.devnull, "wb") as null:
+                self.child = PlainChild(helper_argv(), "/", env, [far.fileno(), null.fileno(), null.fileno()])
+        except BaseException:
+            self.channel.close()
+            raise
+        self.facts = LauncherFacts(failed="the system killed the attempt")
+        rights: list[Any] = []
+        with suppress(OSError, EOFError):
+            self.channel.settimeout(30)
+            self.channel.sendall(bootstrap_payload(LAUNCHER_CODE, plan._asdict()))
+            answer, rights, *_ = self.channel.recvmsg(MIB // 8, 2048, socket.MSG_CMSG_CLOEXEC)
+            self.facts = LauncherFacts(**marshal.loads(answer))
+        if self.facts.failed:
+            self.close()
+            raise OSError(self.facts.failed)
+        descriptors = memoryview(rights[0][2] if rights else b"").cast("i")
+        self.opened = dict(zip(self.facts.opened, descriptors))
+        self.view = SandboxView()
+        self.proxy: Proxy | None = None
+
+    def start(self, program: Program, spec: SandboxSpec, streams: Sequence[int]) -> KeptChild:
+        """Hand a program and its streams to the launcher's idle keeper, and wait until it has started."""
+        import socket
+
+        control, far = socket.socketpair()
+        with far, suppress(OSError):  # If this fails, the control socket shows it.
+            socket.send_fds(self.channel, [b"."], [*streams, far.fileno()])
+        return KeptChild(control, program, spec)
+
+    def close(self) -> None:
+        """Kill the launcher. Running commands go on under their keepers.
+
+        It is killed before its channel closes, or it would remove the scratch folder.
+        """
+        self.child.popen.kill()
+        self.child.popen.wait()
+        self.channel.close()
+
+
+class Launchers:
+    """Finds the sandbox level of this host, and keeps a launcher running for each kind of confinement in use."""
+
+    def __init__(
+        self, settings: Settings, scratch: Scratch, command_behind: Callable[[socket.socket], Process | None]
+    ) -> None:
         self.settings, self.policy = settings, settings.policy
+        self.scratch = scratch
+        self.command_behind = command_behind  # Tells the proxy whose connection it has.
         self.lock = threading.RLock()
-        self.launchers: dict[tuple[Level, bool], Launcher] = {}
+        self.running: dict[tuple[Level, bool], Launcher] = {}
         self.handed_over = ExitStack()  # What launchers opened. Commands use it even after their launcher has died.
-        self.starting: set[threading.Event] = set()
-        self.running: set[Process] = set()
         self.probed: Sandbox | None = None
         self.with_landlock = True  # Whether launchers ask the kernel for it.
         self.caches: dict[str, str] = {}
-        self.scratch_dir = ""
         self.closed = False
 
     @cached_property
     def env(self) -> dict[str, str]:
         return command_environment(self.settings)
-
-    def scratch(self, name: str = "") -> str:
-        """The path of our private temporary folder, or of the subfolder `name`. It is made now, and goes at exit."""
-        with self.lock:
-            if not self.scratch_dir:
-                top = next(temporary_folders(self.env), None) or self.spare_scratch()
-                os.mkdir(path := os.path.join(real_path(top), f"codex-py-{os.urandom(4).hex()}"), 0o700)
-                self.scratch_dir = path
-                if within_any(path, self.policy.roots):
-                    write_private(os.path.join(path, ".gitignore"), [b"*\n"])
-            return private_folder(self.scratch_dir, name).rstrip(os.sep)
-
-    def spare_scratch(self) -> str:
-        """A folder to hold the scratch folder, for a system with no writable temporary folder."""
-        try:
-            return private_folder(self.policy.state_dir + "-scratch")  # Beside it, since commands cannot see into it.
-        except Error:
-            raise Error("no_scratch", "Commands need a writable temporary folder. Set TMPDIR to one.") from None
-
-    def temporary(self) -> str:
-        """The commands' TMPDIR. Termux's own is private to it already, and its programs meet there."""
-        if ANDROID and os.path.isdir(own := self.env.get("TMPDIR", "")):
-            return real_path(own)
-        return self.scratch("t")  # Short, since a socket's path must be.
-
-    def output_folder(self) -> str:
-        """The folder for command output that is too long for a result."""
-        return self.scratch("output")
 
     def commands_launcher(self) -> Launcher | None:
         """The launcher of callers' commands, which has the layers and the proxy. None below level `namespace`."""
@@ -15324,8 +15705,8 @@ class Processes:
         """Whether commands can write a resolved path without changing anything of the user's."""
         if within_any(path, self.policy.hidden):
             return False
-        is_root = any(within(path, root) and not within(self.temporary(), root) for root in self.policy.roots)
-        return not is_root and (within(path, self.temporary()) or bool(self.view().layer_of(path)))
+        is_root = any(within(path, root) and not within(self.scratch.temporary(), root) for root in self.policy.roots)
+        return not is_root and (within(path, self.scratch.temporary()) or bool(self.view().layer_of(path)))
 
     def moved_caches(self, limits: SandboxLimits) -> dict[str, str]:
         """The caches to redirect into $TMPDIR because a command cannot write them, by name, with their real paths.
@@ -15345,7 +15726,7 @@ class Processes:
         env, launcher = dict(self.env), self.commands_launcher()
         if launcher and launcher.proxy:
             env |= proxy_variables(env, launcher.proxy.port, bool(self.policy.hosts or limits.hosts))
-        env["TMPDIR"] = temporary = self.temporary()
+        env["TMPDIR"] = temporary = self.scratch.temporary()
         if "/" in limits.writable:
             return env, limits
         env |= cache_variables(env, self.moved_caches(limits), temporary)
@@ -15357,11 +15738,11 @@ class Processes:
         with self.lock:
             if self.closed:
                 raise Error("cancelled", "codex.py is shutting down.")
-            if key in self.launchers and self.launchers[key].child.popen.poll() is not None:
-                self.launchers.pop(key).close()
-            if key not in self.launchers:
-                self.launchers[key] = self.launch(*key)
-            return self.launchers[key]
+            if key in self.running and self.running[key].child.popen.poll() is not None:
+                self.running.pop(key).close()
+            if key not in self.running:
+                self.running[key] = self.launch(*key)
+            return self.running[key]
 
     def launch(self, level: Level, network: bool) -> Launcher:
         """Start a launcher. The one that runs callers' commands has the layers, and with the network off the proxy."""
@@ -15369,41 +15750,33 @@ class Processes:
         forwards: dict[Address, str] = {}
         if level == "namespace" and network == self.policy.network:
             for folder in layer_folders(self.policy, self.env, self.settings.home):
-                stores[folder] = os.path.join(self.scratch("layers"), folder.replace("/", "%")[-200:])
+                stores[folder] = os.path.join(self.scratch.folder("layers"), folder.replace("/", "%")[-200:])
             if not network:
                 forwards = dict(islice(forwarded_ports(self.policy.hosts).items(), MAX_LISTENERS))
                 forwards[PROXY_ADDRESS] = ""
         usual = list(map(os.fsencode, unreadable_paths(level, widest_limits(self.policy), list(stores))))
-        plan = LauncherPlan(level, self.with_landlock, network, self.scratch(), usual, stores, list(forwards))
+        plan = LauncherPlan(level, self.with_landlock, network, self.scratch.folder(), usual, stores, list(forwards))
         launcher = Launcher(plan, self.env)
         opened = launcher.opened
         layers = tuple(Layer(folder, store, opened[folder]) for folder, store in stores.items() if folder in opened)
         if layers:
             for layer in layers:
                 self.handed_over.callback(os.close, layer.descriptor)
-            launcher.view = layered_view(layers, {*real_folders(self.policy), self.temporary()})
+            launcher.view = layered_view(layers, {*real_folders(self.policy), self.scratch.temporary()})
         if PROXY_ADDRESS in opened:
             listeners = {opened[address]: host for address, host in forwards.items() if address in opened}
             launcher.proxy = Proxy(listeners, self.policy.hosts, self.settings.env, self.command_behind)
             self.handed_over.callback(launcher.proxy.close)
         return launcher
 
-    def command_behind(self, client: socket.socket) -> Process | None:
-        """The command that made a connection to the proxy."""
-        for started in list(self.starting):  # A command may connect before `spawn` has added it to `running`.
-            started.wait(5)
-        kept = {child.keeper: p for p in list(self.running) if isinstance(child := p.child, KeptChild)}
-        keeper = keeper_behind(client, kept)
-        return kept[keeper] if keeper else None
-
     def probe(self, level: Level) -> Sandbox:
         """Test a sandbox level: run the real set-up, and see that a forbidden write fails. Raises if it does not."""
         launcher = self.launcher(level, self.policy.network)
         sandbox = Sandbox(level, launcher.facts.abi, launcher.facts.adopts)
         if level != "none":
-            inside = self.temporary()
-            limits = SandboxLimits((inside,), (self.scratch("hidden"),), network=False, layered=True)
-            real = (*launcher.view.real, self.scratch())  # In a layer, the write would succeed.
+            inside = self.scratch.temporary()
+            limits = SandboxLimits((inside,), (self.scratch.folder("hidden"),), network=False, layered=True)
+            real = (*launcher.view.real, self.scratch.folder())  # In a layer, the write would succeed.
             spec = sandbox_spec(sandbox, limits, launcher.view._replace(real=real))
             with open(os.devnull, "r+b") as null:
                 status = launcher.start(Program(os.fsencode(inside)), spec, [null.fileno()] * 3).wait()[0]
@@ -15452,7 +15825,7 @@ class Processes:
                 break
             except (OSError, Error) as error:
                 failures[level] = explain(error)
-                self.close_launchers()
+                self.end_all()
         reasons = [f"{'launcher' if level == 'none' else level}: {why}" for level, why in failures.items()]
         return found._replace(reason="; ".join(filter(None, [setting, *reasons])))
 
@@ -15460,7 +15833,7 @@ class Processes:
         """Start a program under a keeper, confined if there are `limits`. None if this host can have no keeper."""
         if limits:
             sandbox = self.sandbox()
-            if sandbox.level == "none" and not self.launchers:
+            if sandbox.level == "none" and not self.running:
                 return None
             # Our own folders must exist to be hidden, or a command could plant a journal or settings in them.
             private_folder(self.policy.state_dir)
@@ -15478,12 +15851,42 @@ class Processes:
             return None
         return launcher.start(program, SandboxSpec(), streams)
 
+    def end_all(self) -> None:
+        while self.running:
+            self.running.popitem()[1].close()
+        self.handed_over.close()
+
+
+# === Processes ===
+# The only spawner. It owns the launchers and the scratch folder.
+
+MAX_PROCESSES = 4 if ANDROID else 64  # Android kills an app's children beyond 32, and each of ours has a keeper.
+
+
+class Processes:
+    """Starts every process, and ends those that remain."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.policy = settings, settings.policy
+        self.scratch = Scratch(settings)
+        self.launchers = Launchers(settings, self.scratch, self.command_behind)
+        self.starting: set[threading.Event] = set()
+        self.running: set[Process] = set()
+
+    def command_behind(self, client: socket.socket) -> Process | None:
+        """The command that made a connection to the proxy."""
+        for started in list(self.starting):  # A command may connect before `spawn` has added it to `running`.
+            started.wait(5)
+        kept = {child.keeper: p for p in list(self.running) if isinstance(child := p.child, KeptChild)}
+        keeper = keeper_behind(client, kept)
+        return kept[keeper] if keeper else None
+
     def locate_program(self, name: str, env: Mapping[str, str], cwd: str, limits: SandboxLimits | None) -> str:
         """The path of a program, or an OSError that says why there is none.
 
         The layers are searched too, since an earlier command may have built or installed it there.
         """
-        seen = self.seen if limits and limits.layered else str
+        seen = self.launchers.seen if limits and limits.layered else str
         if program := find_program(name, env, cwd) or find_program(name, env, cwd, seen):
             return program
         exists = os.path.dirname(name) and os.path.exists(seen(os.path.join(cwd, name)))
@@ -15505,7 +15908,7 @@ class Processes:
 
         One sink takes both stdout and stderr, and two take one each. `on_exit` is called on another thread.
         """
-        env = self.env if env is None else env
+        env = self.launchers.env if env is None else env
         self.starting.add(started := threading.Event())
         try:
             path = self.locate_program(argv[0], env, cwd, limits)
@@ -15514,7 +15917,7 @@ class Processes:
             program = Program(os.fsencode(cwd), os.fsencode(path), list(map(to_bytes, argv)), variables, terminal)
             with ExitStack() as theirs, ExitStack() as ours:
                 streams, feed, outputs = open_streams(stdin, sinks, theirs, ours)
-                child = self.start_kept(program, limits, streams) if limits or kept else None
+                child = self.launchers.start_kept(program, limits, streams) if limits or kept else None
                 child = child or (WindowsChild if WINDOWS else PlainChild)([path, *argv[1:]], cwd, env, streams)
                 process = Process(child, feed, outputs, terminal)
                 process.granted = limits.hosts if limits else ()
@@ -15532,26 +15935,20 @@ class Processes:
             on_exit(process)
 
         background(reap)
-        if self.closed:
+        if self.launchers.closed:
             process.end()
         return process
 
-    def close_launchers(self) -> None:
-        while self.launchers:
-            self.launchers.popitem()[1].close()
-        self.handed_over.close()
-
     def close(self) -> None:
-        self.closed = True
+        self.launchers.closed = True
         running = list(self.running)
         for process in running:
             process.end()
         for process in running:
             process.close()
-        with self.lock:
-            self.close_launchers()
-            if self.scratch_dir:
-                remove_scratch(self.scratch_dir)
+        with self.launchers.lock:
+            self.launchers.end_all()
+            self.scratch.close()
 
 
 # === Hints ===
@@ -15601,7 +15998,7 @@ class Hints:
         self.text = text
         self.process = process
         self.output = output if len(output) <= 20_000 else f"{output[:5000]}\n{output[-15_000:]}"
-        self.level, self.policy = processes.sandbox().level, processes.policy
+        self.level, self.policy = processes.launchers.sandbox().level, processes.policy
         self.failed = bool(process.status) and not process.ended_by_us
         self.may_have_failed = self.failed or (process.status == 0 and bool(re.search(MASKS_FAILURE, text)))
 
@@ -15720,10 +16117,16 @@ class Hints:
             advice = "The user can open its folder with --writable DIR, or raise --history-size."
             yield f"The sandbox keeps read-only what history could not save, and so not bring back: {names}. {advice}"
         elif self.shows_refused_path():
-            places = f"{'the workspace and ' if self.limits.writable else ''}$TMPDIR ({self.processes.temporary()})"
+            places = (
+                f"{'the workspace and ' if self.limits.writable else ''}$TMPDIR ({self.processes.scratch.temporary()})"
+            )
             flag = "--writable DIR" if self.limits.writable else "--access workspace_write"
             yield f"The sandbox may have refused a path. Commands can write in {places}. Anything else takes {flag}."
-        elif self.level == "landlock" and self.processes.sandbox().abi == 1 and self.shows("(?i)cross-device|exdev"):
+        elif (
+            self.level == "landlock"
+            and self.processes.launchers.sandbox().abi == 1
+            and self.shows("(?i)cross-device|exdev")
+        ):
             yield f"{NO_RENAMES}. It ends with Linux 5.19, with user namespaces, or with --access full_access."
         elif self.may_have_failed and self.shows("Value too large for defined data type"):
             yield "The sandbox cannot copy a folder in /tmp or a cache that has another owner or group. Use $TMPDIR."
@@ -15747,7 +16150,7 @@ class Hints:
 
     def of_neighbours(self) -> Iterator[str]:
         """Hints if the sandbox kept the command from signalling, seeing or connecting to another process."""
-        abi = self.processes.sandbox().abi
+        abi = self.processes.launchers.sandbox().abi
         if abi >= 6 and self.shows(SIGNAL_SIGNS):
             yield "A command can signal only what it started itself. End another command with write_stdin and kill."
         if abi >= 2 and re.search(PORT_QUESTION, self.text):
@@ -15763,13 +16166,92 @@ class Hints:
         """
         if not self.failed or not re.search(CACHE_SIGNS, self.text + self.output):
             return
-        caches = self.processes.moved_caches(self.limits)
+        caches = self.processes.launchers.moved_caches(self.limits)
         if moved := {name: place for name, place in caches.items() if os.path.isdir(place)}:
             variables, flags = " and ".join(CACHES[name] for name in moved), " --writable ".join(moved.values())
             yield (
                 f"The sandbox has no copy-on-write caches here, so it points {variables} into $TMPDIR, where nothing "
                 f"that the user installed is found. The operator can open the real ones with --writable {flags}."
             )
+
+
+# === Asking ===
+# With --ask, the user can grant what a command lacks. Only a person's "once" or "session" grants anything, and no
+# grant outlives the process.
+
+ASK_SECS = 600
+ANSWERS = ("once", "session", "no")
+Ask = Callable[[str, Cancel], object]  # Shows a question, and gives the answer. It may raise only when cancelled.
+
+
+class Grants(NamedTuple):
+    """What a user has allowed: programs by what they count as, and hosts as "name:port"."""
+
+    programs: set[str]
+    hosts: set[str]
+
+    def add(self, denials: Iterable[Denial]) -> None:
+        """Grant the program or the host that each denial names."""
+        for denial in denials:
+            (self.hosts if denial.code == "host" else self.programs).add(denial.grant)
+
+    def copy(self) -> Grants:
+        return Grants(self.programs.copy(), self.hosts.copy())
+
+
+class User(NamedTuple):
+    """The person behind a call: how to ask them, if that is possible, and their grants for the session."""
+
+    ask: Ask | None
+    grants: Grants
+    client: str = ""  # Which of an HTTP server's clients they call through.
+
+
+def new_user(ask: Ask | None = None) -> User:
+    return User(ask, Grants(set(), set()))
+
+
+def escape_invisible(text: str) -> str:
+    """Show each unprintable character as an escape, since what a person approves must be what runs."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
+def permission_question(command: str, folder: str, denials: Sequence[Denial]) -> str:
+    """The question that asks the user to allow a command's denied programs and hosts.
+
+    Each line of the command is indented, so that none can pass for a line of the question.
+    """
+    shown = "    " + escape_invisible(command).replace("\n", "\n    ")
+    needs = dict.fromkeys(
+        f"the {'host' if denial.code == 'host' else 'program'} {denial.grant!a}" for denial in denials
+    )
+    return (
+        f"Run this command in {folder!r}?\n\n{shown}\n\nIt needs what is not allowed yet: {', '.join(needs)}.\n"
+        "Allow that once, for this session, or not?"
+    )
+
+
+def denials_error(denials: Sequence[Denial], preface: str = "") -> Error:
+    """One error that lists all the denials."""
+    return Error(denials[0].code, preface + "\n".join(denial.message for denial in denials))
+
+
+def obtain_grants(user: User, denials: Sequence[Denial], question: str, cancel: Cancel) -> Grants:
+    """Ask the user to lift the denials, and return the grants for this command. Raises if they are not lifted.
+
+    Nobody is asked if any denial is one that no grant can lift.
+    """
+    if not user.ask or not all(denial.grant for denial in denials):
+        raise denials_error(denials)
+    answer = user.ask(question, cancel)
+    cancel.check()
+    if answer not in ("once", "session"):
+        raise denials_error(denials, "The user was asked, and did not allow this command. Do not try it another way.\n")
+    if answer == "session":
+        user.grants.add(denials)
+    grants = user.grants.copy()
+    grants.add(denials)
+    return grants
 
 
 # === Command checks ===
@@ -15831,12 +16313,16 @@ class LiveContext:
         self.limits = limits
         self.cancel = cancel
         self.root = workspace.root
-        level, unfenced = processes.sandbox().level, "/" in limits.writable
+        level, unfenced = processes.launchers.sandbox().level, "/" in limits.writable
         self.confined = level != "none"
         self.restricts_writes = self.confined and not unfenced
         self.private_network = level == "namespace" and not limits.network
-        self.view = SandboxView() if unfenced else processes.view()
-        self.variables: Mapping[str, str] = {**processes.env, "TMPDIR": processes.temporary(), "PWD": cwd}
+        self.view = SandboxView() if unfenced else processes.launchers.view()
+        self.variables: Mapping[str, str] = {
+            **processes.launchers.env,
+            "TMPDIR": processes.scratch.temporary(),
+            "PWD": cwd,
+        }
         self.names_left = MAX_GLOB_NAMES
 
     def resolve(self, path: str) -> str:
@@ -15851,11 +16337,11 @@ class LiveContext:
         return os.path.isfile(self.view.reach(os.path.normpath(path)))
 
     def is_scratch(self, path: str) -> bool:
-        return self.processes.is_scratch(path) and not within(path, self.root)
+        return self.processes.launchers.is_scratch(path) and not within(path, self.root)
 
     def is_own(self, path: str) -> bool:
         """Whether a path is in the workspace or $TMPDIR, or exists only in a copy-on-write layer."""
-        if within_any(path, (self.root, self.processes.temporary())):
+        if within_any(path, (self.root, self.processes.scratch.temporary())):
             return True
         return self.is_scratch(path) and not os.path.lexists(path)
 
@@ -15899,9 +16385,8 @@ class LiveContext:
         if not within(resolved, home):
             advice = "Use a path inside it."
             if "*" not in self.workspace.policy.deny:
-                advice = (
-                    f"Use a path inside it, or in the scratch folder $TMPDIR, which is {self.processes.temporary()}"
-                )
+                scratch = self.processes.scratch.temporary()
+                advice = f"Use a path inside it, or in the scratch folder $TMPDIR, which is {scratch}"
             raise Error("outside_workspace", f"Policy violation: '{path}' is outside workspace root '{home}'. {advice}")
         Workspace(home, self.workspace.policy).locate(resolved, write=writes)
 
@@ -15977,10 +16462,10 @@ def prepare_command(
     processes: Processes, timeline: Timeline, workspace: Workspace, request: CommandRequest, user: User, cancel: Cancel
 ) -> Command:
     """Check a command, ask the user for what it lacks, and decide where and how it runs."""
-    sandbox = processes.sandbox()
+    sandbox = processes.launchers.sandbox()
     limits, cwd = command_limits(workspace, request.profile, sandbox.level), working_folder(workspace, request)
     check_runnable(request, workspace.policy, sandbox)
-    shell = next((name for name in ("bash", "sh") if find_program(name, processes.env)), "")
+    shell = next((name for name in ("bash", "sh") if find_program(name, processes.launchers.env)), "")
 
     def judge(grants: Grants) -> Verdict:
         return judge_request(request, LiveContext(processes, timeline, workspace, limits, cwd, cancel), grants, shell)
@@ -15994,7 +16479,7 @@ def prepare_command(
         raise denials_error(verdict.denials)
     argv = list(verdict.argv)
     # Git for Windows's shell is slow to start, so there it runs only what is on its own PATH alone, such as ls.
-    if not argv or (shell and verdict.script and not (WINDOWS and find_program(argv[0], processes.env, cwd))):
+    if not argv or (shell and verdict.script and not (WINDOWS and find_program(argv[0], processes.launchers.env, cwd))):
         argv = shell_argv(shell, verdict.script)
     limits = limits._replace(hosts=tuple(sorted(grants.hosts)), can_ask=bool(user.ask) and request.hosts is not None)
     return Command(argv, cwd, limits, workspace, request.text)
@@ -16025,7 +16510,7 @@ PROMPT = r"(?:\A|[\r\n])(?![^\r\n]*(?:\.py::|\d%\]? ?\Z))(?:[^\r\n]*[>$#:?%)\]]|
 
 def start_command(processes: Processes, command: Command, sinks: Sequence[Sink], stdin: Stdin = "null") -> Process:
     """Spawn a checked command in its sandbox, with the environment for commands."""
-    env, limits = processes.environment_and_limits(command.limits)
+    env, limits = processes.launchers.environment_and_limits(command.limits)
     env["PWD"] = command.cwd
     if isinstance(stdin, tuple):  # Python's newer prompt redraws its line at each key, which reads badly as text.
         env.update(TERM="xterm-256color", PYTHON_BASIC_REPL="1")
@@ -16183,7 +16668,7 @@ class Commands:
     ) -> RunningCommand:
         """Start a command, with history watching its workspace and each other root that it may write."""
         workspace, writable = command.workspace, command.limits.writable
-        can_protect = self.processes.sandbox().level == "namespace" and "/" not in writable
+        can_protect = self.processes.launchers.sandbox().level == "namespace" and "/" not in writable
         roots = (root for root in workspace.policy.roots if root in writable or "/" in writable)
         with ExitStack() as stack:
             stack.enter_context(self.slot(lasting, cancel))
@@ -16255,7 +16740,7 @@ class Jobs:
         self, command: Command, size: tuple[int, int] | None, cancel: Cancel, progress: Callable[[str], object]
     ) -> Job:
         """Start a command as a job, on a terminal if `size` gives columns and rows. Old finished jobs are dropped."""
-        output = Transcript(self.commands.processes.output_folder, size[0] if size else 0)
+        output = Transcript(self.commands.processes.scratch.output_folder, size[0] if size else 0)
         stdin: Stdin = size or ("null" if command.argv[0] == "rg" else "pipe")
         if "rg" in command.text and command.argv[0] in SHELLS:
             command = command._replace(argv=[*command.argv[:-1], with_rg_detached(command.argv[-1])])
@@ -16308,10 +16793,10 @@ class Git(NamedTuple):
 
     def run(self, *args: str, feed: bytes = b"", quiet: bool = False) -> bytes:
         """Git's output. A failure raises, or with `quiet` gives nothing."""
-        if not find_program("git", self.processes.env):
+        if not find_program("git", self.processes.launchers.env):
             raise Error("no_git", "This needs git, which is not installed.")
         config = [part for pair in (*GIT_HARDENING.split(), *self.options) for part in ("-c", pair)]
-        env = {**self.processes.env, "GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
+        env = {**self.processes.launchers.env, "GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
         env.update(self.variables)
         argv = ["git", "--no-pager", "--no-optional-locks", *config, *args]
         out = bytearray()
@@ -16613,6 +17098,22 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
             if time.time() - used > WORKTREE_IDLE_SECS:
                 close_worktree(processes, workspace)
 
+
+# ##### Part 7: Tools #####
+# What a model can call. A `Tool` is a declaration with `Param`s and a handler, which takes a `Call` and gives a
+# `Result`. A `Toolbox` holds tools under one policy, and `Toolbox.call` is the only way to them. Reading and searching
+# come first, then that model, then the handlers.
+#
+# It may use: Base, Text, Edits, History, Shell, Execution
+# Other parts may use, by section:
+#   Browsing - listed_names PAGE_CHARS
+#   Instructions and skills - Instructions project_folders Skills
+#   Tool inputs - choose normalized_inputs Param
+#   Tool model - Call CALLING_SESSION JsonAnswer Result Services Tool Toolbox
+#   Editing tools - edit_tool plan_diff
+#   History tools - entry_review entry_row list_entries listing_lines undone_lines
+#   MasiX handlers - masix_apply_tool masix_exec_tool masix_preview_tool masix_rollback_tool problems_of rollback_report
+#   Workspace tools - BASH_TOOL HOSTS WORKSPACE_TOOLS
 
 # === Browsing ===
 # Reading a workspace. Nothing here follows a link out, and whatever is cut says how to get the rest.
@@ -17688,251 +18189,6 @@ class Instructions:
                     yield file
 
 
-# === JSON-RPC ===
-# One peer for both of our roles: MCP server, and client of Codex's app-server. The reader only sorts messages; a
-# request that may take time runs on a worker, and gets exactly one reply unless it is cancelled.
-
-MAX_WORKERS = 64
-MAX_QUEUED_CALLS = 4096
-
-
-def rpc_error(number: int, message: str, data: Json | None = None) -> Error:
-    """An error that becomes a JSON-RPC error reply with this code, message and data."""
-    return Error("rpc", message, number=number, data=data)
-
-
-class Request(NamedTuple):
-    """A call from the other side, which gets one reply unless it is cancelled."""
-
-    id: str | int
-    method: str
-    params: Json
-    peer: Peer
-    cancel: Cancel
-    afterwards: list[Callable[[], object]]  # To do once the reply is written.
-
-
-class Workers:
-    """A bounded pool of threads for JSON-RPC calls, and the tables of the requests in flight.
-
-    The threads exist only while there is work.
-    """
-
-    def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.queue: deque[Callable[[], object]] = deque()
-        self.threads = 0
-        self.spare = False  # Whether a thread lingers for the next call: starting one costs as much as a small call.
-        self.requests: dict[object, Request] = {}  # Those that can be cancelled.
-        # Our own requests, by scope and number. Over HTTP, a reply comes to another peer than the one that waits.
-        self.replies: dict[tuple[str, object], Json | None] = {}
-        self.replied = threading.Condition()
-        self.numbers = count(1)
-
-    def submit(self, work: Callable[[], object]) -> None:
-        with self.changed:
-            if len(self.queue) >= MAX_QUEUED_CALLS:
-                raise rpc_error(-32603, f"Busy: {MAX_QUEUED_CALLS} calls are waiting already.")
-            self.queue.append(work)
-            if self.spare and len(self.queue) == 1:
-                self.changed.notify_all()
-            elif self.threads < MAX_WORKERS:
-                background(self.drain)
-                self.threads += 1
-
-    def drain(self) -> None:
-        """A worker thread's loop: run queued work until there is none."""
-        while True:
-            with self.changed:
-                if not self.queue and not self.spare:
-                    self.spare = True
-                    self.changed.wait(0.02)
-                    self.spare = False
-                if not self.queue:
-                    self.threads -= 1
-                    self.changed.notify_all()
-                    return
-                work = self.queue.popleft()
-            with suppress(Error, OSError):  # The other side has gone.
-                work()
-
-    def wait(self, timeout_secs: float) -> bool:
-        """Wait until every worker thread has ended. False if time ran out."""
-        return Cancel().wait(self.changed, lambda: not self.threads, timeout_secs)
-
-    def cancel(self, key: object = None) -> None:
-        """Cancel one request, or with no key all of them."""
-        if key is None:
-            for request in list(self.requests.values()):
-                request.cancel.set()
-        elif named := self.requests.get(key):
-            named.cancel.set()
-
-
-class Peer:
-    """One end of a JSON-RPC connection. It never blocks its reader on a slow call, and no bad message ends it."""
-
-    def __init__(
-        self,
-        write: Callable[[Any], object],
-        serve: Callable[[Request], Json],
-        notice: Callable[[str, Json], object],
-        *,
-        is_slow: Callable[[str], bool] = lambda _: True,
-        strict: bool = True,  # Codex sends no "jsonrpc" member, and wants no answer to a broken line.
-        workers: Workers | None = None,
-        scope: str = "",  # Tells clients apart when they share workers: their ids collide.
-    ) -> None:
-        self.write = write
-        self.serve = serve
-        self.notice = notice
-        self.is_slow = is_slow
-        self.strict = strict
-        self.workers = workers or Workers()
-        self.scope = scope
-        self.changed = self.workers.replied
-        self.replies = self.workers.replies
-        self.failure: str | None = None
-
-    def framed(self, **members: Any) -> Json:
-        """A message of these members, with "jsonrpc" added for a strict peer."""
-        return {"jsonrpc": "2.0", **members} if self.strict else members
-
-    def error_reply(self, error: Error, request_id: object = None) -> Json:
-        """The JSON-RPC reply for an error.
-
-        An unknown id is left out, since the TypeScript clients raise on a null.
-        """
-        body = without_nulls(
-            code=error.details.get("number", -32603), message=error.message, data=error.details.get("data")
-        )
-        return self.framed(**without_nulls(id=request_id), error=body)
-
-    def notify(self, method: str, params: Json | None = None) -> None:
-        self.write(self.framed(method=method, **without_nulls(params=params)))
-
-    def request(self, method: str, params: Json, timeout_secs: float, cancel: Cancel | None = None) -> Any:
-        """Send a request, wait for the reply, and return its result.
-
-        An error of code `connection_lost` says in `write_state` whether the request may have arrived.
-        """
-        cancel, number = cancel or Cancel(), next(self.workers.numbers)
-        cancel.check()
-        if self.failure:
-            raise Error("connection_lost", self.failure, write_state="before_write")
-        key = self.scope, number
-        self.replies[key] = None
-        try:
-            self.write(self.framed(id=number, method=method, params=params))
-            cancel.wait(self.changed, lambda: self.replies[key] or self.failure, timeout_secs)
-        finally:
-            with self.changed:
-                reply = self.replies.pop(key)
-            if self.strict and not reply:  # So that an MCP client takes its question off the screen.
-                self.notify("notifications/cancelled", {"requestId": number})
-        if not reply:
-            cause = self.failure or f"No answer to {method} within {timeout_secs:g} s."
-            raise Error("connection_lost", cause, write_state="possible_write")
-        if "error" in reply:
-            raise rpc_error(field(reply["error"], "code", int), field(reply["error"], "message", str))
-        return reply["result"]
-
-    def fail(self, cause: str) -> None:
-        """Mark the connection as lost: our pending requests fail, and the calls being served are cancelled."""
-        with self.changed:
-            self.failure = self.failure or cause
-            self.changed.notify_all()
-        self.workers.cancel()
-
-    def receive(self, line: bytes | None) -> None:
-        """Parse and dispatch one incoming line. None stands for a line that was too long."""
-        try:
-            if line is None:
-                raise Error("too_large", f"the message is over the limit of {MAX_MESSAGE_BYTES // MIB} MiB")
-            if not line.strip():
-                return
-            message = loads(line.removeprefix(b"\xef\xbb\xbf"))
-        except Error as error:
-            if self.strict:
-                self.write(self.error_reply(rpc_error(-32700, f"Parse error: {error}")))
-        else:
-            self.dispatch(message)
-
-    def dispatch(self, message: Any, done: Callable[[], object] = lambda: None) -> None:
-        """Handle a message or a batch and write the reply, on a worker thread if any request is slow.
-
-        `done` is called after the reply, and also when there is none.
-        """
-        is_batch = isinstance(message, list) and 0 < len(message) <= MAX_QUEUED_CALLS
-        steps = [step for step in map(self.sort, message if is_batch else [message]) if step]
-        requests = [step for step in steps if isinstance(step, Request)]
-
-        def respond() -> None:
-            try:
-                replies = list(filter(None, (self.answer(s) if isinstance(s, Request) else s for s in steps)))
-                if replies:
-                    self.write(replies if is_batch else replies[0])
-            finally:
-                done()
-                for request in requests:
-                    for action in request.afterwards:
-                        action()
-
-        if not any(self.is_slow(request.method) for request in requests):
-            respond()
-            return
-        self.workers.requests.update({(self.scope, request.id): request for request in requests})
-        try:
-            self.workers.submit(respond)
-        except Error as error:
-            steps[:] = [self.error_reply(error, step.id) if isinstance(step, Request) else step for step in steps]
-            for request in requests:
-                self.workers.requests.pop((self.scope, request.id), None)
-            respond()
-
-    def sort(self, message: Any) -> Request | Json | None:
-        """Classify one message: gives a `Request` to serve, or the error reply to a malformed one.
-
-        Replies and notifications are handled here, and give None.
-        """
-        method, params = field(message, "method", str), field(message, "params", dict)
-        request_id = message.get("id") if isinstance(message, dict) else None
-        request_id = request_id if type(request_id) in (str, int) else None
-        if isinstance(message, dict) and "method" not in message and message.keys() & {"result", "error"}:
-            with self.changed:
-                if (self.scope, request_id) in self.replies:
-                    self.replies[self.scope, request_id] = message
-                    self.changed.notify_all()
-        elif method and "id" not in message:
-            if method == "notifications/cancelled" and type(params.get("requestId")) in (str, int):
-                self.workers.cancel((self.scope, params["requestId"]))
-            self.notice(method, params)
-        elif not method or request_id is None or (self.strict and message.get("jsonrpc", "2.0") != "2.0"):
-            fault = "it needs a method, and a string or an integer as its id"
-            if isinstance(message, list):
-                fault = f"a batch holds 1 to {MAX_QUEUED_CALLS} messages"
-            error = rpc_error(-32600, f"Invalid request: {fault}.")
-            return self.error_reply(error, request_id) if self.strict else None
-        elif not isinstance(message.get("params") or {}, dict):
-            return self.error_reply(rpc_error(-32602, "Invalid params: they must be an object."), request_id)
-        else:
-            return Request(request_id, method, params, self, Cancel(), [])
-        return None
-
-    def answer(self, request: Request) -> Json | None:
-        """Serve a request and give its reply, which may be an error. None if the request was cancelled."""
-        try:
-            request.cancel.check()
-            reply = self.framed(id=request.id, result=self.serve(request))
-        except Error as error:
-            reply = self.error_reply(error, request.id)
-        except Exception as error:  # One bad call must not end the process.
-            reply = self.error_reply(rpc_error(-32603, f"Internal error: {explain(error)}"), request.id)
-        if self.workers.requests.get((self.scope, request.id)) is request:
-            self.workers.requests.pop((self.scope, request.id), None)
-        return None if request.cancel.cancelled else reply
-
-
 # === Seen files ===
 # What each client last saw of a file. Replacing a file whole is safe only if that is what the file still holds.
 
@@ -18540,6 +18796,913 @@ class Toolbox:
                 stack.callback(self.services.close)
             stack.callback(self.jobs.close)
 
+
+# === Editing tools ===
+# The handlers of `write`, `edit` and `apply_patch`.
+
+MAX_CHANGES_NAMED = 30
+SCRATCH_NOTE = "This is scratch space for commands: it has no history, and does not outlast the server."
+
+
+def plan_diff(plan: Plan) -> Diff:
+    """The diff of a plan's changes. A file that moves to a new path is shown as a rename."""
+    before = {change.path: change.before for change in plan.changes}
+    moves = {target: source for target, source in plan.moves.items() if not before[target]}
+    sources, sections = set(moves.values()), []
+    for change in plan.changes:
+        if source := moves.get(change.path):
+            sections.append(render_change(change._replace(before=before[source]), plan.data, source))
+        elif change.path not in sources:
+            sections.append(render_change(change, plan.data))
+    return join_diffs(sections)
+
+
+def resolve_tool_path(call: Call, path: str, use: Literal["read", "edit", "write"]) -> tuple[Workspace, str]:
+    """Resolve a tool's path to the `Workspace` that holds it, and the path to use there.
+
+    That is the call's workspace, or else scratch space as commands spell it: $TMPDIR, the private /tmp, or for a read
+    the saved output of commands.
+    """
+    processes, workspace = call.box.processes, call.workspace()
+    if variable := re.match(r"\$(?:TMPDIR|\{TMPDIR\})(?=/|$)", path):
+        path = processes.scratch.temporary() + path[variable.end() :]
+    spelled = os.path.normpath(path)
+    if not os.path.isabs(path) or within(spelled, workspace.root) or within(real_path(path), workspace.root):
+        return workspace, path
+    if use == "read" and processes.scratch.path and within(spelled, processes.scratch.output_folder()):
+        return Workspace(processes.scratch.output_folder(), workspace.policy), path
+    if (
+        (processes.scratch.path or ANDROID)
+        and within(spelled, processes.scratch.temporary())
+        and processes.launchers.is_scratch(spelled)
+    ):
+        return Workspace(processes.scratch.temporary(), workspace.policy), path
+    if within(spelled, SHARED_TMP):
+        try:
+            return private_tmp(processes, path, replaces=use == "write"), path
+        except Error as lack:
+            raise workspace.outside(path, f". {lack}") from None
+    return workspace, path
+
+
+def private_tmp(processes: Processes, path: str, replaces: bool) -> PrivateTmp:
+    """The private /tmp that commands see, as a workspace. Raises if there is none, or it refuses the path."""
+    view = processes.launchers.view()
+    layer = view.layer_of(real_path(SHARED_TMP))
+    if not layer:
+        raise Error("outside_workspace", f"The scratch folder is $TMPDIR, which is {processes.scratch.temporary()}")
+    place = PrivateTmp(view, layer, processes.policy)
+    place.locate(path, write=replaces)
+    return place
+
+
+def change_scratch(call: Call, place: Workspace, decide: Callable[[Planner], object]) -> Outcome:
+    """Plan and write an edit in scratch space, which has no history and so gives no backup id."""
+    with state_lock(call.box.processes.scratch.folder()):
+        plan = preview(place, decide)
+        (contents := Contents(os.devnull)).memory.update(plan.data)
+        Writer(place, new_id("draft"), plan.changes, contents).carry_out(plan.changes)
+    return Outcome(plan, None)
+
+
+def change_files(
+    call: Call, label: str, decide: Callable[[Planner], object], place: Workspace | None = None
+) -> tuple[Outcome, Diff]:
+    """Plan an edit with `decide`, commit it, and give the outcome and its diff.
+
+    It goes to the call's workspace, unless `place` is scratch space from `resolve_tool_path`.
+    """
+    if place and place.root != call.workspace().root:
+        outcome = change_scratch(call, place, decide)
+    else:
+        outcome = call.edit(marked_workspace(call), decide, label)
+    return outcome, plan_diff(outcome.plan)
+
+
+def marked_workspace(call: Call) -> Workspace:
+    """The call's workspace, with the starting mark for `show_changes` set if it was never opened.
+
+    Nobody has to open the first root, so it is marked before the first thing that may change it.
+    """
+    box, workspace = call.box, call.workspace()
+    if "show_changes" in box.declared and workspace.root not in box.opened:
+        with box.lock:
+            mark_opening(box.processes, call.timeline(workspace), False, box.history.closing)
+            box.opened.add(workspace.root)
+    return workspace
+
+
+def change_result(summary: str, outcome: Outcome, diff: str, structured: Json | None = None) -> Result:
+    """An editing tool's result: the summary, the plan's notes, and the backup id."""
+    text = clip("\n".join([summary, *outcome.plan.notes]), PAGE_CHARS)
+    text += f"\nBackup: {outcome.backup_id}" if outcome.backup_id else f"\n{SCRATCH_NOTE}"
+    extra = {"result": text, "backupId": outcome.backup_id}
+    return Result(text, structured=structured and {**extra, **structured}, diff=diff)
+
+
+def write_tool(call: Call) -> Result:
+    place, path = resolve_tool_path(call, call.args["path"], "write")
+    content, encoding = call.args["content"], call.args.get("encoding") or ""
+    outcome, diff = change_files(call, "write", lambda planner: planner.write(path, content, encoding), place)
+    change, state = next((c, c.after) for c in outcome.plan.changes if c.after and file_only(c.after))
+    summary = f"Successfully wrote {state.size} bytes to {os.path.join(place.root, change.path)}"
+    if change.before:
+        summary += f"\nIt replaced the existing file {diff.counts}."
+    return change_result(summary, outcome, diff)
+
+
+def where_changed(plan: Plan) -> str:
+    """The sentence that lists the changed lines of a plan's one file, by their new numbers."""
+    old, new = (plan.data[state.key] for state in plan.changes[0].states)
+    places = []
+    for rows in islice(changed_lines(old, new), MAX_CHANGES_NAMED + 1):
+        if rows:
+            places.append(f"{rows.start + 1}-{rows.stop}" if len(rows) > 1 else str(rows.stop))
+        else:
+            places.append(f"removed after {rows.start}" if rows.start else "removed at the top")
+    more = " and more" * (len(places) > MAX_CHANGES_NAMED)
+    return f"Changed lines: {', '.join(places[:MAX_CHANGES_NAMED])}{more}."
+
+
+def edit_tool(call: Call) -> Result:
+    place, path = resolve_tool_path(call, call.args["path"], "edit")
+    everywhere = call.args["replaceAll"]
+    edits = [Replacement(e["oldText"], e["newText"], bool(e["replaceAll"] or everywhere)) for e in call.args["edits"]]
+    if not edits:
+        raise Error("invalid_input", "Invalid input: edits is empty. Give at least one oldText and newText.")
+    encoding = call.args.get("encoding") or ""
+    outcome, diff = change_files(call, "edit", lambda planner: planner.replace(path, edits, encoding), place)
+    summary = f"Edited {path} {diff.counts}."
+    return change_result(f"{summary}\n{where_changed(outcome.plan)}", outcome, diff)
+
+
+def apply_patch_tool(call: Call) -> Result:
+    text, path = call.args["patch"], call.args.get("path") or ""
+    outcome, diff = change_files(call, "apply_patch", lambda planner: plan_patch(planner, text, path))
+    files = [file.facts() for file in changed_files(outcome.plan.changes, outcome.plan.moves)]
+    summary = f"Applied patch to {len(files)} file(s): {', '.join(file['path'] for file in files)}"
+    return change_result(summary, outcome, diff, {"additions": diff.added, "removals": diff.removed, "files": files})
+
+
+# === Reading tools ===
+# The handlers of `read`, `ls`, `glob`, `grep` and `open_workspace`.
+
+WORKSPACE_INSTRUCTION = (
+    "Reuse this workspaceId. Read a nested instruction file before working in its folder, and a skill's file when the "
+    "skill fits. Whatever changes files, a command too, returns a backup id; undo takes it back."
+)
+
+
+def advertised_workspace(box: Toolbox, workspace: Workspace, path: str) -> Workspace | None:
+    """A workspace around the skill or instruction file that a path outside ours belongs to, or None.
+
+    The model is told of these files, so `read` must reach them.
+    """
+    skills = (skill.path for skill in Skills(box.settings, workspace).usable if os.path.isabs(skill.path))
+    places = [os.path.dirname(file) if file.endswith("SKILL.md") else file for file in skills]
+    places += [file["path"] for file in Instructions(box.settings, workspace).loaded if os.path.isabs(file["path"])]
+    place = next((place for place in places if within(path, place)), None)
+    return Workspace(place if os.path.isdir(place) else os.path.dirname(place), workspace.policy) if place else None
+
+
+def resolve_readable_path(call: Call, path: str) -> tuple[Workspace, str]:
+    """Like `resolve_tool_path` for a read, but it also reaches skills and instructions outside the workspace."""
+    try:
+        found = resolve_tool_path(call, path, "read")
+        found[0].locate(found[1])
+    except Error as error:
+        if error.code != "outside_workspace":
+            raise
+        box, workspace = call.box, call.workspace()
+        absolute = real_path(path, workspace.root)
+        if place := advertised_workspace(box, workspace, absolute):
+            return place, absolute
+        if within_any(absolute, workspace.policy.hidden) or not any(tool.effect == "runs" for tool in box.tools):
+            raise
+        advice = "search it" if os.path.isdir(absolute) else f"print it: cat {shell_quote(absolute)}"
+        raise Error(error.code, f"{error}. A command can {advice}") from None
+    return found
+
+
+def start_walk(call: Call, workspace: Workspace) -> Walk:
+    walk = Walk(workspace, call.box.settings, call.cancel)
+    walk.with_ignored = bool(call.args.get("includeIgnored"))
+    return walk
+
+
+def read_tool(call: Call) -> Result:
+    args, (workspace, path) = call.args, resolve_readable_path(call, call.args["path"])
+    page = Page(args["offset"] or 0, args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_chars)
+    symbol = (args["symbol"] or "").strip()
+    whole = page.offset in (0, 1) and not (page.limit or symbol or args["outline"])
+    on_open = partial(call.box.seen.note_read, call.user.client, page.max_chars if whole else 0)
+    page = page._replace(encoding=args.get("encoding") or "", on_open=on_open)
+    if not (symbol or args["outline"]):
+        text, image = read_file(workspace, path, page, call.cancel)
+        return Result(text, image=image)
+    if page.offset < 0:
+        raise Error("invalid_input", "Invalid input: a negative offset does not go with outline or symbol.")
+    if os.path.isdir(workspace.absolute(workspace.locate(path))):
+        folder = FolderOutline(start_walk(call, workspace), path)
+        return Result(folder.places(symbol, page) if symbol else folder.names(page))
+    return Result((read_outline if args["outline"] else read_symbol)(workspace, path, symbol, page, call.cancel))
+
+
+def ls_tool(call: Call) -> Result:
+    place, path = resolve_readable_path(call, call.args["path"] or "")
+    return Result(list_folder(start_walk(call, place), path, call.args["offset"], call.box.page_chars))
+
+
+def searched_place(call: Call) -> tuple[Walk, str]:
+    """A walk of the place that a search's `path` leads to, and the path in it."""
+    place, path = resolve_readable_path(call, call.args["path"] or "")
+    if place.root != call.workspace().root:  # Else its paths would be taken for the workspace's own.
+        call.folder_notes.append(f"These paths are relative to {place.root}, so put that before them.")
+    return start_walk(call, place), path
+
+
+def glob_tool(call: Call) -> Result:
+    args, (walk, path) = call.args, searched_place(call)
+    return Result(find_files(walk, args["pattern"], path, args["offset"], call.box.page_chars))
+
+
+def grep_tool(call: Call) -> Result:
+    args, (walk, path) = call.args, searched_place(call)
+    selection = grep_selection(walk, path, args["include"] or "")
+    query = GrepQuery(args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]), bool(args["multiline"]))
+    query = query._replace(encoding=codec_name(args["encoding"]) if args.get("encoding") else "")
+    with closing(Search(call.box.processes, selection, query)) as search:
+        found = search.page(args["output"], args["context"], args["offset"], args["limit"], call.box.page_chars)
+    return Result(found)
+
+
+def open_workspace_tool(call: Call) -> Result:
+    box, args = call.box, call.args
+    workspace, notes = box.workspace(args["path"]), []
+    if args["close"]:
+        call.timeline(workspace).wait(call.cancel)
+        close_worktree(box.processes, workspace)
+        return Result(f"Closed and removed the worktree {workspace.root}")
+    if args["baseRef"] and args["mode"] != "worktree":
+        notes.append("baseRef was ignored: it goes with the mode worktree.")
+    if args["mode"] == "worktree":
+        prune_worktrees(box.processes, box.policy)
+        workspace = create_worktree(box.processes, workspace, args["baseRef"] or "HEAD")
+    worktree = save_workspace(workspace).get("worktree")
+    instructions, skills = Instructions(box.settings, workspace), Skills(box.settings, workspace)
+    walk, loaded = Walk(workspace, box.settings, call.cancel, secs=1.5), instructions.loaded
+    walk.named = set(INSTRUCTION_NAMES)  # People keep their own instructions out of git.
+    found = (entry.path for entry in walk.entries("", SKIPPED_FOLDERS) if entry.name.endswith(INSTRUCTION_NAMES))
+    unloaded = {path for path in found if os.path.basename(path) in INSTRUCTION_NAMES} - {f["path"] for f in loaded}
+    nested = sorted(path for path in unloaded if not path.startswith(SKIPPED_TOP_FOLDERS))
+    notes += [*(worktree_gaps(box.processes, workspace) if worktree else ()), *instructions.problems]
+    box.opened.add(workspace.root)
+    if "show_changes" in box.declared:
+        mark_opening(box.processes, call.timeline(workspace), True, box.history.closing)
+    instruction = WORKSPACE_INSTRUCTION
+    if walk.partial or len(nested) > 200:
+        instruction += " The list of nested instruction files is partial: glob for AGENTS.md where you work."
+    facts = without_nulls(workspaceId=workspace.id, root=workspace.root, mode="worktree" if worktree else "checkout")
+    facts.update(without_nulls(sourceRoot=worktree and worktree["sourceRoot"], worktree=worktree), agentsFiles=loaded)
+    facts.update(availableAgentsFiles=[{"path": path} for path in nested[:200]])
+    facts.update(skills=[skill._asdict() for skill in skills.usable], skillDiagnostics=skills.diagnostics)
+    facts.update(without_nulls(instruction=instruction, notes=notes or None))
+    text = clip(describe_workspace(facts), PAGE_CHARS // 2, "; glob for AGENTS.md and SKILL.md")
+    facts["agentsFiles"] = fit_instructions(loaded, PAGE_CHARS - 1000 - len(text))
+    text += "".join(f"\n\n--- {file['path']} ---\n{file['content']}" for file in facts["agentsFiles"])
+    return Result(text, structured=facts)
+
+
+def fit_instructions(files: list[Json], room: int) -> list[Json]:
+    """Clip instruction files so that together they take `room` characters. What a short one leaves goes to the rest."""
+    shown: dict[str, str] = {}
+    for file in sorted(files, key=lambda file: len(file["content"])):
+        share = room // (len(files) - len(shown)) - len(file["path"]) - 100  # Less its heading, and the note of a cut.
+        shown[file["path"]] = clip(file["content"], max(share, 0), "; read the file for them")
+        room -= len(shown[file["path"]]) + len(file["path"]) + 12
+    return [{**file, "content": shown[file["path"]]} for file in files]
+
+
+def describe_workspace(facts: Json) -> str:
+    """The text of `open_workspace`'s result, from its structured form."""
+    lines = [f"Opened workspace {facts['workspaceId']}", f"Root: {facts['root']}", f"Mode: {facts['mode']}"]
+    for title, key, name in (
+        ("Loaded project instructions", "agentsFiles", "path"),
+        ("Available nested instructions", "availableAgentsFiles", "path"),
+        ("Available skills", "skills", "name"),
+    ):
+        if facts[key]:
+            lines.append(f"{title}: {', '.join(item[name] for item in facts[key])}")
+    lines.append(facts["instruction"])
+    if field(facts.get("worktree"), "dirtySource", bool):
+        lines.append(f"{facts['sourceRoot']} has uncommitted changes, which are not in this worktree.")
+    lines += facts.get("notes", ())
+    lines += [f"Skill {skill['name']} ({skill['path']}): {skill['description']}" for skill in facts["skills"]]
+    lines += [f"Skill problem in {fault['path']}: {fault['message']}" for fault in facts["skillDiagnostics"]]
+    return "\n".join(lines)
+
+
+# === History tools ===
+# The handlers of `show_changes`, `history` and `undo`.
+
+HISTORY_PAGE = 50
+
+
+def path_filter(call: Call, workspace: Workspace) -> str:
+    """The call's `path` relative to the workspace, or "" if it has none.
+
+    It need not exist: what was deleted is in history too.
+    """
+    return workspace.locate(call.args["path"], follow=False) if call.args["path"] else ""
+
+
+def mark_to_show(call: Call, timeline: Timeline, warnings: list[str]) -> Mark:
+    """The mark in history from which `show_changes` shows its diff.
+
+    After a diff that took several pages, later pages and single files use that diff's mark, although `last_shown` has
+    moved past it.
+    """
+    args, marks = call.args, stored_marks(call.box.processes, timeline, warnings)
+    if args["since"] not in marks:
+        raise Error("state_dir", f"No mark could be kept in {call.box.policy.state_dir}. Check --state-dir.")
+    mark = marks[args["since"]]
+    if args["offset"] > 1:
+        mark = marks.get("pages", mark)
+    elif args["path"] and args["since"] == "last_shown":
+        mark = marks.get("unfinished", mark)
+    return mark
+
+
+def show_changes_tool(call: Call) -> Result:
+    args, workspace = call.args, marked_workspace(call)
+    timeline, path = call.timeline(workspace), path_filter(call, workspace)
+    with timeline.locked(call.cancel) as store:
+        warnings = timeline.catch_up(call.cancel, begin=True)
+        mark = mark_to_show(call, timeline, warnings)
+        found = review(store, [change for change in changes_since(store, mark, warnings) if under(path, change.path)])
+        lines = list(review_lines(found._replace(warnings=[*warnings, *found.warnings])))
+        if not found.files:
+            start = "last shown changes" if args["since"] == "last_shown" else "workspace open"
+            lines.insert(0, f"No changes{f' in {path}' * bool(path)} since {start}.")
+        page = paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_CHARS)
+        if args["offset"] == 1:
+            is_cut = page != lines
+            marks: dict[MarkName, Mark | None] = {"pages": mark._replace(through=store.newest) if is_cut else None}
+            if args["markReviewed"] and not path:
+                marks.update({"last_shown": Mark(store.newest), "unfinished": mark if is_cut else None})
+            save_marks(workspace, marks)
+    return Result("\n".join(page), diff=found.diff.with_text(as_latin1(found.diff)))
+
+
+def entry_facts(entry: HistoryEntry, undone: bool) -> Json:
+    """An entry as `history --json` gives it."""
+    names, files, git, notes = entry.summary
+    facts = {"id": entry.id, "time": millisecond_of(entry.id) // 1000, "kind": entry.kind, "label": entry.label}
+    facts.update(undone=undone, files=list(names), file_count=files)
+    return {**facts, **without_nulls(git=git_words(git) or None, notes=notes or None)}
+
+
+def entry_row(facts: Json) -> str:
+    """One line of the history listing, from `entry_facts`."""
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(facts["time"]))
+    parts = some_of(facts["files"], facts["file_count"]), some_of(facts.get("git", ())), *facts.get("notes", ())
+    what = "; ".join(filter(None, parts)) or "no changes"
+    return f"{facts['id']}  {when}  {facts['kind']:7} {'(undone) ' * facts['undone']}{one_line(facts['label'])}: {what}"
+
+
+def list_entries(timeline: Timeline, path: str, cancel: Cancel) -> list[Json]:
+    """The entries that touch a path, newest first. A command that is one step is one row."""
+    with timeline.locked(cancel) as store:
+        timeline.catch_up(cancel)
+        rows, undone, owners = [], undone_ids(store), dict[str, Sequence[str]]()
+        for entry in reversed(store.entries()):
+            is_part = owners.get(entry.id) == entry.commands[:1]
+            owners.update(dict.fromkeys(entry.members if entry.kind == "command" else (), entry.commands))
+            is_idle = entry.kind == "baseline" or (entry.kind == "outside" and not any(entry.summary))
+            if not (is_part or is_idle) and touches(store, entry, path):
+                rows.append(entry_facts(entry, entry.id in undone))
+    return rows
+
+
+def entry_review(timeline: Timeline, backup_id: str, path: str, cancel: Cancel) -> tuple[Json, Review]:
+    """One entry's facts, and its diff at or below a path."""
+    with timeline.locked(cancel) as store:
+        if backup_id not in store.known:
+            lack = f"There is no entry {shorten(backup_id, 80)} in the history of {timeline.workspace.root}."
+            lack += f" {PRUNED}" * (backup_id <= store.dropped_through())
+            raise Error("not_found", lack if store.known else no_history(timeline.workspace, lack))
+        entry = store.entry(backup_id)
+        warnings = [PRUNED] * any(key not in store.known for key in entry.members)
+        changes = net_changes(store, parts_of(store, [entry], warnings), warnings)
+        found = review(store, changes := [change for change in changes if under(path, change.path)])
+        warnings += [
+            *git_line(entry.summary.git),
+            *loss_warnings(lost_states(store.contents, changes)),
+            *found.warnings,
+        ]
+        return entry_facts(entry, entry.id in undone_ids(store)), found._replace(warnings=warnings)
+
+
+def listing_lines(workspace: Workspace, rows: list[Json], path: str) -> list[str]:
+    """The lines of the history listing, or one line that says why it is empty."""
+    if path:
+        return [entry_row(row) for row in rows] or [f"No entry touches {path}."]
+    return [entry_row(row) for row in rows] or [no_history(workspace, "This folder has no history.")]
+
+
+def history_tool(call: Call) -> Result:
+    args, workspace = call.args, call.workspace()
+    timeline, path = call.timeline(workspace), path_filter(call, workspace)
+    if not args["id"]:
+        lines = listing_lines(workspace, list_entries(timeline, path, call.cancel), path)
+        return Result("\n".join(paged(lines, "entries", args["offset"], HISTORY_PAGE, PAGE_CHARS)))
+    facts, found = entry_review(timeline, args["id"], path, call.cancel)
+    lines = [entry_row(facts), *review_lines(found)]
+    return Result("\n".join(paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_CHARS)))
+
+
+def undone_lines(undone: Undone, since: bool) -> list[str]:
+    """The lines that report an undo: what was undone, the files, any warnings, and the new backup id."""
+    step, summary = undone.step, undone.entry.summary
+    verb = "Undid" if all(undone.entry.undoes.values()) or undone.entry.scope else "Undid a part of"
+    lines = [f"{verb} {step.id} ({one_line(step.label)}){' and all of ours since' * since}."]
+    for verb, operations in ("Restored", ("add", "update")), ("Removed", ("delete",)):
+        if names := [file.path for file in undone.files if file.operation in operations]:
+            lines.append(f"{verb}: {some_of(names)}")
+    if summary.files and not undone.files:
+        lines.append(f"Folders: {some_of(summary.names, summary.files)}")
+    lines += git_line(summary.git) if any(summary) else ["No file had to change."]
+    return [*lines, *undone.warnings, f"Backup: {undone.entry.id}"]
+
+
+def undo_tool(call: Call) -> Result:
+    args, workspace = call.args, marked_workspace(call)
+    order = UndoRequest(args["id"] or None, args["since"] or None, path_filter(call, workspace), bool(args["force"]))
+    undone = call.undo(workspace, order)
+    return Result("\n".join(undone_lines(undone, bool(order.since))))
+
+
+# === Command tools ===
+# The handlers of `exec_command`, `write_stdin` and `bash`.
+
+CTRL_C = b"\x03"
+CTRL_D = b"\x04"
+
+
+def job_result(call: Call, job: Job, note: str = "") -> Result:
+    """The result of `exec_command` or `write_stdin`: a job's new output, its state, and hints.
+
+    A job that has ended is removed from the table.
+    """
+    process, processes = job.process, call.box.processes
+    limit = max(256, call.args["maxOutputTokens"] * 4)
+    if call.box.pinned:
+        limit = min(limit, call.box.page_chars)
+    end = job.running.check(call.cancel)
+    with process.changed:
+        text, truncated = job.output.text(limit, final=end.status is not None)
+    facts: Json = {"running": end.status is None, "wallTimeMs": round(end.secs * 1000)}
+    if end.status is None:
+        facts["sessionId"], closing = job.number, f"Process running with session ID {job.number}."
+    elif end.signal:
+        facts["signal"], closing = end.signal, f"Process exited after signal {end.signal}."
+    else:
+        facts["exitCode"], closing = end.code, f"Process exited with code {end.code}."
+    if end.status is not None:
+        call.box.jobs.forget(job)
+    sandbox = processes.launchers.sandbox().report(job.command.limits)
+    notes = [*job.running.hints(processes, text).all(), sandbox_line(sandbox)]
+    text = "\n".join([*filter(None, [note, text.removesuffix("\n")]), *notes, closing, *end.effects.lines()])
+    facts.update(outputTruncated=truncated, sandbox=sandbox)
+    return Result(text, structured={"result": text, **facts, **without_nulls(backupId=end.effects.backup_id)})
+
+
+def resize(job: Job, args: Json) -> bool:
+    """Resize a job's terminal if the call gives `columns` or `rows`. Gives whether it did."""
+    if not (args["columns"] or args["rows"]):
+        return False
+    with job.process.writing:  # Else its exit could close the descriptor, and another terminal take the number.
+        if job.process.stdin is None:
+            return False
+        if not job.process.terminal:
+            raise Error("invalid_input", f"Process session {job.number} has no terminal to resize. Start it with tty.")
+        size = os.get_terminal_size(job.process.stdin)
+        set_terminal_size(job.process.stdin, args["columns"] or size.columns, args["rows"] or size.lines)
+    with job.process.changed:
+        job.output.screen.columns = args["columns"] or size.columns
+    return True
+
+
+def shell_request(text: str, args: Json) -> CommandRequest:
+    """The `CommandRequest` for a shell string, with the call's working directory and hosts."""
+    return CommandRequest(text, args["workingDirectory"] or "", hosts=args["hosts"] or ())
+
+
+def exec_command_tool(call: Call) -> Result:
+    args, jobs = call.args, call.box.jobs
+    if re.match(r"\s*apply_patch\s*<<", args["cmd"]):  # Models trained on Codex expect this to be a program.
+        raise Error("invalid_input", "apply_patch is a tool here, not a program. Call it with the patch as `patch`.")
+    size = (args["columns"] or 80, args["rows"] or 24) if args["tty"] else None
+    command = call.prepare(marked_workspace(call), shell_request(args["cmd"], args))
+    job = jobs.start(command, size, call.cancel, call.progress)
+    window_ms = 10_000 if args["yieldTimeMs"] is None else args["yieldTimeMs"]
+    try:
+        job.settle(window_ms / 1000, call.cancel, call.progress, eager=False)
+        return job_result(call, job)
+    except Error:  # The caller will never learn its id.
+        job.process.close()
+        jobs.forget(job)
+        raise
+
+
+def list_jobs(jobs: list[Job]) -> str:
+    rows = [f"{j.number}\t{'exited' if j.process.finished else 'running'}\t{shorten(j.command.text)}" for j in jobs]
+    return "\n".join(rows) or "No process sessions."
+
+
+def type_into(process: Process, data: bytes, then_close: bool, cancel: Cancel) -> str:
+    """Write to a process's stdin, handling Ctrl-C and the end of input. Gives a note if not all was taken."""
+    note = ""
+    if CTRL_C in data and not (process.terminal and isinstance(process.child, KeptChild)):
+        process.child.signal(SIGINT)  # With no controlling terminal, nothing else would turn the byte into a signal.
+        data = data.replace(CTRL_C, b"")
+    if then_close and process.terminal:
+        data += CTRL_D * (1 if data[-1:] in b"\r\n" else 2)  # In the midst of a line, the first only flushes it.
+    if (taken := process.write(data, 5, cancel)) < len(data) and not process.finished:
+        note = f"The program took only {taken} of {len(data)} bytes: it is not reading its input."
+    if then_close and not process.terminal:
+        process.release_stdin()
+    return note
+
+
+def write_stdin_tool(call: Call) -> Result:
+    args, workspace = call.args, call.workspace()
+    if args["sessionId"] is None:
+        return Result(list_jobs(call.box.jobs.of(workspace.root)))
+    job = call.box.jobs.table.get(args["sessionId"])
+    if not job:
+        raise Error("not_found", f"Unknown process session: {args['sessionId']}")
+    if job.command.workspace.root != workspace.root:
+        raise Error("not_found", f"Process session {job.number} does not belong to workspace {workspace.id}.")
+    process, data = job.process, to_bytes(args["chars"] or "")
+    if data or args["closeStdin"]:
+        job.running.watch.was_typed_into = True
+        job.running.watch.scan(call.cancel, attended=True)
+    acted = resize(job, args) or data or args["closeStdin"]
+    note = type_into(process, data, bool(args["closeStdin"]), call.cancel)
+    if args["kill"]:
+        process.close()
+    if (window_ms := args["yieldTimeMs"]) is None:
+        window_ms = 250 if acted else 5000
+    if acted or not job.output.ending:
+        job.settle(window_ms / 1000, call.cancel, call.progress, eager=not acted)
+    return job_result(call, job, note)
+
+
+def last_page(output: Output) -> str:
+    """The last page of a command's output. If there is more, a note says where to find all of it."""
+    head, tail, dropped = output.take()
+    text = (tail or head).removesuffix("\n")
+    lines = text[-(PAGE_CHARS - 1000) :].split("\n")[-PAGE_LINES:]
+    page, total = "\n".join(lines), text.count("\n") + 1
+    if page == text and not dropped:
+        return page or "(no output)"
+    rest = output.save_and_locate()
+    if len(page) < len(text) and text[-len(page) - 1] != "\n":
+        page = f"[The start of this line is cut off.] {page}"
+    if dropped or not output.saved or output.saved.failure:
+        return f"{page}\n\n[Showing the last {plural(len(lines), 'line')}; {rest}]"
+    return f"{page}\n\n[Showing lines {total - len(lines) + 1}-{total} of {total}. Full output: {output.saved.path}]"
+
+
+def bash_tool(call: Call) -> Result:
+    args, processes = call.args, call.box.processes
+    output = Transcript(processes.scratch.output_folder)
+    command = call.prepare(marked_workspace(call), shell_request(args["command"], args))
+    running = call.box.commands.start(command, [output.add], call.cancel, progress=call.progress)
+    end = running.finish(args["timeout"], call.cancel, call.progress)
+    with running.process.changed:
+        page = last_page(output.take())
+    parts = [
+        page,
+        *running.hints(processes, page).all(),
+        sandbox_line(processes.launchers.sandbox().report(command.limits)),
+    ]
+    if end.timed_out:
+        parts.append(f"Command timed out after {args['timeout']:g} seconds")
+    elif end.status:
+        parts.append(
+            f"Command exited after signal {end.signal}" if end.signal else f"Command exited with code {end.code}"
+        )
+    return Result("\n".join([*parts, *end.effects.lines()]), is_error=end.status != 0 or end.timed_out)
+
+
+# === MasiX handlers ===
+# The handlers of MasiX's tools for commands and patches. Fields may be added to their results, but never changed.
+
+
+def masix_exec_tool(call: Call) -> JsonAnswer:
+    """The handler of `codex_exec_command`: run one program without a shell, and report in MasiX's format."""
+    args = call.args
+    processes = call.box.processes
+    workspace = marked_workspace(call)
+    command = call.prepare(
+        workspace, CommandRequest([args["command"], *args["args"]], args["cwd"] or "", args["profile"], masix=True)
+    )
+    outputs = [Output(args["max_output_bytes"], 0, processes.scratch.output_folder) for _ in range(2)]
+    running = call.box.commands.start(command, [output.add for output in outputs], call.cancel, progress=call.progress)
+    end = running.finish(args["timeout_secs"], call.cancel, call.progress)
+    taken = [output.take() for output in outputs]
+    stdout, stderr = (f"{head}\n...[OUTPUT TRUNCATED]" if dropped else head for head, _, dropped in taken)
+    fallback = "default_root" if "root" in call.box.settings.values else "runtime_workdir"
+    facts = {
+        "command": args["command"],
+        "args": args["args"],
+        "exit_code": None if end.timed_out else end.code,
+        "stdout": stdout,
+        "stderr": stderr,
+        "timed_out": end.timed_out,
+        "output_truncated": any(dropped for _, _, dropped in taken),
+        "duration_ms": round(end.secs * 1000),
+        "workspace_root": workspace.root,
+        "workspace_source": "explicit_repo_path" if args["repo_path"] else fallback,
+        "profile": args["profile"],
+        "sandbox": processes.launchers.sandbox().report(command.limits),
+    }
+    hints = running.hints(processes, f"{stdout[-10_000:]}\n{stderr[-9000:]}").all()
+    hints += [
+        f"{name} was cut; {cut.save_and_locate()}" for name, cut in zip(("stdout", "stderr"), outputs) if cut.dropped
+    ]
+    facts.update(without_nulls(signal=end.signal, hints=hints or None))
+    facts.update(without_nulls(changes=end.effects.lines() or None, backup_id=end.effects.backup_id))
+    return JsonAnswer(facts, is_error=end.status != 0 and not end.timed_out)
+
+
+def files_by_kind(plan: Plan) -> Json:
+    """A plan's paths under MasiX's keys for modified, created and deleted files."""
+    files, kinds = (
+        changed_files(plan.changes),
+        {"files_modified": "update", "files_created": "add", "files_deleted": "delete"},
+    )
+    return {key: [file.path for file in files if file.operation == kind] for key, kind in kinds.items()}
+
+
+def problems_of(error: Error | OSError) -> list[str]:
+    """The messages of an error: one for each problem that it lists, or else its own."""
+    return list(error.details.get("problems", [error.message]) if isinstance(error, Error) else [explain(error)])
+
+
+def masix_preview_tool(call: Call) -> JsonAnswer:
+    """The handler of `codex_patch_preview`: plan a patch and report on it, without writing."""
+    workspace = call.workspace()
+    plan = Plan([], {}, {}, [])
+    errors = []
+    try:
+        plan = preview(workspace, lambda planner: plan_patch(planner, call.args["diff"]))
+    except (Error, OSError) as error:
+        errors = problems_of(error)
+    diff = plan_diff(plan)
+    warnings = []
+    if diff.added + diff.removed > 1000:
+        warnings.append("Large patch: more than 1000 lines changed")
+    if len(changed_files(plan.changes, plan.moves)) > 50:
+        warnings.append("Many files affected: more than 50 files")
+    warnings += plan.notes
+    counts = {"lines_added": diff.added, "lines_removed": diff.removed}
+    return JsonAnswer({**files_by_kind(plan), **counts, "warnings": warnings, "valid": not errors, "errors": errors})
+
+
+def masix_apply_tool(call: Call) -> JsonAnswer:
+    """The handler of `codex_apply_patch`: apply a patch, and report in MasiX's format."""
+    workspace = marked_workspace(call)
+    outcome = Outcome(Plan([], {}, {}, []), None)
+    errors = []
+    diff, backup = call.args["diff"], call.args["create_backup"]
+    try:
+        outcome = call.edit(workspace, lambda planner: plan_patch(planner, diff), "codex_apply_patch", backup)
+    except (Error, OSError) as error:
+        errors = problems_of(error)
+    files = files_by_kind(outcome.plan)
+    added = {"files_deleted": files.pop("files_deleted"), "warnings": outcome.plan.notes}
+    facts = {"success": not errors, "backup_id": outcome.backup_id, **files, "errors": errors, **added}
+    return JsonAnswer(facts, is_error=bool(errors))
+
+
+def rollback_report(undone: Undone) -> Json:
+    """An undo's outcome in the format of MasiX's rollback."""
+    files = [f"{file.path} (removed)" if file.operation == "delete" else file.path for file in undone.files]
+    report = {"backup_id": undone.step.id, "restored_files": files, "success": True}
+    return {**report, "undo_backup_id": undone.entry.id, **without_nulls(warnings=undone.warnings or None)}
+
+
+def masix_rollback_tool(call: Call) -> JsonAnswer:
+    order = UndoRequest(call.args["backup_id"], force=bool(call.args["force"]), verb="Rollback")
+    return JsonAnswer(rollback_report(call.undo(call.workspace(), order)))
+
+
+# === Workspace tools ===
+# DevSpace's names and inputs, declared over the handlers above.
+
+UNBOUNDED = (1, sys.maxsize)
+WORKSPACE_ID = Param("workspaceId", expert=True)
+INCLUDE_IGNORED = Param("includeIgnored", "boolean", expert=True)
+OFFSET = Param("offset", "integer", default=1, bounds=UNBOUNDED, expert=True)
+ENCODING = Param("encoding", help="If not UTF-8, such as cp1252", expert=True)
+REPLACEMENT = (Param("oldText", required=True), Param("newText", required=True), Param("replaceAll", "boolean"))
+HOSTS = Param("hosts", "array", "NAME[:PORT] to ask the user for, after a refusal named them", expert=True)
+JOB_PARAMS = (
+    Param("yieldTimeMs", "integer", "Longest wait", bounds=(0, 30_000)),
+    Param("maxOutputTokens", "integer", default=10_000, bounds=(1, 100_000), expert=True),
+    Param("columns", "integer", bounds=(1, 1000), expert=True),
+    Param("rows", "integer", bounds=(1, 1000), expert=True),
+    WORKSPACE_ID,
+)
+
+WORKSPACE_TOOLS = (
+    Tool(
+        "open_workspace",
+        "Open a project folder, or a new git worktree of it. Returns its instructions, its skills, and a workspaceId "
+        "for the other tools, which use the first root without one.",
+        (
+            Param("path", required=True),
+            Param("mode", default="checkout", choices=("checkout", "worktree")),
+            Param("baseRef", help="For a worktree; default HEAD"),
+            Param("close", "boolean", "Remove the worktree at path, if no work would be lost"),
+        ),
+        open_workspace_tool,
+        "adds",
+    ),
+    Tool(
+        "read",
+        "Read a text file or an image. Long files come in pages: in big code, get the outline, then a symbol.",
+        (
+            Param("path", required=True),
+            Param("offset", "integer", "First line, from 1", bounds=(-sys.maxsize, sys.maxsize)),
+            Param("limit", "integer", "Number of lines", bounds=UNBOUNDED),
+            Param("outline", "boolean", "List the definitions of a file or folder"),
+            Param("symbol", help="Read one, such as Class.method"),
+            Param("column", "integer", default=1, bounds=UNBOUNDED, expert=True),
+            Param("lineNumbers", "boolean", expert=True),
+            ENCODING,
+            WORKSPACE_ID,
+        ),
+        read_tool,
+        "reads",
+    ),
+    Tool(
+        "grep",
+        "Search file contents by regex (Python syntax), line by line. Skips ignored files.",
+        (
+            Param("pattern", required=True),
+            Param("path", help="Folder, file or glob"),
+            Param("include", help="Glob, such as *.py, or *.py !tests"),
+            Param("literal", "boolean"),
+            Param("ignoreCase", "boolean"),
+            Param("context", "integer", "Lines around each match", 0, bounds=(0, 20)),
+            Param("output", default="content", choices=("content", "files", "count")),
+            Param("multiline", "boolean", "Let a match span lines", expert=True),
+            INCLUDE_IGNORED,
+            ENCODING,
+            Param("limit", "integer", default=100, bounds=(1, 2000), expert=True),
+            OFFSET,
+            WORKSPACE_ID,
+        ),
+        grep_tool,
+        "reads",
+    ),
+    Tool(
+        "glob",
+        "Find files by name, such as *.py or src/**/*.{ts,tsx}. Skips ignored files.",
+        (Param("pattern", required=True), Param("path"), INCLUDE_IGNORED, OFFSET, WORKSPACE_ID),
+        glob_tool,
+        "reads",
+    ),
+    Tool("ls", "List a folder.", (Param("path"), OFFSET, WORKSPACE_ID), ls_tool, "reads"),
+    Tool(
+        "edit",
+        "Replace text in a file. Each oldText must occur once in the file as it is now, unless replaceAll is set.",
+        (
+            Param("path", required=True),
+            Param("edits", "array", required=True, items=REPLACEMENT),
+            Param("replaceAll", "boolean", expert=True),
+            ENCODING,
+            WORKSPACE_ID,
+        ),
+        edit_tool,
+        "writes",
+        workspace_input="workspaceId",
+    ),
+    Tool(
+        "write",
+        "Create a file, or replace all of it. For scratch files use $TMPDIR/NAME, which is private.",
+        (Param("path", required=True), Param("content", required=True), ENCODING, WORKSPACE_ID),
+        write_tool,
+        "writes",
+        workspace_input="workspaceId",
+    ),
+    Tool(
+        "apply_patch",
+        "Change, add, move or delete files, all or nothing. Takes a unified diff, a *** Begin Patch envelope, or "
+        "SEARCH/REPLACE blocks.",
+        (Param("patch", required=True), Param("path", help="For blocks that name no file", expert=True), WORKSPACE_ID),
+        apply_patch_tool,
+        "writes",
+        workspace_input="workspaceId",
+    ),
+    Tool(
+        "exec_command",
+        f"Run a bash command. {SHELL_HELP} One that still runs after 10 s, or waits at a prompt, returns a sessionId "
+        "for write_stdin.",
+        (
+            Param("cmd", required=True),
+            Param("workingDirectory"),
+            Param("tty", "boolean", "Give it a terminal"),
+            HOSTS,
+            *JOB_PARAMS,
+        ),
+        exec_command_tool,
+        "runs",
+        workspace_input="workspaceId",
+    ),
+    Tool(
+        "write_stdin",
+        "Send input to a running command, or with no chars poll it. \\u0003 is Ctrl-C. No sessionId lists them.",
+        (
+            Param("sessionId", "integer"),
+            Param("chars"),
+            Param("closeStdin", "boolean"),
+            Param("kill", "boolean"),
+            *JOB_PARAMS,
+        ),
+        write_stdin_tool,
+        "runs",
+    ),
+    Tool(
+        "show_changes",
+        "Show the diff of the workspace, including what commands changed and new files.",
+        (
+            Param("since", default="last_shown", choices=("last_shown", "workspace_open")),
+            Param("markReviewed", "boolean", "Move the last_shown mark", True),
+            Param("path"),
+            OFFSET,
+            WORKSPACE_ID,
+        ),
+        show_changes_tool,
+        "reads",
+    ),
+    Tool(
+        "history",
+        "List what edits, commands and others changed, newest first. With an id, show its diff.",
+        (Param("id"), Param("path"), OFFSET, WORKSPACE_ID),
+        history_tool,
+        "reads",
+    ),
+    Tool(
+        "undo",
+        "Take back the last edit or command, or the entry of a backup id. Later work by others stays.",
+        (
+            Param("id"),
+            Param("since", help="An id: undo it and all of ours after it"),
+            Param("path", help="Only this file or folder"),
+            Param("force", "boolean", "Replace later changes too"),
+            WORKSPACE_ID,
+        ),
+        undo_tool,
+        "writes",
+        workspace_input="workspaceId",
+    ),
+)
+BASH_TOOL = Tool(
+    "bash",
+    f"Run a bash command to its end. {SHELL_HELP}",
+    (
+        Param("command", required=True),
+        Param("workingDirectory"),
+        Param("timeout", "number", "Seconds; default 30, at most 300", 30, bounds=(0.01, 300)),
+        HOSTS,
+        WORKSPACE_ID,
+    ),
+    bash_tool,
+    "runs",
+    workspace_input="workspaceId",
+)
+
+
+# ##### Part 8: Agents #####
+# Lets a model work in a loop. A session is an `EventLog`, a `Session` and a backend: `HttpAgent` over a model API, or
+# `CodexAgent` over Codex's app-server. A `Task` drives a session to the end of one job. The tools that start agents
+# come last, and with them the list of all tools.
+#
+# It may use: Base, History, Execution, Tools
+# Other parts may use, by section:
+#   Turns - PERMISSION_ID Usage
+#   Sessions - BACKENDS
+#   Tasks - masix_cli_status TaskSession
+#   Model transport - model_endpoint open_connection
+#   Codex runtimes - CODEX_MISSING
+#   Agent tools - agents_of open_session runtimes_report
+#   MasiX tools - describe_call platform_name run_task sandbox_status
+#   Tool sets - make_toolbox TOOL_SETS TOOLS
 
 # === Event log ===
 # What happened in a session, in order. An event is a JSON object, as callers see it, with one of these types:
@@ -19311,7 +20474,7 @@ class Task:
 
     def check(self, command: Command, text: str) -> str | None:
         """Run the verifying command. Gives its output if it fails."""
-        output = Transcript(self.session.commands.processes.output_folder)
+        output = Transcript(self.session.commands.processes.scratch.output_folder)
         running = self.session.commands.start(command, [output.add], self.cancel)
         status = running.finish(self.session.secs_left, self.cancel).status
         shown = self.session.log.bounded(output.text(4000)[0])
@@ -21135,7 +22298,7 @@ class HttpAgent:
             raise Error("unsupported", "Attachments need the codex backend.")
         turn = new_id("turn")
         if any(tool.effect == "runs" for tool in self.box.tools):
-            self.box.processes.warm_up()
+            self.box.processes.launchers.warm_up()
         with self.lock:
             self.session.check_live()  # A stop that came since the session checked would miss the new Cancel.
             self.inbox, self.cancel = [prompt], Cancel()
@@ -22371,786 +23534,6 @@ class CodexAgent:
         return {"answers": {field(question, "id", str): {"answers": [text]} for question, text in zip(questions, each)}}
 
 
-# === Editing tools ===
-# The handlers of `write`, `edit` and `apply_patch`.
-
-MAX_CHANGES_NAMED = 30
-SCRATCH_NOTE = "This is scratch space for commands: it has no history, and does not outlast the server."
-
-
-def plan_diff(plan: Plan) -> Diff:
-    """The diff of a plan's changes. A file that moves to a new path is shown as a rename."""
-    before = {change.path: change.before for change in plan.changes}
-    moves = {target: source for target, source in plan.moves.items() if not before[target]}
-    sources, sections = set(moves.values()), []
-    for change in plan.changes:
-        if source := moves.get(change.path):
-            sections.append(render_change(change._replace(before=before[source]), plan.data, source))
-        elif change.path not in sources:
-            sections.append(render_change(change, plan.data))
-    return join_diffs(sections)
-
-
-def resolve_tool_path(call: Call, path: str, use: Literal["read", "edit", "write"]) -> tuple[Workspace, str]:
-    """Resolve a tool's path to the `Workspace` that holds it, and the path to use there.
-
-    That is the call's workspace, or else scratch space as commands spell it: $TMPDIR, the private /tmp, or for a read
-    the saved output of commands.
-    """
-    processes, workspace = call.box.processes, call.workspace()
-    if variable := re.match(r"\$(?:TMPDIR|\{TMPDIR\})(?=/|$)", path):
-        path = processes.temporary() + path[variable.end() :]
-    spelled = os.path.normpath(path)
-    if not os.path.isabs(path) or within(spelled, workspace.root) or within(real_path(path), workspace.root):
-        return workspace, path
-    if use == "read" and processes.scratch_dir and within(spelled, processes.output_folder()):
-        return Workspace(processes.output_folder(), workspace.policy), path
-    if (processes.scratch_dir or ANDROID) and within(spelled, processes.temporary()) and processes.is_scratch(spelled):
-        return Workspace(processes.temporary(), workspace.policy), path
-    if within(spelled, SHARED_TMP):
-        try:
-            return private_tmp(processes, path, replaces=use == "write"), path
-        except Error as lack:
-            raise workspace.outside(path, f". {lack}") from None
-    return workspace, path
-
-
-def private_tmp(processes: Processes, path: str, replaces: bool) -> PrivateTmp:
-    """The private /tmp that commands see, as a workspace. Raises if there is none, or it refuses the path."""
-    view = processes.view()
-    layer = view.layer_of(real_path(SHARED_TMP))
-    if not layer:
-        raise Error("outside_workspace", f"The scratch folder is $TMPDIR, which is {processes.temporary()}")
-    place = PrivateTmp(view, layer, processes.policy)
-    place.locate(path, write=replaces)
-    return place
-
-
-def change_scratch(call: Call, place: Workspace, decide: Callable[[Planner], object]) -> Outcome:
-    """Plan and write an edit in scratch space, which has no history and so gives no backup id."""
-    with state_lock(call.box.processes.scratch()):
-        plan = preview(place, decide)
-        (contents := Contents(os.devnull)).memory.update(plan.data)
-        Writer(place, new_id("draft"), plan.changes, contents).carry_out(plan.changes)
-    return Outcome(plan, None)
-
-
-def change_files(
-    call: Call, label: str, decide: Callable[[Planner], object], place: Workspace | None = None
-) -> tuple[Outcome, Diff]:
-    """Plan an edit with `decide`, commit it, and give the outcome and its diff.
-
-    It goes to the call's workspace, unless `place` is scratch space from `resolve_tool_path`.
-    """
-    if place and place.root != call.workspace().root:
-        outcome = change_scratch(call, place, decide)
-    else:
-        outcome = call.edit(marked_workspace(call), decide, label)
-    return outcome, plan_diff(outcome.plan)
-
-
-def marked_workspace(call: Call) -> Workspace:
-    """The call's workspace, with the starting mark for `show_changes` set if it was never opened.
-
-    Nobody has to open the first root, so it is marked before the first thing that may change it.
-    """
-    box, workspace = call.box, call.workspace()
-    if "show_changes" in box.declared and workspace.root not in box.opened:
-        with box.lock:
-            mark_opening(box.processes, call.timeline(workspace), False, box.history.closing)
-            box.opened.add(workspace.root)
-    return workspace
-
-
-def change_result(summary: str, outcome: Outcome, diff: str, structured: Json | None = None) -> Result:
-    """An editing tool's result: the summary, the plan's notes, and the backup id."""
-    text = clip("\n".join([summary, *outcome.plan.notes]), PAGE_CHARS)
-    text += f"\nBackup: {outcome.backup_id}" if outcome.backup_id else f"\n{SCRATCH_NOTE}"
-    extra = {"result": text, "backupId": outcome.backup_id}
-    return Result(text, structured=structured and {**extra, **structured}, diff=diff)
-
-
-def write_tool(call: Call) -> Result:
-    place, path = resolve_tool_path(call, call.args["path"], "write")
-    content, encoding = call.args["content"], call.args.get("encoding") or ""
-    outcome, diff = change_files(call, "write", lambda planner: planner.write(path, content, encoding), place)
-    change, state = next((c, c.after) for c in outcome.plan.changes if c.after and file_only(c.after))
-    summary = f"Successfully wrote {state.size} bytes to {os.path.join(place.root, change.path)}"
-    if change.before:
-        summary += f"\nIt replaced the existing file {diff.counts}."
-    return change_result(summary, outcome, diff)
-
-
-def where_changed(plan: Plan) -> str:
-    """The sentence that lists the changed lines of a plan's one file, by their new numbers."""
-    old, new = (plan.data[state.key] for state in plan.changes[0].states)
-    places = []
-    for rows in islice(changed_lines(old, new), MAX_CHANGES_NAMED + 1):
-        if rows:
-            places.append(f"{rows.start + 1}-{rows.stop}" if len(rows) > 1 else str(rows.stop))
-        else:
-            places.append(f"removed after {rows.start}" if rows.start else "removed at the top")
-    more = " and more" * (len(places) > MAX_CHANGES_NAMED)
-    return f"Changed lines: {', '.join(places[:MAX_CHANGES_NAMED])}{more}."
-
-
-def edit_tool(call: Call) -> Result:
-    place, path = resolve_tool_path(call, call.args["path"], "edit")
-    everywhere = call.args["replaceAll"]
-    edits = [Replacement(e["oldText"], e["newText"], bool(e["replaceAll"] or everywhere)) for e in call.args["edits"]]
-    if not edits:
-        raise Error("invalid_input", "Invalid input: edits is empty. Give at least one oldText and newText.")
-    encoding = call.args.get("encoding") or ""
-    outcome, diff = change_files(call, "edit", lambda planner: planner.replace(path, edits, encoding), place)
-    summary = f"Edited {path} {diff.counts}."
-    return change_result(f"{summary}\n{where_changed(outcome.plan)}", outcome, diff)
-
-
-def apply_patch_tool(call: Call) -> Result:
-    text, path = call.args["patch"], call.args.get("path") or ""
-    outcome, diff = change_files(call, "apply_patch", lambda planner: plan_patch(planner, text, path))
-    files = [file.facts() for file in changed_files(outcome.plan.changes, outcome.plan.moves)]
-    summary = f"Applied patch to {len(files)} file(s): {', '.join(file['path'] for file in files)}"
-    return change_result(summary, outcome, diff, {"additions": diff.added, "removals": diff.removed, "files": files})
-
-
-# === Reading tools ===
-# The handlers of `read`, `ls`, `glob`, `grep` and `open_workspace`.
-
-WORKSPACE_INSTRUCTION = (
-    "Reuse this workspaceId. Read a nested instruction file before working in its folder, and a skill's file when the "
-    "skill fits. Whatever changes files, a command too, returns a backup id; undo takes it back."
-)
-
-
-def advertised_workspace(box: Toolbox, workspace: Workspace, path: str) -> Workspace | None:
-    """A workspace around the skill or instruction file that a path outside ours belongs to, or None.
-
-    The model is told of these files, so `read` must reach them.
-    """
-    skills = (skill.path for skill in Skills(box.settings, workspace).usable if os.path.isabs(skill.path))
-    places = [os.path.dirname(file) if file.endswith("SKILL.md") else file for file in skills]
-    places += [file["path"] for file in Instructions(box.settings, workspace).loaded if os.path.isabs(file["path"])]
-    place = next((place for place in places if within(path, place)), None)
-    return Workspace(place if os.path.isdir(place) else os.path.dirname(place), workspace.policy) if place else None
-
-
-def resolve_readable_path(call: Call, path: str) -> tuple[Workspace, str]:
-    """Like `resolve_tool_path` for a read, but it also reaches skills and instructions outside the workspace."""
-    try:
-        found = resolve_tool_path(call, path, "read")
-        found[0].locate(found[1])
-    except Error as error:
-        if error.code != "outside_workspace":
-            raise
-        box, workspace = call.box, call.workspace()
-        absolute = real_path(path, workspace.root)
-        if place := advertised_workspace(box, workspace, absolute):
-            return place, absolute
-        if within_any(absolute, workspace.policy.hidden) or not any(tool.effect == "runs" for tool in box.tools):
-            raise
-        advice = "search it" if os.path.isdir(absolute) else f"print it: cat {shell_quote(absolute)}"
-        raise Error(error.code, f"{error}. A command can {advice}") from None
-    return found
-
-
-def start_walk(call: Call, workspace: Workspace) -> Walk:
-    walk = Walk(workspace, call.box.settings, call.cancel)
-    walk.with_ignored = bool(call.args.get("includeIgnored"))
-    return walk
-
-
-def read_tool(call: Call) -> Result:
-    args, (workspace, path) = call.args, resolve_readable_path(call, call.args["path"])
-    page = Page(args["offset"] or 0, args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_chars)
-    symbol = (args["symbol"] or "").strip()
-    whole = page.offset in (0, 1) and not (page.limit or symbol or args["outline"])
-    on_open = partial(call.box.seen.note_read, call.user.client, page.max_chars if whole else 0)
-    page = page._replace(encoding=args.get("encoding") or "", on_open=on_open)
-    if not (symbol or args["outline"]):
-        text, image = read_file(workspace, path, page, call.cancel)
-        return Result(text, image=image)
-    if page.offset < 0:
-        raise Error("invalid_input", "Invalid input: a negative offset does not go with outline or symbol.")
-    if os.path.isdir(workspace.absolute(workspace.locate(path))):
-        folder = FolderOutline(start_walk(call, workspace), path)
-        return Result(folder.places(symbol, page) if symbol else folder.names(page))
-    return Result((read_outline if args["outline"] else read_symbol)(workspace, path, symbol, page, call.cancel))
-
-
-def ls_tool(call: Call) -> Result:
-    place, path = resolve_readable_path(call, call.args["path"] or "")
-    return Result(list_folder(start_walk(call, place), path, call.args["offset"], call.box.page_chars))
-
-
-def searched_place(call: Call) -> tuple[Walk, str]:
-    """A walk of the place that a search's `path` leads to, and the path in it."""
-    place, path = resolve_readable_path(call, call.args["path"] or "")
-    if place.root != call.workspace().root:  # Else its paths would be taken for the workspace's own.
-        call.folder_notes.append(f"These paths are relative to {place.root}, so put that before them.")
-    return start_walk(call, place), path
-
-
-def glob_tool(call: Call) -> Result:
-    args, (walk, path) = call.args, searched_place(call)
-    return Result(find_files(walk, args["pattern"], path, args["offset"], call.box.page_chars))
-
-
-def grep_tool(call: Call) -> Result:
-    args, (walk, path) = call.args, searched_place(call)
-    selection = grep_selection(walk, path, args["include"] or "")
-    query = GrepQuery(args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]), bool(args["multiline"]))
-    query = query._replace(encoding=codec_name(args["encoding"]) if args.get("encoding") else "")
-    with closing(Search(call.box.processes, selection, query)) as search:
-        found = search.page(args["output"], args["context"], args["offset"], args["limit"], call.box.page_chars)
-    return Result(found)
-
-
-def open_workspace_tool(call: Call) -> Result:
-    box, args = call.box, call.args
-    workspace, notes = box.workspace(args["path"]), []
-    if args["close"]:
-        call.timeline(workspace).wait(call.cancel)
-        close_worktree(box.processes, workspace)
-        return Result(f"Closed and removed the worktree {workspace.root}")
-    if args["baseRef"] and args["mode"] != "worktree":
-        notes.append("baseRef was ignored: it goes with the mode worktree.")
-    if args["mode"] == "worktree":
-        prune_worktrees(box.processes, box.policy)
-        workspace = create_worktree(box.processes, workspace, args["baseRef"] or "HEAD")
-    worktree = save_workspace(workspace).get("worktree")
-    instructions, skills = Instructions(box.settings, workspace), Skills(box.settings, workspace)
-    walk, loaded = Walk(workspace, box.settings, call.cancel, secs=1.5), instructions.loaded
-    walk.named = set(INSTRUCTION_NAMES)  # People keep their own instructions out of git.
-    found = (entry.path for entry in walk.entries("", SKIPPED_FOLDERS) if entry.name.endswith(INSTRUCTION_NAMES))
-    unloaded = {path for path in found if os.path.basename(path) in INSTRUCTION_NAMES} - {f["path"] for f in loaded}
-    nested = sorted(path for path in unloaded if not path.startswith(SKIPPED_TOP_FOLDERS))
-    notes += [*(worktree_gaps(box.processes, workspace) if worktree else ()), *instructions.problems]
-    box.opened.add(workspace.root)
-    if "show_changes" in box.declared:
-        mark_opening(box.processes, call.timeline(workspace), True, box.history.closing)
-    instruction = WORKSPACE_INSTRUCTION
-    if walk.partial or len(nested) > 200:
-        instruction += " The list of nested instruction files is partial: glob for AGENTS.md where you work."
-    facts = without_nulls(workspaceId=workspace.id, root=workspace.root, mode="worktree" if worktree else "checkout")
-    facts.update(without_nulls(sourceRoot=worktree and worktree["sourceRoot"], worktree=worktree), agentsFiles=loaded)
-    facts.update(availableAgentsFiles=[{"path": path} for path in nested[:200]])
-    facts.update(skills=[skill._asdict() for skill in skills.usable], skillDiagnostics=skills.diagnostics)
-    facts.update(without_nulls(instruction=instruction, notes=notes or None))
-    text = clip(describe_workspace(facts), PAGE_CHARS // 2, "; glob for AGENTS.md and SKILL.md")
-    facts["agentsFiles"] = fit_instructions(loaded, PAGE_CHARS - 1000 - len(text))
-    text += "".join(f"\n\n--- {file['path']} ---\n{file['content']}" for file in facts["agentsFiles"])
-    return Result(text, structured=facts)
-
-
-def fit_instructions(files: list[Json], room: int) -> list[Json]:
-    """Clip instruction files so that together they take `room` characters. What a short one leaves goes to the rest."""
-    shown: dict[str, str] = {}
-    for file in sorted(files, key=lambda file: len(file["content"])):
-        share = room // (len(files) - len(shown)) - len(file["path"]) - 100  # Less its heading, and the note of a cut.
-        shown[file["path"]] = clip(file["content"], max(share, 0), "; read the file for them")
-        room -= len(shown[file["path"]]) + len(file["path"]) + 12
-    return [{**file, "content": shown[file["path"]]} for file in files]
-
-
-def describe_workspace(facts: Json) -> str:
-    """The text of `open_workspace`'s result, from its structured form."""
-    lines = [f"Opened workspace {facts['workspaceId']}", f"Root: {facts['root']}", f"Mode: {facts['mode']}"]
-    for title, key, name in (
-        ("Loaded project instructions", "agentsFiles", "path"),
-        ("Available nested instructions", "availableAgentsFiles", "path"),
-        ("Available skills", "skills", "name"),
-    ):
-        if facts[key]:
-            lines.append(f"{title}: {', '.join(item[name] for item in facts[key])}")
-    lines.append(facts["instruction"])
-    if field(facts.get("worktree"), "dirtySource", bool):
-        lines.append(f"{facts['sourceRoot']} has uncommitted changes, which are not in this worktree.")
-    lines += facts.get("notes", ())
-    lines += [f"Skill {skill['name']} ({skill['path']}): {skill['description']}" for skill in facts["skills"]]
-    lines += [f"Skill problem in {fault['path']}: {fault['message']}" for fault in facts["skillDiagnostics"]]
-    return "\n".join(lines)
-
-
-# === History tools ===
-# The handlers of `show_changes`, `history` and `undo`.
-
-HISTORY_PAGE = 50
-
-
-def path_filter(call: Call, workspace: Workspace) -> str:
-    """The call's `path` relative to the workspace, or "" if it has none.
-
-    It need not exist: what was deleted is in history too.
-    """
-    return workspace.locate(call.args["path"], follow=False) if call.args["path"] else ""
-
-
-def mark_to_show(call: Call, timeline: Timeline, warnings: list[str]) -> Mark:
-    """The mark in history from which `show_changes` shows its diff.
-
-    After a diff that took several pages, later pages and single files use that diff's mark, although `last_shown` has
-    moved past it.
-    """
-    args, marks = call.args, stored_marks(call.box.processes, timeline, warnings)
-    if args["since"] not in marks:
-        raise Error("state_dir", f"No mark could be kept in {call.box.policy.state_dir}. Check --state-dir.")
-    mark = marks[args["since"]]
-    if args["offset"] > 1:
-        mark = marks.get("pages", mark)
-    elif args["path"] and args["since"] == "last_shown":
-        mark = marks.get("unfinished", mark)
-    return mark
-
-
-def show_changes_tool(call: Call) -> Result:
-    args, workspace = call.args, marked_workspace(call)
-    timeline, path = call.timeline(workspace), path_filter(call, workspace)
-    with timeline.locked(call.cancel) as store:
-        warnings = timeline.catch_up(call.cancel, begin=True)
-        mark = mark_to_show(call, timeline, warnings)
-        found = review(store, [change for change in changes_since(store, mark, warnings) if under(path, change.path)])
-        lines = list(review_lines(found._replace(warnings=[*warnings, *found.warnings])))
-        if not found.files:
-            start = "last shown changes" if args["since"] == "last_shown" else "workspace open"
-            lines.insert(0, f"No changes{f' in {path}' * bool(path)} since {start}.")
-        page = paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_CHARS)
-        if args["offset"] == 1:
-            is_cut = page != lines
-            marks: dict[MarkName, Mark | None] = {"pages": mark._replace(through=store.newest) if is_cut else None}
-            if args["markReviewed"] and not path:
-                marks.update({"last_shown": Mark(store.newest), "unfinished": mark if is_cut else None})
-            save_marks(workspace, marks)
-    return Result("\n".join(page), diff=found.diff.with_text(as_latin1(found.diff)))
-
-
-def entry_facts(entry: HistoryEntry, undone: bool) -> Json:
-    """An entry as `history --json` gives it."""
-    names, files, git, notes = entry.summary
-    facts = {"id": entry.id, "time": millisecond_of(entry.id) // 1000, "kind": entry.kind, "label": entry.label}
-    facts.update(undone=undone, files=list(names), file_count=files)
-    return {**facts, **without_nulls(git=git_words(git) or None, notes=notes or None)}
-
-
-def entry_row(facts: Json) -> str:
-    """One line of the history listing, from `entry_facts`."""
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(facts["time"]))
-    parts = some_of(facts["files"], facts["file_count"]), some_of(facts.get("git", ())), *facts.get("notes", ())
-    what = "; ".join(filter(None, parts)) or "no changes"
-    return f"{facts['id']}  {when}  {facts['kind']:7} {'(undone) ' * facts['undone']}{one_line(facts['label'])}: {what}"
-
-
-def list_entries(timeline: Timeline, path: str, cancel: Cancel) -> list[Json]:
-    """The entries that touch a path, newest first. A command that is one step is one row."""
-    with timeline.locked(cancel) as store:
-        timeline.catch_up(cancel)
-        rows, undone, owners = [], undone_ids(store), dict[str, Sequence[str]]()
-        for entry in reversed(store.entries()):
-            is_part = owners.get(entry.id) == entry.commands[:1]
-            owners.update(dict.fromkeys(entry.members if entry.kind == "command" else (), entry.commands))
-            is_idle = entry.kind == "baseline" or (entry.kind == "outside" and not any(entry.summary))
-            if not (is_part or is_idle) and touches(store, entry, path):
-                rows.append(entry_facts(entry, entry.id in undone))
-    return rows
-
-
-def entry_review(timeline: Timeline, backup_id: str, path: str, cancel: Cancel) -> tuple[Json, Review]:
-    """One entry's facts, and its diff at or below a path."""
-    with timeline.locked(cancel) as store:
-        if backup_id not in store.known:
-            lack = f"There is no entry {shorten(backup_id, 80)} in the history of {timeline.workspace.root}."
-            lack += f" {PRUNED}" * (backup_id <= store.dropped_through())
-            raise Error("not_found", lack if store.known else no_history(timeline.workspace, lack))
-        entry = store.entry(backup_id)
-        warnings = [PRUNED] * any(key not in store.known for key in entry.members)
-        changes = net_changes(store, parts_of(store, [entry], warnings), warnings)
-        found = review(store, changes := [change for change in changes if under(path, change.path)])
-        warnings += [
-            *git_line(entry.summary.git),
-            *loss_warnings(lost_states(store.contents, changes)),
-            *found.warnings,
-        ]
-        return entry_facts(entry, entry.id in undone_ids(store)), found._replace(warnings=warnings)
-
-
-def listing_lines(workspace: Workspace, rows: list[Json], path: str) -> list[str]:
-    """The lines of the history listing, or one line that says why it is empty."""
-    if path:
-        return [entry_row(row) for row in rows] or [f"No entry touches {path}."]
-    return [entry_row(row) for row in rows] or [no_history(workspace, "This folder has no history.")]
-
-
-def history_tool(call: Call) -> Result:
-    args, workspace = call.args, call.workspace()
-    timeline, path = call.timeline(workspace), path_filter(call, workspace)
-    if not args["id"]:
-        lines = listing_lines(workspace, list_entries(timeline, path, call.cancel), path)
-        return Result("\n".join(paged(lines, "entries", args["offset"], HISTORY_PAGE, PAGE_CHARS)))
-    facts, found = entry_review(timeline, args["id"], path, call.cancel)
-    lines = [entry_row(facts), *review_lines(found)]
-    return Result("\n".join(paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_CHARS)))
-
-
-def undone_lines(undone: Undone, since: bool) -> list[str]:
-    """The lines that report an undo: what was undone, the files, any warnings, and the new backup id."""
-    step, summary = undone.step, undone.entry.summary
-    verb = "Undid" if all(undone.entry.undoes.values()) or undone.entry.scope else "Undid a part of"
-    lines = [f"{verb} {step.id} ({one_line(step.label)}){' and all of ours since' * since}."]
-    for verb, operations in ("Restored", ("add", "update")), ("Removed", ("delete",)):
-        if names := [file.path for file in undone.files if file.operation in operations]:
-            lines.append(f"{verb}: {some_of(names)}")
-    if summary.files and not undone.files:
-        lines.append(f"Folders: {some_of(summary.names, summary.files)}")
-    lines += git_line(summary.git) if any(summary) else ["No file had to change."]
-    return [*lines, *undone.warnings, f"Backup: {undone.entry.id}"]
-
-
-def undo_tool(call: Call) -> Result:
-    args, workspace = call.args, marked_workspace(call)
-    order = UndoRequest(args["id"] or None, args["since"] or None, path_filter(call, workspace), bool(args["force"]))
-    undone = call.undo(workspace, order)
-    return Result("\n".join(undone_lines(undone, bool(order.since))))
-
-
-# === Command tools ===
-# The handlers of `exec_command`, `write_stdin` and `bash`.
-
-CTRL_C = b"\x03"
-CTRL_D = b"\x04"
-
-
-def job_result(call: Call, job: Job, note: str = "") -> Result:
-    """The result of `exec_command` or `write_stdin`: a job's new output, its state, and hints.
-
-    A job that has ended is removed from the table.
-    """
-    process, processes = job.process, call.box.processes
-    limit = max(256, call.args["maxOutputTokens"] * 4)
-    if call.box.pinned:
-        limit = min(limit, call.box.page_chars)
-    end = job.running.check(call.cancel)
-    with process.changed:
-        text, truncated = job.output.text(limit, final=end.status is not None)
-    facts: Json = {"running": end.status is None, "wallTimeMs": round(end.secs * 1000)}
-    if end.status is None:
-        facts["sessionId"], closing = job.number, f"Process running with session ID {job.number}."
-    elif end.signal:
-        facts["signal"], closing = end.signal, f"Process exited after signal {end.signal}."
-    else:
-        facts["exitCode"], closing = end.code, f"Process exited with code {end.code}."
-    if end.status is not None:
-        call.box.jobs.forget(job)
-    sandbox = processes.sandbox().report(job.command.limits)
-    notes = [*job.running.hints(processes, text).all(), sandbox_line(sandbox)]
-    text = "\n".join([*filter(None, [note, text.removesuffix("\n")]), *notes, closing, *end.effects.lines()])
-    facts.update(outputTruncated=truncated, sandbox=sandbox)
-    return Result(text, structured={"result": text, **facts, **without_nulls(backupId=end.effects.backup_id)})
-
-
-def resize(job: Job, args: Json) -> bool:
-    """Resize a job's terminal if the call gives `columns` or `rows`. Gives whether it did."""
-    if not (args["columns"] or args["rows"]):
-        return False
-    with job.process.writing:  # Else its exit could close the descriptor, and another terminal take the number.
-        if job.process.stdin is None:
-            return False
-        if not job.process.terminal:
-            raise Error("invalid_input", f"Process session {job.number} has no terminal to resize. Start it with tty.")
-        size = os.get_terminal_size(job.process.stdin)
-        set_terminal_size(job.process.stdin, args["columns"] or size.columns, args["rows"] or size.lines)
-    with job.process.changed:
-        job.output.screen.columns = args["columns"] or size.columns
-    return True
-
-
-def shell_request(text: str, args: Json) -> CommandRequest:
-    """The `CommandRequest` for a shell string, with the call's working directory and hosts."""
-    return CommandRequest(text, args["workingDirectory"] or "", hosts=args["hosts"] or ())
-
-
-def exec_command_tool(call: Call) -> Result:
-    args, jobs = call.args, call.box.jobs
-    if re.match(r"\s*apply_patch\s*<<", args["cmd"]):  # Models trained on Codex expect this to be a program.
-        raise Error("invalid_input", "apply_patch is a tool here, not a program. Call it with the patch as `patch`.")
-    size = (args["columns"] or 80, args["rows"] or 24) if args["tty"] else None
-    command = call.prepare(marked_workspace(call), shell_request(args["cmd"], args))
-    job = jobs.start(command, size, call.cancel, call.progress)
-    window_ms = 10_000 if args["yieldTimeMs"] is None else args["yieldTimeMs"]
-    try:
-        job.settle(window_ms / 1000, call.cancel, call.progress, eager=False)
-        return job_result(call, job)
-    except Error:  # The caller will never learn its id.
-        job.process.close()
-        jobs.forget(job)
-        raise
-
-
-def list_jobs(jobs: list[Job]) -> str:
-    rows = [f"{j.number}\t{'exited' if j.process.finished else 'running'}\t{shorten(j.command.text)}" for j in jobs]
-    return "\n".join(rows) or "No process sessions."
-
-
-def type_into(process: Process, data: bytes, then_close: bool, cancel: Cancel) -> str:
-    """Write to a process's stdin, handling Ctrl-C and the end of input. Gives a note if not all was taken."""
-    note = ""
-    if CTRL_C in data and not (process.terminal and isinstance(process.child, KeptChild)):
-        process.child.signal(SIGINT)  # With no controlling terminal, nothing else would turn the byte into a signal.
-        data = data.replace(CTRL_C, b"")
-    if then_close and process.terminal:
-        data += CTRL_D * (1 if data[-1:] in b"\r\n" else 2)  # In the midst of a line, the first only flushes it.
-    if (taken := process.write(data, 5, cancel)) < len(data) and not process.finished:
-        note = f"The program took only {taken} of {len(data)} bytes: it is not reading its input."
-    if then_close and not process.terminal:
-        process.release_stdin()
-    return note
-
-
-def write_stdin_tool(call: Call) -> Result:
-    args, workspace = call.args, call.workspace()
-    if args["sessionId"] is None:
-        return Result(list_jobs(call.box.jobs.of(workspace.root)))
-    job = call.box.jobs.table.get(args["sessionId"])
-    if not job:
-        raise Error("not_found", f"Unknown process session: {args['sessionId']}")
-    if job.command.workspace.root != workspace.root:
-        raise Error("not_found", f"Process session {job.number} does not belong to workspace {workspace.id}.")
-    process, data = job.process, to_bytes(args["chars"] or "")
-    if data or args["closeStdin"]:
-        job.running.watch.was_typed_into = True
-        job.running.watch.scan(call.cancel, attended=True)
-    acted = resize(job, args) or data or args["closeStdin"]
-    note = type_into(process, data, bool(args["closeStdin"]), call.cancel)
-    if args["kill"]:
-        process.close()
-    if (window_ms := args["yieldTimeMs"]) is None:
-        window_ms = 250 if acted else 5000
-    if acted or not job.output.ending:
-        job.settle(window_ms / 1000, call.cancel, call.progress, eager=not acted)
-    return job_result(call, job, note)
-
-
-def last_page(output: Output) -> str:
-    """The last page of a command's output. If there is more, a note says where to find all of it."""
-    head, tail, dropped = output.take()
-    text = (tail or head).removesuffix("\n")
-    lines = text[-(PAGE_CHARS - 1000) :].split("\n")[-PAGE_LINES:]
-    page, total = "\n".join(lines), text.count("\n") + 1
-    if page == text and not dropped:
-        return page or "(no output)"
-    rest = output.save_and_locate()
-    if len(page) < len(text) and text[-len(page) - 1] != "\n":
-        page = f"[The start of this line is cut off.] {page}"
-    if dropped or not output.saved or output.saved.failure:
-        return f"{page}\n\n[Showing the last {plural(len(lines), 'line')}; {rest}]"
-    return f"{page}\n\n[Showing lines {total - len(lines) + 1}-{total} of {total}. Full output: {output.saved.path}]"
-
-
-def bash_tool(call: Call) -> Result:
-    args, processes = call.args, call.box.processes
-    output = Transcript(processes.output_folder)
-    command = call.prepare(marked_workspace(call), shell_request(args["command"], args))
-    running = call.box.commands.start(command, [output.add], call.cancel, progress=call.progress)
-    end = running.finish(args["timeout"], call.cancel, call.progress)
-    with running.process.changed:
-        page = last_page(output.take())
-    parts = [page, *running.hints(processes, page).all(), sandbox_line(processes.sandbox().report(command.limits))]
-    if end.timed_out:
-        parts.append(f"Command timed out after {args['timeout']:g} seconds")
-    elif end.status:
-        parts.append(
-            f"Command exited after signal {end.signal}" if end.signal else f"Command exited with code {end.code}"
-        )
-    return Result("\n".join([*parts, *end.effects.lines()]), is_error=end.status != 0 or end.timed_out)
-
-
-# === Workspace tools ===
-# DevSpace's names and inputs, declared over the handlers above.
-
-UNBOUNDED = (1, sys.maxsize)
-WORKSPACE_ID = Param("workspaceId", expert=True)
-INCLUDE_IGNORED = Param("includeIgnored", "boolean", expert=True)
-OFFSET = Param("offset", "integer", default=1, bounds=UNBOUNDED, expert=True)
-ENCODING = Param("encoding", help="If not UTF-8, such as cp1252", expert=True)
-REPLACEMENT = (Param("oldText", required=True), Param("newText", required=True), Param("replaceAll", "boolean"))
-HOSTS = Param("hosts", "array", "NAME[:PORT] to ask the user for, after a refusal named them", expert=True)
-JOB_PARAMS = (
-    Param("yieldTimeMs", "integer", "Longest wait", bounds=(0, 30_000)),
-    Param("maxOutputTokens", "integer", default=10_000, bounds=(1, 100_000), expert=True),
-    Param("columns", "integer", bounds=(1, 1000), expert=True),
-    Param("rows", "integer", bounds=(1, 1000), expert=True),
-    WORKSPACE_ID,
-)
-
-WORKSPACE_TOOLS = (
-    Tool(
-        "open_workspace",
-        "Open a project folder, or a new git worktree of it. Returns its instructions, its skills, and a workspaceId "
-        "for the other tools, which use the first root without one.",
-        (
-            Param("path", required=True),
-            Param("mode", default="checkout", choices=("checkout", "worktree")),
-            Param("baseRef", help="For a worktree; default HEAD"),
-            Param("close", "boolean", "Remove the worktree at path, if no work would be lost"),
-        ),
-        open_workspace_tool,
-        "adds",
-    ),
-    Tool(
-        "read",
-        "Read a text file or an image. Long files come in pages: in big code, get the outline, then a symbol.",
-        (
-            Param("path", required=True),
-            Param("offset", "integer", "First line, from 1", bounds=(-sys.maxsize, sys.maxsize)),
-            Param("limit", "integer", "Number of lines", bounds=UNBOUNDED),
-            Param("outline", "boolean", "List the definitions of a file or folder"),
-            Param("symbol", help="Read one, such as Class.method"),
-            Param("column", "integer", default=1, bounds=UNBOUNDED, expert=True),
-            Param("lineNumbers", "boolean", expert=True),
-            ENCODING,
-            WORKSPACE_ID,
-        ),
-        read_tool,
-        "reads",
-    ),
-    Tool(
-        "grep",
-        "Search file contents by regex (Python syntax), line by line. Skips ignored files.",
-        (
-            Param("pattern", required=True),
-            Param("path", help="Folder, file or glob"),
-            Param("include", help="Glob, such as *.py, or *.py !tests"),
-            Param("literal", "boolean"),
-            Param("ignoreCase", "boolean"),
-            Param("context", "integer", "Lines around each match", 0, bounds=(0, 20)),
-            Param("output", default="content", choices=("content", "files", "count")),
-            Param("multiline", "boolean", "Let a match span lines", expert=True),
-            INCLUDE_IGNORED,
-            ENCODING,
-            Param("limit", "integer", default=100, bounds=(1, 2000), expert=True),
-            OFFSET,
-            WORKSPACE_ID,
-        ),
-        grep_tool,
-        "reads",
-    ),
-    Tool(
-        "glob",
-        "Find files by name, such as *.py or src/**/*.{ts,tsx}. Skips ignored files.",
-        (Param("pattern", required=True), Param("path"), INCLUDE_IGNORED, OFFSET, WORKSPACE_ID),
-        glob_tool,
-        "reads",
-    ),
-    Tool("ls", "List a folder.", (Param("path"), OFFSET, WORKSPACE_ID), ls_tool, "reads"),
-    Tool(
-        "edit",
-        "Replace text in a file. Each oldText must occur once in the file as it is now, unless replaceAll is set.",
-        (
-            Param("path", required=True),
-            Param("edits", "array", required=True, items=REPLACEMENT),
-            Param("replaceAll", "boolean", expert=True),
-            ENCODING,
-            WORKSPACE_ID,
-        ),
-        edit_tool,
-        "writes",
-        workspace_input="workspaceId",
-    ),
-    Tool(
-        "write",
-        "Create a file, or replace all of it. For scratch files use $TMPDIR/NAME, which is private.",
-        (Param("path", required=True), Param("content", required=True), ENCODING, WORKSPACE_ID),
-        write_tool,
-        "writes",
-        workspace_input="workspaceId",
-    ),
-    Tool(
-        "apply_patch",
-        "Change, add, move or delete files, all or nothing. Takes a unified diff, a *** Begin Patch envelope, or "
-        "SEARCH/REPLACE blocks.",
-        (Param("patch", required=True), Param("path", help="For blocks that name no file", expert=True), WORKSPACE_ID),
-        apply_patch_tool,
-        "writes",
-        workspace_input="workspaceId",
-    ),
-    Tool(
-        "exec_command",
-        f"Run a bash command. {SHELL_HELP} One that still runs after 10 s, or waits at a prompt, returns a sessionId "
-        "for write_stdin.",
-        (
-            Param("cmd", required=True),
-            Param("workingDirectory"),
-            Param("tty", "boolean", "Give it a terminal"),
-            HOSTS,
-            *JOB_PARAMS,
-        ),
-        exec_command_tool,
-        "runs",
-        workspace_input="workspaceId",
-    ),
-    Tool(
-        "write_stdin",
-        "Send input to a running command, or with no chars poll it. \\u0003 is Ctrl-C. No sessionId lists them.",
-        (
-            Param("sessionId", "integer"),
-            Param("chars"),
-            Param("closeStdin", "boolean"),
-            Param("kill", "boolean"),
-            *JOB_PARAMS,
-        ),
-        write_stdin_tool,
-        "runs",
-    ),
-    Tool(
-        "show_changes",
-        "Show the diff of the workspace, including what commands changed and new files.",
-        (
-            Param("since", default="last_shown", choices=("last_shown", "workspace_open")),
-            Param("markReviewed", "boolean", "Move the last_shown mark", True),
-            Param("path"),
-            OFFSET,
-            WORKSPACE_ID,
-        ),
-        show_changes_tool,
-        "reads",
-    ),
-    Tool(
-        "history",
-        "List what edits, commands and others changed, newest first. With an id, show its diff.",
-        (Param("id"), Param("path"), OFFSET, WORKSPACE_ID),
-        history_tool,
-        "reads",
-    ),
-    Tool(
-        "undo",
-        "Take back the last edit or command, or the entry of a backup id. Later work by others stays.",
-        (
-            Param("id"),
-            Param("since", help="An id: undo it and all of ours after it"),
-            Param("path", help="Only this file or folder"),
-            Param("force", "boolean", "Replace later changes too"),
-            WORKSPACE_ID,
-        ),
-        undo_tool,
-        "writes",
-        workspace_input="workspaceId",
-    ),
-)
-BASH_TOOL = Tool(
-    "bash",
-    f"Run a bash command to its end. {SHELL_HELP}",
-    (
-        Param("command", required=True),
-        Param("workingDirectory"),
-        Param("timeout", "number", "Seconds; default 30, at most 300", 30, bounds=(0.01, 300)),
-        HOSTS,
-        WORKSPACE_ID,
-    ),
-    bash_tool,
-    "runs",
-    workspace_input="workspaceId",
-)
-
-
 # === Agent tools ===
 # Opening a session on either backend, and the tools that reach sessions.
 
@@ -23603,10 +23986,10 @@ def masix_dry_run_tool(call: Call) -> JsonAnswer:
 
 def sandbox_status(box: Toolbox) -> Json:
     """What the sandbox enforces on this host, for `codex_status` and `doctor`."""
-    sandbox, policy = box.processes.sandbox(), box.policy
+    sandbox, policy = box.processes.launchers.sandbox(), box.policy
     report = sandbox.report(widest_limits(policy))
-    report["copy_on_write"] = [layer.folder for layer in box.processes.view().layers]
-    launcher = box.processes.commands_launcher()
+    report["copy_on_write"] = [layer.folder for layer in box.processes.launchers.view().layers]
+    launcher = box.processes.launchers.commands_launcher()
     report["hosts"] = list(policy.hosts) if launcher and launcher.proxy else []
     failures = launcher.facts.failures.items() if launcher else ()
     notes = [f"{folder} is not copy-on-write ({why})" for folder, why in failures]
@@ -23645,105 +24028,6 @@ def platform_name() -> str:
 def masix_capabilities_tool(_: Call) -> JsonAnswer:
     names = [tool.name for tool in MASIX_TOOLS]
     return JsonAnswer({"tools": names, "limits": MASIX_LIMITS, "platform": platform_name(), "requires_admin": True})
-
-
-def masix_exec_tool(call: Call) -> JsonAnswer:
-    """The handler of `codex_exec_command`: run one program without a shell, and report in MasiX's format."""
-    args = call.args
-    processes = call.box.processes
-    workspace = marked_workspace(call)
-    command = call.prepare(
-        workspace, CommandRequest([args["command"], *args["args"]], args["cwd"] or "", args["profile"], masix=True)
-    )
-    outputs = [Output(args["max_output_bytes"], 0, processes.output_folder) for _ in range(2)]
-    running = call.box.commands.start(command, [output.add for output in outputs], call.cancel, progress=call.progress)
-    end = running.finish(args["timeout_secs"], call.cancel, call.progress)
-    taken = [output.take() for output in outputs]
-    stdout, stderr = (f"{head}\n...[OUTPUT TRUNCATED]" if dropped else head for head, _, dropped in taken)
-    fallback = "default_root" if "root" in call.box.settings.values else "runtime_workdir"
-    facts = {
-        "command": args["command"],
-        "args": args["args"],
-        "exit_code": None if end.timed_out else end.code,
-        "stdout": stdout,
-        "stderr": stderr,
-        "timed_out": end.timed_out,
-        "output_truncated": any(dropped for _, _, dropped in taken),
-        "duration_ms": round(end.secs * 1000),
-        "workspace_root": workspace.root,
-        "workspace_source": "explicit_repo_path" if args["repo_path"] else fallback,
-        "profile": args["profile"],
-        "sandbox": processes.sandbox().report(command.limits),
-    }
-    hints = running.hints(processes, f"{stdout[-10_000:]}\n{stderr[-9000:]}").all()
-    hints += [
-        f"{name} was cut; {cut.save_and_locate()}" for name, cut in zip(("stdout", "stderr"), outputs) if cut.dropped
-    ]
-    facts.update(without_nulls(signal=end.signal, hints=hints or None))
-    facts.update(without_nulls(changes=end.effects.lines() or None, backup_id=end.effects.backup_id))
-    return JsonAnswer(facts, is_error=end.status != 0 and not end.timed_out)
-
-
-def files_by_kind(plan: Plan) -> Json:
-    """A plan's paths under MasiX's keys for modified, created and deleted files."""
-    files, kinds = (
-        changed_files(plan.changes),
-        {"files_modified": "update", "files_created": "add", "files_deleted": "delete"},
-    )
-    return {key: [file.path for file in files if file.operation == kind] for key, kind in kinds.items()}
-
-
-def problems_of(error: Error | OSError) -> list[str]:
-    """The messages of an error: one for each problem that it lists, or else its own."""
-    return list(error.details.get("problems", [error.message]) if isinstance(error, Error) else [explain(error)])
-
-
-def masix_preview_tool(call: Call) -> JsonAnswer:
-    """The handler of `codex_patch_preview`: plan a patch and report on it, without writing."""
-    workspace = call.workspace()
-    plan = Plan([], {}, {}, [])
-    errors = []
-    try:
-        plan = preview(workspace, lambda planner: plan_patch(planner, call.args["diff"]))
-    except (Error, OSError) as error:
-        errors = problems_of(error)
-    diff = plan_diff(plan)
-    warnings = []
-    if diff.added + diff.removed > 1000:
-        warnings.append("Large patch: more than 1000 lines changed")
-    if len(changed_files(plan.changes, plan.moves)) > 50:
-        warnings.append("Many files affected: more than 50 files")
-    warnings += plan.notes
-    counts = {"lines_added": diff.added, "lines_removed": diff.removed}
-    return JsonAnswer({**files_by_kind(plan), **counts, "warnings": warnings, "valid": not errors, "errors": errors})
-
-
-def masix_apply_tool(call: Call) -> JsonAnswer:
-    """The handler of `codex_apply_patch`: apply a patch, and report in MasiX's format."""
-    workspace = marked_workspace(call)
-    outcome = Outcome(Plan([], {}, {}, []), None)
-    errors = []
-    diff, backup = call.args["diff"], call.args["create_backup"]
-    try:
-        outcome = call.edit(workspace, lambda planner: plan_patch(planner, diff), "codex_apply_patch", backup)
-    except (Error, OSError) as error:
-        errors = problems_of(error)
-    files = files_by_kind(outcome.plan)
-    added = {"files_deleted": files.pop("files_deleted"), "warnings": outcome.plan.notes}
-    facts = {"success": not errors, "backup_id": outcome.backup_id, **files, "errors": errors, **added}
-    return JsonAnswer(facts, is_error=bool(errors))
-
-
-def rollback_report(undone: Undone) -> Json:
-    """An undo's outcome in the format of MasiX's rollback."""
-    files = [f"{file.path} (removed)" if file.operation == "delete" else file.path for file in undone.files]
-    report = {"backup_id": undone.step.id, "restored_files": files, "success": True}
-    return {**report, "undo_backup_id": undone.entry.id, **without_nulls(warnings=undone.warnings or None)}
-
-
-def masix_rollback_tool(call: Call) -> JsonAnswer:
-    order = UndoRequest(call.args["backup_id"], force=bool(call.args["force"]), verb="Rollback")
-    return JsonAnswer(rollback_report(call.undo(call.workspace(), order)))
 
 
 MASIX_TOOLS = (
@@ -23851,6 +24135,13 @@ def open_toolbox(*, env: Mapping[str, str] | None = None, **settings: Any) -> To
         box.user = new_user(lambda question, _: ask(question))
     return box
 
+
+# ##### Part 9: Serving #####
+# The ways in from outside. `McpServer` serves a toolbox over stdio, or over HTTP behind `OAuth`. A `Verb` is a
+# subcommand of the command line, which `main` runs.
+#
+# It may use: Base, Text, Edits, History, Shell, Execution, Tools, Agents
+# Other parts may use nothing of it.
 
 # === Elicitation ===
 # A permission question in MCP's terms. The stateless revision has no requests from the server: there a call stops at
@@ -25490,7 +25781,7 @@ def undo_verb(run: VerbCall) -> int:
 def names_private_tmp(processes: Processes, command: Command) -> bool:
     """Whether a command names a path in the private /tmp, where its changes will be lost."""
     paths = re.findall(rf"""(?<![\w./]){SHARED_TMP}(?![\w.-])[^\s'";&|<>)]{{0,1000}}""", command.text)
-    return any(processes.view().layer_of(real_path(path)) for path in paths)
+    return any(processes.launchers.view().layer_of(real_path(path)) for path in paths)
 
 
 def exec_verb(run: VerbCall) -> int:
@@ -25504,8 +25795,8 @@ def exec_verb(run: VerbCall) -> int:
         command = run.box.commands.prepare(run.box.workspace(), order, user, Cancel())
         if run.args.check:
             return 0
-        if processes.sandbox().level == "none" and run.box.policy.sandbox != "off":
-            run.err.line(sandbox_line(processes.sandbox().report(command.limits)), "yellow")
+        if processes.launchers.sandbox().level == "none" and run.box.policy.sandbox != "off":
+            run.err.line(sandbox_line(processes.launchers.sandbox().report(command.limits)), "yellow")
         if names_private_tmp(processes, command):
             advice = "Write in the workspace, or give --writable DIR"
             run.err.line(
@@ -25524,7 +25815,7 @@ def exec_verb(run: VerbCall) -> int:
         run.err.line(f"Error: timed out after {run.args.timeout:g} s.", "red")
         return 124
     status = end.status or 0
-    if status and run.err.is_tty and processes.sandbox().level != "none":
+    if status and run.err.is_tty and processes.launchers.sandbox().level != "none":
         run.err.line("It ran in the sandbox. If that was the cause, see --allow-host, --network and --writable.", "dim")
     return status if status >= 0 else 128 - status
 
@@ -25555,7 +25846,7 @@ def call_verb(run: VerbCall) -> int:
         stream.line(result.text.removesuffix("\n"))
     else:
         stream.raw(well_formed(result.text).removesuffix("\n").encode() + b"\n")
-    if (scratch := run.box.processes.scratch_dir) and names_in(os.path.join(scratch, "output")):
+    if (scratch := run.box.processes.scratch.path) and names_in(os.path.join(scratch, "output")):
         run.err.line("The saved output goes with this call. For all of it, use the verb exec.", "yellow")
     if run.box.jobs.of():
         run.err.line("The command ends with this call. To let it finish, use the verb exec.", "yellow")
@@ -25806,7 +26097,7 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
         return describe_sandbox(sandbox_status(box))
 
     def git() -> tuple[bool, str]:
-        if not find_program("git", box.processes.env):
+        if not find_program("git", box.processes.launchers.env):
             return False, "not found. Install it if you want worktrees."
         return True, Git(box.processes, os.sep).line("--version")
 

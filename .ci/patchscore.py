@@ -44,7 +44,7 @@ DAMAGES = {
     "diff": f"{COMMON} {STACKABLE_DIFF} file-ops repeated unterminated refuse-applied-twin",
     "envelope": f"{COMMON} blank-context file-ops anchored order-decides numbered heredoc",
     "blocks": COMMON,
-    "edit": "whole-lines part-of-a-line short-indent no-first-indent refuse-applied refuse-applied-lines",
+    "edit": "whole-lines part-of-a-line no-first-indent refuse-short-indent refuse-applied refuse-applied-lines",
     "sure": "tag-fence repeated-block blank-past-end claimed conflict underline idle-block",
     "told": "refuse-changed refuse-omitted refuse-added refuse-reindent refuse-deletion",
 }
