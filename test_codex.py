@@ -2423,6 +2423,7 @@ def svn_diff(name, old, new, body):
         "rule-after": (ABC, ABC_DIFF + "\n---\n\nThat is all.\n", AXC),
         "rule-right-after": (ABC + "d\n", ABC_DIFF + "---\n", AXC + "d\n"),
         "rule-apart-from-a-comment": (ABC + "--\n", ABC_DIFF + "\n---\n", AXC + "--\n"),
+        "uncounted-removal-of-two-comments": ("a\n--\n--\n", udiff("@@ -1 +1 @@\n-a\n+x\n---\n---\n"), "x\n", "counts"),
         "counted-removal-of-a-comment": (ABC + "--\n", udiff(f"@@ -1,4 +1,3 @@\n{B_TO_X}---\n"), AXC),
         "underlined-prose": (ABC, f"The fix\n~~~~~~~\n\n{ABC_DIFF}", AXC),
         "fence-in-a-list": (
@@ -3610,6 +3611,8 @@ def replacing(*pairs, **options):
         "cr": (replacing(("b", "x\ny")), "a\rb\rc\r", "a\rx\ry\rc\r"),
         "cr-across-lines": (replacing(("a\nb\n", "x\n")), "a\rb\rc", "x\rc"),
         "cr-quoted": (replacing(("a\rb", "a\rx\ry")), "a\rb\rc\r", "a\rx\ry\rc\r"),
+        "cr-quoted-and-lf-given": (replacing(("b\r", "x\ny\n")), "a\rb\rc\r", "a\rx\ry\rc\r"),
+        "lf-quoted-and-cr-given": (replacing(("a\nb", "x\ry")), "a\rb\rc\r", "x\ry\rc\r"),
         "cr-in-utf-16": (replacing(("b", "x\ny")), "a\rb\r".encode("utf-16"), "a\rx\ry\r".encode("utf-16")),
         "cr-within-a-line": (replacing(("c", "x\ny")), "a\rb\nc\n", "a\rb\nx\ny\n"),
         "start-of-the-result": (replacing(("x = 1", "x = 1\ny = 2")), "x = 1\ny = 25\n", "x = 1\ny = 2\ny = 25\n"),
@@ -7621,7 +7624,7 @@ def test_after_a_good_probe_a_failed_set_up_runs_nothing(ws, confined, monkeypat
     wrap_system_calls(monkeypatch, f"if {broken}: raise OSError(7, 'no room')\n    return real_call(libc, name, *args)")
     box = confined(level)
     (ws / "broken").touch()
-    assert "Failed to spawn 'touch': no room" in refused(box, "exec_command", cmd="touch ran")
+    assert "Failed to spawn 'bash': no room" in refused(box, "exec_command", cmd="touch ran")
     assert not (ws / "ran").exists()
 
 
