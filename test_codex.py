@@ -5589,7 +5589,7 @@ def test_commands_of_two_processes_that_overlap_are_both_told_of_a_change(ws, to
     before = plant(ws, {"x": "1\n"})
     script = "echo > $TMPDIR/up; until [ -e go ]; do sleep 0.01; done; rm x; until [ -e end ]; do sleep 0.01; done"
     first = in_thread(sh, box := toolbox(allow="*"), script)
-    until(Path(box.processes.temporary(), "up").exists)
+    until(Path(box.processes.scratch.temporary(), "up").exists)
     theirs = sh(toolbox(allow="*"), "touch go; while [ -e x ]; do sleep 0.01; done")
     (ws / "end").touch()
     assert all("may be theirs" in text and "Deleted: x\n" in text for text in (theirs, first()))
@@ -5599,7 +5599,7 @@ def test_commands_of_two_processes_that_overlap_are_both_told_of_a_change(ws, to
 
 def polled(box, first, second):
     """Run a command whose second half comes after its first call and a poll. Gives the last result."""
-    gate = Path(box.processes.temporary(), f"gate{time.monotonic_ns()}")
+    gate = Path(box.processes.scratch.temporary(), f"gate{time.monotonic_ns()}")
     script = f"{first}; touch {gate}; while [ -e {gate} ]; do sleep 0.005; done; {second}"
     number = box.call("exec_command", {"cmd": script, "yieldTimeMs": 0}).structured["sessionId"]
     until(gate.exists)
@@ -7242,7 +7242,7 @@ def confined(toolbox):
 
     def open_at(level, **settings):
         box = toolbox(sandbox={"namespace": "auto", "none": "off"}.get(level, level), **settings)
-        need(box.processes.sandbox().level == level, f"the {level} level: {box.processes.sandbox().reason}")
+        need(box.processes.launchers.sandbox().level == level, f"the {level} level: {box.processes.sandbox().reason}")
         return box
 
     return open_at
@@ -7393,7 +7393,7 @@ def open_gaps(outcomes):
 @pytest.mark.parametrize("level", SANDBOX_LEVELS)
 def test_each_level_stops_what_it_should(confined, attempts, level):
     box = confined(level, hide=[".env"])
-    abi, column = box.processes.sandbox().abi, 1 + (level == "namespace")
+    abi, column = box.processes.launchers.sandbox().abi, 1 + (level == "namespace")
     expected = {name: "allowed" if level == "none" else row[column] for name, row in SANDBOX_ATTEMPTS.items()}
     since = {"reach a socket by path": 9, "signal a neighbour": 6, "signal its keeper": 6}
     since.update({"reach an abstract socket": 6, "truncate outside": 3} if level == "landlock" else {})
@@ -7614,7 +7614,7 @@ def test_the_probe_steps_down_and_says_why(confined, toolbox, monkeypatch, failu
 def test_a_kernel_that_accepts_the_rules_and_enforces_none_is_not_believed(confined, toolbox, monkeypatch):
     confined("landlock")
     wrap_system_calls(monkeypatch, "return 0 if args[0] == 446 else real_call(libc, name, *args)")
-    sandbox = toolbox(sandbox="landlock").processes.sandbox()
+    sandbox = toolbox(sandbox="landlock").processes.launchers.sandbox()
     assert sandbox.level == "none" and "did not stop a write" in sandbox.reason
 
 
@@ -7791,7 +7791,7 @@ def test_a_command_neither_makes_a_device_nor_steers_one_that_it_can_read(confin
     box = confined(level)
     make = "import os, stat; os.mknod('device', stat.S_IFCHR, os.stat(os.devnull).st_rdev)"
     steer = "import fcntl; fcntl.ioctl(open('/dev/urandom'), 0x80045200, bytes(4))"  # It asks for the entropy count.
-    abi = box.processes.sandbox().abi
+    abi = box.processes.launchers.sandbox().abi
     # Landlock gives this error. Without it, the lack of a capability would give another.
     for code in [make] * (abi >= 2) + [steer] * (abi >= 5):
         assert "Permission denied" in outcome_of(box, f'python3 -c "{code}"'), code
@@ -7857,7 +7857,7 @@ def layered(confined):
 
     def open_one(**settings):
         box = confined("namespace", **settings)
-        need(box.processes.view().layer_of(codex.SHARED_TMP), "overlay mounts")
+        need(box.processes.launchers.view().layer_of(codex.SHARED_TMP), "overlay mounts")
         return box
 
     return open_one
@@ -7879,7 +7879,7 @@ def test_tmp_shows_what_is_there_and_keeps_every_change_to_itself(ws, layered, t
     listing = f"ls {tmp_name}; cat {tmp_name}/kept {tmp_name}/changed"
     assert printed(box, listing).split() == "changed kept made new real real more".split()
     assert printed(layered(), listing).split() == "changed kept old removed real real".split()
-    scratch = box.processes.scratch()
+    scratch = box.processes.scratch.folder()
     box.close()
     assert read_tree(tmp_name) == before and not os.path.exists(scratch)
 
@@ -7909,9 +7909,7 @@ def test_roots_and_their_repositories_below_tmp_stay_real(layered, tmp_name):
 def test_hidden_paths_stay_hidden_and_unwritable_in_a_layer(ws, layered, tmp_name):
     write_tree(tmp_name, {"conf/key": "secret", "keys/id": "secret", "state/note": "secret"})
     box = layered(hide=[tmp_name / "conf/key", tmp_name / "keys"], state_dir=tmp_name / "state")
-    tries = (
-        f"cat conf/key keys/id state/note; grep -rs secret . {box.processes.scratch()}; mv conf moved; cat moved/key"
-    )
+    tries = f"cat conf/key keys/id state/note; grep -rs secret . {box.processes.scratch.folder()}; mv conf moved; cat moved/key"
     write_tree(ws, {"try.sh": f"cd {tmp_name}; {tries}; touch keys/new; touch state/new"})
     text = outcome_of(box, "sh try.sh")
     assert "secret" not in text and text.count("Read-only file system") == 2
@@ -7930,7 +7928,7 @@ def test_a_hidden_path_cannot_be_read_where_its_layer_is_kept(ws, other_tmp, lay
     limit_landlock(monkeypatch, 0)
     write_tree(other_tmp, {"key": "made up"})
     box = layered(hide=[other_tmp / "key"])
-    store = box.processes.view().layer_of(str(other_tmp)).store
+    store = box.processes.launchers.view().layer_of(str(other_tmp)).store
     assert "No such file" in outcome_of(box, f"cat {store}/view/key")
 
 
@@ -7978,7 +7976,7 @@ def test_a_cache_that_does_not_exist_yet_is_made_in_the_scratch_folder(home, oth
     box = layered()
     places = printed(box, "printenv XDG_CACHE_HOME npm_config_cache CARGO_HOME GOPATH GRADLE_USER_HOME").split()
     printed(box, shlex.join(["mkdir", *places]))
-    assert len(os.listdir(box.processes.temporary())) == 5 and set(os.listdir(home)) == {".gitconfig", ".local"}
+    assert len(os.listdir(box.processes.scratch.temporary())) == 5 and set(os.listdir(home)) == {".gitconfig", ".local"}
 
 
 @pytest.mark.parametrize("level", ["namespace", "landlock"])
@@ -8066,7 +8064,7 @@ def test_exec_says_that_tmp_is_private_when_its_command_names_it(ws, layered, tm
 
 def test_layers_outlast_their_launcher(other_tmp, layered):
     printed(box := layered(), f"touch {other_tmp}/f")
-    launcher = box.processes.commands_launcher().child.popen
+    launcher = box.processes.launchers.commands_launcher().child.popen
     launcher.kill()
     launcher.wait()
     assert printed(box, f"touch {other_tmp}/g; ls {other_tmp}") == "f\ng\n"
@@ -8315,7 +8313,9 @@ def test_a_server_gets_only_the_request_and_the_host_that_were_judged(ws, online
 
 def test_a_grant_serves_the_command_that_has_it_and_no_other(ws, site, online, monkeypatch):
     server, box = site(), online()
-    env, limits = box.processes.environment_and_limits(codex.SandboxLimits((), (), False, hosts=(server.host,)))
+    env, limits = box.processes.launchers.environment_and_limits(
+        codex.SandboxLimits((), (), False, hosts=(server.host,))
+    )
     granted = box.processes.spawn(
         ["sh"], str(ws), [(output := bytearray()).extend], stdin="pipe", env=env, limits=limits
     )
@@ -8525,7 +8525,7 @@ def test_saved_output_is_bounded_and_says_what_it_lacks(box, monkeypatch):
 
 
 def test_output_that_cannot_be_saved_is_still_shown(box):
-    Path(box.processes.scratch(), "output").touch()
+    Path(box.processes.scratch.folder(), "output").touch()
     text = printed(box, "seq 400000")
     assert text.startswith("1\n") and text.endswith("400000\n") and "could not be saved" in text
 
@@ -8923,7 +8923,7 @@ def test_a_hint_is_given_only_where_it_is_true(ws, other_tmp, confined):
     assert "--writable" in outcome_of(box, f"{renames_itself}; touch ../f")
     assert "the workspace" not in outcome_of(confined("namespace", access="read_only"), "touch f")
     assert "--writable" not in outcome_of(confined("landlock", access="full_access"), "echo Permission denied; false")
-    assert ("write_stdin" in outcome_of(box, "sh stop.sh")) == (box.processes.sandbox().abi >= 6)
+    assert ("write_stdin" in outcome_of(box, "sh stop.sh")) == (box.processes.launchers.sandbox().abi >= 6)
     assert "Use mv" in outcome_of(box, f"python3 -c \"import os; os.rename('{other_tmp}/old', '{other_tmp}/new')\"")
     printed(box, f"mv {other_tmp}/old {other_tmp}/new")
 
@@ -8943,7 +8943,7 @@ def test_the_hint_on_a_rebase_follows_its_list_of_steps(ws, box):
 
 def test_lsof_is_not_left_to_say_that_a_busy_port_is_free(confined):
     box = confined("namespace")
-    need(shutil.which("lsof") and box.processes.sandbox().abi >= 2, "lsof and Landlock")
+    need(shutil.which("lsof") and box.processes.launchers.sandbox().abi >= 2, "lsof and Landlock")
     ok(box, "exec_command", cmd="python3 -m http.server 8123 --bind 127.0.0.1", yieldTimeMs=0)
     sh(box, "until ss -ltn | grep -q :8123; do sleep 0.05; done")
     assert "write_stdin and kill" in sh(box, "lsof -n -ti:8123 | xargs -r kill")
@@ -11313,7 +11313,7 @@ def test_our_requests_and_the_scripted_replies_pass_the_official_sdks(ws, model,
         with codex.open_session(toolbox(api=api, effort="low"), mode="workspace_write", interactive=True) as session:
             assert [session.run(text)["reason"] for text in ("one", "two")] == ["done", "refusal"]
         traffic[api] = model.requests, [event for stream in model.streams for event in stream]
-    traffic["chat"][0].append(codex.WIRES["chat"].request(session.backend.model.prompt._replace(official=True), []))
+    traffic["chat"][0].append(codex.WIRES["chat"].request(session.backend.model.options._replace(official=True), []))
     data = json.dumps(traffic)
     model.will(both._replace(calls=both.calls[:1]), *[both._replace(calls=both.calls[:1])] * 2)
     done = subprocess.run([python, "-c", SDK_ORACLE, model.url], input=data, capture_output=True, text=True)
