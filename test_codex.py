@@ -7909,7 +7909,8 @@ def test_roots_and_their_repositories_below_tmp_stay_real(layered, tmp_name):
 def test_hidden_paths_stay_hidden_and_unwritable_in_a_layer(ws, layered, tmp_name):
     write_tree(tmp_name, {"conf/key": "secret", "keys/id": "secret", "state/note": "secret"})
     box = layered(hide=[tmp_name / "conf/key", tmp_name / "keys"], state_dir=tmp_name / "state")
-    tries = f"cat conf/key keys/id state/note; grep -rs secret . {box.processes.scratch.folder()}; mv conf moved; cat moved/key"
+    scratch = box.processes.scratch.folder()
+    tries = f"cat conf/key keys/id state/note; grep -rs secret . {scratch}; mv conf moved; cat moved/key"
     write_tree(ws, {"try.sh": f"cd {tmp_name}; {tries}; touch keys/new; touch state/new"})
     text = outcome_of(box, "sh try.sh")
     assert "secret" not in text and text.count("Read-only file system") == 2
