@@ -7,12 +7,12 @@ and a client for OpenAI Codex's app-server. It needs Python 3.9 and nothing else
 Map. The file has nine parts. Search for "# ##### Part" to find them, and for "# === " to find their sections. A section
 has one job, and uses only what is above it. A part's banner lists the names that other parts may use.
 
-  1 Base       errors, platform, state files, settings, workspaces, ignore rules, walking a tree, JSON-RPC
+  1 Base       errors, platform, state files, settings, workspaces, ignore rules, git's files, walk, secrets, JSON-RPC
   2 Text       diffs, encodings and line ends, merges, outlines of source code
   3 Edits      parse a patch, find where it belongs, explain a refusal, plan the new files
   4 History    store, commit, scan, timeline, undo, migration
   5 Shell      parse a command, find the programs that it runs, judge them
-  6 Execution  kernel confinement, launcher, proxy, processes, asking the user, commands, git, worktrees
+  6 Execution  kernel confinement, scratch, proxy, output, processes, hints, asking, commands, marks, worktrees
   7 Tools      reading, searching, instructions, the tool model, the workspace tools
   8 Agents     sessions, model APIs, the HTTP agent, Codex, the tools that start them
   9 Serving    MCP, HTTP, OAuth, the command line
@@ -26,10 +26,15 @@ Glossary.
 
   root        a folder that the user has opened to tools; a workspace is a root or a project folder in one
   policy      what tools may reach and run: roots, access, hidden paths, programs, hosts
+  operator    whoever sets the server's flags; the user is whoever is asked for a grant
   hunk        a run of changed lines in a patch, with its context; a block is a SEARCH/REPLACE pair
+  quote       the old text that a change names; a spot is a place where it matches, in rows counted from 0
+  anchor      the text after a hunk's "@@", which narrows its place; the rows that it leads to are floors
   envelope    a patch in Codex's "*** Begin Patch" format
   leniency    how loosely a hunk's lines may match the file's; a near miss is the closest place where they do not
-  entry       one record in history; its id is the backup id that tools return
+  entry       one record in history; its id is the backup id that tools return. In History, a step is an entry, or a
+              group of entries, that is undone as one. An unclear entry may be a command's or the user's
+  stamp       a hash of a file's size, times and inode, by which a scan passes over what has not changed
   scan        one pass over a tree, to find what differs from the index: history's last known state of each path
   journal     the record of a commit in progress, from which a crash is repaired
   unsaved     of a file: history knows it, but has no room for its content
@@ -40,6 +45,7 @@ Glossary.
   level       how a host confines commands: namespace, landlock or none
   launcher    a helper process inside the sandbox, which forks a keeper for each command
   keeper      the parent of one command: it confines it, and ends all that it leaves behind
+  scratch     where commands write without changing anything of the user's: $TMPDIR, and the layers
   layer       a folder that commands see copy-on-write, such as /tmp
   job         a command that goes on between tool calls; tools call its number a sessionId
   session     a conversation with an agent. A turn answers one prompt, a step is one request to the model, and a steer
@@ -122,7 +128,7 @@ __all__ = [
 #     record_line state_lock sync_folder sync_path write_all write_private write_record
 #   Paths - ignores_case MAX_PATH_CHARS name_key parents real_path within within_any
 #   Settings - ACCESS Access convert_setting DEFAULT_HISTORY_BYTES host_allowed load_settings parse_host Policy
-#     read_config Setting Settings SETTINGS temporary_folders USUAL_STATE
+#     read_config Setting SETTINGS Settings temporary_folders USUAL_STATE
 #   Workspaces - admit_workspace Author Blob CLIENT_FILES file_only FileState id_of_root is_client_file is_dir
 #     LINKED_GIT links_and_target MAX_FILE_BYTES mentions_codex_py new_file_mode O_NOFOLLOW O_READ Owner owner_of
 #     read_small save_workspace shared_value start_path_error start_paths state_of StateKind UNSAVED_KINDS Workspace
@@ -147,7 +153,7 @@ SIGTERM = 15
 ANDROID = hasattr(sys, "getandroidapilevel")
 WINDOWS = os.name == "nt"
 WARNINGS_LOCK = threading.Lock()
-START: tuple[str, bytes, bool, Any] | None = globals().get("__start__")  # From a client's start: see Cached start.
+START: tuple[str, bytes, bool, Any] | None = globals().get("__start__")  # Set when a client started this process.
 
 
 class RecordType(type):
@@ -163,7 +169,7 @@ class RecordType(type):
         defaults = [body.pop(key) for key in fields if key in body]
 
         def complete() -> None:
-            # It is held by a name, or a collection could empty its `vars` in the midst of this.
+            # `donor` keeps the class alive: else the garbage collector could empty its `vars` during the loop.
             donor = namedtuple(name, fields, defaults=defaults)  # type: ignore[misc]
             model = vars(donor)
             for key in model.keys() - body.keys() - {"__new__"}:
@@ -175,7 +181,7 @@ class RecordType(type):
             return record.__new__(kind, *values, **named)
 
         record: Any = type(name, (tuple,), {**body, "__slots__": (), "_fields": fields, "__new__": make_first})
-        if name in __all__:  # Others may look at these before they make one.
+        if name in __all__:  # Importers may inspect a public record before they make one.
             complete()
         return record
 
@@ -191,7 +197,7 @@ class TypeStub:
 
 
 if not TYPE_CHECKING:
-    # Not by assignment, after which linters would no longer know them.
+    # Set through `globals()`: after an assignment, linters would no longer know these as typing's names.
     globals().update(dict.fromkeys(("Any", "Callable", "Literal", "TypeVar", "Union"), TypeStub))
     NamedTuple, Protocol = RecordType("NamedTuple", (), {}), object
 
@@ -203,7 +209,7 @@ Json = dict[str, Any]
 T = TypeVar("T")
 
 
-# Every value of `Error.code`, by the layer that it comes from.
+# Every value of `Error.code`, by the area that it comes from.
 SetUpCode = Literal["config", "policy", "unsupported", "state_dir", "damaged", "newer_format", "no_root", "no_scratch"]
 CallCode = Literal["invalid_input", "invalid_json", "unknown_tool", "too_large", "busy", "timeout", "cancelled"]
 PathCode = Literal["bad_path", "not_found", "not_a_file", "exists", "outside_roots", "outside_workspace"]
@@ -352,7 +358,7 @@ def sha256(data: bytes | memoryview) -> str:
 
 
 def to_text(data: bytes) -> str:
-    """Decode so that `to_bytes` gives the same bytes back, whatever they were."""
+    """Decode as UTF-8, keeping invalid bytes as surrogates, so that `to_bytes` gives the same bytes back."""
     return data.decode("utf-8", "surrogateescape")
 
 
@@ -395,7 +401,10 @@ def strip_escapes(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a file, a model or a command, made unable to steer a terminal."""
+    """Remove terminal escape sequences, and replace control characters other than tab and LF by U+FFFD.
+
+    Text from a file, a model or a command then cannot steer a terminal.
+    """
     text = strip_escapes(text).replace("\r\n", "\n")
     return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", "\ufffd", text)
 
@@ -426,7 +435,10 @@ def parse_finite(text: str) -> float:
 
 
 def loads(data: bytes | str) -> Any:
-    """Parse JSON from outside. Whatever this returns can be written out again."""
+    """Parse untrusted JSON, or raise "invalid_json". NaN, infinities and very deep nesting are refused.
+
+    So whatever this returns can be written out again.
+    """
     try:
         text = data.decode() if isinstance(data, bytes) else data
         value = json.loads(text, parse_constant=parse_finite, parse_float=parse_finite)
@@ -449,7 +461,7 @@ def loads(data: bytes | str) -> Any:
 def dumps(value: Any, indent: int | None = None) -> str:
     """Serialise to JSON that every client can read: lone surrogates are replaced, and NaN raises.
 
-    One of either would leave Codex waiting for ever.
+    A lone surrogate or a NaN in a message would leave Codex waiting for ever.
     """
     separators = (",", ": " if indent else ":")
     return well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False, indent=indent, separators=separators))
@@ -517,7 +529,10 @@ def windows_library(name: str) -> Any:
 
 
 def windows_call(name: str, *args: int | bytes | None) -> int:
-    """Call a function of kernel32 that gives 0 when it fails. Windows promises that a handle fits in 32 bits."""
+    """Call a function of kernel32 and return its result. A result of 0 means failure, and raises OSError.
+
+    The result is read as a 32-bit int. Windows promises that a handle fits in that.
+    """
     import ctypes
 
     words = [ctypes.c_void_p(arg) if isinstance(arg, int) else arg for arg in args]
@@ -626,7 +641,7 @@ def private_folder(*parts: str) -> str:
 
 
 def names_in(folder: str) -> list[str]:
-    """The sorted names in a folder, or none if there is no such folder."""
+    """The sorted names in a folder, or an empty list if there is no such folder."""
     try:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
@@ -852,7 +867,10 @@ MAX_PATH_CHARS = 4096
 
 
 def within(path: str, folder: str) -> bool:
-    """Whether a path is `folder` or lies below it. It compares the text, and follows no links."""
+    """Whether a path is `folder` or lies below it. It compares the text, and follows no links.
+
+    On Windows, letter case is ignored.
+    """
     if WINDOWS:  # Its own programs spell even drive letters either way.
         path, folder = path.lower(), folder.lower()
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
@@ -1183,7 +1201,7 @@ def default_state_dir(env: Mapping[str, str], home: str) -> str:
     """The state folder when none is set: under XDG_STATE_HOME, else a writable home, else a temporary folder."""
     if os.path.isabs(env.get("XDG_STATE_HOME", "")):
         return os.path.join(env["XDG_STATE_HOME"], "codex-py")
-    usual = os.path.join(home, ".local", "state", "codex-py")
+    usual = os.path.join(home, *USUAL_STATE)
     if WINDOWS or (os.path.isabs(home) and (os.access(usual, os.W_OK) or os.access(home, os.W_OK))):
         return usual
     if not (top := next(temporary_folders(env), None)):
@@ -1348,18 +1366,18 @@ def owner_of(info: os.stat_result) -> Owner:
 
 
 class Blob(NamedTuple):
-    """What stands at a path: a file, a link (the data is its target) or a folder (no data)."""
+    """The data, mode and owner of a file, a link (the data is its target) or a folder (no data)."""
 
     data: bytes
     mode: int
-    owner: Owner | None = None  # None for what is new.
+    owner: Owner | None = None  # None for something that is not on disk yet.
 
 
 StateKind = Literal[
     "file",
     "link",
     "folder",
-    "unsaved",  # A file that history has not read: it did not fit, or is closed to us.
+    "unsaved",  # A file that history has not read: it did not fit, or we may not read it.
     "output",  # The same, but a command made it, so it holds nothing of the user's.
     "rebuilt",  # A folder that history leaves out, since a tool makes all that it holds.
     "unreadable",  # A folder that history could not list.
@@ -1369,17 +1387,17 @@ UNSAVED_KINDS = ("unsaved", "output", "unreadable")
 
 
 class FileState(NamedTuple):
-    """What stands at a path, without its data."""
+    """A description of a file, a link or a folder without its data: kind, mode, size, content key and owner."""
 
     kind: StateKind
     mode: int
     size: int
-    key: str  # Equal for equal contents: their SHA-256, or see `opaque_state`. A folder has none.
+    key: str  # The content's SHA-256, or if unread a stand-in made from its stat. Empty for the kind "folder".
     owner: Owner | None = None
 
     @property
     def is_opaque(self) -> bool:
-        """Whether nothing is known of what it holds."""
+        """Whether history has not read the content of this file or folder, as for an unsaved or hidden one."""
         return self.kind not in ("file", "link", "folder")
 
 
@@ -1435,7 +1453,10 @@ def read_small(path: str, folder: int | None = None, limit: int = MIB) -> bytes:
 
 
 def is_client_file(path: str) -> bool:
-    """Whether an absolute path names one of START_FILES, in any spelling that a file system may accept."""
+    """Whether a path names a file that can set how an MCP client starts its servers, such as .mcp.json.
+
+    Those are START_FILES, in any letter case and with any trailing dots or spaces, as a file system may accept.
+    """
     names = [name.rstrip(". ") for name in path.casefold().replace("\\", "/").rsplit("/", 2)[-2:]]
     return names[-1] in START_FILES or "/".join(names) in START_FILES
 
@@ -1498,13 +1519,13 @@ class Author(NamedTuple):
 class PathCache:
     """Caches for one thread that works through many files: resolved folders, listings, and one open folder.
 
-    The files come a folder at a time.
+    One is enough, since callers handle the files a folder at a time.
     """
 
     def __init__(self) -> None:
         self.resolved: dict[str, str] = {}
         self.listings: dict[str, set[str]] = {}
-        self.folder: str | None = None  # The one that is kept open.
+        self.folder: str | None = None  # The folder that is kept open.
         self.opened: tuple[int | None, str] = (None, "")
         self.users = 0
         self.stack = ExitStack()
@@ -1519,15 +1540,15 @@ class Workspace:
         self.author = Author(author, [])
         self.hidden = tuple(self.relative(path) for path in policy.hidden if within(path, root))
         self.hidden_keys = tuple(name_key(path) + "/" for path in self.hidden)
-        self.shortcuts: PathCache | None = None
+        self.path_cache: PathCache | None = None
         self.git_folder = os.devnull  # Where LINKED_GIT leads. Only history sets it.
 
     @contextmanager
     def with_path_cache(self) -> Iterator[Workspace]:
         """A copy of this workspace that caches folder look-ups. It serves one plan, or one run of writes."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), shortcuts=(shortcuts := PathCache()))
-        with shortcuts.stack:
+        vars(twin).update(vars(self), path_cache=(cache := PathCache()))
+        with cache.stack:
             yield twin
 
     @property
@@ -1572,7 +1593,7 @@ class Workspace:
 
         It is False for a path that finds something only because the file system ignores case or Unicode form.
         """
-        listings = self.shortcuts.listings if self.shortcuts else {}
+        listings = self.path_cache.listings if self.path_cache else {}
         for folder, _, name in (
             part.rpartition("/") for part in (path, *parents(path)) if part not in ("", LINKED_GIT)
         ):
@@ -1590,7 +1611,7 @@ class Workspace:
         folder, name = os.path.split(path)
         if follow or name in ("", ".", "..") or "\0" in name or len(path) > MAX_PATH_CHARS:
             return real_path(path, self.root)
-        resolved = self.shortcuts.resolved if self.shortcuts else {}
+        resolved = self.path_cache.resolved if self.path_cache else {}
         folder = resolved.get(folder) or resolved.setdefault(folder, real_path(folder, self.root))
         return os.path.join(folder, listed_name(folder, name))
 
@@ -1629,7 +1650,10 @@ class Workspace:
         return start_paths([self.root, *self.policy.roots])
 
     def guards(self, path: str) -> bool:
-        """Whether a located path decides how a client next starts us."""
+        """Whether a path that `locate` returned decides how an MCP client next starts codex.py.
+
+        Tools may not write such a path.
+        """
         absolute = os.path.normpath(self.absolute(path))
         if any(within(absolute, other) and within(other, absolute) for other in self.start_paths):
             return True
@@ -1667,9 +1691,9 @@ class Workspace:
 
     @contextmanager
     def at(self, path: str) -> Iterator[tuple[int | None, str]]:
-        """Open a located path's folder, and give the `dir_fd` and the name to pass to `os` functions."""
+        """Open the folder above a path that `locate` returned, and yield the `dir_fd` and name for `os` calls."""
         folder, _, name = (path + "/" * (path == LINKED_GIT)).rpartition("/")
-        kept = self.shortcuts
+        kept = self.path_cache
         try:
             if not kept or (kept.users and kept.folder != folder):
                 with self.folder(folder) as (descriptor, prefix):
@@ -1836,7 +1860,10 @@ def join_with_gaps(pieces: list[str], gap: str) -> str:
 
 
 def name_regex(tokens: list[str], classes: bool) -> str:
-    """Translate one path component of a glob into a regex. Without `classes`, brackets are literal."""
+    """Translate the tokens of one path component of a glob into a regex that ends in "/".
+
+    Without `classes`, brackets are literal.
+    """
     pieces = [""]
     for token in tokens:
         if token[0] == "*":
@@ -1876,7 +1903,10 @@ def glob_regex(pattern: str, plain_brackets: bool = False) -> str:
 
 
 def brace_choices(text: str, places: Sequence[int]) -> Iterator[list[int]]:
-    """Expand braces as bash does. `places` are the characters of the text to read, and so is each result."""
+    """Expand braces as bash does, and yield each result as a list of indexes into `text`.
+
+    `places` are the indexes of the characters to read.
+    """
     groups, opened = [], list[list[int]]()  # Each group is the indexes of its braces and commas.
     for index, at in enumerate(places):
         if text[at] == "{":
@@ -1892,7 +1922,7 @@ def brace_choices(text: str, places: Sequence[int]) -> Iterator[list[int]]:
 
 
 def expand_braces(pattern: str) -> list[str]:
-    """The globs that one with {a,b} stands for."""
+    """Expand each {a,b} in a glob, and return the resulting globs. Raises if there are over 256."""
     choices = list(islice(brace_choices(pattern, range(len(pattern))), 257))
     if len(choices) > 256:
         raise Error("invalid_input", "A glob's braces may give 256 alternatives at most.")
@@ -1930,7 +1960,10 @@ class Globs:
         return re.compile("|".join(glob_regex(pattern, plain_brackets=True) for pattern in whole) or "(?!)")
 
     def rules_out(self, path: str, start: str) -> bool:
-        """Whether a `!glob` excludes a path, taken from the root or from the search's `start` folder."""
+        """Whether a `!glob` matches a path or a folder above it.
+
+        The path is tried both relative to the root and relative to `start`, the folder where the search began.
+        """
         return bool(self.unwanted(path[len(start) :].lstrip("/") + "/") or (start and self.unwanted(path + "/")))
 
     def selects(self, path: str, start: str = "") -> bool:
@@ -1970,9 +2003,9 @@ class IgnoreFile:
 
 @lru_cache(maxsize=64)
 def ignore_file(data: bytes, base: str, any_case: bool) -> IgnoreFile:
-    """Parse an ignore file, with a cache.
+    """Parse the bytes of a .gitignore or exclude file whose rules apply in the folder `base`.
 
-    Compiling a usual .gitignore takes longer than walking a usual project.
+    The result is cached: compiling a usual .gitignore takes longer than walking a usual project.
     """
     return IgnoreFile(decode_saved(data), base, any_case)
 
@@ -2041,7 +2074,10 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def index_entries(data: bytes, hash_bytes: int) -> Iterator[tuple[bytes, bytes, int]]:
-    """Each entry of git's index: its mode, hash and flags, its path, and where it ends. Damage ends them."""
+    """Yield each entry of git's index as (mode, hash and flags as bytes; path; offset of its end).
+
+    It stops without an error where the data is damaged.
+    """
     version, path, at = int.from_bytes(data[4:8], "big"), b"", 12
     if data[:4] != b"DIRC" or version not in (2, 3, 4):
         return
@@ -2099,9 +2135,10 @@ def reftable_blocks(table: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def reftable_records(table: bytes) -> Iterator[tuple[str, str]]:
-    """Each ref of a reftable with its value as a loose ref would have it, or "" if it is deleted. Damage ends them.
+    """Yield each ref of a reftable with its value as a loose ref would have it, or "" if it is deleted.
 
-    A line of a reflog has the ref's name, a NUL and a number that sorts the newest first, with the new hash.
+    It stops without an error where the data is damaged. A line of a reflog comes as the ref's name, a NUL and a number
+    that sorts the newest first, with the new hash as its value.
     """
     hash_bytes = 32 if reftable_header(table).endswith(b"s256") else 20
 
@@ -2160,7 +2197,10 @@ def git_mode(blob: Node) -> str:
 
 
 def blob_matches(blob_id: str, data: bytes) -> bool:
-    """Models invent blob ids, so one that differs proves nothing. One that agrees proves which file this is."""
+    """Whether `blob_id`, of 7 or more hex digits, starts the SHA-1 or SHA-256 id that git gives `data`.
+
+    Models invent blob ids, so one that differs proves nothing. One that agrees proves which file this is.
+    """
     if len(blob_id) < 7:
         return False
     import hashlib
@@ -2344,7 +2384,7 @@ class Repository:
                 yield key, value
 
     def meets(self, condition: str, folder: str) -> bool:
-        """Whether an `includeIf` holds. Those on the repository's place and on its branch are understood."""
+        """Whether the condition of an `includeIf` holds. Only gitdir, gitdir/i and onbranch are understood."""
         kind, _, pattern = condition.partition(":")
         if not self.own or kind not in ("gitdir", "gitdir/i", "onbranch") or len(pattern) > 1000:
             return False
@@ -2438,7 +2478,7 @@ class Ignores:
         return scope.repository.tracks(scope.prefix + name, True)
 
     def scope(self, folder: str) -> IgnoreScope:
-        """The ignore rules that apply in a folder of the workspace, cached."""
+        """The ignore rules that apply in a folder, given relative to the workspace. The result is cached."""
         if folder not in self.scopes:
             if not self.scopes:
                 self.scopes[""] = self.root_scope()
@@ -2586,7 +2626,7 @@ class Walk:
     def scope_of(self, folder: PendingFolder, names: Container[str]) -> IgnoreScope | None:
         """The ignore rules to apply in a folder, or None if nothing is to be left out there.
 
-        Whoever names an ignored folder wants to see into it.
+        An ignored folder that the caller asked for by name is listed in full, unless it is a repository of its own.
         """
         name = folder.real.rpartition("/")[2]
         if self.with_ignored:
@@ -2645,7 +2685,7 @@ class Workers:
         self.queue: deque[Callable[[], object]] = deque()
         self.threads = 0
         self.spare = False  # Whether a thread lingers for the next call: starting one costs as much as a small call.
-        self.requests: dict[object, Request] = {}  # Those that can be cancelled.
+        self.requests: dict[object, Request] = {}  # The incoming requests that can be cancelled, by scope and id.
         # Our own requests, by scope and number. Over HTTP, a reply comes to another peer than the one that waits.
         self.replies: dict[tuple[str, object], Json | None] = {}
         self.replied = threading.Condition()
@@ -2885,7 +2925,7 @@ IN_STEP = " " * 8  # This many shared lines in a row show that two texts are ali
 
 
 def lines_with_ends(text: str) -> list[str]:
-    """Split at LF alone, unlike `str.splitlines`."""
+    """Split a text into lines that keep their ends. Only LF ends a line, unlike in `str.splitlines`."""
     return re.findall("[^\n]*\n|[^\n]+", text)
 
 
@@ -3094,7 +3134,10 @@ def render_hunks(old: bytes, new: bytes) -> Iterator[Diff]:
 
 
 def diffable(data: bytes) -> bytes:
-    """A text as UTF-8, with a hash in place of most of any line that is too long to show."""
+    """A file's bytes made ready for a diff: UTF-16 becomes UTF-8, and very long lines are cut.
+
+    A line over MAX_DIFF_LINE_BYTES keeps its first 200 bytes, followed by its size and its hash.
+    """
     data = to_bytes(decode_saved(data)) if marked_encoding(data) else data
     pieces: list[bytes | memoryview] = []
     view = memoryview(data)
@@ -3110,7 +3153,10 @@ def diffable(data: bytes) -> bytes:
 
 
 def changed_lines(old: bytes, new: bytes) -> Iterator[range]:
-    """The new text's lines that are changed, from 0. Where lines were only removed, an empty range."""
+    """The ranges of lines, counted from 0, that are changed or added in the new text.
+
+    Where lines were only removed, the range is empty.
+    """
     for _, row, lines in diff_regions(diffable(old), diffable(new)):
         for is_shared, run in groupby(lines, lambda line: line[0] == " "):
             size = sum(line[0] != "-" for line in run)
@@ -3120,7 +3166,10 @@ def changed_lines(old: bytes, new: bytes) -> Iterator[range]:
 
 
 def mode_lines(before: FileState | None, after: FileState | None) -> str:
-    """The header lines of a git diff that give a file's mode: new, deleted or changed, or that it is a link."""
+    """The header lines of a git diff for the mode of a new or deleted file, or for a changed mode.
+
+    A link with a new target gets an `index` line, which shows that it is a link. Any other file gets "".
+    """
     if before and after:
         if git_mode(before) != git_mode(after):
             return f"old mode {git_mode(before)}\nnew mode {git_mode(after)}\n"
@@ -3160,7 +3209,7 @@ def render_change(change: Change, data: Mapping[str, bytes], source: str = "") -
 
 EXACT, TRAILING, FOLDED, SHIFTED, SPACED = range(5)
 FOLDS = {
-    **{0xDC00 + byte: chr(byte) for byte in range(0x80, 0x100)},  # A Latin-1 file, quoted as `read` shows it.
+    **{0xDC00 + byte: chr(byte) for byte in range(0x80, 0x100)},  # Latin-1, as the `read` tool shows it.
     **dict.fromkeys([*range(0x2010, 0x2016), 0x2212], "-"),
     **dict.fromkeys(range(0x2018, 0x201C), "'"),
     **dict.fromkeys(range(0x201C, 0x2020), '"'),
@@ -3183,9 +3232,9 @@ def fold(text: str) -> str:
 
 
 def loosen(lines: list[str], step: int) -> list[str]:
-    """Normalise lines for comparing at a level of strictness.
+    """Normalise lines for comparing, at the leniency `step`.
 
-    EXACT changes nothing, and TRAILING drops trailing white space. FOLDED also applies `fold`, and the levels above it
+    EXACT changes nothing, and TRAILING drops trailing white space. FOLDED also applies `fold`, and SHIFTED and SPACED
     also drop indentation.
     """
     if step == EXACT:
@@ -3199,7 +3248,7 @@ def loosen(lines: list[str], step: int) -> list[str]:
 
 
 def bare_lines(lines: list[str]) -> list[str]:
-    """Lines without what never prevents a match: a CR, or a byte order mark."""
+    """The lines without a trailing CR, and the first without a byte order mark. Neither prevents a match."""
     if (joined := "".join(lines)).isascii() and "\r" not in joined:
         return lines
     first, *rest = (line.removesuffix("\r") for line in lines)
@@ -3234,12 +3283,15 @@ def file_codec(data: bytes, encoding: str) -> str:
 
 
 def decode_as(data: bytes, encoding: str, errors: str = "strict") -> str:
-    """A file's text in a caller's encoding, if one was given."""
+    """Decode a file's bytes in `encoding`, or by `decode_saved` if that is empty."""
     return data.decode(file_codec(data, encoding), errors).removeprefix("\ufeff") if encoding else decode_saved(data)
 
 
 def recode(data: bytes | bytearray, source: str, target: str) -> bytes:
-    """From one encoding to another, a block at a time: as one string, a text can take four times the room."""
+    """Convert bytes from the encoding `source` to `target`, or raise an "encoding" error.
+
+    It works a block at a time: as one string, a text can take four times the room.
+    """
     import codecs
     import io
 
@@ -3270,7 +3322,7 @@ class LineBlocks:
     def __init__(self, data: bytes, top: int) -> None:
         self.data = data
         self.offsets = [top]  # Where each block starts, and where the last ends.
-        self.firsts = [0]  # The line at each of those places.
+        self.firsts = [0]  # The number, from 0, of the line at each of those offsets.
         self.cache: dict[int, list[str]] = {}
         while (start := self.offsets[-1]) < len(data):
             end = data.find(b"\n", start + BLOCK_BYTES) + 1 or len(data)
@@ -3306,7 +3358,7 @@ class LineBlocks:
         return lines
 
     def copy(self, out: bytearray, start: int, end: int) -> None:
-        """Add lines to `out`, each with an LF."""
+        """Append the bytes of the lines from `start` up to `end`, counted from 0, to `out`, each with an LF."""
         index = bisect_left(self.firsts, start + 1) - 1
         while start < end:
             first, following = self.firsts[index : index + 2]
@@ -3373,7 +3425,10 @@ class LineIndex:
         return [self.runs[width].get(tuple(keys[at : at + width]), []) for at in range(len(keys) - width + 1)]
 
     def rarest(self, keys: list[str]) -> tuple[int, Sequence[int]]:
-        """The position in `keys` of the key, or run of keys, that occurs least often, and the rows where it does."""
+        """The position in `keys` of the key that is rarest in the file, and the rows that have it.
+
+        Once it has returned more rows in all than the file has, it looks for the rarest run of up to 8 keys instead.
+        """
         places = self.lookup(keys)
         if self.spent > self.rows.firsts[-1] and len(keys) > 1:  # Single lines are too common to narrow anything.
             places = self.lookup_runs(keys, min(len(keys), 8))
@@ -3384,7 +3439,10 @@ class LineIndex:
 
 
 class Text:
-    """A file's lines, and the means to give its bytes back unchanged. `expected` are lines that will be looked for."""
+    """A file's bytes as lines that can be searched, with its encoding and its line ends.
+
+    It can give the bytes back unchanged. `expected` are lines that will be looked for.
+    """
 
     def __init__(self, data: bytes, encoding: str = "", expected: Iterable[str] = ()) -> None:
         self.original = data
@@ -3394,7 +3452,7 @@ class Text:
         except Error:
             if encoding:
                 raise
-            self.codec, self.data = "", data  # It only starts as UTF-16 would.
+            self.codec, self.data = "", data  # It has UTF-16's byte order mark, but is not UTF-16.
         # Lines that end in a lone CR are edited as if it were an LF, unless the edit itself quotes CRs, as git does.
         self.is_cr_only = (
             b"\n" not in self.data and b"\r" in self.data and "\r" not in "".join(expected := list(expected))
@@ -3451,7 +3509,11 @@ class Text:
             row += direction
 
     def resembling(self, wanted: list[str]) -> Iterator[range]:
-        """The ranges of rows that match the `wanted` lines if indentation and blank lines are ignored."""
+        """The ranges of rows that match the `wanted` lines, ignoring blank lines and white space at line ends.
+
+        Indentation is ignored too, and lines are compared after `fold`. There are none if the search would cost too
+        much.
+        """
         keys = list(filter(None, loosen(wanted, SHIFTED)))
         best, places = self.finder.rarest(keys) if keys else (0, [])
         for at in places if len(places) * len(keys) <= MAX_LOOSELY_COMPARED_LINES // 10 else []:
@@ -3472,7 +3534,7 @@ class Text:
 
     @cached_property
     def spellings(self) -> dict[str, set[str]]:
-        """Each stretch of text outside ASCII, as `read` shows it, with the ways in which the file writes it."""
+        """Map each run of non-ASCII text, as the `read` tool shows it, to the ways in which the file writes it."""
         runs = set(self.mark)
         for block in self.rows.blocks():
             runs.update(re.findall(NOT_ASCII, "\n".join(block)))
@@ -3488,9 +3550,10 @@ class Text:
 
     @cached_property
     def is_latin1(self) -> bool:
-        """Whether all that is outside ASCII is bytes that Latin-1 has letters and signs for, a few at a time.
+        """Whether the file looks like Latin-1: each non-ASCII byte is 0xA0 or above, and is not valid UTF-8.
 
-        Whole words of them are another alphabet, such as Cyrillic in cp1251.
+        Five accented letters (0xC0 and up) in a row count against it: they suggest another alphabet, such as Cyrillic
+        in cp1251.
         """
         runs = chain.from_iterable(self.spellings.values())
         return all(re.fullmatch("[\udca0-\udcff]+", run) and not re.search("[\udcc0-\udcff]{5}", run) for run in runs)
@@ -3527,13 +3590,13 @@ class Text:
         )
 
     def encode(self, data: bytes | bytearray) -> bytes:
-        """From the UTF-8 that is used here to the file's own encoding and line ends."""
+        """Convert UTF-8 bytes to the file's own encoding, and LF to CR if its lines end in a lone CR."""
         data = data.replace(b"\n", b"\r") if self.is_cr_only else data
         return recode(data, "utf-8", self.codec) if self.codec else bytes(data)
 
 
 # === Merges ===
-# Pure. Two changes to one text as one, and which new text is an old one that was moved and edited.
+# Pure. Merges two edited versions of a text, and finds the files that were renamed and edited.
 
 MAX_LINE_OWNERS = 4  # A line that more of the deleted files have says nothing about which of them moved.
 
@@ -3580,10 +3643,11 @@ def passages(lines: list[str]) -> list[tuple[str, str, str]]:
 
 
 def may_be_misplaced(base: list[str], own: set[Splice], other: list[str], others: set[Splice]) -> bool:
-    """Whether a change lies in one of two like passages, and the other side has changed what tells them apart.
+    """Whether a merge could put a splice of `own` into the wrong one of two passages that look alike.
 
-    A diff of blocks that were swapped, copied or renamed shows only their heads as changed, so the change would stay
-    behind in the wrong one. A passage is known by the nearest line above it that is in the text once.
+    That is so if `others` changed what tells the two apart. A diff of blocks that were swapped, copied or renamed shows
+    only their heads as changed, so the splice would stay behind in the wrong one. A passage is known by the nearest
+    line above it that is in the text once.
     """
     around = passages(base)
     twins = Counter(around) | Counter(passages(other))
@@ -3661,13 +3725,16 @@ MAX_COMMENT_NESTING = 3
 
 
 class Rule(NamedTuple):
-    """One form of definition. Without a name it is a mere wrapper, such as `extern "C" {}`, and is not listed."""
+    """A pattern for one form of definition in a language.
+
+    A match without a name is a mere wrapper, such as `extern "C" {}`, and is not listed.
+    """
 
     kind: DefinitionKind  # A variable is listed only if there are definitions in it.
     head: str  # Its group `name` is the name, and `alias` another by which it is known.
     places: tuple[Nesting, ...] = IN_BRACES
     naming: str = ""  # For a name that lies in brackets: this is searched in the source, and its groups are joined.
-    inside: Nesting | None = None  # What its body is, where the kind does not tell.
+    inside: Nesting | None = None  # The `Nesting` of its body, where `kind` does not tell.
 
 
 class Language(NamedTuple):
@@ -3702,7 +3769,7 @@ def multiline_string(quote: str) -> str:
 
 
 def up_to(start: str, end: str) -> str:
-    """A regex for all from `start` to the first `end`, or to the end of the text."""
+    """A regex that matches from the pattern `start` through the first `end`, or to the end of the text."""
     return rf"{start}[\s\S]*?(?:{end}|\Z)"
 
 
@@ -4076,11 +4143,11 @@ BODY_PLACES: dict[DefinitionKind, Nesting] = {"type": "type", "module": "top"}
 class Definition(NamedTuple):
     """One function, type, module, heading or variable of an outline. Lines count from 1."""
 
-    name: str  # With those of the definitions around it, as in Class.method.
+    name: str  # After the names of the definitions around it, as in Class.method.
     kind: DefinitionKind
     signature: str
     depth: int
-    first: int  # With its decorators and the comment above them.
+    first: int  # The first line, counting its decorators and the comment above them.
     line: int
     last: int
     alias: str = ""
@@ -4148,7 +4215,10 @@ class MaskedText:
         return len(self.text) if awaited else at
 
     def mask(self, found: re.Match[str], size: int) -> str:
-        """The filler of `size` characters for a comment, string or preprocessor line. A macro is also recorded."""
+        """The `size` characters that replace a comment, a string or a preprocessor line in `code`.
+
+        A macro with parameters is also added to `macros`.
+        """
         if found["comment"]:
             return COMMENT_MASK * size
         if found["directive"]:
@@ -4190,7 +4260,11 @@ class MaskedText:
 
 
 def pair_brackets(source: MaskedText) -> dict[int, int]:
-    """Where each bracket closes. A brace outranks the others, and a < that nothing closes was a comparison."""
+    """Map the offset of each opening bracket to that of its closing one.
+
+    A } drops the other brackets still open inside it, and a < that nothing closes was a comparison. Brackets that do
+    not pair up clear `source.sound`.
+    """
     code, pairs = source.code, {}
     opened: list[int] = []
     braces = 0
@@ -4294,7 +4368,7 @@ def rules_in(name: str, place: Nesting) -> list[tuple[Rule, re.Pattern[str]]]:
 
 
 def recognise(source: MaskedText, statement: str, start: int, place: Nesting) -> tuple[Rule, str, str] | None:
-    """The first rule that fits a statement, and the name and alias that it gives."""
+    """The first `Rule` that takes a statement for a definition, with the name and the alias. Or None."""
     rules = rules_in(source.language.name, place)
     head = statement_head(statement, source.language) if rules else ""
     for rule, pattern in rules:
@@ -4390,7 +4464,7 @@ def extents_by_rank(source: MaskedText, begin: int, stop: int) -> Iterator[Exten
 
 
 def last_code(code: str, before: int) -> int:
-    """Where the code ends, without the blanks and comments that come before an offset."""
+    """The offset at which the code before `before` ends, not counting blanks and comments."""
     while before and code[before - 1].isspace():
         before -= 1
     return before
@@ -4436,7 +4510,10 @@ def extents_by_syntax_tree(source: MaskedText, tree: ast.Module) -> Iterator[Ext
 
 
 def nest_definitions(source: MaskedText, found: Iterable[Extent]) -> list[Definition]:
-    """Turn extents into definitions in text order, with line numbers, depths and names such as Class.method."""
+    """Turn each `Extent` into a `Definition` with line numbers, a depth and a name such as Class.method.
+
+    The result is in text order. A variable with no definition inside it is left out.
+    """
     ordered = sorted(found, key=lambda one: (one.start, -one.end))
     definitions: list[Definition] = []
     around: list[tuple[int, str]] = []  # The end and the name of each definition that is still open.
@@ -4481,7 +4558,7 @@ def outline(filename: str, text: str, cancel: Cancel | None = None) -> Outline |
 
 
 def definitions_named(definitions: Sequence[Definition], symbol: str) -> list[Definition]:
-    """The definitions that a caller means: by a whole name or its last parts, in any language's spelling."""
+    """The definitions whose name is `symbol` or ends in it. `A::b`, `A->b` and `A#b` all mean `A.b`."""
     symbol = symbol.strip().removesuffix("()")
     spellings = {
         symbol,
@@ -4490,7 +4567,7 @@ def definitions_named(definitions: Sequence[Definition], symbol: str) -> list[De
     }
     endings = tuple("." + spelling for spelling in spellings)
     found = [one for one in definitions if one.name in spellings or one.name.endswith(endings) or one.alias == symbol]
-    # The name of a class does not mean its constructors, which Go has none of.
+    # A class's name does not also select its constructors. Go has none, so its methods stay.
     types = {one.name for one in found if one.kind == "type"}
     found = [one for one in found if one.name.rpartition(".")[0] not in types or one.signature.startswith("func (")]
     # A qualified name means itself before any longer one.
@@ -4535,7 +4612,7 @@ def enclosing_names(filename: str, data: bytes, lines: Sequence[int]) -> list[st
 #   Patch planning - Plan plan_patch Planner
 
 # === Patch parsing ===
-# Pure. Text in any format becomes `Edit`s. Prose around a patch is skipped; a line that may belong to one never is.
+# Pure. Parses diffs, envelopes and blocks into `Edit`s. Skips prose, but never a line that may belong to a patch.
 
 HUNK_HEADER = r"@@ -(\d{1,12})(?:,(\d{1,12}))? \+(\d{1,12})(?:,(\d{1,12}))? ?(?:@@(.*)|$)"
 MAIL_START = r"From [0-9a-f]{40,64} "
@@ -4588,17 +4665,17 @@ class Hunk(NamedTuple):
 
     @property
     def toggles_line_end(self) -> bool:
-        """Whether it adds or removes the final line end, which it can do only at the end of the file."""
+        """Whether the hunk adds or removes the final line end, which it can do only at the end of the file."""
         return self.old_open != self.new_open
 
     @property
     def old(self) -> list[str]:
-        """The lines that it finds."""
+        """The lines that the hunk expects in the file: context and removed lines, without their markers."""
         return [line[1:] for line in self.lines if line[0] != "+"]
 
     @property
     def new(self) -> list[str]:
-        """The lines that it leaves."""
+        """The lines that the hunk leaves in the file: context and added lines, without their markers."""
         return [line[1:] for line in self.lines if line[0] != "-"]
 
 
@@ -4606,7 +4683,7 @@ class Mention(NamedTuple):
     """A file that the prose speaks of, above a block or a hunk that has no path of its own."""
 
     name: str
-    line: int  # Of that block or hunk.
+    line: int  # The line of the patch where that block or hunk starts.
     quote: list[str]
 
 
@@ -4618,7 +4695,7 @@ class Edit(NamedTuple):
     names: tuple[str, ...]  # The path. A plain diff can leave several readings, of which the tree picks one.
     source: str = ""
     hunks: Sequence[Hunk] = ()
-    blocks: Sequence[list[Split]] = ()  # Per block, each way to split it into old and new.
+    blocks: Sequence[list[Split]] = ()  # Per block, each way to split it into SEARCH and REPLACE.
     mode: int = 0  # Git's mode for the result, where stated.
     binary: tuple[str, bytes] | None = None
     blob_ids: tuple[str, str] = ("", "")
@@ -4629,7 +4706,7 @@ class Edit(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """A whole patch, read, with the leniencies that reading it took."""
+    """A parsed patch: its edits, and notes on what the parser repaired or skipped."""
 
     edits: list[Edit]
     notes: list[str]
@@ -4664,7 +4741,10 @@ def tidy_patch(text: str, notes: list[str]) -> list[str]:
 
 
 def without_margin(line: str, margin: str) -> str:
-    """A line that lacks the margin gets a NUL in front, so that it cannot pass for a line of the patch."""
+    """Strip the patch's indentation or mail quoting from one line.
+
+    A non-blank line that lacks the margin gets a NUL in front, so that it cannot pass for a line of the patch.
+    """
     if line.startswith(margin):
         return line[len(margin) :]
     return "" if line.rstrip() in ("", margin.rstrip()) else "\0" + line
@@ -4688,6 +4768,7 @@ def unquote_name(text: str) -> str:
 
 
 def header_name(text: str) -> str:
+    """The file name in a `---` or `+++` header, or NO_FILE if the header marks that side as absent."""
     if text.rstrip().endswith(("(nonexistent)", "\t(revision 0)")):  # Subversion's names for the absent side.
         return NO_FILE
     # `diff -N` dates the absent side at the epoch, in local time.
@@ -4700,7 +4781,10 @@ def header_name(text: str) -> str:
 
 
 def split_git_names(text: str) -> tuple[str, str]:
-    """The two names of a `diff --git` line. Spaces are not quoted, so split where the halves name one file."""
+    """The old and new file names of a `diff --git` line, or two empty strings if they are unclear.
+
+    Git does not quote spaces, so the line is split where both halves name one file.
+    """
     if quoted := re.fullmatch(r'("(?:[^"\\]|\\.)*"|[^"]+) ("(?:[^"\\]|\\.)*")', text):
         return unquote_name(quoted[1]), unquote_name(quoted[2])
     for space in islice(re.finditer(" ", text), 200):
@@ -4724,6 +4808,7 @@ def name_readings(old: str, new: str) -> tuple[str, ...]:
 
 
 def inflate(lines: list[str], size: int) -> bytes:
+    """Decode the base85 and zlib lines of a git binary patch to `size` bytes, or raise ValueError."""
     import base64
     import zlib
 
@@ -4740,7 +4825,7 @@ def inflate(lines: list[str], size: int) -> bytes:
 
 
 def read_hunk_body(body: list[str]) -> Hunk:
-    """Take the `\\ No newline` markers out of a hunk's lines, and give empty lines their space."""
+    """Build a Hunk from body lines, turning `\\ No newline` markers into flags and empty lines into context."""
     lines: list[str] = []
     opened = ""
     for line in body:
@@ -4754,7 +4839,10 @@ def read_hunk_body(body: list[str]) -> Hunk:
 
 
 def without_padding(body: list[str]) -> list[str]:
-    """Empty lines at the end of a hunk most often just set it apart from what follows."""
+    """A hunk's body without its trailing empty lines.
+
+    Most often such lines only set the hunk apart from what follows.
+    """
     end = len(body)
     while end and not body[end - 1]:
         end -= 1
@@ -4762,7 +4850,7 @@ def without_padding(body: list[str]) -> list[str]:
 
 
 def counted_length(body: list[str], old_count: int, new_count: int) -> int | None:
-    """How many lines of a body its counts cover, or None if no number does."""
+    """How many lines of a hunk's body the header's line counts cover, or None if no length fits both."""
     for length, line in enumerate(body):
         if line[:1] != "\\":
             if old_count == new_count == 0:
@@ -4774,7 +4862,8 @@ def counted_length(body: list[str], old_count: int, new_count: int) -> int | Non
     return len(body) if old_count == new_count == 0 else None
 
 
-def stated_transfer(headers: dict[str, str]) -> Edit | None:
+def stated_move_or_copy(headers: dict[str, str]) -> Edit | None:
+    """The move or copy that git's `rename from/to` or `copy from/to` headers state, or None."""
     for word in "rename", "copy":
         if f"{word} from" in headers and f"{word} to" in headers:
             source, target = (unquote_name(headers[f"{word} {end}"]) for end in ("from", "to"))
@@ -4783,13 +4872,16 @@ def stated_transfer(headers: dict[str, str]) -> Edit | None:
 
 
 def implied_move(old: str, new: str) -> Edit:
-    """A model's rename has just "--- a/old" and "+++ b/new". But "a/f.orig" is the copy that was compared."""
+    """The edit for headers that name two files: a move, or an update if the old name is a backup's.
+
+    A model's rename has just "--- a/old" and "+++ b/new". But "a/f.orig" is the copy that was compared.
+    """
     is_backup = re.fullmatch(re.escape(new) + r"(?:\.orig|\.old|\.bak|~)", old)
     return Edit("diff", "update", (new,)) if is_backup else Edit("diff", "move", (new,), old)
 
 
-def list_start(lines: list[str]) -> int:
-    """Where the empty lines, list items and rules at the end of some lines begin."""
+def trailing_list_start(lines: list[str]) -> int:
+    """The index at which the final run of empty lines, "- " list items and "---" rules begins."""
     first = len(lines)
     while first and (not lines[first - 1] or re.match(r"- \S|---+$", lines[first - 1])):
         first -= 1
@@ -4797,7 +4889,10 @@ def list_start(lines: list[str]) -> int:
 
 
 class PatchParser:
-    """Reads a text from top to bottom, once. It gives every edit in it, or raises: it never gives only some."""
+    """Parses diffs, envelopes and SEARCH/REPLACE blocks into edits, in one pass from top to bottom.
+
+    The parser returns every edit in the text, or raises: it never returns only some.
+    """
 
     def __init__(self, text: str, default_path: str = "") -> None:
         self.notes: list[str] = []
@@ -4809,22 +4904,25 @@ class PatchParser:
         self.edits: list[Edit] = []
         self.block_path = self.given_path = default_path
         self.blocks: dict[str, list[list[Split]]] = {}  # By path, since the last edit in another format.
-        self.mentions: dict[str, list[Mention]] = {}  # The same.
+        self.mentions: dict[str, list[Mention]] = {}  # By path, like `blocks`.
         self.mentioned: deque[str] = deque(maxlen=8)  # File names in the prose since a change last named its own.
         self.fence: int | None = None  # The line of the code fence that is open.
         self.series = 0
 
     def peek(self, ahead: int = 0) -> str:
-        """A line, or past the end one that opens and continues nothing."""
+        """The line `ahead` lines below the cursor, or past the end a NUL, which opens and continues nothing."""
         return self.lines[self.at + ahead] if self.at + ahead < len(self.lines) else "\0"
 
     def fail(self, reason: str, code: PatchCode = "invalid_patch") -> NoReturn:
+        """Raise an "Invalid patch" error that names the current line."""
         raise Error(code, f"Invalid patch: line {min(self.at + 1, len(self.lines))}: {reason}")
 
     def truncated(self, sign: str) -> NoReturn:
+        """Raise the error for a patch that was cut short, with `sign` as the evidence."""
         self.fail(f"the patch looks truncated: {sign}. Send it again, whole.", "truncated_patch")
 
     def parse(self) -> Patch:
+        """Parse the whole text into a Patch, or raise if the text is invalid, cut short or holds no change."""
         while self.at < len(self.lines):
             line = self.peek()
             # An indented marker opens a patch only at first. Later it is more likely a diff's context line.
@@ -4848,6 +4946,10 @@ class PatchParser:
         return Patch(self.edits, self.notes)
 
     def prose(self, line: str) -> None:
+        """Skip one line between changes, or refuse the line if skipping it would drop a change.
+
+        Also tracks code fences, the starts of mails and commits, and the file names that the prose mentions.
+        """
         last = self.edits[-1] if self.edits else None
         if fence := re.match(r" {0,3}(?:```+|~~~~?)([^`~]*)$", line):
             self.fence = self.at if self.fence is None or fence[1].strip() else None
@@ -4867,7 +4969,10 @@ class PatchParser:
         self.at += 1
 
     def remark_on(self, line: str) -> None:
-        """Say what a line of prose hints at: a change that the patch names, but does not hold."""
+        """Add a note, or raise, if a line of prose points to a change that the parser will not apply.
+
+        Examples are a context diff, a quoted patch, and a file that the patch names but has no content for.
+        """
         following = self.peek(1)
         if re.match(r"\*{15}", line) and following.startswith("*** "):
             self.fail("context diffs (diff -c) are not supported. Use diff -u.")
@@ -4883,7 +4988,10 @@ class PatchParser:
             self.notes.append(f"'{shorten(line)}' may have no content, as for an empty or binary file: check it")
 
     def skip_properties(self) -> None:
-        """Subversion prints "+*" and the like for properties, which are not lines of the file."""
+        """Skip a Subversion "Property changes" section, and add a note that says so.
+
+        Subversion prints "+*" and the like for properties, which are not lines of the file.
+        """
         self.notes.append(f"skipped '{shorten(self.peek())}'; set them with svn")
         while self.at + 1 < len(self.lines) and not re.match("Index: |diff |```", self.peek(1)):
             if self.at_file_header(1):
@@ -4891,7 +4999,10 @@ class PatchParser:
             self.at += 1
 
     def skip_mail_message(self) -> None:
-        """A commit message may quote a patch, so go on from the `---` line that ends it."""
+        """Start a new commit of the series, and skip its mail's headers and message up to the `---` line.
+
+        A commit message may quote a patch. A mail in base64 or quoted-printable is refused.
+        """
         self.series += 1
         for index in range(self.at + 1, len(self.lines)):
             if coded := re.match(r"(?i)Content-Transfer-Encoding: (quoted-printable|base64)", self.lines[index]):
@@ -4902,15 +5013,20 @@ class PatchParser:
                 return
 
     def at_file_header(self, ahead: int = 0) -> bool:
+        """Whether a `---` line and a `+++` line start `ahead` lines below the cursor."""
         return self.peek(ahead).startswith("--- ") and self.peek(ahead + 1).startswith("+++ ")
 
     def at_own_header(self, headers: dict[str, str]) -> bool:
-        """A git section that needs no hunk may be followed by the plain header of another file."""
+        """Whether the cursor is at a `---`/`+++` header that belongs to the section with these git headers.
+
+        A git section that needs no hunk may be followed by the plain header of another file.
+        """
         names = (self.peek(ahead)[4:].partition("\t")[0].strip('" ').rpartition("/")[2] for ahead in (0, 1))
         whole = len(headers) > 1 and "index" not in headers
         return self.at_file_header() and (not whole or any(name in headers["diff --git"] for name in names))
 
     def git_headers(self) -> dict[str, str]:
+        """Read a `diff --git` line and the mode, rename, copy and index lines below it into a dict by keyword."""
         headers: dict[str, str] = {}
         known = r"(diff --git|(?:old|new|new file|deleted file) mode|(?:rename|copy) \w+|(?:\w+ )?index) (.*)"
         while (match := re.match(known, self.peek())) and (match[1] == "diff --git") != bool(headers):
@@ -4919,7 +5035,10 @@ class PatchParser:
         return headers
 
     def section_mode(self, headers: dict[str, str], index_mode: str | None) -> int:
-        """The mode that a section asks for, or 0. The one on an index line is no request, but it tells of a link."""
+        """The git file mode that a diff section asks for, or 0; submodules and invalid modes are refused.
+
+        The mode on an index line is no request, so it is returned only when it shows a symbolic link.
+        """
         stated = [headers.get(key, "").strip() for key in ("new mode", "new file mode", "deleted file mode")]
         mode = next(filter(None, stated), "") or index_mode or "0"
         if mode == "160000":
@@ -4929,6 +5048,7 @@ class PatchParser:
         return int(mode, 8) if any(stated) or mode == "120000" else 0
 
     def section_head(self, headers: dict[str, str], from_diff: bool) -> Edit:
+        """Build a diff section's Edit from its headers: action, paths, mode and blob ids, but no content yet."""
         index = re.match(r"([0-9a-f]+)\.\.([0-9a-f]+)(?: (\d+))?", headers.get("index", ""))
         mode = self.section_mode(headers, index[3] if index else None)
         blob_ids = (index[1], index[2]) if index else ("", "")
@@ -4936,6 +5056,7 @@ class PatchParser:
         return edit._replace(blob_ids=blob_ids, from_git=bool(headers), from_diff=from_diff)
 
     def section(self) -> None:
+        """Parse one file's section of a unified or git diff, and append its Edit."""
         command = self.lines[self.at - 1] if self.at else ""  # Such as "diff -ruN old/f new/f".
         from_diff = command.startswith("diff -") and bool(re.search(r" -\w*r", command)) and "\t" in self.peek()
         self.mentioned.clear()
@@ -4960,7 +5081,8 @@ class PatchParser:
         self.edits.append(edit)
 
     def section_names(self, headers: dict[str, str]) -> Edit:
-        if transfer := stated_transfer(headers):
+        """An Edit that holds only the action and the paths that a diff section's headers give."""
+        if transfer := stated_move_or_copy(headers):
             return transfer
         git_old, git_new = old, new = split_git_names(headers.get("diff --git", ""))
         created, deleted = "new file mode" in headers, "deleted file mode" in headers
@@ -4981,6 +5103,7 @@ class PatchParser:
         return Edit("diff", action, names)
 
     def binary(self) -> tuple[str, bytes]:
+        """Parse a `GIT binary patch` into its kind, "literal" or "delta", and its decoded forward data."""
         self.at += 1
         blocks = []
         while head := re.fullmatch(r"(literal|delta) (\d{1,12})", self.peek()):
@@ -4997,6 +5120,7 @@ class PatchParser:
             self.fail(f"the binary data is damaged: {error}.")
 
     def hunks(self) -> list[Hunk]:
+        """Parse the consecutive diff hunks at the cursor, leaving out empty ones."""
         hunks = []
         if self.peek()[:1] in ("+", "-", " ") and not self.at_file_header():  # Lines right below "+++", with no "@@".
             hunks.append(self.hunk(None))
@@ -5011,7 +5135,10 @@ class PatchParser:
         return [hunk for hunk in hunks if hunk.lines]
 
     def later_hunks(self) -> None:
-        """Hunks that prose parts from their file's header, as when each has a fence of its own."""
+        """Parse hunks that prose separates from their file's header, and add them to the last edit.
+
+        This happens when each hunk has a code fence of its own. Hunks right below another file's name are refused.
+        """
         if self.peek().startswith("@@@"):
             self.prose("@@@ ")
         edit, line = self.edits[-1], self.at + 1
@@ -5024,7 +5151,7 @@ class PatchParser:
         self.edits[-1] = edit._replace(hunks=[*edit.hunks, *hunks], mentions=[*edit.mentions, *mentions])
 
     def body_end(self, start: int) -> int:
-        """Where the run of hunk lines stops, going by their look alone."""
+        """The index just past the run of lines from `start` that look like hunk lines, whatever the counts say."""
         lines, end = self.lines, start
         while end < len(lines) and (lines[end][:1] in " +-" or lines[end].startswith("\\ ") or lines[end] == "\r"):
             if lines[end].startswith("--- ") and self.at_file_header(end - self.at):
@@ -5034,6 +5161,7 @@ class PatchParser:
         return end
 
     def hunk(self, header: re.Match[str] | None) -> Hunk:
+        """Parse the body of one diff hunk, given its matched `@@` header, or None if it has no line numbers."""
         counts = (int(header[2] or 1), int(header[4] or 1)) if header else (-1, -1)
         end = self.body_end(self.at)
         body = self.lines[self.at : end]
@@ -5061,7 +5189,10 @@ class PatchParser:
         return hunk._replace(start=starts[0], new_start=starts[1])
 
     def miscounted_hunk(self, body: list[str], counts: tuple[int, int], length: int | None) -> Hunk:
-        """Models cannot count: "@@ -1,3 +1,3 @@" may head any number of lines. The lines are believed."""
+        """Build a hunk whose line counts are wrong or missing from its lines alone, unless it looks cut short.
+
+        Models cannot count: "@@ -1,3 +1,3 @@" may head any number of lines.
+        """
         kept = without_padding(body)
         hunk, whole = read_hunk_body(kept), read_hunk_body(body)
         short = len(whole.old) < counts[0] or len(whole.new) < counts[1]
@@ -5073,7 +5204,7 @@ class PatchParser:
         lacks_added = len(hunk.old) <= counts[0] <= len(whole.old) and len(whole.new) < counts[1]
         self.check_end(fits=False, padded=len(kept) < len(body) and not lacks_added)
         # A list after an empty line reads as context and removed lines. Only the file can tell which it is.
-        first = list_start(kept)
+        first = trailing_list_start(kept)
         if self.fence is None and first < len(kept) and not kept[first] and length in (None, first):
             hunk = hunk._replace(spare=len(kept) - first)
         note = "line counts were wrong; the hunks' lines were used"
@@ -5082,7 +5213,11 @@ class PatchParser:
         return hunk._replace(maybe_cut=last and short and ends_on_change and body[0][:1] in ("", " "))
 
     def check_end(self, fits: bool, padded: bool) -> None:
-        """Refuse a line without a marker in the midst of a hunk: skipping it would drop the lines that follow."""
+        """Refuse the line that ended a hunk if it seems to be a hunk line without its space, '+' or '-'.
+
+        Skipping that line would drop the lines that follow. `fits` says that the hunk matched its counts, and `padded`
+        that empty lines set the hunk apart from this line.
+        """
         line = self.peek()
         if self.at >= len(self.lines) or line.startswith("@@") or self.at_file_header():
             return
@@ -5098,6 +5233,7 @@ class PatchParser:
             self.fail(f"{text!r} is inside a hunk, so it must start with a space, '+' or '-'.")
 
     def envelope(self) -> None:
+        """Parse one `*** Begin Patch` envelope, and append an Edit for each file operation in it."""
         ends = (i for i in range(self.at, len(self.lines)) if self.lines[i].strip() == "*** End Patch")
         first_end = next(ends, None)
         if first_end is None:
@@ -5118,6 +5254,7 @@ class PatchParser:
         self.at = end + 1
 
     def operation(self, verb: str, path: str, end: int) -> Edit:
+        """Parse one Add, Update or Delete operation of an envelope whose End Patch marker is at index `end`."""
         if verb == "Delete":
             return Edit("envelope", "delete", (path,))
         if verb == "Add":
@@ -5144,6 +5281,7 @@ class PatchParser:
         return Edit("envelope", "update", (path,), hunks=chunks)
 
     def chunks(self, end: int) -> Iterator[Hunk]:
+        """Yield the hunks of one Update operation in an envelope, each with its `@@` anchors."""
         while self.at < end and not self.peek().startswith("*** "):
             anchors, numbers = [], None
             while self.peek().startswith("@@"):
@@ -5161,7 +5299,7 @@ class PatchParser:
                 while not self.peek():
                     self.at += 1
             hunk = read_hunk_body(body if at_end else without_padding(body))
-            if numbers and not hunk.old and not at_end:  # They are all that says where these lines go.
+            if numbers and not hunk.old and not at_end:  # Only the numbers say where these lines go.
                 hunk = hunk._replace(start=int(numbers[1]))
             if hunk.lines:
                 # A last line of one space may only set the chunk apart. "@@ ..." is no anchor either.
@@ -5169,7 +5307,7 @@ class PatchParser:
                 yield hunk._replace(anchors=tuple(a for a in anchors if a.strip(".")), at_end=at_end, spare=spare)
 
     def path_above(self, default: str) -> str:
-        """The path that is named above this line, with only fences and empty lines between."""
+        """The path named above the cursor, with only code fences and empty lines between, or else `default`."""
         for index in range(self.at - 1, max(self.at - 6, -1), -1):
             line = self.lines[index].lstrip("\0").strip()
             if re.match(BLOCK_CLOSE, line):
@@ -5187,6 +5325,7 @@ class PatchParser:
         return default
 
     def block(self) -> None:
+        """Parse one SEARCH/REPLACE block, and record each way to split it at a `=======` line."""
         if named := self.path_above(""):  # Models name a file once, for several blocks.
             self.block_path = named
             self.mentioned.clear()
@@ -5208,6 +5347,7 @@ class PatchParser:
         self.add_block(first, [(body[:index], body[index + 1 :]) for index in dividers])
 
     def add_block(self, line: int, splits: list[Split]) -> None:
+        """Add a parsed block to the Edit of the current path, with the files that the prose above mentions."""
         path = self.block_path
         if self.edits and self.edits[-1].form != "blocks":
             self.blocks = {}
@@ -5221,6 +5361,7 @@ class PatchParser:
 
 
 def parse_patch(text: str, default_path: str = "") -> Patch:
+    """Parse a patch in any supported format; `default_path` is the file for blocks that name none."""
     if len(text) > MAX_MESSAGE_BYTES:
         raise Error("too_large", f"Invalid patch: it is over {MAX_MESSAGE_BYTES // MIB} MiB. Send it in parts.")
     return PatchParser(text, default_path).parse()
@@ -5258,7 +5399,7 @@ LEAST_LOST_BESIDE_CODE = {"sure": 1, "likely": 12, "unmarked": 12}
 
 
 def remark_in(line: str) -> tuple[str, bool] | None:
-    """The words of a comment or an aside, and whether they are the whole line."""
+    """The text of a line's comment or aside, and whether that is the whole line; None if there is neither."""
     line = re.sub(EMPTY_BODY, "", line.strip())
     if len(line) > 200 or (line[:1].isalnum() and "#" not in line and "/" not in line and line[:3] != "REM"):
         return None
@@ -5274,7 +5415,10 @@ def remark_in(line: str) -> tuple[str, bool] | None:
 
 
 def wording_of(remark: str) -> Wording:
-    """How much a remark sounds like "more code belongs here". A real comment has words of its own."""
+    """Rate how much a comment sounds like "more code belongs here", from "sure" down to "plain".
+
+    A real comment has words of its own, outside the vocabulary of placeholders.
+    """
     words = re.findall(r"[^\W\d]\w*", remark.lower())
     vocabulary = SAME_WORDS, STAYING_WORDS, EARLIER_WORDS, CODE_WORDS, FILLER_WORDS
     same, staying, earlier, code, filler = (sum(map(kind.split().count, words)) for kind in vocabulary)
@@ -5291,7 +5435,10 @@ def wording_of(remark: str) -> Wording:
 
 
 def is_unmarked_remark(line: str) -> bool:
-    """Dots alone, or sure words in any dress: Markdown's stars, or the comment signs of a rarer language."""
+    """Whether a line without a known comment sign is a placeholder: dots alone, or words rated "sure".
+
+    The words may stand between Markdown's stars, or behind the comment signs of a rarer language.
+    """
     line = line.strip()
     if len(line) > 200 or not re.search(TELLING_WORDS, line):
         return False
@@ -5306,7 +5453,7 @@ def is_unmarked_remark(line: str) -> bool:
 
 
 def wording_in(line: str, above: str = "") -> tuple[Wording, bool] | None:
-    """How a line's remark sounds, and whether it is the whole line. None if it has no remark."""
+    """Rate a line's remark as a placeholder, and say whether it is the whole line; None if it has none."""
     if remark := remark_in(line):
         return wording_of(remark[0]), remark[1]
     if not is_unmarked_remark(line):
@@ -5316,17 +5463,21 @@ def wording_in(line: str, above: str = "") -> tuple[Wording, bool] | None:
 
 
 def is_placeholder(line: str) -> bool:
-    """Whether a line reads like one, wherever it is."""
+    """Whether a line reads like a placeholder for omitted code, judged without its surroundings."""
     remark = wording_in(line)
     return bool(remark and remark[0] in ("sure", "likely", "unmarked"))
 
 
 def is_code(line: str) -> bool:
+    """Whether a line has a word character and does not start as a comment."""
     return bool(re.search(r"\w", line)) and not re.match(rf"\s*{COMMENT_OPEN}", line)
 
 
 def changed_stretches(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
-    """A diff's runs of changed lines, each with the line above. A shared blank line or brace does not end one."""
+    """Yield each run of changed lines in a diff, as (the unchanged line above, the run).
+
+    A context line without a word, such as a blank line or a brace, does not end a run.
+    """
     above = ""
     for changed, group in groupby(lines, lambda line: line[0] != " " or not re.search(r"\w", line)):
         if changed:
@@ -5336,7 +5487,7 @@ def changed_stretches(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
 
 
 class StandIn(NamedTuple):
-    """A new remark, in a change that removes code."""
+    """An added remark that may be a placeholder for code that the same change removes."""
 
     line: str
     lost: int  # How many more lines of code go than come, where it is.
@@ -5344,7 +5495,10 @@ class StandIn(NamedTuple):
 
 
 def stand_ins_within(stretch: list[str], heading: str) -> Iterator[StandIn]:
-    """`heading` is the unchanged line above the stretch."""
+    """Yield the added remarks in one run of changed lines that may be placeholders for removed code.
+
+    `heading` is the unchanged line above the run.
+    """
     lost = sum({"-": 1, "+": -1}[line[0]] for line in stretch if line[0] != " " and is_code(line[1:]))
     new = [line[1:] for line in stretch if line[0] != "-"]
     added = {line[1:] for line in stretch if line[0] == "+"}
@@ -5360,7 +5514,7 @@ def stand_ins_within(stretch: list[str], heading: str) -> Iterator[StandIn]:
 
 
 def stand_ins(lines: list[str]) -> Iterator[StandIn]:
-    """The remarks that a diff puts in the place of code."""
+    """Yield the added remarks in a diff that may be placeholders for code that the diff removes."""
     if not any(line[0] == "+" and wording_in(line[1:]) for line in lines):
         return
     if not any(line[0] == "-" and is_code(line[1:]) for line in lines):
@@ -5370,7 +5524,10 @@ def stand_ins(lines: list[str]) -> Iterator[StandIn]:
 
 
 def has_line_numbers(text: Text, added: list[str]) -> bool:
-    """Whether lines carry counting numbers in front: in `read`'s own layout, or before lines that the file has bare."""
+    """Whether added lines start with line numbers that were copied from a listing of the file.
+
+    The numbers must count up, and be in `read`'s own layout or precede indented lines that the file has bare.
+    """
     filled = [line for line in added if line.strip()]
     numbered = [match for line in filled if (match := re.match(NUMBERED_LINE, line))]
     if len(numbered) < max(2, len(filled) // 2):
@@ -5379,14 +5536,17 @@ def has_line_numbers(text: Text, added: list[str]) -> bool:
     if sum(b == a + 1 for a, b in zip(numbers, numbers[1:])) * 2 < len(numbers):
         return False
     if any(re.match(NUMBERED_LINE, line) for line in text.lines(0, 50)):
-        return False  # Such is the file.
+        return False  # The file's own lines start with numbers.
     # Numbering a list or a table is an edit too, so other layouts count only where they spoil indented code.
     indented = [rest for match in numbered if indentation(rest := match.string[match.end() :]) and rest.strip()]
     return bool(numbered[-1][1]) or any(text.finder.lookup(loosen(indented, SHIFTED)))
 
 
 def refuse_placeholders(text: Text, lines: list[str]) -> list[StandIn]:
-    """Refuse a diff that adds a stand-in which the file does not have. Gives the remarks that are merely suspect."""
+    """Refuse a diff that adds line numbers, a page note from `read`, or a placeholder for removed code.
+
+    A note or placeholder that the file already has is allowed. Returns the suspect remarks that were let pass.
+    """
     added = [line[1:] for line in lines if line[0] == "+"]
     if len(added) > 1 and has_line_numbers(text, added):
         raise Error("elision", "its lines start with line numbers, as read shows them. Send the text without those.")
@@ -5403,7 +5563,7 @@ def refuse_placeholders(text: Text, lines: list[str]) -> list[StandIn]:
 
 
 # === Near misses ===
-# Pure. The passage that a quote was meant to be, and how the two differ, so that the next try is right.
+# Pure. Finds the passage that a quote (a change's old lines) was meant to be, and shows the differences for a retry.
 
 MAX_EXCERPTS = 20
 MAX_EXCERPT_LINES = 80
@@ -5418,13 +5578,14 @@ RESPACED_COST = 5
 
 
 class Alignment(NamedTuple):
-    """A quote laid against a file, up to some line of each."""
+    """A pairing of quoted lines with a file's lines, up to some line of each, and the cost of its slips."""
 
     cost: float
     pair: tuple[int, int] | None = None  # The last line of the quote that has a line of the file, and that line.
     before: Any = None  # The alignment up to that pair.
 
     def pairs(self) -> list[tuple[int, int]]:
+        """The (index in the quote, row in the file) pairs of this alignment, from first to last."""
         pairs, link = [], self
         while link.pair:
             pairs.append(link.pair)
@@ -5433,15 +5594,20 @@ class Alignment(NamedTuple):
 
 
 def tokens_of(line: str) -> set[str]:
+    """The set of words and punctuation marks in a line's first 500 characters."""
     return set(re.findall(r"[^\W_]+|\S", line[:500]))
 
 
 def likeness(one: set[str], other: set[str]) -> float:
+    """The share of their tokens that two sets have in common, from 0 to 1 (Jaccard similarity)."""
     return len(one & other) / (len(one | other) or 1)
 
 
 def align(text: Text, quote: list[str], start: int) -> Alignment:
-    """The cheapest way to lay a quote on the lines near `start`: an edit distance, free at both ends of the file."""
+    """The cheapest pairing of quoted lines with the file's lines near row `start`.
+
+    The cost is an edit distance over lines, in which the file's lines before and after the passage are free.
+    """
     reach = max(2, min(MAX_SKIPPED_LINES, MAX_ALIGNED_PAIRS // len(quote) // 2))
     top = max(start - reach, 0)
     lines = text.lines(top, start + len(quote) + reach)
@@ -5477,7 +5643,10 @@ def cost_of(alignment: Alignment) -> float:
 
 
 def likely_starts(text: Text, quote: list[str], stated: int) -> list[int]:
-    """Where most of the quoted lines are, each weighed by its rarity. The best place is first."""
+    """The rows where a misquoted passage may start, best first, ranked by the quoted lines found there.
+
+    Rare lines weigh more. A tie goes to the row nearest to `stated`.
+    """
     keys, votes = loosen(quote, SHIFTED), dict[int, float]()
     for offset, (key, places) in enumerate(zip(keys, text.finder.lookup(keys))):
         near = max(bisect_left(places, stated) - 50, 0)
@@ -5488,7 +5657,10 @@ def likely_starts(text: Text, quote: list[str], stated: int) -> list[int]:
 
 
 def most_alike(text: Text, quote: list[str], stated: int) -> list[int]:
-    """For a quote with no line right: where it would start if its longest line is the one most like it."""
+    """Guess a quote's start row from the file's line that most resembles the quote's longest line.
+
+    This is for a quote with no line right. Returns a list of that one row, or an empty list.
+    """
     offset, longest = max(enumerate(quote), key=lambda pair: len(pair[1].strip()))
     own, top = tokens_of(longest), max(stated - 10_000, 0) if stated < text.size else 0
     scores = [likeness(own, tokens_of(line)) for line in text.lines(top, top + 20_000)]
@@ -5498,7 +5670,10 @@ def most_alike(text: Text, quote: list[str], stated: int) -> list[int]:
 
 
 def nearest_passage(text: Text, quote: list[str], stated: int) -> list[tuple[int, int]]:
-    """Pairs of a quoted line and the file's line that it was meant to be. None, if the file has nothing like it."""
+    """Pair quoted lines with the file's lines that they were meant to be, as (index in quote, row).
+
+    The list is empty if the file has nothing like the quote.
+    """
     starts = likely_starts(text, quote, stated)[: 4 if len(quote) < 200 else 1]
     alignments = [align(text, quote, start) for start in starts]
     if not alignments or min(map(cost_of, alignments)) >= ALIKE_COST * len(quote) / 2:
@@ -5511,7 +5686,7 @@ def nearest_passage(text: Text, quote: list[str], stated: int) -> list[tuple[int
 
 
 def visible(line: str, around: int = 0) -> str:
-    """A line with a name for each character that cannot be seen. Of a long one, the part around a column."""
+    """A line for display, with unprintable characters as <U+XXXX>, cut to near column `around` if long."""
     line = as_latin1(line)
     if len(line) > 200 and around > 120:
         line = "..." + line[around - 80 :]
@@ -5519,19 +5694,21 @@ def visible(line: str, around: int = 0) -> str:
 
 
 def describe_spaces(spaces: str) -> str:
+    """White space in words, such as "1 tab and 2 spaces"."""
     names = {" ": "space", "\t": "tab"}
     runs = (plural(len(list(run)), names.get(char) or f"<U+{ord(char):04X}>") for char, run in groupby(spaces))
     return shorten(" and ".join(runs), 80) or "nothing"
 
 
 def describe_character(char: str) -> str:
+    """A character's code point and Unicode name, or "nothing" for an empty string."""
     import unicodedata
 
     return f"U+{ord(char):04X} {unicodedata.name(char, '')}".strip() if char else "nothing"
 
 
-def hard_to_see(quoted: str, actual: str) -> str:
-    """A difference between two lines in words, if the eye would miss it."""
+def describe_subtle_difference(quoted: str, actual: str) -> str:
+    """Describe how two lines differ if the eye would miss it (white space, non-ASCII), or return ""."""
     column = common_prefix(quoted, actual)
     if indentation(quoted) != indentation(actual) and quoted.strip() == actual.strip():
         where, sides = "the indentation", [describe_spaces(indentation(line)) for line in (quoted, actual)]
@@ -5548,20 +5725,27 @@ def hard_to_see(quoted: str, actual: str) -> str:
 
 
 class Difference(NamedTuple):
-    """One line of a comparison. A line that only one side has is None on the other."""
+    """One quoted line beside the file's line at `row`; the side that lacks the line is None."""
 
     row: int
     quoted: str | None
     actual: str | None
 
     def render(self, hints: set[str]) -> list[str]:
-        """As lines of a diff. A hint that is in `hints` was given before."""
+        """Format this pair as diff lines, with a "?" hint if the difference is hard to see.
+
+        `hints` collects the hints that were given, so that none is repeated.
+        """
         if self.quoted == self.actual:
             return [" " + visible(self.actual or "")]
         column = common_prefix(self.quoted or "", self.actual or "")
         sides = ("-", self.quoted), ("+", self.actual)
         lines = [mark + visible(line, column) for mark, line in sides if line is not None]
-        hint = hard_to_see(self.quoted, self.actual) if self.quoted is not None and self.actual is not None else ""
+        hint = (
+            describe_subtle_difference(self.quoted, self.actual)
+            if self.quoted is not None and self.actual is not None
+            else ""
+        )
         if hint and hint not in hints:
             hints.add(hint)
             lines.append("? " + hint)
@@ -5569,6 +5753,7 @@ class Difference(NamedTuple):
 
 
 def differences(text: Text, quote: list[str], pairs: list[tuple[int, int]]) -> Iterator[Difference]:
+    """Yield a line-by-line comparison, equal lines included, of a quote and the passage paired with it."""
     number, row = 0, pairs[0][1]
     for next_number, next_row in pairs:
         yield from (Difference(row, quoted, None) for quoted in quote[number:next_number])
@@ -5579,7 +5764,7 @@ def differences(text: Text, quote: list[str], pairs: list[tuple[int, int]]) -> I
 
 
 def compare_quote(text: Text, quote: list[str], pairs: list[tuple[int, int]]) -> str:
-    """A quote against a passage of the file: the first difference, then all of them as a diff."""
+    """Report how a quote differs from a passage of the file: the first difference, then a diff."""
     rows = list(differences(text, quote, pairs))
     wrong = [index for index, row in enumerate(rows) if row.quoted != row.actual]
     start, end = pairs[0][1], pairs[-1][1] + 1
@@ -5607,7 +5792,7 @@ def compare_quote(text: Text, quote: list[str], pairs: list[tuple[int, int]]) ->
 
 
 def near_miss(text: Text, quote: list[str], stated: int, detailed: bool) -> str:
-    """What to tell whoever quoted lines that are not in the file."""
+    """The message for a quote that is not in the file: the nearest passage, compared if `detailed`."""
     if not detailed:
         starts = likely_starts(text, quote, stated)
         return f"The nearest passage starts near line {starts[0] + 1}." if starts else "Read the file again."
@@ -5622,7 +5807,7 @@ def near_miss(text: Text, quote: list[str], stated: int, detailed: bool) -> str:
 
 
 class Spot(NamedTuple):
-    """Lines of a text that a hunk matches, and how loosely."""
+    """A range of rows that a hunk matches, with the leniency (`step`) that the match needed."""
 
     start: int
     end: int
@@ -5631,7 +5816,10 @@ class Spot(NamedTuple):
 
 
 def spaced_rows(text: Text, hunk: Hunk, start: int) -> list[int] | None:
-    """The file's line for each old line of a hunk, passing over blank lines between two context lines."""
+    """The file's row for each old line of a hunk, from row `start` on, or None if a line does not match.
+
+    Blank lines that the file has between two context lines are passed over.
+    """
     rows = []
     at = start
     previous = ""
@@ -5648,7 +5836,7 @@ def spaced_rows(text: Text, hunk: Hunk, start: int) -> list[int] | None:
 
 
 def indent_shift(text: Text, hunk: Hunk, rows: Sequence[int]) -> tuple[str, str] | None:
-    """The indentation to take from and to put before the hunk's lines, if one pair fits them all."""
+    """The indentation to (remove from, add to) a hunk's lines to match the file; None if no one pair fits."""
     shifts, lines = set(), text.lines(rows[0], rows[-1] + 1)
     for quoted, row in zip(bare_lines(hunk.old), rows):
         if quoted.strip():
@@ -5668,16 +5856,20 @@ def indent_shift(text: Text, hunk: Hunk, rows: Sequence[int]) -> tuple[str, str]
 
 
 def forgiven_spaces(quoted: str, actual: str) -> dict[int, str]:
-    """The odd spaces that a quote has for the file's plain ones, as a web page leaves them. New text has them too."""
+    """A translation table to plain spaces, for the Unicode spaces that a quote has and the file's text lacks.
+
+    Copying from a web page leaves such spaces, and then the new text has them too.
+    """
     if quoted.isascii():
         return {}
     return {ord(char): " " for char in set(quoted) - set(actual) if FOLDS.get(ord(char)) == " "}
 
 
 def forgiven_marks(text: Text, diff: Sequence[str]) -> dict[int, str]:
-    """The quotes and dashes that were curled on the way, and so are meant plain in the added lines too.
+    """A translation table that straightens the quotation marks and dashes that were curled in transit.
 
-    That is sure only if the removed lines have such a mark, the file has it nowhere, and no added line has it plain.
+    The added lines then mean them plain too. That is sure only if the removed lines have such a mark, the file has it
+    nowhere, and no added line has it plain.
     """
     removed = "".join([line[1:] for line in diff if line[0] == "-"])
     if removed.isascii():
@@ -5688,12 +5880,15 @@ def forgiven_marks(text: Text, diff: Sequence[str]) -> dict[int, str]:
 
 
 def in_style(text: Text, line: str, forms: Mapping[int, str]) -> str:
-    """A line of a hunk. If it is added, then in the file's encoding, and with plain characters for these `forms`."""
+    """Convert an added hunk line to the file's encoding, after translating its characters by `forms`.
+
+    Context and removed lines are returned as they are.
+    """
     return line if line[0] != "+" or line.isascii() else text.native(line.translate(forms))
 
 
 def rewrite(text: Text, hunk: Hunk, spot: Spot, forms: Mapping[int, str]) -> list[str]:
-    """The lines for a spot."""
+    """The lines that replace a spot: the file's own context lines, and added lines in the file's style."""
     if spot.step >= FOLDED:
         forms = {**forms, **forgiven_marks(text, hunk.lines)}
     rows: Sequence[int] = range(spot.start, spot.end)
@@ -5722,6 +5917,7 @@ def rewrite(text: Text, hunk: Hunk, spot: Spot, forms: Mapping[int, str]) -> lis
 
 
 def spaces_to_fold(text: Text, placed: Iterable[tuple[Spot, Hunk]]) -> dict[int, str]:
+    """One translation table to plain spaces, for the Unicode spaces in all the loosely matched hunks."""
     forms = {}
     for spot, hunk in placed:
         if spot.step:
@@ -5730,7 +5926,7 @@ def spaces_to_fold(text: Text, placed: Iterable[tuple[Spot, Hunk]]) -> dict[int,
 
 
 def is_verbatim(text: Text, hunk: Hunk, spot: Spot, trusted: bool) -> bool:
-    """Whether the old side is the file's very bytes, line ends and byte order mark included."""
+    """Whether a hunk's old side equals the file's bytes at a spot, line ends and byte order mark included."""
     lines = text.rows.between(spot.start, spot.end)
     if not lines:
         return not text.size or any(line.endswith("\r") for line in hunk.lines) or trusted
@@ -5740,19 +5936,20 @@ def is_verbatim(text: Text, hunk: Hunk, spot: Spot, trusted: bool) -> bool:
     return lines == hunk.old and hunk.old_open == unterminated
 
 
-def converts(text: Text, hunks: Iterable[Hunk]) -> bool:
-    """Whether a diff removes every byte outside ASCII, as one does that takes a file to another encoding."""
+def removes_all_non_ascii(text: Text, hunks: Iterable[Hunk]) -> bool:
+    """Whether hunks remove all of a file's non-ASCII bytes, as a diff to another encoding does."""
     removed = to_bytes("".join(line for hunk in hunks for line in hunk.lines if line[0] == "-"))
     plain = bytes(range(128))
     return not removed.isascii() and len(removed.translate(None, plain)) == len(text.data.translate(None, plain))
 
 
-def needs_no_encoding(text: Text, placed: list[tuple[Spot, Hunk]]) -> bool:
-    return text.data.isascii() or converts(text, (hunk for _, hunk in placed))
+def can_skip_reencoding(text: Text, placed: list[tuple[Spot, Hunk]]) -> bool:
+    """Whether added lines can be written as given: the file is ASCII, or the hunks remove all that is not."""
+    return text.data.isascii() or removes_all_non_ascii(text, (hunk for _, hunk in placed))
 
 
 def framed_text(text: Text, lines: bytearray, mark: str, terminated: bool) -> bytes:
-    """Whole lines as the file's bytes: with its byte order mark, and without a last line end if it has none."""
+    """Encode whole lines as a file: `mark` (the byte order mark) first, and a last newline if `terminated`."""
     if not terminated:
         del lines[-1:]
     lines[:0] = mark.encode()
@@ -5762,14 +5959,15 @@ def framed_text(text: Text, lines: bytearray, mark: str, terminated: bool) -> by
 def apply_hunks(
     text: Text, placed: list[tuple[Spot, Hunk]], literal: bool = False, trusted: bool = False, generated: bool = False
 ) -> bytes:
-    """The file with the hunks applied. With `literal`, a hunk that matches byte for byte is written so too.
+    """The file's new bytes, with each hunk applied at its spot.
 
-    Its encoding is still checked, unless it is `trusted` to be made from this file, or `generated` from two real ones.
+    With `literal`, a hunk that matches byte for byte keeps its own line ends. Its added lines still get the file's
+    encoding, unless the patch is `trusted` to be made from this file, or was `generated` from two real files.
     """
     out, done = bytearray(), 0
     mark, terminated = text.mark, text.terminated
     forms = spaces_to_fold(text, placed)
-    as_given = not forms and (trusted or generated or needs_no_encoding(text, placed))
+    as_given = not forms and (trusted or generated or can_skip_reencoding(text, placed))
     for spot, hunk in sorted(placed, key=lambda pair: pair[0][:2]):
         text.rows.copy(out, done, spot.start)
         done, last = spot.end, spot.end == text.size
@@ -5798,10 +5996,12 @@ MAX_CANDIDATES = 8
 
 
 def applied_error(at: int, advice: str = "Leave this hunk out.") -> Error:
+    """Build the "already applied" error for a change whose result is at row `at`."""
     return Error("already_applied", f"already applied: the file has its result at line {at + 1}. {advice}")
 
 
-def ambiguity(starts: Sequence[int], advice: str = "Add surrounding lines to pick one.", total: int = 0) -> Error:
+def ambiguity_error(starts: Sequence[int], advice: str = "Add surrounding lines to pick one.", total: int = 0) -> Error:
+    """Build the error for a change that fits in several places, listing the first few of their lines."""
     rows = list(starts[:MAX_CANDIDATES])
     more = max(total, len(starts)) - len(rows)
     where = ", ".join(str(at + 1) for at in rows) + (f" and {more} more" if more else "")
@@ -5809,9 +6009,9 @@ def ambiguity(starts: Sequence[int], advice: str = "Add surrounding lines to pic
 
 
 def eliminate(candidates: Iterable[T], times: int, is_taken: Callable[[T], bool], noun: str) -> tuple[list[T], str]:
-    """Choose places for a change that was sent N times: the N that no other change takes, if there are just so many.
+    """Pick the candidates that no other change takes, if there are exactly `times` of them.
 
-    N is most often 1. Gives those places, or none, and a note for the result.
+    `times` is how often the change was sent, most often 1. Returns those places, or none, and a note for the result.
     """
     free = list(islice((candidate for candidate in candidates if not is_taken(candidate)), times + 1))
     note = f"placed where no other {noun} goes" if times == 1 else "sent once for each of its places"
@@ -5828,7 +6028,7 @@ def overlaps(spans: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int, 
             reached, previous = end, number
 
 
-def may_pass_beside_others(error: Error) -> bool:
+def deserves_second_try(error: Error) -> bool:
     """Whether a refused change deserves a second try, once the call's other changes have their places."""
     return error.code in ("ambiguous_match", "already_applied")
 
@@ -5851,15 +6051,15 @@ BRANCH = (
 DEFINES = r"(?:(?:pub\S*|export|default|async|static|private|public|protected) )*(?:def|class|fn|func|function|fun)\b"
 CLOSES = r"\}[;,]?|end"
 YAML_KEY = r"""[\w"'./-]+:(?: |$)"""
-# What such a line opens is not indented, and ends at the next of its kind: a table of TOML or INI, or a heading.
+# Lines that open an unindented section, which ends at the next such line: a TOML or INI table, or a heading.
 FLAT_HEADS = (r"\[+[\w\"'][^\[\],]*\]+\s*$", "#{1,2} ", "#{1,3} ", "#{1,4} ")
 
 
 class Anchoring(NamedTuple):
-    """What a hunk's `@@` lines say of its place."""
+    """The rows that a hunk's anchors lead to; an anchor is the text of a line such as "@@ def load"."""
 
-    floors: list[int]  # The lines that they can lead to.
-    adrift: bool  # The last of them is not in the file, so they narrow the place but do not choose it.
+    floors: list[int]  # The rows that the anchors can lead to. The hunk belongs at or below one of them.
+    adrift: bool  # The last anchor is not in the file, so the anchors narrow the place but do not choose it.
 
 
 NO_ANCHORS = Anchoring([], False)
@@ -5868,18 +6068,19 @@ NO_ANCHORS = Anchoring([], False)
 class Options(NamedTuple):
     """A hunk, and every spot where it could go."""
 
-    hunk: Hunk  # As it has to be read to fit.
+    hunk: Hunk  # Without any last lines that had to be dropped for it to fit.
     spots: list[Spot]  # In file order.
 
 
 class Placement(NamedTuple):
-    """By hunk number: the spot of each hunk that changes something, and the refusal of each that has none."""
+    """The outcome of placing hunks, by hunk number: a spot for each that makes a change, or an error."""
 
     placed: dict[int, tuple[Spot, Hunk]]
     errors: dict[int, Error]
 
 
 def starts_of(spots: list[Spot]) -> list[int]:
+    """The start rows of the first MAX_CANDIDATES spots."""
     return [spot.start for spot in spots[:MAX_CANDIDATES]]
 
 
@@ -5889,25 +6090,32 @@ def first_from(spots: list[Spot], row: int) -> int:
 
 
 def spot_at(spots: list[Spot], row: int) -> Spot | None:
+    """The spot that starts exactly at a row, or None; `spots` must be in file order."""
     index = first_from(spots, row)
     return spots[index] if index < len(spots) and spots[index].start == row else None
 
 
 def adds_substance(hunk: Hunk) -> bool:
-    """Whether it brings any line that it does not also take away, white space apart."""
+    """Whether a hunk adds a non-blank line that it does not also remove, ignoring white space."""
     removed, added = (set(loosen([line[1:] for line in hunk.lines if line[0] == mark], SHIFTED)) for mark in "-+")
     return bool(added - removed - {""})
 
 
 def is_distinctive(hunk: Hunk) -> bool:
-    """Whether finding the new side means anything. A deletion's one-sided context is there before and after."""
+    """Whether finding a hunk's new side in the file is evidence that the hunk was applied.
+
+    The hunk must add text, or delete between context lines: one-sided context is there both before and after.
+    """
     marks = "".join(line[0] for line in hunk.lines)
     adds = any(line[0] == "+" and line[1:].strip() for line in hunk.lines)
     return adds or ("-" in marks and marks[0] == marks[-1] == " ")
 
 
 def touched_points(hunk: Hunk, spot: Spot) -> set[int]:
-    """What a hunk changes at a spot. Line N is the point 2N + 1, and the gap above it is 2N."""
+    """The lines that a hunk removes and the gaps that it inserts into at a spot, as numbered points.
+
+    Row N is the point 2N + 1, and the gap above that row is 2N.
+    """
     points = set()
     row = spot.start
     previous = " "
@@ -5919,15 +6127,18 @@ def touched_points(hunk: Hunk, spot: Spot) -> set[int]:
     return points
 
 
-def flat_head(line: str) -> str:
-    """The pattern of the lines that end what this one opens, or "". With one "#" it is more often a comment."""
+def section_end_pattern(line: str) -> str:
+    """The regex for the line that ends a TOML or INI table or a Markdown section that `line` opens, or "".
+
+    A line with a single "#" opens nothing, because it is more often a comment.
+    """
     return "" if line.startswith("# ") else next((head for head in FLAT_HEADS if re.match(head, line)), "")
 
 
-def block_below(text: Text, row: int) -> range:
-    """The lines that a function, a class, a key or a table at this row encloses. Else none."""
+def enclosed_rows(text: Text, row: int) -> range:
+    """The rows that the function, class, key, table or heading at `row` encloses, or an empty range."""
     (head,) = text.lines(row, row + 1)
-    if sibling := flat_head(head):
+    if sibling := section_end_pattern(head):
         return range(row + 1, next((at for at, key in text.filled(row + 1, 1) if re.match(sibling, key)), text.size))
     is_key = re.match(YAML_KEY, head.lstrip())
     if re.match(BRANCH, head) or head.lstrip().startswith("@"):  # What follows these goes on with the same work.
@@ -5944,7 +6155,10 @@ def block_below(text: Text, row: int) -> range:
 
 
 def without_blank_end(hunk: Hunk) -> Hunk | None:
-    """A hunk whose last context lines are blank, read as if the file ended above them."""
+    """A hunk without its trailing blank context lines, tied to the end of the file.
+
+    None if the hunk has no such lines, or no other old lines.
+    """
     kept = len(hunk.lines)
     while kept and hunk.lines[kept - 1] in (" ", " \r"):
         kept -= 1
@@ -5961,10 +6175,14 @@ class Placer:
         self.form = form
         self.trusted = trusted  # Whether the patch proves that it was made from this very file.
         self.searches: dict[tuple[int, tuple[str, ...]], list[Spot]] = {}
-        self.blocks: dict[int, range] = {}  # By the row that opens them.
+        self.blocks: dict[int, range] = {}  # The rows of each code block, by the row that opens it.
         self.changed: Container[int] = ()  # The points that the call's placed changes touch. See `touched_points`.
 
     def matches(self, hunk: Hunk, step: int) -> list[Spot]:
+        """The spots where a hunk's old side matches at leniency `step`, from a cache if searched before.
+
+        A hunk that belongs at the end of the file matches only there.
+        """
         old = bare_lines(hunk.old)
         key = step, tuple(old if step < SHIFTED else hunk.lines)
         if key not in self.searches:
@@ -5974,6 +6192,7 @@ class Placer:
         return self.searches[key]
 
     def search(self, hunk: Hunk, old: list[str], step: int) -> Iterator[Spot]:
+        """Yield each spot where a hunk's old lines match at leniency `step`, without the cache."""
         if step < SPACED:
             for at in self.text.find(old, step):
                 if step < SHIFTED or indent_shift(self.text, hunk, range(at, at + len(old))):
@@ -5986,7 +6205,11 @@ class Placer:
                 yield Spot(rows[0], rows[-1] + 1, step)
 
     def options(self, hunk: Hunk, detailed: bool = True) -> Options:
-        """Every place where the hunk could go. Raises if there is none, `detailed` or in a line."""
+        """Find every spot where a hunk could go, or raise if there is none.
+
+        A hunk that does not fit whole is tried without its doubtful last lines. With `detailed`, the error compares the
+        hunk with the nearest passage; without, it is one line.
+        """
         # "a\n".split("\n") has an empty last line, which a model or its script then quotes as context.
         ending = without_blank_end(hunk)
         past_end = "dropped its last, blank, context line, which is past the end of the file"
@@ -6003,12 +6226,16 @@ class Placer:
         raise self.miss(quoted, detailed)
 
     def refuse_result(self, hunk: Hunk, starts: Iterable[int], detailed: bool) -> None:
-        """Refuse a hunk whose new side stands at one of these rows, unless another change alters it there."""
+        """Refuse a hunk whose new side is at one of the rows `starts`, unless another change alters it there."""
         for at in islice(starts, MAX_EDITS):
             if not any(2 * row + 1 in self.changed for row in range(at, at + len(hunk.new))):
                 raise self.result_found(hunk, at, detailed)
 
     def candidates(self, hunk: Hunk, detailed: bool) -> list[Spot]:
+        """The spots for one reading of a hunk: its stated line, else the matches at the strictest leniency.
+
+        The last resort is one misquoted context line. Raises if the file seems to have the hunk's result already.
+        """
         text, old = self.text, bare_lines(hunk.old)
         if not old:
             return [self.insertion(hunk)]
@@ -6034,24 +6261,28 @@ class Placer:
 
     @staticmethod
     def narrowed(spots: list[Spot], stated: int | None, anchoring: Anchoring) -> list[Spot]:
-        """`stated` is a line that holds the old side loosely, and so rules out every other."""
+        """Keep only the spot at row `stated`, if given, and note a lone match whose anchor is not in the file.
+
+        `stated` is a row that holds the old side loosely, and so rules out every other: if no spot is there, raise.
+        """
         if stated is not None:
             if not (spot := spot_at(spots, stated)):
                 advice = "The stated line differs in white space or quotes: quote it exactly."
-                raise ambiguity([stated, *starts_of(spots)], advice, len(spots) + 1)
+                raise ambiguity_error([stated, *starts_of(spots)], advice, len(spots) + 1)
             return [spot]
         if anchoring.adrift and len(spots) == 1:  # "@@ the retry loop", which describes the place.
             return [spots[0]._replace(note=spots[0].note or "placed by content: its anchor is not in the file")]
         return spots
 
     def insertion(self, hunk: Hunk) -> Spot:
+        """The spot for a hunk that only adds lines: below its anchor, at its stated line, or at the file's end."""
         size = self.text.size
         if hunk.anchors and not hunk.at_end:  # "@@ class A:" and added lines alone: they go below that line.
             floors = self.anchoring(hunk).floors
             if not floors:
                 raise Error("no_match", f"its anchor {shorten(hunk.anchors[-1])!r} is not in the file.")
             if len(floors) > 1:
-                raise ambiguity(floors, "Use an anchor that occurs once, or add context lines.")
+                raise ambiguity_error(floors, "Use an anchor that occurs once, or add context lines.")
             return Spot(floors[0] + 1, floors[0] + 1)
         if (self.form == "envelope" and hunk.start is None) or not size:  # A bare "@@" appends, as it does in Codex.
             return Spot(size, size)
@@ -6060,7 +6291,10 @@ class Placer:
         return Spot(hunk.start, hunk.start)
 
     def anchoring(self, hunk: Hunk) -> Anchoring:
-        """Each anchor narrows the one before it, as "@@ class B" and then "@@ def m" do."""
+        """Find the rows that a hunk's `@@` anchors lead to.
+
+        Each anchor narrows the one before it, as "@@ class B" and then "@@ def m" do.
+        """
         floors: list[int] = []
         found: list[int] = []
         for anchor in loosen(list(hunk.anchors), SHIFTED):
@@ -6077,7 +6311,11 @@ class Placer:
         return Anchoring(floors, bool(hunk.anchors and not found))
 
     def after(self, spots: list[Spot], anchoring: Anchoring, hunk: Hunk) -> list[Spot]:
-        """The first spot after each floor. One that repeats the anchor as its context counts as after it."""
+        """Narrow spots to the first after each anchor row, or to all later ones if the last anchor is missing.
+
+        A spot that repeats the anchor as its context counts as after the anchor. Raises if the hunk's result, or a
+        looser match, lies between a lone anchor and its spot.
+        """
         floors = anchoring.floors
         if not floors or not spots:
             return spots
@@ -6093,11 +6331,15 @@ class Placer:
                 places = self.text.find(bare_lines(hunk.new if is_result else hunk.old), FOLDED)
                 index = bisect_left(places, floors[0] - reach)
                 if index < len(places) and (at := places[index]) < stop:
-                    raise self.result_found(hunk, at, True) if is_result else ambiguity([at, stop])
+                    raise self.result_found(hunk, at, True) if is_result else ambiguity_error([at, stop])
         return self.within_reach(chosen, floors, hunk)
 
     def within_reach(self, spots: list[Spot], floors: list[int], hunk: Hunk) -> list[Spot]:
-        """The spots, unless "@@ def load" finds them only in other functions and the hunk may be meant for `load`."""
+        """Drop the spots if all lie past their anchor's code block and the hunk may be a misquote of that block.
+
+        For example, "@@ def load" finds spots only in other functions, yet the hunk may be meant for `load`. If all lie
+        past the block and the hunk is no such misquote, the spots are kept, with a note.
+        """
         blocks = []
         for spot in spots:
             floor = floors[max(bisect_left(floors, spot.start + 1) - 1, 0)]
@@ -6109,17 +6351,23 @@ class Placer:
         return [spot._replace(note=spot.note or "placed past the block that its anchor opens") for spot in spots]
 
     def block_left(self, floor: int, spot: Spot) -> range:
-        """The block of an anchor, if a spot lies inside a later one and does not quote the line that opens that."""
+        """The rows of the code block that the anchor at `floor` opens if a spot lies past it, else an empty range.
+
+        The range is also empty if the spot itself quotes a line that could open a later block.
+        """
         (head,) = self.text.lines(floor, floor + 1)
-        opener = flat_head(head) or rf"\s{{0,{len(indentation(head))}}}\S"
+        opener = section_end_pattern(head) or rf"\s{{0,{len(indentation(head))}}}\S"
         if any(re.match(opener, line) for line in self.text.lines(spot.start, spot.end)):
             return range(0)
         if floor not in self.blocks:
-            self.blocks[floor] = block_below(self.text, floor)
+            self.blocks[floor] = enclosed_rows(self.text, floor)
         return self.blocks[floor] if spot.start >= self.blocks[floor].stop else range(0)
 
     def may_mean(self, hunk: Hunk, block: range) -> bool:
-        """Whether a hunk could be a misquote of a block: it has all of the context, or all lines but one."""
+        """Whether a code block has all of a hunk's context lines, or all but one of its old lines.
+
+        The hunk could then be a misquote of that block.
+        """
 
         def absent(marks: str) -> int:
             keys = loosen([line[1:] for line in hunk.lines if line[0] in marks and re.search(r"\w", line)], SHIFTED)
@@ -6129,7 +6377,10 @@ class Placer:
         return not absent(" ") or absent(" -") <= 1
 
     def misquoted_edge(self, hunk: Hunk, old: list[str], new: list[str]) -> Spot | None:
-        """The last resort, for a word misremembered in an outermost context line, if no other place is as close."""
+        """The one spot where a hunk matches except for its first or last context line, or None.
+
+        This is the last resort, for a misremembered word, and applies only if no other place is as close.
+        """
         margins = common_prefix(old, new), common_prefix(old[::-1], new[::-1])
         if min(margins) < 3 or hunk.lines[0][0] + hunk.lines[-1][0] != "  " or hunk.at_end or hunk.old_open:
             return None
@@ -6155,7 +6406,10 @@ class Placer:
         return None
 
     def result_found(self, hunk: Hunk, at: int, detailed: bool) -> Error:
-        """The refusal of a hunk whose new side is in the file. A model drops what is "already applied", so be sure."""
+        """Build the error for a hunk whose new side is at row `at`: already applied, ambiguous or no match.
+
+        A model drops a hunk that is called "already applied", so that verdict needs firm evidence.
+        """
         text = self.text
         old = bare_lines(hunk.old)
         new = bare_lines(hunk.new)
@@ -6179,7 +6433,10 @@ class Placer:
         return Error("no_match", f"{facts} but for white space or quotes. {advice} {comparison}".rstrip())
 
     def is_done(self, hunk: Hunk, result: range, detailed: bool) -> bool:
-        """Whether a new side that is in the file shows the hunk's work, and not a misquote beside common lines."""
+        """Whether the hunk's new side, found at the rows `result`, shows that the hunk was applied.
+
+        The alternative is a misquote beside common lines.
+        """
         text, marks = self.text, "".join(line[0] for line in hunk.lines)
         closed_above = marks[0] == " " or result.start == 0
         closed_below = marks[-1] == " " or result.stop == text.size
@@ -6193,7 +6450,7 @@ class Placer:
         return not (detailed and removed and self.has_lookalike(hunk, result, removed))
 
     def has_lookalike(self, hunk: Hunk, result: range, removed: list[str]) -> bool:
-        """Whether a line that is much like a removed one still stands beside the result."""
+        """Whether a line much like one that the hunk removes still stands near the rows `result`."""
         pairs = nearest_passage(self.text, bare_lines(hunk.old), result.start)
         return any(
             row not in result and any(likeness(tokens_of(line), tokens_of(key)) > 0.5 for key in removed[:100])
@@ -6202,6 +6459,7 @@ class Placer:
         )
 
     def miss(self, hunk: Hunk, detailed: bool) -> Error:
+        """Build the error for a hunk that fits nowhere, saying where its lines, or the nearest ones, are."""
         old = bare_lines(hunk.old)
         if (hunk.anchors or hunk.at_end) and (elsewhere := self.text.find(old)):
             return Error("no_match", self.misplaced(hunk, elsewhere))
@@ -6209,6 +6467,7 @@ class Placer:
         return Error("no_match", f"its lines are not in the file. {near_miss(self.text, old, stated, detailed)}")
 
     def misplaced(self, hunk: Hunk, found: list[int]) -> str:
+        """The message for a hunk whose lines are at the rows `found`, against its anchor or end-of-file marker."""
         if hunk.at_end:
             return f"its lines are at line {found[0] + 1}, not at the end of the file."
         anchor = shorten(hunk.anchors[-1])
@@ -6221,7 +6480,11 @@ class Placer:
 
     @staticmethod
     def choose_by_offset(found: dict[int, Options], chosen: dict[int, Spot]) -> None:
-        """Go by how far the hunks that have one spot lie from their stated lines."""
+        """Update `chosen` by how far the hunks placed so far lie from their stated lines.
+
+        One shared offset picks among a hunk's exact matches. Any offset but 0 unplaces an insertion that has only a
+        line number to go by.
+        """
         located = ((found[number].hunk.start, spot) for number, spot in chosen.items() if spot.end > spot.start)
         offsets = {spot.start - stated for stated, spot in located if stated is not None}
         for number, (hunk, spots) in found.items():
@@ -6234,7 +6497,10 @@ class Placer:
                     chosen[number] = spot
 
     def choose(self, found: dict[int, Options]) -> dict[int, Spot]:
-        """Settle hunks with several spots, where line numbers, file order or the other hunks leave no doubt."""
+        """Pick a spot for each hunk that has just one, or for which line numbers, order or other hunks decide.
+
+        A hunk whose place is still in doubt is left out of the result.
+        """
         chosen = {number: spots[0] for number, (_, spots) in found.items() if len(spots) == 1}
         if self.form == "envelope" and len(chosen) < len(found):  # Codex's format lists chunks in file order.
             earliest, latest = self.in_order(found, False), self.in_order(found, True)
@@ -6247,7 +6513,10 @@ class Placer:
         return chosen
 
     def in_order(self, found: dict[int, Options], backwards: bool) -> dict[int, Spot]:
-        """Place each hunk as early (or as late) as file order allows. Where both ways agree, there is no other."""
+        """Give each hunk its earliest spot (or latest, if `backwards`) that keeps the hunks in file order.
+
+        Empty if no such order exists. Where both directions agree, a hunk has no other place.
+        """
         placed, cursor = {}, self.text.size if backwards else 0
         for number in sorted(found, reverse=backwards):
             spots = found[number].spots
@@ -6280,7 +6549,7 @@ class Placer:
         return settled
 
     def check(self, hunk: Hunk, spot: Spot) -> None:
-        """Refuse a hunk that has a place, but would do harm there."""
+        """Refuse a placed hunk that is cut short, ends in a doubtful line, is applied, or adds a placeholder."""
         if hunk.maybe_cut and spot.end < self.text.size:
             raise Error("truncated_patch", "the patch looks truncated: it stops short of its counts. Send it whole.")
         if hunk.trailer and self.text.holds(spot.end, [hunk.trailer[1:]], TRAILING):
@@ -6293,7 +6562,10 @@ class Placer:
             refuse_placeholders(self.text, hunk.lines)
 
     def check_repeat(self, hunk: Hunk, spot: Spot) -> None:
-        """Refuse a hunk whose result is there already, around the lines that it quotes, and stays there."""
+        """Refuse a hunk whose result already surrounds its spot, unless another change alters those lines.
+
+        Also refuses a hunk that only adds or removes a final line end, if the file is that way already.
+        """
         text = self.text
         old = bare_lines(hunk.old)
         new = bare_lines(hunk.new)
@@ -6317,7 +6589,10 @@ class Placer:
             raise applied_error(spot.start)
 
     def place(self, hunks: Mapping[int, Hunk], excerpts: int = MAX_EXCERPTS) -> Placement:
-        """Place hunks that all quote this one text. The first `excerpts` refusals are told in full."""
+        """Find, choose and check a spot for each numbered hunk, and collect an error for each that has none.
+
+        All the hunks quote this one text. Only the first `excerpts` errors get a detailed comparison.
+        """
         found, errors = dict[int, Options](), dict[int, Error]()
         pending, placed, self.changed = list(hunks), {}, ()
         for _ in range(2):
@@ -6329,7 +6604,7 @@ class Placer:
                     errors[number] = error
             chosen = self.choose(found)
             self.changed = {point for key, spot in chosen.items() for point in touched_points(found[key].hunk, spot)}
-            if not (pending := [key for key, error in errors.items() if chosen and may_pass_beside_others(error)]):
+            if not (pending := [key for key, error in errors.items() if chosen and deserves_second_try(error)]):
                 break
         for number, (hunk, spots) in found.items():
             if all(line[0] == " " for line in hunk.lines):
@@ -6338,7 +6613,7 @@ class Placer:
                 if number not in chosen and spots[0].start == spots[0].end:
                     raise Error("no_match", "it has no context, and the patch's line numbers are off. Add context.")
                 if number not in chosen:
-                    raise ambiguity(starts_of(spots), total=len(spots))
+                    raise ambiguity_error(starts_of(spots), total=len(spots))
                 self.check(hunk, chosen[number])
                 placed[number] = chosen[number], hunk
             except Error as error:
@@ -6349,6 +6624,7 @@ class Placer:
 
 
 def leniencies(hunk: Hunk, spot: Spot) -> Iterator[str]:
+    """Yield the notes that tell how a hunk's match at a spot fell short of exact."""
     if spot.note or spot.step:
         yield spot.note or LENIENCIES[spot.step]
     if hunk.start is not None and hunk.start != spot.start:
@@ -6356,17 +6632,18 @@ def leniencies(hunk: Hunk, spot: Spot) -> Iterator[str]:
 
 
 def quoted_lines(hunks: Iterable[Hunk]) -> Iterator[str]:
-    """All that placing these hunks may look for."""
+    """Yield every anchor and line of the hunks: all the text that placing them may search for."""
     for hunk in hunks:
         yield from hunk.anchors
         yield from (line[1:] for line in hunk.lines)
 
 
 # === Blocks ===
-# Pure. SEARCH/REPLACE blocks as hunks. Each sees the result of the last.
+# Pure. Turns SEARCH/REPLACE blocks into hunks. Each block is matched against the result of those before it.
 
 
 def append_advice(text: Text, old_side: str, new_side: str) -> str:
+    """The advice on how to append to a file, for an edit whose SEARCH or oldText is empty."""
     last = next(text.filled(text.size - 1, -1), None)
     if not last:
         return "Use write."
@@ -6375,7 +6652,7 @@ def append_advice(text: Text, old_side: str, new_side: str) -> str:
 
 
 def is_quoted_divider(text: Text, splits: list[Split], index: int) -> bool:
-    """Whether the line that ends a SEARCH is rather a part of it, quoted rightly or not."""
+    """Whether the `=======` line of split `index` belongs to the SEARCH text, quoted rightly or not."""
     old, (longer, new) = splits[index][0], splits[index + 1]
     divider, *between = longer[len(old) :]
     if text.find([*old, divider], SHIFTED) or common_prefix(longer, new) > len(old):
@@ -6390,8 +6667,11 @@ def is_quoted_divider(text: Text, splits: list[Split], index: int) -> bool:
     return False
 
 
-def divide(placer: Placer, splits: list[Split]) -> Split:
-    """An underline or a merge conflict has a line like the divider. The longest SEARCH that matches is meant."""
+def choose_split(placer: Placer, splits: list[Split]) -> Split:
+    """Choose the (old, new) split of a block that has several `=======` lines.
+
+    An underline or a merge conflict has a line like the divider. The longest SEARCH that matches is meant.
+    """
     text = placer.text
     fitting = [at for at, (old, new) in enumerate(splits) if old and placer.matches(Hunk(diff_lines(old, new)), SPACED)]
     index = max(fitting, default=0)
@@ -6406,7 +6686,8 @@ def divide(placer: Placer, splits: list[Split]) -> Split:
 
 
 def block_hunk(placer: Placer, splits: list[Split]) -> Hunk:
-    old, new = divide(placer, splits) if len(splits) > 1 else splits[0]
+    """Convert a SEARCH/REPLACE block to a Hunk, refusing an empty SEARCH unless the file is empty too."""
+    old, new = choose_split(placer, splits) if len(splits) > 1 else splits[0]
     if not any(map(str.strip, old)):
         if placer.text.size:
             advice = append_advice(placer.text, "SEARCH", "REPLACE")
@@ -6418,12 +6699,18 @@ def block_hunk(placer: Placer, splits: list[Split]) -> Hunk:
 
 
 def changes_nothing(splits: list[Split]) -> bool:
-    """Models send such a block to show that they looked at a passage, and often misquote it."""
+    """Whether a block's SEARCH and REPLACE are the same, non-blank text.
+
+    Models send such a block to show that they looked at a passage, and often misquote it.
+    """
     return any(old == new and any(map(str.strip, old)) for old, new in splits)
 
 
 class BlockRun:
-    """Applies a file's blocks in order. Those that provably cannot meet wait, and share one pass over the file."""
+    """Applies one file's SEARCH/REPLACE blocks in order, each to the result of those before it.
+
+    Blocks that provably cannot affect each other wait, and are applied in one pass over the file.
+    """
 
     def __init__(self, data: bytes, blocks: Sequence[list[Split]]) -> None:
         self.pending = {number: splits for number, splits in enumerate(blocks, 1) if not changes_nothing(splits)}
@@ -6431,16 +6718,21 @@ class BlockRun:
         self.start_from(data)
 
     def start_from(self, data: bytes) -> None:
+        """Take `data` as the text in which the next blocks are placed, with no block waiting to be applied."""
         self.placer = Placer(Text(data, expected=self.expected), "blocks")
         self.waiting: list[tuple[Spot, Hunk]] = []
         self.taken: set[int] = set()  # The lines that the waiting blocks quote.
         self.added: set[str] = set()  # The lines that they add.
 
     def result(self) -> bytes:
+        """The file's bytes with all the waiting blocks applied."""
         return apply_hunks(self.placer.text, self.waiting)
 
     def stands_apart(self, splits: list[Split]) -> bool:
-        """Whether the waiting blocks cannot change what this one does: it has a unique line, and none is near it."""
+        """Whether a block can be placed before the waiting blocks are applied, with the same result.
+
+        The block must quote a line that is unique in the file, and no waiting block may be near its match.
+        """
         text, old = self.placer.text, bare_lines(splits[0][0])
         keys = loosen(old, SHIFTED)
         unique = any(len(at) == 1 and key and key not in self.added for key, at in zip(keys, text.finder.lookup(keys)))
@@ -6450,7 +6742,11 @@ class BlockRun:
         return any(self.taken.isdisjoint(range(at - reach, at + len(old) + reach)) for at in text.find(old))
 
     def place_next(self, number: int, excerpts: int) -> Placement:
-        """Place one block, or with it the later ones that are the same. Their spots are in `placer.text`."""
+        """Place the pending block `number` and queue it to be applied; return its spot or its error.
+
+        If the block fits in several places, identical later blocks may be placed with it. The spots refer to
+        `placer.text`.
+        """
         splits = self.pending.pop(number)
         if self.waiting and not self.stands_apart(splits):
             self.start_from(self.result())
@@ -6468,7 +6764,10 @@ class BlockRun:
         return placement
 
     def place_among_later(self, number: int, hunk: Hunk, splits: list[Split]) -> Placement | None:
-        """A block with several places has just one if the later blocks need all the others."""
+        """Place an ambiguous block and its later copies by ruling out the spots that other later blocks need.
+
+        None if that does not settle them all.
+        """
         twins = {number: hunk, **{later: hunk for later, other in self.pending.items() if other == splits}}
         nearby = islice(self.pending.items(), MAX_EDITS)
         others = {later: Hunk(diff_lines(*other[0])) for later, other in nearby if len(other) == 1 and other[0][0]}
@@ -6494,7 +6793,7 @@ BLOCK_END = (
 
 
 class Replacement(NamedTuple):
-    """One edit of the `edit` tool."""
+    """One edit of the `edit` tool: the old text, the new text, and whether to replace every match."""
 
     old: str
     new: str
@@ -6511,7 +6810,10 @@ class Swap(NamedTuple):
 
 
 def quote_pattern(text: Text, old: str, folded: bool) -> bytes:
-    """A regex for a quote. Folding the file instead would take a second copy of it."""
+    """A bytes regex for a quote that allows CRLF and, if `folded`, typographic forms of its characters.
+
+    Folding the file's characters instead would take a second copy of the file.
+    """
     forms = {char: [to_bytes(char)] for char in set(fold(old) if folded else old)}
     for point, plain in FOLDS.items() if folded else ():
         if plain in forms and (point < 0xDC00 or text.first_non_utf8_line) and to_bytes(chr(point)) in text.data:
@@ -6524,7 +6826,10 @@ def quote_pattern(text: Text, old: str, folded: bool) -> bytes:
 
 
 def occurrences(text: Text, old: str) -> tuple[list[tuple[int, int]], str]:
-    """The spans that hold a quote, and the leniency that it took. If there is one, also a second that overlaps it."""
+    """The byte spans where a quote occurs in the file, and a note if matching needed a leniency.
+
+    A lone match is returned together with a second match that overlaps it, if there is one.
+    """
     for folded in (False,) if old.isascii() and text.data.isascii() else (False, True):
         pattern = re.compile(quote_pattern(text, old, folded))
         spans = [match.span() for match in islice(pattern.finditer(text.data, text.top), MAX_OCCURRENCES + 1)]
@@ -6532,7 +6837,7 @@ def occurrences(text: Text, old: str) -> tuple[list[tuple[int, int]], str]:
             advice = "Quote more to pick one. To replace them all, run a command such as sed."
             raise Error("too_large", f"its oldText is in the file over {MAX_OCCURRENCES:,} times. {advice}")
         if text.first_non_utf8_line:
-            spans = [span for span in spans if is_whole(text, *span)]
+            spans = [span for span in spans if keeps_characters_whole(text, *span)]
         if len(spans) == 1:  # "aa" is in "aaa" twice.
             start, end = spans[0]
             twin = pattern.search(text.data, start + 1 + text.data.startswith(b"\r\n", start), 3 * end - 2 * start + 8)
@@ -6542,8 +6847,11 @@ def occurrences(text: Text, old: str) -> tuple[list[tuple[int, int]], str]:
     return [], ""
 
 
-def is_whole(text: Text, start: int, end: int) -> bool:
-    """Whether a span of a file that is not all UTF-8 leaves the characters at its ends in one piece."""
+def keeps_characters_whole(text: Text, start: int, end: int) -> bool:
+    """Whether a byte span of a file that is not all UTF-8 starts and ends between characters.
+
+    Raises if the file reads as Latin-1 but the span may start inside a two-byte character.
+    """
     parts = text.data[max(start - 3, 0) : start], text.data[start:end], text.data[end : end + 3]
     if "".join(map(to_text, parts)) != to_text(b"".join(parts)):
         return False
@@ -6557,7 +6865,7 @@ def is_whole(text: Text, start: int, end: int) -> bool:
 
 
 def margin_before(text: Text, start: int) -> str:
-    """The white space between the start of a line and a place in it. "" if there is anything else."""
+    """The white space from the start of a line up to byte `start`, or "" if other text is there too."""
     above = text.data[max(start - 400, text.top) : start]
     margin = above[len(above.rstrip(b" \t")) :]
     at_line_start = start - len(margin) == text.top or above.endswith(b"\n" + margin)
@@ -6565,9 +6873,10 @@ def margin_before(text: Text, start: int) -> str:
 
 
 def check_margin(text: Text, start: int, old: str, new: str) -> None:
-    """Refuse a quote that leaves out some of its line's indentation, if `new` may have been written as if it had not.
+    """Refuse a quote that omits some of its line's indentation, if `new` could then be indented wrongly.
 
-    An exact match is never adjusted: "b" for the YAML "  b" could give "b\\nc" two meanings.
+    `new` may have been written as if nothing were omitted. An exact match is never adjusted: "b" for the YAML "  b"
+    could give "b\\nc" two meanings.
     """
     if not (old.strip() and (margin := margin_before(text, start))):
         return
@@ -6584,7 +6893,10 @@ def check_margin(text: Text, start: int, old: str, new: str) -> None:
 
 
 def result_span(text: Text, start: int, end: int, old: str, new: str) -> tuple[int, int] | None:
-    """Where the file has `new` around a match of `old`, as it does once "retries = 3" has become "retries = 30"."""
+    """The byte span where the file already has `new` around a match of `old`, or None.
+
+    For example, "retries = 3" still matches once it has become "retries = 30".
+    """
     if old not in new or not old.strip() or not new.replace(old, "").strip():
         return None  # Doubling a quote, or adding a blank line, can well be done twice.
     reach = 8 * len(new) + 400
@@ -6601,20 +6913,23 @@ def result_span(text: Text, start: int, end: int, old: str, new: str) -> tuple[i
 
 
 def ends_there(added: str, rest: str) -> bool:
-    """Whether added text that the file has is not merely the start of a longer word or line."""
+    """Whether text found in the file ends before `rest`, and is not just the start of a longer word or line."""
     if "\n" in added and added.rpartition("\n")[2].strip():
         return not rest.partition("\n")[0].strip()
     return not re.fullmatch(r"\w\w", added[-1:] + rest[:1])
 
 
 def is_cut_number(text: Text, at: int) -> bool:
-    """Whether a place lies between two digits, or at a point that has digits on both sides."""
+    """Whether byte offset `at` is inside a number: between two digits, or beside a point between digits."""
     before, after = text.data[max(at - 2, 0) : at], text.data[at : at + 2]
     return bool(re.search(rb"\d\0\.?\d|\d\.\0\d", b"\0".join((before.replace(b"\0", b" "), after))))
 
 
 def spoils_number(text: Text, at: int, edge: str) -> bool:
-    """Whether that cut would change a number by surprise. `edge` is the word of the quote that meets it."""
+    """Whether a match that starts or ends inside a number, at byte `at`, would change it unintentionally.
+
+    `edge` is the quote's outermost word on that side.
+    """
     if text.data[at : at + 1] != b".":
         return not (edge.endswith(".") or edge.startswith("."))  # "3." means all of 3.1 and 3.2.
     # Not 30 in 30.0, nor the name in vec3.0.
@@ -6622,7 +6937,10 @@ def spoils_number(text: Text, at: int, edge: str) -> bool:
 
 
 def changed_edges(old: str, new: str) -> Iterator[tuple[int, str]]:
-    """The ends of a quote at which an edit changes the outermost word, with that word. 0 is the start, 1 the end."""
+    """Yield (side, old word) for each end of a quote whose outermost word the edit changes.
+
+    Side 0 is the start and 1 is the end.
+    """
 
     def first_word(side: str) -> str:
         return re.split(r"[^\w.]", side[:100])[0]
@@ -6634,13 +6952,17 @@ def changed_edges(old: str, new: str) -> Iterator[tuple[int, str]]:
 
 
 def word_at(text: Text, at: int) -> str:
+    """The word or number, with any inner dots, that surrounds byte offset `at`."""
     sides = text.data[max(at - 40, 0) : at], text.data[at : at + 40]
     left, right = (re.split(rb"[^\w.]", side) for side in sides)
     return (left[-1] + right[0]).decode().strip(".")
 
 
 def cut_warning(text: Text, span: tuple[int, int], old: str, edges: Mapping[int, str]) -> str:
-    """A quote can end within a word or a number, as "x = 1" is in "max = 1" and "x = 15". The second is refused."""
+    """A warning if a match starts or ends inside a word or number, else ""; raises if that spoils a number.
+
+    "x = 1" is in both "max = 1" and "x = 15". The second is refused.
+    """
     for side, edge in edges.items():
         at = span[side]
         cuts_number = is_cut_number(text, at)
@@ -6654,7 +6976,10 @@ def cut_warning(text: Text, span: tuple[int, int], old: str, edges: Mapping[int,
 
 
 def restyle(text: Text, match: bytes, old: str, new: str, cr: str) -> bytes:
-    """What a match of `old` becomes. What that shares with `new` keeps the file's quotes and line ends."""
+    """The bytes that replace one match of `old`: `new`, in the file's encoding and line ends.
+
+    Text that `old` and `new` share keeps the file's own quotation marks and line ends.
+    """
     actual, pieces = to_text(match), diff_quote(old, new)
     quoted = "".join(piece for piece in pieces if piece[0] != "+")
     forms = forgiven_spaces(quoted, actual) | forgiven_marks(text, pieces)
@@ -6669,7 +6994,7 @@ def restyle(text: Text, match: bytes, old: str, new: str, cr: str) -> bytes:
 
 
 def diff_quote(old: str, new: str) -> list[str]:
-    """Like `diff_lines`, but what the two share at their ends need not be whole lines."""
+    """Diff two strings like `diff_lines`, but with a shared start and end that need not be whole lines."""
     head, tail = common_ends(old, new)
     while head and not old[head - 1].isascii():  # Text outside ASCII is respelled a stretch at a time.
         head -= 1
@@ -6680,7 +7005,7 @@ def diff_quote(old: str, new: str) -> list[str]:
 
 
 def line_ends(text: Text, starts: Iterable[int]) -> Iterator[str]:
-    """For places in file order, the CR that the line of each ends with, if any."""
+    """For each byte offset, in file order, yield a CR if its line ends in CRLF, else ""."""
     line_end = -1
     for start in starts:
         if text.has_cr and line_end < start:
@@ -6692,6 +7017,7 @@ def line_ends(text: Text, starts: Iterable[int]) -> Iterator[str]:
 
 
 def swap_spans(text: Text, spans: list[tuple[int, int]], edit: Replacement, leniency: str) -> Iterator[Swap]:
+    """Yield a Swap for each matched span of a replacement, after checking its indentation and its edges."""
     edges = dict(changed_edges(edit.old, edit.new))
     restyled = lru_cache()(partial(restyle, text))  # The matches of one quote are nearly all alike.
     for (start, end), cr in zip(spans, line_ends(text, (start for start, _ in spans))):
@@ -6700,8 +7026,13 @@ def swap_spans(text: Text, spans: list[tuple[int, int]], edit: Replacement, leni
         yield Swap(start, end, restyled(text.data[start:end], edit.old, edit.new, cr), note)
 
 
-def swap_lines(text: Text, edit: Replacement, times: int, others: Sequence[Swap], detailed: bool) -> Iterator[Swap]:
-    """Text that is not in the file as it is quoted may still fit as whole lines, the way that a hunk does."""
+def whole_line_swaps(
+    text: Text, edit: Replacement, times: int, others: Sequence[Swap], detailed: bool
+) -> Iterator[Swap]:
+    """Yield the Swaps for a replacement by matching its old text loosely as whole lines, like a hunk.
+
+    This is the fallback for text that is not in the file as it is quoted.
+    """
     old_lines, new_lines = edit.old.split("\n"), edit.new.split("\n")
     if not old_lines[-1]:
         old_lines.pop()
@@ -6712,8 +7043,12 @@ def swap_lines(text: Text, edit: Replacement, times: int, others: Sequence[Swap]
     placer.changed = {2 * row + 1 for first, last in ends for row in range(first, last + 1)}
     hunk, spots = placer.options(Hunk(diff_lines(old_lines, new_lines)), detailed)
     if len(spots) not in (1, times) and not edit.everywhere:
-        raise ambiguity(starts_of(spots), REPLACE_ADVICE, len(spots))
+        raise ambiguity_error(starts_of(spots), REPLACE_ADVICE, len(spots))
+    reached = 0
     for spot in spots:
+        if edit.everywhere and spot.start < reached:  # As for exact text, the first of two that overlap counts.
+            continue
+        reached = spot.end
         placer.check(hunk, spot)
         lines = "".join(line + "\n" for line in rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
         if spot.end == text.size and not text.terminated:
@@ -6723,20 +7058,24 @@ def swap_lines(text: Text, edit: Replacement, times: int, others: Sequence[Swap]
 
 
 def find_swaps(text: Text, edit: Replacement, times: int, others: Sequence[Swap], detailed: bool) -> list[Swap]:
-    """What an edit does that was sent so many `times`. It keeps clear of the `others`, if that settles its place."""
+    """The Swaps that carry out one replacement; raises if its text is missing, ambiguous or replaced already.
+
+    `times` is how often the call has this replacement. Matches that `others` change are ruled out, if that settles the
+    place.
+    """
     if not edit.old:
         advice = append_advice(text, "oldText", "newText")
         raise Error("invalid_input", f"oldText is empty. Quote the text to replace, or use write. {advice}")
     spans, leniency = occurrences(text, edit.old)
     if not spans:
-        return list(swap_lines(text, edit, times, others, detailed))
+        return list(whole_line_swaps(text, edit, times, others, detailed))
     if edit.everywhere:
         spans = spans[:1] if len(spans) == 2 and spans[1][0] < spans[0][1] else spans
     elif len(spans) > 1:
         free, leniency = eliminate(spans, times, partial(is_claimed, text, others), "edit")
         if not free:
             rows = [text.line_at(start) for start, _ in spans[:MAX_CANDIDATES]]
-            raise ambiguity(rows, REPLACE_ADVICE, len(spans))
+            raise ambiguity_error(rows, REPLACE_ADVICE, len(spans))
         spans = free
     results = ((span, result_span(text, *span, edit.old, edit.new)) for span in spans)
     to_do = [span for span, result in results if not result or is_claimed(text, others, result)]
@@ -6751,7 +7090,7 @@ def find_swaps(text: Text, edit: Replacement, times: int, others: Sequence[Swap]
 
 
 def is_claimed(text: Text, swaps: Iterable[Swap], span: tuple[int, int]) -> bool:
-    """Whether one of the swaps changes something within a span, and does not just quote it."""
+    """Whether one of the swaps changes bytes within a span, rather than only quoting them."""
     start, end = span
     for swap in swaps:
         if swap.start < end and swap.end > start:
@@ -6765,17 +7104,19 @@ def is_claimed(text: Text, swaps: Iterable[Swap], span: tuple[int, int]) -> bool
 def replace_text(
     text: Text, edits: Sequence[Replacement], excerpts: int
 ) -> tuple[list[tuple[Swap, int]], dict[int, Error]]:
-    """The swaps in file order, each with the number of its edit, and the refusals by number."""
+    """Match replacements against a text; return (swap, edit number) pairs in file order, and errors by number."""
     numbers: dict[Replacement, list[int]] = {}
     for number, edit in enumerate(edits, 1):
         old, new = (side.removeprefix(text.mark).replace("\r\n", "\n") for side in edit[:2])
+        if text.is_cr_only:
+            old, new = old.replace("\r", "\n"), new.replace("\r", "\n")
         if old != new or not old:
             numbers.setdefault(Replacement(old, new, edit.everywhere), []).append(number)
     swaps, errors = list[tuple[Swap, int]](), dict[int, Error]()
     for second_try in False, True:
         others = [swap for swap, _ in swaps]
         for edit, (number, *again) in numbers.items():
-            if second_try and not (others and number in errors and may_pass_beside_others(errors[number])):
+            if second_try and not (others and number in errors and deserves_second_try(errors[number])):
                 continue
             errors.pop(number, None)
             try:
@@ -6792,6 +7133,7 @@ def replace_text(
 
 
 def apply_swaps(text: Text, swaps: Iterable[Swap]) -> bytes:
+    """The file's new bytes, in its own encoding, with the swaps applied; they must be in file order."""
     pieces: list[bytes | memoryview] = []
     data, done = memoryview(text.data), 0
     for swap in swaps:
@@ -6801,7 +7143,7 @@ def apply_swaps(text: Text, swaps: Iterable[Swap]) -> bytes:
 
 
 # === Patch planning ===
-# Pure, over a tree that it only reads. `Edit`s become `Change`s, all in memory; below here, formats do not exist.
+# Pure, over a tree that it only reads. `Edit`s become `Change`s, all in memory. Later parts see no patch formats.
 
 MAX_CHECKED_JSON_BYTES = 16 * MIB  # Notebooks hold their pictures.
 JSON_SUFFIXES = (".json", ".ipynb", ".geojson", ".webmanifest")
@@ -6809,7 +7151,7 @@ MIN_SUSPECT_LOSS = 10
 
 
 class Tree(Protocol):
-    """What planning needs of a workspace. It only reads."""
+    """The read-only view of a workspace that planning needs."""
 
     def locate(self, path: str, *, write: bool = False, follow: bool = True) -> str: ...
     def read(self, path: str) -> Blob | None: ...
@@ -6819,7 +7161,7 @@ class Tree(Protocol):
 
 
 class Plan(NamedTuple):
-    """Changes that can all be made. Nothing has been written yet."""
+    """A checked set of file changes, with their contents, that can all be made but are not yet written."""
 
     changes: list[Change]
     data: dict[str, bytes]  # The contents of both sides, by key.
@@ -6829,6 +7171,7 @@ class Plan(NamedTuple):
 
 
 def apply_delta(source: bytes, delta: bytes) -> bytes:
+    """Rebuild a file from its old bytes and a git binary delta, or raise if the delta is damaged."""
     stream = iter(delta)
     sizes = [0, 0]
     out = bytearray()
@@ -6854,6 +7197,7 @@ def apply_delta(source: bytes, delta: bytes) -> bytes:
 
 
 def apply_binary(edit: Edit, kind: str, payload: bytes, data: bytes) -> bytes:
+    """The file's bytes after a git binary patch, with the old and new content checked against its blob ids."""
     old_blob, new_blob = edit.blob_ids
     if edit.action != "create" and not blob_matches(old_blob, data):
         if blob_matches(new_blob, data):
@@ -6866,11 +7210,13 @@ def apply_binary(edit: Edit, kind: str, payload: bytes, data: bytes) -> bytes:
 
 
 def parse_python(data: bytes) -> None:
+    """Compile Python source, without running it, so that a syntax error is raised."""
     with silenced_warnings():
         compile(data, "<edit>", "exec", dont_inherit=True)
 
 
 def parse_toml(data: bytes) -> None:
+    """Parse TOML so that a syntax error is raised; does nothing on a Python without `tomllib`."""
     with suppress(ImportError):
         import tomllib
 
@@ -6878,7 +7224,7 @@ def parse_toml(data: bytes) -> None:
 
 
 def syntax_error(path: str, data: bytes) -> str | None:
-    """Why a Python, JSON or TOML file does not parse. None for a file of another kind, or too large to try."""
+    """Why a Python, JSON or TOML file does not parse; None if it does, is too large or is of another kind."""
     suffix = os.path.splitext(path)[1].lower()
     try:
         if suffix in JSON_SUFFIXES and len(data) <= MAX_CHECKED_JSON_BYTES:
@@ -6893,12 +7239,13 @@ def syntax_error(path: str, data: bytes) -> str | None:
 
 
 def odd_indentation(data: bytes) -> int:
-    """The first line, from 1, that is indented with no-break spaces. 0 if there is none."""
+    """The number, from 1, of the first line that is indented with no-break spaces, or 0 if none is found."""
     found = not data.isascii() and re.search(b"(?m)^[ \t]*\xc2\xa0[ \t\xc2]", data)
     return data.count(b"\n", 0, found.start()) + 1 if found else 0
 
 
 def syntax_warnings(path: str, before: Blob | None, after: Blob | None) -> Iterator[str]:
+    """Yield a warning if an edit newly breaks a file's syntax, or newly indents it with no-break spaces."""
     if after and stat.S_ISREG(after.mode):
         problem = syntax_error(path, after.data)
         if problem and not (before and syntax_error(path, before.data)):
@@ -6907,15 +7254,15 @@ def syntax_warnings(path: str, before: Blob | None, after: Blob | None) -> Itera
             yield f"{path}: warning: line {line} is indented with no-break spaces (U+00A0)"
 
 
-def whole_file(text: Text, content: str) -> bytes:
-    """New content for a file, with its byte order mark, line ends and encoding."""
+def encode_whole_file(text: Text, content: str) -> bytes:
+    """Encode a file's new content with the old file's byte order mark, line ends and encoding."""
     if text.cr and "\r" not in content:
         content = content.replace("\n", "\r\n")
     return text.encode(to_bytes(text.mark + text.native(content.removeprefix(text.mark))))
 
 
-def restated(data: bytes, encoding: str, content: str) -> Text:
-    """A file that is about to be replaced in some encoding, which need not be its own."""
+def text_for_overwrite(data: bytes, encoding: str, content: str) -> Text:
+    """A Text of a file's old bytes, set up to write `content` in `encoding`, which need not be the file's."""
     if codec_name(encoding) == "utf-8-sig" and not marked_encoding(data):
         data = UTF8_MARK + data
     with suppress(Error):
@@ -6927,7 +7274,10 @@ def restated(data: bytes, encoding: str, content: str) -> Text:
 
 
 class Planner:
-    """A draft of the tree. Operations run on it in order, and what fails is collected so that all of it is told."""
+    """Applies edits in order to an in-memory draft of the workspace, and turns the draft into a Plan.
+
+    Failures are collected, so that `finish` can report all of them at once.
+    """
 
     def __init__(
         self,
@@ -6954,11 +7304,13 @@ class Planner:
         self.replaced: set[str] = set()  # The files whose old content plays no part in the new.
 
     def read(self, path: str) -> Blob | None:
+        """What the draft has at a path, or else what the workspace has; None if nothing is there."""
         if path not in self.original:
             self.original[path] = self.tree.read(path)
         return self.draft.get(path, self.original[path])
 
     def put(self, path: str, blob: Blob | None) -> None:
+        """Set a path's content in the draft, or delete it with None, and remember how a new path is spelled."""
         if not self.read(path) and path not in self.draft:
             for new in path, *parents(path):
                 if new not in (known := self.spellings.setdefault(name_key(new), [])):
@@ -6966,7 +7318,11 @@ class Planner:
         self.draft[path] = blob
 
     def locate(self, name: str, follow: bool) -> str:
-        """Check a path against the draft, which may have made it under another spelling."""
+        """Resolve a name to a checked workspace path, spelled as the draft spells it.
+
+        The draft may have made the file or a folder above it under another spelling that the file system takes for the
+        same name. `follow` says whether to follow a final symbolic link.
+        """
         path = self.resolve(name, follow)
         for part in (path, *parents(path)) if self.spellings else ():
             for known in self.spellings.get(name_key(part), ()):
@@ -6975,7 +7331,10 @@ class Planner:
         return path
 
     def respell(self, path: str, name: str) -> None:
-        """Have the file at a path called as it was named, where the file system takes the two for one."""
+        """Schedule a file's rename to the spelling in `name`, if the two names differ only in spelling.
+
+        This is for file systems that take both spellings for one name.
+        """
         folder, slash, listed = path.rpartition("/")
         given = os.path.basename(name)
         self.respellings.pop(path, None)
@@ -6983,7 +7342,7 @@ class Planner:
             self.respellings[path] = folder + slash + given
 
     def resolve(self, name: str, follow: bool) -> str:
-        """Links may have come or gone in the draft."""
+        """Resolve a name to a writable workspace path, allowing for links that the draft adds or removes."""
         if name.endswith("/"):
             raise Error("bad_path", f"'{name}' names a folder. Folders come and go with the files in them.")
         if re.match(r"\$\{?TMPDIR\}?/", name) and not self.tree.read(name.partition("/")[0]):
@@ -7003,11 +7362,15 @@ class Planner:
         return path
 
     def beneath(self, path: str, folder: str) -> str:
-        """The rest of a path under what is no folder yet, checked as if it stood alone."""
+        """The part of a path below `folder`, with its leading slash, checked as if it were a name by itself.
+
+        `folder` may not be a folder on disk yet.
+        """
         self.tree.locate(path[len(folder) + 1 :].replace("/", "\\"), write=True, follow=False)
         return path[len(folder) :]
 
     def existing(self, names: Sequence[str], follow: bool) -> tuple[str, Blob]:
+        """The path and content of the first of `names` that exists; raises for none, a folder or an ambiguity."""
         found, refusals = {}, []
         for name in names:
             try:
@@ -7031,12 +7394,16 @@ class Planner:
         return path, blob
 
     def refuse(self, path: str, error: Error, part: str = "") -> None:
+        """Record an error for `finish` to report, prefixed with the path and the failed `part` of the edit."""
         lead = f"Failed to apply to {path}: {part}"  # In MasiX's words, where it has any.
         lead = {"outside_workspace": "", "not_found": lead + "Tool execution failed: "}.get(error.code, lead)
         self.problems.append(Error(error.code, lead + error.message))
 
     def with_slashes(self, name: str, generated: bool = False) -> str:
-        """Take "src\\new.txt" for a Windows path, unless a file has that name or a program is the patch's author."""
+        """Turn the backslashes of a Windows path such as "src\\new.txt" into slashes, with a note.
+
+        The name is kept if a file has it, or if a program `generated` the patch and the folder does not exist.
+        """
         if "\\" not in name or not re.fullmatch(r'[^"<>|?*]*[^"<>|?*\\]', name):
             return name
         path = name.replace("\\", "/")
@@ -7046,12 +7413,16 @@ class Planner:
         return path
 
     def exists(self, name: str) -> bool:
+        """Whether the draft or the workspace has anything at a name; False for a name that is refused."""
         with suppress(Error):
             return bool(self.read(self.locate(name, follow=False)))
         return False
 
     def is_proved_from_the_top(self, edit: Edit, prefix: str) -> bool:
-        """Whether a git diff was made from the file that its path names from the top, and from no other."""
+        """Whether a git diff's old blob id matches the file that its path names once `prefix` is removed.
+
+        The path then starts at the top of the repository. Raises if the file at the full path matches too.
+        """
 
         def is_origin(name: str) -> bool:
             blob = self.read(self.locate(name, follow=False)) if self.exists(name) else None
@@ -7066,7 +7437,10 @@ class Planner:
         return True
 
     def from_the_top(self, edits: list[Edit]) -> str:
-        """The folder to take off a git diff's paths: made in src/, it still names "src/new.txt". Else ""."""
+        """The folder to strip from a git diff's paths if they start at the top of the repository, else "".
+
+        A diff that is made in src/ still names "src/new.txt".
+        """
         paths = [(edit.source or edit.names[0], edit.action != "create") for edit in edits if edit.from_git]
         if not (paths and (prefix := self.subfolder())):
             return ""
@@ -7083,7 +7457,7 @@ class Planner:
         return prefix if is_clear else ""
 
     def localized(self, edit: Edit, prefix: str) -> Edit:
-        """An edit with its paths as this tree has them."""
+        """An edit with its paths made relative to the workspace: Windows slashes turned, `prefix` removed."""
         if not prefix and "\\" not in "".join((edit.source, *edit.names)):
             return edit
 
@@ -7098,6 +7472,7 @@ class Planner:
         return edit._replace(names=tuple(map(localize, edit.names)), source=edit.source and localize(edit.source))
 
     def run(self, given: list[Edit]) -> None:
+        """Apply a patch's edits to the draft, one commit of a series at a time, and collect their errors."""
         edits = []
         if prefix := self.from_the_top(given):
             self.notes.append(f"took the patch's paths from the top of the repository, where this folder is {prefix}")
@@ -7115,7 +7490,10 @@ class Planner:
                     self.refuse(edit.source or edit.names[0], error)
 
     def deletions_first(self, edits: list[Edit]) -> list[Edit]:
-        """Git sorts "new README.md" before "deleted readme.md". Where they are one name, that would leave no file."""
+        """Reorder edits so that a deletion precedes the creation of the same name in another spelling.
+
+        Git sorts "new README.md" before "deleted readme.md". Where they are one name, that would leave no file.
+        """
         deleted = {name_key(edit.names[0]): at for at, edit in enumerate(edits) if edit.action == "delete"}
         order = list(map(float, range(len(edits))))
         for at, edit in enumerate(edits) if deleted else ():
@@ -7125,7 +7503,10 @@ class Planner:
         return [edits[at] for at in sorted(range(len(edits)), key=order.__getitem__)]
 
     def begin_commit(self, edits: list[Edit]) -> None:
-        """In a git diff, moves and copies all read the tree as it was, so that swaps and chains work."""
+        """Remember the files that one commit of a diff moves or copies, as they are before that commit.
+
+        In a git diff, moves and copies all read the tree as it was, so that swaps and chains work.
+        """
         self.sources, self.leaving = {}, set()
         for edit in edits:
             if edit.form == "diff" and edit.source:
@@ -7136,6 +7517,7 @@ class Planner:
                         self.leaving.add(path)
 
     def apply(self, edit: Edit) -> None:
+        """Apply one Edit to the draft, as blocks, a creation, a deletion, a move or copy, or an update."""
         if edit.action == "update" and len(edit.hunks) == 1 and edit.hunks[0].start == 0:
             if not edit.hunks[0].old and not any(self.read(self.locate(name, True)) for name in edit.names):
                 edit = edit._replace(action="create")  # "@@ -0,0" says so, as it does to git, without /dev/null.
@@ -7152,7 +7534,10 @@ class Planner:
             self.update(edit)
 
     def without_lead(self, name: str) -> str:
-        """The path in a line such as "1. src/new.py", unless the tree has that very name, or its folder."""
+        """Strip a list number or label from a path such as "1. src/new.py", with a note.
+
+        The name is kept if the workspace has that very name, or its folder.
+        """
         plain, folder = re.sub(PATH_LEAD, "", name), name.rpartition("/")[0]
         if plain in (name, "") or self.exists(name) or (folder and self.exists(folder)):
             return name
@@ -7160,7 +7545,10 @@ class Planner:
         return plain
 
     def check_mentions(self, edit: Edit) -> None:
-        """Refuse a change that falls to the file before it, if a file that the prose speaks of has its lines too."""
+        """Refuse a change without a path of its own if its lines are also in a file that the prose mentions.
+
+        Such a change would otherwise go to the file that was named before it.
+        """
         own = edit.source or edit.names[0]
         for name, group in groupby(sorted(edit.mentions), lambda mention: mention.name):
             if re.search(rf"(?<![\w.-]){re.escape(name.removeprefix('./'))}$", own):
@@ -7175,6 +7563,7 @@ class Planner:
                         raise Error("ambiguous_match", f"{fact}. Put its path directly above it.")
 
     def create(self, edit: Edit) -> None:
+        """Add a file to the draft from an edit's added lines or binary data; an envelope may replace a file."""
         path, hunks = self.locate(edit.names[0], follow=edit.form == "envelope"), []
         for hunk in edit.hunks:
             lines = hunk.lines[: len(hunk.lines) - hunk.spare]
@@ -7195,6 +7584,10 @@ class Planner:
         self.land(edit, path, blob)
 
     def delete(self, edit: Edit) -> None:
+        """Delete a file from the draft, once a diff has shown by its lines or blob id that it means all of it.
+
+        An envelope needs only the file's name.
+        """
         path, blob = self.existing(edit.names, follow=False)
         unquoted = edit.form == "envelope" or (not edit.hunks and blob_matches(edit.blob_ids[0], blob.data))
         known = len(self.problems)
@@ -7203,6 +7596,7 @@ class Planner:
         self.put(path, None)
 
     def update(self, edit: Edit) -> None:
+        """Apply an edit's hunks, binary data or mode to an existing file or symbolic link in the draft."""
         link = stat.S_ISLNK(edit.mode)
         path, blob = self.existing(edit.names, follow=not link)
         if link != stat.S_ISLNK(blob.mode):
@@ -7214,14 +7608,14 @@ class Planner:
             self.sources[path] = self.draft[path]
 
     def blank(self, path: str) -> Blob:
-        """An empty file to start from. One that replaces a file keeps that file's mode and owner."""
+        """An empty file to start from, with the mode and owner of the regular file at `path` if there is one."""
         blob = self.read(path)
         if blob and stat.S_ISREG(blob.mode):
             return blob._replace(data=b"")
         return Blob(b"", stat.S_IFREG | self.permissions & 0o666)
 
     def transfer_in_place(self, edit: Edit, source: str) -> None:
-        """A move to another spelling of the same name."""
+        """Apply a move whose source and target are one file: make its changes, and adopt the new spelling."""
         self.leaving.discard(source)
         if edit.hunks or edit.binary or edit.mode:
             self.apply(edit._replace(action="update", source=""))
@@ -7233,6 +7627,7 @@ class Planner:
                 raise Error("bad_path", f"{folder} and {other} are one folder here. Rename it with mv.")
 
     def transfer(self, edit: Edit) -> None:
+        """Move or copy a file in the draft, applying the edit's changes to the file at the target."""
         source, target = self.locate(edit.source, follow=False), self.locate(edit.names[0], follow=False)
         if source == target and edit.action == "copy" and edit.source != edit.names[0]:
             raise Error("exists", f"{edit.names[0]} is the same file here.")
@@ -7253,7 +7648,7 @@ class Planner:
                 self.put(source, None)
 
     def land(self, edit: Edit, path: str, blob: Blob) -> None:
-        """Put a created, moved or copied file in its place."""
+        """Put a created, moved or copied file into the draft, or refuse if it may not replace the one there."""
         there = file_only(self.read(path))
         if there and path not in self.leaving:
             if not self.original[path] and os.path.basename(edit.names[0]) != os.path.basename(path):
@@ -7271,6 +7666,7 @@ class Planner:
         self.put(path, blob)
 
     def with_hunks(self, edit: Edit, path: str, data: bytes) -> bytes:
+        """A file's bytes with an edit's hunks placed and applied; errors and notes are recorded for `finish`."""
         if edit.action == "update" and edit.blob_ids[0] != edit.blob_ids[1]:
             if blob_matches(edit.blob_ids[1], data):
                 raise Error("already_applied", "already applied: the file has the patch's result.")
@@ -7285,11 +7681,12 @@ class Planner:
         return data
 
     def edited(self, edit: Edit, path: str, blob: Blob) -> Blob:
+        """A copy of a file's Blob with an edit's hunks or binary data, and its mode, applied."""
         data, mode, owner = blob
         if data == b"\xef\xbb\xbf" and edit.hunks and edit.hunks[0].lines[0] == "-\ufeff":
             # An empty file as Visual Studio saves it. To git, its byte order mark is a line.
             rest = edit.hunks[0]._replace(lines=edit.hunks[0].lines[1:], old_open=False)
-            data, edit = b"", edit._replace(hunks=[rest] if rest.lines else [])
+            data, edit = b"", edit._replace(hunks=[rest] * bool(rest.lines) + edit.hunks[1:])
         if edit.binary:
             data = apply_binary(edit, *edit.binary, data)
         elif edit.hunks:
@@ -7305,10 +7702,14 @@ class Planner:
 
     @property
     def excerpts(self) -> int:
-        """How many more refusals are worth telling in full."""
+        """How many more errors may include a detailed comparison with the file."""
         return MAX_EXCERPTS - len(self.problems)
 
     def refuse_parts(self, path: str, text: Text, errors: dict[int, Error], noun: str) -> None:
+        """Record the errors of a file's numbered hunks, blocks or edits.
+
+        An ambiguous match also gets the name of the definition around each place, where that is known.
+        """
         for number, error in sorted(errors.items()):
             rows = error.details.get("rows")
             if rows and self.enclosing and self.excerpts > 0:
@@ -7318,7 +7719,7 @@ class Planner:
             self.refuse(path, error, f"{noun} {number}: ")
 
     def note_parts(self, path: str, used: Iterable[tuple[int, str]], noun: str) -> None:
-        """One note for each leniency, with the numbers of the parts that needed it."""
+        """Add each distinct note once, with the numbers of the hunks, blocks or edits that it applies to."""
         numbers: dict[str, list[str]] = {}
         for number, note in sorted(set(used)):
             numbers.setdefault(note, []).append(str(number))
@@ -7327,18 +7728,20 @@ class Planner:
         ]
 
     def note_encoding(self, path: str, text: Text) -> None:
+        """Add a note if a file has bytes that are not UTF-8."""
         if text.first_non_utf8_line:
             self.notes.append(
                 f"{path}: line {text.first_non_utf8_line} is not UTF-8. Such bytes were taken as Latin-1, and kept"
             )
 
     def record(self, path: str, text: Text, placement: Placement, noun: str) -> None:
-        """Keep the refusals and the leniencies of a placement."""
+        """Add a placement's errors to `problems`, and the leniencies that it used to `notes`."""
         self.refuse_parts(path, text, placement.errors, noun)
         used = ((n, note) for n, (spot, hunk) in placement.placed.items() for note in leniencies(hunk, spot))
         self.note_parts(path, used, noun)
 
     def apply_blocks(self, edit: Edit) -> None:
+        """Apply a file's SEARCH/REPLACE blocks to the draft; an empty first SEARCH creates a missing file."""
         idle = [number for number, splits in enumerate(edit.blocks, 1) if changes_nothing(splits)]
         self.note_parts(edit.names[0], ((n, "skipped: its SEARCH and REPLACE are the same") for n in idle), "block")
         if len(idle) == len(edit.blocks):
@@ -7355,7 +7758,7 @@ class Planner:
         self.put(path, blob._replace(data=run.result()))
 
     def check_rewrite(self, path: str, text: Text, content: str) -> None:
-        """Refuse a whole new file that only stands for parts of the old one."""
+        """Refuse a file's whole new content if it has placeholders for old code, and warn of doubtful ones."""
         new = bare_lines(content.split("\n"))
         if len(text.data) > MAX_MESSAGE_BYTES or not text.size:
             lines = ["+" + line for line in new]
@@ -7366,15 +7769,18 @@ class Planner:
                 self.notes.append(f"{path}: warning: {shorten(line, 80)!r} is where {lost} lines of code were")
 
     def write(self, name: str, content: str, encoding: str = "") -> str:
-        """Replace a whole file, keeping its byte order mark, line ends and, unless one is given, its encoding."""
+        """Create or replace a whole file in the draft, and return its path.
+
+        The file keeps its byte order mark, its line ends and, unless one is given, its encoding.
+        """
         path = self.locate(self.with_slashes(name), follow=True)
         blob = self.read(path) or self.blank(path)
         if is_dir(blob):
             raise Error("not_a_file", f"{path} is a folder, not a file.")
-        text = restated(blob.data, encoding, content) if encoding else Text(blob.data, expected=[content])
+        text = text_for_overwrite(blob.data, encoding, content) if encoding else Text(blob.data, expected=[content])
         try:
             self.check_rewrite(path, text, content)
-            self.put(path, blob._replace(data=whole_file(text, content)))
+            self.put(path, blob._replace(data=encode_whole_file(text, content)))
             self.replaced.add(path)
         except Error as error:
             self.refuse(path, error)
@@ -7383,11 +7789,14 @@ class Planner:
         return path
 
     def replace(self, name: str, edits: Sequence[Replacement], encoding: str = "") -> str:
-        """Apply replacements, each matched against the file as it is now."""
+        """Apply the `edit` tool's replacements to a file in the draft, and return its path.
+
+        Each is matched against the file as it is before any of them.
+        """
         if len(edits) > MAX_EDITS:  # Each is a search of the whole file.
             raise Error("too_large", f"One call takes {MAX_EDITS} edits at most. Use apply_patch.")
         path, blob = self.existing([self.with_slashes(name)], follow=True)
-        expected = (line for edit in edits for line in f"{edit.old}\n{edit.new}".split("\n"))
+        expected = (line for edit in edits for line in re.split("[\r\n]", f"{edit.old}\n{edit.new}"))
         try:
             text = Text(blob.data, encoding, expected)
             swaps, errors = replace_text(text, edits, self.excerpts)
@@ -7403,6 +7812,7 @@ class Planner:
         return path
 
     def make_folders(self) -> None:
+        """Add the missing parent folders of changed files to the draft, refusing a parent that is a file or link."""
         for path in [path for path, blob in self.draft.items() if blob and blob != self.original[path]]:
             for folder in parents(path):
                 if file_only(blob := self.read(folder)):
@@ -7413,7 +7823,10 @@ class Planner:
                 self.put(folder, was if is_dir(was) else Blob(b"", stat.S_IFDIR | self.permissions))
 
     def settle_folders(self) -> None:
-        """Make the folders that new files need, and drop those that the changes empty."""
+        """Add the folders that new files need to the draft, and delete the folders that the changes empty.
+
+        A file may take a folder's place only if that folder is emptied.
+        """
         self.make_folders()
         needed = {folder for path, blob in self.draft.items() if blob for folder in parents(path)}
         emptied = {folder for path, blob in self.draft.items() if not blob for folder in parents(path)}
@@ -7425,10 +7838,14 @@ class Planner:
                 self.refuse(path, Error("not_a_file", f"{path} is a folder with files in it."))
 
     def is_emptied(self, folder: str) -> bool:
+        """Whether the draft deletes everything that the workspace has in a folder."""
         return all(self.draft.get(child, True) is None for child in self.tree.children(folder))
 
     def settle_spellings(self) -> None:
-        """From here on, two spellings are two paths: the file leaves one and comes to the other."""
+        """Turn each scheduled change of spelling into a move in the draft.
+
+        From here on, two spellings are two paths: the file leaves one and comes to the other.
+        """
         for path, wanted in self.respellings.items():
             if blob := file_only(self.draft.get(path)):
                 self.original[wanted] = None
@@ -7436,6 +7853,7 @@ class Planner:
                 self.moves[wanted] = self.moves.pop(path, path)
 
     def finish(self) -> Plan:
+        """Turn the draft into a Plan, or raise one error that lists every problem or says that nothing changes."""
         self.settle_folders()
         self.settle_spellings()
         if self.problems:
@@ -7447,7 +7865,7 @@ class Planner:
                 changes.append(change := Change(path, state_of(was) if was else None, state_of(blob) if blob else None))
                 data.update(zip((state.key for state in change.states), (side.data for side in (was, blob) if side)))
                 notes += syntax_warnings(path, was, blob)
-        data.pop("", None)  # A folder's.
+        data.pop("", None)  # A folder has the empty key, and no content.
         if not changes:
             raise Error("no_change", "Nothing to change: the result is the same as what is there.")
         gone = {change.path for change in changes if not change.after}
@@ -7457,6 +7875,7 @@ class Planner:
 
 
 def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
+    """Parse a patch and apply it to a planner's draft; `Planner.finish` then gives the Plan or the errors."""
     patch = parse_patch(text, default_path)
     planner.notes += patch.notes
     planner.run(patch.edits)
@@ -7521,7 +7940,10 @@ def digest_of(chunks: Iterable[bytes]) -> str:
 
 
 def try_clone(source: int, target: int) -> bool:
-    """Make an empty file share another's blocks until either is written, as Btrfs and XFS can."""
+    """Fill the empty file `target` with a copy-on-write clone of `source`, and return whether that worked.
+
+    The two share their blocks until either is written, as Btrfs and XFS allow.
+    """
     with suppress(ImportError, OSError):
         if sys.platform == "linux":
             import fcntl
@@ -7531,7 +7953,10 @@ def try_clone(source: int, target: int) -> bool:
 
 
 def try_link(source: str, target: str, **folders: int | None) -> bool:
-    """Make a hard link. Android forbids them, FAT has none, and none leads from one disk to another."""
+    """Make a hard link, and return whether that worked.
+
+    Android forbids them, FAT has none, and none leads from one disk to another.
+    """
     with suppress(OSError, AttributeError, NotImplementedError):
         os.link(source, target, follow_symlinks=False, **folders)
         return True
@@ -7539,7 +7964,10 @@ def try_link(source: str, target: str, **folders: int | None) -> bool:
 
 
 def opaque_state(kind: StateKind, info: os.stat_result, name: str = "") -> FileState:
-    """The state of something that was not read. Its key is made of what survives a move."""
+    """The state of a file or a folder from its `stat` alone, without reading it.
+
+    A file's key is made of what survives a move: size, modification time and inode.
+    """
     if stat.S_ISDIR(info.st_mode):  # A new folder often gets the inode of one just removed, so its name counts too.
         return FileState(kind, info.st_mode, 0, f"{info.st_ino}-{name}" * (kind != "folder"), owner_of(info))
     key = f"{info.st_size}-{info.st_mtime_ns}-{info.st_ino}"
@@ -7572,7 +8000,10 @@ def read_batches(path: str, start: int) -> Iterator[tuple[dict[str, Place], int]
 
 
 class Contents:
-    """Gives back exactly what it was given, or says that it cannot. The caller holds the workspace's history lock."""
+    """One workspace's saved file contents, by hash.
+
+    It gives back exactly what it was given, or says that it cannot. The caller holds the workspace's history lock.
+    """
 
     def __init__(self, store_folder: str) -> None:
         self.folder = os.path.join(store_folder, "contents", "")
@@ -7605,6 +8036,7 @@ class Contents:
                     self.ends[path] = end
 
     def note_large(self, key: str, size: int) -> None:
+        """Record in memory the place and size of a large content, which has a file of its own."""
         path = self.folder + key
         self.places[key] = Place(path, 0, size)
         self.sizes[path] = self.ends[path] = size
@@ -7622,6 +8054,7 @@ class Contents:
         return self.owns(state) or state.key in self.memory
 
     def place(self, state: FileState) -> Place:
+        """Where a state's content lies on disk: its saved copy, or else the hard link to the unsaved file."""
         return self.places.get(state.key) or Place(self.links + state.key, 0, state.size)
 
     def read(self, state: FileState) -> Iterator[bytes]:
@@ -7644,10 +8077,11 @@ class Contents:
         return False
 
     def get(self, state: FileState) -> bytes | None:
+        """The whole content of a state, or None if it is missing or damaged."""
         return b"".join(self.read(state)) if self.is_intact(state) else None
 
     def write_to(self, target: int, state: FileState) -> None:
-        """Fill an empty file with a content."""
+        """Write the content of `state` to the empty open file `target`, by a clone if it is large and that works."""
         with suppress(OSError):
             if state.size >= LARGE_BYTES:
                 with open(self.folder + state.key, "rb") as file:
@@ -7657,6 +8091,7 @@ class Contents:
             write_all(target, piece)
 
     def add(self, key: str, data: bytes) -> None:
+        """Queue a content for the next batch, unless it is known already. A full batch is written to a pack."""
         if key not in self.places and key not in self.batch:
             self.batch[key] = data
             self.batch_bytes += len(data)
@@ -7700,7 +8135,7 @@ class Contents:
 
     @contextmanager
     def adding(self) -> Iterator[None]:
-        """What the block adds is on the disk when it ends. If that cannot be written, none of it stays."""
+        """Sync to disk the contents that the `with` block adds. On an OSError, remove them all again."""
         earlier = dict(self.sizes)
         try:
             yield
@@ -7718,7 +8153,10 @@ class Contents:
             raise
 
     def retain(self, needed: set[str]) -> None:
-        """Free all other contents. A pack goes only when what is needed of it is safe in another."""
+        """Free the disk of contents whose keys are not in `needed`, except in packs that waste little.
+
+        A pack goes only when what is needed of it is safe in another.
+        """
         useful: dict[str, list[str]] = {path: [] for path in self.sizes}
         for key in needed & self.places.keys():
             useful[self.places[key].path].append(key)
@@ -7809,13 +8247,16 @@ class HistoryEntry(NamedTuple):
     commands: Sequence[str] = ()  # The leases of the commands that may have made it, the likeliest first.
     members: Sequence[str] = ()  # The entries that it stands for. It then has no changes of its own.
     undoes: Mapping[str, bool] = {}  # The entries that it takes back, each with whether nothing of that is left.
-    scope: str = ""  # The path to which that was narrowed.
+    scope: str = ""  # The path to which an undo was limited.
     branch: str = ""  # Where git's HEAD was afterwards.
     summary: Summary = Summary()
 
     @property
     def is_transition(self) -> bool:
-        """Whether it leads from one state of the tree to the next. The others tell such entries over again."""
+        """Whether the entry leads from one state of the tree to the next.
+
+        The others (runs, baselines and groups) only sum up such entries.
+        """
         return self.kind not in ("run", "baseline") and not self.members
 
 
@@ -7893,7 +8334,10 @@ def is_disk_full(folder: str) -> bool:
 
 
 def tend_reserve(state_dir: str) -> None:
-    """Hold some disk while there is plenty, and give it up when there is none: an undo has to write its journal."""
+    """Create the `reserve` file while the disk has plenty of room, and delete it when the disk runs out.
+
+    That frees room for an undo, which has to write its journal.
+    """
     (free, size), path = disk_room(state_dir), os.path.join(state_dir, "reserve")
     with suppress(OSError):
         if free < size:
@@ -7927,7 +8371,10 @@ class Store:
         return next(reversed(self.known), "")
 
     def new_id(self) -> str:
-        """Ids sort by time, also within a millisecond and when the clock is set back. None ends in zeros by chance."""
+        """Make a backup id that sorts after every entry's, even within a millisecond or if the clock is set back.
+
+        None ends in six zeros: `Timeline.scan` uses that ending to put an entry just before another.
+        """
         millisecond = max(time.time_ns() // 10**6, millisecond_of(self.newest) + 1)
         return f"backup_{millisecond:013d}_{int.from_bytes(os.urandom(3), 'big') or 1:06x}"
 
@@ -7956,7 +8403,7 @@ class Store:
         return write_entry(folder, entry, changes, origin, self.folder)
 
     def add(self, entry: HistoryEntry, changes: Sequence[Change] = ()) -> HistoryEntry:
-        """Record what has already happened."""
+        """Write an entry for changes that have already happened, and return it."""
         self.write(self.log, entry, changes)
         self.count_in(entry)
         return entry
@@ -7971,7 +8418,10 @@ class Store:
                 self.drop(list(self.known)[: MAX_ENTRIES // 10 - MAX_ENTRIES])
 
     def drop(self, backup_ids: Iterable[str]) -> None:
-        """Remove entries. How far that went is recorded first, so that a view or an undo can say what it lacks."""
+        """Delete entries, except unreadable ones.
+
+        The newest deleted id is recorded first, so that a view or an undo can say what it lacks.
+        """
         if readable := [key for key in backup_ids if self.entry(key).kind != "unreadable"]:
             write_record(os.path.join(self.folder, "pruned"), {"through": max(readable)})
         for key in readable:
@@ -8071,7 +8521,10 @@ def current_state(workspace: Workspace, path: str, known: Sequence[FileState] = 
 
 
 def movable(changes: Iterable[Change], contents: Contents) -> dict[str, str]:
-    """By key, the paths from which these changes take something that is not saved. It can be moved, but not copied."""
+    """The paths, by content key, of the unsaved things that these changes remove or replace.
+
+    Such a thing can be moved, but not copied.
+    """
     going = ((old, path) for path, old, new, _ in changes if old and old.key and not same_content(old, new))
     return {state.key: path for state, path in going if not contents.has(state)}
 
@@ -8087,7 +8540,10 @@ def draft_paths(backup_id: str, changes: Sequence[Change]) -> dict[str, str]:
 
 
 def parking_path(backup_id: str, state: FileState) -> str:
-    """Where something unsaved waits while it is moved. It is the same for both directions, and is never deleted."""
+    """The temporary path of an unsaved file or folder while it is being moved.
+
+    It is the same for a move and for its reversal, and what lies there is never deleted.
+    """
     return f".{backup_id}.{sha256(os.fsencode(state.key))[:16]}.moving"
 
 
@@ -8137,14 +8593,20 @@ def set_attributes(workspace: Workspace, path: str, state: FileState, more_bits:
 
 
 def open_folder(workspace: Workspace, path: str, state: FileState, until: ExitStack) -> None:
-    """Let us look into a folder of ours whose mode forbids that, until a stack closes. `chmod 644 src` makes one."""
+    """Make a folder of ours readable, if its mode forbids that, until the stack `until` closes.
+
+    `chmod 644 src` makes such a folder.
+    """
     if is_closed(state) and not os.access(workspace.absolute(path), os.R_OK | os.X_OK):
         set_attributes(workspace, path, state, 0o500)
         until.callback(set_attributes, workspace, path, state)
 
 
 def is_open_elsewhere(descriptor: int, for_writing: bool = True) -> bool | None:
-    """Whether a file is open through another descriptor too. None if that cannot be told: only Linux's leases can."""
+    """Whether another descriptor has this file open for writing, or without `for_writing` in any mode.
+
+    None if that cannot be told: only Linux's F_SETLEASE can. The kernel's lease lasts until `descriptor` is closed.
+    """
     try:
         import fcntl
 
@@ -8163,7 +8625,10 @@ def conflict(path: str) -> Error:
 
 
 def written_since(file: BinaryIO, checked: os.stat_result) -> bytes:
-    """All that a replaced file holds in the end, if it was written to after its check. A writer gets a moment."""
+    """The whole content of a replaced file if it was written to after `checked` was taken, or else b"".
+
+    It first waits up to WRITER_WAIT_MS for a program that has the file open for writing.
+    """
     for _ in range(WRITER_WAIT_MS):
         if not is_open_elsewhere(file.fileno()):
             break
@@ -8177,7 +8642,10 @@ def written_since(file: BinaryIO, checked: os.stat_result) -> bytes:
 
 @contextmanager
 def unchanged(path: str, folder: int | None, name: str, expected: FileState | None) -> Iterator[Callable[[], bytes]]:
-    """Raise unless a path holds what a plan was made from. Gives `written_since` for the file that was checked."""
+    """Raise a conflict unless a path is still in the `expected` state.
+
+    Yields a function that calls `written_since` for the file that was checked.
+    """
     try:
         info = os.lstat(name, dir_fd=folder)
     except FileNotFoundError:
@@ -8218,7 +8686,11 @@ class Writer:
         self.standing: dict[str, FileState | None] = {}  # What is now at each path that it has changed.
 
     def carry_out(self, changes: Sequence[Change], is_undo: bool = False) -> None:
-        """An edit removes nothing until all is in place. An undo removes first, so that it works on a full disk."""
+        """Apply the changes to the tree.
+
+        An edit removes nothing until all new content is written. An undo removes first, so that it works on a full
+        disk.
+        """
         changes = sorted(changes, key=attrgetter("path"))
         sources = movable(changes, self.contents)
         with self.workspace.with_path_cache() as self.workspace:
@@ -8250,7 +8722,10 @@ class Writer:
         return not same_content(before, after) or (after.size < LARGE_BYTES and self.contents.owns(after))
 
     def in_order(self, changes: list[Change]) -> list[Change]:
-        """Folders before what goes into them, and removals last, unless something is to take their place."""
+        """Order changes for writing: folders before what goes into them, and removals last.
+
+        A removal comes first if something is to take its place.
+        """
         puts = [change for change in changes if change.after]
         removals = [change for change in reversed(changes) if not change.after]
         # Where case is ignored, removing readme.md after making README.md would remove that.
@@ -8262,7 +8737,7 @@ class Writer:
         return [*first, *puts, *last]
 
     def stage(self, change: Change, state: FileState) -> None:
-        """Write a path's draft."""
+        """Write a path's new content to its draft, the temporary file that is later renamed into place."""
         owner = state.owner or (change.before.owner if change.before and not is_dir(change.before) else None)
         mode = state.mode if owner else state.mode & ~(stat.S_ISUID | stat.S_ISGID)
         try:
@@ -8314,9 +8789,9 @@ class Writer:
             with_retries(os.replace, source_name, name, src_dir_fd=source_folder, dst_dir_fd=folder)
 
     def swap(self, draft: str, change: Change, state: FileState) -> None:
-        """Put a draft in place. If the old file is written in that very moment, what it then holds is not lost.
+        """Rename a draft over its path, without losing what another program writes there in that moment.
 
-        An addition goes after the new content. A new save is put back over it, and is a conflict.
+        Bytes appended to the old file go after the new content. Any other write is put back, and raises a conflict.
         """
         path, before, _, _ = change
         with self.workspace.at(path) as (folder, name), unchanged(path, folder, name, before) as written:
@@ -8348,7 +8823,10 @@ class Writer:
 
 
 def blocked_paths(workspace: Workspace, changes: Sequence[Change]) -> set[str]:
-    """What cannot be written: its folder was removed or replaced, or a folder in its place would not be empty."""
+    """The paths that these changes cannot write.
+
+    Either the parent folder was removed or replaced, or a folder at the path would not be empty.
+    """
     going = {change.path for change in changes if not change.after}
     folders, blocked = {""}, set()
     for path, now, wanted, _ in sorted((change for change in changes if change.after), key=attrgetter("path")):
@@ -8403,7 +8881,10 @@ def take_back(workspace: Workspace, journal: str, contents: Contents) -> list[st
 
 @contextmanager
 def tree_lock(workspace: Workspace, cancel: Cancel | None = None) -> Iterator[None]:
-    """One writer at a time in a folder. Workspaces can nest, so a writer also takes a share in each folder above."""
+    """Lock a workspace's folder for one writer, and take a shared lock on each folder above it.
+
+    Workspaces can nest.
+    """
     above = [workspace.root]
     while (parent := os.path.dirname(above[0])) != above[0]:
         above.insert(0, parent)
@@ -8415,7 +8896,7 @@ def tree_lock(workspace: Workspace, cancel: Cancel | None = None) -> Iterator[No
 
 
 def bears_traces(workspace: Workspace, journal: str) -> bool:
-    """Whether a folder shows a journal's change: one of its drafts, or some of its files with a part of it done."""
+    """Whether a workspace shows signs of a journal's change: one of its drafts, or a file already changed."""
     changes = read_changes(journal)
     if any(map(workspace.stat, draft_paths(os.path.basename(journal), changes).values())):
         return True
@@ -8475,7 +8956,10 @@ def recover(workspace: Workspace, cancel: Cancel | None = None) -> Workspace:
 
 @contextmanager
 def holding_tree(workspace: Workspace, cancel: Cancel) -> Iterator[None]:
-    """Hold a whole tree, so that no other codex.py can change what a plan is made from."""
+    """Hold `tree_lock`, once every interrupted change in the workspace has been taken back.
+
+    No other codex.py can then change the files that a plan is made from.
+    """
     while True:
         with tree_lock(workspace, cancel):
             if not any(unfinished_changes(workspace)):
@@ -8492,7 +8976,7 @@ def why_failed(error: Error | OSError) -> str:
 
 @contextmanager
 def backing_up() -> Iterator[None]:
-    """Report a failure to write to the store, before any file has changed."""
+    """Turn an OSError in the block into a "Cannot write a backup" error. Use it before any file has changed."""
     try:
         yield
     except OSError as error:
@@ -8500,7 +8984,10 @@ def backing_up() -> Iterator[None]:
 
 
 def commit(store: Store, entry: HistoryEntry, changes: Sequence[Change]) -> None:
-    """Save the contents in memory, whatever the budget. Then carry the changes out, or leave the tree as it was."""
+    """Apply changes to the tree through a journal, and take them back if that fails.
+
+    It first saves what is in `contents.memory`, whatever the budget.
+    """
     workspace, contents = store.workspace, store.contents
     with backing_up():
         with contents.adding():
@@ -8569,13 +9056,17 @@ class Listing(NamedTuple):
 
 
 class Index:
-    """The tree as of the entry `newest`. A process that fails to save it reads it anew, so the file is the truth."""
+    """The last known state of each path in the tree, as of the entry `newest`.
+
+    A process that fails to save it reads it anew, so the file is the truth.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.forget()
 
     def forget(self) -> None:
+        """Empty the index in memory. The next `load` reads its file from the start."""
         self.folders = {top: Listing({}, {}, set()) for top in ("", LINKED_GIT)}  # Those that are scanned.
         self.unsaved: set[str] = set()  # The paths whose content history does not have.
         self.newest = ""
@@ -8770,11 +9261,14 @@ class Scan:
         self.changes: dict[str, Change] = {}
         self.unread: dict[str, int] = {}  # The files to read, with their sizes.
         self.old_sizes: set[int] = set()  # Of the saved files that have changed or gone.
-        self.old_unsaved: dict[str, FileState] = {}  # The others, by their keys.
+        self.old_unsaved: dict[str, FileState] = {}  # The unsaved files that have changed or gone, by their keys.
         self.adopted = set() if index.header else {""}  # Folders whose files are seen for the first time, but not new.
 
     def absorb(self, changes: Sequence[Change]) -> list[Change]:
-        """Put an entry that is newer than the index into it. Gives what others had changed at its paths before it."""
+        """Apply to the index the changes of an entry that is newer than the index.
+
+        Returns the changes that others had made at those paths before that entry.
+        """
         index, paths = self.index, {change.path for change in changes}
         for folder in sorted({folder for path in paths for folder in parents(path)} - paths - index.folders.keys()):
             if folder.rpartition("/")[0] in index.folders and not index.state(folder):
@@ -8855,11 +9349,12 @@ class Scan:
                 os.close(descriptor)
 
     def pass_over(self, path: str) -> None:
+        """Put a path that is hidden or cannot be examined into the index as "hidden", unless it is known."""
         if not self.index.state(path):
             self.index.put(path, NO_STAMP, FileState("hidden", 0, 0, ""))
 
     def compare(self, path: str, info: os.stat_result) -> None:
-        """Deal with a path whose stamp differs from the index's."""
+        """Examine a path whose stamp differs from the index's: record a folder now, and queue a file in `unread`."""
         old, name = self.index.state(path), path.rpartition("/")[2]
         if self.workspace.hides(path) or (old and old.kind == "hidden" and not self.reveals):
             self.pass_over(path)
@@ -8889,7 +9384,7 @@ class Scan:
         return "folder" if has_files or can_list else "unreadable"
 
     def settle(self, path: str, stamp: int, new: FileState | None) -> None:
-        """Put what was found in the index, and note how it differs."""
+        """Put a path's new state into the index, and collect a change if it differs from the old one."""
         old_stamp, old = self.index.row(path)
         if not is_dir(new):
             for inner, state in self.index.below(path) if path in self.index.folders else ():
@@ -8900,6 +9395,7 @@ class Scan:
             self.index.put(path, stamp, new)
 
     def note(self, path: str, old: FileState | None, new: FileState | None) -> None:
+        """Collect the change of one path, unless it is hidden or lies in a folder seen for the first time."""
         if "" in self.adopted or not self.adopted.isdisjoint(parents(path)):
             return
         if not (old and old.kind == "hidden") and not self.workspace.hides(path):
@@ -8910,7 +9406,7 @@ class Scan:
         return not split_git_path(path)[0] and self.ignores.ignored(path, is_folder)
 
     def audit(self) -> list[str]:
-        """Add to the unread files those whose saved content has been dropped or damaged, and give them."""
+        """Add to `unread` the indexed files whose saved content was dropped or damaged, and return their paths."""
         if self.index.audited == self.contents.losses:
             return []
         self.index.audited = self.contents.losses
@@ -8988,7 +9484,7 @@ class Scan:
     def unsaved_state(self, path: str, info: os.stat_result) -> FileState | None:
         """The state of a file that has the inode, size and time of an unsaved one. None for any other file.
 
-        It was moved or got another mode. If not, it was written and its time was put back: its key then gets a mark.
+        It was moved or got another mode. If not, it was written and its time was put back: its key then gets "+CTIME".
         """
         new, (old_stamp, old) = opaque_state("unsaved", info), self.index.row(path)
         if not (earlier := self.old_unsaved.get(new.key)):
@@ -9027,9 +9523,10 @@ PAST_FACTOR = 4  # On the weight of a content that is no longer in the tree. It 
 
 
 def make_room(store: Store, scan: Scan, wanted: Mapping[str, int]) -> set[str]:
-    """Free what does not fit the budget, and give those `wanted` files, by path with their sizes, that do not either.
+    """Drop entries and contents to fit the budget, and return the paths in `wanted` that get no room.
 
-    Whatever it takes, the contents stay that undo the newest step, and what a command has just done.
+    `wanted` has the sizes of the files to save, by path. Whatever the budget, it keeps the contents that are needed to
+    undo the newest edit, command or undo, and what a command has just done.
     """
     contents, limit = store.contents, store.budget()[1]
     entries = store.entries()
@@ -9069,7 +9566,10 @@ def make_room(store: Store, scan: Scan, wanted: Mapping[str, int]) -> set[str]:
 
 
 def files_to_skip(store: Store, scan: Scan) -> set[str]:
-    """Decide which of a scan's files are not saved, and add to them those unsaved ones that have room now."""
+    """The paths that a scan will not save, for lack of room.
+
+    It also adds to `scan.unread` the unsaved files that have room now, and may call `make_room`.
+    """
     index, unread = scan.index, scan.unread
     scan.audit()
     scan.link_packs()
@@ -9129,7 +9629,10 @@ def git_files(index: Index, top: str) -> dict[str, FileState | None]:
 
 
 def git_facts(store: Store, top: str, files: Mapping[str, FileState | None]) -> dict[str, str]:
-    """The value of each part of a repository, by its path as git would keep it in a file of its own."""
+    """A repository's refs, stashes, staged files and other parts, each as a string that can be compared.
+
+    The key is the path that the part would have if git kept it in a file of its own.
+    """
 
     def content(path: str) -> bytes:
         return saved_text(store, path, files.get(path)) or b""
@@ -9159,7 +9662,10 @@ def git_facts(store: Store, top: str, files: Mapping[str, FileState | None]) -> 
 
 
 def split_at_prefix(path: str, top: str) -> tuple[str, str]:
-    """A path in a repository's folder as the folder of its worktree or submodule there, with a slash, and the rest."""
+    """Split a path in the git folder `top` into its worktree's or submodule's folder there, and the rest.
+
+    The folder ends in a slash. For the repository's own files it is `top`.
+    """
     known = re.fullmatch(GIT_PREFIX + GIT_NAMES, path[len(top) + 1 :])
     return (f"{top}/{known[1]}", known[2]) if known else (top + "/", path[len(top) + 1 :])
 
@@ -9258,7 +9764,10 @@ class Outcome(NamedTuple):
 
 
 def is_shown(change: Change) -> bool:
-    """Whether a reader is told of a change by its path. Git's files and what a tool rebuilds are told otherwise."""
+    """Whether a change is listed by its path: it changes something, and is not git's or a rebuilt folder.
+
+    Those two are reported in other ways.
+    """
     is_rebuilt_folder = all(state.kind == "rebuilt" for state in change.states)
     return not (is_rebuilt_folder or same_state(change.before, change.after) or split_git_path(change.path)[0])
 
@@ -9283,7 +9792,8 @@ class Timeline:
         self.scanned_at = 0.0  # When the last scan began.
         self.listeners: list[Callable[[str], object]] = []  # They are told each second how far a slow scan is.
         self.changed = threading.Condition()
-        self.ahead = 0  # Work in the background that everything else has to follow.
+        self.revealed = False  # Whether the last scan had `reveals`.
+        self.ahead = 0  # How many `do_first` calls are unfinished. `locked` waits for them.
 
     @contextmanager
     def locked(self, cancel: Cancel, waits: bool = True) -> Iterator[Store]:
@@ -9334,7 +9844,10 @@ class Timeline:
         return "" if self.workspace.policy.history_bytes else "--history-size is 0"
 
     def blame(self, claimant: str) -> tuple[HistoryEntry, list[str]]:
-        """The entry, with no id yet, for what a scan finds now. And the leases of the commands that were cut off."""
+        """Decide from the leases who made the changes that a scan finds now.
+
+        Returns the entry for them, with no id yet, and the names of the leases of the commands that were cut off.
+        """
         leases = {name: read_lease(os.path.join(self.leases, name)) for name in reversed(names_in(self.leases))}
         attended = [name for name, (record, live) in leases.items() if live and record.get("attended")]
         # The likeliest cause comes first: the command that asks for the scan, one that was cut off, or the newest.
@@ -9350,7 +9863,7 @@ class Timeline:
 
         It is skipped if another thread has begun a scan since this one was asked for.
         """
-        if self.scanned_at >= asked_at:
+        if self.scanned_at >= asked_at and (self.revealed or not reveals):
             return []
         store, index = self.store, self.index
         began = reported = time.monotonic()
@@ -9388,7 +9901,7 @@ class Timeline:
             index.save()
         for name in cut_off:
             with_retries(os.unlink, os.path.join(self.leases, name))
-        self.scanned_at = began
+        self.scanned_at, self.revealed = began, reveals
         return (
             [] if is_sound else ["History's index was damaged, and is made anew. It missed what changed just before."]
         )
@@ -9403,7 +9916,10 @@ class Timeline:
         return self.store.add(self.described(entry, changes), changes)
 
     def catch_up(self, cancel: Cancel, begin: bool = False) -> list[str]:
-        """Scan before a view or an undo, and give warnings. Without `begin`, only if there has been a scan before."""
+        """Scan for unrecorded changes, as before a view or an undo, and return warnings.
+
+        Without `begin`, it does nothing unless there has been a scan before. A failed scan becomes a warning.
+        """
         if not (begin or os.path.exists(self.index.path)):
             return []
         if not (cause := self.why_off()):
@@ -9415,7 +9931,10 @@ class Timeline:
         return [f"Only the tools' own edits are covered here, not the latest work of commands: {cause}."]
 
     def unsaved(self) -> list[str]:
-        """What a command must not destroy, as of the last scan: history lacks it, and no command made it."""
+        """The paths of the unsaved files that no command made, as of the last scan.
+
+        A command must not destroy them, since history lacks their content.
+        """
         states = ((path, self.index.state(path)) for path in sorted(self.index.unsaved))
         return [path for path, state in states if state and state.kind != "output" and not stat.S_ISLNK(state.mode)]
 
@@ -9506,19 +10025,19 @@ class Review(NamedTuple):
 
     files: list[FileChange]
     diff: Diff
-    counts: dict[str, str]  # Of each file that is in the diff.
+    counts: dict[str, str]  # The counts of changed lines, for each file in the diff.
     warnings: list[str]
 
 
 def some_of(names: Sequence[str], total: int | None = None) -> str:
-    """A few names, then a count."""
+    """Join the first few names with commas, and count the rest, as in "a, b, c, d, e and 3 more"."""
     shown = [quote_name(shorten(name).replace(LINKED_GIT, ".git")) for name in names[:NAMES_SHOWN]]
     rest = (len(names) if total is None else total) - len(shown)
     return ", ".join(shown) + (f" and {rest} more" if rest else "")
 
 
 def under(folder: str, path: str) -> bool:
-    """Whether a relative path is a folder or lies in it. Every path lies in ""."""
+    """Whether the relative `path` is `folder` or lies in it. Every path lies in ""."""
     return not folder or path == folder or path.startswith(folder + "/")
 
 
@@ -9533,7 +10052,10 @@ def with_members(store: Store, steps: Iterable[HistoryEntry]) -> list[HistoryEnt
 
 
 def parts_of(store: Store, steps: Iterable[HistoryEntry], warnings: list[str] | None = None) -> Parts:
-    """The changes of some steps. An unclear change counts too if its command has surely changed that file before."""
+    """The changes of some entries and of their members, by entry id, oldest first.
+
+    A change in an "unclear" entry counts too if its command has surely changed that file before.
+    """
     entries = {entry.id: entry for entry in with_members(store, steps) if not entry.members}
     parts, undone = {}, undone_ids(store)
     claimed: dict[str, set[str]] = {}  # By a command's lease.
@@ -9554,7 +10076,7 @@ def undone_ids(store: Store) -> set[str]:
     entries, undone = store.entries(), set[str]()
     for entry in reversed(entries):
         if entry.undoes and entry.id not in undone:
-            undone.update(key for key, is_whole in entry.undoes.items() if is_whole)
+            undone.update(key for key, keeps_characters_whole in entry.undoes.items() if keeps_characters_whole)
     idle = {entry.id for entry in entries if not any(entry.summary)}
     for entry in entries:
         if not undone.isdisjoint(entry.members) and all(key in undone or key in idle for key in entry.members):
@@ -9563,7 +10085,10 @@ def undone_ids(store: Store) -> set[str]:
 
 
 def merged_state(store: Store, change: Change, now: FileState | None) -> FileState | None:
-    """A text file as it is `now`, less what a change did to it. None unless that leaves the later lines alone."""
+    """The state of a text file as it is `now`, with one earlier change taken out by a merge of lines.
+
+    None if that would touch lines that changed later. The merged content goes into `contents.memory`.
+    """
     texts = []
     for state in change.after, now, change.before:
         is_small_file = state and state.kind == "file" and state.size <= MAX_DIFF_FILE_BYTES
@@ -9578,7 +10103,10 @@ def merged_state(store: Store, change: Change, now: FileState | None) -> FileSta
 
 
 def net_changes(store: Store, parts: Parts, warnings: list[str]) -> list[Change]:
-    """What entries come to together. Lines that others changed between two of them are left out where they can be."""
+    """Combine the changes of several entries into one change for each path.
+
+    Lines that others changed between two of the entries are left out where they can be.
+    """
     net: dict[str, Change] = {}
     mixed = set()
     for change in chain.from_iterable(reversed(parts.values())):
@@ -9725,14 +10253,20 @@ def touches(store: Store, step: HistoryEntry, path: str) -> bool:
 
 
 def add_group(store: Store, entry: HistoryEntry, members: Sequence[HistoryEntry], changes: Sequence[Change]) -> str:
-    """Give one id to several entries, which come to these changes. Nothing is counted twice, since it has none."""
+    """Add an entry that stands for several others, and return its id. `changes` is their net effect.
+
+    The group stores only a summary of them, so nothing is counted twice.
+    """
     git = net_git_changes(member for member in with_members(store, members) if not member.members)
     summary = summary_of(changes, git)._replace(notes=entry.summary.notes)
     return store.add(entry._replace(id=store.new_id(), members=[member.id for member in members], summary=summary)).id
 
 
 def run_changes(timeline: Timeline, author: Author, after: str, backup: bool, renames: bool = False) -> Json:
-    """What a session changed after an entry, and nobody else did. With `backup`, also one id for all of it."""
+    """A report of what one session changed after the entry `after`: the patch, the files and the warnings.
+
+    The work of others is left out. With `backup`, it also adds a "run" entry, whose id stands for all of it.
+    """
     with timeline.locked(cancel := Cancel()) as store:
         warnings = timeline.catch_up(cancel) if names_in(timeline.leases) else []
         undone = undone_ids(store)
@@ -9756,7 +10290,7 @@ def run_changes(timeline: Timeline, author: Author, after: str, backup: bool, re
 
 
 def no_history(workspace: Workspace, what: str) -> str:
-    """Add to a message that a folder has no history which folder above it has one, if any does."""
+    """The message `what`, plus the name of the nearest folder above the workspace that has a history, if any."""
     folder = workspace.root
     while (parent := os.path.dirname(folder)) != folder:
         folder = parent
@@ -9776,14 +10310,14 @@ SHARED = "Other commands ran at the same time, so some of these changes may be t
 
 
 class Effects(NamedTuple):
-    """What a command did to the files since it was last asked."""
+    """What a command did to the files since the last `Watch.report`."""
 
     backup_id: str | None = None
-    changes: Sequence[str] = ()  # A line for each kind.
+    changes: Sequence[str] = ()  # A line each for added, changed and deleted files, and for git.
     warnings: Sequence[str] = ()
 
     def lines(self) -> list[str]:
-        """To end a result with."""
+        """The lines that end a command's result: the warnings, the changes, and the backup id."""
         return [*self.warnings, *self.changes, *([f"Backup: {self.backup_id}"] if self.backup_id else [])]
 
 
@@ -9840,10 +10374,11 @@ def scan_required(cancel: Cancel) -> Iterator[None]:
 
 
 class Watch:
-    """Makes what a command changes an entry, even if this process dies. A command that it cannot watch is refused.
+    """Records in history what one command changes, by a scan before it and scans after it has started.
 
-    With `can_protect`, the caller makes the paths in `protected` read-only for the command. Whatever else history
-    could not save is held by a hard link, which outlasts rm and mv.
+    That holds even if this process dies. If the first scan fails, the command is refused. With `can_protect`, the
+    caller makes the paths in `protected` read-only for the command. Whatever else history could not save is held by a
+    hard link, which outlasts rm and mv.
     """
 
     def __init__(
@@ -9894,6 +10429,7 @@ class Watch:
             self.cursor = store.newest
 
     def has_company(self) -> bool:
+        """Whether the workspace has more than one lease, so that another command may be running."""
         return len(names_in(self.timeline.leases)) > 1
 
     def scan(self, cancel: Cancel, attended: bool, ending: Literal["", "own", "forced", "idle"] = "") -> None:
@@ -9923,7 +10459,10 @@ class Watch:
                 self.mark(attended, ending, is_recorded)
 
     def mark(self, attended: bool, ending: str, is_recorded: bool) -> None:
-        """Tell other scans how the command stands. A lease that is left behind tells them that it was cut off."""
+        """Write `attended` into the command's lease, or close the lease if the command has ended.
+
+        Unless `is_recorded`, the lease's file stays, which tells other scans that the command was cut off.
+        """
         if (lease := self.lease) and ending:
             self.lease = None
             lease.close(remove=is_recorded)
@@ -9944,7 +10483,10 @@ class Watch:
         return notes
 
     def collect(self, key: str, notes: list[str], is_one_step: bool) -> None:
-        """Work out the effects from the entries since the last scan. What is one step gets one id."""
+        """Update `effects` from the entries since this command's last scan. `key` is the name of its lease.
+
+        Its entries are grouped under one backup id. With `is_one_step`, that includes its earlier and unclear ones.
+        """
         timeline, store = self.timeline, self.timeline.store
         entry = HistoryEntry("", "command", self.label, self.author.id, [key], summary=Summary(notes=notes))
         window = store.entries(self.cursor)
@@ -9977,7 +10519,10 @@ class Watch:
                 )
 
     def note_outputs(self, changes: Sequence[Change]) -> None:
-        """Mark the unsaved files that the command made. They hold nothing of the user's, so they get no protection."""
+        """Give the unsaved files that the command made the kind "output" in the index.
+
+        They hold nothing of the user's, so they get no protection.
+        """
         index = self.timeline.index
         if not any(before and before.kind == "unsaved" for _, before, _, _ in changes):
             for path, _, after, _ in changes:
@@ -10001,7 +10546,7 @@ class Watch:
 
 
 # === Undo ===
-# Taking steps back. An undo gives back a sound state, or says exactly what it left. It removes only what a step is
+# Undoes steps (entries). An undo gives back a sound state, or says exactly what it left. It removes only what a step is
 # known to have made, replaces later work only by force, and saves first whatever goes.
 #
 # A unit is a set of files that mean something only together: a repository, or a SQLite database with its logs. It is
@@ -10011,7 +10556,7 @@ GUARDED_FROM_UNDO = "it decides how a client starts codex.py (the user can run: 
 IGNORED_AND_CHANGED = "it is ignored by git and has changed again (force goes on)"
 HOLDS_OTHERS = "it holds other files"
 REBUILT = "a tool rebuilds it"
-HARMLESS_REASONS = {GUARDED_FROM_UNDO, IGNORED_AND_CHANGED, HOLDS_OTHERS, REBUILT}  # A bare undo gets past these.
+HARMLESS_REASONS = {GUARDED_FROM_UNDO, IGNORED_AND_CHANGED, HOLDS_OTHERS, REBUILT}  # No bar to an id-less undo.
 RESTLESS_SECS = 0.3  # A file that changes again within this is being rewritten by some program.
 SQLITE_ENDINGS = ("", "-wal", "-shm", "-journal")
 
@@ -10035,7 +10580,7 @@ class Undone(NamedTuple):
     """What an undo did."""
 
     step: HistoryEntry  # The one that was asked for.
-    entry: HistoryEntry  # Its own, which redoes.
+    entry: HistoryEntry  # The undo's own entry. Undoing that is a redo.
     changes: Sequence[Change]
     warnings: list[str]
 
@@ -10045,12 +10590,15 @@ class Undone(NamedTuple):
 
 
 def database_of(path: str) -> str:
-    """The path without the ending that SQLite gives to the files beside a database."""
+    """The path of the SQLite database that a -wal, -shm or -journal file belongs to. Others stay the same."""
     return re.sub("-(?:wal|shm|journal)$", "", path)
 
 
 def restored(old: FileState | None, now: FileState | None, after: FileState | None) -> FileState | None:
-    """An old state to put back. Its mode and owner come back only if the step changed them."""
+    """The state that an undo puts back: `old`, with the mode and the owner that the path has `now`.
+
+    The old mode or owner comes back only if the undone change, from `old` to `after`, changed it.
+    """
     if not (old and now and after) or stat.S_IFMT(old.mode) != stat.S_IFMT(now.mode):
         return old
     changed_hands = old.owner and after.owner and old.owner != after.owner
@@ -10059,7 +10607,7 @@ def restored(old: FileState | None, now: FileState | None, after: FileState | No
 
 
 def with_attributes_undone(change: Change, now: FileState | None) -> FileState | None:
-    """The content as it is `now`, less what a change did to its mode and owner."""
+    """The state `now`, with what a change did to its mode and owner taken back. The content stays."""
     if not (now and change.before) or stat.S_IFMT(now.mode) != stat.S_IFMT(change.before.mode):
         return now
     return restored(now._replace(mode=change.before.mode, owner=change.before.owner), now, change.after)
@@ -10069,18 +10617,18 @@ class Reversal:
     """Works out the changes that take some steps back, from the tree as it is now. It writes only to the store."""
 
     def __init__(
-        self, timeline: Timeline, order: UndoRequest, steps: Sequence[HistoryEntry], is_current: bool, cancel: Cancel
+        self, timeline: Timeline, request: UndoRequest, steps: Sequence[HistoryEntry], is_current: bool, cancel: Cancel
     ) -> None:
         self.timeline = timeline
         self.is_current = is_current  # Whether a scan has just succeeded.
         self.store = store = timeline.store
         self.tree = timeline.workspace
-        self.order = order
+        self.request = request
         self.cancel = cancel
         self.steps = steps  # With their members, oldest first.
         self.parts = parts_of(store, steps)
         self.chains: dict[str, list[Change]] = {}  # For each path, what is to be taken back, newest first.
-        self.began: dict[str, str] = {}  # For each path, the oldest entry of that.
+        self.began: dict[str, str] = {}  # For each path, the id of the oldest entry in its chain.
         self.found: dict[str, FileState | None] = {}  # What stands at the paths that were examined.
         self.opened = ExitStack()
         self.changes: dict[str, Change] = {}
@@ -10100,7 +10648,10 @@ class Reversal:
             self.add(key, [change for change in self.narrowed(changes) if change.path not in done.get(key, ())])
 
     def add(self, backup_id: str, changes: Iterable[Change]) -> None:
-        """Take an entry that is older than the others. Two changes with nothing in between become one."""
+        """Add to `chains` the changes of an entry that is older than those added so far.
+
+        Two changes of a path with nothing in between become one.
+        """
         for change in changes:
             self.began[change.path] = backup_id
             history = self.chains.setdefault(change.path, [])
@@ -10110,8 +10661,8 @@ class Reversal:
                 history.append(change)
 
     def narrowed(self, changes: list[Change]) -> list[Change]:
-        """Those changes of one entry that the order names, and those that cannot be left out."""
-        named = database_of(self.order.path)
+        """Those changes of one entry that lie under the request's path, and those that cannot be left out."""
+        named = database_of(self.request.path)
         wanted = {change.path for change in changes if under(named, database_of(change.path))}
         if 0 < len(wanted) < len(changes):
             # To remove a renamed file alone would leave it under neither name.
@@ -10146,12 +10697,13 @@ class Reversal:
         return self.found[path]
 
     def want(self, path: str, wanted: FileState | None) -> None:
+        """Plan a change that gives a path the `wanted` state, unless it has that state now."""
         if not same_state(self.now(path), wanted):
             ignored = all(change.ignored for change in self.chains.get(path) or [Change(path, None, None)])
             self.changes[path] = Change(path, self.now(path), wanted, ignored)
 
     def leave(self, path: str, reason: str) -> None:
-        """Let a path stay as it is, and with it the rest of its unit."""
+        """Take a path out of the plan, with the rest of its repository or database, and note the reason."""
         for other in self.units.pop(path, [path]):
             self.units.pop(other, None)
             self.changes.pop(other, None)
@@ -10180,17 +10732,20 @@ class Reversal:
         return sorted(self.changes.values(), key=attrgetter("path"))
 
     def plan_file(self, path: str) -> None:
-        history, order = self.chains[path], self.order
+        history, request = self.chains[path], self.request
         if self.tree.hides(path):
             self.leave(path, "it is hidden from tools")
-        elif self.is_guarded(path) and not (order.by_user and order.force and order.path == path):
+        elif self.is_guarded(path) and not (request.by_user and request.force and request.path == path):
             if not same_state(self.now(path), history[-1].before):
                 self.leave(path, GUARDED_FROM_UNDO)
         else:
             self.want(path, self.walk_back(history, self.now(path)))
 
     def is_guarded(self, path: str) -> bool:
-        """Whether a path decides how a client starts us. An older client file may grant more than today's."""
+        """Whether a path decides how an MCP client starts codex.py, now or in a version that would come back.
+
+        An older client file may grant more than today's.
+        """
         older = (change.before for change in self.chains[path] if is_client_file(self.tree.absolute(path)))
         return self.tree.guards(path) or any(
             mentions_codex_py(saved_text(self.store, path, state) or b"") for state in older
@@ -10209,7 +10764,7 @@ class Reversal:
                 state = with_attributes_undone(change, state)
             elif not ignored and (merged := merged_state(self.store, change, state)):
                 state = with_attributes_undone(change, merged)
-            elif self.order.force:
+            elif self.request.force:
                 state = restored(before, state, after)
             else:
                 self.leave(path, IGNORED_AND_CHANGED) if ignored else self.conflicts.append(path)
@@ -10238,7 +10793,7 @@ class Reversal:
             history = self.chains.get(path) or [Change(path, old[path], old[path])]
             is_continuous = len(history) == 1 and same_content(history[0].before, old[path])
             is_as_left &= is_continuous and same_content(self.now(path), history[0].after)
-        if self.order.force or not self.changes.keys() & set(paths):
+        if self.request.force or not self.changes.keys() & set(paths):
             return
         is_open = self.is_open(paths[0], for_writing=False)
         if is_open or (is_open is None and self.now(paths[0] + "-shm")):  # That file goes when the last program closes.
@@ -10286,12 +10841,12 @@ class Reversal:
             if goes or not (re.fullmatch(GIT_CACHES, name) or (is_object and not state)):
                 self.want(path, state)
                 unit += [path] * (goes or not is_object)
-        if not self.order.force:
+        if not self.request.force:
             self.units.update(dict.fromkeys(old, unit))
         runs = (net_git_changes(run) for is_own, run in groupby(entries, lambda e: e.id in own_ids) if not is_own)
         has_changed = any(belongs(path) and not path.endswith(HARMED) for run in runs for path in run)
         has_changed |= any(facts.get(path, "") != new for path, (_, new) in own.items())
-        if (has_changed or not self.is_current) and not self.order.force:
+        if (has_changed or not self.is_current) and not self.request.force:
             self.leave(next(iter(old)), "this repository has changed since (force takes it back too)")
         elif not goes:
             files.update(old)
@@ -10321,7 +10876,10 @@ class Reversal:
                 write(base + ref, to_bytes(value + "\n"))
 
     def pass_over_restless(self) -> None:
-        """Leave the conflicts that some program is writing. They would stand in the way for ever."""
+        """Take out of `conflicts` the files that some program is still writing, and leave them as they are.
+
+        They would block the undo for ever.
+        """
 
         def stamps() -> list[object]:
             return [(info := self.tree.stat(path)) and stamp_fields(info) for path in self.conflicts]
@@ -10335,9 +10893,9 @@ class Reversal:
             self.conflicts = [path for path in self.conflicts if path not in self.left]
 
     def drop_impossible(self) -> None:
-        """Give up on what a program is writing, on what cannot be made again, and on removing what a tool rebuilds."""
+        """Take out of the plan the files open for writing, lost contents, and the removal of rebuilt folders."""
         contents = self.store.contents
-        for path, now, _, _ in list(self.changes.values()) if not self.order.force else ():
+        for path, now, _, _ in list(self.changes.values()) if not self.request.force else ():
             if now and stat.S_ISREG(now.mode) and self.is_open(path):
                 self.leave(path, "a program has it open for writing (end that, and undo this id again)")
         sources = movable(self.changes.values(), contents)
@@ -10354,7 +10912,7 @@ class Reversal:
                     self.leave(path, "a part of it cannot be brought back")
                 else:
                     del self.changes[path]
-            elif now and now.is_opaque and is_dir(now) and path not in moves and not (wanted and self.order.force):
+            elif now and now.is_opaque and is_dir(now) and path not in moves and not (wanted and self.request.force):
                 self.leave(path, REBUILT)
                 if path.rpartition("/")[2] in VENV_FOLDERS:  # Without this file, its pip would install into the system.
                     self.changes.pop(path.removesuffix(path.rpartition("/")[2]) + "pyvenv.cfg", None)
@@ -10368,7 +10926,7 @@ class Reversal:
         stays = (self.chains[path][-1].before for path in self.left if path in self.chains)
         homeless = {state.key for state in stays if state and state.size}
         wanted_keys = {change.after.key for change in self.changes.values() if change.after}
-        for path, now, wanted, _ in list(self.changes.values()) if not self.order.force else ():
+        for path, now, wanted, _ in list(self.changes.values()) if not self.request.force else ():
             if now and now.size and now.key not in wanted_keys and not split_git_path(path)[0]:
                 if (not wanted and now.key in homeless) or (has_loss and (not wanted or now.is_opaque)):
                     self.leave(path, "it may hold what cannot be brought back (force with this id removes it)")
@@ -10379,12 +10937,12 @@ class Reversal:
             planned = self.changes.get(folder, Change(folder, None, self.now(folder)))
             if folder == LINKED_GIT:
                 os.makedirs(self.tree.absolute(folder), exist_ok=True)
-            elif not planned.after or (self.order.force and not is_dir(planned.after)):
+            elif not planned.after or (self.request.force and not is_dir(planned.after)):
                 self.changes.pop(folder, None)
                 if not is_dir(self.now(folder)):
                     self.want(folder, FileState("folder", stat.S_IFDIR | new_file_mode(), 0, ""))
         pending = [path for path, now, wanted, _ in self.changes.values() if is_dir(now) and file_only(wanted)]
-        for path in pending if self.order.force else ():  # The list grows as it is read.
+        for path in pending if self.request.force else ():  # The list grows as it is read.
             for child in self.tree.children(path) if is_dir(self.now(path)) else ():
                 if not self.tree.hides(child):
                     self.want(child, None)
@@ -10410,14 +10968,17 @@ class Reversal:
                     saved = read_state(folder, name, info, contents) if fits else saved
             if not (same_content(saved, now) or saved.is_opaque or now.is_opaque):
                 raise conflict(path)
-            if contents.has(saved) or (not fits and (is_full or self.order.force)):
+            if contents.has(saved) or (not fits and (is_full or self.request.force)):
                 self.changes[path] = self.changes[path]._replace(before=saved)
                 self.notes += [f"Removed for good, for lack of room: {quote_name(path)}"] * (not contents.has(saved))
             else:
                 self.leave(path, "it could not be saved first")
 
     def settle_folders(self) -> None:
-        """Keep the folders that are not emptied, and note the closed ones, so that a crash cannot leave one open."""
+        """Keep the folders that the plan does not empty, and refuse the undo if a path cannot be written.
+
+        Folders whose mode shuts their owner out are added to the plan, so that a crash cannot leave one open.
+        """
         wanted_keys = {change.after.key for change in self.changes.values() if change.after}
         for path, now, wanted, _ in sorted(self.changes.values(), key=attrgetter("path"), reverse=True):
             if now and is_dir(now) and not wanted and not (now.key and now.key in wanted_keys):
@@ -10428,13 +10989,15 @@ class Reversal:
                         self.left[path + "/"] = HOLDS_OTHERS
         if blocked := sorted(blocked_paths(self.tree, list(self.changes.values()))):
             cause = "a folder above it has become a file or a symbolic link, or it is now a folder with files in it"
-            raise self.order.refusal("drift", f"{some_of(blocked)} cannot come back: {cause}. Move that, or force it.")
+            raise self.request.refusal(
+                "drift", f"{some_of(blocked)} cannot come back: {cause}. Move that, or force it."
+            )
         for folder in {folder for path in self.changes for folder in ("", *parents(path))} - self.changes.keys():
             if is_closed(state := self.now(folder)):
                 self.changes[folder] = Change(folder, state, state)
 
     def is_whole(self, backup_id: str) -> bool:
-        """Whether the plan leaves nothing of one entry."""
+        """Whether the plan takes back all of one entry's changes."""
         changes = self.store.changes(self.store.entry(backup_id))
         stays = {path for path, reason in self.left.items() if reason not in (REBUILT, HOLDS_OTHERS)}
         stays.update(path for path, state in self.lost.items() if state.kind != "rebuilt")
@@ -10453,8 +11016,11 @@ class Reversal:
         return [*loss_warnings(self.lost), *left, *(f"Not taken back. {line}" for line in kept), *self.notes]
 
 
-def find_entry(store: Store, order: UndoRequest, backup_id: str) -> HistoryEntry:
-    """The entry of an id. If its folder is gone, the project has moved here, and its history follows."""
+def find_entry(store: Store, request: UndoRequest, backup_id: str) -> HistoryEntry:
+    """The entry with a backup id, or a "not_found" error.
+
+    If the id belongs to a workspace whose folder is gone, the project has moved here, and its history is moved too.
+    """
     policy, here = store.workspace.policy, store.workspace.root
     is_elsewhere = backup_id not in store.known and re.fullmatch(BACKUP_ID, backup_id)
     for key in names_in(top := os.path.dirname(store.folder)) if is_elsewhere else ():
@@ -10463,47 +11029,51 @@ def find_entry(store: Store, order: UndoRequest, backup_id: str) -> HistoryEntry
             store.refresh()
             if backup_id not in store.known:
                 advice = "Name that folder." if os.path.isdir(root) else "Move the project back there."
-                raise order.refusal("not_found", f"backup {backup_id} belongs to {root}. {advice}")
+                raise request.refusal("not_found", f"backup {backup_id} belongs to {root}. {advice}")
     if backup_id not in store.known:
         cause = f". {PRUNED}" if is_elsewhere and backup_id <= store.dropped_through() else ""
-        raise order.refusal("not_found", f"IO error: Backup {shorten(backup_id, 80)} not found{cause}")
+        raise request.refusal("not_found", f"IO error: Backup {shorten(backup_id, 80)} not found{cause}")
     return store.entry(backup_id)
 
 
-def newest_steps(store: Store, order: UndoRequest) -> list[HistoryEntry]:
-    """What an undo with no id takes back, newest first: an edit or a command that stands, or an author's last turn.
+def newest_steps(store: Store, request: UndoRequest) -> list[HistoryEntry]:
+    """The entries that an undo with no id takes back, newest first.
 
-    An entry that cannot be read is not passed over in silence.
+    That is the last edit or command that is not undone, or an author's last turn. An entry that cannot be read is not
+    passed over in silence.
     """
     entries, passed = store.entries()[::-1], undone_ids(store)
-    passed.update(*[entry.undoes for entry in entries if entry.id not in passed and under(entry.scope, order.path)])
-    kinds = ("edit", "command", "unreadable", *["run"] * bool(order.author))
+    passed.update(*[entry.undoes for entry in entries if entry.id not in passed and under(entry.scope, request.path)])
+    kinds = ("edit", "command", "unreadable", *["run"] * bool(request.author))
     standing: list[HistoryEntry] = []
     for entry in entries:
-        if entry.kind in kinds and order.author in ("", entry.author):
+        if entry.kind in kinds and request.author in ("", entry.author):
             if entry.kind == "run" and standing:
                 break
             if entry.id not in passed and (any(entry.summary) or entry.kind == "unreadable"):
-                standing += [entry] * touches(store, entry, order.path)
+                standing += [entry] * touches(store, entry, request.path)
             passed.update(entry.members)
             # A turn that was killed has no entry of the kind "run". It is then all that follows the last one.
-            if standing and (not order.author or entry.kind == "run"):
+            if standing and (not request.author or entry.kind == "run"):
                 break
     return standing
 
 
-def steps_to_undo(store: Store, order: UndoRequest) -> tuple[HistoryEntry, list[HistoryEntry]]:
-    """The step that an order names, and all the entries that are to be taken back, oldest first."""
-    if (named := order.since if order.backup_id is None else order.backup_id) is not None:
-        steps = [find_entry(store, order, named)]
-    elif not (steps := newest_steps(store, order)):
+def steps_to_undo(store: Store, request: UndoRequest) -> tuple[HistoryEntry, list[HistoryEntry]]:
+    """The entry that an undo request selects, and all the entries to take back for it, oldest first.
+
+    With no id, it selects the newest edit or command that is not undone, or an author's last turn.
+    """
+    if (named := request.since if request.backup_id is None else request.backup_id) is not None:
+        steps = [find_entry(store, request, named)]
+    elif not (steps := newest_steps(store, request)):
         hints = [*[PRUNED] * bool(store.dropped_through()), *left_unclear(store, "", ())]
         lack = " ".join(["there is nothing to undo.", *hints])
-        raise order.refusal("not_found", lack if store.known else no_history(store.workspace, lack))
+        raise request.refusal("not_found", lack if store.known else no_history(store.workspace, lack))
     step, entries = steps[0], with_members(store, steps)
-    if any(key not in store.known for entry in entries for key in entry.members) and not order.force:
-        raise order.refusal("not_saved", f"a part of {step.id} is gone. {PRUNED} Force takes the rest back.")
-    if order.since:
+    if any(key not in store.known for entry in entries for key in entry.members) and not request.force:
+        raise request.refusal("not_saved", f"a part of {step.id} is gone. {PRUNED} Force takes the rest back.")
+    if request.since:
         later = (
             entry for entry in store.entries(entries[0].id) if entry.kind in ("edit", "command", "undo", "unreadable")
         )
@@ -10513,26 +11083,29 @@ def steps_to_undo(store: Store, order: UndoRequest) -> tuple[HistoryEntry, list[
 
 
 def left_unclear(store: Store, after: str, taken: Iterable[str]) -> list[str]:
-    """Notes on the unclear entries after an id that still stand, and that are part of no step."""
+    """Notes on the "unclear" entries after an id that are not undone, not in `taken`, and in no group."""
     entries = store.entries(after)
     known = undone_ids(store).union(taken, *(entry.members for entry in entries))
     return unclear_notes(entry for entry in entries if entry.id not in known)
 
 
-def check_branch(order: UndoRequest, root: str, entries: Sequence[HistoryEntry]) -> None:
-    """Refuse to change the files of another branch. If the steps moved HEAD themselves, only the newest can tell."""
+def check_branch(request: UndoRequest, root: str, entries: Sequence[HistoryEntry]) -> None:
+    """Refuse to undo entries that were made on another git branch, unless the request has `force`.
+
+    If the entries moved HEAD themselves, only the newest one is checked.
+    """
     entries = [entry for entry in entries if entry.branch and any(entry.summary)]
     branch = current_branch(root)
     has_moved = any(path.endswith("/HEAD") for entry in entries for path in entry.summary.git)
     for entry in entries[-1:] if has_moved else entries:
-        if branch not in ("", entry.branch) and not order.force:
+        if branch not in ("", entry.branch) and not request.force:
             advice = "Switch back, or force it to change this branch's files."
-            raise order.refusal("drift", f"{entry.id} was made on {entry.branch}, but HEAD is on {branch}. {advice}")
+            raise request.refusal("drift", f"{entry.id} was made on {entry.branch}, but HEAD is on {branch}. {advice}")
 
 
 def check_plan(reversal: Reversal, step: HistoryEntry) -> None:
     """Refuse an undo that would harm later work, or that can do nothing."""
-    order, store = reversal.order, reversal.store
+    request, store = reversal.request, reversal.store
 
     def later_entries(paths: Iterable[str]) -> str:
         keys = {key for path in paths for key, _ in reversal.later.get(path, ())} - reversal.parts.keys()
@@ -10541,43 +11114,43 @@ def check_plan(reversal: Reversal, step: HistoryEntry) -> None:
     if reversal.conflicts:
         later, names = later_entries(reversal.conflicts), shorten(", ".join(reversal.conflicts), 2000)
         advice = f"Take the later changes back first{f' ({later})' * bool(later)}, or force it"
-        raise order.refusal(
+        raise request.refusal(
             "drift", f"changed since {step.id}: {names}. {advice}: what is there now is then backed up too."
         )
     if any(not same_state(change.before, change.after) for change in reversal.changes.values()):
         return
-    is_named, told = order.backup_id or order.since, " ".join(f"{warning}." for warning in reversal.warnings())
+    is_named, told = request.backup_id or request.since, " ".join(f"{warning}." for warning in reversal.warnings())
     has_loss = any(state.kind != "rebuilt" for state in reversal.lost.values())
     if step.id in undone_ids(store):
-        raise order.refusal("no_change", f"{step.id} is already rolled back.")
+        raise request.refusal("no_change", f"{step.id} is already rolled back.")
     if has_loss or set(reversal.left.values()) - HARMLESS_REASONS or (is_named and told):
-        raise order.refusal("not_saved", f"nothing of {step.id} can be taken back. {told} An earlier id still can.")
+        raise request.refusal("not_saved", f"nothing of {step.id} can be taken back. {told} An earlier id still can.")
     if is_named and not reversal.chains:
-        raise order.refusal("no_change", f"{step.id} changed nothing{f' in {order.path}' * bool(order.path)}.")
+        raise request.refusal("no_change", f"{step.id} changed nothing{f' in {request.path}' * bool(order.path)}.")
     if is_named:  # With no id, an undo has to get past a step that leaves it nothing to do.
         later = later_entries(reversal.chains)
         cause = f" A later change did that, and can itself be undone: {later}." * bool(later)
-        raise order.refusal("no_change", f"the files of {step.id} are already as they were before it.{cause}")
+        raise request.refusal("no_change", f"the files of {step.id} are already as they were before it.{cause}")
 
 
-def undo(timeline: Timeline, workspace: Workspace, order: UndoRequest, cancel: Cancel) -> Undone:
-    """Take back what the order names, with an entry of its own."""
+def undo(timeline: Timeline, workspace: Workspace, request: UndoRequest, cancel: Cancel) -> Undone:
+    """Take back the entries that an undo request selects, and record that as a new entry."""
     workspace.policy.require("workspace_write", "changing files")
-    if order.backup_id is not None and order.since is not None:
+    if request.backup_id is not None and request.since is not None:
         raise Error("invalid_input", "Invalid input: give an id or since, not both.")
     with timeline.locked(cancel) as store:
         warnings = timeline.catch_up(cancel)
-        step, entries = steps_to_undo(store, order)
-        check_branch(order, workspace.root, entries)
-        reversal = Reversal(timeline, order, entries, not warnings, cancel)
+        step, entries = steps_to_undo(store, request)
+        check_branch(request, workspace.root, entries)
+        reversal = Reversal(timeline, request, entries, not warnings, cancel)
         with holding_tree(workspace, cancel):
             changes = reversal.plan()
             check_plan(reversal, step)
             undoes = {key: reversal.is_whole(key) for key in reversal.parts}
             for group in entries:
                 undoes.setdefault(group.id, all(undoes.get(key, True) for key in group.members))
-            label = f"undo {'since' if order.since else 'of'} {step.id}{f' in {order.path}' * bool(order.path)}"
-            entry = timeline.commit(HistoryEntry("", "undo", label, undoes=undoes, scope=order.path), changes)
+            label = f"undo {'since' if request.since else 'of'} {step.id}{f' in {request.path}' * bool(order.path)}"
+            entry = timeline.commit(HistoryEntry("", "undo", label, undoes=undoes, scope=request.path), changes)
         warnings += [*reversal.warnings(), *left_unclear(store, entries[0].id, ())]
     return Undone(step, entry, changes, warnings)
 
@@ -10767,7 +11340,7 @@ def migrate_marks(timeline: Timeline, git: GitReader, warnings: list[str]) -> Js
     record = workspace_record(workspace.policy, workspace.id) or {}
     marks = field(record, "marks", dict)
     for name in {"workspace_open", "last_shown"} & record.keys() - marks.keys():
-        marks[name] = [record[name][2]]  # Under read_only, its backups have to do.
+        marks[name] = [record[name][2]]  # Under read_only, only the mark's backup id is kept.
         if workspace.policy.permits("workspace_write"):
             marks[name] = [migrate_checkpoint(timeline, git, record[name], Author("", warnings))] * 2
             save_workspace(workspace, marks=marks)
@@ -10796,7 +11369,7 @@ def migrate_session(timeline: Timeline, git: GitReader, workspace: Workspace, st
 #   Permissions - Denial host_denials Permissions Verdict
 
 # === Shell scanning ===
-# Pure. Reads bash's grammar into steps and blocks, and judges nothing. It may accept what bash rejects. It never
+# Pure. Reads bash into simple commands and blocks, and judges nothing. It may accept what bash rejects. It never
 # passes over text that bash would run: what it cannot read is an error.
 
 MAX_COMMAND_CHARS = 120_000  # Linux takes at most 128 KiB in one argument.
@@ -10815,7 +11388,10 @@ C_ESCAPE = r"(?s)\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{1,4})|U([0-
 
 
 class Piece(NamedTuple):
-    """A part of a word. A "number" is unknown but for being one, and a "pipe" is the name that `<(...)` gives."""
+    """A part of a word: literal text, a variable, or another expansion.
+
+    A "number" is some unknown number, a "pipe" is the file name that `<(...)` gives, and "computed" may be anything.
+    """
 
     kind: Literal["text", "variable", "number", "pipe", "computed"]
     text: str  # The text itself, or the variable's name.
@@ -10858,7 +11434,7 @@ class SimpleCommand(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Steps that do not simply run once, in order, in this shell.
+    """A group of commands that do not simply run once, in order, in this shell.
 
     "apart" is a subshell. Of "maybe", any leading part may run. Of "either", just one item runs.
     """
@@ -10970,7 +11546,7 @@ class ShellScanner:
         return match[0] if match else ""
 
     def keyword(self, words: str) -> str:
-        """Take one of the reserved words, given as "a|b", if it comes next as a whole word."""
+        """Consume and return one of the reserved words "a|b" if it comes next as a whole word. Else return ""."""
         return self.token(f"(?:{words}){WORD_END}")
 
     def expect(self, closer: str) -> None:
@@ -11040,7 +11616,7 @@ class ShellScanner:
         self.pipeline()
         previous, chained = "", Block("maybe", [])
         while operator := self.token(r"&&|\|\|"):
-            if (previous, operator) != ("&&", "&&"):  # Only in a run of && does each step follow all before it.
+            if (previous, operator) != ("&&", "&&"):  # Only in a run of && does each one follow all before it.
                 chained = Block("maybe", [])
                 self.items.append(chained)
             self.newlines()
@@ -11331,7 +11907,10 @@ class ShellScanner:
                 return pieces
 
     def unquoted(self, text: str, first: bool) -> list[Piece]:
-        """The parts for unquoted text. If it opens an array, `a=(...)`, or a pattern, `@(...)`, that is read too."""
+        """Turn unquoted text that was just read into pieces of a word. `first` says that it starts the word.
+
+        If it opens an array, `a=(...)`, or a pattern, `@(...)`, that is read too.
+        """
         start = self.at
         if first and re.fullmatch(rf"{SHELL_NAME}\+?=", text) and self.take(r"\("):
             with self.deeper():
@@ -11345,7 +11924,10 @@ class ShellScanner:
         return [Piece("text", text)]
 
     def group(self) -> bool:
-        """Read a parenthesised group of a pattern or a regex. False if none is next."""
+        """Read past a parenthesised group in a glob or a regex, and return whether one was next.
+
+        Commands that are substituted inside it are recorded.
+        """
         if not self.take(r"\("):
             return False
         self.enclosed(")", pipes=True)
@@ -11486,7 +12068,10 @@ def with_separators_kept(text: str) -> str:
 
 
 def with_rg_detached(text: str) -> str:
-    """Give /dev/null as input to each `rg` that would inherit the script's. With no path, it would search that pipe."""
+    """Put `</dev/null` before each `rg` that starts a top-level pipeline.
+
+    It would inherit the script's input, and with no path it would search that pipe.
+    """
     scanner = ShellScanner(text)
     with suppress(Error):
         scanner.scan()
@@ -11647,7 +12232,10 @@ Write = tuple[str, tuple[Arg, ...]]  # A variable's name, and the values that it
 
 
 def widen(known: ShellValues, writes: Iterable[Write]) -> None:
-    """Let each known variable also have the values of some writes."""
+    """Add the values of some writes to those that each known variable may have.
+
+    A variable becomes unknown if a write has no values, or if it gets more than MAX_VALUES.
+    """
     for name, values in writes:
         if name in known:
             known[name] = tuple(dict.fromkeys(known[name] + values))
@@ -11664,7 +12252,7 @@ class OpenedFile(NamedTuple):
 
 
 class Unknown(NamedTuple):
-    """A place where the text may start something that cannot be named."""
+    """A place in a script that may start a program whose name cannot be told before it runs."""
 
     token: str
     advice: str
@@ -11672,7 +12260,10 @@ class Unknown(NamedTuple):
 
 
 class ShellFlow:
-    """Hands `run` every list of arguments that a script could come to. Work and depth are bounded."""
+    """Walks a parsed script, tracks its variables, and calls `run` with each argument list that may result.
+
+    Work and depth are bounded.
+    """
 
     def __init__(self) -> None:
         self.openings: list[OpenedFile] = []
@@ -11684,10 +12275,10 @@ class ShellFlow:
         self.frozen: set[str] = set()  # Variables that an assignment no longer settles; "*" for all.
         self.deferred: list[
             tuple[Block, ShellValues, int]
-        ] = []  # Each with what was known, and its place in `all_writes`.
-        self.deferred_values: ShellValues = {}  # What they assign, which a variable may come to hold at any time.
+        ] = []  # Function and trap bodies, each with the variables known there and its place in `all_writes`.
+        self.deferred_values: ShellValues = {}  # What those bodies assign, which may take effect at any time.
         self.in_deferred = False
-        self.input: Arg | None = None  # The current step's here-document.
+        self.input: Arg | None = None  # The current command's here-document or here-string.
         self.depth = 0
         self.work = 0
 
@@ -11695,6 +12286,7 @@ class ShellFlow:
         raise NotImplementedError
 
     def spend(self, work: int) -> None:
+        """Add to the count of work done, and raise beyond MAX_TRACE_WORK."""
         self.work += work
         if self.work > MAX_TRACE_WORK:
             raise too_deep()
@@ -11723,10 +12315,12 @@ class ShellFlow:
         widen(known, [(name, kept and self.deferred_values.get(name, kept))])
 
     def forget(self, known: ShellValues, keep: Sequence[str] = INHERITED) -> None:
+        """Make the values of all variables unknown, except those in `keep`. Functions stay known."""
         for name in [name for name in known if name not in keep and not name.endswith("()")]:
             self.write(known, name)
 
     def freeze_all(self, known: ShellValues) -> None:
+        """Make all variables but the working directory unknown for good: no later assignment makes one known."""
         self.frozen.add("*")
         self.forget(known, keep=[FOLDER_KEY])
 
@@ -11798,7 +12392,10 @@ class ShellFlow:
         del self.writes[mark:]
 
     def merge(self, known: ShellValues, outcomes: Sequence[ShellValues], mark: int) -> None:
-        """Give each variable that was written since a mark its values in all the outcomes, if each has some."""
+        """Join the outcomes of branches: each variable in `writes[mark:]` gets its values from all of them.
+
+        If it is unknown in any outcome, it becomes unknown.
+        """
         names = dict.fromkeys(name for name, _ in self.writes[mark:])
         self.spend(len(self.writes) - mark + len(names) * len(outcomes))
         for name in names:
@@ -11849,9 +12446,13 @@ class ShellFlow:
                     advice = "A function or a trap assigns it from what comes later. Write the value out."
                     self.unknowns.append(Unknown(name, advice, unlikely=True))
 
-    # Steps
+    # Simple commands
 
     def expand(self, word: Word, known: ShellValues) -> list[Arg]:
+        """Expand a word into its arguments, and count their size against MAX_TRACE_WORK.
+
+        The size of its variables' values is counted first, since braces may copy them many times.
+        """
         copies = MAX_VALUES if re.search(r"\{[^{]*,", word.source[:MAX_PATH_CHARS]) and word.pieces[1:] else 1
         values = (only_value(known, piece.text) for piece in word.pieces if piece.kind == "variable")
         self.spend(copies * sum(len(value.text) for value in values if value))
@@ -11860,7 +12461,10 @@ class ShellFlow:
         return args
 
     def step(self, step: SimpleCommand, known: ShellValues) -> None:
-        """Follow it once for each way in which the variables that it uses may stand."""
+        """Trace a simple command once for each combination of the values that its variables may have.
+
+        With more than MAX_VALUES combinations it is traced once, and those variables count as computed.
+        """
         words = [*step.words, *step.assignments, *(redirection.target for redirection in step.redirections)]
         used = [piece.text for word in words for piece in word.pieces if piece.kind == "variable"]
         names = [name for name in dict.fromkeys([FOLDER_KEY, "PATH", *used]) if len(known.get(name, ())) > 1]
@@ -11876,6 +12480,7 @@ class ShellFlow:
         self.merge(known, outcomes, mark)
 
     def simple(self, step: SimpleCommand, known: ShellValues) -> None:
+        """Trace a simple command: expand its words, note its redirections and assignments, and call `run`."""
         declares = bool(step.words) and step.words[0].source in DECLARERS
         args = []
         for word in step.words:
@@ -11901,10 +12506,12 @@ class ShellFlow:
                 self.write(known, name)
 
     def declared(self, word: Word, known: ShellValues) -> Arg:
+        """Expand a NAME=value argument of export, local or the like to one argument, without splitting."""
         name, equals, start = word.pieces[0].text.partition("=")
         return joined_args([fixed_arg(name + equals), self.whole([Piece("text", start), *word.pieces[1:]], known)])
 
     def whole(self, pieces: Sequence[Piece], known: ShellValues) -> Arg:
+        """Expand the pieces of a word to one argument, without splitting or globbing, and count the work."""
         self.spend(sum(len(piece_value(piece, known).text) for piece in pieces))
         return value_of(pieces, known)
 
@@ -11925,7 +12532,7 @@ class ShellFlow:
 
 # === Shell tracing ===
 # Pure. Follows each command through wrappers, shells and builtins to every program that it could start. Where it
-# cannot tell, it records a doubt and never guesses.
+# cannot tell, it records an `Unknown` and never guesses.
 
 BASH_ONLY = r"(?<!\$)\(\(|\[\[ |\$['\[]|&>"  # Another shell may find commands in these.
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
@@ -12050,7 +12657,7 @@ def shell_flags(args: Sequence[Arg]) -> tuple[str, int]:
 
 
 def folder_named(builtin: str, args: Sequence[Arg], known: ShellValues) -> str | None:
-    """Where cd, pushd or popd is told to go, if that is certain."""
+    """The folder that cd, pushd or popd is told to go to, or None if that is not certain."""
     operands = [arg for arg in args if arg.text not in ("--", "-L", "-P")]
     if builtin == "popd" or not operands:
         return only_text(known, {"cd": "HOME", "popd": PUSHED_KEY}.get(builtin, ""))
@@ -12190,7 +12797,10 @@ class CommandTrace(ShellFlow):
         return settings, list(rest[len(settings) :])
 
     def finder(self, actions: Sequence[str], args: Sequence[Arg], known: ShellValues) -> None:
-        """Trace the commands that find or fd runs through one of its `actions`, such as -exec."""
+        """Trace the commands that find or fd runs through one of its `actions`, such as -exec.
+
+        An argument that could expand to such an action is recorded as an `Unknown`.
+        """
         advice = 'It could be taken for an option. Quote it, or write ./* or "./$name".'
         end = 0  # Of the last action's command.
         for at, arg in enumerate(args):
@@ -12402,7 +13012,7 @@ def beyond_subset(token: str, advice: str = "") -> Error:
 
 
 def rebuilt_word(word: Word) -> str:
-    """Respell a word so that every shell reads it alike. Raises if it is outside the strict subset."""
+    """Quote a word anew so that every shell reads it alike. Raises if it is outside the strict subset."""
     spelled, unquoted = [], []
     for piece in word.pieces:
         unquoted.append("_" if piece.quoted or piece.source else piece.text)
@@ -12564,7 +13174,7 @@ class Verdict(NamedTuple):
 
     denials: list[Denial]
     script: str = ""  # What a shell is to run.
-    argv: Sequence[str] = ()  # In its place, for a host that has no shell.
+    argv: Sequence[str] = ()  # The program and arguments to run instead, on a host that has no shell.
 
 
 class CommandContext(Protocol):
@@ -12584,7 +13194,7 @@ class CommandContext(Protocol):
     def is_own(self, path: str) -> bool: ...  # In the workspace, or among what commands made in the scratch space.
     def check_path(self, path: str, writes: bool) -> None: ...
     def why_no_undo(self) -> str: ...  # Why what commands do cannot be undone, if it cannot.
-    def unsaved(self, paths: Sequence[str]) -> list[str]: ...  # What at or below them would be lost for good.
+    def unsaved(self, paths: Sequence[str]) -> list[str]: ...  # What history lacks at or below the paths.
 
 
 def plain_argv(script: Script) -> list[str]:
@@ -12707,7 +13317,10 @@ class PathRules:
         )
 
     def are_plain_files(self, start: Invocation) -> bool:
-        """Whether a patch could delete all that an rm names."""
+        """Whether all that an rm names are files in the workspace that the file tools may write.
+
+        A patch could then delete them instead.
+        """
         named = [self.named(arg, start.folder) for arg in path_operands(start.args)]
         files = [path for paths in named for path in paths]
         return bool(named) and all(named) and all(self.context.is_file(f) and self.is_editable(f) for f in files)
@@ -12779,7 +13392,7 @@ class Permissions:
         self.denied = [name for name in policy.deny if name != "*"]
         self.anything = "*" in policy.allow
         self.strict = is_strict(policy)
-        self.no_exceptions = masix or self.strict  # Whether even an undoable rm, or a project's own, is denied.
+        self.no_exceptions = masix or self.strict  # Denies even an undoable rm, or a project's own `rm` or such.
         self.defaults = [] if "*" in policy.deny else DEFAULT_ALLOW.split()
         self.trace = CommandTrace(context.is_folder, [] if self.denied else [s for s in SHELLS if self.is_allowed(s)])
         self.denials: dict[Denial, None] = {}
@@ -12788,7 +13401,10 @@ class Permissions:
         self.paths = PathRules(policy, context, self.trace.shell_options)
 
     def deny(self, code: ErrorCode, message: str, grant: str = "") -> None:
-        """Record a denial. `grant` is what the user could allow to lift it, except under `--deny '*'`."""
+        """Record a denial. `grant` is the program that the user could allow in order to lift it.
+
+        Under `--deny '*'` no grant is offered.
+        """
         grant = "" if "*" in self.policy.deny else grant
         self.denials[Denial(code, f"Policy violation: {message}", grant)] = None
 
@@ -12928,7 +13544,7 @@ class Permissions:
             self.deny("shell_syntax", f"{shell!r} is not accepted here. {advice}", "" if self.denied else shell)
 
     def check_default_denied(self, name: str, start: Invocation) -> None:
-        """Deny a program of the default deny list, unless it is allowed by name or can do no lasting harm.
+        """Deny a program in DEFAULT_DENY, unless it is allowed by name or can do no lasting harm.
 
         rm, rmdir and chmod may run where history can undo them, and curl and wget on the sandbox's private network.
         """
@@ -13049,8 +13665,8 @@ def alternative_advice(start: Invocation, installed: bool) -> str:
 
 # ##### Part 6: Execution #####
 # Runs commands. `Commands` takes each through the same steps: check, ask, scan, start, scan. `Processes` spawns a
-# `Process`, confined to its `SandboxLimits` as far as the host's `Sandbox` can enforce them. A `Proxy` is its only way
-# to the network. `Git` runs git without a repository's own programs, for worktrees.
+# `Process`, confined to its `SandboxLimits` as far as the host's `Sandbox` can enforce them. With the network off, a
+# `Proxy` lets it reach single hosts. `Git` runs git without a repository's own programs, for worktrees.
 #
 # It may use: Base, History, Shell
 # Other parts may use, by section:
@@ -13253,7 +13869,7 @@ def enter_shared_namespaces(libc: Any, network: bool) -> None:
 
 def mount_overlay(libc: Any, folder: bytes, store: bytes) -> int:
     """Mount a copy-on-write view of a folder at `store/view`, and open it. What changes goes to `store/upper`."""
-    work = b"work-%d" % os.getpid()  # That of a volatile mount serves only once, and a launcher may be the second.
+    work = b"work-%d" % os.getpid()  # A volatile mount's work folder serves once; a new launcher needs its own.
     for name in b"upper", b"view", work:
         os.makedirs(os.path.join(store, name), exist_ok=True)
     lower = os.open(folder, os.O_PATH)
@@ -13287,7 +13903,7 @@ def bind_mount(libc: Any, source: bytes, target: bytes) -> None:
 
 
 def remount(libc: Any, path: bytes, flag: int, on: bool) -> None:
-    """Change one flag of one mount. The others have to be given again."""
+    """Set or clear one flag of one mount, keeping its other flags, which a remount must give again."""
     try:
         flags = os.statvfs(path).f_flag & (MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC)
     except OSError:
@@ -13477,7 +14093,10 @@ def drop_capabilities(libc: Any) -> None:
 
 
 def restrict_sockets(libc: Any, families: list[int]) -> None:
-    """A seccomp filter: socket() works for these families only, and io_uring, which can open others, not at all."""
+    """Install a seccomp filter under which socket() works only for these address families.
+
+    It also refuses io_uring, which can open sockets of other families.
+    """
     import ctypes
     import struct
 
@@ -13501,7 +14120,7 @@ def restrict_sockets(libc: Any, families: list[int]) -> None:
         steps = [call, (at_least, 0, 1, X32_SYSCALL_BIT), refuse]
         steps += [step for number in SYS_IO_URING for step in when(number, [refuse])]
         steps += when(socket_call, by_family)
-        if shared_call >= 0:  # It keeps the family in memory, where no filter can see it.
+        if shared_call >= 0:  # socketcall() keeps the family in memory, where no filter can see it.
             steps += when(shared_call, [first_argument, *when(SOCKETCALL_SOCKET, [refuse]), allow])
         program += when(kind, [*steps, allow])
     program.append(kill)
@@ -13527,7 +14146,7 @@ class LauncherPlan(NamedTuple):
     level: Level
     landlock: bool
     network: bool
-    scratch: str  # It removes this if the server dies.
+    scratch: str  # The scratch folder, which the launcher removes if the server dies.
     unreadable: Sequence[bytes]  # The usual `SandboxSpec.unreadable`, for which keepers make their rules early.
     layers: Mapping[str, str]  # Each copy-on-write folder, with where its changes are kept.
     listeners: Sequence[Address]
@@ -13980,7 +14599,10 @@ class Layer(NamedTuple):
 
 
 class SandboxView(NamedTuple):
-    """The file system as confined commands see it. Paths are absolute, and but for `resolve` have no links."""
+    """The file system as confined commands see it, with its copy-on-write folders.
+
+    Its methods take absolute paths. Only `resolve` takes paths with links in them.
+    """
 
     layers: tuple[Layer, ...] = ()
     real: tuple[str, ...] = ()  # What stays real inside a layer.
@@ -14142,20 +14764,26 @@ class Scratch:
             return private_folder(self.path, name).rstrip(os.sep)
 
     def spare_place(self) -> str:
-        """A folder to hold the scratch folder, for a system with no writable temporary folder."""
+        """Make a folder beside the state folder to hold the scratch folder, and give its path.
+
+        This is for a system with no writable temporary folder. Raises if this folder cannot be made either.
+        """
         try:
-            return private_folder(self.policy.state_dir + "-scratch")  # Beside it, since commands cannot see into it.
+            return private_folder(self.policy.state_dir + "-scratch")  # Commands cannot see into the state folder.
         except Error:
             raise Error("no_scratch", "Commands need a writable temporary folder. Set TMPDIR to one.") from None
 
     def temporary(self) -> str:
-        """The commands' TMPDIR. Termux's own is private to it already, and its programs meet there."""
+        """The folder that commands get as TMPDIR: a subfolder of the scratch folder, or on Android Termux's own.
+
+        Termux's TMPDIR is private to that app already, and its programs find each other's files there.
+        """
         if ANDROID and os.path.isdir(own := self.env.get("TMPDIR", "")):
             return real_path(own)
         return self.folder("t")  # Short, since a socket's path must be.
 
     def output_folder(self) -> str:
-        """The folder for command output that is too long for a result."""
+        """The folder, made if missing, for saving command output that is too long for a tool's result."""
         return self.folder("output")
 
     def close(self) -> None:
@@ -14375,8 +15003,10 @@ def shutdown_socket(connection: socket.socket, how: int = 2) -> None:
 
 
 class Proxy:
-    """Lets commands reach the operator's hosts, and each command those that were granted to it. It refuses any other
-    at once, and notes that on the command."""
+    """The HTTP proxy by which commands reach the hosts of --allow-host, and those granted to each command.
+
+    It refuses any other host at once, and records the refusal on the command that connected.
+    """
 
     def __init__(
         self,
@@ -14625,7 +15255,10 @@ def whole_characters(data: bytes) -> int:
 
 
 class Output:
-    """The first and the last bytes of a stream, and the count of those between. Given a folder, it saves those too."""
+    """Keeps the first and the last bytes of a stream in memory, and counts the bytes between them.
+
+    Given a folder, it also saves a stream that does not fit to a file there.
+    """
 
     def __init__(self, head_bytes: int, tail_bytes: int = 0, folder: Callable[[], str] | None = None) -> None:
         self.head_bytes = head_bytes
@@ -14811,7 +15444,10 @@ class Screen:
         return self.home
 
     def erase(self, whole_screen: bool, part: int) -> None:
-        """Erase in the line (ESC[K) or the screen (ESC[J). `part` is 0 after the cursor, 1 before it, 2 for all."""
+        """Apply a terminal's erase sequence, for the line (ESC[K) or with `whole_screen` the screen (ESC[J).
+
+        `part` is 0 for what is after the cursor, 1 for what is before it, and 2 for all.
+        """
         line, margin = self.rows[self.row], self.margin()
         if part == 0:
             self.rows[self.row] = line[: self.column]
@@ -14874,17 +15510,24 @@ class Screen:
 
 
 class Transcript:
-    """A command's output as a terminal would show it, since it was last taken. A cut says where the rest is."""
+    """Collects a command's output as a terminal would show it, since the last `take`.
+
+    Where its text is cut, a note says which file has the rest.
+    """
 
     def __init__(self, folder: Callable[[], str], columns: int = 0) -> None:
         self.folder = folder
         self.output = Output(KEPT_BYTES, KEPT_BYTES, folder)
         self.screen = Screen(lambda text: self.output.add(text.encode()), columns)
         self.unfinished = b""  # The rest of this character or escape sequence is still to come.
-        self.ending = b""  # The last bytes as they came, by which a prompt is told. Empty when nothing is new.
+        self.ending = b""  # The last raw bytes, for recognizing a prompt. Empty when nothing is new.
         self.last_arrival = 0.0
 
     def add(self, chunk: bytes) -> None:
+        """Feed a chunk of a command's output to the terminal emulator, and note its last bytes and its time.
+
+        An unfinished character or escape sequence at its end is held back until the next chunk.
+        """
         data = self.unfinished + chunk
         escape = re.compile(UNFINISHED_ESCAPE.encode()).search(data, max(len(data) - 2048, 0))
         end = escape.start() if escape else whole_characters(data)
@@ -14984,7 +15627,10 @@ def windows_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str | S
 
 
 class WindowsChild:
-    """A process in a job object, which does a keeper's work. There are no signals, so each one ends it."""
+    """A Windows process in a job object, which ends its descendants as a keeper would.
+
+    Windows has no signals, so any signal ends the process.
+    """
 
     def __init__(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], streams: Sequence[int]) -> None:
         import subprocess
@@ -15214,6 +15860,7 @@ class PlainChild:
         self.exited = threading.Event()
 
     def signal(self, number: int) -> None:
+        """Send a signal to the child's process group, unless the child is known to have exited."""
         if not self.exited.is_set():
             kill_group(self.popen.pid, number)
 
@@ -15404,7 +16051,7 @@ class SandboxLimits(NamedTuple):
     hosts: tuple[str, ...] = ()  # Granted by the user for this command alone, as "name:port".
     can_ask: bool = False  # Whether its caller could ask the user for other hosts.
     layered: bool = False  # Whether it sees /tmp and the caches copy-on-write, where that can be had.
-    guarded: tuple[str, ...] = ()  # Files that start us: read-only, although they lie in writable folders.
+    guarded: tuple[str, ...] = ()  # Files that start codex.py: read-only, even in writable folders.
     unsaved: tuple[str, ...] = ()  # What history could not save: read-only too.
     guarded_by_link: bool = False  # Whether a link leads to a guarded file. No mount can protect a link.
 
@@ -15416,7 +16063,7 @@ class SandboxLimits(NamedTuple):
 
 
 def widest_limits(policy: Policy) -> SandboxLimits:
-    """The sandbox limits of a command that may write all that the policy allows."""
+    """Build the `SandboxLimits` of a command that may write in every folder that the policy allows."""
     writable = {"read_only": (), "workspace_write": (*policy.roots, *policy.writable), "full_access": ("/",)}
     return SandboxLimits(writable[policy.access], policy.hidden, policy.network).guarding(policy.roots)
 
@@ -15450,14 +16097,15 @@ class Sandbox(NamedTuple):
     """What this host can enforce."""
 
     level: Level
-    abi: int = 0  # Landlock's. Without it, the level `namespace` is mounts and namespaces alone.
+    abi: int = 0  # Landlock's ABI version. With 0, the level `namespace` is mounts and namespaces alone.
     adopts: bool = False  # Whether keepers can find the descendants that left the process group.
     reason: str = ""  # Why the level is not a higher one, or has no Landlock.
 
     def uses_landlock(self, limits: SandboxLimits) -> bool:
-        """Whether Landlock is applied to a command with these limits.
+        """Whether Landlock, Linux's file access control, is applied to a command with these limits.
 
-        ABI 1 lets no file be renamed into another folder, so it is used only where nothing else stops writes.
+        Its ABI 1 lets no file be renamed into another folder, so that version is used only where nothing else stops
+        writes.
         """
         return self.abi > 1 or (self.abi == 1 and self.level == "landlock" and "/" not in limits.writable)
 
@@ -15486,7 +16134,10 @@ class Sandbox(NamedTuple):
         }
 
     def guard_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
-        """For each protection of paths inside writable folders, whether it is unenforced. They all take a mount."""
+        """For each protection of paths inside writable folders, whether it is unenforced.
+
+        Each of these protections needs a mount over the path.
+        """
         restricts_writes = "/" not in limits.writable
         landlock, confined = self.level == "landlock", self.level != "none"
         mounted = self.level == "namespace" and restricts_writes
@@ -15533,7 +16184,10 @@ def can_launch() -> bool:
 
 
 def can_filter_sockets() -> bool:
-    """Whether SECCOMP_TABLES has the system call numbers of this processor."""
+    """Whether a seccomp filter can be built here to limit the kinds of socket that commands open.
+
+    That needs this processor's system call numbers in SECCOMP_TABLES.
+    """
     return not WINDOWS and os.uname().machine in SECCOMP_TABLES
 
 
@@ -15555,7 +16209,10 @@ def guarded_git_paths(root: str) -> Iterator[str]:
 
 
 def unreadable_paths(level: Level, limits: SandboxLimits, layers: Sequence[str]) -> list[str]:
-    """The hidden paths that Landlock is to close. Unlike a mount, it holds when the user replaces or creates one."""
+    """The hidden paths that Landlock is to make unreadable.
+
+    Unlike a mount over a path, Landlock still holds when the user replaces or creates that path.
+    """
     if "/" in limits.writable:  # A command could not read what it has just made beside a hidden path.
         return [path for path in limits.hidden if level == "landlock" and os.path.lexists(path)]
     paths = [path for path in limits.hidden if not within_any(path, (*limits.writable, *layers))]
@@ -15697,7 +16354,7 @@ class Launchers:
         return launcher.view if launcher and self.policy.access != "full_access" else SandboxView()
 
     def seen(self, path: str) -> str:
-        """Where the server finds what commands see at an absolute path."""
+        """The path by which the server can open what commands see at an absolute path, with its links resolved."""
         view = self.view()
         return view.reach(view.resolve(path))
 
@@ -15711,7 +16368,7 @@ class Launchers:
     def moved_caches(self, limits: SandboxLimits) -> dict[str, str]:
         """The caches to redirect into $TMPDIR because a command cannot write them, by name, with their real paths.
 
-        One that exists and also serves read-only is left where it is.
+        A cache that exists, and that programs can use read-only, is left where it is.
         """
         if self.sandbox().level == "none" or "/" in limits.writable:
             return {}
@@ -16084,7 +16741,10 @@ class Hints:
             yield f"The sandbox hides {names} from commands, so what is there seems empty, missing or closed. {advice}"
 
     def concerns(self, path: str, home: str, searched: str) -> bool:
-        """Whether the command or its failure names a hidden path, or is what a program says for want of it."""
+        """Whether a hidden path is named in `searched`, or the output has a known error for the lack of it.
+
+        `searched` is the command's text, and after a failure its output too.
+        """
         signs = SECRET_SIGNS.get(path[len(home) :]) if path.startswith(home) else None
         if signs and self.may_have_failed and self.shows(signs):
             return True
@@ -16395,7 +17055,10 @@ class LiveContext:
         return self.timeline.why_off() if self.workspace.policy.permits("workspace_write") else "access is read_only"
 
     def unsaved(self, paths: Sequence[str]) -> list[str]:
-        """Scan the tree, and list what history has not saved at or below these paths. Hidden paths count too."""
+        """Scan the workspace, and list the files at or below these paths that history could not bring back.
+
+        Paths that are hidden from tools count too.
+        """
         named = set(map(self.workspace.relative, paths))
         with self.timeline.locked(self.cancel), scan_required(self.cancel):
             self.timeline.scan(self.cancel, time.monotonic(), reveals=True)
@@ -16580,7 +17243,10 @@ class RunningCommand:
         background(self.conclude, held, closing)
 
     def conclude(self, held: ExitStack, closing: Cancel) -> None:
-        """Wait for the exit, scan for the command's changes, and release what is `held`, such as its slot."""
+        """Wait for the command to exit, scan for the files that it changed, and release what is `held`.
+
+        `held` has its place under MAX_PROCESSES and any lease on a worktree. This runs on a thread of its own.
+        """
         try:
             with held:
                 self.process.wait(None, Cancel())
@@ -16688,7 +17354,10 @@ class Commands:
             return RunningCommand(command, process, watches[0], stack.pop_all(), self.history.closing)
 
     def close(self) -> None:
-        """End what still runs, and give the last scans a moment. One that is cut off is made up for by the next."""
+        """End the commands that still run, and wait up to LAST_SCAN_SECS for the scans of their changes.
+
+        The next scan makes up for one that is cut off.
+        """
         self.processes.close()
         Cancel().wait(self.changed, lambda: not self.slots, LAST_SCAN_SECS)
         self.history.close()
@@ -16710,7 +17379,10 @@ class Job(NamedTuple):
         return self.running.command
 
     def settle(self, window_secs: float, cancel: Cancel, progress: Callable[[str], object], eager: bool) -> None:
-        """Wait for the exit, the window's end, or silence at a prompt. With `eager`, silence after any output."""
+        """Wait up to `window_secs` for the job to exit, or to go quiet after printing what looks like a prompt.
+
+        With `eager`, going quiet after any new output ends the wait too. Quiet means no output for QUIET_SECS.
+        """
         deadline = time.monotonic() + window_secs
         process = self.process
         output = self.output
@@ -16815,10 +17487,10 @@ class Git(NamedTuple):
         return os.fsdecode(self.run(*args, quiet=quiet)).removesuffix("\n")
 
     def for_content(self) -> Git:
-        """A copy for calls that read or write checked-out files, with filters and hooks switched off.
+        """A copy of this `Git` with filters and hooks off, for calls that read or write checked-out files.
 
-        It is also confined, in case one is added meanwhile. It holds for this folder alone, since a configuration can
-        include others by the folder that git works in.
+        Its git also runs in the sandbox, in case a filter or hook is added meanwhile. The copy is valid for this folder
+        alone, since a configuration can include others by the folder that git works in.
         """
         keys = self.line("config", "--null", "--name-only", "--get-regexp", r"^(filter|hook)\..*\.", quiet=True)
         names = {key.rpartition(".")[0] for key in keys.split("\0") if key}
@@ -16869,7 +17541,10 @@ def save_marks(workspace: Workspace, marks: Mapping[MarkName, Mark | None]) -> N
 
 
 def mark_opening(processes: Processes, timeline: Timeline, again: bool, cancel: Cancel) -> None:
-    """Mark, in the background, that a workspace is opened. Unless it is opened `again`, earlier marks stand."""
+    """In the background, store the present place in history as the mark `workspace_open` for `show_changes`.
+
+    The first time, `last_shown` is set too. Earlier marks stand, unless the workspace is opened `again`.
+    """
     workspace = timeline.workspace
 
     def work() -> None:
@@ -17090,7 +17765,10 @@ def close_worktree(processes: Processes, workspace: Workspace) -> None:
 
 
 def prune_worktrees(processes: Processes, policy: Policy) -> None:
-    """Close the managed worktrees that have lain idle. Using a workspace touches its record."""
+    """Remove the managed worktrees that have not been used for WORKTREE_IDLE_SECS, unless work would be lost.
+
+    The time of last use is that of the workspace's record, which each use by its id touches.
+    """
     for name in names_in(policy.worktrees_dir):
         with suppress(Error, OSError):
             workspace = admit_workspace(policy, os.path.join(policy.worktrees_dir, name))
@@ -17102,7 +17780,7 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
 # ##### Part 7: Tools #####
 # What a model can call. A `Tool` is a declaration with `Param`s and a handler, which takes a `Call` and gives a
 # `Result`. A `Toolbox` holds tools under one policy, and `Toolbox.call` is the only way to them. Reading and searching
-# come first, then that model, then the handlers.
+# come first, then these types, then the handlers.
 #
 # It may use: Base, Text, Edits, History, Shell, Execution
 # Other parts may use, by section:
@@ -17184,7 +17862,7 @@ def list_folder(walk: Walk, path: str, offset: int, max_chars: int) -> str:
 class Page(NamedTuple):
     """Which part of a file a caller wants, and in what form."""
 
-    offset: int = 0  # The start, where a caller gave none.
+    offset: int = 0  # The first line, from 1; negative counts from the end. 0 if the caller gave none.
     limit: int | None = None
     column: int = 1
     numbered: bool = False
@@ -17377,7 +18055,7 @@ class FileSelection:
         self.walk, self.start = walk, start
         self.patterns = [pattern for pattern in patterns if pattern]
         self.globs = [Globs(pattern.replace(walk.workspace.root + "/", "/")) for pattern in self.patterns]
-        self.folders: list[str] = []  # Those that the globs match, as a caller may have meant what is in them.
+        self.folders: list[str] = []  # Folders that the globs match: a caller may have meant the files in them.
         self.any_file = False
         walk.named = {name for globs in self.globs for name in globs.names}
 
@@ -17402,7 +18080,7 @@ class FileSelection:
                 yield entry
 
     def could_matter(self, path: str, is_folder: bool) -> bool:
-        """Whether the globs match a skipped file, or could match something in a skipped folder."""
+        """Whether the globs match a file that the walk skipped, or could match something in a skipped folder."""
         return not any(globs.rules_out(path, self.start) for globs in self.globs) if is_folder else self.selects(path)
 
     def covers(self, target: str, is_folder: bool) -> bool:
@@ -17511,7 +18189,10 @@ def regex_worker(pattern: str, flags: int) -> None:
 
 
 def literal_prefix(pattern: str) -> str:
-    """Plain text that every match of a regex starts with. Files and lines without it need no closer look."""
+    """The plain text that every match of a regex starts with, or "" if none is found.
+
+    A search can skip the files and lines that lack this text.
+    """
     lead = re.match(r"(?:\^|\\b)?((?:[^\\.^$*+?{}\[\]|()]|\\\W)*)", pattern)
     if not lead or "|" in re.sub(r"\([^()]*\)", "", re.sub(r"\\.|\[[^\]]*\]", "", pattern)):
         return ""
@@ -17595,7 +18276,10 @@ class GrepMatch(NamedTuple):
 
 
 class Search:
-    """One grep. Plain text is found here; the lines that a regex must judge go to a worker in batches."""
+    """One run of the `grep` tool.
+
+    Plain text is found in this process. The lines that a regex must judge go to a worker process in batches.
+    """
 
     def __init__(self, processes: Processes, selection: FileSelection, query: GrepQuery) -> None:
         self.selection, self.query = selection, query
@@ -17758,7 +18442,10 @@ class Search:
 
 
 def match_rows(hit: GrepMatch, first: int, last: int) -> Iterator[str]:
-    """A match and its context. Of a long line it shows the part that matched, and of a long match its start."""
+    """Yield the output lines for one grep match and its context, in grep's format.
+
+    Of a long line only the part that matched is shown, and of a long match only its start.
+    """
     for row in range(first, last + 1):
         if hit.row + MAX_MATCH_LINES <= row <= hit.last:
             if row == hit.last:
@@ -17931,7 +18618,7 @@ class FolderOutline:
                 self.others.append(path)
 
     def row(self, path: str, text: str) -> str:
-        """One line of the folder's outline: a file's path and its top-level names."""
+        """Format one line of the folder's outline: a file's path and the names of its top-level definitions."""
         found = outline(path, text, self.walk.cancel) or Outline([])
         names = top_level_names(found.definitions)
         shown = ", ".join(shorten(name, 80) for name in names[:MAX_TOP_NAMES]) or "(none)"
@@ -18067,7 +18754,10 @@ def skill_files(folder: str, depth: int = 0) -> Iterator[tuple[str, str]]:
 
 
 class Skills:
-    """The skills that a model may use, and what is wrong with the others. The first of a name wins."""
+    """Finds the skills that a model may use, and records what is wrong with the others.
+
+    Of several skills with one name, the first wins.
+    """
 
     def __init__(self, settings: Settings, workspace: Workspace) -> None:
         self.workspace = workspace
@@ -18087,7 +18777,7 @@ class Skills:
 
     def search(self, folder: str, bound: str | None) -> None:
         """Load the skills under a folder. With a `bound`, links that lead out of that folder are refused."""
-        if bound and not within(real_path(folder), bound):  # Not even the names in it are told.
+        if bound and not within(real_path(folder), bound):  # Do not even reveal the names in it.
             self.warn(folder, f"it is a link that leads out of {bound}, so its skills are left out")
             return
         for number, (found, problem) in enumerate(skill_files(folder)):
@@ -18193,7 +18883,7 @@ class Instructions:
 # What each client last saw of a file. Replacing a file whole is safe only if that is what the file still holds.
 
 MAX_SEEN_FILES = 10_000
-MAX_SEEN_BYTES = 8 * MIB  # Beyond these two, only a hash is kept: a change is then noticed, but cannot be shown.
+MAX_SEEN_BYTES = 8 * MIB  # Past this or the next limit only a hash is kept: a change is noticed, but cannot be shown.
 MAX_SEEN_FILE_BYTES = MIB
 MAX_SHOWN_CHANGE_CHARS = 8000
 
@@ -18443,7 +19133,7 @@ def normalized_inputs(given: Json) -> Json:
 
 
 def nearest_input(key: str, params: Sequence[Param]) -> str:
-    """What a caller may have meant by an input that a tool does not have, as advice."""
+    """The name of the input that a caller likely meant by an unknown `key`, perhaps with advice, or ""."""
     from difflib import get_close_matches
 
     names = {normalized_key(param.name): param.name for param in params}
@@ -18455,7 +19145,11 @@ def nearest_input(key: str, params: Sequence[Param]) -> str:
 
 
 def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Iterator[tuple[str, object, str]]:
-    """The name and value of each input that had no effect, with the right name where that is near."""
+    """Yield (name, value, advice) for each input of a call that the tool does not have, and so ignores.
+
+    The advice names the input that was likely meant, or is "". Empty inputs and those for the client's own use are left
+    out.
+    """
     known = {normalized_key(param.name): param for param in params}
     for key, value in given.items() if isinstance(given, dict) else ():
         plain = normalized_key(key)
@@ -18468,7 +19162,10 @@ def ignored_inputs(params: Sequence[Param], given: Any, prefix: str = "") -> Ite
 
 
 def read_arguments(params: Sequence[Param], given: Any) -> Json:
-    """Every input, checked or at its default. A null counts as absent, and unknown keys are ignored."""
+    """Check and convert a call's inputs by `params`, and give them by name with defaults filled in.
+
+    A null counts as absent, and unknown keys are ignored. A missing required input raises.
+    """
     if not isinstance(given, dict):
         raise Error("invalid_input", f"Invalid input: expected an object with {', '.join(p.name for p in params)}.")
     arguments, loose = {}, normalized_inputs(given)
@@ -18573,13 +19270,17 @@ def input_notes(tool: Tool, given: Any, refused: bool) -> Iterator[str]:
 class Notes(NamedTuple):
     """What a caller must know about how a call was carried out, besides its answer."""
 
-    inputs: list[str]  # Inputs that had no effect, or another than was asked for.
+    inputs: list[str]  # Notes on inputs that were ignored, or clamped to their bounds.
     folders: list[str]  # The folder that the paths are relative to, where that may be a surprise.
-    root: str = ""  # That the call worked in another project than the client's.
+    root: str = ""  # A note that the call worked in another project than the client's, or "".
 
 
 def render_result(answer: Result | JsonAnswer, notes: Notes) -> Result:
-    """Join a handler's answer and its notes. In text they come first, where they are read, except in an error."""
+    """Join a handler's answer and its notes into one `Result`.
+
+    In text, notes on inputs and folders come first, where a model reads them. But those on inputs follow an error, and
+    the note on the root always follows the answer. A JSON answer gets the notes on inputs and the root as fields.
+    """
     if isinstance(answer, JsonAnswer):
         fields = without_nulls(root_note=notes.root or None, input_notes=notes.inputs or None)
         return Result(dumps({**answer.value, **fields}, answer.indent), answer.is_error, is_json=True)
@@ -18642,7 +19343,7 @@ class Call(NamedTuple):
         return outcome
 
     def undo(self, workspace: Workspace, order: UndoRequest) -> Undone:
-        """Run an undo, and update what this client has seen of the files."""
+        """Undo history entries as `request` asks, and update the record of what this client has seen of the files."""
         undone = undo(self.timeline(workspace), workspace, order, self.cancel)
         self.box.seen.note_undo(self.user.client, workspace, undone)
         return undone
@@ -18653,7 +19354,7 @@ class Call(NamedTuple):
 
 
 def check_ignored_places(call: Call, tool: Tool, given: Any) -> None:
-    """Refuse a call with an unknown input that names another place than the one where the call would work."""
+    """Refuse a call if an input that the tool would ignore names another folder or file to work in."""
     if not any(param.name in ("path", "repo_path", "workspaceId") for param in tool.params):
         return
     words = WORKSPACE_WORDS if tool.effect in ("none", "reads") else f"{WORKSPACE_WORDS}|{PATH_WORDS}"
@@ -18709,9 +19410,9 @@ class Toolbox:
         self.close()
 
     def within(self, workspace: Workspace, tools: Iterable[Tool]) -> Toolbox:
-        """A toolbox of other tools that is pinned to one workspace and its policy, and shares our services.
+        """Make a toolbox with the given tools that works in one workspace only, under that workspace's policy.
 
-        Closing it ends the jobs that its tools started.
+        It shares this toolbox's services. Closing it ends the jobs that its tools started.
         """
         return Toolbox(self.settings._replace(policy=workspace.policy), tools, self.services, workspace)
 
@@ -18735,13 +19436,12 @@ class Toolbox:
         """The workspace of a path or an id, by default the first root. A pinned toolbox always gives its own."""
         if self.pinned:
             return self.history.recovered(self.pinned)
-        if workspace_id:
-            path = field(workspace_record(self.policy, workspace_id), "root", str)
-            if not path:
-                raise Error("not_found", f"Unknown workspaceId: {shorten(workspace_id)}. Call open_workspace first.")
-            with suppress(OSError):
-                os.utime(os.path.join(self.policy.state_dir, "workspaces", workspace_id))
+        if workspace_id and not (path := field(workspace_record(self.policy, workspace_id), "root", str)):
+            raise Error("not_found", f"Unknown workspaceId: {shorten(workspace_id)}. Call open_workspace first.")
         workspace = admit_workspace(self.policy, path)
+        if path:
+            with suppress(OSError):  # It is in use, so its record and its worktree are not pruned as idle.
+                os.utime(os.path.join(self.policy.state_dir, "workspaces", workspace.id))
         if (sessions := getattr(CALLING_SESSION, "workspace", None)) and sessions.root == workspace.root:
             workspace.author = sessions.author
         return self.history.recovered(workspace)
@@ -18779,7 +19479,7 @@ class Toolbox:
         return render_result(answer, notes)
 
     def place_notes(self, call: Call, tool: Tool) -> Notes:
-        """Say which folder a call worked in, where the caller may have meant another."""
+        """Build the notes that tell a caller which folder its call worked in, if it may have meant another."""
         if not tool.workspace_input or self.pinned:
             return Notes([], call.folder_notes)
         root, named, elsewhere = self.policy.roots[0], call.args[tool.workspace_input] or "", ""
@@ -18846,7 +19546,11 @@ def resolve_tool_path(call: Call, path: str, use: Literal["read", "edit", "write
 
 
 def private_tmp(processes: Processes, path: str, replaces: bool) -> PrivateTmp:
-    """The private /tmp that commands see, as a workspace. Raises if there is none, or it refuses the path."""
+    """Give the copy-on-write /tmp that commands see, as a workspace in which a tool can reach `path`.
+
+    Raises if commands have no private /tmp, or if `PrivateTmp.locate` refuses the path. `replaces` says that the whole
+    file is to be written.
+    """
     view = processes.launchers.view()
     layer = view.layer_of(real_path(SHARED_TMP))
     if not layer:
@@ -18857,7 +19561,10 @@ def private_tmp(processes: Processes, path: str, replaces: bool) -> PrivateTmp:
 
 
 def change_scratch(call: Call, place: Workspace, decide: Callable[[Planner], object]) -> Outcome:
-    """Plan and write an edit in scratch space, which has no history and so gives no backup id."""
+    """Plan an edit with `decide`, and write it in the commands' temporary folder: $TMPDIR or the private /tmp.
+
+    That scratch space has no history, so the outcome has no backup id.
+    """
     with state_lock(call.box.processes.scratch.folder()):
         plan = preview(place, decide)
         (contents := Contents(os.devnull)).memory.update(plan.data)
@@ -18880,9 +19587,9 @@ def change_files(
 
 
 def marked_workspace(call: Call) -> Workspace:
-    """The call's workspace, with the starting mark for `show_changes` set if it was never opened.
+    """Give the call's workspace, first recording where `show_changes` starts if it was never opened.
 
-    Nobody has to open the first root, so it is marked before the first thing that may change it.
+    The first root can be used without `open_workspace`, so its mark is set before the first call that may change it.
     """
     box, workspace = call.box, call.workspace()
     if "show_changes" in box.declared and workspace.root not in box.opened:
@@ -18954,7 +19661,7 @@ WORKSPACE_INSTRUCTION = (
 
 
 def advertised_workspace(box: Toolbox, workspace: Workspace, path: str) -> Workspace | None:
-    """A workspace around the skill or instruction file that a path outside ours belongs to, or None.
+    """A `Workspace` through which to read a skill or instruction file outside the call's workspace, or None.
 
     The model is told of these files, so `read` must reach them.
     """
@@ -18985,12 +19692,14 @@ def resolve_readable_path(call: Call, path: str) -> tuple[Workspace, str]:
 
 
 def start_walk(call: Call, workspace: Workspace) -> Walk:
+    """Make a `Walk` of a workspace for a call. With `includeIgnored`, it takes in what git ignores."""
     walk = Walk(workspace, call.box.settings, call.cancel)
     walk.with_ignored = bool(call.args.get("includeIgnored"))
     return walk
 
 
 def read_tool(call: Call) -> Result:
+    """The handler of `read`: give a page of a file, an image, an outline, or one definition."""
     args, (workspace, path) = call.args, resolve_readable_path(call, call.args["path"])
     page = Page(args["offset"] or 0, args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_chars)
     symbol = (args["symbol"] or "").strip()
@@ -19009,6 +19718,7 @@ def read_tool(call: Call) -> Result:
 
 
 def ls_tool(call: Call) -> Result:
+    """The handler of `ls`: list one page of the names in a folder."""
     place, path = resolve_readable_path(call, call.args["path"] or "")
     return Result(list_folder(start_walk(call, place), path, call.args["offset"], call.box.page_chars))
 
@@ -19037,6 +19747,10 @@ def grep_tool(call: Call) -> Result:
 
 
 def open_workspace_tool(call: Call) -> Result:
+    """The handler of `open_workspace`: open a folder or a new worktree, and give its instructions and skills.
+
+    With `close`, it removes the worktree instead.
+    """
     box, args = call.box, call.args
     workspace, notes = box.workspace(args["path"]), []
     if args["close"]:
@@ -19074,7 +19788,10 @@ def open_workspace_tool(call: Call) -> Result:
 
 
 def fit_instructions(files: list[Json], room: int) -> list[Json]:
-    """Clip instruction files so that together they take `room` characters. What a short one leaves goes to the rest."""
+    """Clip instruction files so that together they take at most about `room` characters.
+
+    The room that a short file leaves unused goes to the others.
+    """
     shown: dict[str, str] = {}
     for file in sorted(files, key=lambda file: len(file["content"])):
         share = room // (len(files) - len(shown)) - len(file["path"]) - 100  # Less its heading, and the note of a cut.
@@ -19117,10 +19834,10 @@ def path_filter(call: Call, workspace: Workspace) -> str:
 
 
 def mark_to_show(call: Call, timeline: Timeline, warnings: list[str]) -> Mark:
-    """The mark in history from which `show_changes` shows its diff.
+    """The place in history (a `Mark`) from which `show_changes` starts its diff.
 
-    After a diff that took several pages, later pages and single files use that diff's mark, although `last_shown` has
-    moved past it.
+    After a diff that took several pages, later pages and single files start where that diff did, although the mark
+    `last_shown` has moved on.
     """
     args, marks = call.args, stored_marks(call.box.processes, timeline, warnings)
     if args["since"] not in marks:
@@ -19171,7 +19888,10 @@ def entry_row(facts: Json) -> str:
 
 
 def list_entries(timeline: Timeline, path: str, cancel: Cancel) -> list[Json]:
-    """The entries that touch a path, newest first. A command that is one step is one row."""
+    """The facts of the history entries that touch a path, newest first.
+
+    Entries that are parts of one command's entry get no row of their own.
+    """
     with timeline.locked(cancel) as store:
         timeline.catch_up(cancel)
         rows, undone, owners = [], undone_ids(store), dict[str, Sequence[str]]()
@@ -19299,6 +20019,7 @@ def shell_request(text: str, args: Json) -> CommandRequest:
 
 
 def exec_command_tool(call: Call) -> Result:
+    """The handler of `exec_command`: start a shell command as a job, wait a while, and give its output."""
     args, jobs = call.args, call.box.jobs
     if re.match(r"\s*apply_patch\s*<<", args["cmd"]):  # Models trained on Codex expect this to be a program.
         raise Error("invalid_input", "apply_patch is a tool here, not a program. Call it with the patch as `patch`.")
@@ -19336,6 +20057,7 @@ def type_into(process: Process, data: bytes, then_close: bool, cancel: Cancel) -
 
 
 def write_stdin_tool(call: Call) -> Result:
+    """The handler of `write_stdin`: type into, resize, kill or poll a job, or without an id list the jobs."""
     args, workspace = call.args, call.workspace()
     if args["sessionId"] is None:
         return Result(list_jobs(call.box.jobs.of(workspace.root)))
@@ -19473,7 +20195,7 @@ def masix_preview_tool(call: Call) -> JsonAnswer:
 
 
 def masix_apply_tool(call: Call) -> JsonAnswer:
-    """The handler of `codex_apply_patch`: apply a patch, and report in MasiX's format."""
+    """The handler of `codex_apply_patch`: apply a patch, and report its files or errors in MasiX's format."""
     workspace = marked_workspace(call)
     outcome = Outcome(Plan([], {}, {}, []), None)
     errors = []
@@ -19690,8 +20412,8 @@ BASH_TOOL = Tool(
 
 # ##### Part 8: Agents #####
 # Lets a model work in a loop. A session is an `EventLog`, a `Session` and a backend: `HttpAgent` over a model API, or
-# `CodexAgent` over Codex's app-server. A `Task` drives a session to the end of one job. The tools that start agents
-# come last, and with them the list of all tools.
+# `CodexAgent` over Codex's app-server. A `Task` drives a session until one request is carried out. The tools that start
+# agents come last, and with them the list of all tools.
 #
 # It may use: Base, History, Execution, Tools
 # Other parts may use, by section:
@@ -19761,7 +20483,10 @@ class EventLog:
         return [self.bounded(item) for item in value[:MAX_EVENT_ITEMS]] if isinstance(value, list) else value
 
     def append(self, kind: EventType, **fields: Any) -> None:
-        """Add an event. A field without a value is left out, but for the turn's id, which is null outside a turn."""
+        """Add an event to the log, even a sealed one, leaving out the fields that are None.
+
+        `turnId` is kept, since it is null outside a turn.
+        """
         fields = {key: self.bounded(value) for key, value in fields.items() if value is not None or key == "turnId"}
         with self.changed:
             self.cursor += 1
@@ -19963,7 +20688,7 @@ class Turns:
                 self.settle()
 
     def on_step(self) -> bool:
-        """Count a step. False when there is none left."""
+        """Count and log one request to the model. Gives False if the task's step limit is used up."""
         self.steps_left -= 1
         if self.steps_left >= 0:
             self.log.emit("step.started", turnId=self.active)
@@ -19980,7 +20705,10 @@ class Turns:
             self.log.emit(kind, turnId=self.active, item=item, **(prompt.sender if prompt else {}))
 
     def on_turn_ended(self, turn: str, status: TurnStatus, reason: str | None = None, error: str | None = None) -> None:
-        """Log a turn's end, once. Withdraws the questions that it waited for, and reports its lost steers."""
+        """Log the end of a turn, once, and update the session's state.
+
+        The questions that the turn waited for are withdrawn. Steers that the model never saw are logged as dropped.
+        """
         with self.log.changed:
             if turn in self.ended or self.log.sealed:
                 return
@@ -20257,7 +20985,10 @@ class Session(Turns):
                 self.log.changed.notify_all()
 
     def changes(self, mark: str | None = None, backup: bool = False, *, renames: bool = False) -> Json:
-        """What this session has changed, in all or after a backup id. With `backup`, also one id that undoes that."""
+        """The diff and file names of what this session has changed, from its start or after the entry `mark`.
+
+        With `backup`, the result also has one backup id that undoes those changes.
+        """
         if not self.workspace.policy.permits("workspace_write"):
             return {"patch": None, "files_changed": [], **({"backup_id": None} if backup else {})}
         since = self.began if mark is None else mark
@@ -20515,10 +21246,10 @@ class Task:
         return TaskEnd("verify_failed", f"`{verify}` still fails after {MAX_VERIFY_ROUNDS} tries")
 
     def history_mark(self) -> str:
-        """The id of the newest history entry, after which changes count as this task's.
+        """Give the id of the newest history entry, after which changes to files count as this task's.
 
-        If commands are running, it scans first. What they have written since an earlier task, or the user has saved
-        meanwhile, must not be credited to this task.
+        If commands are running, the workspace is scanned first. What they have written since an earlier task, or the
+        user has saved meanwhile, must not be credited to this task. The session's earlier warnings are cleared.
         """
         timeline = self.session.timeline
         self.session.workspace.author.warnings.clear()
@@ -20582,9 +21313,10 @@ class TaskSession(Session):
         cancel: Cancel | None = None,
         end_commands: bool = True,
     ) -> Json:
-        """Carry one task through, and give its record. However it ends, `backup_id` undoes what it changed.
+        """Run one task to its end, and give its record, whose `backup_id` undoes its changes however it ended.
 
-        Commands that it left running are ended first, since what they wrote later would stand in the way of that.
+        With `end_commands`, the commands that it left running are ended first: what they wrote later would block that
+        undo.
         """
         return Task(self, on_event, cancel or Cancel()).run(text, verify, timeout_secs, max_steps, end_commands)
 
@@ -20717,7 +21449,7 @@ def model_error(body: Any, status: int = 200) -> Error:
     lead = "API error:" if status == 200 else f"API error: HTTP {status}:"
     said = f"{lead} {shorten(text, 400).rstrip('.')}"
     is_unread = bool(re.search(UNPARSED_CALL, f"{kind} {text}"))
-    is_rate_limit = status == 429 and NEVER_FITS not in text  # It speaks of too many tokens too.
+    is_rate_limit = status == 429 and NEVER_FITS not in text  # Its text can read like an overflow.
     complaint, tokens = (None, None) if is_unread or is_rate_limit else find_complaint(f"{kind} {text}")
     facts = {"complaint": complaint, "tokens": tokens or field(error, "n_ctx", int), "status": status, "words": text}
     if complaint == "overflow" or status == 413:
@@ -20787,7 +21519,7 @@ class CallResult(NamedTuple):
 class Reply(NamedTuple):
     """One whole answer of the model, whatever the API."""
 
-    items: list[Json]  # What goes into the history.
+    items: list[Json]  # What goes into the conversation, in the API's own form.
     text: str
     calls: list[ToolCall]
     end: ReplyEnd
@@ -20852,9 +21584,9 @@ def echoed_arguments(raw: Any, arguments: Json | None) -> str:
 
 
 def reply_end(reason: str, calls: Sequence[ToolCall]) -> ReplyEnd:
-    """Map a server's finish reason to a `ReplyEnd`. Raises for a transient failure or an unknown reason.
+    """Classify a server's finish reason as a `ReplyEnd`: done, cut, refusal, pause or malformed.
 
-    A reply that is closed properly, and names no reason, is done.
+    Raises for a transient failure or an unknown reason. A reply that is closed properly, and names no reason, is done.
     """
     words = set(re.findall(r"\w+", reason.lower() or "stop"))
     for end, reasons in REPLY_ENDS.items():
@@ -20887,10 +21619,13 @@ class Wire(Protocol):
     def assemble(self, events: Iterable[Json], on_text: Callable[[str], object]) -> Reply: ...
 
     def filler(self, text: str, like: Sequence[Json]) -> Json:
-        """An assistant message of our own making, with the fields that the server wants of replies `like` these."""
+        """Build a stand-in assistant message, with the extra fields that the server used in the reply `like`."""
 
     def without_signed_reasoning(self, items: Sequence[Json]) -> list[Json]:
-        """A reply's items without signed reasoning, such as Claude's, whose signature covers all before it."""
+        """A reply's items without signed reasoning, such as Claude's.
+
+        Its signature covers the whole conversation before it.
+        """
 
 
 class ChatReply:
@@ -20970,7 +21705,7 @@ class ChatReply:
         return block
 
     def finish(self, reason: str, usage: Json) -> Reply:
-        """Build the `Reply` from the pieces, the server's finish reason and its token counts."""
+        """Build the `Reply` from the streamed text and tool calls, the finish reason and the token counts."""
         texts = {key: text for key, parts in self.texts.items() if (text := "".join(parts))}
         if not (reason or texts or self.calls):
             raise truncated_stream_error()
@@ -21394,9 +22129,10 @@ class Conversation:
         return messages
 
     def corrected(self, passage: Passage) -> Passage:
-        """A passage with its correction appended to its prompt or last result, if roles must alternate.
+        """A passage with our note about bad replies appended to its prompt or last tool result.
 
-        As a message of its own, the correction would need a filler reply, which a small model copies.
+        This is done only if the server needs user and model messages to alternate. As a message of its own, the note
+        (`correction`) would need a filler reply before it, which a small model copies.
         """
         if not (self.alternates and passage.correction):
             return passage
@@ -21478,8 +22214,9 @@ class Conversation:
     def shorten(self, room: int, force: bool = False) -> bool:
         """Shorten the conversation if it is over `room` bytes, or with `force`. Gives whether it shrank.
 
-        The task and the latest prompt stay whole, and other prompts get up to about half of the rest. Steps are cut to
-        a third of what is then left: old ones first, then the latest, and if need be all go to the digest.
+        The task and the latest prompt stay whole, and other prompts get up to about half of the rest. Old steps go to
+        the digest, which gives them at most a third of what is then left. If need be, the latest step is clipped or
+        goes too.
         """
         before = self.size
         if before <= room and not force:
@@ -21595,7 +22332,7 @@ WINDOW_KEYS = (
     "context_window",
     "max_input_tokens",
 )
-NATIVE_LISTINGS = ("/api/ps", "/api/v0/models")  # Ollama and LM Studio have it only there.
+NATIVE_LISTINGS = ("/api/ps", "/api/v0/models")  # Ollama and LM Studio give the context size only there.
 MIN_KEY_CHARS = 8  # Local servers take "x" or "none", which are no secrets.
 
 
@@ -21616,10 +22353,11 @@ class Endpoint(NamedTuple):
 
     @property
     def official(self) -> bool:
-        """Whether this is OpenAI or Azure, whose Chat API has more fields than its imitations."""
+        """Whether the server is OpenAI's or Azure's, whose Chat API has more fields than compatible servers do."""
         return bool(re.match(r"https://(?:api\.openai\.com|[^/]+\.azure\.com)(?:/|$)", self.base))
 
     def headers(self) -> dict[str, str]:
+        """The HTTP headers for a request to the model server, with any API key in the header that it expects."""
         headers = {"Content-Type": "application/json", "User-Agent": f"codex.py/{__version__}"}
         if self.api == "messages":
             headers["anthropic-version"] = "2026-10-21"
@@ -21631,7 +22369,10 @@ class Endpoint(NamedTuple):
 
 
 def model_key(settings: Settings) -> tuple[str, str]:
-    """The key, and the provider's usual variable for it. Anthropic's own server is never sent OpenAI's."""
+    """The model API key, and the name of the provider's usual environment variable for it.
+
+    Anthropic's own server is never sent OpenAI's key.
+    """
     names_anthropic = re.match(r"(?i)https?://api\.anthropic\.com\b", settings.values.get("base_url", ""))
     usual = (
         "ANTHROPIC_API_KEY" if names_anthropic or settings.values.get("provider") == "anthropic" else "OPENAI_API_KEY"
@@ -21640,7 +22381,10 @@ def model_key(settings: Settings) -> tuple[str, str]:
 
 
 def split_api(path: str) -> tuple[str, Api | None]:
-    """A base URL's path, and the API that it ends in. One that names an API is whole; another may lack its /v1."""
+    """Split a base URL's path into the path before the API's name, and that API or None.
+
+    A path that names no API gets /v1 appended, unless it has a version or a deployment.
+    """
     for api, wire in WIRES.items():
         if path.endswith(wire.path):
             return path.removesuffix(wire.path), api
@@ -21796,7 +22540,10 @@ def choose_model(listing: Json, provider: str) -> str:
 
 
 def listed_window(listing: Json, model: str) -> int | None:
-    """The window that a list of models gives for one. llama.cpp answers to any name with its only model."""
+    """The size in tokens of a model's context window, from a server's list of models, or None.
+
+    llama.cpp answers to any name with its only model.
+    """
     entries = objects(listing, "data") or objects(listing, "models")
     named = [entry for entry in entries if (entry.get("id") or entry.get("name")) in (model, f"{model}:latest")]
     for entry in named or [entry for entry in entries if len(entries) == 1 and "meta" in entry]:
@@ -21842,7 +22589,7 @@ class ModelClient:
         self.conversation = Conversation(WIRES[self.endpoint.api], alternates=not self.endpoint.hosted)
         self.omitted: set[str] = set()
         self.last_count = 0  # The tokens of the last request, by the server.
-        self.asks_for_window = not self.endpoint.official  # OpenAI does not say.
+        self.asks_for_window = not self.endpoint.official  # OpenAI does not report the window's size.
         self.warned: set[str] = set()
 
     def record(self) -> Json:
@@ -22199,7 +22946,7 @@ def reply_fault(reply: Reply, tools: Sequence[Json]) -> ReplyFault | None:
 
 
 def is_looping(call_signatures: Sequence[object]) -> bool:
-    """Whether the calls end in a cycle of one to three that has come three times with the same results.
+    """Whether the latest tool calls repeat one cycle of one to three calls three times, with the same results.
 
     Polling is no loop, since its results change.
     """
@@ -22466,7 +23213,7 @@ class HttpAgent:
 
 
 # === Codex wire ===
-# Pure. A policy becomes a request and the echo that we expect of it. Codex merges its own configuration into ours and
+# Pure. A policy becomes a request, and the settings that Codex must report. Codex merges its own config into ours and
 # can end up wider than we asked, so what it reports is checked field by field before any turn runs.
 
 READ_ONLY_PROFILE = "codexpy_read_only_network"
@@ -22639,7 +23386,7 @@ def verify_thread(result: Json, policy: ThreadPolicy) -> ThreadBinding:
 
 
 def verify_features(features: list[Json]) -> None:
-    """Check that Codex's list of features shows both kinds of sub-agents as off."""
+    """Raise unless Codex's feature list shows its sub-agent features, multi_agent and multi_agent_v2, as off."""
     expect(
         all(is_trimmed_string(entry.get("name")) and type(entry.get("enabled")) is bool for entry in features),
         "feature",
@@ -22683,7 +23430,8 @@ def normalized_item(item: Json) -> Json:
 def catalog_skills(result: Any, roots: Sequence[str]) -> list[Json]:
     """The enabled skills in Codex's reply to skills/list, each with an id, name, description and scope.
 
-    Codex calls skills from extra roots the user's. Those under a repository's `roots` get the scope "repository".
+    Codex gives the scope "user" to skills from extra folders. Those under `roots`, the repositories' skill folders, get
+    the scope "repository" here.
     """
     expect(isinstance(result, dict) and isinstance(result.get("data"), list), "skill list")
     skills = []
@@ -22771,7 +23519,7 @@ class ThreadListener(Protocol):
 
 
 class RuntimeHost(Protocol):
-    """What starting Codex takes. A toolbox is one."""
+    """The settings and the process table that are needed to start Codex. A `Toolbox` has both."""
 
     settings: Settings
     processes: Processes
@@ -22858,7 +23606,11 @@ class AppServer:
             background(listener.on_failure, reason, message, fatal)
 
     def notice(self, method: str, params: Json) -> None:
-        """Route a notification from Codex to its thread's listener, or to all for a change of skills."""
+        """Pass a notification from Codex to the listener of the Codex thread that it names.
+
+        A change of skills that names no thread goes to all listeners. A newly started thread is also noted in
+        `announced`.
+        """
         if method == "thread/started":
             self.announced.append(field(params, "thread", dict))
         for_all = method == "skills/changed" and "threadId" not in params
@@ -23155,12 +23907,12 @@ class TurnWatch:
             self.watch, self.acted = watch, False
 
     def on_tool(self, item_id: str, done: bool) -> None:
-        """Note that a tool item began or ended. At its end, scan if other commands are running too."""
+        """Note that a Codex tool call began or ended. At its end, scan for changes if other commands are running."""
         with self.lock:
             self.acted = True
             (self.open_items.discard if done else self.open_items.add)(item_id)
             if done and self.watch and self.watch.has_company():
-                self.watch.scan(Cancel(), attended=True)  # Or a command that ends before this turn does would claim it.
+                self.watch.scan(Cancel(), attended=True)  # Or a command that ends first would get these changes.
 
     def on_turn_ended(self, completed: bool) -> None:
         """End the watch with its turn, or keep it open in the background while commands may still run.
@@ -23560,7 +24312,7 @@ class Agents:
 
     @property
     def pool(self) -> RuntimePool:
-        """Made when first needed, so that a mistake in [app_runtimes] stops nothing else."""
+        """The pool of Codex processes, made on first use so that a mistake in [app_runtimes] stops nothing else."""
         with self.lock:
             self.made_pool = self.made_pool or RuntimePool(self)
             return self.made_pool
@@ -23655,8 +24407,9 @@ def session_tools(session: Session, tools: Sequence[Tool | str] | None) -> list[
 def user_for_agent(session: Session, is_named: bool) -> User:
     """The `User` whom an agent's commands ask for permission: directly, or through the session's events.
 
-    An interactive session uses events if somebody is there to pass them on. That is so if `open_session` was given a
-    user (`is_named`) who can be asked, or was given none by a program that set `ask` without a function.
+    An interactive session uses events if somebody is there to pass the questions on. `is_named` says that
+    `open_session` was given a user: then events are used if that user can be asked. Otherwise they are used if the
+    program set `ask` without a function.
     """
     user = session.user
     by_events = bool(user.ask) if is_named else session.workspace.policy.ask and not user.ask
@@ -23733,6 +24486,7 @@ def with_call_timeout(handler: Callable[[Call], JsonAnswer]) -> Callable[[Call],
 
 
 def session_start_tool(call: Call) -> JsonAnswer:
+    """The handler of `codex_session_start`: open or resume a session, and send its first prompt if given."""
     args = call.args
     options = {key: args[key] for key in ("mode", "backend", "runtime", "resume")}
     session = open_session(call.box, args["repo_path"], interactive=True, cancel=call.cancel, user=call.user, **options)
@@ -23765,7 +24519,7 @@ def session_events_tool(call: Call) -> JsonAnswer:
     """
     session, after = called_session(call), call.args["cursor"]
 
-    ask = call.user.ask if call.user.grants is session.user.grants else None  # Only its starter is asked.
+    ask = call.user.ask if call.user.grants is session.user.grants else None  # Ask only the user who started it.
     deadline = time.monotonic() + call.args["waitMs"] / 1000
 
     def has_news() -> bool:
@@ -24124,9 +24878,10 @@ def make_toolbox(settings: Settings, default: Sequence[str] = ("masix", "workspa
 
 
 def open_toolbox(*, env: Mapping[str, str] | None = None, **settings: Any) -> Toolbox:
-    """The library's way in. Keywords are the settings, and beat both `env` (default: the real one) and the file.
+    """Build a `Toolbox` for a program that uses this file as a library.
 
-    `ask` may be a function, which is given a question for the user and returns "once", "session" or "no".
+    Keywords are the settings, and beat both `env` (default: the real environment) and the config file. `ask` may be a
+    function, which is given a question for the user and returns "once", "session" or "no".
     """
     ask = settings["ask"] if callable(settings.get("ask")) else None
     given = {**settings, "ask": True} if ask else settings
@@ -24172,7 +24927,10 @@ def elicitation(question: str) -> Json:
 
 
 def elicited_answer(reply: Any) -> str:
-    """The user's choice in a reply to `elicitation`, or "no" if the form was not accepted."""
+    """The user's choice in a client's reply to a permission form, or "no" if the form was not accepted.
+
+    `elicitation` builds the request for that form.
+    """
     return field(field(reply, "content", dict), "allow", str) if field(reply, "action", str) == "accept" else "no"
 
 
@@ -24202,7 +24960,7 @@ class PausedCall:
         self.question: tuple[str, str] | None = None  # Its unguessable state, and its text.
         self.answers: dict[str, str] = {}
         self.outcome: Json | Exception | None = None
-        self.unattended = False  # Whether the client let a question lapse.
+        self.unattended = False  # Whether the client left a question unanswered.
 
     def run(self) -> None:
         """The body of the call's thread: do the work, and store its result or its exception."""
@@ -24296,7 +25054,7 @@ class PausedCalls:
         return call.outcome or {}
 
     def keep(self, state: str, call: PausedCall) -> None:
-        """Store a paused call. Beyond MAX_PAUSED_CALLS, the oldest is cancelled."""
+        """Store a paused call under its `requestState`, and cancel the oldest beyond MAX_PAUSED_CALLS."""
         with self.lock:
             self.table[state] = call
             oldest = self.table.pop(next(iter(self.table))) if len(self.table) > MAX_PAUSED_CALLS else None
@@ -24309,7 +25067,7 @@ class PausedCalls:
 
 
 # === MCP ===
-# One dispatcher for all five revisions. Each request shows its own era, so none needs a handshake before it.
+# One dispatcher for all five MCP revisions. Each request shows whether it is stateless, so none needs a handshake.
 
 LEGACY_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 MODERN_REVISION = "2026-07-28"
@@ -24407,7 +25165,7 @@ class McpServer:
         self.paused = PausedCalls()
 
     def peer(self, write: Callable[[Any], object], scope: str = "", client: Client | None = None) -> Peer:
-        """A JSON-RPC peer that serves one client's messages, and sends its replies through `write`."""
+        """Make a JSON-RPC peer that serves one client's messages, and sends its replies through `write`."""
 
         def serve(request: Request) -> Json:
             return self.serve(request, client or self.client)
@@ -24415,7 +25173,10 @@ class McpServer:
         return Peer(write, serve, lambda *_: None, is_slow="tools/call".__eq__, workers=self.workers, scope=scope)
 
     def user(self, client: Client, ask: Ask) -> User:
-        """The `User` behind a client, with what they have granted before. The least recent client's are dropped."""
+        """Make the `User` for a client, with the permissions granted to that client before.
+
+        Beyond MAX_CLIENTS_WITH_GRANTS, the permissions of the least recent client are dropped.
+        """
         with self.lock:
             grants = self.grants[client.name] = self.grants.pop(client.name, new_user().grants)
             if len(self.grants) > MAX_CLIENTS_WITH_GRANTS:
@@ -24423,7 +25184,7 @@ class McpServer:
         return User(ask, grants, client.name)
 
     def serve(self, request: Request, client: Client) -> Json:
-        """Give the result of one request, with the fields that the stateless revision adds if it is of that."""
+        """Give the result of one MCP request, with the extra fields that a stateless request's reply needs."""
         if modern := is_modern(request.method, request.params):
             check_version(modern_version(request.params))
         result = self.call(request, client, modern) if request.method == "tools/call" else self.answer(request, modern)
@@ -24576,7 +25337,10 @@ def client_has_hung_up(source: int, writing: threading.Lock) -> bool:
 
 
 def client_project_folder(settings: Settings) -> str:
-    """Our working directory, which is the client's, if it lies outside the first root."""
+    """The working directory that the client started us in, if it lies outside the first root, or else "".
+
+    The home folder and the top of the file system give "" too, since they are not projects.
+    """
     with suppress(OSError):
         here = os.getcwd()
         is_project = here not in (os.path.dirname(here), real_path(settings.home))  # Desktop clients start in those.
@@ -24586,7 +25350,7 @@ def client_project_folder(settings: Settings) -> str:
 
 
 def serve_stdio(box: Toolbox) -> None:
-    """Serve MCP on stdin and stdout until the client goes away."""
+    """Serve the toolbox over MCP on stdin and stdout, until the client disconnects."""
     box.client_folder = client_project_folder(box.settings)
     # Keep the protocol's descriptors to ourselves, so that no child and no stray print can touch them.
     source = os.dup(0)
@@ -24613,6 +25377,7 @@ def serve_stdio(box: Toolbox) -> None:
             over.set()
 
     def read() -> None:
+        """Pass each line of stdin to the MCP server, and set `over` once the input has ended."""
         peer, lines = server.peer(write), LineSplitter()
         try:
             with suppress(OSError):
@@ -24633,7 +25398,7 @@ def serve_stdio(box: Toolbox) -> None:
 
 # === HTTP server ===
 # Just enough HTTP/1.1 for MCP and OAuth. `http.server` times each read and not the request, so a client that drips
-# could hold it for ever; here every request has a deadline, and a full house gives up its idlest connection.
+# could hold it for ever; here every request has a deadline, and at MAX_CONNECTIONS the idlest one is dropped.
 
 MAX_CONNECTIONS = 128
 MAX_HEADER_BYTES = 32 * 1024
@@ -24665,10 +25430,13 @@ class Connection:
         self.method = self.path = self.query = ""
         self.headers: dict[str, str] = {}
         self.unread = False  # Whether a body is still on the wire, so that the connection cannot be used again.
-        self.idle_since: float | None = time.monotonic()  # None while it serves the owner.
+        self.idle_since: float | None = time.monotonic()  # None while it serves an authenticated request.
 
     def fill(self) -> None:
-        """Read more bytes into the buffer. Raises at the deadline, or when the client has closed."""
+        """Read more bytes from the socket into the buffer.
+
+        Raises at the deadline, or when the client has closed the connection.
+        """
         self.socket.settimeout(max(self.deadline - time.monotonic(), 0.001))
         if time.monotonic() > self.deadline or not (chunk := self.socket.recv(65536)):
             raise ConnectionError
@@ -24861,7 +25629,7 @@ class HttpServer:
 # === OAuth ===
 # One owner, who proves it with the owner token: as a bearer token, or as the password on the consent page. Only hashes
 # of issued tokens are stored. A grant is one consent; using a code twice revokes all of its grant, and so does
-# using a refresh token again once its grace is over.
+# using a refresh token again later than REFRESH_GRACE_SECS (its grace) after the first use.
 
 OAUTH_FORMAT = 1
 ACCESS_TOKEN_SECS = 3600
@@ -24946,9 +25714,10 @@ class OAuthRecord(NamedTuple):
             del self.tokens[key]
 
     def spend(self, key: str) -> None:
-        """Mark a refresh token as spent, and with it the grant's other ones that are older than the grace.
+        """Mark a refresh token as spent, and also those of its consent that are REFRESH_GRACE_SECS old or more.
 
-        An earlier grace may have left the grant several. They end here, so that a stolen copy is found out.
+        A token that was reused within that time may have left the consent several refresh tokens. They end here, so
+        that a stolen copy is found out.
         """
         now, used = time.time(), self.tokens[key]
         self.tokens[key] = used._replace(kind="spent", spent=now)
@@ -24959,6 +25728,7 @@ class OAuthRecord(NamedTuple):
 
 
 def read_sign_ins(path: str) -> OAuthRecord:
+    """Read the registered OAuth clients and the token records from their state file."""
     record = read_record(path, OAUTH_FORMAT)
     try:
         clients = {key: Registration(**row) for key, row in field(record, "clients", dict).items()}
@@ -25314,7 +26084,11 @@ class OAuth:
 
     @staticmethod
     def redeem_refresh(key: str, sign_ins: OAuthRecord) -> Token:
-        """Look up a refresh token. One that is used again after its grace revokes its grant."""
+        """Check the refresh token whose hash is `key`, and give its stored record.
+
+        Raises if there is none. A spent token still passes for REFRESH_GRACE_SECS. Using it later raises, and revokes
+        all tokens of the same consent.
+        """
         token = sign_ins.tokens.get(key)
         if not token or token.kind == "access":
             raise Error("invalid_grant", "That is no refresh token.")
@@ -25335,7 +26109,7 @@ class OAuth:
 # Streamable HTTP on the dispatcher that stdio uses. A legacy session id is only a random name, under which that
 # client's cancellations and answers find its calls. Nothing is kept per client but what its user has granted.
 
-ELICITS_MARK = ".asks"  # It ends the session id of a client that can be asked, so that need not be stored.
+ELICITS_MARK = ".asks"  # Session id suffix: the client can show questions. Saves storing that fact.
 
 
 def check_modern_headers(message: Json, headers: Mapping[str, str]) -> None:
@@ -25356,7 +26130,10 @@ def check_modern_headers(message: Json, headers: Mapping[str, str]) -> None:
 
 
 def unstreamed_response(reply: Any, method: str, params: Json, modern: bool, note: str) -> Response:
-    """The HTTP response for a reply that was not streamed. That to `initialize` gets a new session id."""
+    """Wrap a JSON-RPC reply that was not streamed in an HTTP response.
+
+    The response to a successful `initialize` carries a new session id.
+    """
     code = field(field(reply, "error", dict), "code", int)
     status = 404 if modern and code == -32601 else 400 if code == -32600 else 200
     mark = ELICITS_MARK if can_elicit(field(params, "capabilities", dict)) else ""
@@ -25390,6 +26167,7 @@ class McpEndpoint:
         return self.public or f"http://{host}"
 
     def handle(self, connection: Connection) -> Response:
+        """Route one HTTP request to MCP, OAuth or the health check, after checking its Host and Origin."""
         base, route = self.base_url(connection.headers), (connection.method, connection.path)
         if connection.path.rstrip("/") == "/mcp":
             if refusal := self.oauth.check_bearer(connection.headers.get("authorization", ""), base):
@@ -25460,9 +26238,10 @@ class McpEndpoint:
 
     @staticmethod
     def relay(connection: Connection, outbox: Any) -> Any:
-        """Wait for a call's messages. Gives the reply if it comes first and soon, and else streams them all.
+        """Wait for a call's reply and give it, or else stream the call's messages as server-sent events.
 
-        A stream gets a keep-alive every 15 s, for tunnels. After a stream, or with no reply, it gives a `Response`.
+        The stream starts if the client accepts one, and another message comes first or 15 s pass. It gets a keep-alive
+        every 15 s, for tunnels. After a stream, or with no reply, this gives a `Response`.
         """
         from queue import Empty
 
@@ -25707,6 +26486,7 @@ class ServerLog:
 
 
 def serve_verb(run: VerbCall) -> int:
+    """Run the `serve-mcp` subcommand: serve MCP over HTTP if --http is set, and else over stdio."""
     # For a server, a signal is the usual way to be stopped.
     with suppress(KeyboardInterrupt), redirect_stderr(cast(Any, ServerLog())):
         if address := run.box.settings.values.get("http"):
@@ -25785,6 +26565,10 @@ def names_private_tmp(processes: Processes, command: Command) -> bool:
 
 
 def exec_verb(run: VerbCall) -> int:
+    """Run the `exec` subcommand: run one command under the policy, and give its exit status.
+
+    Gives 124 if it timed out, and 126 if it was refused or could not start. With --check, the command is not run.
+    """
     words, processes = run.args.command, run.box.processes
     if words[0] == "--":
         words = words[1:]
@@ -25821,6 +26605,7 @@ def exec_verb(run: VerbCall) -> int:
 
 
 def run_verb(run: VerbCall) -> int:
+    """Run the `run` subcommand: give an agent one task, and print the task's record as JSON."""
     args, cancel = run.args, Cancel()
     given = {**vars(args), "repo_path": run.box.workspace().root, "timeout_secs": args.timeout}
     with on_signals(lambda _: background(cancel.set)):  # From a thread: this one may hold the lock that it takes.
@@ -25837,6 +26622,7 @@ def run_verb(run: VerbCall) -> int:
 
 
 def call_verb(run: VerbCall) -> int:
+    """Run the `call` subcommand: call one tool with JSON arguments, and print its result."""
     text = run.args.arguments
     result = run.box.call(run.args.tool, loads(read_input("-") if text == "-" else text))
     run.box.history.wait()
@@ -25871,9 +26657,9 @@ PASTE_GAP_SECS = 0.05  # Nobody types the next line as soon as this.
 
 
 def is_input_waiting() -> bool:
-    """Whether more input is ready at the terminal at once, as in a paste.
+    """Whether more terminal input is ready within PASTE_GAP_SECS, as it is during a paste.
 
-    The last line of a paste may have no end, and shows only while line editing is off.
+    Line editing is turned off for the check: the last line of a paste may lack a newline, and shows only then.
     """
     try:
         import select
@@ -26118,8 +26904,8 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
         from importlib.util import find_spec
 
         needs = {"_ssl": "https", "_ctypes": "confinement", "termios": "terminals", "tomllib": "TOML config (use JSON)"}
-        denials = "".join(f"; no {module}, so no {use}" for module, use in needs.items() if not find_spec(module))
-        return not denials, f"{sys.version.split()[0]} on {platform_name()}, codex.py {__version__}{denials}"
+        missing = "".join(f"; no {module}, so no {use}" for module, use in needs.items() if not find_spec(module))
+        return not missing, f"{sys.version.split()[0]} on {platform_name()}, codex.py {__version__}{missing}"
 
     return {check.__name__: check for check in (python, roots, state, history, sandbox, git, model, codex)}
 
@@ -26163,7 +26949,10 @@ SMALLER_CODE = ("-X", "no_debug_ranges")  # Lines without columns. A Python befo
 
 
 def save_bytecode(cache: str, stamp: bytes, is_fresh: bool, code: Any) -> None:
-    """Save what CACHED_START had to compile. The stamp comes last, so it also shows that the file is whole."""
+    """Write the bytecode that CACHED_START compiled to the cache file, unless the cache was up to date.
+
+    The stamp, which identifies the source file and the Python, comes last, so it also shows that the file is whole.
+    """
     if not is_fresh:
         with suppress(Error, OSError):  # Then the next start is slow too.
             private_folder(*os.path.split(os.path.dirname(cache)))
@@ -26171,7 +26960,7 @@ def save_bytecode(cache: str, stamp: bytes, is_fresh: bool, code: Any) -> None:
 
 
 def agents_can_write(policy: Policy, path: str) -> bool:
-    """Whether tools or commands could replace a file, or a link on the way to it."""
+    """Whether a path, or a link on the way to it, is in a folder where tools or commands could replace it."""
     folders = (*policy.roots, *policy.writable, policy.worktrees_dir)
     return any(within_any(step, folders) for step in links_and_target(path))
 
@@ -26243,7 +27032,7 @@ LIKELY_VARIABLES = """
     no_proxy SSL_CERT_FILE JAVA_HOME VIRTUAL_ENV CONDA_PREFIX CARGO_HOME RUSTUP_HOME GOPATH GOROOT LD_LIBRARY_PATH
     LD_PRELOAD PREFIX
 """
-# They describe one shell or terminal, or Codex passes them anyway.
+# Variables left out of Codex's config: they describe one shell or terminal, or Codex passes them anyway.
 NEEDLESS_VARIABLES = (
     r"_|(?:OLD)?PWD|SHLVL|PS\d|LS_COLORS|(?:COLOR)?TERM.*|TMUX.*|SSH_.*|XDG_SESSION_.*|HOME|PATH|SHELL|USER|LOGNAME"
 )
@@ -26275,7 +27064,10 @@ def server_arguments(chosen: Mapping[Setting, list[str]]) -> Iterator[str]:
 
 
 def secret_names(settings: Settings) -> list[str]:
-    """The variables that we need although they look like secrets, which Codex and Gemini CLI hold back."""
+    """The names of the environment variables that the server needs although they look like secrets.
+
+    Codex and Gemini CLI hold such variables back unless the configuration names them.
+    """
     return list(dict.fromkeys([*KEY_VARIABLES, *settings.values.get("keep_env", ())]))
 
 
@@ -26366,6 +27158,7 @@ def mcp_config_verb(run: VerbCall) -> int:
 
 # argparse puts the names of these three into its messages: "invalid access_mode value".
 def positive(text: str) -> float:
+    """Parse a command-line number that is above 0 and below a million, or raise ValueError."""
     if not 0 < (number := parse_finite(text)) < 1e6:
         raise ValueError(text)
     return number
