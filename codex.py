@@ -7686,7 +7686,7 @@ class Planner:
         if data == b"\xef\xbb\xbf" and edit.hunks and edit.hunks[0].lines[0] == "-\ufeff":
             # An empty file as Visual Studio saves it. To git, its byte order mark is a line.
             rest = edit.hunks[0]._replace(lines=edit.hunks[0].lines[1:], old_open=False)
-            data, edit = b"", edit._replace(hunks=[rest] * bool(rest.lines) + edit.hunks[1:])
+            data, edit = b"", edit._replace(hunks=[*[rest] * bool(rest.lines), *edit.hunks[1:]])
         if edit.binary:
             data = apply_binary(edit, *edit.binary, data)
         elif edit.hunks:
@@ -11126,7 +11126,7 @@ def check_plan(reversal: Reversal, step: HistoryEntry) -> None:
     if has_loss or set(reversal.left.values()) - HARMLESS_REASONS or (is_named and told):
         raise request.refusal("not_saved", f"nothing of {step.id} can be taken back. {told} An earlier id still can.")
     if is_named and not reversal.chains:
-        raise request.refusal("no_change", f"{step.id} changed nothing{f' in {request.path}' * bool(order.path)}.")
+        raise request.refusal("no_change", f"{step.id} changed nothing{f' in {request.path}' * bool(request.path)}.")
     if is_named:  # With no id, an undo has to get past a step that leaves it nothing to do.
         later = later_entries(reversal.chains)
         cause = f" A later change did that, and can itself be undone: {later}." * bool(later)
@@ -11149,7 +11149,7 @@ def undo(timeline: Timeline, workspace: Workspace, request: UndoRequest, cancel:
             undoes = {key: reversal.is_whole(key) for key in reversal.parts}
             for group in entries:
                 undoes.setdefault(group.id, all(undoes.get(key, True) for key in group.members))
-            label = f"undo {'since' if request.since else 'of'} {step.id}{f' in {request.path}' * bool(order.path)}"
+            label = f"undo {'since' if request.since else 'of'} {step.id}{f' in {request.path}' * bool(request.path)}"
             entry = timeline.commit(HistoryEntry("", "undo", label, undoes=undoes, scope=request.path), changes)
         warnings += [*reversal.warnings(), *left_unclear(store, entries[0].id, ())]
     return Undone(step, entry, changes, warnings)
