@@ -7242,7 +7242,8 @@ def confined(toolbox):
 
     def open_at(level, **settings):
         box = toolbox(sandbox={"namespace": "auto", "none": "off"}.get(level, level), **settings)
-        need(box.processes.launchers.sandbox().level == level, f"the {level} level: {box.processes.sandbox().reason}")
+        sandbox = box.processes.launchers.sandbox()
+        need(sandbox.level == level, f"the {level} level: {sandbox.reason}")
         return box
 
     return open_at
