@@ -120,23 +120,24 @@ __all__ = [
 # It may use: nothing
 # Other parts may use, by section:
 #   Foundations - ANDROID as_latin1 background Cancel clip decode_saved dumps Error ErrorCode explain field Json
-#     LineSplitter loads log marked_encoding MAX_MESSAGE_BYTES MIB new_id objects parse_finite PatchCode plural
-#     printable run_in_thread sha256 shorten SIGINT SIGKILL SIGNAL_POLL_SECS SIGTERM silenced_warnings START
+#     LineSplitter loads log marked_encoding MAX_MESSAGE_BYTES MIB new_id objects parse_finite PatchCode PathSearches
+#     plural printable run_in_thread sha256 shorten SIGINT SIGKILL SIGNAL_POLL_SECS SIGTERM silenced_warnings START
 #     strip_escapes T to_bytes to_text well_formed WINDOWS without without_nulls
 #   Windows - CREATE_SUSPENDED is_junction JobObject with_retries
 #   State files - damaged Lease named_lock names_in O_BINARY parse_record private_folder read_lease read_record
 #     record_line state_lock sync_folder sync_path write_all write_private write_record
 #   Paths - ignores_case MAX_PATH_CHARS name_key parents real_path within within_any
 #   Settings - ACCESS Access convert_setting DEFAULT_HISTORY_BYTES host_allowed load_settings parse_host Policy
-#     read_config Setting SETTINGS Settings temporary_folders USUAL_STATE
-#   Workspaces - admit_workspace Author Blob CLIENT_FILES file_only FileState id_of_root is_client_file is_dir
-#     LINKED_GIT links_and_target MAX_FILE_BYTES mentions_codex_py new_file_mode O_NOFOLLOW O_READ Owner owner_of
-#     read_small save_workspace shared_value start_path_error start_paths state_of StateKind UNSAVED_KINDS Workspace
-#     WORKSPACE_ID_PATTERN workspace_record
+#     read_config Setting Settings SETTINGS temporary_folders USUAL_STATE
+#   Workspaces - admit_workspace Author Blob CLIENT_FILES file_only FileState hidden_now id_of_root is_dir is_unguarded
+#     LINKED_GIT links_and_target MAX_FILE_BYTES new_file_mode O_NOFOLLOW O_READ Owner owner_of read_small RUN_LATER
+#     runs_later save_workspace sets_our_variables shared_value start_path_error start_paths state_of StateKind
+#     UNSAVED_KINDS Workspace WORKSPACE_ID_PATTERN workspace_record
 #   Ignore rules - brace_choices Globs ignore_file IgnoreFile is_ignored POSIX_CLASSES
 #   Git's files - blob_matches git_mode index_entries next_reftable quote_name reftable_records
 #   Changes - Change changed_files FileChange
 #   Walk - current_branch git_folders Ignores own_git_folder repository_top SEARCH_SECS Walk WalkEntry
+#   Secrets - ENV_FILE is_secret_name mask_error Secrets TOOL_SETTINGS
 #   JSON-RPC - Peer Request rpc_error Workers
 
 # === Foundations ===
@@ -213,7 +214,7 @@ T = TypeVar("T")
 SetUpCode = Literal["config", "policy", "unsupported", "state_dir", "damaged", "newer_format", "no_root", "no_scratch"]
 CallCode = Literal["invalid_input", "invalid_json", "unknown_tool", "too_large", "busy", "timeout", "cancelled"]
 PathCode = Literal["bad_path", "not_found", "not_a_file", "exists", "outside_roots", "outside_workspace"]
-GuardCode = Literal["hidden_path", "git_path", "start_path"]
+GuardCode = Literal["hidden_path", "git_path", "start_path", "masked", "closed_path"]
 PatchCode = Literal["invalid_patch", "truncated_patch", "no_match", "ambiguous_match", "overlap", "already_applied"]
 WriteCode = Literal["elision", "encoding", "no_change", "stale", "conflict", "write_failed"]
 HistoryCode = Literal["drift", "not_saved"]
@@ -299,8 +300,26 @@ class Cancel:
 def background(work: Callable[..., object], *args: Any) -> threading.Thread:
     """Start `work(*args)` on a daemon thread."""
     thread = threading.Thread(target=work, args=args, daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:
+        raise Error("busy", "The host has no room for another thread. End a running command, and try again.") from None
     return thread
+
+
+class PathSearches:
+    """The results of searches of the disk, each kept for 30 times as long as it took, and 5 s at most."""
+
+    def __init__(self, search: Callable[[str], Sequence[str]]) -> None:
+        self.search = search
+        self.results: dict[str, tuple[float, Sequence[str]]] = {}  # By root: until when it stands, and what was found.
+
+    def of(self, root: str) -> Sequence[str]:
+        due, found = self.results.get(root, (0, ()))
+        if (began := time.monotonic()) >= due:
+            found = self.search(root)
+            self.results[root] = began + min(30 * (time.monotonic() - began), 5), found
+        return found
 
 
 def run_in_thread(work: Callable[[], T], cancel: Cancel, timeout_secs: float | None = None) -> T | None:
@@ -961,7 +980,13 @@ ACCESS: tuple[Access, ...] = ("read_only", "workspace_write", "full_access")
 USUAL_STATE = (".local", "state", "codex-py")  # Below the home folder.
 HOME_SECRETS = (
     ".ssh .gnupg .aws .kube .docker .config/gh .config/gcloud .netrc .git-credentials .codex/auth.json .config/codex-py"
+    # These lie among toolchains, caches and settings that commands may read.
+    " .cargo/credentials .cargo/credentials.toml .cache/huggingface/token .cache/huggingface/stored_tokens"
+    " .config/git/credentials .cache/git/credential .m2/settings-security.xml .gem/credentials .composer/auth.json"
+    " .config/composer/auth.json .local/share/uv/credentials"
 )
+NO_HOME = r"/|/(?:tmp|var/tmp|dev|run|s?bin|usr(?:/s?bin)?)"
+PHONE_STORAGE = ("/storage", "/sdcard")
 HOST_AND_PORT = r"((?:\*\.)?[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63}){0,30}|\[[0-9a-f:.]{2,45}\])\.?(?::([0-9]{1,5}))?"
 WEB_PORTS = (80, 443)
 USUAL_TEMPORARY = ("tmp", "var/tmp", "dev/shm")  # A container with a read-only root still has the last.
@@ -992,9 +1017,11 @@ SETTINGS = (
     ),
     Setting("allow", "CODEX_PY_ALLOW", "names", "admit a program; '*' admits any that is not denied by name"),
     Setting("deny", "CODEX_PY_DENY", "names", "refuse a program; '*' empties the allowlist and limits shell syntax"),
-    Setting("ask", "CODEX_PY_ASK", "switch", "ask the user for a program or a host that a command lacks"),
-    Setting("writable", "CODEX_PY_WRITABLE", "paths", "another folder that commands may write"),
-    Setting("hide", "CODEX_PY_HIDE", "paths", "a path that tools and commands may not read, besides the home secrets"),
+    Setting("ask", "CODEX_PY_ASK", "switch", "ask the user for a program, a host or a path that a command lacks"),
+    Setting("readable", "CODEX_PY_READABLE", "paths", "another path in the home folder that commands may read"),
+    Setting("writable", "CODEX_PY_WRITABLE", "paths", "another folder or file that commands may write"),
+    Setting("hide", "CODEX_PY_HIDE", "paths", "a path or a glob that tools and commands may not read"),
+    Setting("show_secrets", "CODEX_PY_SHOW_SECRETS", "switch", "do not mask the values of secrets in results"),
     Setting("keep_env", "CODEX_PY_KEEP_ENV", "names", "pass a variable to commands although it looks like a secret"),
     Setting(
         "sandbox", "CODEX_PY_SANDBOX", "text", "kernel confinement (default: auto, the best that works)", SANDBOXES
@@ -1040,6 +1067,21 @@ class Policy(NamedTuple):
     history_bytes: int
     hosts: tuple[str, ...]  # As `parse_host` spells them.
     ask: bool
+    readable: tuple[str, ...] = ()
+    closed: tuple[str, ...] = ()  # The home folder and a phone's shared storage, where commands read only what is open.
+    hidden_globs: tuple[str, ...] = ()  # The last name of each matches at any depth below its folder.
+
+    def hides(self, path: str) -> bool:
+        """Whether an absolute path is hidden, or lies in a hidden folder."""
+        return within_any(path, self.hidden) or (bool(self.hidden_globs) and self.hides_by_glob(path))
+
+    def hides_by_glob(self, path: str) -> bool:
+        """Whether a glob of --hide matches an absolute path or a folder above it, in any letter case."""
+        from fnmatch import fnmatchcase
+
+        parts = (os.path.split(glob.lower()) for glob in self.hidden_globs)
+        globs = (os.path.join(folder, *between, name, "*") for folder, name in parts for between in ((), ("*",)))
+        return any(fnmatchcase(path.lower() + os.sep, glob) for glob in globs)
 
     @property
     def worktrees_dir(self) -> str:
@@ -1245,15 +1287,20 @@ def allowed_hosts(names: Sequence[str]) -> tuple[str, ...]:
 
 def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: str) -> Policy:
     """Build the policy from the converted settings: check its paths, and add the defaults and hidden paths."""
-    for key in ("root", "writable"):
-        for folder in values.get(key, ()):
-            if not os.path.isdir(folder):
-                raise Error("config", f"--{key} {folder} is not an existing folder.")
+    for key, exists in ("root", os.path.isdir), ("writable", os.path.exists), ("readable", os.path.exists):
+        for path in values.get(key, ()):
+            if not exists(path):
+                raise Error("config", f"--{key} {path} is not an existing folder.")
     # A guard that was mistyped would guard nothing, and nobody would notice.
+    globs = []
     for path in values.get("hide", ()):
-        missing = takewhile(lambda step: not os.path.lexists(step), [path, *parents(path)])
-        if any(re.search(f"[*?,{os.pathsep}]", os.path.basename(step)) for step in missing):
-            raise Error("config", f"--hide takes a path, not a pattern or a list: {path}. Repeat it for each.")
+        missing = "".join(
+            map(os.path.basename, takewhile(lambda step: not os.path.lexists(step), [path, *parents(path)]))
+        )
+        if re.search(f"[,{os.pathsep}]", missing):
+            raise Error("config", f"--hide takes one path or glob, not a list: {path}. Repeat it for each.")
+        if re.search(r"[*?]|\[.+\]", missing):
+            globs.append(path.replace(f"{os.sep}**{os.sep}", os.sep))
     for name in values.get("deny", ()):
         if " " in name and not os.path.lexists(name):
             raise Error("config", f"--deny takes a program's name, without arguments: '{name}'.")
@@ -1264,9 +1311,14 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
     access = values.get("access", "workspace_write")
     state_dir = values.get("state_dir") or real_path(default_state_dir(env, home))
     secrets = [real_path(name, home) for name in HOME_SECRETS.split()] if os.path.isabs(home) else []
-    hidden = [*values.get("hide", ()), *secrets, state_dir, *([config_path] if config_path else [])]
+    hidden = [*(path for path in values.get("hide", ()) if not re.search("[*?]", path) or os.path.lexists(path))]
+    hidden += [*secrets, state_dir, *([config_path] if config_path else [])]
     if "runtimes_file" in values and within_any(values["runtimes_file"], (*roots, *values.get("writable", ()))):
         hidden.append(values["runtimes_file"])  # It names programs that are started unconfined.
+    # An account without a home of its own is given "/", /tmp or a folder of the system's.
+    is_own_home = os.path.isabs(home) and os.path.isdir(home) and not re.fullmatch(NO_HOME, real_path(home))
+    private = [*([real_path(home)] if is_own_home else []), *(PHONE_STORAGE if ANDROID else ())]
+    given = (*roots, *values.get("writable", ()), *values.get("readable", ()))
     return Policy(
         roots=tuple(dict.fromkeys(roots)),
         access=access,
@@ -1280,6 +1332,9 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
         history_bytes=values.get("history_size", DEFAULT_HISTORY_BYTES),
         hosts=allowed_hosts(values.get("allow_host", ())),
         ask=values.get("ask", False),
+        readable=values.get("readable", ()),
+        closed=tuple(folder for folder in private if not within_any(folder, given) and access != "full_access"),
+        hidden_globs=tuple(globs),
     )
 
 
@@ -1337,8 +1392,13 @@ CLIENT_FILES = {
     "gemini": ".gemini/settings.json",
     "vscode": ".vscode/mcp.json",
 }
-# Claude Code and Gemini CLI give their servers the variables in these, which may be settings of ours.
-START_FILES = (*CLIENT_FILES.values(), ".claude/settings.json", ".claude/settings.local.json", ".env")
+# Clients run what these name, unconfined and with no act of the user's.
+RUN_LATER = """
+    .mcp.json .claude/settings.json .claude/settings.local.json .claude/hooks .codex/config.toml .codex/hooks.json
+    .codex/hooks .codex/rules .gemini/settings.json .gemini/hooks .cursor/mcp.json .cursor/hooks.json .cursor/hooks
+    .vscode/mcp.json .vscode/settings.json .vscode/tasks.json
+"""
+OUR_VARIABLES = r"(?i:codex[-_]py)|CODEX_(?:BASE_URL|PROVIDER)"
 MAX_CLIENT_FILE_BYTES = 16 * MIB
 # History's name for the repository of a linked worktree or a submodule, which lies outside. No real name has a NUL.
 LINKED_GIT = "\0.git"
@@ -1452,21 +1512,20 @@ def read_small(path: str, folder: int | None = None, limit: int = MIB) -> bytes:
         os.close(descriptor)
 
 
-def is_client_file(path: str) -> bool:
-    """Whether a path names a file that can set how an MCP client starts its servers, such as .mcp.json.
-
-    Those are START_FILES, in any letter case and with any trailing dots or spaces, as a file system may accept.
-    """
-    names = [name.rstrip(". ") for name in path.casefold().replace("\\", "/").rsplit("/", 2)[-2:]]
-    return names[-1] in START_FILES or "/".join(names) in START_FILES
+def runs_later(path: str) -> bool:
+    """Whether a path is one of RUN_LATER or lies in one, at any depth and in any spelling."""
+    plain = "/" + "/".join(name.rstrip(". ") for name in re.split(r"[/\\]", path.casefold())) + "/"
+    return "/." in plain and any(f"/{name}/" in plain for name in RUN_LATER.split())
 
 
-def mentions_codex_py(data: bytes) -> bool:
-    """Whether a client's config file mentions codex.py.
+def is_unguarded(path: str, named: Iterable[str]) -> bool:
+    """Whether the guard on a path is lifted by one that is named as writable. To name a whole project lifts none."""
+    return any(path == other or (within(path, other) and (runs_later(other) or "/.git/" in other)) for other in named)
 
-    That may be in a server entry, an amendment of a user-wide entry, or a variable.
-    """
-    return bool(re.search(r"serve-mcp|(?i:codex[-_]py)|\bcodex\.py|CODEX_(?:BASE_URL|PROVIDER)", decode_saved(data)))
+
+def sets_our_variables(path: str, data: Callable[[], bytes]) -> bool:
+    """Whether a file is a `.env` with settings of ours, which Gemini CLI would give to its servers."""
+    return name_key(os.path.basename(path)) == ".env" and bool(re.search(OUR_VARIABLES, decode_saved(data())))
 
 
 def links_on(path: str) -> Iterator[str]:
@@ -1489,15 +1548,15 @@ def links_and_target(path: str) -> list[str]:
 
 
 def start_paths(folders: Collection[str]) -> tuple[str, ...]:
-    """The paths in these folders that decide how a client next starts codex.py, and so must not be written.
+    """The existing paths in these folders that a client runs later, and so must not be written.
 
-    They are the clients' config files at the folders' tops that mention codex.py, our own code, and the links to
-    either.
+    They are those of RUN_LATER at the folders' tops, a `.env` with our settings, our own code, and the links to these.
     """
     paths = [__file__, START[0]] if START else []
-    for folder, name in product(dict.fromkeys(folders), START_FILES):
-        if os.path.isfile(path := os.path.join(folder, name)):
-            if mentions_codex_py(data := read_small(os.path.realpath(path), limit=MAX_CLIENT_FILE_BYTES)):
+    for folder, name in product(dict.fromkeys(folders), [*RUN_LATER.split(), ".env"]):
+        if os.path.exists(path := os.path.join(folder, name)):
+            data = read_small(os.path.realpath(path), limit=MAX_CLIENT_FILE_BYTES)
+            if name != ".env" or sets_our_variables(name, partial(bytes, data)):
                 words = re.split("[\"']", decode_saved(data))
                 named = (os.path.join(folder, word) for word in words if os.path.basename(word) == "codex.py")
                 paths += [path, *filter(os.path.isfile, named)]
@@ -1505,8 +1564,8 @@ def start_paths(folders: Collection[str]) -> tuple[str, ...]:
 
 
 def start_path_error(path: str) -> Error:
-    reason = "decides how a client starts codex.py, and so what these tools may do. They never write it"
-    return Error("start_path", f"Path '{path}' {reason}. Leave the change to the user.")
+    advice = f"Leave the change to the user, or ask for it in a command, with paths={dumps([path + ':rw'])}"
+    return Error("start_path", f"Path '{path}' decides what a client runs, so these tools never write it. {advice}.")
 
 
 class Author(NamedTuple):
@@ -1539,6 +1598,7 @@ class Workspace:
         self.policy = policy
         self.author = Author(author, [])
         self.hidden = tuple(self.relative(path) for path in policy.hidden if within(path, root))
+        self.hides_any = bool(self.hidden or policy.hidden_globs)
         self.hidden_keys = tuple(name_key(path) + "/" for path in self.hidden)
         self.path_cache: PathCache | None = None
         self.git_folder = os.devnull  # Where LINKED_GIT leads. Only history sets it.
@@ -1567,7 +1627,7 @@ class Workspace:
 
         A hidden path may have been made, or renamed, since the policy looked it up.
         """
-        if "" in self.hidden:
+        if "" in self.hidden or (self.policy.hidden_globs and self.policy.hides_by_glob(self.absolute(path))):
             return True
         if not (self.hidden and (name_key(path) + "/").startswith(self.hidden_keys)):
             return False
@@ -1650,16 +1710,15 @@ class Workspace:
         return start_paths([self.root, *self.policy.roots])
 
     def guards(self, path: str) -> bool:
-        """Whether a path that `locate` returned decides how an MCP client next starts codex.py.
-
-        Tools may not write such a path.
-        """
+        """Whether a located path decides what a client runs, and the operator has not named it as writable."""
         absolute = os.path.normpath(self.absolute(path))
-        if any(within(absolute, other) and within(other, absolute) for other in self.start_paths):
+        if is_unguarded(absolute, self.policy.writable):
+            return False
+        if runs_later(absolute) or any(
+            within(absolute, other) and within(other, absolute) for other in self.start_paths
+        ):
             return True
-        return is_client_file(absolute) and mentions_codex_py(
-            read_small(real_path(absolute), limit=MAX_CLIENT_FILE_BYTES)
-        )
+        return sets_our_variables(absolute, lambda: read_small(real_path(absolute), limit=MAX_CLIENT_FILE_BYTES))
 
     def outside(self, path: str, advice: str = "") -> Error:
         """The error for a path that leads out of the workspace."""
@@ -1773,6 +1832,19 @@ def workspace_record(policy: Policy, key: str) -> Json | None:
     return read_record(os.path.join(policy.state_dir, "workspaces", key), WORKSPACE_FORMAT)
 
 
+def hidden_now(policy: Policy, root: str) -> tuple[str, ...]:
+    """The hidden paths, with all that the globs of --hide match at this moment, in a workspace and in the roots."""
+    from glob import glob
+
+    found = [path for pattern in policy.hidden_globs for path in glob(pattern)]
+    for top in {root, *policy.roots} if policy.hidden_globs else ():
+        for folder, folders, files in os.walk(top):
+            matches = {name for name in folders + files if policy.hides_by_glob(os.path.join(folder, name))}
+            folders[:] = [name for name in folders if name not in matches and name != ".git"]
+            found += [os.path.join(folder, name) for name in sorted(matches)]
+    return tuple(dict.fromkeys((*policy.hidden, *found)))
+
+
 def save_workspace(workspace: Workspace, **fields: Any) -> Json:
     """Merge fields into a workspace's stored record, and return the new record."""
     folder = private_folder(workspace.policy.state_dir, "workspaces")
@@ -1807,7 +1879,7 @@ def admit_workspace(policy: Policy, path: str | None = None) -> Workspace:
     if not any(within_any(origin, policy.roots) for origin in workspace_origins(policy, root)):
         roots = ", ".join(policy.roots)
         raise Error("outside_roots", f"Path is outside allowed roots: {path or root}. The roots (--root) are: {roots}")
-    if within_any(root, policy.hidden):
+    if policy.hides(root):
         raise Error("hidden_path", f"{root} is hidden from tools: it holds secrets or codex.py's own state.")
     if not os.path.isdir(root):
         raise Error("not_found", f"Workspace resolution failed: '{path or root}' is not an existing folder.")
@@ -2607,7 +2679,7 @@ class Walk:
         kept = []
         for name in sorted(found.keys() - skipped):
             path, kind = base + name, kind_of(found[name])
-            if self.workspace.hidden and self.workspace.hides(real_base + name):
+            if self.workspace.hides_any and self.workspace.hides(real_base + name):
                 self.hidden += 1
                 continue
             if ignores and name not in self.named and ignores(name, kind == "folder"):
@@ -2648,6 +2720,171 @@ class Walk:
                 self.followed.add(itself)
                 return self.workspace.locate_folder(link)
         return None
+
+
+# === Secrets ===
+# A project's tests have to read its `.env`, so secrets are masked on their way to a model. That stops accidents only: a
+# command can always print a value in another form.
+
+# Whole words, so that GITHUB_PAT and SMTP_PASS are secret, and KEYCLOAK_URL and TOKENIZERS_PARALLELISM are not.
+SECRET_WORDS = (
+    r"(?:^|_)(?:[a-z]*(?:password|passwd|passphrase|secret|token|credential)s?|pass|pat|auth$|(?<=_)pwd"
+    r"|(?:api|app|access|secret|private|ssh|license|master|signing)?keys?)\d*(?:_|$)"
+)
+SECRETS_ADDRESS = r"(?i)_(?:url|uri|endpoint|host|file|path|dir|name|header|algorithm|type)$"  # As in TOKEN_URL.
+ENV_FILE = (
+    r"(?i)(?!.*\b(?:example|sample|template|dist)\b)(?:\.env(?:[._-].+|rc)?|.+\.env|\.dev\.vars|\.npmrc|\.pypirc)"
+)
+# They name mirrors, so commands may read them. They are below the home folder.
+TOOL_SETTINGS = """
+    .gitconfig .config/git/config .npmrc .yarnrc .yarnrc.yml .pip/pip.conf .config/pip/pip.conf .config/uv/uv.toml
+    .cargo/config .cargo/config.toml .m2/settings.xml .gradle/gradle.properties .condarc .bundle/config .bunfig.toml
+"""
+SETTING_LINE = (
+    r"""(?m)(?:^[ \t#]*(?:export +)?|[:<])["']?([\w.-]{1,100})["']?[ \t]*[=:>][ \t]*"""
+    r"""(?:"((?:[^"\\]|\\.){0,8000})"|'([^']{0,8000})'|(?:(?:Bearer|Basic) +)?([^\s<]+))"""
+)
+URL_SECRET = r"://(?:[^\s/:@]*:([^\s/]+)|([\w-]{20,}))@"
+# What ordinary source may hold as well: a word or two, a small number, a variable, or a template's advice.
+ORDINARY_VALUE = (
+    r".{0,7}|[A-Za-z][a-z]{0,15}(?:[-_ .]?[A-Za-z][a-z]{1,15})?|[A-Z]+_?[A-Z]*|[\d.]{1,11}|\$[{(]?[\w.]+[)}]?|-----.*"
+    r"|(?i:\D*(?:your|example|change.?me|placeholder|xxx)\D*)"
+)
+MASK_START = "[secret:"
+PIECE_CHARS = 9  # Of a secret that a cut has split, a piece this long is masked too.
+BEFORE_CUT, AFTER_CUT = r"\n*(?:\.\.\.|\Z)|\n+\[", r"(?:\A|\.\.\.\n?|\][ \n])\Z"
+MAX_ENV_FOLDERS = 5000
+UNSEARCHED_FOR_SECRETS = ("node_modules", "site-packages", "__pycache__", ".git", ".venv", "target")
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether the name of a variable or a key says that its value is a secret."""
+    return bool(re.search(SECRET_WORDS, re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()))
+
+
+def secrets_among(settings: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """The secrets in some names and values: a secret name's value, line by line, and the password in a URL."""
+    for name, value in settings:
+        found = [password or token for password, token in re.findall(URL_SECRET, value)]
+        if is_secret_name(name) and not (
+            found or re.search(SECRETS_ADDRESS, name) or os.path.exists(value.strip("\0"))
+        ):
+            found = [line.strip() for line in re.split(r"\n|\\n", value)]
+        yield from ((name, secret) for secret in found if not re.fullmatch(ORDINARY_VALUE, secret))
+
+
+def settings_in(text: str) -> Iterator[tuple[str, str]]:
+    """The names and values in a file of settings: dotenv, INI, TOML, YAML, properties or XML."""
+    yield from ((name, "".join(forms)) for name, *forms in re.findall(SETTING_LINE, text.replace("\0", "")))
+    yield from (("url", url[0]) for url in re.finditer(URL_SECRET, text))
+
+
+def env_files(root: str) -> list[str]:
+    """The `.env`-like files in a tree, nearest first."""
+    folders, found, is_env_file = [root], [], re.compile(ENV_FILE).fullmatch
+    for folder in islice(folders, MAX_ENV_FOLDERS):  # The list grows as it is read.
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    folders += [entry.path] * (entry.name not in UNSEARCHED_FOR_SECRETS)
+                elif ("env" in entry.name or entry.name[0] == ".") and is_env_file(entry.name):
+                    found.append(entry.path)
+    return found
+
+
+class Secrets:
+    """The secret values that one server has come across, each with its mask. It never forgets one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.is_on = not settings.values.get("show_secrets")
+        self.masks: dict[str, str] = {}  # By value, the longest first. It is replaced whole, so reading takes no lock.
+        self.stamps: dict[str, object] = {}  # Of the files that have been read.
+        self.sources = PathSearches(self.find_sources)
+        self.lock = threading.RLock()
+
+    def add(self, settings: Iterable[tuple[str, str]]) -> None:
+        """Give a mask to each secret among some names and values."""
+        with self.lock:
+            masks, taken = dict(self.masks), set(self.masks.values())
+            for name, value in secrets_among(settings) if self.is_on else ():
+                if value not in masks:
+                    forms = (f"{MASK_START}{name}{f'#{number}' * (number > 1)}]" for number in count(1))
+                    masks[value] = next(mask for mask in forms if mask not in taken)
+                    taken.add(masks[value])
+            self.masks = dict(sorted(masks.items(), key=lambda pair: -len(pair[0])))
+
+    def gather(self, root: str) -> None:
+        """Learn the secrets of the environment, of the user's settings for tools, and of a workspace's files."""
+        with self.lock:
+            if not self.sources.results:
+                self.add(self.settings.env.items())
+            self.read([*self.sources.of(root), os.path.join(root, ".env")])
+
+    def find_sources(self, root: str) -> list[str]:
+        """The files that may hold secrets: a workspace's `.env`-like ones, git's config, and the tools' settings."""
+        top = repository_top(root) or root
+        config = os.path.join((git_folders(top) or [os.path.join(top, ".git")])[-1], "config")
+        settings = (os.path.join(self.settings.home, name) for name in TOOL_SETTINGS.split())
+        return [*env_files(root), *filter(os.path.exists, (config, *settings))] if self.is_on else []
+
+    def read(self, paths: Iterable[str]) -> None:
+        """Learn the secrets in those of some files that are new or have changed."""
+        for path in paths:
+            with suppress(OSError, ValueError):
+                if self.stamps.get(path) != (stamp := attrgetter("st_ctime_ns", "st_size", "st_ino")(os.stat(path))):
+                    self.add(settings_in(decode_saved(read_small(os.path.realpath(path)))))
+                    self.stamps[path] = stamp
+
+    def read_diff(self, text: str) -> None:
+        """Learn the secrets in a diff of `.env`-like files, which may be in no file any more."""
+        for section in text.split("diff --git ")[1:]:
+            if re.fullmatch(ENV_FILE, section.partition("\n")[0].rpartition("/")[2].strip('"')):
+                self.add(settings_in(re.sub(r"(?m)^[-+ ]", "", section)))
+
+    def mask(self, value: T) -> T:
+        """A copy of a text, or of a JSON value, with each secret replaced by its mask."""
+        if isinstance(value, dict):
+            return cast("T", {key: self.mask(item) for key, item in value.items()})
+        if isinstance(value, (list, tuple)):
+            return cast("T", list(map(self.mask, value)))
+        if not isinstance(value, str):
+            return value
+        text: str = value
+        self.read_diff(text)
+        for secret, mask in self.masks.items():
+            if secret[:PIECE_CHARS] in text or secret[-PIECE_CHARS:] in text:
+                text = mask_pieces(text.replace(secret, mask), secret, cut_mask(mask))
+        return cast("T", text)
+
+    def masks_in(self, text: str) -> dict[str, str]:
+        """The masks that a text holds, each with its value. The value of a piece is ""."""
+        pairs = self.masks.items() if MASK_START in text else ()
+        forms = (form for secret, mask in pairs for form in ((mask, secret), (cut_mask(mask), "")))
+        return {mask: secret for mask, secret in forms if mask in text}
+
+
+def cut_mask(mask: str) -> str:
+    return mask[:-1] + ", cut]"
+
+
+def mask_pieces(text: str, secret: str, mask: str) -> str:
+    """Mask the start of a secret where the text was cut after it, and its end where the text was cut before it."""
+    head, tail = secret[:PIECE_CHARS], secret[-PIECE_CHARS:]
+    first, *others = text.split(head)
+    for at, rest in enumerate(others):
+        shared = len(os.path.commonprefix([rest, secret[PIECE_CHARS:]]))
+        others[at] = mask + rest[shared:] if re.compile(BEFORE_CUT).match(rest, shared) else head + rest
+    *others, last = "".join([first, *others]).split(tail)
+    for at, rest in enumerate(others):
+        kept = rest[: len(rest) - len(os.path.commonprefix([rest[: -len(secret) : -1], secret[:-PIECE_CHARS][::-1]]))]
+        others[at] = kept + mask if re.search(AFTER_CUT, kept[-5:]) else rest + tail
+    return "".join([*others, last])
+
+
+def mask_error(mask: str, cause: str) -> Error:
+    advice = "Let the program read the value where it is kept, or ask the user to put it in."
+    return Error("masked", f"{mask} stands for a secret, and {cause}. Nothing was done. {advice}")
 
 
 # === JSON-RPC ===
@@ -2695,12 +2932,12 @@ class Workers:
         with self.changed:
             if len(self.queue) >= MAX_QUEUED_CALLS:
                 raise rpc_error(-32603, f"Busy: {MAX_QUEUED_CALLS} calls are waiting already.")
-            self.queue.append(work)
-            if self.spare and len(self.queue) == 1:
+            if self.spare and not self.queue:
                 self.changed.notify_all()
             elif self.threads < MAX_WORKERS:
-                background(self.drain)
+                background(self.drain)  # First, since a call for which no thread can be had is refused.
                 self.threads += 1
+            self.queue.append(work)
 
     def drain(self) -> None:
         """A worker thread's loop: run queued work until there is none."""
@@ -2908,7 +3145,7 @@ class Peer:
 #   Merges - merge_lines similar_pairs
 #   Languages - language_of LANGUAGES
 #   Outlines - Definition definition_around definitions_around definitions_named enclosing_names MAX_NAMED_CHARS
-#     MAX_OUTLINE_CHARS outline Outline
+#     MAX_OUTLINE_CHARS Outline outline
 
 # === Line diffs ===
 # Pure. Which lines two texts share, and the difference as git would print it.
@@ -7894,7 +8131,7 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 #   Scan - is_rebuilt
 #   Scan: repositories - git_words
 #   Timeline - History Outcome Timeline
-#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of review Review
+#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of Review review
 #     review_lines run_changes some_of touches under undone_ids
 #   Timeline: commands - Effects scan_required Watch
 #   Undo - RESTLESS_SECS undo Undone UndoRequest
@@ -9032,7 +9269,7 @@ def preview(workspace: Workspace, decide: Callable[[Planner], object], keep: boo
                     f"{path}: its {plural(info.st_nlink - 1, 'other hard link')} will keep the old content"
                 )
     for path, _, after, _ in plan.changes:  # A project's new entry would beat the one that the user made elsewhere.
-        if after and is_client_file(workspace.absolute(path)) and mentions_codex_py(plan.data.get(after.key, b"")):
+        if after and sets_our_variables(path, partial(bytes, plan.data.get(after.key, b""))):
             raise start_path_error(path)
     return plan
 
@@ -9333,7 +9570,7 @@ class Scan:
         for name in stamps.keys() - names:
             self.settle(base + name, NO_STAMP, None)
         for name in list(subfolders):
-            if not (self.workspace.hidden and self.workspace.hides(base + name)):
+            if not (self.workspace.hides_any and self.workspace.hides(base + name)):
                 self.descend(base + name, name, descriptor)
 
     def descend(self, path: str, name: str, parent: int | None) -> None:
@@ -10299,6 +10536,85 @@ def no_history(workspace: Workspace, what: str) -> str:
     return what
 
 
+# === Timeline: guard ===
+# Git and clients run some files later, unconfined. Where the kernel could not keep a command from one, or the file is
+# new, it is put back when the command ends. That is an entry of its own, which only the user can undo.
+
+GUARD = "guard"  # The author of such an entry.
+GIT_HOOK = GIT_PREFIX + r"hooks(?:/(?!.*\.sample$).+)?"
+# In git's config, only what names a program counts, so that `git init`, `git clone` and `git remote add` work.
+PROGRAM_KEYS = (
+    r"core\.(?:hookspath|fsmonitor|sshcommand|editor|pager|askpass|gitproxy|alternaterefscommand)|include(?:if)?\.path"
+    r"|(?:alias|pager|hook)\..+|diff\.(?:external|textconv)|filter\.(?:clean|smudge|process)|merge\.driver"
+    r"|credential\.helper|remote\.(?:uploadpack|receivepack|vcs)|sequence\.editor|interactive\.difffilter"
+    r"|\w+\.(?:cmd|command|program|defaultkeycommand|packobjectshook)|(?:diff|merge)tool\.path"
+)
+
+
+def program_lines(config: bytes) -> list[str]:
+    """The lines of a git config that name a program."""
+    found, section = [], ""
+    for line in re.findall(r"(?:\\\n|.)+\n?", to_text(config)):
+        parts = re.match(r"\s*(?:\[\s*([\w-]+)[^\]]*\])?\s*([\w-]*)", line.lower())
+        section, key = (parts[1] or section, parts[2]) if parts else (section, "")
+        found += [line] * bool(key and re.fullmatch(PROGRAM_KEYS, f"{section}.{key}"))
+    return found
+
+
+def is_put_back(path: str) -> bool:
+    """Whether a path is a client's file at the workspace's top. Those further down come with any clone."""
+    return any(under(known, path.lower()) for known in RUN_LATER.split())
+
+
+def state_to_put_back(store: Store, change: Change) -> FileState | None:
+    """What a path is to be after a command has changed it. That is its new state, unless it runs later."""
+    path, before, after, _ = change
+    top, name = split_git_path(path)
+    if not top:
+        # A link in the place of a client's folder would bring other settings.
+        is_client_folder = any(known.startswith(path.lower() + "/") for known in RUN_LATER.split())
+        return before if is_put_back(path) or (is_client_folder and after and after.kind == "link") else after
+    if not after or is_dir(after) or store.workspace.policy.access == "full_access":
+        return after
+    if re.fullmatch(GIT_HOOK, name) or name == "commondir":
+        return before
+    if not re.fullmatch(GIT_PREFIX + r"config(?:\.worktree)?", name):
+        return after
+    old, new = (saved_text(store, path, state) or b"" for state in (before, after))
+    if not (added := list((Counter(program_lines(new)) - Counter(program_lines(old))).elements())):
+        return after
+    for line in map(to_bytes, added):
+        heading = b"".join(re.findall(rb"\A\s*\[[^\]]*\]", line))  # One may stand on the same line.
+        new = (heading + b"\n" * bool(heading)).join(new.rsplit(line, 1))
+    store.contents.memory[sha256(new)] = new
+    return after._replace(size=len(new), key=sha256(new))
+
+
+def put_back(timeline: Timeline, changes: Sequence[Change], allowed: Sequence[str], cancel: Cancel) -> list[str]:
+    """Take back what a command did to files that run later, but for the `allowed` ones. Gives warnings."""
+    store, workspace, reversals = timeline.store, timeline.workspace, {}
+    for change in changes:
+        path, now = change.path, change.after
+        if (path[:1] == "." or ".git/" in path) and not is_unguarded(workspace.absolute(path), allowed):
+            wanted = state_to_put_back(store, change)
+            if not same_state(wanted, now) and not (wanted and wanted.is_opaque):
+                reversals[path] = Change(path, now, wanted)
+    if not (names := [change.path for change in reversals.values() if change.operation]):
+        return []
+    needed = {folder for path, _, wanted, _ in reversals.values() if wanted for folder in parents(path)}
+    reversals.update(
+        {c.path: Change(c.path, c.after, c.before) for c in changes if c.path in needed and not is_dir(c.after)}
+    )
+    try:
+        with holding_tree(workspace, cancel):
+            entry = HistoryEntry("", "undo", "put back files that run later", GUARD)
+            entry = timeline.commit(entry, [change for _, change in sorted(reversals.items())])
+    except (Error, OSError) as error:
+        return [f"Warning: it changed {some_of(names)}, which git or a client would run unconfined: {explain(error)}"]
+    advice = f"If the user wants that change, they can run: codex.py undo {entry.id}"
+    return [f"Put back {some_of(names)}, since git or a client would run that unconfined. {advice}"]
+
+
 # === Timeline: commands ===
 # A command's hold on a timeline, from the scan before it to the scan after it. It is "attended" while a call is
 # starting it or typing into it. What changes then is its own, and what changes at other times is unclear.
@@ -10399,6 +10715,8 @@ class Watch:
         self.was_typed_into = False
         self.others: list[Watch] = []  # On the other roots that the command may write.
         self.protected: list[str] = []
+        self.unguarded: Sequence[str] = ()  # Files that run later, and are not to be put back.
+        self.own_changes: dict[str, Change] = {}  # All that the command has done, by path.
         self.effects = Effects()
         if workspace.policy.permits("workspace_write"):
             if cause := timeline.why_off():
@@ -10445,8 +10763,10 @@ class Watch:
             with timeline.locked(cancel):
                 if self.lease:
                     self.warn(*(timeline.scan(cancel, asked_at, lease.name) if ending != "idle" else ()))
-                    self.collect(lease.name, notes, is_one_step=ending == "own" and not self.was_typed_into)
+                    self.collect(lease.name, notes, ending)
                     self.mark(attended, ending, is_recorded := True)
+                    if ending:
+                        self.warn(*put_back(timeline, list(self.own_changes.values()), self.unguarded, cancel))
                     if ending and not names_in(timeline.leases):
                         self.release_links()
         except (Error, OSError) as error:
@@ -10482,7 +10802,7 @@ class Watch:
         self.warn(*notes)
         return notes
 
-    def collect(self, key: str, notes: list[str], is_one_step: bool) -> None:
+    def collect(self, key: str, notes: list[str], ending: str) -> None:
         """Update `effects` from the entries since this command's last scan. `key` is the name of its lease.
 
         Its entries are grouped under one backup id. With `is_one_step`, that includes its earlier and unclear ones.
@@ -10490,7 +10810,8 @@ class Watch:
         timeline, store = self.timeline, self.timeline.store
         entry = HistoryEntry("", "command", self.label, self.author.id, [key], summary=Summary(notes=notes))
         window = store.entries(self.cursor)
-        new = [other for other in window if key in other.commands]
+        is_one_step = ending == "own" and not self.was_typed_into
+        new = [other for other in window if key in other.commands and ending != "idle"]
         if not self.entries and not any(other.kind == "command" and other.commands[0] == key for other in new):
             new.append(timeline.record(entry))  # Every command is in the list, under its own text.
         self.entries += new
@@ -10502,6 +10823,8 @@ class Watch:
         if len(steps) > 1 or notes:
             self.entries.append(store.entry(backup_id := add_group(store, entry, steps or self.entries[:1], changes)))
         self.cursor = store.newest
+        for change in changes:
+            self.own_changes[change.path] = self.own_changes.get(change.path, change)._replace(after=change.after)
         unclear = [other for other in new if other not in steps]
         lost = lost_states(store.contents, [*net_changes(store, parts_of(store, unclear, []), []), *changes])
         self.warn(*warnings, *loss_warnings(lost), *unclear_notes(unclear))
@@ -10552,7 +10875,7 @@ class Watch:
 # A unit is a set of files that mean something only together: a repository, or a SQLite database with its logs. It is
 # undone whole or left whole, and never merged by lines.
 
-GUARDED_FROM_UNDO = "it decides how a client starts codex.py (the user can run: undo ID --force --path FILE)"
+GUARDED_FROM_UNDO = "it decides what a client runs (the user can run: undo ID --force --path FILE)"
 IGNORED_AND_CHANGED = "it is ignored by git and has changed again (force goes on)"
 HOLDS_OTHERS = "it holds other files"
 REBUILT = "a tool rebuilds it"
@@ -10742,14 +11065,16 @@ class Reversal:
             self.want(path, self.walk_back(history, self.now(path)))
 
     def is_guarded(self, path: str) -> bool:
-        """Whether a path decides how an MCP client starts codex.py, now or in a version that would come back.
+        """Whether a path decides what a client runs. An older version may grant more than today's."""
+        if self.request.by_user and all(self.store.entry(key).author == GUARD for key in self.parts):
+            return False
+        if runs_later(path) and not is_put_back(path):  # A command may change it, so an undo must be able to.
+            return False
+        older = (partial(self.saved, path, change.before) for change in self.chains[path])
+        return self.tree.guards(path) or any(sets_our_variables(path, data) for data in older)
 
-        An older client file may grant more than today's.
-        """
-        older = (change.before for change in self.chains[path] if is_client_file(self.tree.absolute(path)))
-        return self.tree.guards(path) or any(
-            mentions_codex_py(saved_text(self.store, path, state) or b"") for state in older
-        )
+    def saved(self, path: str, state: FileState | None) -> bytes:
+        return saved_text(self.store, path, state) or b""
 
     def walk_back(self, history: list[Change], now: FileState | None) -> FileState | None:
         """What a path is to become, when its changes are taken back one by one."""
@@ -11141,6 +11466,8 @@ def undo(timeline: Timeline, workspace: Workspace, request: UndoRequest, cancel:
     with timeline.locked(cancel) as store:
         warnings = timeline.catch_up(cancel)
         step, entries = steps_to_undo(store, request)
+        if step.author == GUARD and not request.by_user:
+            raise request.refusal("start_path", f"only the user can bring that back: codex.py undo {step.id}")
         check_branch(request, workspace.root, entries)
         reversal = Reversal(timeline, request, entries, not warnings, cancel)
         with holding_tree(workspace, cancel):
@@ -11366,7 +11693,7 @@ def migrate_session(timeline: Timeline, git: GitReader, workspace: Workspace, st
 #   Shell scanning - MAX_COMMAND_CHARS shell_quote with_rg_detached with_separators_kept
 #   Shell tracing - program_name SHELLS
 #   Strict subset - is_strict
-#   Permissions - Denial host_denials Permissions Verdict
+#   Permissions - Denial host_denials path_denial Permissions TO_WRITE Verdict
 
 # === Shell scanning ===
 # Pure. Reads bash into simple commands and blocks, and judges nothing. It may accept what bash rejects. It never
@@ -13159,6 +13486,9 @@ GIT_FOLDER = r"(?i)(?:^|/)\.git(?:/|$)"
 FILE_MODE = r"[0-7]+|[ugoa]*[-+=][-+=,rwxXstugoa]*"
 EXECUTABLE_MODE = r"[ua]?\+x|7[05][05]"
 MAX_DENIALS = 30
+TO_WRITE = ":rw"  # After a path that is asked for or granted: it may be written too.
+# These open none of their arguments.
+WORD_PROGRAMS = ": [ test echo printf export declare local readonly basename dirname realpath readlink cd pushd"
 
 
 class Denial(NamedTuple):
@@ -13166,7 +13496,7 @@ class Denial(NamedTuple):
 
     code: ErrorCode
     message: str
-    grant: str = ""  # The program or the host that the user could grant to remove it.
+    grant: str = ""  # The program, host or path that the user could grant to remove it.
 
 
 class Verdict(NamedTuple):
@@ -13187,12 +13517,14 @@ class CommandContext(Protocol):
     private_network: bool  # Whether it has a loopback of its own, and no other network but the proxy.
 
     def resolve(self, path: str) -> str: ...
+    def respelled(self, path: str) -> str: ...  # Resolved, and as its folders list it. One that cannot be stays.
     def is_folder(self, path: str) -> bool: ...
     def is_file(self, path: str) -> bool: ...
     def matches(self, pattern: str, options: set[str]) -> list[str]: ...
     def is_scratch(self, path: str) -> bool: ...
     def is_own(self, path: str) -> bool: ...  # In the workspace, or among what commands made in the scratch space.
     def check_path(self, path: str, writes: bool) -> None: ...
+    def is_closed(self, path: str) -> bool: ...  # In the part of the home folder that commands may not read.
     def why_no_undo(self) -> str: ...  # Why what commands do cannot be undone, if it cannot.
     def unsaved(self, paths: Sequence[str]) -> list[str]: ...  # What history lacks at or below the paths.
 
@@ -13350,7 +13682,7 @@ class PathRules:
             advice = 'With no sandbox here, write the path out, or build it from "$TMPDIR", "$PWD" and plain text.'
             raise shell_refusal(target.text, advice if folder or target.is_computed else "Give cd a literal folder.")
         for path in paths:
-            if writes or is_socket or self.strict or within_any(self.context.resolve(path), self.policy.hidden):
+            if writes or is_socket or self.strict or self.policy.hides(self.context.resolve(path)):
                 self.check_place(path, writes)
 
     def why_not_undoable(self, name: str, start: Invocation) -> str:
@@ -13459,6 +13791,7 @@ class Permissions:
             if self.denials:
                 return
         yield from (partial(self.check_invocation, start) for start in trace.starts)
+        yield from (partial(self.check_arguments, start) for start in trace.starts if not self.anything)
         if self.removed:
             yield self.check_losses
         yield from (partial(self.check_unknown, unknown_part) for unknown_part in trace.unknowns)
@@ -13470,8 +13803,32 @@ class Permissions:
             yield partial(self.check_denied, [value.text.partition(" ")[0] for _, value in trace.assigned])
         if not self.anything:
             yield from (partial(self.paths.check_redirection, opening) for opening in dict.fromkeys(trace.openings))
+        if not (self.anything or self.context.confined):
+            read = (self.paths.named(target, folder) for target, folder, writes in trace.openings if not writes)
+            yield from (partial(self.check_argument, path) for path in chain.from_iterable(read))
         if not self.anything and (self.strict or not self.context.confined):
             yield from (partial(self.paths.check_place, place, False) for _, place in trace.entered if place)
+
+    def check_arguments(self, start: Invocation) -> None:
+        """Deny the literal arguments that lead where the kernel should stop a command, and on this host cannot."""
+        if start.args[0].text in WORD_PROGRAMS.split():
+            return
+        for arg in start.args[1:]:
+            text = re.sub(r"\A-*\w[\w-]*=(?=/|\.\./)", "", arg.text)  # As in --output=/FILE.
+            if not arg.is_computed and (start.folder or os.path.isabs(text)):
+                self.check_argument(os.path.join(start.folder or "", text))
+
+    def check_argument(self, path: str) -> None:
+        """Deny a path that is hidden or closed. With a sandbox, only a hidden one in another letter case needs that."""
+        plain, hidden = os.path.normpath(path), self.policy.hidden
+        is_alias = within_any(plain.lower(), map(str.lower, hidden)) and not within_any(plain, hidden)
+        if (self.context.confined and not is_alias) or len(path) > MAX_PATH_CHARS or "\n" in path:
+            return
+        resolved = self.context.respelled(path)
+        if self.policy.hides(resolved):
+            self.deny("hidden_path", f"'{plain}' is hidden from commands: it holds secrets or codex.py's own state.")
+        elif self.context.is_closed(resolved) and self.context.is_folder(os.path.dirname(resolved)):
+            self.denials[path_denial(self.policy, resolved + TO_WRITE)] = None
 
     def check_unknown(self, unknown_part: Unknown) -> None:
         """Refuse a place that may start an unknown program. An unlikely one is refused only under --deny."""
@@ -13609,6 +13966,17 @@ def host_denials(hosts: Sequence[str], can_open: bool) -> list[Denial]:
     return [Denial("host", f"Policy violation: Host {host} {advice} {host}.", host) for host in hosts]
 
 
+def path_denial(policy: Policy, wanted: str) -> Denial:
+    """The denial for a path that nobody has opened yet, with TO_WRITE after it if it is to be written."""
+    path, writes = wanted.removesuffix(TO_WRITE), wanted.endswith(TO_WRITE)
+    if policy.hides(path) or (writes and any(within(hidden, path) for hidden in (policy.state_dir, *policy.closed))):
+        return Denial("hidden_path", f"Policy violation: {path} is hidden or holds what is. Name a narrower path.")
+    if writes and not policy.permits("workspace_write"):
+        return Denial("policy", f"Policy violation: {path} cannot be written, since access is read_only.")
+    advice = f"The operator can open it with --{'writable' if writes else 'readable'} {shell_quote(path)}."
+    return Denial("closed_path", f"Policy violation: {path} is closed to commands. {advice}", wanted)
+
+
 def command_words(args: Iterable[str]) -> list[str]:
     """The first word of each command in some arguments, any of which may be a script."""
     commands = (command for arg in args for command in re.split(r"[;&|(){}`\n]", re.sub(r"['\"\\]", "", arg)))
@@ -13671,10 +14039,11 @@ def alternative_advice(start: Invocation, installed: bool) -> str:
 # It may use: Base, History, Shell
 # Other parts may use, by section:
 #   Launcher - bootstrap_payload
-#   Scratch space - PrivateTmp SHARED_TMP
+#   Scratch space - outermost PrivateTmp SHARED_TMP
 #   Proxy - is_loopback upstream_proxy
 #   Command output - Output Transcript
-#   Programs - command_environment find_program OWN_SECRETS QUIET_VARIABLES SECRET_VARIABLES
+#   Home folder - installation
+#   Programs - command_environment find_program is_secret_variable OWN_SECRETS QUIET_VARIABLES
 #   Process - KeptChild Process set_terminal_size Sink
 #   Sandbox - widest_limits
 #   Launchers - helper_argv NO_HOSTS
@@ -13744,6 +14113,8 @@ X86_CALLS = [(0xC000003E, 41, -1), (0x40000003, 359, 102)]
 ARM_CALLS = [(0xC00000B7, 198, -1), (0x40000028, 281, -1)]
 SECCOMP_TABLES = dict.fromkeys(("x86_64", "i386", "i586", "i686"), X86_CALLS)
 SECCOMP_TABLES |= dict.fromkeys(("aarch64", "armv6l", "armv7l", "armv8l"), ARM_CALLS)
+AF_VSOCK, AF_MAX = 40, 46  # The first leads from a virtual machine to its host, where WSL starts Windows programs.
+SOCKET_FOLDERS = ("/run/user", "/run/WSL")
 # With the network off: Unix sockets, and where there is a private loopback also IPv4, IPv6 and netlink.
 OFFLINE_FAMILIES = {"landlock": [1], "namespace": [1, 2, 10, 16]}
 SYSTEM_CALLS = {
@@ -13770,13 +14141,15 @@ class SandboxSpec(NamedTuple):
 
     level: Level = "none"
     landlock: bool = False
-    filters_sockets: bool = False
+    families: Sequence[int] = ()  # Of the sockets that it may open, if not all.
     writable: Sequence[bytes] = ()
     layers: Mapping[bytes, bytes] = {}  # Each copy-on-write folder, with the mount that covers it.
     real: Sequence[bytes] = ()  # What stays real inside a layer.
     protected: Sequence[bytes] = ()  # Read-only, although they lie in writable folders.
     hidden: Sequence[bytes] = ()  # Covered by mounts.
     unreadable: Sequence[bytes] = ()  # The hidden paths that Landlock also makes unreadable.
+    closed: Sequence[bytes] = ()  # Folders that hold nothing but what is `opened`.
+    opened: Sequence[bytes] = ()
     pinned: Sequence[bytes] = ()  # Folders that must not be renamed, since guarded paths lie in them.
 
 
@@ -13967,6 +14340,22 @@ def mount_devices(libc: Any, needed: Sequence[bytes], stdin: int) -> None:
     bind_mount(libc, b"/dev/pts/ptmx", b"/dev/ptmx")
 
 
+def close_folder(libc: Any, folder: bytes, opened: Sequence[bytes]) -> None:
+    """Cover a folder with an empty, read-only one, and bind the `opened` paths back in. Links are made anew."""
+    links = {path: os.readlink(path) for path in opened if os.path.islink(path)}
+    sources = {path: os.open(path, os.O_PATH) for path in opened if path not in links and os.path.exists(path)}
+    libc_call(libc, "mount", b"tmpfs", folder, b"tmpfs", MS_NOSUID | MS_NODEV, b"mode=755")
+    for path in (*links, *sources):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if path in links:
+            os.symlink(links[path], path)
+            continue
+        os.mkdir(path) if stat.S_ISDIR(os.fstat(sources[path]).st_mode) else os.mknod(path)
+        bind_mount(libc, b"/proc/self/fd/%d" % sources[path], path)
+        os.close(sources[path])
+    remount(libc, folder, MS_RDONLY, True)
+
+
 def guard_paths(libc: Any, spec: SandboxSpec, guarded: Container[bytes]) -> None:
     """Make the protected paths read-only and cover the hidden ones, except those that are `guarded` already."""
     for path in spec.protected:
@@ -14002,6 +14391,8 @@ def mount_view(libc: Any, spec: SandboxSpec, cwd: bytes, stdin: int) -> None:
         if not spec.landlock:
             close_devices(libc)
         mount_devices(libc, [*roots, cwd], stdin)
+        for folder in spec.closed:
+            close_folder(libc, folder, [path for path in spec.opened if is_under(path, [folder])])
     guard_paths(libc, spec, ())
 
 
@@ -14014,14 +14405,17 @@ def folders_above(paths: Iterable[bytes]) -> set[bytes]:
     return folders
 
 
-def readable_around(hidden: Sequence[bytes]) -> Iterator[bytes]:
-    """The paths to make readable so that all but the hidden paths are: their siblings, and their ancestors'.
+def readable_around(hidden: Sequence[bytes], top: bytes) -> Iterator[bytes]:
+    """The paths to make readable so that all below `top` is, but the hidden paths: their siblings and their ancestors'.
 
     Landlock can only grant access, and cannot deny it.
     """
+    hidden = [path for path in hidden if is_under(path, [top])]
     ancestors = folders_above(hidden)
+    if not hidden:
+        yield top
     for folder in ancestors:
-        if not is_under(folder, hidden):
+        if is_under(folder, [top]) and not is_under(folder, hidden):
             with suppress(OSError), os.scandir(folder) as entries:
                 others = (entry for entry in entries if entry.path not in ancestors and entry.path not in hidden)
                 yield from (entry.path for entry in others if not entry.is_symlink())
@@ -14050,7 +14444,7 @@ def handled_rights(abi: int, reads: bool) -> int:
 def start_ruleset(libc: Any, abi: int, unreadable: Sequence[bytes], early: Any) -> tuple[object, int]:
     """Create a Landlock ruleset that lets all but `unreadable` be read. Gives a cache key and its descriptor.
 
-    That takes a rule for every name in the home folder, so a keeper makes one ahead of time. That result, `early`, is
+    That takes a rule for every name beside them, so a keeper makes one ahead of time. That result, `early`, is
     reused unless a name has come or gone since.
     """
     import struct
@@ -14064,13 +14458,17 @@ def start_ruleset(libc: Any, abi: int, unreadable: Sequence[bytes], early: Any) 
     attributes = struct.pack("3Q", handled_rights(abi, bool(unreadable)), 0, LANDLOCK_SCOPES if abi >= 6 else 0)
     ruleset = libc_call(libc, "syscall", SYS_LANDLOCK_CREATE_RULESET, attributes, len(attributes), 0)
     if unreadable:
-        add_rules(libc, ruleset, readable_around(unreadable), LANDLOCK_READ, os.O_NOFOLLOW)
+        add_rules(libc, ruleset, readable_around(unreadable, b"/"), LANDLOCK_READ, os.O_NOFOLLOW)
     return basis, ruleset
 
 
 def restrict_files(libc: Any, abi: int, spec: SandboxSpec, early_ruleset: object) -> None:
     """Confine this process with Landlock: it writes only the writable paths, and reads no unreadable one."""
     ruleset = start_ruleset(libc, abi, spec.unreadable, early_ruleset)[1]
+    hidden = [path for path in spec.unreadable if path not in spec.closed]
+    for top in spec.opened if spec.unreadable else ():
+        if not (is_under(top, hidden) or os.path.islink(top)):
+            add_rules(libc, ruleset, readable_around(hidden, top), LANDLOCK_READ, os.O_NOFOLLOW)
     rights = handled_rights(abi, bool(spec.unreadable)) & ~LANDLOCK_MAKE_DEVICES
     devices = [b"/dev/" + name for name in b"null zero full tty ptmx pts shm".split()]
     devices += [b"/proc/self/fd/%d" % descriptor for descriptor in range(3) if os.isatty(descriptor)]
@@ -14092,7 +14490,7 @@ def drop_capabilities(libc: Any) -> None:
     libc_call(libc, "capset", struct.pack("Ii", CAPABILITY_VERSION_3, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
-def restrict_sockets(libc: Any, families: list[int]) -> None:
+def restrict_sockets(libc: Any, families: Sequence[int]) -> None:
     """Install a seccomp filter under which socket() works only for these address families.
 
     It also refuses io_uring, which can open sockets of other families.
@@ -14137,6 +14535,9 @@ def restrict_sockets(libc: Any, families: list[int]) -> None:
 
 MAX_PID = 1 << 22
 GRACE_SECS = 0.5  # Between SIGTERM and SIGKILL: time for git to remove its locks.
+RUNAWAY_SHARE = 0.6  # Of the most processes that a user, a container or the host may have.
+LEAST_FREE_BYTES = 64 * MIB
+DIALER = "dialer"  # Among what a launcher opens: the channel on which it lends sockets of the commands' network.
 Address = tuple[str, int]
 
 
@@ -14203,8 +14604,8 @@ def become_command(
         if spec.landlock:
             restrict_files(libc, abi, spec, early_ruleset)
         drop_capabilities(libc)
-        if spec.filters_sockets:
-            restrict_sockets(libc, OFFLINE_FAMILIES[spec.level])
+        if spec.families:
+            restrict_sockets(libc, spec.families)
     os.chdir(program.cwd)  # After the mounts, or it would stay on the read-only one.
     if not program.argv:  # The parent folder is not granted, so writing there has to fail.
         with suppress(OSError), open(b"../probe", "wb"):
@@ -14213,13 +14614,70 @@ def become_command(
     os.execve(program.path, list(program.argv), program.env)
 
 
-def parent_pids() -> dict[int, int]:
-    """The parent of every process."""
+def process_table() -> dict[int, list[bytes]]:
+    """The fields of every process's /proc/PID/stat, from its state on."""
     found = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            found[int(name)] = int(file.read().rpartition(b")")[2].split()[1])
-    return found
+        with suppress(OSError), open(f"/proc/{name}/stat", "rb") as file:
+            found[int(name)] = file.read().rpartition(b")")[2].split()
+    return {pid: fields for pid, fields in found.items() if len(fields) > 21}
+
+
+def parent_pids() -> dict[int, int]:
+    """The parent of every process."""
+    return {pid: int(fields[1]) for pid, fields in process_table().items()}
+
+
+def first_number(path: str, after: bytes) -> float:
+    """The number that follows some text in a file of the kernel's. Infinity if there is none."""
+    with suppress(OSError, ValueError, IndexError), open(path, "rb") as file:
+        return int((b"\n" + file.read()).partition(b"\n" + after)[2].split()[0])
+    return float("inf")
+
+
+def free_bytes(folder: bytes) -> float:
+    with suppress(OSError):
+        if (disk := os.statvfs(folder)).f_blocks:
+            return disk.f_bavail * disk.f_frsize
+    return float("inf")
+
+
+def runaway_cause(spec: SandboxSpec, free: dict[bytes, float]) -> str:
+    """What the keeper's descendants are about to use up, or "". `free` has each disk's room at the last call."""
+    table, children, tree = process_table(), dict[int, list[int]](), [os.getpid()]
+    for pid, fields in table.items():
+        children.setdefault(int(fields[1]), []).append(pid)
+    for pid in tree:  # The list grows as it is read.
+        tree += children.pop(pid, [])
+    threads, pages = (sum(int(table[pid][column]) for pid in tree[1:]) for column in (17, 21))
+    most = min(first_number("/proc/self/limits", b"Max processes"), first_number("/proc/sys/kernel/pid_max", b""))
+    if threads > RUNAWAY_SHARE * min(most, first_number("/sys/fs/cgroup/pids.max", b"")):
+        return f"processes: it had {threads}, counting threads"
+    used = pages * os.sysconf("SC_PAGE_SIZE")
+    total, left = (first_number("/proc/meminfo", name) * 1024 for name in (b"MemTotal:", b"MemAvailable:"))
+    cap = first_number("/sys/fs/cgroup/memory.max", b"")
+    left = min(left, cap - first_number("/sys/fs/cgroup/memory.stat", b"anon ") if cap < total else left)
+    if left < min(total, cap) / 16 and used > min(total, cap) / 4:
+        return f"memory: it held {used // MIB} MiB"
+    for folder in spec.writable:
+        before, free[folder] = free.get(folder, 0), free_bytes(folder)
+        if (written := before - free[folder]) >= MIB and free[folder] < max(written, LEAST_FREE_BYTES):
+            return f"disk: {free[folder] // MIB:.0f} MiB were left for {os.fsdecode(folder)}"
+    return ""
+
+
+def yield_to_server(proc: int) -> None:
+    """Make this process the first choice of the kernel's killer, and leave the server room to start its threads.
+
+    `proc` is a descriptor of /proc from outside the command's view, where that is read-only.
+    """
+    with suppress(OSError), open(os.open("self/oom_score_adj", os.O_WRONLY, dir_fd=proc), "wb", buffering=0) as file:
+        file.write(b"1000")
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        if (most := resource.getrlimit(resource.RLIMIT_NPROC)[0]) > 0:
+            resource.setrlimit(resource.RLIMIT_NPROC, (most - min(most // 8, 256),) * 2)
 
 
 def kill_children(spared: Container[int]) -> list[int]:
@@ -14293,8 +14751,8 @@ def relay_signal(control: int, pid: int) -> bool:
     return bool(order)
 
 
-def watch_command(libc: Any, spec: SandboxSpec, pid: int, control: int, wake: int) -> int:
-    """In the keeper: wait for the command and return its exit status, restoring lost guard mounts meanwhile.
+def watch_command(libc: Any, spec: SandboxSpec, pid: int, control: int, wake: int) -> tuple[int, str]:
+    """In the keeper: wait for the command and give its status and `runaway_cause`, mending lost guard mounts.
 
     A byte from the server is a signal to pass on. The command is ended if the server hangs up, or a signal asks the
     keeper to stop.
@@ -14310,14 +14768,18 @@ def watch_command(libc: Any, spec: SandboxSpec, pid: int, control: int, wake: in
     # The kernel drops the mount on a file when somebody outside replaces it, as `git config` and most editors do.
     # That wakes a watcher of this table. A hidden path that is new wakes nothing, hence the look every second.
     mounts = [os.open("/proc/self/mountinfo", os.O_RDONLY)] if spec.level == "namespace" else []
-    deadline = None
+    deadline, runaway, checked = None, "", time.monotonic()
+    free = {folder: free_bytes(folder) for folder in spec.writable}
     while True:
         exited = has_exited(pid)
-        if exited or (deadline and time.monotonic() > deadline):
+        if not (exited or runaway) and time.monotonic() - checked >= 1:
+            with suppress(OSError):
+                runaway, checked = runaway_cause(spec, free), time.monotonic()
+        if exited or runaway or (deadline and time.monotonic() > deadline):
             if not exited:
                 send(SIGKILL)
-            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        patience_secs = 0.05 if deadline else 1 if mounts else None
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), runaway
+        patience_secs = 0.05 if deadline else 1
         ready, _, changed = select.select([wake] if deadline else [wake, control], [], mounts, patience_secs)
         if mounts and (changed or not ready):
             with suppress(OSError):
@@ -14338,7 +14800,7 @@ def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], ea
     """Run one command as its keeper: read the request, fork the command, wait, and kill what it left behind.
 
     The server is first told why the start failed, or the command's pid and the keeper's. At the end it is told the exit
-    status and the number of leftover processes.
+    status, the number of leftover processes, and what it would have used up.
     """
     *streams, control = descriptors
     wake = signal_pipe()
@@ -14346,6 +14808,7 @@ def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], ea
         request = marshal.loads(marshal.load(file))
     program: Program = as_record(request[0])
     spec: SandboxSpec = as_record(request[1])
+    proc = os.open("/proc", os.O_PATH) if adopts else -1
     try:
         if spec.level == "namespace":  # The keeper shares the view, so that it can mend it.
             mount_view(libc, spec, program.cwd, streams[0])
@@ -14356,6 +14819,7 @@ def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], ea
     pid = os.fork()
     if not pid:
         try:
+            yield_to_server(proc)
             become_command(libc, abi, program, spec, streams, early_ruleset)
         except BaseException as error:
             os.write(report, marshal.dumps(failure_text(error)[:1000]))
@@ -14365,13 +14829,13 @@ def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], ea
         for descriptor in (report, *streams):
             os.close(descriptor)
         os.write(control, os.read(failures, 4096) or marshal.dumps((pid, os.getpid())))
-        status = watch_command(libc, spec, pid, control, wake)
+        status, runaway = watch_command(libc, spec, pid, control, wake)
     finally:
         leftovers = kill_descendants()
         with suppress(OSError):  # Without a subreaper, the group is all that we can reach.
             if not adopts:
                 os.killpg(pid, SIGKILL)
-    os.write(control, marshal.dumps((status, leftovers)))
+    os.write(control, marshal.dumps((status, leftovers, runaway)))
 
 
 def await_command(libc: Any, abi: int, adopts: bool, unreadable: Sequence[bytes], taken: int) -> None:
@@ -14416,7 +14880,22 @@ def reap_keepers(keepers: set[int], wake: int) -> None:
                     kill_children(keepers)
 
 
-def fork_keepers(libc: Any, abi: int, adopts: bool, unreadable: Sequence[bytes]) -> None:
+def lend_socket(dialer: Any) -> bool:
+    """Send the server a new socket of the commands' network, of the family that it names. False if it has hung up."""
+    import _socket
+    import struct
+
+    family = b""
+    with suppress(OSError):
+        family, rights = dialer.recv(1), []
+        with suppress(OSError, IndexError):
+            lent = _socket.socket(family[0])
+            rights.append((_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", lent.fileno())))
+        dialer.sendmsg([b"."], rights)
+    return bool(family)
+
+
+def fork_keepers(libc: Any, abi: int, adopts: bool, unreadable: Sequence[bytes], dialers: list[Any]) -> None:
     """The launcher's loop: have one idle keeper forked until the server hangs up, then wait for all to exit."""
     import select
     import signal
@@ -14436,8 +14915,10 @@ def fork_keepers(libc: Any, abi: int, adopts: bool, unreadable: Sequence[bytes])
                 os._exit(0)
         keepers.add(pid)
         os.close(taken)
-        while answer not in select.select([answer, wake], [], [])[0]:
-            reap_keepers(keepers, wake)
+        while answer not in (ready := select.select([answer, wake, *dialers], [], [])[0]):
+            if wake in ready:
+                reap_keepers(keepers, wake)
+            dialers = [dialer for dialer in dialers if dialer not in ready or lend_socket(dialer)]
         word = os.read(answer, 4)
         os.close(answer)
     while keepers:
@@ -14467,8 +14948,11 @@ def listen_inside(address: str, port: int) -> int:
     return listener.detach()
 
 
-def send_launcher_facts(libc: Any, abi: int, adopts: bool, plan: LauncherPlan) -> None:
-    """Open the layers and listeners that the plan asks for, and send them to the server with its `LauncherFacts`."""
+def send_launcher_facts(libc: Any, abi: int, adopts: bool, plan: LauncherPlan) -> list[Any]:
+    """Open the layers and listeners that the plan asks for, and send them to the server with its `LauncherFacts`.
+
+    Gives the launcher's end of the DIALER, if commands have a network of their own.
+    """
     import _socket
     import struct
 
@@ -14482,6 +14966,10 @@ def send_launcher_facts(libc: Any, abi: int, adopts: bool, plan: LauncherPlan) -
     for address in plan.listeners:
         with suppress(OSError):
             opened[address] = listen_inside(*address)
+    dialers = []
+    if plan.listeners:
+        ours, theirs = _socket.socketpair()
+        dialers, opened[DIALER] = [ours], theirs.detach()
     facts: Json = {"abi": abi, "adopts": adopts, "opened": list(opened), "failures": failures}
     rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(opened)}i", *opened.values()))]
     channel = _socket.socket(fileno=os.dup(0))
@@ -14489,6 +14977,7 @@ def send_launcher_facts(libc: Any, abi: int, adopts: bool, plan: LauncherPlan) -
     channel.close()
     for descriptor in opened.values():
         os.close(descriptor)
+    return dialers
 
 
 def run_launcher(fields: Json) -> None:
@@ -14497,8 +14986,9 @@ def run_launcher(fields: Json) -> None:
     Standard input is a socket to the server, which first hears what works, or why the plan's level `failed`.
     """
     plan: LauncherPlan = as_record(fields)
-    for name in "_socket", "select", "signal", "struct", "time":  # Once here, not once for each command.
-        __import__(name)
+    for name in "_socket", "select", "signal", "struct", "time", "resource":  # Once here, not once for each command.
+        with suppress(ImportError):
+            __import__(name)
     b"\\040".decode("unicode_escape")  # Likewise this codec.
     libc = None
     abi = 0
@@ -14519,8 +15009,8 @@ def run_launcher(fields: Json) -> None:
         if plan.level != "none":
             os.write(0, marshal.dumps({"failed": failure_text(error)}))
             return
-    send_launcher_facts(libc, abi, adopts, plan)
-    fork_keepers(libc, abi, adopts, plan.unreadable)
+    dialers = send_launcher_facts(libc, abi, adopts, plan)
+    fork_keepers(libc, abi, adopts, plan.unreadable, dialers)
     for store in plan.layers.values():  # The server was killed before it could tidy up.
         with suppress(OSError):
             libc_call(libc, "umount2", os.fsencode(store) + b"/view", MNT_DETACH)
@@ -14543,7 +15033,8 @@ LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
     *(readable_around, mount_view, guard_paths, mount_devices, mount_layers, set_mount_flag, bind_mount, mount_points),
     *(is_under, mount_overlay, enter_shared_namespaces, libc_call, remount, close_devices, drop_capabilities),
     *(own_capabilities, write_id_maps, unshare_as_user, unshare_as_root, kill_unlisted_child),
-    *(start_ruleset, handled_rights, add_rules, folders_above),
+    *(start_ruleset, handled_rights, add_rules, folders_above, close_folder, lend_socket),
+    *(process_table, yield_to_server, first_number, runaway_cause, free_bytes),
 )
 BOOTSTRAP = (
     "import errno, marshal, os, stat, sys; from contextlib import suppress; "
@@ -14649,13 +15140,18 @@ def outermost(paths: Iterable[str]) -> list[str]:
     return chosen
 
 
-def layer_folders(policy: Policy, env: Mapping[str, str], home: str) -> list[str]:
-    """The folders to make copy-on-write, none inside another."""
+def cache_folders(env: Mapping[str, str], home: str) -> list[str]:
+    """The existing caches of package managers and build tools, spelled as the environment has them."""
     names = [*CACHES, *OTHER_CACHES.split()]
     for variable in (*CACHES.values(), *OTHER_CACHE_VARIABLES.split()):
         names += filter(os.path.isabs, env.get(variable, "").split(os.pathsep))
     places = (os.path.join(home, name) for name in names)
-    caches = {real_path(place) for place in places if os.path.isabs(place) and os.path.isdir(place)}
+    return [place for place in places if os.path.isabs(place) and os.path.isdir(place)]
+
+
+def layer_folders(policy: Policy, env: Mapping[str, str], home: str) -> list[str]:
+    """The folders to make copy-on-write, none inside another."""
+    caches = map(real_path, cache_folders(env, home))
     # GOPATH is often the home folder itself, and a write there has to fail rather than vanish.
     wanted = {real_path(SHARED_TMP), *(cache for cache in caches if not within(real_path(home), cache))}
     excluded = (*policy.roots, *policy.writable, *policy.hidden)
@@ -14802,6 +15298,9 @@ MAX_REFUSED_HOSTS = 10  # Named in one result.
 PROXY_WAIT_SECS = 30  # For a request's head, for a connection, and for the rest of an answer once its client is silent.
 PROXY_ADDRESS = ("127.0.0.1", 0)
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
+TOOLS_PROXY_VARIABLES = """
+    npm_config_proxy npm_config_https_proxy PIP_PROXY CARGO_HTTP_PROXY YARN_HTTP_PROXY YARN_HTTPS_PROXY
+"""
 OWN_LOOPBACK = "localhost,127.0.0.1,::1,0.0.0.0,.localhost"
 PROXY_REQUEST = r"(?i)CONNECT (\S+) HTTP/1\.[01]|([A-Z-]+) http://(?:[^\s/?#@]*@)?([^\s/?#]+)(\S*) (HTTP/1\.[01])"
 HOP_HEADERS = r"(?i)(?:connection|keep-alive|proxy-[\w-]+)\s*:"
@@ -14826,14 +15325,24 @@ def is_grantable(host: str) -> bool:
     return not is_loopback(host.rpartition(":")[0])
 
 
+def is_exempt(host: str, entry: str) -> bool:
+    """Whether an entry of no_proxy covers a host: by name, by domain, by address, or as a range such as 10.0.0.0/8."""
+    from ipaddress import ip_address, ip_network
+
+    name = re.sub(r"^\*?\.", "", entry if entry.count(":") > 1 and "]" not in entry else re.sub(r":\d+$", "", entry))
+    with suppress(ValueError):
+        return ip_address(host) in ip_network(name.strip("[]"), strict=False)
+    return name in ("*", host) or host.endswith("." + name)
+
+
 def proxy_for(scheme: str, host: str, env: Mapping[str, str]) -> str:
     """The proxy URL that the environment sets for a scheme and host, or "" for loopback and no_proxy hosts."""
 
     def variable(name: str) -> str:
         return env.get(name) or env.get(name.upper(), "")
 
-    exempt = (re.sub(r"^\*?\.|:\d+$", "", name.strip().lower()) for name in variable("no_proxy").split(","))
-    if is_loopback(host) or any(name and (name in ("*", host) or host.endswith("." + name)) for name in exempt):
+    exempt = re.split(r"[,\s]+", variable("no_proxy").lower())
+    if is_loopback(host) or any(is_exempt(host, name) for name in exempt if name):
         return ""
     proxy = variable(f"{scheme}_proxy") or variable("all_proxy")
     return proxy if "://" in proxy or not proxy else "http://" + proxy
@@ -14886,18 +15395,22 @@ def forwarded_ports(hosts: Iterable[str]) -> dict[tuple[str, int], str]:
 
 
 def proxy_variables(env: Mapping[str, str], port: int, any_host: bool) -> dict[str, str]:
-    """The environment variables that send commands to the proxy. With `any_host`, Maven's and Gradle's too.
+    """The variables that send a command to the proxy, in the forms that beat each tool's own settings.
 
-    Those two ignore the usual names. `any_host` says that the command may reach some host.
+    They are set only if it may reach `any_host`, since they break tests that mock HTTP.
     """
-    ours = [name for name in env if re.fullmatch("(?i)npm_config_(?:https_)?proxy|pip_proxy", name)]
-    names = (*PROXY_VARIABLES, *map(str.upper, PROXY_VARIABLES), *ours)
-    variables = dict.fromkeys(names, f"http://127.0.0.1:{port}") | dict.fromkeys(("no_proxy", "NO_PROXY"), OWN_LOOPBACK)
-    variables |= {name: value for name, value in FEW_RETRIES.items() if name not in env and name.upper() not in env}
-    if any_host:
-        options = [f"-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={port}" for scheme in ("http", "https")]
-        variables |= with_java_options(env, " ".join([*options, "-Daether.connector.http.useSystemProperties=true"]))
-    return variables
+    variables = {name: value for name, value in FEW_RETRIES.items() if name not in env and name.upper() not in env}
+    if not any_host:
+        return variables
+    url = f"http://127.0.0.1:{port}"
+    variables |= dict.fromkeys(
+        (*PROXY_VARIABLES, *map(str.upper, PROXY_VARIABLES), *TOOLS_PROXY_VARIABLES.split()), url
+    )
+    variables |= dict.fromkeys(("no_proxy", "NO_PROXY", "npm_config_noproxy"), OWN_LOOPBACK)
+    at = int(env.get("GIT_CONFIG_COUNT", "0")) if env.get("GIT_CONFIG_COUNT", "0").isdigit() else 0
+    variables |= {"GIT_CONFIG_COUNT": str(at + 1), f"GIT_CONFIG_KEY_{at}": "http.proxy", f"GIT_CONFIG_VALUE_{at}": url}
+    options = [f"-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={port}" for scheme in ("http", "https")]
+    return variables | with_java_options(env, " ".join([*options, "-Daether.connector.http.useSystemProperties=true"]))
 
 
 def keeper_behind(client: socket.socket, keepers: Container[int]) -> int | None:
@@ -15232,6 +15745,102 @@ def resolve_host(host: str) -> list[Any]:
     return socket.getaddrinfo(*split_host(host), type=socket.SOCK_STREAM)
 
 
+# === Published ports ===
+# Commands have a loopback of their own. A port on which one listens there is also opened on the user's loopback, for as
+# long as it listens, so that the address that a dev server prints works in a browser.
+
+MAX_LISTENERS = 200  # A message between processes carries at most 253 descriptors.
+PUBLISH_SECS = 0.25
+AF_INET, AF_INET6 = 2, 10
+LISTENING_ROW = r"(?m)^ *\d+: (\w{8}|\w{32}):(\w{4}) \w+:0000 0A "
+
+
+class PublishedPorts:
+    """The ports of one launcher's commands. Connections to them count among those of its proxy."""
+
+    def __init__(self, proxy: Proxy, dialer: int, launcher_pid: int) -> None:
+        import socket
+
+        self.proxy = proxy
+        self.dialer = socket.socket(fileno=dialer)
+        self.tables = f"/proc/{launcher_pid}/net/tcp"
+        self.own = {listener.getsockname()[1] for listener in proxy.listeners}
+        self.lock = threading.Lock()
+        self.published: dict[int, ExitStack] = {}  # Each closes its listeners. It has none if the port was taken.
+        self.notes: list[str] = []
+
+    def listening(self) -> dict[int, Address]:
+        """Where commands listen, by port."""
+        found = {}
+        for table in self.tables + "6", self.tables:
+            with suppress(OSError), open(table, encoding="ascii") as file:
+                for host, port in re.findall(LISTENING_ROW, file.read()):
+                    named = ".".join(map(str, int(host[:8], 16).to_bytes(4, sys.byteorder)))
+                    is_v4 = len(host) == 8 or host[16:24].count("F") == 4  # Java listens on ::ffff:127.0.0.1.
+                    address = (named if named[:4] == "127." else "127.0.0.1") if is_v4 else "::1"
+                    found[int(port, 16)] = address, int(port, 16)
+        return {port: address for port, address in found.items() if port not in self.own}
+
+    def refresh(self) -> None:
+        """Publish the ports on which commands have begun to listen, and close those that they have left."""
+        with self.lock:
+            wanted = {} if self.proxy.closed else self.listening()
+            for port in self.published.keys() - wanted.keys():
+                self.published.pop(port).close()
+            for port in islice(wanted.keys() - self.published.keys(), max(MAX_LISTENERS - len(self.published), 0)):
+                self.published[port] = stack = ExitStack()
+                try:
+                    self.publish(wanted[port], stack)
+                except (OSError, Error) as error:
+                    stack.close()
+                    cause = f"cannot be opened on the user's loopback ({explain(error)})"
+                    self.notes.append(f"Port {port} {cause}, so their browser does not reach it. Use another port.")
+
+    def publish(self, target: Address, stack: ExitStack) -> None:
+        """Listen on the user's loopback at a target's port, until `stack` is closed."""
+        import socket
+
+        for family, host in (AF_INET, "127.0.0.1"), (AF_INET6, "::1"):
+            try:
+                listener = stack.enter_context(socket.create_server((host, target[1]), family=family))
+            except OSError as error:
+                if family == AF_INET or error.errno == errno.EADDRINUSE:
+                    raise
+            else:
+                stack.callback(background(self.accept, listener, target).join)
+                stack.callback(shutdown_socket, listener)
+
+    def accept(self, listener: socket.socket, target: Address) -> None:
+        with suppress(OSError, Error):
+            while True:
+                client = listener.accept()[0]
+                background(self.serve, client, target) if self.proxy.slots.acquire(blocking=False) else client.close()
+
+    def serve(self, client: socket.socket, target: Address) -> None:
+        """Copy bytes both ways between a client of the user's and the command that listens."""
+        import socket
+
+        with suppress(OSError, ValueError, IndexError, Error), ExitStack() as stack:
+            stack.callback(self.proxy.slots.release)
+            stack.enter_context(self.proxy.holding(client))
+            with self.proxy.lock:
+                self.dialer.send(bytes([AF_INET6 if ":" in target[0] else AF_INET]))
+                lent = socket.socket(fileno=socket.recv_fds(self.dialer, 1, 1)[1][0])
+            stack.enter_context(self.proxy.holding(lent)).connect(target)
+            connection = ProxyConnection(self.proxy, client, stack, target[0])
+            connection.relay(lent, connection.reader(lent), None)
+
+    def take_notes(self) -> list[str]:
+        """The notes on ports that could not be published. Each is given once."""
+        notes, self.notes = self.notes, []
+        return notes
+
+    def close(self) -> None:
+        """Stop listening. The proxy has been closed, and with it the connections."""
+        self.refresh()
+        self.dialer.close()
+
+
 # === Command output ===
 # What a program prints is bounded while it is read. A result shows it as a terminal would, and whatever the result has
 # no room for goes to a file.
@@ -15560,6 +16169,110 @@ class Transcript:
         )
 
 
+# === Home folder ===
+# In the home folder a command reads the roots, toolchains and caches, and nothing else. A list of secrets would never
+# be complete. What a workspace's own files name is opened only if it is a Python installation or a Python project,
+# since commands can write those files.
+
+TOOLCHAINS = """
+    .rustup .pyenv .nvm .volta .asdf .sdkman .rbenv .rvm .gem .opam .ghcup .cabal .stack .dotnet .deno .bun .jdks .julia
+    .local/bin .local/lib .local/pipx .local/share/pipx .local/share/uv .local/share/mise .local/state/mise .config/mise
+    .local/share/virtualenvs .local/share/pypoetry .local/share/fnm .virtualenvs .conda .mamba .node-gyp .pub-cache
+    .tool-versions .python-version .nvmrc .config/git .config/go/env .config/pip .config/uv .gitignore .terminfo
+"""
+TOOLCHAIN_VARIABLES = """
+    JAVA_HOME MAVEN_HOME M2_HOME GRADLE_HOME GOROOT RUSTUP_HOME PYENV_ROOT NVM_DIR VOLTA_HOME PNPM_HOME ASDF_DIR
+    ASDF_DATA_DIR SDKMAN_DIR MISE_DATA_DIR DOTNET_ROOT ANDROID_HOME ANDROID_SDK_ROOT GEM_HOME GEM_PATH VIRTUAL_ENV
+    CONDA_PREFIX MAMBA_ROOT_PREFIX PIPX_HOME UV_TOOL_DIR UV_PYTHON_INSTALL_DIR PYTHONPATH PYTHONUSERBASE NODE_PATH
+    LD_LIBRARY_PATH PKG_CONFIG_PATH CLASSPATH SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE NODE_EXTRA_CA_CERTS
+    CURL_CA_BUNDLE GIT_SSL_CAINFO PIP_CONFIG_FILE NPM_CONFIG_USERCONFIG PLAYWRIGHT_BROWSERS_PATH
+"""
+SHARED_IN_HOME = ("", ".local", ".local/share", ".local/state", ".config")  # Never opened whole.
+INSTALLATION_SIGNS = ("lib", "lib64", "libexec", "versions", "installs", "conda-meta", "pyvenv.cfg")
+PATH_IN_GIT_CONFIG = r"(?im)^\s*(?:path|excludesfile|attributesfile|template|templatedir)\s*=\s*\"?([^\"\n]+)"
+PYTHON_PROJECT_FILES = ("pyproject.toml", "setup.py")
+
+
+def has_any(folder: str, names: Iterable[str]) -> bool:
+    return any(os.path.exists(os.path.join(folder, name)) for name in names)
+
+
+def python_base(environment: str) -> list[str]:
+    """The Python installation that a virtual environment was made from. Empty for any other folder."""
+    from glob import escape, glob
+
+    named = re.findall(r"(?m)^home *= *(.+?)\s*$", to_text(read_small(os.path.join(environment, "pyvenv.cfg"))))
+    return [base for base in map(os.path.dirname, named) if glob(escape(base) + "/lib/py*/os.py")]
+
+
+def installation(folder: str) -> list[str]:
+    """What the programs in a folder run from: that folder, the installation around it, and a Python below that."""
+    top = re.sub(r"(?:(?<=/node_modules)/.*|/(?:s?bin|shims|condabin|libexec))$", "", folder)
+    return [folder, top, *python_base(top)] if "node_modules" in top or has_any(top, INSTALLATION_SIGNS) else [folder]
+
+
+@lru_cache(maxsize=128)
+def behind_path_entry(folder: str, home: str, _changed_ns: int) -> list[str]:
+    """The installations that an entry of PATH leads to: its own, those of its links, and its scripts' interpreters."""
+    found, is_in_home = installation(folder) + installation(os.path.realpath(folder)), within(folder, home)
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if is_in_home or (entry.is_symlink() and within(os.readlink(entry.path), home)):
+                target = os.path.realpath(entry.path)
+                interpreters = re.findall(r"\A#! *(/\S+)", to_text(read_small(target, limit=500)))
+                found += [entry.path] * entry.is_symlink()
+                found += chain.from_iterable(installation(os.path.dirname(path)) for path in (target, *interpreters))
+    return list(dict.fromkeys(found))
+
+
+def toolchain_paths(env: Mapping[str, str], home: str) -> Iterator[str]:
+    """The toolchains, caches and tools' settings that the home folder may hold."""
+    yield from (sys.prefix, sys.base_prefix, *cache_folders(env, home))
+    yield from (os.path.join(home, name) for name in (TOOLCHAINS + TOOL_SETTINGS).split())
+    yield from chain.from_iterable(env.get(name, "").split(os.pathsep) for name in TOOLCHAIN_VARIABLES.split())
+    for folder in filter(os.path.isabs, env.get("PATH", "").split(os.pathsep)):
+        with suppress(OSError):
+            yield from behind_path_entry(folder.rstrip("/"), home, os.stat(folder).st_mtime_ns)
+    for name in ".gitconfig", ".config/git/config":
+        path = os.path.join(home, name)
+        for named in re.findall(PATH_IN_GIT_CONFIG, to_text(read_small(os.path.realpath(path)))):
+            yield os.path.join(os.path.dirname(path), re.sub("^~", lambda _: home, named.strip()))
+
+
+def editable_installs(environment: str) -> Iterator[str]:
+    """The source folders of the Python projects that are installed in a virtual environment as editable."""
+    from glob import escape, glob
+
+    packages = escape(environment) + "/lib/py*/site-packages/"
+    for file in glob(packages + "*.pth") + glob(packages + "__editable__*.py"):
+        for path in re.findall(r"(?m)(?:^|(?<=['\"]))/[^'\"\r\n\0]+", to_text(read_small(file))):
+            is_project = has_any(path, PYTHON_PROJECT_FILES) or has_any(os.path.dirname(path), PYTHON_PROJECT_FILES)
+            if is_project and os.path.realpath(path) == path:
+                yield path if os.path.isdir(path) else path + ".py"
+
+
+def project_paths(root: str, env: Mapping[str, str]) -> Iterator[str]:
+    """What a workspace needs from outside itself: its repository, and its virtual environments' bases and sources."""
+    if top := repository_top(root):
+        yield from (top, *(git_folders(top) or ()))
+    for environment in (env.get("VIRTUAL_ENV", root), *(os.path.join(root, name) for name in (".venv", "venv", "env"))):
+        if os.path.isfile(os.path.join(environment, "pyvenv.cfg")):
+            yield from (*python_base(environment), *editable_installs(environment))
+
+
+def open_paths(settings: Settings, root: str) -> tuple[str, ...]:
+    """What a workspace's commands may read within the closed folders, with the links that lead there."""
+    policy, home = settings.policy, real_path(settings.home)
+    if not policy.closed:
+        return ()
+    shared = [os.path.normpath(os.path.join(home, name)) for name in SHARED_IN_HOME]
+    found = {*toolchain_paths(settings.env, home), *project_paths(root, settings.env)}
+    steps = {step for path in found if os.path.isabs(path) and os.path.exists(path) for step in links_and_target(path)}
+    steps = {step for step in steps if not any(within(folder, step) for folder in shared)}
+    steps |= {root, *policy.roots, *policy.writable, *policy.readable}
+    return tuple(outermost(step for step in steps if within_any(step, policy.closed)))
+
+
 # === Windows programs ===
 # Finding and starting a program on Windows, where a child gets one command line and has no process group.
 
@@ -15707,7 +16420,6 @@ class Relay:
 # === Programs ===
 # The environment that a command gets, and where its program is found.
 
-SECRET_VARIABLES = r"(?i).*(?:KEY|SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIAL).*|SSH_AUTH_SOCK"
 UNSAFE_VARIABLES = r"BASH_ENV|ENV|BASH_FUNC_.*|CDPATH|GIT_(?!(?:AUTHOR|COMMITTER)_|SSL_CA|EXEC_PATH$).*"
 # Variables that name editors, pagers and password prompts. They would override QUIET_VARIABLES.
 WAITING_VARIABLES = r"VISUAL|(?:HG|[A-Z]+_)EDITOR|(?:MAN|[A-Z]+_)PAGER|(?:SSH|SUDO)_ASKPASS.*"
@@ -15727,11 +16439,17 @@ QUIET_VARIABLES = {
 }
 
 
+def is_secret_variable(name: str) -> bool:
+    """Whether a variable holds a secret, or leads to the agent that holds the user's keys."""
+    return is_secret_name(name) or name == "SSH_AUTH_SOCK"
+
+
 def command_environment(settings: Settings) -> dict[str, str]:
     """The environment for commands: ours less secrets and unsafe variables, with pagers and editors off."""
     kept = settings.values.get("keep_env", ())
-    dropped = re.compile(f"{SECRET_VARIABLES}|(?-i:{UNSAFE_VARIABLES}|{WAITING_VARIABLES})")
-    env = {k: v for k, v in settings.env.items() if k not in OWN_SECRETS and (k in kept or not dropped.fullmatch(k))}
+    unsafe = re.compile(f"{UNSAFE_VARIABLES}|{WAITING_VARIABLES}").fullmatch
+    dropped = {name for name in settings.env if name not in kept and (unsafe(name) or is_secret_variable(name))}
+    env = {name: value for name, value in settings.env.items() if name not in dropped and name not in OWN_SECRETS}
     # A relative entry would let a file in the workspace pose as an allowed program.
     env["PATH"] = os.pathsep.join(filter(os.path.isabs, env.get("PATH", os.defpath).split(os.pathsep)))
     # Output is read as UTF-8. On Windows, Python would write the system's code page into a pipe.
@@ -15811,6 +16529,7 @@ class KeptChild:
     def __init__(self, control: socket.socket, program: Program, spec: SandboxSpec) -> None:
         self.control = control
         self.replies = control.makefile("rb")
+        self.runaway = ""  # What the command was about to use up, if its keeper ended it for that.
         with suppress(OSError):
             # Packed twice, so that the keeper reads it in one piece.
             control.sendall(marshal.dumps(marshal.dumps((program._asdict(), spec._asdict()))))
@@ -15836,11 +16555,12 @@ class KeptChild:
             self.control.shutdown(1)
 
     def wait(self) -> tuple[int, int]:
-        ending: tuple[int, int] | None = self.next_report()
+        ending: tuple[int, int, str] | None = self.next_report()
         self.release()
         if not ending:
             kill_group(self.pid, SIGKILL)  # Someone killed the keeper.
-        return ending or (-SIGKILL, 0)
+        status, leftovers, self.runaway = ending or (-SIGKILL, 0, "")
+        return status, leftovers
 
     def release(self) -> None:
         self.replies.close()
@@ -16053,19 +16773,37 @@ class SandboxLimits(NamedTuple):
     layered: bool = False  # Whether it sees /tmp and the caches copy-on-write, where that can be had.
     guarded: tuple[str, ...] = ()  # Files that start codex.py: read-only, even in writable folders.
     unsaved: tuple[str, ...] = ()  # What history could not save: read-only too.
+    closed: tuple[str, ...] = ()  # See `Policy.closed`.
+    opened: tuple[str, ...] = ()  # What it may read in those.
+    unguarded: tuple[str, ...] = ()  # The paths that were named as writable, and so lose any guard of their own.
     guarded_by_link: bool = False  # Whether a link leads to a guarded file. No mount can protect a link.
 
     def guarding(self, folders: Collection[str]) -> SandboxLimits:
-        """These limits, with the writable files in `folders` that start codex.py marked as read-only."""
+        """These limits, with the writable files in `folders` that run later marked as read-only."""
         paths = [path for path in start_paths(folders) if within_any(path, self.writable) or "/" in self.writable]
         files = tuple(path for path in paths if not os.path.islink(path))
         return self._replace(guarded=files, guarded_by_link=len(files) < len(paths))
+
+    def closes(self, path: str) -> bool:
+        """Whether a resolved path lies in a closed folder, and in nothing that is open there."""
+        return within_any(path, self.closed) and not within_any(path, (*self.opened, *self.writable))
+
+    def granting(self, paths: Collection[str]) -> SandboxLimits:
+        """These limits with more paths open. Each is spelled as for `Grants`."""
+        to_write = [path.removesuffix(TO_WRITE) for path in paths if path.endswith(TO_WRITE) and self.writable]
+        return self._replace(
+            writable=(*self.writable, *(path for path in to_write if not within_any(path, self.writable))),
+            opened=(*self.opened, *(path.removesuffix(TO_WRITE) for path in paths)),
+            unguarded=(*self.unguarded, *to_write),
+            guarded=tuple(path for path in self.guarded if path not in to_write),
+        )
 
 
 def widest_limits(policy: Policy) -> SandboxLimits:
     """Build the `SandboxLimits` of a command that may write in every folder that the policy allows."""
     writable = {"read_only": (), "workspace_write": (*policy.roots, *policy.writable), "full_access": ("/",)}
-    return SandboxLimits(writable[policy.access], policy.hidden, policy.network).guarding(policy.roots)
+    limits = SandboxLimits(writable[policy.access], policy.hidden, policy.network, closed=policy.closed)
+    return limits.guarding(policy.roots)
 
 
 @lru_cache(maxsize=16)
@@ -16160,8 +16898,8 @@ class Sandbox(NamedTuple):
         replaceable = mounts_alone or exposed or (mounted and not can_list_around(limits.hidden))
         return {
             ".git/config just after the user replaces it": repository,
-            "files that start codex.py": bool(limits.guarded or limits.guarded_by_link) and not starts_held,
-            "files that start codex.py just after the user replaces them": bool(limits.guarded) and starts_held,
+            "files that clients run": bool(limits.guarded or limits.guarded_by_link) and not starts_held,
+            "files that clients run just after the user replaces them": bool(limits.guarded) and starts_held,
             "hidden paths just after the user replaces them": replaceable,
             "hidden paths in another letter case": exposed and any(map(has_case_alias, limits.hidden)),
         }
@@ -16170,7 +16908,8 @@ class Sandbox(NamedTuple):
         """For each protection that concerns other processes, whether it is unenforced."""
         return {
             "signals to other processes": self.abi < 6,
-            "Unix sockets outside": self.abi < 9 or "/" in limits.writable,
+            "Unix sockets outside": (self.abi < 9 and self.level != "namespace") or "/" in limits.writable,
+            "Unix sockets made outside after the command began": self.abi < 9 and self.level == "namespace",
             "ending detached descendants": not self.adopts,
         }
 
@@ -16215,7 +16954,7 @@ def unreadable_paths(level: Level, limits: SandboxLimits, layers: Sequence[str])
     """
     if "/" in limits.writable:  # A command could not read what it has just made beside a hidden path.
         return [path for path in limits.hidden if level == "landlock" and os.path.lexists(path)]
-    paths = [path for path in limits.hidden if not within_any(path, (*limits.writable, *layers))]
+    paths = [path for path in (*limits.hidden, *limits.closed) if not within_any(path, (*limits.writable, *layers))]
     return paths if level == "landlock" or can_list_around(tuple(paths)) else []
 
 
@@ -16227,23 +16966,55 @@ def folders_to_pin(roots: Sequence[str], paths: Sequence[str]) -> Iterator[str]:
                 yield from (os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
 
 
+def outside_sockets(kept: Sequence[str]) -> list[str]:
+    """The Unix sockets outside some folders, such as Docker's, and the folders where a session keeps its own.
+
+    The kernel lists those of this network namespace. One from another is found only in /run, or as a mount.
+    """
+    from glob import glob
+
+    found = {*glob("/run/*"), *glob("/run/*/*"), *map(os.fsdecode, mount_points())}
+    with suppress(OSError), open("/proc/net/unix", "rb") as file:
+        found.update(map(os.fsdecode, re.findall(rb"(?m) (/.+)$", file.read())))
+    sockets = []
+    for path in found:
+        with suppress(OSError):
+            sockets += [os.path.realpath(path)] * stat.S_ISSOCK(os.stat(path).st_mode)
+    folders = [folder for folder in SOCKET_FOLDERS if not any(within(path, folder) for path in kept)]
+    return outermost(path for path in (*folders, *sockets) if not within_any(path, kept))
+
+
+def socket_families(level: Level, limits: SandboxLimits) -> list[int]:
+    """The socket families that a command may use. Empty if it may use all."""
+    if level == "none" or (limits.network and "/" in limits.writable):
+        return []
+    return [family for family in range(AF_MAX) if family != AF_VSOCK] if limits.network else OFFLINE_FAMILIES[level]
+
+
 def sandbox_spec(sandbox: Sandbox, limits: SandboxLimits, view: SandboxView) -> SandboxSpec:
     """Translate a command's limits into the SandboxSpec that its keeper applies on this host."""
 
     def encoded(paths: Iterable[str]) -> list[bytes]:
         return [os.fsencode(path) for path in paths]
 
-    roots = limits.writable if sandbox.level == "namespace" and "/" not in limits.writable else ()
+    is_mounted = sandbox.level == "namespace" and "/" not in limits.writable
+    roots = limits.writable if is_mounted else ()
     layers = {layer.folder: f"{layer.store}/view" for layer in view.layers if limits.layered}
     stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views mounted there would show hidden paths.
     hidden = [*limits.hidden, *stores]
+    if is_mounted and sandbox.abi < 9:  # From that ABI on, Landlock stops a connection to a socket outside.
+        hidden += outside_sockets([*roots, *layers])
+    opened = (path for path in (*limits.opened, *limits.writable, *layers) if within_any(path, limits.closed))
     protected = [path for root in roots for path in guarded_git_paths(root)]
     protected += (*limits.guarded, *limits.unsaved) if roots else ()
+    protected = [path for path in protected if path not in limits.unguarded]
     real = outermost(path for path in (*view.real, *roots) if within_any(path, layers) and os.path.exists(path))
     return SandboxSpec(
         level=sandbox.level,
         landlock=sandbox.uses_landlock(limits),
-        filters_sockets=not limits.network and can_filter_sockets(),
+        families=socket_families(sandbox.level, limits) if can_filter_sockets() else (),
+        closed=encoded(limits.closed),
+        opened=encoded(outermost(filter(os.path.lexists, opened))),
         writable=encoded(limits.writable),
         layers=dict(zip(encoded(layers), encoded(layers.values()))),
         real=encoded(real),
@@ -16258,7 +17029,6 @@ def sandbox_spec(sandbox: Sandbox, limits: SandboxLimits, view: SandboxView) -> 
 # The server's side of confinement: it probes the levels, starts launchers, and knows what their commands see.
 
 NO_HOSTS = "--allow-host has no effect, since it takes the sandbox level namespace"
-MAX_LISTENERS = 200  # A message between processes carries at most 253 descriptors.
 # The best first, each with whether it has Landlock.
 LEVELS_TO_TRY: list[tuple[Level, bool]] = [
     ("namespace", True),
@@ -16302,6 +17072,7 @@ class Launcher:
         self.opened = dict(zip(self.facts.opened, descriptors))
         self.view = SandboxView()
         self.proxy: Proxy | None = None
+        self.ports: PublishedPorts | None = None
 
     def start(self, program: Program, spec: SandboxSpec, streams: Sequence[int]) -> KeptChild:
         """Hand a program and its streams to the launcher's idle keeper, and wait until it has started."""
@@ -16348,6 +17119,10 @@ class Launchers:
         level = self.sandbox().level
         return self.launcher(level, self.policy.network) if level == "namespace" else None
 
+    def published_ports(self) -> PublishedPorts | None:
+        """The ports of callers' commands, if those have a loopback of their own."""
+        return next(filter(None, (launcher.ports for launcher in list(self.running.values()))), None)
+
     def view(self) -> SandboxView:
         """What callers' commands see. Under full_access they have the real /tmp and caches."""
         launcher = self.commands_launcher()
@@ -16381,13 +17156,16 @@ class Launchers:
     def environment_and_limits(self, limits: SandboxLimits) -> tuple[dict[str, str], SandboxLimits]:
         """The environment and the limits of a caller's command, with scratch space, caches and the proxy."""
         env, launcher = dict(self.env), self.commands_launcher()
-        if launcher and launcher.proxy:
+        if launcher and launcher.proxy:  # The operator's own proxy is out of a command's reach.
+            theirs = (*PROXY_VARIABLES, *TOOLS_PROXY_VARIABLES.lower().split())
+            env = {name: value for name, value in env.items() if name.lower() not in theirs}
             env |= proxy_variables(env, launcher.proxy.port, bool(self.policy.hosts or limits.hosts))
         env["TMPDIR"] = temporary = self.scratch.temporary()
         if "/" in limits.writable:
             return env, limits
         env |= cache_variables(env, self.moved_caches(limits), temporary)
-        return env, limits._replace(writable=(*limits.writable, temporary), layered=True)
+        opened = (*limits.opened, self.scratch.output_folder())
+        return env, limits._replace(writable=(*limits.writable, temporary), opened=opened, layered=True)
 
     def launcher(self, level: Level, network: bool) -> Launcher:
         """The running launcher for a level and a network setting. It is started if there is none, or it died."""
@@ -16423,6 +17201,8 @@ class Launchers:
         if PROXY_ADDRESS in opened:
             listeners = {opened[address]: host for address, host in forwards.items() if address in opened}
             launcher.proxy = Proxy(listeners, self.policy.hosts, self.settings.env, self.command_behind)
+            launcher.ports = PublishedPorts(launcher.proxy, opened[DIALER], launcher.child.popen.pid)
+            self.handed_over.callback(launcher.ports.close)
             self.handed_over.callback(launcher.proxy.close)
         return launcher
 
@@ -16527,6 +17307,7 @@ class Processes:
         self.settings, self.policy = settings, settings.policy
         self.scratch = Scratch(settings)
         self.launchers = Launchers(settings, self.scratch, self.command_behind)
+        self.open_paths = PathSearches(partial(open_paths, settings))
         self.starting: set[threading.Event] = set()
         self.running: set[Process] = set()
 
@@ -16619,6 +17400,8 @@ OFFLINE_SIGNS = (
     r"|unknownhost|listen eperm"
     r"|socket(?s:.{0,2000})not permitted|connect eperm|couldn't connect to server|connection.{0,100}not permitted"
 )
+UNRESOLVED_HOST = r"(?i)(?:resolve host(?: address)?:?|ENOTFOUND|EAI_AGAIN|host=|lookup) ?['\u2018]?([\w-]+\.[\w.-]*\w)"
+HOST_IN_URL = r"https?://(?:[^\s/@]*@)?([\w-]+\.[\w.-]*\w(?::\d+)?)"
 REFUSED_SIGNS = r"(?i)connection refused|econnrefused|couldn't connect to server"
 LOOPBACK_PORT = r"\b(localhost|127\.0\.0\.1)(?::| port |', port=)(\d{1,5})\b"
 GUARD_SIGNS = "(?i:read-only file system|(?:device or )?resource busy)"
@@ -16628,9 +17411,10 @@ GIT_DELETION_SIGNS = r"(?m)^(?: delete mode |\tdeleted: |(?: D|D ) \S)"
 SIGNAL_SIGNS = r"(?m)^.{0,200}\bp?kill(?:all)?: .{0,100}Operation not permitted$"
 PORT_QUESTION = r"\blsof(?: -\w+){0,4} -[a-zA-Z]*i|\bfuser\b[^;&|\n]{0,100}tcp"
 MASKS_FAILURE = r"2>&1 *\||\|[&|]|\$\?"  # As `make 2>&1 | tail` does, whose exit status is that of tail.
-SOCKET_SIGNS = r"(?i)\.sock\b.{0,100}permission denied"
 CACHE_SIGNS = r"(?i)poetry|pre-commit|pipenv|\.cache\b|\.npm\b|offline"
 READ_ONLY_SIGNS = r"(?m)(?:: |\] |: EROFS: )[Rr]ead-only file system\b|\(Read-only file system\)"
+MISSING_SIGNS = r"(?i)no such file|permission denied|not found|enoent|eacces"
+PATH_IN_TEXT = r"(?<![\w.-])(?:~|\$HOME|\.\.)?/[^\s'\"`:;,()<>|&\u2018\u2019]*[\w]"
 KERNEL_PATH = r"(?<![\w./-])/(?:proc|sys)/"  # No place for files. gdb warns of /proc at each start, and then works.
 DENIED_SIGNS = r"(?i)permission denied(?! \(publickey)|eacces"
 # How programs complain when a hidden path is gone, without naming it.
@@ -16649,8 +17433,11 @@ SECRET_SIGNS = {
 class Hints:
     """The hints for one result of a command. `text` is the command, and `output` what the result shows of it."""
 
-    def __init__(self, processes: Processes, limits: SandboxLimits, text: str, process: Process, output: str) -> None:
+    def __init__(
+        self, processes: Processes, limits: SandboxLimits, text: str, cwd: str, process: Process, output: str
+    ) -> None:
         self.processes = processes
+        self.cwd = cwd
         self.limits = limits
         self.text = text
         self.process = process
@@ -16663,7 +17450,7 @@ class Hints:
         hints = list(self.of_process())
         if self.level != "none":
             hints += list(self.of_hosts()) or self.of_network()
-            hints += list(self.of_hidden_paths()) or self.of_writes()
+            hints += list(self.of_hidden_paths()) or list(self.of_closed_paths()) or self.of_writes()
             hints += self.of_neighbours()
             hints += self.of_caches()
         return hints
@@ -16678,7 +17465,9 @@ class Hints:
         if process.leftovers and not process.ended_by_us:
             advice = "To keep one, start it without & as an exec_command of its own."
             yield f"Ended {plural(process.leftovers, 'leftover background program')}. {advice}"
-        if process.status == -SIGKILL and not process.ended_by_us:
+        if cause := isinstance(process.child, KeptChild) and process.child.runaway:
+            yield f"It was ended before the host ran out of {cause}."
+        elif process.status == -SIGKILL and not process.ended_by_us:
             cause = "Android's limit on child processes (see Developer options)" if ANDROID else "a lack of memory"
             yield f"Something else killed it, perhaps {cause}."
         if process.status == -SIGSYS or (self.failed and self.shows("Bad system call")):
@@ -16696,11 +17485,17 @@ class Hints:
         refused = self.process.refused
         noted = {host: refused.pop(host) for host in list(refused)}
         if lacking := [host for host, error in noted.items() if error.code == "host_refused"]:
-            advice = f"The operator can allow that with --allow-host {','.join(lacking)}."
-            if self.limits.can_ask and all(map(is_grantable, lacking)):
-                advice = f"To ask the user for that, run it again with hosts={dumps(lacking)}. {advice}"
-            yield f"The sandbox refused the connection to {', '.join(lacking)}. {advice}"
+            yield f"The sandbox refused the connection to {', '.join(lacking)}. {self.host_advice(lacking)}"
+        if ports := self.processes.launchers.published_ports():
+            yield from ports.take_notes()
         yield from (f"Could not reach {host}: {error}." for host, error in noted.items() if host not in lacking)
+
+    def host_advice(self, hosts: list[str]) -> str:
+        """How the user or the operator can open some hosts."""
+        advice = f"The operator can allow that with --allow-host {','.join(hosts)}."
+        if self.limits.can_ask and all(map(is_grantable, hosts)):
+            return f"To ask the user for that, run it again with hosts={dumps(hosts)}. {advice}"
+        return advice
 
     def of_network(self) -> Iterator[str]:
         """A hint if the command seems to have failed because the sandbox keeps the network off."""
@@ -16714,6 +17509,9 @@ class Hints:
             named = re.search(LOOPBACK_PORT, f"{self.output}\n{self.text}")
             flags = f"--allow-host {':'.join(named.groups()) if named else 'localhost:PORT'}, or --network"
             yield f"Commands share a loopback of their own. A server that none of them started takes {flags}."
+        elif self.shows(OFFLINE_SIGNS) and not (self.policy.hosts or self.limits.hosts):
+            named = re.search(UNRESOLVED_HOST, self.output) or re.search(HOST_IN_URL, f"{self.output}\n{self.text}")
+            yield f"The sandbox keeps the network off. {self.host_advice([named[1] if named else 'HOST'])}"
         elif self.shows(OFFLINE_SIGNS):
             way = "Only programs that use $HTTPS_PROXY can reach a host that --allow-host names."
             if self.shows("fetch failed"):
@@ -16740,6 +17538,31 @@ class Hints:
                 advice = "Leave the signing to the user, or go without it: git commit --no-gpg-sign, git tag --no-sign."
             yield f"The sandbox hides {names} from commands, so what is there seems empty, missing or closed. {advice}"
 
+    def path_advice(self, paths: Sequence[str], suffix: str = TO_WRITE) -> str:
+        """How the user or the operator can open some paths, for writing or with no `suffix` for reading."""
+        flags = " ".join(f"--{'writable' if suffix else 'readable'} {shell_quote(path)}" for path in paths)
+        asking = f"To ask the user for that, run it again with paths={dumps([path + suffix for path in paths])}. "
+        return f"{asking * self.limits.can_ask}The operator can allow that with {flags}."
+
+    def mentioned_paths(self) -> list[str]:
+        """The existing paths outside the writable folders that the output or the command names, resolved."""
+        paths = []
+        for word in islice(dict.fromkeys(re.findall(PATH_IN_TEXT, f"{self.output}\n{self.text}")), 200):
+            with suppress(Error):
+                spelled = re.sub(r"^(?:~|\$HOME)", lambda _: self.processes.settings.home, word)
+                paths.append(real_path(spelled, self.cwd))
+        outside = (path for path in dict.fromkeys(paths) if not within_any(path, self.limits.writable))
+        return [path for path in outside if os.path.exists(path) and not self.policy.hides(path)]
+
+    def of_closed_paths(self) -> Iterator[str]:
+        """A hint if the command seems to have needed something in the closed part of the home folder."""
+        if self.limits.closed and (self.may_have_failed or self.shows(MISSING_SIGNS)):
+            limits = self.limits
+            closed = (path for path in self.mentioned_paths() if limits.closes(path) and path not in limits.closed)
+            if paths := [path for path in closed if not within(path, self.processes.scratch.folder())][:3]:
+                fact = f"The sandbox closes {', '.join(paths)}, like most of the home folder"
+                yield f"{fact}, so it seems missing or unreadable. {self.path_advice(paths, '')}"
+
     def concerns(self, path: str, home: str, searched: str) -> bool:
         """Whether a hidden path is named in `searched`, or the output has a known error for the lack of it.
 
@@ -16763,15 +17586,14 @@ class Hints:
             return
         guarded = self.level == "namespace" and self.limits.writable
         if guarded and self.shows(GIT_CONFIG_SIGNS):
-            advice = "Name the remote and the branch in each command, and give settings as git -c NAME=VALUE."
-            yield (
-                f"The sandbox keeps .git/config read-only, so no setting, remote or upstream was saved. {advice} "
-                "Changing it takes --access full_access."
-            )
+            fact = "The sandbox keeps .git/config read-only, so no setting, remote or upstream was saved"
+            advice = "Name the remote and the branch in each command, and give settings as git -c NAME=VALUE"
+            yield f"{fact}. {advice}. {self.path_advice(self.git_paths('config'))}"
         elif guarded and self.shows(GIT_HOOK_SIGNS):
-            yield "The sandbox keeps .git/hooks and .git/config read-only. Changing them takes --access full_access."
+            paths = self.git_paths("hooks" if ".git/hooks" in self.output else "config")
+            yield f"The sandbox keeps .git/hooks and .git/config read-only. {self.path_advice(paths)}"
         elif guarded and (files := self.named_paths(self.limits.guarded)):
-            yield f"The sandbox keeps {', '.join(files)} read-only, since a client starts codex.py by it. Ask the user."
+            yield f"The sandbox keeps {', '.join(files)} read-only, since a client runs it. {self.path_advice(files)}"
         elif guarded and self.limits.unsaved and self.shows(GUARD_SIGNS):
             names = some_of(self.named_paths(self.limits.unsaved) or self.limits.unsaved)
             advice = "The user can open its folder with --writable DIR, or raise --history-size."
@@ -16796,6 +17618,10 @@ class Hints:
                 "was in /tmp or a cache beforehand can be renamed. Use mv or cp, which copy."
             )
 
+    def git_paths(self, name: str) -> list[str]:
+        """The guarded paths of this name in the writable repositories."""
+        return [path for root in self.limits.writable for path in guarded_git_paths(root) if path.endswith(name)]
+
     def shows_refused_path(self) -> bool:
         """Whether the output has the error that this sandbox level gives for a forbidden write."""
         if self.level == "namespace":
@@ -16816,8 +17642,9 @@ class Hints:
         if abi >= 2 and re.search(PORT_QUESTION, self.text):
             advice = "ss -ltn lists all ports in use. End another command with write_stdin and kill."
             yield f"In the sandbox, lsof and fuser see only what the same command started. {advice}"
-        if abi >= 9 and self.may_have_failed and "/" not in self.limits.writable and self.shows(SOCKET_SIGNS):
-            yield "The sandbox closes Unix sockets outside, such as Docker's. They take --access full_access."
+        if self.may_have_failed and "/" not in self.limits.writable and (abi >= 9 or self.level == "namespace"):
+            if sockets := [path for path in self.mentioned_paths() if stat.S_ISSOCK(os.stat(path).st_mode)]:
+                yield f"The sandbox closes Unix sockets outside the workspace. {self.path_advice(sockets)}"
 
     def of_caches(self) -> Iterator[str]:
         """A hint if the command may have failed because its caches were redirected to empty folders.
@@ -16849,14 +17676,15 @@ class Grants(NamedTuple):
 
     programs: set[str]
     hosts: set[str]
+    paths: set[str]  # Absolute and resolved. One that may be written has TO_WRITE after it.
 
     def add(self, denials: Iterable[Denial]) -> None:
         """Grant the program or the host that each denial names."""
         for denial in denials:
-            (self.hosts if denial.code == "host" else self.programs).add(denial.grant)
+            {"host": self.hosts, "closed_path": self.paths}.get(denial.code, self.programs).add(denial.grant)
 
     def copy(self) -> Grants:
-        return Grants(self.programs.copy(), self.hosts.copy())
+        return Grants(self.programs.copy(), self.hosts.copy(), self.paths.copy())
 
 
 class User(NamedTuple):
@@ -16868,12 +17696,20 @@ class User(NamedTuple):
 
 
 def new_user(ask: Ask | None = None) -> User:
-    return User(ask, Grants(set(), set()))
+    return User(ask, Grants(set(), set(), set()))
 
 
 def escape_invisible(text: str) -> str:
     """Show each unprintable character as an escape, since what a person approves must be what runs."""
     return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
+def describe_grant(denial: Denial) -> str:
+    """What the user would allow by lifting a denial."""
+    if denial.code == "closed_path":
+        act = "read and write" if denial.grant.endswith(TO_WRITE) else "read"
+        return f"to {act} {denial.grant.removesuffix(TO_WRITE)!a}"
+    return f"the {'host' if denial.code == 'host' else 'program'} {denial.grant!a}"
 
 
 def permission_question(command: str, folder: str, denials: Sequence[Denial]) -> str:
@@ -16882,9 +17718,7 @@ def permission_question(command: str, folder: str, denials: Sequence[Denial]) ->
     Each line of the command is indented, so that none can pass for a line of the question.
     """
     shown = "    " + escape_invisible(command).replace("\n", "\n    ")
-    needs = dict.fromkeys(
-        f"the {'host' if denial.code == 'host' else 'program'} {denial.grant!a}" for denial in denials
-    )
+    needs = dict.fromkeys(map(describe_grant, denials))
     return (
         f"Run this command in {folder!r}?\n\n{shown}\n\nIt needs what is not allowed yet: {', '.join(needs)}.\n"
         "Allow that once, for this session, or not?"
@@ -16940,7 +17774,9 @@ def command_limits(workspace: Workspace, profile: Profile | None, level: Level) 
     if profile == "system_unlocked" or (profile is None and policy.access == "full_access"):
         policy.require("full_access", "the profile system_unlocked")
         return SandboxLimits(("/",), policy.hidden, policy.network).guarding([workspace.root, *policy.roots])
-    writable = [workspace.root, *policy.writable, *(policy.roots if profile == "workspace_plus_roots" else ())]
+    # What lies in the workspace is writable as it is, and a mount of its own would keep it from being replaced.
+    others = (path for path in policy.writable if os.path.isdir(path) or not within(path, workspace.root))
+    writable = [workspace.root, *others, *(policy.roots if profile == "workspace_plus_roots" else ())]
     if linked := git_folders(workspace.root):
         # Only a mount can guard the hooks and the config inside a writable folder. Else grant just enough to commit.
         own, common = linked
@@ -16988,6 +17824,15 @@ class LiveContext:
     def resolve(self, path: str) -> str:
         self.cancel.check()
         return self.view.resolve(path)
+
+    def respelled(self, path: str) -> str:
+        self.cancel.check()
+        with suppress(Error):
+            return real_path(path)
+        return path
+
+    def is_closed(self, path: str) -> bool:
+        return self.limits.closes(path) and not self.is_scratch(path)
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(self.view.reach(path))
@@ -17041,6 +17886,8 @@ class LiveContext:
     def check_path(self, path: str, writes: bool) -> None:
         """Raise unless a path is in the workspace or a writable folder, and passes `Workspace.locate` there."""
         resolved = self.resolve(path)
+        if is_unguarded(resolved, self.limits.unguarded) and not self.workspace.policy.hides(resolved):
+            return
         home = next((root for root in (self.root, *self.limits.writable) if within(resolved, root)), self.root)
         if not within(resolved, home):
             advice = "Use a path inside it."
@@ -17062,7 +17909,8 @@ class LiveContext:
         named = set(map(self.workspace.relative, paths))
         with self.timeline.locked(self.cancel), scan_required(self.cancel):
             self.timeline.scan(self.cancel, time.monotonic(), reveals=True)
-            lost = [*self.timeline.unsaved(), *self.workspace.hidden]
+            hidden = (self.workspace.relative(path) for path in self.limits.hidden if within(path, self.root))
+            lost = [*self.timeline.unsaved(), *hidden]
         return [path for path in lost if not named.isdisjoint((path, *parents(path), ""))]
 
 
@@ -17073,6 +17921,7 @@ class CommandRequest(NamedTuple):
     folder: str = ""
     profile: Profile | None = None
     hosts: Sequence[str] | None = None  # Those that it asks for. None where the caller has no way to name any.
+    paths: Sequence[str] = ()  # Those that it asks for, each with TO_WRITE after it if it is to be written.
     masix: bool = False  # Whether MasiX's deny list applies with no exceptions.
 
     @property
@@ -17118,7 +17967,23 @@ def judge_request(request: CommandRequest, context: LiveContext, grants: Grants,
         missing = [host for host in wanted if not host_allowed((*policy.hosts, *grants.hosts), host)]
         for denial in host_denials(missing, can_open=context.private_network):
             verdict.denials.append(denial if is_grantable(denial.grant) else denial._replace(grant=""))
+    verdict.denials.extend(asked_path_denials(request, context, grants))
     return verdict
+
+
+def asked_path_denials(request: CommandRequest, context: LiveContext, grants: Grants) -> Iterator[Denial]:
+    """A denial for each path that a command asks for, and that is not open to it yet."""
+    if len(request.paths) > MAX_ASKED_HOSTS:
+        raise Error("invalid_input", f"Invalid input: paths takes at most {MAX_ASKED_HOSTS} paths.")
+    for asked in request.paths:
+        spelled = re.sub("^~(?=/|$)", lambda _: context.processes.settings.home, asked.removesuffix(TO_WRITE))
+        path, suffix = real_path(spelled, context.root), TO_WRITE * asked.endswith(TO_WRITE)
+        if not (os.path.exists(path) or within(path, context.root) or not context.confined):
+            raise Error("not_found", f"{path} does not exist. Ask for the folder that is to hold it.")
+        policy = context.workspace.policy
+        is_open = path in context.limits.unguarded if suffix else not context.limits.closes(path)
+        if policy.hides(path) or not (is_open or path + suffix in grants.paths):
+            yield path_denial(policy, path + suffix)
 
 
 def prepare_command(
@@ -17127,11 +17992,15 @@ def prepare_command(
     """Check a command, ask the user for what it lacks, and decide where and how it runs."""
     sandbox = processes.launchers.sandbox()
     limits, cwd = command_limits(workspace, request.profile, sandbox.level), working_folder(workspace, request)
-    check_runnable(request, workspace.policy, sandbox)
+    check_runnable(request, policy := workspace.policy, sandbox)
+    limits = limits._replace(hidden=hidden_now(policy, workspace.root), closed=policy.closed)
+    limits = limits._replace(opened=tuple(processes.open_paths.of(workspace.root)))
+    limits = limits.granting([path + TO_WRITE for path in policy.writable])
     shell = next((name for name in ("bash", "sh") if find_program(name, processes.launchers.env)), "")
 
     def judge(grants: Grants) -> Verdict:
-        return judge_request(request, LiveContext(processes, timeline, workspace, limits, cwd, cancel), grants, shell)
+        context = LiveContext(processes, timeline, workspace, limits.granting(grants.paths), cwd, cancel)
+        return judge_request(request, context, grants, shell)
 
     grants = user.grants.copy()
     verdict = judge(grants)
@@ -17145,7 +18014,7 @@ def prepare_command(
     if not argv or (shell and verdict.script and not (WINDOWS and find_program(argv[0], processes.launchers.env, cwd))):
         argv = shell_argv(shell, verdict.script)
     limits = limits._replace(hosts=tuple(sorted(grants.hosts)), can_ask=bool(user.ask) and request.hosts is not None)
-    return Command(argv, cwd, limits, workspace, request.text)
+    return Command(argv, cwd, limits.granting(grants.paths), workspace, request.text)
 
 
 def shell_argv(shell: str, script: str) -> list[str]:
@@ -17235,10 +18104,19 @@ class RunningCommand:
     A thread runs that scan and releases what the command holds, whether or not a caller asks for the result.
     """
 
-    def __init__(self, command: Command, process: Process, watch: Watch, held: ExitStack, closing: Cancel) -> None:
+    def __init__(
+        self,
+        command: Command,
+        process: Process,
+        watch: Watch,
+        ports: PublishedPorts | None,
+        held: ExitStack,
+        closing: Cancel,
+    ) -> None:
         self.command = command
         self.process = process
         self.watch = watch
+        self.ports = ports
         self.over = False
         background(self.conclude, held, closing)
 
@@ -17249,7 +18127,10 @@ class RunningCommand:
         """
         try:
             with held:
-                self.process.wait(None, Cancel())
+                while not self.process.wait(PUBLISH_SECS if self.ports else None, Cancel()):
+                    self.publish()
+                if self.ports and self.ports.published:
+                    self.publish()
                 is_own_end = not self.process.ended_by_us and (self.process.status or 0) >= 0
                 self.watch.scan(closing, False, "own" if is_own_end else "forced")
         finally:
@@ -17257,10 +18138,15 @@ class RunningCommand:
                 self.over = True
                 self.process.changed.notify_all()
 
+    def publish(self) -> None:
+        if self.ports:
+            self.ports.refresh()
+
     def check(self, cancel: Cancel) -> Exit:
         """The command's status, with the files that it has changed since the last check."""
         process, status = self.process, self.process.status
         if status is None:
+            self.publish()
             self.watch.scan(cancel, attended=False)
         else:
             cancel.wait(process.changed, lambda: self.over, None)
@@ -17280,7 +18166,7 @@ class RunningCommand:
         return self.check(cancel)._replace(timed_out=not ended)
 
     def hints(self, processes: Processes, output: str) -> Hints:
-        return Hints(processes, self.command.limits, self.command.text, self.process, output)
+        return Hints(processes, self.command.limits, self.command.text, self.command.cwd, self.process, output)
 
     def close(self) -> None:
         """End the command, and give its last scan a moment to finish."""
@@ -17344,14 +18230,18 @@ class Commands:
                 watches.append(
                     watch := Watch(self.history.of(place), place, command.text, cancel, progress, can_protect)
                 )
+                # What a mount guards can be changed only by the user.
+                watch.unguarded = (*command.limits.unguarded, *(command.limits.guarded if can_protect else ()))
                 stack.callback(
                     watch.scan, self.history.closing, False, "forced"
                 )  # Unless `RunningCommand` has ended it.
             watches[0].others = watches[1:]
-            unsaved = tuple(path for watch in watches for path in watch.protected)
+            granted = [path for path in command.limits.unguarded if path not in workspace.policy.writable]
+            unsaved = tuple(path for watch in watches for path in watch.protected if not within_any(path, granted))
             command = command._replace(limits=command.limits._replace(unsaved=unsaved))
             process = start_command(self.processes, command, sinks, stdin)
-            return RunningCommand(command, process, watches[0], stack.pop_all(), self.history.closing)
+            ports = self.processes.launchers.published_ports()
+            return RunningCommand(command, process, watches[0], ports, stack.pop_all(), self.history.closing)
 
     def close(self) -> None:
         """End the commands that still run, and wait up to LAST_SCAN_SECS for the scans of their changes.
@@ -17791,7 +18681,7 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
 #   Editing tools - edit_tool plan_diff
 #   History tools - entry_review entry_row list_entries listing_lines undone_lines
 #   MasiX handlers - masix_apply_tool masix_exec_tool masix_preview_tool masix_rollback_tool problems_of rollback_report
-#   Workspace tools - BASH_TOOL HOSTS WORKSPACE_TOOLS
+#   Workspace tools - BASH_TOOL HOSTS PATHS WORKSPACE_TOOLS
 
 # === Browsing ===
 # Reading a workspace. Nothing here follows a link out, and whatever is cut says how to get the rest.
@@ -18785,7 +19675,7 @@ class Skills:
             if number == MAX_SKILLS:
                 self.warn(folder, f"it has over {MAX_SKILLS} skills, so those from {found} on are left out")
                 return
-            if within_any(path, self.workspace.policy.hidden):
+            if self.workspace.policy.hides(path):
                 problem = "it is hidden from tools"
             elif bound and not within(path, bound) and not problem:
                 problem = f"a link leads out of {bound} (to use it, give its folder as --skill-path)"
@@ -18843,7 +19733,7 @@ class Instructions:
             if not os.path.lexists(found):
                 continue
             path, shown = real_path(found), shown_path(self.workspace, found)
-            if within_any(path, self.workspace.policy.hidden):
+            if self.workspace.policy.hides(path):
                 problem = "it is hidden from tools"
             elif not users and not within(path, self.bound):
                 problem = f"it is a link that leads out of {self.bound}"
@@ -19184,6 +20074,8 @@ def read_arguments(params: Sequence[Param], given: Any) -> Json:
 TMP_HELP = " Use $TMPDIR for scratch files; /tmp is private at sandbox level namespace."
 SHELL_HELP = f"Programs must be on an allowlist.{TMP_HELP}"
 SUBSET_HELP = "Programs must be on an allowlist. Pipes, && and redirection work; $VAR, $(), loops and & do not."
+WRITTEN_INPUTS = ("content", "patch", "diff", "oldText", "newText")
+COMMAND_INPUTS = ("cmd", "command", "args", "chars", "verify")
 Effect = Literal["none", "reads", "adds", "writes", "runs", "unknown"]  # The last is a library caller's own function.
 
 
@@ -19305,6 +20197,7 @@ class Services(NamedTuple):
     processes: Processes
     history: History
     commands: Commands
+    secrets: Secrets
     agents: Closable  # An `Agents`, which is defined further down, since agents are built on tools.
 
     def close(self) -> None:
@@ -19323,10 +20216,24 @@ class Call(NamedTuple):
     context: Json  # For Codex's dynamic tools: the session's ids, the actor, and the raw arguments.
     user: User
     folder_notes: list[str]  # A handler adds to these. See `Notes`.
+    unmasked: dict[str, str]  # The masks that the arguments held, with the values that now stand for them.
 
     def workspace(self) -> Workspace:
         """The workspace that the call names by `repo_path` or `workspaceId`, or else the default one."""
         return self.box.workspace(self.args.get("repo_path"), self.args.get("workspaceId"))
+
+    def check_secrets(self, planner: Planner) -> None:
+        """Refuse a change that would put a mask's value into a file that does not hold it already."""
+        for (mask, secret), (path, blob) in product(self.unmasked.items(), planner.draft.items()):
+            old = planner.original[planner.moves.get(path, path)]
+            if blob and secret in decode_saved(blob.data) and not (old and secret in decode_saved(old.data)):
+                raise mask_error(mask, f"{path} does not hold that value")
+
+    def sandbox_line(self, command: Command) -> str:
+        """The sandbox's level as a line of a result. Its gaps come only the first time, or when they have changed."""
+        report = self.box.processes.launchers.sandbox().report(command.limits)
+        is_known, self.box.told_gaps[self.user.client] = self.box.told_gaps.get(self.user.client) == report, report
+        return sandbox_line({**report, "not_enforced": []} if is_known else report)
 
     def timeline(self, workspace: Workspace) -> Timeline:
         return self.box.history.of(workspace)
@@ -19336,6 +20243,7 @@ class Call(NamedTuple):
 
         def checked(planner: Planner) -> None:
             decide(planner)
+            self.check_secrets(planner)
             self.box.seen.check(self.user.client, workspace, planner)
 
         outcome = self.timeline(workspace).edit(workspace, checked, label, self.cancel, keep)
@@ -19351,6 +20259,20 @@ class Call(NamedTuple):
     def prepare(self, workspace: Workspace, order: CommandRequest) -> Command:
         """Check a command against the policy, asking this call's user if need be. Gives it ready to start."""
         return self.box.commands.prepare(workspace, order, self.user, self.cancel)
+
+
+def unmask_arguments(call: Call, value: Any, name: str = "") -> Any:
+    """A call's arguments with values for the masks in what it writes. A mask in a command is refused."""
+    if isinstance(value, dict):
+        return {key: unmask_arguments(call, item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [unmask_arguments(call, item, name) for item in value]
+    if isinstance(value, str) and name in WRITTEN_INPUTS + COMMAND_INPUTS:
+        for mask, secret in call.box.secrets.masks_in(value).items():
+            if name in COMMAND_INPUTS or not secret:
+                raise mask_error(mask, "is never given to a command" if secret else "is only a piece of it")
+            value, call.unmasked[mask] = value.replace(mask, secret), secret
+    return value
 
 
 def check_ignored_places(call: Call, tool: Tool, given: Any) -> None:
@@ -19394,6 +20316,8 @@ class Toolbox:
         self.processes = services.processes
         self.history = services.history
         self.commands = services.commands
+        self.secrets = services.secrets
+        self.told_gaps: dict[str, Json] = {}  # By client: the sandbox's report, as it was last given in full.
         self.pinned = pinned  # An agent's toolbox has one workspace, and only borrows the services.
         self.jobs = Jobs(self.commands)
         self.user = new_user()  # For a call that names none.
@@ -19465,18 +20389,38 @@ class Toolbox:
             if refusal := self.refusal(tool):
                 raise Error("policy", refusal)
             args = tool.arguments({} if arguments is None else arguments)
-            call = Call(self, args, cancel or Cancel(), progress, context or {}, user or self.user, [])
+            call = Call(self, args, cancel or Cancel(), progress, context or {}, user or self.user, [], {})
+            self.learn_secrets(call)
             if tool.effect == "unknown":  # It is given the raw arguments too, so none of them is known to be ignored.
-                return as_result(name, tool.run(call))
+                return self.render(as_result(name, tool.run(call)), Notes([], []))
             check_ignored_places(call, tool, arguments)
-            answer = tool.run(call)
+            answer = tool.run(call._replace(args=unmask_arguments(call, args)))
+            if tool.effect in ("writes", "runs"):
+                self.learn_secrets(call)
         except (Error, OSError, UnicodeError) as error:
             if tool.effect == "unknown":  # A caller's own function: its session decides what the model may learn.
                 raise
             refused = Result(f"Error: {clip(explain(error), PAGE_CHARS)}", is_error=True)
-            return render_result(refused, Notes(list(input_notes(tool, arguments, refused=True)), []))
+            return self.render(refused, Notes(list(input_notes(tool, arguments, refused=True)), []))
         notes = self.place_notes(call, tool)._replace(inputs=list(input_notes(tool, arguments, refused=False)))
-        return render_result(answer, notes)
+        return self.render(answer, notes)
+
+    def learn_secrets(self, call: Call) -> None:
+        """Bring the known secrets up to date, for the workspace of a call and the file that it names."""
+        with suppress(Error, OSError):  # The tool will meet the same failure, and report it.
+            root = call.workspace().root
+            self.secrets.gather(root)
+            if re.fullmatch(ENV_FILE, os.path.basename(path := field(call.args, "path", str))):
+                self.secrets.read([os.path.join(root, path)])
+
+    def render(self, answer: Result | JsonAnswer, notes: Notes) -> Result:
+        """Mask the secrets in an answer, and join it to its notes. All that a tool gives back passes here."""
+        mask = self.secrets.mask
+        if isinstance(answer, JsonAnswer):
+            return render_result(answer._replace(value=mask(answer.value)), notes)
+        if diff := answer.diff:
+            answer = answer._replace(diff=diff.with_text(mask(diff)) if isinstance(diff, Diff) else mask(diff))
+        return render_result(answer._replace(text=mask(answer.text), structured=mask(answer.structured)), notes)
 
     def place_notes(self, call: Call, tool: Tool) -> Notes:
         """Build the notes that tell a caller which folder its call worked in, if it may have meant another."""
@@ -19566,6 +20510,8 @@ def change_scratch(call: Call, place: Workspace, decide: Callable[[Planner], obj
     That scratch space has no history, so the outcome has no backup id.
     """
     with state_lock(call.box.processes.scratch.folder()):
+        for mask in call.unmasked:
+            raise mask_error(mask, "is never written to scratch space")
         plan = preview(place, decide)
         (contents := Contents(os.devnull)).memory.update(plan.data)
         Writer(place, new_id("draft"), plan.changes, contents).carry_out(plan.changes)
@@ -19684,7 +20630,7 @@ def resolve_readable_path(call: Call, path: str) -> tuple[Workspace, str]:
         absolute = real_path(path, workspace.root)
         if place := advertised_workspace(box, workspace, absolute):
             return place, absolute
-        if within_any(absolute, workspace.policy.hidden) or not any(tool.effect == "runs" for tool in box.tools):
+        if workspace.policy.hides(absolute) or not any(tool.effect == "runs" for tool in box.tools):
             raise
         advice = "search it" if os.path.isdir(absolute) else f"print it: cat {shell_quote(absolute)}"
         raise Error(error.code, f"{error}. A command can {advice}") from None
@@ -19991,7 +20937,7 @@ def job_result(call: Call, job: Job, note: str = "") -> Result:
     if end.status is not None:
         call.box.jobs.forget(job)
     sandbox = processes.launchers.sandbox().report(job.command.limits)
-    notes = [*job.running.hints(processes, text).all(), sandbox_line(sandbox)]
+    notes = [*job.running.hints(processes, text).all(), call.sandbox_line(job.command)]
     text = "\n".join([*filter(None, [note, text.removesuffix("\n")]), *notes, closing, *end.effects.lines()])
     facts.update(outputTruncated=truncated, sandbox=sandbox)
     return Result(text, structured={"result": text, **facts, **without_nulls(backupId=end.effects.backup_id)})
@@ -20015,7 +20961,7 @@ def resize(job: Job, args: Json) -> bool:
 
 def shell_request(text: str, args: Json) -> CommandRequest:
     """The `CommandRequest` for a shell string, with the call's working directory and hosts."""
-    return CommandRequest(text, args["workingDirectory"] or "", hosts=args["hosts"] or ())
+    return CommandRequest(text, args["workingDirectory"] or "", hosts=args["hosts"] or (), paths=args["paths"] or ())
 
 
 def exec_command_tool(call: Call) -> Result:
@@ -20105,11 +21051,7 @@ def bash_tool(call: Call) -> Result:
     end = running.finish(args["timeout"], call.cancel, call.progress)
     with running.process.changed:
         page = last_page(output.take())
-    parts = [
-        page,
-        *running.hints(processes, page).all(),
-        sandbox_line(processes.launchers.sandbox().report(command.limits)),
-    ]
+    parts = [page, *running.hints(processes, page).all(), call.sandbox_line(command)]
     if end.timed_out:
         parts.append(f"Command timed out after {args['timeout']:g} seconds")
     elif end.status:
@@ -20232,6 +21174,7 @@ OFFSET = Param("offset", "integer", default=1, bounds=UNBOUNDED, expert=True)
 ENCODING = Param("encoding", help="If not UTF-8, such as cp1252", expert=True)
 REPLACEMENT = (Param("oldText", required=True), Param("newText", required=True), Param("replaceAll", "boolean"))
 HOSTS = Param("hosts", "array", "NAME[:PORT] to ask the user for, after a refusal named them", expert=True)
+PATHS = Param("paths", "array", "PATH or PATH:rw to ask the user for, after a refusal named them", expert=True)
 JOB_PARAMS = (
     Param("yieldTimeMs", "integer", "Longest wait", bounds=(0, 30_000)),
     Param("maxOutputTokens", "integer", default=10_000, bounds=(1, 100_000), expert=True),
@@ -20340,6 +21283,7 @@ WORKSPACE_TOOLS = (
             Param("workingDirectory"),
             Param("tty", "boolean", "Give it a terminal"),
             HOSTS,
+            PATHS,
             *JOB_PARAMS,
         ),
         exec_command_tool,
@@ -20402,6 +21346,7 @@ BASH_TOOL = Tool(
         Param("workingDirectory"),
         Param("timeout", "number", "Seconds; default 30, at most 300", 30, bounds=(0.01, 300)),
         HOSTS,
+        PATHS,
         WORKSPACE_ID,
     ),
     bash_tool,
@@ -20457,13 +21402,13 @@ EventType = Union[SessionEvent, TurnEvent, ItemEvent, Literal["user_input.reques
 
 
 class EventLog:
-    """A session's newest events, numbered from 1, with long strings clipped and the API key redacted.
+    """A session's newest events, numbered from 1, with long strings clipped and secrets masked.
 
     Its condition, `changed`, is the lock for all of the session's state.
     """
 
-    def __init__(self, secret: str) -> None:
-        self.secret = secret
+    def __init__(self, secrets: Secrets) -> None:
+        self.mask = secrets.mask
         self.changed = threading.Condition()
         self.events: deque[Json] = deque(maxlen=MAX_EVENTS)
         self.deltas: deque[Json] = deque(maxlen=MAX_DELTAS)  # Kept apart, or a long reply would push out all else.
@@ -20471,13 +21416,10 @@ class EventLog:
         self.sealed = False  # The session is ending, and events from its backend are dropped.
         self.closed = False  # The last event is in.
 
-    def redact(self, text: str) -> str:
-        return text.replace(self.secret, "[key]") if self.secret else text
-
     def bounded(self, value: Any) -> Any:
-        """A copy of a JSON value with the API key redacted, and long strings and lists clipped."""
+        """A copy of a JSON value with secrets masked, and long strings and lists clipped."""
         if isinstance(value, str):
-            return clip(self.redact(value), MAX_EVENT_CHARS)
+            return clip(self.mask(value), MAX_EVENT_CHARS)
         if isinstance(value, dict):
             return {key: self.bounded(item) for key, item in value.items()}
         return [self.bounded(item) for item in value[:MAX_EVENT_ITEMS]] if isinstance(value, list) else value
@@ -20775,13 +21717,14 @@ class Session(Turns):
 
     backend: Backend  # It is made for the session, so `open_session` sets it afterwards.
 
-    def __init__(self, box: Toolbox, workspace: Workspace, provider: BackendName, began: str, secret: str) -> None:
-        super().__init__(EventLog(secret))
+    def __init__(self, box: Toolbox, workspace: Workspace, provider: BackendName, began: str) -> None:
+        super().__init__(EventLog(box.secrets))
         self.id = workspace.author.id
         self.provider = provider
         self.thread_id = ""  # The backend's name for the conversation.
         self.workspace = workspace
         self.commands = box.commands
+        self.secrets = box.secrets
         self.timeline = box.history.of(workspace)
         self.began = began  # The newest entry of history before the session's own.
         self.user = box.user  # Whoever started it.
@@ -20984,7 +21927,9 @@ class Session(Turns):
                 self.log.closed = True
                 self.log.changed.notify_all()
 
-    def changes(self, mark: str | None = None, backup: bool = False, *, renames: bool = False) -> Json:
+    def changes(
+        self, mark: str | None = None, backup: bool = False, *, renames: bool = False, masked: bool = True
+    ) -> Json:
         """The diff and file names of what this session has changed, from its start or after the entry `mark`.
 
         With `backup`, the result also has one backup id that undoes those changes.
@@ -20992,7 +21937,9 @@ class Session(Turns):
         if not self.workspace.policy.permits("workspace_write"):
             return {"patch": None, "files_changed": [], **({"backup_id": None} if backup else {})}
         since = self.began if mark is None else mark
-        return run_changes(self.timeline, self.workspace.author, since, backup, renames)
+        changes = run_changes(self.timeline, self.workspace.author, since, backup, renames)
+        self.secrets.gather(self.workspace.root)
+        return self.secrets.mask(changes) if masked else changes
 
 
 def stop_quietly(session: Session, reason: str | None = None) -> None:
@@ -22368,16 +23315,24 @@ class Endpoint(NamedTuple):
         return headers
 
 
-def model_key(settings: Settings) -> tuple[str, str]:
-    """The model API key, and the name of the provider's usual environment variable for it.
+def model_key(settings: Settings) -> tuple[str, str, str]:
+    """The server's address as it was set, the key to send there, and the provider's own variable for a key.
 
-    Anthropic's own server is never sent OpenAI's key.
+    That variable's key goes only to the provider, or to the address in the provider's own variable for one.
     """
-    names_anthropic = re.match(r"(?i)https?://api\.anthropic\.com\b", settings.values.get("base_url", ""))
-    usual = (
-        "ANTHROPIC_API_KEY" if names_anthropic or settings.values.get("provider") == "anthropic" else "OPENAI_API_KEY"
+    env, url = settings.env, settings.values.get("base_url", "")
+    is_anthropic = (
+        re.match(r"(?i)https?://api\.anthropic\.com\b", url) or settings.values.get("provider") == "anthropic"
     )
-    return settings.env.get("CODEX_API_KEY", "").strip() or settings.env.get(usual, "").strip(), usual
+    provider = "anthropic" if is_anthropic else "openai"
+    usual, own_url = f"{provider.upper()}_API_KEY", env.get(f"{provider.upper()}_BASE_URL", "").strip()
+
+    def origin(address: str) -> list[str]:
+        return re.split("[/?]", address.lower())[:3]
+
+    is_own_server = not url or origin(url) in (origin(own_url), origin(HOSTED[provider]))
+    key = env.get("CODEX_API_KEY", "").strip() or (env.get(usual, "").strip() if is_own_server else "")
+    return url or own_url, key, usual
 
 
 def split_api(path: str) -> tuple[str, Api | None]:
@@ -22393,8 +23348,7 @@ def split_api(path: str) -> tuple[str, Api | None]:
 
 def model_endpoint(settings: Settings) -> Endpoint:
     """Work out the server, the API and the key from the settings, or raise an error that says what to set."""
-    provider, (key, usual) = settings.values.get("provider", "openai"), model_key(settings)
-    url = settings.values.get("base_url") or settings.env.get(usual.replace("API_KEY", "BASE_URL"), "").strip()
+    provider, (url, key, usual) = settings.values.get("provider", "openai"), model_key(settings)
     if not url and provider not in HOSTED:
         raise Error("config", f"The provider {provider} needs a server. Set --base-url or CODEX_BASE_URL.")
     parts = re.fullmatch(BASE_URL, url or HOSTED[provider])
@@ -23018,7 +23972,7 @@ class HttpAgent:
         tools = [tool.declaration("parameters") for tool in box.tools]
         # The old prompt keeps caches and signatures valid. But with other tools, it may tell of another mode.
         kept = field(stored, "system", str) if stored.get("tools") == tools else ""
-        system = session.log.redact(kept or system_prompt(box.settings, session.workspace))
+        system = session.log.mask(kept or system_prompt(box.settings, session.workspace))
         self.model = ModelClient(box.settings, session, system, tools, cancel)
         if stored:
             self.model.restore(stored)
@@ -23034,11 +23988,11 @@ class HttpAgent:
         session.owned.callback(self.close)
 
     def save(self) -> None:
-        """Store the transcript with the API key redacted, since a server may have put the key in a reply."""
-        record, secret = self.model.record(), json.dumps(self.session.log.secret)[1:-1]
-        if secret and secret in (text := json.dumps(record)):
-            record = json.loads(text.replace(secret, "[key]"))
-        self.session.save(**record)
+        """Store the transcript with its secrets masked, since a server may have put the key in a reply."""
+        record = self.model.record()
+        text = json.dumps(record)
+        is_clean = not any(json.dumps(secret)[1:-1] in text for secret in self.box.secrets.masks)
+        self.session.save(**(record if is_clean else self.box.secrets.mask(record)))
 
     def start(self, prompt: UserPrompt, cancel: Cancel) -> str:
         if prompt.attachments:
@@ -23105,7 +24059,7 @@ class HttpAgent:
             prompts = self.inbox or []
             self.inbox = None if last and not prompts else []
         for prompt in prompts:
-            self.model.conversation.add(Passage("prompt", self.session.log.redact(prompt.for_model)))
+            self.model.conversation.add(Passage("prompt", self.session.log.mask(prompt.for_model)))
             content = [{"type": "text", "text": prompt.for_model}]
             item = {"type": "userMessage", "clientId": prompt.message_id, "content": content}
             self.session.on_item("item.completed", item)
@@ -23175,12 +24129,12 @@ class HttpAgent:
         self.model.conversation.add(Passage("step", reply.text, reply.items, results))
 
     def answer_call(self, call: ToolCall) -> CallResult:
-        """Run one tool call, log its events, and give its result as the model gets it: clipped and redacted."""
+        """Run one tool call, log its events, and give its result as the model gets it: clipped and masked."""
         item = {"type": "toolCall", "id": call.id, "tool": call.name, "arguments": call.arguments}
         self.session.on_item("item.started", item)
         result = self.run_call(call)
-        text = clip(self.session.log.redact(result.text), self.box.page_chars + 500, "; ask for less at once")
-        text = (text or "(no output)") + self.session.log.redact("".join(self.new_instructions(call, result)))
+        text = clip(self.session.log.mask(result.text), self.box.page_chars + 500, "; ask for less at once")
+        text = (text or "(no output)") + self.session.log.mask("".join(self.new_instructions(call, result)))
         extras = without_nulls(
             diff=result.diff and str(result.diff), sandbox=field(result.structured, "sandbox", dict) or None
         )
@@ -23246,11 +24200,17 @@ class ThreadPolicy(NamedTuple):
 
 
 def thread_policy(
-    cwd: str, roots: Sequence[tuple[str, bool]], mode: Access, network: bool, has_tools: bool, approvals: str = "never"
+    cwd: str,
+    roots: Sequence[tuple[str, bool]],
+    mode: Access,
+    network: bool,
+    has_tools: bool,
+    approvals: str = "never",
+    denied: Sequence[str] = (),
 ) -> ThreadPolicy:
     """Translate our access mode and roots to a Codex `ThreadPolicy`, or raise if Codex cannot express them.
 
-    Each root is an absolute path, and whether it is writable.
+    Each root is an absolute path, and whether it is writable. Commands cannot read the `denied` paths.
     """
     cwd, paths = os.path.normpath(cwd), list(dict.fromkeys(os.path.normpath(path) for path, _ in roots))
     obstacles = {
@@ -23269,7 +24229,8 @@ def thread_policy(
         config["features.apps"] = False  # With a ChatGPT sign-in, they come as an MCP server.
     config.update(without_nulls(suppress_unstable_features_warning=True, web_search=None if network else "disabled"))
     sandbox: Json = {"type": "readOnly", "networkAccess": network}
-    profile, extends = (READ_ONLY_PROFILE, ":read-only") if network else (":read-only", None)
+    profile, extends = (READ_ONLY_PROFILE, ":read-only") if network or denied else (":read-only", None)
+    files = dict.fromkeys(denied, "deny")
     if mode == "full_access":
         profile = ":danger-full-access"
         extends = None
@@ -23278,10 +24239,11 @@ def thread_policy(
         profile, extends = WRITE_PROFILE, ":workspace"
         sandbox.update(type="workspaceWrite", excludeTmpdirEnvVar=True, excludeSlashTmp=True)
         sandbox["writableRoots"] = [path for path in paths if path != cwd]
-        config.update({f"permissions.{profile}.filesystem.{name}": "read" for name in (":tmpdir", ":slash_tmp")})
+        files.update(dict.fromkeys((":tmpdir", ":slash_tmp"), "read"))
     if extends:
         config.update({"default_permissions": profile, f"permissions.{profile}.extends": extends})
         config[f"permissions.{profile}.network.enabled"] = network
+        config.update({f"permissions.{profile}.filesystem": files} if files else {})
     params = {"cwd": cwd, "runtimeWorkspaceRoots": paths, "permissions": profile, "config": config}
     return ThreadPolicy({**params, "approvalPolicy": approvals}, sandbox, extends)
 
@@ -23786,7 +24748,29 @@ def skill_roots(repositories: Iterable[str]) -> list[str]:
     return [os.path.join(root, ".agents", "skills") for root in sorted(set(repositories))]
 
 
-def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions) -> ThreadPolicy:
+CODEX_PRIVATE = ("auth.json", "history.jsonl", "sessions")  # In Codex's own home folder.
+
+
+def denied_to_codex(box: Toolbox, workspace: Workspace, runtime: Runtime) -> list[str]:
+    """The hidden paths, and in a closed folder all that lies beside the open ones. Codex cannot open a denied path.
+
+    Its sandbox runs Codex's own program, and helpers from its home folder, so those stay open.
+    """
+    policy, env = workspace.policy, {**box.settings.env, **runtime.env}
+    own_home = real_path(runtime.code_home or env.get("CODEX_HOME") or ".codex", box.settings.home)
+    own = [own_home, *installation(os.path.dirname(real_path(find_program(runtime.program, env) or own_home + "/x")))]
+    opened = [*box.processes.open_paths.of(workspace.root), *(path for path in own if path not in policy.closed)]
+    ways = {folder for path in opened for folder in parents(path) if within_any(folder, policy.closed)}
+    closed = []
+    for folder in {*ways, *policy.closed}:
+        with suppress(OSError):
+            beside = (os.path.join(folder, name) for name in names_in(folder))
+            closed += [path for path in beside if path not in ways and not within_any(path, opened)]
+    paths = (*closed, *hidden_now(policy, workspace.root), *(os.path.join(own_home, name) for name in CODEX_PRIVATE))
+    return outermost(path for path in paths if os.path.exists(path) and not os.path.islink(path))
+
+
+def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions, runtime: Runtime) -> ThreadPolicy:
     """The Codex thread policy for a workspace, with secret variables blanked for its commands.
 
     Codex runs its own commands, so a limit of ours that it cannot enforce is an error.
@@ -23798,10 +24782,11 @@ def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions) 
     if policy.access == "workspace_write" and within_any(policy.state_dir, roots):
         raise Error("unsupported", f"Codex could write our backups in {policy.state_dir}. Choose a narrower folder.")
     approvals, writable = "on-request" if options.approve else "never", [(root, True) for root in roots]
-    wanted = thread_policy(workspace.root, writable, policy.access, policy.network, bool(box.tools), approvals)
+    denied = denied_to_codex(box, workspace, runtime) if policy.access != "full_access" else []
+    wanted = thread_policy(workspace.root, writable, policy.access, policy.network, bool(box.tools), approvals, denied)
     # Codex itself may need these keys, but its commands do not. `exclude` would leak them through a login shell.
     for name in box.settings.env.keys() - {*values.get("keep_env", ()), *OWN_SECRETS}:  # Codex never gets our own.
-        if re.fullmatch(SECRET_VARIABLES, name) and name.isidentifier():
+        if is_secret_variable(name) and name.isidentifier():
             wanted.params["config"][f"shell_environment_policy.set.{name}"] = ""
     wanted.params["config"].update(without_nulls(model_context_window=values.get("context")))
     return wanted
@@ -23902,7 +24887,7 @@ class TurnWatch:
                 self.watch.was_typed_into = True
                 self.watch.scan(cancel, attended=True)
                 return
-        watch = Watch(session.timeline, session.workspace, f"Codex: {session.log.redact(prompt)}", cancel)
+        watch = Watch(session.timeline, session.workspace, f"Codex: {session.log.mask(prompt)}", cancel)
         with self.lock:
             self.watch, self.acted = watch, False
 
@@ -23974,9 +24959,9 @@ class CodexAgent:
         self.session = session
         self.box = box
         self.options = options
-        self.policy = policy_for_codex(box, session.workspace, options)
-        repositories = [admit_workspace(box.policy, path).root for path in options.repositories or ()]
         name = options.runtime or stored.get("runtime")
+        self.policy = policy_for_codex(box, session.workspace, options, pool.prepare(name))
+        repositories = [admit_workspace(box.policy, path).root for path in options.repositories or ()]
         self.private = options.repositories is not None  # Skill roots belong to the process, not to a thread.
         self.server = pool.launch(name) if self.private else pool.start(name)
         self.thread_id, self.cwd = "", session.workspace.root
@@ -24354,7 +25339,7 @@ def with_flat_inputs(edit: Tool) -> Tool:
 
 def with_hosts_input(tool: Tool) -> Tool:
     """A tool whose `hosts` input, if it has one, is shown to the agent's model."""
-    return tool._replace(params=tuple(p._replace(expert=False) if p is HOSTS else p for p in tool.params))
+    return tool._replace(params=tuple(p._replace(expert=False) if p in (HOSTS, PATHS) else p for p in tool.params))
 
 
 def watched(tool: Tool, workspace: Workspace) -> Tool:
@@ -24446,9 +25431,9 @@ def open_session(
     policy = box.policy.narrowed(choose(mode or stored.get("mode") or "read_only", ACCESS, "mode"))
     root = box.workspace(stored.get("root") or (folder and os.fspath(folder))).root
     workspace = Workspace(root, policy, author=resume or new_id("session"))
-    key = model_key(box.settings)[0]
+    box.secrets.gather(root)
     began = migrate_session(box.history.of(workspace), git_reader(box.processes), workspace, stored, cancel)
-    session = TaskSession(box, workspace, backend, began, key if len(key) >= MIN_KEY_CHARS else "")
+    session = TaskSession(box, workspace, backend, began)
     session.user, session.interactive, session.on_stop = user or box.user, interactive, on_stop
     sessions, owned = agents_of(box).sessions, session.owned
     with sessions.reserving(session.id), ExitStack() as on_failure:
@@ -24873,7 +25858,9 @@ def make_toolbox(settings: Settings, default: Sequence[str] = ("masix", "workspa
             raise Error("config", f"--tools: '{word}' is no tool, and none of the sets {', '.join(TOOL_SETS)}.")
         names.update(TOOL_SETS.get(word, [word]))
     processes, history = Processes(settings), History(settings, migrate)
-    services = Services(processes, history, Commands(processes, history), Agents(settings, processes))
+    services = Services(
+        processes, history, Commands(processes, history), Secrets(settings), Agents(settings, processes)
+    )
     return Toolbox(settings, (tool for tool in TOOLS.values() if tool.name in names), services)
 
 
@@ -26365,9 +27352,9 @@ class Terminal:
             self.end_line()
             self.diff(printable(item["diff"]))
             return
-        is_command = item["tool"] in ("exec_command", "write_stdin") and "sandbox" in item
-        routine = sandbox_line(item["sandbox"]) if is_command else None  # Left out, or it would follow every command.
-        lines = [line for line in field(item, "output", str).strip().split("\n") if line != routine]
+        report = field(item, "sandbox", dict)  # Its line is left out, or it would follow every command.
+        routine = [sandbox_line(report), sandbox_line({**report, "not_enforced": []})] if report else []
+        lines = [line for line in field(item, "output", str).strip().split("\n") if line not in routine]
         if item["tool"] in ("read", "ls", "glob", "grep") and item.get("success"):
             lines = [plural(len(lines), "line")]
         elif not any(lines):
@@ -26591,7 +27578,8 @@ def exec_verb(run: VerbCall) -> int:
         run.err.line(f"Error: {error}", "red")
         return 126
     end = running.finish(run.args.timeout, Cancel())
-    for line in running.hints(processes, "").of_hosts():
+    hints = running.hints(processes, "")
+    for line in (*(hints.of_process() if end.status == -SIGKILL else ()), *hints.of_hosts()):
         run.err.line(line, "yellow")
     for line in end.effects.lines():
         run.err.line(line, "yellow" if line in end.effects.warnings else "dim")
@@ -26600,7 +27588,9 @@ def exec_verb(run: VerbCall) -> int:
         return 124
     status = end.status or 0
     if status and run.err.is_tty and processes.launchers.sandbox().level != "none":
-        run.err.line("It ran in the sandbox. If that was the cause, see --allow-host, --network and --writable.", "dim")
+        run.err.line(
+            "It ran in the sandbox. If that was the cause, see --allow-host, --readable and --writable.", "dim"
+        )
     return status if status >= 0 else 128 - status
 
 
@@ -26624,6 +27614,7 @@ def run_verb(run: VerbCall) -> int:
 def call_verb(run: VerbCall) -> int:
     """Run the `call` subcommand: call one tool with JSON arguments, and print its result."""
     text = run.args.arguments
+    run.box.secrets.is_on &= not run.out.is_tty  # A person sees real values.
     result = run.box.call(run.args.tool, loads(read_input("-") if text == "-" else text))
     run.box.history.wait()
     if run.args.json:
@@ -26721,7 +27712,7 @@ class Chat:
     def command(self, text: str) -> None:
         """Run /diff or /undo. Any other slash command shows the help."""
         if text == "/diff":
-            changes = self.session.changes(renames=True)
+            changes = self.session.changes(renames=True, masked=False)
             self.out.diff(changes["patch"] or "Nothing has changed.\n")
             if "note" in changes:
                 self.out.line(changes["note"], "dim")

@@ -859,6 +859,8 @@ PURE_SECTIONS = (
     "Patch parsing",
     "Line diffs",
     "Merges",
+    "Changes",
+    "Choosing",
     "Hunk placement",
     "Shell scanning",
     "Shell words",
@@ -906,6 +908,46 @@ def test_each_section_uses_only_what_is_above_it():
     for title, source in sections.items():
         names = globals_used(symtable.symtable(source, title, "exec"))
         assert [name for name in names if order.index(owners.get(name, "")) > order.index(title)] == [], title
+
+
+def source_parts():
+    """{name: (the parts that it may use, the names that others may use, its source)}, by their banners."""
+    pieces = re.split(r"(?m)^# ##### Part \d: (\w+) #####\n", SOURCE.read_text(encoding="utf-8"))
+    parts = {}
+    for name, source in zip(pieces[1::2], pieces[2::2]):
+        banner = source.partition("\n\n")[0]
+        usable, exported = re.search(r"(?s)# It may use: (.*?)\n# Other parts may use(.*)", banner).groups()
+        names = re.sub(r"(?m)\A.*|^#   \S.*? - |^#", "", exported).split()
+        parts[name] = set(usable.split(", ")) - {"nothing"}, set(names), source
+    return parts
+
+
+def test_the_file_has_nine_parts_that_use_only_these_others():
+    lower = {"Base", "Text", "Edits", "History", "Shell", "Execution"}
+    assert [(name, usable) for name, (usable, _, _) in source_parts().items()] == [
+        ("Base", set()),
+        ("Text", {"Base"}),
+        ("Edits", {"Base", "Text"}),
+        ("History", {"Base", "Text", "Edits"}),
+        ("Shell", {"Base"}),
+        ("Execution", {"Base", "History", "Shell"}),
+        ("Tools", lower),
+        ("Agents", {"Base", "History", "Execution", "Tools"}),
+        ("Serving", lower | {"Tools", "Agents"}),
+    ]
+    assert re.findall(r"(?m)^  \d (\w+)", codex.__doc__) == list(source_parts())
+
+
+def test_a_banner_lists_just_the_names_that_other_parts_use():
+    parts = source_parts()
+    owners = {name: title for title, (_, _, source) in parts.items() for name in top_level_names(source)}
+    borrowed = {title: set() for title in parts}
+    for title, (usable, _, source) in parts.items():
+        for name in globals_used(symtable.symtable(source, title, "exec")) & owners.keys():
+            if owners[name] != title:
+                assert owners[name] in usable, f"{title} uses {name} of {owners[name]}"
+                borrowed[owners[name]].add(name)
+    assert borrowed == {title: exported for title, (_, exported, _) in parts.items()}
 
 
 def test_every_top_level_name_is_used():
@@ -1978,6 +2020,231 @@ def test_a_dotfiles_repository_above_the_workspace_does_not_hide_it(ws, box):
     assert ok(box, "glob", pattern="*") == ".gitignore\nf"
 
 
+# === JSON-RPC ===
+
+
+def test_a_broken_message_is_answered_with_its_cause_and_serving_goes_on(serve):
+    server, ping = serve(), b'{"jsonrpc":"2.0","method":"ping",'
+    for line, code, cause, request_id in [
+        (b"{nonsense", -32700, "Parse error: ", None),
+        (ping + b'"id":' + b"9" * 5000 + b"}", -32700, "too many digits", None),
+        (b"[" * 100_000 + b"]" * 100_000, -32700, "nested more than", None),
+        (ping + b'"id":"\xff"}', -32700, "invalid UTF-8", None),
+        (ping + b'"id":NaN}', -32700, "NaN", None),
+        (ping + b'"id":1,"pad":"' + b"x" * 2**26 + b'"}', -32700, "over the limit of 64 MiB", None),
+        (b"[]", -32600, "Invalid request", None),
+        (b"42", -32600, "Invalid request", None),
+        (ping + b'"id":null}', -32600, "Invalid request", None),
+        (ping + b'"id":true}', -32600, "Invalid request", None),
+        (b'{"jsonrpc":"2.0","id":7}', -32600, "needs a method", 7),
+        (b'{"jsonrpc":"1.0","id":7,"method":"ping"}', -32600, "Invalid request", 7),
+        (ping + b'"id":7,"params":[1]}', -32602, "must be an object", 7),
+        (b'{"jsonrpc":"2.0","id":7,"method":"prompts/list"}', -32601, "Method not found: prompts/list", 7),
+    ]:
+        server.write(line)
+        reply = server.receive()
+        assert (reply["error"]["code"], reply.get("id", "absent")) == (code, request_id or "absent"), line[:60]
+        assert cause in reply["error"]["message"]
+    assert server.request("ping")["result"] == {}
+
+
+def test_only_requests_are_answered_and_each_keeps_its_id(serve):
+    server = serve()
+    for silent in (
+        b" \r",
+        {"jsonrpc": "2.0", "method": "notifications/initialized"},
+        {"jsonrpc": "2.0", "method": "unheard/of"},
+        {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": [1]}},
+        {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 0}},
+        {"jsonrpc": "2.0", "id": 5, "result": {}},
+        [{"jsonrpc": "2.0", "method": "notifications/initialized"}],
+    ):
+        server.write(silent)
+    for request_id in 0, "", "0", -1, 2**70, "a\u2028b":
+        server.write(json.dumps({"jsonrpc": "2.0", "id": request_id, "method": "ping"}).encode() + b"\r")
+        assert server.receive() == {"jsonrpc": "2.0", "id": request_id, "result": {}}
+
+
+def test_a_batch_gets_one_array_of_replies(serve):
+    server, ls = serve(), {"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": {"name": "ls"}}
+    server.write([{"jsonrpc": "2.0", "id": 1, "method": "ping"}, {"jsonrpc": "2.0", "method": "note"}, 3, ls])
+    assert [(reply.get("id"), "result" in reply) for reply in server.receive()] == [(1, True), (None, False), (2, True)]
+
+
+def test_a_fault_in_one_call_is_an_internal_error():
+    replies = []
+    rpc = codex.Peer(replies.append, lambda request: {"n": 1 // request.id}, print, is_slow=lambda _: False)
+    rpc.dispatch([{"id": 0, "method": "divide"}, {"id": 1, "method": "divide"}])
+    assert (replies[0][0]["error"]["code"], replies[0][1]["result"]) == (-32603, {"n": 1})
+
+
+def test_calls_past_the_queue_limit_are_refused_and_the_rest_are_served(monkeypatch):
+    monkeypatch.setattr(codex, "MAX_WORKERS", 1)
+    monkeypatch.setattr(codex, "MAX_QUEUED_CALLS", 2)
+    replies, began, release = [], threading.Event(), threading.Event()
+    rpc = codex.Peer(replies.append, lambda _: {"done": began.set() or release.wait(20)}, print)
+    for number in range(4):
+        rpc.dispatch({"id": number, "method": "work"})
+        began.wait(20)
+    rpc.dispatch({"method": "notifications/cancelled", "params": {"requestId": 1}})
+    release.set()
+    assert rpc.workers.wait(20) and rpc.workers.requests == {}
+    assert [(reply["id"], "Busy" in str(reply)) for reply in replies] == [(3, True), (0, False), (2, False)]
+
+
+def test_an_oversized_batch_is_refused_with_the_limit(serve):
+    server = serve()
+    server.write([{"jsonrpc": "2.0", "id": number, "method": "ping"} for number in range(4097)])
+    assert "4096" in server.receive()["error"]["message"]
+
+
+# === Line diffs ===
+
+
+def test_a_line_diff_holds_both_texts_and_is_shortest():
+    rng = random.Random(1)
+    for size in [*range(12)] * 30 + [300] * 5:
+        old, new = ([str(rng.randrange(size + 2)) for _ in range(rng.randint(0, size))] for _ in range(2))
+        hunk = codex.Hunk(codex.diff_lines(old, new))
+        assert (hunk.old, hunk.new) == (old, new)
+        shared = [0] * (len(new) + 1)
+        for line in old:
+            above = shared[:]
+            for j, other in enumerate(new):
+                shared[j + 1] = above[j] + 1 if line == other else max(above[j + 1], shared[j])
+        assert size > 100 or sum(line[0] == " " for line in hunk.lines) == shared[-1]
+
+
+def test_texts_too_far_apart_to_search_still_get_a_right_diff(monkeypatch):
+    monkeypatch.setattr(codex, "MAX_DIFF_STEPS", 3)
+    old, new = list("abababab"), list("bbbbaaaa")
+    hunk = codex.Hunk(codex.diff_lines(old, new))
+    assert (hunk.old, hunk.new) == (old, new)
+
+
+def rendered(path, *sides):
+    """The diff of one file. Each side is its mode and its bytes, or None."""
+    kinds = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFDIR: "folder"}
+    states = [
+        side and codex.FileState(kinds[stat.S_IFMT(side[0])], side[0], len(side[1]), codex.sha256(side[1]))
+        for side in sides
+    ]
+    data = {state.key: side[1] for state, side in zip(states, sides) if side}
+    return codex.render_change(codex.Change(path, *states), data)
+
+
+def test_line_counts_leave_out_headers_but_not_lines_that_look_like_them():
+    before, after = ((0o100644, data) for data in (b"-- a\nb\n", b"++ a\nb\n++ c"))
+    diffs = [rendered("f", before, after), rendered("g", None, before), rendered("h", after, None)]
+    assert codex.join_diffs(diffs).counts == "(+4 -4)"
+
+
+def test_large_texts_are_compared_a_window_at_a_time_and_give_a_right_diff(editor, ws, monkeypatch):
+    monkeypatch.setattr(codex, "WHOLE_DIFF_BYTES", 2000)
+    monkeypatch.setattr(codex, "WINDOW_BYTES", 150)
+    rng = random.Random(5)
+    for kinds in [3, 10**6] * 15:
+        old = [f"{rng.randrange(kinds)}\n" for _ in range(1500)]
+        new = list(old)
+        for _ in range(edits := rng.randint(1, 9)):
+            at = rng.choice([0, len(new), rng.randrange(len(new)), rng.randrange(len(new))])
+            new[at : at + rng.choice([0, 1, 40])] = [f"new {rng.random()}\n" for _ in range(rng.choice([1, 2, 40]))]
+        before, after = "".join(old), "".join(new)[: rng.choice([None, -1])]
+        diff = rendered("f", (0o100644, before.encode()), (0o100644, after.encode()))
+        write_tree(ws, {"f": before})
+        git(ws, "apply", stdin=diff.encode())
+        assert (ws / "f").read_text() == after
+        assert kinds == 3 or max(diff.added, diff.removed) <= 40 * edits + 1
+
+
+def test_a_line_too_long_to_show_is_still_counted(editor, ws, monkeypatch):
+    monkeypatch.setattr(codex, "MAX_DIFF_LINE_BYTES", 1000)
+    plant(ws, {"f": f"a\n{'x' * 5000}b{'x' * 5000}\nc\n{'y' * 5000}"})
+    result = editor.call("edit", replacing(("b", "z")))
+    assert "(+1 -1).\nChanged lines: 2." in result.text and len(result.diff) < 1200
+
+
+def test_a_few_lines_are_found_among_many_new_ones():
+    new = ["new"] * 300 + ["kept", "kept"] + ["new"] * 300
+    assert codex.diff_lines(["old", "kept", "kept", "old"], new).count(" kept") == 2
+
+
+# === File text ===
+
+
+SHIFT_JIS = "# \u8868\u793a\u306e\u30c6\u30b9\u30c8\nb\n".encode("shift_jis")
+CP1252 = "\u201ccaf\u00e9\u201d\nb\n".encode("cp1252")
+
+
+def test_results_do_not_depend_on_where_blocks_end(monkeypatch):
+    def run(data, patch):
+        tree = SimpleNamespace(locate=lambda path, **_: path, read=lambda _: codex.Blob(data, 0o100644))
+        codex.plan_patch(planner := codex.Planner(tree, 0o755), patch)
+        return [problem.message for problem in planner.problems], planner.read("f").data
+
+    rng, cases = random.Random(6), []
+    for _ in range(300):
+        lines = rng.choices([*"abcdefghijklmnopqrst", "", " a", "\u00e9"], k=25)
+        at = rng.randrange(25)
+        quote = [rng.choice([line] * 9 + ["z", line + " "]) for line in lines[at : at + 4]]
+        body = "".join(rng.choice(" -") + line + "\n" for line in quote) + "+x\n"
+        text = rng.choice(["", "\ufeff"]) + rng.choice(["\n", "\r\n"]).join(lines + [""] * rng.randrange(2))
+        cases.append((text.encode(), rng.choice(in_every_format(body))))
+    whole = [run(*case) for case in cases]
+    monkeypatch.setattr(codex, "BLOCK_BYTES", 3)
+    monkeypatch.setattr(codex, "MAX_CACHED_BLOCKS", 2)
+    assert [run(*case) for case in cases] == whole
+    assert 50 < sum(not problems for problems, _ in whole) < 280
+
+
+@patch_cases(
+    {
+        "japanese-in-shift-jis": (SHIFT_JIS, "\u65e5\u672c"),
+        "latin-in-shift-jis": (SHIFT_JIS, "\u00e9"),
+        "euro-in-cp1252": (CP1252, "\u20ac"),
+        "euro-in-latin-1": (b"caf\xe9\nb\n", "\u20ac"),
+        "mixed-already": (b"caf\xe9 th\xc3\xa9\nb\n", "\u00e9"),
+    }
+)
+def test_no_way_of_writing_leaves_two_encodings(editor, ws, row):
+    before, new = row
+    for patch in udiff(f"@@ -2 +2 @@\n-b\n+{new}\n"), *in_every_format(f"-b\n+{new}\n"):
+        check_refuses(editor, ws, before, patch, "line 1 is not UTF-8", "encoding")
+    check_refusal(editor, ws, "edit", replacing(("b\n", new)), before, "encoding")
+    check_refusal(editor, ws, "write", {"path": "f", "content": new}, before, "encoding")
+    check_applies(editor, ws, before, chunked("-b\n+x\n"), before[:-2] + b"x\n", "not UTF-8", "Latin-1")
+
+
+def test_a_diff_may_change_the_encoding_of_a_whole_file_but_not_of_a_part(editor, ws):
+    patch = udiff("@@ -1 +1 @@\n-caf\udce9\n+caf\u00e9\n")
+    check_applies(editor, ws, b"caf\xe9\n", patch, "caf\u00e9\n")
+    check_refuses(editor, ws, b"caf\xe9\nth\xe9\n", patch, "Nothing")
+    check_refuses(editor, ws, "b\n\u00e9\n", udiff("@@ -1 +1 @@\n-b\n+\udce9\n"), "the file is UTF-8")
+    check_applies(editor, ws, b"b\n\xe9\n", udiff("@@ -1 +1 @@\n-b\n+\u00e8\n"), b"\xe8\n\xe9\n")
+
+
+# === Merges ===
+
+
+@pytest.mark.parametrize(
+    "base, one, other, merged",
+    [
+        ("abcde", "Abcde", "abcdE", "AbcdE"),
+        ("abcde", "aXbcde", "abce", "aXbce"),
+        ("abcde", "aBcde", "aBcdE", "aBcdE"),
+        ("abcde", "aBcde", "aXcde", None),
+        ("abcde", "aBcde", "abCde", None),
+        ("abcde", "abXcde", "abYcde", None),
+        ("WaxbKaxb", "WaybKaxb", "KaxbWaxb", None),  # The x that changed went with W.
+        ("WaxbKcxd", "WaybKcxd", "WaxbKcxdZ", "WaybKcxdZ"),
+        ("axxxb", "axxb", "Axxxb", None),  # Nobody can tell which x went, and the first touches the other change.
+    ],
+)
+def test_two_changes_merge_only_where_they_neither_overlap_nor_touch(base, one, other, merged):
+    for sides in (one, other), (other, one):
+        assert codex.merge_lines(list(base), *map(list, sides)) == (merged and list(merged))
+
+
 # === Outlines ===
 
 # In a sample, a comment `<Name` marks the line on which a definition starts, and `Name>` that on which it ends.
@@ -2687,131 +2954,6 @@ def test_a_huge_line_above_a_block_is_read_in_one_pass():
     assert edit.blocks == [[([], ["x"])]]
 
 
-# === Line diffs ===
-
-
-def test_a_line_diff_holds_both_texts_and_is_shortest():
-    rng = random.Random(1)
-    for size in [*range(12)] * 30 + [300] * 5:
-        old, new = ([str(rng.randrange(size + 2)) for _ in range(rng.randint(0, size))] for _ in range(2))
-        hunk = codex.Hunk(codex.diff_lines(old, new))
-        assert (hunk.old, hunk.new) == (old, new)
-        shared = [0] * (len(new) + 1)
-        for line in old:
-            above = shared[:]
-            for j, other in enumerate(new):
-                shared[j + 1] = above[j] + 1 if line == other else max(above[j + 1], shared[j])
-        assert size > 100 or sum(line[0] == " " for line in hunk.lines) == shared[-1]
-
-
-def test_texts_too_far_apart_to_search_still_get_a_right_diff(monkeypatch):
-    monkeypatch.setattr(codex, "MAX_DIFF_STEPS", 3)
-    old, new = list("abababab"), list("bbbbaaaa")
-    hunk = codex.Hunk(codex.diff_lines(old, new))
-    assert (hunk.old, hunk.new) == (old, new)
-
-
-def rendered(path, *sides):
-    """The diff of one file. Each side is its mode and its bytes, or None."""
-    kinds = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFDIR: "folder"}
-    states = [
-        side and codex.FileState(kinds[stat.S_IFMT(side[0])], side[0], len(side[1]), codex.sha256(side[1]))
-        for side in sides
-    ]
-    data = {state.key: side[1] for state, side in zip(states, sides) if side}
-    return codex.render_change(codex.Change(path, *states), data)
-
-
-def test_line_counts_leave_out_headers_but_not_lines_that_look_like_them():
-    before, after = ((0o100644, data) for data in (b"-- a\nb\n", b"++ a\nb\n++ c"))
-    diffs = [rendered("f", before, after), rendered("g", None, before), rendered("h", after, None)]
-    assert codex.join_diffs(diffs).counts == "(+4 -4)"
-
-
-def test_large_texts_are_compared_a_window_at_a_time_and_give_a_right_diff(editor, ws, monkeypatch):
-    monkeypatch.setattr(codex, "WHOLE_DIFF_BYTES", 2000)
-    monkeypatch.setattr(codex, "WINDOW_BYTES", 150)
-    rng = random.Random(5)
-    for kinds in [3, 10**6] * 15:
-        old = [f"{rng.randrange(kinds)}\n" for _ in range(1500)]
-        new = list(old)
-        for _ in range(edits := rng.randint(1, 9)):
-            at = rng.choice([0, len(new), rng.randrange(len(new)), rng.randrange(len(new))])
-            new[at : at + rng.choice([0, 1, 40])] = [f"new {rng.random()}\n" for _ in range(rng.choice([1, 2, 40]))]
-        before, after = "".join(old), "".join(new)[: rng.choice([None, -1])]
-        diff = rendered("f", (0o100644, before.encode()), (0o100644, after.encode()))
-        write_tree(ws, {"f": before})
-        git(ws, "apply", stdin=diff.encode())
-        assert (ws / "f").read_text() == after
-        assert kinds == 3 or max(diff.added, diff.removed) <= 40 * edits + 1
-
-
-def test_a_line_too_long_to_show_is_still_counted(editor, ws, monkeypatch):
-    monkeypatch.setattr(codex, "MAX_DIFF_LINE_BYTES", 1000)
-    plant(ws, {"f": f"a\n{'x' * 5000}b{'x' * 5000}\nc\n{'y' * 5000}"})
-    result = editor.call("edit", replacing(("b", "z")))
-    assert "(+1 -1).\nChanged lines: 2." in result.text and len(result.diff) < 1200
-
-
-def test_a_few_lines_are_found_among_many_new_ones():
-    new = ["new"] * 300 + ["kept", "kept"] + ["new"] * 300
-    assert codex.diff_lines(["old", "kept", "kept", "old"], new).count(" kept") == 2
-
-
-# === File text ===
-
-
-SHIFT_JIS = "# \u8868\u793a\u306e\u30c6\u30b9\u30c8\nb\n".encode("shift_jis")
-CP1252 = "\u201ccaf\u00e9\u201d\nb\n".encode("cp1252")
-
-
-def test_results_do_not_depend_on_where_blocks_end(monkeypatch):
-    def run(data, patch):
-        tree = SimpleNamespace(locate=lambda path, **_: path, read=lambda _: codex.Blob(data, 0o100644))
-        codex.plan_patch(planner := codex.Planner(tree, 0o755), patch)
-        return [problem.message for problem in planner.problems], planner.read("f").data
-
-    rng, cases = random.Random(6), []
-    for _ in range(300):
-        lines = rng.choices([*"abcdefghijklmnopqrst", "", " a", "\u00e9"], k=25)
-        at = rng.randrange(25)
-        quote = [rng.choice([line] * 9 + ["z", line + " "]) for line in lines[at : at + 4]]
-        body = "".join(rng.choice(" -") + line + "\n" for line in quote) + "+x\n"
-        text = rng.choice(["", "\ufeff"]) + rng.choice(["\n", "\r\n"]).join(lines + [""] * rng.randrange(2))
-        cases.append((text.encode(), rng.choice(in_every_format(body))))
-    whole = [run(*case) for case in cases]
-    monkeypatch.setattr(codex, "BLOCK_BYTES", 3)
-    monkeypatch.setattr(codex, "MAX_CACHED_BLOCKS", 2)
-    assert [run(*case) for case in cases] == whole
-    assert 50 < sum(not problems for problems, _ in whole) < 280
-
-
-@patch_cases(
-    {
-        "japanese-in-shift-jis": (SHIFT_JIS, "\u65e5\u672c"),
-        "latin-in-shift-jis": (SHIFT_JIS, "\u00e9"),
-        "euro-in-cp1252": (CP1252, "\u20ac"),
-        "euro-in-latin-1": (b"caf\xe9\nb\n", "\u20ac"),
-        "mixed-already": (b"caf\xe9 th\xc3\xa9\nb\n", "\u00e9"),
-    }
-)
-def test_no_way_of_writing_leaves_two_encodings(editor, ws, row):
-    before, new = row
-    for patch in udiff(f"@@ -2 +2 @@\n-b\n+{new}\n"), *in_every_format(f"-b\n+{new}\n"):
-        check_refuses(editor, ws, before, patch, "line 1 is not UTF-8", "encoding")
-    check_refusal(editor, ws, "edit", replacing(("b\n", new)), before, "encoding")
-    check_refusal(editor, ws, "write", {"path": "f", "content": new}, before, "encoding")
-    check_applies(editor, ws, before, chunked("-b\n+x\n"), before[:-2] + b"x\n", "not UTF-8", "Latin-1")
-
-
-def test_a_diff_may_change_the_encoding_of_a_whole_file_but_not_of_a_part(editor, ws):
-    patch = udiff("@@ -1 +1 @@\n-caf\udce9\n+caf\u00e9\n")
-    check_applies(editor, ws, b"caf\xe9\n", patch, "caf\u00e9\n")
-    check_refuses(editor, ws, b"caf\xe9\nth\xe9\n", patch, "Nothing")
-    check_refuses(editor, ws, "b\n\u00e9\n", udiff("@@ -1 +1 @@\n-b\n+\udce9\n"), "the file is UTF-8")
-    check_applies(editor, ws, b"b\n\xe9\n", udiff("@@ -1 +1 @@\n-b\n+\u00e8\n"), b"\xe8\n\xe9\n")
-
-
 # === Placeholders ===
 
 
@@ -2929,28 +3071,6 @@ def test_a_long_near_miss_shows_its_differences_and_little_else(editor, ws):
     report = refused(editor, "apply_patch", patch=search_block(quote, "x\n"))
     assert [line[-4:] for line in re.findall("(?m)^[-+].*", report)] == ["15oo", "1500"]
     assert "differs at line 1501" in report and len(report) < 3000
-
-
-# === Merges ===
-
-
-@pytest.mark.parametrize(
-    "base, one, other, merged",
-    [
-        ("abcde", "Abcde", "abcdE", "AbcdE"),
-        ("abcde", "aXbcde", "abce", "aXbce"),
-        ("abcde", "aBcde", "aBcdE", "aBcdE"),
-        ("abcde", "aBcde", "aXcde", None),
-        ("abcde", "aBcde", "abCde", None),
-        ("abcde", "abXcde", "abYcde", None),
-        ("WaxbKaxb", "WaybKaxb", "KaxbWaxb", None),  # The x that changed went with W.
-        ("WaxbKcxd", "WaybKcxd", "WaxbKcxdZ", "WaybKcxdZ"),
-        ("axxxb", "axxb", "Axxxb", None),  # Nobody can tell which x went, and the first touches the other change.
-    ],
-)
-def test_two_changes_merge_only_where_they_neither_overlap_nor_touch(base, one, other, merged):
-    for sides in (one, other), (other, one):
-        assert codex.merge_lines(list(base), *map(list, sides)) == (merged and list(merged))
 
 
 # === Hunk placement ===
@@ -7095,144 +7215,6 @@ def test_exec_check_runs_nothing(ws):
     assert [cli("exec", "--check", "--", *words).returncode for words in (["touch", "a"], ["$x"])] == [0, 126]
 
 
-# === Asking ===
-
-
-@pytest.fixture
-def unlisted(tmp_path, monkeypatch):
-    """Puts two programs on PATH that are on no list. Each prints its name."""
-    for name in "gadget", "gizmo":
-        write_tree(tmp_path, {f"tools/{name}": f"#!/usr/bin/env sh\necho {name} ran\n"})
-        (tmp_path / "tools" / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path / 'tools'}{os.pathsep}{os.environ['PATH']}")
-
-
-class Person:
-    """Gives these answers in turn, and keeps the questions."""
-
-    def __init__(self, *answers):
-        self.answers, self.questions = list(answers), []
-
-    def __call__(self, question):
-        self.questions.append(question)
-        return self.answers.pop(0)
-
-
-def test_a_grant_holds_once_or_for_the_session_and_anything_else_is_a_no(toolbox, unlisted):
-    person = Person("once", "no", "yes", None, "session", "no")
-    box = toolbox(ask=person)
-    assert printed(box, "gadget && gizmo") == "gadget ran\ngizmo ran\n"
-    assert "    gadget && gizmo\n" in person.questions[0] and "'gadget', the program 'gizmo'" in person.questions[0]
-    for _ in range(3):
-        assert "did not allow" in refused(box, "bash", command="gadget")
-    assert "gadget ran" in ok(box, "codex_exec_command", command="gadget") and printed(box, "env gadget")
-    assert "did not allow" in refused(box, "bash", command="gadget; gizmo") and not person.answers
-    assert "'gadget'" not in person.questions[-1] and verdict_on(toolbox(), "gadget")
-
-
-def test_a_question_hides_nothing_of_the_command(toolbox, unlisted):
-    person = Person("no")
-    refused(toolbox(ask=person), "bash", command=f"gadget '\x1b[2K\r\u202e\u200b'\necho {'x' * 30_000}\n\necho end")
-    assert (
-        f"    gadget '\\x1b[2K\\r\\u202e\\u200b'\n    echo {'x' * 30_000}\n    \n    echo end\n" in person.questions[0]
-    )
-
-
-def test_nobody_is_asked_for_what_a_grant_cannot_give(ws, confined, unlisted):
-    make_repo(ws, {"secret": "hidden", "f": ""})
-    rows = [
-        ({"deny": "gadget"}, "gadget; gizmo"),
-        ({"deny": "*", "allow": "ls"}, "gadget"),
-        ({"hide": [ws / "secret"]}, "gadget < secret"),
-        ({"access": "read_only", "sandbox": "off"}, "gadget"),
-        ({"history_size": 0}, "rm -rf .git"),
-        ({"hide": [ws / "secret"], "sandbox": "off"}, "rm secret ../other"),
-        ({}, "gadget; $x"),
-    ]
-    for settings, text in rows:
-        with codex.open_toolbox(root=[ws], tools="all", ask=(person := Person()), **settings) as box:
-            assert refused(box, "bash", command=text) and not person.questions
-    box = confined("namespace", access="read_only", ask=Person("session"))
-    assert "Read-only file system" in refused(box, "bash", command="gadget; touch g")
-    ok(confined("namespace", history_size=0, ask=Person("once")), "bash", command="rm f")
-    assert sorted(read_tree(ws)) == ["secret"]
-
-
-@pytest.mark.parametrize("command", ["uv run --frozen git rm f", "npx -y prettier src/rm", "uv run bash -c 'git rm f'"])
-def test_a_denied_name_is_only_an_argument_of_what_a_runner_starts(command):
-    assert cli("exec", "--deny", "rm", "--check", "--", command).returncode == 0
-
-
-def test_hosts_are_asked_for_and_reach_the_proxy_of_that_command_alone(confined, site, monkeypatch):
-    person, server = Person("no", "once", "session"), site()
-    box = confined("namespace", ask=person, allow_host="named.invalid")
-    monkeypatch.setattr(codex, "resolve_host", lambda _: [(socket.AF_INET, server.server_address)])
-    monkeypatch.setattr(codex, "is_public", lambda _: True)  # The far side is on loopback.
-    fetch = "python3 -c \"import urllib.request as web; print(web.urlopen('http://far.invalid:81/hello').read())\""
-
-    def downloads(**hosts):
-        return "b'hello" in box.call("bash", {"command": fetch, **hosts}).text
-
-    assert 'run it again with hosts=["far.invalid:81"]' in box.call("bash", {"command": fetch}).text
-    assert "did not allow" in refused(box, "bash", command=fetch, hosts=["Far.Invalid:81", "named.invalid"])
-    assert "allowed yet: the host 'far.invalid:81'.\n" in person.questions[0]
-    assert downloads(hosts=["far.invalid:81"]) and not downloads()
-    assert downloads(hosts=["far.invalid:81"]) and downloads()
-    assert "--allow-host localhost:9" in refused(box, "bash", command="true", hosts=["localhost:9"])
-    for host in "*.invalid", "http://a.invalid/":
-        assert "host" in refused(box, "bash", command="true", hosts=[host])
-    assert "--allow-host a.invalid:80" in refused(confined("namespace"), "bash", command="true", hosts=["a.invalid"])
-    assert "--network" in refused(confined("landlock", ask=person), "bash", command="true", hosts=["a.invalid"])
-    ok(confined("namespace", network=True, ask=person), "exec_command", cmd="true", hosts=["a.invalid"])
-    assert len(person.questions) == 3
-
-
-def test_a_command_is_checked_again_after_its_question(ws, toolbox, unlisted):
-    def answer_late(_):
-        write_tree(ws, {"sub/huge": HUGE})
-        return "once"
-
-    box = toolbox(ask=answer_late, history_size="100K")
-    assert "history has not saved" in refused(box, "bash", command="gadget; rm -rf sub")
-
-
-def test_only_the_user_who_started_a_session_can_answer_its_question(ws, toolbox, model, unlisted):
-    model.will(shell_call("gadget > out"), "Done.")
-    box, person = toolbox(ask=True), Person("no")
-    starter, stranger = codex.new_user(lambda question, _: person(question)), codex.new_user(lambda *_: "once")
-
-    def call(tool, user, **arguments):
-        return box.call(f"codex_session_{tool}", arguments, user=user).text
-
-    session = {"sessionId": json.loads(call("start", starter, instructions="Go.", mode="workspace_write"))["sessionId"]}
-    request_id = re.search(r"request_\w+", call("events", stranger, **session))[0]
-    assert "Only the user" in call("send", starter, text="once", requestId=request_id, **session)
-    assert "did not allow" in call("events", starter, **session)
-    assert len(person.questions) == 1 and not (ws / "out").exists()
-
-
-def test_an_agents_question_goes_to_whoever_started_it(toolbox, model, unlisted):
-    model.will(shell_call("gadget"), shell_call("gizmo"), "Done.")
-    record = run_agent(toolbox(ask=Person("once", "no", "once")), verify="gadget")
-    assert record["reason"] == "done" and "gadget ran" in record["verify"]["output"]
-
-
-def test_an_interactive_session_puts_the_question_among_its_events(toolbox, model, unlisted):
-    model.will(shell_call("gadget"), "Done.", shell_call("gizmo"))
-    with codex.open_session(toolbox(ask=True), mode="workspace_write", interactive=True) as session:
-        session.send("Go.")
-        asked = await_event(session, "user_input.requested")
-        assert [option["label"] for option in asked["questions"][0]["options"]] == ["once", "session", "no"]
-        session.answer(asked["requestId"], "once")
-        await_event(session, "turn.ended")
-        assert "gadget ran" in str(events_of(session, "item.completed"))
-        session.send("Again.")
-        await_event(session, "user_input.requested", 2)
-        session.interrupt()
-        await_event(session, "turn.ended", 2)
-        assert not session.open_questions() and "gizmo ran" not in str(events_of(session, "item.completed"))
-
-
 # === Confinement ===
 
 
@@ -8966,6 +8948,144 @@ def test_a_silent_curl_learns_of_the_private_loopback(confined):
     assert "--allow-host localhost:9" in outcome_of(confined("namespace"), "curl -s localhost:9")
 
 
+# === Asking ===
+
+
+@pytest.fixture
+def unlisted(tmp_path, monkeypatch):
+    """Puts two programs on PATH that are on no list. Each prints its name."""
+    for name in "gadget", "gizmo":
+        write_tree(tmp_path, {f"tools/{name}": f"#!/usr/bin/env sh\necho {name} ran\n"})
+        (tmp_path / "tools" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'tools'}{os.pathsep}{os.environ['PATH']}")
+
+
+class Person:
+    """Gives these answers in turn, and keeps the questions."""
+
+    def __init__(self, *answers):
+        self.answers, self.questions = list(answers), []
+
+    def __call__(self, question):
+        self.questions.append(question)
+        return self.answers.pop(0)
+
+
+def test_a_grant_holds_once_or_for_the_session_and_anything_else_is_a_no(toolbox, unlisted):
+    person = Person("once", "no", "yes", None, "session", "no")
+    box = toolbox(ask=person)
+    assert printed(box, "gadget && gizmo") == "gadget ran\ngizmo ran\n"
+    assert "    gadget && gizmo\n" in person.questions[0] and "'gadget', the program 'gizmo'" in person.questions[0]
+    for _ in range(3):
+        assert "did not allow" in refused(box, "bash", command="gadget")
+    assert "gadget ran" in ok(box, "codex_exec_command", command="gadget") and printed(box, "env gadget")
+    assert "did not allow" in refused(box, "bash", command="gadget; gizmo") and not person.answers
+    assert "'gadget'" not in person.questions[-1] and verdict_on(toolbox(), "gadget")
+
+
+def test_a_question_hides_nothing_of_the_command(toolbox, unlisted):
+    person = Person("no")
+    refused(toolbox(ask=person), "bash", command=f"gadget '\x1b[2K\r\u202e\u200b'\necho {'x' * 30_000}\n\necho end")
+    assert (
+        f"    gadget '\\x1b[2K\\r\\u202e\\u200b'\n    echo {'x' * 30_000}\n    \n    echo end\n" in person.questions[0]
+    )
+
+
+def test_nobody_is_asked_for_what_a_grant_cannot_give(ws, confined, unlisted):
+    make_repo(ws, {"secret": "hidden", "f": ""})
+    rows = [
+        ({"deny": "gadget"}, "gadget; gizmo"),
+        ({"deny": "*", "allow": "ls"}, "gadget"),
+        ({"hide": [ws / "secret"]}, "gadget < secret"),
+        ({"access": "read_only", "sandbox": "off"}, "gadget"),
+        ({"history_size": 0}, "rm -rf .git"),
+        ({"hide": [ws / "secret"], "sandbox": "off"}, "rm secret ../other"),
+        ({}, "gadget; $x"),
+    ]
+    for settings, text in rows:
+        with codex.open_toolbox(root=[ws], tools="all", ask=(person := Person()), **settings) as box:
+            assert refused(box, "bash", command=text) and not person.questions
+    box = confined("namespace", access="read_only", ask=Person("session"))
+    assert "Read-only file system" in refused(box, "bash", command="gadget; touch g")
+    ok(confined("namespace", history_size=0, ask=Person("once")), "bash", command="rm f")
+    assert sorted(read_tree(ws)) == ["secret"]
+
+
+@pytest.mark.parametrize("command", ["uv run --frozen git rm f", "npx -y prettier src/rm", "uv run bash -c 'git rm f'"])
+def test_a_denied_name_is_only_an_argument_of_what_a_runner_starts(command):
+    assert cli("exec", "--deny", "rm", "--check", "--", command).returncode == 0
+
+
+def test_hosts_are_asked_for_and_reach_the_proxy_of_that_command_alone(confined, site, monkeypatch):
+    person, server = Person("no", "once", "session"), site()
+    box = confined("namespace", ask=person, allow_host="named.invalid")
+    monkeypatch.setattr(codex, "resolve_host", lambda _: [(socket.AF_INET, server.server_address)])
+    monkeypatch.setattr(codex, "is_public", lambda _: True)  # The far side is on loopback.
+    fetch = "python3 -c \"import urllib.request as web; print(web.urlopen('http://far.invalid:81/hello').read())\""
+
+    def downloads(**hosts):
+        return "b'hello" in box.call("bash", {"command": fetch, **hosts}).text
+
+    assert 'run it again with hosts=["far.invalid:81"]' in box.call("bash", {"command": fetch}).text
+    assert "did not allow" in refused(box, "bash", command=fetch, hosts=["Far.Invalid:81", "named.invalid"])
+    assert "allowed yet: the host 'far.invalid:81'.\n" in person.questions[0]
+    assert downloads(hosts=["far.invalid:81"]) and not downloads()
+    assert downloads(hosts=["far.invalid:81"]) and downloads()
+    assert "--allow-host localhost:9" in refused(box, "bash", command="true", hosts=["localhost:9"])
+    for host in "*.invalid", "http://a.invalid/":
+        assert "host" in refused(box, "bash", command="true", hosts=[host])
+    assert "--allow-host a.invalid:80" in refused(confined("namespace"), "bash", command="true", hosts=["a.invalid"])
+    assert "--network" in refused(confined("landlock", ask=person), "bash", command="true", hosts=["a.invalid"])
+    ok(confined("namespace", network=True, ask=person), "exec_command", cmd="true", hosts=["a.invalid"])
+    assert len(person.questions) == 3
+
+
+def test_a_command_is_checked_again_after_its_question(ws, toolbox, unlisted):
+    def answer_late(_):
+        write_tree(ws, {"sub/huge": HUGE})
+        return "once"
+
+    box = toolbox(ask=answer_late, history_size="100K")
+    assert "history has not saved" in refused(box, "bash", command="gadget; rm -rf sub")
+
+
+def test_only_the_user_who_started_a_session_can_answer_its_question(ws, toolbox, model, unlisted):
+    model.will(shell_call("gadget > out"), "Done.")
+    box, person = toolbox(ask=True), Person("no")
+    starter, stranger = codex.new_user(lambda question, _: person(question)), codex.new_user(lambda *_: "once")
+
+    def call(tool, user, **arguments):
+        return box.call(f"codex_session_{tool}", arguments, user=user).text
+
+    session = {"sessionId": json.loads(call("start", starter, instructions="Go.", mode="workspace_write"))["sessionId"]}
+    request_id = re.search(r"request_\w+", call("events", stranger, **session))[0]
+    assert "Only the user" in call("send", starter, text="once", requestId=request_id, **session)
+    assert "did not allow" in call("events", starter, **session)
+    assert len(person.questions) == 1 and not (ws / "out").exists()
+
+
+def test_an_agents_question_goes_to_whoever_started_it(toolbox, model, unlisted):
+    model.will(shell_call("gadget"), shell_call("gizmo"), "Done.")
+    record = run_agent(toolbox(ask=Person("once", "no", "once")), verify="gadget")
+    assert record["reason"] == "done" and "gadget ran" in record["verify"]["output"]
+
+
+def test_an_interactive_session_puts_the_question_among_its_events(toolbox, model, unlisted):
+    model.will(shell_call("gadget"), "Done.", shell_call("gizmo"))
+    with codex.open_session(toolbox(ask=True), mode="workspace_write", interactive=True) as session:
+        session.send("Go.")
+        asked = await_event(session, "user_input.requested")
+        assert [option["label"] for option in asked["questions"][0]["options"]] == ["once", "session", "no"]
+        session.answer(asked["requestId"], "once")
+        await_event(session, "turn.ended")
+        assert "gadget ran" in str(events_of(session, "item.completed"))
+        session.send("Again.")
+        await_event(session, "user_input.requested", 2)
+        session.interrupt()
+        await_event(session, "turn.ended", 2)
+        assert not session.open_questions() and "gizmo ran" not in str(events_of(session, "item.completed"))
+
+
 # === Commands ===
 
 
@@ -10361,84 +10481,6 @@ def test_instructions_and_skills_tell_nothing_hidden_or_outside_and_are_bounded(
     assert "18000 characters omitted; read the file" in text
 
 
-# === JSON-RPC ===
-
-
-def test_a_broken_message_is_answered_with_its_cause_and_serving_goes_on(serve):
-    server, ping = serve(), b'{"jsonrpc":"2.0","method":"ping",'
-    for line, code, cause, request_id in [
-        (b"{nonsense", -32700, "Parse error: ", None),
-        (ping + b'"id":' + b"9" * 5000 + b"}", -32700, "too many digits", None),
-        (b"[" * 100_000 + b"]" * 100_000, -32700, "nested more than", None),
-        (ping + b'"id":"\xff"}', -32700, "invalid UTF-8", None),
-        (ping + b'"id":NaN}', -32700, "NaN", None),
-        (ping + b'"id":1,"pad":"' + b"x" * 2**26 + b'"}', -32700, "over the limit of 64 MiB", None),
-        (b"[]", -32600, "Invalid request", None),
-        (b"42", -32600, "Invalid request", None),
-        (ping + b'"id":null}', -32600, "Invalid request", None),
-        (ping + b'"id":true}', -32600, "Invalid request", None),
-        (b'{"jsonrpc":"2.0","id":7}', -32600, "needs a method", 7),
-        (b'{"jsonrpc":"1.0","id":7,"method":"ping"}', -32600, "Invalid request", 7),
-        (ping + b'"id":7,"params":[1]}', -32602, "must be an object", 7),
-        (b'{"jsonrpc":"2.0","id":7,"method":"prompts/list"}', -32601, "Method not found: prompts/list", 7),
-    ]:
-        server.write(line)
-        reply = server.receive()
-        assert (reply["error"]["code"], reply.get("id", "absent")) == (code, request_id or "absent"), line[:60]
-        assert cause in reply["error"]["message"]
-    assert server.request("ping")["result"] == {}
-
-
-def test_only_requests_are_answered_and_each_keeps_its_id(serve):
-    server = serve()
-    for silent in (
-        b" \r",
-        {"jsonrpc": "2.0", "method": "notifications/initialized"},
-        {"jsonrpc": "2.0", "method": "unheard/of"},
-        {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": [1]}},
-        {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 0}},
-        {"jsonrpc": "2.0", "id": 5, "result": {}},
-        [{"jsonrpc": "2.0", "method": "notifications/initialized"}],
-    ):
-        server.write(silent)
-    for request_id in 0, "", "0", -1, 2**70, "a\u2028b":
-        server.write(json.dumps({"jsonrpc": "2.0", "id": request_id, "method": "ping"}).encode() + b"\r")
-        assert server.receive() == {"jsonrpc": "2.0", "id": request_id, "result": {}}
-
-
-def test_a_batch_gets_one_array_of_replies(serve):
-    server, ls = serve(), {"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": {"name": "ls"}}
-    server.write([{"jsonrpc": "2.0", "id": 1, "method": "ping"}, {"jsonrpc": "2.0", "method": "note"}, 3, ls])
-    assert [(reply.get("id"), "result" in reply) for reply in server.receive()] == [(1, True), (None, False), (2, True)]
-
-
-def test_a_fault_in_one_call_is_an_internal_error():
-    replies = []
-    rpc = codex.Peer(replies.append, lambda request: {"n": 1 // request.id}, print, is_slow=lambda _: False)
-    rpc.dispatch([{"id": 0, "method": "divide"}, {"id": 1, "method": "divide"}])
-    assert (replies[0][0]["error"]["code"], replies[0][1]["result"]) == (-32603, {"n": 1})
-
-
-def test_calls_past_the_queue_limit_are_refused_and_the_rest_are_served(monkeypatch):
-    monkeypatch.setattr(codex, "MAX_WORKERS", 1)
-    monkeypatch.setattr(codex, "MAX_QUEUED_CALLS", 2)
-    replies, began, release = [], threading.Event(), threading.Event()
-    rpc = codex.Peer(replies.append, lambda _: {"done": began.set() or release.wait(20)}, print)
-    for number in range(4):
-        rpc.dispatch({"id": number, "method": "work"})
-        began.wait(20)
-    rpc.dispatch({"method": "notifications/cancelled", "params": {"requestId": 1}})
-    release.set()
-    assert rpc.workers.wait(20) and rpc.workers.requests == {}
-    assert [(reply["id"], "Busy" in str(reply)) for reply in replies] == [(3, True), (0, False), (2, False)]
-
-
-def test_an_oversized_batch_is_refused_with_the_limit(serve):
-    server = serve()
-    server.write([{"jsonrpc": "2.0", "id": number, "method": "ping"} for number in range(4097)])
-    assert "4096" in server.receive()["error"]["message"]
-
-
 # === Seen files ===
 
 
@@ -10688,6 +10730,113 @@ def test_a_bound_that_changes_what_is_read_is_told(ws, box):
 def test_a_result_in_json_stays_json_with_a_note(box):
     facts = json.loads(ok(box, "codex_exec_command", command="true", timeout=5))
     assert facts["exit_code"] == 0 and facts["input_notes"][0].startswith("Ignored input: timeout (use timeout_secs)")
+
+
+# === Workspace tools ===
+
+
+def test_apply_patch_reports_each_file_and_the_line_counts(editor, ws):
+    plant(ws, {"f": ABC, "g": SEVEN, "h": "h\n"})
+    patch = ABC_DIFF + chunked("*** Move to: m\n-one\n", "g") + enveloped("*** Delete File: h\n*** Add File: n\n+n\n")
+    result = editor.call("apply_patch", {"patch": patch})
+    assert result.structured == {
+        "result": result.text,
+        "backupId": backup_of(result.text),
+        "additions": 2,
+        "removals": 3,
+        "files": [
+            {"path": "f", "operation": "update"},
+            {"path": "m", "previousPath": "g", "operation": "move"},
+            {"path": "h", "operation": "delete"},
+            {"path": "n", "operation": "add"},
+        ],
+    }
+
+
+def test_apply_patch_takes_the_path_for_blocks_that_name_none(editor, ws):
+    arguments = {"patch": "------- SEARCH\nb\n=======\nx\n+++++++ REPLACE\n", "path": "f"}
+    check_change(editor, ws, "apply_patch", arguments, ABC, AXC)
+
+
+def test_a_workspace_keeps_its_id_and_is_checked_against_the_roots_again(ws, toolbox):
+    write_tree(ws, {"a/f": "in a", "b/f": "in b"})
+    (ws / "alias").symlink_to("a")
+    facts = open_in(box := toolbox(), "a")
+    there = {"workspaceId": facts["workspaceId"]}
+    assert ok(box, "open_workspace", path="a").startswith(
+        f"Opened workspace {facts['workspaceId']}\nRoot: {ws / 'a'}\nMode: checkout\n"
+    )
+    assert open_in(box, "b")["workspaceId"] != facts["workspaceId"]
+    assert ok(toolbox(), "read", path="f", **there) == "in a" and open_in(toolbox(), ws / "alias") == facts
+    assert "outside workspace" in refused(box, "read", path="../b/f", **there)
+    assert "outside allowed roots" in refused(toolbox(root=[ws / "b"]), "read", path="f", **there)
+    assert "outside allowed roots" in refused(box, "open_workspace", path="~")
+    assert "Unknown workspaceId: ../x. Call open_workspace first." in refused(box, "ls", workspaceId="../x")
+
+
+def test_edits_report_true_counts_and_can_each_be_undone(ws, box):
+    write_tree(ws, {"f": "".join(f"line {number}\n" for number in range(4001)), "g": "moved\n"})
+    before = read_tree(ws)
+    edits = [{"oldText": "line 0\n", "newText": "first\n"}, {"oldText": "line 4000", "newText": "last"}]
+    patch = "*** Begin Patch\n*** Update File: g\n*** Move to: h\n*** Add File: i\n+new\n*** End Patch"
+    texts = [ok(box, "edit", path="f", edits=edits), ok(box, "write", path="d/é", content="é")]
+    patched = box.call("apply_patch", {"patch": patch})
+    assert [text.partition("\n")[0] for text in (*texts, patched.text)] == [
+        "Edited f (+2 -2).",
+        f"Successfully wrote 2 bytes to {ws / 'd/é'}",
+        "Applied patch to 2 file(s): h, i",
+    ]
+    files = [{"path": "h", "previousPath": "g", "operation": "move"}, {"path": "i", "operation": "add"}]
+    assert [patched.structured[key] for key in ("additions", "removals", "files")] == [1, 0, files]
+    for text in (*texts, patched.text):
+        ok(box, "codex_rollback_patch", backup_id=text.split()[-1], repo_path=str(ws))
+    assert read_tree(ws) == before
+
+
+def test_the_default_tool_list_is_small_and_its_hints_are_honest(serve):
+    reply = serve().request("tools/list")
+    tools = {tool["name"]: tool for tool in reply["result"]["tools"]}
+    assert len(tools) == 21 and len(codex.dumps(reply).encode()) < 14_000
+    names = codex.TOOL_SETS["workspace"]
+    assert {name for name in names if tools[name]["annotations"].get("readOnlyHint")} == {
+        *("read", "grep", "glob", "ls", "show_changes", "history")
+    }
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ({"tools": "minimal"}, "open_workspace read write edit bash show_changes history undo"),
+        ({"tools": "full"}, "open_workspace read write edit bash grep glob ls show_changes history undo"),
+        (
+            {"tools": "codex,grep"},
+            "open_workspace read apply_patch exec_command write_stdin show_changes history undo grep",
+        ),
+        ({"tools": "minimal", "access": "read_only"}, "open_workspace read bash show_changes history"),
+    ],
+)
+def test_devspaces_modes_are_tool_sets_that_combine(toolbox, settings, names):
+    assert {tool.name for tool in toolbox(**settings).tools} == set(names.split())
+
+
+def test_the_tools_take_every_input_that_devspace_has():
+    inputs = {
+        "open_workspace": "path mode baseRef",
+        "read": "workspaceId path offset limit",
+        "write": "workspaceId path content",
+        "edit": "workspaceId path edits",
+        "grep": "workspaceId pattern path include",
+        "glob": "workspaceId pattern path",
+        "ls": "workspaceId path",
+        "bash": "workspaceId command workingDirectory timeout",
+        "apply_patch": "workspaceId patch",
+        "exec_command": "workspaceId cmd tty workingDirectory columns rows yieldTimeMs maxOutputTokens",
+        "write_stdin": "workspaceId sessionId chars columns rows yieldTimeMs maxOutputTokens",
+        "show_changes": "workspaceId since markReviewed",
+    }
+    for name, words in inputs.items():
+        schema = codex.TOOLS[name].schema()
+        assert set(schema.get("required", ())) <= set(words.split()) <= set(schema["properties"]), name
 
 
 # === Sessions ===
@@ -13344,6 +13493,17 @@ def test_the_real_codex_enforces_each_policy_row(ws, real_codex, model, toolbox,
     assert f"found: {found}\n" in model.heard("result")[0]
 
 
+@pytest.mark.parametrize("mode", ["read_only", "workspace_write"])
+def test_the_real_codex_cannot_read_what_is_closed_or_hidden(ws, home, real_codex, model, toolbox, mode):
+    private = (".pgpass", "other.d/.env", ".ssh/id", ".cargo/credentials.toml")
+    write_tree(home, {**dict.fromkeys(private, "PRIVATE"), ".cargo/registry": "CACHE"})
+    write_tree(ws, {"own": "PROJECT"})
+    model.will(shell_call(f"cat own {' '.join(str(home / name) for name in ('.cargo/registry', *private))}"), "Done.")
+    run_agent(toolbox(), mode=mode, backend="codex")
+    (heard,) = model.heard("result")
+    assert ("PROJECT" in heard, "CACHE" in heard, "PRIVATE" in heard) == (True, True, False)
+
+
 def test_the_commands_of_a_real_codex_get_no_providers_key(real_codex, model, toolbox):
     model.will(shell_call("env | grep '^OPENAI\\|^ANTHROPIC\\|^PLAIN'"), "Done.")
     keys = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), MODEL_KEY)
@@ -13518,113 +13678,6 @@ def test_the_real_codex_refreshes_its_token_through_the_caller(real_codex, model
     assert used == [f"Bearer {chatgpt_tokens(serial)['accessToken']}" for serial in (1, 2)]
     assert session.run("two")["reason"] == "codex_auth_refresh_failed"
     assert await_event(session, "session.ended")["reason"] == "failed"
-
-
-# === Workspace tools ===
-
-
-def test_apply_patch_reports_each_file_and_the_line_counts(editor, ws):
-    plant(ws, {"f": ABC, "g": SEVEN, "h": "h\n"})
-    patch = ABC_DIFF + chunked("*** Move to: m\n-one\n", "g") + enveloped("*** Delete File: h\n*** Add File: n\n+n\n")
-    result = editor.call("apply_patch", {"patch": patch})
-    assert result.structured == {
-        "result": result.text,
-        "backupId": backup_of(result.text),
-        "additions": 2,
-        "removals": 3,
-        "files": [
-            {"path": "f", "operation": "update"},
-            {"path": "m", "previousPath": "g", "operation": "move"},
-            {"path": "h", "operation": "delete"},
-            {"path": "n", "operation": "add"},
-        ],
-    }
-
-
-def test_apply_patch_takes_the_path_for_blocks_that_name_none(editor, ws):
-    arguments = {"patch": "------- SEARCH\nb\n=======\nx\n+++++++ REPLACE\n", "path": "f"}
-    check_change(editor, ws, "apply_patch", arguments, ABC, AXC)
-
-
-def test_a_workspace_keeps_its_id_and_is_checked_against_the_roots_again(ws, toolbox):
-    write_tree(ws, {"a/f": "in a", "b/f": "in b"})
-    (ws / "alias").symlink_to("a")
-    facts = open_in(box := toolbox(), "a")
-    there = {"workspaceId": facts["workspaceId"]}
-    assert ok(box, "open_workspace", path="a").startswith(
-        f"Opened workspace {facts['workspaceId']}\nRoot: {ws / 'a'}\nMode: checkout\n"
-    )
-    assert open_in(box, "b")["workspaceId"] != facts["workspaceId"]
-    assert ok(toolbox(), "read", path="f", **there) == "in a" and open_in(toolbox(), ws / "alias") == facts
-    assert "outside workspace" in refused(box, "read", path="../b/f", **there)
-    assert "outside allowed roots" in refused(toolbox(root=[ws / "b"]), "read", path="f", **there)
-    assert "outside allowed roots" in refused(box, "open_workspace", path="~")
-    assert "Unknown workspaceId: ../x. Call open_workspace first." in refused(box, "ls", workspaceId="../x")
-
-
-def test_edits_report_true_counts_and_can_each_be_undone(ws, box):
-    write_tree(ws, {"f": "".join(f"line {number}\n" for number in range(4001)), "g": "moved\n"})
-    before = read_tree(ws)
-    edits = [{"oldText": "line 0\n", "newText": "first\n"}, {"oldText": "line 4000", "newText": "last"}]
-    patch = "*** Begin Patch\n*** Update File: g\n*** Move to: h\n*** Add File: i\n+new\n*** End Patch"
-    texts = [ok(box, "edit", path="f", edits=edits), ok(box, "write", path="d/é", content="é")]
-    patched = box.call("apply_patch", {"patch": patch})
-    assert [text.partition("\n")[0] for text in (*texts, patched.text)] == [
-        "Edited f (+2 -2).",
-        f"Successfully wrote 2 bytes to {ws / 'd/é'}",
-        "Applied patch to 2 file(s): h, i",
-    ]
-    files = [{"path": "h", "previousPath": "g", "operation": "move"}, {"path": "i", "operation": "add"}]
-    assert [patched.structured[key] for key in ("additions", "removals", "files")] == [1, 0, files]
-    for text in (*texts, patched.text):
-        ok(box, "codex_rollback_patch", backup_id=text.split()[-1], repo_path=str(ws))
-    assert read_tree(ws) == before
-
-
-def test_the_default_tool_list_is_small_and_its_hints_are_honest(serve):
-    reply = serve().request("tools/list")
-    tools = {tool["name"]: tool for tool in reply["result"]["tools"]}
-    assert len(tools) == 21 and len(codex.dumps(reply).encode()) < 14_000
-    names = codex.TOOL_SETS["workspace"]
-    assert {name for name in names if tools[name]["annotations"].get("readOnlyHint")} == {
-        *("read", "grep", "glob", "ls", "show_changes", "history")
-    }
-
-
-@pytest.mark.parametrize(
-    ("settings", "names"),
-    [
-        ({"tools": "minimal"}, "open_workspace read write edit bash show_changes history undo"),
-        ({"tools": "full"}, "open_workspace read write edit bash grep glob ls show_changes history undo"),
-        (
-            {"tools": "codex,grep"},
-            "open_workspace read apply_patch exec_command write_stdin show_changes history undo grep",
-        ),
-        ({"tools": "minimal", "access": "read_only"}, "open_workspace read bash show_changes history"),
-    ],
-)
-def test_devspaces_modes_are_tool_sets_that_combine(toolbox, settings, names):
-    assert {tool.name for tool in toolbox(**settings).tools} == set(names.split())
-
-
-def test_the_tools_take_every_input_that_devspace_has():
-    inputs = {
-        "open_workspace": "path mode baseRef",
-        "read": "workspaceId path offset limit",
-        "write": "workspaceId path content",
-        "edit": "workspaceId path edits",
-        "grep": "workspaceId pattern path include",
-        "glob": "workspaceId pattern path",
-        "ls": "workspaceId path",
-        "bash": "workspaceId command workingDirectory timeout",
-        "apply_patch": "workspaceId patch",
-        "exec_command": "workspaceId cmd tty workingDirectory columns rows yieldTimeMs maxOutputTokens",
-        "write_stdin": "workspaceId sessionId chars columns rows yieldTimeMs maxOutputTokens",
-        "show_changes": "workspaceId since markReviewed",
-    }
-    for name, words in inputs.items():
-        schema = codex.TOOLS[name].schema()
-        assert set(schema.get("required", ())) <= set(words.split()) <= set(schema["properties"]), name
 
 
 # === Agent tools ===
