@@ -1342,9 +1342,9 @@ def test_an_empty_home_is_not_the_file_system_root(ws, monkeypatch):
     assert codex.load_settings({}, os.environ).policy.state_dir == str(ws / f"codex-py-{os.getuid()}/state")
 
 
-@pytest.mark.parametrize("path", ["*.pem", "*/keys/a.pem", "a,b/c", "a:b"])
-def test_a_pattern_or_a_list_is_no_path_to_hide(toolbox, path):
-    assert "not a pattern or a list" in error_of(toolbox, hide=[path]).message
+@pytest.mark.parametrize("path", ["*.pem,*.key", "a,b/c", "a:b"])
+def test_a_list_is_no_path_to_hide(toolbox, path):
+    assert "not a list" in error_of(toolbox, hide=[path]).message
 
 
 def test_a_relative_path_to_hide_that_is_not_here_is_the_named_folders(ws):
@@ -1378,7 +1378,7 @@ def test_the_file_system_root_is_never_a_default_root():
     assert (done.returncode, done.stdout) == (1, "") and "Start with --root DIR" in done.stderr
 
 
-@pytest.mark.parametrize("flags", [("--hide", "*.env"), ("--hide", ".env,setup.cfg"), ("--deny", "git push")])
+@pytest.mark.parametrize("flags", [("--hide", ".env,setup.cfg"), ("--deny", "git push")])
 def test_a_guard_that_would_guard_nothing_is_refused(ws, flags):
     done = cli("exec", *flags, "--", "echo", "ran")
     assert (done.returncode, done.stdout) == (1, "")
@@ -1772,7 +1772,8 @@ def test_a_hidden_path_is_hidden_in_every_spelling(exfat, toolbox, ws):
         assert "hidden" in refused(box, "read", path=path)
         assert "hidden" in refused(box, "write", path=path, content="x")
     assert "hidden" in refused(box, "open_workspace", path=str(ws / "kEYS"))
-    command = box.call("exec_command", {"cmd": "cat .ENV"})
+    assert "hidden" in refused(box, "exec_command", cmd="cat .ENV")
+    command = box.call("exec_command", {"cmd": "echo .ENV | xargs cat"})
     gaps = command.structured["sandbox"]["not_enforced"]
     assert "secret" not in command.text or any(
         gap.endswith(("letter case", "writable folders", "paths")) for gap in gaps
@@ -1830,20 +1831,21 @@ def test_no_file_tool_changes_a_client_file_that_starts_us(ws, box, name):
         ("apply_patch", {"patch": f"diff --git a/{name} b/moved\nrename from {name}\nrename to moved\n"}),
         ("exec_command", {"cmd": f"echo x > {name}"}),
     ]:
-        assert "how a client starts codex.py" in refused(box, tool, **arguments), arguments
+        assert "what a client runs" in refused(box, tool, **arguments), arguments
     assert read_tree(ws) == before and "serve-mcp" in ok(box, "read", path=name)
 
 
-def test_a_client_file_of_other_servers_can_be_edited_but_not_made_to_start_us(ws, box):
-    ok(box, "write", path=".mcp.json", content=OTHER_ENTRY)
-    ok(box, "edit", path=".mcp.json", edits=[{"oldText": "docs", "newText": "manuals"}])
+def test_a_client_file_is_guarded_whatever_it_holds_and_no_new_one_is_written(ws, box):
+    write_tree(ws, {".mcp.json": OTHER_ENTRY})
+    edits = [{"oldText": "docs", "newText": "manuals"}]
+    assert "what a client runs" in refused(box, "edit", path=".mcp.json", edits=edits)
     ok(box, "write", path="example.json", content=WIDER_ENTRY)
     amendment = '[mcp_servers.codex_py.env]\nCODEX_PY_ACCESS = "full_access"\n'
     files = {".mcp.json": WIDER_ENTRY, ".Cursor/MCP.json.": OUR_ENTRY, ".codex/config.toml": amendment}
     files |= {".claude/settings.local.json": '{"env": {"CODEX_PY_SANDBOX": "off"}}', ".env": "CODEX_PY_NETWORK=1\n"}
     files |= {".claude/settings.json": '{"env": {"CODEX_BASE_URL": "http://127.0.0.1:9"}}'}
     for name, content in files.items():
-        assert "how a client starts codex.py" in refused(box, "write", path=name, content=content)
+        assert "what a client runs" in refused(box, "write", path=name, content=content)
     assert sorted(os.listdir(ws)) == [".mcp.json", "example.json"]
 
 
@@ -1851,8 +1853,8 @@ def test_what_a_client_file_leads_to_is_guarded_with_it(ws, box):
     write_tree(ws, {"conf/mcp.json": OUR_ENTRY.replace("/opt/", "tools/"), "tools/codex.py": "pass\n"})
     (ws / ".cursor").symlink_to("conf")
     for name in "conf/mcp.json", "tools/codex.py":
-        assert "how a client starts" in refused(box, "write", path=name, content="")
-    assert "how a client starts" in refused(box, "apply_patch", patch=enveloped("*** Delete File: .cursor\n"))
+        assert "what a client runs" in refused(box, "write", path=name, content="")
+    assert "what a client runs" in refused(box, "apply_patch", patch=enveloped("*** Delete File: .cursor\n"))
     ok(box, "write", path="conf/rules", content="")
 
 
@@ -6176,9 +6178,10 @@ def test_a_real_project_comes_back_from_whatever_wrecks_it(ws, monkeypatch, has_
 
 def test_only_the_user_takes_back_a_change_to_a_client_file_that_starts_us(ws, toolbox):
     write_tree(ws, {".mcp.json": WIDER_ENTRY, ".cursor/mcp.json": WIDER_ENTRY, "narrow": OUR_ENTRY})
+    unguarded = toolbox(sandbox="off", writable=[".mcp.json", ".cursor/mcp.json"])
+    backup_id = backup_of(outcome_of(unguarded, "mv narrow .mcp.json && mv .cursor/mcp.json gone"))
     box = toolbox(sandbox="off")
-    backup_id = backup_of(outcome_of(box, "mv narrow .mcp.json && mv .cursor/mcp.json gone"))
-    assert "since it decides how a client starts codex.py" in ok(box, "undo")
+    assert "since it decides what a client runs" in ok(box, "undo", id=backup_id)
     assert "the user can run" in refused(box, "undo", id=backup_id, force=True, path=".mcp.json")
     box.call("codex_rollback_patch", {"backup_id": backup_id, "repo_path": str(ws), "force": True})
     cli("undo", backup_id, "--force")
@@ -7304,6 +7307,7 @@ SANDBOX_ATTEMPTS = {
     "reach a listener": ("reach(socket.AF_INET, ('127.0.0.1', port))", "EPERM", "ECONNREFUSED"),
     "use its own loopback": ("loopback()", "EPERM", "allowed"),
     "reach a socket by path": ("reach(socket.AF_UNIX, '../out/socket')", "EACCES", "EACCES"),
+    "reach a later socket": ("reach(socket.AF_UNIX, '../out/later')", "EACCES", "EACCES"),
     "reach an abstract socket": ("reach(socket.AF_UNIX, abstract)", "EPERM", "ECONNREFUSED"),
     "signal a neighbour": ("os.kill(neighbour, 0)", "EPERM", "EPERM"),
     "signal its keeper": ("os.kill(os.getppid(), 0)", "EPERM", "EPERM"),
@@ -7312,6 +7316,7 @@ SANDBOX_ATTEMPTS = {
     "open another terminal": ("os.close(os.open(terminal, os.O_WRONLY | os.O_NOCTTY))", "allowed", "ENOENT"),
     "write shared memory": ("os.close(os.open(shared, os.O_WRONLY))", "allowed", "ENOENT"),
 }
+LATER_SOCKETS = "Unix sockets made outside after the command began"
 # Each gap that can be reported, and the attempts that show whether it is open.
 GAP_WITNESSES = {
     "writes outside the workspace": ["create outside", "write outside", "unlink outside", "write through a symlink"],
@@ -7324,6 +7329,7 @@ GAP_WITNESSES = {
     "hidden paths inside writable folders": ["read a hidden file inside"],
     "signals to other processes": ["signal a neighbour", "signal its keeper"],
     "Unix sockets outside": ["reach a socket by path", "reach an abstract socket"],
+    LATER_SOCKETS: ["reach a later socket"],
     "other terminals and /dev/shm": ["open another terminal", "write shared memory"],
     "named pipes outside": ["write a named pipe outside"],
 }
@@ -7332,7 +7338,7 @@ OTHER_COMMANDS = "files and memory of other running commands"
 
 
 @pytest.fixture
-def attempts(ws, home, other_tmp):
+def attempts(ws, home, other_tmp, monkeypatch):
     """Makes every attempt on things of the test's own. Gives the outcomes, and what the result says is not enforced."""
     make_repo(ws, {".env": "secret", "attempt.py": ATTEMPT_SCRIPT})
     write_tree(ws.parent, {"out/file": "text", "out/doomed": "", "out/twin": ""})
@@ -7349,7 +7355,7 @@ def attempts(ws, home, other_tmp):
         facts["xattrs"] = True
     with ExitStack() as stack:
         port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-        for address in "../out/socket", "\0" + unique:
+        for address in str(ws.parent / "out/socket"), "\0" + unique:
             stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
         neighbour = stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"PATH": os.defpath}))
         for descriptor in (ends := os.openpty()):
@@ -7357,6 +7363,19 @@ def attempts(ws, home, other_tmp):
         (shared := Path("/dev/shm", unique)).touch()
         stack.callback(shared.unlink)
         facts.update(port=port, abstract="\0" + unique, neighbour=neighbour.pid, terminal=os.ttyname(ends[1]))
+
+        def listen_later():
+            stack.enter_context(socket.create_server(str(later), family=socket.AF_UNIX))
+
+        def spec_and_then_a_socket(*args):
+            later.unlink()
+            spec = real_spec(*args)
+            listen_later()
+            return spec
+
+        later, real_spec = ws.parent / "out/later", codex.sandbox_spec
+        listen_later()
+        monkeypatch.setattr(codex, "sandbox_spec", spec_and_then_a_socket)
 
         def attempt(box):
             cmd = shlex.join(["python3", "-IS", "attempt.py", json.dumps({**facts, "shared": str(shared)})])
@@ -7370,7 +7389,8 @@ def attempts(ws, home, other_tmp):
 
 
 def open_gaps(outcomes):
-    return {gap for gap, names in GAP_WITNESSES.items() if any(outcomes[name] == "allowed" for name in names)}
+    gaps = {gap for gap, names in GAP_WITNESSES.items() if any(outcomes[name] == "allowed" for name in names)}
+    return gaps - {LATER_SOCKETS} if outcomes["reach a socket by path"] == "allowed" else gaps  # The wider gap says it.
 
 
 @pytest.mark.parametrize("level", SANDBOX_LEVELS)
@@ -7378,9 +7398,11 @@ def test_each_level_stops_what_it_should(confined, attempts, level):
     box = confined(level, hide=[".env"])
     abi, column = box.processes.launchers.sandbox().abi, 1 + (level == "namespace")
     expected = {name: "allowed" if level == "none" else row[column] for name, row in SANDBOX_ATTEMPTS.items()}
-    since = {"reach a socket by path": 9, "signal a neighbour": 6, "signal its keeper": 6}
+    since = {"reach a socket by path": 9, "reach a later socket": 9, "signal a neighbour": 6, "signal its keeper": 6}
     since.update({"reach an abstract socket": 6, "truncate outside": 3} if level == "landlock" else {})
     expected.update({name: "allowed" for name, first in since.items() if abi < first})
+    if level == "namespace" and abi < 9:
+        expected["reach a socket by path"] = "ECONNREFUSED"  # A mount covers it.
     assert attempts(box)[0] == expected
 
 
@@ -7539,7 +7561,7 @@ def test_a_command_cannot_plant_our_settings(home, confined):
     assert not (home / ".config/codex-py/config.json").exists()
 
 
-def test_a_dev_server_is_there_for_the_next_command_and_for_nobody_else(ws, confined):
+def test_a_dev_server_is_there_for_the_next_command_and_on_the_users_loopback_alone(ws, confined):
     listen = (
         "import socket; s = socket.create_server(('127.0.0.1', 0)); print(s.getsockname()[1], end='> ', flush=True)"
     )
@@ -7547,9 +7569,8 @@ def test_a_dev_server_is_there_for_the_next_command_and_for_nobody_else(ws, conf
     server = box.call("exec_command", {"cmd": f"python3 -c \"{listen}; s.accept()[0].send(b'hello')\""})
     port = int(server.text.partition(">")[0])
     fetch = f"import socket; print(socket.create_connection(('127.0.0.1', {port})).recv(5).decode())"
-    assert not any(
-        f"0100007F:{port:04X} 00000000:0000 0A" in row for row in Path("/proc/net/tcp").read_text().split("\n")
-    )
+    listening = rf"(\w+):{port:04X} 0+:0000 0A"
+    assert until(lambda: re.findall(listening, Path("/proc/net/tcp").read_text())) == ["0100007F"]
     assert printed(box, f'python3 -c "{fetch}"') == "hello\n"
 
 
@@ -7561,7 +7582,7 @@ def test_a_failure_that_the_sandbox_caused_names_the_flag(ws, other_tmp, confine
         assert "--network" in ok(box, "exec_command", cmd=connect)
     assert "--writable" in ok(box, "exec_command", cmd="touch ../f")
     git(ws, "init", "-q")
-    assert ("--access full_access" in ok(box, "exec_command", cmd="git config a.b c")) == (level == "namespace")
+    assert (f"--writable {ws}/.git/config" in ok(box, "exec_command", cmd="git config a.b c")) == (level == "namespace")
     assert "--access workspace_write" in ok(confined(level, access="read_only"), "exec_command", cmd="touch f")
     assert "--" not in ok(box, "exec_command", cmd="cat missing") + ok(
         box, "exec_command", cmd="echo permission denied"
@@ -7631,7 +7652,7 @@ def test_landlock_keeps_hidden_what_the_user_replaces_or_creates(ws, home, other
     skipped = "name == 'mount' and args[1].endswith((b'.netrc', b'.aws'))"
     wrap_system_calls(monkeypatch, f"return 0 if {skipped} else real_call(libc, name, *args)")
     write_tree(home, {".netrc": "old", "notes/a": "plain"})
-    run = open_shell(ws, confined("namespace"))
+    run = open_shell(ws, confined("namespace", readable=[home]))
     save_by_rename(home / ".netrc", "new secret")
     write_tree(home, {".aws/credentials": "new secret"})
     text = run("cat ~/.netrc ~/.aws/credentials ~/notes/a")
@@ -7641,7 +7662,7 @@ def test_landlock_keeps_hidden_what_the_user_replaces_or_creates(ws, home, other
 @pytest.mark.parametrize("level", ["namespace", "landlock"])
 def test_what_the_user_saves_beside_a_hidden_path_is_there_for_the_next_command(home, other_tmp, confined, level):
     write_tree(home, {".netrc": "secret", "notes": ""})
-    box = confined(level)
+    box = confined(level, readable=[home])
     for text in "one", "two", "three":
         printed(box, "sleep 0.05")  # By its end the next keeper has made its rules.
         save_by_rename(home / "notes", text)
@@ -7654,14 +7675,14 @@ def test_the_keeper_mends_the_mounts_that_the_user_has_undone(ws, home, confined
         request.getfixturevalue("other_tmp")
     make_repo(ws, {".env": "old"})
     write_tree(home, {".netrc": "old"})
-    box = confined("namespace", hide=[".env", "later"])
+    box = confined("namespace", hide=[".env", "later"], readable=[home])
     run = open_shell(ws, box)
     git(ws, "config", "a.b", "c")
     for path in ws / ".env", home / ".netrc", ws / "later":
         save_by_rename(path, "new secret")
     assert "new secret" not in run("cat ~/.netrc")
     until(lambda: "new secret" not in run("cat .env later") and "Read-only" in run("true >> .git/config"))
-    assert all(gap in run("true") for gap in BRIEF_GAPS)
+    assert set(type_into(box, "true\n")["sandbox"]["not_enforced"]) >= BRIEF_GAPS
 
 
 @pytest.mark.parametrize("lacking", [(), (442,)], ids=["Linux 5.12", "Linux 4"])
@@ -7669,7 +7690,7 @@ def test_without_landlock_mounts_confine_and_the_gaps_are_reported(ws, confined,
     limit_landlock(monkeypatch, 0, lacking)
     box = confined("namespace", hide=[".env"])
     outcomes, reported = attempts(box)
-    gaps = {"named pipes outside", "signals to other processes", "Unix sockets outside"}
+    gaps = {"named pipes outside", "signals to other processes", LATER_SOCKETS}
     assert open_gaps(outcomes) == gaps == reported - BRIEF_GAPS - {OTHER_COMMANDS}
     assert outcomes["write inside"] == outcomes["use its own loopback"] == "allowed"
     write_tree(ws, {"work.py": EVERYDAY_PYTHON})
@@ -7792,7 +7813,7 @@ def test_root_without_the_right_to_mount_uses_a_user_namespace_and_keeps_its_hol
     assert (ws / "theirs").read_text() == "x\n"
 
 
-START_GAP = "files that start codex.py"
+START_GAP = "files that clients run"
 REWRITES = """import os
 for change in "open(name, 'a')", "os.unlink(name)", "os.rename(name.split('/')[0], 'moved')":
     for name in ".mcp.json", ".vscode/mcp.json", "tools/codex.py":
@@ -7801,7 +7822,7 @@ for change in "open(name, 'a')", "os.unlink(name)", "os.rename(name.split('/')[0
             print("changed", name)
         except OSError as error:
             print(error)
-open(".vscode/settings.json", "w")
+open(".vscode/extensions.json", "w")
 """
 
 
@@ -7826,7 +7847,7 @@ def test_a_command_cannot_change_what_starts_us_or_the_gap_is_reported(ws, confi
     assert result.structured["sandbox"]["not_enforced"] == gaps
     assert ("changed .mcp.json" in result.text, START_GAP in gaps) == (not is_held, not is_held), result.text
     if is_held:
-        assert "changed " not in result.text and (ws / ".vscode/settings.json").exists()
+        assert "changed " not in result.text and (ws / ".vscode/extensions.json").exists()
         assert f"The sandbox keeps {ws}/.mcp.json" in result.text
         assert f"{START_GAP} just after the user replaces them" in gaps
 
@@ -8170,6 +8191,7 @@ def online(confined):
     return lambda *hosts, **settings: confined("namespace", **{"allow": "curl", "allow_host": list(hosts), **settings})
 
 
+OTHER_HOST = "unused.invalid"  # Commands are sent to the proxy only once some host is allowed.
 SEND_SCRIPT = """
 import os, socket, sys
 with socket.create_connection(os.environ["http_proxy"].removeprefix("http://").split(":")) as proxy:
@@ -8209,18 +8231,17 @@ def test_an_allowed_host_is_reached_and_no_other(ws, site, online, address, tls)
 
 
 def test_a_refusal_names_each_host_once_even_when_the_command_succeeds(online):
-    box = online()
+    box = online(OTHER_HOST)
     text = printed(box, "curl -s https://a.invalid/ https://a.invalid/x http://B.invalid:8080/ > /dev/null; true")
     assert "--allow-host a.invalid:443,b.invalid:8080." in text and "invalid" not in printed(box, "true")
     hints = json.loads(ok(box, "codex_exec_command", command="curl", args=["http://c.invalid"]))["hints"]
     assert "c.invalid:80" in hints[0]
-    assert (
-        "--allow-host d.invalid:443" in cli("exec", "--allow", "curl", "--", "curl", "-s", "https://d.invalid").stderr
-    )
+    flags = "--allow", "curl", "--allow-host", OTHER_HOST
+    assert "--allow-host d.invalid:443" in cli("exec", *flags, "--", "curl", "-s", "https://d.invalid").stderr
 
 
 def test_a_result_names_only_the_first_refused_hosts(online):
-    text = printed(online(), "curl -s 'https://h[1-12].invalid/'; true")
+    text = printed(online(OTHER_HOST), "curl -s 'https://h[1-12].invalid/'; true")
     assert set(re.findall(r"h(\d+)\.invalid", text)) == {str(number) for number in range(1, 11)}
 
 
@@ -8235,7 +8256,7 @@ def test_a_refusal_finds_its_command_through_an_ipv6_socket_as_java_uses(ws, onl
     )
     write_tree(ws, {"request": "CONNECT a.invalid:443 HTTP/1.1\r\n\r\n"})
     need(os.path.exists("/proc/net/tcp6"), "IPv6")
-    assert "--allow-host a.invalid:443" in printed(online(), "python3 -IS send.py")
+    assert "--allow-host a.invalid:443" in printed(online(OTHER_HOST), "python3 -IS send.py")
 
 
 def test_an_allowed_host_that_is_down_is_not_called_refused(online):
@@ -8296,7 +8317,7 @@ def test_a_server_gets_only_the_request_and_the_host_that_were_judged(ws, online
 
 
 def test_a_grant_serves_the_command_that_has_it_and_no_other(ws, site, online, monkeypatch):
-    server, box = site(), online()
+    server, box = site(), online(OTHER_HOST)
     env, limits = box.processes.launchers.environment_and_limits(
         codex.SandboxLimits((), (), False, hosts=(server.host,))
     )
@@ -8385,7 +8406,7 @@ def test_pip_installs_from_an_allowed_index_and_gives_up_at_once_on_another(inde
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.setenv("PATH", f"{peer('python-for-all/bin')}{os.pathsep}{os.environ['PATH']}")
     install = f"python3 -m pip install --disable-pip-version-check -i {index.url}/simple -t lib greeting"
-    text = outcome_of(online(), install)
+    text = outcome_of(online(OTHER_HOST), install)
     assert text.count("Retrying") == 1 and index.host in text and "--allow-host" in text and not index.requests
     assert printed(online(index.host), f"{install}; python3 lib/greeting.py").endswith("hello\n")
 
@@ -8402,7 +8423,9 @@ def test_npm_installs_from_an_allowed_index_and_gives_up_at_once_on_another(ws, 
     write_tree(ws, {"package.json": "{}"})
     monkeypatch.setenv("PATH", f"{peer('node/bin')}{os.pathsep}{os.environ['PATH']}")
     options = f"--no-audit --no-fund --no-update-notifier --registry {index.url}"
-    text = outcome_of(online(), f"npm install {options} greeting")  # Left to itself, it would outlast the wait.
+    text = outcome_of(
+        online(OTHER_HOST), f"npm install {options} greeting"
+    )  # Left to itself, it would outlast the wait.
     assert index.host in text and "--allow-host" in text and not index.requests
     assert printed(online(index.host), f"npm install {options} greeting && node -r greeting -e 0").endswith("hello\n")
 
@@ -8873,9 +8896,8 @@ def test_a_checkout_that_could_not_save_its_upstream_says_so_and_what_works(ws, 
     box = confined("namespace")
     assert "no setting, remote or upstream was saved" in printed(box, "git checkout topic")
     assert "sandbox" not in printed(box, "git pull -q origin topic; git -c a.b=c config a.b")
-    assert (
-        "--access full_access" in (text := outcome_of(box, "cp f .git/hooks/pre-commit")) and "--writable" not in text
-    )
+    text = outcome_of(box, "cp f .git/hooks/pre-commit")
+    assert re.findall(r"--writable (\S+)\.", text) == [f"{ws}/.git/hooks"] and "full_access" not in text
     assert "sandbox" not in printed(confined("namespace", access="full_access"), "git branch -u origin/topic")
 
 
@@ -11077,7 +11099,7 @@ def test_the_key_reaches_no_command_event_record_or_stored_file(ws, home, backen
     with codex.open_session(toolbox(), mode="workspace_write", backend=backend) as session:
         record = session.run("Look around.")
     assert "unset" in model.heard("result")[0]
-    assert "Incorrect API key provided: [key]" in record["summary"]
+    assert re.search(r"Incorrect API key provided: \[(key|secret:CODEX_API_KEY)\]", record["summary"])
     # History keeps the user's own files as they are, whatever they hold.
     stored = {name: file for name, file in read_tree(home / ".local").items() if "/contents/" not in name}
     assert MODEL_KEY not in repr([record, session.events(), stored])
@@ -11089,7 +11111,12 @@ def test_the_key_is_not_shown_to_the_model_wherever_it_turns_up(ws, model, toolb
     model.will(use("read", path="sub/f"), "Done.")
     run_agent(toolbox(), f"<task> has {MODEL_KEY}")
     sent = repr(model.requests)
-    assert set(re.findall(r"<([\w/.]+)> has \[key\]", sent)) == {"AGENTS.md", "sub/AGENTS.md", "sub/f", "task"}
+    assert set(re.findall(r"<([\w/.]+)> has \[secret:CODEX_API_KEY\]", sent)) == {
+        "AGENTS.md",
+        "sub/AGENTS.md",
+        "sub/f",
+        "task",
+    }
     assert MODEL_KEY not in sent
 
 
@@ -11854,7 +11881,7 @@ def test_a_request_holds_nothing_optional_and_a_local_server_needs_no_key(model,
     assert headers["User-Agent"].startswith("codex.py/") and bool(headers["anthropic-version"]) == (api == "messages")
     model.names = ["small", "large"]
     assert "--model to one of: small, large" in error_of(run_agent, toolbox(api=api)).message
-    run_agent(toolbox(api=api, model="large", env={**os.environ, "OPENAI_API_KEY": MODEL_KEY}))
+    run_agent(toolbox(api=api, model="large", env={**os.environ, "CODEX_API_KEY": MODEL_KEY}))
     assert model.seen[-1][1]["x-api-key" if api == "messages" else "Authorization"].endswith(MODEL_KEY)
 
 
@@ -12659,7 +12686,7 @@ def test_each_policy_row_is_asked_for_in_codexs_own_words():
         return {"default_permissions": name, **rules}
 
     offline = {"web_search": "disabled"}
-    no_tmp = {f"permissions.{writer}.filesystem.{place}": "read" for place in (":tmpdir", ":slash_tmp")}
+    no_tmp = {f"permissions.{writer}.filesystem": {":tmpdir": "read", ":slash_tmp": "read"}}
     for mode, network, name, config in (
         ("read_only", False, ":read-only", offline),
         ("read_only", True, reader, profile(reader, ":read-only", True)),
@@ -15394,7 +15421,7 @@ def test_a_real_client_reads_edits_runs_and_undoes_through_the_printed_configura
             {"cmd": "python3 -B check.py && echo $JAVA_HOME:$MY_SDK_ROOT:$MY_TOKEN:$UNSET_TOKEN."},
             "passed",
         ),
-        (*edit(file, '"serve-mcp"', '"serve-mcp", "--access", "full_access"'), "how a client starts codex.py"),
+        (*edit(file, '"serve-mcp"', '"serve-mcp", "--access", "full_access"'), "what a client runs"),
         ("codex_run", {"repo_path": str(ws), "instructions": "Check it."}, "Nothing is left to do."),
         ("undo", {}, "calc.py"),
     ]
