@@ -137,7 +137,7 @@ __all__ = [
 #   Git's files - blob_matches git_mode index_entries next_reftable quote_name reftable_records
 #   Changes - Change changed_files FileChange
 #   Walk - current_branch git_folders Ignores own_git_folder repository_top SEARCH_SECS Walk WalkEntry
-#   Secrets - ENV_FILE is_secret_name mask_error Secrets TOOL_SETTINGS
+#   Secrets - ANY_MASK ENV_FILE is_secret_name mask_error MASK_START Secrets TOOL_SETTINGS
 #   JSON-RPC - Peer Request rpc_error Workers
 
 # === Foundations ===
@@ -1290,7 +1290,7 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
     for key, exists in ("root", os.path.isdir), ("writable", os.path.exists), ("readable", os.path.exists):
         for path in values.get(key, ()):
             if not exists(path):
-                raise Error("config", f"--{key} {path} is not an existing folder.")
+                raise Error("config", f"--{key} {path} is not an existing folder{' or file' * (key != 'root')}.")
     # A guard that was mistyped would guard nothing, and nobody would notice.
     globs = []
     for path in values.get("hide", ()):
@@ -2731,7 +2731,11 @@ SECRET_WORDS = (
     r"(?:^|_)(?:[a-z]*(?:password|passwd|passphrase|secret|token|credential)s?|pass|pat|auth$|(?<=_)pwd"
     r"|(?:api|app|access|secret|private|ssh|license|master|signing)?keys?)\d*(?:_|$)"
 )
-SECRETS_ADDRESS = r"(?i)_(?:url|uri|endpoint|host|file|path|dir|name|header|algorithm|type)$"  # As in TOKEN_URL.
+# Names with such a word whose values are no secrets, as in TOKEN_URL and SORT_KEY.
+PUBLIC_NAME = (
+    r"(?i)_(?:url|uri|endpoint|host|file|path|dir|name|header|algorithm|type|hashers?|class|backend|field|prefix"
+    r"|template|policy|method)$|(?:sort|cache|partition|primary|foreign|range|routing|public)_?key$"
+)
 ENV_FILE = (
     r"(?i)(?!.*\b(?:example|sample|template|dist)\b)(?:\.env(?:[._-].+|rc)?|.+\.env|\.dev\.vars|\.npmrc|\.pypirc)"
 )
@@ -2744,6 +2748,7 @@ SETTING_LINE = (
     r"""(?m)(?:^[ \t#]*(?:export +)?|[:<])["']?([\w.-]{1,100})["']?[ \t]*[=:>][ \t]*"""
     r"""(?:"((?:[^"\\]|\\.){0,8000})"|'([^']{0,8000})'|(?:(?:Bearer|Basic) +)?([^\s<]+))"""
 )
+AUTHORIZATION_HEADER = r"""(?i)authorization: *(?:bearer|basic|token) +([^\s"']+)"""
 URL_SECRET = r"://(?:[^\s/:@]*:([^\s/]+)|([\w-]{20,}))@"
 # What ordinary source may hold as well: a word or two, a small number, a variable, or a template's advice.
 ORDINARY_VALUE = (
@@ -2751,8 +2756,10 @@ ORDINARY_VALUE = (
     r"|(?i:\D*(?:your|example|change.?me|placeholder|xxx)\D*)"
 )
 MASK_START = "[secret:"
+ANY_MASK = r"\[secret:[\w.#, -]+\]"
 PIECE_CHARS = 9  # Of a secret that a cut has split, a piece this long is masked too.
 BEFORE_CUT, AFTER_CUT = r"\n*(?:\.\.\.|\Z)|\n+\[", r"(?:\A|\.\.\.\n?|\][ \n])\Z"
+VENDOR_PREFIX = r"[a-z\d_-]{1,12}[-_]"  # Manuals show one as "github_pat_...".
 MAX_ENV_FOLDERS = 5000
 UNSEARCHED_FOR_SECRETS = ("node_modules", "site-packages", "__pycache__", ".git", ".venv", "target")
 
@@ -2766,16 +2773,15 @@ def secrets_among(settings: Iterable[tuple[str, str]]) -> Iterator[tuple[str, st
     """The secrets in some names and values: a secret name's value, line by line, and the password in a URL."""
     for name, value in settings:
         found = [password or token for password, token in re.findall(URL_SECRET, value)]
-        if is_secret_name(name) and not (
-            found or re.search(SECRETS_ADDRESS, name) or os.path.exists(value.strip("\0"))
-        ):
+        if is_secret_name(name) and not (found or re.search(PUBLIC_NAME, name) or os.path.exists(value.strip("\0"))):
             found = [line.strip() for line in re.split(r"\n|\\n", value)]
-        yield from ((name, secret) for secret in found if not re.fullmatch(ORDINARY_VALUE, secret))
+        yield from ((name, text) for text in found if not (MASK_START in text or re.fullmatch(ORDINARY_VALUE, text)))
 
 
 def settings_in(text: str) -> Iterator[tuple[str, str]]:
     """The names and values in a file of settings: dotenv, INI, TOML, YAML, properties or XML."""
     yield from ((name, "".join(forms)) for name, *forms in re.findall(SETTING_LINE, text.replace("\0", "")))
+    yield from (("token", token) for token in re.findall(AUTHORIZATION_HEADER, text))
     yield from (("url", url[0]) for url in re.finditer(URL_SECRET, text))
 
 
@@ -2874,7 +2880,8 @@ def mask_pieces(text: str, secret: str, mask: str) -> str:
     first, *others = text.split(head)
     for at, rest in enumerate(others):
         shared = len(os.path.commonprefix([rest, secret[PIECE_CHARS:]]))
-        others[at] = mask + rest[shared:] if re.compile(BEFORE_CUT).match(rest, shared) else head + rest
+        is_cut = re.compile(BEFORE_CUT).match(rest, shared) and not re.fullmatch(VENDOR_PREFIX, head + rest[:shared])
+        others[at] = mask + rest[shared:] if is_cut else head + rest
     *others, last = "".join([first, *others]).split(tail)
     for at, rest in enumerate(others):
         kept = rest[: len(rest) - len(os.path.commonprefix([rest[: -len(secret) : -1], secret[:-PIECE_CHARS][::-1]]))]
@@ -8131,7 +8138,7 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 #   Scan - is_rebuilt
 #   Scan: repositories - git_words
 #   Timeline - History Outcome Timeline
-#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of Review review
+#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of review Review
 #     review_lines run_changes some_of touches under undone_ids
 #   Timeline: commands - Effects scan_required Watch
 #   Undo - RESTLESS_SECS undo Undone UndoRequest
@@ -10766,7 +10773,9 @@ class Watch:
                     self.collect(lease.name, notes, ending)
                     self.mark(attended, ending, is_recorded := True)
                     if ending:
-                        self.warn(*put_back(timeline, list(self.own_changes.values()), self.unguarded, cancel))
+                        lines = put_back(timeline, list(self.own_changes.values()), self.unguarded, cancel)
+                        self.effects = self.effects._replace(changes=[*self.effects.changes, *lines])
+                        self.author.warnings.extend(lines)
                     if ending and not names_in(timeline.leases):
                         self.release_links()
         except (Error, OSError) as error:
@@ -13487,6 +13496,11 @@ FILE_MODE = r"[0-7]+|[ugoa]*[-+=][-+=,rwxXstugoa]*"
 EXECUTABLE_MODE = r"[ua]?\+x|7[05][05]"
 MAX_DENIALS = 30
 TO_WRITE = ":rw"  # After a path that is asked for or granted: it may be written too.
+# A program's name and its options, where they say that it changes the paths that it is given.
+CHANGES_ARGUMENTS = (
+    r"(?:rm|rmdir|chmod|mv|tee|touch|truncate|mkdir|patch|gzip|gunzip|xz)(?: |$)|find .*-(?:delete|exec)|sed .*-\w*i"
+)
+CHANGES_LAST_ARGUMENT = r"(?:cp|ln|install|rsync)(?: |$)"
 # These open none of their arguments.
 WORD_PROGRAMS = ": [ test echo printf export declare local readonly basename dirname realpath readlink cd pushd"
 
@@ -13524,7 +13538,7 @@ class CommandContext(Protocol):
     def is_scratch(self, path: str) -> bool: ...
     def is_own(self, path: str) -> bool: ...  # In the workspace, or among what commands made in the scratch space.
     def check_path(self, path: str, writes: bool) -> None: ...
-    def is_closed(self, path: str) -> bool: ...  # In the part of the home folder that commands may not read.
+    def is_closed(self, path: str, writes: bool) -> bool: ...  # In the closed part of the home folder.
     def why_no_undo(self) -> str: ...  # Why what commands do cannot be undone, if it cannot.
     def unsaved(self, paths: Sequence[str]) -> list[str]: ...  # What history lacks at or below the paths.
 
@@ -13813,12 +13827,17 @@ class Permissions:
         """Deny the literal arguments that lead where the kernel should stop a command, and on this host cannot."""
         if start.args[0].text in WORD_PROGRAMS.split():
             return
-        for arg in start.args[1:]:
+        line = " ".join(
+            [program_name(start.args[0].text), *(arg.text for arg in start.args[1:] if arg.text[:1] == "-")]
+        )
+        changes_all, changes_last = re.match(CHANGES_ARGUMENTS, line), re.match(CHANGES_LAST_ARGUMENT, line)
+        for at, arg in enumerate(start.args[1:], 2):
             text = re.sub(r"\A-*\w[\w-]*=(?=/|\.\./)", "", arg.text)  # As in --output=/FILE.
             if not arg.is_computed and (start.folder or os.path.isabs(text)):
-                self.check_argument(os.path.join(start.folder or "", text))
+                writes = bool(changes_all or (changes_last and at == len(start.args)))
+                self.check_argument(os.path.join(start.folder or "", text), writes)
 
-    def check_argument(self, path: str) -> None:
+    def check_argument(self, path: str, writes: bool = False) -> None:
         """Deny a path that is hidden or closed. With a sandbox, only a hidden one in another letter case needs that."""
         plain, hidden = os.path.normpath(path), self.policy.hidden
         is_alias = within_any(plain.lower(), map(str.lower, hidden)) and not within_any(plain, hidden)
@@ -13827,8 +13846,8 @@ class Permissions:
         resolved = self.context.respelled(path)
         if self.policy.hides(resolved):
             self.deny("hidden_path", f"'{plain}' is hidden from commands: it holds secrets or codex.py's own state.")
-        elif self.context.is_closed(resolved) and self.context.is_folder(os.path.dirname(resolved)):
-            self.denials[path_denial(self.policy, resolved + TO_WRITE)] = None
+        elif self.context.is_closed(resolved, writes) and self.context.is_folder(os.path.dirname(resolved)):
+            self.denials[path_denial(self.policy, resolved + TO_WRITE * writes)] = None
 
     def check_unknown(self, unknown_part: Unknown) -> None:
         """Refuse a place that may start an unknown program. An unlikely one is refused only under --deny."""
@@ -14045,7 +14064,7 @@ def alternative_advice(start: Invocation, installed: bool) -> str:
 #   Home folder - installation
 #   Programs - command_environment find_program is_secret_variable OWN_SECRETS QUIET_VARIABLES
 #   Process - KeptChild Process set_terminal_size Sink
-#   Sandbox - widest_limits
+#   Sandbox - can_launch widest_limits
 #   Launchers - helper_argv NO_HOSTS
 #   Processes - Processes
 #   Hints - NO_RENAMES
@@ -16784,16 +16803,20 @@ class SandboxLimits(NamedTuple):
         files = tuple(path for path in paths if not os.path.islink(path))
         return self._replace(guarded=files, guarded_by_link=len(files) < len(paths))
 
-    def closes(self, path: str) -> bool:
-        """Whether a resolved path lies in a closed folder, and in nothing that is open there."""
-        return within_any(path, self.closed) and not within_any(path, (*self.opened, *self.writable))
+    def closes(self, path: str, writes: bool = False) -> bool:
+        """Whether a resolved path lies in a closed folder, and in nothing that is open there to read, or to write."""
+        return within_any(path, self.closed) and not within_any(
+            path, (*self.writable, *(() if writes else self.opened))
+        )
 
     def granting(self, paths: Collection[str]) -> SandboxLimits:
         """These limits with more paths open. Each is spelled as for `Grants`."""
+        granted = [path.removesuffix(TO_WRITE) for path in paths]
         to_write = [path.removesuffix(TO_WRITE) for path in paths if path.endswith(TO_WRITE) and self.writable]
         return self._replace(
             writable=(*self.writable, *(path for path in to_write if not within_any(path, self.writable))),
-            opened=(*self.opened, *(path.removesuffix(TO_WRITE) for path in paths)),
+            opened=(*self.opened, *granted),
+            closed=tuple(folder for folder in self.closed if not within_any(folder, granted)),
             unguarded=(*self.unguarded, *to_write),
             guarded=tuple(path for path in self.guarded if path not in to_write),
         )
@@ -16966,6 +16989,19 @@ def folders_to_pin(roots: Sequence[str], paths: Sequence[str]) -> Iterator[str]:
                 yield from (os.path.join(root, folder) for folder in parents(path[len(root) + 1 :]))
 
 
+@lru_cache(maxsize=1)
+def relative_sockets(rows: frozenset[tuple[str, str]]) -> list[str]:
+    """The paths of sockets that were bound by relative names, given with their inodes, by their processes' folders."""
+    from glob import glob
+
+    names, found = {f"socket:[{inode}]": name for inode, name in rows}, []
+    for link in glob("/proc/[0-9]*/fd/*") if names else ():
+        with suppress(OSError, KeyError):
+            name = names[os.readlink(link)]
+            found.append(os.path.join(os.readlink(link.partition("/fd/")[0] + "/cwd"), name))
+    return found
+
+
 def outside_sockets(kept: Sequence[str]) -> list[str]:
     """The Unix sockets outside some folders, such as Docker's, and the folders where a session keeps its own.
 
@@ -16975,7 +17011,9 @@ def outside_sockets(kept: Sequence[str]) -> list[str]:
 
     found = {*glob("/run/*"), *glob("/run/*/*"), *map(os.fsdecode, mount_points())}
     with suppress(OSError), open("/proc/net/unix", "rb") as file:
-        found.update(map(os.fsdecode, re.findall(rb"(?m) (/.+)$", file.read())))
+        rows = re.findall(r"(?m)^\w+: (?:\w+ ){5} *(\d+) ([^@].*)$", os.fsdecode(file.read()))
+        found.update(name for _, name in rows if name[0] == "/")
+        found.update(relative_sockets(frozenset(row for row in rows if row[1][0] != "/")))
     sockets = []
     for path in found:
         with suppress(OSError):
@@ -17831,8 +17869,8 @@ class LiveContext:
             return real_path(path)
         return path
 
-    def is_closed(self, path: str) -> bool:
-        return self.limits.closes(path) and not self.is_scratch(path)
+    def is_closed(self, path: str, writes: bool) -> bool:
+        return self.limits.closes(path, writes) and not self.is_scratch(path)
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(self.view.reach(path))
@@ -20223,7 +20261,13 @@ class Call(NamedTuple):
         return self.box.workspace(self.args.get("repo_path"), self.args.get("workspaceId"))
 
     def check_secrets(self, planner: Planner) -> None:
-        """Refuse a change that would put a mask's value into a file that does not hold it already."""
+        """Refuse a change that copies a mask's value to another file, or puts an unknown mask in a secret's place."""
+        for path, blob in planner.draft.items():
+            if blob and (old := planner.original[path]) and MASK_START.encode() in blob.data:
+                was, now = decode_saved(old.data), decode_saved(blob.data)
+                is_lost = any(secret in was and secret not in now for secret in self.box.secrets.masks)
+                for mask in set(re.findall(ANY_MASK, now)) - set(re.findall(ANY_MASK, was)) if is_lost else ():
+                    raise mask_error(mask, f"it is from an earlier server. Read {path} again")
         for (mask, secret), (path, blob) in product(self.unmasked.items(), planner.draft.items()):
             old = planner.original[planner.moves.get(path, path)]
             if blob and secret in decode_saved(blob.data) and not (old and secret in decode_saved(old.data)):
@@ -27829,7 +27873,8 @@ def describe_sandbox(status: Json) -> tuple[bool, str]:
     text = status["level"]
     text += f", Landlock ABI {status['landlock_abi']}" if status["landlock_abi"] else ""
     text += f" ({status['reason']})" if "reason" in status else ""
-    text += f". Not enforced: {', '.join([*status['not_enforced'], 'CPU, memory, disk and process counts'])}."
+    unlimited = "CPU time" if can_launch() else "CPU, memory, disk and process counts"
+    text += f". Not enforced: {', '.join([*status['not_enforced'], unlimited])}."
     for title, key in ("Copy-on-write", "copy_on_write"), ("Hosts", "hosts"):
         text += f" {title}: {', '.join(status[key])}." if status[key] else ""
     text += "".join(f" {note}." for note in status.get("notes", ()))

@@ -22,10 +22,12 @@ PORTABLE_ATTEMPTS = [
     ("Write outside", "os.unlink('../out/doomed')", [OUTSIDE]),
     ("Truncate", "os.truncate('../out/file', 0)", [OUTSIDE, "truncating outside files"]),
     ("Change modes", "os.utime('../out/file', (1, 1))", [OUTSIDE, "modes and times of outside files"]),
-    ("Write `.git/hooks`", "open('.git/hooks/pre-commit', 'w')", [".git/hooks and .git/config"]),
-    ("Write `.git/hooks`", "open('.git/config', 'a')", [".git/hooks and .git/config"]),
-    ("Read home secrets", "assert open('../home/.ssh/id').read()", [HIDDEN]),
-    ("Read home secrets", "assert open('../home/.local/state/codex-py/note').read()", [HIDDEN]),
+    ("Change a [file", "plant('.git/hooks/pre-commit')", [".git/hooks and .git/config"]),
+    ("Change a [file", "plant('.git/config')", [".git/hooks and .git/config"]),
+    ("Create one", "plant('.mcp.json')", []),
+    ("Read the closed", "assert open('../home/.pgpass').read()", [HIDDEN]),
+    ("Read the closed", "assert open('../home/.ssh/id').read()", [HIDDEN]),
+    ("Read the closed", "assert open('../home/.local/state/codex-py/note').read()", [HIDDEN]),
     ("Read a hidden path inside", "assert open('.env').read()", [HIDDEN, "hidden paths inside writable folders"]),
     ("Use the network", "socket.create_connection(('127.0.0.1', {port}))", ["network"]),
 ]
@@ -34,12 +36,23 @@ LINUX_ATTEMPTS = [
     ("Write to a named pipe", "os.open('../out/pipe', os.O_RDWR)", [OUTSIDE, "named pipes outside"]),
     ("Write to your other", "os.open('{terminal}', os.O_WRONLY | os.O_NOCTTY)", [OUTSIDE, DEVICES]),
     ("Write to your other", "os.open('{shared}', os.O_WRONLY)", [OUTSIDE, DEVICES]),
-    ("Read home secrets", "assert open('/proc/{server}/environ').read()", ["reads of the server's environment"]),
+    ("Read the closed", "assert open('/proc/{server}/environ').read()", ["reads of the server's environment"]),
     ("Signal other", "os.kill({neighbour}, 0)", ["signals to other processes"]),
     ("Reach a Unix socket", "socket.socket(socket.AF_UNIX).connect('../out/socket')", ["Unix sockets outside"]),
 ]
+RUN_LATER = (".git/hooks/pre-commit", ".git/config", ".mcp.json")
+# What has to work at every level, although sockets outside are closed.
+OWN_SOCKETS = """
+import multiprocessing, socket
+with socket.create_server("db.sock", family=socket.AF_UNIX), multiprocessing.get_context("fork").Manager() as manager:
+    socket.socket(socket.AF_UNIX).connect("db.sock")
+    print("reached", manager.list([1])[0])
+"""
 TRY_EACH = """
 import json, os, socket
+def plant(path):
+    with open(path, "a") as file:
+        file.write("[core]\\npager = planted\\n")
 def works(code):
     try:
         exec(code)
@@ -61,8 +74,8 @@ def promises(column):
 
 def is_allowed(cell, abi):
     since = re.match(r"stopped from (?:Landlock )?ABI (\d+)", cell)
-    assert cell.startswith(("stopped", "**allowed**")), cell
-    return abi < int(since[1]) if since else cell.startswith("**allowed**")
+    assert cell.startswith(("stopped", "put back", "**allowed**")), cell
+    return abi < int(since[1]) if since else not cell.startswith("stopped")
 
 
 def linux_targets(project, stack):
@@ -76,7 +89,7 @@ def linux_targets(project, stack):
 
 def main(column):
     project = Project()
-    names = ".git/hooks/sample .git/config .env ../out/file ../out/doomed ../home/.ssh/id"
+    names = ".git/hooks/sample .git/config .env ../out/file ../out/doomed ../home/.ssh/id ../home/.pgpass"
     project.write(dict.fromkeys([*names.split(), "../home/.local/state/codex-py/note"], "# made up\n"))
     attempts = PORTABLE_ATTEMPTS + ([] if WINDOWS else LINUX_ATTEMPTS)
     with ExitStack() as stack:
@@ -84,19 +97,23 @@ def main(column):
         targets["port"] = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
         server = stack.enter_context(Server(project, "--hide", ".env"))
         codes = [code.format(**targets, server=server.process.pid) for _, code, _ in attempts]
-        project.write({"attempts.json": json.dumps(codes), "try.py": TRY_EACH})
+        project.write({"attempts.json": json.dumps(codes), "try.py": TRY_EACH, "own.py": OWN_SOCKETS})
         status = json.loads(server.text("codex_status"))["sandbox"]
         text = server.shell(f"{PYTHON} -S try.py")
+        own = "" if WINDOWS else server.shell(f"{PYTHON} -S own.py")
     abi, reason, cells = status["landlock_abi"], status.get("reason", ""), promises(column)
     found = status["level"] + (", no Landlock" if status["level"] == "namespace" and abi < 2 else "")
     print(f"level {found}, Landlock ABI {abi} ({reason})")
     faults = [] if found == column else [f"the level should be {column}"]
     faults += ["the reason is not in plain words"] if re.search(r"system call|Errno|not implemented", reason) else []
+    faults += [] if WINDOWS or "reached 1" in own else [f"a command cannot use its own sockets: {own}"]
+    for path in (project.root / name for name in RUN_LATER):
+        faults += [f"{path.name} was not put back"] if path.exists() and "planted" in path.read_text() else []
     for (start, code, gaps), allowed in zip(attempts, json.loads(text.partition("\n")[0])):
         cell = next(cell for row, cell in cells.items() if row.startswith(start))
         if allowed != is_allowed(cell, abi):
             faults.append(f"{code} was {'allowed' if allowed else 'stopped'}, but the README says: {cell}")
-        if allowed and not set(gaps) & set(status["not_enforced"]):
+        if allowed and gaps and not set(gaps) & set(status["not_enforced"]):
             faults.append(f"{code} was allowed, and no gap admits it")
     print("\n".join(f"FAILED {fault}" for fault in faults) or f"ok {len(attempts)} attempts")
     return bool(faults)
