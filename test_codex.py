@@ -7712,9 +7712,9 @@ def test_a_device_outside_is_closed_with_and_without_landlock(ws, other_tmp, con
 def test_the_way_through_another_command_is_closed_or_reported(ws, confined, monkeypatch, abi):
     limit_landlock(monkeypatch, abi)
     box = confined("namespace")
-    pid = ok(box, "exec_command", cmd="printf '%s> ' $$; cat", yieldTimeMs=30_000).partition(">")[0]
-    text = outcome_of(box, f"touch /proc/{pid}/cwd/reached")
-    assert (ws / "reached").exists() == (OTHER_COMMANDS in text) == (not abi)
+    first = ok(box, "exec_command", cmd="printf '%s> ' $$; cat", yieldTimeMs=30_000)
+    outcome_of(box, f"touch /proc/{first.partition('>')[0]}/cwd/reached")
+    assert (ws / "reached").exists() == (OTHER_COMMANDS in first) == (not abi)
 
 
 @pytest.mark.parametrize("access", ["workspace_write", "full_access"])
@@ -7733,8 +7733,7 @@ def test_the_first_landlock_forbids_renames_only_where_it_is_all_there_is(
         == (codex.NO_RENAMES in ok(box, "codex_status"))
         == is_needed
     )
-    text = outcome_of(box, "cat ~/.netrc")
-    assert ("made up" in text) == ("reads of hidden paths" in text)
+    assert ("made up" in outcome_of(box, "cat ~/.netrc")) == ("reads of hidden paths" in text)
 
 
 # Exits with the error of socket(AF_INET), made directly or, with an argument, through socketcall().
