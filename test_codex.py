@@ -6931,7 +6931,7 @@ def test_the_rebuilt_script_has_the_words_that_the_real_shell_finds(ws, shell):
 
 # Model-written, in the manner of interactive coding agents. They are checked, and never run.
 EVERYDAY_COMMANDS = r"""
-echo $PWD ¦ echo "$HOME" ${USER:-me} ¦ make -j$(nproc) ¦ make -j"$(getconf _NPROCESSORS_ONLN)" 2>&1 | tail -20 ¦ ls ~
+echo $PWD ¦ echo "$HOME" ${USER:-me} ¦ make -j$(nproc) ¦ make -j"$(getconf _NPROCESSORS_ONLN)" 2>&1 | tail -20
 git commit -m "$(cat <<'EOF'⏎Fix the user's `cache` (again)⏎⏎It "leaked".⏎EOF⏎)"
 git commit -F - <<EOF⏎Built on $(date +%F)⏎EOF ¦ git add -A && git commit -m "$(cat <<'EOF'⏎Tidy⏎EOF)"
 git diff $(git merge-base HEAD main)...HEAD --stat ¦ git log --format='%h %s' -5 | cat
@@ -7030,6 +7030,7 @@ CONFINED_COMMANDS = r"""
 tmp=$(mktemp -d); trap 'rm -rf "$tmp"' EXIT; cp -r . "$tmp"; cd "$tmp" && ./t.sh > log ¦ f=$(mktemp); ls > $f; rm $f
 find . -name __pycache__ -type d -exec rm -rf {} + ¦ find . -name '*.orig' | xargs rm -f ¦ make > "log-$(date +%s).txt"
 for i in $(seq 3); do ./a > "out$i"; done ¦ chmod +x $(git ls-files '*.sh') ¦ rm -f "${files[@]}" ¦ cd .. && ls
+ls ~
 """
 
 
@@ -8405,8 +8406,10 @@ def test_pip_installs_from_an_allowed_index_and_gives_up_at_once_on_another(inde
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.setenv("PATH", f"{peer('python-for-all/bin')}{os.pathsep}{os.environ['PATH']}")
     install = f"python3 -m pip install --disable-pip-version-check -i {index.url}/simple -t lib greeting"
-    text = outcome_of(online(OTHER_HOST), install)
-    assert text.count("Retrying") == 1 and index.host in text and "--allow-host" in text and not index.requests
+    for box in online(), online(OTHER_HOST):
+        text = outcome_of(box, install)
+        assert text.count("Retrying") <= 1 and f"--allow-host {index.host.removesuffix(':443')}" in text, text
+    assert not index.requests
     assert printed(online(index.host), f"{install}; python3 lib/greeting.py").endswith("hello\n")
 
 
@@ -8422,10 +8425,10 @@ def test_npm_installs_from_an_allowed_index_and_gives_up_at_once_on_another(ws, 
     write_tree(ws, {"package.json": "{}"})
     monkeypatch.setenv("PATH", f"{peer('node/bin')}{os.pathsep}{os.environ['PATH']}")
     options = f"--no-audit --no-fund --no-update-notifier --registry {index.url}"
-    text = outcome_of(
-        online(OTHER_HOST), f"npm install {options} greeting"
-    )  # Left to itself, it would outlast the wait.
-    assert index.host in text and "--allow-host" in text and not index.requests
+    for box in online(), online(OTHER_HOST):
+        text = outcome_of(box, f"npm install {options} greeting")  # Left to itself, it would outlast the wait.
+        assert f"--allow-host {index.host.removesuffix(':443')}" in text, text
+    assert not index.requests
     assert printed(online(index.host), f"npm install {options} greeting && node -r greeting -e 0").endswith("hello\n")
 
 
