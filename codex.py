@@ -127,8 +127,8 @@ __all__ = [
 #   State files - damaged Lease named_lock names_in O_BINARY parse_record private_folder read_lease read_record
 #     record_line state_lock sync_folder sync_path write_all write_private write_record
 #   Paths - ignores_case MAX_PATH_CHARS name_key parents real_path within within_any
-#   Settings - ACCESS Access convert_setting DEFAULT_HISTORY_BYTES host_allowed load_settings parse_host Policy
-#     read_config Setting Settings SETTINGS temporary_folders USUAL_STATE
+#   Settings - Access ACCESS convert_setting DEFAULT_HISTORY_BYTES host_allowed load_settings parse_host Policy
+#     read_config Setting SETTINGS Settings temporary_folders USUAL_STATE
 #   Workspaces - admit_workspace Author Blob CLIENT_FILES file_only FileState hidden_now id_of_root is_dir is_unguarded
 #     LINKED_GIT links_and_target MAX_FILE_BYTES new_file_mode O_NOFOLLOW O_READ Owner owner_of read_small RUN_LATER
 #     runs_later save_workspace sets_our_variables shared_value start_path_error start_paths state_of StateKind
@@ -2746,14 +2746,15 @@ TOOL_SETTINGS = """
 """
 SETTING_LINE = (
     r"""(?m)(?:^[ \t#]*(?:export +)?|[:<])["']?([\w.-]{1,100})["']?[ \t]*[=:>][ \t]*"""
-    r"""(?:"((?:[^"\\]|\\.){0,8000})"|'([^']{0,8000})'|(?:(?:Bearer|Basic) +)?([^\s<]+))"""
+    r"""(?:"((?:[^"\\]|\\.){0,8000})"|'([^']{0,8000})'|(?:(?:Bearer|Basic) +)?([^\s<](?:(?!</| #).){0,8000}))"""
 )
+INNER_SETTING = r"""[;?&] ?([\w.-]{1,100})=([^;&\s"']+)"""  # In a connection string, or a URL's query.
 AUTHORIZATION_HEADER = r"""(?i)authorization: *(?:bearer|basic|token) +([^\s"']+)"""
 URL_SECRET = r"://(?:[^\s/:@]*:([^\s/]+)|([\w-]{20,}))@"
 # What ordinary source may hold as well: a word or two, a small number, a variable, or a template's advice.
 ORDINARY_VALUE = (
-    r".{0,7}|[A-Za-z][a-z]{0,15}(?:[-_ .]?[A-Za-z][a-z]{1,15})?|[A-Z]+_?[A-Z]*|[\d.]{1,11}|\$[{(]?[\w.]+[)}]?|-----.*"
-    r"|(?i:\D*(?:your|example|change.?me|placeholder|xxx)\D*)"
+    r".{0,7}|[A-Za-z][a-z]{0,13}(?:(?:[-_ .][A-Za-z]|[A-Z])[a-z]{1,13})?|[A-Z]{1,14}(?:_[A-Z]{1,14})?|[\d.]{1,11}"
+    r"|\$[{(]?[\w.]+[)}]?|-----.*|(?i:\D*(?:your|example|change.?me|placeholder|xxx)\D*)"
 )
 MASK_START = "[secret:"
 ANY_MASK = r"\[secret:[\w.#, -]+\]"
@@ -2772,6 +2773,7 @@ def is_secret_name(name: str) -> bool:
 def secrets_among(settings: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     """The secrets in some names and values: a secret name's value, line by line, and the password in a URL."""
     for name, value in settings:
+        yield from secrets_among(re.findall(INNER_SETTING, value))
         found = [password or token for password, token in re.findall(URL_SECRET, value)]
         if is_secret_name(name) and not (found or re.search(PUBLIC_NAME, name) or os.path.exists(value.strip("\0"))):
             found = [line.strip() for line in re.split(r"\n|\\n", value)]
@@ -10597,8 +10599,10 @@ def state_to_put_back(store: Store, change: Change) -> FileState | None:
     return after._replace(size=len(new), key=sha256(new))
 
 
-def put_back(timeline: Timeline, changes: Sequence[Change], allowed: Sequence[str], cancel: Cancel) -> list[str]:
-    """Take back what a command did to files that run later, but for the `allowed` ones. Gives warnings."""
+def put_back(
+    timeline: Timeline, command: str, changes: Sequence[Change], allowed: Sequence[str], cancel: Cancel
+) -> list[str]:
+    """Take back what a command did to files that run later, but for the `allowed` ones. Gives lines for its result."""
     store, workspace, reversals = timeline.store, timeline.workspace, {}
     for change in changes:
         path, now = change.path, change.after
@@ -10614,11 +10618,11 @@ def put_back(timeline: Timeline, changes: Sequence[Change], allowed: Sequence[st
     )
     try:
         with holding_tree(workspace, cancel):
-            entry = HistoryEntry("", "undo", "put back files that run later", GUARD)
+            entry = HistoryEntry("", "undo", "put back files that run later", GUARD, [command])
             entry = timeline.commit(entry, [change for _, change in sorted(reversals.items())])
     except (Error, OSError) as error:
         return [f"Warning: it changed {some_of(names)}, which git or a client would run unconfined: {explain(error)}"]
-    advice = f"If the user wants that change, they can run: codex.py undo {entry.id}"
+    advice = f"Commit no change that git now shows there. The user can redo it with: codex.py undo {entry.id}"
     return [f"Put back {some_of(names)}, since git or a client would run that unconfined. {advice}"]
 
 
@@ -10773,7 +10777,7 @@ class Watch:
                     self.collect(lease.name, notes, ending)
                     self.mark(attended, ending, is_recorded := True)
                     if ending:
-                        lines = put_back(timeline, list(self.own_changes.values()), self.unguarded, cancel)
+                        lines = put_back(timeline, lease.name, list(self.own_changes.values()), self.unguarded, cancel)
                         self.effects = self.effects._replace(changes=[*self.effects.changes, *lines])
                         self.author.warnings.extend(lines)
                     if ending and not names_in(timeline.leases):
@@ -11412,7 +11416,9 @@ def steps_to_undo(store: Store, request: UndoRequest) -> tuple[HistoryEntry, lis
             entry for entry in store.entries(entries[0].id) if entry.kind in ("edit", "command", "undo", "unreadable")
         )
         return step, with_members(store, [*entries, *later])
-    undone = undone_ids(store)
+    undone, commands = undone_ids(store), {key for entry in entries if entry.author != GUARD for key in entry.commands}
+    guards = (entry for entry in store.entries(entries[0].id) if entry.author == GUARD)
+    entries = with_members(store, [*entries, *(entry for entry in guards if commands.intersection(entry.commands))])
     return step, [entry for entry in entries if entry.id not in undone or step.id in undone]
 
 
@@ -16198,6 +16204,7 @@ TOOLCHAINS = """
     .local/bin .local/lib .local/pipx .local/share/pipx .local/share/uv .local/share/mise .local/state/mise .config/mise
     .local/share/virtualenvs .local/share/pypoetry .local/share/fnm .virtualenvs .conda .mamba .node-gyp .pub-cache
     .tool-versions .python-version .nvmrc .config/git .config/go/env .config/pip .config/uv .gitignore .terminfo
+    miniconda3 miniforge3 anaconda3 mambaforge micromamba
 """
 TOOLCHAIN_VARIABLES = """
     JAVA_HOME MAVEN_HOME M2_HOME GRADLE_HOME GOROOT RUSTUP_HOME PYENV_ROOT NVM_DIR VOLTA_HOME PNPM_HOME ASDF_DIR
@@ -16636,7 +16643,21 @@ class Process:
         self.granted: tuple[str, ...] = ()
         self.refused: dict[str, Error] = {}
         self.line_bytes = 0  # Typed at its terminal since the last line end.
-        self.pumps = [background(self.pump, *pair) for pair in outputs.items()]
+        self.outputs = outputs
+        self.pumps: list[threading.Thread] = []
+
+    def follow(self, reap: Callable[[], object]) -> None:
+        """Start the threads that read the output, and that `reap` the program. If there are none to be had, end it."""
+        try:
+            for pair in self.outputs.items():
+                self.pumps.append(background(self.pump, *pair))
+            background(reap)
+        except Error:
+            self.end()
+            for descriptor in list(self.outputs)[len(self.pumps) :]:
+                os.close(descriptor)
+            reap()
+            raise
 
     def pump(self, descriptor: int, sink: Sink) -> None:
         """Feed one output descriptor to its sink until end of file, and then close it."""
@@ -17188,7 +17209,12 @@ class Launchers:
         launcher = self.commands_launcher()
         view = launcher.view if launcher else SandboxView()
         self.caches = self.caches or cache_places(self.env, self.settings.home)
-        closed = {n: p for n, p in self.caches.items() if not (view.layer_of(p) or within_any(p, limits.writable))}
+
+        def is_writable(place: str) -> bool:
+            is_seen = os.path.isdir(place) or not within_any(place, limits.closed)
+            return bool(is_seen and view.layer_of(place)) or within_any(place, limits.writable)
+
+        closed = {name: place for name, place in self.caches.items() if not is_writable(place)}
         return {name: place for name, place in closed.items() if name in NEEDED_WRITABLE or not os.path.isdir(place)}
 
     def environment_and_limits(self, limits: SandboxLimits) -> tuple[dict[str, str], SandboxLimits]:
@@ -17202,7 +17228,9 @@ class Launchers:
         if "/" in limits.writable:
             return env, limits
         env |= cache_variables(env, self.moved_caches(limits), temporary)
-        opened = (*limits.opened, self.scratch.output_folder())
+        opened = limits.opened
+        with suppress(Error):  # The result says so, if there is output to save.
+            opened += (self.scratch.output_folder(),)
         return env, limits._replace(writable=(*limits.writable, temporary), opened=opened, layered=True)
 
     def launcher(self, level: Level, network: bool) -> Launcher:
@@ -17410,7 +17438,7 @@ class Processes:
             self.running.discard(process)
             on_exit(process)
 
-        background(reap)
+        process.follow(reap)
         if self.launchers.closed:
             process.end()
         return process
@@ -17598,6 +17626,9 @@ class Hints:
             limits = self.limits
             closed = (path for path in self.mentioned_paths() if limits.closes(path) and path not in limits.closed)
             if paths := [path for path in closed if not within(path, self.processes.scratch.folder())][:3]:
+                programs = (path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK))
+                needed = [top for path in programs for top in installation(os.path.dirname(path))[1:]]
+                paths = outermost(path for path in (*paths, *needed) if path not in limits.closed)
                 fact = f"The sandbox closes {', '.join(paths)}, like most of the home folder"
                 yield f"{fact}, so it seems missing or unreadable. {self.path_advice(paths, '')}"
 
@@ -18279,7 +18310,12 @@ class Commands:
             command = command._replace(limits=command.limits._replace(unsaved=unsaved))
             process = start_command(self.processes, command, sinks, stdin)
             ports = self.processes.launchers.published_ports()
-            return RunningCommand(command, process, watches[0], ports, stack.pop_all(), self.history.closing)
+            with ExitStack() as on_failure:
+                on_failure.push(held := stack.pop_all())
+                on_failure.callback(process.close)
+                running = RunningCommand(command, process, watches[0], ports, held, self.history.closing)
+                on_failure.pop_all()
+            return running
 
     def close(self) -> None:
         """End the commands that still run, and wait up to LAST_SCAN_SECS for the scans of their changes.
