@@ -13602,7 +13602,7 @@ def test_two_sessions_share_one_real_codex_and_keep_their_own_policy(ws, real_co
     assert list(read_tree(ws)) == ["by-writer"]
 
 
-def test_the_real_codex_asks_for_approval_and_for_an_answer(ws, home, real_codex, model, box):
+def test_the_real_codex_asks_for_approval_and_for_an_answer(ws, home, real_codex, model, box, request):
     def escalate(name):
         return shell_call(f"touch {home}/{name}", sandbox_permissions="require_escalated", justification="Please.")
 
@@ -13617,7 +13617,10 @@ def test_the_real_codex_asks_for_approval_and_for_an_answer(ws, home, real_codex
     assert (asked["questions"][0]["question"], session.state) == ("Which colour?", "waiting_for_user_input")
     assert session.answer(asked["requestId"], "blue") == {"outcome": "submitted"}
     assert await_event(session, "turn.ended")["status"] == "completed" and "blue" in model.heard("result")[-1]
-    assert [(home / name).exists() for name in ("good", "bad")] == [True, False]
+    assert ["rejected by user" in text for text in model.heard("result")[:2]] == [False, True]
+    # Where a profile denies any path, the old one keeps even an approved command in its sandbox.
+    leaves_sandbox = request.node.callspec.params["real_codex"] == "new"
+    assert [(home / name).exists() for name in ("good", "bad")] == [leaves_sandbox, False]
 
 
 @pytest.mark.parametrize("mode", codex.ACCESS)
