@@ -18036,8 +18036,14 @@ def judge_request(request: CommandRequest, context: LiveContext, grants: Grants,
         missing = [host for host in wanted if not host_allowed((*policy.hosts, *grants.hosts), host)]
         for denial in host_denials(missing, can_open=context.private_network):
             verdict.denials.append(denial if is_grantable(denial.grant) else denial._replace(grant=""))
-    verdict.denials.extend(asked_path_denials(request, context, grants))
-    return verdict
+    asked = list(asked_path_denials(request, context, grants))
+    limits = context.limits.granting([denial.grant for denial in asked if denial.grant])
+
+    def is_covered(denial: Denial) -> bool:
+        path = denial.grant.removesuffix(TO_WRITE)
+        return denial.code == "closed_path" and not limits.closes(path, writes=path != denial.grant)
+
+    return verdict._replace(denials=[*(denial for denial in verdict.denials if not is_covered(denial)), *asked])
 
 
 def asked_path_denials(request: CommandRequest, context: LiveContext, grants: Grants) -> Iterator[Denial]:

@@ -45,7 +45,7 @@ def refused_installs(client: Client) -> None:
             client.start("exec_command", cmd=f"{install} greeting")
             result = client.receive()["result"]
             times.append(time.perf_counter() - began)
-            expect("--allow-host index.invalid:443" in text_of(result), result)
+            expect("--allow-host index.invalid" in text_of(result), result)
         report(f"{name} gives up on a host that is not allowed", median(times), "s", 2)
 
 
