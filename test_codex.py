@@ -15436,7 +15436,7 @@ def test_a_real_client_reads_edits_runs_and_undoes_through_the_printed_configura
     assert (done.returncode, done.stdout.strip()) == (0, "All done."), done.stderr
     results = [last_result(body) for body in model.requests[1:]]
     assert [(sign in result) for (*_, sign), result in zip(steps, results)] == [True] * len(steps), results
-    assert "/my/jdk:/my/sdk:kept-by-name:." in results[2] and "client was started" not in "".join(results)
+    assert "/my/jdk:/my/sdk:[secret:MY_TOKEN]:." in results[2] and "client was started" not in "".join(results)
     assert agents_model.seen[-1][1]["Authorization"] == f"Bearer {CLIENT_KEY}"
     assert read_tree(ws) == before
 
