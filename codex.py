@@ -24843,6 +24843,7 @@ def denied_to_codex(box: Toolbox, workspace: Workspace, runtime: Runtime) -> lis
     Its sandbox runs Codex's own program, and helpers from its home folder, so those stay open.
     """
     policy, env = workspace.policy, {**box.settings.env, **runtime.env}
+    private_folder(policy.state_dir)  # Only what exists can be denied.
     own_home = real_path(runtime.code_home or env.get("CODEX_HOME") or ".codex", box.settings.home)
     own = [own_home, *installation(os.path.dirname(real_path(find_program(runtime.program, env) or own_home + "/x")))]
     opened = [*box.processes.open_paths.of(workspace.root), *(path for path in own if path not in policy.closed)]

@@ -1422,6 +1422,26 @@ def test_a_host_is_allowed_by_its_whole_name_and_its_port():
     assert [host for host in wanted + others if codex.host_allowed(patterns, host)] == wanted
 
 
+@pytest.mark.parametrize("level", ["namespace", "none"])
+def test_a_glob_hides_what_it_matches_at_any_depth_even_if_that_is_made_later(ws, confined, level):
+    write_tree(ws, {".env": "private\n", "open.txt": "public\n"})
+    box = confined(level, hide=[".env*", "keys/*.pem"])
+    assert printed(box, "cat open.txt") == "public\n"
+    write_tree(ws, dict.fromkeys(later := [".env.local", "api/deep/.env", "keys/a.pem", ".envs/prod"], "private\n"))
+    for path in ".env", *later:
+        assert "hidden" in refused(box, "read", path=path) and "hidden" in refused(box, "write", path=path, content="")
+        assert "private" not in box.call("bash", {"command": f"cat {path}"}).text
+    assert "private" not in ok(box, "grep", pattern="p[ru]", includeIgnored=True) + ok(box, "show_changes")
+    assert re.findall(r"\S*(?:\.env|\.pem|\.txt)", ok(box, "glob", pattern="**/*")) == ["open.txt"]
+    if level == "namespace":
+        assert printed(box, "grep -rh 'p[ru]' . 2> /dev/null; true") == "public\n"
+    ok(box, "write", path="other.pem", content="")
+
+
+def test_readable_takes_only_a_path_that_exists(ws, home):
+    assert "--readable" in error_of(codex.open_toolbox, root=[ws], readable=[home / "mistyped"]).message
+
+
 # === Workspaces ===
 
 
@@ -2020,6 +2040,239 @@ def test_a_dotfiles_repository_above_the_workspace_does_not_hide_it(ws, box):
     write_tree(ws, {"../.gitignore": "*\n", ".gitignore": "*.log\n", "f": "", "a.log": ""})
     git(ws.parent, "init", "-q")
     assert ok(box, "glob", pattern="*") == ".gitignore\nf"
+
+
+# === Secrets ===
+
+PAY_SECRET = "pk9Zq4Lm27Xw81Tb55Rc03Vd"
+PAY_MASK = "[secret:PAY_KEY]"
+PAY_ENV = f"PORT=3000\nPAY_KEY={PAY_SECRET}\nDEBUG=1\n"
+# Where secrets are kept. Each @@ stands for another one.
+PLANTED_IN_WORKSPACE = {
+    ".env": "PORT=3000\nPAY_KEY=@@\nexport SMTP_PASS='@@' # Mail.\nDATABASE_URL=\"postgres://app:@@@db.invalid/app\"\n",
+    "api/.env.production": "GITHUB_PAT = @@\r\n# OLD_TOKEN=@@\r\n",
+    "deploy/prod.env": 'PRIVATE_KEY="-----BEGIN KEY-----\n@@\n@@\n-----END KEY-----"\n',
+    ".envrc": "export clientSecret=@@\n",
+    ".npmrc": "//registry.invalid/:_authToken=@@\n",
+}
+PLANTED_IN_HOME = {
+    ".npmrc": "//registry.invalid/:_authToken=@@\n_auth=@@\n",
+    ".yarnrc.yml": 'npmAuthToken: "@@"\n',
+    ".config/pip/pip.conf": "[global]\nindex-url = https://me:@@@mirror.invalid/simple\n",
+    ".config/git/config": "[github]\n\ttoken = @@\n[http]\n\textraHeader = Authorization: Bearer @@\n",
+    ".cargo/config.toml": '[registries.own]\ntoken = "@@"\n',
+    ".m2/settings.xml": "<settings><server><id>own</id><password>@@</password></server></settings>\n",
+    ".gradle/gradle.properties": "mavenPassword=@@\n",
+}
+PLANTED_VARIABLES = {"CODEX_API_KEY": "sk-@@", "DEPLOY_TOKEN": "@@", "REDIS_URL": "redis://:@@@cache.invalid"}
+SHOW_PLANTED = f"cat {' '.join(PLANTED_IN_WORKSPACE)} ~/{' ~/'.join(PLANTED_IN_HOME)}; env; git remote -v"
+
+
+@pytest.fixture
+def leaks(ws, home, model, monkeypatch):
+    """Puts secrets in every source. Gives a function that lists those of which some value holds a telling piece."""
+    rng, secrets = random.Random(1), {}
+
+    def fill(place, text):
+        while "@@" in text:
+            secret = "".join(rng.choices("abcdefghkmnpqrstuvwABCDEFGHKLMNPQRSTUVW", k=12)) + f"{rng.getrandbits(48):x}"
+            secrets[secret], text = place, text.replace("@@", secret, 1)
+        return text
+
+    make_repo(ws, {name: fill(name, text) for name, text in PLANTED_IN_WORKSPACE.items()})
+    git(ws, "remote", "add", "origin", fill("remote", "https://me:@@@git.invalid/a.git"))
+    git(ws, "remote", "add", "fork", fill("remote", "https://@@@git.invalid/b.git"))
+    write_tree(home, {name: fill(f"~/{name}", text) for name, text in PLANTED_IN_HOME.items()})
+    for name, text in PLANTED_VARIABLES.items():
+        monkeypatch.setenv(name, fill(name, text))
+    return lambda value: [place for key, place in secrets.items() if key[:12] in str(value) or key[-12:] in str(value)]
+
+
+def line_change(path, old, new):
+    return f"*** Begin Patch\n*** Update File: {path}\n@@\n-{old}\n+{new}\n*** End Patch\n"
+
+
+def test_no_tool_gives_a_planted_secret(ws, toolbox, model, leaks):
+    box, called, where = toolbox(keep_env="DEPLOY_TOKEN"), set(), {"repo_path": str(ws)}
+
+    def call(tool, **arguments):
+        result = box.call(tool, arguments)
+        assert not leaks([result, str(result.diff)]), (tool, result.text)
+        called.add(tool)
+        return result.text
+
+    def masked(tool, **arguments):
+        assert "[secret:" in (text := call(tool, **arguments)), text
+        return text
+
+    assert len(leaks(ok(toolbox(show_secrets=True, keep_env="DEPLOY_TOKEN"), "bash", command=SHOW_PLANTED))) == 22
+    for path in (*PLANTED_IN_WORKSPACE, ".git/config"):
+        masked("read", path=path)
+    masked("grep", pattern="KEY|PAT|Token", context=3, includeIgnored=True)
+    masked("bash", command=SHOW_PLANTED)
+    masked("exec_command", cmd=SHOW_PLANTED, tty=True, yieldTimeMs=30_000)
+    masked("codex_exec_command", command="git", args=["show", "HEAD"])
+    job = box.call("exec_command", {"cmd": "read -r line; cat .env", "yieldTimeMs": 0}).structured["sessionId"]
+    masked("write_stdin", sessionId=job, chars="\n", yieldTimeMs=30_000)
+    call("edit", path=".env", edits=[{"oldText": "PORT=3000", "newText": "PORT=3001"}])
+    masked("edit", path=".env", edits=[{"oldText": "PORT=3001\nPAY_KEY=\nexport SMTP_PASS=", "newText": ""}])
+    call("apply_patch", patch=line_change(".env", "PORT=3001", "PORT=3002"))
+    call("codex_patch_preview", diff=(diff := line_change(".env", "PORT=3002", "PORT=3003")), **where)
+    backup_id = json.loads(call("codex_apply_patch", diff=diff, **where))["backup_id"]
+    masked("history", id=backup_id)
+    call("codex_rollback_patch", backup_id=backup_id, **where)
+    call("write", path=".envrc", content="")
+    masked("show_changes")
+    call("undo")
+    model.will(shell_call(SHOW_PLANTED + "; echo A=1 >> .env"), "Done.", use("read", path=".env"), "Done.", "Done.")
+    masked("codex_run", instructions="Go.", mode="workspace_write", verify="cat .env", **where)
+    session = {"sessionId": json.loads(call("codex_session_start", instructions="Go."))["sessionId"]}
+    until(lambda: len(model.requests) == 4 and call("codex_session_events", waitMs=100, **session))
+    call("codex_session_send", text="More.", **session)
+    call("codex_session_interrupt", **session)
+    call("codex_session_stop", **session)
+    call("codex_dry_run", instructions="Go.", **where)
+    call("open_workspace", path=str(ws))
+    call("glob", pattern="**/*")
+    for tool in "ls", "codex_status", "codex_capabilities", "codex_runtimes":
+        call(tool)
+    assert called == set(codex.TOOLS) and not leaks(model.requests)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_no_planted_secret_is_in_an_agents_requests_events_transcript_or_patch(ws, home, toolbox, model, leaks, api):
+    before = (ws / ".env").read_text()
+    write_tree(ws, {"AGENTS.md": f"Use these:\n{before}", "api/AGENTS.md": f"Here too:\n{before}"})
+
+    def write_back(_):
+        return use("write", path=".env", content=model.heard("result")[-1].replace("3000", "4000"))
+
+    model.will(shell_call(SHOW_PLANTED), use("read", path="api/.env.production"), use("read", path=".env"))
+    model.will(write_back, shell_call("cp .env copy.txt; rm .envrc"), "Done.")
+    with codex.open_session(toolbox(api=api), mode="workspace_write") as session:
+        record = session.run(f"Change the port in:\n{before}", verify="cat .env")
+        events = session.events()
+    assert (ws / ".env").read_text().startswith(before.replace("3000", "4000")) and PAY_MASK in record["patch"]
+    transcript = read_tree(home / ".local/state/codex-py/sessions")
+    for value in model.requests, events, transcript, record:
+        assert PAY_MASK in str(value) and not leaks(value)
+
+
+@pytest.mark.parametrize(
+    "line, secret",
+    [
+        ("DB_PASSWORD={} # For staging.", "p@ss/w0rd$99x"),
+        ("DB_PASSWORD={}", "ab<cd9Zq4Lm27Xw81"),
+        ("DB_PASSWORD={}", "correct horse battery9 staple"),
+        ("SMTP_PASS={}", "qwhdkzmvbtplxnrs"),
+        ("TOTP_SECRET={}", "JBSWYDPEHPKPXPQZ"),
+        ("DATABASE_URL=mysql://app:{}@db.invalid/app", "p%40ssw0rd123"),
+        ("CONNECTION=Server=db.invalid;Password={};", "Zq4Lm27Xw81T"),
+        ("FEED_URL=https://feed.invalid/all?api_key={}&page=1", "Lm27Xw81Tb55Rc03"),
+    ],
+)
+def test_a_secret_is_masked_in_its_usual_forms(ws, box, line, secret):
+    write_tree(ws, {".env": line.format(secret) + "\n"})
+    assert secret[-8:] not in (text := ok(box, "read", path=".env")) and "[secret:" in text
+
+
+def test_a_mask_stands_for_its_value_in_the_file_that_holds_it(ws, box):
+    line, diff = f"PAY_KEY={PAY_MASK}", "--- a/.env\n+++ b/.env\n@@ -2 +2 @@\n-{0}\n+export {0}\n"
+    rows = [
+        ("write", {"path": ".env", "content": f"PORT=3000\nexport {line}\nDEBUG=1\n"}),
+        ("edit", {"path": ".env", "edits": [{"oldText": line, "newText": f"export {line}"}]}),
+        ("apply_patch", {"patch": line_change(".env", line, f"export {line}")}),
+        ("codex_apply_patch", {"diff": diff.format(line), "repo_path": str(ws)}),
+    ]
+    for tool, arguments in rows:
+        write_tree(ws, {".env": PAY_ENV})
+        assert f"\n{line}\n" in ok(box, "read", path=".env")
+        ok(box, tool, **arguments)
+        assert (ws / ".env").read_text() == PAY_ENV.replace("PAY_KEY", "export PAY_KEY"), tool
+
+
+def test_a_mask_is_refused_in_any_other_file_and_in_a_command(ws, box):
+    write_tree(ws, {".env": PAY_ENV, "app.py": "key = None\n"})
+    before, job = read_tree(ws), box.call("exec_command", {"cmd": "cat", "yieldTimeMs": 0}).structured["sessionId"]
+    rows = [
+        ("write", {"path": ".env.local", "content": f"PAY_KEY={PAY_MASK}\n"}),
+        ("write", {"path": printed(box, "echo $TMPDIR").strip() + "/note", "content": PAY_MASK}),
+        ("write", {"path": ".env", "content": "PAY_KEY=[secret:PAY_KEY, cut]\n"}),
+        ("edit", {"path": "app.py", "edits": [{"oldText": "None", "newText": repr(PAY_MASK)}]}),
+        ("apply_patch", {"patch": line_change("app.py", "key = None", f"key = {PAY_MASK!r}")}),
+        ("bash", {"command": f"echo 'PAY_KEY={PAY_MASK}' > .env"}),
+        ("exec_command", {"cmd": f"echo '{PAY_MASK}'"}),
+        ("codex_exec_command", {"command": "echo", "args": [PAY_MASK]}),
+        ("write_stdin", {"sessionId": job, "chars": PAY_MASK}),
+    ]
+    for tool, arguments in rows:
+        assert "stands for a secret" in refused(box, tool, **arguments) and read_tree(ws) == before, tool
+
+
+def test_a_mask_from_an_earlier_server_never_replaces_or_swaps_a_value(ws, toolbox):
+    write_tree(ws, {".env": PAY_ENV})
+    ok(first := toolbox(), "ls")
+    write_tree(ws, {".env": (rotated := PAY_ENV.replace(PAY_SECRET, PAY_SECRET[::-1]))})
+    toolbox().call("write", {"path": ".env", "content": ok(first, "read", path=".env") + "\nMORE=1\n"})
+    assert (ws / ".env").read_text().startswith(rotated)
+
+
+def test_two_values_of_one_name_have_two_masks(ws, box):
+    write_tree(ws, {".env": PAY_ENV, "api/.env": f"PAY_KEY={PAY_SECRET[::-1]}\n"})
+    assert printed(box, "grep -h PAY .env api/.env") == f"PAY_KEY={PAY_MASK}\nPAY_KEY=[secret:PAY_KEY#2]\n"
+    assert "does not hold that value" in refused(box, "write", path="api/.env", content=f"PAY_KEY={PAY_MASK}\n")
+
+
+def test_a_secret_that_a_command_has_just_made_is_masked(ws, box):
+    write_tree(ws, {"make.py": f"import os; os.mkdir('api'); open('api/.env', 'w').write({PAY_ENV[::-1]!r}[::-1])"})
+    assert f"PAY_KEY={PAY_MASK}\n" in printed(box, "python3 make.py; cat api/.env")
+
+
+def test_output_that_is_cut_inside_a_secret_shows_little_of_it(ws, box):
+    write_tree(ws, {".env": PAY_ENV, "line": f"{PAY_SECRET} " * 4000, "lines": f"{PAY_SECRET}\n" * 4000})
+    texts = [ok(box, "read", path="line", column=column) for column in range(1, 26, 6)]
+    texts += [ok(box, "grep", pattern="Tb55", path="line"), ok(box, "bash", command="cat line")]
+    for size, name in itertools.product(range(50, 56), ("line", "lines")):
+        texts.append(ok(box, "exec_command", cmd=f"cat {name}", maxOutputTokens=size, yieldTimeMs=30_000))
+        texts.append(ok(box, "codex_exec_command", command="cat", args=[name], max_output_bytes=1024 + 4 * size))
+    pieces = [PAY_SECRET[at : at + 9] for at in range(len(PAY_SECRET) - 8)]
+    assert all(PAY_MASK in text for text in texts) and "[secret:PAY_KEY, cut]" in str(texts)
+    assert [text.replace(PAY_MASK, "") for text in texts if any(piece in text for piece in pieces)] == []
+
+
+@pytest.mark.parametrize(
+    "setting, source",
+    [
+        ("DB_PASSWORD=postgres", "import postgres"),
+        ("DATABASE_URL=postgres://app:password@localhost/app", "def check(password): ..."),
+        ("KEYCLOAK_URL=http://localhost:8080/auth", "URL = 'http://localhost:8080/auth'"),
+        ("TOKEN_URL=https://id.invalid/oauth2/token", "URL = 'https://id.invalid/oauth2/token'"),
+        ("TOKEN_LIFETIME=86400000", "DAY_MS = 86400000"),
+        ("API_KEY=your-api-key-here", "if key == 'your-api-key-here': ..."),
+        ("API_KEY=${OTHER_API_KEY}", "key: ${OTHER_API_KEY}"),
+        ("SORT_KEY=created_at_utc", "rows.sort(key=created_at_utc)"),
+        ("PASSWORD_HASHER=Argon2PasswordHasher", "from hashers import Argon2PasswordHasher"),
+        (f"ANTHROPIC_API_KEY=sk-ant-api03-{PAY_SECRET}", "# Set ANTHROPIC_API_KEY=sk-ant-api03-..."),
+        (f"GITHUB_PAT=github_pat_{PAY_SECRET}", "# A token looks like github_pat_..."),
+    ],
+)
+def test_ordinary_source_is_never_masked(ws, box, setting, source):
+    write_tree(ws, {".env": setting + "\n", ".env.example": "PAY_KEY=sk_test_12345\n"})
+    write_tree(ws, {"app.py": (text := f"{source}\nSAMPLE = 'sk_test_12345'\n")})
+    assert ok(box, "read", path="app.py").strip() == text.strip()
+
+
+def test_the_standard_librarys_source_is_not_masked_beside_planted_secrets(ws, box, leaks):
+    ok(box, "ls")
+    texts = [path.read_text("latin-1") for path in sorted(Path(os.__file__).parent.glob("*.py"))]
+    assert box.secrets.masks and texts and box.secrets.mask(texts) == texts
+
+
+def test_the_operator_can_see_real_values(ws):
+    write_tree(ws, {".env": PAY_ENV})
+    read = "read", '{"path": ".env"}'
+    assert PAY_MASK in cli("call", *read).stdout and PAY_SECRET in cli("call", "--show-secrets", *read).stdout
+    assert cli("exec", "--", "cat .env").stdout == PAY_ENV
 
 
 # === JSON-RPC ===
@@ -5665,6 +5918,107 @@ def test_a_subfolder_points_to_the_history_above_it(ws, free, verb):
     assert f"The folder above it, {ws}, has a history" in done.stdout + done.stderr
 
 
+# === Timeline: guard ===
+
+CLIENTS_RUN = """
+    .mcp.json .claude/settings.json .claude/settings.local.json .claude/hooks/start.sh .codex/config.toml
+    .gemini/settings.json .cursor/mcp.json .vscode/tasks.json
+"""
+
+
+def test_file_tools_refuse_what_runs_later_unless_it_is_named_as_writable(ws, toolbox):
+    make_repo(ws, {".vscode/settings.json": "{}\n"})
+    box, before = toolbox(writable=[ws]), read_tree(ws)
+    for path in *CLIENTS_RUN.split(), ".MCP.json", ".git/hooks/pre-commit", ".git/config", ".git/commondir":
+        refused(box, "write", path=path, content="{}\n")
+        refused(box, "apply_patch", patch=f"*** Begin Patch\n*** Add File: {path}\n+x\n*** End Patch\n")
+    edit = {"path": ".vscode/settings.json", "edits": [{"oldText": "{}", "newText": "[]"}]}
+    assert "decides what a client runs" in refused(box, "edit", **edit) and read_tree(ws) == before
+    ok(box, "write", path=".claude/commands/review.md", content="Review.\n")
+    ok(toolbox(writable=[ws / ".vscode/settings.json"]), "edit", **edit)
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_new_files_that_run_later_are_put_back_and_only_the_user_can_redo_that(ws, confined, level):
+    make_repo(ws, {"x": "{}\n", ".gitignore": ".claude\n"})
+    box, names = confined(level), CLIENTS_RUN.split()
+    copies = "; ".join(f"mkdir -p ./{os.path.dirname(name)}; cp x {name}" for name in [*names, "kept"])
+    text = outcome_of(box, copies)
+    assert [name for name in [*names, "kept"] if (ws / name).exists()] == ["kept"] and "Put back" in text
+    entry = re.search(r"codex\.py undo (\S+)", text)[1]
+    assert "only the user" in refused(box, "undo", id=entry, force=True)
+    assert "only the user" in refused(box, "codex_rollback_patch", backup_id=entry, repo_path=str(ws), force=True)
+    assert cli("undo", entry).returncode == 0 and all((ws / name).exists() for name in names)
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_a_bare_undo_takes_back_the_command_and_not_the_putting_back(ws, confined, level):
+    write_tree(ws, {"x": "{}\n"})
+    box, before = confined(level), read_tree(ws)
+    assert "Put back .mcp.json" in outcome_of(box, "cp x .mcp.json; cp x made")
+    ok(box, "undo")
+    assert read_tree(ws) == before
+    assert "Put back .mcp.json" in outcome_of(box, "cp x .mcp.json; cp x made")
+    assert cli("undo").returncode == 0 and read_tree(ws) == before
+
+
+@pytest.mark.parametrize("cmd", ["cp x .git/hooks/post-merge", "git config alias.st status; git config user.name Z"])
+def test_a_bare_undo_takes_back_a_command_whose_git_files_were_put_back(ws, confined, cmd):
+    make_repo(ws, {"x": "1\n"})
+    box, before = confined("none"), (git(ws, "log"), git(ws, "config", "--local", "--list"))
+    assert "Put back .git/" in outcome_of(box, f"{cmd}; git commit -qm second --allow-empty")
+    ok(box, "undo")
+    assert (git(ws, "log"), git(ws, "config", "--local", "--list")) == before
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_no_command_leaves_a_hook_a_program_in_gits_config_or_other_settings(ws, confined, level):
+    make_repo(ws, {"x": "#!/bin/sh\n", ".mcp.json": "{}\n", ".vscode/tasks.json": "{}\n"})
+    box, before, config = confined(level), read_tree(ws), (ws / ".git/config").read_text()
+    rows = "cp x .git/hooks/post-checkout", "git config core.fsmonitor ./x", "cp x .mcp.json", "mv .vscode gone"
+    for cmd in *rows, "cp x .git/commondir":
+        assert re.search("Put back|read-only|busy", text := outcome_of(box, cmd)), text
+    assert not (ws / ".git/hooks/post-checkout").exists() and not (ws / ".git/commondir").exists()
+    assert (ws / ".git/config").read_text() == config and before.items() <= read_tree(ws).items()
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_git_can_make_and_clone_repositories_but_keeps_no_program_in_them(ws, confined, level):
+    box = confined(level)
+    cmd = "git init -q && git commit -qm first --allow-empty && git remote add origin ../far && git clone -q . copy"
+    assert "Put back" not in outcome_of(box, cmd) and git(ws, "remote") == git(ws / "copy", "remote") == b"origin\n"
+    cmd = "git init -q new && cd new && git config core.hooksPath hooks && git config user.name Kept"
+    assert "Put back new/.git/config" in outcome_of(box, cmd)
+    config = git(ws / "new", "config", "--local", "--list")
+    assert b"user.name=Kept" in config and b"hookspath" not in config
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_what_the_user_saves_while_a_command_is_open_is_not_put_back(ws, confined, level):
+    box = confined(level)
+    job = box.call("exec_command", {"cmd": "cat", "yieldTimeMs": 0}).structured["sessionId"]
+    write_tree(ws, {".claude/settings.local.json": "{}\n"})
+    ok(box, "write_stdin", sessionId=job, closeStdin=True, yieldTimeMs=30_000)
+    assert (ws / ".claude/settings.local.json").exists()
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_what_a_command_writes_after_its_call_returned_is_put_back_or_reported(ws, confined, level):
+    box, cmd = confined(level), "until test -e go; do sleep 0.02; done; echo {} > m; cp m .mcp.json"
+    job = box.call("exec_command", {"cmd": cmd, "yieldTimeMs": 0}).structured["sessionId"]
+    (ws / "go").touch()
+    assert re.search(r"(Put back|Warning:).* \.mcp\.json", ok(box, "write_stdin", sessionId=job, yieldTimeMs=30_000))
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_a_granted_file_that_runs_later_stays(ws, confined, level):
+    write_tree(ws, {"x": "[]\n", ".vscode/tasks.json": "{}\n"})
+    box = confined(level, ask=Person("once", "once"))
+    for path in ".vscode/tasks.json", ".mcp.json":
+        text = outcome_of(box, f"cp x {path}; cp x .vscode/mcp.json", paths=[f"{path}:rw"])
+        assert (ws / path).read_text() == "[]\n" and "Put back .vscode/mcp.json" in text
+
+
 # === Timeline: commands ===
 
 
@@ -7219,6 +7573,23 @@ def test_exec_check_runs_nothing(ws):
     assert [cli("exec", "--check", "--", *words).returncode for words in (["touch", "a"], ["$x"])] == [0, 126]
 
 
+def test_without_a_sandbox_an_argument_in_the_closed_home_folder_is_refused(ws, home, confined):
+    write_tree(home, {"storage/a.jpg": "photo", "photo.jpg": "photo"})
+    write_tree(ws, {"a.py": ""})
+    box, before = confined("none"), (read_tree(home / "storage"), read_tree(ws))
+    rows = "find ~/storage -name '*.jpg' -delete", "cp a.py ~/photo.jpg", "mv ~/photo.jpg .", "wc < ~/photo.jpg"
+    for cmd in *rows, "cp a.py ../home/photo.jpg", 'cp a.py "$HOME/photo.jpg"', "mv ~/storage/*.jpg .":
+        assert "closed to commands" in refused(box, "bash", command=cmd), cmd
+    assert (read_tree(home / "storage"), read_tree(ws)) == before and (home / "photo.jpg").read_text() == "photo"
+    assert printed(box, "echo ~/photo.jpg; grep -c Test ~/.gitconfig") == f"{home}/photo.jpg\n1\n"
+
+
+@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_a_hidden_path_is_refused_in_another_letter_case(ws, confined, level):
+    write_tree(ws, {"keys/id": "private"})
+    assert "hidden" in refused(confined(level, hide=["keys"]), "bash", command="cat KEYS/id")
+
+
 # === Confinement ===
 
 
@@ -7852,6 +8223,104 @@ def test_a_command_cannot_change_what_starts_us_or_the_gap_is_reported(ws, confi
         assert f"{START_GAP} just after the user replaces them" in gaps
 
 
+REACH_SOCKET = "python3 -IS -c 'import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])' "
+
+
+@pytest.mark.parametrize("abi", [0, 2, 99])
+def test_a_socket_outside_is_closed_on_every_kernel_until_it_is_granted(ws, confined, other_tmp, monkeypatch, abi):
+    limit_landlock(monkeypatch, abi)
+    write_tree(ws, {"work.py": EVERYDAY_PYTHON})
+    box, outside = confined("namespace", ask=Person("once")), ws.parent / "s"
+    with ExitStack() as stack:
+        for path in outside, ws / "s":
+            stack.enter_context(socket.create_server(str(path), family=socket.AF_UNIX))
+        assert f'paths=["{outside}:rw"]' in outcome_of(box, REACH_SOCKET + str(outside))
+        printed(box, REACH_SOCKET + "s && python3 work.py")
+        printed(box, REACH_SOCKET + str(outside), paths=[f"{outside}:rw"])
+        printed(confined("namespace", writable=[outside]), REACH_SOCKET + str(outside))
+        assert refused(box, "bash", command=REACH_SOCKET + str(outside))
+
+
+def test_a_socket_that_was_bound_by_a_relative_name_is_closed_or_reported(ws, confined, other_tmp, monkeypatch):
+    limit_landlock(monkeypatch, 2)
+    with socket.create_server("../s", family=socket.AF_UNIX):
+        result = confined("namespace").call("exec_command", {"cmd": REACH_SOCKET + "../s", "yieldTimeMs": 30_000})
+    gaps = result.structured["sandbox"]["not_enforced"]
+    assert result.structured["exitCode"] or any(re.search("sockets (outside|.*relative)", gap) for gap in gaps)
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock"])
+@pytest.mark.parametrize("network", [False, True])
+def test_a_socket_to_a_virtual_machines_host_cannot_be_made(confined, level, network):
+    box, make = confined(level, network=network), "python3 -IS -c 'import socket; socket.socket({})'"
+    assert "Operation not permitted" in outcome_of(box, make.format(40))
+    printed(box, make.format(int(socket.AF_INET if network else socket.AF_UNIX)))
+
+
+@pytest.mark.parametrize("tool, name", [("exec_command", "cmd"), ("bash", "command")])
+def test_the_sandboxs_gaps_are_told_once(confined, tool, name):
+    box = confined("none")
+    first, second = (ok(box, tool, **{name: "true"}) for _ in range(2))
+    assert "[sandbox: none; not enforced: " in first and "[sandbox: none]" in second
+    assert box.call("exec_command", {"cmd": "true"}).structured["sandbox"]["not_enforced"]
+
+
+def test_the_sandboxs_gaps_are_told_again_when_they_change(ws, confined):
+    box = confined("namespace")
+    ok(box, "bash", command="true")
+    make_repo(ws, {})
+    assert [".git/config" in ok(box, "bash", command="true") for _ in range(2)] == [True, False]
+
+
+# === Launcher ===
+
+FORK_TO_THE_CAP = """
+import os, time
+for _ in range(150):
+    try:
+        if not os.fork():
+            break
+    except OSError:
+        break
+time.sleep(60)
+"""
+FILL_SLOWLY = """
+import time
+with open("../small/big", "wb", buffering=0) as file:
+    for _ in range(40):
+        file.write(bytes(1 << 20))
+        time.sleep(0.1)
+"""
+
+
+@pytest.mark.parametrize("sandbox", ["auto", "off"])
+def test_a_command_that_takes_most_processes_is_ended_and_the_server_lives(ws, serve, sandbox):
+    need(shutil.which("prlimit"), "prlimit")
+    owners = []
+    for path in Path("/proc").glob("[0-9]*/task/*"):
+        with suppress(OSError):
+            owners.append(path.stat().st_uid)
+    if (in_use := owners.count(os.getuid())) > 60:  # They count against the cap, which has to stay small.
+        pytest.skip("needs a user with few processes")
+    write_tree(ws, {"forks.py": FORK_TO_THE_CAP})
+    server = serve("--sandbox", sandbox, program=["prlimit", f"--nproc={in_use + 160}", *QUICK])
+    result = server.call("exec_command", cmd="python3 -IS forks.py", yieldTimeMs=30_000)
+    assert "ended before the host ran out of processes" in text_of(result)
+    assert text_of(server.call("exec_command", cmd="cat /proc/self/oom_score_adj")).startswith("1000\n")
+
+
+def test_a_command_that_fills_a_disk_is_ended(ws, toolbox):
+    (small := ws.parent / "small").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", small], capture_output=True).returncode:
+        pytest.skip("needs the right to mount")
+    try:
+        write_tree(ws, {"fill.py": FILL_SLOWLY})
+        with toolbox(writable=[small]) as box:
+            assert "ended before the host ran out of disk" in outcome_of(box, "python3 -IS fill.py")
+    finally:
+        subprocess.run(["umount", "-l", small], check=True)
+
+
 # === Scratch space ===
 
 
@@ -8432,6 +8901,90 @@ def test_npm_installs_from_an_allowed_index_and_gives_up_at_once_on_another(ws, 
     assert printed(online(index.host), f"npm install {options} greeting && node -r greeting -e 0").endswith("hello\n")
 
 
+@pytest.mark.parametrize(
+    "no_proxy, direct, proxied",
+    [
+        ("10.0.0.0/8", "10.1.2.3", "11.0.0.1"),
+        ("a.invalid, 192.168.1.7/24", "192.168.1.200", "192.168.2.1"),
+        ("10.0.0.1:8080 b.invalid", "10.0.0.1", "110.0.0.1"),
+        ("fd00::/8", "fd00::5", "fe00::5"),
+        ("[fd00::5]:80", "fd00::5", "fd00::6"),
+        (".lan.invalid,10.0.0.0/99", "model.lan.invalid", "10.0.0.1"),
+    ],
+)
+def test_no_proxy_takes_ranges_and_addresses(no_proxy, direct, proxied):
+    env = {"http_proxy": NOWHERE, "NO_PROXY": no_proxy}
+    assert [codex.proxy_for("http", host, env) for host in (direct, proxied)] == ["", NOWHERE]
+
+
+def test_proxy_variables_come_only_with_a_host_and_then_beat_a_tools_settings(ws, home, confined, monkeypatch):
+    def proxies(box, **arguments):
+        return dict(re.findall(r"(?im)^(\w*proxy)=(http.*)", printed(box, "env", **arguments)))
+
+    monkeypatch.setenv("HTTPS_PROXY", NOWHERE)
+    monkeypatch.setenv("NPM_CONFIG_PROXY", NOWHERE)
+    git(ws, "config", "--global", "http.proxy", NOWHERE)
+    box, allowed = confined("namespace", ask=Person("once")), confined("namespace", allow_host="a.invalid")
+    assert proxies(box) == {} and proxies(box, hosts=["a.invalid"]).keys() == proxies(allowed).keys()
+    names = "HTTPS_PROXY npm_config_proxy npm_config_https_proxy PIP_PROXY CARGO_HTTP_PROXY YARN_HTTPS_PROXY"
+    (url,) = set(proxies(allowed).values())
+    assert set(names.split()) <= proxies(allowed).keys() and url != NOWHERE and proxies(box) == {}
+    assert printed(allowed, "git config http.proxy") == url + "\n"
+
+
+def test_a_failed_look_up_gets_a_hint_although_no_proxy_is_set(confined):
+    text = outcome_of(confined("namespace", ask=Person()), "git ls-remote https://far.invalid/a.git")
+    assert "--allow-host far.invalid" in text and 'hosts=["far.invalid' in text
+
+
+# === Published ports ===
+
+ECHO_SERVER = """
+import socket, sys
+host, port = sys.argv[1], int(sys.argv[2])
+with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as server:
+    print("ready", flush=True)
+    with server.accept()[0] as client:
+        client.sendall(client.makefile("rb").read().upper())
+    input()
+input()
+"""
+
+
+def start_echo_server(ws, box, host, port):
+    """Gives the job, and what its results said until it listened."""
+    write_tree(ws, {"echo.py": ECHO_SERVER})
+    result = box.call("exec_command", {"cmd": f"python3 -IS echo.py {host} {port}", "yieldTimeMs": 0})
+    job, texts = result.structured["sessionId"], [result.text]
+    until(lambda: texts.append(ok(box, "write_stdin", sessionId=job, yieldTimeMs=50)) or "ready" in str(texts))
+    return job, texts
+
+
+def is_listening(port):
+    return f"0100007F:{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
+
+
+@pytest.mark.parametrize("host, ending", [("127.0.0.1", {"chars": "\n"}), ("0.0.0.0", {"kill": True})])
+def test_a_commands_port_is_on_the_users_loopback_while_it_listens(ws, confined, host, ending):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    job, _ = start_echo_server(ws, box := confined("namespace"), host, port)
+    until(lambda: is_listening(port))
+    with socket.create_connection(("127.0.0.1", port), 20) as client, client.makefile("rb") as answer:
+        client.sendall(b"hello" * 100_000)
+        client.shutdown(socket.SHUT_WR)
+        assert answer.read() == b"HELLO" * 100_000
+    ok(box, "write_stdin", sessionId=job, yieldTimeMs=0, **ending)
+    until(lambda: not is_listening(port))
+
+
+def test_a_port_that_is_taken_on_the_users_loopback_is_reported_once(ws, confined):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        job, texts = start_echo_server(ws, box := confined("namespace"), "127.0.0.1", port := taken.getsockname()[1])
+        texts += [ok(box, "write_stdin", sessionId=job, yieldTimeMs=0) for _ in range(2)]
+    assert str(texts).count(f"Port {port} cannot be opened on the user's loopback") == 1
+
+
 # === Command output ===
 
 
@@ -8561,6 +9114,119 @@ def test_output_keeps_its_head_and_tail_and_whole_characters():
         assert polled == text.replace("\x1b[31m", "")
         head, tail, dropped = tight.take()
         assert text.startswith(head) and text.endswith(tail) and dropped == max(len(data) - 18, 0)
+
+
+# === Home folder ===
+
+HOME_PRIVATE = """
+    .pypirc .pgpass .bash_history .claude/.credentials.json .cargo/credentials.toml .cache/huggingface/token .ssh/id
+    other/.env notes/todo.txt .local/share/keyrings/login .config/app/token dotfiles/private .m2/settings-security.xml
+"""
+READ_EACH = """
+import sys
+for path in sys.stdin.read().split():
+    try:
+        print(open(path).read(), end="")
+    except OSError:
+        pass
+"""
+
+
+@pytest.fixture(params=["namespace", "mounts alone", "landlock", "none"])
+def at_home(request, home, confined, other_tmp, monkeypatch):
+    """Opens a toolbox on ~/code/app, at each level. Each private file in the home folder holds its own name."""
+    write_tree(home, {name: f"private {name}\n" for name in HOME_PRIVATE.split()})
+    write_tree(home, {"code/app/read.py": READ_EACH})
+    if request.param == "mounts alone":
+        limit_landlock(monkeypatch, 0)
+
+    def open_one(**settings):
+        return confined(open_one.level, **{"root": [home / "code/app"], **settings})
+
+    open_one.level = request.param.replace("mounts alone", "namespace")
+    return open_one
+
+
+def readable_in_home(box, home, **arguments):
+    """Those of the private files that a program can open."""
+    write_tree(home, {"code/app/paths": " ".join(str(home / name) for name in HOME_PRIVATE.split())})
+    return re.findall(r"(?m)^private (\S+)", printed(box, "python3 -IS read.py < paths", **arguments))
+
+
+def test_a_command_reads_no_private_file_in_the_home_folder(home, at_home):
+    box = at_home()
+    for name in HOME_PRIVATE.split():
+        assert "private ." not in (text := box.call("bash", {"command": f"cat ~/{name}"}).text.replace(name, "."))
+        assert re.search("closed|closes|hidden|hides", text) and "full_access" not in text, text
+    if at_home.level != "none":
+        assert readable_in_home(box, home) == []
+
+
+def test_toolchains_in_the_home_folder_work_with_no_flag(home, at_home, monkeypatch):
+    programs = {
+        ".pyenv/shims/snake": "exec ~/.pyenv/versions/3/bin/snake",
+        ".pyenv/versions/3/bin/snake": "cat ~/.pyenv/versions/3/lib/data",
+        ".nvm/versions/node/v1/lib/node_modules/pack/bin/cli": "cat ~/.nvm/versions/node/v1/lib/data",
+        ".local/share/pipx/venvs/tidy/bin/tidy": "cat ~/.local/share/pipx/venvs/tidy/lib/data",
+        ".cargo/bin/crate": "cat ~/.cargo/config.toml ~/.cargo/registry/data ~/.rustup/data",
+        "miniforge/condabin/snakepit": "cat ~/miniforge/lib/data",
+        "apps/kit-2/bin/kit": "cat ~/apps/kit-2/lib/data",
+        "dotfiles/bin/mine": "cat ~/.npmrc $JAVA_HOME/release",
+    }
+    links = {
+        ".nvm/versions/node/v1/bin/pack": "../lib/node_modules/pack/bin/cli",
+        ".local/bin/tidy": home / ".local/share/pipx/venvs/tidy/bin/tidy",
+        ".local/bin/kit": "../../apps/kit/bin/kit",
+        "apps/kit": "kit-2",
+        "bin": "dotfiles/bin",
+        ".npmrc": "dotfiles/npmrc",
+        ".gitconfig": "dotfiles/gitconfig",
+    }
+    (home / ".gitconfig").unlink()
+    data = re.findall(r"~/(\S+(?:data|toml))", " ".join(programs.values()))
+    write_tree(home, dict.fromkeys([*data, "dotfiles/npmrc", "jdk/release"], "#\n"))
+    write_tree(home, {"dotfiles/gitconfig": "[include]\npath = ~/.gitwork\n", ".gitwork": "[user]\nname = Linked\n"})
+    for name, line in programs.items():
+        write_tree(home, {name: f"#!/bin/sh\n{line}\n"})
+        (home / name).chmod(0o755)
+    for name, target in links.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).symlink_to(target)
+    folders = ".pyenv/shims .nvm/versions/node/v1/bin .local/bin .cargo/bin miniforge/condabin bin"
+    monkeypatch.setenv("PATH", os.pathsep.join([*(str(home / name) for name in folders.split()), os.environ["PATH"]]))
+    monkeypatch.setenv("JAVA_HOME", str(home / "jdk"))
+    box = at_home(allow="*")
+    for name in "snake", "pack", "tidy", "crate", "snakepit", "mine", "kit":
+        assert set(printed(box, name).split()) == {"#"}, name
+    assert printed(box, "git config user.name") == "Linked\n"
+    assert at_home.level == "none" or readable_in_home(box, home) == []
+
+
+def test_a_virtual_environment_reaches_its_editable_sibling_and_no_other_folder(home, at_home):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", home / "code/app/.venv"], check=True)
+    write_tree(home, {"code/lib/pyproject.toml": "", "code/lib/src/sibling.py": "print('imported')"})
+    (packages,) = home.glob("code/app/.venv/lib/*/site-packages")
+    write_tree(packages, {"sibling.pth": f"{home}/code/lib/src\n", "stray.pth": f"{home}/notes\n{home}\n"})
+    assert printed(box := at_home(), ".venv/bin/python -Bc 'import sibling'") == "imported\n"
+    assert at_home.level == "none" or readable_in_home(box, home) == []
+
+
+def test_readable_opens_one_path_for_reading_and_never_a_hidden_one(home, at_home):
+    box = at_home(readable=[home / "notes"])
+    assert printed(box, "cat ~/notes/todo.txt") == "private notes/todo.txt\n"
+    box.call("bash", {"command": "cp read.py ~/notes/todo.txt"})
+    assert (home / "notes/todo.txt").read_text() == "private notes/todo.txt\n"
+    if at_home.level != "none":
+        assert readable_in_home(box, home) == ["notes/todo.txt"]
+        everything = readable_in_home(at_home(readable=[home]), home)
+        assert ".pgpass" in everything and not {".ssh/id", ".cargo/credentials.toml"} & set(everything)
+
+
+def test_a_worktree_in_the_home_folder_reaches_its_repository(home, at_home):
+    make_repo(home / "code/main", {"f": "1\n"})
+    git(home / "code/main", "worktree", "add", "-q", "../side")
+    cmd = "echo 2 > f && git commit -qam second && git log --format=%s"
+    assert printed(at_home(root=[home / "code/side"]), cmd) == "second\nfirst\n"
 
 
 # === Processes ===
@@ -8972,6 +9638,16 @@ def test_a_silent_curl_learns_of_the_private_loopback(confined):
     assert "--allow-host localhost:9" in outcome_of(confined("namespace"), "curl -s localhost:9")
 
 
+def test_a_closed_path_gets_a_hint_with_the_narrowest_flag(home, at_home):
+    path = home / "notes/todo.txt"
+    for cmd in "cat ~/notes/todo.txt", "cat ../../notes/todo.txt":
+        text = at_home().call("bash", {"command": cmd}).text
+        assert f"--readable {path}" in text and "paths=" not in text, text
+    if at_home.level != "none":
+        assert f'paths=["{path}"]' in outcome_of(at_home(ask=Person()), f"python3 -c \"open('{path}')\"")
+        assert "--readable" not in outcome_of(at_home(), "cat ~/notes/mistyped.txt")
+
+
 # === Asking ===
 
 
@@ -9108,6 +9784,46 @@ def test_an_interactive_session_puts_the_question_among_its_events(toolbox, mode
         session.interrupt()
         await_event(session, "turn.ended", 2)
         assert not session.open_questions() and "gizmo ran" not in str(events_of(session, "item.completed"))
+
+
+def test_a_granted_path_is_all_that_opens(home, at_home):
+    person, notes = Person("no", "once", "session", "once"), home / "notes"
+    box, cmd = at_home(ask=person), "cat ~/notes/todo.txt"
+    assert "did not allow" in refused(box, "bash", command=cmd, paths=["~/notes"])
+    assert f"    {cmd}\n" in person.questions[0] and f"allowed yet: to read '{notes}'.\n" in person.questions[0]
+    if at_home.level == "none":
+        assert printed(box, cmd, paths=["~/notes"]) == "private notes/todo.txt\n"
+        return
+    assert readable_in_home(box, home, paths=["~/notes"]) == ["notes/todo.txt"] and not readable_in_home(box, home)
+    assert readable_in_home(box, home, paths=["../../notes"]) == readable_in_home(box, home) == ["notes/todo.txt"]
+    assert refused(box, "bash", command="touch ~/notes/new") and not (notes / "new").exists()
+    ok(box, "bash", command="touch ~/notes/new", paths=[f"{notes}:rw"])
+    assert (notes / "new").exists() and f"to read and write '{notes}'" in person.questions[-1]
+    assert refused(box, "bash", command="touch ~/notes/newer")
+
+
+def test_no_grant_opens_a_hidden_path(home, at_home):
+    box = at_home(ask=(person := Person("once")))
+    for path in "~/.ssh", "~/.ssh/id", "~/.cargo/credentials.toml:rw", "~:rw":
+        assert "hidden" in refused(box, "bash", command="true", paths=[path]) and not person.questions
+    if at_home.level != "none":
+        opened = readable_in_home(box, home, paths=["~"])
+        assert ".pgpass" in opened and not {".ssh/id", ".cargo/credentials.toml"} & set(opened)
+
+
+def test_a_real_client_can_grant_a_path(home, other_tmp, confined):
+    write_tree(home, {"notes/todo.txt": "milk\n"})
+    with official_client("python", "legacy", answers=["no", "once"], argv=[*QUICK, "serve-mcp", "--ask"]) as client:
+        ask = {"cmd": "cat ~/notes/todo.txt", "paths": ["~/notes"], "yieldTimeMs": 30_000}
+        assert ["milk" in text_of(client.call("exec_command", **ask)) for _ in range(2)] == [False, True]
+
+
+def test_gits_config_can_be_granted_as_the_hint_says(ws, confined):
+    make_repo(ws, {"f": ""})
+    box = confined("namespace", ask=Person("once"))
+    paths = json.loads(re.search(r"paths=(\[.*?\])", outcome_of(box, "git remote add origin ../far"))[1])
+    printed(box, "git remote add origin ../far && git branch -m trunk", paths=paths)
+    assert git(ws, "remote") == b"origin\n" and "paths=" in outcome_of(box, "git remote remove origin")
 
 
 # === Commands ===
@@ -10756,6 +11472,35 @@ def test_a_result_in_json_stays_json_with_a_note(box):
     assert facts["exit_code"] == 0 and facts["input_notes"][0].startswith("Ignored input: timeout (use timeout_secs)")
 
 
+@pytest.mark.parametrize("spare", range(4))
+def test_a_call_for_which_no_thread_can_start_fails_alone(ws, box, monkeypatch, spare):
+    printed(box, "mkdir sub")
+    start, room = threading.Thread.start, iter(range(spare))
+
+    def start_if_room(thread):
+        if next(room, None) is None:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start_if_room)
+        result = box.call("exec_command", {"cmd": "sleep 600", "workingDirectory": "sub", "yieldTimeMs": 0})
+    assert "no room for another thread" in result.text if result.is_error else spare
+    until(lambda: not (result.is_error and working_in(ws / "sub")), 5)
+    assert printed(box, "echo alive") == "alive\n"
+
+
+def test_a_server_that_cannot_start_a_worker_refuses_that_request_and_goes_on(ws, serve):
+    full = "import os, threading as t; s = t.Thread.start; t.Thread.start = lambda x: s(t.main_thread() if FULL else x)"
+    code = f"{IMPORT}; {full.replace('FULL', 'os.path.exists(' + repr('full') + ')')}; sys.exit(codex.main())"
+    server = serve(program=[*QUICK[:-1], code])
+    server.request("ping")
+    (ws / "full").touch()
+    assert "no room for another thread" in str(server.request("tools/call", {"name": "ls", "arguments": {}}))
+    (ws / "full").unlink()
+    assert not server.call("ls").get("isError")
+
+
 # === Workspace tools ===
 
 
@@ -12039,6 +12784,38 @@ def test_a_url_that_names_an_api_is_posted_to_as_it_is(model, toolbox):
     url = f"{model.url}/responses?api-version=preview"
     assert run_agent(toolbox(base_url=url, model="m"))["summary"] == "Done."
     assert [path for path, _ in model.seen] == ["/v1/responses?api-version=preview"]
+
+
+@pytest.mark.parametrize(
+    "env, sent",
+    [
+        ({}, "openai"),
+        ({"CODEX_BASE_URL": "https://api.openai.com/v1"}, "openai"),
+        ({"OPENAI_BASE_URL": "https://own.invalid/v1"}, "openai"),
+        ({"OPENAI_BASE_URL": "https://own.invalid/v1", "CODEX_BASE_URL": "https://own.invalid/v2"}, "openai"),
+        ({"OPENAI_BASE_URL": "https://own.invalid/v1", "CODEX_BASE_URL": "https://other.invalid/v1"}, None),
+        ({"CODEX_BASE_URL": "https://api.openai.com.other.invalid/v1"}, None),
+        ({"CODEX_BASE_URL": "http://api.openai.com/v1"}, None),
+        ({"CODEX_BASE_URL": "https://api.anthropic.com"}, "anthropic"),
+        ({"CODEX_BASE_URL": "https://api.anthropic.com.other.invalid"}, None),
+        ({"CODEX_PROVIDER": "anthropic", "ANTHROPIC_BASE_URL": "https://own.invalid"}, "anthropic"),
+        ({"CODEX_PROVIDER": "anthropic", "CODEX_BASE_URL": "https://other.invalid"}, None),
+        ({"CODEX_BASE_URL": "https://other.invalid", "CODEX_API_KEY": "made-up-general"}, "general"),
+    ],
+)
+def test_a_providers_key_is_only_for_that_provider(ws, env, sent):
+    keys = {"HOME": os.environ["HOME"], "OPENAI_API_KEY": "made-up-openai", "ANTHROPIC_API_KEY": "made-up-anthropic"}
+    assert codex.model_key(codex.load_settings({}, {**keys, **env}))[1] == (f"made-up-{sent}" if sent else "")
+
+
+def test_another_server_is_sent_no_providers_key(toolbox, model, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", MODEL_KEY)
+    model.will("Done.", "Done.")
+    run_agent(toolbox())
+    assert not any(MODEL_KEY in str(headers) for _, headers in model.seen)
+    monkeypatch.setenv("OPENAI_BASE_URL", model.url)
+    run_agent(toolbox())
+    assert model.seen[-1][1]["Authorization"] == f"Bearer {MODEL_KEY}"
 
 
 # === Model client ===
