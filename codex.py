@@ -1333,7 +1333,7 @@ def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: st
         hosts=allowed_hosts(values.get("allow_host", ())),
         ask=values.get("ask", False),
         readable=values.get("readable", ()),
-        closed=tuple(folder for folder in private if not within_any(folder, given) and access != "full_access"),
+        closed=tuple(folder for folder in private if not within_any(folder, given)),
         hidden_globs=tuple(globs),
     )
 
@@ -1598,6 +1598,7 @@ class Workspace:
         self.policy = policy
         self.author = Author(author, [])
         self.hidden = tuple(self.relative(path) for path in policy.hidden if within(path, root))
+        self.unguarded = policy.writable  # The paths that were named as writable. See `is_unguarded`.
         self.hides_any = bool(self.hidden or policy.hidden_globs)
         self.hidden_keys = tuple(name_key(path) + "/" for path in self.hidden)
         self.path_cache: PathCache | None = None
@@ -1710,9 +1711,9 @@ class Workspace:
         return start_paths([self.root, *self.policy.roots])
 
     def guards(self, path: str) -> bool:
-        """Whether a located path decides what a client runs, and the operator has not named it as writable."""
+        """Whether a located path decides what a client runs, and nobody has named it as writable."""
         absolute = os.path.normpath(self.absolute(path))
-        if is_unguarded(absolute, self.policy.writable):
+        if is_unguarded(absolute, self.unguarded):
             return False
         if runs_later(absolute) or any(
             within(absolute, other) and within(other, absolute) for other in self.start_paths
@@ -2748,7 +2749,7 @@ SETTING_LINE = (
     r"""(?m)(?:^[ \t#]*(?:export +)?|[:<])["']?([\w.-]{1,100})["']?[ \t]*[=:>][ \t]*"""
     r"""(?:"((?:[^"\\]|\\.){0,8000})"|'([^']{0,8000})'|(?:(?:Bearer|Basic) +)?([^\s<](?:(?!</| #).){0,8000}))"""
 )
-INNER_SETTING = r"""[;?&] ?([\w.-]{1,100})=([^;&\s"']+)"""  # In a connection string, or a URL's query.
+INNER_SETTING = r"""[;?&] ?([\w.-]{1,100})=([^;?&\s"']+)"""  # In a connection string, or a URL's query.
 AUTHORIZATION_HEADER = r"""(?i)authorization: *(?:bearer|basic|token) +([^\s"']+)"""
 URL_SECRET = r"://(?:[^\s/:@]*:([^\s/]+)|([\w-]{20,}))@"
 # What ordinary source may hold as well: a word or two, a small number, a variable, or a template's advice.
@@ -2901,6 +2902,7 @@ def mask_error(mask: str, cause: str) -> Error:
 # request that may take time runs on a worker, and gets exactly one reply unless it is cancelled.
 
 MAX_WORKERS = 64
+MAX_QUESTIONS = 1024  # So many calls that wait for an answer of the other side's do not count as workers.
 MAX_QUEUED_CALLS = 4096
 
 
@@ -2943,7 +2945,7 @@ class Workers:
                 raise rpc_error(-32603, f"Busy: {MAX_QUEUED_CALLS} calls are waiting already.")
             if self.spare and not self.queue:
                 self.changed.notify_all()
-            elif self.threads < MAX_WORKERS:
+            elif self.threads - min(len(self.replies), MAX_QUESTIONS) < MAX_WORKERS:
                 background(self.drain)  # First, since a call for which no thread can be had is refused.
                 self.threads += 1
             self.queue.append(work)
@@ -8140,7 +8142,7 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 #   Scan - is_rebuilt
 #   Scan: repositories - git_words
 #   Timeline - History Outcome Timeline
-#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of review Review
+#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of Review review
 #     review_lines run_changes some_of touches under undone_ids
 #   Timeline: commands - Effects scan_required Watch
 #   Undo - RESTLESS_SECS undo Undone UndoRequest
@@ -16251,14 +16253,15 @@ def behind_path_entry(folder: str, home: str, _changed_ns: int) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def toolchain_paths(env: Mapping[str, str], home: str) -> Iterator[str]:
-    """The toolchains, caches and tools' settings that the home folder may hold."""
+def toolchain_paths(env: Mapping[str, str], home: str, writable: Sequence[str]) -> Iterator[str]:
+    """The toolchains, caches and tools' settings that the home folder may hold. What is `writable` has no say."""
     yield from (sys.prefix, sys.base_prefix, *cache_folders(env, home))
     yield from (os.path.join(home, name) for name in (TOOLCHAINS + TOOL_SETTINGS).split())
     yield from chain.from_iterable(env.get(name, "").split(os.pathsep) for name in TOOLCHAIN_VARIABLES.split())
     for folder in filter(os.path.isabs, env.get("PATH", "").split(os.pathsep)):
         with suppress(OSError):
-            yield from behind_path_entry(folder.rstrip("/"), home, os.stat(folder).st_mtime_ns)
+            if not any(within_any(step, writable) for step in links_and_target(folder)):
+                yield from behind_path_entry(folder.rstrip("/"), home, os.stat(folder).st_mtime_ns)
     for name in ".gitconfig", ".config/git/config":
         path = os.path.join(home, name)
         for named in re.findall(PATH_IN_GIT_CONFIG, to_text(read_small(os.path.realpath(path)))):
@@ -16292,10 +16295,13 @@ def open_paths(settings: Settings, root: str) -> tuple[str, ...]:
     if not policy.closed:
         return ()
     shared = [os.path.normpath(os.path.join(home, name)) for name in SHARED_IN_HOME]
-    found = {*toolchain_paths(settings.env, home), *project_paths(root, settings.env)}
-    steps = {step for path in found if os.path.isabs(path) and os.path.exists(path) for step in links_and_target(path)}
+    writable = (root, *policy.roots, *policy.writable)
+    found = {*toolchain_paths(settings.env, home, writable), *project_paths(root, settings.env)}
+    ways = (links_and_target(path) for path in found if os.path.isabs(path) and os.path.exists(path))
+    # A link that a command could have made must not choose what is opened.
+    steps = {step for way in ways if not any(within_any(link, writable) for link in way[:-1]) for step in way}
     steps = {step for step in steps if not any(within(folder, step) for folder in shared)}
-    steps |= {root, *policy.roots, *policy.writable, *policy.readable}
+    steps |= {*writable, *policy.readable}
     return tuple(outermost(step for step in steps if within_any(step, policy.closed)))
 
 
@@ -18068,7 +18074,8 @@ def prepare_command(
     sandbox = processes.launchers.sandbox()
     limits, cwd = command_limits(workspace, request.profile, sandbox.level), working_folder(workspace, request)
     check_runnable(request, policy := workspace.policy, sandbox)
-    limits = limits._replace(hidden=hidden_now(policy, workspace.root), closed=policy.closed)
+    closed = () if "/" in limits.writable else policy.closed
+    limits = limits._replace(hidden=hidden_now(policy, workspace.root), closed=closed)
     limits = limits._replace(opened=tuple(processes.open_paths.of(workspace.root)))
     limits = limits.granting([path + TO_WRITE for path in policy.writable])
     shell = next((name for name in ("bash", "sh") if find_program(name, processes.launchers.env)), "")
@@ -20332,6 +20339,8 @@ class Call(NamedTuple):
             self.check_secrets(planner)
             self.box.seen.check(self.user.client, workspace, planner)
 
+        granted = (path.removesuffix(TO_WRITE) for path in self.user.grants.paths.copy() if path.endswith(TO_WRITE))
+        workspace.unguarded = (*workspace.policy.writable, *granted)
         outcome = self.timeline(workspace).edit(workspace, checked, label, self.cancel, keep)
         self.box.seen.note_changes(self.user.client, workspace, outcome.plan)
         return outcome

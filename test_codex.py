@@ -2333,6 +2333,18 @@ def test_a_fault_in_one_call_is_an_internal_error():
     assert (replies[0][0]["error"]["code"], replies[0][1]["result"]) == (-32603, {"n": 1})
 
 
+def test_a_call_that_waits_for_an_answer_holds_no_worker(monkeypatch):
+    monkeypatch.setattr(codex, "MAX_WORKERS", 1)
+    sent = []
+    rpc = codex.Peer(sent.append, lambda call: call.peer.request("ask", {}, 20) if call.method == "ask" else {}, print)
+    rpc.dispatch({"id": "first", "method": "ask"})
+    question = until(lambda: sent[:1])[0]
+    rpc.dispatch({"id": "second", "method": "work"})
+    assert until(lambda: sent[1:])[0]["id"] == "second"
+    rpc.dispatch({"id": question["id"], "result": {}})
+    assert rpc.workers.wait(20) and sent[-1]["id"] == "first"
+
+
 def test_calls_past_the_queue_limit_are_refused_and_the_rest_are_served(monkeypatch):
     monkeypatch.setattr(codex, "MAX_WORKERS", 1)
     monkeypatch.setattr(codex, "MAX_QUEUED_CALLS", 2)
@@ -9229,6 +9241,16 @@ def test_a_worktree_in_the_home_folder_reaches_its_repository(home, at_home):
     assert printed(at_home(root=[home / "code/side"]), cmd) == "second\nfirst\n"
 
 
+def test_a_link_in_the_workspace_opens_nothing_in_the_home_folder(ws, home):
+    write_tree(home, {"notes/todo.txt": "", "letters/one": "", "tool/bin/run": "", "tool/lib/data": ""})
+    (ws / "bin").mkdir()
+    (ws / "bin/planted").symlink_to(home / "notes/todo.txt")
+    (ws / "src").symlink_to(home / "letters")
+    env = {"HOME": str(home), "PATH": f"{ws}/bin:{home}/tool/bin", "PYTHONPATH": str(ws / "src")}
+    opened = codex.open_paths(codex.load_settings({"root": ws}, env), str(ws))
+    assert opened == (str(home / ".gitconfig"), str(home / "tool"))
+
+
 # === Processes ===
 
 
@@ -9800,6 +9822,22 @@ def test_a_granted_path_is_all_that_opens(home, at_home):
     ok(box, "bash", command="touch ~/notes/new", paths=[f"{notes}:rw"])
     assert (notes / "new").exists() and f"to read and write '{notes}'" in person.questions[-1]
     assert refused(box, "bash", command="touch ~/notes/newer")
+
+
+def test_the_file_tools_write_a_clients_file_once_it_is_granted_for_the_session(ws, toolbox):
+    box, change = toolbox(tools="all", ask=Person("once", "session")), {"path": ".mcp.json", "content": "{}"}
+    for _ in range(2):
+        assert "decides what a client runs" in refused(box, "write", **change)
+        ok(box, "bash", command="true", paths=[".mcp.json:rw"])
+    ok(box, "write", **change)
+    assert (ws / ".mcp.json").read_text() == "{}" and refused(box, "write", path=".cursor/mcp.json", content="{}")
+
+
+def test_the_home_folder_is_closed_to_a_call_that_narrows_full_access(home, toolbox):
+    write_tree(home, {".pgpass": "PRIVATE"})
+    box, call = toolbox(access="full_access"), {"command": "cat", "args": [str(home / ".pgpass")]}
+    assert "PRIVATE" in box.call("codex_exec_command", {**call, "profile": "system_unlocked"}).text
+    assert "PRIVATE" not in box.call("codex_exec_command", {**call, "profile": "workspace_locked"}).text
 
 
 def test_no_grant_opens_a_hidden_path(home, at_home):
