@@ -3156,7 +3156,7 @@ class Peer:
 #   Merges - merge_lines similar_pairs
 #   Languages - language_of LANGUAGES
 #   Outlines - Definition definition_around definitions_around definitions_named enclosing_names MAX_NAMED_CHARS
-#     MAX_OUTLINE_CHARS Outline outline
+#     MAX_OUTLINE_CHARS outline Outline
 
 # === Line diffs ===
 # Pure. Which lines two texts share, and the difference as git would print it.
@@ -8142,7 +8142,7 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 #   Scan - is_rebuilt
 #   Scan: repositories - git_words
 #   Timeline - History Outcome Timeline
-#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of Review review
+#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of review Review
 #     review_lines run_changes some_of touches under undone_ids
 #   Timeline: commands - Effects scan_required Watch
 #   Undo - RESTLESS_SECS undo Undone UndoRequest
@@ -8812,8 +8812,11 @@ def copy_extended_attributes(workspace: Workspace, path: str, target: int) -> No
     """Give an open file the extended attributes of the one that it will replace, as far as Linux lets this user."""
     with suppress(OSError, AttributeError), workspace.at(path) as (folder, name), ExitStack() as stack:
         stack.callback(os.close, source := os.open(name, O_READ, dir_fd=folder))
-        for key in set(os.listxattr(source)) - {"security.capability"}:  # A write would clear that too.
+        # A write would clear the capabilities too. An access list comes after the user's own, since it sets the mode.
+        for key in sorted(set(os.listxattr(source)) - {"security.capability"}, reverse=True):
             with suppress(OSError):
+                if key.startswith("user."):  # Those take the right to write. The caller sets the mode afterwards.
+                    os.fchmod(target, 0o600)
                 os.setxattr(target, key, os.getxattr(source, key))
 
 

@@ -910,6 +910,12 @@ def test_each_section_uses_only_what_is_above_it():
         assert [name for name in names if order.index(owners.get(name, "")) > order.index(title)] == [], title
 
 
+def names_in_annotations(source):
+    """Whether `symtable` counts these differs between Pythons."""
+    notes = (getattr(node, key, None) for node in ast.walk(ast.parse(source)) for key in ("annotation", "returns"))
+    return {node.id for note in filter(None, notes) for node in ast.walk(note) if isinstance(node, ast.Name)}
+
+
 def source_parts():
     """{name: (the parts that it may use, the names that others may use, its source)}, by their banners."""
     pieces = re.split(r"(?m)^# ##### Part \d: (\w+) #####\n", SOURCE.read_text(encoding="utf-8"))
@@ -943,7 +949,8 @@ def test_a_banner_lists_just_the_names_that_other_parts_use():
     owners = {name: title for title, (_, _, source) in parts.items() for name in top_level_names(source)}
     borrowed = {title: set() for title in parts}
     for title, (usable, _, source) in parts.items():
-        for name in globals_used(symtable.symtable(source, title, "exec")) & owners.keys():
+        used = globals_used(symtable.symtable(source, title, "exec")) | names_in_annotations(source)
+        for name in used & owners.keys():
             if owners[name] != title:
                 assert owners[name] in usable, f"{title} uses {name} of {owners[name]}"
                 borrowed[owners[name]].add(name)
@@ -9219,7 +9226,8 @@ def test_a_virtual_environment_reaches_its_editable_sibling_and_no_other_folder(
     write_tree(home, {"code/lib/pyproject.toml": "", "code/lib/src/sibling.py": "print('imported')"})
     (packages,) = home.glob("code/app/.venv/lib/*/site-packages")
     write_tree(packages, {"sibling.pth": f"{home}/code/lib/src\n", "stray.pth": f"{home}/notes\n{home}\n"})
-    assert printed(box := at_home(), ".venv/bin/python -Bc 'import sibling'") == "imported\n"
+    # Python 3.15 first complains that a closed folder of stray.pth is missing.
+    assert printed(box := at_home(), ".venv/bin/python -Bc 'import sibling'").splitlines()[-1] == "imported"
     assert at_home.level == "none" or readable_in_home(box, home) == []
 
 
