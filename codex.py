@@ -127,7 +127,7 @@ __all__ = [
 #   State files - damaged Lease named_lock names_in O_BINARY parse_record private_folder read_lease read_record
 #     record_line state_lock sync_folder sync_path write_all write_private write_record
 #   Paths - ignores_case MAX_PATH_CHARS name_key parents real_path within within_any
-#   Settings - Access ACCESS convert_setting DEFAULT_HISTORY_BYTES host_allowed load_settings parse_host Policy
+#   Settings - ACCESS Access convert_setting DEFAULT_HISTORY_BYTES host_allowed load_settings parse_host Policy
 #     read_config Setting SETTINGS Settings temporary_folders USUAL_STATE
 #   Workspaces - admit_workspace Author Blob CLIENT_FILES file_only FileState hidden_now id_of_root is_dir is_unguarded
 #     LINKED_GIT links_and_target MAX_FILE_BYTES new_file_mode O_NOFOLLOW O_READ Owner owner_of read_small RUN_LATER
@@ -137,7 +137,7 @@ __all__ = [
 #   Git's files - blob_matches git_mode index_entries next_reftable quote_name reftable_records
 #   Changes - Change changed_files FileChange
 #   Walk - current_branch git_folders Ignores own_git_folder repository_top SEARCH_SECS Walk WalkEntry
-#   Secrets - ANY_MASK ENV_FILE is_secret_name mask_error MASK_START Secrets TOOL_SETTINGS
+#   Secrets - ANY_MASK ENV_FILE env_files is_secret_name mask_error MASK_START Secrets TOOL_SETTINGS
 #   JSON-RPC - Peer Request rpc_error Workers
 
 # === Foundations ===
@@ -2845,6 +2845,14 @@ class Secrets:
                     self.add(settings_in(decode_saved(read_small(os.path.realpath(path)))))
                     self.stamps[path] = stamp
 
+    def is_in(self, text: str) -> bool:
+        """Whether a text holds a known secret."""
+        return any(secret in text for secret in self.masks)
+
+    def files_with_secrets(self, root: str) -> list[str]:
+        """Those of a workspace's sources of secrets that hold a known one."""
+        return [path for path in self.sources.of(root) if self.is_in(decode_saved(read_small(os.path.realpath(path))))]
+
     def read_diff(self, text: str) -> None:
         """Learn the secrets in a diff of `.env`-like files, which may be in no file any more."""
         for section in text.split("diff --git ")[1:]:
@@ -3156,7 +3164,7 @@ class Peer:
 #   Merges - merge_lines similar_pairs
 #   Languages - language_of LANGUAGES
 #   Outlines - Definition definition_around definitions_around definitions_named enclosing_names MAX_NAMED_CHARS
-#     MAX_OUTLINE_CHARS outline Outline
+#     MAX_OUTLINE_CHARS Outline outline
 
 # === Line diffs ===
 # Pure. Which lines two texts share, and the difference as git would print it.
@@ -8142,7 +8150,7 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 #   Scan - is_rebuilt
 #   Scan: repositories - git_words
 #   Timeline - History Outcome Timeline
-#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of review Review
+#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of Review review
 #     review_lines run_changes some_of touches under undone_ids
 #   Timeline: commands - Effects scan_required Watch
 #   Undo - RESTLESS_SECS undo Undone UndoRequest
@@ -16292,6 +16300,14 @@ def project_paths(root: str, env: Mapping[str, str]) -> Iterator[str]:
             yield from (*python_base(environment), *editable_installs(environment))
 
 
+def borrowed_secrets(policy: Policy, root: str, opened: Iterable[str]) -> Iterator[str]:
+    """The `.env`-like files of the other Python projects that are open, as editable installs. Imports need none."""
+    for folder in opened:
+        is_given = within(root, folder) or within_any(folder, (*policy.roots, *policy.writable, *policy.readable))
+        if not is_given and has_any(folder, PYTHON_PROJECT_FILES):
+            yield from env_files(folder)
+
+
 def open_paths(settings: Settings, root: str) -> tuple[str, ...]:
     """What a workspace's commands may read within the closed folders, with the links that lead there."""
     policy, home = settings.policy, real_path(settings.home)
@@ -18078,8 +18094,9 @@ def prepare_command(
     limits, cwd = command_limits(workspace, request.profile, sandbox.level), working_folder(workspace, request)
     check_runnable(request, policy := workspace.policy, sandbox)
     closed = () if "/" in limits.writable else policy.closed
-    limits = limits._replace(hidden=hidden_now(policy, workspace.root), closed=closed)
-    limits = limits._replace(opened=tuple(processes.open_paths.of(workspace.root)))
+    opened = tuple(processes.open_paths.of(workspace.root))
+    hidden = (*hidden_now(policy, workspace.root), *borrowed_secrets(policy, workspace.root, opened if closed else ()))
+    limits = limits._replace(hidden=hidden, closed=closed, opened=opened)
     limits = limits.granting([path + TO_WRITE for path in policy.writable])
     shell = next((name for name in ("bash", "sh") if find_program(name, processes.launchers.env)), "")
 
@@ -24852,7 +24869,8 @@ CODEX_PRIVATE = ("auth.json", "history.jsonl", "sessions")  # In Codex's own hom
 def denied_to_codex(box: Toolbox, workspace: Workspace, runtime: Runtime) -> list[str]:
     """The hidden paths, and in a closed folder all that lies beside the open ones. Codex cannot open a denied path.
 
-    Its sandbox runs Codex's own program, and helpers from its home folder, so those stay open.
+    Its sandbox runs Codex's own program, and helpers from its home folder, so those stay open. What its commands print
+    reaches its model without passing us, and cannot be masked, so each file that holds a secret is denied too.
     """
     policy, env = workspace.policy, {**box.settings.env, **runtime.env}
     private_folder(policy.state_dir)  # Only what exists can be denied.
@@ -24865,7 +24883,8 @@ def denied_to_codex(box: Toolbox, workspace: Workspace, runtime: Runtime) -> lis
         with suppress(OSError):
             beside = (os.path.join(folder, name) for name in names_in(folder))
             closed += [path for path in beside if path not in ways and not within_any(path, opened)]
-    paths = (*closed, *hidden_now(policy, workspace.root), *(os.path.join(own_home, name) for name in CODEX_PRIVATE))
+    paths = [*closed, *hidden_now(policy, workspace.root), *(os.path.join(own_home, name) for name in CODEX_PRIVATE)]
+    paths += map(real_path, box.secrets.files_with_secrets(workspace.root))
     return outermost(path for path in paths if os.path.exists(path) and not os.path.islink(path))
 
 
@@ -24881,11 +24900,12 @@ def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions, 
     if policy.access == "workspace_write" and within_any(policy.state_dir, roots):
         raise Error("unsupported", f"Codex could write our backups in {policy.state_dir}. Choose a narrower folder.")
     approvals, writable = "on-request" if options.approve else "never", [(root, True) for root in roots]
+    box.secrets.gather(workspace.root)
     denied = denied_to_codex(box, workspace, runtime) if policy.access != "full_access" else []
     wanted = thread_policy(workspace.root, writable, policy.access, policy.network, bool(box.tools), approvals, denied)
     # Codex itself may need these keys, but its commands do not. `exclude` would leak them through a login shell.
     for name in box.settings.env.keys() - {*values.get("keep_env", ()), *OWN_SECRETS}:  # Codex never gets our own.
-        if is_secret_variable(name) and name.isidentifier():
+        if name.isidentifier() and (is_secret_variable(name) or box.secrets.is_in(box.settings.env[name])):
             wanted.params["config"][f"shell_environment_policy.set.{name}"] = ""
     wanted.params["config"].update(without_nulls(model_context_window=values.get("context")))
     return wanted
