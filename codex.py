@@ -12,7 +12,7 @@ has one job, and uses only what is above it. A part's banner lists the names tha
   3 Edits      parse a patch, find where it belongs, explain a refusal, plan the new files
   4 History    store, commit, scan, timeline, undo, migration
   5 Shell      parse a command, find the programs that it runs, judge them
-  6 Execution  kernel confinement, scratch, proxy, output, processes, hints, asking, commands, marks, worktrees
+  6 Execution  kernel confinement, supervisor, scratch, proxy, output, processes, hints, asking, commands, worktrees
   7 Tools      reading, searching, instructions, the tool model, the workspace tools
   8 Agents     sessions, model APIs, the HTTP agent, Codex, the tools that start them
   9 Serving    MCP, HTTP, OAuth, the command line
@@ -42,9 +42,10 @@ Glossary.
   lease       a locked file that shows other processes that a command or an agent is at work
   mark        a place in history that show_changes counts from
   denial      one reason why a command may not run; a grant is the user's permission that lifts one
-  level       how a host confines commands: namespace, landlock or none
+  level       how a host confines commands: namespace, landlock, supervised or none
   launcher    a helper process inside the sandbox, which forks a keeper for each command
   keeper      the parent of one command: it confines it, and ends all that it leaves behind
+  supervisor  at the level supervised, the keeper's thread that performs the command's writes and connections for it
   scratch     where commands write without changing anything of the user's: $TMPDIR, and the layers
   layer       a folder that commands see copy-on-write, such as /tmp
   job         a command that goes on between tool calls; tools call its number a sessionId
@@ -1007,7 +1008,7 @@ class Setting(NamedTuple):
 
 
 PROVIDERS = ("openai", "anthropic", "openai-compatible")
-SANDBOXES = ("auto", "require", "landlock", "off")
+SANDBOXES = ("auto", "require", "landlock", "supervised", "off")
 SETTINGS = (
     Setting("root", "CODEX_PY_ROOTS", "paths", "a folder that tools may work in (default: the working directory)"),
     Setting("access", "CODEX_PY_ACCESS", "text", "the most that a caller may do (default: workspace_write)", ACCESS),
@@ -1062,7 +1063,7 @@ class Policy(NamedTuple):
     deny: tuple[str, ...]
     writable: tuple[str, ...]
     hidden: tuple[str, ...]
-    sandbox: Literal["auto", "require", "landlock", "off"]
+    sandbox: Literal["auto", "require", "landlock", "supervised", "off"]
     state_dir: str
     history_bytes: int
     hosts: tuple[str, ...]  # As `parse_host` spells them.
@@ -8144,11 +8145,12 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 #
 # It may use: Base, Text, Edits
 # Other parts may use, by section:
-#   Store: contents - Contents digest_of pieces
+#   Store: contents - Contents digest_of FICLONE pieces
 #   Store: entries - BACKUP_ID HistoryEntry is_disk_full millisecond_of PRUNED Store store_folder
 #   Commit - preview tree_lock Writer
 #   Scan - is_rebuilt
 #   Scan: repositories - git_words
+#   Attribution - new_write_log remove_write_log
 #   Timeline - History Outcome Timeline
 #   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of Review review
 #     review_lines run_changes some_of touches under undone_ids
@@ -10007,6 +10009,89 @@ def git_words(changes: GitChanges) -> list[str]:
     return list(dict.fromkeys(phrases))
 
 
+# === Attribution ===
+# Whose a change is. A scan finds what has changed, but not who changed it. Each command that was open meanwhile has a
+# lease, and is a suspect. With none, the change came from outside.
+
+
+def new_write_log(policy: Policy, paths: Iterable[str] = ()) -> str:
+    """Make a write log that names some paths, and give its own path."""
+    path = os.path.join(private_folder(policy.state_dir, "write-logs"), os.urandom(8).hex())
+    with open(path, "xb") as file:
+        file.writelines(os.fsencode(written) + b"\0" for written in paths)
+    return path
+
+
+def remove_write_log(path: str) -> None:
+    with suppress(OSError):
+        with_retries(os.unlink, path)
+
+
+class Suspect:
+    """An open command, as its lease describes it.
+
+    A write log names each absolute path before the command changes it, with a NUL after it. A slash at its end stands
+    for all below it, as after a rename. A command with no log may have changed anything.
+    """
+
+    def __init__(self, workspace: Workspace, path: str) -> None:
+        self.workspace = workspace
+        self.name = os.path.basename(path)
+        record, self.is_live = read_lease(path)
+        self.label, self.author, self.write_log = (field(record, key, str) for key in ("label", "author", "write_log"))
+        self.is_attended = self.is_live and bool(record.get("attended"))
+
+    @cached_property
+    def written(self) -> set[str] | None:
+        """The keys of the paths in the write log, and of the folders above them. None if there is no log."""
+        try:
+            with open(self.write_log, "rb") as file:
+                paths = {name_key(os.fsdecode(path).replace(os.sep, "/")) for path in file.read().split(b"\0")}
+        except OSError:
+            return None
+        return paths.union(*map(parents, paths))
+
+    def may_have_made(self, change: Change) -> bool:
+        if self.written is None:
+            return True
+        key = name_key((absolute := self.workspace.absolute(change.path)).replace(os.sep, "/"))
+        if key in self.written or any(folder + "/" in self.written for folder in parents(key)):
+            return True
+        with suppress(OSError):  # It may have been written under another name.
+            return not is_dir(change.after) and os.lstat(absolute).st_nlink > 1
+        return False
+
+
+def blamed_entry(suspects: Sequence[Suspect], claimant: str) -> HistoryEntry:
+    """The entry, with no id yet, for changes that these commands may have made.
+
+    The likeliest comes first: the command that asks for the scan (the `claimant`), one that was cut off, or the newest.
+    """
+    attended = [suspect for suspect in suspects if suspect.is_attended]
+    ranked = sorted(attended or suspects, key=lambda suspect: (suspect.name != claimant, suspect.is_live))
+    if not ranked:
+        return HistoryEntry("", "outside", "changes from outside")
+    names = [suspect.name for suspect in ranked]
+    return HistoryEntry("", "command" if attended else "unclear", ranked[0].label, ranked[0].author, names)
+
+
+def attribute(
+    changes: Sequence[Change], suspects: Sequence[Suspect], claimant: str
+) -> Iterator[tuple[HistoryEntry, list[Change]]]:
+    """Divide some changes by who may have made them, and yield an entry for each share.
+
+    A command that was cut off gets an entry even if nothing has changed, so that it is listed.
+    """
+    shares: dict[tuple[Suspect, ...], list[Change]] = {}
+    for change in changes:
+        shares.setdefault(tuple(suspect for suspect in suspects if suspect.may_have_made(change)), []).append(change)
+    for share in sorted(shares, key=len):
+        yield blamed_entry(share, claimant), shares[share]
+    cut_off = [suspect for suspect in suspects if not suspect.is_live]
+    if cut_off and not any(shares) and (entry := blamed_entry(suspects, claimant)).kind == "unclear":
+        yield entry, []
+
+
 # === Timeline ===
 # The one history of a workspace. An edit writes its own entry. Whatever else changes the files is found by a scan, and
 # the leases of the open commands decide what kind of entry that becomes.
@@ -10102,21 +10187,6 @@ class Timeline:
             return "access is read_only"
         return "" if self.workspace.policy.history_bytes else "--history-size is 0"
 
-    def blame(self, claimant: str) -> tuple[HistoryEntry, list[str]]:
-        """Decide from the leases who made the changes that a scan finds now.
-
-        Returns the entry for them, with no id yet, and the names of the leases of the commands that were cut off.
-        """
-        leases = {name: read_lease(os.path.join(self.leases, name)) for name in reversed(names_in(self.leases))}
-        attended = [name for name, (record, live) in leases.items() if live and record.get("attended")]
-        # The likeliest cause comes first: the command that asks for the scan, one that was cut off, or the newest.
-        names = sorted(attended or leases, key=lambda name: (name != claimant, leases[name][1]))
-        if not names:
-            return HistoryEntry("", "outside", "changes from outside"), []
-        label, author = (field(leases[names[0]][0], key, str) for key in ("label", "author"))
-        entry = HistoryEntry("", "command" if attended else "unclear", label, author, names)
-        return entry, [name for name, (_, live) in leases.items() if not live]
-
     def scan(self, cancel: Cancel, asked_at: float, claimant: str = "", reveals: bool = False) -> list[str]:
         """Record what has changed since the last scan, and give warnings. If it fails, it is as if it had not begun.
 
@@ -10135,9 +10205,9 @@ class Timeline:
                 for listener in list(self.listeners):
                     listener(f"history is saving the files first: {scan.names:,} so far, in {reported - began:.0f} s")
 
-        entry, cut_off = self.blame(claimant)
+        suspects = [Suspect(self.workspace, os.path.join(self.leases, name)) for name in names_in(self.leases)[::-1]]
         is_sound = index.load()
-        scan = Scan(store, index, self.ignores(), tick, at_work=bool(entry.commands))
+        scan = Scan(store, index, self.ignores(), tick, at_work=bool(suspects))
         try:
             # Edits and undos leave the index alone, so that they never wait for it to be read.
             for later in store.entries(index.newest) if index.header else ():
@@ -10150,7 +10220,7 @@ class Timeline:
                 skipped = files_to_skip(store, scan)  # It may repack the store, which `adding` must not take back.
                 with store.contents.adding():
                     scan.read(skipped)
-            if (changes := scan.found()) or (cut_off and entry.kind == "unclear"):
+            for entry, changes in attribute(scan.found(), suspects, claimant):
                 self.record(entry, changes)
         except BaseException:
             index.forget()
@@ -10158,8 +10228,9 @@ class Timeline:
         index.newest, is_first = store.newest, not index.header
         with suppress(*[OSError] * (not is_first)):  # The entry is made, and the next scan puts it into the old index.
             index.save()
-        for name in cut_off:
-            with_retries(os.unlink, os.path.join(self.leases, name))
+        for cut_off in (suspect for suspect in suspects if not suspect.is_live):
+            with_retries(os.unlink, os.path.join(self.leases, cut_off.name))
+            remove_write_log(cut_off.write_log)
         self.scanned_at, self.revealed = began, reveals
         return (
             [] if is_sound else ["History's index was damaged, and is made anew. It missed what changed just before."]
@@ -10729,8 +10800,10 @@ class Watch:
         cancel: Cancel,
         progress: Callable[[str], object] = len,
         can_protect: bool = False,
+        write_log: str = "",  # See `Suspect`.
     ) -> None:
         self.timeline = timeline
+        self.write_log = write_log
         self.author = workspace.author
         self.label = shorten(label, MAX_LABEL_CHARS)
         self.lease: Lease | None = None
@@ -10767,7 +10840,8 @@ class Watch:
                 closed = {path for path in unsaved if can_protect and not within_any(workspace.absolute(path), opened)}
                 self.protected = list(map(workspace.absolute, fewer_paths(sorted(closed))))
                 relink(timeline, [path for path in unsaved if path not in closed], holds=True)
-            self.lease = Lease(timeline.leases, {"label": self.label, "author": self.author.id, "attended": 1})
+            record = {"label": self.label, "author": self.author.id, "attended": 1, "write_log": self.write_log}
+            self.lease = Lease(timeline.leases, record)
             self.cursor = store.newest
 
     def has_company(self) -> bool:
@@ -10855,14 +10929,14 @@ class Watch:
         lost = lost_states(store.contents, [*net_changes(store, parts_of(store, unclear, []), []), *changes])
         self.warn(*warnings, *loss_warnings(lost), *unclear_notes(unclear))
         if any(summary_of(changes, git)):
-            if self.has_company() or any(other.commands[1:] for other in steps):
+            if (self.has_company() and not self.write_log) or any(other.commands[1:] for other in steps):
                 self.warn(SHARED)
             self.effects = self.effects._replace(backup_id=backup_id, changes=[*change_lines(changes), *git_line(git)])
             self.note_outputs(changes)
         if theirs := [
             e.id for e in window if e.kind == "command" and e.is_transition and key not in e.commands and any(e.summary)
         ]:
-            if is_one_step:
+            if is_one_step and not self.write_log:
                 self.warn(
                     f"Some of its changes may be counted to a command that ran at the same time: {some_of(theirs)}"
                 )
@@ -13547,7 +13621,8 @@ class CommandContext(Protocol):
     variables: Mapping[str, str]  # The command's environment.
     confined: bool
     restricts_writes: bool  # Whether the kernel limits the command's writes to certain folders.
-    private_network: bool  # Whether it has a loopback of its own, and no other network but the proxy.
+    hides_files: bool  # Whether the kernel keeps hidden and closed paths from being read.
+    loopback_only: bool  # Whether it has a loopback, and no other network but the proxy.
 
     def resolve(self, path: str) -> str: ...
     def respelled(self, path: str) -> str: ...  # Resolved, and as its folders list it. One that cannot be stays.
@@ -13708,7 +13783,7 @@ class PathRules:
         if re.fullmatch(DEVICES, target.text):
             return
         is_socket = bool(re.match("/dev/(?:tcp|udp)/", target.text))
-        if is_socket and self.context.private_network and not self.strict:
+        if is_socket and self.context.loopback_only and not self.strict:
             return
         paths = self.named(target, folder)
         if not paths and (self.strict or (not self.context.confined and (writes or is_socket))):
@@ -13836,10 +13911,10 @@ class Permissions:
             yield partial(self.check_denied, [value.text.partition(" ")[0] for _, value in trace.assigned])
         if not self.anything:
             yield from (partial(self.paths.check_redirection, opening) for opening in dict.fromkeys(trace.openings))
-        if not (self.anything or self.context.confined):
+        if not (self.anything or self.context.hides_files):
             read = (self.paths.named(target, folder) for target, folder, writes in trace.openings if not writes)
             yield from (partial(self.check_argument, path) for path in chain.from_iterable(read))
-        if not self.anything and (self.strict or not self.context.confined):
+        if not self.anything and (self.strict or not self.context.hides_files):
             yield from (partial(self.paths.check_place, place, False) for _, place in trace.entered if place)
 
     def check_arguments(self, start: Invocation) -> None:
@@ -13857,10 +13932,10 @@ class Permissions:
                 self.check_argument(os.path.join(start.folder or "", text), writes)
 
     def check_argument(self, path: str, writes: bool = False) -> None:
-        """Deny a path that is hidden or closed. With a sandbox, only a hidden one in another letter case needs that."""
+        """Deny a path that is hidden or closed. Where the kernel hides it, only another letter case needs that."""
         plain, hidden = os.path.normpath(path), self.policy.hidden
         is_alias = within_any(plain.lower(), map(str.lower, hidden)) and not within_any(plain, hidden)
-        if (self.context.confined and not is_alias) or len(path) > MAX_PATH_CHARS or "\n" in path:
+        if (self.context.hides_files and not is_alias) or len(path) > MAX_PATH_CHARS or "\n" in path:
             return
         resolved = self.context.respelled(path)
         if self.policy.hides(resolved):
@@ -13941,14 +14016,14 @@ class Permissions:
     def check_default_denied(self, name: str, start: Invocation) -> None:
         """Deny a program in DEFAULT_DENY, unless it is allowed by name or can do no lasting harm.
 
-        rm, rmdir and chmod may run where history can undo them, and curl and wget on the sandbox's private network.
+        rm, rmdir and chmod may run where history can undo them, and curl and wget where only loopback is open.
         """
         undoable = name in UNDOABLE and not self.no_exceptions
         gap = self.context.why_no_undo() if undoable else ""
         if name == "rm" and not self.strict:
             self.check_removal(start, relies_on_history=undoable and not gap)
         why = (history_is_off(gap) or self.paths.why_not_undoable(name, start)) if undoable else ""
-        is_private = name in FETCHERS and not self.no_exceptions and self.context.private_network
+        is_private = name in FETCHERS and not self.no_exceptions and self.context.loopback_only
         if not ((undoable and not why) or is_private or self.is_allowed(name)):
             advice = f"{why} {self.default_denied_advice(name, start)}".strip()
             self.deny("denied", f"Command '{start.args[0].text}' is in denylist. {advice}", name)
@@ -14086,7 +14161,7 @@ def alternative_advice(start: Invocation, installed: bool) -> str:
 #   Sandbox - can_launch widest_limits
 #   Launchers - helper_argv NO_HOSTS
 #   Processes - Processes
-#   Hints - NO_RENAMES
+#   Hints - NO_RENAMES NO_SOCKETS
 #   Asking - ANSWERS Ask ASK_SECS Grants new_user User
 #   Command checks - Command CommandRequest PROFILES
 #   Commands - Commands Job Jobs sandbox_line signal_name worktree_lease
@@ -14097,9 +14172,9 @@ def alternative_advice(start: Invocation, installed: bool) -> str:
 # === Confinement ===
 # What the kernel is told, in the launcher and its children: namespaces, mounts, Landlock and seccomp. These functions
 # travel there as code objects (see `bootstrap_payload`). So they use only each other, constants, what BOOTSTRAP
-# imports and what they import themselves, and have no default arguments.
+# imports and what they import themselves, and have no default arguments. A class has nothing but plain methods.
 
-Level = Literal["namespace", "landlock", "none"]
+Level = Literal["namespace", "landlock", "supervised", "none"]
 
 # The kernel's numbers, under the names that its headers give them.
 CLONE_NEWNS = 0x20000
@@ -14133,6 +14208,12 @@ SECCOMP_MODE_FILTER = 2
 SECCOMP_RET_ERRNO = 0x00050000
 SECCOMP_RET_ALLOW = 0x7FFF0000
 SECCOMP_RET_KILL_PROCESS = 0x80000000
+# A seccomp filter is a program in BPF. Each step has an operation, how far to jump if true and if false, and a value.
+Bpf = list[tuple[int, int, int, int]]
+BPF_LOAD, BPF_AND, BPF_EQUAL, BPF_AT_LEAST, BPF_RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+BPF_CALL, BPF_ARCHITECTURE = (BPF_LOAD, 0, 0, 0), (BPF_LOAD, 0, 0, 4)
+ALL_BITS = 0xFFFFFFFF
+MAX_PID = 1 << 22
 CAPABILITY_VERSION_3 = 0x20080522
 CAP_NET_ADMIN = 1 << 12
 CAP_SYS_ADMIN = 1 << 21
@@ -14189,6 +14270,22 @@ class SandboxSpec(NamedTuple):
     closed: Sequence[bytes] = ()  # Folders that hold nothing but what is `opened`.
     opened: Sequence[bytes] = ()
     pinned: Sequence[bytes] = ()  # Folders that must not be renamed, since guarded paths lie in them.
+    # The rest is for the supervisor.
+    network: bool = True
+    proxy_port: int = -1
+    traps_reads: bool = False
+    takes_old_kernel: bool = False
+    write_log: bytes = b""  # The file in which it names each path that the command changes.
+
+
+class Program(NamedTuple):
+    """What a keeper is to start. With no `argv` it is the probe, which only tests that the sandbox holds."""
+
+    cwd: bytes
+    path: bytes = b""
+    argv: Sequence[bytes] = ()
+    env: Mapping[bytes, bytes] = {}
+    terminal: bool = False
 
 
 def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
@@ -14528,41 +14625,764 @@ def drop_capabilities(libc: Any) -> None:
     libc_call(libc, "capset", struct.pack("Ii", CAPABILITY_VERSION_3, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
+def bpf_answer(verdict: int) -> Bpf:
+    return [(BPF_RETURN, 0, 0, verdict)]
+
+
+def bpf_argument(position: int, bits: int) -> Bpf:
+    """The steps that load some of the lower 32 bits of a call's argument."""
+    return [(BPF_LOAD, 0, 0, 16 + 8 * position), (BPF_AND, 0, 0, bits)]
+
+
+def bpf_when(values: Iterable[int], steps: Bpf) -> Bpf:
+    """Steps that are taken if what was loaded last is one of some values, and else skipped."""
+    return [step for value in values for step in [(BPF_EQUAL, 0, len(steps), value), *steps]]
+
+
+def install_filter(libc: Any, steps: Bpf, function: str, *arguments: int) -> int:
+    """Install a seccomp filter by a C function, which takes it after these arguments."""
+    import ctypes
+    import struct
+
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    return libc_call(libc, function, *arguments, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0)
+
+
 def restrict_sockets(libc: Any, families: Sequence[int]) -> None:
     """Install a seccomp filter under which socket() works only for these address families.
 
     It also refuses io_uring, which can open sockets of other families.
     """
-    import ctypes
+    allow, refuse = bpf_answer(SECCOMP_RET_ALLOW), bpf_answer(SECCOMP_RET_ERRNO | errno.EPERM)
+    first_argument = bpf_argument(0, ALL_BITS)
+    program = [BPF_ARCHITECTURE]
+    for kind, socket_call, shared_call in SECCOMP_TABLES[os.uname().machine]:
+        steps = [BPF_CALL, (BPF_AT_LEAST, 0, 1, X32_SYSCALL_BIT), *refuse, *bpf_when(SYS_IO_URING, refuse)]
+        steps += bpf_when([socket_call], [*first_argument, *bpf_when(families, allow), *refuse])
+        if shared_call >= 0:  # socketcall() keeps the family in memory, where no filter can see it.
+            steps += bpf_when([shared_call], [*first_argument, *bpf_when([SOCKETCALL_SOCKET], refuse), *allow])
+        program += bpf_when([kind], steps + allow)
+    install_filter(libc, program + bpf_answer(SECCOMP_RET_KILL_PROCESS), "prctl", PR_SET_SECCOMP, SECCOMP_MODE_FILTER)
+
+
+# === Supervisor: filter ===
+# The level `supervised` is for hosts with neither Landlock nor namespaces, as Android is. A seccomp filter traps each
+# system call that changes a file or names a socket's address, and the command's keeper performs it in its place. This
+# code travels to the launcher as that above does.
+
+# The trapped calls. Each has its numbers on x86-64 and arm64, the method of `TrappedCall` that performs it, and that
+# method's arguments: the call's own by their positions, and those of CALL_CONSTANTS by their names.
+TRAPPED_CALLS = """
+    open          2    -  open          cwd 0 1 2
+    creat        85    -  open          cwd 0 create 1
+    openat      257   56  open          0 1 2 3
+    mkdir        83    -  mkdir         cwd 0 1
+    mkdirat     258   34  mkdir         0 1 2
+    mknod       133    -  mknod         cwd 0 1
+    mknodat     259   33  mknod         0 1 2
+    unlink       87    -  unlink        cwd 0 none
+    rmdir        84    -  unlink        cwd 0 folder
+    unlinkat    263   35  unlink        0 1 2
+    symlink      88    -  symlink       0 cwd 1
+    symlinkat   266   36  symlink       0 1 2
+    link         86    -  link          cwd 0 cwd 1 none
+    linkat      265   37  link          0 1 2 3 4
+    rename       82    -  rename        cwd 0 cwd 1 none
+    renameat    264   38  rename        0 1 2 3 none
+    renameat2   316  276  rename        0 1 2 3 4
+    truncate     76   45  truncate      0 1
+    chmod        90    -  chmod         cwd 0 1
+    fchmod       91   52  chmod         0 none 1
+    fchmodat    268   53  chmod         0 1 2
+    chown        92    -  chown         cwd 0 none 1 2
+    lchown       94    -  chown         cwd 0 nofollow 1 2
+    fchown       93   55  chown         0 none none 1 2
+    fchownat    260   54  chown         0 1 4 2 3
+    utime       132    -  set_times     cwd 0 none 1 none
+    utimes      235    -  set_times     cwd 0 none 1 micros
+    futimesat   261    -  set_times     0 1 none 2 micros
+    utimensat   280   88  set_times     0 1 3 2 nanos
+    setxattr    188    5  set_xattr     cwd 0 none 1 2 3 4
+    lsetxattr   189    6  set_xattr     cwd 0 nofollow 1 2 3 4
+    fsetxattr   190    7  set_xattr     0 none none 1 2 3 4
+    removexattr 197   14  remove_xattr  cwd 0 none 1
+    lremovexattr 198  15  remove_xattr  cwd 0 nofollow 1
+    fremovexattr 199  16  remove_xattr  0 none none 1
+    bind         49  200  bind          0 1 2
+    connect      42  203  connect       0 1 2
+    listen       50  201  listen        0 1
+"""
+# The other calls that the filter looks at, with their numbers.
+FILTERED_CALLS = """
+    ptrace 101 117   process_vm_readv 310 270   process_vm_writev 311 271   open_by_handle_at 304 265
+    mount 165 40   umount2 166 39   pivot_root 155 41   chroot 161 51   setns 308 268
+    socket 41 198   socketpair 53 199   sendto 44 206   sendmsg 46 211   sendmmsg 307 269
+    ioctl 16 29   prctl 157 167   seccomp 317 277
+"""
+REFUSED_CALLS = "ptrace process_vm_readv process_vm_writev open_by_handle_at mount umount2 pivot_root chroot setns"
+SUPERVISED_MACHINES = ("x86_64", "aarch64")  # In the order of the tables' columns.
+AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
+O_WRITING = 0o1103  # O_WRONLY, O_RDWR, O_CREAT and O_TRUNC. The last two change a file without write access.
+CALL_CONSTANTS = {
+    **{"cwd": AT_FDCWD, "none": 0, "nofollow": AT_SYMLINK_NOFOLLOW, "folder": AT_REMOVEDIR},
+    **{"create": 0o1101, "micros": 1000, "nanos": 1},
+}
+# From this number on, calls have the same numbers everywhere. They seem not to exist, so that programs do without
+# openat2, io_uring and whatever a later kernel brings. Only these few are known to change no file: pidfd_send_signal,
+# pidfd_open, clone3, close_range, faccessat2 and epoll_pwait2.
+FIRST_NEW_CALL = 424
+HARMLESS_NEW_CALLS = (424, 434, 435, 436, 439, 441)
+SYS_PIDFD_OPEN, SYS_PIDFD_GETFD = 434, 438
+PR_SET_DUMPABLE = 4
+SECCOMP_RET_USER_NOTIF = 0x7FC00000
+SECCOMP_NEW_LISTENER = 8
+SECCOMP_WAIT_KILLABLE_RECV = 32  # From Linux 5.19 on. With it, no signal withdraws a call that has been received.
+AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
+STREAM_TYPES = (1, 5)  # SOCK_STREAM and SOCK_SEQPACKET. A datagram names its target where no filter can see it.
+MSG_FASTOPEN = 0x20000000  # With it, sending connects.
+TYPING_IOCTLS = (0x5412, 0x541C)  # TIOCSTI and TIOCLINUX, by which a program types at the user's terminal.
+HARMLESS_IOCTL_TYPES = (0x5400, 0x8900)  # Those of terminals and of sockets.
+
+
+def call_numbers() -> dict[str, int]:
+    """The numbers of the trapped and the filtered calls on this processor, by name. It lacks some of them."""
+    column = 1 + SUPERVISED_MACHINES.index(os.uname().machine)
+    words = FILTERED_CALLS.split()
+    rows = [*map(str.split, TRAPPED_CALLS.strip().splitlines()), *zip(words[::3], words[1::3], words[2::3])]
+    return {row[0]: int(row[column]) for row in rows if row[column] != "-"}
+
+
+def socket_rules(network: bool) -> Bpf:
+    """The filter's steps for socket() and socketpair(). With the network off, IP means TCP alone."""
+    allow, refuse = bpf_answer(SECCOMP_RET_ALLOW), bpf_answer(SECCOMP_RET_ERRNO | errno.EPERM)
+    local = [*bpf_argument(1, 0xF), *bpf_when(STREAM_TYPES, allow), *refuse]
+    tcp = [*bpf_argument(1, 0xF), *bpf_when([1], [*bpf_argument(2, ALL_BITS), *bpf_when([0, 6], allow)]), *refuse]
+    routes = [*bpf_argument(2, ALL_BITS), *bpf_when([0], allow), *refuse]  # To list the network's interfaces.
+    steps = [*bpf_argument(0, ALL_BITS), *bpf_when([AF_UNIX], local), *bpf_when([AF_NETLINK], routes)]
+    return [*steps, *bpf_when([AF_INET, AF_INET6], allow if network else tcp), *refuse]
+
+
+def supervisor_filter(spec: SandboxSpec) -> Bpf:
+    """The seccomp filter of a supervised command. A program for another kind of processor is killed."""
+    allow, trap = bpf_answer(SECCOMP_RET_ALLOW), bpf_answer(SECCOMP_RET_USER_NOTIF)
+    refuse = bpf_answer(SECCOMP_RET_ERRNO | errno.EPERM)
+
+    def unless_flag(position: int, flags: int, otherwise: Bpf) -> Bpf:
+        return [*bpf_argument(position, flags), *bpf_when([0], allow), *otherwise]
+
+    def opening(position: int) -> Bpf:  # An O_PATH descriptor gives no access, and could not be handed over.
+        steps = trap if spec.traps_reads else unless_flag(position, O_WRITING, trap)
+        return [*bpf_argument(position, os.O_PATH), *bpf_when([os.O_PATH], allow), *steps]
+
+    # Android's binder and chattr need no more than a descriptor that is open for reading.
+    ioctls = [*bpf_argument(1, ALL_BITS), *bpf_when(TYPING_IOCTLS, refuse), *bpf_when([FICLONE], allow)]
+    ioctls += [*bpf_argument(1, 0xFF00), *bpf_when(HARMLESS_IOCTL_TYPES, allow)]
+    rules = {
+        **dict.fromkeys(REFUSED_CALLS.split(), refuse),
+        **dict.fromkeys(("socket", "socketpair"), socket_rules(spec.network)),
+        **dict.fromkeys(("sendto", "sendmmsg"), unless_flag(3, MSG_FASTOPEN, refuse)),
+        "sendmsg": unless_flag(2, MSG_FASTOPEN, refuse),
+        "open": opening(1),
+        "openat": opening(2),
+        "ioctl": [*ioctls, *bpf_answer(SECCOMP_RET_ERRNO | errno.ENOTTY)],
+        # If the supervisor died, a listener of the command's own could take its place.
+        "seccomp": unless_flag(1, SECCOMP_NEW_LISTENER, refuse),
+        # The supervisor could not read the memory of an undumpable program, so that call only seems to succeed.
+        "prctl": [*bpf_argument(0, ALL_BITS), *bpf_when([PR_SET_DUMPABLE], bpf_answer(SECCOMP_RET_ERRNO)), *allow],
+    }
+    native = SECCOMP_TABLES[os.uname().machine][0][0]
+    steps = [BPF_ARCHITECTURE, (BPF_EQUAL, 1, 0, native), *bpf_answer(SECCOMP_RET_KILL_PROCESS), BPF_CALL]
+    for name, number in call_numbers().items():
+        steps += bpf_when([number], rules.get(name, trap))
+    steps += [*bpf_when(HARMLESS_NEW_CALLS, allow), (BPF_AT_LEAST, 0, 1, FIRST_NEW_CALL)]
+    return [*steps, *bpf_answer(SECCOMP_RET_ERRNO | errno.ENOSYS), *allow]
+
+
+def enter_supervision(libc: Any, spec: SandboxSpec, channel: Any) -> None:
+    """In the keeper's child: install the filter, and send its listener to the keeper over a socket."""
+    import _socket
+    import resource
     import struct
 
-    load = 0x20  # The four instructions of BPF that it takes.
-    equal = 0x15
-    at_least = 0x35
-    answer = 0x06
-    refuse = (answer, 0, 0, SECCOMP_RET_ERRNO | errno.EPERM)
-    allow = (answer, 0, 0, SECCOMP_RET_ALLOW)
-    kill = (answer, 0, 0, SECCOMP_RET_KILL_PROCESS)
-    call = (load, 0, 0, 0)
-    architecture = (load, 0, 0, 4)
-    first_argument = (load, 0, 0, 16)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The kernel would write a core file without any call.
+    steps = supervisor_filter(spec)
+    install = (call_numbers()["seccomp"], 1)  # SECCOMP_SET_MODE_FILTER
+    try:
+        listener = install_filter(libc, steps, "syscall", *install, SECCOMP_NEW_LISTENER | SECCOMP_WAIT_KILLABLE_RECV)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            causes = {errno.EBUSY: "another program holds seccomp's one listener, as WSL's mirrored networking does"}
+            raise OSError(0, causes.get(error.errno or 0, f"seccomp: {os.strerror(error.errno or 0)}")) from None
+        if not spec.takes_old_kernel:
+            cause = "before Linux 5.19, a signal can make a supervised call fail"
+            raise OSError(0, f"{cause}. From Linux 5.9 on, --sandbox supervised accepts that") from None
+        listener = install_filter(libc, steps, "syscall", *install, SECCOMP_NEW_LISTENER)
+    channel.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))])
+    os.close(listener)
 
-    def when(value: int, steps: list[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
-        return [(equal, 0, len(steps), value), *steps]
 
-    by_family = [first_argument, *[step for family in families for step in when(family, [allow])], refuse]
-    program = [architecture]
-    for kind, socket_call, shared_call in SECCOMP_TABLES[os.uname().machine]:
-        steps = [call, (at_least, 0, 1, X32_SYSCALL_BIT), refuse]
-        steps += [step for number in SYS_IO_URING for step in when(number, [refuse])]
-        steps += when(socket_call, by_family)
-        if shared_call >= 0:  # socketcall() keeps the family in memory, where no filter can see it.
-            steps += when(shared_call, [first_argument, *when(SOCKETCALL_SOCKET, [refuse]), allow])
-        program += when(kind, [*steps, allow])
-    program.append(kill)
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    header = struct.pack("HP", len(program), ctypes.addressof(code))
-    libc_call(libc, "prctl", PR_SET_SECCOMP, SECCOMP_MODE_FILTER, header, 0, 0)
+# === Supervisor: calls ===
+# The supervisor never checks a path and then lets the call go on, since the path could change in between. It copies
+# each argument once, opens what that names, judges the kernel's own name for the descriptor, and acts through that
+# descriptor. No act that it permits moves a file between what may be written and what may not.
+
+SECCOMP_RECV, SECCOMP_SEND, SECCOMP_ID_VALID = 0xC0502100, 0xC0182101, 0x40082102
+SECCOMP_ADDFD, SECCOMP_SET_FLAGS = 0x40182103, 0x40082104
+TIOCGPTN = 0x80045430
+MAX_LINKS = 40
+MAX_XATTR_BYTES = 65536
+UNTAGGED = (1 << 56) - 1  # Android keeps a tag in the top byte of a pointer.
+TERMINAL_MAKERS = (b"/dev/ptmx", b"/dev/pts/ptmx")
+WRITABLE_DEVICES = (b"/dev/null", b"/dev/zero", b"/dev/full", b"/dev/random", b"/dev/urandom", *TERMINAL_MAKERS)
+OWN_PROCESS = (b"/proc/self/", b"/proc/thread-self/", b"/dev/fd/")
+IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
+# A command's connections to the proxy come from the loopback address that is this plus its keeper's pid.
+KEEPER_ADDRESSES = 0x7F400000
+
+
+def refuse_call(number: int) -> NoReturn:
+    raise OSError(number, os.strerror(number))
+
+
+def descriptor_path(descriptor: int) -> bytes:
+    """A path that leads to what one of our descriptors holds, wherever that has been moved."""
+    return b"/proc/self/fd/%d" % descriptor
+
+
+def process_of(path: bytes) -> int:
+    """The pid in a path below /proc/PID, or 0 for any other path."""
+    name = path[6:].partition(b"/")[0] if path.startswith(b"/proc/") else b""
+    return int(name) if name.isdigit() else 0
+
+
+class Supervisor:
+    """Decides what one command may change and reach, and answers its trapped calls on a thread of its keeper.
+
+    A path here is the kernel's name for an open file. Guarded paths are compared by `name_key`, since a phone's shared
+    storage ignores case.
+    """
+
+    def __init__(self, libc: Any, spec: SandboxSpec, listener: int, streams: Sequence[int]) -> None:
+        self.libc = libc
+        self.spec = spec
+        self.listener = listener
+        self.numbers = call_numbers()
+        self.hidden = self.keys_of(spec.hidden)
+        self.guarded = self.hidden | self.keys_of(spec.protected)
+        self.pinned = self.keys_of([*spec.pinned, *spec.writable])
+        self.writable = tuple(folder.rstrip(b"/") + b"/" for folder in spec.writable)
+        self.streams = [os.fstat(stream) for stream in streams if stream != streams[0] or os.isatty(stream)]
+        self.own: set[bytes] = set()  # The terminals, abstract sockets and names in /dev/shm that the command made.
+        self.logged: set[bytes] = set()
+        self.log = os.open(spec.write_log, os.O_WRONLY | os.O_APPEND) if spec.write_log else None
+        self.undelivered: dict[int, tuple[bytes, Any]] = {}  # By thread: a call that is done, and its result.
+
+    def keys_of(self, paths: Iterable[bytes]) -> set[str]:
+        return {name_key(os.fsdecode(path)) for path in paths}
+
+    def is_among(self, path: bytes, keys: Container[str]) -> bool:
+        """Whether a path, or a folder above it, has one of some keys."""
+        key = name_key(os.fsdecode(path))
+        while key and key not in keys:
+            key = key.rpartition("/")[0]
+        return bool(key)
+
+    def may_change(self, path: bytes) -> bool:
+        if (path + b"/").startswith(self.writable):
+            return not self.is_among(path, self.guarded)
+        if path.startswith(b"/dev/shm/"):  # Semaphores live there, among those of other programs.
+            path = b"/".join(path.split(b"/")[:4])
+            if not os.path.lexists(path):
+                self.own.add(path)
+        return path in self.own or path.startswith((b"pipe:[", b"socket:[", b"/memfd:"))
+
+    def may_read(self, path: bytes, is_folder: bool) -> bool:
+        """Whether a file is neither hidden nor closed. A closed folder can be listed, since open ones lie in it."""
+        is_closed = is_under(path, self.spec.closed) and not is_under(path, self.spec.opened)
+        return (is_folder or not is_closed) and not self.is_among(path, self.hidden)
+
+    def log_write(self, path: bytes) -> None:
+        """Tell history of a path, before it is changed. If that fails the log goes, and history then expects none."""
+        if self.log is not None and path not in self.logged:
+            self.logged.add(path)
+            with suppress(OSError):
+                if os.write(self.log, path + b"\0") > len(path):
+                    return
+            self.log = None
+            os.unlink(self.spec.write_log)
+
+    def serve(self) -> None:
+        """Answer trapped calls until the command's last process has gone. After a fault of ours, they all fail."""
+        import fcntl
+        import select
+        import signal
+        import struct
+
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are for the keeper's main thread.
+        rows = (row for row in map(str.split, TRAPPED_CALLS.strip().splitlines()) if row[0] in self.numbers)
+        methods = {self.numbers[name]: (getattr(TrappedCall, method), words) for name, _, _, method, *words in rows}
+        hangup = select.poll()
+        hangup.register(self.listener, 0)
+        with suppress(OSError):  # From Linux 6.6 on, the two sides can wake each other on the same processor.
+            fcntl.ioctl(self.listener, SECCOMP_SET_FLAGS, 1)
+        with open(self.listener, "rb", buffering=0):
+            while True:
+                try:
+                    fcntl.ioctl(self.listener, SECCOMP_RECV, notice := bytearray(80))
+                except OSError:  # A signal has withdrawn the call, or nobody is left to make one.
+                    if hangup.poll(0):
+                        return
+                    continue
+                key, thread, number, *given = struct.unpack("QI4xi12x6Q", notice)
+                method, words = methods[number]
+                arguments = [CALL_CONSTANTS[word] if word in CALL_CONSTANTS else given[int(word)] for word in words]
+                call = TrappedCall(self, key, thread, bytes(notice[16:48]))
+                signature, result = self.undelivered.pop(thread, (b"", None))
+                if signature == call.signature:
+                    call.answer(result)
+                    continue
+                if isinstance(result, tuple):
+                    os.close(result[0])
+                call.perform(method, call, *arguments)
+
+
+class TrappedCall:
+    """One system call of a supervised command, which waits for the answer.
+
+    The methods that TRAPPED_CALLS names perform it. They take the call's raw arguments, in which `at` is a folder's
+    descriptor and a path is an address in the caller's memory. They give nothing, or an opened descriptor and its
+    flags, or a function that is still to be called, if that may block.
+    """
+
+    def __init__(self, supervisor: Supervisor, key: int, thread: int, signature: bytes) -> None:
+        self.supervisor = supervisor
+        self.libc = supervisor.libc
+        self.key = key
+        self.thread = thread
+        self.signature = signature  # The call's number, its place in the program, and its first arguments.
+        self.held: list[int] = []
+        self.memory = -1
+
+    def perform(self, work: Callable[..., Any], *arguments: Any) -> None:
+        import _thread
+
+        try:
+            result = work(*arguments)
+            if callable(result):
+                _thread.start_new_thread(self.perform, (result,))
+                return
+        except OSError as error:
+            result = -(error.errno or errno.EIO)
+        except (ValueError, OverflowError, RuntimeError):  # An absurd argument, or no room for a thread.
+            result = -errno.EINVAL
+        while self.held:
+            os.close(self.held.pop())
+        self.answer(result)
+
+    def answer(self, result: Any) -> None:
+        """Give the caller the result: None, a negative error number, or an opened descriptor and its flags.
+
+        Before Linux 5.19, a signal can withdraw a call that is done. It then comes again, and gets the same result.
+        """
+        import fcntl
+        import struct
+
+        listener = self.supervisor.listener
+        try:
+            if isinstance(result, tuple):
+                descriptor, flags = result
+                try:
+                    request = struct.pack("QIIII", self.key, 0, descriptor, 0, flags & os.O_CLOEXEC)
+                    result = fcntl.ioctl(listener, SECCOMP_ADDFD, bytearray(request))
+                except OSError as error:
+                    if error.errno in (errno.ENOENT, errno.ESRCH):
+                        raise
+                    result = -(error.errno or errno.EIO)
+                os.close(descriptor)  # Before the answer: no file can be run while it is open for writing.
+            fcntl.ioctl(
+                listener, SECCOMP_SEND, struct.pack("QqiI", self.key, max(result or 0, 0), min(result or 0, 0), 0)
+            )
+        except OSError:
+            self.supervisor.undelivered[self.thread] = self.signature, result
+
+    # The caller's memory and state.
+
+    def hold(self, path: bytes, flags: int, folder: int | None) -> int:
+        """Open a path for as long as this call takes."""
+        self.held.append(os.open(path, flags, dir_fd=folder))
+        return self.held[-1]
+
+    def read(self, address: int, size: int) -> bytes:
+        import fcntl
+
+        if self.memory < 0:
+            self.memory = self.hold(b"/proc/%d/mem" % self.thread, os.O_RDONLY, None)
+            # The caller still waits, so its thread's id has not gone to another.
+            fcntl.ioctl(self.supervisor.listener, SECCOMP_ID_VALID, self.key.to_bytes(8, sys.byteorder))
+        try:
+            return os.pread(self.memory, size, address & UNTAGGED)
+        except OSError:
+            refuse_call(errno.EFAULT)
+
+    def data(self, address: int, size: int) -> bytes:
+        data = self.read(address, size) if size <= MAX_XATTR_BYTES else refuse_call(errno.E2BIG)
+        return data if len(data) == size else refuse_call(errno.EFAULT)
+
+    def text(self, address: int) -> bytes:
+        text, end, _ = self.read(address, MAX_PATH_CHARS).partition(b"\0")
+        return text if end else refuse_call(errno.ENAMETOOLONG)
+
+    def status(self, name: bytes) -> bytes:
+        """A field near the top of the caller's /proc/PID/status."""
+        status = os.read(self.hold(b"/proc/%d/status" % self.thread, os.O_RDONLY, None), 512)
+        return status.partition(b"\n%s:" % name)[2].partition(b"\n")[0]
+
+    def process(self) -> int:
+        return int(self.status(b"Tgid"))
+
+    def with_umask(self, mode: int) -> int:
+        """Take on the caller's umask, before something is made with a mode. Gives that mode."""
+        os.umask(int(self.status(b"Umask"), 8))
+        return mode & 0o177777
+
+    # Paths.
+
+    def base(self, at: int) -> bytes:
+        """Our path to the caller's descriptor `at`, or to its working folder."""
+        at = (at & ALL_BITS ^ 1 << 31) - (1 << 31)  # A signed number of 32 bits.
+        return b"/proc/%d/cwd" % self.thread if at == AT_FDCWD else b"/proc/%d/fd/%d" % (self.thread, at)
+
+    def parent(self, base: bytes, path: bytes) -> tuple[int, bytes, bytes]:
+        """Open the folder that holds a path's last name. Gives its descriptor, that name, and the real path of both."""
+        if path.startswith(OWN_PROCESS):  # To us, these would mean the keeper.
+            path = b"/proc/%d/%s" % (self.process(), path.split(b"/", 2 if path.startswith(b"/dev") else 3)[-1])
+        head, slash, name = (path.rstrip(b"/") or path or refuse_call(errno.ENOENT)).rpartition(b"/")
+        folder = self.hold(head + slash if path[:1] == b"/" else base + b"/" + head, os.O_PATH | os.O_DIRECTORY, None)
+        real = os.readlink(descriptor_path(folder))
+        if real.startswith(b"/proc/") and process_of(real) == os.getpid():  # A link has led through one of them.
+            real = b"/".join([b"/proc/%d" % self.process(), *real.split(b"/")[3:]])
+            folder = self.hold(real, os.O_PATH, None)
+        return folder, name or b".", real.rstrip(b"/") + b"/" + name
+
+    def find(self, base: bytes, path: bytes, follows: bool) -> tuple[int, bytes, bytes, int | None]:
+        """As `parent`, once a last link has been followed, and with a descriptor of what is there, if anything is."""
+        wants_folder = path.endswith(b"/")
+        for _ in range(MAX_LINKS):
+            folder, name, real = self.parent(base, path)
+            try:
+                found = self.hold(name, os.O_PATH | os.O_NOFOLLOW, folder)
+            except FileNotFoundError:
+                return folder, name, real, None
+            if stat.S_ISLNK(os.fstat(found).st_mode) and (follows or wants_folder):
+                if not process_of(real):
+                    base, path = descriptor_path(folder), os.readlink(b"", dir_fd=found)
+                    continue
+                if process_of(real) not in (self.thread, self.process()):  # Such a link leads to any open file.
+                    refuse_call(errno.EACCES)
+                found = self.hold(name, os.O_PATH, folder)
+            if wants_folder and not stat.S_ISDIR(os.fstat(found).st_mode):
+                refuse_call(errno.ENOTDIR)
+            return folder, name, os.readlink(descriptor_path(found)), found
+        refuse_call(errno.ELOOP)
+
+    def entry(self, at: int, address: int, act: Literal["make", "remove", "replace", "move"]) -> tuple[int, bytes]:
+        """The folder and the name of an entry that the command may change, for an act that follows no link."""
+        path, supervisor = self.text(address), self.supervisor
+        folder, name, real = self.parent(self.base(at), path)
+        if not supervisor.may_change(real) or name_key(os.fsdecode(real)) in supervisor.pinned:
+            exists = os.path.lexists(descriptor_path(folder) + b"/" + name)
+            if act == "make" and exists:  # `mkdir -p` relies on this error.
+                refuse_call(errno.EEXIST)
+            refuse_call(errno.EROFS if exists or act in ("make", "replace") else errno.ENOENT)
+        supervisor.log_write(real + b"/" * (act in ("replace", "move")))
+        return folder, name + b"/" * path.endswith(b"/")
+
+    def existing(self, at: int, address: int, flags: int) -> bytes:
+        """Our path to a file that the command may change. With no address, that is the descriptor `at` itself."""
+        path, found = self.text(address) if address else b"", None
+        if path or (address and not flags & AT_EMPTY_PATH):
+            _, _, real, found = self.find(self.base(at), path, not flags & AT_SYMLINK_NOFOLLOW)
+        elif os.path.lexists(self.base(at)):
+            real = os.readlink(descriptor_path(found := self.hold(self.base(at), os.O_PATH, None)))
+        if found is None:
+            refuse_call(errno.ENOENT if address else errno.EBADF)
+        if not self.supervisor.may_change(real):
+            refuse_call(errno.EROFS)
+        self.supervisor.log_write(real)
+        return descriptor_path(found)
+
+    # Opening.
+
+    def open(self, at: int, address: int, flags: int, mode: int) -> Any:
+        flags &= ALL_BITS >> 1
+        is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
+        path, supervisor = self.text(address), self.supervisor
+        folder, name, real, found = self.find(self.base(at), path, not (is_exclusive or flags & os.O_NOFOLLOW))
+        if found is None:
+            if not flags & os.O_CREAT or path.endswith(b"/"):
+                refuse_call(errno.EISDIR if flags & os.O_CREAT else errno.ENOENT)
+            if not supervisor.may_change(real):
+                refuse_call(errno.EROFS)
+            supervisor.log_write(real)
+            return os.open(name, flags | os.O_NOFOLLOW, self.with_umask(mode), dir_fd=folder), flags
+        if is_exclusive:
+            refuse_call(errno.EEXIST)
+        info = os.fstat(found)
+        if real == b"/dev/tty":
+            found = self.terminal()
+        else:
+            self.check_access(real, info, flags)
+        mode = self.with_umask(mode) if flags & os.O_TMPFILE == os.O_TMPFILE else 0
+        reopened = descriptor_path(found), flags & ~os.O_NOFOLLOW | os.O_NOCTTY, mode
+        if stat.S_ISFIFO(info.st_mode):
+            return lambda: (os.open(*reopened), flags)
+        descriptor = os.open(*reopened)
+        if real in TERMINAL_MAKERS:
+            import fcntl
+
+            number = int.from_bytes(fcntl.ioctl(descriptor, TIOCGPTN, bytes(4)), sys.byteorder)
+            supervisor.own.add(b"/dev/pts/%d" % number)
+        return descriptor, flags
+
+    def check_access(self, real: bytes, info: os.stat_result, flags: int) -> None:
+        """Refuse to open an existing file with some flags, unless the command may."""
+        supervisor = self.supervisor
+        if not flags & O_WRITING:
+            is_foreign = process_of(real) and not info.st_mode & stat.S_IROTH and process_of(real) != self.process()
+            if is_foreign or not supervisor.may_read(real, stat.S_ISDIR(info.st_mode)):
+                refuse_call(errno.EACCES)
+        elif real not in WRITABLE_DEVICES:
+            if not (supervisor.may_change(real) or any(os.path.samestat(info, own) for own in supervisor.streams)):
+                refuse_call(errno.EROFS)
+            supervisor.log_write(real)
+
+    def terminal(self) -> int:
+        """Open the caller's controlling terminal, which is what /dev/tty means to it."""
+        fields = os.read(self.hold(b"/proc/%d/stat" % self.thread, os.O_RDONLY, None), 1024).rpartition(b")")[2].split()
+        return self.hold(b"/dev/pts/%d" % os.minor(int(fields[4]) or refuse_call(errno.ENXIO)), os.O_PATH, None)
+
+    # Names.
+
+    def mkdir(self, at: int, address: int, mode: int) -> None:
+        libc_call(self.libc, "mkdirat", *self.entry(at, address, "make"), self.with_umask(mode))
+
+    def mknod(self, at: int, address: int, mode: int) -> None:
+        if stat.S_IFMT(mode & 0o177777) in (stat.S_IFCHR, stat.S_IFBLK):
+            refuse_call(errno.EPERM)
+        folder, name = self.entry(at, address, "make")
+        os.mknod(name, self.with_umask(mode), dir_fd=folder)
+
+    def unlink(self, at: int, address: int, flags: int) -> None:
+        libc_call(self.libc, "unlinkat", *self.entry(at, address, "remove"), flags)
+
+    def symlink(self, target: int, at: int, address: int) -> None:
+        libc_call(self.libc, "symlinkat", self.text(target), *self.entry(at, address, "make"))
+
+    def link(self, at: int, address: int, new_at: int, new_address: int, flags: int) -> None:
+        """Make a hard link. Its source must be writable, since a write to one name changes the other."""
+        source = self.existing(
+            at, address, flags & AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW * (not flags & AT_SYMLINK_FOLLOW)
+        )
+        libc_call(self.libc, "linkat", AT_FDCWD, source, *self.entry(new_at, new_address, "make"), AT_SYMLINK_FOLLOW)
+
+    def rename(self, at: int, address: int, new_at: int, new_address: int, flags: int) -> None:
+        names = *self.entry(at, address, "move"), *self.entry(new_at, new_address, "replace")
+        libc_call(self.libc, "syscall", self.supervisor.numbers["renameat2"], *names, flags)
+
+    # Attributes.
+
+    def truncate(self, address: int, size: int) -> None:
+        libc_call(self.libc, "truncate", self.existing(AT_FDCWD, address, 0), size)
+
+    def chmod(self, at: int, address: int, mode: int) -> None:
+        libc_call(self.libc, "chmod", self.existing(at, address, 0), mode)
+
+    def chown(self, at: int, address: int, flags: int, user: int, group: int) -> None:
+        libc_call(self.libc, "chown", self.existing(at, address, flags), user, group)
+
+    def set_times(self, at: int, address: int, flags: int, given: int, unit_ns: int) -> None:
+        """Set a file's two times. Each is given in seconds and, unless `unit_ns` is 0, a fraction in that unit."""
+        import struct
+
+        times = None
+        if given and unit_ns:
+            read, read_part, written, written_part = struct.unpack("4q", self.data(given, 32))
+            times = struct.pack(
+                "qQqQ", read, read_part * unit_ns & UNTAGGED, written, written_part * unit_ns & UNTAGGED
+            )
+        elif given:
+            times = struct.pack("q8xq8x", *struct.unpack("2q", self.data(given, 16)))
+        libc_call(self.libc, "utimensat", AT_FDCWD, self.existing(at, address, flags), times, 0)
+
+    def set_xattr(self, at: int, address: int, flags: int, name: int, value: int, size: int, how: int) -> None:
+        data = self.data(value, size) if size else b""
+        libc_call(self.libc, "setxattr", self.existing(at, address, flags), self.text(name), data, size, how)
+
+    def remove_xattr(self, at: int, address: int, flags: int, name: int) -> None:
+        libc_call(self.libc, "removexattr", self.existing(at, address, flags), self.text(name))
+
+    # Sockets.
+
+    def socket(self, descriptor: int) -> tuple[int, int]:
+        """A copy of one of the caller's sockets, and its family.
+
+        With the network off, a TCP socket is tied to the loopback device, which takes a privilege to undo. So a server
+        on 0.0.0.0 is reached from this host alone.
+        """
+        import _socket
+
+        self.held.append(libc_call(self.libc, "syscall", SYS_PIDFD_OPEN, self.process(), 0))
+        self.held.append(copy := libc_call(self.libc, "syscall", SYS_PIDFD_GETFD, self.held[-1], descriptor, 0))
+        handle = _socket.socket(fileno=copy)
+        try:
+            device = _socket.SOL_SOCKET, _socket.SO_BINDTODEVICE
+            if handle.family in (AF_INET, AF_INET6) and not self.supervisor.spec.network:
+                if handle.getsockopt(*device, 16) != b"lo\0":
+                    handle.setsockopt(*device, b"lo")
+            return copy, handle.family
+        finally:
+            handle.detach()
+
+    def host_of(self, address: bytes) -> int | None:
+        """The IP address in a `sockaddr` as a number, which for IPv4 is the same in both of its forms."""
+        hosts = {AF_INET: address[4:8], AF_INET6: address[8:24].removeprefix(IPV4_IN_IPV6)}
+        host = hosts.get(int.from_bytes(address[:2], sys.byteorder))
+        is_narrow = host is not None and (len(host) == 4 or host[:15] == bytes(15))
+        return None if host is None else int.from_bytes(host, "big") | (not is_narrow) << 128
+
+    def listen(self, descriptor: int, backlog: int) -> None:
+        libc_call(self.libc, "listen", self.socket(descriptor)[0], backlog)
+
+    def bind(self, descriptor: int, given: int, size: int) -> None:
+        (copy, family), address = self.socket(descriptor), self.data(given, size & ALL_BITS)
+        if family == AF_UNIX and (path := address[2:].partition(b"\0")[0]):
+            folder, name, real = self.parent(self.base(AT_FDCWD), path)
+            if not self.supervisor.may_change(real):
+                refuse_call(errno.EROFS)
+            self.with_umask(0)
+            os.fchdir(folder)
+            # getsockname() gives this back, and multiprocessing connects to what it gives.
+            address = address[:2] + (path if path == real else name)
+        elif KEEPER_ADDRESSES <= (self.host_of(address) or 0) < KEEPER_ADDRESSES + MAX_PID:
+            refuse_call(errno.EADDRNOTAVAIL)
+        libc_call(self.libc, "bind", copy, address, len(address))
+        if family == AF_UNIX:
+            self.supervisor.own.add(b"@" + address[2:])
+
+    def connect(self, descriptor: int, given: int, size: int) -> Any:
+        (copy, family), address = self.socket(descriptor), self.data(given, size & ALL_BITS)
+        spec, host = self.supervisor.spec, self.host_of(address)
+        if family == AF_UNIX:
+            address = self.socket_to_reach(address)
+        elif host is not None and not spec.network:
+            if host > 1 and host >> 24 != 127:  # The first two are "any" and IPv6's loopback.
+                refuse_call(errno.ENETUNREACH)
+            if int.from_bytes(address[2:4], "big") == spec.proxy_port:
+                origin = (KEEPER_ADDRESSES + os.getpid()).to_bytes(4, "big")
+                origin = bytes(2) + origin + bytes(8) if family == AF_INET else bytes(6) + IPV4_IN_IPV6 + origin
+                libc_call(self.libc, "bind", copy, address[:2] + origin, 2 + len(origin))
+        return lambda: libc_call(self.libc, "connect", copy, address, len(address))
+
+    def socket_to_reach(self, address: bytes) -> bytes:
+        """Our address of a Unix socket that the command may connect to: its own, or one where it may write."""
+        supervisor = self.supervisor
+        if not (path := address[2:].partition(b"\0")[0]):
+            return address if b"@" + address[2:] in supervisor.own else refuse_call(errno.EACCES)
+        _, _, real, found = self.find(self.base(AT_FDCWD), path, True)
+        if found is None:
+            refuse_call(errno.ENOENT)
+        # Android looks up names through a socket of the system's.
+        if not (supervisor.may_change(real) or (supervisor.spec.network and real.startswith(b"/dev/socket/"))):
+            refuse_call(errno.EACCES)
+        return address[:2] + descriptor_path(found)
+
+
+def supervise(libc: Any, spec: SandboxSpec, channel: Any, streams: Sequence[int]) -> None:
+    """In the keeper: receive the listener of the command's filter, and answer its calls on a thread from now on."""
+    import _socket
+    import _thread
+
+    for _, _, rights in channel.recvmsg(1, 64, _socket.MSG_CMSG_CLOEXEC)[1]:  # None come if the set-up failed.
+        _thread.start_new_thread(Supervisor(libc, spec, int.from_bytes(rights, sys.byteorder), streams).serve, ())
+
+
+# === Supervisor: probe ===
+# No phone is like another, so the level is used only where it has just been seen to work. The probe runs as a
+# supervised command, and prints the name of each step before it tries it. So the step is known whatever ends it.
+
+PROBE_SECS = 10
+FIGETBSZ = 2
+SOCKETS_STEP = "binding and connecting sockets"
+
+
+def expect_failure(number: int, work: Callable[..., object], *arguments: Any) -> None:
+    """Raise unless some work fails with this error number."""
+    try:
+        work(*arguments)
+    except OSError as error:
+        if error.errno != number:
+            raise
+    else:
+        raise OSError("it was not refused")
+
+
+def probe_files(program: Program, spec: SandboxSpec) -> Iterator[str]:
+    """Try what commands do with files, in a writable folder beside the file "outside". Yields each step's name."""
+    import fcntl
+
+    yield "making, retiming and renaming a file"
+    os.umask(0o027)
+    with open("file", "wb") as file:
+        os.utime(file.fileno(), (1, 1))
+    os.mkdir("folder")
+    os.rename("file", "folder/file")
+    info = os.stat("folder/file")
+    if info.st_mtime != 1 or (os.stat(".").st_mode & 0o777 == 0o700 and info.st_mode & 0o777 != 0o640):
+        raise OSError("it has the wrong time or mode")
+    yield "opening a pipe again, /dev/null and a terminal"
+    for path in descriptor_path(os.pipe()[1]), b"/dev/null", *([b"/dev/ptmx"] * os.access("/dev/ptmx", os.W_OK)):
+        os.close(os.open(path, os.O_WRONLY | os.O_NOCTTY))
+    yield "opening the workspace"  # As a file, so that only the supervisor's leave is tried, and nothing is written.
+    for folder in spec.writable:
+        expect_failure(errno.EISDIR, os.open, folder, os.O_WRONLY)
+    yield "refusing writes outside"
+    expect_failure(errno.EROFS, os.open, "../outside", os.O_WRONLY)
+    expect_failure(errno.EROFS, os.mkdir, "../new")
+    expect_failure(errno.EROFS, os.unlink, "../outside")
+    yield "refusing an ioctl such as Android's binder takes"
+    expect_failure(errno.ENOTTY, fcntl.ioctl, os.open(".", os.O_RDONLY), FIGETBSZ, bytes(4))
+    if program.path:
+        yield "running the shell"
+        script = b"echo >made 2>/dev/null && ! (echo >../outside) 2>/dev/null"
+        if os.spawnve(os.P_WAIT, program.path, [b"sh", b"-c", script], program.env) or not os.path.exists("made"):
+            raise OSError("it failed")
+
+
+def probe_sockets() -> Iterator[str]:
+    """Try a server and a client, on a Unix socket and on loopback if that is up. Yields the step's name."""
+    import _socket
+
+    yield SOCKETS_STEP
+    for family, address in (AF_UNIX, "socket"), (AF_INET, ("127.0.0.1", 0)):
+        server = _socket.socket(family)
+        try:
+            server.bind(address)
+            server.listen()
+            _socket.socket(family).connect(server.getsockname())
+        except OSError as error:
+            if family == AF_UNIX or error.errno not in (errno.EADDRNOTAVAIL, errno.ENETUNREACH):
+                raise
+
+
+def probe_supervision(program: Program, spec: SandboxSpec) -> None:
+    """Run the probe's steps under a time limit, and exit with 0 if all pass."""
+    import signal
+
+    signal.alarm(PROBE_SECS)
+    for steps in probe_files(program, spec), probe_sockets():
+        for step in steps:
+            os.write(1, f"{step}\n".encode())
+    os._exit(0)
 
 
 # === Launcher ===
@@ -14571,7 +15391,6 @@ def restrict_sockets(libc: Any, families: Sequence[int]) -> None:
 # outlives it, adopts its orphans, and ends them all when the command exits or the server hangs up, or dies. If a keeper
 # is killed, the launcher does that in its place. These functions travel as those above do.
 
-MAX_PID = 1 << 22
 GRACE_SECS = 0.5  # Between SIGTERM and SIGKILL: time for git to remove its locks.
 RUNAWAY_SHARE = 0.6  # Of the most processes that a user, a container or the host may have.
 LEAST_FREE_BYTES = 64 * MIB
@@ -14601,16 +15420,6 @@ class LauncherFacts(NamedTuple):
     failures: Mapping[str, str] = {}  # Why the other layers could not be had.
 
 
-class Program(NamedTuple):
-    """What a keeper is to start. With no `argv` it is the probe, which only tests that the sandbox holds."""
-
-    cwd: bytes
-    path: bytes = b""
-    argv: Sequence[bytes] = ()
-    env: Mapping[bytes, bytes] = {}
-    terminal: bool = False
-
-
 def as_record(fields: Json) -> Any:
     """Turn a record's `_asdict()` back into an object with attributes. Marshal cannot send a class."""
     from types import SimpleNamespace
@@ -14619,11 +15428,12 @@ def as_record(fields: Json) -> Any:
 
 
 def become_command(
-    libc: Any, abi: int, program: Program, spec: SandboxSpec, streams: Sequence[int], early_ruleset: object
+    libc: Any, abi: int, program: Program, spec: SandboxSpec, streams: Sequence[int], prepared: object
 ) -> None:
     """In the keeper's child: set up the session and the streams, enter the sandbox, and exec the program.
 
-    The probe execs nothing. It exits with 0 if a forbidden write fails.
+    `prepared` is the keeper's early Landlock ruleset, or the socket to its supervisor. The probe execs nothing. It
+    exits with 0 if a forbidden write fails.
     """
     import signal
 
@@ -14640,11 +15450,15 @@ def become_command(
     if spec.level != "none":
         libc_call(libc, "prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         if spec.landlock:
-            restrict_files(libc, abi, spec, early_ruleset)
+            restrict_files(libc, abi, spec, prepared)
         drop_capabilities(libc)
+        if spec.level == "supervised":
+            enter_supervision(libc, spec, prepared)
         if spec.families:
             restrict_sockets(libc, spec.families)
     os.chdir(program.cwd)  # After the mounts, or it would stay on the read-only one.
+    if not program.argv and spec.level == "supervised":
+        probe_supervision(program, spec)
     if not program.argv:  # The parent folder is not granted, so writing there has to fail.
         with suppress(OSError), open(b"../probe", "wb"):
             os._exit(1)
@@ -14840,6 +15654,8 @@ def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], ea
     The server is first told why the start failed, or the command's pid and the keeper's. At the end it is told the exit
     status, the number of leftover processes, and what it would have used up.
     """
+    import _socket
+
     *streams, control = descriptors
     wake = signal_pipe()
     with open(control, "rb", closefd=False) as file:
@@ -14854,16 +15670,23 @@ def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], ea
         os.write(control, marshal.dumps(failure_text(error)))
         return
     failures, report = os.pipe()  # Closed by exec, so a failed set-up never looks like the command's own status.
+    ours, theirs = _socket.socketpair() if spec.level == "supervised" else (None, None)
     pid = os.fork()
     if not pid:
         try:
+            if theirs:
+                libc_call(libc, "prctl", PR_SET_DUMPABLE, 1, 0, 0, 0)
             yield_to_server(proc)
-            become_command(libc, abi, program, spec, streams, early_ruleset)
+            become_command(libc, abi, program, spec, streams, theirs or early_ruleset)
         except BaseException as error:
             os.write(report, marshal.dumps(failure_text(error)[:1000]))
         finally:
             os._exit(127)
     try:
+        if theirs:
+            theirs.close()
+            drop_capabilities(libc)  # The supervisor acts for the command, so it must have no more rights than that.
+            supervise(libc, spec, ours, streams)
         for descriptor in (report, *streams):
             os.close(descriptor)
         os.write(control, os.read(failures, 4096) or marshal.dumps((pid, os.getpid())))
@@ -15005,7 +15828,7 @@ def send_launcher_facts(libc: Any, abi: int, adopts: bool, plan: LauncherPlan) -
         with suppress(OSError):
             opened[address] = listen_inside(*address)
     dialers = []
-    if plan.listeners:
+    if plan.listeners and plan.level == "namespace":
         ours, theirs = _socket.socketpair()
         dialers, opened[DIALER] = [ours], theirs.detach()
     facts: Json = {"abi": abi, "adopts": adopts, "opened": list(opened), "failures": failures}
@@ -15024,7 +15847,15 @@ def run_launcher(fields: Json) -> None:
     Standard input is a socket to the server, which first hears what works, or why the plan's level `failed`.
     """
     plan: LauncherPlan = as_record(fields)
-    for name in "_socket", "select", "signal", "struct", "time", "resource":  # Once here, not once for each command.
+    for name in (
+        "_socket",
+        "select",
+        "signal",
+        "struct",
+        "time",
+        "resource",
+        "fcntl",
+    ):  # Once here, not once for each command.
         with suppress(ImportError):
             __import__(name)
     b"\\040".decode("unicode_escape")  # Likewise this codec.
@@ -15043,6 +15874,8 @@ def run_launcher(fields: Json) -> None:
             abi = libc_call(libc, "syscall", SYS_LANDLOCK_CREATE_RULESET, None, 0, LANDLOCK_CREATE_RULESET_VERSION)
         if plan.level == "namespace":
             enter_shared_namespaces(libc, plan.network)
+        if plan.level == "supervised":  # Commands may read /proc, which would show them the keepers' descriptors.
+            libc_call(libc, "prctl", PR_SET_DUMPABLE, 0, 0, 0, 0)
     except (ImportError, OSError, AttributeError) as error:
         if plan.level != "none":
             os.write(0, marshal.dumps({"failed": failure_text(error)}))
@@ -15058,16 +15891,10 @@ def run_launcher(fields: Json) -> None:
 LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
     *(run_launcher, send_launcher_facts, listen_inside, remove_scratch, fork_keepers, reap_keepers, await_command),
     *(run_keeper, has_exited, relay_signal, failure_text, as_record),
-    *(
-        watch_command,
-        signal_pipe,
-        kill_descendants,
-        kill_children,
-        parent_pids,
-        become_command,
-        restrict_sockets,
-        restrict_files,
-    ),
+    *(watch_command, signal_pipe, kill_descendants, kill_children, parent_pids, become_command),
+    *(restrict_sockets, restrict_files, bpf_answer, bpf_argument, bpf_when, install_filter),
+    *(call_numbers, socket_rules, supervisor_filter, enter_supervision, supervise, Supervisor, TrappedCall, name_key),
+    *(refuse_call, descriptor_path, process_of, expect_failure, probe_files, probe_sockets, probe_supervision),
     *(readable_around, mount_view, guard_paths, mount_devices, mount_layers, set_mount_flag, bind_mount, mount_points),
     *(is_under, mount_overlay, enter_shared_namespaces, libc_call, remount, close_devices, drop_capabilities),
     *(own_capabilities, write_id_maps, unshare_as_user, unshare_as_root, kill_unlisted_child),
@@ -15076,8 +15903,9 @@ LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
 )
 BOOTSTRAP = (
     "import errno, marshal, os, stat, sys; from contextlib import suppress; "
-    "code, constants, args = marshal.load(sys.stdin.buffer); "
-    "globals().update(constants, **{c.co_name: type(lambda: 0)(c, globals()) for c in code}); "
+    "code, classes, constants, args = marshal.load(sys.stdin.buffer); "
+    "made = lambda codes: {c.co_name: type(lambda: 0)(c, globals()) for c in codes}; "
+    "globals().update(constants, **made(code), **{name: type(name, (), made(classes[name])) for name in classes}); "
     "globals()[code[0].co_name](*args)"
 )
 
@@ -15092,13 +15920,18 @@ def constants_in(code: CodeType) -> Json:
 
 
 def bootstrap_payload(functions: Sequence[Callable[..., object]], *args: Any) -> bytes:
-    """Marshal functions, their constants and `args`, for `python -c BOOTSTRAP` to call the first function.
+    """Marshal functions and classes, their constants and `args`, for `python -c BOOTSTRAP` to call the first.
 
     The code comes from memory: a command may have rewritten this file, and compiling all of it again would be slow.
     """
-    codes = [function.__code__ for function in functions]
-    constants = {name: value for code in codes for name, value in constants_in(code).items()}
-    return marshal.dumps((codes, constants, args))
+    codes = [function.__code__ for function in functions if not isinstance(function, type)]
+    classes = {
+        kind.__name__: [method.__code__ for method in vars(kind).values() if callable(method)]
+        for kind in functions
+        if isinstance(kind, type)
+    }
+    constants = {name: value for code in chain(codes, *classes.values()) for name, value in constants_in(code).items()}
+    return marshal.dumps((codes, classes, constants, args))
 
 
 # === Scratch space ===
@@ -15106,7 +15939,6 @@ def bootstrap_payload(functions: Sequence[Callable[..., object]], *args: Any) ->
 # layers: copy-on-write views that all commands share. The file tools reach what is private in them, and nothing real.
 
 SHARED_TMP = "/tmp"  # Only level `namespace` relies on it. Termux has none.
-MAX_LINKS = 40
 # Caches below the home folder, and the variables that move each.
 CACHES = {".cache": "XDG_CACHE_HOME", ".npm": "npm_config_cache", ".cargo": "CARGO_HOME", "go": "GOPATH"}
 CACHES |= {".gradle": "GRADLE_USER_HOME", ".m2": "MAVEN_USER_HOME"}
@@ -15327,8 +16159,8 @@ class Scratch:
 
 
 # === Proxy ===
-# The commands' only way out of their network namespace. It listens on their loopback, and is served from here. It
-# reads the head of a request and no TLS. A name is resolved once, and an address that was judged is the one dialled.
+# With the network off, the commands' only way out. It listens on their loopback, and is served from here. It reads the
+# head of a request and no TLS. A name is resolved once, and an address that was judged is the one dialled.
 
 MAX_PROXY_CONNECTIONS = 256  # More wait their turn.
 MAX_PROXY_HEAD_BYTES = 65536
@@ -15451,12 +16283,17 @@ def proxy_variables(env: Mapping[str, str], port: int, any_host: bool) -> dict[s
     return variables | with_java_options(env, " ".join([*options, "-Daether.connector.http.useSystemProperties=true"]))
 
 
-def keeper_behind(client: socket.socket, keepers: Container[int]) -> int | None:
+def keeper_behind(client: socket.socket, keepers: Container[int], is_supervised: bool) -> int | None:
     """The pid of the keeper whose descendant holds the other end of a connection, or None.
 
-    It is read from /proc, so there is no token that one command could lend to another.
+    It is read from /proc, or from the address that a supervisor chose. So there is no token that one command could lend
+    to another.
     """
     import socket
+
+    if is_supervised:
+        keeper = int.from_bytes(socket.inet_aton(client.getpeername()[0]), "big") - KEEPER_ADDRESSES
+        return keeper if keeper in keepers else None
 
     def spelled(address: tuple[str, int]) -> str:  # An IPv6 socket's row ends the same way.
         return f"{int.from_bytes(socket.inet_aton(address[0]), sys.byteorder):08X}:{address[1]:04X}"
@@ -15565,10 +16402,12 @@ class Proxy:
         hosts: Sequence[str],
         env: Mapping[str, str],
         command_behind: Callable[[socket.socket], ProxyClient | None],
+        is_exposed: bool = False,  # Whether it listens on the user's own loopback, where any program can connect.
     ) -> None:
         import socket
 
         self.hosts = hosts
+        self.is_exposed = is_exposed
         self.env = env
         self.command_behind = command_behind
         self.listeners = {socket.socket(fileno=descriptor): host for descriptor, host in listeners.items()}
@@ -15698,9 +16537,9 @@ class ProxyConnection:
 
         Gives the socket, and the headers for the operator's proxy, or None if the connection is direct.
         """
-        if not host_allowed(self.proxy.hosts, self.host):
+        if self.proxy.is_exposed or not host_allowed(self.proxy.hosts, self.host):
             visitor = self.proxy.command_behind(self.client)
-            if not (visitor and host_allowed(visitor.granted, self.host)):
+            if not (visitor and host_allowed((*self.proxy.hosts, *visitor.granted), self.host)):
                 raise Error("host_refused", "the sandbox does not allow this host")
         try:
             upstream, headers = upstream_proxy(scheme, split_host(self.host)[0], self.proxy.env) if scheme else ("", {})
@@ -15789,7 +16628,6 @@ def resolve_host(host: str) -> list[Any]:
 
 MAX_LISTENERS = 200  # A message between processes carries at most 253 descriptors.
 PUBLISH_SECS = 0.25
-AF_INET, AF_INET6 = 2, 10
 LISTENING_ROW = r"(?m)^ *\d+: (\w{8}|\w{32}):(\w{4}) \w+:0000 0A "
 
 
@@ -16842,6 +17680,7 @@ class SandboxLimits(NamedTuple):
     opened: tuple[str, ...] = ()  # What it may read in those.
     unguarded: tuple[str, ...] = ()  # The paths that were named as writable, and so lose any guard of their own.
     guarded_by_link: bool = False  # Whether a link leads to a guarded file. No mount can protect a link.
+    write_log: str = ""  # See `SandboxSpec`.
 
     def guarding(self, folders: Collection[str]) -> SandboxLimits:
         """These limits, with the writable files in `folders` that run later marked as read-only."""
@@ -16907,6 +17746,22 @@ class Sandbox(NamedTuple):
     abi: int = 0  # Landlock's ABI version. With 0, the level `namespace` is mounts and namespaces alone.
     adopts: bool = False  # Whether keepers can find the descendants that left the process group.
     reason: str = ""  # Why the level is not a higher one, or has no Landlock.
+    traps_reads: bool = False  # Whether a supervisor also opens files for reading, which is slower.
+    has_sockets: bool = True  # Whether a supervisor can bind and connect.
+
+    def applied(self, limits: SandboxLimits) -> Sandbox:
+        """What a command with these limits gets. One that may do anything is spared the supervisor."""
+        is_free = self.level == "supervised" and "/" in limits.writable and limits.network and not self.traps_reads
+        return self._replace(level="none") if is_free else self
+
+    @property
+    def guards_inside(self) -> bool:
+        """Whether paths inside a writable folder can be kept read-only, and single hosts be opened."""
+        return self.level in ("namespace", "supervised")
+
+    @property
+    def hides_files(self) -> bool:
+        return self.traps_reads if self.level == "supervised" else self.level != "none"
 
     def uses_landlock(self, limits: SandboxLimits) -> bool:
         """Whether Landlock, Linux's file access control, is applied to a command with these limits.
@@ -16926,15 +17781,18 @@ class Sandbox(NamedTuple):
         restricts_writes = "/" not in limits.writable
         only_landlock = self.level == "landlock" and restricts_writes
         mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
-        hides = mounts_alone or self.uses_landlock(limits)
-        filtered = self.level == "namespace" or (self.level == "landlock" and can_filter_sockets())
+        supervised = self.level == "supervised"
+        hides = mounts_alone or self.uses_landlock(limits) or (supervised and self.traps_reads)
+        filtered = self.guards_inside or (self.level == "landlock" and can_filter_sockets())
         return {
             "writes outside the workspace": self.level == "none" and restricts_writes,
             "reads of hidden paths": not hides,
-            "reads of the server's environment": not hides,
+            "reads of the server's environment": not (hides or supervised),
+            "reads of other processes' environments": supervised and not hides,
             "named pipes outside": mounts_alone and restricts_writes,
             "files and memory of other running commands": mounts_alone,
             "network": not limits.network and not filtered,
+            "servers on this host's loopback": supervised and not limits.network and self.has_sockets,
             "truncating outside files": only_landlock and self.abi < 3,
             "modes and times of outside files": only_landlock,
             "other terminals and /dev/shm": only_landlock,
@@ -16943,7 +17801,7 @@ class Sandbox(NamedTuple):
     def guard_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
         """For each protection of paths inside writable folders, whether it is unenforced.
 
-        Each of these protections needs a mount over the path.
+        Each of these protections needs a mount over the path, or a supervisor.
         """
         restricts_writes = "/" not in limits.writable
         landlock, confined = self.level == "landlock", self.level != "none"
@@ -16962,13 +17820,15 @@ class Sandbox(NamedTuple):
         """
         exposed = mounted and has_writable_hidden(limits)
         repository = mounted and any(os.path.lexists(f"{root}/.git") for root in limits.writable)
-        starts_held = mounted and not limits.guarded_by_link
+        starts_held = self.guards_inside and "/" not in limits.writable and not limits.guarded_by_link
         mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
         replaceable = mounts_alone or exposed or (mounted and not can_list_around(limits.hidden))
         return {
             ".git/config just after the user replaces it": repository,
             "files that clients run": bool(limits.guarded or limits.guarded_by_link) and not starts_held,
-            "files that clients run just after the user replaces them": bool(limits.guarded) and starts_held,
+            "files that clients run just after the user replaces them": bool(limits.guarded)
+            and mounted
+            and starts_held,
             "hidden paths just after the user replaces them": replaceable,
             "hidden paths in another letter case": exposed and any(map(has_case_alias, limits.hidden)),
         }
@@ -16977,13 +17837,14 @@ class Sandbox(NamedTuple):
         """For each protection that concerns other processes, whether it is unenforced."""
         return {
             "signals to other processes": self.abi < 6,
-            "Unix sockets outside": (self.abi < 9 and self.level != "namespace") or "/" in limits.writable,
+            "Unix sockets outside": (self.abi < 9 and not self.guards_inside) or "/" in limits.writable,
             "Unix sockets made outside after the command began": self.abi < 9 and self.level == "namespace",
             "ending detached descendants": not self.adopts,
         }
 
     def report(self, limits: SandboxLimits) -> Json:
-        return {"level": self.level, "not_enforced": self.gaps(limits)}
+        applied = self.applied(limits)
+        return {"level": applied.level, "not_enforced": applied.gaps(limits)}
 
 
 def can_launch() -> bool:
@@ -17070,7 +17931,7 @@ def outside_sockets(kept: Sequence[str]) -> list[str]:
 
 def socket_families(level: Level, limits: SandboxLimits) -> list[int]:
     """The socket families that a command may use. Empty if it may use all."""
-    if level == "none" or (limits.network and "/" in limits.writable):
+    if level not in OFFLINE_FAMILIES or (limits.network and "/" in limits.writable):
         return []
     return [family for family in range(AF_MAX) if family != AF_VSOCK] if limits.network else OFFLINE_FAMILIES[level]
 
@@ -17081,8 +17942,9 @@ def sandbox_spec(sandbox: Sandbox, limits: SandboxLimits, view: SandboxView) -> 
     def encoded(paths: Iterable[str]) -> list[bytes]:
         return [os.fsencode(path) for path in paths]
 
+    sandbox = sandbox.applied(limits)
     is_mounted = sandbox.level == "namespace" and "/" not in limits.writable
-    roots = limits.writable if is_mounted else ()
+    roots = limits.writable if sandbox.guards_inside and "/" not in limits.writable else ()
     layers = {layer.folder: f"{layer.store}/view" for layer in view.layers if limits.layered}
     stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views mounted there would show hidden paths.
     hidden = [*limits.hidden, *stores]
@@ -17106,18 +17968,22 @@ def sandbox_spec(sandbox: Sandbox, limits: SandboxLimits, view: SandboxView) -> 
         hidden=encoded(hidden),
         unreadable=encoded(unreadable_paths(sandbox.level, limits, list(layers))),
         pinned=encoded(set(folders_to_pin(roots, [*protected, *hidden]))),
+        network=limits.network,
+        traps_reads=sandbox.traps_reads,
+        write_log=os.fsencode(limits.write_log),
     )
 
 
 # === Launchers ===
 # The server's side of confinement: it probes the levels, starts launchers, and knows what their commands see.
 
-NO_HOSTS = "--allow-host has no effect, since it takes the sandbox level namespace"
+NO_HOSTS = "--allow-host has no effect, since it takes the sandbox level namespace or supervised"
 # The best first, each with whether it has Landlock.
 LEVELS_TO_TRY: list[tuple[Level, bool]] = [
     ("namespace", True),
     ("landlock", True),
     ("namespace", False),
+    ("supervised", False),
     ("none", False),
 ]
 
@@ -17199,9 +18065,9 @@ class Launchers:
         return command_environment(self.settings)
 
     def commands_launcher(self) -> Launcher | None:
-        """The launcher of callers' commands, which has the layers and the proxy. None below level `namespace`."""
-        level = self.sandbox().level
-        return self.launcher(level, self.policy.network) if level == "namespace" else None
+        """The launcher of callers' commands, which has the layers and the proxy. None at a level with neither."""
+        sandbox = self.sandbox()
+        return self.launcher(sandbox.level, self.policy.network) if sandbox.guards_inside else None
 
     def published_ports(self) -> PublishedPorts | None:
         """The ports of callers' commands, if those have a loopback of their own."""
@@ -17280,6 +18146,8 @@ class Launchers:
             if not network:
                 forwards = dict(islice(forwarded_ports(self.policy.hosts).items(), MAX_LISTENERS))
                 forwards[PROXY_ADDRESS] = ""
+        if level == "supervised" and not self.policy.network:
+            forwards[PROXY_ADDRESS] = ""
         usual = list(map(os.fsencode, unreadable_paths(level, widest_limits(self.policy), list(stores))))
         plan = LauncherPlan(level, self.with_landlock, network, self.scratch.folder(), usual, stores, list(forwards))
         launcher = Launcher(plan, self.env)
@@ -17291,16 +18159,22 @@ class Launchers:
             launcher.view = layered_view(layers, {*real_folders(self.policy), self.scratch.temporary()})
         if PROXY_ADDRESS in opened:
             listeners = {opened[address]: host for address, host in forwards.items() if address in opened}
-            launcher.proxy = Proxy(listeners, self.policy.hosts, self.settings.env, self.command_behind)
-            launcher.ports = PublishedPorts(launcher.proxy, opened[DIALER], launcher.child.popen.pid)
-            self.handed_over.callback(launcher.ports.close)
+            is_exposed = DIALER not in opened
+            launcher.proxy = Proxy(listeners, self.policy.hosts, self.settings.env, self.command_behind, is_exposed)
+            if not is_exposed:
+                launcher.ports = PublishedPorts(launcher.proxy, opened[DIALER], launcher.child.popen.pid)
+                self.handed_over.callback(launcher.ports.close)
             self.handed_over.callback(launcher.proxy.close)
         return launcher
 
     def probe(self, level: Level) -> Sandbox:
         """Test a sandbox level: run the real set-up, and see that a forbidden write fails. Raises if it does not."""
+        if level == "supervised" and not (os.uname().machine in SUPERVISED_MACHINES and sys.maxsize > ALL_BITS):
+            raise OSError("it takes a 64-bit Python on x86-64 or arm64")
         launcher = self.launcher(level, self.policy.network)
         sandbox = Sandbox(level, launcher.facts.abi, launcher.facts.adopts)
+        if level == "supervised":
+            return self.probe_supervisor(launcher, sandbox._replace(traps_reads=bool(self.settings.values.get("hide"))))
         if level != "none":
             inside = self.scratch.temporary()
             limits = SandboxLimits((inside,), (self.scratch.folder("hidden"),), network=False, layered=True)
@@ -17312,12 +18186,44 @@ class Launchers:
                 raise OSError("the system killed the attempt" if status < 0 else "it did not stop a write")
         return sandbox
 
+    def probe_supervisor(self, launcher: Launcher, sandbox: Sandbox) -> Sandbox:
+        """Run the probe of the level `supervised`. If it fails, raises an error that names the step."""
+        import ctypes
+
+        inside = private_folder(top := self.scratch.folder("probe"), "inside")
+        write_private(top + "/outside", [])
+        roots = (root for root in self.policy.roots if os.path.isdir(root) and not within(top, root))
+        spec = self.spec(sandbox, SandboxLimits((inside,), (), network=False), launcher)
+        spec = spec._replace(writable=[*spec.writable, *map(os.fsencode, roots)])
+        env = {os.fsencode(name): os.fsencode(value) for name, value in self.env.items()}
+        program = Program(os.fsencode(inside), os.fsencode(find_program("sh", self.env) or ""), env=env)
+        with open(top + "/steps", "w+b") as steps:
+            try:
+                if launcher.start(program, spec, [steps.fileno()] * 3).wait()[0]:
+                    raise OSError("the system killed the attempt")
+            except OSError as error:
+                step = to_text(read_small(steps.name)).rstrip("\n").rpartition("\n")[2]
+                # Docker lets no process borrow another's socket. Its commands then have none, as under Landlock.
+                is_docker = step == SOCKETS_STEP and str(error) == os.strerror(errno.EPERM) and not ANDROID
+                if not is_docker or self.policy.network or self.policy.hosts:
+                    raise OSError(f"{step}: {error}" if step else str(error)) from None
+                sandbox = sandbox._replace(has_sockets=False)
+        libc_call(ctypes.CDLL(None), "prctl", PR_SET_DUMPABLE, 0, 0, 0, 0)  # Our environment holds the model's key.
+        return sandbox
+
+    def spec(self, sandbox: Sandbox, limits: SandboxLimits, launcher: Launcher) -> SandboxSpec:
+        """What a launcher's keeper is told of a command with these limits."""
+        spec = sandbox_spec(sandbox, limits, launcher.view)._replace(
+            takes_old_kernel=self.policy.sandbox == "supervised"
+        )
+        return spec._replace(proxy_port=launcher.proxy.port) if launcher.proxy else spec
+
     def sandbox(self) -> Sandbox:
         """What this host can enforce, probed at the first call."""
         with self.lock:
             if not self.probed:
                 self.probed = self.find_level()
-                if self.policy.hosts and not self.policy.network and self.probed.level != "namespace":
+                if self.policy.hosts and not self.policy.network and not self.probed.guards_inside:
                     log(f"{NO_HOSTS} ({self.probed.reason}).")
             return self.probed
 
@@ -17341,8 +18247,8 @@ class Launchers:
             return Sandbox("none", adopts=WINDOWS, reason=f"codex.py has no kernel confinement on {sys.platform}")
         attempts, setting = LEVELS_TO_TRY, ""
         if ANDROID:  # It kills a process that so much as asks for Landlock.
-            attempts, setting = LEVELS_TO_TRY[-1:], "codex.py has no kernel confinement on Android"
-        elif self.policy.sandbox in ("off", "landlock"):
+            attempts = LEVELS_TO_TRY[-2:]
+        if self.policy.sandbox not in ("auto", "require"):
             attempts = [attempt for attempt in attempts if attempt[0] in ("none", self.policy.sandbox)]
             setting = f"--sandbox is {self.policy.sandbox}"
         found, failures = Sandbox("none"), dict[str, str]()
@@ -17370,7 +18276,7 @@ class Launchers:
                     with suppress(Error):
                         private_folder(path)
             launcher = self.launcher(sandbox.level, limits.network)
-            return launcher.start(program, sandbox_spec(sandbox, limits, launcher.view), streams)
+            return launcher.start(program, self.spec(sandbox, limits, launcher), streams)
         if not can_launch():
             return None
         try:
@@ -17407,7 +18313,7 @@ class Processes:
         for started in list(self.starting):  # A command may connect before `spawn` has added it to `running`.
             started.wait(5)
         kept = {child.keeper: p for p in list(self.running) if isinstance(child := p.child, KeptChild)}
-        keeper = keeper_behind(client, kept)
+        keeper = keeper_behind(client, kept, self.launchers.sandbox().level == "supervised")
         return kept[keeper] if keeper else None
 
     def locate_program(self, name: str, env: Mapping[str, str], cwd: str, limits: SandboxLimits | None) -> str:
@@ -17488,7 +18394,7 @@ SIGSYS = 31
 NO_RENAMES = "Landlock ABI 1 lets no file be renamed into another folder, so git mv and cargo fail, though mv works"
 OFFLINE_SIGNS = (
     r"(?i)network is unreachable|resolve host|name resolution|getaddrinfo(?= (?-i:E)| failed|: )|eai_again"
-    r"|unknownhost|listen eperm"
+    r"|unknownhost|listen eperm|enetunreach|no address associated with hostname"
     r"|socket(?s:.{0,2000})not permitted|connect eperm|couldn't connect to server|connection.{0,100}not permitted"
 )
 UNRESOLVED_HOST = r"(?i)(?:resolve host(?: address)?:?|ENOTFOUND|EAI_AGAIN|host=|lookup) ?['\u2018]?([\w-]+\.[\w.-]*\w)"
@@ -17508,6 +18414,14 @@ MISSING_SIGNS = r"(?i)no such file|permission denied|not found|enoent|eacces"
 PATH_IN_TEXT = r"(?<![\w.-])(?:~|\$HOME|\.\.)?/[^\s'\"`:;,()<>|&\u2018\u2019]*[\w]"
 KERNEL_PATH = r"(?<![\w./-])/(?:proc|sys)/"  # No place for files. gdb warns of /proc at each start, and then works.
 DENIED_SIGNS = r"(?i)permission denied(?! \(publickey)|eacces"
+NO_SOCKETS = "No socket can be bound or connected, since this container refuses pidfd_getfd without CAP_SYS_PTRACE"
+NO_SOCKET_SIGNS = r"(?i)(?:bind|listen|connect)(?s:.{0,2000})not permitted"
+COMMAND_START = r"(?m)(?:^|[;&|(] *)"
+SUPERVISED_LIMITS = {
+    r"(?i)ptrace|LeakSanitizer has encountered": "This sandbox lets no program trace another, as strace and gdb do",
+    rf"{COMMAND_START}(?:termux-\w|[ap]m )": "This sandbox keeps commands from Android's services and Termux's API",
+    rf"{COMMAND_START}(?:pkg|apt|apt-get) +(?!search|show|list)": "This sandbox lets no system package be installed",
+}
 # How programs complain when a hidden path is gone, without naming it.
 SECRET_SIGNS = {
     ".ssh": r"(?i)couldn't load public key|couldn't get agent socket|permission denied \(publickey|host key verif",
@@ -17533,7 +18447,8 @@ class Hints:
         self.text = text
         self.process = process
         self.output = output if len(output) <= 20_000 else f"{output[:5000]}\n{output[-15_000:]}"
-        self.level, self.policy = processes.launchers.sandbox().level, processes.policy
+        self.sandbox = processes.launchers.sandbox().applied(limits)
+        self.level, self.policy = self.sandbox.level, processes.policy
         self.failed = bool(process.status) and not process.ended_by_us
         self.may_have_failed = self.failed or (process.status == 0 and bool(re.search(MASKS_FAILURE, text)))
 
@@ -17541,9 +18456,12 @@ class Hints:
         hints = list(self.of_process())
         if self.level != "none":
             hints += list(self.of_hosts()) or self.of_network()
-            hints += list(self.of_hidden_paths()) or list(self.of_closed_paths()) or self.of_writes()
+            unread = (list(self.of_hidden_paths()) or list(self.of_closed_paths())) if self.sandbox.hides_files else []
+            hints += unread or self.of_writes()
             hints += self.of_neighbours()
             hints += self.of_caches()
+        if self.level == "supervised":
+            hints += self.of_supervisor()
         return hints
 
     def shows(self, signs: str) -> bool:
@@ -17592,14 +18510,19 @@ class Hints:
         """A hint if the command seems to have failed because the sandbox keeps the network off."""
         if self.limits.network or not self.may_have_failed:
             return
-        if self.level != "namespace":
+        if not self.sandbox.has_sockets:
+            if self.shows(OFFLINE_SIGNS) or self.shows(NO_SOCKET_SIGNS):
+                yield f"{NO_SOCKETS}. The operator can do without the sandbox by --sandbox off."
+        elif self.level == "landlock":
             if self.shows(OFFLINE_SIGNS) or self.shows(REFUSED_SIGNS):
                 advice = "The operator can allow it with --network." + (f" {NO_HOSTS}." if self.policy.hosts else "")
                 yield f"The sandbox keeps the network off, loopback too. {advice}"
-        elif self.shows(REFUSED_SIGNS) or self.is_quietly_refused():
+        elif self.level == "namespace" and (self.shows(REFUSED_SIGNS) or self.is_quietly_refused()):
             named = re.search(LOOPBACK_PORT, f"{self.output}\n{self.text}")
             flags = f"--allow-host {':'.join(named.groups()) if named else 'localhost:PORT'}, or --network"
             yield f"Commands share a loopback of their own. A server that none of them started takes {flags}."
+        elif self.shows(REFUSED_SIGNS) and re.search(LOOPBACK_PORT, f"{self.output}\n{self.text}"):
+            return  # Nothing listens there.
         elif self.shows(OFFLINE_SIGNS) and not (self.policy.hosts or self.limits.hosts):
             named = re.search(UNRESOLVED_HOST, self.output) or re.search(HOST_IN_URL, f"{self.output}\n{self.text}")
             yield f"The sandbox keeps the network off. {self.host_advice([named[1] if named else 'HOST'])}"
@@ -17678,7 +18601,7 @@ class Hints:
         """A hint if the sandbox seems to have refused a write or a rename."""
         if "/" in self.limits.writable:
             return
-        guarded = self.level == "namespace" and self.limits.writable
+        guarded = self.sandbox.guards_inside and self.limits.writable
         if guarded and self.shows(GIT_CONFIG_SIGNS):
             fact = "The sandbox keeps .git/config read-only, so no setting, remote or upstream was saved"
             advice = "Name the remote and the branch in each command, and give settings as git -c NAME=VALUE"
@@ -17698,12 +18621,10 @@ class Hints:
             )
             flag = "--writable DIR" if self.limits.writable else "--access workspace_write"
             yield f"The sandbox may have refused a path. Commands can write in {places}. Anything else takes {flag}."
-        elif (
-            self.level == "landlock"
-            and self.processes.launchers.sandbox().abi == 1
-            and self.shows("(?i)cross-device|exdev")
-        ):
+        elif self.level == "landlock" and self.sandbox.abi == 1 and self.shows("(?i)cross-device|exdev"):
             yield f"{NO_RENAMES}. It ends with Linux 5.19, with user namespaces, or with --access full_access."
+        elif self.level == "supervised":
+            return
         elif self.may_have_failed and self.shows("Value too large for defined data type"):
             yield "The sandbox cannot copy a folder in /tmp or a cache that has another owner or group. Use $TMPDIR."
         elif self.may_have_failed and self.shows("(?i)invalid cross-device link|exdev"):
@@ -17718,7 +18639,7 @@ class Hints:
 
     def shows_refused_path(self) -> bool:
         """Whether the output has the error that this sandbox level gives for a forbidden write."""
-        if self.level == "namespace":
+        if self.sandbox.guards_inside:
             faults = (line for line in self.output.splitlines() if re.search(READ_ONLY_SIGNS, line))
             return any(not re.search(KERNEL_PATH, line) for line in faults)
         return self.may_have_failed and self.shows(DENIED_SIGNS)
@@ -17730,15 +18651,23 @@ class Hints:
 
     def of_neighbours(self) -> Iterator[str]:
         """Hints if the sandbox kept the command from signalling, seeing or connecting to another process."""
-        abi = self.processes.launchers.sandbox().abi
+        abi = self.sandbox.abi
         if abi >= 6 and self.shows(SIGNAL_SIGNS):
             yield "A command can signal only what it started itself. End another command with write_stdin and kill."
         if abi >= 2 and re.search(PORT_QUESTION, self.text):
             advice = "ss -ltn lists all ports in use. End another command with write_stdin and kill."
             yield f"In the sandbox, lsof and fuser see only what the same command started. {advice}"
-        if self.may_have_failed and "/" not in self.limits.writable and (abi >= 9 or self.level == "namespace"):
+        if self.may_have_failed and "/" not in self.limits.writable and (abi >= 9 or self.sandbox.guards_inside):
             if sockets := [path for path in self.mentioned_paths() if stat.S_ISSOCK(os.stat(path).st_mode)]:
                 yield f"The sandbox closes Unix sockets outside the workspace. {self.path_advice(sockets)}"
+
+    def of_supervisor(self) -> Iterator[str]:
+        """Hints on the failures that only the level `supervised` causes."""
+        if self.may_have_failed and self.shows("Interrupted system call|EINTR"):
+            yield "In this sandbox a signal can interrupt a call on a file, such as mkdir. Running it again may do."
+        for signs, fact in SUPERVISED_LIMITS.items():
+            if self.process.status != 0 and re.search(signs, f"{self.text}\n{self.output}"):
+                yield f"{fact}. Leave that to the user, or the operator can do without the sandbox by --sandbox off."
 
     def of_caches(self) -> Iterator[str]:
         """A hint if the command may have failed because its caches were redirected to empty folders.
@@ -17862,7 +18791,7 @@ class Command(NamedTuple):
     text: str  # As the caller gave it.
 
 
-def command_limits(workspace: Workspace, profile: Profile | None, level: Level) -> SandboxLimits:
+def command_limits(workspace: Workspace, profile: Profile | None, sandbox: Sandbox) -> SandboxLimits:
     """The sandbox limits of a command in a workspace, by the policy and the caller's profile."""
     policy = workspace.policy
     if profile == "system_unlocked" or (profile is None and policy.access == "full_access"):
@@ -17872,11 +18801,11 @@ def command_limits(workspace: Workspace, profile: Profile | None, level: Level) 
     others = (path for path in policy.writable if os.path.isdir(path) or not within(path, workspace.root))
     writable = [workspace.root, *others, *(policy.roots if profile == "workspace_plus_roots" else ())]
     if linked := git_folders(workspace.root):
-        # Only a mount can guard the hooks and the config inside a writable folder. Else grant just enough to commit.
+        # Where the hooks and the config cannot be guarded inside a writable folder, grant just enough to commit.
         own, common = linked
         shared = (
             [common]
-            if level == "namespace"
+            if sandbox.guards_inside
             else [f"{common}/{name}" for name in ("objects", "refs", "logs", "reftable")]
         )
         writable += [own, *(path for path in shared if os.path.isdir(path) and not os.path.islink(path))]
@@ -17903,10 +18832,11 @@ class LiveContext:
         self.limits = limits
         self.cancel = cancel
         self.root = workspace.root
-        level, unfenced = processes.launchers.sandbox().level, "/" in limits.writable
-        self.confined = level != "none"
+        sandbox, unfenced = processes.launchers.sandbox().applied(limits), "/" in limits.writable
+        self.confined = sandbox.level != "none"
+        self.hides_files = sandbox.hides_files
         self.restricts_writes = self.confined and not unfenced
-        self.private_network = level == "namespace" and not limits.network
+        self.loopback_only = sandbox.guards_inside and not limits.network
         self.view = SandboxView() if unfenced else processes.launchers.view()
         self.variables: Mapping[str, str] = {
             **processes.launchers.env,
@@ -18042,7 +18972,7 @@ def check_runnable(request: CommandRequest, policy: Policy, sandbox: Sandbox) ->
         raise Error("invalid_input", f"A command must have 1 to {MAX_COMMAND_CHARS} characters, none of them NUL.")
     if request.hosts and (len(request.hosts) > MAX_ASKED_HOSTS or "*" in "".join(request.hosts)):
         raise Error("invalid_input", f"Invalid input: hosts takes at most {MAX_ASKED_HOSTS} names, each without a *.")
-    if sandbox.level == "none" and (policy.access == "read_only" or policy.sandbox in ("require", "landlock")):
+    if sandbox.level == "none" and (policy.access == "read_only" or policy.sandbox not in ("auto", "off")):
         demand = "read_only access" if policy.access == "read_only" else f"--sandbox {policy.sandbox}"
         raise Error("unconfined", f"No command runs: {demand} needs kernel confinement ({sandbox.reason}).")
 
@@ -18059,7 +18989,7 @@ def judge_request(request: CommandRequest, context: LiveContext, grants: Grants,
     wanted = dict.fromkeys(host for name in request.hosts or () for host in parse_host(name))
     if context.confined and not context.limits.network:
         missing = [host for host in wanted if not host_allowed((*policy.hosts, *grants.hosts), host)]
-        for denial in host_denials(missing, can_open=context.private_network):
+        for denial in host_denials(missing, can_open=context.loopback_only):
             verdict.denials.append(denial if is_grantable(denial.grant) else denial._replace(grant=""))
     asked = list(asked_path_denials(request, context, grants))
     limits = context.limits.granting([denial.grant for denial in asked if denial.grant])
@@ -18091,7 +19021,7 @@ def prepare_command(
 ) -> Command:
     """Check a command, ask the user for what it lacks, and decide where and how it runs."""
     sandbox = processes.launchers.sandbox()
-    limits, cwd = command_limits(workspace, request.profile, sandbox.level), working_folder(workspace, request)
+    limits, cwd = command_limits(workspace, request.profile, sandbox), working_folder(workspace, request)
     check_runnable(request, policy := workspace.policy, sandbox)
     closed = () if "/" in limits.writable else policy.closed
     opened = tuple(processes.open_paths.of(workspace.root))
@@ -18322,25 +19252,26 @@ class Commands:
     ) -> RunningCommand:
         """Start a command, with history watching its workspace and each other root that it may write."""
         workspace, writable = command.workspace, command.limits.writable
-        can_protect = self.processes.launchers.sandbox().level == "namespace" and "/" not in writable
+        sandbox = self.processes.launchers.sandbox().applied(command.limits)
+        can_protect = sandbox.guards_inside and "/" not in writable
         roots = (root for root in workspace.policy.roots if root in writable or "/" in writable)
         with ExitStack() as stack:
             stack.enter_context(self.slot(lasting, cancel))
             stack.enter_context(worktree_lease(workspace, "a command"))
-            watches = []
+            watches, log_path = [], ""
+            if sandbox.level == "supervised" and not self.history.of(workspace).why_off():
+                with scan_required(cancel):
+                    stack.callback(remove_write_log, log_path := new_write_log(workspace.policy))
             for place in workspace, *(Workspace(root, workspace.policy) for root in roots if root != workspace.root):
-                watches.append(
-                    watch := Watch(self.history.of(place), place, command.text, cancel, progress, can_protect)
-                )
-                # What a mount guards can be changed only by the user.
+                watch = Watch(self.history.of(place), place, command.text, cancel, progress, can_protect, log_path)
+                watches.append(watch)
+                # What the sandbox guards can be changed only by the user.
                 watch.unguarded = (*command.limits.unguarded, *(command.limits.guarded if can_protect else ()))
-                stack.callback(
-                    watch.scan, self.history.closing, False, "forced"
-                )  # Unless `RunningCommand` has ended it.
+                stack.callback(watch.scan, self.history.closing, False, "forced")  # Unless it has been ended by then.
             watches[0].others = watches[1:]
             granted = [path for path in command.limits.unguarded if path not in workspace.policy.writable]
             unsaved = tuple(path for watch in watches for path in watch.protected if not within_any(path, granted))
-            command = command._replace(limits=command.limits._replace(unsaved=unsaved))
+            command = command._replace(limits=command.limits._replace(unsaved=unsaved, write_log=log_path))
             process = start_command(self.processes, command, sinks, stdin)
             ports = self.processes.launchers.published_ports()
             with ExitStack() as on_failure:
@@ -25852,6 +26783,7 @@ def sandbox_status(box: Toolbox) -> Json:
     failures = launcher.facts.failures.items() if launcher else ()
     notes = [f"{folder} is not copy-on-write ({why})" for folder, why in failures]
     notes += [NO_HOSTS] if policy.hosts and not (policy.network or report["hosts"]) else []
+    notes += [] if sandbox.has_sockets else [NO_SOCKETS]
     if sandbox.abi == 1:
         is_used = sandbox.uses_landlock(widest_limits(policy))
         notes += [NO_RENAMES if is_used else "Landlock ABI 1 is not used, as it forbids renames"]
@@ -27954,7 +28886,7 @@ def describe_sandbox(status: Json) -> tuple[bool, str]:
         text += f" {title}: {', '.join(status[key])}." if status[key] else ""
     text += "".join(f" {note}." for note in status.get("notes", ()))
     if status["level"] == "none":
-        text += " Commands can do all that you can. Confinement takes Linux with Landlock or user namespaces."
+        text += " Commands can do all that you can."
     return status["level"] != "none", text
 
 
