@@ -7625,13 +7625,19 @@ def confined(toolbox):
     return open_at
 
 
+WRAPPED_CALLS = """
+import types
+def libc_call(libc, name, *args):
+    {}
+real = types.SimpleNamespace(__code__=codex.libc_call.__code__.replace(co_name="real_call"))
+code = (*(function for function in codex.LAUNCHER_CODE if function is not codex.libc_call), real, libc_call)
+"""
+
+
 def wrap_system_calls(monkeypatch, body):
     """Stand in for another kernel: launchers get `body` as `libc_call`, and the true one as `real_call`."""
-    scope = {}
-    exec(f"def libc_call(libc, name, *args):\n    {body}", scope)
-    real = types.SimpleNamespace(__code__=codex.libc_call.__code__.replace(co_name="real_call"))
-    others = [function for function in codex.LAUNCHER_CODE if function is not codex.libc_call]
-    monkeypatch.setattr(codex, "LAUNCHER_CODE", (*others, real, scope["libc_call"]))
+    exec(WRAPPED_CALLS.format(body), scope := {"codex": codex})
+    monkeypatch.setattr(codex, "LAUNCHER_CODE", scope["code"])
 
 
 def test_shipped_functions_use_only_names_that_are_shipped():
@@ -7797,11 +7803,15 @@ def test_each_level_stops_what_it_should(confined, attempts, level):
     assert attempts(box)[0] == expected
 
 
-def limit_landlock(monkeypatch, abi, lacking=()):
+def older_landlock(abi, lacking=()):
     """Stand in for a kernel with an older Landlock or, at 0, with none, which also lacks some other system calls."""
     absent = f"args[0] in {(*lacking, *[444] * (not abi))} and name == 'syscall'"
     answer = f"min(real_call(libc, name, *args), {abi} if args[:2] == (444, None) else 1e9)"
-    wrap_system_calls(monkeypatch, f"if {absent}: raise OSError(38, 'absent')\n    return {answer}")
+    return f"if {absent}: raise OSError(38, 'absent')\n    return {answer}"
+
+
+def limit_landlock(monkeypatch, abi, lacking=()):
+    wrap_system_calls(monkeypatch, older_landlock(abi, lacking))
 
 
 @pytest.mark.parametrize("abi", [1, 2, 3, 5, 6, 8, 99])
@@ -7853,6 +7863,51 @@ def test_a_hidden_file_that_can_be_moved_into_view_is_reported(ws, confined, lev
     assert ("secret" in ok(box, "exec_command", cmd="cat moved/key")) == (
         "hidden paths inside writable folders" in gaps
     )
+
+
+def seeing(folder, place):
+    """The words that start a program in a mount namespace of its own, where a folder of the test's covers `place`."""
+    unshare = ["unshare", "--mount", *["--map-root-user"] * bool(os.geteuid())]
+    words = [*unshare, "sh", "-c", 'mount -n --bind "$1" "$2" && shift 2 && exec "$@"', "sh", str(folder), place]
+    works = shutil.which("unshare") and not subprocess.run([*words, "true"], capture_output=True).returncode
+    need(works, f"a mount namespace in which to cover {place}")
+    return words
+
+
+REACH_SOCKETS = """
+import socket, sys
+open("started", "w").close()
+input()
+print("reached:", *(path for path in sys.argv[1:] if not socket.socket(socket.AF_UNIX).connect_ex(path)))
+"""
+
+
+@pytest.mark.parametrize("abi", [0, 8, 99])
+def test_the_sockets_of_a_session_and_of_wsl_are_closed_even_if_they_come_later(ws, serve, abi):
+    write_tree(ws.parent, {"ws/reach.py": REACH_SOCKETS, "run/user/1000/note": "", "run/WSL/note": ""})
+    paths = ["/run/user/1000/bus", "/run/WSL/1_interop", "/run/user/1000/later", "/run/WSL/2_interop"]
+    code = f"{IMPORT}{WRAPPED_CALLS.format(older_landlock(abi))}codex.LAUNCHER_CODE = code; sys.exit(codex.main())"
+    program = [*seeing(ws.parent / "run", "/run"), *QUICK[:-1], code]
+
+    def reached(*flags):
+        server = serve(*flags, program=program)
+        with ExitStack() as stack:
+
+            def listen(paths):
+                for path in paths:
+                    stack.enter_context(socket.create_server(f"..{path}", family=socket.AF_UNIX))
+                    stack.callback(os.unlink, f"..{path}")
+
+            listen(paths[:2])
+            started = server.call("exec_command", cmd=f"python3 -IS reach.py {' '.join(paths)}", yieldTimeMs=0)
+            job = {"sessionId": started["structuredContent"]["sessionId"]}
+            until((ws / "started").exists)
+            (ws / "started").unlink()
+            listen(paths[2:])
+            text = text_of(server.call("write_stdin", chars="\n", yieldTimeMs=30_000, **job))
+        return re.search("reached:(.*)", text)[1].split()
+
+    assert (reached("--sandbox", "off"), reached()) == (paths, [])
 
 
 def test_a_hooks_folder_that_does_not_exist_yet_is_protected_or_reported(ws, confined):
@@ -8338,6 +8393,32 @@ def test_a_command_that_fills_a_disk_is_ended(ws, toolbox):
             assert "ended before the host ran out of disk" in outcome_of(box, "python3 -IS fill.py")
     finally:
         subprocess.run(["umount", "-l", small], check=True)
+
+
+# Holds some MiB, and writes in the kernel's place how many the whole container now holds.
+TAKE_MEMORY = """
+import os, resource, sys, time
+resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+held = bytes([1]) * (int(sys.argv[1]) << 20)
+with open("cgroup/next", "w") as file:
+    file.write(f"anon {int(sys.argv[2]) << 20}\\nfile 0\\n")
+os.rename("cgroup/next", "cgroup/memory.stat")
+time.sleep(float(sys.argv[3]))
+"""
+
+
+@pytest.mark.parametrize("sandbox", ["auto", "off"])
+def test_a_command_that_takes_the_last_memory_is_ended_and_the_server_lives(ws, serve, sandbox):
+    write_tree(ws, {"take.py": TAKE_MEMORY, "cgroup/memory.max": f"{256 << 20}\n", "cgroup/memory.stat": "anon 0\n"})
+    server = serve("--sandbox", sandbox, program=[*seeing(ws / "cgroup", "/sys/fs/cgroup"), *QUICK])
+
+    def take(mib, in_all, secs):
+        cmd = f"python3 -IS take.py {mib} {in_all} {secs} && echo finished"
+        return text_of(server.call("exec_command", cmd=cmd, yieldTimeMs=30_000))
+
+    assert take(128, 150, 1.5).startswith("finished")  # There is enough left.
+    assert re.search(r"ended before the host ran out of memory: it held 1\d\d MiB", take(128, 250, 20))
+    assert take(1, 250, 1.5).startswith("finished")  # The others are at fault.
 
 
 # === Scratch space ===
