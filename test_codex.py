@@ -89,6 +89,11 @@ def until(condition, secs=20):
 def children(parent=None):
     """The living child processes of a process, this one by default."""
     found = []
+    if not parent and hasattr(os, "waitid"):  # Every test asks, and nearly always there are none.
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return found
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError, ValueError):
             state, ppid = path.read_bytes().rpartition(b")")[2].split()[:2]
@@ -184,6 +189,7 @@ def read_tree(root):
 
 
 def git(root, *args, stdin=None):
+    need(shutil.which("git"), "git")
     return subprocess.run(["git", *args], cwd=root, input=stdin, capture_output=True, check=True).stdout
 
 
@@ -9033,6 +9039,7 @@ def test_proxy_variables_come_only_with_a_host_and_then_beat_a_tools_settings(ws
 
 
 def test_a_failed_look_up_gets_a_hint_although_no_proxy_is_set(confined):
+    need(shutil.which("git"), "git")
     text = outcome_of(confined("namespace", ask=Person()), "git ls-remote https://far.invalid/a.git")
     assert "--allow-host far.invalid" in text and 'hosts=["far.invalid' in text
 
@@ -9298,8 +9305,9 @@ def test_toolchains_in_the_home_folder_work_with_no_flag(home, at_home, monkeypa
     box = at_home(allow="*")
     for name in "snake", "pack", "tidy", "crate", "snakepit", "mine", "kit":
         assert set(printed(box, name).split()) == {"#"}, name
-    assert printed(box, "git config user.name") == "Linked\n"
     assert at_home.level == "none" or readable_in_home(box, home) == []
+    need(shutil.which("git"), "git")
+    assert printed(box, "git config user.name") == "Linked\n"
 
 
 def test_a_virtual_environment_reaches_its_editable_sibling_and_no_other_folder(home, at_home):
@@ -10446,6 +10454,8 @@ def test_idle_worktrees_are_pruned_unless_they_hold_anything(ws, box):
 
 
 def test_each_reason_for_having_no_worktree_has_its_own_message(ws, toolbox, box):
+    need(shutil.which("git"), "git")
+
     def attempt(box, **arguments):
         return refused(box, "open_workspace", **{"path": ".", "mode": "worktree", **arguments})
 
