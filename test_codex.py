@@ -2171,6 +2171,22 @@ def test_no_planted_secret_is_in_an_agents_requests_events_transcript_or_patch(w
         assert PAY_MASK in str(value) and not leaks(value)
 
 
+def test_the_real_codex_reads_no_planted_secret_and_its_run_keeps_none(ws, home, real_codex, toolbox, model, leaks):
+    before = (ws / ".env").read_text()
+    write_tree(ws, {"encoded": base64.b64encode(before.encode())})  # One way to a value, which nothing can close.
+    model.will(shell_call(SHOW_PLANTED), shell_call("grep -rI . .; echo A=1 >> .env"))
+    model.will(shell_call("base64 -d encoded | tee copy.txt"), "Done.")
+    with open_codex(toolbox()) as session:
+        record = session.run("Go.", verify="cat .env")
+        events = session.events()
+    shown, found, decoded = model.heard("result")
+    assert "\nREDIS_URL=" in shown and "refs/heads/main" in found and not leaks(request_history(model.requests[2]))
+    assert leaks(decoded) and (ws / ".env").read_text() == (ws / "copy.txt").read_text() == before
+    assert (stored := read_tree(home / ".local/state/codex-py/sessions")) and not leaks(stored)
+    for value in events, record, record["patch"]:
+        assert PAY_MASK in str(value) and not leaks(value)
+
+
 @pytest.mark.parametrize(
     "line, secret",
     [
@@ -9308,6 +9324,73 @@ def test_toolchains_in_the_home_folder_work_with_no_flag(home, at_home, monkeypa
     assert at_home.level == "none" or readable_in_home(box, home) == []
     need(shutil.which("git"), "git")
     assert printed(box, "git config user.name") == "Linked\n"
+
+
+FLIT_PROJECT = """
+build-system = { requires = ["flit_core"], build-backend = "flit_core.buildapi" }
+project = { name = "sibling", version = "1", description = "" }
+"""
+IN_PYENV = ".pyenv/versions/3.11"
+# The peer that is copied into the home folder and where to, what its user does next, and a command that prints "works".
+REAL_TOOLCHAINS = {
+    "pyenv": (
+        ("python-for-all", IN_PYENV),
+        "python -m venv --without-pip .venv && python -m pip --python .venv install -e ../lib",
+        "python -m venv --without-pip fresh && python -m pip -V && .venv/bin/python -m unittest -q && echo works",
+    ),
+    "pipx": (
+        ("python-for-all", IN_PYENV),
+        "python -m pip install --user pipx uv && pipx install ~/black-1.0-py3-none-any.whl",
+        "black",
+    ),
+    "uv": (
+        ("python-for-all", IN_PYENV),
+        "python -m pip install --user uv && uv tool install ~/black-1.0-py3-none-any.whl && uv init --bare && uv sync",
+        "uv run python -V && black",
+    ),
+    "nvm": (
+        ("node", ".nvm/versions/node/v22"),
+        "npm pack ../lib && npm install --global ./prettier-1.0.0.tgz && npm install ./prettier-1.0.0.tgz",
+        "npm test && npm pack && prettier",
+    ),
+}
+PROJECTS_IN_HOME = {
+    ".pyenv/shims/python": f'#!/bin/sh\nexec ~/{IN_PYENV}/bin/python "$@"\n',
+    "code/lib/pyproject.toml": FLIT_PROJECT,
+    "code/lib/src/sibling.py": "ANSWER = 42\n",
+    "code/lib/package.json": '{"name": "prettier", "version": "1.0.0", "bin": "index.js"}',
+    "code/lib/index.js": "#!/usr/bin/env node\nconsole.log('works')\n",
+    "code/app/read.py": READ_EACH,
+    "code/app/test_it.py": "import sibling, unittest\nclass It(unittest.TestCase):\n def test(_): sibling.ANSWER\n",
+    "code/app/package.json": '{"name": "app", "version": "1.0.0", "scripts": {"test": "node --test"}}',
+    "code/app/it.test.js": "require('node:test')('it', () => require('prettier'))\n",
+}
+
+
+@pytest.mark.parametrize("toolchain", REAL_TOOLCHAINS)
+def test_a_real_toolchain_in_the_home_folder_works_with_no_flag(home, confined, other_tmp, monkeypatch, toolchain):
+    (source, place), set_up, cmd = REAL_TOOLCHAINS[toolchain]
+    for name in [name for name in os.environ if name.upper().startswith(("PIP", "UV_", "NPM_", "NVM_", "VIRTUAL_ENV"))]:
+        monkeypatch.delenv(name)
+    wheels, folders = str(peer("wheels")), (".local/bin", ".pyenv/shims", f"{place}/bin")
+    env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheels, "UV_OFFLINE": "1", "UV_DEFAULT_INDEX": NOWHERE}
+    env.update(npm_config_offline="true", npm_config_registry=NOWHERE, npm_config_update_notifier="false")
+    env.update(PATH=os.pathsep.join([*(str(home / name) for name in folders), os.environ["PATH"]]))
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    write_tree(home, {**PROJECTS_IN_HOME, **{name: f"private {name}\n" for name in HOME_PRIVATE.split()}})
+    (home / ".pyenv/shims/python").chmod(0o755)
+    write_wheel(home, "black", "def main(): print('works')")
+    try:
+        shutil.copytree(peer(source), home / place, symlinks=True, ignore=shutil.ignore_patterns("include", "terminfo"))
+        done = subprocess.run(set_up, shell=True, cwd=home / "code/app", capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        for level in "namespace", "landlock":
+            with confined(level, root=[home / "code/app"]) as box:
+                assert printed(box, cmd).endswith("works\n") and readable_in_home(box, home) == []
+    finally:
+        for name in place, ".local":  # They are large, and pytest keeps its folders.
+            shutil.rmtree(home / name, ignore_errors=True)
 
 
 def test_a_virtual_environment_reaches_its_editable_sibling_and_no_other_folder(home, at_home):
