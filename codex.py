@@ -15,7 +15,7 @@ has one job, and uses only what is above it. A part's banner lists the names tha
   6 Execution  kernel confinement, supervisor, scratch, proxy, output, processes, hints, asking, commands, worktrees
   7 Tools      reading, searching, instructions, the tool model, the workspace tools
   8 Agents     sessions, model APIs, the HTTP agent, Codex, the tools that start them
-  9 Serving    MCP, HTTP, OAuth, the command line
+  9 Serving    MCP, HTTP, OAuth, the command line, chat, a client's hooks and set-up
 
   An edit:    Toolbox.call > edit_tool > Timeline.edit > Planner (decides) > Writer (writes)
   A command:  Toolbox.call > exec_command_tool > Commands.prepare > Permissions (judges) > Commands.start > Watch
@@ -122,7 +122,7 @@ __all__ = [
 # Other parts may use, by section:
 #   Foundations - ANDROID as_latin1 background Cancel clip decode_saved dumps Error ErrorCode explain field Json
 #     LineSplitter loads log marked_encoding MAX_MESSAGE_BYTES MIB new_id objects parse_finite PatchCode PathSearches
-#     plural printable run_in_thread sha256 shorten SIGINT SIGKILL SIGNAL_POLL_SECS SIGTERM silenced_warnings START
+#     plural printable run_in_thread sha256 shorten SIGINT SIGKILL SIGNAL_POLL_SECS SIGTERM silenced_warnings
 #     strip_escapes T to_bytes to_text well_formed WINDOWS without without_nulls
 #   Windows - CREATE_SUSPENDED is_junction JobObject with_retries
 #   State files - damaged Lease named_lock names_in O_BINARY parse_record private_folder read_lease read_record
@@ -155,7 +155,7 @@ SIGTERM = 15
 ANDROID = hasattr(sys, "getandroidapilevel")
 WINDOWS = os.name == "nt"
 WARNINGS_LOCK = threading.Lock()
-START: tuple[str, bytes, bool, Any] | None = globals().get("__start__")  # Set when a client started this process.
+IS_CLIENTS = __name__ == "__main__" and bool(sys.flags.isolated)  # Whether this file was started as a client starts it.
 
 
 class RecordType(type):
@@ -834,11 +834,12 @@ class Lease:
     If the process dies, the file stays behind unlocked, which shows that the work was cut off.
     """
 
-    def __init__(self, folder: str, record: Json) -> None:
-        self.name = f"{time.time_ns()}_{os.urandom(4).hex()}"
+    def __init__(self, folder: str, record: Json, name: str = "") -> None:
+        """With a `name`, it takes over a lease that another process has left."""
+        self.name = name or f"{time.time_ns()}_{os.urandom(4).hex()}"
         self.path = os.path.join(private_folder(folder), self.name)
         self.record = {**record, "pid": os.getpid()}
-        self.descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, 0o600)
+        self.descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | O_BINARY, 0o600)
         try:
             try_flock(self.descriptor)
             self.update()
@@ -1553,7 +1554,7 @@ def start_paths(folders: Collection[str]) -> tuple[str, ...]:
 
     They are those of RUN_LATER at the folders' tops, a `.env` with our settings, our own code, and the links to these.
     """
-    paths = [__file__, START[0]] if START else []
+    paths = [os.path.abspath(__file__)] if IS_CLIENTS else []
     for folder, name in product(dict.fromkeys(folders), [*RUN_LATER.split(), ".env"]):
         if os.path.exists(path := os.path.join(folder, name)):
             data = read_small(os.path.realpath(path), limit=MAX_CLIENT_FILE_BYTES)
@@ -8149,12 +8150,14 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 #   Store: entries - BACKUP_ID HistoryEntry is_disk_full millisecond_of PRUNED Store store_folder
 #   Commit - preview tree_lock Writer
 #   Scan - is_rebuilt
-#   Scan: repositories - git_words
+#   Scan: repositories - git_words saved_text
 #   Attribution - new_write_log remove_write_log
 #   Timeline - History Outcome Timeline
-#   Timeline: views - git_line loss_warnings lost_states net_changes no_history one_line parts_of Review review
-#     review_lines run_changes some_of touches under undone_ids
+#   Timeline: views - agents_changes git_line in_paths just_before known_entry last_commit loss_warnings lost_states
+#     net_changes no_history one_line parts_of Review review review_lines run_changes selected SETUP some_of touches
+#     undone_ids
 #   Timeline: commands - Effects scan_required Watch
+#   Timeline: clients - begin_call ClientCall end_call end_turn
 #   Undo - RESTLESS_SECS undo Undone UndoRequest
 #   Migration - GitReader migrate migrate_marks migrate_session
 
@@ -8505,7 +8508,7 @@ class HistoryEntry(NamedTuple):
     commands: Sequence[str] = ()  # The leases of the commands that may have made it, the likeliest first.
     members: Sequence[str] = ()  # The entries that it stands for. It then has no changes of its own.
     undoes: Mapping[str, bool] = {}  # The entries that it takes back, each with whether nothing of that is left.
-    scope: str = ""  # The path to which an undo was limited.
+    scope: str = ""  # The paths or globs to which an undo was limited, with a NUL between them.
     branch: str = ""  # Where git's HEAD was afterwards.
     summary: Summary = Summary()
 
@@ -10027,19 +10030,33 @@ def remove_write_log(path: str) -> None:
         with_retries(os.unlink, path)
 
 
+def changed_ns(path: str) -> int:
+    """When a file was last changed. For one that is gone, when the nearest folder above it was."""
+    while True:
+        with suppress(OSError):
+            info = os.lstat(path)
+            return time.time_ns() if WINDOWS else info.st_ctime_ns  # There, no time shows a rename.
+        path = os.path.dirname(path)
+
+
 class Suspect:
     """An open command, as its lease describes it.
 
     A write log names each absolute path before the command changes it, with a NUL after it. A slash at its end stands
     for all below it, as after a rename. A command with no log may have changed anything.
+
+    No process of ours runs during a client's own call. Its lease counts as held until the time `open_until`.
     """
 
     def __init__(self, workspace: Workspace, path: str) -> None:
         self.workspace = workspace
         self.name = os.path.basename(path)
-        record, self.is_live = read_lease(path)
+        record, is_held = read_lease(path)
+        self.record = record
         self.label, self.author, self.write_log = (field(record, key, str) for key in ("label", "author", "write_log"))
-        self.is_attended = self.is_live and bool(record.get("attended"))
+        self.is_attended = is_held and bool(record.get("attended"))
+        self.is_live = is_held or (time.time() < field(record, "open_until", int) and not path.endswith(".over"))
+        self.began_ns = field(record, "began_ns", int)  # If known, when the command really began.
 
     @cached_property
     def written(self) -> set[str] | None:
@@ -10052,9 +10069,10 @@ class Suspect:
         return paths.union(*map(parents, paths))
 
     def may_have_made(self, change: Change) -> bool:
+        absolute = self.workspace.absolute(change.path)
         if self.written is None:
-            return True
-        key = name_key((absolute := self.workspace.absolute(change.path)).replace(os.sep, "/"))
+            return not self.began_ns or changed_ns(absolute) >= self.began_ns
+        key = name_key(absolute.replace(os.sep, "/"))
         if key in self.written or any(folder + "/" in self.written for folder in parents(key)):
             return True
         with suppress(OSError):  # It may have been written under another name.
@@ -10087,9 +10105,9 @@ def attribute(
         shares.setdefault(tuple(suspect for suspect in suspects if suspect.may_have_made(change)), []).append(change)
     for share in sorted(shares, key=len):
         yield blamed_entry(share, claimant), shares[share]
-    cut_off = [suspect for suspect in suspects if not suspect.is_live]
-    if cut_off and not any(shares) and (entry := blamed_entry(suspects, claimant)).kind == "unclear":
-        yield entry, []
+    for suspect in reversed(suspects):
+        if not (suspect.is_live or any(suspect in share for share in shares)):
+            yield blamed_entry([suspect], claimant), []
 
 
 # === Timeline ===
@@ -10187,6 +10205,10 @@ class Timeline:
             return "access is read_only"
         return "" if self.workspace.policy.history_bytes else "--history-size is 0"
 
+    def suspects(self) -> list[Suspect]:
+        """The commands that are open or were cut off, newest first."""
+        return [Suspect(self.workspace, os.path.join(self.leases, name)) for name in reversed(names_in(self.leases))]
+
     def scan(self, cancel: Cancel, asked_at: float, claimant: str = "", reveals: bool = False) -> list[str]:
         """Record what has changed since the last scan, and give warnings. If it fails, it is as if it had not begun.
 
@@ -10205,7 +10227,7 @@ class Timeline:
                 for listener in list(self.listeners):
                     listener(f"history is saving the files first: {scan.names:,} so far, in {reported - began:.0f} s")
 
-        suspects = [Suspect(self.workspace, os.path.join(self.leases, name)) for name in names_in(self.leases)[::-1]]
+        suspects = self.suspects()
         is_sound = index.load()
         scan = Scan(store, index, self.ignores(), tick, at_work=bool(suspects))
         try:
@@ -10345,6 +10367,7 @@ class History:
 # Any range or set of entries as one change: its files, and its diff. `show_changes`, `history`, a command's result and
 # a run's record are all made here.
 
+SETUP = "setup"  # The author of the entries of that verb.
 MAX_DIFF_CHARS = 32 * MIB
 MAX_RENAME_BYTES = 32 * MIB  # Of the deleted files, and of the new ones, that are compared to find renames.
 Parts = dict[str, list[Change]]  # Changes by the id of their entry, oldest first.
@@ -10369,6 +10392,31 @@ def some_of(names: Sequence[str], total: int | None = None) -> str:
 def under(folder: str, path: str) -> bool:
     """Whether the relative `path` is `folder` or lies in it. Every path lies in ""."""
     return not folder or path == folder or path.startswith(folder + "/")
+
+
+@lru_cache(maxsize=32)
+def path_globs(pattern: str) -> Globs:
+    return Globs(pattern)
+
+
+def selected(patterns: Sequence[str], path: str) -> bool:
+    """Whether a relative path is, or lies in, one of some paths or globs. With none, every path is selected."""
+    globs = [] if split_git_path(path)[0] else [path_globs(text) for text in patterns if re.search(r"[*?\[{]", text)]
+    is_named = not patterns or any(under(pattern, path) for pattern in patterns)
+    return is_named or any(glob.selects(part) for glob in globs for part in (path, *parents(path)))
+
+
+def in_paths(patterns: Sequence[str]) -> str:
+    """The words " in a, b" for some paths, or nothing for none."""
+    return f" in {', '.join(patterns)}" if patterns else ""
+
+
+def full_id(store: Store, text: str) -> str:
+    """The id of the one entry that ends in a text. If none does, the text itself."""
+    found = [key for key in store.known if text and key.endswith(text)]
+    if len(found) > 1:
+        raise Error("invalid_input", f"{len(found)} ids end in {text}: {some_of(found[::-1])}. Give more of one.")
+    return found[0] if found else text
 
 
 def with_members(store: Store, steps: Iterable[HistoryEntry]) -> list[HistoryEntry]:
@@ -10406,7 +10454,7 @@ def undone_ids(store: Store) -> set[str]:
     entries, undone = store.entries(), set[str]()
     for entry in reversed(entries):
         if entry.undoes and entry.id not in undone:
-            undone.update(key for key, keeps_characters_whole in entry.undoes.items() if keeps_characters_whole)
+            undone.update(key for key, is_whole in entry.undoes.items() if is_whole)
     idle = {entry.id for entry in entries if not any(entry.summary)}
     for entry in entries:
         if not undone.isdisjoint(entry.members) and all(key in undone or key in idle for key in entry.members):
@@ -10488,7 +10536,7 @@ def unclear_notes(entries: Iterable[HistoryEntry]) -> list[str]:
 
 
 def one_line(label: str) -> str:
-    return shorten(" ".join(label.split()), 80)
+    return shorten(" ".join(label[:1000].split()), 80)
 
 
 def summary_text(summary: Summary) -> str:
@@ -10576,10 +10624,51 @@ def review_lines(found: Review) -> Iterator[str]:
     yield from (shorten(line, 2000) for line in as_latin1(found.diff).split("\n")[:-1])
 
 
-def touches(store: Store, step: HistoryEntry, path: str) -> bool:
-    """Whether a step has a change at or below a path."""
-    entries = with_members(store, [step])
-    return not path or any(under(path, change.path) for entry in entries for change in store.changes(entry, []))
+def touches(store: Store, step: HistoryEntry, paths: Sequence[str]) -> bool:
+    """Whether a step has a change that some paths or globs select. With none, every step has."""
+    changes = (change for entry in with_members(store, [step]) for change in store.changes(entry, []))
+    return not paths or any(selected(paths, change.path) for change in changes)
+
+
+def known_entry(store: Store, text: str) -> HistoryEntry:
+    """The entry that an id, or the end of one, names."""
+    if (key := full_id(store, text)) not in store.known:
+        lack = f"There is no entry {shorten(key, 80)} in the history of {store.workspace.root}."
+        lack += f" {PRUNED}" * bool(re.fullmatch(BACKUP_ID, key) and key <= store.dropped_through())
+        raise Error("not_found", lack if store.known else no_history(store.workspace, lack))
+    return store.entry(key)
+
+
+def just_before(store: Store, text: str) -> str:
+    """The place in history just before the step that an id names, for `Store.entries`."""
+    return with_members(store, [known_entry(store, text)])[0].id[:-1]
+
+
+def last_commit(store: Store) -> str:
+    """The place in history of the last git commit that no agent made, or "" if history began after it."""
+    root = store.workspace.root
+    if (top := repository_top(root) or root) != root:  # History does not see a repository that lies above it.
+        with suppress(OSError):
+            return f"backup_{os.stat(f'{own_git_folder(top)}/COMMIT_EDITMSG').st_mtime_ns // 10**6:013d}"
+    for entry in reversed(store.entries()):
+        tips = f"/refs/heads/{entry.branch}", "/HEAD"
+        if entry.kind in ("outside", "unclear") and any(path.endswith(tips) for path in entry.summary.git):
+            if any("/objects/" in change.path for change in store.changes(entry, [])):  # A checkout adds none.
+                return entry.id
+    return ""
+
+
+def agents_changes(store: Store, after: str, warnings: list[str]) -> list[Change]:
+    """What edits, commands and undos have changed after a place in history, without the work of others."""
+    entries = store.entries(after)
+    warnings += [PRUNED] * (store.dropped_through() > after)
+    own = (entry for entry in entries if entry.kind in ("edit", "command", "undo") and entry.author != SETUP)
+    parts, undone = parts_of(store, own, warnings), undone_ids(store)
+    for entry in entries:  # A step and its undo cancel out, whatever others did in between.
+        if entry.undoes and entry.id not in undone and all(entry.undoes.values()) and min(entry.undoes) > after:
+            undone.add(entry.id)
+    warnings += unclear_notes(entry for entry in entries if entry.id not in parts and entry.id not in undone)
+    return net_changes(store, {key: changes for key, changes in parts.items() if key not in undone}, warnings)
 
 
 def add_group(store: Store, entry: HistoryEntry, members: Sequence[HistoryEntry], changes: Sequence[Change]) -> str:
@@ -10714,7 +10803,7 @@ def put_back(
 # A command's hold on a timeline, from the scan before it to the scan after it. It is "attended" while a call is
 # starting it or typing into it. What changes then is its own, and what changes at other times is unclear.
 
-MAX_LABEL_CHARS = 1000
+MAX_LABEL_CHARS = 120_000
 MAX_PROTECTED_IN_FOLDER = 100  # Each is a mount. With more, their folder is protected whole.
 LINK_SECS = 24 * 3600  # How long a hard link keeps an unsaved file that a command removed, and with it its disk.
 SHARED = "Other commands ran at the same time, so some of these changes may be theirs."
@@ -10781,7 +10870,8 @@ def scan_required(cancel: Cancel) -> Iterator[None]:
     except (Error, OSError) as error:
         cancel.check()
         cause = f"It was not run, since history cannot save the files first: {why_failed(error)}"
-        raise Error("not_saved", f"{cause}. With --history-size 0, commands run but cannot be undone.") from None
+        advice = "With --history-size 0, commands run but cannot be undone."
+        raise Error("not_saved", f"{cause}. {advice}", cause=why_failed(error)) from None
 
 
 class Watch:
@@ -10815,6 +10905,7 @@ class Watch:
         self.unguarded: Sequence[str] = ()  # Files that run later, and are not to be put back.
         self.own_changes: dict[str, Change] = {}  # All that the command has done, by path.
         self.effects = Effects()
+        self.failure = ""  # Why its last changes could not be recorded.
         if workspace.policy.permits("workspace_write"):
             if cause := timeline.why_off():
                 self.warn(f"History is off, so what this changes cannot be undone: {cause}.")
@@ -10840,9 +10931,11 @@ class Watch:
                 closed = {path for path in unsaved if can_protect and not within_any(workspace.absolute(path), opened)}
                 self.protected = list(map(workspace.absolute, fewer_paths(sorted(closed))))
                 relink(timeline, [path for path in unsaved if path not in closed], holds=True)
-            record = {"label": self.label, "author": self.author.id, "attended": 1, "write_log": self.write_log}
-            self.lease = Lease(timeline.leases, record)
             self.cursor = store.newest
+            self.lease = Lease(timeline.leases, self.lease_record())
+
+    def lease_record(self) -> Json:
+        return {"label": self.label, "author": self.author.id, "attended": 1, "write_log": self.write_log}
 
     def has_company(self) -> bool:
         """Whether the workspace has more than one lease, so that another command may be running."""
@@ -10864,19 +10957,24 @@ class Watch:
                     self.collect(lease.name, notes, ending)
                     self.mark(attended, ending, is_recorded := True)
                     if ending:
-                        lines = put_back(timeline, lease.name, list(self.own_changes.values()), self.unguarded, cancel)
-                        self.effects = self.effects._replace(changes=[*self.effects.changes, *lines])
-                        self.author.warnings.extend(lines)
+                        self.conclude(lease.name, cancel)
                     if ending and not names_in(timeline.leases):
                         self.release_links()
         except (Error, OSError) as error:
             if not ending:
                 cancel.check()
             if not is_recorded:
-                self.warn(f"What it changed is not in history yet: {why_failed(error)}. It will be listed as unclear.")
+                self.failure = f"What it changed is not in history yet: {why_failed(error)}"
+                self.warn(f"{self.failure}. It will be listed as unclear.")
         finally:
             if not is_recorded:
                 self.mark(attended, ending, is_recorded)
+
+    def conclude(self, lease: str, cancel: Cancel) -> None:
+        """Put back the files that run later, once the command's last changes are recorded."""
+        lines = put_back(self.timeline, lease, list(self.own_changes.values()), self.unguarded, cancel)
+        self.effects = self.effects._replace(changes=[*self.effects.changes, *lines])
+        self.author.warnings.extend(lines)
 
     def mark(self, attended: bool, ending: str, is_recorded: bool) -> None:
         """Write `attended` into the command's lease, or close the lease if the command has ended.
@@ -10968,6 +11066,120 @@ class Watch:
         return effects._replace(warnings=list(dict.fromkeys(effects.warnings)))
 
 
+# === Timeline: clients ===
+# The calls of a client's own shell and editor. A hook tells us before and after each, in two processes, and the lease
+# that the first leaves behind joins them. The second may never come: the call was denied, or the client was killed.
+
+OPEN_CALL_SECS = 3600
+HOOK_DELAY_SECS = 1  # What may lie between the end of a call and the start of its hook.
+MAX_DELETIONS_EXAMINED = 1000
+
+
+class ClientCall(NamedTuple):
+    """One call of a client's own tool."""
+
+    session: str
+    key: str  # The same before and after the call.
+    label: str
+    paths: Sequence[str] | None = None  # The files that an edit names. A command may change any.
+    secs: float | None = None  # How long it ran, if it is over and the client says so.
+
+
+def lost_deletions(store: Store, changes: Collection[Change]) -> list[str]:
+    """The files that some changes deleted, and whose content is neither elsewhere in them nor in git's index."""
+    kept = {change.after.key for change in changes if change.after}
+    shown = (change for change in changes if change.operation == "delete" and is_shown(change))
+    gone = {path: old for path, old, _, _ in shown if old and old.key not in kept and "__pycache__" not in path}
+    top = repository_top(store.workspace.root) or store.workspace.root
+    git_folder = own_git_folder(top) if gone else None
+    index = read_small(os.path.join(git_folder, "index"), limit=MAX_FILE_BYTES) if git_folder else b""
+    staged = {os.fsdecode(path): entry[4:24].hex() for entry, path, _ in index_entries(index, 20)}
+
+    def git_has(path: str) -> bool:
+        blob_id = staged.get(os.path.relpath(store.workspace.absolute(path), top).replace(os.sep, "/"), "")
+        data = saved_text(store, path, gone[path]) if blob_id else None
+        return data is not None and blob_matches(blob_id, data)
+
+    return [path for path in islice(gone, MAX_DELETIONS_EXAMINED) if not git_has(path)]
+
+
+def dropped_refs(changes: GitChanges) -> GitChanges:
+    """Those changes to a repository that removed a ref, a stash, or the repository itself."""
+
+    def drops(path: str, old: str, new: str) -> bool:
+        if path.endswith("/stashes"):
+            return not set(old.split()) <= set(new.split())
+        return not new and ("/refs/" in path or path.endswith("/HEAD"))
+
+    return {path: values for path, values in changes.items() if drops(path, *values)}
+
+
+class CallWatch(Watch):
+    """The `Watch` of a client's own call. Making one scans, unless it takes over the lease of an `earlier` process."""
+
+    def __init__(self, timeline: Timeline, workspace: Workspace, call: ClientCall, earlier: Suspect | None) -> None:
+        self.call = call
+        self.earlier = earlier
+        self.losses: list[str] = []  # What the call removed that only history can give back.
+        log_path = earlier.write_log if earlier else ""
+        if call.paths is not None and not log_path:
+            log_path = new_write_log(workspace.policy, call.paths)
+        super().__init__(timeline, workspace, call.label, Cancel(), write_log=log_path)
+
+    def lease_record(self) -> Json:
+        call, now = self.call, time.time()
+        began = 0 if call.secs is None else now - time.process_time() - HOOK_DELAY_SECS - call.secs
+        times = {"open_until": int(now) + OPEN_CALL_SECS, "began_ns": int(began * 1e9)}
+        return {**super().lease_record(), **times, "session": call.session, "call": call.key, "cursor": self.cursor}
+
+    def begin(self, cancel: Cancel, can_protect: bool) -> None:
+        if not self.earlier:
+            super().begin(cancel, can_protect)
+            return
+        with self.timeline.locked(cancel):
+            self.cursor = field(self.earlier.record, "cursor", str)
+            self.lease = Lease(self.timeline.leases, self.lease_record(), self.earlier.name)
+
+    def leave_open(self) -> None:
+        """Leave the lease for the process that will hear of the call's end."""
+        if self.lease:
+            os.close(self.lease.descriptor)
+
+    def conclude(self, lease: str, cancel: Cancel) -> None:
+        """Find the `losses`. Nothing is put back: what a client's own tools may write is between it and its user."""
+        remove_write_log(self.write_log)
+        store = self.timeline.store
+        if deleted := lost_deletions(store, self.own_changes.values()):
+            self.losses.append(f"deleted what git cannot give back: {some_of(deleted)}")
+        if dropped := dropped_refs(net_git_changes(entry for entry in self.entries if not entry.members)):
+            self.losses.append(f"in git, {some_of(git_words(dropped))}")
+
+
+def begin_call(timeline: Timeline, workspace: Workspace, call: ClientCall) -> None:
+    """Record what has changed before a client's call, and open a lease for that call."""
+    CallWatch(timeline, workspace, call, None).leave_open()
+
+
+def end_call(timeline: Timeline, workspace: Workspace, call: ClientCall) -> CallWatch | None:
+    """Record what a client's call has changed, as one step. Without its lease, that can only count as `outside`."""
+    leases = (suspect for suspect in reversed(timeline.suspects()) if suspect.record.get("call") == call.key)
+    if not (earlier := next((lease for lease in leases if not lease.is_attended), None)):
+        return None
+    watch = CallWatch(timeline, workspace, call, earlier)
+    watch.scan(Cancel(), False, "own")
+    return watch
+
+
+def end_turn(timeline: Timeline, session: str) -> None:
+    """Count a client session's open calls as cut off, and record what has changed since they began as unclear."""
+    if names := [suspect.name for suspect in timeline.suspects() if suspect.record.get("session") == session]:
+        with timeline.locked(cancel := Cancel()):
+            for path in (os.path.join(timeline.leases, name) for name in names):
+                with suppress(FileNotFoundError):
+                    with_retries(os.replace, path, path.removesuffix(".over") + ".over")
+            timeline.catch_up(cancel)
+
+
 # === Undo ===
 # Undoes steps (entries). An undo gives back a sound state, or says exactly what it left. It removes only what a step is
 # known to have made, replaces later work only by force, and saves first whatever goes.
@@ -10989,11 +11201,12 @@ class UndoRequest(NamedTuple):
 
     backup_id: str | None = None
     since: str | None = None
-    path: str = ""  # Relative to the workspace.
+    paths: Sequence[str] = ()  # Paths or globs, relative to the workspace.
     force: bool = False
     author: str = ""  # With no id, take back this session's latest turn.
     by_user: bool = False  # It was typed on the command line.
-    verb: str = "Undo"
+    verb: Literal["Undo", "Redo", "Rollback"] = "Undo"
+    dry_run: bool = False
 
     def refusal(self, code: ErrorCode, reason: str) -> Error:
         return Error(code, f"{self.verb} failed: {reason}")
@@ -11084,9 +11297,9 @@ class Reversal:
                 history.append(change)
 
     def narrowed(self, changes: list[Change]) -> list[Change]:
-        """Those changes of one entry that lie under the request's path, and those that cannot be left out."""
-        named = database_of(self.request.path)
-        wanted = {change.path for change in changes if under(named, database_of(change.path))}
+        """Those changes of one entry that the request's paths select, and those that cannot be left out."""
+        named = list(map(database_of, self.request.paths))
+        wanted = {change.path for change in changes if selected(named, database_of(change.path))}
         if 0 < len(wanted) < len(changes):
             # To remove a renamed file alone would leave it under neither name.
             renames = find_renames(self.store, list(filter(is_shown, changes)))
@@ -11149,8 +11362,9 @@ class Reversal:
                 self.drop_impossible()
                 self.keep_last_copies()
                 self.clear_the_way()
-                with backing_up(), self.store.contents.adding():
-                    self.save_what_goes()
+                if not self.request.dry_run:
+                    with backing_up(), self.store.contents.adding():
+                        self.save_what_goes()
                 self.settle_folders()
         return sorted(self.changes.values(), key=attrgetter("path"))
 
@@ -11158,7 +11372,7 @@ class Reversal:
         history, request = self.chains[path], self.request
         if self.tree.hides(path):
             self.leave(path, "it is hidden from tools")
-        elif self.is_guarded(path) and not (request.by_user and request.force and request.path == path):
+        elif self.is_guarded(path) and not (request.by_user and request.force and path in request.paths):
             if not same_state(self.now(path), history[-1].before):
                 self.leave(path, GUARDED_FROM_UNDO)
         else:
@@ -11166,7 +11380,7 @@ class Reversal:
 
     def is_guarded(self, path: str) -> bool:
         """Whether a path decides what a client runs. An older version may grant more than today's."""
-        if self.request.by_user and all(self.store.entry(key).author == GUARD for key in self.parts):
+        if self.request.by_user and all(self.store.entry(key).author in (GUARD, SETUP) for key in self.parts):
             return False
         if runs_later(path) and not is_put_back(path):  # A command may change it, so an undo must be able to.
             return False
@@ -11361,7 +11575,8 @@ class Reversal:
         for folder in {folder for change in self.changes.values() if change.after for folder in parents(change.path)}:
             planned = self.changes.get(folder, Change(folder, None, self.now(folder)))
             if folder == LINKED_GIT:
-                os.makedirs(self.tree.absolute(folder), exist_ok=True)
+                if not self.request.dry_run:
+                    os.makedirs(self.tree.absolute(folder), exist_ok=True)
             elif not planned.after or (self.request.force and not is_dir(planned.after)):
                 self.changes.pop(folder, None)
                 if not is_dir(self.now(folder)):
@@ -11446,7 +11661,7 @@ def find_entry(store: Store, request: UndoRequest, backup_id: str) -> HistoryEnt
 
     If the id belongs to a workspace whose folder is gone, the project has moved here, and its history is moved too.
     """
-    policy, here = store.workspace.policy, store.workspace.root
+    policy, here, backup_id = store.workspace.policy, store.workspace.root, full_id(store, backup_id)
     is_elsewhere = backup_id not in store.known and re.fullmatch(BACKUP_ID, backup_id)
     for key in names_in(top := os.path.dirname(store.folder)) if is_elsewhere else ():
         if root := field(read_record(os.path.join(top, key, "entries", backup_id), ENTRY_FORMAT), "root", str):
@@ -11461,14 +11676,27 @@ def find_entry(store: Store, request: UndoRequest, backup_id: str) -> HistoryEnt
     return store.entry(backup_id)
 
 
+def is_redo(store: Store, entry: HistoryEntry) -> bool:
+    """Whether an undo took back nothing but undos."""
+    return all(key in store.known and store.entry(key).undoes for key in entry.undoes)
+
+
 def newest_steps(store: Store, request: UndoRequest) -> list[HistoryEntry]:
     """The entries that an undo with no id takes back, newest first.
 
-    That is the last edit or command that is not undone, or an author's last turn. An entry that cannot be read is not
-    passed over in silence.
+    That is the last edit or command that is not undone, or an author's last turn, or for a redo the last undo. An entry
+    that cannot be read is not passed over in silence.
     """
     entries, passed = store.entries()[::-1], undone_ids(store)
-    passed.update(*[entry.undoes for entry in entries if entry.id not in passed and under(entry.scope, request.path)])
+    if request.verb == "Redo":
+        undos = (entry for entry in entries if entry.undoes and entry.id not in passed and not is_redo(store, entry))
+        return list(islice(undos, 1))
+
+    def covers(scope: str) -> bool:
+        return not scope or all(selected(scope.split("\0"), path) for path in request.paths or [""])
+
+    passed.update(*[entry.undoes for entry in entries if entry.id not in passed and covers(entry.scope)])
+    passed.update(entry.id for entry in entries if entry.author == SETUP and not request.by_user)
     kinds = ("edit", "command", "unreadable", *["run"] * bool(request.author))
     standing: list[HistoryEntry] = []
     for entry in entries:
@@ -11476,7 +11704,7 @@ def newest_steps(store: Store, request: UndoRequest) -> list[HistoryEntry]:
             if entry.kind == "run" and standing:
                 break
             if entry.id not in passed and (any(entry.summary) or entry.kind == "unreadable"):
-                standing += [entry] * touches(store, entry, request.path)
+                standing += [entry] * touches(store, entry, request.paths)
             passed.update(entry.members)
             # A turn that was killed has no entry of the kind "run". It is then all that follows the last one.
             if standing and (not request.author or entry.kind == "run"):
@@ -11493,7 +11721,7 @@ def steps_to_undo(store: Store, request: UndoRequest) -> tuple[HistoryEntry, lis
         steps = [find_entry(store, request, named)]
     elif not (steps := newest_steps(store, request)):
         hints = [*[PRUNED] * bool(store.dropped_through()), *left_unclear(store, "", ())]
-        lack = " ".join(["there is nothing to undo.", *hints])
+        lack = " ".join([f"there is nothing to {'redo' if request.verb == 'Redo' else 'undo'}.", *hints])
         raise request.refusal("not_found", lack if store.known else no_history(store.workspace, lack))
     step, entries = steps[0], with_members(store, steps)
     if any(key not in store.known for entry in entries for key in entry.members) and not request.force:
@@ -11553,7 +11781,7 @@ def check_plan(reversal: Reversal, step: HistoryEntry) -> None:
     if has_loss or set(reversal.left.values()) - HARMLESS_REASONS or (is_named and told):
         raise request.refusal("not_saved", f"nothing of {step.id} can be taken back. {told} An earlier id still can.")
     if is_named and not reversal.chains:
-        raise request.refusal("no_change", f"{step.id} changed nothing{f' in {request.path}' * bool(request.path)}.")
+        raise request.refusal("no_change", f"{step.id} changed nothing{in_paths(request.paths)}.")
     if is_named:  # With no id, an undo has to get past a step that leaves it nothing to do.
         later = later_entries(reversal.chains)
         cause = f" A later change did that, and can itself be undone: {later}." * bool(later)
@@ -11568,8 +11796,8 @@ def undo(timeline: Timeline, workspace: Workspace, request: UndoRequest, cancel:
     with timeline.locked(cancel) as store:
         warnings = timeline.catch_up(cancel)
         step, entries = steps_to_undo(store, request)
-        if step.author == GUARD and not request.by_user:
-            raise request.refusal("start_path", f"only the user can bring that back: codex.py undo {step.id}")
+        if step.author in (GUARD, SETUP) and not request.by_user:
+            raise request.refusal("start_path", f"only the user can undo that: codex.py undo {step.id}")
         check_branch(request, workspace.root, entries)
         reversal = Reversal(timeline, request, entries, not warnings, cancel)
         with holding_tree(workspace, cancel):
@@ -11578,8 +11806,11 @@ def undo(timeline: Timeline, workspace: Workspace, request: UndoRequest, cancel:
             undoes = {key: reversal.is_whole(key) for key in reversal.parts}
             for group in entries:
                 undoes.setdefault(group.id, all(undoes.get(key, True) for key in group.members))
-            label = f"undo {'since' if request.since else 'of'} {step.id}{f' in {request.path}' * bool(request.path)}"
-            entry = timeline.commit(HistoryEntry("", "undo", label, undoes=undoes, scope=request.path), changes)
+            label = f"undo {'since' if request.since else 'of'} {step.id}{in_paths(request.paths)}"
+            label = step.label.replace("undo", "redo", 1) if request.verb == "Redo" else label
+            author = SETUP if step.author == SETUP else "user" * request.by_user  # A redo has to pass the same guard.
+            entry = HistoryEntry("", "undo", label, author, undoes=undoes, scope="\0".join(request.paths))
+            entry = (timeline.described if request.dry_run else timeline.commit)(entry, changes)
         warnings += [*reversal.warnings(), *left_unclear(store, entries[0].id, ())]
     return Undone(step, entry, changes, warnings)
 
@@ -14151,7 +14382,7 @@ def alternative_advice(start: Invocation, installed: bool) -> str:
 #
 # It may use: Base, History, Shell
 # Other parts may use, by section:
-#   Launcher - bootstrap_payload
+#   Launcher - bootstrap_payload remove_scratch
 #   Scratch space - outermost PrivateTmp SHARED_TMP
 #   Proxy - is_loopback upstream_proxy
 #   Command output - Output Transcript
@@ -19713,11 +19944,11 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
 # It may use: Base, Text, Edits, History, Shell, Execution
 # Other parts may use, by section:
 #   Browsing - listed_names PAGE_CHARS
-#   Instructions and skills - Instructions project_folders Skills
+#   Instructions and skills - Instructions project_folders shown_path Skills
 #   Tool inputs - choose normalized_inputs Param
 #   Tool model - Call CALLING_SESSION JsonAnswer Result Services Tool Toolbox
 #   Editing tools - edit_tool plan_diff
-#   History tools - entry_review entry_row list_entries listing_lines undone_lines
+#   History tools - entry_heading entry_review entry_row list_entries no_entries path_filter undone_lines
 #   MasiX handlers - masix_apply_tool masix_exec_tool masix_preview_tool masix_rollback_tool problems_of rollback_report
 #   Workspace tools - BASH_TOOL HOSTS PATHS WORKSPACE_TOOLS
 
@@ -21815,14 +22046,16 @@ def describe_workspace(facts: Json) -> str:
 # The handlers of `show_changes`, `history` and `undo`.
 
 HISTORY_PAGE = 50
+SHOWN_MARKS = {"last_shown": "last shown changes", "workspace_open": "workspace open"}
 
 
-def path_filter(call: Call, workspace: Workspace) -> str:
-    """The call's `path` relative to the workspace, or "" if it has none.
+def path_filter(workspace: Workspace, *paths: str | None) -> list[str]:
+    """Some paths or globs, relative to the workspace. Empty if there are none, or one of them is the workspace.
 
-    It need not exist: what was deleted is in history too.
+    They need not exist: what was deleted is in history too.
     """
-    return workspace.locate(call.args["path"], follow=False) if call.args["path"] else ""
+    located = [workspace.locate(path, follow=False) for path in paths if path]
+    return located if all(located) else []
 
 
 def mark_to_show(call: Call, timeline: Timeline, warnings: list[str]) -> Mark:
@@ -21832,6 +22065,8 @@ def mark_to_show(call: Call, timeline: Timeline, warnings: list[str]) -> Mark:
     `last_shown` has moved on.
     """
     args, marks = call.args, stored_marks(call.box.processes, timeline, warnings)
+    if args["since"] not in SHOWN_MARKS:
+        marks[args["since"]] = Mark(just_before(timeline.store, args["since"]))
     if args["since"] not in marks:
         raise Error("state_dir", f"No mark could be kept in {call.box.policy.state_dir}. Check --state-dir.")
     mark = marks[args["since"]]
@@ -21844,20 +22079,23 @@ def mark_to_show(call: Call, timeline: Timeline, warnings: list[str]) -> Mark:
 
 def show_changes_tool(call: Call) -> Result:
     args, workspace = call.args, marked_workspace(call)
-    timeline, path = call.timeline(workspace), path_filter(call, workspace)
+    timeline, paths = call.timeline(workspace), path_filter(workspace, args["path"])
+    with suppress(Error):  # Else it is an id.
+        args["since"] = choose(args["since"] or "last_shown", list(SHOWN_MARKS), "since")
     with timeline.locked(call.cancel) as store:
         warnings = timeline.catch_up(call.cancel, begin=True)
         mark = mark_to_show(call, timeline, warnings)
-        found = review(store, [change for change in changes_since(store, mark, warnings) if under(path, change.path)])
+        found = review(
+            store, [change for change in changes_since(store, mark, warnings) if selected(paths, change.path)]
+        )
         lines = list(review_lines(found._replace(warnings=[*warnings, *found.warnings])))
         if not found.files:
-            start = "last shown changes" if args["since"] == "last_shown" else "workspace open"
-            lines.insert(0, f"No changes{f' in {path}' * bool(path)} since {start}.")
+            lines.insert(0, f"No changes{in_paths(paths)} since {SHOWN_MARKS.get(args['since'], args['since'])}.")
         page = paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_CHARS)
         if args["offset"] == 1:
             is_cut = page != lines
             marks: dict[MarkName, Mark | None] = {"pages": mark._replace(through=store.newest) if is_cut else None}
-            if args["markReviewed"] and not path:
+            if args["markReviewed"] and not paths and args["since"] in SHOWN_MARKS:
                 marks.update({"last_shown": Mark(store.newest), "unfinished": mark if is_cut else None})
             save_marks(workspace, marks)
     return Result("\n".join(page), diff=found.diff.with_text(as_latin1(found.diff)))
@@ -21868,7 +22106,7 @@ def entry_facts(entry: HistoryEntry, undone: bool) -> Json:
     names, files, git, notes = entry.summary
     facts = {"id": entry.id, "time": millisecond_of(entry.id) // 1000, "kind": entry.kind, "label": entry.label}
     facts.update(undone=undone, files=list(names), file_count=files)
-    return {**facts, **without_nulls(git=git_words(git) or None, notes=notes or None)}
+    return {**facts, **without_nulls(author=entry.author or None, git=git_words(git) or None, notes=notes or None)}
 
 
 def entry_row(facts: Json) -> str:
@@ -21879,8 +22117,8 @@ def entry_row(facts: Json) -> str:
     return f"{facts['id']}  {when}  {facts['kind']:7} {'(undone) ' * facts['undone']}{one_line(facts['label'])}: {what}"
 
 
-def list_entries(timeline: Timeline, path: str, cancel: Cancel) -> list[Json]:
-    """The facts of the history entries that touch a path, newest first.
+def list_entries(timeline: Timeline, paths: Sequence[str], cancel: Cancel) -> list[Json]:
+    """The facts of the history entries that touch some paths, newest first.
 
     Entries that are parts of one command's entry get no row of their own.
     """
@@ -21891,22 +22129,18 @@ def list_entries(timeline: Timeline, path: str, cancel: Cancel) -> list[Json]:
             is_part = owners.get(entry.id) == entry.commands[:1]
             owners.update(dict.fromkeys(entry.members if entry.kind == "command" else (), entry.commands))
             is_idle = entry.kind == "baseline" or (entry.kind == "outside" and not any(entry.summary))
-            if not (is_part or is_idle) and touches(store, entry, path):
+            if not (is_part or is_idle) and touches(store, entry, paths):
                 rows.append(entry_facts(entry, entry.id in undone))
     return rows
 
 
-def entry_review(timeline: Timeline, backup_id: str, path: str, cancel: Cancel) -> tuple[Json, Review]:
-    """One entry's facts, and its diff at or below a path."""
+def entry_review(timeline: Timeline, backup_id: str, paths: Sequence[str], cancel: Cancel) -> tuple[Json, Review]:
+    """One entry's facts, and its diff in some paths."""
     with timeline.locked(cancel) as store:
-        if backup_id not in store.known:
-            lack = f"There is no entry {shorten(backup_id, 80)} in the history of {timeline.workspace.root}."
-            lack += f" {PRUNED}" * (backup_id <= store.dropped_through())
-            raise Error("not_found", lack if store.known else no_history(timeline.workspace, lack))
-        entry = store.entry(backup_id)
+        entry = known_entry(store, backup_id)
         warnings = [PRUNED] * any(key not in store.known for key in entry.members)
         changes = net_changes(store, parts_of(store, [entry], warnings), warnings)
-        found = review(store, changes := [change for change in changes if under(path, change.path)])
+        found = review(store, changes := [change for change in changes if selected(paths, change.path)])
         warnings += [
             *git_line(entry.summary.git),
             *loss_warnings(lost_states(store.contents, changes)),
@@ -21915,21 +22149,24 @@ def entry_review(timeline: Timeline, backup_id: str, path: str, cancel: Cancel) 
         return entry_facts(entry, entry.id in undone_ids(store)), found._replace(warnings=warnings)
 
 
-def listing_lines(workspace: Workspace, rows: list[Json], path: str) -> list[str]:
-    """The lines of the history listing, or one line that says why it is empty."""
-    if path:
-        return [entry_row(row) for row in rows] or [f"No entry touches {path}."]
-    return [entry_row(row) for row in rows] or [no_history(workspace, "This folder has no history.")]
+def no_entries(workspace: Workspace, paths: Sequence[str]) -> str:
+    """The line that says why a listing of history is empty."""
+    return f"No entry touches {', '.join(paths)}." if paths else no_history(workspace, "This folder has no history.")
+
+
+def entry_heading(facts: Json) -> list[str]:
+    """An entry's row, and below it the whole command if the row has less."""
+    return [entry_row(facts), *([] if one_line(facts["label"]) == facts["label"] else facts["label"].split("\n"))]
 
 
 def history_tool(call: Call) -> Result:
     args, workspace = call.args, call.workspace()
-    timeline, path = call.timeline(workspace), path_filter(call, workspace)
+    timeline, paths = call.timeline(workspace), path_filter(workspace, args["path"])
     if not args["id"]:
-        lines = listing_lines(workspace, list_entries(timeline, path, call.cancel), path)
+        lines = list(map(entry_row, list_entries(timeline, paths, call.cancel))) or [no_entries(workspace, paths)]
         return Result("\n".join(paged(lines, "entries", args["offset"], HISTORY_PAGE, PAGE_CHARS)))
-    facts, found = entry_review(timeline, args["id"], path, call.cancel)
-    lines = [entry_row(facts), *review_lines(found)]
+    facts, found = entry_review(timeline, args["id"], paths, call.cancel)
+    lines = [*(shorten(line, 2000) for line in entry_heading(facts)), *review_lines(found)]
     return Result("\n".join(paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_CHARS)))
 
 
@@ -21949,7 +22186,9 @@ def undone_lines(undone: Undone, since: bool) -> list[str]:
 
 def undo_tool(call: Call) -> Result:
     args, workspace = call.args, marked_workspace(call)
-    order = UndoRequest(args["id"] or None, args["since"] or None, path_filter(call, workspace), bool(args["force"]))
+    order = UndoRequest(
+        args["id"] or None, args["since"] or None, path_filter(workspace, args["path"]), bool(args["force"])
+    )
     undone = call.undo(workspace, order)
     return Result("\n".join(undone_lines(undone, bool(order.since))))
 
@@ -22353,7 +22592,7 @@ WORKSPACE_TOOLS = (
         "show_changes",
         "Show the diff of the workspace, including what commands changed and new files.",
         (
-            Param("since", default="last_shown", choices=("last_shown", "workspace_open")),
+            Param("since", help="last_shown, workspace_open, or a backup id", default="last_shown"),
             Param("markReviewed", "boolean", "Move the last_shown mark", True),
             Param("path"),
             OFFSET,
@@ -22375,7 +22614,7 @@ WORKSPACE_TOOLS = (
         (
             Param("id"),
             Param("since", help="An id: undo it and all of ours after it"),
-            Param("path", help="Only this file or folder"),
+            Param("path", help="Only this file, folder or glob"),
             Param("force", "boolean", "Replace later changes too"),
             WORKSPACE_ID,
         ),
@@ -28335,6 +28574,23 @@ SHOWN_HEAD_LINES = 3
 SHOWN_TAIL_LINES = 4
 
 
+def cells(text: str) -> int:
+    """How many columns of a terminal a line takes."""
+    if text.isascii():
+        return len(text)
+    from unicodedata import combining, east_asian_width
+
+    return sum(0 if combining(char) else 1 + (east_asian_width(char) in "WF") for char in text)
+
+
+def fit(text: str, columns: int) -> str:
+    """A text as one line of at most this many columns."""
+    line = " ".join(printable(text[: 4 * columns + 1000]).split())
+    if cells(line) <= columns:
+        return line
+    return line[: sum(width < columns for width in accumulate(map(cells, line)))] + "\u2026"
+
+
 class Terminal:
     """An output stream for people. Text is stripped of control sequences, so it cannot steer the terminal."""
 
@@ -28344,6 +28600,23 @@ class Terminal:
         self.coloured = self.is_tty and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self.midline = False
         self.streamed = False  # Whether the model's current message has been shown piece by piece.
+
+    @property
+    def columns(self) -> int:
+        """The width to fit lines to: the terminal's, or $COLUMNS. It is 0 for a pipe or a file."""
+        with suppress(OSError, ValueError):
+            stated = os.environ.get("COLUMNS", "")
+            if stated.isdigit() or self.is_tty:
+                return max(int(stated) if stated.isdigit() else os.get_terminal_size(self.stream.fileno())[0] or 80, 30)
+        return 80 * self.is_tty
+
+    def paragraph(self, text: str, colour: str = "", indent: str = "") -> None:
+        """Print lines of prose, wrapped at words. `indent` goes before each line that continues another."""
+        from textwrap import fill
+
+        for line in printable(text).split("\n"):
+            options: Json = {"subsequent_indent": indent, "break_long_words": False, "break_on_hyphens": False}
+            self.line(fill(line, self.columns, **options) if self.columns else line, colour)
 
     def raw(self, data: bytes) -> None:
         """Write bytes as they are, and flush."""
@@ -28376,7 +28649,7 @@ class Terminal:
 
     def diff(self, diff: str) -> None:
         """Print a diff: in colour on a terminal, and else as exact bytes, so that the output is a patch."""
-        if not self.is_tty:
+        if not (self.is_tty and diff):
             self.raw(to_bytes(diff))
             return
         for line in as_latin1(diff).replace("\r\n", "\n").removesuffix("\n").split("\n"):
@@ -28533,7 +28806,7 @@ def serve_verb(run: VerbCall) -> int:
             raise Error("config", "--public-url needs --http PORT.")
         else:
             if os.isatty(0):
-                log("Waiting for an MCP client on standard input. To set one up, see mcp-config --help.")
+                log("Waiting for an MCP client on standard input. To set one up, see setup --help.")
             serve_stdio(run.box)
     return 0
 
@@ -28570,30 +28843,6 @@ def apply_verb(run: VerbCall) -> int:
         run.out.diff(plan_diff(plan))
         return 0
     return run.report(None, ["\n".join([*(file.row() for file in files), f"Backup: {backup_id}"])])
-
-
-def history_verb(run: VerbCall) -> int:
-    workspace = run.box.workspace()
-    timeline, path = run.box.history.of(workspace), workspace.locate(run.args.path or "", follow=False)
-    if not run.args.id:
-        rows = list_entries(timeline, path, Cancel())
-        return run.report(rows, listing_lines(workspace, rows, path))
-    facts, found = entry_review(timeline, run.args.id, path, Cancel())
-    if run.args.json:
-        changes = [file.facts() for file in found.files]
-        return run.report({**facts, "changes": changes, "diff": found.diff, "warnings": found.warnings}, ())
-    run.out.line("\n".join([entry_row(facts), *review_lines(found._replace(diff=found.diff.with_text("")))]))
-    run.out.diff(found.diff)
-    return 0
-
-
-def undo_verb(run: VerbCall) -> int:
-    args, workspace = run.args, run.box.workspace()
-    order = UndoRequest(args.id, args.since, workspace.locate(args.path or "", follow=False), args.force, by_user=True)
-    undone = undo(run.box.history.of(workspace), workspace, order, Cancel())
-    report = {"success": True, "undone": undone.step.id, "backup_id": undone.entry.id}
-    report.update(files=[file.facts() for file in undone.files], warnings=undone.warnings)
-    return run.report(report, undone_lines(undone, bool(order.since)))
 
 
 def names_private_tmp(processes: Processes, command: Command) -> bool:
@@ -28685,6 +28934,142 @@ def runtimes_verb(run: VerbCall) -> int:
     report = runtimes_report(run.box)
     rows = [f"{r['name']}  {r['description'] or ''}  {' '.join(r['tags'])}".rstrip() for r in report["available"]]
     return run.report(report, rows or [report["note"]])
+
+
+# === Review verbs ===
+# History for the person who judges what an agent did. At a terminal all fits its width, and ids are shown by their
+# ends. Into a pipe go whole rows and exact patches.
+
+SHORT_ID_CHARS = 6
+LISTED_ENTRIES = 30
+TIME_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def ago(when: float) -> str:
+    """The time since a moment, in its largest unit, such as "5m"."""
+    secs = max(int(time.time() - when), 0)
+    return next((f"{secs // size}{unit}" for unit, size in TIME_UNITS.items() if secs >= size), "0s")
+
+
+def with_short_ids(text: str, timeline: Timeline) -> str:
+    """A text with each backup id cut to an ending that no other id has."""
+
+    def ending(found: re.Match[str]) -> str:
+        endings = (found[0][-size:] for size in range(SHORT_ID_CHARS, len(found[0])))
+        return next((end for end in endings if sum(key.endswith(end) for key in timeline.store.known) == 1), found[0])
+
+    return re.sub(BACKUP_ID, ending, text)
+
+
+def who_made(facts: Json) -> str:
+    """In one word, whose an entry is: a client's, our own agent's, a tool's, or nobody's that we know."""
+    author = field(facts, "author", str)
+    if facts["kind"] in ("outside", "unclear"):
+        return str(facts["kind"])
+    return "agent" if author.startswith("session_") else author.partition("-")[0] or "tool"
+
+
+def what_it_did(facts: Json) -> str:
+    """An entry in a few words: a command's text, or else what it changed."""
+    names = ", ".join([*facts["files"], *facts.get("git", ())])
+    told = {"outside": names, "edit": f"{facts['label']} {names}", "run": f"{facts['label']}: {names}"}
+    return f"{'undone: ' * facts['undone']}{told.get(facts['kind'], facts['label'])}"
+
+
+def print_listing(out: Terminal, timeline: Timeline, rows: Sequence[Json], most: int) -> None:
+    """Print the newest entries as a table that fits the terminal."""
+    table = [("ID", "AGO", "WHO", "FILES", "WHAT")]
+    for facts in rows[:most]:
+        key, what = (with_short_ids(text, timeline) for text in (facts["id"], what_it_did(facts)[:1000]))
+        files = str(facts["file_count"] or ("git" if "git" in facts else "-"))
+        table.append((key, ago(facts["time"]), who_made(facts), files, what))
+    widths = [max(len(row[column]) for row in table) for column in range(4)]
+    for (key, when, who, files, what), facts in zip(table, [{}, *rows]):
+        start = f"{key:{widths[0]}} {when:>{widths[1]}} {who:{widths[2]}} {files:>{widths[3]}} "
+        colour = "bold" if not facts else "dim" if facts["undone"] or facts["kind"] == "outside" else ""
+        out.line(start + fit(what, out.columns - len(start)), colour)
+    if len(rows) > most:
+        out.paragraph(f"{len(rows) - most} more. To see them, add -n {len(rows)}.", "dim")
+
+
+def print_stat(out: Terminal, found: Review) -> None:
+    """Print a line for each changed file, with its counts of lines."""
+    for file in found.files:
+        out.line(f"{file.row()} {found.counts.get(file.path, '')}".rstrip())
+
+
+def review_facts(found: Review) -> Json:
+    return {"changes": [file.facts() for file in found.files], "diff": found.diff, "warnings": found.warnings}
+
+
+def history_verb(run: VerbCall) -> int:
+    """Run the `history` subcommand: list the entries, or show one."""
+    args, out, workspace = run.args, run.out, run.box.workspace()
+    timeline, paths = run.box.history.of(workspace), path_filter(workspace, *args.path)
+    if args.id:
+        facts, found = entry_review(timeline, args.id, paths, Cancel())
+        if args.json:
+            return run.report({**facts, **review_facts(found)}, ())
+        heading = entry_heading(facts)
+        if out.columns:
+            heading = [f"{facts['id']}\n{ago(facts['time'])} ago, {who_made(facts)}{', undone' * facts['undone']}"]
+            heading.append(facts["label"])
+        out.line("\n".join(heading), "bold")
+        for line in review_lines(found._replace(diff=found.diff.with_text(""))):
+            out.paragraph(line)
+        out.diff(found.diff)
+        return 0
+    rows = list_entries(timeline, paths, Cancel())
+    if args.json or not (rows and out.columns):
+        return run.report(rows[: args.n], map(entry_row, rows[: args.n]) if rows else [no_entries(workspace, paths)])
+    print_listing(out, timeline, rows, args.n or LISTED_ENTRIES)
+    return 0
+
+
+def diff_verb(run: VerbCall) -> int:
+    """Run the `diff` subcommand: show what agents have changed since the user's last commit, or since an entry."""
+    args, workspace = run.args, run.box.workspace()
+    timeline, paths = run.box.history.of(workspace), path_filter(workspace, *args.path)
+    with timeline.locked(cancel := Cancel()) as store:
+        warnings = timeline.catch_up(cancel)
+        after = just_before(store, args.since) if args.since else last_commit(store)
+        changes = [change for change in agents_changes(store, after, warnings) if selected(paths, change.path)]
+        found = review(store, changes)
+        found = found._replace(warnings=[*warnings, *found.warnings])
+    if args.json:
+        return run.report(review_facts(found), ())
+    print_stat(run.out, found) if args.stat else run.out.diff(found.diff)
+    since = f"since {args.since or 'your last commit'}" if after else "so far"
+    total = f"{plural(len(found.files), 'file')} changed {since} {found.diff.counts}."
+    lack = f"No agent has changed a file{in_paths(paths)} {since}."
+    run.err.paragraph(total if found.files else lack if store.known else no_entries(workspace, ()), "dim")
+    for warning in found.warnings:
+        run.err.paragraph(with_short_ids(warning, timeline), "yellow")
+    return 0
+
+
+def dry_run_lines(undone: Undone) -> Iterator[str]:
+    """The lines that say what an undo would restore, remove and leave."""
+    yield f"Would undo {undone.step.id} ({one_line(undone.step.label)})."
+    for file in undone.files:
+        yield f"{'remove ' if file.operation == 'delete' else 'restore'} {quote_name(file.path)}"
+    yield from (*git_line(undone.entry.summary.git), *undone.warnings, "Nothing was changed.")
+
+
+def undo_verb(run: VerbCall, verb: Literal["Undo", "Redo"] = "Undo") -> int:
+    """Run the `undo` or the `redo` subcommand."""
+    args, workspace = run.args, run.box.workspace()
+    timeline, paths = run.box.history.of(workspace), path_filter(workspace, *getattr(args, "path", ()))
+    named = getattr(args, "id", None), getattr(args, "since", None)
+    order = UndoRequest(*named, paths, args.force, by_user=True, verb=verb, dry_run=args.dry_run)
+    undone = undo(timeline, workspace, order, Cancel())
+    report = {"success": True, "undone": undone.step.id, "backup_id": None if args.dry_run else undone.entry.id}
+    report.update(files=[file.facts() for file in undone.files], warnings=undone.warnings)
+    lines = dry_run_lines(undone) if args.dry_run else undone_lines(undone, bool(order.since))
+    if args.json or not run.out.columns:
+        return run.report(report, lines)
+    run.out.paragraph(with_short_ids("\n".join(lines), timeline), indent="  ")
+    return 0
 
 
 # === Chat ===
@@ -28865,6 +29250,246 @@ def chat_verb(run: VerbCall) -> int:
     return int(failed)
 
 
+# === Hook ===
+# A client that has our server still has its own shell and editor, and its model mostly uses those. Its hooks run the
+# verb `hook` before and after each such call, so that history has them too. We neither confine nor judge those calls.
+
+SHELL_TOOLS = ("Bash", "PowerShell", "run_shell_command")
+PATCHED_FILE = r"(?m)^\s*\*\*\* (?:(?:Add|Update|Delete) File|Move to): *(.+?)\s*$"
+
+
+class ClientHooks(NamedTuple):
+    """Where a client keeps a project's hooks, the tools that change files there, and the names of its events."""
+
+    file: str
+    tools: str  # A regex.
+    before: str
+    after: tuple[str, ...]
+    turn_ended: str
+
+
+CLIENT_HOOKS = {
+    "claude-code": ClientHooks(
+        ".claude/settings.local.json",
+        "^(Bash|PowerShell|Edit|MultiEdit|Write|NotebookEdit)$",
+        "PreToolUse",
+        ("PostToolUse", "PostToolUseFailure"),
+        "Stop",
+    ),
+    "codex": ClientHooks(".codex/hooks.json", "^(Bash|apply_patch)$", "PreToolUse", ("PostToolUse",), "Stop"),
+    "gemini": ClientHooks(
+        ".gemini/settings.json", "^(run_shell_command|write_file|replace)$", "BeforeTool", ("AfterTool",), "AfterAgent"
+    ),
+}
+
+
+def client_call(event: Json, workspace: Workspace) -> ClientCall:
+    """The call that a hook's event is about."""
+    tool, given, session = field(event, "tool_name", str), event.get("tool_input"), field(event, "session_id", str)
+    label, paths = field(given, "command", str) or tool, None
+    names = re.findall(PATCHED_FILE, label) or [field(given, "file_path", str) or field(given, "notebook_path", str)]
+    if tool not in SHELL_TOOLS and all(names):
+        spelled = [os.path.join(field(event, "cwd", str) or workspace.root, name) for name in names]
+        paths = [*map(real_path, spelled), *(workspace.resolve(path, follow=False) for path in spelled)]
+        label = " ".join([tool, *dict.fromkeys(shown_path(workspace, path) for path in paths)])
+    key = sha256(well_formed(f"{session} {field(event, 'tool_use_id', str) or label}").encode())
+    millis = event.get("duration_ms")
+    return ClientCall(session, key, label, paths, millis / 1000 if isinstance(millis, (int, float)) else None)
+
+
+def hook_mark(workspace: Workspace, client: str) -> str:
+    """The file whose time shows when a client's hook last ran in a workspace."""
+    return os.path.join(workspace.policy.state_dir, "hooks", f"{workspace.id}-{client}")
+
+
+def answer_hook(box: Toolbox, client: str, event: Any) -> Json:
+    """Record one event of a client's hook in history, and give the answer for that client."""
+    hooks, name = CLIENT_HOOKS[client], field(event, "hook_event_name", str)
+    if not name:
+        raise Error("invalid_input", "This verb takes a hook's event, as a JSON object on standard input.")
+    workspace = Workspace(box.workspace().root, box.policy, author=client)
+    timeline = box.history.of(workspace)
+    private_folder(box.policy.state_dir, "hooks")
+    with open(hook_mark(workspace, client), "wb"):
+        pass
+    if name == hooks.turn_ended:
+        end_turn(timeline, field(event, "session_id", str))
+    if not re.search(hooks.tools, field(event, "tool_name", str)):  # Our own server's calls are in history already.
+        return {}
+    if name == hooks.before:
+        begin_call(timeline, workspace, client_call(event, workspace))
+    watch = end_call(timeline, workspace, client_call(event, workspace)) if name in hooks.after else None
+    if not watch:
+        return {}
+    if watch.failure:
+        raise Error("not_saved", watch.failure)
+    if not (watch.losses and watch.effects.backup_id):
+        return {}
+    advice = f"If that was not meant, the undo tool of codex-py takes it back, with the id {watch.effects.backup_id}."
+    told = " ".join([f"That call {'; '.join(watch.losses)}.", advice, *watch.effects.warnings])
+    return {"hookSpecificOutput": {"hookEventName": name, "additionalContext": told}}
+
+
+def hook_verb(run: VerbCall) -> int:
+    run.out.json(answer_hook(run.box, run.args.client, loads(well_formed(read_input("-")))))
+    return 0
+
+
+# === Client files ===
+# Adding our entries to a client's files in the project, and taking them out. All else in those files stays. A file
+# that we cannot be sure to keep whole is refused.
+
+SERVER_NAME = "codex-py"
+OUR_HOOK = r"(?s).*codex.* hook (?:claude-code|codex|gemini)\b.*"
+# A table of Codex's config.toml, up to the blank lines and comments that lead to the next.
+TOML_TABLE = r"(?ms)^[ \t]*\[mcp_servers\.codex_py{}\].*?(?=(?:^[ \t]*(?:#[^\n]*)?\n)*(?:^[ \t]*\[|\Z))"
+
+
+def parse_client_file(text: str) -> Json:
+    """The object in a client's JSON file. Raises ValueError if writing it out again would lose anything."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> Json:
+        if len(found := dict(pairs)) < len(pairs):
+            raise ValueError("a key occurs twice in it")
+        return found
+
+    try:
+        settings = json.loads(text.strip() or "{}", object_pairs_hook=unique, parse_float=parse_finite)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {error.lineno} is not plain JSON, which has no comments or final commas") from None
+    return as_kind(settings, dict, "it")
+
+
+def as_kind(value: Any, kind: type[T], name: str) -> T:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} is not a JSON {'object' if kind is dict else 'array'}")
+    return value
+
+
+def is_our_hook(hook: Any) -> bool:
+    return bool(re.fullmatch(OUR_HOOK, field(hook, "command", str)))
+
+
+def without_our_hooks(groups: list[Any], wanted: Sequence[Json] = ()) -> list[Any]:
+    """An event's groups of hooks without ours, unless those are just as `wanted`."""
+    kept = []
+    for group in groups:
+        others = [hook for hook in field(group, "hooks", list) if not is_our_hook(hook)]
+        if group in wanted or others == field(group, "hooks", list):
+            kept.append(group)
+        elif others:
+            kept.append({**group, "hooks": others})
+    return kept
+
+
+def with_ours(settings: Json, ours: Json) -> Json:
+    """A client's settings with our server and hooks. What the user has added to our server's entry stays."""
+    merged = dict(settings)
+    for section, entries in ours.items():
+        merged[section] = table = dict(as_kind(settings.get(section, {}), dict, section))
+        for name, entry in entries.items():
+            old = as_kind(table.get(name, type(entry)()), type(entry), f"{section}.{name}")
+            if section == "hooks":
+                kept = without_our_hooks(old, entry)
+                table[name] = kept + [group for group in entry if group not in kept]
+            else:
+                env = {**field(old, "env", dict), **entry.get("env", {})}
+                table[name] = {**old, **entry, **without_nulls(env=env or None)}
+    return merged
+
+
+def without_ours(settings: Json) -> Json:
+    """A client's settings without our server and hooks, and without the tables that are then empty."""
+    bare = dict(settings)
+    for section in "mcpServers", "servers", "hooks":
+        if isinstance(table := settings.get(section), dict):
+            rest = {key: without_our_hooks(value) if isinstance(value, list) else value for key, value in table.items()}
+            bare[section] = {key: value for key, value in rest.items() if key != SERVER_NAME and value != []}
+            if not bare[section]:
+                del bare[section]
+    return bare
+
+
+def edited_json(text: str, ours: Json | None) -> str:
+    """The text of a client's JSON file with our entries, or with None without them, in the file's own indentation."""
+    settings = parse_client_file(text)
+    edited = without_ours(settings) if ours is None else with_ours(settings, ours)
+    if edited == settings:
+        return text
+    indent = re.search(r"(?m)^[ \t]+(?=\S)", text)
+    return json.dumps(edited, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n" if edited else ""
+
+
+def edited_toml(text: str, table: str | None) -> str:
+    """The text of Codex's config.toml with our server's table, or with None without it."""
+    lines = text if text.endswith("\n") or not text else text + "\n"
+    bare = re.sub(TOML_TABLE.format(r"(?:\.[^\]\n]+)?"), "", lines)
+    if re.search(r"(?m)^[^#\n]*codex_py|^[ \t]*mcp_servers *=", bare):
+        raise ValueError("it lists its servers in a form that no table can be added to")
+    if table is None:
+        edited = text if bare == lines else bare.rstrip("\n") + "\n" * bool(bare.strip())
+    else:
+        edited, found = re.subn(TOML_TABLE.format(""), lambda _: table + "\n", lines)
+        edited = edited if found else lines + "\n" * bool(lines) + table + "\n"
+    with suppress(ImportError):
+        import tomllib
+
+        before, after = tomllib.loads(text), tomllib.loads(edited)
+        for config in before, after:
+            config.setdefault("mcp_servers", {}).pop("codex_py", None)
+        if before != after:
+            raise ValueError("our table cannot be told from the rest")
+    return edited
+
+
+def edited_file(path: str, data: bytes, ours: Any) -> bytes:
+    """A client's file with our entries, or with None without them. It keeps its byte order mark and line ends."""
+    text = data.decode("utf-8-sig").replace("\r\n", "\n")
+    if (edited := (edited_toml if path.endswith(".toml") else edited_json)(text, ours)) == text:
+        return data
+    edited = edited.replace("\n", "\r\n") if b"\r\n" in data else edited
+    return UTF8_MARK * bool(edited and data.startswith(UTF8_MARK)) + edited.encode()
+
+
+def has_ours(data: bytes) -> bool:
+    """Whether a client's file holds our server or a hook of ours."""
+    return bool(re.search(r'"codex-py"\s*:|mcp_servers\.codex_py|codex.* hook [a-z]', decode_saved(data)))
+
+
+def file_before_setup(store: Store, path: str, bare: bytes) -> bytes | None:
+    """A client's file as it was before `setup`, byte for byte, if nothing but our entries has changed since.
+
+    Else it is `bare`, which is today's file without those entries. None stands for no file.
+    """
+
+    def meaning(data: bytes) -> object:
+        text = decode_saved(data)
+        return text.split() if path.endswith(".toml") else without_ours(parse_client_file(text))
+
+    for entry in reversed(store.entries()):
+        for change in store.changes(entry, []) if entry.author == SETUP and entry.kind == "edit" else ():
+            old = saved_text(store, path, change.before) if change.path == path else None
+            if change.path == path and not has_ours(old or b""):
+                return old if meaning(old or b"") == meaning(bare) else bare
+    return bare or None
+
+
+def clients_status(workspace: Workspace) -> list[tuple[bool, str]]:
+    """For each client that is set up in a workspace, whether all is well, and how it stands."""
+    found = []
+    for client, name in CLIENT_FILES.items():
+        hooks = CLIENT_HOOKS.get(client)
+        server, hooked = (read_small(real_path(file, workspace.root)) for file in (name, hooks.file if hooks else name))
+        if hooks and f" hook {client}".encode() in hooked:
+            mark = hook_mark(workspace, client)
+            has_run = os.path.exists(mark)
+            fired = f"last fired {ago(os.path.getmtime(mark))} ago" if has_run else "have never fired"
+            found.append((has_run, f"{client}: its hooks {fired}"))
+        elif has_ours(server):
+            found.append((not hooks, f"{client}: the server{f', but no hooks. Run: setup {client}' * bool(hooks)}"))
+    return found
+
+
 # === Set-up verbs ===
 # What helps somebody begin: what works on this host, and what this program is.
 
@@ -28925,6 +29550,10 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
     def sandbox() -> tuple[bool, str]:
         return describe_sandbox(sandbox_status(box))
 
+    def clients() -> tuple[bool, str]:
+        found = clients_status(box.workspace()) or [(False, "none is set up here. See: setup --help")]
+        return all(is_well for is_well, _ in found), "; ".join(text for _, text in found)
+
     def git() -> tuple[bool, str]:
         if not find_program("git", box.processes.launchers.env):
             return False, "not found. Install it if you want worktrees."
@@ -28950,7 +29579,7 @@ def doctor_checks(box: Toolbox) -> dict[str, Callable[[], tuple[bool, str]]]:
         missing = "".join(f"; no {module}, so no {use}" for module, use in needs.items() if not find_spec(module))
         return not missing, f"{sys.version.split()[0]} on {platform_name()}, codex.py {__version__}{missing}"
 
-    return {check.__name__: check for check in (python, roots, state, history, sandbox, git, model, codex)}
+    return {check.__name__: check for check in (python, roots, state, history, sandbox, clients, git, model, codex)}
 
 
 def doctor_verb(run: VerbCall) -> int:
@@ -28962,7 +29591,8 @@ def doctor_verb(run: VerbCall) -> int:
             ok, detail = False, explain(error) + (" Only the agent needs a model." if name == "model" else "")
         report[name] = {"ok": ok, "detail": detail}
     warn_of_wide_root(run)
-    run.report(report, (f"{'ok' if c['ok'] else '--'}  {name:8} {c['detail']}" for name, c in report.items()))
+    rows = (f"{'ok' if check['ok'] else '--'}  {name:8} {check['detail']}" for name, check in report.items())
+    run.out.json(report) if run.args.json else run.out.paragraph("\n".join(rows), indent="    ")
     return int(not (report["roots"]["ok"] and report["state"]["ok"]))
 
 
@@ -28974,32 +29604,22 @@ def manifest_verb(run: VerbCall) -> int:
 
 
 # === Cached start ===
-# Python compiles a script at every start, which takes many times as long as the rest. So clients are given a line of
-# Python that runs bytecode from the state folder, or the script itself when that is missing, cut short or stale.
+# Python compiles a script at every start, which takes many times as long as the rest, and keeps the compiler's memory.
+# It caches only what is imported. So this file is started by a line that loads it as an import would, with Python's own
+# cache in the state folder. The file's folder is never searched for modules, since it may be the workspace.
 
-# This line lives on in users' client files, so its arguments and `__start__` have to stay as they are. It is one line
-# without double quotes, `$` or `%`, since some clients pass it through a shell. A folder's __main__.py would be
-# shorter, but it is gone with the state folder, and Python misses a change of the source within the same second.
+# One line without quotes, `$` or `%`, since some clients pass it through a shell.
 CACHED_START = (
-    "import marshal,os,sys;_,cache,*sys.argv=sys.argv;file=sys.argv[0];s=os.stat(file);"
-    "stamp=ascii((s.st_ino,s.st_size,s.st_mtime_ns,s.st_ctime_ns,sys.version)).encode();"
-    "data=open(cache,'rb').read() if os.access(cache,os.R_OK) else b'';fresh=data.endswith(stamp);"
-    "code=marshal.loads(data) if fresh else compile(open(file,'rb').read(),file,'exec',optimize=2);del data;"
-    "exec(code,dict(__name__='__main__',__file__=file,__start__=(cache,stamp,fresh,code)))"
+    "import sys; from importlib.machinery import SourceFileLoader; __file__ = sys.argv.pop(1); "
+    "exec(SourceFileLoader(__name__, __file__).get_code(__name__))"
 )
 PYTHON_FLAGS = ("-I", "-S")  # Without the workspace's modules, and without site-packages.
-SMALLER_CODE = ("-X", "no_debug_ranges")  # Lines without columns. A Python before 3.11 ignores it.
-
-
-def save_bytecode(cache: str, stamp: bytes, is_fresh: bool, code: Any) -> None:
-    """Write the bytecode that CACHED_START compiled to the cache file, unless the cache was up to date.
-
-    The stamp, which identifies the source file and the Python, comes last, so it also shows that the file is whole.
-    """
-    if not is_fresh:
-        with suppress(Error, OSError):  # Then the next start is slow too.
-            private_folder(*os.path.split(os.path.dirname(cache)))
-            write_private(cache, [marshal.dumps(code), stamp])
+SMALLER_CODE = (
+    "-OO",
+    "-X",
+    "no_debug_ranges",
+)  # Without docstrings and columns. A Python before 3.11 ignores the last.
+LASTING_VERBS = ("serve-mcp", "chat")
 
 
 def agents_can_write(policy: Policy, path: str) -> bool:
@@ -29021,7 +29641,18 @@ def why_not_cached(settings: Settings, cache: str) -> str:
     return "other users may write above the state folder" if shared else ""
 
 
-def start_words(settings: Settings, warn: Callable[[str], object]) -> list[str]:
+def starts_from_cache(argv: Sequence[str], cache: str) -> bool:
+    """Try a cached start, which also fills its cache."""
+    import subprocess
+
+    with suppress(Error, OSError):
+        private_folder(*os.path.split(cache))
+        tried = subprocess.run([*argv, "--version"], stdin=subprocess.DEVNULL, capture_output=True, check=False)
+        return not tried.returncode and bool(names_in(cache))
+    return False
+
+
+def start_words(settings: Settings, warn: Callable[[str], object] = len) -> list[str]:
     """The command with which a client starts this file: from cached bytecode, or else as a plain script.
 
     The cache is made and tried here.
@@ -29037,24 +29668,31 @@ def start_words(settings: Settings, warn: Callable[[str], object]) -> list[str]:
         script = real_path(script)
     if agents_can_write(policy, script):
         warn(f"{script} is in the project, and will be guarded as .git/config is. A copy outside is safer.")
-    cache = os.path.join(policy.state_dir, "start", sha256(os.fsencode(f"{python} {script}"))[:16])
-    cached = [python, *PYTHON_FLAGS, *SMALLER_CODE, "-c", CACHED_START, cache, script]
-    if not (cause := why_not_cached(settings, cache)):
-        import subprocess
-
-        with suppress(OSError):  # A start notices one that is old or cut short, but no other damage.
-            os.unlink(cache)
-        tried = subprocess.run([*cached, "--version"], stdin=subprocess.DEVNULL, capture_output=True, check=False)
-        cause = "" if not tried.returncode and os.path.isfile(cache) else "the state folder cannot be written"
+    cache = os.path.join(policy.state_dir, "bytecode")
+    cached = [python, *PYTHON_FLAGS, *SMALLER_CODE, "-X", f"pycache_prefix={cache}", "-c", CACHED_START, script]
+    if not (cause := why_not_cached(settings, cache)) and not starts_from_cache(cached, cache):
+        remove_scratch(cache)  # Python notices a cache that is old, but not one that is damaged.
+        cause = "" if starts_from_cache(cached, cache) else "the state folder cannot be written"
     if not cause:
         return cached
     warn(f"It will start slowly, without a cache, since {cause}. See --state-dir.")
     return [python, *PYTHON_FLAGS, script]
 
 
+def hand_over(settings: Settings, words: Sequence[str]) -> None:
+    """If this process compiled the file as a script, replace it by a cached start, where that is safe.
+
+    That frees the compiler's memory. Nothing has been read from standard input yet, so no input is lost.
+    """
+    is_compiled = __name__ == "__main__" and not globals().get("__spec__") and "pycache_prefix" not in sys._xoptions
+    if is_compiled and not WINDOWS and CACHED_START in (argv := start_words(settings)):
+        with suppress(OSError):
+            os.execv(argv[0], [*argv, *words])
+
+
 # === Client set-up ===
-# What `mcp-config` prints. It names one root, so it goes in the project's own file wherever a client has one. A
-# variable is passed by its name: no value of the user's environment is ever printed.
+# What `mcp-config` prints and `setup` writes. It names one root, so it goes in the project's own file wherever a client
+# has one. A variable is passed by its name: of the user's environment, only PATH is ever written out.
 
 CLIENT_CONFIG_PLACES = {
     **{client: f"{name} in this project" for client, name in CLIENT_FILES.items()},
@@ -29065,9 +29703,17 @@ TRUST_ADVICE = "It is read once you trust this folder in that client."
 CLIENT_ADVICE = {
     "codex": TRUST_ADVICE,
     "gemini": TRUST_ADVICE,
-    "claude-desktop": "It passes on few variables. For codex_run, add CODEX_API_KEY under an `env` of your own.",
+    "claude-desktop": "It passes on few variables. Add any that your builds need under `env`.",
 }
-LONGEST_CALL_SECS = 1800
+NEXT_STEPS = {
+    "claude-code": "Start claude here, and approve the server codex-py.",
+    "codex": "Start codex here, trust this folder, and approve the new hooks with /hooks.",
+    "gemini": "Start gemini here, and trust this folder.",
+}
+DESKTOP_CLIENTS = ("claude-desktop", "cursor", "vscode")  # They start servers with a bare PATH.
+HOOK_SETTINGS = ("root", "state_dir", "history_size", "hide", "config")
+SHELL_COMMAND_MARK = "# Made by `codex.py setup shell`."
+LONGEST_CALL_SECS = 3660  # A minute more than the longest wait that a tool takes.
 KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 # Passed even if they are not set today. Termux needs LD_PRELOAD to run a script by its first line.
 LIKELY_VARIABLES = """
@@ -29085,11 +29731,13 @@ def served_settings(run: VerbCall) -> dict[Setting, list[str]]:
     """The settings to write into a client's configuration, each with its values as strings.
 
     They are this command line's flags, and those that must not depend on where the client starts the server: the roots,
-    `ask`, and an unusual state folder.
+    `ask`, and an unusual state folder. Only MasiX gets its `codex_*` tools, which others would have twice over.
     """
     settings = run.box.settings
     chosen = {s.key: settings.values[s.key] for s in SETTINGS if getattr(run.args, s.key) is not None}
     chosen.setdefault("root", settings.policy.roots)
+    if run.args.client != "masix":
+        chosen["tools"] = settings.values.get("tools") or "workspace"
     if settings.values.get("ask", True):
         chosen["ask"] = True
     if settings.policy.state_dir != real_path(os.path.join(settings.home, *USUAL_STATE)):
@@ -29098,9 +29746,7 @@ def served_settings(run: VerbCall) -> dict[Setting, list[str]]:
     return {setting: list(map(str, listed[setting.key])) for setting in SETTINGS if setting.key in listed}
 
 
-def server_arguments(chosen: Mapping[Setting, list[str]]) -> Iterator[str]:
-    """Yield `serve-mcp` and the flags for these settings."""
-    yield "serve-mcp"
+def as_flags(chosen: Mapping[Setting, list[str]]) -> Iterator[str]:
     for setting, items in chosen.items():
         for item in items:
             yield from [setting.flag] if setting.kind == "switch" else [setting.flag, item]
@@ -29174,25 +29820,144 @@ def json_config(client: str, argv: list[str], settings: Settings) -> Json:
     if client == "gemini":
         server["env"] = {name: f"${name}" for name in secret_names(settings)}
         server["timeout"] = LONGEST_CALL_SECS * 1000
-    return {"servers" if client == "vscode" else "mcpServers": {"codex-py": server}}
+    if client in DESKTOP_CLIENTS:
+        server["env"] = {"PATH": command_environment(settings)["PATH"]}
+    return {"servers" if client == "vscode" else "mcpServers": {SERVER_NAME: server}}
+
+
+def hooks_config(client: str, start: list[str], chosen: Mapping[Setting, list[str]]) -> Json:
+    """The hooks that tell history of a client's own calls."""
+    flags = as_flags({setting: items for setting, items in chosen.items() if setting.key in HOOK_SETTINGS})
+    # A plain script that has gone would give the status 2, by which a hook blocks the call.
+    command = " ".join(map(shell_quote, [*start, "hook", client, *flags])) + " || true" * (CACHED_START not in start)
+    hooks, group = CLIENT_HOOKS[client], {"hooks": [{"type": "command", "command": command}]}
+    on_calls = dict.fromkeys((hooks.before, *hooks.after), [{"matcher": hooks.tools, **group}])
+    return {"hooks": {**on_calls, hooks.turn_ended: [group]}}
+
+
+def server_config(run: VerbCall) -> tuple[list[str], Any]:
+    """The words that start this file, and a client's configuration of the server: a text of TOML, or an object."""
+    if run.args.http:
+        raise Error("config", "This sets up stdio. For --http, give the client the URL and the owner token.")
+    client, settings, chosen = run.args.client, run.box.settings, served_settings(run)
+    warn_of_wide_root(run)
+    start = start_words(settings, lambda warning: run.err.paragraph(warning, "yellow"))
+    argv = [*start, "serve-mcp", *as_flags(chosen)]
+    if client == "masix":
+        return start, masix_config(argv, chosen)
+    return start, codex_config(argv, settings) if client == "codex" else json_config(client, argv, settings)
+
+
+def print_config(run: VerbCall, advice: str, config: Any) -> None:
+    run.err.paragraph(advice.rstrip(), "dim")
+    run.out.line(config) if isinstance(config, str) else run.out.json(config)
 
 
 def mcp_config_verb(run: VerbCall) -> int:
-    if run.args.http:
-        raise Error("config", "mcp-config sets up stdio. For --http, give the client the URL and the owner token.")
-    client = run.args.client
-    settings = run.box.settings
-    chosen = served_settings(run)
-    warn_of_wide_root(run)
-    argv = [*start_words(settings, lambda warning: run.err.line(warning, "yellow")), *server_arguments(chosen)]
-    run.err.line(f"Put this in {CLIENT_CONFIG_PLACES[client]}. {CLIENT_ADVICE.get(client, '')}".rstrip(), "dim")
-    if client == "codex":
-        run.out.line(codex_config(argv, settings))
-    elif client == "masix":
-        run.out.line(masix_config(argv, chosen))
-    else:
-        run.out.json(json_config(client, argv, settings))
+    client, config = run.args.client, server_config(run)[1]
+    print_config(run, f"Put this in {CLIENT_CONFIG_PLACES[client]}. {CLIENT_ADVICE.get(client, '')}", config)
     return 0
+
+
+def client_entries(run: VerbCall) -> Json:
+    """What a client's files are to hold of ours, by their paths. With --remove, that is None for each."""
+    client = run.args.client
+    hooks = CLIENT_HOOKS.get(client)
+    if run.args.remove:
+        return dict.fromkeys([CLIENT_FILES[client], *([hooks.file] if hooks else [])])
+    start, config = server_config(run)
+    entries = {CLIENT_FILES[client]: config}
+    if hooks:
+        entries[hooks.file] = {**entries.get(hooks.file, {}), **hooks_config(client, start, served_settings(run))}
+    return entries
+
+
+def write_client_files(run: VerbCall, entries: Json) -> tuple[list[FileChange], dict[str, str]]:
+    """Bring a client's files up to date, as one entry of history. Gives those that changed, and why others cannot."""
+    workspace = Workspace(run.box.workspace().root, run.box.policy, author=SETUP)
+    workspace.unguarded = tuple(real_path(name, workspace.root) for name in entries)
+    timeline, faults = run.box.history.of(workspace), {}
+
+    def decide(planner: Planner) -> None:
+        for name, ours in entries.items():
+            try:
+                blob = planner.read(path := planner.locate(name, follow=True))
+                if is_dir(blob):
+                    raise ValueError("it is a folder")
+                old = blob.data if blob else b""
+                if ours is not None:
+                    planner.put(path, planner.blank(path)._replace(data=edited_file(name, old, ours)))
+                elif has_ours(old):
+                    data = file_before_setup(timeline.store, path, edited_file(name, old, None))
+                    planner.put(path, None if data is None else planner.blank(path)._replace(data=data))
+            except (Error, OSError, ValueError, RecursionError) as error:
+                faults[name] = "it is not in UTF-8" if isinstance(error, UnicodeError) else explain(error)
+
+    try:
+        outcome = timeline.edit(workspace, decide, f"setup {run.args.client}{' --remove' * run.args.remove}", Cancel())
+    except Error as error:
+        if error.code != "no_change":
+            raise
+        return [], faults
+    return changed_files(outcome.plan.changes), faults
+
+
+def setup_shell(run: VerbCall) -> int:
+    """Put a command `codex-py`, which starts this file from its cache, in a folder on PATH. Or take it out."""
+    if WINDOWS:
+        raise Error("unsupported", "On Windows, `pip install .` in a clone gives the command codex-py.")
+    settings = run.box.settings._replace(policy=run.box.policy._replace(roots=(), writable=()))  # It serves any folder.
+    usual = [os.path.join(settings.home, name) for name in (".local/bin", "bin")]
+    usual += [os.path.join(sys.base_prefix, "bin")] * ANDROID
+    on_path = [folder for folder in usual if folder in map(os.path.normpath, settings.env.get("PATH", "").split(":"))]
+    paths = [os.path.join(folder, SERVER_NAME) for folder in (*on_path, *usual)]
+    ours = [path for path in dict.fromkeys(paths) if SHELL_COMMAND_MARK.encode() in read_small(path)]
+    if run.args.remove:
+        for path in ours:
+            os.unlink(path)
+        return run.report(None, [f"Removed {path}." for path in ours] or ["There is no codex-py of ours to remove."])
+    if os.path.lexists(path := paths[0]) and path not in ours:
+        raise Error("exists", f"{path} is there already, perhaps from pip, and is left alone.")
+    start = " ".join(map(shell_quote, start_words(settings, lambda warning: run.err.paragraph(warning, "yellow"))))
+    shell = find_program("sh", settings.env) or "/bin/sh"  # Termux has no /bin.
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    write_private(path, [os.fsencode(f'#!{shell}\n{SHELL_COMMAND_MARK}\nexec {start} "$@"\n')])
+    os.chmod(path, new_file_mode())
+    run.out.paragraph(f"Wrote {path}. " + ("Try: codex-py doctor" if on_path else f"Add {usual[0]} to your PATH."))
+    return 0
+
+
+def setup_verb(run: VerbCall) -> int:
+    """Run the `setup` subcommand: write our server and hooks into a client's files in this project, or remove them."""
+    client, out = run.args.client, run.out
+    if client == "shell":
+        return setup_shell(run)
+    if client not in CLIENT_FILES:
+        if run.args.remove:
+            raise Error("unsupported", f"Take our entry out of {CLIENT_CONFIG_PLACES[client]} yourself.")
+        return mcp_config_verb(run)  # Its file is not in the project.
+    entries = client_entries(run)
+    files, faults = write_client_files(run, entries)
+    for file in files:
+        out.line(file.row())
+    for name, cause in faults.items():
+        run.err.paragraph(f"{name} was left alone, since {cause}", "yellow")
+        if entries[name] is not None:
+            print_config(run, f"Add this to {name} yourself:", entries[name])
+    if not (files or faults):
+        out.paragraph(f"{client} is {'not set up here' if run.args.remove else 'set up already'}. Nothing was changed.")
+    if not run.args.remove and client in CLIENT_HOOKS:
+        with (timeline := run.box.history.of(run.box.workspace())).locked(cancel := Cancel()):
+            timeline.listeners.append(log)
+            for warning in timeline.catch_up(cancel, begin=True):  # Else the first hook would save the whole project.
+                run.err.paragraph(warning, "yellow")
+        limit = "Those are not confined by codex.py, and what history has no room for is not protected from them."
+        out.paragraph(f"`history`, `diff` and `undo` will cover the client's own shell and editor too. {limit}")
+    if not run.args.remove:
+        out.paragraph(
+            NEXT_STEPS.get(client, "Open this folder in that client, and enable the server codex-py."), "bold"
+        )
+    return int(bool(faults))
 
 
 # === Command line ===
@@ -29207,7 +29972,7 @@ def positive(text: str) -> float:
     return number
 
 
-def step_count(text: str) -> int:
+def whole_number(text: str) -> int:
     return int(positive(str(int(text))))
 
 
@@ -29227,15 +29992,30 @@ class Verb(NamedTuple):
 
 
 FOLDER: Json = {"-C": {"dest": "folder", "metavar": "DIR", "help": "work in this folder"}}
-PATH_FILTER: Json = {"--path": {"metavar": "P", "help": "only this file or folder"}}
+PATH_FILTER: Json = {
+    "--path": {"action": "append", "default": [], "metavar": "P", "help": "only this file, folder or glob; repeatable"}
+}
+UNDO_ARGUMENTS: Json = {
+    "--dry-run": {"action": "store_true", "help": "change nothing; show what it would restore, remove and leave"},
+    "--force": {"action": "store_true", "help": "even over later changes, which are then saved too"},
+}
 AS_JSON: Json = {"--json": {"action": "store_true", "help": "print JSON"}}
 AGENT_ARGUMENTS: Json = {
-    "--max-steps": {"type": step_count, "default": 50, "metavar": "N", "help": "most model requests (default: 50)"},
+    "--max-steps": {"type": whole_number, "default": 50, "metavar": "N", "help": "most model requests (default: 50)"},
     "--verify": {"metavar": "CMD", "help": "succeed only when this command passes"},
     "--backend": {"choices": BACKENDS, "help": "a model API (the default), or OpenAI's Codex"},
     "--runtime": {"metavar": "NAME", "help": "which configured Codex to use"},
 }
 VERBS = {
+    "setup": Verb(
+        setup_verb,
+        "give a client in this project our tools, and undo for its own",
+        {
+            "client": {"choices": [*sorted(CLIENT_CONFIG_PLACES), "shell"], "help": "shell puts codex-py on PATH"},
+            "--remove": {"action": "store_true", "help": "take out what setup wrote, and nothing else"},
+            **FOLDER,
+        },
+    ),
     "serve-mcp": Verb(serve_verb, "serve the tools over MCP: on stdio, or with --http [HOST:]PORT"),
     "apply": Verb(
         apply_verb,
@@ -29250,20 +30030,38 @@ VERBS = {
     "history": Verb(
         history_verb,
         "list all that changed this folder, newest first, or show one entry's diff",
-        {"id": {"nargs": "?", "help": "a backup id"}, **PATH_FILTER, **FOLDER, **AS_JSON},
-    ),
-    "undo": Verb(
-        undo_verb,
-        "take back the last edit or command; again, the one before it",
         {
-            "id": {"nargs": "?", "help": "take back this entry; the id of an undo redoes"},
-            "--since": {"metavar": "ID", "help": "take back this entry and every later edit and command"},
-            "--force": {"action": "store_true", "help": "even over later changes, which are then saved too"},
+            "id": {"nargs": "?", "help": "an entry's id, or the end of one"},
+            "-n": {"type": whole_number, "help": f"list this many (default: {LISTED_ENTRIES} at a terminal, else all)"},
             **PATH_FILTER,
             **FOLDER,
             **AS_JSON,
         },
     ),
+    "diff": Verb(
+        diff_verb,
+        "show what agents have changed since your last commit",
+        {
+            "--since": {"metavar": "ID", "help": "from this entry on"},
+            "--stat": {"action": "store_true", "help": "only a line for each file"},
+            **PATH_FILTER,
+            **FOLDER,
+            **AS_JSON,
+        },
+    ),
+    "undo": Verb(
+        undo_verb,
+        "take back the last edit or command; again, the one before it",
+        {
+            "id": {"nargs": "?", "help": "take back this entry; the end of its id will do"},
+            "--since": {"metavar": "ID", "help": "take back this entry and every later edit and command"},
+            **UNDO_ARGUMENTS,
+            **PATH_FILTER,
+            **FOLDER,
+            **AS_JSON,
+        },
+    ),
+    "redo": Verb(partial(undo_verb, verb="Redo"), "take back the last undo", {**UNDO_ARGUMENTS, **FOLDER, **AS_JSON}),
     "exec": Verb(
         exec_verb,
         "run a command under the policy; exits as it did, 124 if it timed out, 126 if refused",
@@ -29315,29 +30113,41 @@ VERBS = {
     "mcp-config": Verb(
         mcp_config_verb, "print a client's configuration", {"client": {"choices": sorted(CLIENT_CONFIG_PLACES)}}
     ),
+    "hook": Verb(
+        hook_verb, "record a client's own call; setup has the client run this", {"client": {"choices": [*CLIENT_HOOKS]}}
+    ),
     "manifest": Verb(manifest_verb, "print the MasiX plugin manifest"),
 }
 VERBS["backups"] = VERBS["history"]._replace(help="a second name of history")
 VERBS["rollback"] = VERBS["undo"]._replace(help="a second name of undo")
 
 
-def overview(program: str) -> str:
-    """The help text that lists the verbs."""
-    verbs = "\n".join(f"  {name:11} {verb.help}" for name, verb in VERBS.items())
-    return f"""usage: {program} VERB [OPTIONS]
-
-Safe hands on a code base for any AI agent: edits that never land in the wrong place, commands that the
-kernel confines where it can, and one history that undoes both.
-
-{verbs}
-
-`{program} VERB --help` lists a verb's options and all settings. To begin:
-  {program} doctor
-  {program} mcp-config claude-code
-  git diff | {program} apply -C ../other-checkout"""
+def print_overview(out: Terminal, program: str) -> None:
+    """Print the help that lists the verbs."""
+    out.paragraph(
+        f"usage: {program} VERB [OPTIONS]\n\nSafe hands on a code base for any AI agent: edits that never land in the "
+        "wrong place, commands that the kernel confines where it can, and one history that undoes both.\n"
+    )
+    out.paragraph("\n".join(f"  {name:11} {verb.help}" for name, verb in VERBS.items()), indent=" " * 14)
+    out.paragraph(f"\n`{program} VERB --help` explains a verb, and `{program} help settings` the settings. To begin:")
+    out.line("\n".join(f"  {program} {words}" for words in ("doctor", "setup claude-code", "chat")))
 
 
-def parse_command_line(program: str, name: str, words: list[str]) -> Any:
+def print_settings(out: Terminal) -> None:
+    """Print the help that lists the settings."""
+    out.paragraph(
+        "Every verb takes these. A flag beats its variable, which beats the config file. There, a setting has its "
+        "flag's name, such as allow_host. One that takes a NAME or a PATH can be repeated.\n"
+    )
+    for setting in SETTINGS:
+        value = "|".join(setting.choices) or setting.kind.upper().removesuffix("S").replace("SWITCH", "")
+        out.line(f"{setting.flag} {value}".rstrip(), "bold")
+        out.paragraph(f"    {setting.help} [{setting.variable}]", indent="    ")
+    secrets = "Secrets are variables only: CODEX_API_KEY for the model, CODEX_PY_TOKEN for --http."
+    out.paragraph(f"\n{secrets} The tool sets are: {', '.join(TOOL_SETS)}.")
+
+
+def parse_command_line(program: str, name: str, words: list[str], columns: int) -> Any:
     """Parse and check the arguments and settings of the verb `name`. Only that verb gets a parser."""
     import argparse
 
@@ -29347,21 +30157,17 @@ def parse_command_line(program: str, name: str, words: list[str]) -> Any:
         prog=f"{program} {name}",
         usage=" ".join(["%(prog)s [OPTIONS]", *operands]),
         description=VERBS[name].help,
-        epilog="Secrets are variables only: CODEX_API_KEY for the model, CODEX_PY_TOKEN for --http. "
-        f"Tool sets: {', '.join(TOOL_SETS)}.",
-        formatter_class=lambda prog: argparse.HelpFormatter(prog, width=100),
+        epilog=f"It also takes the settings: see `{program} help settings`.",
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, width=min(columns or 100, 100)),
         allow_abbrev=False,
     )
     parser.set_defaults(folder=None, json=False)
     for spellings, options in VERBS[name].arguments.items():
         parser.add_argument(*spellings.split(), **options)
-    group = parser.add_argument_group("settings (a flag beats its variable, which beats the config file)")
     for setting in SETTINGS:
-        how: Json = {"action": "store_const", "const": True}
-        if setting.kind != "switch":
-            how = {"action": "append" if setting.kind in ("names", "paths") else "store"}
-            how["metavar"] = "|".join(setting.choices) or setting.kind.upper().removesuffix("S")
-        group.add_argument(setting.flag, help=f"{setting.help} [{setting.variable}]", **how)
+        action = {"switch": "store_const", "names": "append", "paths": "append"}.get(setting.kind, "store")
+        how: Json = {"const": True} if setting.kind == "switch" else {}
+        parser.add_argument(setting.flag, action=action, help=argparse.SUPPRESS, **how)
     args = parser.parse_args(words)
     if name == "exec" and args.command in ([], ["--"]):
         parser.error("give the command after --")
@@ -29384,6 +30190,9 @@ def verb_settings(verb: Verb, args: argparse.Namespace, err: Terminal) -> Settin
     """Load the settings for a verb. Inside a configured root, a verb with -C defaults to the current folder."""
     given = {setting.key: getattr(args, setting.key) for setting in SETTINGS}
     settings = load_settings(given, os.environ, args.folder)
+    if verb.run is hook_verb and not args.root:  # The project, wherever the client's shell has wandered.
+        project = os.environ.get("CLAUDE_PROJECT_DIR") or os.environ.get("GEMINI_PROJECT_DIR")
+        return load_settings(given, os.environ, project or repository_top(real_path(".")) or ".")
     if "-C" in verb.arguments and not (args.folder or args.root) and "root" in settings.values:
         # The roots come from a file or a variable, and whoever types a verb means the folder that they are in.
         if within_any(real_path("."), settings.policy.roots):
@@ -29395,11 +30204,20 @@ def verb_settings(verb: Verb, args: argparse.Namespace, err: Terminal) -> Settin
 
 def answer_without_verb(words: list[str], unknown: str | None, program: str, out: Terminal, err: Terminal) -> int:
     """Print the version, the help, or an error for an unknown verb, and give the exit status."""
-    if "--version" in words or {"-h", "--help", "help"}.intersection(words):
-        out.line(f"codex.py {__version__}" if "--version" in words else overview(program))
-        return 0
-    err.line(overview(program) if unknown is None else f"Error: there is no verb '{unknown}'. See {program} --help.")
-    return 2
+    if "--version" in words:
+        out.line(f"codex.py {__version__}")
+    elif words[:2] == ["help", "settings"]:
+        print_settings(out)
+    elif unknown == "help" and words[-1] in VERBS:
+        parse_command_line(program, words[-1], ["--help"], out.columns)
+    elif {"-h", "--help", "help"}.intersection(words):
+        print_overview(out, program)
+    else:
+        err.line(f"Error: there is no verb '{unknown}'. See {program} --help.") if unknown else print_overview(
+            err, program
+        )
+        return 2
+    return 0
 
 
 def dispatch(words: list[str], out: Terminal, err: Terminal) -> int:
@@ -29408,9 +30226,11 @@ def dispatch(words: list[str], out: Terminal, err: Terminal) -> int:
     at = verb_index(words)
     if at is None or words[at] not in VERBS:
         return answer_without_verb(words, None if at is None else words[at], program, out, err)
-    args = parse_command_line(program, words[at], words[:at] + words[at + 1 :])
+    args = parse_command_line(program, words[at], words[:at] + words[at + 1 :], out.columns)
     try:
         settings = verb_settings(VERBS[words[at]], args, err)
+        if words[at] in LASTING_VERBS:
+            hand_over(settings, words)
         at_terminal = os.isatty(0) and (out if words[at] == "chat" else err).is_tty
         if words[at] == "chat" and at_terminal and "ask" not in settings.values:
             settings = settings._replace(policy=settings.policy._replace(ask=True))
@@ -29429,6 +30249,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     out, err = Terminal(sys.stdout), Terminal(sys.stderr)
     words = list(sys.argv[1:] if argv is None else argv)
     at, ignore_until = verb_index(words), 0.0
+    is_hook = at is not None and words[at] == "hook"
 
     def interrupt(number: int) -> None:
         # Claude Code sends SIGINT and, 0.1 s later, SIGTERM. The second must not break off the clean-up of the first.
@@ -29442,7 +30263,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with on_signals(interrupt):
             return dispatch(words, out, err)
     except SystemExit as stop:
-        return stop.code if isinstance(stop.code, int) else 2
+        status = stop.code if isinstance(stop.code, int) else 2
+        return min(status, 1) if is_hook else status  # By the status 2, a hook would block the client's call.
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -29450,6 +30272,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(null.fileno(), 1)
         return 1
     except Exception as error:
+        if is_hook:  # A fault of ours is one line for the user, and never stops the client.
+            cause = getattr(error, "details", {}).get("cause") or explain(error)
+            out.json({"systemMessage": f"codex.py could not record this call for undo: {fit(cause, 300)}"})
+            return 0
         with suppress(OSError, AttributeError):
             err.line(f"Error: {explain(error)}", "red")
         return 1
@@ -29461,8 +30287,6 @@ def run_as_program() -> NoReturn:
     import argparse
 
     vars(argparse)["_"] = str  # It has no translations, and looking for them loads all of `locale`.
-    if START:
-        save_bytecode(*START)
     sys.exit(main())
 
 
