@@ -2548,6 +2548,7 @@ class Ignores:
         return bool(name) and self.scope(folder).ignores(name, is_folder)
 
     def holds_tracked(self, folder: str) -> bool:
+        """Whether git tracks a path, or anything in it."""
         above, _, name = folder.rpartition("/")
         scope = self.scope(above)
         return scope.repository.tracks(scope.prefix + name, True)
@@ -14525,7 +14526,7 @@ def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
 
     result = int(getattr(libc, name)(*[ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]))
     if result < 0:
-        step = SYSTEM_CALLS[args[0]] if name == "syscall" and isinstance(args[0], int) else name
+        step = SYSTEM_CALLS.get(args[0], name) if name == "syscall" and isinstance(args[0], int) else name
         number = ctypes.get_errno()
         raise OSError(number, PLAIN_FAILURES.get((step, number), f"{step}: {os.strerror(number)}"))
     return result
@@ -15125,7 +15126,11 @@ class Supervisor:
             path = b"/".join(path.split(b"/")[:4])
             if not os.path.lexists(path):
                 self.own.add(path)
-        return path in self.own or path.startswith((b"pipe:[", b"socket:[", b"/memfd:"))
+        return path in self.own or path.startswith((b"pipe:[", b"socket:["))
+
+    def may_change_open(self, path: bytes, descriptor: int) -> bool:
+        """As `may_change`, for something that exists. A file in memory has a path that is none."""
+        return self.may_change(path) or (path.startswith(b"/memfd:") and not os.fstat(descriptor).st_nlink)
 
     def may_read(self, path: bytes, is_folder: bool) -> bool:
         """Whether a file is neither hidden nor closed. A closed folder can be listed, since open ones lie in it."""
@@ -15193,6 +15198,7 @@ class TrappedCall:
         self.signature = signature  # The call's number, its place in the program, and its first arguments.
         self.held: list[int] = []
         self.memory = -1
+        self.has_blocked = False
 
     def perform(self, work: Callable[..., Any], *arguments: Any) -> None:
         import _thread
@@ -15200,11 +15206,12 @@ class TrappedCall:
         try:
             result = work(*arguments)
             if callable(result):
+                self.has_blocked = True
                 _thread.start_new_thread(self.perform, (result,))
                 return
         except OSError as error:
             result = -(error.errno or errno.EIO)
-        except (ValueError, OverflowError, RuntimeError):  # An absurd argument, or no room for a thread.
+        except Exception:  # An absurd argument, or no room for a thread. One call's fault must not end all others.
             result = -errno.EINVAL
         while self.held:
             os.close(self.held.pop())
@@ -15234,7 +15241,10 @@ class TrappedCall:
                 listener, SECCOMP_SEND, struct.pack("QqiI", self.key, max(result or 0, 0), min(result or 0, 0), 0)
             )
         except OSError:
-            self.supervisor.undelivered[self.thread] = self.signature, result
+            if self.supervisor.spec.takes_old_kernel and not self.has_blocked:
+                self.supervisor.undelivered[self.thread] = self.signature, result
+            elif isinstance(result, tuple):
+                os.close(result[0])
 
     # The caller's memory and state.
 
@@ -15243,13 +15253,16 @@ class TrappedCall:
         self.held.append(os.open(path, flags, dir_fd=folder))
         return self.held[-1]
 
-    def read(self, address: int, size: int) -> bytes:
+    def check_waiting(self) -> None:
+        """Raise unless the caller still waits for this call."""
         import fcntl
 
+        fcntl.ioctl(self.supervisor.listener, SECCOMP_ID_VALID, self.key.to_bytes(8, sys.byteorder))
+
+    def read(self, address: int, size: int) -> bytes:
         if self.memory < 0:
             self.memory = self.hold(b"/proc/%d/mem" % self.thread, os.O_RDONLY, None)
-            # The caller still waits, so its thread's id has not gone to another.
-            fcntl.ioctl(self.supervisor.listener, SECCOMP_ID_VALID, self.key.to_bytes(8, sys.byteorder))
+            self.check_waiting()  # Then its thread's id has not gone to another.
         try:
             return os.pread(self.memory, size, address & UNTAGGED)
         except OSError:
@@ -15337,7 +15350,7 @@ class TrappedCall:
             real = os.readlink(descriptor_path(found := self.hold(self.base(at), os.O_PATH, None)))
         if found is None:
             refuse_call(errno.ENOENT if address else errno.EBADF)
-        if not self.supervisor.may_change(real):
+        if not self.supervisor.may_change_open(real, found):
             refuse_call(errno.EROFS)
         self.supervisor.log_write(real)
         return descriptor_path(found)
@@ -15362,11 +15375,11 @@ class TrappedCall:
         if real == b"/dev/tty":
             found = self.terminal()
         else:
-            self.check_access(real, info, flags)
+            self.check_access(real, found, info, flags)
         mode = self.with_umask(mode) if flags & os.O_TMPFILE == os.O_TMPFILE else 0
         reopened = descriptor_path(found), flags & ~os.O_NOFOLLOW | os.O_NOCTTY, mode
         if stat.S_ISFIFO(info.st_mode):
-            return lambda: (os.open(*reopened), flags)
+            return lambda: (self.open_pipe(*reopened[:2]), flags)
         descriptor = os.open(*reopened)
         if real in TERMINAL_MAKERS:
             import fcntl
@@ -15375,7 +15388,22 @@ class TrappedCall:
             supervisor.own.add(b"/dev/pts/%d" % number)
         return descriptor, flags
 
-    def check_access(self, real: bytes, info: os.stat_result, flags: int) -> None:
+    def open_pipe(self, path: bytes, flags: int) -> int:
+        """Open a named pipe. A writer waits for its reader in short naps, so as to give up when the caller is gone."""
+        import time
+
+        while flags & (os.O_ACCMODE | os.O_NONBLOCK) == os.O_WRONLY:
+            try:
+                os.set_blocking(descriptor := os.open(path, flags | os.O_NONBLOCK), True)
+                return descriptor
+            except OSError as error:
+                if error.errno != errno.ENXIO:
+                    raise
+            time.sleep(0.005)
+            self.check_waiting()
+        return os.open(path, flags)
+
+    def check_access(self, real: bytes, found: int, info: os.stat_result, flags: int) -> None:
         """Refuse to open an existing file with some flags, unless the command may."""
         supervisor = self.supervisor
         if not flags & O_WRITING:
@@ -15383,7 +15411,8 @@ class TrappedCall:
             if is_foreign or not supervisor.may_read(real, stat.S_ISDIR(info.st_mode)):
                 refuse_call(errno.EACCES)
         elif real not in WRITABLE_DEVICES:
-            if not (supervisor.may_change(real) or any(os.path.samestat(info, own) for own in supervisor.streams)):
+            is_stream = any(os.path.samestat(info, stream) for stream in supervisor.streams)
+            if not (is_stream or supervisor.may_change_open(real, found)):
                 refuse_call(errno.EROFS)
             supervisor.log_write(real)
 
@@ -15511,7 +15540,8 @@ class TrappedCall:
             if int.from_bytes(address[2:4], "big") == spec.proxy_port:
                 origin = (KEEPER_ADDRESSES + os.getpid()).to_bytes(4, "big")
                 origin = bytes(2) + origin + bytes(8) if family == AF_INET else bytes(6) + IPV4_IN_IPV6 + origin
-                libc_call(self.libc, "bind", copy, address[:2] + origin, 2 + len(origin))
+                with suppress(OSError):  # It is bound already, as when a program connects again to ask how it went.
+                    libc_call(self.libc, "bind", copy, address[:2] + origin, 2 + len(origin))
         return lambda: libc_call(self.libc, "connect", copy, address, len(address))
 
     def socket_to_reach(self, address: bytes) -> bytes:
@@ -16172,14 +16202,16 @@ def bootstrap_payload(functions: Sequence[Callable[..., object]], *args: Any) ->
 SHARED_TMP = "/tmp"  # Only level `namespace` relies on it. Termux has none.
 # Caches below the home folder, and the variables that move each.
 CACHES = {".cache": "XDG_CACHE_HOME", ".npm": "npm_config_cache", ".cargo": "CARGO_HOME", "go": "GOPATH"}
-CACHES |= {".gradle": "GRADLE_USER_HOME", ".m2": "MAVEN_USER_HOME"}
-OTHER_CACHES = ".yarn .bun/install/cache .local/share/pnpm/store .nuget .ivy2"
+CACHES |= {".gradle": "GRADLE_USER_HOME", ".m2": "MAVEN_USER_HOME", ".local/share/uv/tools": "UV_TOOL_DIR"}
+PNPM_STORE = ".local/share/pnpm/store"
+CACHES[PNPM_STORE] = "pnpm_config_store_dir"
+OTHER_CACHES = ".yarn .bun/install/cache .nuget .ivy2 .local/share/uv .local/share/pipx .local/state/pipx"
 OTHER_CACHE_VARIABLES = """
     NPM_CONFIG_CACHE YARN_CACHE_FOLDER DENO_DIR GOCACHE GOMODCACHE PIP_CACHE_DIR UV_CACHE_DIR POETRY_CACHE_DIR
     PRE_COMMIT_HOME CCACHE_DIR COMPOSER_CACHE_DIR NUGET_PACKAGES
 """
-# Many programs fail unless they can write these two. The others hold settings and programs, and serve read-only too.
-NEEDED_WRITABLE = (".cache", ".npm")
+# Many programs fail unless they can write these. The others hold settings and programs, and serve read-only too.
+NEEDED_WRITABLE = (".cache", ".npm", ".local/share/uv/tools", PNPM_STORE)
 
 
 class Layer(NamedTuple):
@@ -17357,7 +17389,8 @@ def editable_installs(environment: str) -> Iterator[str]:
         for path in re.findall(r"(?m)(?:^|(?<=['\"]))/[^'\"\r\n\0]+", to_text(read_small(file))):
             is_project = has_any(path, PYTHON_PROJECT_FILES) or has_any(os.path.dirname(path), PYTHON_PROJECT_FILES)
             if is_project and os.path.realpath(path) == path:
-                yield path if os.path.isdir(path) else path + ".py"
+                # uv reads the project's own files at each run, not only its sources.
+                yield path if has_any(path, PYTHON_PROJECT_FILES) else os.path.dirname(path)
 
 
 def project_paths(root: str, env: Mapping[str, str]) -> Iterator[str]:
@@ -18350,6 +18383,11 @@ class Launchers:
         if "/" in limits.writable:
             return env, limits
         env |= cache_variables(env, self.moved_caches(limits), temporary)
+        if self.caches:  # Left to itself, pnpm wants a store that a hard link reaches from the workspace.
+            env.setdefault(CACHES[PNPM_STORE], self.caches[PNPM_STORE])
+        if self.caches and not (ANDROID or self.view().layer_of(real_path(SHARED_TMP)) or " " in temporary):
+            # Java ignores $TMPDIR, and only this variable reaches the processes that run its tests.
+            env["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir={temporary} {env.get('JAVA_TOOL_OPTIONS', '')}".strip()
         opened = limits.opened
         with suppress(Error):  # The result says so, if there is output to save.
             opened += (self.scratch.output_folder(),)
@@ -18538,6 +18576,7 @@ class Processes:
         self.open_paths = PathSearches(partial(open_paths, settings))
         self.starting: set[threading.Event] = set()
         self.running: set[Process] = set()
+        self.known_repositories: set[str] = set()  # Those in scratch space of which a hint has told.
 
     def command_behind(self, client: socket.socket) -> Process | None:
         """The command that made a connection to the proxy."""
@@ -18647,12 +18686,13 @@ KERNEL_PATH = r"(?<![\w./-])/(?:proc|sys)/"  # No place for files. gdb warns of 
 DENIED_SIGNS = r"(?i)permission denied(?! \(publickey)|eacces"
 NO_SOCKETS = "No socket can be bound or connected, since this container refuses pidfd_getfd without CAP_SYS_PTRACE"
 NO_SOCKET_SIGNS = r"(?i)(?:bind|listen|connect)(?s:.{0,2000})not permitted"
-COMMAND_START = r"(?m)(?:^|[;&|(] *)"
-SUPERVISED_LIMITS = {
-    r"(?i)ptrace|LeakSanitizer has encountered": "This sandbox lets no program trace another, as strace and gdb do",
-    rf"{COMMAND_START}(?:termux-\w|[ap]m )": "This sandbox keeps commands from Android's services and Termux's API",
-    rf"{COMMAND_START}(?:pkg|apt|apt-get) +(?!search|show|list)": "This sandbox lets no system package be installed",
-}
+DEBUGGER_SIGNS = r"(?i)ptrace|LeakSanitizer has encountered"
+TERMUX_COMMAND = r"(?m)(?:^|[;&|(]) *(?:termux-\w|[ap]m )"
+PACKAGE_COMMAND = r"(?m)(?:^|[;&|(]) *(?:pkg|apt|apt-get) +(?!search|show|list)"
+REFUSED_SOCKET_SIGNS = r"(?i)socket(?s:.{0,2000})not permitted"
+MISSING_MODULE = r"Cannot find (?:module|package) '([\w@][^']*)'"
+SCRATCH_MOVE = r"""\bmv [^;&|\n]* "?(\$\{?TMPDIR|/tmp\b)[^\s;&|]*\s*(?:[;&|\n]|$)"""
+SETS_UP_SHELL = r"(?:\s*(?:cd|pushd|export|unset|alias|source|\.|\S+ activate)(?: [^;&|\n]*)?(?:;|&&|\n|$))+\s*"
 # How programs complain when a hidden path is gone, without naming it.
 SECRET_SIGNS = {
     ".ssh": r"(?i)couldn't load public key|couldn't get agent socket|permission denied \(publickey|host key verif",
@@ -18684,7 +18724,7 @@ class Hints:
         self.may_have_failed = self.failed or (process.status == 0 and bool(re.search(MASKS_FAILURE, text)))
 
     def all(self) -> list[str]:
-        hints = list(self.of_process())
+        hints = [*self.of_process(), *self.of_scratch()]
         if self.level != "none":
             hints += list(self.of_hosts()) or self.of_network()
             unread = (list(self.of_hidden_paths()) or list(self.of_closed_paths())) if self.sandbox.hides_files else []
@@ -18700,7 +18740,7 @@ class Hints:
         return bool(self.output and re.search(signs, self.output))
 
     def of_process(self) -> Iterator[str]:
-        """Hints on how the process ended: leftovers, a kill, a file that is not executable, or an unedited rebase."""
+        """Hints on how the process ended, and on commands that cannot do here what they do in a user's terminal."""
         process = self.process
         if process.leftovers and not process.ended_by_us:
             advice = "To keep one, start it without & as an exec_command of its own."
@@ -18715,6 +18755,10 @@ class Hints:
             yield f"{killer} killed a program for a system call that it does not allow."
         if process.status == 126 and self.shows("Permission denied"):
             yield "If the file is not executable, give it to its interpreter, as in: bash FILE"
+        if process.status == 0 and re.fullmatch(SETS_UP_SHELL, self.text[:2000]):
+            yield "That had no effect: each command has a new shell. Join it to the next with &&, or set workingDirectory."
+        if self.level != "none" and self.shows("No usable sandbox|without --no-sandbox is not supported"):
+            yield "Chromium cannot make its own sandbox inside this one. Start it with --no-sandbox."
         rebased = process.status == 0 and re.search(r"\brebase\b[^;&|\n]{0,200} -(?:i|-interactive)\b", self.text)
         if rebased and not re.search("(?i)sequence.editor|autosquash|--exec| -x ", self.text):
             example = "GIT_SEQUENCE_EDITOR=\"sed -i '2s/pick/fixup/'\""
@@ -18748,6 +18792,10 @@ class Hints:
             if self.shows(OFFLINE_SIGNS) or self.shows(REFUSED_SIGNS):
                 advice = "The operator can allow it with --network." + (f" {NO_HOSTS}." if self.policy.hosts else "")
                 yield f"The sandbox keeps the network off, loopback too. {advice}"
+            elif self.shows(r"(?i)\[Errno 1\]|\bEPERM\b|PermissionError"):  # A summary names no call.
+                yield "If that was a socket: the sandbox keeps the network off, loopback too. --network allows it."
+        elif self.level == "supervised" and self.shows(REFUSED_SOCKET_SIGNS):
+            yield "With the network off, this sandbox has TCP on loopback, but no UDP. --network allows it."
         elif self.level == "namespace" and (self.shows(REFUSED_SIGNS) or self.is_quietly_refused()):
             named = re.search(LOOPBACK_PORT, f"{self.output}\n{self.text}")
             flags = f"--allow-host {':'.join(named.groups()) if named else 'localhost:PORT'}, or --network"
@@ -18791,8 +18839,8 @@ class Hints:
 
     def mentioned_paths(self) -> list[str]:
         """The existing paths outside the writable folders that the output or the command names, resolved."""
-        paths = []
-        for word in islice(dict.fromkeys(re.findall(PATH_IN_TEXT, f"{self.output}\n{self.text}")), 200):
+        paths, words = [], [f"node_modules/{name}" for name in re.findall(MISSING_MODULE, self.output)]  # A link.
+        for word in islice(dict.fromkeys(words + re.findall(PATH_IN_TEXT, f"{self.output}\n{self.text}")), 200):
             with suppress(Error):
                 spelled = re.sub(r"^(?:~|\$HOME)", lambda _: self.processes.settings.home, word)
                 paths.append(real_path(spelled, self.cwd))
@@ -18846,6 +18894,9 @@ class Hints:
             names = some_of(self.named_paths(self.limits.unsaved) or self.limits.unsaved)
             advice = "The user can open its folder with --writable DIR, or raise --history-size."
             yield f"The sandbox keeps read-only what history could not save, and so not bring back: {names}. {advice}"
+        elif self.failed and (top := self.outer_repository()):
+            fact = f"The workspace is only a part of the repository {top}, so git can read that, but change nothing"
+            yield f"{fact}. {self.path_advice([top])}"
         elif self.shows_refused_path():
             places = (
                 f"{'the workspace and ' if self.limits.writable else ''}$TMPDIR ({self.processes.scratch.temporary()})"
@@ -18863,6 +18914,14 @@ class Hints:
                 "In the sandbox no rename or hard link leads from one writable folder to another, and no folder that "
                 "was in /tmp or a cache beforehand can be renamed. Use mv or cp, which copy."
             )
+
+    def outer_repository(self) -> str:
+        """The repository around the workspace, if a git command seems to have failed since it cannot write there."""
+        is_git = self.limits.writable and re.search(
+            r"\bgit (?!grep|diff|config|check-|merge-base|rev-|show-ref)", self.text
+        )
+        top = repository_top(self.cwd) if is_git and (not self.output.strip() or self.shows(r"\.git/")) else None
+        return top if top and not within_any(top, self.limits.writable) else ""
 
     def git_paths(self, name: str) -> list[str]:
         """The guarded paths of this name in the writable repositories."""
@@ -18896,9 +18955,34 @@ class Hints:
         """Hints on the failures that only the level `supervised` causes."""
         if self.may_have_failed and self.shows("Interrupted system call|EINTR"):
             yield "In this sandbox a signal can interrupt a call on a file, such as mkdir. Running it again may do."
-        for signs, fact in SUPERVISED_LIMITS.items():
-            if self.process.status != 0 and re.search(signs, f"{self.text}\n{self.output}"):
-                yield f"{fact}. Leave that to the user, or the operator can do without the sandbox by --sandbox off."
+        limits = {
+            "lets no program trace another, as strace and gdb do": self.shows(DEBUGGER_SIGNS),
+            "keeps commands from Android's services and Termux's API": ANDROID and re.search(TERMUX_COMMAND, self.text),
+            "lets no system package be installed": re.search(PACKAGE_COMMAND, self.text),
+        }
+        for limit in (limit for limit, applies in limits.items() if applies and self.process.status != 0):
+            yield f"This sandbox {limit}. Leave that to the user, or the operator can do without it by --sandbox off."
+
+    def of_scratch(self) -> Iterator[str]:
+        """Hints if the command has left a repository, or files of the project, where they go with the server."""
+        if ANDROID or self.process.status is None or not re.search(r"\b(?:git|cp|mv)\b", self.text):
+            return
+        from glob import escape, glob
+
+        places = {(temporary := self.processes.scratch.temporary()): temporary}
+        if layer := self.processes.launchers.view().layer_of(real_path(SHARED_TMP)) if self.limits.layered else None:
+            places[f"{layer.store}/upper"] = layer.folder
+        marks = (
+            (top, mark) for top in places for depth in (1, 2) for mark in glob(escape(top) + "/*" * depth + "/.git")
+        )
+        found = {
+            places[top] + os.path.dirname(mark)[len(top) :] for top, mark in marks
+        } - self.processes.known_repositories
+        self.processes.known_repositories |= found
+        moved = re.search(SCRATCH_MOVE, self.text)
+        if found or (moved and (layer or "TMPDIR" in moved[1])):
+            what = f"The repository {some_of(sorted(found))}" if found else "What was moved"
+            yield f"{what} is in scratch space, which has no history and goes with the server. Keep work in the workspace."
 
     def of_caches(self) -> Iterator[str]:
         """A hint if the command may have failed because its caches were redirected to empty folders.
@@ -26054,7 +26138,13 @@ def denied_to_codex(box: Toolbox, workspace: Workspace, runtime: Runtime) -> lis
             beside = (os.path.join(folder, name) for name in names_in(folder))
             closed += [path for path in beside if path not in ways and not within_any(path, opened)]
     paths = [*closed, *hidden_now(policy, workspace.root), *(os.path.join(own_home, name) for name in CODEX_PRIVATE)]
-    paths += map(real_path, box.secrets.files_with_secrets(workspace.root))
+    ignores = Ignores(workspace, box.settings.home, env)
+    for path in box.secrets.files_with_secrets(workspace.root):
+        is_tracked = within(path, workspace.root) and ignores.holds_tracked(workspace.relative(path))
+        if is_tracked or os.path.isfile(os.path.join(os.path.dirname(path), "HEAD")):  # Git needs it, and gives it out.
+            advice = "Take it out of git, or use the http backend, or accept that with --show-secrets"
+            raise Error("unsupported", f"{path} holds a secret, which Codex's model could get through git. {advice}.")
+        paths.append(real_path(path))
     return outermost(path for path in paths if os.path.exists(path) and not os.path.islink(path))
 
 
@@ -26279,7 +26369,7 @@ class CodexAgent:
         """
         config = field(self.server.request("config/read", {"cwd": self.cwd}, cancel), "config", dict)
         instructions = instructions_for_codex(self.box.settings, self.session.workspace, config)
-        self.policy = with_project_trust(self.policy, config, instructions)
+        self.policy = with_project_trust(self.policy, config, self.box.secrets.mask(instructions))
         servers = field(config, "mcp_servers", dict)
         self.disabled_servers = {name for name in servers if field(servers, name, dict).get("enabled") is False}
         if self.policy.confined:
@@ -26348,7 +26438,7 @@ class CodexAgent:
 
     def message(self, prompt: UserPrompt) -> Json:
         """The parameters that carry a prompt in turn/start and turn/steer."""
-        content = [{"type": "text", "text": prompt.for_model}, *prompt.attachments]
+        content = [{"type": "text", "text": self.session.log.mask(prompt.for_model)}, *prompt.attachments]
         return {"threadId": self.thread_id, "input": content, "clientUserMessageId": prompt.message_id}
 
     def start(self, prompt: UserPrompt, cancel: Cancel) -> str:
