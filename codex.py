@@ -120,10 +120,10 @@ __all__ = [
 #
 # It may use: nothing
 # Other parts may use, by section:
-#   Foundations - ANDROID as_latin1 background Cancel clip decode_saved dumps Error ErrorCode explain field Json
-#     LineSplitter loads log marked_encoding MAX_MESSAGE_BYTES MIB new_id objects parse_finite PatchCode PathSearches
-#     plural printable run_in_thread sha256 shorten SIGINT SIGKILL SIGNAL_POLL_SECS SIGTERM silenced_warnings
-#     strip_escapes T to_bytes to_text well_formed WINDOWS without without_nulls
+#   Foundations - ANDROID as_latin1 background Cancel clip decode_saved dumps end_within Error ErrorCode explain field
+#     Json LineSplitter loads log marked_encoding MAX_MESSAGE_BYTES MIB new_id objects parse_finite PatchCode
+#     PathSearches plural printable run_in_thread sent_size sha256 shorten SIGINT SIGKILL SIGNAL_POLL_SECS SIGTERM
+#     silenced_warnings start_within strip_escapes T to_bytes to_text well_formed WINDOWS without without_nulls
 #   Windows - CREATE_SUSPENDED is_junction JobObject with_retries
 #   State files - damaged Lease named_lock names_in O_BINARY parse_record private_folder read_lease read_record
 #     record_line state_lock sync_folder sync_path write_all write_private write_record
@@ -137,7 +137,7 @@ __all__ = [
 #   Ignore rules - brace_choices Globs ignore_file IgnoreFile is_ignored POSIX_CLASSES
 #   Git's files - blob_matches git_mode index_entries next_reftable quote_name reftable_records
 #   Changes - Change changed_files FileChange
-#   Walk - current_branch git_folders Ignores own_git_folder repository_top SEARCH_SECS Walk WalkEntry
+#   Walk - current_branch git_folders Ignores own_git_folder repository_top SEARCH_SECS VENV_FOLDERS Walk WalkEntry
 #   Secrets - ANY_MASK ENV_FILE env_files is_secret_name mask_error MASK_START Secrets TOOL_SETTINGS
 #   JSON-RPC - Peer Request rpc_error Workers
 
@@ -429,13 +429,29 @@ def printable(text: str) -> str:
     return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", "\ufffd", text)
 
 
+def sent_size(text: str) -> int:
+    """The bytes that a text takes as a string of JSON in UTF-8. That is what clients and servers measure."""
+    return len(json.encoder.encode_basestring(text).encode(errors="surrogatepass")) - 2
+
+
+def start_within(text: str, size: int) -> str:
+    """As much of a text's start as has a `sent_size` of about `size`, and no more."""
+    text = text[: max(size, 0)]
+    while text and (actual := sent_size(text)) > size:
+        text = text[: len(text) * size // actual]
+    return text
+
+
+def end_within(text: str, size: int) -> str:
+    return start_within(text[: -size - 1 : -1], size)[::-1]
+
+
 def clip(text: str, limit: int, advice: str = "") -> str:
-    """Cut the middle out of a text that is over `limit` characters, and note there how many were omitted."""
-    if len(text) <= limit:
+    """Cut the middle out of a text whose `sent_size` is over `limit`, and note there how much was omitted."""
+    if len(text) <= limit and sent_size(text) <= limit:
         return text
-    half = limit // 2
-    gap = f"\n... output truncated ({len(text) - 2 * half} characters omitted{advice}) ...\n"
-    return text[:half] + gap + text[len(text) - half :]
+    head, tail = start_within(text, limit // 2), end_within(text, limit // 2)
+    return f"{head}\n... output truncated ({len(text) - len(head) - len(tail)} characters omitted{advice}) ...\n{tail}"
 
 
 def shorten(text: str, limit: int = 200) -> str:
@@ -2595,6 +2611,9 @@ class Ignores:
 FileKind = Literal["file", "folder", "other"]  # The last is for links and devices.
 
 
+VENV_FOLDERS = ("bin", "lib", "lib64", "include", "share", "etc", "Scripts", "Lib", "Include")
+
+
 class WalkEntry(NamedTuple):
     """Something that a walk has found."""
 
@@ -2635,6 +2654,7 @@ class Walk:
         self.followed: set[str] = set()
         self.partial = False
         self.ignored: list[str] = []  # A folder has a final slash.
+        self.rebuilt: list[str] = []  # The folders that a tool fills, such as node_modules, although not ignored.
         self.hidden = 0
         self.links: list[str] = []
         self.unreadable: list[str] = []
@@ -2661,10 +2681,23 @@ class Walk:
                     continue
                 seen += len(found)
                 self.partial |= len(found) > MAX_WALK_ENTRIES
-                for path, kind, name in self.sift(folder, found, skipped, below):
+                made = self.made_by_tools(folder, found) if recurse and folder.path != (start or None) else ()
+                for path, kind, name in self.sift(folder, found, skipped.union(made) if made else skipped, below):
                     yield WalkEntry(path, kind, descriptor, prefix + name)
             if recurse:
                 pending += reversed(below)
+
+    def made_by_tools(self, folder: PendingFolder, names: Collection[str]) -> Collection[str]:
+        """The names in a folder that a search passes over, since a tool rebuilds them. The folder is then noted."""
+        name = folder.real.rpartition("/")[2]
+        if "pyvenv.cfg" in names:  # The user's own code may lie beside it.
+            names = [other for other in VENV_FOLDERS if other in names]
+        elif not (name == "node_modules" or (name and "CACHEDIR.TAG" in names)):
+            return ()
+        if self.with_ignored or name in self.named or (name and self.ignores.holds_tracked(folder.real)):
+            return ()
+        self.rebuilt.append(f"{folder.path or ', '.join(names)}/")
+        return names
 
     def sift(
         self,
@@ -3167,7 +3200,7 @@ class Peer:
 #   Merges - merge_lines similar_pairs
 #   Languages - language_of LANGUAGES
 #   Outlines - Definition definition_around definitions_around definitions_named enclosing_names MAX_NAMED_CHARS
-#     MAX_OUTLINE_CHARS Outline outline
+#     MAX_OUTLINE_CHARS Outline outline unpairs_brackets
 
 # === Line diffs ===
 # Pure. Which lines two texts share, and the difference as git would print it.
@@ -4327,6 +4360,7 @@ SHELL_SCRIPT = Language(
             r"(?<!<)<<-?(?![ \t]*\d)" + HERE_DOCUMENT.format(r"\r?\n"),
             r"\$" + multiline_string("'"),
             "'[^']*'?",
+            r"[\[\]]",  # Here they are words and parts of globs, which need not pair up.
         ]
     ),
     template='"$(',
@@ -4334,7 +4368,7 @@ SHELL_SCRIPT = Language(
         Rule("function", rf"(?:then |else |do )?function {SH_FUNCTION_NAME}", (*IN_BRACES, "list")),
         Rule("function", rf"(?:then |else |do )?{SH_FUNCTION_NAME}\(\)[{{(]", (*IN_BRACES, "list")),
     ),
-    separator=r";|&&|\|\||(?<=\S)[^\S\n]*\n(?!\s*\{\})(?!(?<=\(\)\n)\(\))",
+    separator=r";|&&|\|\||(?:(?<=\})|(?<=\) \(\)))[^\S\n]*\n|(?<=\S)[^\S\n]*\n(?!\s*\{\})(?!(?<=\(\)\n)\(\))",
 )
 
 MARKDOWN = Language(
@@ -4852,6 +4886,23 @@ def definitions_around(filename: str, text: str, lines: Sequence[int], cancel: C
     else:
         definitions = (outline(filename, text, cancel) or Outline([])).definitions
     return [definition_around(definitions, line) for line in lines]
+
+
+def unpairs_brackets(filename: str, before: bytes, after: bytes) -> bool:
+    """Whether a file's brackets paired up before a change, and no longer do. Their counts are compared first."""
+
+    def balance(data: bytes) -> list[int]:
+        return [data.count(left) - data.count(right) for left, right in (b"()", b"[]", b"{}")]
+
+    def is_sound(data: bytes, language: Language) -> bool:
+        source = MaskedText(as_latin1(decode_saved(data)), language)
+        pair_brackets(source)
+        return source.sound
+
+    if max(len(before), len(after)) > MAX_NAMED_CHARS or balance(before) == balance(after):
+        return False
+    language = language_of(filename, to_text(after[:200]))
+    return bool(language and language.separator and not is_sound(after, language) and is_sound(before, language))
 
 
 def enclosing_names(filename: str, data: bytes, lines: Sequence[int]) -> list[str]:
@@ -7509,6 +7560,8 @@ def syntax_warnings(path: str, before: Blob | None, after: Blob | None) -> Itera
         problem = syntax_error(path, after.data)
         if problem and not (before and syntax_error(path, before.data)):
             yield f"{path}: warning: it does not parse after this edit: {problem}"
+        if before and unpairs_brackets(path, before.data, after.data):
+            yield f"{path}: warning: its brackets no longer pair up after this edit"
         if (line := odd_indentation(after.data)) and not (before and odd_indentation(before.data)):
             yield f"{path}: warning: line {line} is indented with no-break spaces (U+00A0)"
 
@@ -9458,7 +9511,6 @@ COARSE_TICK_NS = 2_000_000_000  # FAT's. It is assumed of any time that is a who
 ALWAYS_REBUILT = "node_modules|__pycache__|codex-py-[0-9a-f]{8}"  # The last is our scratch folder, if it is in a root.
 BUILD_FOLDERS = """build _build dist target obj .tox .nox .venv venv .eggs .gradle .next .nuxt .svelte-kit .turbo
     .parcel-cache .angular .dart_tool .zig-cache zig-out .stack-work dist-newstyle .build DerivedData Pods htmlcov"""
-VENV_FOLDERS = ("bin", "lib", "lib64", "include", "share", "etc", "Scripts", "Lib", "Include")
 SMALL_BUILD_FILES = 2000
 SMALL_BUILD_BYTES = 50 * MIB
 GIT_PATH = r"(?s)((?:.*?/|\0)??\.git)/(.+)"  # A repository's folder, and a path in it.
@@ -14212,8 +14264,10 @@ class Permissions:
             return
         if is_listed(self.policy.allow, known, spelled):
             return
-        # The project's own `./service` is not the system's, but a link to the system's is.
-        is_projects = known == "./*" and not self.no_exceptions and bool(real or os.path.dirname(spelled))
+        # The project's own `./service` is not the system's, but a link to the system's is. Nor does a program lose its
+        # denial because the project's folders, which we put on PATH, hold one of its name.
+        is_chosen = os.path.dirname(spelled) or (real and start.search_path != self.context.variables.get("PATH"))
+        is_projects = known == "./*" and not self.no_exceptions and bool(is_chosen)
         if is_projects and real and not self.context.is_own(real):
             name, is_projects = linked, linked not in DEFAULT_DENY.split()
         is_reader = spelled in (".", "source") and len(start.args) > 1  # The file that it reads is judged.
@@ -14305,7 +14359,9 @@ def history_is_off(cause: str) -> str:
 def host_denials(hosts: Sequence[str], can_open: bool) -> list[Denial]:
     """The denials for hosts that nobody has allowed yet. `can_open` says if the sandbox can open single hosts."""
     if hosts and not can_open:
-        advice = "Single hosts take the sandbox level namespace. The operator can allow all with --network."
+        advice = (
+            "Single hosts take the sandbox level namespace or supervised. The operator can allow all with --network."
+        )
         return [Denial("host", f"Policy violation: {hosts[0]} cannot be reached. {advice}")]
     advice = "is not allowed. The operator can admit it with --allow-host"
     return [Denial("host", f"Policy violation: Host {host} {advice} {host}.", host) for host in hosts]
@@ -14394,10 +14450,10 @@ def alternative_advice(start: Invocation, installed: bool) -> str:
 #   Launchers - helper_argv NO_HOSTS
 #   Processes - Processes
 #   Hints - NO_RENAMES NO_SOCKETS
-#   Asking - ANSWERS Ask ASK_SECS Grants new_user User
+#   Asking - ANSWERS Ask ASK_SECS Grants LONGEST_WAIT_SECS new_user User
 #   Command checks - Command CommandRequest PROFILES
 #   Commands - Commands Job Jobs sandbox_line signal_name worktree_lease
-#   Git - Git
+#   Git - Git git_state git_state_line
 #   Marks - changes_since git_reader Mark mark_opening MarkName save_marks stored_marks
 #   Worktrees - close_worktree create_worktree prune_worktrees worktree_gaps
 
@@ -15741,6 +15797,16 @@ def parent_pids() -> dict[int, int]:
     return {pid: int(fields[1]) for pid, fields in process_table().items()}
 
 
+def descendants(table: Mapping[int, list[bytes]], ancestor: int) -> list[int]:
+    """The processes below one, by a `process_table`."""
+    children, tree = dict[int, list[int]](), [ancestor]
+    for pid, fields in table.items():
+        children.setdefault(int(fields[1]), []).append(pid)
+    for pid in tree:  # The list grows as it is read.
+        tree += children.pop(pid, [])
+    return tree[1:]
+
+
 def first_number(path: str, after: bytes) -> float:
     """The number that follows some text in a file of the kernel's. Infinity if there is none."""
     with suppress(OSError, ValueError, IndexError), open(path, "rb") as file:
@@ -15757,12 +15823,8 @@ def free_bytes(folder: bytes) -> float:
 
 def runaway_cause(spec: SandboxSpec, free: dict[bytes, float]) -> str:
     """What the keeper's descendants are about to use up, or "". `free` has each disk's room at the last call."""
-    table, children, tree = process_table(), dict[int, list[int]](), [os.getpid()]
-    for pid, fields in table.items():
-        children.setdefault(int(fields[1]), []).append(pid)
-    for pid in tree:  # The list grows as it is read.
-        tree += children.pop(pid, [])
-    threads, pages = (sum(int(table[pid][column]) for pid in tree[1:]) for column in (17, 21))
+    tree = descendants(table := process_table(), os.getpid())
+    threads, pages = (sum(int(table[pid][column]) for pid in tree) for column in (17, 21))
     most = min(first_number("/proc/self/limits", b"Max processes"), first_number("/proc/sys/kernel/pid_max", b""))
     if threads > RUNAWAY_SHARE * min(most, first_number("/sys/fs/cgroup/pids.max", b"")):
         return f"processes: it had {threads}, counting threads"
@@ -16160,7 +16222,7 @@ LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
     *(is_under, mount_overlay, enter_shared_namespaces, libc_call, remount, close_devices, drop_capabilities),
     *(own_capabilities, write_id_maps, unshare_as_user, unshare_as_root, kill_unlisted_child),
     *(start_ruleset, handled_rights, add_rules, folders_above, close_folder, lend_socket),
-    *(process_table, yield_to_server, first_number, runaway_cause, free_bytes),
+    *(process_table, descendants, yield_to_server, first_number, runaway_cause, free_bytes),
 )
 BOOTSTRAP = (
     "import errno, marshal, os, stat, sys; from contextlib import suppress; "
@@ -16891,7 +16953,24 @@ def resolve_host(host: str) -> list[Any]:
 
 MAX_LISTENERS = 200  # A message between processes carries at most 253 descriptors.
 PUBLISH_SECS = 0.25
-LISTENING_ROW = r"(?m)^ *\d+: (\w{8}|\w{32}):(\w{4}) \w+:0000 0A "
+LISTENING_ROW = r"(?m)^ *\d+: (\w{8}|\w{32}):(\w{4}) \w+:0000 0A (?:\S+ +){5}(\d+)"  # Host, port and inode.
+
+
+def listening_rows(pid: int) -> list[tuple[str, str, str]] | None:
+    """The listening TCP sockets of a process's network, IPv6 first. None where that cannot be read, as on Android."""
+    tables = []
+    for name in "tcp6", "tcp":
+        with suppress(OSError), open(f"/proc/{pid}/net/{name}", encoding="ascii") as file:
+            tables.append(file.read())
+    return re.findall(LISTENING_ROW, "".join(tables)) if tables else None
+
+
+def ports_of(pid: int, keeper: int) -> set[int] | None:
+    """The TCP ports on which a command and all else below its keeper listen. None where that cannot be told."""
+    if not (rows := listening_rows(pid)):
+        return None if rows is None else set()
+    held = {file for child in descendants(process_table(), keeper) for file in open_files(child)}
+    return {int(port, 16) for _, port, inode in rows if f"socket:[{inode}]" in held}
 
 
 class PublishedPorts:
@@ -16902,7 +16981,7 @@ class PublishedPorts:
 
         self.proxy = proxy
         self.dialer = socket.socket(fileno=dialer)
-        self.tables = f"/proc/{launcher_pid}/net/tcp"
+        self.launcher_pid = launcher_pid
         self.own = {listener.getsockname()[1] for listener in proxy.listeners}
         self.lock = threading.Lock()
         self.published: dict[int, ExitStack] = {}  # Each closes its listeners. It has none if the port was taken.
@@ -16911,13 +16990,11 @@ class PublishedPorts:
     def listening(self) -> dict[int, Address]:
         """Where commands listen, by port."""
         found = {}
-        for table in self.tables + "6", self.tables:
-            with suppress(OSError), open(table, encoding="ascii") as file:
-                for host, port in re.findall(LISTENING_ROW, file.read()):
-                    named = ".".join(map(str, int(host[:8], 16).to_bytes(4, sys.byteorder)))
-                    is_v4 = len(host) == 8 or host[16:24].count("F") == 4  # Java listens on ::ffff:127.0.0.1.
-                    address = (named if named[:4] == "127." else "127.0.0.1") if is_v4 else "::1"
-                    found[int(port, 16)] = address, int(port, 16)
+        for host, port, _ in listening_rows(self.launcher_pid) or ():
+            named = ".".join(map(str, int(host[:8], 16).to_bytes(4, sys.byteorder)))
+            is_v4 = len(host) == 8 or host[16:24].count("F") == 4  # Java listens on ::ffff:127.0.0.1.
+            address = (named if named[:4] == "127." else "127.0.0.1") if is_v4 else "::1"
+            found[int(port, 16)] = address, int(port, 16)
         return {port: address for port, address in found.items() if port not in self.own}
 
     def refresh(self) -> None:
@@ -17295,12 +17372,12 @@ class Transcript:
         return taken
 
     def text(self, limit: int, final: bool = True) -> tuple[str, bool]:
-        """Take the output as text, with its middle cut out beyond about `limit` characters, and say if it was cut."""
+        """Take the output as text, with its middle cut out beyond about `limit` bytes, and say if it was cut."""
         output = self.take(final)
         head, tail, dropped = output.take()
-        if not dropped and len(head) <= limit:
+        if not dropped and sent_size(head) <= limit:
             return head, False
-        first, last = head[: limit // 2], (tail or head)[-(limit // 2) :]
+        first, last = start_within(head, limit // 2), end_within(tail or head, limit // 2)
         dropped += len(head) + len(tail) - len(first) - len(last)
         return (
             f"{first}\n... output truncated ({dropped} characters omitted; {output.save_and_locate()}) ...\n{last}",
@@ -17330,6 +17407,7 @@ TOOLCHAIN_VARIABLES = """
 SHARED_IN_HOME = ("", ".local", ".local/share", ".local/state", ".config")  # Never opened whole.
 INSTALLATION_SIGNS = ("lib", "lib64", "libexec", "versions", "installs", "conda-meta", "pyvenv.cfg")
 PATH_IN_GIT_CONFIG = r"(?im)^\s*(?:path|excludesfile|attributesfile|template|templatedir)\s*=\s*\"?([^\"\n]+)"
+VENV_NAMES = (".venv", "venv", "env")
 PYTHON_PROJECT_FILES = ("pyproject.toml", "setup.py")
 
 
@@ -17397,7 +17475,7 @@ def project_paths(root: str, env: Mapping[str, str]) -> Iterator[str]:
     """What a workspace needs from outside itself: its repository, and its virtual environments' bases and sources."""
     if top := repository_top(root):
         yield from (top, *(git_folders(top) or ()))
-    for environment in (env.get("VIRTUAL_ENV", root), *(os.path.join(root, name) for name in (".venv", "venv", "env"))):
+    for environment in (env.get("VIRTUAL_ENV", root), *(os.path.join(root, name) for name in VENV_NAMES)):
         if os.path.isfile(os.path.join(environment, "pyvenv.cfg")):
             yield from (*python_base(environment), *editable_installs(environment))
 
@@ -17608,6 +17686,20 @@ def command_environment(settings: Settings) -> dict[str, str]:
     # Output is read as UTF-8. On Windows, Python would write the system's code page into a pipe.
     encoding = {"LANG": "C.UTF-8", **({"PYTHONIOENCODING": "utf-8"} if WINDOWS else {})}
     return {**encoding, **env, **QUIET_VARIABLES}
+
+
+def project_environment(root: str, cwd: str, env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that put a project's own programs first on PATH, as its developers have them.
+
+    Those are in its node_modules/.bin and its virtual environment, in the working folder or above it in the workspace.
+    """
+    folders = [folder for folder in (cwd, *parents(cwd.replace(os.sep, "/"))) if within(os.path.normpath(folder), root)]
+    places = (os.path.normpath(os.path.join(folder, name)) for folder in folders for name in VENV_NAMES)
+    venv = next((place for place in places if os.path.isfile(os.path.join(place, "pyvenv.cfg"))), "")
+    own = [os.path.join(venv, "Scripts" if WINDOWS else "bin")] if venv else []
+    own += [os.path.normpath(os.path.join(folder, "node_modules", ".bin")) for folder in folders]
+    own = [folder for folder in own if os.path.isdir(folder) and os.pathsep not in folder]
+    return without_nulls(PATH=os.pathsep.join([*own, env["PATH"]]), VIRTUAL_ENV=venv or None)
 
 
 def find_program(name: str, env: Mapping[str, str], cwd: str = "", seen: Callable[[str], str] = str) -> str | None:
@@ -18592,6 +18684,7 @@ class Processes:
         The layers are searched too, since an earlier command may have built or installed it there.
         """
         seen = self.launchers.seen if limits and limits.layered else str
+        env = self.launchers.env if limits and name in SHELLS else env  # The shell is never the project's own.
         if program := find_program(name, env, cwd) or find_program(name, env, cwd, seen):
             return program
         exists = os.path.dirname(name) and os.path.exists(seen(os.path.join(cwd, name)))
@@ -18756,7 +18849,7 @@ class Hints:
         if process.status == 126 and self.shows("Permission denied"):
             yield "If the file is not executable, give it to its interpreter, as in: bash FILE"
         if process.status == 0 and re.fullmatch(SETS_UP_SHELL, self.text[:2000]):
-            yield "That had no effect: each command has a new shell. Join it to the next with &&, or set workingDirectory."
+            yield "Each command has a new shell, so that did not last. Join commands by &&, or set workingDirectory."
         if self.level != "none" and self.shows("No usable sandbox|without --no-sandbox is not supported"):
             yield "Chromium cannot make its own sandbox inside this one. Start it with --no-sandbox."
         rebased = process.status == 0 and re.search(r"\brebase\b[^;&|\n]{0,200} -(?:i|-interactive)\b", self.text)
@@ -18982,7 +19075,7 @@ class Hints:
         moved = re.search(SCRATCH_MOVE, self.text)
         if found or (moved and (layer or "TMPDIR" in moved[1])):
             what = f"The repository {some_of(sorted(found))}" if found else "What was moved"
-            yield f"{what} is in scratch space, which has no history and goes with the server. Keep work in the workspace."
+            yield f"{what} is in scratch space, which has no history and goes with the server. Keep work out of it."
 
     def of_caches(self) -> Iterator[str]:
         """A hint if the command may have failed because its caches were redirected to empty folders.
@@ -19005,6 +19098,7 @@ class Hints:
 # grant outlives the process.
 
 ASK_SECS = 600
+LONGEST_WAIT_SECS = 3600
 ANSWERS = ("once", "session", "no")
 Ask = Callable[[str, Cancel], object]  # Shows a question, and gives the answer. It may raise only when cancelled.
 
@@ -19031,6 +19125,7 @@ class User(NamedTuple):
     ask: Ask | None
     grants: Grants
     client: str = ""  # Which of an HTTP server's clients they call through.
+    patience_secs: int = LONGEST_WAIT_SECS  # How long that client waits for a call.
 
 
 def new_user(ask: Ask | None = None) -> User:
@@ -19104,6 +19199,7 @@ class Command(NamedTuple):
     limits: SandboxLimits
     workspace: Workspace
     text: str  # As the caller gave it.
+    variables: Mapping[str, str] = {}  # See `project_environment`.
 
 
 def command_limits(workspace: Workspace, profile: Profile | None, sandbox: Sandbox) -> SandboxLimits:
@@ -19153,11 +19249,10 @@ class LiveContext:
         self.restricts_writes = self.confined and not unfenced
         self.loopback_only = sandbox.guards_inside and not limits.network
         self.view = SandboxView() if unfenced else processes.launchers.view()
-        self.variables: Mapping[str, str] = {
-            **processes.launchers.env,
-            "TMPDIR": processes.scratch.temporary(),
-            "PWD": cwd,
-        }
+        env = processes.launchers.env
+        # Where only listed programs may run, no file of the workspace may pose as one.
+        self.project = {} if is_strict(workspace.policy) else project_environment(self.root, cwd, env)
+        self.variables: Mapping[str, str] = {**env, **self.project, "TMPDIR": processes.scratch.temporary(), "PWD": cwd}
         self.names_left = MAX_GLOB_NAMES
 
     def resolve(self, path: str) -> str:
@@ -19345,15 +19440,15 @@ def prepare_command(
     limits = limits.granting([path + TO_WRITE for path in policy.writable])
     shell = next((name for name in ("bash", "sh") if find_program(name, processes.launchers.env)), "")
 
-    def judge(grants: Grants) -> Verdict:
+    def judge(grants: Grants) -> tuple[Verdict, Mapping[str, str]]:
         context = LiveContext(processes, timeline, workspace, limits.granting(grants.paths), cwd, cancel)
-        return judge_request(request, context, grants, shell)
+        return judge_request(request, context, grants, shell), context.project
 
     grants = user.grants.copy()
-    verdict = judge(grants)
+    verdict, variables = judge(grants)
     if verdict.denials:
         grants = obtain_grants(user, verdict.denials, permission_question(request.text, cwd, verdict.denials), cancel)
-        verdict = judge(grants)  # The tree may have changed while the question stood.
+        verdict, variables = judge(grants)  # The tree may have changed while the question stood.
     if verdict.denials:
         raise denials_error(verdict.denials)
     argv = list(verdict.argv)
@@ -19361,7 +19456,7 @@ def prepare_command(
     if not argv or (shell and verdict.script and not (WINDOWS and find_program(argv[0], processes.launchers.env, cwd))):
         argv = shell_argv(shell, verdict.script)
     limits = limits._replace(hosts=tuple(sorted(grants.hosts)), can_ask=bool(user.ask) and request.hosts is not None)
-    return Command(argv, cwd, limits.granting(grants.paths), workspace, request.text)
+    return Command(argv, cwd, limits.granting(grants.paths), workspace, request.text, variables)
 
 
 def shell_argv(shell: str, script: str) -> list[str]:
@@ -19383,6 +19478,9 @@ def shell_argv(shell: str, script: str) -> list[str]:
 LAST_SCAN_SECS = 5
 UNREAD_EXIT_SECS = 300
 QUIET_SECS = 0.1
+SERVER_QUIET_SECS = 0.7
+FIRST_EPHEMERAL_PORT = 32768
+PRINTED_ADDRESS = r"https?://(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1?\]):(\d{2,5})\b"
 # An unfinished line that ends as prompts do, and is not a test runner's or a download's progress.
 PROMPT = r"(?:\A|[\r\n])(?![^\r\n]*(?:\.py::|\d%\]? ?\Z))(?:[^\r\n]*[>$#:?%)\]]|\.\.\.) ?\Z"
 
@@ -19390,7 +19488,7 @@ PROMPT = r"(?:\A|[\r\n])(?![^\r\n]*(?:\.py::|\d%\]? ?\Z))(?:[^\r\n]*[>$#:?%)\]]|
 def start_command(processes: Processes, command: Command, sinks: Sequence[Sink], stdin: Stdin = "null") -> Process:
     """Spawn a checked command in its sandbox, with the environment for commands."""
     env, limits = processes.launchers.environment_and_limits(command.limits)
-    env["PWD"] = command.cwd
+    env.update(command.variables, PWD=command.cwd)
     if isinstance(stdin, tuple):  # Python's newer prompt redraws its line at each key, which reads badly as text.
         env.update(TERM="xterm-256color", PYTHON_BASIC_REPL="1")
     return processes.spawn(command.argv, command.cwd, sinks, stdin=stdin, env=env, limits=limits)
@@ -19612,6 +19710,7 @@ class Job(NamedTuple):
     number: int
     running: RunningCommand
     output: Transcript
+    ports: set[int]  # Those on which it has been seen to serve.
 
     @property
     def process(self) -> Process:
@@ -19621,25 +19720,50 @@ class Job(NamedTuple):
     def command(self) -> Command:
         return self.running.command
 
-    def settle(self, window_secs: float, cancel: Cancel, progress: Callable[[str], object], eager: bool) -> None:
-        """Wait up to `window_secs` for the job to exit, or to go quiet after printing what looks like a prompt.
+    def new_ports(self, is_patient: bool) -> set[int]:
+        """The ports on which the job has begun to serve. Where the kernel does not tell, those that it printed.
 
-        With `eager`, going quiet after any new output ends the wait too. Quiet means no output for QUIET_SECS.
+        A test's own server gets a port by chance and prints none. It does not count for a caller who `is_patient`.
         """
-        deadline = time.monotonic() + window_secs
-        process = self.process
-        output = self.output
-        for tick in count(1):
-            if process.status is not None or (left := deadline - time.monotonic()) <= 0:
-                return
-            if tick % 40 == 0:
-                progress(f"running for {time.monotonic() - process.began:.0f} s")
+        child = self.process.child
+        with self.process.changed:
+            printed = "\n".join(self.output.screen.rows)
+        ports = ports_of(child.pid, child.keeper) if isinstance(child, KeptChild) else None
+        if ports is None:
+            return set(map(int, re.findall(PRINTED_ADDRESS, printed))) - self.ports
+        named = set(re.findall(r"\d+", f"{self.command.text} {printed}")) if is_patient else None
+        return {
+            port for port in ports - self.ports if named is None or port < FIRST_EPHEMERAL_PORT or str(port) in named
+        }
+
+    def settle(
+        self, window_secs: float, cancel: Cancel, progress: Callable[[str], object], eager: bool, is_patient: bool
+    ) -> None:
+        """Wait up to `window_secs` for the job to exit, or to go quiet at a prompt or after it has begun to serve.
+
+        With `eager`, going quiet after any new output ends the wait too.
+        """
+        process, output, began = self.process, self.output, time.monotonic()
+        reported = looked = began
+        while process.status is None and (left := began + window_secs - (now := time.monotonic())) > 0:
+            if now >= reported + 1:
+                reported = now
+                progress(f"running for {now - process.began:.0f} s: {self.last_line()}".removesuffix(": "))
             with process.changed:
-                seen, last = output.last_arrival, output.ending
-            waiting = last and (eager or re.search(PROMPT, strip_escapes(last.decode(errors="replace"))))
-            if waiting and time.monotonic() - seen >= QUIET_SECS:
+                quiet_secs, last = now - max(output.last_arrival, process.began), output.ending
+            if last and quiet_secs >= QUIET_SECS and (eager or re.search(PROMPT, strip_escapes(to_text(last)))):
                 return
+            if min(quiet_secs, now - looked) >= SERVER_QUIET_SECS:
+                looked = now
+                if ports := self.new_ports(is_patient):
+                    self.ports.update(ports)
+                    return
             process.wait(min(left, QUIET_SECS / 4), cancel)
+
+    def last_line(self) -> str:
+        """The last line that the job has printed since its output was taken."""
+        with self.process.changed:
+            return shorten(next((row.strip() for row in reversed(self.output.screen.rows) if row.strip()), ""), 2000)
 
 
 class Jobs:
@@ -19665,7 +19789,7 @@ class Jobs:
             for age, (when, number) in enumerate(reversed(finished)):
                 if age >= MAX_PROCESSES or when < time.monotonic() - UNREAD_EXIT_SECS:
                     del self.table[number]
-            job = Job(next(self.numbers), running, output)
+            job = Job(next(self.numbers), running, output, set())
             self.table[job.number] = job
         return job
 
@@ -19694,6 +19818,7 @@ GIT_HARDENING = (
     "core.fsmonitor=false core.hooksPath=/dev/null diff.autoRefreshIndex=false safe.bareRepository=explicit "
     "log.showSignature=false protocol.allow=never gc.auto=0 maintenance.auto=false submodule.recurse=false"
 )
+MAX_UNCOMMITTED_NAMED = 20
 SWITCHED_OFF = {"filter": ("clean=", "smudge=", "process=", "required=false"), "hook": ("enabled=false", "event=")}
 
 
@@ -19744,7 +19869,32 @@ class Git(NamedTuple):
         blanks = (f"{name}.{setting}" for name in names for setting in SWITCHED_OFF[name.partition(".")[0]])
         common = real_path(self.line("rev-parse", "--git-common-dir"), self.folder)
         writable = (common, private_folder(self.processes.policy.worktrees_dir))
-        return self._replace(options=tuple(blanks), limits=SandboxLimits(writable, self.processes.policy.hidden, False))
+        return self._replace(
+            options=(*self.options, *blanks), limits=SandboxLimits(writable, self.processes.policy.hidden, False)
+        )
+
+
+def git_state(processes: Processes, workspace: Workspace) -> Json | None:
+    """A workspace's branch, and its uncommitted files as `git status --short` lists them. None outside a repository."""
+    if not (branch := current_branch(workspace.root)):
+        return None
+    try:
+        git = Git(
+            processes, workspace.root, ("core.quotePath=false", "status.relativePaths=true", "color.status=false")
+        )
+        git = git.for_content()._replace(limits=SandboxLimits((), (), False))
+        rows = git.line("status", "--short", "--no-branch", "--ignore-submodules=dirty", ".").splitlines()
+    except Error:
+        return {"branch": branch}
+    rows = [row for row in rows if not workspace.hides(row[3:].strip('"/'))]
+    return {"branch": branch, "uncommitted": rows[:MAX_UNCOMMITTED_NAMED], "uncommittedCount": len(rows)}
+
+
+def git_state_line(state: Json) -> str:
+    """`git_state` as a sentence or two."""
+    rows, total = [row.strip() for row in state.get("uncommitted", ())], state.get("uncommittedCount")
+    names = ", ".join(rows) + (f" and {total - len(rows)} more" if total and total > len(rows) else "")
+    return f"Git: on {state['branch']}." + ("" if total is None else f" Uncommitted: {names or 'nothing'}.")
 
 
 # === Marks ===
@@ -20027,7 +20177,7 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
 #
 # It may use: Base, Text, Edits, History, Shell, Execution
 # Other parts may use, by section:
-#   Browsing - listed_names PAGE_CHARS
+#   Browsing - listed_names PAGE_BYTES
 #   Instructions and skills - Instructions project_folders shown_path Skills
 #   Tool inputs - choose normalized_inputs Param
 #   Tool model - Call CALLING_SESSION JsonAnswer Result Services Tool Toolbox
@@ -20039,7 +20189,10 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
 # === Browsing ===
 # Reading a workspace. Nothing here follows a link out, and whatever is cut says how to get the rest.
 
-PAGE_CHARS = 35_000  # Clients pass a result of this size to the model whole.
+PAGE_BYTES = 35_000  # Clients pass a result of this `sent_size` to the model whole.
+ERROR_PAGE_BYTES = 9000  # Claude Code cuts a result that is marked as an error at 10,000 characters.
+LONG_LINE_CHARS = 4000  # A longer line is shortened where it does not fit a page, so that the page can go on.
+SHORTENED_LINE_CHARS = 500
 PAGE_LINES = 2000
 PAGE_ENTRIES = 500
 PAGE_FILES = 1000
@@ -20047,6 +20200,7 @@ READ_PIECE = 65536
 SHORT_FILE_LINES = 100
 OUTLINE_HINT = "[outline=true lists its definitions, and symbol=NAME reads one.] "
 MAX_IMAGE_BYTES = 4 * MIB + MIB // 2
+WIDE_ENCODING_START = rb"\xff\xfe\0\0|\0\0\xfe\xff|\0?(?:[\t-~]\0){8}"  # UTF-32, and UTF-16 without its mark.
 IMAGE_TYPES = {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
 
 
@@ -20054,12 +20208,12 @@ class NextPage(str):
     """The note that ends a truncated page and gives the next offset. Its type tells it from a result."""
 
 
-def paged(lines: Iterable[str], noun: str, offset: int, limit: int, max_chars: int) -> list[str]:
+def paged(lines: Iterable[str], noun: str, offset: int, limit: int, max_bytes: int) -> list[str]:
     """One page of results, counted from 1, and a note on how to get the next."""
     page: list[str] = []
     for line in islice(lines, offset - 1, None):
-        max_chars -= len(line) + 1
-        if page and (len(page) >= limit or max_chars < 0):
+        max_bytes -= sent_size(line) + 2
+        if page and (len(page) >= limit or max_bytes < 0):
             last = offset + len(page) - 1
             advice = f"\n[Showing {noun} {offset}-{last}; there are more. Use offset={last + 1} to continue.]"
             return [*page, NextPage(advice)]
@@ -20094,9 +20248,9 @@ def listed_names(walk: Walk, path: str) -> list[str]:
     return sorted(names, key=str.lower)
 
 
-def list_folder(walk: Walk, path: str, offset: int, max_chars: int) -> str:
+def list_folder(walk: Walk, path: str, offset: int, max_bytes: int) -> str:
     """The result of `ls`: one page of a folder's names, and notes on what was left out."""
-    page = paged(listed_names(walk, path), "entries", offset, PAGE_ENTRIES, max_chars) or ["(empty)"]
+    page = paged(listed_names(walk, path), "entries", offset, PAGE_ENTRIES, max_bytes) or ["(empty)"]
     if walk.ignored:
         page.append(f"[{len(walk.ignored)} more ignored by git. They can be read or listed by name.]")
     return "\n".join([*page, *walk_notes(walk)])
@@ -20109,7 +20263,7 @@ class Page(NamedTuple):
     limit: int | None = None
     column: int = 1
     numbered: bool = False
-    max_chars: int = PAGE_CHARS
+    max_bytes: int = PAGE_BYTES
     has_outline: bool = False
     encoding: str = ""
     on_open: Callable[[str, int], object] | None = None  # Called with the file's path and descriptor before it is read.
@@ -20117,11 +20271,6 @@ class Page(NamedTuple):
     @property
     def max_lines(self) -> int:
         return min(self.limit or PAGE_LINES, PAGE_LINES)
-
-    @property
-    def max_columns(self) -> int:
-        """How much is shown of a line that is longer than a page."""
-        return self.max_chars - 10
 
 
 def encoding_note(names: str) -> str:
@@ -20133,59 +20282,73 @@ def undecodable(path: str, codec: str) -> Error:
     return Error("encoding", f"{path} is not {codec} text. Give another encoding, or none to see each byte as Latin-1.")
 
 
-def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
-    """Read one page of a text stream and render it, with the total number of lines.
+class LineReader:
+    """Reads a text stream in pieces, since the file or one line of it may be huge, and counts its lines."""
 
-    The stream is read in pieces, since the file or one line of it may be huge.
+    def __init__(self, file: Any, cancel: Cancel) -> None:
+        self.file = file
+        self.cancel = cancel
+        self.deadline = time.monotonic() + SEARCH_SECS
+        self.line_ends = 0
+        self.last = "\n"  # The last character that was read.
+
+    def piece(self) -> str:
+        if self.cancel.cancelled or time.monotonic() > self.deadline:
+            raise Error("timeout", "That place is too far into this file to reach. Use a command on it.")
+        piece: str = self.file.read(READ_PIECE)
+        self.line_ends += piece.count("\n")
+        self.last = piece[-1:] or self.last
+        return piece
+
+    def total(self, most_pieces: int = 1024) -> int | None:
+        """Read on to the end, and give the number of lines. None if that takes over 64 MiB, or `most_pieces`."""
+        is_over = any(not self.piece() for _ in range(most_pieces))
+        return self.line_ends + (self.last != "\n") if is_over else None
+
+    def lines(self, offset: int, column: int, most_chars: int) -> Iterator[str]:
+        """Yield the lines from a place on, with their ends. Of a longer line, only `most_chars` and one more."""
+        rest = ""
+        while (ahead := offset - 1 - self.line_ends) > 0 and (piece := self.piece()):
+            rest = piece.split("\n", ahead)[-1] if self.line_ends >= offset - 1 else ""
+        line, to_skip, is_given = "", column - 1, False
+        for piece in chain([rest], iter(self.piece, "")):
+            for part in re.findall("[^\n]*\n|[^\n]+", piece):
+                line += "" if is_given else part[to_skip:]
+                to_skip = max(to_skip - len(part), 0)
+                if part[-1] == "\n" and not (line or is_given):
+                    return  # The first line ends before that column.
+                if not is_given and (part[-1] == "\n" or len(line) > most_chars):
+                    yield line[: most_chars + 1]
+                line, is_given = ("", False) if part[-1] == "\n" else (line, len(line) > most_chars)
+        if line and not is_given:
+            yield line
+
+
+def fitting_lines(lines: Iterator[str], page: Page) -> tuple[list[str], str]:
+    """The lines that fit a page, numbered if it asks for that, and its first line as it was read.
+
+    A long line that has no room is shortened. If it is the one that was asked for, no line is given.
     """
-    deadline = time.monotonic() + SEARCH_SECS
-    row, held = 1, ""
-    column, wanted = page.column - 1, page.max_chars + 2
-    while len(held) < wanted and (piece := file.read(READ_PIECE)):
-        if cancel.cancelled or time.monotonic() > deadline:
-            raise Error("timeout", f"Line {page.offset} is too far into this file to reach. Use a command on it.")
-        if row < page.offset:
-            *passed, piece = piece.split("\n", page.offset - row)
-            row += len(passed)
-            held = piece or (held if not passed else "")
-            if row < page.offset:
-                held = held[:1]  # Only to know whether the file ends in the midst of a line.
-                continue
-            held = ""
-        skipped = min(column, len(piece.partition("\n")[0]))
-        column = 0 if "\n" in piece else column - skipped
-        held += piece[skipped:]
-    if row == page.offset and not held and (width := page.column - 1 - column):
-        raise Error("invalid_input", f"Column {page.column} is beyond the end of line {row}, which has {width}.")
-    if row < page.offset or (not held and page.offset > 1):
-        total = row - (not held)
-        raise Error("invalid_input", f"Offset {page.offset} is beyond end of file ({total} lines total)")
-    total, last = row - 1 + held.count("\n"), held[-1:]
-    for _ in range(1024):  # The total is worth reading 64 MiB for, and no more.
-        if not (piece := file.read(READ_PIECE)):
-            break
-        total, last = total + piece.count("\n"), piece[-1]
-    return render_page(held, page, None if piece else total + (last not in ("", "\n")))
-
-
-def fitting_lines(lines: Sequence[str], page: Page) -> list[str]:
-    """The first lines that fit a page's limits on lines and characters, numbered if the page asks for it."""
-    shown, room = [], page.max_chars
-    for row, line in enumerate(lines[: page.max_lines], page.offset):
+    shown, room, first = list[str](), page.max_bytes, ""
+    for row, whole in enumerate(islice(lines, page.max_lines), page.offset):
+        first, line = first or whole, re.sub(r"\r\n\Z", "\n", whole)
         line = f"{row:>6}\t{line}" if page.numbered else line
-        room -= len(line) + 2
-        if room < 0:
+        is_asked_for = not shown and (page.column > 1 or page.limit == 1)
+        if sent_size(line) > room and len(whole) > min(LONG_LINE_CHARS, page.max_bytes // 4) and not is_asked_for:
+            more = f"Use offset={row} and column={SHORTENED_LINE_CHARS + 1} for the rest"
+            line = f"{line[: SHORTENED_LINE_CHARS + 7 * page.numbered]} [This line is shortened. {more}.]\n"
+        if (room := room - sent_size(line)) < 0:
             break
         shown.append(line)
-    return shown
+    return shown, first
 
 
-def continuation_note(page: Page, shown: int, total: int | None) -> str:
+def continuation_note(page: Page, shown: int, total: int | None, chars: int) -> str:
     """The note under a page that ends before its file does. The total is None for a huge file."""
     last = page.offset + shown - 1
     shortcut = OUTLINE_HINT if page.has_outline else ""
     if not shown:
-        more = f"Use offset={page.offset} and column={page.column + page.max_columns} to continue"
+        more = f"Use offset={page.offset} and column={page.column + chars} to continue"
         return f"{shortcut}[Line {page.offset} is longer than a page. {more}.]"
     more = f"Use offset={last + 1} to continue"
     if shown == page.limit and total:
@@ -20193,25 +20356,24 @@ def continuation_note(page: Page, shown: int, total: int | None) -> str:
     return f"{shortcut}[Showing lines {page.offset}-{last} of {total or 'many'}. {more}.]"
 
 
-def render_page(held: str, page: Page, total: int | None) -> str:
-    """Format text that starts at the page's first line: cut it to fit, and add a note on how to go on.
-
-    `total` is the number of lines in the file, or None for a huge file.
-    """
-    if not held:
+def read_lines(file: Any, page: Page, cancel: Cancel) -> str:
+    """One page of a text stream, with a note on how to go on."""
+    reader = LineReader(file, cancel)
+    shown, first = fitting_lines(reader.lines(page.offset, page.column, page.max_bytes), page)
+    total = reader.total()
+    if not first:
+        if page.offset <= (total or 0) or total is None:
+            raise Error("invalid_input", f"Column {page.column} is beyond the end of line {page.offset}.")
+        if page.offset > 1:
+            raise Error("invalid_input", f"Offset {page.offset} is beyond end of file ({total} lines total)")
         return "(empty file)"
-    notes = [] if held.isascii() or not re.search(STRAY_BYTE, held) else [encoding_note("this file")]
-    whole = total and page.offset == 1 and total <= page.max_lines and len(held) + PAGE_LINES < page.max_chars
-    if whole and not (page.numbered or notes):
-        return held.replace("\r\n", "\n")
-    lines = [line.removesuffix("\r") for line in held.removesuffix("\n").split("\n")]
-    shown = fitting_lines(lines, page)
+    if total == page.offset and sent_size(first) > page.max_bytes:
+        shown = []  # There is no other line to make room for.
+    text = "".join(shown) or start_within(first.rstrip("\n"), page.max_bytes - 10)
+    notes = [encoding_note("this file")] * bool(not text.isascii() and re.search(STRAY_BYTE, text))
     if not shown or page.offset + len(shown) - 1 != total:
-        notes.append(continuation_note(page, len(shown), total))
-    text = "\n".join(shown) if shown else lines[0][: page.max_columns]
-    if notes:
-        return text + "\n\n" + "\n".join(notes)
-    return text + "\n" if held.endswith("\n") else text
+        notes.append(continuation_note(page, len(shown), total, len(text)))
+    return text.removesuffix("\n") + "\n\n" + "\n".join(notes) if notes else text
 
 
 def open_to_read(workspace: Workspace, path: str, page: Page) -> io.BufferedReader:
@@ -20237,13 +20399,8 @@ def open_to_read(workspace: Workspace, path: str, page: Page) -> io.BufferedRead
 
 def read_tail(stream: io.TextIOWrapper[Any], page: Page, cancel: Cancel) -> str:
     """Read the page for a negative offset, which counts lines from the end of the file."""
-    start, deadline = stream.tell(), time.monotonic() + SEARCH_SECS
-    total, last = 0, "\n"
-    while piece := stream.read(READ_PIECE):
-        if cancel.cancelled or time.monotonic() > deadline:
-            raise Error("timeout", "The end of this file is too far to reach. Run tail as a command.")
-        total, last = total + piece.count("\n"), piece[-1]
-    total += last != "\n"
+    start = stream.tell()
+    total = LineReader(stream, cancel).total(sys.maxsize) or 0
     stream.seek(start)
     first = max(total + page.offset + 1, 1)
     heading = f"[offset={page.offset} counts from the end: this starts at line {first} of {total}.]\n"
@@ -20263,7 +20420,10 @@ def read_file(workspace: Workspace, path: str, page: Page, cancel: Cancel) -> tu
             return f"Read image file [image/{kind}]", (f"image/{kind}", file.read(MAX_IMAGE_BYTES))
         codec = file_codec(head, page.encoding)
         if b"\0" in head and not codec.startswith(("utf-16", "utf-32")):
-            return f"{path} is a binary file of {info.st_size} bytes. Use a command such as file or od on it.", None
+            advice = "Use a command such as file or od on it."
+            if re.match(WIDE_ENCODING_START, head) or re.search(b"\n\0|\0\n", head):
+                advice += " If it is text in UTF-16 or UTF-32, set encoding, such as utf-16-le."
+            return f"{path} is a binary file of {info.st_size} bytes. {advice}", None
         if codec == marked_encoding(head) or head.startswith(UTF8_MARK):
             file.seek(2 if marked_encoding(head) else 3)  # Past the byte order mark.
         errors = "strict" if page.encoding else "replace" if codec else "surrogateescape"
@@ -20286,7 +20446,6 @@ MAX_MATCH_LINES = 40
 MAX_LINKS_EXAMINED = 200
 SHORT_NEEDLE_CHARS = 32
 DEFINITION_NOTES_SECS = 3  # For outlining the files of one page of matches.
-WIDE_ENCODING_START = rb"\xff\xfe\0\0|\0\0\xfe\xff|\0?(?:[\t-~]\0){8}"  # UTF-32, and UTF-16 without its mark.
 NEEDS_CR = r"(?<![\\^])(?<!\^\\n)(?:\r|\\r|\\x0[dD])(?![?*])"  # Not [^\r\n], nor \r?\n.
 REGEX_SIGNS = r"[\\.^$*+?{}\[\]|()]"
 
@@ -20374,16 +20533,18 @@ class FileSelection:
         if ignored:
             shown = some_of(sorted(ignored, key=lambda path: path.count("/", 0, -1)))
             yield f"[Skipped as ignored by git: {shown}. Give one as path, or set includeIgnored.]"
+        if rebuilt := [path for path in self.walk.rebuilt if self.could_matter(path.rstrip("/"), True)]:
+            yield f"[Skipped, since a tool rebuilds it: {some_of(rebuilt)}. Give one as path, or set includeIgnored.]"
         if empty and self.walk.hidden:
             yield f"[Skipped as hidden from tools: {plural(self.walk.hidden, 'path')}.]"
         yield from self.link_notes(empty, linked_files)
         yield from walk_notes(self.walk)
 
 
-def find_files(walk: Walk, pattern: str, path: str, offset: int, max_chars: int) -> str:
+def find_files(walk: Walk, pattern: str, path: str, offset: int, max_bytes: int) -> str:
     """The result of `glob`: one page of the matching paths, and notes on what was skipped."""
     selection = FileSelection(walk, walk.workspace.locate_folder(path), [pattern])
-    page = paged((entry.path for entry in selection.files()), "files", offset, PAGE_FILES, max_chars)
+    page = paged((entry.path for entry in selection.files()), "files", offset, PAGE_FILES, max_bytes)
     return with_notes(page or ["No files found matching pattern"], selection.notes(not page))
 
 
@@ -20443,8 +20604,8 @@ def literal_prefix(pattern: str) -> str:
     return text[:-1] if pattern[lead.end() : lead.end() + 1] in ("*", "?", "{") else text
 
 
-def read_walked_file(name: str, folder: int | None) -> bytes:
-    """Read a file that a walk has just found, up to one byte more than grep's limit on size.
+def read_walked_file(name: str, folder: int | None, limit: int = MAX_GREP_FILE_BYTES) -> bytes:
+    """Read a file that a walk has just found, up to one byte more than a limit.
 
     Most files fit one read, which saves asking for their size.
     """
@@ -20453,7 +20614,7 @@ def read_walked_file(name: str, folder: int | None) -> bytes:
         data = os.read(descriptor, READ_PIECE)
     finally:
         os.close(descriptor)
-    return data if len(data) < READ_PIECE else read_small(name, folder, MAX_GREP_FILE_BYTES + 1)
+    return data if len(data) < READ_PIECE else read_small(name, folder, limit + 1)
 
 
 class GrepQuery(NamedTuple):
@@ -20555,12 +20716,15 @@ class Search:
         always_wide = self.query.encoding.startswith(("utf-16", "utf-32"))
         for path, kind, folder, name in self.selection.files():
             try:
-                data = read_walked_file(name, folder) if kind == "file" else b""
+                limit = MAX_FILE_BYTES if path == self.selection.start else MAX_GREP_FILE_BYTES
+                data = read_walked_file(name, folder, limit) if kind == "file" else b""
             except OSError:
                 self.walk.unreadable.append(path)
                 continue
             wide = always_wide or (data[:1] >= b"\xfe" and marked_encoding(data))
-            if len(data) > MAX_GREP_FILE_BYTES:
+            if len(data) > limit:
+                if path == self.selection.start:
+                    raise Error("too_large", f"{path} is over {limit // MIB} MiB. Run grep as a command.")
                 self.too_large.append(path)
             elif 0 in data[:4] and not always_wide and re.match(WIDE_ENCODING_START, data):
                 self.wide_encoded.append(path)
@@ -20642,19 +20806,19 @@ class Search:
             shown = hit.path, last
 
     def page(
-        self, output: Literal["content", "files", "count"], context: int, offset: int, limit: int, max_chars: int
+        self, output: Literal["content", "files", "count"], context: int, offset: int, limit: int, max_bytes: int
     ) -> str:
         """The result of `grep`: one page of matches, file names or counts, followed by notes."""
         if output == "content":
             # A tenth of the page is kept for the names of definitions.
-            page = paged(self.blocks(context, offset), "matches", offset, limit, max_chars - max_chars // 10)
+            page = paged(self.blocks(context, offset), "matches", offset, limit, max_bytes - max_bytes // 10)
             shown = self.shown[: len(page) - has_next_page(page)]
-            room = max_chars - sum(map(len, page)) - len(page)
+            room = max_bytes - sum(map(sent_size, page)) - 2 * len(page)
             notes = list(definition_notes(shown, room, self.walk.cancel))
         else:
             files = groupby(self.hits(), lambda hit: hit.path)
             rows = (f"{path}:{sum(1 for _ in hits)}" if output == "count" else path for path, hits in files)
-            page, notes = paged(rows, "files", offset, limit, max_chars), []
+            page, notes = paged(rows, "files", offset, limit, max_bytes), []
         return with_notes(page or ["No matches found"], [*notes, *self.notes(not page)])
 
     def notes(self, empty: bool) -> Iterator[str]:
@@ -20676,7 +20840,7 @@ class Search:
             yield encoding_note(some_of(affected))
         if self.too_large:
             size = MAX_GREP_FILE_BYTES // MIB
-            yield f"[Not searched, being over {size} MiB: {some_of(self.too_large)}. Run grep as a command.]"
+            yield f"[Not searched, being over {size} MiB: {some_of(self.too_large)}. Give one as path.]"
         yield from self.selection.notes(empty, linked_files=True)
 
     def close(self) -> None:
@@ -20713,7 +20877,7 @@ def definition_notes(hits: Sequence[GrepMatch], room: int, cancel: Cancel) -> It
         if not language_of(path, in_file[0].lines[0]):
             continue
         note = definition_note(in_file, cancel) if time.monotonic() < deadline else None
-        room -= len(note or "") + 1
+        room -= sent_size(note or "") + 2
         if note is None or room < 0:
             yield f"[From {path} on, the definitions around matches are not named. Ask for fewer matches.]"
             return
@@ -20768,7 +20932,7 @@ def outline_notes(path: str, found: Outline) -> list[str]:
 def outline_page(path: str, found: Outline, definitions: Sequence[Definition], page: Page) -> str:
     """One page of an outline: a row for each definition, with its lines and its signature."""
     rows = (f"{' ' * min(one.depth, 20)}{one.line}-{one.last} {one.signature}" for one in definitions)
-    shown = paged(rows, "definitions", max(page.offset, 1), page.limit or PAGE_LINES, page.max_chars)
+    shown = paged(rows, "definitions", max(page.offset, 1), page.limit or PAGE_LINES, page.max_bytes)
     return with_notes(shown or [f"No functions or types were found in {path}."], outline_notes(path, found))
 
 
@@ -20810,7 +20974,7 @@ def read_symbol(workspace: Workspace, path: str, symbol: str, page: Page, cancel
     if not picked:
         heading = f"[{len(matches)} definitions fit {symbol}. Give a fuller name, or a line of one as offset.]"
         rows = "\n".join(f"{one.line}-{one.last} {one.name}: {one.signature}" for one in matches)
-        return "\n".join([heading, clip(rows, page.max_chars, "; use outline"), *outline_notes(path, found)])
+        return "\n".join([heading, clip(rows, page.max_bytes, "; use outline"), *outline_notes(path, found)])
     start = page.offset if picked.line < page.offset <= picked.last else picked.first
     up_to_its_end = io.StringIO("\n".join(text.split("\n", picked.last)[: picked.last]), newline="\n")
     shown = f", shown from line {start}; offset {picked.line} shows its start" if start > picked.first else ""
@@ -20872,7 +21036,7 @@ class FolderOutline:
         """One page of the folder's outline, with a row for each source file."""
         offset = max(page.offset, 1)
         rows = (self.row(*file) if number >= offset else "" for number, file in enumerate(self.texts(), 1))
-        shown = paged(rows, "files", offset, page.limit or FILES_PER_OUTLINE, page.max_chars)
+        shown = paged(rows, "files", offset, page.limit or FILES_PER_OUTLINE, page.max_bytes)
         return with_notes(shown or ["No source files were found."], self.notes(not shown))
 
     def symbol_rows(self, symbol: str) -> Iterator[str]:
@@ -20885,7 +21049,7 @@ class FolderOutline:
 
     def places(self, symbol: str, page: Page) -> str:
         """One page of the definitions under the folder that a symbol names."""
-        shown = paged(self.symbol_rows(symbol), "definitions", max(page.offset, 1), page.limit or 100, page.max_chars)
+        shown = paged(self.symbol_rows(symbol), "definitions", max(page.offset, 1), page.limit or 100, page.max_bytes)
         return with_notes(shown or [f"No function or type named {symbol} was found."], self.notes(not shown))
 
     def notes(self, empty: bool) -> Iterator[str]:
@@ -20900,7 +21064,7 @@ class FolderOutline:
 INSTRUCTION_NAMES = ("AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")
 SKIPPED_FOLDERS = ("node_modules", ".next", ".turbo", ".cache", ".devspace")
 SKIPPED_TOP_FOLDERS = ("dist/", "build/")  # Further down, such a name is most often source.
-MAX_INSTRUCTION_CHARS = 32_000
+MAX_INSTRUCTION_BYTES = 32_000
 MAX_SKILLS = 200
 MAX_SKILL_DEPTH = 4
 MAX_SKILL_ENTRIES = 1000
@@ -21094,7 +21258,7 @@ class Instructions:
                 problem = "it is not a file that can be read"
             else:
                 text = as_latin1(decode_saved(read_small(path))).replace("\r\n", "\n")
-                content = clip(text, MAX_INSTRUCTION_CHARS, "; read the file for them")
+                content = clip(text, MAX_INSTRUCTION_BYTES, "; read the file for them")
                 return {"path": shown if within(path, self.workspace.root) and not users else path, "content": content}
             self.problems.append(f"{shown} was not loaded: {problem}.")
         return None
@@ -21128,7 +21292,7 @@ class Instructions:
 MAX_SEEN_FILES = 10_000
 MAX_SEEN_BYTES = 8 * MIB  # Past this or the next limit only a hash is kept: a change is noticed, but cannot be shown.
 MAX_SEEN_FILE_BYTES = MIB
-MAX_SHOWN_CHANGE_CHARS = 8000
+MAX_SHOWN_CHANGE_BYTES = 8000
 
 
 class SeenFiles:
@@ -21229,7 +21393,7 @@ class SeenFiles:
                     old, state = state_of(now._replace(data=known)), state_of(now)
                     diff = render_change(Change(path, old, state), {old.key: known, state.key: now.data})
                     told = "Keep these changes:\n" + clip(
-                        as_latin1(diff).rstrip("\n"), MAX_SHOWN_CHANGE_CHARS, "; use read"
+                        as_latin1(diff).rstrip("\n"), MAX_SHOWN_CHANGE_BYTES, "; use read"
                     )
                 self.put(key, now.data)
                 reason = f"it has changed since you read it. If you write it again, that will replace it. {told}"
@@ -21685,7 +21849,7 @@ class Toolbox:
         self.opened: set[str] = set()  # The roots of the workspaces that were opened or changed.
         self.seen = SeenFiles()
         self.client_folder = ""  # Where the client was started, if that is another project than the first root.
-        self.page_chars = PAGE_CHARS
+        self.page_bytes = PAGE_BYTES
         self.lock = threading.RLock()
 
     def __enter__(self) -> Toolbox:
@@ -21714,8 +21878,12 @@ class Toolbox:
 
     @property
     def tools(self) -> list[Tool]:
-        """The tools that the policy allows."""
-        return [tool for tool in self.declared.values() if not self.refusal(tool)]
+        """The tools that the policy allows. Read-only access without a sandbox runs no command, and offers none."""
+        can_run = self.policy.permits("workspace_write") or self.processes.launchers.sandbox().level != "none"
+        tools = (tool for tool in self.declared.values() if not self.refusal(tool))
+        return [
+            tool for tool in tools if can_run or not any(p.name in ("cmd", "command", "chars") for p in tool.params)
+        ]
 
     def workspace(self, path: str | None = None, workspace_id: str | None = None) -> Workspace:
         """The workspace of a path or an id, by default the first root. A pinned toolbox always gives its own."""
@@ -21750,7 +21918,11 @@ class Toolbox:
             if refusal := self.refusal(tool):
                 raise Error("policy", refusal)
             args = tool.arguments({} if arguments is None else arguments)
-            call = Call(self, args, cancel or Cancel(), progress, context or {}, user or self.user, [], {})
+
+            def masked_progress(text: str) -> None:
+                progress(shorten(self.secrets.mask(text)))
+
+            call = Call(self, args, cancel or Cancel(), masked_progress, context or {}, user or self.user, [], {})
             self.learn_secrets(call)
             if tool.effect == "unknown":  # It is given the raw arguments too, so none of them is known to be ignored.
                 return self.render(as_result(name, tool.run(call)), Notes([], []))
@@ -21761,7 +21933,7 @@ class Toolbox:
         except (Error, OSError, UnicodeError) as error:
             if tool.effect == "unknown":  # A caller's own function: its session decides what the model may learn.
                 raise
-            refused = Result(f"Error: {clip(explain(error), PAGE_CHARS)}", is_error=True)
+            refused = Result(f"Error: {clip(explain(error), ERROR_PAGE_BYTES)}", is_error=True)
             return self.render(refused, Notes(list(input_notes(tool, arguments, refused=True)), []))
         notes = self.place_notes(call, tool)._replace(inputs=list(input_notes(tool, arguments, refused=False)))
         return self.render(answer, notes)
@@ -21908,7 +22080,7 @@ def marked_workspace(call: Call) -> Workspace:
 
 def change_result(summary: str, outcome: Outcome, diff: str, structured: Json | None = None) -> Result:
     """An editing tool's result: the summary, the plan's notes, and the backup id."""
-    text = clip("\n".join([summary, *outcome.plan.notes]), PAGE_CHARS)
+    text = clip("\n".join([summary, *outcome.plan.notes]), PAGE_BYTES)
     text += f"\nBackup: {outcome.backup_id}" if outcome.backup_id else f"\n{SCRATCH_NOTE}"
     extra = {"result": text, "backupId": outcome.backup_id}
     return Result(text, structured=structured and {**extra, **structured}, diff=diff)
@@ -22008,10 +22180,10 @@ def start_walk(call: Call, workspace: Workspace) -> Walk:
 def read_tool(call: Call) -> Result:
     """The handler of `read`: give a page of a file, an image, an outline, or one definition."""
     args, (workspace, path) = call.args, resolve_readable_path(call, call.args["path"])
-    page = Page(args["offset"] or 0, args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_chars)
+    page = Page(args["offset"] or 0, args["limit"], args["column"], bool(args["lineNumbers"]), call.box.page_bytes)
     symbol = (args["symbol"] or "").strip()
     whole = page.offset in (0, 1) and not (page.limit or symbol or args["outline"])
-    on_open = partial(call.box.seen.note_read, call.user.client, page.max_chars if whole else 0)
+    on_open = partial(call.box.seen.note_read, call.user.client, page.max_bytes if whole else 0)
     page = page._replace(encoding=args.get("encoding") or "", on_open=on_open)
     if not (symbol or args["outline"]):
         text, image = read_file(workspace, path, page, call.cancel)
@@ -22027,7 +22199,7 @@ def read_tool(call: Call) -> Result:
 def ls_tool(call: Call) -> Result:
     """The handler of `ls`: list one page of the names in a folder."""
     place, path = resolve_readable_path(call, call.args["path"] or "")
-    return Result(list_folder(start_walk(call, place), path, call.args["offset"], call.box.page_chars))
+    return Result(list_folder(start_walk(call, place), path, call.args["offset"], call.box.page_bytes))
 
 
 def searched_place(call: Call) -> tuple[Walk, str]:
@@ -22040,7 +22212,7 @@ def searched_place(call: Call) -> tuple[Walk, str]:
 
 def glob_tool(call: Call) -> Result:
     args, (walk, path) = call.args, searched_place(call)
-    return Result(find_files(walk, args["pattern"], path, args["offset"], call.box.page_chars))
+    return Result(find_files(walk, args["pattern"], path, args["offset"], call.box.page_bytes))
 
 
 def grep_tool(call: Call) -> Result:
@@ -22049,7 +22221,7 @@ def grep_tool(call: Call) -> Result:
     query = GrepQuery(args["pattern"], bool(args["literal"]), bool(args["ignoreCase"]), bool(args["multiline"]))
     query = query._replace(encoding=codec_name(args["encoding"]) if args.get("encoding") else "")
     with closing(Search(call.box.processes, selection, query)) as search:
-        found = search.page(args["output"], args["context"], args["offset"], args["limit"], call.box.page_chars)
+        found = search.page(args["output"], args["context"], args["offset"], args["limit"], call.box.page_bytes)
     return Result(found)
 
 
@@ -22087,29 +22259,33 @@ def open_workspace_tool(call: Call) -> Result:
     facts.update(without_nulls(sourceRoot=worktree and worktree["sourceRoot"], worktree=worktree), agentsFiles=loaded)
     facts.update(availableAgentsFiles=[{"path": path} for path in nested[:200]])
     facts.update(skills=[skill._asdict() for skill in skills.usable], skillDiagnostics=skills.diagnostics)
-    facts.update(without_nulls(instruction=instruction, notes=notes or None))
-    text = clip(describe_workspace(facts), PAGE_CHARS // 2, "; glob for AGENTS.md and SKILL.md")
-    facts["agentsFiles"] = fit_instructions(loaded, PAGE_CHARS - 1000 - len(text))
+    facts.update(without_nulls(instruction=instruction, notes=notes or None, git=git_state(box.processes, workspace)))
+    facts["sandbox"] = box.processes.launchers.sandbox().applied(widest_limits(box.policy)).level
+    text = clip(describe_workspace(facts), PAGE_BYTES // 2, "; glob for AGENTS.md and SKILL.md")
+    facts["agentsFiles"] = fit_instructions(
+        loaded, PAGE_BYTES - 1000 - max(sent_size(text), len(dumps(without(facts, "agentsFiles"))))
+    )
     text += "".join(f"\n\n--- {file['path']} ---\n{file['content']}" for file in facts["agentsFiles"])
     return Result(text, structured=facts)
 
 
 def fit_instructions(files: list[Json], room: int) -> list[Json]:
-    """Clip instruction files so that together they take at most about `room` characters.
+    """Clip instruction files so that together they take at most about `room` bytes.
 
     The room that a short file leaves unused goes to the others.
     """
     shown: dict[str, str] = {}
-    for file in sorted(files, key=lambda file: len(file["content"])):
+    for file in sorted(files, key=lambda file: sent_size(file["content"])):
         share = room // (len(files) - len(shown)) - len(file["path"]) - 100  # Less its heading, and the note of a cut.
         shown[file["path"]] = clip(file["content"], max(share, 0), "; read the file for them")
-        room -= len(shown[file["path"]]) + len(file["path"]) + 12
+        room -= sent_size(shown[file["path"]]) + len(file["path"]) + 12
     return [{**file, "content": shown[file["path"]]} for file in files]
 
 
 def describe_workspace(facts: Json) -> str:
     """The text of `open_workspace`'s result, from its structured form."""
     lines = [f"Opened workspace {facts['workspaceId']}", f"Root: {facts['root']}", f"Mode: {facts['mode']}"]
+    lines += [*([git_state_line(facts["git"])] if "git" in facts else []), f"Sandbox: {facts['sandbox']}"]
     for title, key, name in (
         ("Loaded project instructions", "agentsFiles", "path"),
         ("Available nested instructions", "availableAgentsFiles", "path"),
@@ -22175,7 +22351,7 @@ def show_changes_tool(call: Call) -> Result:
         lines = list(review_lines(found._replace(warnings=[*warnings, *found.warnings])))
         if not found.files:
             lines.insert(0, f"No changes{in_paths(paths)} since {SHOWN_MARKS.get(args['since'], args['since'])}.")
-        page = paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_CHARS)
+        page = paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_BYTES)
         if args["offset"] == 1:
             is_cut = page != lines
             marks: dict[MarkName, Mark | None] = {"pages": mark._replace(through=store.newest) if is_cut else None}
@@ -22248,10 +22424,10 @@ def history_tool(call: Call) -> Result:
     timeline, paths = call.timeline(workspace), path_filter(workspace, args["path"])
     if not args["id"]:
         lines = list(map(entry_row, list_entries(timeline, paths, call.cancel))) or [no_entries(workspace, paths)]
-        return Result("\n".join(paged(lines, "entries", args["offset"], HISTORY_PAGE, PAGE_CHARS)))
+        return Result("\n".join(paged(lines, "entries", args["offset"], HISTORY_PAGE, PAGE_BYTES)))
     facts, found = entry_review(timeline, args["id"], paths, call.cancel)
     lines = [*(shorten(line, 2000) for line in entry_heading(facts)), *review_lines(found)]
-    return Result("\n".join(paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_CHARS)))
+    return Result("\n".join(paged(lines, "diff lines", args["offset"], sys.maxsize, PAGE_BYTES)))
 
 
 def undone_lines(undone: Undone, since: bool) -> list[str]:
@@ -22290,9 +22466,7 @@ def job_result(call: Call, job: Job, note: str = "") -> Result:
     A job that has ended is removed from the table.
     """
     process, processes = job.process, call.box.processes
-    limit = max(256, call.args["maxOutputTokens"] * 4)
-    if call.box.pinned:
-        limit = min(limit, call.box.page_chars)
+    limit = min(max(256, call.args["maxOutputTokens"] * 4), call.box.page_bytes)
     end = job.running.check(call.cancel)
     with process.changed:
         text, truncated = job.output.text(limit, final=end.status is not None)
@@ -22307,9 +22481,21 @@ def job_result(call: Call, job: Job, note: str = "") -> Result:
         call.box.jobs.forget(job)
     sandbox = processes.launchers.sandbox().report(job.command.limits)
     notes = [*job.running.hints(processes, text).all(), call.sandbox_line(job.command)]
+    if end.status is None and job.ports:
+        notes.append(f"It serves {', '.join(f'http://localhost:{port}' for port in sorted(job.ports))}.")
     text = "\n".join([*filter(None, [note, text.removesuffix("\n")]), *notes, closing, *end.effects.lines()])
-    facts.update(outputTruncated=truncated, sandbox=sandbox)
-    return Result(text, structured={"result": text, **facts, **without_nulls(backupId=end.effects.backup_id)})
+    facts.update(without_nulls(backupId=end.effects.backup_id), outputTruncated=truncated, sandbox=sandbox)
+    return Result(text, structured={**facts, "result": text})  # The status first, where a preview shows it.
+
+
+def await_job(call: Call, job: Job, default_ms: int, eager: bool = False) -> str:
+    """Wait for a job as long as the call asks. Gives a note if the wait was cut short for the client's sake."""
+    asked_ms, most_secs = call.args["yieldTimeMs"], call.user.patience_secs
+    secs = (default_ms if asked_ms is None else asked_ms) / 1000
+    began = time.monotonic()
+    job.settle(min(secs, most_secs), call.cancel, call.progress, eager, is_patient=asked_ms is not None)
+    is_cut = secs > most_secs and time.monotonic() - began >= most_secs
+    return f"It waited only {most_secs} s, since this client soon gives up on a call. Poll again." * is_cut
 
 
 def resize(job: Job, args: Json) -> bool:
@@ -22341,10 +22527,8 @@ def exec_command_tool(call: Call) -> Result:
     size = (args["columns"] or 80, args["rows"] or 24) if args["tty"] else None
     command = call.prepare(marked_workspace(call), shell_request(args["cmd"], args))
     job = jobs.start(command, size, call.cancel, call.progress)
-    window_ms = 10_000 if args["yieldTimeMs"] is None else args["yieldTimeMs"]
     try:
-        job.settle(window_ms / 1000, call.cancel, call.progress, eager=False)
-        return job_result(call, job)
+        return job_result(call, job, await_job(call, job, 10_000))
     except Error:  # The caller will never learn its id.
         job.process.close()
         jobs.forget(job)
@@ -22389,18 +22573,18 @@ def write_stdin_tool(call: Call) -> Result:
     note = type_into(process, data, bool(args["closeStdin"]), call.cancel)
     if args["kill"]:
         process.close()
-    if (window_ms := args["yieldTimeMs"]) is None:
-        window_ms = 250 if acted else 5000
-    if acted or not job.output.ending:
-        job.settle(window_ms / 1000, call.cancel, call.progress, eager=not acted)
+    # A poll returns what is new, unless it asks for a wait. A server never ends, so there that would be in vain.
+    eager = not acted and (args["yieldTimeMs"] is None or bool(job.ports))
+    if not (eager and job.output.ending):
+        note += await_job(call, job, 250 if acted else 5000, eager)
     return job_result(call, job, note)
 
 
-def last_page(output: Output) -> str:
+def last_page(output: Output, size: int) -> str:
     """The last page of a command's output. If there is more, a note says where to find all of it."""
     head, tail, dropped = output.take()
     text = (tail or head).removesuffix("\n")
-    lines = text[-(PAGE_CHARS - 1000) :].split("\n")[-PAGE_LINES:]
+    lines = end_within(text, size - 1000).split("\n")[-PAGE_LINES:]
     page, total = "\n".join(lines), text.count("\n") + 1
     if page == text and not dropped:
         return page or "(no output)"
@@ -22417,17 +22601,18 @@ def bash_tool(call: Call) -> Result:
     output = Transcript(processes.scratch.output_folder)
     command = call.prepare(marked_workspace(call), shell_request(args["command"], args))
     running = call.box.commands.start(command, [output.add], call.cancel, progress=call.progress)
-    end = running.finish(args["timeout"], call.cancel, call.progress)
+    end = running.finish(timeout_secs := min(args["timeout"], call.user.patience_secs), call.cancel, call.progress)
+    is_error = end.status != 0 or end.timed_out
     with running.process.changed:
-        page = last_page(output.take())
+        page = last_page(output.take(), ERROR_PAGE_BYTES if is_error else PAGE_BYTES)
     parts = [page, *running.hints(processes, page).all(), call.sandbox_line(command)]
     if end.timed_out:
-        parts.append(f"Command timed out after {args['timeout']:g} seconds")
+        parts.append(f"Command timed out after {timeout_secs:g} seconds")
     elif end.status:
         parts.append(
             f"Command exited after signal {end.signal}" if end.signal else f"Command exited with code {end.code}"
         )
-    return Result("\n".join([*parts, *end.effects.lines()]), is_error=end.status != 0 or end.timed_out)
+    return Result("\n".join([*parts, *end.effects.lines()]), is_error)
 
 
 # === MasiX handlers ===
@@ -22545,7 +22730,7 @@ REPLACEMENT = (Param("oldText", required=True), Param("newText", required=True),
 HOSTS = Param("hosts", "array", "NAME[:PORT] to ask the user for, after a refusal named them", expert=True)
 PATHS = Param("paths", "array", "PATH or PATH:rw to ask the user for, after a refusal named them", expert=True)
 JOB_PARAMS = (
-    Param("yieldTimeMs", "integer", "Longest wait", bounds=(0, 30_000)),
+    Param("yieldTimeMs", "integer", "Longest wait; raise it for long tests", bounds=(0, LONGEST_WAIT_SECS * 1000)),
     Param("maxOutputTokens", "integer", default=10_000, bounds=(1, 100_000), expert=True),
     Param("columns", "integer", bounds=(1, 1000), expert=True),
     Param("rows", "integer", bounds=(1, 1000), expert=True),
@@ -22645,8 +22830,8 @@ WORKSPACE_TOOLS = (
     ),
     Tool(
         "exec_command",
-        f"Run a bash command. {SHELL_HELP} One that still runs after 10 s, or waits at a prompt, returns a sessionId "
-        "for write_stdin.",
+        f"Run a bash command, each in a new shell. {SHELL_HELP} One that still runs after 10 s, waits at a prompt or "
+        "serves a port returns a sessionId for write_stdin.",
         (
             Param("cmd", required=True),
             Param("workingDirectory"),
@@ -22661,7 +22846,8 @@ WORKSPACE_TOOLS = (
     ),
     Tool(
         "write_stdin",
-        "Send input to a running command, or with no chars poll it. \\u0003 is Ctrl-C. No sessionId lists them.",
+        "Send input to a running command, or with no chars poll it; with yieldTimeMs, until it ends. \\u0003 is "
+        "Ctrl-C. No sessionId lists them.",
         (
             Param("sessionId", "integer"),
             Param("chars"),
@@ -22709,11 +22895,11 @@ WORKSPACE_TOOLS = (
 )
 BASH_TOOL = Tool(
     "bash",
-    f"Run a bash command to its end. {SHELL_HELP}",
+    f"Run a bash command to its end, each in a new shell. {SHELL_HELP}",
     (
         Param("command", required=True),
         Param("workingDirectory"),
-        Param("timeout", "number", "Seconds; default 30, at most 300", 30, bounds=(0.01, 300)),
+        Param("timeout", "number", "Seconds; default 30", 30, bounds=(0.01, LONGEST_WAIT_SECS)),
         HOSTS,
         PATHS,
         WORKSPACE_ID,
@@ -22759,7 +22945,7 @@ BASH_TOOL = Tool(
 
 MAX_EVENTS = 4096
 MAX_DELTAS = 16_384
-MAX_EVENT_CHARS = 16_000
+MAX_EVENT_BYTES = 16_000
 MAX_EVENT_ITEMS = 500
 
 SessionState = Literal["idle", "running", "waiting_for_user_input", "stopping", "stopped", "failed"]
@@ -22788,7 +22974,7 @@ class EventLog:
     def bounded(self, value: Any) -> Any:
         """A copy of a JSON value with secrets masked, and long strings and lists clipped."""
         if isinstance(value, str):
-            return clip(self.mask(value), MAX_EVENT_CHARS)
+            return clip(self.mask(value), MAX_EVENT_BYTES)
         if isinstance(value, dict):
             return {key: self.bounded(item) for key, item in value.items()}
         return [self.bounded(item) for item in value[:MAX_EVENT_ITEMS]] if isinstance(value, list) else value
@@ -24327,8 +24513,8 @@ def json_size(value: object) -> int:
 
 
 def clip_to_bytes(text: str, size: int) -> str:
-    """Clip text so that it takes about `size` bytes."""
-    return clip(text, max(len(text) * size // json_size(text), SHORT_LINE_CHARS), "; ask for less at once")
+    """Clip a text of the conversation to about `size` bytes, but not to less than a short line."""
+    return clip(text, max(size, SHORT_LINE_CHARS), "; ask for less at once")
 
 
 def blanked(result: CallResult) -> CallResult:
@@ -25290,8 +25476,8 @@ SYSTEM_PROMPT = (
     "the cause, and run the tests where you can. If a tool fails, read its error and try another way. Claim only "
     "what you did."
 )
-AGENT_PAGE_CHARS = 16_000
-MIN_PAGE_CHARS = 2000
+AGENT_PAGE_BYTES = 16_000
+MIN_PAGE_BYTES = 2000
 MAX_BAD_REPLIES = 3
 LOOP_RELAPSE_CALLS = 20  # A loop that comes more calls than this after a warning gets a new warning.
 NAMED_FAILURES = ("steps", "loop", "refusal", "overflow", "unusable_replies")  # They become a turn's `reason`.
@@ -25493,7 +25679,7 @@ class HttpAgent:
             self.session.on_item("item.completed", {"type": "agentMessage", "id": new_id("item"), "text": reply.text})
         if reply.calls:
             self.model.find_window(self.cancel)
-            self.box.page_chars = min(max(self.model.room // 3, MIN_PAGE_CHARS), AGENT_PAGE_CHARS)
+            self.box.page_bytes = min(max(self.model.room // 3, MIN_PAGE_BYTES), AGENT_PAGE_BYTES)
         results = list(map(self.answer_call, reply.calls))
         self.model.conversation.add(Passage("step", reply.text, reply.items, results))
 
@@ -25502,7 +25688,7 @@ class HttpAgent:
         item = {"type": "toolCall", "id": call.id, "tool": call.name, "arguments": call.arguments}
         self.session.on_item("item.started", item)
         result = self.run_call(call)
-        text = clip(self.session.log.mask(result.text), self.box.page_chars + 500, "; ask for less at once")
+        text = clip(self.session.log.mask(result.text), self.box.page_bytes + 500, "; ask for less at once")
         text = (text or "(no output)") + self.session.log.mask("".join(self.new_instructions(call, result)))
         extras = without_nulls(
             diff=result.diff and str(result.diff), sandbox=field(result.structured, "sandbox", dict) or None
@@ -25515,7 +25701,7 @@ class HttpAgent:
         """Yield the text to add to a result for each subfolder's AGENTS.md that this call is the first to reach."""
         for file in self.instructions.nested(paths_worked_on(call, result)):
             if not (call.name == "read" and file["content"] in result.text):
-                content = clip(file["content"], self.box.page_chars // 2, "; read the file for them")
+                content = clip(file["content"], self.box.page_bytes // 2, "; read the file for them")
                 yield f"\n\nInstructions from {file['path']}, for work in its folder:\n{content}"
 
     def run_call(self, call: ToolCall) -> Result:
@@ -26896,11 +27082,11 @@ def session_events_tool(call: Call) -> JsonAnswer:
         call.cancel.wait(session.log.changed, has_news, deadline - time.monotonic())
     events = session.events(after)
     page = list[Json]()
-    room = PAGE_CHARS
+    room = PAGE_BYTES
     for event in events:
         event = {key: value for key, value in event.items() if key not in session.identity()}
         joins = page and event["type"] == page[-1]["type"] == "message.delta"
-        room -= len(event["delta"]) if joins else len(dumps(event))
+        room -= sent_size(event["delta"] if joins else dumps(event))
         if page and room < 0:
             break
         page.append({**event, "delta": page.pop()["delta"] + event["delta"]} if joins else event)
@@ -26921,8 +27107,8 @@ def clip_run_record(record: Json) -> Json:
     """A run's record, with its patch and its lists of files cut to what a client passes on."""
     rest = f"the history tool with the id {record.get('backup_id')} gives all of it"
     cut: Json = {}
-    if len(record["patch"] or "") > PAGE_CHARS:
-        cut.update(patch=clip(record["patch"], PAGE_CHARS, f"; {rest}"), patch_truncated=True)
+    if sent_size(record["patch"] or "") > PAGE_BYTES:
+        cut.update(patch=clip(record["patch"], PAGE_BYTES, f"; {rest}"), patch_truncated=True)
     for key in "files_changed", "ignored_files_changed":
         if len(files := record.get(key, ())) > MAX_FILES_REPORTED:
             cut[key] = files[:MAX_FILES_REPORTED]
@@ -27510,11 +27696,16 @@ def check_version(version: str) -> None:
         raise rpc_error(-32022, "Unsupported protocol version", data)
 
 
+# By the start of their names, a little less than the seconds after which clients end a call, unless set up otherwise.
+CLIENT_PATIENCE = {"claude-ai": 55, "cursor": 55, "codex": 290, "gemini": 590}
+
+
 class Client(NamedTuple):
     """Who sent a request, as far as the transport can tell."""
 
     name: str = ""  # What is granted under one name holds for no other.
     elicits: bool = False  # Whether it said at `initialize` that it can put a question to its user.
+    program: str = ""  # What it called itself there.
 
 
 class McpServer:
@@ -27576,7 +27767,8 @@ class McpServer:
             revision = str(asked) if asked in LEGACY_REVISIONS else LEGACY_REVISIONS[-1]
             if self.remembers:
                 self.revision = revision
-                self.client = Client(elicits=can_elicit(field(params, "capabilities", dict)))
+                program = field(params.get("clientInfo"), "name", str)
+                self.client = Client(elicits=can_elicit(field(params, "capabilities", dict)), program=program)
             return {"protocolVersion": revision, "serverInfo": SERVER_INFO, **self.introduction()}
         if method == "ping" and not modern:
             return {}
@@ -27635,15 +27827,21 @@ class McpServer:
                 params = {"progressToken": token, "progress": next(ticks), "message": message}
                 request.peer.notify("notifications/progress", params)
 
-        def pausing(call: PausedCall) -> Json:
-            return self.run_tool(request.params, self.user(client, call.ask), call.cancel, call.report)
+        program = (field(meta.get(META + "clientInfo"), "name", str) or client.program).lower()
+        patience = next((secs for name, secs in CLIENT_PATIENCE.items() if program.startswith(name)), LONGEST_WAIT_SECS)
+
+        def run(ask: Ask | None, cancel: Cancel, progress: Callable[[str], object]) -> Json:
+            user = self.user(client, ask) if ask else new_user()._replace(client=client.name)
+            return self.run_tool(request.params, user._replace(patience_secs=patience), cancel, progress)
 
         elicits = can_elicit(field(meta, META + "clientCapabilities", dict)) if modern else client.elicits
         if not (elicits and self.box.policy.ask):
-            return self.run_tool(request.params, new_user()._replace(client=client.name), request.cancel, progress)
+            return run(None, request.cancel, progress)
         if modern:
-            return self.paused.serve(request, client.name, progress, pausing)
-        return self.run_tool(request.params, self.user(client, ask_by_request(request.peer)), request.cancel, progress)
+            return self.paused.serve(
+                request, client.name, progress, lambda call: run(call.ask, call.cancel, call.report)
+            )
+        return run(ask_by_request(request.peer), request.cancel, progress)
 
     def run_tool(self, params: Json, user: User, cancel: Cancel, progress: Callable[[str], object]) -> Json:
         """Run the tool that the parameters of tools/call name, and give its result in MCP's format."""
@@ -29803,7 +30001,7 @@ NEXT_STEPS = {
 DESKTOP_CLIENTS = ("claude-desktop", "cursor", "vscode")  # They start servers with a bare PATH.
 HOOK_SETTINGS = ("root", "state_dir", "history_size", "hide", "config")
 SHELL_COMMAND_MARK = "# Made by `codex.py setup shell`."
-LONGEST_CALL_SECS = 3660  # A minute more than the longest wait that a tool takes.
+LONGEST_CALL_SECS = LONGEST_WAIT_SECS + 60
 KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 # Passed even if they are not set today. Termux needs LD_PRELOAD to run a script by its first line.
 LIKELY_VARIABLES = """
