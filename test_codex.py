@@ -8392,14 +8392,18 @@ with open("../small/big", "wb", buffering=0) as file:
 @pytest.mark.parametrize("sandbox", ["auto", "off"])
 def test_a_command_that_takes_most_processes_is_ended_and_the_server_lives(ws, serve, sandbox):
     need(shutil.which("prlimit"), "prlimit")
-    owners = []
-    for path in Path("/proc").glob("[0-9]*/task/*"):
-        with suppress(OSError):
-            owners.append(path.stat().st_uid)
+    # From Linux 5.14 on, a user namespace has a count of its own, which tests that run beside this one cannot move.
+    apart, owners = ["unshare", "--map-current-user"], []
+    counts_apart = os.getuid() and list(map(int, re.findall(r"\d+", platform.release())[:2])) >= [5, 14]
+    if not (counts_apart and shutil.which("unshare") and not cli("true", program=apart).returncode):
+        apart = []
+        for path in Path("/proc").glob("[0-9]*/task/*"):
+            with suppress(OSError):
+                owners.append(path.stat().st_uid)
     if (in_use := owners.count(os.getuid())) > 60:  # They count against the cap, which has to stay small.
         pytest.skip("needs a user with few processes")
     write_tree(ws, {"forks.py": FORK_TO_THE_CAP})
-    server = serve("--sandbox", sandbox, program=["prlimit", f"--nproc={in_use + 160}", *QUICK])
+    server = serve("--sandbox", sandbox, program=[*apart, "prlimit", f"--nproc={in_use + 160}", *QUICK])
     result = server.call("exec_command", cmd="python3 -IS forks.py", yieldTimeMs=30_000)
     assert "ended before the host ran out of processes" in text_of(result)
     assert text_of(server.call("exec_command", cmd="cat /proc/self/oom_score_adj")).startswith("1000\n")
