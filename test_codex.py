@@ -2171,16 +2171,24 @@ def test_no_planted_secret_is_in_an_agents_requests_events_transcript_or_patch(w
         assert PAY_MASK in str(value) and not leaks(value)
 
 
-def test_the_real_codex_reads_no_planted_secret_and_its_run_keeps_none(ws, home, real_codex, toolbox, model, leaks):
+def test_the_real_codex_gets_no_planted_secret_and_its_run_keeps_none(ws, home, real_codex, toolbox, model, leaks):
     before = (ws / ".env").read_text()
+    assert "could get through git" in str(error_of(open_codex, toolbox()))  # They are committed.
+    shutil.rmtree(ws / ".git")
+    make_repo(ws, {".gitignore": "\n".join(PLANTED_IN_WORKSPACE)})
+    git(ws, "remote", "add", "origin", f"https://me:{PAY_SECRET}@git.invalid/a.git")
+    assert ".git/config holds a secret" in str(error_of(open_codex, toolbox())) and not model.requests
+    git(ws, "remote", "remove", "origin")
+    write_tree(ws, {"AGENTS.md": before})
     write_tree(ws, {"encoded": base64.b64encode(before.encode())})  # One way to a value, which nothing can close.
-    model.will(shell_call(SHOW_PLANTED), shell_call("grep -rI . .; echo A=1 >> .env"))
+    model.will(shell_call(SHOW_PLANTED), shell_call("grep -rI --exclude=AGENTS.md . .; echo A=1 >> .env"))
     model.will(shell_call("base64 -d encoded | tee copy.txt"), "Done.")
     with open_codex(toolbox()) as session:
-        record = session.run("Go.", verify="cat .env")
+        record = session.run(f"Look at:\n{before}", verify="cat .env")
         events = session.events()
     shown, found, decoded = model.heard("result")
-    assert "\nREDIS_URL=" in shown and "refs/heads/main" in found and not leaks(request_history(model.requests[2]))
+    assert "\nREDIS_URL=" in shown and "refs/heads/main" in found and PAY_MASK in str(model.heard())
+    assert not leaks([model.requests[:3], [headers.items() for _, headers in model.seen]])
     assert leaks(decoded) and (ws / ".env").read_text() == (ws / "copy.txt").read_text() == before
     assert (stored := read_tree(home / ".local/state/codex-py/sessions")) and not leaks(stored)
     for value in events, record, record["patch"]:
@@ -9344,13 +9352,14 @@ REAL_TOOLCHAINS = {
     ),
     "pipx": (
         ("python-for-all", IN_PYENV),
-        "python -m pip install --user pipx uv && pipx install ~/black-1.0-py3-none-any.whl",
+        "python -m pip install --user pipx uv && pipx install ./black-1.0-py3-none-any.whl",
         "black",
     ),
     "uv": (
         ("python-for-all", IN_PYENV),
-        "python -m pip install --user uv && uv tool install ~/black-1.0-py3-none-any.whl && uv init --bare && uv sync",
-        "uv run python -V && black",
+        "python -m pip install --user uv && uv tool install ./black-*.whl && uv init --bare && "
+        "uv add --no-workspace --editable ../lib",
+        "uv run python -m unittest -q && uvx --from ./black-1.0-py3-none-any.whl black && black",
     ),
     "nvm": (
         ("node", ".nvm/versions/node/v22"),
@@ -9377,14 +9386,15 @@ def test_a_real_toolchain_in_the_home_folder_works_with_no_flag(home, confined, 
     for name in [name for name in os.environ if name.upper().startswith(("PIP", "UV_", "NPM_", "NVM_", "VIRTUAL_ENV"))]:
         monkeypatch.delenv(name)
     wheels, folders = str(peer("wheels")), (".local/bin", ".pyenv/shims", f"{place}/bin")
-    env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheels, "UV_OFFLINE": "1", "UV_DEFAULT_INDEX": NOWHERE}
+    env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheels, "UV_OFFLINE": "1", "UV_FIND_LINKS": wheels}
     env.update(npm_config_offline="true", npm_config_registry=NOWHERE, npm_config_update_notifier="false")
     env.update(PATH=os.pathsep.join([*(str(home / name) for name in folders), os.environ["PATH"]]))
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     write_tree(home, {**PROJECTS_IN_HOME, **{name: f"private {name}\n" for name in HOME_PRIVATE.split()}})
+    write_tree(home, {".config/uv/uv.toml": "no-index = true\n"})
     (home / ".pyenv/shims/python").chmod(0o755)
-    write_wheel(home, "black", "def main(): print('works')")
+    write_wheel(home / "code/app", "black", "def main(): print('works')")
     try:
         shutil.copytree(peer(source), home / place, symlinks=True, ignore=shutil.ignore_patterns("include", "terminfo"))
         done = subprocess.run(set_up, shell=True, cwd=home / "code/app", capture_output=True, text=True)
