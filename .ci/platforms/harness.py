@@ -58,10 +58,10 @@ class Project:
         paths = (path for path in self.root.rglob("*") if ".git" not in path.parts)
         return {path: path.is_file() and path.read_bytes() for path in paths}
 
-    def run(self, *argv):
+    def run(self, *argv, may_fail=False):
         how = {"cwd": self.root, "env": self.env, "timeout": PATIENCE_SECS}
         done = subprocess.run(argv, input=b"", capture_output=True, **how)
-        assert not done.returncode, done
+        assert may_fail or not done.returncode, done
         return done.stdout.decode()
 
 
