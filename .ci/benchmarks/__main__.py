@@ -18,12 +18,14 @@ import remote
 import score
 import soak
 import startup
+import supervised
 from harness import Failure, project
 
 BENCHMARKS = {
     "start": startup.run,
     "patch": patches.run,
     "exec": commands.run,
+    "supervised": supervised.run,
     "history": history.run,
     "browse": browsing.run,
     "outline": outlines.run,
