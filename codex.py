@@ -14788,10 +14788,11 @@ def guard_paths(libc: Any, spec: SandboxSpec, guarded: Container[bytes]) -> None
     for path in map(os.path.realpath, filter(os.path.exists, spec.hidden)):
         if path in guarded or path == b"/proc":  # A link may lead there, and the keeper cannot do without it.
             continue
-        if os.path.isdir(path):
-            libc_call(libc, "mount", b"tmpfs", path, b"tmpfs", MS_RDONLY, None)
-        else:
-            bind_mount(libc, b"/dev/null", path)
+        with suppress(FileNotFoundError):  # Another program's socket may have gone meanwhile.
+            if os.path.isdir(path):
+                libc_call(libc, "mount", b"tmpfs", path, b"tmpfs", MS_RDONLY, None)
+            else:
+                bind_mount(libc, b"/dev/null", path)
 
 
 def mount_view(libc: Any, spec: SandboxSpec, cwd: bytes, stdin: int) -> None:
@@ -20976,7 +20977,8 @@ def read_symbol(workspace: Workspace, path: str, symbol: str, page: Page, cancel
         rows = "\n".join(f"{one.line}-{one.last} {one.name}: {one.signature}" for one in matches)
         return "\n".join([heading, clip(rows, page.max_bytes, "; use outline"), *outline_notes(path, found)])
     start = page.offset if picked.line < page.offset <= picked.last else picked.first
-    up_to_its_end = io.StringIO("\n".join(text.split("\n", picked.last)[: picked.last]), newline="\n")
+    lines = text.split("\n", picked.last)[: picked.last]
+    up_to_its_end = io.StringIO("\n".join(lines).removesuffix("\r"), newline="\n")
     shown = f", shown from line {start}; offset {picked.line} shows its start" if start > picked.first else ""
     heading = f"[{picked.name}: lines {picked.first}-{picked.last} of {path}{shown}]"
     body = as_latin1(read_lines(up_to_its_end, page._replace(offset=start), cancel))
