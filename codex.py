@@ -855,6 +855,7 @@ class Lease:
         self.name = name or f"{time.time_ns()}_{os.urandom(4).hex()}"
         self.path = os.path.join(private_folder(folder), self.name)
         self.record = {**record, "pid": os.getpid()}
+        self.closed = threading.Event()
         self.descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | O_BINARY, 0o600)
         try:
             try_flock(self.descriptor)
@@ -868,8 +869,15 @@ class Lease:
         os.lseek(self.descriptor, 0, os.SEEK_SET)
         write_all(self.descriptor, record_line({**self.record, **fields}, LEASE_FORMAT))
 
+    def beat(self, secs: float) -> None:
+        """Renew the file's time at intervals until the lease is closed, so that it shows when this process died."""
+        with suppress(OSError):
+            while not self.closed.wait(secs):
+                os.utime(self.path)
+
     def close(self, remove: bool = True) -> None:
         """Release the lease and delete its file, or without `remove` keep the file as NAME.over."""
+        self.closed.set()
         os.close(self.descriptor)
         with suppress(OSError):
             if remove:
@@ -1054,7 +1062,13 @@ SETTINGS = (
         "disk for undoing commands, per workspace (default: 1G; 0 is off)",
     ),
     Setting("config", "CODEX_PY_CONFIG", "path", "settings file (default: ~/.config/codex-py/config.toml or .json)"),
-    Setting("provider", "CODEX_PROVIDER", "text", "whose model the agent uses (default: openai)", PROVIDERS),
+    Setting(
+        "provider",
+        "CODEX_PROVIDER",
+        "text",
+        "whose model the agent uses (default: the one whose key is set)",
+        PROVIDERS,
+    ),
     Setting("base_url", "CODEX_BASE_URL", "text", "the model server, such as http://127.0.0.1:11434/v1"),
     Setting("model", "CODEX_MODEL", "text", "the model's name (default: the provider's, or the server's only one)"),
     Setting("api", "CODEX_PY_API", "text", "the wire format (default: by provider)", ("responses", "messages", "chat")),
@@ -8206,13 +8220,13 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 #   Scan - is_rebuilt
 #   Scan: repositories - git_words saved_text
 #   Attribution - new_write_log remove_write_log
-#   Timeline - History Outcome Timeline
+#   Timeline - History is_shown Outcome Timeline
 #   Timeline: views - agents_changes git_line in_paths just_before known_entry last_commit loss_warnings lost_states
-#     net_changes no_history one_line parts_of Review review review_lines run_changes selected SETUP some_of touches
-#     undone_ids
-#   Timeline: commands - Effects scan_required Watch
+#     net_changes no_history one_line parts_of Review review review_lines run_changes selected SETUP some_of
+#     summary_text touches undone_ids
+#   Timeline: commands - change_lines Effects scan_required Watch
 #   Timeline: clients - begin_call ClientCall end_call end_turn
-#   Undo - RESTLESS_SECS undo Undone UndoRequest
+#   Undo - is_redo RESTLESS_SECS undo Undone UndoRequest
 #   Migration - GitReader migrate migrate_marks migrate_session
 
 # === Store: contents ===
@@ -10069,6 +10083,9 @@ def git_words(changes: GitChanges) -> list[str]:
 # Whose a change is. A scan finds what has changed, but not who changed it. Each command that was open meanwhile has a
 # lease, and is a suspect. With none, the change came from outside.
 
+HEARTBEAT_SECS = 0.25
+OUTLIVES_NS = 10**9  # How long a command may go on writing after the last heartbeat of the process that ran it.
+
 
 def new_write_log(policy: Policy, paths: Iterable[str] = ()) -> str:
     """Make a write log that names some paths, and give its own path."""
@@ -10099,6 +10116,9 @@ class Suspect:
     for all below it, as after a rename. A command with no log may have changed anything.
 
     No process of ours runs during a client's own call. Its lease counts as held until the time `open_until`.
+
+    Any other lease has a heartbeat: its time is renewed while it is held. A file that was written well after the last
+    one is not the work of a command that was cut off.
     """
 
     def __init__(self, workspace: Workspace, path: str) -> None:
@@ -10110,6 +10130,10 @@ class Suspect:
         self.is_attended = is_held and bool(record.get("attended"))
         self.is_live = is_held or (time.time() < field(record, "open_until", int) and not path.endswith(".over"))
         self.began_ns = field(record, "began_ns", int)  # If known, when the command really began.
+        self.ended_ns = float("inf")
+        if record.get("heartbeat") and not self.is_live:
+            with suppress(OSError):
+                self.ended_ns = os.stat(path).st_mtime_ns + OUTLIVES_NS
 
     @cached_property
     def written(self) -> set[str] | None:
@@ -10123,6 +10147,9 @@ class Suspect:
 
     def may_have_made(self, change: Change) -> bool:
         absolute = self.workspace.absolute(change.path)
+        if self.ended_ns < time.time_ns() and change.after and not (is_dir(change.after) or WINDOWS):
+            if changed_ns(absolute) > self.ended_ns:
+                return False
         if self.written is None:
             return not self.began_ns or changed_ns(absolute) >= self.began_ns
         key = name_key(absolute.replace(os.sep, "/"))
@@ -10435,9 +10462,9 @@ class Review(NamedTuple):
     warnings: list[str]
 
 
-def some_of(names: Sequence[str], total: int | None = None) -> str:
+def some_of(names: Sequence[str], total: int | None = None, most: int = NAMES_SHOWN) -> str:
     """Join the first few names with commas, and count the rest, as in "a, b, c, d, e and 3 more"."""
-    shown = [quote_name(shorten(name).replace(LINKED_GIT, ".git")) for name in names[:NAMES_SHOWN]]
+    shown = [quote_name(shorten(name).replace(LINKED_GIT, ".git")) for name in names[:most]]
     rest = (len(names) if total is None else total) - len(shown)
     return ", ".join(shown) + (f" and {rest} more" if rest else "")
 
@@ -10734,16 +10761,21 @@ def add_group(store: Store, entry: HistoryEntry, members: Sequence[HistoryEntry]
     return store.add(entry._replace(id=store.new_id(), members=[member.id for member in members], summary=summary)).id
 
 
-def run_changes(timeline: Timeline, author: Author, after: str, backup: bool, renames: bool = False) -> Json:
+def run_changes(
+    timeline: Timeline, author: Author, after: str, backup: bool, renames: bool = False, cut_off_since_ns: int = 0
+) -> Json:
     """A report of what one session changed after the entry `after`: the patch, the files and the warnings.
 
     The work of others is left out. With `backup`, it also adds a "run" entry, whose id stands for all of it.
+    For a run that was killed, `cut_off_since_ns` is when it began: the last work of its commands then counts too.
     """
     with timeline.locked(cancel := Cancel()) as store:
         warnings = timeline.catch_up(cancel) if names_in(timeline.leases) else []
         undone = undone_ids(store)
         own = [entry for entry in store.entries(after) if entry.author == author.id and entry.id not in undone]
-        steps = [entry for entry in own if entry.kind in ("edit", "command", "baseline")]
+        last = {entry.commands[0]: entry.id for entry in own if entry.kind == "unclear"}
+        cut_off = {key for lease, key in last.items() if cut_off_since_ns and lease >= str(cut_off_since_ns)}
+        steps = [entry for entry in own if entry.kind in ("edit", "command", "baseline") or entry.id in cut_off]
         changes = net_changes(store, parts := parts_of(store, steps, warnings), warnings)
         found = review(store, changes, renames)
         report: Json = {"patch": str(found.diff) or None, "files_changed": [file.path for file in found.files]}
@@ -10866,21 +10898,25 @@ class Effects(NamedTuple):
     """What a command did to the files since the last `Watch.report`."""
 
     backup_id: str | None = None
-    changes: Sequence[str] = ()  # A line each for added, changed and deleted files, and for git.
+    files: Sequence[Change] = ()
+    notes: Sequence[str] = ()  # Lines about git, and about what was put back.
     warnings: Sequence[str] = ()
 
     def lines(self) -> list[str]:
         """The lines that end a command's result: the warnings, the changes, and the backup id."""
-        return [*self.warnings, *self.changes, *([f"Backup: {self.backup_id}"] if self.backup_id else [])]
+        return [*self.warnings, *change_lines(self.files), *self.notes, *self.backup_line()]
+
+    def backup_line(self) -> list[str]:
+        return [f"Backup: {self.backup_id}"] if self.backup_id else []
 
 
-def change_lines(changes: Sequence[Change]) -> list[str]:
+def change_lines(changes: Sequence[Change], most: int = NAMES_SHOWN) -> list[str]:
     """Name the added, the changed and the deleted files apart. Folders are named only if no file is."""
     shown = sorted(filter(is_shown, changes), key=attrgetter("ignored"))
     names: dict[str, list[str]] = {"Added": [], "Changed": [], "Deleted": []}
     for path, before, after, _ in [change for change in shown if change.operation] or shown:
         names["Added" if not before else "Changed" if after else "Deleted"].append(path + "/" * is_dir(after or before))
-    return [f"{verb}: {some_of(paths)}" for verb, paths in names.items() if paths]
+    return [f"{verb}: {some_of(paths, most=most)}" for verb, paths in names.items() if paths]
 
 
 def fewer_paths(paths: Sequence[str]) -> list[str]:
@@ -10986,9 +11022,12 @@ class Watch:
                 relink(timeline, [path for path in unsaved if path not in closed], holds=True)
             self.cursor = store.newest
             self.lease = Lease(timeline.leases, self.lease_record())
+            if self.lease.record["heartbeat"]:
+                background(self.lease.beat, HEARTBEAT_SECS)
 
     def lease_record(self) -> Json:
-        return {"label": self.label, "author": self.author.id, "attended": 1, "write_log": self.write_log}
+        who = {"label": self.label, "author": self.author.id}
+        return {**who, "attended": 1, "write_log": self.write_log, "heartbeat": 1}
 
     def has_company(self) -> bool:
         """Whether the workspace has more than one lease, so that another command may be running."""
@@ -11026,7 +11065,7 @@ class Watch:
     def conclude(self, lease: str, cancel: Cancel) -> None:
         """Put back the files that run later, once the command's last changes are recorded."""
         lines = put_back(self.timeline, lease, list(self.own_changes.values()), self.unguarded, cancel)
-        self.effects = self.effects._replace(changes=[*self.effects.changes, *lines])
+        self.effects = self.effects._replace(notes=[*self.effects.notes, *lines])
         self.author.warnings.extend(lines)
 
     def mark(self, attended: bool, ending: str, is_recorded: bool) -> None:
@@ -11047,7 +11086,7 @@ class Watch:
             other.was_typed_into = self.was_typed_into
             other.scan(cancel, attended, ending)
             effects, root = other.report(), other.timeline.workspace.root
-            self.warn(*(f"In {root}: {line}" for line in (*effects.warnings, *effects.changes)))
+            self.warn(*(f"In {root}: {line}" for line in effects._replace(backup_id=None).lines()))
             if effects.backup_id:
                 notes.append(f"It also changed {root}. To take that back, undo {effects.backup_id} there.")
         self.warn(*notes)
@@ -11082,7 +11121,7 @@ class Watch:
         if any(summary_of(changes, git)):
             if (self.has_company() and not self.write_log) or any(other.commands[1:] for other in steps):
                 self.warn(SHARED)
-            self.effects = self.effects._replace(backup_id=backup_id, changes=[*change_lines(changes), *git_line(git)])
+            self.effects = self.effects._replace(backup_id=backup_id, files=changes, notes=git_line(git))
             self.note_outputs(changes)
         if theirs := [
             e.id for e in window if e.kind == "command" and e.is_transition and key not in e.commands and any(e.summary)
@@ -11182,7 +11221,7 @@ class CallWatch(Watch):
     def lease_record(self) -> Json:
         call, now = self.call, time.time()
         began = 0 if call.secs is None else now - time.process_time() - HOOK_DELAY_SECS - call.secs
-        times = {"open_until": int(now) + OPEN_CALL_SECS, "began_ns": int(began * 1e9)}
+        times = {"open_until": int(now) + OPEN_CALL_SECS, "began_ns": int(began * 1e9), "heartbeat": 0}
         return {**super().lease_record(), **times, "session": call.session, "call": call.key, "cursor": self.cursor}
 
     def begin(self, cancel: Cancel, can_protect: bool) -> None:
@@ -11725,7 +11764,8 @@ def find_entry(store: Store, request: UndoRequest, backup_id: str) -> HistoryEnt
                 raise request.refusal("not_found", f"backup {backup_id} belongs to {root}. {advice}")
     if backup_id not in store.known:
         cause = f". {PRUNED}" if is_elsewhere and backup_id <= store.dropped_through() else ""
-        raise request.refusal("not_found", f"IO error: Backup {shorten(backup_id, 80)} not found{cause}")
+        kind = "IO error: " * (request.verb == "Rollback")  # As MasiX words it.
+        raise request.refusal("not_found", f"{kind}Backup {shorten(backup_id, 80)} not found{cause}")
     return store.entry(backup_id)
 
 
@@ -14442,7 +14482,7 @@ def alternative_advice(start: Invocation, installed: bool) -> str:
 #   Launcher - bootstrap_payload remove_scratch
 #   Scratch space - outermost PrivateTmp SHARED_TMP
 #   Proxy - is_loopback upstream_proxy
-#   Command output - Output Transcript
+#   Command output - Output Transcript whole_characters
 #   Home folder - installation
 #   Programs - command_environment find_program is_secret_variable OWN_SECRETS QUIET_VARIABLES
 #   Process - KeptChild Process set_terminal_size Sink
@@ -14452,7 +14492,7 @@ def alternative_advice(start: Invocation, installed: bool) -> str:
 #   Hints - NO_RENAMES NO_SOCKETS
 #   Asking - ANSWERS Ask ASK_SECS Grants LONGEST_WAIT_SECS new_user User
 #   Command checks - Command CommandRequest PROFILES
-#   Commands - Commands Job Jobs sandbox_line signal_name worktree_lease
+#   Commands - Commands Job Jobs QUIET_SECS sandbox_line signal_name worktree_lease
 #   Git - Git git_state git_state_line
 #   Marks - changes_since git_reader Mark mark_opening MarkName save_marks stored_marks
 #   Worktrees - close_worktree create_worktree prune_worktrees worktree_gaps
@@ -19820,6 +19860,7 @@ GIT_HARDENING = (
     "log.showSignature=false protocol.allow=never gc.auto=0 maintenance.auto=false submodule.recurse=false"
 )
 MAX_UNCOMMITTED_NAMED = 20
+GIT_STATE_SECS = 3  # The list is a courtesy, and not worth a wait.
 SWITCHED_OFF = {"filter": ("clean=", "smudge=", "process=", "required=false"), "hook": ("enabled=false", "event=")}
 
 
@@ -19831,6 +19872,7 @@ class Git(NamedTuple):
     options: tuple[str, ...] = ()
     variables: Mapping[str, str] = {}
     limits: SandboxLimits | None = None
+    timeout_secs: float = 300
 
     def run(self, *args: str, feed: bytes = b"", quiet: bool = False) -> bytes:
         """Git's output. A failure raises, or with `quiet` gives nothing."""
@@ -19844,9 +19886,9 @@ class Git(NamedTuple):
         errors = Output(2000)
         sinks: list[Sink] = [out.extend, errors.add]
         process = self.processes.spawn(argv, self.folder, sinks, stdin="pipe", env=env, limits=self.limits)
-        process.write(feed, 300, Cancel())
+        process.write(feed, self.timeout_secs, Cancel())
         process.release_stdin()
-        process.finish(300, Cancel())
+        process.finish(self.timeout_secs, Cancel())
         if process.status and not quiet:
             raise Error("git", f"git {args[0]} failed: {errors.take()[0].strip() or 'it took too long'}")
         return b"" if process.status else bytes(out)
@@ -19883,7 +19925,7 @@ def git_state(processes: Processes, workspace: Workspace) -> Json | None:
         git = Git(
             processes, workspace.root, ("core.quotePath=false", "status.relativePaths=true", "color.status=false")
         )
-        git = git.for_content()._replace(limits=SandboxLimits((), (), False))
+        git = git.for_content()._replace(limits=SandboxLimits((), (), False), timeout_secs=GIT_STATE_SECS)
         rows = git.line("status", "--short", "--no-branch", "--ignore-submodules=dirty", ".").splitlines()
     except Error:
         return {"branch": branch}
@@ -20178,7 +20220,7 @@ def prune_worktrees(processes: Processes, policy: Policy) -> None:
 #
 # It may use: Base, Text, Edits, History, Shell, Execution
 # Other parts may use, by section:
-#   Browsing - listed_names PAGE_BYTES
+#   Browsing - listed_names Page PAGE_BYTES read_file
 #   Instructions and skills - Instructions project_folders shown_path Skills
 #   Tool inputs - choose normalized_inputs Param
 #   Tool model - Call CALLING_SESSION JsonAnswer Result Services Tool Toolbox
@@ -21607,6 +21649,8 @@ class Result(NamedTuple):
     image: tuple[str, bytes] | None = None  # Media type and bytes.
     diff: str | None = None  # For people: the review card and the terminal.
     is_json: bool = False  # Whether the text is one JSON object, which programs parse even in an error.
+    files: Sequence[str] = ()  # For people: a row for each file that a command changed.
+    routine: Sequence[str] = ()  # The lines of the text that tell a person nothing more than those rows and its status.
 
 
 class JsonAnswer(NamedTuple):
@@ -22469,7 +22513,7 @@ def job_result(call: Call, job: Job, note: str = "") -> Result:
     """
     process, processes = job.process, call.box.processes
     limit = min(max(256, call.args["maxOutputTokens"] * 4), call.box.page_bytes)
-    end = job.running.check(call.cancel)
+    end = job.running.check(Cancel() if process.ended_by_us else call.cancel)
     with process.changed:
         text, truncated = job.output.text(limit, final=end.status is not None)
     facts: Json = {"running": end.status is None, "wallTimeMs": round(end.secs * 1000)}
@@ -22482,20 +22526,33 @@ def job_result(call: Call, job: Job, note: str = "") -> Result:
     if end.status is not None:
         call.box.jobs.forget(job)
     sandbox = processes.launchers.sandbox().report(job.command.limits)
-    notes = [*job.running.hints(processes, text).all(), call.sandbox_line(job.command)]
+    notes = [*job.running.hints(processes, text).all(), level := call.sandbox_line(job.command)]
     if end.status is None and job.ports:
         notes.append(f"It serves {', '.join(f'http://localhost:{port}' for port in sorted(job.ports))}.")
     text = "\n".join([*filter(None, [note, text.removesuffix("\n")]), *notes, closing, *end.effects.lines()])
     facts.update(without_nulls(backupId=end.effects.backup_id), outputTruncated=truncated, sandbox=sandbox)
-    return Result(text, structured={**facts, "result": text})  # The status first, where a preview shows it.
+    files = [file.row() for file in changed_files(filter(is_shown, end.effects.files))]
+    routine = [level, *[closing] * (end.code == 0), *end.effects.backup_line()]
+    routine += change_lines(end.effects.files) if files else ()
+    # The status comes first, where a client's preview shows it.
+    return Result(text, structured={**facts, "result": text}, files=files, routine=routine)
 
 
 def await_job(call: Call, job: Job, default_ms: int, eager: bool = False) -> str:
-    """Wait for a job as long as the call asks. Gives a note if the wait was cut short for the client's sake."""
+    """Wait for a job as long as the call asks. Gives a note if the wait was cut short.
+
+    When our own agent is interrupted, the job is ended, and what it has printed is still the call's result.
+    """
     asked_ms, most_secs = call.args["yieldTimeMs"], call.user.patience_secs
     secs = (default_ms if asked_ms is None else asked_ms) / 1000
     began = time.monotonic()
-    job.settle(min(secs, most_secs), call.cancel, call.progress, eager, is_patient=asked_ms is not None)
+    try:
+        job.settle(min(secs, most_secs), call.cancel, call.progress, eager, is_patient=asked_ms is not None)
+    except Error:
+        if not call.box.pinned:
+            raise
+        job.process.close()
+        return "It was interrupted."
     is_cut = secs > most_secs and time.monotonic() - began >= most_secs
     return f"It waited only {most_secs} s, since this client soon gives up on a call. Poll again." * is_cut
 
@@ -22920,9 +22977,10 @@ BASH_TOOL = Tool(
 # It may use: Base, History, Execution, Tools
 # Other parts may use, by section:
 #   Turns - PERMISSION_ID Usage
-#   Sessions - BACKENDS
-#   Tasks - masix_cli_status TaskSession
-#   Model transport - model_endpoint open_connection
+#   Sessions - BACKENDS Session transcript_path
+#   Tasks - masix_cli_status Task TaskSession
+#   Model wires - data_url
+#   Model transport - listed_models model_endpoint open_connection
 #   Codex runtimes - CODEX_MISSING
 #   Agent tools - agents_of open_session runtimes_report
 #   MasiX tools - describe_call platform_name run_task sandbox_status
@@ -23015,6 +23073,7 @@ class EventLog:
 # reports here. All of it is guarded by the log's condition.
 
 ANNOUNCE_SECS = 30
+WAITING = "waiting for the model"
 FATAL_REASONS = ("connection_lost", "codex_auth_refresh_failed")  # The session fails next, so it is never idle.
 
 
@@ -23064,6 +23123,22 @@ class Usage(NamedTuple):
     cached_tokens: int = 0  # The part of the input that the server had cached.
 
 
+class Activity(NamedTuple):
+    """What a turn is doing, for a line of status, and since when nothing new has been heard of it."""
+
+    what: str
+    since: float
+    is_models: bool  # Whether it waits for the model, whose silence may be a dead connection.
+
+
+class ModelStatus(NamedTuple):
+    """A session's model, and how full its window is, in tokens."""
+
+    name: str
+    tokens: int = 0
+    window: int | None = None
+
+
 class Turns:
     """The half of `Session` that follows its turns, and logs the events that result. At most one turn is active."""
 
@@ -23072,6 +23147,8 @@ class Turns:
         self.spent = Usage()
         self.steps_left = sys.maxsize  # These two limit the task that runs, if any.
         self.deadline = float("inf")
+        self.activity = Activity("", 0, False)
+        self.is_attended = False  # Whether a person watches, who can interrupt a wait and whose steers are urgent.
         self.state: SessionState = "idle"
         self.starting = False  # A start is on its way to the backend, and counts as a turn.
         self.active: str | None = None
@@ -23092,6 +23169,10 @@ class Turns:
 
     def on_usage(self, usage: Usage) -> None:
         self.spent = Usage(*(old + new for old, new in zip(self.spent, usage)))
+
+    def on_activity(self, what: str, is_models: bool = False) -> None:
+        """Note what the turn is doing. It is no event, since it changes with each piece of a reply."""
+        self.activity = Activity(what, time.monotonic(), is_models)
 
     def check_live(self) -> None:
         if self.log.sealed:
@@ -23189,6 +23270,7 @@ class Turns:
     def on_step(self) -> bool:
         """Count and log one request to the model. Gives False if the task's step limit is used up."""
         self.steps_left -= 1
+        self.on_activity(WAITING, is_models=True)
         if self.steps_left >= 0:
             self.log.emit("step.started", turnId=self.active)
         return self.steps_left >= 0
@@ -23242,7 +23324,9 @@ class Backend(Protocol):
     """What runs a session's turns. It refuses a steer for a turn that cannot take one with the code `no_turn`."""
 
     thread_id: str
+    box: Toolbox
 
+    def model_status(self, cancel: Cancel | None = None) -> ModelStatus: ...
     def start(self, prompt: UserPrompt, cancel: Cancel) -> str: ...
     def steer(self, turn_id: str, prompt: UserPrompt) -> str: ...
     def interrupt(self, turn_id: str) -> None: ...
@@ -23336,8 +23420,12 @@ class Session(Turns):
         attachments: Sequence[Json] = (),
         target: Json | None = None,
         cancel: Cancel | None = None,
+        may_start: bool = True,
     ) -> Json:
-        """Start a turn. During one, a "next" prompt is deferred (send it again later) and a "steer" joins it."""
+        """Start a turn. During one, a "next" prompt is deferred (send it again later) and a "steer" joins it.
+
+        Without `may_start`, a steer that finds no turn is deferred too.
+        """
         mode = choose(mode, ("next", "steer"), "mode")
         origin = choose(origin, ("user", "supervisor"), "origin")
         prompt = UserPrompt(text, command_id or new_id("command"), origin, author, attachments)
@@ -23350,7 +23438,7 @@ class Session(Turns):
                 self.await_announcement(cancel)
                 self.check_live()
             turn = self.active
-            if self.busy and (mode == "next" or not turn):
+            if (self.busy or not may_start) and (mode == "next" or not turn):
                 return {"outcome": "deferred"}
             self.prompts[prompt.message_id] = prompt
             if turn:
@@ -23665,6 +23753,8 @@ def task_end(event: Json, interrupted_for: str | None) -> TaskEnd | None:
 class Task:
     """Drives a session until a task is done or a limit is reached. However it ends, there is a record."""
 
+    attachments: Sequence[Json] = ()  # For its first prompt.
+
     def __init__(self, session: Session, on_event: Callable[[Json], object], cancel: Cancel) -> None:
         self.session = session
         self.on_event = on_event
@@ -23672,6 +23762,13 @@ class Task:
         self.cursor = session.log.cursor
         self.record = TaskRecord()
         self.verdict: Json | None = None
+
+    def attend(self) -> None:
+        """Called often during a turn, for a subclass that has a person to listen to."""
+
+    def goes_on(self) -> bool:
+        """Whether the task gets as many steps again, now that they are used up."""
+        return False
 
     def limit_reached(self) -> str | None:
         """The reason why the task must stop now (a cancel, or its limit on time, log or steps), or None."""
@@ -23690,7 +23787,12 @@ class Task:
         """
         session = self.session
         waiting = next(iter(session.open_questions()), None)
-        sent = session.answer(waiting, text) if waiting else session.send(text, origin=origin, cancel=self.cancel)
+        attachments, self.attachments = self.attachments, ()
+        if waiting and not attachments:
+            sent = session.answer(waiting, text)
+        else:
+            session.withdraw(waiting or "")
+            sent = session.send(text, origin=origin, attachments=attachments, cancel=self.cancel)
         if sent["outcome"] == "deferred":
             raise Error("busy", "A turn is running in this session. Wait for it, or interrupt it.")
         interrupted_for, patience = None, float("inf")
@@ -23701,6 +23803,7 @@ class Task:
                 self.on_event(event)
                 if end := task_end(event, interrupted_for):
                     return end
+            self.attend()
             if not interrupted_for and (interrupted_for := self.limit_reached()):
                 patience = time.monotonic() + INTERRUPT_SECS
                 with suppress(Error):
@@ -23711,7 +23814,7 @@ class Task:
         """Run the verifying command. Gives its output if it fails."""
         output = Transcript(self.session.commands.processes.scratch.output_folder)
         running = self.session.commands.start(command, [output.add], self.cancel)
-        status = running.finish(self.session.secs_left, self.cancel).status
+        status = running.finish(self.session.secs_left, self.cancel, self.session.on_activity).status
         shown = self.session.log.bounded(output.text(4000)[0])
         self.verdict = {"command": text, "passed": status == 0, "exit_code": status, "output": shown}
         item: Json = {"id": new_id("verify"), "tool": "verify", "arguments": {"cmd": text}}
@@ -23778,6 +23881,10 @@ class Task:
         session.steps_left, session.deadline = max_steps, time.monotonic() + timeout_secs
         try:
             end = self.run_until_verified(text, verify)
+            while end.reason == "steps" and self.goes_on():
+                record.logs.clear()
+                session.steps_left, session.deadline = max_steps, time.monotonic() + timeout_secs
+                end = self.run_until_verified("Go on.", verify)
         except Error as problem:
             if not record.steps and problem.code not in ("delivery_unknown", "cancelled"):
                 raise
@@ -24141,9 +24248,11 @@ class ChatReply:
         self.open_details: dict[tuple[str, int], list[Json]] = {}  # The latest block of each type and index.
         self.signed: set[tuple[str, int]] = set()
         self.calls: list[Json] = []
+        self.thinks = False  # DeepSeek wants its reasoning_content back even when that is empty.
 
     def add(self, delta: Json) -> None:
         """Merge one streamed delta into the reply."""
+        self.thinks |= isinstance(delta.get("reasoning_content"), str)
         for key, parts in self.texts.items():
             parts.append(content_text(delta) if key == "content" else field(delta, key, str))
         for piece in objects(delta, "tool_calls"):
@@ -24217,8 +24326,8 @@ class ChatReply:
         message: Json = {
             "role": "assistant",
             "content": None,
+            **without_nulls(reasoning_content="" if self.thinks else None, reasoning_details=details or None),
             **texts,
-            **without_nulls(reasoning_details=details or None),
         }
         calls = []
         for piece in self.calls:
@@ -24246,6 +24355,9 @@ class ChatWire:
             stream=True,
             stream_options={"include_usage": True},
             reasoning_effort=prompt.effort,
+            cache_control={"type": "ephemeral"}
+            if "anthropic/" in prompt.model
+            else None,  # OpenRouter's name for them.
             tools=[{"type": "function", "function": tool} for tool in prompt.tools],
             messages=[{"role": "system", "content": prompt.system}, *history],
             **(official if prompt.official else {"max_tokens": prompt.max_tokens}),
@@ -24494,7 +24606,7 @@ class Passage(NamedTuple):
     kind: Literal["prompt", "step"]
     text: str
     items: Sequence[Json] = ()
-    results: Sequence[CallResult] = ()
+    results: Sequence[CallResult] = ()  # For a prompt, one for each image that is attached to it.
     correction: str = ""  # Our message to the model about the bad replies that followed this passage.
     size: int = 0
 
@@ -24528,8 +24640,9 @@ def digest_lines(passage: Passage, limit: int) -> Iterator[DigestLine]:
     """Summarize a passage as digest lines. Its tool results share about `limit` bytes."""
     if passage.kind == "prompt":
         yield DigestLine("user", passage.text)
-    elif passage.text.strip():
-        yield DigestLine("you", clip(passage.text, DIGEST_LINE_CHARS))
+        return
+    if passage.text.strip():
+        yield DigestLine("you", passage.text)
     for call, text, _, _ in passage.results:
         outcome = "" if text == BLANKED else f" gave: {clip_to_bytes(text, limit // len(passage.results))}"
         yield DigestLine("tool", f"{call.name} {shorten(dumps(call.arguments), SHORT_LINE_CHARS)}{outcome}")
@@ -24558,7 +24671,7 @@ def trim_digest(digest: Sequence[DigestLine], prompt_room: int, work_room: int) 
     """Cut a digest to `prompt_room` bytes of prompts and `work_room` bytes of replies and tool calls.
 
     The first prompt (the task) and the latest stay whole and do not count. The other prompts share their room. Of the
-    rest, the newest lines stay.
+    rest, the newest lines stay, and a reply may take most of the room that is left for it.
     """
     prompts = [at for at, line in enumerate(digest) if line.who == "user"]
     between = set(prompts[1:-1])
@@ -24567,6 +24680,8 @@ def trim_digest(digest: Sequence[DigestLine], prompt_room: int, work_room: int) 
     for at, (who, what) in reversed(list(enumerate(digest))):
         if at in between and is_tight:
             what = clip_to_bytes(what, prompt_room // len(between) - SHORT_LINE_CHARS // 2)
+        elif who == "you":
+            what = clip(what, max(rooms[False] * 3 // 4, DIGEST_LINE_CHARS))
         if at in between or who != "user":
             rooms[who == "user"] -= json_size(what)
             if rooms[who == "user"] < 0:
@@ -24618,14 +24733,16 @@ class Conversation:
             messages.append(message)
 
         for passage in map(self.corrected, self.passages):
+            urls = [result.image for result in passage.results if result.image]
             if passage.kind == "prompt":
-                add_as_user({"role": "user", "content": passage.text})
+                text = passage.text + "".join(result.text for result in passage.results)
+                add_as_user(self.wire.images(text, urls) if urls else {"role": "user", "content": text})
                 answered = False
             elif passage.items:
                 messages += [*passage.items, *self.wire.results(passage.results)]
                 answered, last_reply = not passage.results, passage.items
             # Chat has no image in a result, and local servers drop or refuse one on the other APIs.
-            if urls := [result.image for result in passage.results if result.image]:
+            if urls and passage.kind == "step":
                 add_as_user(self.wire.images("From the tool call above:", urls))
             if passage.correction:
                 add_as_user({"role": "user", "content": passage.correction.strip()})
@@ -24708,7 +24825,7 @@ class Conversation:
 
     @property
     def ends_in_image(self) -> bool:
-        return self.last_step() >= 0 and self.passages[self.last_step()].has_image
+        return any(passage.has_image for passage in self.passages[max(self.last_step(), 0) :])
 
     def prompt_sizes(self) -> list[int]:
         """The size of each user prompt, oldest first, in the digest and in the passages."""
@@ -24774,7 +24891,7 @@ class Conversation:
         if at is None:
             return False
         self.edit_results(withheld, at, at + 1)
-        if at != self.last_step():
+        if at < self.last_step():
             self.drop_signed_reasoning()
         return True
 
@@ -24838,6 +24955,7 @@ WINDOW_KEYS = (
 )
 NATIVE_LISTINGS = ("/api/ps", "/api/v0/models")  # Ollama and LM Studio give the context size only there.
 MIN_KEY_CHARS = 8  # Local servers take "x" or "none", which are no secrets.
+SERVER_CHECK_SECS = 3
 
 
 class Endpoint(NamedTuple):
@@ -24867,9 +24985,16 @@ class Endpoint(NamedTuple):
             headers["anthropic-version"] = "2026-10-21"
         if self.key and (self.api == "messages" or "api-version=" in self.query):
             headers["x-api-key" if self.api == "messages" else "api-key"] = self.key
-        elif self.key:
+        if self.key and not (self.hosted if self.api == "messages" else "api-key" in headers):  # vLLM takes no other.
             headers["Authorization"] = f"Bearer {self.key}"
         return headers
+
+
+def model_provider(settings: Settings) -> Any:
+    """The provider that was set. Else Anthropic, if its key is all that tells of a model, and else OpenAI."""
+    named = {name for name, value in settings.env.items() if value.strip()}
+    has_other = "base_url" in settings.values or named & {"CODEX_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL"}
+    return settings.values.get("provider", "anthropic" if "ANTHROPIC_API_KEY" in named and not has_other else "openai")
 
 
 def model_key(settings: Settings) -> tuple[str, str, str]:
@@ -24878,9 +25003,7 @@ def model_key(settings: Settings) -> tuple[str, str, str]:
     That variable's key goes only to the provider, or to the address in the provider's own variable for one.
     """
     env, url = settings.env, settings.values.get("base_url", "")
-    is_anthropic = (
-        re.match(r"(?i)https?://api\.anthropic\.com\b", url) or settings.values.get("provider") == "anthropic"
-    )
+    is_anthropic = re.match(r"(?i)https?://api\.anthropic\.com\b", url) or model_provider(settings) == "anthropic"
     provider = "anthropic" if is_anthropic else "openai"
     usual, own_url = f"{provider.upper()}_API_KEY", env.get(f"{provider.upper()}_BASE_URL", "").strip()
 
@@ -24905,7 +25028,7 @@ def split_api(path: str) -> tuple[str, Api | None]:
 
 def model_endpoint(settings: Settings) -> Endpoint:
     """Work out the server, the API and the key from the settings, or raise an error that says what to set."""
-    provider, (url, key, usual) = settings.values.get("provider", "openai"), model_key(settings)
+    provider, (url, key, usual) = model_provider(settings), model_key(settings)
     if not url and provider not in HOSTED:
         raise Error("config", f"The provider {provider} needs a server. Set --base-url or CODEX_BASE_URL.")
     parts = re.fullmatch(BASE_URL, url or HOSTED[provider])
@@ -24921,6 +25044,8 @@ def model_endpoint(settings: Settings) -> Endpoint:
         raise Error("no_key", "The API key holds a space or a character that no key has. Set CODEX_API_KEY again.")
     usual_api: Api = "messages" if provider == "anthropic" else "responses" if base == HOSTED["openai"] else "chat"
     api = settings.values.get("api") or named_api or usual_api
+    if api == "messages" and not (named_api or base.endswith("/v1")):  # As in Anthropic's SDK, whatever comes before.
+        base += "/v1"
     return Endpoint(provider, api, base, parts[3] or "", key, settings.values.get("idle_timeout", 300))
 
 
@@ -25019,11 +25144,12 @@ def exchange(
     except socket.timeout:
         silence = f"was silent for {endpoint.idle_secs} s; raise --idle-timeout" if sockets else "did not answer"
         message = f"HTTP request failed: {endpoint.base} {silence}, or check --base-url."
-        raise Error("model", message, retry=True) from None
+        raise Error("model", message, retry=True, is_offline=True) from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         advice = "SSL_CERT_FILE" if "CERTIFICATE" in str(error) else "--base-url, and that the server runs"
         message = f"HTTP request failed: {endpoint.base}: {explain(error)}; check {advice}."
-        raise Error("model", message, retry=not isinstance(error, ValueError)) from None
+        may_pass = not isinstance(error, ValueError)
+        raise Error("model", message, retry=may_pass, is_offline=may_pass) from None
     finally:
         for open_socket in sockets:  # Closing would not wake a blocked read.
             with suppress(OSError):
@@ -25040,6 +25166,19 @@ def fetch(endpoint: Endpoint, env: Mapping[str, str], path: str, cancel: Cancel)
     except Error:
         cancel.check()
         return {}
+
+
+def listed_models(settings: Settings, cancel: Cancel) -> list[str]:
+    """The names in the server's list of models, if it has one. Raises if it is out of reach or refuses the key."""
+    endpoint, listing = model_endpoint(settings)._replace(idle_secs=SERVER_CHECK_SECS), None
+    try:
+        work = partial(exchange, endpoint, settings.env, "/models", None, lambda events: next(events, {}), cancel)
+        if (listing := run_in_thread(work, cancel, SERVER_CHECK_SECS)) is None:
+            raise Error("model", f"{endpoint.base} does not answer; check the network and --base-url.", is_offline=True)
+    except Error as error:
+        if "is_offline" in error.details or error.details.get("status") == 401:
+            raise
+    return [field(model, "id", str) for model in objects(listing, "data")]
 
 
 def choose_model(listing: Json, provider: str) -> str:
@@ -25070,7 +25209,8 @@ def listed_window(listing: Json, model: str) -> int | None:
 MODEL_RETRIES = 4
 MAX_RETRY_SECS = 600
 MAX_OVERFLOWS = 3
-MAX_DIGEST_BYTES = 32_000
+MAX_DIGEST_BYTES = 32_000  # For a window of unknown size.
+OFFLINE_RETRY_SECS = 3
 SMALLEST_WINDOW = 4096  # Ollama's default. A request well below it needs no question about the window.
 OPTIONAL_FIELDS = ("prompt_cache_key", "stream_options", "cache_control")
 BAD_REQUEST_STATUSES = (400, 413, 415, 422)
@@ -25119,6 +25259,8 @@ class ModelClient:
         self.conversation.restore(record)
         if "passages" in record and any(record.get(key) != value for key, value in self.binding().items()):
             self.restart()
+        elif record.get("system") != self.options.system:
+            self.conversation.drop_signed_reasoning()
 
     @property
     def fixed_size(self) -> int:
@@ -25132,7 +25274,7 @@ class ModelClient:
 
     def restart(self) -> None:
         """Reduce the whole conversation to a digest that leaves most of the window free."""
-        room = max(min(self.room // 3, MAX_DIGEST_BYTES), MIN_WORK_BYTES)
+        room = max(self.room // 3, MIN_WORK_BYTES) if self.window.tokens else MAX_DIGEST_BYTES
         self.conversation.condense(room, room)
 
     def warn_once(self, message: str) -> None:
@@ -25191,6 +25333,8 @@ class ModelClient:
                     and self.recover_from_overflow(error, size, cap)
                 ):
                     overflows += 1
+                elif error.details.get("is_offline") and self.session.is_attended:
+                    self.wait_for_network(error, cancel)
                 elif retries < MODEL_RETRIES and self.wait_to_retry(error, retries, cancel):
                     retries += 1
                 else:
@@ -25233,10 +25377,19 @@ class ModelClient:
         def show(text: str) -> None:
             cancel.check()
             self.log.emit("message.delta", delta=text)
+            self.session.on_activity("writing", is_models=True)
 
+        def heard(events: Iterable[Json]) -> Iterator[Json]:
+            for event in events:
+                self.session.on_activity("thinking", is_models=True)
+                yield event
+
+        self.session.on_activity(WAITING, is_models=True)
         wire = self.conversation.wire
         body = without(wire.request(self.options._replace(max_tokens=cap), self.conversation.messages()), *self.omitted)
-        return exchange(self.endpoint, self.env, wire.path, body, lambda events: wire.assemble(events, show), cancel)
+        return exchange(
+            self.endpoint, self.env, wire.path, body, lambda events: wire.assemble(heard(events), show), cancel
+        )
 
     def checked(self, reply: Reply, size: int, cap: int) -> Reply:
         """Record a reply's usage, learn the window from its counts, and mark it as cut if it reached `cap`."""
@@ -25260,6 +25413,14 @@ class ModelClient:
             self.shorten(force=True)
         return reply._replace(end="cut")  # Local servers report a reply that hit the cap as complete.
 
+    def wait_for_network(self, error: Error, cancel: Cancel) -> None:
+        """Sleep before another try at a server that is out of reach. The time is not the turn's."""
+        self.warn_once(f"{error} Trying again until it answers, or you press Ctrl-C.")
+        lost_secs = time.monotonic() - self.session.activity.since
+        self.session.deadline += lost_secs + OFFLINE_RETRY_SECS
+        self.session.on_activity("no connection, trying again")
+        cancel.sleep(OFFLINE_RETRY_SECS)
+
     def wait_to_retry(self, error: Error, attempt: int, cancel: Cancel) -> bool:
         """Sleep before a retry, for the stated delay or with backoff. False if there should be no retry."""
         wait_secs = error.details.get("wait_secs")
@@ -25269,6 +25430,7 @@ class ModelClient:
         if not error.details.get("retry") or wait_secs > min(self.session.secs_left, MAX_RETRY_SECS):
             return False
         self.log.warn(f"{error} Trying again in {wait_secs:.1f} s.")
+        self.session.on_activity("waiting to try again")
         cancel.sleep(wait_secs)
         return True
 
@@ -25478,6 +25640,13 @@ SYSTEM_PROMPT = (
     "the cause, and run the tests where you can. If a tool fails, read its error and try another way. Claim only "
     "what you did."
 )
+CONDUCT = (
+    "\nYou work with a user. Answer a question without editing. Leave their uncommitted work alone: never stash, reset "
+    "or overwrite it. Do not commit or push unless asked. Follow the project's conventions, and do no more than was "
+    "asked. Their screen may be narrow, so write short, plain paragraphs and no tables. End with what you changed, and "
+    "what you checked or could not check."
+)
+MIN_CONDUCT_WINDOW = 8192
 AGENT_PAGE_BYTES = 16_000
 MIN_PAGE_BYTES = 2000
 MAX_BAD_REPLIES = 3
@@ -25485,12 +25654,31 @@ LOOP_RELAPSE_CALLS = 20  # A loop that comes more calls than this after a warnin
 NAMED_FAILURES = ("steps", "loop", "refusal", "overflow", "unusable_replies")  # They become a turn's `reason`.
 
 
-def system_prompt(settings: Settings, workspace: Workspace) -> str:
+def surroundings(box: Toolbox, workspace: Workspace) -> Iterator[str]:
+    """Sentences that tell a model of its host, the date, git's state, and what the sandbox allows."""
+    host = "Termux on Android, which has no root and no /tmp" if ANDROID else sys.platform
+    yield f"Host: {host}. Today is {time.strftime('%Y-%m-%d')}."
+    if state := git_state(box.processes, workspace):
+        rows = some_of([row.strip() for row in state.get("uncommitted", ())], state.get("uncommittedCount"))
+        yield f"Git, at the start: on {state['branch']}" + (f"; uncommitted: {rows}." if rows else ".")
+    policy = workspace.policy
+    if box.processes.launchers.sandbox().level == "none" or policy.access == "full_access":
+        yield "No sandbox confines commands, so keep them inside the project."
+    else:
+        reach = "the network" if policy.network else some_of(policy.hosts) or "no network"
+        places = "the project and $TMPDIR" if policy.permits("workspace_write") else "$TMPDIR"
+        yield f"Commands run in a sandbox: they write only in {places}, and reach {reach}."
+
+
+def system_prompt(box: Toolbox, session: Session) -> str:
     """The agent's system prompt: our rules, the names in the folder, the instruction files and the skills."""
+    settings, workspace = box.settings, session.workspace
     names = [name for name in listed_names(Walk(workspace, settings, Cancel()), "") if name[0] != "."]
     parts = [SYSTEM_PROMPT, f"The folder holds: {shorten(' '.join(names) or '(empty)', 500)}"]
+    parts += surroundings(box, workspace) if session.interactive else ()
     if not workspace.policy.permits("workspace_write"):
-        parts.append("You may read and run, but not change files.")
+        can_run = any(tool.effect == "runs" for tool in box.tools)
+        parts.append(f"You may read{' and run' * can_run}, but not change files{' or run commands' * (not can_run)}.")
     for file in Instructions(settings, workspace).loaded:
         parts.append(f"Instructions from {file['path']}:\n{file['content']}")
     if skills := Skills(settings, workspace).usable:
@@ -25519,6 +25707,14 @@ def call_signature(call: ToolCall, result: Result) -> object:
     return call.name, call.arguments, re.sub(rf"{BACKUP_ID}|\d+\.\d+ ?s\b", "", result.text), result.image
 
 
+def attached_images(prompt: UserPrompt) -> list[CallResult]:
+    """A prompt's attachments as a `Passage` holds them. Raises for one that is not an image in a data URL."""
+    urls = [field(part, "url", str) for part in prompt.attachments]
+    if not all(url.startswith("data:image/") for url in urls):
+        raise Error("unsupported", "Attachments other than images in data URLs need the codex backend.")
+    return [CallResult(ToolCall("", "", None), "", image=url) for url in urls]
+
+
 class HttpAgent:
     """Runs a session's turns against a model API, each on a thread of its own. Every call gets exactly one result."""
 
@@ -25527,9 +25723,10 @@ class HttpAgent:
         self.box = box
         self.thread_id = session.id
         tools = [tool.declaration("parameters") for tool in box.tools]
-        # The old prompt keeps caches and signatures valid. But with other tools, it may tell of another mode.
-        kept = field(stored, "system", str) if stored.get("tools") == tools else ""
-        system = session.log.mask(kept or system_prompt(box.settings, session.workspace))
+        # The old prompt keeps caches and signatures valid, unless it tells of other tools or another mode.
+        is_same = (stored.get("tools"), stored.get("mode")) == (tools, box.policy.access) and stored.get("passages")
+        system = session.log.mask(field(stored, "system", str) if is_same else system_prompt(box, session))
+        self.lacks_conduct = session.interactive and not is_same
         self.model = ModelClient(box.settings, session, system, tools, cancel)
         if stored:
             self.model.restore(stored)
@@ -25551,9 +25748,16 @@ class HttpAgent:
         is_clean = not any(json.dumps(secret)[1:-1] in text for secret in self.box.secrets.masks)
         self.session.save(**(record if is_clean else self.box.secrets.mask(record)))
 
+    def model_status(self, cancel: Cancel | None = None) -> ModelStatus:
+        """The model, and how full its window is. With a `cancel`, the server may be asked for the window's size."""
+        model = self.model
+        if cancel:
+            model.find_window(cancel, is_last_try=False)
+        tokens = model.window.estimate(model.fixed_size + model.conversation.size)
+        return ModelStatus(model.options.model, tokens, model.window.tokens)
+
     def start(self, prompt: UserPrompt, cancel: Cancel) -> str:
-        if prompt.attachments:
-            raise Error("unsupported", "Attachments need the codex backend.")
+        attached_images(prompt)
         turn = new_id("turn")
         if any(tool.effect == "runs" for tool in self.box.tools):
             self.box.processes.launchers.warm_up()
@@ -25564,9 +25768,8 @@ class HttpAgent:
         return turn
 
     def steer(self, turn_id: str, prompt: UserPrompt) -> str:
+        attached_images(prompt)
         with self.lock:
-            if prompt.attachments:
-                raise Error("unsupported", "Attachments need the codex backend.")
             if self.inbox is None:
                 raise Error("no_turn", "There is no active turn to steer.")
             self.inbox.append(prompt)
@@ -25616,7 +25819,8 @@ class HttpAgent:
             prompts = self.inbox or []
             self.inbox = None if last and not prompts else []
         for prompt in prompts:
-            self.model.conversation.add(Passage("prompt", self.session.log.mask(prompt.for_model)))
+            text = self.session.log.mask(prompt.for_model)
+            self.model.conversation.add(Passage("prompt", text, results=attached_images(prompt)))
             content = [{"type": "text", "text": prompt.for_model}]
             item = {"type": "userMessage", "clientId": prompt.message_id, "content": content}
             self.session.on_item("item.completed", item)
@@ -25625,6 +25829,9 @@ class HttpAgent:
     def next_reply(self) -> Reply:
         """Take in new prompts, save, count a step, and ask the model. Raises at the step limit or a refusal."""
         self.take_prompts()
+        if self.lacks_conduct and (self.model_status(self.cancel).window or sys.maxsize) >= MIN_CONDUCT_WINDOW:
+            self.model.options = self.model.options._replace(system=self.model.options.system + CONDUCT)
+        self.lacks_conduct = False
         self.save()
         if not self.session.on_step():
             raise Error("steps", "Max iterations exceeded")
@@ -25693,7 +25900,10 @@ class HttpAgent:
         text = clip(self.session.log.mask(result.text), self.box.page_bytes + 500, "; ask for less at once")
         text = (text or "(no output)") + self.session.log.mask("".join(self.new_instructions(call, result)))
         extras = without_nulls(
-            diff=result.diff and str(result.diff), sandbox=field(result.structured, "sandbox", dict) or None
+            diff=result.diff and str(result.diff),
+            sandbox=field(result.structured, "sandbox", dict) or None,
+            files=result.files or None,
+            routine=result.routine or None,
         )
         self.session.on_item("item.completed", {**item, "success": not result.is_error, "output": text, **extras})
         self.call_signatures += filter(None, [call_signature(call, result)])
@@ -25712,9 +25922,13 @@ class HttpAgent:
             return Result("Error: the arguments were not one whole JSON object, so nothing ran. Send them again.", True)
         name = call.name.partition("<|")[0]  # gpt-oss on vLLM: "read<|channel|>commentary".
         name = name if name in self.box.declared else MASIX_TOOL_NAMES.get(name, name)
+        tool = self.box.declared.get(name)
+        if self.inbox and self.session.is_attended and tool and tool.effect in ("writes", "runs"):
+            return Result("Not run: the user has just written. Call it again if it still fits what they say.", True)
+        self.session.on_activity("running")
         try:
             self.cancel.check()
-            result = self.box.call(name, call.arguments, cancel=self.cancel)
+            result = self.box.call(name, call.arguments, cancel=self.cancel, progress=self.session.on_activity)
         except Error as error:
             return Result(f"Error: {error}", is_error=True)
         except Exception:  # A caller's own function; its details may be private.
@@ -26537,6 +26751,7 @@ class CodexAgent:
         self.watch = TurnWatch(session, lambda: self.terminals(self.thread_id))
         self.disabled_servers: set[str] = set()
         self.questions: dict[object, str] = {}  # From Codex's request id to ours.
+        self.model = ModelStatus("Codex")
         self.cancel = Cancel()
         try:
             self.read_config(cancel)
@@ -26576,6 +26791,7 @@ class CodexAgent:
     def verify(self, result: Json, wanted: ThreadBinding, cancel: Cancel, resumed: bool = False) -> ThreadBinding:
         """Check a started or resumed thread's policy, identity, features and MCP servers. Gives its binding."""
         binding, thread = verify_thread(result, self.policy), {"threadId": self.thread_id}
+        self.model = ModelStatus(self.box.settings.values.get("model") or field(result, "model", str) or "Codex")
         read = self.server.request("thread/read", {**thread, "includeTurns": False}, cancel)
         seen = decode_binding(read, from_read=True)
         if resumed and seen.tag is None:  # 0.145.0 reads the tag only from threads that it started itself.
@@ -26623,6 +26839,9 @@ class CodexAgent:
     def unsubscribe(self, thread_id: str) -> None:
         status = field(self.server.request("thread/unsubscribe", {"threadId": thread_id}), "status", str)
         expect(status in ("unsubscribed", "notSubscribed", "notLoaded"), "answer to thread/unsubscribe")
+
+    def model_status(self, cancel: Cancel | None = None) -> ModelStatus:
+        return self.model
 
     def message(self, prompt: UserPrompt) -> Json:
         """The parameters that carry a prompt in turn/start and turn/steer."""
@@ -26758,9 +26977,16 @@ class CodexAgent:
             )
         elif method == "item/agentMessage/delta":
             session.log.emit("message.delta", delta=field(params, "delta", str))
+            session.on_activity("writing", is_models=True)
+        elif method.startswith("item/reasoning/"):
+            session.on_activity("thinking")
+        elif method == "item/commandExecution/outputDelta":
+            last_line = session.log.mask(field(params, "delta", str)).strip().rpartition("\n")[2]
+            session.on_activity(f"running: {last_line}")
         elif method in ("item/started", "item/completed"):
             if item.get("type") in TOOL_ITEMS:
                 self.watch.on_tool(field(item, "id", str), done=method == "item/completed")
+            session.on_activity("running" if item.get("type") in TOOL_ITEMS else "thinking")
             session.on_item("item.completed" if method == "item/completed" else "item.started", normalized_item(item))
             if method == "item/completed" and item.get("type") in TOOL_ITEMS:
                 session.on_step()  # Codex does not say when it asks its model, but it does so after each tool.
@@ -26768,6 +26994,8 @@ class CodexAgent:
             session.log.warn(field(params.get("error"), "message", str))
         elif method == "thread/tokenUsage/updated" and session.active:
             last = field(params.get("tokenUsage"), "last", dict)
+            window = field(params.get("tokenUsage"), "modelContextWindow", int) or None
+            self.model = self.model._replace(tokens=field(last, "totalTokens", int), window=window)
             session.on_usage(
                 Usage(*(field(last, key, int) for key in ("inputTokens", "outputTokens", "cachedInputTokens")))
             )
@@ -27277,7 +27505,7 @@ def masix_dry_run_tool(call: Call) -> JsonAnswer:
         problem = error.message
     facts = without_nulls(
         backend=backend,
-        provider_type=values.get("provider", "openai"),
+        provider_type=model_provider(box.settings),
         base_url=values.get("base_url"),
         model=values.get("model"),
         timeout_secs=args["timeout_secs"],
@@ -27314,7 +27542,7 @@ def masix_status_tool(call: Call) -> JsonAnswer:
             "module_id": "codex-tools",
             "module_version": __version__,
             "backend_version": __version__,
-            "provider_mode": call.box.settings.values.get("provider", "openai"),
+            "provider_mode": model_provider(call.box.settings),
             "limits": MASIX_LIMITS,
             "safety": dict.fromkeys(("path_traversal_guard", "symlink_escape_guard", "output_truncation"), True),
             "policy": {"roots": policy.roots, "access": policy.access, "network": policy.network},
@@ -28862,6 +29090,7 @@ def serve_http(box: Toolbox, address: str) -> None:
 COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 SHOWN_HEAD_LINES = 3
 SHOWN_TAIL_LINES = 4
+SHOWN_CHANGES = 30  # Lines of an edit, or files of a command.
 
 
 def cells(text: str) -> int:
@@ -28879,6 +29108,44 @@ def fit(text: str, columns: int) -> str:
     if cells(line) <= columns:
         return line
     return line[: sum(width < columns for width in accumulate(map(cells, line)))] + "\u2026"
+
+
+def first_row(line: str, columns: int) -> tuple[str, str]:
+    """Break a line after the last word that fits, and give both parts. The second is empty if there is no break.
+
+    A word that is wider than the terminal stays whole, so that a path or an address can be copied.
+    """
+    fitting = sum(width <= columns for width in accumulate(map(cells, line[: 2 * columns])))
+    if fitting == len(line):
+        return line, ""
+    if cells(line[fitting]) == 2:  # Chinese and Japanese break anywhere.
+        return line[:fitting], line[fitting:]
+    indent = len(line) - len(line.lstrip(" "))
+    at = line.rfind(" ", indent, fitting + 1)
+    at = at if at >= 0 else line.find(" ", max(fitting, indent))
+    return (line[:at].rstrip(" "), line[at:]) if at >= 0 else (line, "")
+
+
+def wrapped(line: str, columns: int, indent: str = "") -> Iterator[str]:
+    """The rows of a line that is wrapped at words. `indent` goes before each but the first."""
+    row, rest = first_row(line, columns)
+    yield row
+    while rest := rest.lstrip(" "):
+        row, rest = first_row(rest, columns - len(indent))
+        yield indent + row
+
+
+def edited_lines(diff: str, named: str) -> Iterator[tuple[str, str]]:
+    """The lines that a diff changes, each with its colour. A file's name comes once, unless it is `named` already."""
+    for section in filter(None, re.split(r"(?m)^(?=diff --git )", diff)):
+        head, *hunks = re.split(r"(?m)^@@ .*\n", section)
+        title, *facts = head.strip().split("\n")
+        if title.startswith("diff --git ") and (path := re.split(' "?b/', title)[-1].rstrip('"')) != named:
+            yield path, "bold"
+        yield from ((fact, "dim") for fact in facts if fact.startswith(("rename from", "deleted file", "new mode")))
+        for number, hunk in enumerate(hunks):
+            yield from [("...", "dim")] * bool(number)
+            yield from ((line, "green" if line[0] == "+" else "red") for line in re.findall(r"(?m)^[-+].*", hunk))
 
 
 class Terminal:
@@ -28902,11 +29169,8 @@ class Terminal:
 
     def paragraph(self, text: str, colour: str = "", indent: str = "") -> None:
         """Print lines of prose, wrapped at words. `indent` goes before each line that continues another."""
-        from textwrap import fill
-
         for line in printable(text).split("\n"):
-            options: Json = {"subsequent_indent": indent, "break_long_words": False, "break_on_hyphens": False}
-            self.line(fill(line, self.columns, **options) if self.columns else line, colour)
+            self.line("\n".join(wrapped(line.expandtabs(), self.columns, indent)) if self.columns else line, colour)
 
     def raw(self, data: bytes) -> None:
         """Write bytes as they are, and flush."""
@@ -28946,58 +29210,86 @@ class Terminal:
             header = line.startswith(("diff --git ", "--- a/", "+++ b/", "--- /dev/null", "+++ /dev/null"))
             self.line(line, "bold" if header else {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], ""))
 
-    def ask(self, question: str, cancel: Cancel) -> str:
-        """Put a permission question to whoever sits at the terminal."""
+    def pose(self, question: str) -> None:
+        """Print a question. Its indented lines quote a command, and stay as they are."""
+        for line in question.split("\n"):
+            (self.line if line.startswith(" ") else self.paragraph)(line, "bold")
+
+    def read_answer(self, question: str, label: str, cancel: Cancel) -> str | None:
+        """Show a question, and read a line that is typed after that. None if none comes, or the input ends."""
         import select
 
-        self.line(question, "bold")
-        self.write(f"{' / '.join(ANSWERS)} > ")
+        if sys.platform == "win32":
+            import msvcrt
+
+            while msvcrt.kbhit():
+                msvcrt.getwch()
+        else:
+            import termios
+
+            termios.tcflush(0, termios.TCIFLUSH)
+        self.pose(question)
+        self.write(label)
         deadline = time.monotonic() + ASK_SECS
         while not (WINDOWS or select.select([0], [], [], SIGNAL_POLL_SECS / 2)[0]):
             if cancel.cancelled or time.monotonic() > deadline:
                 self.end_line()
-                return "no"
+                return None
         self.midline = False
-        return os.read(0, 4096).decode(errors="replace").strip().lower()
+        return os.read(0, 4096).decode(errors="replace") or None
+
+    def ask(self, question: str, cancel: Cancel, choices: Sequence[str] = ANSWERS) -> str:
+        """Ask whoever sits at the terminal, until they make a choice. Yes is the first, and silence the last."""
+        meanings = {"y": choices[0], "yes": choices[0], **{key: word for word in choices for key in (word, word[0])}}
+        while (answer := self.read_answer(question, f"{' / '.join(choices)} > ", cancel)) is not None:
+            if choice := meanings.get(answer.strip().lower()):
+                return choice
+            question = "Please answer with one of these, or y or n."
+        return choices[-1]
+
+    def some_lines(self, lines: Sequence[tuple[str, str]]) -> None:
+        """Print the first of some lines, each in its colour, and count the rest."""
+        for line, colour in lines[:SHOWN_CHANGES]:
+            self.line(shorten(line), colour)
+        if lines[SHOWN_CHANGES:]:
+            self.line(f"  ... {len(lines) - SHOWN_CHANGES} more", "dim")
 
     def tool_result(self, item: Json) -> None:
-        """Show a tool's result in brief: an edit's diff, a read's length, or the ends of any other output."""
-        if item.get("diff"):
-            self.end_line()
-            self.diff(printable(item["diff"]))
+        """Show a tool's result in brief: an edit's lines, a read's length, or the ends of any other output."""
+        if edited := list(edited_lines(printable(field(item, "diff", str)), field(item.get("arguments"), "path", str))):
+            self.some_lines(edited)
             return
-        report = field(item, "sandbox", dict)  # Its line is left out, or it would follow every command.
-        routine = [sandbox_line(report), sandbox_line({**report, "not_enforced": []})] if report else []
-        lines = [line for line in field(item, "output", str).strip().split("\n") if line not in routine]
+        lines = [line for line in field(item, "output", str).strip().split("\n") if line not in item.get("routine", ())]
         if item["tool"] in ("read", "ls", "glob", "grep") and item.get("success"):
             lines = [plural(len(lines), "line")]
         elif not any(lines):
-            lines = ["ok" if item.get("success") else "failed"]
+            lines = [] if "files" in item else ["ok" if item.get("success") else "failed"]
         if (hidden := len(lines) - SHOWN_HEAD_LINES - SHOWN_TAIL_LINES) > 1:
             lines[SHOWN_HEAD_LINES:-SHOWN_TAIL_LINES] = [f"... {hidden} more lines"]
         for line in lines:
-            self.line(f"  {shorten(line, 160)}", "dim" if item.get("success") else "red")
+            self.paragraph(f"  {shorten(line)}", "dim" if item.get("success") else "red", "    ")
+        self.some_lines([(f"  {row}", "yellow") for row in item.get("files", ())])
+
+    def reply(self, text: str) -> None:
+        """Show a piece of the model's text."""
+        self.write(text)
 
     def event(self, event: Json) -> None:
         """Show one event of a session."""
         kind, item = event["type"], field(event, "item", dict)
         if kind == "message.delta":
-            self.write(event["delta"])
+            self.reply(event["delta"])
             self.streamed = True
         elif kind == "item.completed" and item.get("type") == "agentMessage":
-            self.write("" if self.streamed else field(item, "text", str))
+            self.reply("" if self.streamed else field(item, "text", str))
             self.end_line()
             self.streamed = False
         elif kind == "item.started" and "tool" in item:
-            self.line(f"* {describe_call(item)}", "cyan")
+            self.paragraph(f"* {describe_call(item)}", "cyan", "  ")
         elif kind == "item.completed" and "tool" in item:
             self.tool_result(item)
         elif kind == "error":
-            self.line(event["message"], "yellow")
-        elif kind == "user_input.requested":
-            for question in event["questions"]:
-                choices = " / ".join(field(option, "label", str) for option in objects(question, "options"))
-                self.line(f"? {field(question, 'question', str)} {choices}", "bold")
+            self.paragraph(event["message"], "yellow")
 
 
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
@@ -29014,6 +29306,378 @@ def on_signals(action: Callable[[int], object]) -> Iterator[None]:
             if number != getattr(signal, "SIGHUP", None) or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: action(caught)))
         yield
+
+
+# === Line editing ===
+# Pure. The text that the user is typing, and what each key does to it. `readline` cannot serve here, since it neither
+# lets output pass above the line nor gives the line up when a question comes.
+
+# By key, the place to which it moves the cursor, or up to which it deletes. ESC O counts as ESC [.
+MOVING_KEYS = {
+    **dict.fromkeys(("\x02", "\x1b[D"), "left"),
+    **dict.fromkeys(("\x06", "\x1b[C"), "right"),
+    **dict.fromkeys(("\x01", "\x1b[H", "\x1b[1~", "\x1b[7~"), "home"),
+    **dict.fromkeys(("\x05", "\x1b[F", "\x1b[4~", "\x1b[8~"), "end"),
+    **dict.fromkeys(("\x1bb", "\x1b[1;5D", "\x1b[1;3D"), "word left"),
+    **dict.fromkeys(("\x1bf", "\x1b[1;5C", "\x1b[1;3C"), "word right"),
+}
+DELETING_KEYS = {
+    **dict.fromkeys(("\x7f", "\b"), "left"),
+    **dict.fromkeys(("\x04", "\x1b[3~"), "right"),
+    **dict.fromkeys(("\x17", "\x1b\x7f"), "word left"),
+    "\x15": "home",
+    "\x0b": "end",
+}
+RECALLING_KEYS = {"\x1b[A": -1, "\x10": -1, "\x1b[B": 1, "\x0e": 1}
+MAX_EDITOR_ROWS = 8  # A phone's keyboard leaves little of the screen.
+MAX_EDITOR_CHARS = 2000  # On each side of the cursor, more than those rows hold.
+
+
+def broken_rows(text: str, columns: int) -> list[str]:
+    """A text as rows of at most this many columns, broken anywhere."""
+    rows, width = [""], 0
+    for char in text.expandtabs(4):
+        if char == "\n" or width + cells(char) > columns:
+            rows.append("")
+            width = 0
+        if char != "\n":
+            rows[-1] += char
+            width += cells(char)
+    return rows
+
+
+class LineEditor:
+    """A text with a cursor, and the earlier inputs that can take its place."""
+
+    def __init__(self, earlier: Sequence[str] = ()) -> None:
+        self.text = ""
+        self.cursor = 0
+        self.drafts = [*earlier, ""]
+        self.draft = len(earlier)  # Which of them is being edited.
+
+    def replace(self, start: int, end: int, new: str = "") -> None:
+        self.text, self.cursor = self.text[:start] + new + self.text[end:], start + len(new)
+
+    def insert(self, new: str) -> None:
+        self.replace(self.cursor, self.cursor, new)
+
+    def place(self, name: str) -> int:
+        """The index in the text of a place that a key names."""
+        before, after = self.text[: self.cursor], self.text[self.cursor :]
+        passed = {
+            "left": -len(before[-1:]),
+            "right": len(after[:1]),
+            "home": -len(before.rpartition("\n")[2]),
+            "end": len(after.partition("\n")[0]),
+            "word left": -len("".join(re.findall(r"\A\s*\S*", before[::-1]))),
+            "word right": len("".join(re.findall(r"\A\s*\S*", after))),
+        }
+        return self.cursor + passed[name]
+
+    def press(self, key: str) -> None:
+        """Carry out a key, or insert a run of characters. A key that means nothing here is ignored."""
+        key = key.replace("\x1bO", "\x1b[")
+        if key in MOVING_KEYS:
+            self.cursor = self.place(MOVING_KEYS[key])
+        elif key in DELETING_KEYS:
+            start, end = sorted((self.cursor, self.place(DELETING_KEYS[key])))
+            self.replace(start, end)
+        elif key in RECALLING_KEYS:
+            self.drafts[self.draft] = self.text
+            self.draft = min(max(self.draft + RECALLING_KEYS[key], 0), len(self.drafts) - 1)
+            self.replace(0, len(self.text), self.drafts[self.draft])
+        elif key[0] >= " " or key in ("\t", "\n"):
+            self.insert(printable(key))
+
+    def rows(self, label: str, columns: int) -> tuple[list[str], list[str]]:
+        """The rows around the cursor, and what comes before the cursor in them."""
+        start = max(self.cursor - MAX_EDITOR_CHARS, 0)
+        before = broken_rows(label + self.text[start : self.cursor], columns)
+        rows = broken_rows(label + self.text[start : self.cursor + MAX_EDITOR_CHARS], columns)
+        top = max(len(before) - MAX_EDITOR_ROWS, 0)
+        return rows[top : top + MAX_EDITOR_ROWS], before[top:]
+
+
+# === Console ===
+# Where chat reads and prints. At a terminal, the last rows are live: the unfinished row of a reply, a line of status,
+# and what is being typed. All else scrolls above them as ordinary lines.
+
+PASTE_GAP_SECS = 0.05  # Nobody types the next key as soon as this.
+PASTE_START, PASTE_END = "\x1b[200~", "\x1b[201~"
+KEY = r"\x1b\[[\d;]*[@-~]|\x1bO.|\x1b?\r\n?|\x1b[^\x1b]|[^\0-\x1f\x7f]+|[\s\S]"
+UNSETTLED_INPUT = rb"(?:[\r\n\t]|\x1b[\[O]?[\d;]*)\Z"  # What it means depends on whether more follows at once.
+SLASH_COMMAND = r"/[a-z]*(?: .*)?"
+LIST_ITEM = r"\A *(?:(?:[-*]|\d+\.) )?"  # The next rows of a line are indented by as much.
+REDRAW_SECS = 0.2
+MAX_COMPLETIONS = 40
+
+
+class Console(Terminal):
+    """A terminal that also reads whole lines: from a pipe, or as the system edits them, one turn at a time."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self.entered: deque[str] = deque()  # What was entered and not yet taken.
+        self.earlier: list[str] = []  # The inputs that can be recalled, oldest first.
+        self.status: Callable[[], str] = str
+        self.completions: Callable[[str], tuple[str, list[str]]] = lambda _: (
+            "",
+            [],
+        )  # A last word, and its longer forms.
+
+    def read(self) -> str:
+        """The user's next input. Raises EOFError at its end."""
+        self.end_line()
+        lines = [input("> " * os.isatty(0))]
+        while lines[-1].endswith("\\") or (WINDOWS and os.isatty(0) and __import__("msvcrt").kbhit()):
+            lines[-1:] = lines[-1].removesuffix("\\"), input()
+        return "\n".join(lines)
+
+    def read_answer(self, question: str, label: str, cancel: Cancel) -> str | None:
+        if os.isatty(0):
+            return super().read_answer(question, label, cancel)
+        self.pose(question)
+        return sys.stdin.readline() or None
+
+    def give_back(self, texts: Sequence[str]) -> None:
+        """Let the user edit again what they had entered, or with no texts, clear what they are typing."""
+
+    def close(self) -> None:
+        self.end_line()
+
+
+class LiveConsole(Console):
+    """A console whose thread reads keys at all times, so that the user can type while the agent works."""
+
+    def __init__(self, stream: Any, screen: Terminal) -> None:
+        """`screen` is the terminal that shows the live rows, even if `stream` is redirected."""
+        import termios
+
+        super().__init__(stream)
+        self.screen = screen
+        self.is_dumb = os.environ.get("TERM") == "dumb"
+        self.changed = threading.Condition()  # The lock for all of this object, and for printing.
+        self.editor = LineEditor()
+        self.label = ""  # What stands before the text. Empty while nobody waits for input.
+        self.answers: list[str] | None = None  # While a question is open, what is entered goes here.
+        self.is_pasting = self.is_over = self.in_fence = False
+        self.unfinished, self.unfinished_at = "", 0.0  # The last row of a reply that streams, and when it began.
+        self.shown: tuple[list[str], list[str]] = [""], [""]  # The live rows, and what comes before the cursor.
+        self.usual_modes, self.modes = termios.tcgetattr(0), termios.tcgetattr(0)
+        self.modes[0] &= ~termios.ICRNL
+        self.modes[3] &= ~(termios.ICANON | termios.ECHO)
+        self.modes[6][termios.VMIN], self.modes[6][termios.VTIME] = 1, 0
+        self.take_keys()
+        self.thread = background(self.listen)
+
+    def take_keys(self) -> None:
+        """Have the terminal pass on each key and mark pastes, unless it does. A shell undoes that after Ctrl-Z."""
+        import termios
+
+        if termios.tcgetattr(0)[3] != self.modes[3]:
+            termios.tcsetattr(0, termios.TCSANOW, self.modes)
+            self.screen.raw(b"\x1b[?2004h" * (not self.is_dumb))
+            self.shown = [""], [""]
+
+    def close(self) -> None:
+        import termios
+
+        self.is_over = True
+        self.thread.join()
+        with suppress(OSError, termios.error):
+            termios.tcsetattr(0, termios.TCSANOW, self.usual_modes)
+            self.end_line()
+            self.raw(b"")
+            self.screen.raw(b"\x1b[?2004l" * (not self.is_dumb))
+
+    def listen(self) -> None:
+        """The thread's body: take keys and renew the live rows, until the console is closed or the terminal is gone."""
+        import select
+        import termios
+
+        with suppress(OSError, EOFError, termios.error):
+            while not self.is_over:
+                select.select([0], [], [], REDRAW_SECS)
+                with self.changed:
+                    self.take_keys()
+                    self.feed(self.waiting_input())
+                    self.draw()
+        with self.changed:
+            self.is_over = True
+            self.changed.notify_all()
+
+    def waiting_input(self) -> str:
+        """All that has been typed or pasted by now."""
+        import select
+
+        data = bytearray()
+        while True:
+            may_go_on = re.search(UNSETTLED_INPUT, data[-20:]) or whole_characters(bytes(data[-4:])) < len(data[-4:])
+            if self.is_over or not select.select([0], [], [], PASTE_GAP_SECS if may_go_on else 0)[0]:
+                return data.decode(errors="replace")
+            if not (chunk := os.read(0, 65536)):
+                raise EOFError
+            data += chunk
+
+    def feed(self, typed: str) -> None:
+        """Carry out some keys. A terminal may not mark a paste, so an Enter or a Tab with more after it is text."""
+        for found in re.finditer(KEY, typed):
+            key, editor, rest = found[0], self.editor, typed[found.end() : found.end() + 200]
+            is_enter = key[0] in "\r\n"
+            if key in (PASTE_START, PASTE_END):
+                self.is_pasting = key == PASTE_START
+            elif is_enter and not self.is_pasting and editor.text[editor.cursor - 1 : editor.cursor] == "\\":
+                editor.replace(editor.cursor - 1, editor.cursor, "\n")
+            elif is_enter and not self.is_pasting and (not rest or self.ends_input(rest)):
+                self.enter()
+            elif key[-1] in "\r\n":
+                editor.insert("\n")
+            elif key == "\t" and not (rest or self.is_pasting):
+                self.complete()
+            elif key == "\x04" and self.label and not editor.text:  # Ctrl-D
+                self.enter(at_end=True)
+            elif not self.is_pasting or key[0] >= " " or key == "\t":
+                editor.press(key)
+
+    def ends_input(self, rest: str) -> bool:
+        """Whether an Enter counts although more follows at once: it ends an answer, or a command is on either side."""
+        sides = self.editor.text, rest.strip()
+        return self.answers is not None or any(re.fullmatch(SLASH_COMMAND, side) for side in sides)
+
+    def enter(self, at_end: bool = False) -> None:
+        """Take the text as entered, or as the end of the input, and leave it on the screen."""
+        text = self.editor.text
+        if text.strip() or self.label:
+            self.show(*[((self.label or "+ ") + text).split("\n")] * 2)
+            self.screen.raw(b"\n")
+            self.shown = [""], [""]
+        if self.answers is not None:
+            self.answers.append("\x04" if at_end else text)
+        elif text.strip() or at_end:
+            self.entered.append("/quit" if at_end else text)
+        if text.strip() or at_end or self.answers:
+            self.label = ""
+        self.editor = LineEditor(self.earlier)
+        self.changed.notify_all()
+
+    def complete(self) -> None:
+        """Lengthen the word before the cursor as far as is certain, or else list what it could become."""
+        editor = self.editor
+        word, longer = self.completions(editor.text[: editor.cursor])
+        if len(common := os.path.commonprefix(longer)) > len(word):
+            is_whole = len(longer) == 1 and not common.endswith("/")
+            editor.insert(printable(common[len(word) :]) + " " * is_whole)
+        elif longer:
+            names = [form[word.rfind("/", 1) + 1 :] for form in longer[:MAX_COMPLETIONS]]
+            self.paragraph("  ".join(names) + " ..." * (len(longer) > MAX_COMPLETIONS), "dim")
+
+    def show(self, rows: list[str], before: list[str]) -> None:
+        """Replace the live rows, and put the cursor after `before`. Text that only grew is not printed again."""
+        (old_rows, old_before), self.shown = self.shown, (rows, before)
+        text, old = "\n".join(rows), "\n".join(old_rows)
+        if (rows, before) == (old_rows, old_before):
+            return
+        if old_rows == old_before and text.startswith(old):
+            codes = text[len(old) :]
+        elif self.is_dumb:
+            codes = f"\r{' ' * cells(old)}\r{text}"
+        else:
+            codes = "\r" + "\x1b[A" * (len(old_before) - 1) + "\x1b[J" + text
+        if before != rows:
+            codes += "\r" + "\x1b[A" * (len(rows) - len(before)) + before[-1]
+        self.screen.raw(codes.encode())
+
+    def draw(self) -> None:
+        """Bring the live rows up to date. There are none while a line of output is unfinished."""
+        if self.midline or self.is_over:
+            return
+        columns, above = self.screen.columns - 1, []
+        if self.unfinished.strip() and time.monotonic() > self.unfinished_at + REDRAW_SECS:
+            above += broken_rows(self.unfinished[-MAX_EDITOR_CHARS:], columns)[-2:]
+        if status := "" if self.label else self.status():
+            above.append(fit(status, columns))
+        rows, before = self.editor.rows(self.label or "+ ", columns) if self.label or self.editor.text else ([], [])
+        rows, before = above + rows or [""], above + before or [""]
+        self.show(*((rows[len(before) - 1 :][:1], before[-1:]) if self.is_dumb else (rows, before)))
+
+    def raw(self, data: bytes) -> None:
+        with self.changed:
+            self.show([""], [""])
+            super().raw(data)
+
+    def write(self, text: str, colour: str = "") -> None:
+        with self.changed:
+            super().write(text, colour)
+
+    def reply(self, text: str) -> None:
+        """Show a piece of the model's text, wrapped at words. Code in a fence is left as it is, to be copied."""
+        with self.changed:
+            self.unfinished_at = self.unfinished_at if self.unfinished else time.monotonic()
+            for piece in re.findall(r".*\n|.+", printable(text)):
+                self.unfinished += piece.removesuffix("\n").expandtabs(4)
+                while self.columns and not self.in_fence:
+                    row, rest = first_row(self.unfinished, self.columns)
+                    if not rest.strip():
+                        break
+                    self.write(row + "\n")
+                    self.unfinished = " " * len(re.findall(LIST_ITEM, row)[0][:8]) + rest.lstrip(" ")
+                if piece.endswith("\n"):
+                    self.in_fence ^= self.unfinished.lstrip().startswith("```")
+                    self.end_row()
+
+    def end_row(self) -> None:
+        self.write(self.unfinished.rstrip(" ") + "\n")
+        self.unfinished = ""
+
+    def end_line(self) -> None:
+        with self.changed:
+            if self.unfinished:
+                self.end_row()
+            self.in_fence = False
+            super().end_line()
+
+    def read(self) -> str:
+        with self.changed:
+            self.end_line()
+            if not self.editor.text:
+                self.editor = LineEditor(self.earlier)
+            try:
+                self.label = "" if self.entered else "> "
+                self.draw()
+                Cancel().wait(self.changed, lambda: self.entered or self.is_over, None)
+            finally:
+                self.label = ""
+            if not self.entered:
+                raise EOFError
+            return self.entered.popleft()
+
+    def read_answer(self, question: str, label: str, cancel: Cancel) -> str | None:
+        """Show a question, and read a line that is typed after that. What was being typed comes back afterwards."""
+        with self.changed, suppress(Error, EOFError):
+            self.feed(self.waiting_input())
+            self.pose(question)
+            typing, answers = self.editor, list[str]()
+            self.editor, self.answers, self.label = LineEditor(), answers, label
+            try:
+                self.draw()
+                cancel.wait(self.changed, lambda: answers or self.is_over, ASK_SECS)
+            finally:
+                self.editor, self.answers, self.label = typing, None, ""
+            return answers[0] if answers and answers[0] != "\x04" else None
+        return None
+
+    def give_back(self, texts: Sequence[str]) -> None:
+        with self.changed:
+            text = "\n".join(filter(None, [*texts, self.editor.text])) if texts else ""
+            self.editor.replace(0, len(self.editor.text), text)
+
+
+def open_console(out: Terminal, err: Terminal) -> Console:
+    """The console for chat: a live one, if there is a terminal to read keys from and one to draw on."""
+    if os.isatty(0) and (out.is_tty or err.is_tty):
+        with suppress(ImportError):
+            return LiveConsole(out.stream, out if out.is_tty else err)
+    return Console(out.stream)
 
 
 # === Verbs ===
@@ -29362,49 +30026,147 @@ def undo_verb(run: VerbCall, verb: Literal["Undo", "Redo"] = "Undo") -> int:
     return 0
 
 
-# === Chat ===
-# A session in the terminal.
+# === Chat: records ===
+# What chat keeps beside a session's transcript, so that it can go on after being killed at any point, and what it
+# tells the model of all that happened between two turns.
 
-CHAT_HELP = (
-    "/diff shows what changed, /undo takes back the last turn's changes, /quit leaves. Ctrl-C interrupts a turn."
-)
-CHAT_COMMANDS = ("/diff", "/undo", "/help", "/quit", "/exit")
-PASTE_MARKS = r"\x1b\[20[01]~"
-PASTE_GAP_SECS = 0.05  # Nobody types the next line as soon as this.
+MAX_KEPT_INPUTS = 300
+MAX_KEPT_CHARS = 4000  # Of an input, a reply, or a piece of news.
+MAX_NAMES_TOLD = 50
 
 
-def is_input_waiting() -> bool:
-    """Whether more terminal input is ready within PASTE_GAP_SECS, as it is during a paste.
+class ChatRecord(NamedTuple):
+    """The state of one chat, which is saved before and after each turn."""
 
-    Line editing is turned off for the check: the last line of a paste may lack a newline, and shows only then.
-    """
-    try:
-        import select
-        import termios
-    except ImportError:
-        return bool(__import__("msvcrt").kbhit())
-    usual, unedited = termios.tcgetattr(0), termios.tcgetattr(0)
-    unedited[3] &= ~termios.ICANON
-    unedited[6][termios.VMIN] = 1
-    termios.tcsetattr(0, termios.TCSANOW, unedited)
-    try:
-        return bool(select.select([0], [], [], PASTE_GAP_SECS)[0])
-    finally:
-        termios.tcsetattr(0, termios.TCSANOW, usual)
+    root: str
+    told: str  # The newest entry of history that the model knows of.
+    date: str  # The day that the model takes for today.
+    title: str = ""  # The first prompt. A chat without one is not listed.
+    prompt: str = ""
+    reply: str = ""
+    news: Sequence[str] = ()  # What the next prompt is to tell, besides the changes in history.
+    model: str = ""  # The one that /model chose.
+    mark: str = ""  # The newest entry of history before the last turn.
+    began_ns: int = 0  # When that turn began, until it has ended.
+    is_void: bool = False  # Whether it was cut off before it had changed anything.
 
 
-def typed_line(prompt: str = "") -> str:
-    """Read one line from the terminal, without reading ahead.
+def chat_path(policy: Policy, name: str) -> str:
+    return os.path.join(private_folder(policy.state_dir, "chats"), name)
 
-    Without readline, input() reads ahead, and `is_input_waiting` cannot see what it holds back.
-    """
-    if WINDOWS or ("readline" in sys.modules and sys.stdout.isatty()):
-        return input(prompt)
-    print(prompt, end="", flush=True)
-    with open(0, "rb", buffering=0, closefd=False) as terminal:
-        if not (line := terminal.readline()):
-            raise EOFError
-    return to_text(line).removesuffix("\n")
+
+def stored_chats(policy: Policy) -> dict[str, ChatRecord]:
+    """The chats by their session's id, the latest first. Those whose transcript has been pruned are deleted."""
+    found = []
+    for name in names_in(chat_path(policy, "")):
+        with suppress(Error, OSError, TypeError):  # Not a session's, or from a newer version.
+            if not os.path.exists(transcript_path(policy, name.partition(".")[0])):
+                os.unlink(chat_path(policy, name))
+            elif "." not in name and (record := read_record(path := chat_path(policy, name))):
+                found.append((os.path.getmtime(path), name, ChatRecord(**record["chat"])))
+    return {name: record for _, name, record in sorted(found, reverse=True)}
+
+
+def chat_to_resume(policy: Policy, root: str, named: str | None) -> str:
+    """The id of the chat that an id or its end names, or with none, that of a folder's latest chat."""
+    chats = stored_chats(policy)
+    found = [key for key, chat in chats.items() if (key.endswith(named) if named else chat.root == root and chat.title)]
+    if named and len(found) > 1:
+        raise Error("invalid_input", f"{len(found)} sessions end in {named}. Give more of its id.")
+    if not (found or named):
+        raise Error("not_found", f"There has been no chat in {root} yet. Start one without --continue.")
+    return found[0] if found else str(named)
+
+
+def print_chats(out: Terminal, policy: Policy, root: str) -> None:
+    """List a folder's chats, the latest first."""
+    chats = {key: chat for key, chat in stored_chats(policy).items() if chat.root == root and chat.title}
+    for key, chat in chats.items():
+        start = f"{key[-SHORT_ID_CHARS:] if out.columns else key} {ago(os.path.getmtime(chat_path(policy, key))):>3} "
+        out.line(start + fit(chat.title, (out.columns or 200) - len(start)))
+    out.paragraph("To go on with one: chat --resume ID" if chats else f"There has been no chat in {root} yet.", "dim")
+
+
+def kept_inputs(policy: Policy, *added: str) -> list[str]:
+    """What the user has entered in any chat, oldest first, after storing some more."""
+    with suppress(Error, OSError):
+        texts = field(read_record(path := chat_path(policy, "inputs")), "texts", list)
+        if added:
+            texts = [*(text for text in texts if text not in added), *added][-MAX_KEPT_INPUTS:]
+            write_record(path, {"texts": texts})
+        return texts
+    return []
+
+
+def history_news(timeline: Timeline, after: str, session_id: str, cancel: Cancel) -> tuple[list[str], str]:
+    """A line for each change to the files after an entry, for a model, and the id of the newest entry."""
+    with timeline.locked(cancel) as store:
+        timeline.catch_up(cancel)
+        lines = []
+        for entry in store.entries(after):
+            if entry.is_transition and any(entry.summary):
+                who = f"You, by `{one_line(entry.label)}`" if entry.author == session_id else "Somebody else"
+                if entry.undoes:
+                    who = f"The user {'redid' if is_redo(store, entry) else 'undid'} earlier work"
+                changes = [change for change in store.changes(entry, []) if not timeline.workspace.hides(change.path)]
+                lines.append(f"{who}. {'. '.join(change_lines(changes, MAX_NAMES_TOLD) + git_line(entry.summary.git))}")
+        return lines, store.newest
+
+
+# === Chat: files ===
+# Paths in what the user types: Tab completes them, and one with @ before it is sent along.
+
+TYPED_WORD = r"(?:\\ |\S)"
+MENTION = rf"""(?<!\S)@("[^"\n]+"|{TYPED_WORD}+)"""
+
+
+def path_completions(root: str, word: str) -> list[str]:
+    """The ways in which a word can go on as a path. Names with a dot first come only once it has been typed."""
+    start = word.rfind("/") + 1 or word.startswith("@")
+    typed = word.removeprefix("@").replace("\\ ", " ")
+    folder, prefix = os.path.split(os.path.join(root, os.path.expanduser(typed) if "/" in typed else typed))
+    with suppress(OSError, ValueError):
+        names = [name for name in names_in(folder) if name.startswith(prefix) and (prefix or name[0] != ".")]
+        return [word[:start] + name.replace(" ", "\\ ") + "/" * os.path.isdir(f"{folder}/{name}") for name in names]
+    return []
+
+
+def mentioned_files(root: str, text: str) -> Iterator[tuple[str, str]]:
+    """Each word after an @ that names a file, with that file's path. Other words, as in a decorator, are just text."""
+    for word in dict.fromkeys(re.findall(MENTION, text)):
+        word = word.strip('"').replace("\\ ", " ")
+        for name in word, word.rstrip(".,;:!?)'"):
+            if os.path.isfile(path := os.path.join(root, os.path.expanduser(name))):
+                yield name, real_path(path)
+                break
+
+
+def with_mentioned_files(box: Toolbox, root: str, text: str, out: Terminal) -> tuple[str, list[Json]]:
+    """A prompt with the first page of each file that it mentions, and the images among them as attachments."""
+    parts, images = [text], []
+    for name, path in mentioned_files(root, text):
+        if box.policy.hides(path):
+            raise Error("hidden_path", f"{name} is hidden from models, since it holds secrets. Nothing was sent.")
+        folder, file_name = os.path.split(path)
+        if re.fullmatch(ENV_FILE, file_name):
+            box.secrets.read([path])
+        page, image = read_file(Workspace(folder, box.policy), file_name, Page(), Cancel())
+        parts.append(f"@{name} is attached." if image else f"@{name}:\n{page}")
+        images += [{"type": "image", "url": data_url(*image)}] if image else []
+        out.paragraph(f"Attached {name}.", "dim")
+    return "\n\n".join(parts), images
+
+
+# === Chat: turns ===
+# One session in the terminal: its turns, which the user can steer, and its record.
+
+SILENCE_SECS = 10
+STATUS_DELAY_SECS = 0.5
+
+
+def is_command(text: str) -> bool:
+    """Whether an input is for chat itself: a slash command, or a shell command after "!"."""
+    return bool(re.fullmatch(f"{SLASH_COMMAND}|(?s:!.*)", text.strip()))
 
 
 def usage_line(usage: Usage) -> str:
@@ -29412,131 +30174,433 @@ def usage_line(usage: Usage) -> str:
     return f"Tokens: {usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out."
 
 
-class Chat:
-    """Reads prompts and commands, and shows each turn as it goes."""
+@contextmanager
+def interruptible() -> Iterator[Cancel]:
+    """Give a `Cancel` that Ctrl-C sets. Any other stop signal sets it too, and ends the chat after the block."""
+    cancel, caught = Cancel(), list[int]()
 
-    def __init__(self, run: VerbCall, session: TaskSession) -> None:
-        self.args = run.args
-        self.out = run.out
-        self.session = session
-        self.undone = False
-        self.next_command = ""  # One that was typed ahead, right after a prompt.
+    def interrupt(number: int) -> None:
+        caught.append(number)
+        background(cancel.set)  # From a thread: this one may hold the lock that it takes.
 
-    def ask(self, prompt: str = "> ") -> str:
-        """Read the user's next input: one line from a pipe, or at a terminal all the lines of a paste."""
-        self.out.end_line()
-        if not sys.stdin.isatty():
-            return input().strip()
-        lines = [typed_line(prompt)]
-        with suppress(EOFError):
-            while lines[-1].strip() not in CHAT_COMMANDS and is_input_waiting():
-                lines.append(typed_line())
-        if len(lines) > 1 and lines[-1].strip() in CHAT_COMMANDS:
-            self.next_command = lines.pop().strip()
-        return re.sub(PASTE_MARKS, "", "\n".join(lines)).strip()
+    with on_signals(interrupt):
+        yield cancel
+    if set(caught) - {SIGINT}:
+        raise EOFError
 
-    def command(self, text: str) -> None:
-        """Run /diff or /undo. Any other slash command shows the help."""
-        if text == "/diff":
-            changes = self.session.changes(renames=True, masked=False)
-            self.out.diff(changes["patch"] or "Nothing has changed.\n")
-            if "note" in changes:
-                self.out.line(changes["note"], "dim")
-        elif text == "/undo":
-            self.undo_turn()
-        else:
-            self.out.line(CHAT_HELP)
 
-    def undo_turn(self) -> None:
-        """Undo the session's latest changes, and remember to tell the model in the next prompt."""
-        session = self.session
-        try:
-            undone = undo(session.timeline, session.workspace, UndoRequest(author=session.id), Cancel())
-        except Error as error:
-            if error.code not in ("not_found", "policy"):
-                raise
-            self.out.line("There is nothing to undo.")
-            return
-        self.undone = True
-        if undone.files:
-            self.out.line(f"Restored {shorten(', '.join(rollback_report(undone)['restored_files']), 1000)}")
-        for warning in undone.warnings:
-            self.out.line(warning, "yellow")
+class ChatTask(Task):
+    """A task that a person watches: it shows its events and its status, and takes their steers and answers."""
 
-    def show(self, event: Json, cancel: Cancel) -> None:
+    def __init__(self, session: Session, console: Console, cancel: Cancel) -> None:
+        super().__init__(session, self.show, cancel)
+        self.console = console
+        self.began = time.monotonic()
+        self.steers: dict[str, str] = {}  # Those that the model has not seen yet, by command id.
+
+    def status(self) -> str:
+        """How long the task has run and what it is doing, or nothing at first."""
+        (what, since, is_models), now = self.session.activity, time.monotonic()
+        if is_models and now - since >= SILENCE_SECS:
+            what = f"nothing from the model for {now - since:.0f} s"
+        minutes, secs = divmod(int(now - self.began), 60)
+        return f"[{minutes}:{secs:02}] {what}" * (now - self.began >= STATUS_DELAY_SECS)
+
+    def show(self, event: Json) -> None:
         """Show one event. If it is a question that the turn waits for, read the answer and submit it."""
-        if event["type"] == "user_input.requested" and PERMISSION_ID in (q.get("id") for q in event["questions"]):
-            with suppress(Error):  # The turn learns of a cancel by itself.
-                self.session.pass_on_permissions(self.out.ask, cancel)
+        session, questions = self.session, objects(event, "questions")
+        if event["type"] == "item.completed":
+            self.steers.pop(field(event, "commandId", str), None)
+        if not questions:
+            self.console.event(event)
             return
-        self.out.event(event)
-        if event["type"] == "user_input.requested" and event["blocking"]:
-            self.session.answer(event["requestId"], self.ask("? "))
+        choices = (" / ".join(field(option, "label", str) for option in objects(q, "options")) for q in questions)
+        text = "\n".join(f"? {field(q, 'question', str)} {choice}" for q, choice in zip(questions, choices))
+        with suppress(Error):  # The turn learns of a cancel by itself.
+            if questions[0].get("id") == PERMISSION_ID:
+                session.pass_on_permissions(self.console.ask, self.cancel)
+            elif event["blocking"]:
+                session.answer(event["requestId"], (self.console.read_answer(text, "? ", self.cancel) or "").strip())
+            else:
+                self.console.pose(text)
 
-    def turn(self, text: str) -> bool:
-        """Run one prompt and show its outcome. False if a signal other than Ctrl-C came, which ends the chat."""
-        cancel, caught = Cancel(), []
-        if self.undone:
-            text, self.undone = f"(I undid your last changes to the files.)\n{text}", False
-        limits = {"verify": self.args.verify, "timeout_secs": self.args.timeout, "max_steps": self.args.max_steps}
+    def attend(self) -> None:
+        """Send what has been entered as steers. Commands wait for the turn's end, and so does what comes too late."""
+        for text in list(self.console.entered):
+            if is_command(text) or self.cancel.cancelled:
+                continue
+            session, key = self.session, new_id("command")
+            try:
+                prompt, images = with_mentioned_files(session.backend.box, session.workspace.root, text, self.console)
+                sent = session.send(prompt, "steer", command_id=key, attachments=images, may_start=False)
+                if sent["outcome"] == "deferred":
+                    return
+                self.steers[key] = text
+            except (Error, OSError) as error:
+                self.console.paragraph(f"Error: {explain(error)}", "red")
+                self.console.give_back([text])
+            self.console.entered.remove(text)
 
-        def interrupt(number: int) -> None:
-            caught.append(number)
-            background(cancel.set)
+    def goes_on(self) -> bool:
+        question = f"The agent has taken {plural(self.record.steps, 'step')}. Go on?"
+        return os.isatty(0) and self.console.ask(question, self.cancel, ("yes", "no")) == "yes"
 
-        with on_signals(interrupt):
-            result = self.session.run(
-                text, on_event=lambda event: self.show(event, cancel), cancel=cancel, end_commands=False, **limits
-            )
-        if result["reason"] not in ("done", "question"):
-            self.out.line(result["summary"], "yellow")
+    def give_back_unseen(self) -> None:
+        """After a turn that broke off, return to the editor what was typed for it, in place of starting another."""
+        unsent = [text for text in list(self.console.entered) if not is_command(text)]
+        for text in unsent:
+            self.console.entered.remove(text)
+        if self.steers or unsent:
+            self.console.give_back([*self.steers.values(), *unsent])
+
+
+class ChatSession:
+    """An open session with its `ChatRecord`. No other chat can open it meanwhile."""
+
+    def __init__(self, run: VerbCall, console: Console, resume: str | None, mode: str | None) -> None:
+        self.box = box = run.box
+        self.args = run.args
+        self.console = console
+        record = stored_chats(box.policy).get(resume) if resume else None
+        if record and record.model:
+            box.settings.values.setdefault("model", record.model)
+        user = box.user._replace(ask=box.user.ask and console.ask)
+        options = {"backend": run.args.backend, "runtime": run.args.runtime, "resume": resume}
+        with ExitStack() as self.owned:
+            if resume:
+                self.hold(resume)
+            self.session = session = open_session(box, mode=mode, interactive=True, user=user, **options)
+            self.owned.enter_context(session)
+            if not resume:
+                self.hold(session.id)
+            session.is_attended = os.isatty(0)
+            # What the user does here is limited by the operator's ceiling, not by the model's mode.
+            self.workspace = Workspace(session.workspace.root, box.policy)
+            self.record = record or ChatRecord(self.workspace.root, session.timeline.newest(), time.strftime("%F"))
+            self.was_cut_off = bool(self.record.began_ns)
+            if self.was_cut_off:
+                self.conclude_cut_off_turn()
+            held = self.owned.pop_all()
+        self.owned = held
+
+    def hold(self, session_id: str) -> None:
+        """Keep other chats from a session. Two would overwrite each other's transcript."""
+        name = os.path.basename(transcript_path(self.box.policy, session_id)) + ".lock"
+        try:
+            self.owned.enter_context(state_lock(chat_path(self.box.policy, ""), 1, name=name))
+        except Error:
+            raise Error("busy", "That session is open in another chat. Leave it there, or start a new one.") from None
+
+    def update(self, **fields: Any) -> None:
+        """Change the record, and save it with its secrets masked."""
+        self.record = self.record._replace(**fields)
+        masked = self.box.secrets.mask(self.record._asdict())
+        write_record(chat_path(self.box.policy, self.session.id), {"chat": masked})
+
+    def tell(self, news: str, **fields: Any) -> None:
+        """Keep something for the model to hear with the next prompt."""
+        self.update(news=[*self.record.news, clip(self.box.secrets.mask(news), MAX_KEPT_CHARS)], **fields)
+
+    def conclude_cut_off_turn(self) -> None:
+        """Make the work of a turn that was killed one step of history, as the end of a turn does."""
+        session, record = self.session, self.record
+        changes = run_changes(session.timeline, session.workspace.author, record.mark, True, False, record.began_ns)
+        news = "Your last turn was cut off, and your last calls may be missing above."
+        self.tell(news, began_ns=0, is_void=not changes["backup_id"])
+
+    def with_news(self, text: str, cancel: Cancel) -> tuple[str, str]:
+        """A prompt with all that the model has not heard of before it, and the newest entry of history."""
+        record, today = self.record, time.strftime("%F")
+        changes, newest = history_news(self.session.timeline, record.told, self.session.id, cancel)
+        news = [*record.news, *[f"Today is {today}."] * (today != record.date)]
+        if changes and (record.title or self.session.began != record.told):  # A new chat has seen no file yet.
+            news += ["Changes to the files, oldest first:", clip("\n".join(changes), 2 * MAX_KEPT_CHARS)]
+        return ("\n".join(["(Since your last turn:", *news]) + ")\n\n" if news else "") + text, newest
+
+    def turn(self, text: str, preface: str = "") -> None:
+        """Run one prompt, and show its outcome."""
+        session, console, args = self.session, self.console, self.args
+        with interruptible() as cancel:
+            task = ChatTask(session, console, cancel)
+            session.on_activity("looking at the files")
+            console.status = task.status
+            try:
+                prompt, task.attachments = with_mentioned_files(self.box, self.workspace.root, text, console)
+                prompt, mark = self.with_news(preface + prompt, cancel)
+                title = self.record.title or fit(self.box.secrets.mask(text), 200)
+                self.update(title=title, prompt=text, reply="", mark=mark, began_ns=time.time_ns(), is_void=False)
+                result = task.run(prompt, args.verify, args.timeout, args.max_steps, end_commands=False)
+            except Error:
+                self.update(began_ns=0)
+                raise
+            finally:
+                console.status = str
+            self.update(reply=clip(result["summary"], MAX_KEPT_CHARS), began_ns=0, **self.heard(task, result))
+            if result["reason"] not in ("done", "question"):
+                task.give_back_unseen()
+                console.paragraph(f"{result['summary'].rstrip('.')}. /retry goes on.", "yellow")
+            else:  # A steer that came as the turn ended is the next prompt.
+                console.entered.extendleft(reversed(task.steers.values()))
+            self.print_outcome(result)
+
+    def heard(self, task: Task, result: Json) -> Json:
+        """The record's fields after a turn. A prompt that was refused or too long is gone, and its news with it."""
+        if result["reason"] in ("refusal", "overflow") and task.record.steps <= 1:
+            return {}
+        return {"told": self.session.timeline.newest(), "news": (), "date": time.strftime("%F")}
+
+    def print_outcome(self, result: Json) -> None:
+        """Print what a turn has cost and changed."""
+        console = self.console
         if any(result["usage"].values()):
-            self.out.line(usage_line(Usage(**result["usage"])), "dim")
+            console.paragraph(usage_line(Usage(**result["usage"])), "dim")
         if "note" in result:
-            self.out.line(result["note"], "yellow")
+            console.paragraph(with_short_ids(result["note"], self.session.timeline), "yellow")
         if result.get("backup_id"):
-            names = result["files_changed"] or result.get("ignored_files_changed") or ["folders"]
-            self.out.line(f"Changed {shorten(', '.join(names))}. /undo takes it back.", "dim")
-        return all(number == SIGINT for number in caught)
+            names = some_of(result["files_changed"] or result.get("ignored_files_changed") or ["folders"])
+            line = f"Changed {names}. /undo takes it back."
+            console.paragraph(line.replace(". /undo", ".\n/undo") if 0 < console.columns < len(line) else line, "dim")
 
-    def loop(self) -> None:
-        """Read and run prompts and slash commands, until the user leaves or the session ends."""
+    def run_command(self, text: str) -> None:
+        """Run a command of the user's as any other is run, show its output, and keep that for the model."""
+        box, console, shown = self.box, self.console, ""
+        output = Transcript(box.processes.scratch.output_folder)
+        with interruptible() as cancel:
+            workspace = Workspace(self.workspace.root, box.policy, author="user")
+            command = box.commands.prepare(workspace, CommandRequest(text), self.session.user, cancel)
+            with closing(box.commands.start(command, [output.add], cancel)) as running:
+                while not (is_over := running.process.wait(QUIET_SECS, Cancel())) or output.ending:
+                    with running.process.changed:
+                        console.write(piece := output.text(PAGE_BYTES, final=is_over)[0])
+                    shown = clip(shown + piece, PAGE_BYTES)
+                    if cancel.cancelled:
+                        running.process.close()
+                end = running.check(Cancel())
+            ending = "It was interrupted." if cancel.cancelled else f"It exited with {end.signal or end.code}."
+            self.tell(f"The user ran `{shorten(text)}`. {ending}\n{shown}".strip())
+            lines = [*running.hints(box.processes, shown).all(), *[ending] * bool(end.status), *end.effects.lines()]
+            for line in lines:
+                console.paragraph(with_short_ids(line, self.session.timeline), "dim")
+
+
+# === Chat ===
+# The loop that reads prompts, and the commands that begin with a slash.
+
+CHAT_KEYS = (
+    "!COMMAND runs a command, and @FILE sends a file or an image along. What you enter during a turn steers it, and "
+    "Ctrl-C interrupts it. For a new line, end this one with \\ or press Alt-Enter. Tab completes, and Up recalls."
+)
+CHAT_LISTED_ENTRIES = 10
+
+
+class Chat:
+    """Reads prompts and commands. A command's method takes the words after it."""
+
+    def __init__(self, run: VerbCall, console: Console, resume: str | None) -> None:
+        self.run = run
+        self.box = run.box
+        self.out = console
+        self.is_unchecked = False  # Whether the server was down when the session chose its model.
+        self.commands: dict[str, tuple[Callable[[str], object], str]] = {
+            "/undo": (self.undo, "[N|ID] take back the last turn, N turns, or an entry"),
+            "/redo": (self.redo, "take back the last undo"),
+            "/diff": (self.diff, "show what this chat has changed"),
+            "/history": (self.history, "[ID] list the latest entries, or show one"),
+            "/retry": (self.retry, "go on with the last prompt"),
+            "/status": (self.status, "show the model, the sandbox and how full the window is"),
+            "/model": (self.model, "[NAME] list the models, or change to one"),
+            "/mode": (self.mode, f"[MODE] change to {', '.join(ACCESS)}"),
+            "/new": (self.new, "start a new chat"),
+            "/help": (self.help, "show this"),
+            "/quit": (self.quit, "leave, as Ctrl-D does"),
+        }
+        mode = run.args.mode or (None if resume else min(self.box.policy.access, "workspace_write", key=ACCESS.index))
+        self.chat = ChatSession(run, console, resume, mode)
+
+    @property
+    def session(self) -> TaskSession:
+        return self.chat.session
+
+    def reopen(self, resume: str | None, mode: str | None = None) -> None:
+        """Close the session and open a stored or a new one, as the settings now are."""
+        mode = mode or self.session.workspace.policy.access
+        if self.session.backend.box.jobs.of():
+            self.out.paragraph("The commands that were still running have been ended.", "yellow")
+        self.chat.owned.close()
+        self.chat = ChatSession(self.run, self.out, resume, mode)
+
+    def setting_line(self) -> str:
+        """The model, the mode and the sandbox's level."""
+        session = self.session
+        level = "Codex's" if session.provider == "codex" else self.box.processes.launchers.sandbox().level
+        return f"{session.backend.model_status().name}, {session.workspace.policy.access}, sandbox: {level}"
+
+    def check_server(self) -> list[str]:
+        """Warn if the model's server is out of reach or refuses the key. Else give the models that it lists."""
+        try:
+            return listed_models(self.box.settings, Cancel()) if self.session.provider == "http" else []
+        except Error as error:
+            self.out.paragraph(error.message, "yellow")
+            self.is_unchecked = "model" not in self.box.settings.values and not self.chat.record.title
+            return []
+
+    def greet(self) -> None:
+        """Print the banner, and for a chat that is resumed, its last exchange."""
+        out, record = self.out, self.chat.record
+        out.paragraph(f"{self.chat.workspace.root}\n{self.setting_line()}\n{self.session.id}", "dim")
+        out.paragraph("/help lists the commands.", "dim")
+        if record.prompt:
+            out.paragraph(f"\n> {clip(record.prompt, MAX_KEPT_CHARS // 4)}", "bold")
+            out.reply(record.reply)
+        if self.chat.was_cut_off:
+            changes = "It had changed nothing." if record.is_void else "/undo takes back what it changed."
+            out.paragraph(f"That turn was cut off. /retry goes on. {changes}", "yellow")
+        self.check_server()
+
+    def completions(self, before: str) -> tuple[str, list[str]]:
+        """The word before the cursor, and the commands, modes or paths that it can become."""
+        word = "".join(re.findall(rf"(?<!\S){TYPED_WORD}*\Z", before[-MAX_PATH_CHARS:])[:1]).removeprefix("!")
+        names = self.commands if before == word else ACCESS if before == f"/mode {word}" else ()
+        longer = [name for name in names if word and name.startswith(word)] or [*names] * (before == "/mode ")
+        return word, longer or path_completions(self.chat.workspace.root, word)
+
+    def take_back(self, request: UndoRequest) -> bool:
+        """Carry out an undo and show what it did. False if there was nothing to take back."""
+        timeline = self.session.timeline
+        try:
+            undone = undo(timeline, self.chat.workspace, request, Cancel())
+        except Error as error:
+            if error.code not in ("not_found", "policy") or request.backup_id:
+                raise
+            self.out.line(f"There is nothing to {request.verb.lower()}.")
+            return False
+        names = some_of(rollback_report(undone)["restored_files"], most=SHOWN_CHANGES)
+        self.out.paragraph(f"Restored {names}" if names else f"Restored {summary_text(undone.entry.summary)}")
+        for warning in undone.warnings:
+            self.out.paragraph(with_short_ids(warning, timeline), "yellow")
+        return True
+
+    def undo(self, words: str) -> None:
+        named, force = words.replace("--force", "").strip(), "--force" in words
+        if not re.fullmatch(r"\d{0,3}", named):
+            self.take_back(UndoRequest(named, force=force, by_user=True))
+            return
+        for _ in range(int(named or 1)):
+            if self.chat.record.is_void:
+                self.chat.update(is_void=False)
+                self.out.paragraph("The turn that was cut off had changed nothing. The one before it is next.")
+            elif not self.take_back(UndoRequest(author=self.session.id, force=force)):
+                return
+
+    def redo(self, words: str) -> None:
+        self.take_back(UndoRequest(force="--force" in words, by_user=True, verb="Redo"))
+
+    def diff(self, _: str) -> None:
+        session = self.session
+        changes = run_changes(session.timeline, Author(session.id, []), session.began, False, renames=True)
+        self.out.diff(changes["patch"] or "Nothing has changed.\n")
+        if "note" in changes:
+            self.out.paragraph(with_short_ids(changes["note"], session.timeline), "dim")
+
+    def history(self, named: str) -> None:
+        import argparse
+
+        args = argparse.Namespace(id=named, path=[], json=False, n=CHAT_LISTED_ENTRIES)
+        history_verb(VerbCall(self.box.within(self.chat.workspace, ()), args, self.out, self.out))
+
+    def retry(self, _: str) -> None:
+        if not self.chat.record.prompt:
+            raise Error("state", "There is no prompt to go on with.")
+        self.chat.turn(self.chat.record.prompt, "Go on with this, from where you stopped:\n")
+
+    def status(self, _: str) -> None:
+        session = self.session
+        _, tokens, window = session.backend.model_status(Cancel())
+        share = f" of {window:,} tokens ({tokens / window:.0%})" if window else " tokens, of a number that is not known"
+        lines = [self.chat.workspace.root, self.setting_line(), session.id, f"Window: about {tokens:,}{share}."]
+        jobs = (job for job in session.backend.box.jobs.of() if not job.process.finished)
+        lines += [usage_line(session.spent), *(f"Running: {one_line(job.command.text)}" for job in jobs)]
+        self.out.paragraph("\n".join(lines))
+
+    def model(self, name: str) -> None:
+        if name:
+            self.box.settings.values["model"] = name
+            self.reopen(self.session.id)
+            self.chat.update(model=name)
+        self.out.paragraph(self.setting_line())
+        if (names := self.check_server()) and name not in names:
+            self.out.paragraph(f"The server lists: {some_of(names, most=MAX_COMPLETIONS)}", "yellow" if name else "dim")
+
+    def mode(self, name: str) -> None:
+        if name:
+            self.reopen(self.session.id, self.box.policy.narrowed(choose(name, ACCESS, "mode")).access)
+        self.out.paragraph(self.setting_line())
+
+    def new(self, _: str) -> None:
+        self.reopen(None)
+        self.greet()
+
+    def help(self, _: str) -> None:
+        self.out.paragraph("\n".join(f"{name:8} {text}" for name, (_, text) in self.commands.items()), indent=" " * 9)
+        self.out.paragraph(CHAT_KEYS)
+
+    def quit(self, _: str) -> None:
+        raise EOFError
+
+    def carry_out(self, text: str) -> None:
+        """Run one input: a command, or a prompt."""
+        name, _, words = text.replace("/exit", "/quit", 1).partition(" ")
+        if text.startswith("!"):
+            self.chat.run_command(text[1:])
+        elif name in self.commands:
+            self.commands[name][0](words.strip())
+        elif is_command(text) and not os.path.exists(name.rstrip("/")):  # "/tmp is full" is a prompt.
+            raise Error("invalid_input", f"There is no command {name}. /help lists them.")
+        elif text:
+            if self.is_unchecked:
+                self.is_unchecked = False
+                self.reopen(self.session.id)
+            self.chat.turn(text)
+
+    def loop(self, first: str) -> None:
+        """Read and run inputs, beginning with `first`, until the user leaves or the session ends."""
+        out, policy = self.out, self.box.policy
+        out.completions, out.earlier = self.completions, kept_inputs(policy)
         while not self.session.log.sealed:
             try:
-                text, self.next_command = self.next_command, ""
-                text = text or self.ask()
-                if text in ("/quit", "/exit"):
-                    return
-                if re.fullmatch(r"/\w*", text):
-                    self.command(text)
-                elif text and not self.turn(text):
-                    return
-            except Error as error:
-                self.out.line(f"Error: {error}", "red")
+                text, first = (first or out.read()).strip(), ""
+                if os.isatty(0) and 0 < len(text) <= MAX_KEPT_CHARS and text != "/quit":
+                    out.earlier = kept_inputs(policy, self.box.secrets.mask(text))
+                self.carry_out(text)
+            except BrokenPipeError:
+                raise
+            except (Error, OSError) as error:
+                out.paragraph(f"Error: {with_short_ids(explain(error), self.session.timeline)}", "red")
             except KeyboardInterrupt as interrupt:
                 if interrupt.args != (SIGINT,):
                     raise
-                self.out.line("\n(/quit or Ctrl-D leaves)", "dim")
+                out.give_back(())
+                out.line("(/quit or Ctrl-D leaves)", "dim")
             except EOFError:
-                self.out.write("\n" if self.out.is_tty else "")
                 return
 
 
 def chat_verb(run: VerbCall) -> int:
-    if run.out.is_tty:
-        with suppress(ImportError):
-            import readline  # Importing it gives input() editing and history.
-
-            if "libedit" not in (readline.__doc__ or ""):
-                readline.parse_and_bind("set enable-bracketed-paste on")  # A paste then waits for Enter.
-    args = run.args
-    mode = args.mode or (None if args.resume else min(run.box.policy.access, "workspace_write", key=ACCESS.index))
-    options = {"backend": args.backend, "runtime": args.runtime, "resume": args.resume}
-    with open_session(run.box, mode=mode, interactive=True, user=run.box.user, **options) as session:
-        run.out.line(f"{session.workspace.root} ({session.workspace.policy.access})\n{CHAT_HELP}", "dim")
-        Chat(run, session).loop()
-        failed = session.state == "failed"
-    run.out.line(f"To go on later: chat --resume {session.id}", "dim")
+    """Run the `chat` subcommand: list a folder's chats, or hold one."""
+    args, policy, root = run.args, run.box.policy, run.box.workspace().root
+    if args.list:
+        print_chats(run.out, policy, root)
+        return 0
+    resume = chat_to_resume(policy, root, args.resume) if args.resume or args.latest else None
+    with closing(open_console(run.out, run.err)) as console:
+        chat = Chat(run, console, resume)
+        try:
+            chat.greet()
+            chat.loop(" ".join(args.prompt))
+            failed = chat.session.state == "failed"
+        finally:
+            chat.chat.owned.close()
+    run.out.line(f"To go on later: chat --resume {chat.session.id}", "dim")
     return int(failed)
 
 
@@ -30209,7 +31273,8 @@ def setup_shell(run: VerbCall) -> int:
     if os.path.lexists(path := paths[0]) and path not in ours:
         raise Error("exists", f"{path} is there already, perhaps from pip, and is left alone.")
     start = " ".join(map(shell_quote, start_words(settings, lambda warning: run.err.paragraph(warning, "yellow"))))
-    shell = find_program("sh", settings.env) or "/bin/sh"  # Termux has no /bin.
+    if not (shell := find_program("sh", settings.env)):  # Termux has no /bin.
+        raise Error("not_found", "The command is a shell script, and there is no sh on PATH.")
     os.makedirs(os.path.dirname(path), exist_ok=True)
     write_private(path, [os.fsencode(f'#!{shell}\n{SHELL_COMMAND_MARK}\nexec {start} "$@"\n')])
     os.chmod(path, new_file_mode())
@@ -30381,9 +31446,12 @@ VERBS = {
         chat_verb,
         "talk to an agent in the terminal",
         {
+            "prompt": {"nargs": "*", "help": "the first prompt"},
             "--mode": {"type": access_mode, "help": f"{', '.join(ACCESS)} (default: workspace_write)"},
             "--timeout": {"type": positive, "default": 3600, "metavar": "S", "help": "seconds a turn (default: 3600)"},
-            "--resume": {"metavar": "ID", "help": "go on with a stored session"},
+            "-c --continue": {"dest": "latest", "action": "store_true", "help": "go on with this folder's latest chat"},
+            "--resume": {"metavar": "ID", "help": "go on with a stored session; the end of its id will do"},
+            "--list": {"action": "store_true", "help": "list this folder's chats"},
             **AGENT_ARGUMENTS,
             **FOLDER,
         },
@@ -30442,7 +31510,7 @@ def parse_command_line(program: str, name: str, words: list[str], columns: int) 
     import argparse
 
     named = ((key.upper(), options) for key, options in VERBS[name].arguments.items() if key[0] != "-")
-    operands = [f"[{key}]" if options.get("nargs") == "?" else key for key, options in named]
+    operands = [f"[{key}]" if options.get("nargs") in ("?", "*") else key for key, options in named]
     parser = argparse.ArgumentParser(
         prog=f"{program} {name}",
         usage=" ".join(["%(prog)s [OPTIONS]", *operands]),

@@ -107,7 +107,7 @@ def home(tmp_path, monkeypatch):
     """A scratch HOME and a loopback base URL, so that no default reaches anything real. Nothing may be left running."""
     for name in list(os.environ):
         if name.upper().endswith("_PROXY") or name.startswith(
-            ("CODEX_", "OPENAI_", "ANTHROPIC_", "XDG_", "GIT_", "MASIX_")
+            ("CODEX_", "OPENAI_", "ANTHROPIC_", "XDG_", "GIT_", "MASIX_", "COLUMNS")
         ):
             monkeypatch.delenv(name)
     path = tmp_path.resolve() / "home"
@@ -7680,10 +7680,11 @@ def test_shipped_functions_use_only_names_that_are_shipped():
     imports = [node for node in ast.parse(codex.BOOTSTRAP).body if isinstance(node, (ast.Import, ast.ImportFrom))]
     given = {alias.name for node in imports for alias in node.names} | set(dir(builtins))
     for functions in codex.LAUNCHER_CODE, [codex.regex_worker]:
-        codes, constants, _ = marshal.loads(codex.bootstrap_payload(functions))
-        used = {name for code in codes for name in global_names(code)}
-        assert used - given - set(constants) == {code.co_name for code in codes[1:]}
-        assert not any(f.__defaults__ or f.__kwdefaults__ or f.__closure__ for f in functions)
+        codes, classes, constants, _ = marshal.loads(codex.bootstrap_payload(functions))
+        used = {name for code in itertools.chain(codes, *classes.values()) for name in global_names(code)}
+        assert used - given - set(constants) == {*(code.co_name for code in codes[1:]), *classes}
+        parts = [f for kind in functions for f in (vars(kind).values() if isinstance(kind, type) else [kind])]
+        assert not any(f.__defaults__ or f.__kwdefaults__ or f.__closure__ for f in parts if callable(f))
 
 
 ATTEMPT_SCRIPT = """
@@ -8074,7 +8075,8 @@ def test_a_failure_that_the_sandbox_caused_names_the_flag(ws, other_tmp, confine
         ("args[0] == 444 and 38", "namespace", "^landlock: Function not implemented$"),
         ("args[0] == 444 and 95", "namespace", "^landlock: Operation not supported$"),
         ("args[0] == 444 and os.kill(os.getpid(), 31)", "namespace", "^landlock: the system killed the attempt$"),
-        ("(args[0] == 444 or name == 'unshare') and 1", "none", "^landlock: .*; namespace: "),
+        ("(args[0] == 444 or name == 'unshare') and 1", "supervised", "^landlock: .*; namespace: "),
+        ("(args[0] in (444, 317, 277) or name == 'unshare') and 1", "none", "; namespace: .*; supervised: "),
     ],
 )
 def test_the_probe_steps_down_and_says_why(confined, toolbox, monkeypatch, failure, level, reason):
@@ -9611,10 +9613,7 @@ def test_termux_runs_edits_and_reviews_without_what_android_forbids(ws, serve):
     server = serve(program=program_after(TERMUX_PRELUDE), env={**kept, "PATH": str(prefix / "bin")})
     text = text_of_call(server, "exec_command", cmd=f"printenv {' '.join(kept)} | cat")
     assert text.startswith("\n".join([*kept.values(), "[sandbox: none; not enforced: writes outside the workspace"]))
-    assert (
-        json.loads(text_of_call(server, "codex_status"))["sandbox"]["reason"]
-        == "codex.py has no kernel confinement on Android"
-    )
+    assert json.loads(text_of_call(server, "codex_status"))["sandbox"]["reason"].startswith("supervised: ")
     text_of_call(server, "exec_command", cmd="sh family.sh leave")
     assert not any(map(is_running, family_pids(ws)))
     backup_id = text_of_call(server, "write", path="f", content="new\n").split()[-1]
@@ -10187,8 +10186,9 @@ def test_long_output_keeps_both_ends_and_counts_the_rest(box):
         shown = facts["result"].rpartition("[sandbox:")[0]
         head, omitted, tail = re.split(r"\n\.\.\. output truncated \((\d+) characters omitted.*\) \.\.\.\n", shown)
         whole = "".join(f"{number}\n" for number in range(1, last + 1))
-        assert (head, tail) == (whole[: tokens * 2], whole[-tokens * 2 :])
-        assert facts["outputTruncated"] and int(omitted) == len(whole) - tokens * 4
+        assert whole.startswith(head) and whole.endswith(tail)
+        assert 0.8 < len(json.dumps(head + tail)[1:-1]) / min(tokens * 4, codex.PAGE_BYTES) <= 1
+        assert facts["outputTruncated"] and int(omitted) == len(whole) - len(head + tail)
 
 
 def test_terminal_escapes_are_stripped(box):
@@ -10800,8 +10800,8 @@ def test_read_shows_text_in_any_encoding_and_names_what_is_not_text(ws, box):
         (b"a\nb\n", {"offset": 3}, "Error: Offset 3 is beyond end of file (2 lines total)"),
         (b"a\nb", {"offset": 9}, "Error: Offset 9 is beyond end of file (2 lines total)"),
         (b"abc", {"column": 3}, "c"),
-        (b"abc", {"column": 9}, "Error: Column 9 is beyond the end of line 1, which has 3."),
-        (b"abc", {"column": 4}, "Error: Column 4 is beyond the end of line 1, which has 3."),
+        (b"abc", {"column": 9}, "Error: Column 9 is beyond the end of line 1."),
+        (b"abc", {"column": 4}, "Error: Column 4 is beyond the end of line 1."),
         ("a\néé".encode(), {"offset": 2, "column": 5}, "Error: Column 5 is beyond the end of line 2, which has 2."),
         (b"", {"column": 9}, "(empty file)"),
         (b"x\n" * 5000, {}, "x\n" * 2000 + "\n[Showing lines 1-2000 of 5000. Use offset=2001 to continue.]"),
@@ -10821,7 +10821,7 @@ def test_read_shows_text_in_any_encoding_and_names_what_is_not_text(ws, box):
 
 
 def test_following_reads_own_advice_gives_the_whole_file(ws, box):
-    rng, size = random.Random(8), codex.PAGE_CHARS
+    rng, size = random.Random(8), codex.PAGE_BYTES
     lengths = [0, 0, 1, 80, 9000, *range(size - 12, size + 2), 65535, 65536, 2 * (size - 10), 150_000]
     for _ in range(60):
         lines = ((rng.choice(["abc", "é日😀"]) * 50_000)[: rng.choice(lengths)] for _ in range(rng.randint(1, 6)))
@@ -11296,7 +11296,7 @@ def test_open_workspace_fits_one_page_and_says_where_the_rest_is(ws, home, box, 
     write_tree(ws, {"AGENTS.md": "One of our own rules.\n" * ours})
     write_tree(ws, {f"{'d' * 200}{number}/AGENTS.md": "Nested." for number in range(nested)})
     result = box.call("open_workspace", {"path": "."})
-    assert len(result.text) <= codex.PAGE_CHARS and result.structured["workspaceId"] in result.text
+    assert len(result.text) <= codex.PAGE_BYTES and result.structured["workspaceId"] in result.text
     shown = [file["content"] for file in result.structured["agentsFiles"]]
     assert len(shown) == 2 and all(text.startswith("One of") and text in result.text for text in shown)
     assert ["read the file" in text for text in shown] == [own + ours > 2000] * 2
@@ -12141,7 +12141,7 @@ def test_the_event_log_is_bounded_and_a_reader_learns_what_it_missed(model, box)
         session.log.warn("x" * 100_000 if number == 20 else str(number))
     events = session.events()
     assert (len(events), events[0]["seq"]) == (codex.MAX_EVENTS, 11)
-    assert len(events[10]["message"]) < codex.MAX_EVENT_CHARS + 100
+    assert len(events[10]["message"]) < codex.MAX_EVENT_BYTES + 100
     page = json.loads(text := ok(box, "codex_session_events", sessionId=session.id))
     assert (page["missed"], page["more"], page["cursor"]) == (10, True, page["events"][-1]["seq"])
     assert len(text) < 40_000
@@ -12719,6 +12719,14 @@ def test_cached_tokens_are_read_under_each_name():
         assert assembled(api, events).usage.cached_tokens == 207
 
 
+def test_empty_reasoning_is_sent_back_and_only_claude_is_asked_to_cache():
+    thinking = assembled("chat", chat_chunks({"reasoning_content": ""}, chat_call("{}"))).items[0]
+    plain = assembled("chat", chat_chunks({"reasoning_content": None}, chat_call("{}"))).items[0]
+    assert thinking["reasoning_content"] == "" and "reasoning_content" not in plain
+    for name, cache in ("anthropic/claude-opus", {"type": "ephemeral"}), ("qwen3", None):
+        assert codex.WIRES["chat"].request(codex.RequestOptions(name, "", [], 1), []).get("cache_control") == cache
+
+
 # === Conversations ===
 
 
@@ -12808,7 +12816,7 @@ def endpoint_for(**env):
             "https://a.invalid/openai",
             "api-key",
         ),
-        ("openai", "https://a.invalid/v1/messages", "messages", "https://a.invalid/v1", "x-api-key"),
+        ("openai", "https://a.invalid/v1/messages", "messages", "https://a.invalid/v1", "x-api-key Authorization"),
         ("openai", "https://a.invalid/v1beta/openai/", "chat", "https://a.invalid/v1beta/openai", "Authorization"),
         (
             "openai",
@@ -12822,7 +12830,7 @@ def endpoint_for(**env):
 def test_the_provider_and_the_url_choose_the_api(ws, provider, url, api, base, header):
     endpoint = endpoint_for(CODEX_PROVIDER=provider, CODEX_BASE_URL=url, CODEX_API_KEY=f" {MODEL_KEY}\n")
     assert (endpoint.api, endpoint.base, endpoint.query) == (api, base, "".join(url.partition("?")[1:]))
-    assert {name for name, value in endpoint.headers().items() if value.endswith(MODEL_KEY)} == {header}
+    assert {name for name, value in endpoint.headers().items() if value.endswith(MODEL_KEY)} == set(header.split())
 
 
 @pytest.mark.parametrize(
@@ -13050,6 +13058,27 @@ def test_another_server_is_sent_no_providers_key(toolbox, model, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", model.url)
     run_agent(toolbox())
     assert model.seen[-1][1]["Authorization"] == f"Bearer {MODEL_KEY}"
+
+
+@pytest.mark.parametrize(
+    "path, wanted",
+    [
+        ("", "/v1"),
+        ("/v1/", "/v1"),
+        ("/v1/acct/gateway/anthropic", "/v1/acct/gateway/anthropic/v1"),
+        ("/x/messages", "/x"),
+    ],
+)
+def test_messages_go_below_v1_unless_the_address_names_them(ws, path, wanted):
+    endpoint = endpoint_for(CODEX_PROVIDER="anthropic", CODEX_BASE_URL=f"http://127.0.0.1:9{path}")
+    assert endpoint.base == f"http://127.0.0.1:9{wanted}"
+
+
+def test_the_only_key_that_is_set_chooses_the_provider(ws):
+    alone = endpoint_for(ANTHROPIC_API_KEY=MODEL_KEY, OPENAI_API_KEY=" ")
+    assert (alone.base, alone.key) == ("https://api.anthropic.com/v1", MODEL_KEY)
+    assert endpoint_for(ANTHROPIC_API_KEY=MODEL_KEY, OPENAI_API_KEY="sk-other").key == "sk-other"
+    assert endpoint_for(ANTHROPIC_API_KEY=MODEL_KEY, CODEX_BASE_URL=NOWHERE)[:5] == ("openai", "chat", NOWHERE, "", "")
 
 
 # === Model client ===
@@ -13576,7 +13605,7 @@ def test_a_loop_earns_one_warning_and_changing_results_are_no_loop(ws, model, bo
 
 @pytest.mark.parametrize("api", APIS)
 def test_an_interrupt_among_calls_runs_no_more_and_leaves_each_a_result(ws, model, toolbox, api):
-    calls = ("exec_command", {"cmd": "touch began && sleep 60"}), ("write", {"path": "never.txt", "content": "x"})
+    calls = ("exec_command", {"cmd": "echo so far; touch began && sleep 60"}), ("write", {"path": "never.txt", "content": "x"})
     model.will(Say(calls=calls), "Still here.")
     session = codex.open_session(toolbox(api=api), mode="workspace_write")
     session.send("one")
@@ -13586,7 +13615,9 @@ def test_an_interrupt_among_calls_runs_no_more_and_leaves_each_a_result(ws, mode
     assert await_event(session, "turn.ended")["status"] == "interrupted"
     assert [event["commandId"] for event in events_of(session, "prompt.dropped")] == ["c2"]
     assert session.run("two")["summary"] == "Still here."
-    assert (model.heard(), model.heard("result")) == (["one", "two"], ["Error: Cancelled."] * 2)
+    first, second = model.heard("result")
+    assert model.heard() == ["one", "two"] and second == "Error: Cancelled."
+    assert first.startswith("It was interrupted.\nso far\n") and "Added: began" in first
     assert list(read_tree(ws)) == ["began"]
 
 
@@ -16228,6 +16259,510 @@ def test_printed_json_keeps_its_value_and_cannot_steer_a_terminal():
     assert json.loads(out.getvalue()) == value and out.getvalue().replace("\n", "").isprintable()
 
 
+@pytest.mark.parametrize(
+    "line, rows",
+    [
+        ("one two three four", ["one two", "> three", "> four"]),
+        ("a /a/very/long/path b", ["a", "> /a/very/long/path", "> b"]),
+        ("日本語のテキストです", ["日本語のテ", "> キストで", "> す"]),
+        ("  indented words", ["  indented", "> words"]),
+        ("exactly 10", ["exactly 10"]),
+    ],
+)
+def test_lines_wrap_at_words_and_count_wide_characters_twice(line, rows):
+    assert list(codex.wrapped(line, 10, "> ")) == rows
+
+
+# === Line editing ===
+
+
+@pytest.mark.parametrize(
+    "keys, text",
+    [
+        ("ab\x1b[DX\x1bOCY", "aXbY"),
+        ("one two\x17three\x01\x04", "ne three"),
+        ("one two\x1bb\x0b\x7f!", "one!"),
+        ("one\ntwo\x15x\x1b[H\x1b[3~\x1b[Fy", "one\ny"),
+        ("draft\x1b[A\x1b[A\x1b[A!", "first!"),
+        ("draft\x1b[A\x1b[B\x1b[B!", "draft!"),
+        ("\x7f\x02a\x1b[15~\x07\x06\x04", "a"),
+    ],
+)
+def test_keys_edit_the_line_as_in_a_shell(keys, text):
+    editor = codex.LineEditor(["first", "second"])
+    for key in re.findall(codex.KEY, keys):
+        editor.press(key)
+    assert editor.text == text
+
+
+# === Console ===
+
+
+class Emulator:
+    """What a terminal of some width shows, with all that has scrolled away. It knows only the codes that chat needs."""
+
+    def __init__(self, columns):
+        self.columns, self.rows, self.row, self.column, self.rest = columns, [[]], 0, 0, b""
+        self.overflowed = []  # The numbers of the rows that the terminal had to break by itself.
+
+    def feed(self, data):
+        data, self.rest = re.fullmatch(
+            rb"(?s)(.*?)(\x1b(?:\[[?\d]*)?|[\xc0-\xff][\x80-\xbf]?|)", self.rest + data
+        ).groups()
+        for code in re.findall(r"(?s)\x1b\[[?\d]*.|.", data.decode()):
+            if code == "\r":
+                self.column = 0
+            elif code in ("\n", "\x1b[A"):
+                self.move(1 if code == "\n" else -1)
+            elif code == "\x1b[J":
+                self.rows[self.row :] = [self.rows[self.row][: self.column]]
+            elif not re.fullmatch(r"\x1b\[(?:\d+m|\?2004[hl])", code):
+                assert code.isprintable() or code == "\t", f"{code!r} would steer the terminal"
+                self.put(code)
+
+    def move(self, rows):
+        self.row += rows
+        assert self.row >= 0
+        self.rows += [[]] * (self.row == len(self.rows))
+
+    def put(self, char):
+        if self.column >= self.columns:
+            self.overflowed.append(self.row)
+            self.move(1)
+            self.column = 0
+        self.rows[self.row][self.column : self.column + 1] = char
+        self.column += 1
+
+    @property
+    def lines(self):
+        return ["".join(row).rstrip() for row in self.rows]
+
+
+class ChatScreen:
+    """`chat` on a real terminal, which is its controlling one, so that Ctrl-C is a signal."""
+
+    def __init__(self, *words, columns, env=()):
+        import termios
+
+        self.master, slave = os.openpty()
+        codex.set_terminal_size(slave, columns, 24)
+        self.usual_modes = termios.tcgetattr(self.master)
+        take_terminal = "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0)"
+        argv = [*QUICK[:-1], f"{take_terminal}; {QUICK[-1]}".replace("sys.exit", f"{SHORT_WAITS}; sys.exit"), "chat"]
+        options = {"stdin": slave, "stdout": slave, "stderr": slave, "start_new_session": True}
+        self.process = subprocess.Popen(
+            [*argv, *map(str, words)], env={**os.environ, "TERM": "xterm", **dict(env)}, **options
+        )
+        os.close(slave)
+        self.emulator, self.start = Emulator(columns), 0
+
+    def lines(self):
+        """The lines from the one on which something was last entered."""
+        with suppress(OSError):
+            while select.select([self.master], [], [], 0)[0] and (data := os.read(self.master, 65536)):
+                self.emulator.feed(data)
+        return self.emulator.lines[self.start :]
+
+    def text(self):
+        return " ".join(" ".join(self.lines()).split())
+
+    def shows(self, pattern):
+        """Wait for some words, however they are wrapped."""
+        try:
+            return until(lambda: re.search(pattern, self.text()), 60)
+        except AssertionError:
+            pytest.fail(f"{pattern!r} is not on the screen:\n" + "\n".join(self.emulator.lines))
+
+    def idle(self):
+        """Wait for the prompt, and give the words since the last input."""
+        until(lambda: self.lines()[-1] == ">" or self.process.poll() is not None, 60)
+        assert self.process.poll() is None, self.emulator.lines
+        return self.text()
+
+    def press(self, keys):
+        os.write(self.master, keys.encode())
+
+    def enter(self, text):
+        self.idle()
+        self.start = len(self.emulator.lines) - 1
+        self.press(f"{text}\r")
+        until(lambda: self.lines()[1:] or self.process.poll() is not None)
+
+    def say(self, text):
+        self.enter(text)
+        return self.idle()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        self.process.terminate()
+        until(lambda: self.lines() and self.process.poll() is not None)
+        os.close(self.master)
+
+
+SHORT_WAITS = "codex.SILENCE_SECS = 1; codex.OFFLINE_RETRY_SECS = 0.05"
+
+
+@pytest.fixture(params=[45, 100])
+def columns(request):
+    return request.param
+
+
+@pytest.fixture
+def chat(ws, model, request):
+    """Starts chats at the test's `columns`, or else at a phone's. Arguments are flags."""
+    width = request.getfixturevalue("columns") if "columns" in request.fixturenames else 45
+    with ExitStack() as stack:
+        yield lambda *words, **options: stack.enter_context(closing(ChatScreen(*words, columns=width, **options)))
+
+
+def write_call(path, content="1\n"):
+    return use("write", path=path, content=content)
+
+
+def test_a_reply_wraps_at_words_and_code_stays_as_it_is(chat, model, columns):
+    prose, code = " ".join(f"word{number}" for number in range(60)), "    call(" + "argument, " * 12 + ")"
+    model.will(f"{prose}\n- {prose}\n```\n{code}\n```\n{HOSTILE_TEXT}")
+    (screen := chat()).say("Talk.")
+    lines = screen.lines()
+    fence = lines.index("```")
+    assert " ".join(lines[1:fence]).split() == [*prose.split(), "-", *prose.split()]
+    assert all(len(line) > columns - 9 for line in lines[1:3]) and re.match(r"  word\d", lines[fence - 1])
+    assert min(screen.emulator.overflowed[-1:]) > screen.start + fence and code.replace(
+        " ", ""
+    ) in screen.text().replace(" ", "")
+    assert not [row for row in screen.emulator.overflowed if screen.start <= row <= screen.start + fence]
+
+
+def test_several_lines_can_be_typed_edited_completed_and_recalled_later(chat, model, ws, columns):
+    write_tree(ws, {"src/my notes.txt": "", "src/main.py": "", ".env": "PAY_KEY=sk-made-up-1234567890\n"})
+    model.will(*["Seen."] * 4)
+    long = "word " * 30 + "end"
+    (screen := chat()).say(f"{long}\x01X")
+    assert "".join(screen.lines()[: -(-(len(long) + 3) // columns)]).replace(" ", "") == f">X{long}".replace(" ", "")
+    screen.press("one\\\r")
+    screen.shows("> one$")
+    screen.press("two\x1b\rsee s\t")
+    screen.shows("see src/$")
+    screen.press("\t")
+    screen.shows("see src/m$")
+    screen.press("\t")
+    screen.shows(r"main.py my\\ notes.txt")
+    screen.press("a\t")
+    screen.shows("see src/main.py$")
+    screen.press("\r")
+    until(lambda: len(model.requests) == 2)
+    screen.say("key sk-made-up-1234567890")
+    screen.press("/sta\t")
+    screen.shows("> /status$")
+    screen.press("\x03")
+    screen.shows(r"Ctrl-D leaves\) >$")
+    screen.press("\x04")
+    assert screen.process.wait(20) == 0 and __import__("termios").tcgetattr(screen.master) == screen.usual_modes
+    assert model.heard()[:2] == [f"X{long}", "one\ntwo\nsee src/main.py"]
+    (later := chat()).idle()
+    later.press("\x1b[A")
+    later.shows(r"> key \[secret:PAY_KEY\]$")
+    later.press("\x1b[A\r")
+    until(lambda: len(model.requests) == 4)
+    assert model.heard() == ["one\ntwo\nsee src/main.py"]
+
+
+def test_a_dumb_terminal_gets_no_escape_codes(ws, model):
+    model.will(shell_call("sleep 1"), "Slept.")
+    with AtTerminal("chat", term="dumb") as terminal:
+        terminal.type("Slep\x7fep.")
+        assert "\x1b" not in terminal.read_until("Slept.") and model.heard() == ["Sleep."]
+
+
+# === Chat: records ===
+
+
+def test_a_killed_chat_is_found_told_and_undone_by_its_last_turn_alone(chat, model, ws, columns):
+    model.will(write_call("good.txt"), "Made it.", shell_call("echo 1 > half.txt; sleep 600"), "Noted.")
+    (screen := chat("Make good.txt")).shows("Made it")
+    key = re.search(r"session_\w+", screen.text())[0]
+    screen.enter("Make half.txt")
+    until((ws / "half.txt").exists)
+    assert "open in another chat" in cli("chat", "--continue").stderr
+    screen.kill()
+    time.sleep(1.1 * codex.OUTLIVES_NS / 1e9)
+    write_tree(ws, {"mine.txt": "saved after the kill\n"})
+    assert re.match(rf"{key} +\ds Make good.txt\n", cli("chat", "--list").stdout)
+    assert re.match(rf"{key[-6:]} +\ds Make good.txt\n", cli("chat", "--list", env={"COLUMNS": str(columns)}).stdout)
+    assert "> Make half.txt That turn was cut off" in (screen := chat("--continue")).idle()
+    assert "Restored half.txt (removed)" in screen.say("/undo")
+    assert sorted(read_tree(ws)) == ["good.txt", "mine.txt"]
+    screen.say("/undo")
+    screen.kill()
+    chat("--resume", key[-6:], "Go on.").shows("Noted")
+    assert model.heard()[-1].split("\n")[1:] == [
+        "Your last turn was cut off, and your last calls may be missing above.",
+        "Changes to the files, oldest first:",
+        "Somebody else. Added: mine.txt",
+        "You, by `echo 1 > half.txt; sleep 600`. Added: half.txt",
+        "The user undid earlier work. Deleted: half.txt",
+        "The user undid earlier work. Deleted: good.txt)",
+        "",
+        "Go on.",
+    ]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_wherever_chat_is_killed_undo_takes_the_last_turn_and_the_model_hears_of_every_change(chat, model, ws, seed):
+    rng = random.Random(seed)
+    model.will(write_call("kept.txt"), shell_call("echo 1 > also.txt"), "First.")
+    (screen := chat("One.")).shows("First.*/undo")
+    before, names = read_tree(ws), [f"new{number}" for number in range(6)]
+    calls = [rng.choice([write_call(name), shell_call(f"echo 1 > {name}; sleep 0.05")]).calls[0] for name in names]
+    model.will(Say(calls=calls[:3]), shell_call("rm also.txt"), Say(calls=calls[3:]), "Second.")
+    sent = len(model.requests)
+    screen.enter("Two.")
+    until(lambda: len(model.requests) > sent + seed % 4)
+    time.sleep(rng.random() * 0.15)
+    screen.kill()
+    until(lambda: not working_in(ws)[1:] or working_in(ws) == [os.getpid()])
+    changed = read_tree(ws).keys() ^ before.keys()
+    model.script.clear()
+    model.will("Heard.")
+    (screen := chat("--continue")).say("What happened?")
+    told = " ".join(model.heard()[-1:] + model.heard("result"))
+    assert [name for name in changed if name not in told] == []
+    if changed:
+        screen.say("/undo")
+        assert read_tree(ws) == before
+    screen.say("/undo")
+    assert read_tree(ws) == {}
+
+
+def test_a_cut_off_turn_that_changed_nothing_does_not_cost_the_one_before(chat, model, ws):
+    model.will(write_call("good.txt"), "Made it.", model.held())
+    (screen := chat("One.")).shows("Made it")
+    screen.enter("Two.")
+    model.holding.wait(20)
+    screen.kill()
+    assert "changed nothing" in (screen := chat("-c")).say("/undo") and (ws / "good.txt").exists()
+    assert "Restored good.txt" in screen.say("/undo")
+
+
+def test_continuing_needs_a_chat_in_this_folder(ws, model, tmp_path):
+    model.will("Hello.")
+    cli("chat", stdin="")
+    assert "no chat" in cli("chat", "--continue").stderr
+    cli("chat", stdin="Hi.\n")
+    (tmp_path / "other").mkdir()
+    assert "no chat" in cli("chat", "--list", cwd=tmp_path / "other").stdout
+    assert "> Hi.\nHello.\n" in cli("chat", "--continue").stdout
+    assert "Unknown session" in cli("chat", "--resume", "zzz").stderr
+
+
+# === Chat: files ===
+
+
+TINY_PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_mentioned_file_or_image_is_sent_from_anywhere_but_a_hidden_place(chat, model, ws, home, api):
+    write_tree(home, {"Pictures/a shot.png": TINY_PNG, "x/.env": "DB_PASSWORD=made-up-4-this\n", ".ssh/id": "private"})
+    write_tree(ws, {"notes.txt": "remember me\n"})
+    model.will("Seen.")
+    assert "hidden from models" in (screen := chat("--api", api)).say("Read @~/.ssh/id") and not model.requests
+    assert "Attached ~/Pictures/a shot.png." in screen.say(r"@property @~/Pictures/a\ shot.png @~/x/.env, @notes.txt.")
+    sent = json.dumps(model.requests[0])
+    assert "remember me" in sent and base64.b64encode(TINY_PNG).decode() in sent
+    assert "[secret:DB_PASSWORD]" in sent and "made-up-4-this" not in sent
+
+
+def test_a_mentioned_image_that_the_server_refuses_does_not_block_the_chat(chat, model, ws):
+    write_tree(ws, {"a.png": TINY_PNG})
+    model.will(api_error(400, "This model has no image input."), "I cannot see it.")
+    assert "refused an image" in chat().say("See @a.png") and "You cannot see this image" in model.heard()[0]
+
+
+# === Chat: turns ===
+
+
+def test_what_is_typed_during_a_turn_steers_it_before_the_next_edit(chat, model, ws, columns):
+    model.will(model.held("Editing.", calls=write_call("CHANGES.rst").calls), "Left alone.")
+    (screen := chat()).enter("Go.")
+    screen.shows(r"Editing\.")
+    screen.press("do not touch")
+    screen.shows(r"\[0:\d\d\] .* \+ do not touch$")
+    screen.press(" CHANGES.rst\r")
+    screen.shows(r"\+ do not touch CHANGES.rst .*\[0")
+    time.sleep(0.3)  # For the turn to take it.
+    model.gate.set()
+    screen.shows("Left alone")
+    assert model.heard() == ["Go.", "do not touch CHANGES.rst"] and not read_tree(ws)
+
+
+def test_a_steer_reaches_each_backend_in_the_same_turn(chat, backend, model):
+    model.will(shell_call("sleep 2"), "Heard.")
+    (screen := chat("--backend", backend)).enter("Go.")
+    screen.shows(r"\* exec_command")
+    screen.press("Also this.\r")
+    assert screen.idle().count("Tokens:") == 1 and model.heard()[-1] == "Also this."
+
+
+def test_a_question_takes_only_what_is_typed_after_it(chat, model, unlisted, columns):
+    model.will(use("ls"), model.held("Next.", calls=shell_call("gadget").calls), shell_call("gizmo"), "Done.")
+    (screen := chat()).enter("Go.")
+    screen.shows(r"Next\.")
+    screen.press("once")
+    screen.shows(r"\+ once$")
+    model.gate.set()
+    screen.shows("once / session / no >$")
+    for answer in "", "maybe":
+        screen.start = len(screen.emulator.lines) - 1
+        screen.press(f"{answer}\r")
+        screen.shows("Please answer .* >$")
+    screen.press("n\r")
+    screen.shows("did not allow .* gizmo .* no >$")
+    screen.press("y\r")
+    screen.shows(r"gizmo ran .*Done\. .*> once$")
+    assert "gadget ran" not in "".join(screen.emulator.lines) and model.heard() == ["Go."]
+
+
+def test_a_whole_line_that_was_typed_ahead_is_a_steer_and_no_answer(chat, model, unlisted):
+    model.will(Say(calls=(*shell_call("sleep 1").calls, *shell_call("gadget").calls)), "Done.")
+    (screen := chat()).enter("Go.")
+    screen.shows("sleep 1")
+    screen.press("once\r")
+    assert "gadget ran" not in screen.idle() and model.heard() == ["Go.", "once"]
+
+
+def test_thinking_a_command_and_a_dead_connection_look_different(chat, model, columns):
+    model.will(shell_call("echo first; echo 3 passed; sleep 600", yieldTimeMs=600_000), model.held(""), "Stopped.")
+    (screen := chat()).enter("Test.")
+    screen.shows(r"\[0:0\d\] running for \d s: 3 passed$")
+    screen.press("never mind\r")
+    screen.shows(r"\+ never mind")
+    screen.press("\x03")
+    screen.shows(r"first 3 passed .*Interrupted\. /retry goes on\..* > never mind$")
+    screen.press("\r")
+    screen.shows(r"\[0:0\d\] thinking$")
+    screen.shows(r"\[0:0\d\] nothing from the model for \d s$")
+    assert "3 passed" in model.heard("result")[0] and model.heard() == ["Test.", "never mind"]
+    screen.press("\x03")
+    assert "Stopped." in screen.say("/retry") and model.heard()[-1].endswith("where you stopped:\nnever mind")
+
+
+def test_a_server_that_is_down_is_noticed_at_once_and_waited_for(chat, model, columns):
+    model.will("Back again.")
+    with socket.socket() as port, ExitStack() as stack:
+        port.bind(("127.0.0.1", 0))
+        screen = chat("--base-url", f"http://127.0.0.1:{port.getsockname()[1]}", "--model", "m")
+        assert "that the server runs" in screen.idle()
+        screen.enter("Hello?")
+        screen.shows(r"\[0:01\] no connection, trying again$")
+        port.listen()
+        connection = stack.enter_context(port.accept()[0])
+        ModelHandler(connection, None, model)
+        port.close()
+        connection.close()
+        assert screen.idle().count("Trying again") == 1 and "Back again." in screen.text()
+
+
+def test_an_edit_is_shown_as_its_lines_and_a_command_as_its_files(chat, model, ws, columns):
+    write_tree(ws, {**BUGGY, "old": "1\n"})
+    edit = use("edit", path="calc.py", oldText="a - b", newText="a + b")
+    patch = use("apply_patch", patch="*** Begin Patch\n*** Add File: a\n+1\n*** Add File: b\n+2\n*** End Patch\n")
+    model.will(edit, patch, use("exec_command", cmd="mv old new"), "Done.")
+    (screen := chat()).say("Go.")
+    assert screen.lines()[1:13] == [
+        *("* edit calc.py", "-    return a - b", "+    return a + b"),
+        *("* apply_patch", "a", "+1", "b", "+2"),
+        *("* exec_command mv old new", "  add    new", "  delete old", "Done."),
+    ]
+
+
+def test_at_the_step_limit_it_asks_and_the_turn_stays_one(chat, model, ws, columns):
+    model.will(write_call("a"), write_call("b"))
+    (screen := chat("--max-steps", 1)).enter("Go.")
+    screen.shows(r"taken 1 step\. Go on\? yes / no >$")
+    screen.press("y\r")
+    screen.shows(r"taken 2 steps\. Go on\? yes / no >$")
+    screen.press("n\r")
+    assert "Changed a, b." in screen.idle()
+    screen.say("/undo")
+    assert not read_tree(ws)
+
+
+def test_a_command_of_the_users_is_shown_recorded_and_told(chat, model, ws, columns):
+    write_tree(ws, {".env": "PAY_KEY=sk-made-up-1234567890\n"})
+    model.will("Seen.")
+    shown = (screen := chat()).say("!cat .env; echo 1 > made; exit 3")
+    assert "=sk-made-up-1234567890 It exited with 3. Added: made" in shown and not model.requests
+    screen.enter("!echo begun; sleep 600")
+    screen.shows("600 begun")
+    screen.press("\x03")
+    assert "It was interrupted." in screen.idle()
+    key = re.search(r"(\w{6}) \ds user 1 cat", screen.say("/history"))[1]
+    assert "+1" in screen.say(f"/history {key}") and "Restored made (removed)" in screen.say(f"/undo {key}")
+    screen.say("Look.")
+    assert "It exited with 3.\nPAY_KEY=[secret:PAY_KEY]" in model.heard()[0] and "begun" in model.heard()[0]
+
+
+# === Chat ===
+
+
+def test_undo_takes_a_number_of_turns_and_no_command_goes_to_the_model(chat, model, ws, columns):
+    screen = chat()
+    for name in "abc":
+        model.will(write_call(name), "Done.")
+        screen.say(f"Make {name}.")
+    screen.say("/undo 2")
+    assert list(read_tree(ws)) == ["a"]
+    screen.say("/redo")
+    assert sorted(read_tree(ws)) == ["a", "b"]
+    assert "no command /frobnicate" in screen.say("/frobnicate now") and "not found" in screen.say("/undo zzzz")
+    listed = screen.say("/help")
+    assert all(f"/{name} " in listed for name in "model mode new status history undo retry diff quit".split())
+    assert len(model.requests) == 6 and not [row for row in screen.emulator.overflowed if row >= screen.start]
+    model.will("Told.")
+    screen.say("/tmp is full")
+    assert re.findall(r"user (\w+) .* (\w)\b", model.heard()[-1]) == [("undid", "c"), ("undid", "b"), ("redid", "b")]
+
+
+def test_another_model_or_mode_gets_the_whole_plan_and_a_new_chat_none_of_it(chat, model, ws, columns):
+    plan = "\n".join(f"{number}. Do the step that has the number {number}, and check it." for number in range(1, 41))
+    model.names, model.checks_seals = ["first", "second"], False
+    model.will(plan, "Yes.", "Yes.", "Yes.", "Hello.")
+    screen = chat("--model", "first", "--context", 50_000)
+    assert re.search(r"first, workspace_write, sandbox: \w+", screen.idle())
+    screen.say("Plan.")
+    assert "lists: first, second" in screen.say("/model")
+    assert re.search(r"Window: about [\d,]+ of 50,000 tokens \(\d%\)", screen.say("/status"))
+    for command, shown in ("/model second", "second, workspace_write"), ("/mode read_only", "second, read_only"):
+        assert shown in screen.say(command)
+        screen.say("Still there?")
+        assert model.requests[-1]["model"] == "second" and plan in model.heard()[0]
+    assert "not change files" in model.heard("system")[0] and "Error" in screen.say("/mode full_access")
+    screen.enter("/quit")
+    assert screen.process.wait(20) == 0
+    (screen := chat("--continue")).say("And now?")
+    assert model.requests[-1]["model"] == "second" and "not change files" in model.heard("system")[0]
+    screen.say("/new")
+    screen.say("Hi.")
+    assert model.heard() == ["Hi."]
+
+
+def test_the_model_is_told_where_it_is_and_as_much_more_as_its_window_allows(ws, model):
+    make_repo(ws, BUGGY)
+    write_tree(ws, {"calc.py": "changed\n"})
+    model.will(*["Hello."] * 3)
+    cli("chat", "Hi.")
+    facts = sys.platform, time.strftime("%Y-%m-%d"), "on main; uncommitted: M calc.py", "sandbox", "Do not commit"
+    assert [fact for fact in facts if fact not in model.heard("system")[0]] == []
+    cli("chat", "--context", 4096, "Hi.")
+    assert "Do not commit" not in model.heard("system")[0] and len(json.dumps(model.requests[-1])) < 4096 * 3 // 2
+    cli("chat", "--sandbox", "off", "--mode", "read_only", "Hi.")
+    assert "or run commands" in model.heard("system")[0] and "exec_command" not in json.dumps(model.requests[-1])
+
+
 # === Cached start ===
 
 
@@ -16237,30 +16772,37 @@ def printed_start(*flags, program=QUICK, **options):
     return split_start(server_entry(done.stdout))[0], done.stderr
 
 
+def cached_code(home):
+    (path,) = (home / ".local/state/codex-py/bytecode").rglob("codex.*.pyc")
+    return path
+
+
 def test_the_cached_start_follows_the_file_and_outlives_its_cache(ws, home, serve):
     script, state = Path(shutil.copy(SOURCE, home)), home / ".local/state/codex-py"
     make_repo(ws, {**BUGGY_PROJECT, **dict.fromkeys(("codex.py", "os.py", "json.py"), "raise SystemExit('planted')")})
     start, _ = printed_start(program=[*PROGRAM[:-1], script])
-    (cache,) = (state / "start").iterdir()
-    made = cache.stat().st_ino
+    made = (cache := cached_code(home)).stat().st_ino
     do_the_main_job(serve(program=start), ws)
-    assert cache.stat().st_ino == made
+    assert cache.stat().st_ino == made and stat.S_IMODE(state.stat().st_mode) == 0o700
 
     def version():
         return cli("--version", program=start).stdout.split()[-1]
 
-    old = script.stat()
     script.write_bytes(script.read_bytes().replace(f'__ = "{codex.__version__}"'.encode(), b'__ = "9.9.9"'))
-    os.utime(script, ns=(old.st_atime_ns, old.st_mtime_ns))
-    assert (version(), version()) == ("9.9.9", "9.9.9")
-    whole = cache.stat().st_size
-    os.truncate(cache, whole // 2)
-    assert version() == "9.9.9" and cache.stat().st_size > whole // 2
-    cache.write_bytes(b"\0" + cache.read_bytes()[1:])  # No start notices this, but mcp-config mends it.
+    assert version() == "9.9.9"
+    os.truncate(cache, cache.stat().st_size // 2)  # Python does not notice this, but mcp-config mends it.
     assert printed_start(program=[*PROGRAM[:-1], script])[0] == start and version() == "9.9.9"
     shutil.rmtree(state)
     assert version() == "9.9.9"
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (state, cache)] == [0o700, 0o600]
+    do_the_main_job(serve(program=start), ws)
+    assert stat.S_IMODE(state.stat().st_mode) == 0o700
+
+
+def test_the_plain_script_hands_over_to_the_cached_start_and_loses_no_input(ws, home, serve):
+    need(os.path.isdir("/proc/self"), "/proc")
+    server = serve(program=PROGRAM)
+    assert server.request("tools/list")["result"]["tools"] and cached_code(home)
+    assert codex.CACHED_START in Path(f"/proc/{server.process.pid}/cmdline").read_text()
 
 
 @pytest.mark.parametrize("level", ["namespace", "landlock"])
@@ -16268,7 +16810,7 @@ def test_neither_a_tool_nor_a_confined_command_can_plant_what_the_cached_start_r
     confined(level)
     (ws / "tools").mkdir()
     start, warnings = printed_start(program=[*PROGRAM[:-1], shutil.copy(SOURCE, ws / "tools")])
-    *_, cache, script = start
+    cache, script = str(cached_code(home)), start[-1]
     before = {path: Path(path).read_bytes() for path in (cache, script)}
     server = serve("--sandbox", "landlock" if level == "landlock" else "auto", program=start)
     for path in before:
@@ -16419,7 +16961,7 @@ def test_a_real_client_reads_edits_runs_and_undoes_through_the_printed_configura
     env |= {"CODEX_BASE_URL": agents_model.url, "CODEX_MODEL": "mock-model"}
     env |= {"CODEX_API_KEY": CLIENT_KEY, "MY_SDK_ROOT": "/my/sdk", "MY_TOKEN": "kept-by-name"}
     make_repo(ws, BUGGY_PROJECT)
-    argv = [*PROGRAM, "mcp-config", client, "--keep-env", "MY_TOKEN,UNSET_TOKEN"]
+    argv = [*PROGRAM, "mcp-config", client, "--keep-env", "MY_TOKEN,UNSET_TOKEN", "--tools", "masix,workspace"]
     printed = subprocess.run(argv, env=env, capture_output=True, text=True, check=True)
     file = re.search(r"Put this in (\S+) in this project", printed.stderr)[1]
     write_tree(ws, {file: printed.stdout})
@@ -16466,13 +17008,14 @@ def test_a_patch_is_applied_tested_and_undone(ws, serve):
     assert read_tree(ws) == before
 
 
-def test_help_names_every_verb_and_setting():
+def test_help_names_every_verb_and_lists_the_settings_once():
     assert cli("--version").stdout == f"codex.py {codex.__version__}\n"
-    overview = cli("--help").stdout
-    for verb in "serve-mcp apply backups rollback exec run chat call runtimes doctor mcp-config manifest".split():
-        done = cli(verb, "--help")
-        assert f"\n  {verb} " in overview and (done.returncode, done.stderr) == (0, "")
-        assert all(setting.flag in done.stdout and setting.variable in done.stdout for setting in codex.SETTINGS)
+    overview, settings = cli("--help").stdout, cli("help", "settings").stdout
+    assert all(setting.flag in settings and setting.variable in settings for setting in codex.SETTINGS)
+    for name, verb in codex.VERBS.items():
+        done = cli(name, "--help", env={"COLUMNS": "45"})
+        assert f"\n  {name} " in overview and (done.returncode, done.stderr) == (0, "")
+        assert all(option.split()[-1] in done.stdout for option in verb.arguments) and "--state-dir" not in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -16588,7 +17131,9 @@ def test_the_manifest_is_masix_s():
 def test_doctor_says_what_is_missing_and_fails_only_for_what_is_needed(ws):
     done = cli("doctor", "--json", "--sandbox", "off", env={"PATH": str(ws), "CODEX_API_KEY": "sk-hush"})
     report = json.loads(done.stdout)
-    assert [name for name in report if name != "python" and not report[name]["ok"]] == ["sandbox", "git", "codex"]
+    assert [
+        name for name in report if name != "python" and not report[name]["ok"]
+    ] == "sandbox clients git codex".split()
     assert done.returncode == 0 and "Install it" in report["git"]["detail"] and "sk-hush" not in done.stdout
     (ws / "file").touch()
     done = cli("doctor", "--state-dir", "file/state")
@@ -16757,9 +17302,9 @@ HOSTILE_TEXT = "a\x1b]0;title\x07b\x1b[2Jc\x9b2Jd\re\u202ef"
 class AtTerminal:
     """The command line with a pseudo-terminal as its input and its stderr, and its stdout unless that is given."""
 
-    def __init__(self, *words, stdout=None):
+    def __init__(self, *words, stdout=None, term="xterm"):
         self.master, slave = os.openpty()
-        streams, env = {"stdin": slave, "stdout": stdout or slave, "stderr": slave}, {**os.environ, "TERM": "xterm"}
+        streams, env = {"stdin": slave, "stdout": stdout or slave, "stderr": slave}, {**os.environ, "TERM": term}
         env.pop("NO_COLOR", None)
         self.process, self.screen = subprocess.Popen([*QUICK, *map(str, words)], env=env, **streams), b""
         os.close(slave)
@@ -16860,7 +17405,7 @@ def test_chat_at_a_terminal_asks_before_it_refuses(ws, model, unlisted):
         assert "    gadget\n" in terminal.read_until("once / session / no")
         terminal.type("once")
         assert "gadget ran" in terminal.read_until("once / session / no")
-        terminal.type("")
+        terminal.type("n")
         assert "did not allow" in terminal.read_until("Done.")
         terminal.type("Again.")
         terminal.read_until("once / session / no")
@@ -16884,23 +17429,21 @@ def test_mcp_config_turns_asking_on_unless_it_is_set_off(ws):
     assert '"--ask"' not in cli("mcp-config", "cursor", env={"CODEX_PY_ASK": "0"}).stdout
 
 
-@pytest.mark.parametrize("edits_lines", [True, False])
-def test_a_paste_in_chat_is_one_turn_and_tokens_are_shown_after_it(ws, model, edits_lines):
+@pytest.mark.parametrize("shows_output", [True, False])
+def test_a_paste_in_chat_is_one_turn_and_tokens_are_shown_after_it(ws, model, shows_output):
     frames = "".join(f'  File "a.py", line {number}\n\tf()\n' for number in range(20))
     trace = f"Traceback (most recent call last):\n{frames}\n/tmp\nKeyError: 1"
     model.will(*[Say("Seen.", tokens=(1200, 10))] * 3)
-    # A terminal marks a paste only for a program that asks it to, which libedit cannot.
-    is_marked = not edits_lines or "libedit" not in pytest.importorskip("readline").__doc__
-    second = f"\x1b[200~{trace}\x1b[201~" if is_marked else trace
-    with AtTerminal("chat", "--api", "messages", stdout=None if edits_lines else subprocess.DEVNULL) as terminal:
+    second = f"\x1b[200~{trace}\x1b[201~"
+    with AtTerminal("chat", "--api", "messages", stdout=None if shows_output else subprocess.DEVNULL) as terminal:
         for count, (paste, rest) in enumerate([(trace, " Why?\n"), (second, "\n")], 1):
-            assert not edits_lines or terminal.read_until("> ")
+            terminal.read_until("> ")
             os.write(terminal.master, paste.encode())
             terminal.read_until("KeyError: 1")
             time.sleep(2 * codex.PASTE_GAP_SECS)  # As a person does, before going on with the last line.
             os.write(terminal.master, rest.encode())
             until(lambda count=count: len(model.requests) == count)
-            assert not edits_lines or terminal.read_until("Tokens: 1,200 in (1,199 cached), 10 out.")
+            assert not shows_output or terminal.read_until("Tokens: 1,200 in (1,199 cached), 10 out.")
         os.write(terminal.master, b"Last.\n/quit\n")
         assert terminal.process.wait(20) == 0
     assert model.heard() == [f"{trace} Why?", trace, "Last."]
