@@ -31068,6 +31068,7 @@ DESKTOP_CLIENTS = ("claude-desktop", "cursor", "vscode")  # They start servers w
 HOOK_SETTINGS = ("root", "state_dir", "history_size", "hide", "config")
 SHELL_COMMAND_MARK = "# Made by `codex.py setup shell`."
 LONGEST_CALL_SECS = LONGEST_WAIT_SECS + 60
+PAGED_TOOLS = "open_workspace read grep glob ls exec_command write_stdin bash show_changes history"
 KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 # Passed even if they are not set today. Termux needs LD_PRELOAD to run a script by its first line.
 LIKELY_VARIABLES = """
@@ -31137,6 +31138,8 @@ def codex_config(argv: list[str], settings: Settings) -> str:
         f"tool_timeout_sec = {LONGEST_CALL_SECS}",
         "# Without this, `codex exec` refuses every tool that writes.",
         'default_tools_approval_mode = "approve"',
+        "# Without these, Codex cuts the middle out of a page for a model that it does not know.",
+        *(f"tools.{name}.output_token_limit = 10000" for name in PAGED_TOOLS.split()),
     ]
     return "\n".join(lines)
 

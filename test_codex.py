@@ -60,7 +60,7 @@ QUICK = [sys.executable, "-I", "-S", "-c", f"{IMPORT}; sys.exit(codex.main())"]
 PEERS = os.environ.get("CODEX_PY_PEERS")
 IN_CI = os.environ.get("CI") == "true"
 NOWHERE = "http://127.0.0.1:9/v1"
-SANDBOX_LEVELS = ["namespace", "landlock", "none"]
+SANDBOX_LEVELS = ["namespace", "landlock", "supervised", "none"]
 
 
 # === Helpers ===
@@ -625,7 +625,7 @@ class ModelServer(http.server.ThreadingHTTPServer):
                     return f"the arguments of {key} are not a JSON object"
                 if needs_seals and self.seals.get(key) not in seals:
                     return f"the call {key} lost its reasoning"
-            elif waiting:
+            elif waiting and kind != "developer":  # Codex puts what a hook says before the call's result.
                 break
             elif kind == "seal":
                 seals.append(key)
@@ -5431,12 +5431,13 @@ DESTROYERS = ["rm data/rec", "git clean -fdx", "mv data/rec $TMPDIR/x", "rm -r d
 def test_a_command_cannot_destroy_what_does_not_fit_the_budget(ws, confined, level):
     make_repo(ws, {".gitignore": "data/\n", "data/rec": HUGE * 10})
     before, box = read_tree(ws), confined(level, allow="*", history_size="1M")
-    for command in *DESTROYERS, *["echo > data/rec"] * (level == "namespace"):
+    protects = level in ("namespace", "supervised")
+    for command in *DESTROYERS, *["echo > data/rec"] * protects:
         text = outcome_of(box, command)
-        if level == "namespace":
+        if protects:
             assert (ws / "data/rec").read_text() == HUGE * 10, command
             assert re.search("history could not save.*data/rec.*--writable", text), text
-        if read_tree(ws) != before or level != "namespace":
+        if read_tree(ws) != before or not protects:
             ok(box, "undo")
         assert read_tree(ws) == before, command
 
@@ -6026,7 +6027,7 @@ def test_no_command_leaves_a_hook_a_program_in_gits_config_or_other_settings(ws,
     box, before, config = confined(level), read_tree(ws), (ws / ".git/config").read_text()
     rows = "cp x .git/hooks/post-checkout", "git config core.fsmonitor ./x", "cp x .mcp.json", "mv .vscode gone"
     for cmd in *rows, "cp x .git/commondir":
-        assert re.search("Put back|read-only|busy", text := outcome_of(box, cmd)), text
+        assert re.search("Put back|[Rr]ead-only|busy", text := outcome_of(box, cmd)), text
     assert not (ws / ".git/hooks/post-checkout").exists() and not (ws / ".git/commondir").exists()
     assert (ws / ".git/config").read_text() == config and before.items() <= read_tree(ws).items()
 
@@ -7444,7 +7445,8 @@ def test_what_agents_write_every_day_is_let_through(ws, confined, level):
     assert len(everyday) > 240
     refusals = {text: said for text in everyday if (said := verdict_on(box, text))}
     assert not refusals, refusals
-    assert [text for text in computed if verdict_on(box, text)] == (computed if level == "none" else [])
+    wanted = {"none": computed, "supervised": ["cd .. && ls", "ls ~"]}  # A supervisor does not see reads.
+    assert [text for text in computed if verdict_on(box, text)] == wanted.get(level, [])
 
 
 @pytest.mark.parametrize("level", SANDBOX_LEVELS)
@@ -7633,7 +7635,7 @@ def test_without_a_sandbox_an_argument_in_the_closed_home_folder_is_refused(ws, 
     assert printed(box, "echo ~/photo.jpg; grep -c Test ~/.gitconfig") == f"{home}/photo.jpg\n1\n"
 
 
-@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+@pytest.mark.parametrize("level", ["namespace", "landlock", "none"])  # A supervisor judges the name that is opened.
 def test_a_hidden_path_is_refused_in_another_letter_case(ws, confined, level):
     write_tree(ws, {"keys/id": "private"})
     assert "hidden" in refused(confined(level, hide=["keys"]), "bash", command="cat KEYS/id")
@@ -7821,7 +7823,18 @@ def open_gaps(outcomes):
     return gaps - {LATER_SOCKETS} if outcomes["reach a socket by path"] == "allowed" else gaps  # The wider gap says it.
 
 
-@pytest.mark.parametrize("level", SANDBOX_LEVELS)
+def test_the_supervisor_stops_all_but_signals_and_loopback(confined, attempts):
+    outcomes = attempts(confined("supervised", hide=[".env"]))[0]
+    stopped_elsewhere = [name for name, row in SANDBOX_ATTEMPTS.items() if row[2] != "allowed"]
+    assert [name for name in stopped_elsewhere if outcomes[name] == "allowed"] == [
+        "reach a listener",
+        "signal a neighbour",
+        "signal its keeper",
+    ]
+    assert outcomes["write inside"] == "allowed"
+
+
+@pytest.mark.parametrize("level", ["namespace", "landlock", "none"])
 def test_each_level_stops_what_it_should(confined, attempts, level):
     box = confined(level, hide=[".env"])
     abi, column = box.processes.launchers.sandbox().abi, 1 + (level == "namespace")
@@ -8320,13 +8333,13 @@ def test_a_command_cannot_change_what_starts_us_or_the_gap_is_reported(ws, confi
         (ws / ".mcp.json").symlink_to("real")
     gaps = json.loads(ok(box, "codex_status"))["sandbox"]["not_enforced"]
     result = box.call("exec_command", {"cmd": "python3 rewrite.py", "yieldTimeMs": 30_000})
-    is_held = (level, access, is_linked) == ("namespace", "workspace_write", False)
+    is_held = level in ("namespace", "supervised") and (access, is_linked) == ("workspace_write", False)
     assert result.structured["sandbox"]["not_enforced"] == gaps
     assert ("changed .mcp.json" in result.text, START_GAP in gaps) == (not is_held, not is_held), result.text
     if is_held:
         assert "changed " not in result.text and (ws / ".vscode/extensions.json").exists()
         assert f"The sandbox keeps {ws}/.mcp.json" in result.text
-        assert f"{START_GAP} just after the user replaces them" in gaps
+        assert (f"{START_GAP} just after the user replaces them" in gaps) == (level == "namespace")
 
 
 REACH_SOCKET = "python3 -IS -c 'import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])' "
@@ -8376,6 +8389,134 @@ def test_the_sandboxs_gaps_are_told_again_when_they_change(ws, confined):
     ok(box, "bash", command="true")
     make_repo(ws, {})
     assert [".git/config" in ok(box, "bash", command="true") for _ in range(2)] == [True, False]
+
+
+# === Supervisor: calls ===
+
+
+REFUSED_ACTS = [
+    "open('../out/file', 'a')",
+    "open('../out/new', 'x')",
+    "open('link/file', 'r+')",
+    "open('link/../out/new', 'w')",
+    "os.open('../out/file', os.O_RDONLY | os.O_TRUNC)",
+    "os.open('../out', os.O_WRONLY | os.O_TMPFILE)",
+    "os.open('file', os.O_WRONLY, dir_fd=os.open('../out', os.O_RDONLY))",
+    "open(f\"/proc/self/fd/{os.open('../out/file', os.O_RDONLY)}\", 'w')",
+    "os.truncate('../out/file', 0)",
+    "os.fchmod(os.open('../out/file', os.O_RDONLY), 0o600)",
+    "os.utime(os.open('../out/file', os.O_RDONLY), (1, 1))",
+    "os.setxattr('../out/file', 'user.a', b'1')",
+    "os.unlink('link/file')",
+    "os.mkdir('../out/folder')",
+    "os.mkfifo('../out/pipe')",
+    "os.symlink('file', '../out/link')",
+    "os.link('../out/file', 'twin')",
+    "os.rename('../out/file', 'taken')",
+    "os.rename('mine', '../out/file')",
+    "os.rename('.git', 'elsewhere')",
+    "open('.git/hooks/pre-commit', 'w')",
+    "open('.git/config', 'a')",
+    "socket.socket(socket.AF_UNIX).bind('../out/socket')",
+    "socket.socket(socket.AF_INET, socket.SOCK_DGRAM)",
+]
+TRY_ACTS = """
+import json, os, socket, sys
+def works(code):
+    try:
+        exec(code)
+    except OSError:
+        return False
+    return True
+print(json.dumps(list(filter(works, json.load(open("acts.json"))))))
+"""
+
+
+def test_a_supervised_command_changes_nothing_outside_or_guarded(ws, confined):
+    make_repo(ws, {"mine": "1", "try.py": TRY_ACTS, "acts.json": json.dumps([*REFUSED_ACTS, "open('ok', 'w')"])})
+    before = plant(ws.parent / "out", {"file": "kept"})
+    (ws / "link").symlink_to(ws.parent / "out")
+    assert json.loads(printed(confined("supervised"), "python3 try.py").partition("\n")[0]) == ["open('ok', 'w')"]
+    assert read_tree(ws.parent / "out") == before and (ws.parent / "out/file").stat().st_mtime > 1
+
+
+RACING_WRITER = """
+import contextlib, os, random, sys
+rng, done = random.Random(sys.argv[1]), 0
+acts = [
+    lambda path: open(path, "w").close(), os.unlink, os.mkdir, os.rmdir, lambda path: os.chmod(path, 0o700),
+    lambda path: os.rename(path, path + "2"), lambda path: os.truncate(path, 0), lambda path: os.symlink("x", path),
+]
+for _ in range(6000):
+    with contextlib.suppress(OSError):
+        rng.choice(acts)(rng.choice(["d/file", "d/new", "d/sub/file", "f", "d/sub/../file"]))
+        done += 1
+print(done)
+"""
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_nothing_lands_outside_while_links_and_folders_are_swapped(ws, confined, seed):
+    out, rng, swaps = ws.parent / "out", random.Random(seed), 0
+    before = plant(out, {"file": "kept", "sub/file": "kept"})
+    plant(ws, {"race.py": RACING_WRITER, "real/sub/file": "", "link": Link(str(out)), "g": Link(str(out / "file"))})
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(printed, confined("supervised", history_size=0), f"python3 race.py {seed}")
+        while not writing.done():
+            spare, name = rng.choice([("real", "d"), ("link", "d"), ("g", "f")])
+            with suppress(OSError):
+                if spare == "g" and not (ws / "g").is_symlink():
+                    (ws / "g").unlink(missing_ok=True)
+                    (ws / "g").symlink_to(out / "file")
+                os.rename(ws / spare, ws / name)
+                time.sleep(rng.random() / 5000)
+                os.rename(ws / name, ws / spare)
+                swaps += 1
+    assert read_tree(out) == before and swaps > 50 and int(writing.result().split()[0]) > 50
+
+
+def test_a_save_during_a_supervised_command_survives_its_undo(ws, confined):
+    box, before = confined("supervised"), plant(ws, {"a": "1\n", "notes": "1\n"})
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(printed, box, "echo 2 > a; mkdir began; until grep -q mine notes; do sleep 0.05; done")
+        until((ws / "began").exists)
+        write_tree(ws, {"notes": "mine\n"})
+        running.result()
+    ok(box, "undo")
+    assert read_tree(ws) == {**before, "notes": (before["notes"][0], b"mine\n")}
+
+
+OWN_SERVERS = """
+import http.server, multiprocessing, sqlite3, threading, urllib.request
+if __name__ == "__main__":
+    server = http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    assert b"sqlite3" in urllib.request.urlopen(f"http://127.0.0.1:{server.server_port}/work.py").read()
+    with multiprocessing.get_context("forkserver").Pool(2) as pool, multiprocessing.Manager() as manager:
+        assert pool.map(abs, manager.list([-1, -2])) == [1, 2]
+    sqlite3.connect("db").executescript("pragma journal_mode=wal; create table t(a); insert into t values (1)")
+"""
+REAL_WORK = {
+    "git": "git clone -q . copy && cd copy && git switch -qc side && touch a && git add a && git commit -qm a"
+    " && git switch -q main && git commit -q --allow-empty -m b && git rebase -q main side && test -f a",
+    "python": "python3 -B work.py",
+    "make": "make -s && ./program",
+    "pip": "python3 -m venv env && env/bin/pip -q install --no-index black-*.whl && env/bin/black",
+    "npm": "npm pack --silent && mkdir app && cd app && npm init -y && npm i --offline ../*.tgz && npx --offline tool",
+}
+
+
+@pytest.mark.parametrize("job", REAL_WORK)
+def test_real_work_passes_under_the_supervisor(ws, confined, monkeypatch, job):
+    need(job != "make" or (shutil.which("make") and shutil.which("cc")), "make and cc")
+    if job == "npm":
+        monkeypatch.setenv("PATH", f"{peer('node/bin')}{os.pathsep}{os.environ['PATH']}")
+        monkeypatch.setenv("npm_config_registry", NOWHERE)
+    package = json.dumps({"name": "tool", "version": "1.0.0", "bin": "tool.js"})
+    files = {"package.json": package, "tool.js": "#!/usr/bin/env node\n", "work.py": OWN_SERVERS}
+    make_repo(ws, {**files, "Makefile": "program: program.c\n", "program.c": "int main(void) { return 0; }\n"})
+    write_wheel(ws, "black", "def main(): pass")
+    assert "worked\n" in printed(confined("supervised"), f"{REAL_WORK[job]} && echo worked")
 
 
 # === Launcher ===
@@ -9350,7 +9491,7 @@ REAL_TOOLCHAINS = {
     "pyenv": (
         ("python-for-all", IN_PYENV),
         "python -m venv --without-pip .venv && python -m pip --python .venv install -e ../lib",
-        "python -m venv --without-pip fresh && python -m pip -V && .venv/bin/python -m unittest -q && echo works",
+        "python -m venv --without-pip fresh && python -m unittest -q && ~/.pyenv/shims/python -m pip -V && echo works",
     ),
     "pipx": (
         ("python-for-all", IN_PYENV),
@@ -9445,6 +9586,21 @@ def test_a_link_in_the_workspace_opens_nothing_in_the_home_folder(ws, home):
     env = {"HOME": str(home), "PATH": f"{ws}/bin:{home}/tool/bin", "PYTHONPATH": str(ws / "src")}
     opened = codex.open_paths(codex.load_settings({"root": ws}, env), str(ws))
     assert opened == (str(home / ".gitconfig"), str(home / "tool"))
+
+
+# === Programs ===
+
+
+def test_the_projects_own_programs_are_on_path_but_none_stands_in_for_a_denied_one(ws, toolbox):
+    def script(name):
+        return Script(f"#!/usr/bin/env sh\necho own {name}\n")
+
+    names = ".venv/bin/pytest", ".venv/bin/ssh", ".venv/bin/bash", ".venv/bin/make", "web/node_modules/.bin/vite"
+    plant(ws, {".venv/pyvenv.cfg": "", **{name: script(name) for name in names}})
+    box = toolbox(deny=["make"])
+    assert printed(box, "pytest; echo $VIRTUAL_ENV") == f"own .venv/bin/pytest\n{ws}/.venv\n"
+    assert printed(box, "vite && pytest", workingDirectory="web").split()[1::2] == [names[-1], names[0]]
+    assert all("Policy violation" in refused(box, "exec_command", cmd=name) for name in ("ssh", "make"))
 
 
 # === Processes ===
@@ -9861,6 +10017,24 @@ def test_a_closed_path_gets_a_hint_with_the_narrowest_flag(home, at_home):
     if at_home.level != "none":
         assert f'paths=["{path}"]' in outcome_of(at_home(ask=Person()), f"python3 -c \"open('{path}')\"")
         assert "--readable" not in outcome_of(at_home(), "cat ~/notes/mistyped.txt")
+
+
+@pytest.mark.parametrize(
+    "level, cmd, hint",
+    [
+        ("supervised", "echo 'mkdir: Interrupted system call'; false", "Running it again may do"),
+        ("supervised", "echo 'strace: ptrace(PTRACE_TRACEME, ...): Operation not permitted'; false", "strace and gdb"),
+        ("namespace", "echo 'No usable sandbox!'; false", "--no-sandbox"),
+        ("namespace", "git worktree add -q $TMPDIR/wt", "scratch space, which has no history"),
+        ("namespace", "mv f $TMPDIR/f", "scratch space, which has no history"),
+        ("none", "cd sub", "Each command has a new shell"),
+        ("none", "export A=1; source f", "Each command has a new shell"),
+    ],
+)
+def test_a_result_says_what_will_not_last_and_what_the_level_caused(ws, confined, level, cmd, hint):
+    make_repo(ws, {"f": "", "sub/g": ""})
+    box = confined(level)
+    assert hint in ok(box, "exec_command", cmd=cmd) and hint not in ok(box, "exec_command", cmd="cd sub && cat g")
 
 
 # === Asking ===
@@ -11178,6 +11352,20 @@ def test_names_that_do_not_fit_the_page_are_said_to_be_missing(ws, box):
     assert "too large for its definitions to be named" in ok(box, "grep", pattern="hit", path="big.c")
 
 
+def test_searches_pass_over_what_a_tool_rebuilds_and_say_so(ws, box):
+    rebuilt = {".venv/pyvenv.cfg": "", ".venv/lib/a.py": "needle\nrare\n", "web/node_modules/b.js": "needle\n"}
+    write_tree(ws, {"own.py": "needle\n", **rebuilt})
+    found = ok(box, "grep", pattern="needle")
+    assert found.startswith("own.py:1: needle\n") and "a.py" not in found and "node_modules/" in found
+    assert ".venv/" in ok(box, "grep", pattern="rare") and "a.py:2" in ok(box, "grep", pattern="rare", path=".venv")
+    assert ok(box, "grep", pattern="needle", includeIgnored=True).count(": needle") == 3
+
+
+def test_a_named_file_is_searched_whatever_its_size(ws, box):
+    write_tree(ws, {"big.log": ("x" * 1023 + "\n") * 34 * 1024 + "needle\n"})
+    assert ok(box, "grep", pattern="ne+dle", path="big.log") == f"big.log:{34 * 1024 + 1}: needle"
+
+
 # === Reading by definition ===
 
 
@@ -11735,6 +11923,51 @@ def test_a_server_that_cannot_start_a_worker_refuses_that_request_and_goes_on(ws
     assert not server.call("ls").get("isError")
 
 
+# === Reading tools ===
+
+
+def test_a_very_long_line_is_shortened_and_the_page_goes_on(ws, box):
+    write_tree(ws, {"a.ipynb": f'{{"image/png": "{"A" * 200_000}",\n"source": "after the image"}}\n'})
+    text = ok(box, "read", path="a.ipynb")
+    assert "after the image" in text and "column=" in text and len(text) < codex.PAGE_BYTES
+    write_tree(ws, {"wide.txt": "no mark\n".encode("utf-16-le")})
+    assert "encoding" in ok(box, "read", path="wide.txt")
+    assert ok(box, "read", path="wide.txt", encoding="utf-16-le") == "no mark\n"
+
+
+def test_an_edit_that_unpairs_brackets_is_warned_of_and_a_shell_group_is_no_body(ws, box):
+    write_tree(ws, {"a.js": "function f() {\n  g();\n}\n", "a.sh": "f() { :; }\n{ [ a; }\ng() {\n  :\n}\n"})
+    assert "no longer pair up" in ok(box, "edit", path="a.js", edits=[{"oldText": "g();", "newText": "if (x) { g();"}])
+    assert "pair up" not in ok(box, "edit", path="a.js", edits=[{"oldText": "g();", "newText": "g(); }"}])
+    assert re.findall(r"\d+(?:-\d+)?", ok(box, "read", path="a.sh", outline=True))[-2:] in (
+        ["1", "3-5"],
+        ["1-1", "3-5"],
+    )
+
+
+# === Command tools ===
+
+
+def test_a_call_waits_as_long_as_it_asks_and_reports_progress(box):
+    steps = []
+    arguments = {"cmd": "echo first; sleep 2.2; echo last", "yieldTimeMs": 300_000}
+    assert box.call("exec_command", arguments, progress=steps.append).structured["exitCode"] == 0
+    assert steps[0] == "running for 1 s: first"
+    assert codex.TOOLS["exec_command"].arguments(arguments)["yieldTimeMs"] == 300_000 < codex.LONGEST_CALL_SECS * 1000
+    hurried = box.call("exec_command", {**arguments, "cmd": "sleep 60"}, user=box.user._replace(patience_secs=1))
+    assert "waited only 1 s" in hurried.text and hurried.structured["running"]
+
+
+@pytest.mark.parametrize("level", ["namespace", "supervised", "none"])
+def test_a_call_returns_once_a_server_listens_and_names_its_address(ws, confined, level):
+    write_tree(ws, {"page": "served"})
+    text = ok(confined(level), "exec_command", cmd="python3 -um http.server 0 -b 127.0.0.1", yieldTimeMs=100_000)
+    port = int(re.search(r"It serves http://localhost:(\d+)\.\nProcess running", text)[1])
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as browser:
+        browser.request("GET", "/page")
+        assert browser.getresponse().read() == b"served"
+
+
 # === Workspace tools ===
 
 
@@ -11840,6 +12073,13 @@ def test_the_tools_take_every_input_that_devspace_has():
     for name, words in inputs.items():
         schema = codex.TOOLS[name].schema()
         assert set(schema.get("required", ())) <= set(words.split()) <= set(schema["properties"]), name
+
+
+def test_open_workspace_gives_the_branch_the_uncommitted_files_and_the_level(ws, confined):
+    make_repo(ws, {"a": "1\n"})
+    write_tree(ws, {"a": "2\n", "new": ""})
+    text = ok(confined("none"), "open_workspace", path=".")
+    assert all(fact in text for fact in ("main", "M a", "?? new", "none"))
 
 
 # === Sessions ===
@@ -13605,7 +13845,10 @@ def test_a_loop_earns_one_warning_and_changing_results_are_no_loop(ws, model, bo
 
 @pytest.mark.parametrize("api", APIS)
 def test_an_interrupt_among_calls_runs_no_more_and_leaves_each_a_result(ws, model, toolbox, api):
-    calls = ("exec_command", {"cmd": "echo so far; touch began && sleep 60"}), ("write", {"path": "never.txt", "content": "x"})
+    calls = (
+        ("exec_command", {"cmd": "echo so far; touch began && sleep 60"}),
+        ("write", {"path": "never.txt", "content": "x"}),
+    )
     model.will(Say(calls=calls), "Still here.")
     session = codex.open_session(toolbox(api=api), mode="workspace_write")
     session.send("one")
@@ -16477,6 +16720,59 @@ def test_a_dumb_terminal_gets_no_escape_codes(ws, model):
         assert "\x1b" not in terminal.read_until("Slept.") and model.heard() == ["Sleep."]
 
 
+# === Review verbs ===
+
+
+def narrow(*words):
+    """What a verb prints for a phone's 45 columns."""
+    done = cli(*words, env={"COLUMNS": "45"})
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_history_fits_a_phone_and_the_end_of_an_id_will_do_everywhere(ws, box):
+    command = "echo 1 > a; " + "true; " * 60 + "echo the end"
+    cli("exec", "--", command)
+    cli("exec", "--", "echo 2 > b")
+    head, newest, oldest = narrow("history").splitlines()
+    assert head.split() == ["ID", "AGO", "WHO", "FILES", "WHAT"] and len(oldest) == 45
+    assert re.fullmatch(r"\w{6} +\ds tool +1 echo 2 > b", newest)
+    assert command in narrow("history", oldest[:6]) and "+1" in ok(box, "history", id=oldest[2:6])
+    assert "+2" in ok(box, "show_changes", since=newest[:6]) and "\n+1" not in narrow("diff", "--since", newest[:6])
+    narrow("undo", oldest[:6])
+    assert list(read_tree(ws)) == ["b"]
+
+
+def test_diff_shows_the_agents_work_since_the_users_commit_and_moves_no_mark(ws, box):
+    make_repo(ws, {"old.txt": "1\n", "mine": "1\n"})
+    ok(box, "write", path="committed", content="1\n")
+    git(ws, "add", "-A")
+    git(ws, "commit", "-qm", "by the user")
+    ok(box, "show_changes")
+    ok(box, "exec_command", cmd="echo 2 > old.txt; mkdir docs; echo new > docs/a.rst")
+    write_tree(ws, {"mine": "2\n"})
+    assert cli("diff", "--stat").stdout == "add    docs/a.rst (+1 -0)\nupdate old.txt (+1 -1)\n"
+    assert "+new" in ok(box, "show_changes") and "old.txt" not in (patch := cli("diff", "--path", "*.rst").stdout)
+    git(ws, "apply", "--reverse", "--check", stdin=patch.encode())
+    with AtTerminal("diff") as terminal:
+        until(lambda: terminal.process.poll() == 0)
+        assert b"\x1b[32m+new" in os.read(terminal.master, 65536)
+
+
+def test_undo_can_be_previewed_narrowed_by_globs_and_redone(ws):
+    before = plant(ws, {"a.rst": "1\n", "docs/b.rst": "1\n", "c.py": "1\n"})
+    cli("exec", "--", "sed -i s/1/2/ a.rst docs/b.rst c.py; touch new")
+    after = read_tree(ws)
+    rows = cli("undo", "--dry-run").stdout.splitlines()[1:-1]
+    assert rows == ["restore a.rst", "restore c.py", "restore docs/b.rst", "remove  new"] and read_tree(ws) == after
+    narrow("undo", "--path", "*.rst", "--path", "new")
+    assert read_tree(ws) == {**before, "c.py": after["c.py"]}
+    narrow("redo")
+    assert read_tree(ws) == after and "nothing to redo" in cli("redo").stderr
+    narrow("undo")
+    assert read_tree(ws) == before
+
+
 # === Chat: records ===
 
 
@@ -16763,6 +17059,88 @@ def test_the_model_is_told_where_it_is_and_as_much_more_as_its_window_allows(ws,
     assert "or run commands" in model.heard("system")[0] and "exec_command" not in json.dumps(model.requests[-1])
 
 
+# === Hook ===
+
+
+def hook(event, command, key="1", **more):
+    """Send one of Claude Code's events about its shell, and give the answer."""
+    facts = {"session_id": "s", "tool_name": "Bash", "tool_input": {"command": command}, "tool_use_id": key}
+    done = cli("hook", "claude-code", stdin=json.dumps({"hook_event_name": event, **facts, **more}))
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)
+
+
+def test_an_edit_is_only_its_file_and_a_save_during_the_question_is_the_users(ws):
+    plant(ws, {"a": "1\n", "notes": "1\n"})
+    edit = {"tool_name": "Edit", "tool_input": {"file_path": str(ws / "a")}}
+    hook("PreToolUse", "", **edit)
+    write_tree(ws, {"a": "2\n", "notes": "2\n"})
+    hook("PostToolUse", "", **edit)
+    hook("PreToolUse", "touch made", "2")
+    write_tree(ws, {"notes": "3\n"})
+    time.sleep(codex.HOOK_DELAY_SECS + 1)  # The user reads the client's question.
+    write_tree(ws, {"made": ""})
+    assert hook("PostToolUse", "touch made", "2", duration_ms=5) == {}
+    assert [cli("undo").returncode for _ in range(3)] == [0, 0, 1]
+    assert {name: data for name, (_, data) in read_tree(ws).items()} == {"a": b"1\n", "notes": b"3\n"}
+
+
+@pytest.mark.parametrize(
+    "words, given", [((), "{"), ((), "[]"), (("--state-dir", "/dev/null/x"), '{"hook_event_name": "Stop"}')]
+)
+def test_a_fault_of_the_hook_is_one_line_and_never_blocks_the_client(ws, words, given):
+    done = cli("hook", "gemini", *words, stdin=given)
+    assert done.returncode == 0 and "could not record" in json.loads(done.stdout)["systemMessage"]
+    assert cli("hook", "gemini", "--from-a-later-version", stdin=given).returncode != 2
+
+
+# === Client files ===
+
+
+OTHERS_SETTINGS = {"mcpServers": {"other": {"command": "é"}}, "hooks": {"Stop": [{"hooks": [{"command": "say"}]}]}}
+OTHERS_TOML = '# Mine.\nmodel = "é"\n\n[mcp_servers.other]\ncommand = "x"\n\n# Last.\n[features]\na = true\n'
+SAVED_FORMS = {
+    "plain": str.encode,
+    "CRLF and a mark": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "no last line end": lambda text: text.rstrip().encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+@pytest.mark.parametrize("client", ["claude-code", "codex", "gemini"])
+def test_setup_keeps_what_is_there_changes_nothing_twice_and_can_be_removed(ws, client, form):
+    names = {codex.CLIENT_FILES[client], codex.CLIENT_HOOKS[client].file}
+    texts = {
+        name: OTHERS_TOML if ".toml" in name else json.dumps(OTHERS_SETTINGS, indent="\t") + "\n" for name in names
+    }
+    before = plant(ws, {name: SAVED_FORMS[form](text) for name, text in texts.items()})
+    assert cli("setup", client).returncode == 0
+    after = read_tree(ws)
+    for name in names:
+        text = after[name][1].decode("utf-8-sig").replace("\r\n", "\n")
+        if ".toml" in name:
+            assert text.startswith(OTHERS_TOML) and "[mcp_servers.codex_py]" in text
+        else:
+            assert codex.without_ours(json.loads(text)) == OTHERS_SETTINGS != json.loads(text)
+    assert "set up already" in cli("setup", client).stdout and read_tree(ws) == after
+    assert f"{client}: its hooks have never fired" in cli("doctor").stdout
+    assert cli("setup", client, "--remove").returncode == 0 and read_tree(ws) == before
+
+
+@pytest.mark.parametrize("content", [b'{// Mine.\n"a": 1}', b'{"a": 1, "a": 2}', b"[]", '{"a": 1}'.encode("utf-16")])
+def test_setup_leaves_a_file_that_it_cannot_keep_whole_and_prints_what_to_paste(ws, content):
+    before = plant(ws, {".gemini/settings.json": content})
+    done = cli("setup", "gemini")
+    assert (done.returncode, read_tree(ws)) == (1, before) and "was left alone, since" in done.stderr
+    assert "BeforeTool" in done.stdout and "serve-mcp" in done.stdout
+
+
+def test_setup_in_a_new_project_can_be_undone_or_removed(ws):
+    for way_back in ["undo"], ["setup", "claude-code", "--remove"]:
+        cli("setup", "claude-code")
+        assert (ws / ".mcp.json").exists() and cli(*way_back).returncode == 0 and read_tree(ws) == {}
+
+
 # === Cached start ===
 
 
@@ -16891,6 +17269,7 @@ class GeminiHandler(ModelHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body)
         step = self.server.script.popleft()
+        step = step(body) if callable(step) else step
         say = Say(step) if isinstance(step, str) else step
         parts = [{"functionCall": {"name": name, "args": args}} for name, args in say.calls] or [{"text": say.text}]
         candidate = {"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}
@@ -16992,6 +17371,159 @@ def test_a_real_client_reads_edits_runs_and_undoes_through_the_printed_configura
     assert "/my/jdk:/my/sdk:[secret:MY_TOKEN]:." in results[2] and "client was started" not in "".join(results)
     assert agents_model.seen[-1][1]["Authorization"] == f"Bearer {CLIENT_KEY}"
     assert read_tree(ws) == before
+
+
+def test_setup_shell_puts_a_command_on_path_and_takes_it_off(ws, home):
+    env = {"PATH": f"{home}/.local/bin{os.pathsep}{os.environ['PATH']}"}
+    cli("setup", "shell", env=env)
+    assert cli("--version", program=["codex-py"], env=env).stdout.startswith("codex.py ")
+    assert cli("setup", "shell", "--remove", env=env).returncode == 0 and not os.listdir(home / ".local/bin")
+
+
+def test_a_configuration_of_the_last_release_still_starts_this_server(ws, home, serve):
+    make_repo(ws, BUGGY_PROJECT)
+    script = shutil.copy(peer("released-0.2/codex.py"), home)
+    start, flags = split_start(server_entry(cli("mcp-config", "cursor", program=[*PROGRAM[:-1], script]).stdout))
+    shutil.copy(SOURCE, script)
+    server = serve(*flags, program=start)
+    do_the_main_job(server, ws)
+    assert json_of(server.call("codex_status"))["module_version"] == codex.__version__
+
+
+OWN_SHELLS = {
+    "claude-code": ("Bash", "command"),
+    "codex": ("exec_command", "cmd"),
+    "gemini": ("run_shell_command", "command"),
+}
+NEW_FILE_PATCH = "apply_patch <<'E'\n*** Begin Patch\n*** Add File: new.py\n+x\n*** End Patch\nE\n"
+
+
+@pytest.fixture
+def set_up_client(ws, home, model):
+    """Runs `setup` for a real client, and gives subprocess's arguments to start it with its own tools allowed."""
+
+    def set_up(client):
+        alone = [name for _, name in socket.if_nameindex()] == ["lo"]
+        need(alone, "a network namespace with loopback alone, since clients call home: run .ci/test as root")
+        model.checks_seals = False
+        program, own_env, _ = REAL_CLIENTS[client](model, home, ws)
+        (home / "tmp").mkdir()
+        env = {"HOME": str(home), "PATH": os.environ["PATH"], "TMPDIR": str(home / "tmp"), "CODEX_BASE_URL": NOWHERE}
+        subprocess.run([*QUICK, "setup", client], env=env, capture_output=True, check=True)
+        allowed = {
+            "claude-code": ["--allowedTools", "Bash,Write,mcp__codex-py"],
+            "codex": ["--dangerously-bypass-hook-trust", "-s", "workspace-write"],
+        }
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return {"args": [*program, "Go.", *allowed.get(client, ())], "env": env | own_env, **streams}
+
+    return set_up
+
+
+def own_shell(client, *commands):
+    tool, name = OWN_SHELLS[client]
+    return Say(calls=tuple((tool, {name: command}) for command in commands))
+
+
+def listed_steps():
+    rows = json.loads(cli("history", "--json").stdout)
+    return [(row["kind"], row["label"], row["files"]) for row in reversed(rows) if row["file_count"]]
+
+
+@pytest.mark.parametrize("client", REAL_CLIENTS)
+def test_what_a_real_client_wrecks_with_its_own_tools_is_undone_call_by_call(ws, model, set_up_client, client):
+    make_repo(ws, {**BUGGY_PROJECT, ".gitignore": ".env\n", "sub/a": "a\n"})
+    write_tree(ws, {".env": "A=1\n", "notes.txt": "1\n"})
+    start = set_up_client(client)
+    trees = [read_tree(ws)]
+
+    def then(step):
+        def reply(_):
+            write_tree(ws, {"notes.txt": "mine\n"} if len(trees) == 1 else {})
+            trees.append(read_tree(ws))
+            return step
+
+        return reply
+
+    editor = {"claude-code": "Write", "gemini": "write_file"}.get(client)
+    edit = use(editor, file_path=str(ws / "new.py"), content="x\n") if editor else own_shell(client, NEW_FILE_PATCH)
+    wreck, failing, pair = (
+        "rm .env; echo oops > calc.py",
+        "cd sub; echo 1 > half; exit 3",
+        ("sleep 1; touch one", "touch two"),
+    )
+    model.will(
+        own_shell(client, wreck), *map(then, (own_shell(client, failing), edit, own_shell(client, *pair))), "Done."
+    )
+    done = subprocess.run(**start, timeout=240)
+    assert done.returncode == 0 and not model.script, done.stdout
+    assert "deleted what git cannot give back: .env" in json.dumps(model.requests[1])
+    steps = listed_steps()[1:]
+    assert steps[:3] == [
+        ("command", wreck, [".env", "calc.py"]),
+        ("outside", "changes from outside", ["notes.txt"]),
+        ("command", failing, ["sub/half"]),
+    ]
+    assert steps[3][2] == ["new.py"] and "new.py" in steps[3][1]
+    assert all(f" {command}" in cli("history").stdout for command in pair)
+    assert f"{client}: its hooks last fired" in cli("doctor").stdout
+    while {"one", "two"} & read_tree(ws).keys():
+        assert cli("undo").returncode == 0
+    for tree in trees[-1:0:-1]:
+        assert read_tree(ws) == tree and cli("undo").returncode == 0
+    assert read_tree(ws) == {**trees[0], "notes.txt": trees[1]["notes.txt"]}
+
+
+@pytest.mark.parametrize("client", REAL_CLIENTS)
+def test_a_real_client_that_denies_a_call_and_is_killed_in_another_leaves_a_way_back(ws, model, set_up_client, client):
+    make_repo(ws, BUGGY_PROJECT)
+    hooks = codex.CLIENT_HOOKS[client]
+    denial = {"hooks": [{"type": "command", "command": "! grep -q forbidden || { echo No. >&2; exit 2; }"}]}
+    start = set_up_client(client)
+    settings = json.loads((ws / hooks.file).read_text())
+    settings["hooks"][hooks.before].append(denial)
+    write_tree(ws, {hooks.file: json.dumps(settings)})
+    before = read_tree(ws)
+
+    def after_a_save(_):
+        write_tree(ws, {"notes.txt": "mine\n"})
+        return own_shell(client, "rm calc.py; sleep 600")
+
+    model.will(own_shell(client, "touch forbidden"), after_a_save)
+    with subprocess.Popen(**start, start_new_session=True) as process:
+        try:
+            until(lambda: not (ws / "calc.py").exists(), 120)
+        finally:
+            for pid in process.pid, *codex.descendants(codex.process_table(), process.pid):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+    (row,) = (row for row in json.loads(cli("history", "--json").stdout) if "calc.py" in row["files"])
+    assert (row["label"], row["files"]) == ("rm calc.py; sleep 600", ["calc.py"])
+    assert cli("undo", row["id"]).returncode == 0
+    assert read_tree(ws) == {**before, "notes.txt": read_tree(ws)["notes.txt"]}
+
+
+@pytest.mark.parametrize("client", ["claude-code", "codex"])
+def test_a_real_client_passes_full_pages_to_its_model_uncut(ws, model, set_up_client, client, monkeypatch):
+    monkeypatch.setitem(MODEL_STREAMS, "responses", in_namespace)
+    bodies = {
+        "chinese.txt": "这是一行用来测试的中文文字，它有一定的长度。" * 2,
+        "tabs.json": '\t\t\t\t"key": "va\\"lue",',
+    }
+    make_repo(ws, {name: "".join(f"{body}L{n}\n" for n in range(1, 5000)) for name, body in bodies.items()})
+    calls = [("read", {"path": name}) for name in bodies]
+    calls += [("exec_command", {"cmd": f"cat {name}; exit 3", "maxOutputTokens": 100_000}) for name in bodies]
+    model.will(*(use("mcp__codex-py__" * (client != "codex") + tool, **given) for tool, given in calls), "Done.")
+    done = subprocess.run(**set_up_client(client), timeout=240)
+    assert done.returncode == 0, done.stdout
+    for (tool, _), body in zip(calls, model.requests[1:]):
+        numbers = list(map(int, re.findall(r"L(\d+)\\", result := last_result(body))))
+        gaps = sum(b != a + 1 for a, b in zip(numbers, numbers[1:]))
+        if tool == "read":
+            assert (numbers[0], gaps) == (1, 0) and f"offset={numbers[-1] + 1} " in result and numbers[-1] > 200
+        else:  # The one gap is ours.
+            assert (numbers[0], numbers[-1], gaps, result.count("truncated (")) == (1, 4999, 1, 1)
+            assert "exited with code 3" in result and "tokens truncated" not in result and len(numbers) > 200
 
 
 # === Command line ===
