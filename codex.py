@@ -98,7 +98,7 @@ if TYPE_CHECKING:
     from types import CodeType
     from typing import Any, BinaryIO, Callable, Literal, NamedTuple, NoReturn, Protocol, TypeVar, Union, cast
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Cancel",
     "Error",
@@ -8222,8 +8222,8 @@ def plan_patch(planner: Planner, text: str, default_path: str = "") -> None:
 #   Attribution - new_write_log remove_write_log
 #   Timeline - History is_shown Outcome Timeline
 #   Timeline: views - agents_changes git_line in_paths just_before known_entry last_commit loss_warnings lost_states
-#     net_changes no_history one_line parts_of Review review review_lines run_changes selected SETUP some_of
-#     summary_text touches undone_ids
+#     net_changes no_history one_line parts_of Review review review_lines run_changes selected SETUP some_of touches
+#     undone_ids
 #   Timeline: commands - change_lines Effects scan_required Watch
 #   Timeline: clients - begin_call ClientCall end_call end_turn
 #   Undo - is_redo RESTLESS_SECS undo Undone UndoRequest
@@ -25924,7 +25924,8 @@ class HttpAgent:
         name = name if name in self.box.declared else MASIX_TOOL_NAMES.get(name, name)
         tool = self.box.declared.get(name)
         if self.inbox and self.session.is_attended and tool and tool.effect in ("writes", "runs"):
-            return Result("Not run: the user has just written. Call it again if it still fits what they say.", True)
+            advice = "Call it again if it still fits what they say."
+            return Result(f"Not run, since the user has just written.\n{advice}", True, routine=[advice])
         self.session.on_activity("running")
         try:
             self.cancel.check()
@@ -29102,12 +29103,17 @@ def cells(text: str) -> int:
     return sum(0 if combining(char) else 1 + (east_asian_width(char) in "WF") for char in text)
 
 
+def fitting_chars(line: str, columns: int) -> int:
+    """How many of a line's first characters fit in some columns."""
+    return sum(width <= columns for width in accumulate(map(cells, line[: 2 * columns])))
+
+
 def fit(text: str, columns: int) -> str:
     """A text as one line of at most this many columns."""
     line = " ".join(printable(text[: 4 * columns + 1000]).split())
     if cells(line) <= columns:
         return line
-    return line[: sum(width < columns for width in accumulate(map(cells, line)))] + "\u2026"
+    return line[: fitting_chars(line, columns - 1)] + "\u2026"
 
 
 def first_row(line: str, columns: int) -> tuple[str, str]:
@@ -29115,8 +29121,7 @@ def first_row(line: str, columns: int) -> tuple[str, str]:
 
     A word that is wider than the terminal stays whole, so that a path or an address can be copied.
     """
-    fitting = sum(width <= columns for width in accumulate(map(cells, line[: 2 * columns])))
-    if fitting == len(line):
+    if (fitting := fitting_chars(line, columns)) == len(line):
         return line, ""
     if cells(line[fitting]) == 2:  # Chinese and Japanese break anywhere.
         return line[:fitting], line[fitting:]
@@ -29133,6 +29138,18 @@ def wrapped(line: str, columns: int, indent: str = "") -> Iterator[str]:
     while rest := rest.lstrip(" "):
         row, rest = first_row(rest, columns - len(indent))
         yield indent + row
+
+
+def broken_rows(text: str, columns: int) -> list[str]:
+    """A text as rows that all fit, broken after a space where there is one. No character is lost but the line ends."""
+    rows = []
+    for rest in text.replace("\t", " ").split("\n"):
+        while (fitting := fitting_chars(rest, columns)) < len(rest):
+            at = rest.rfind(" ", fitting // 2, fitting) + 1 or fitting
+            rows.append(rest[:at])
+            rest = rest[at:]
+        rows.append(rest)
+    return rows
 
 
 def edited_lines(diff: str, named: str) -> Iterator[tuple[str, str]]:
@@ -29266,8 +29283,9 @@ class Terminal:
             lines = [] if "files" in item else ["ok" if item.get("success") else "failed"]
         if (hidden := len(lines) - SHOWN_HEAD_LINES - SHOWN_TAIL_LINES) > 1:
             lines[SHOWN_HEAD_LINES:-SHOWN_TAIL_LINES] = [f"... {hidden} more lines"]
-        for line in lines:
-            self.paragraph(f"  {shorten(line)}", "dim" if item.get("success") else "red", "    ")
+        for line in (printable(shorten(line)) for line in lines):
+            for row in broken_rows(line, self.columns - 2) if self.columns else [line]:
+                self.line(f"  {row}", "dim" if item.get("success") else "red")
         self.some_lines([(f"  {row}", "yellow") for row in item.get("files", ())])
 
     def reply(self, text: str) -> None:
@@ -29333,19 +29351,6 @@ MAX_EDITOR_ROWS = 8  # A phone's keyboard leaves little of the screen.
 MAX_EDITOR_CHARS = 2000  # On each side of the cursor, more than those rows hold.
 
 
-def broken_rows(text: str, columns: int) -> list[str]:
-    """A text as rows of at most this many columns, broken anywhere."""
-    rows, width = [""], 0
-    for char in text.expandtabs(4):
-        if char == "\n" or width + cells(char) > columns:
-            rows.append("")
-            width = 0
-        if char != "\n":
-            rows[-1] += char
-            width += cells(char)
-    return rows
-
-
 class LineEditor:
     """A text with a cursor, and the earlier inputs that can take its place."""
 
@@ -29392,10 +29397,13 @@ class LineEditor:
     def rows(self, label: str, columns: int) -> tuple[list[str], list[str]]:
         """The rows around the cursor, and what comes before the cursor in them."""
         start = max(self.cursor - MAX_EDITOR_CHARS, 0)
-        before = broken_rows(label + self.text[start : self.cursor], columns)
         rows = broken_rows(label + self.text[start : self.cursor + MAX_EDITOR_CHARS], columns)
-        top = max(len(before) - MAX_EDITOR_ROWS, 0)
-        return rows[top : top + MAX_EDITOR_ROWS], before[top:]
+        *lines, last = (label + self.text[start : self.cursor]).split("\n")
+        at, column = sum(len(broken_rows(line, columns)) for line in lines), len(last)
+        while column > len(rows[at]):
+            at, column = at + 1, column - len(rows[at])
+        top = max(at + 1 - MAX_EDITOR_ROWS, 0)
+        return rows[top : top + MAX_EDITOR_ROWS], [*rows[top:at], rows[at][:column]]
 
 
 # === Console ===
@@ -29409,6 +29417,7 @@ UNSETTLED_INPUT = rb"(?:[\r\n\t]|\x1b[\[O]?[\d;]*)\Z"  # What it means depends o
 SLASH_COMMAND = r"/[a-z]*(?: .*)?"
 LIST_ITEM = r"\A *(?:(?:[-*]|\d+\.) )?"  # The next rows of a line are indented by as much.
 REDRAW_SECS = 0.2
+STEER_LABEL = "you: "  # Before what is typed during a turn.
 MAX_COMPLETIONS = 40
 
 
@@ -29548,7 +29557,8 @@ class LiveConsole(Console):
         """Take the text as entered, or as the end of the input, and leave it on the screen."""
         text = self.editor.text
         if text.strip() or self.label:
-            self.show(*[((self.label or "+ ") + text).split("\n")] * 2)
+            rows = broken_rows((self.label or STEER_LABEL) + text, self.screen.columns - 1)
+            self.show(rows, rows)
             self.screen.raw(b"\n")
             self.shown = [""], [""]
         if self.answers is not None:
@@ -29596,7 +29606,9 @@ class LiveConsole(Console):
             above += broken_rows(self.unfinished[-MAX_EDITOR_CHARS:], columns)[-2:]
         if status := "" if self.label else self.status():
             above.append(fit(status, columns))
-        rows, before = self.editor.rows(self.label or "+ ", columns) if self.label or self.editor.text else ([], [])
+        rows, before = (
+            self.editor.rows(self.label or STEER_LABEL, columns) if self.label or self.editor.text else ([], [])
+        )
         rows, before = above + rows or [""], above + before or [""]
         self.show(*((rows[len(before) - 1 :][:1], before[-1:]) if self.is_dumb else (rows, before)))
 
@@ -30131,20 +30143,23 @@ def path_completions(root: str, word: str) -> list[str]:
     return []
 
 
-def mentioned_files(root: str, text: str) -> Iterator[tuple[str, str]]:
-    """Each word after an @ that names a file, with that file's path. Other words, as in a decorator, are just text."""
+def mentioned_files(root: str, text: str, out: Terminal) -> Iterator[tuple[str, str]]:
+    """Each word after an @ that names a file, with that file's path. Other words, as in pasted code, are just text."""
     for word in dict.fromkeys(re.findall(MENTION, text)):
         word = word.strip('"').replace("\\ ", " ")
         for name in word, word.rstrip(".,;:!?)'"):
             if os.path.isfile(path := os.path.join(root, os.path.expanduser(name))):
                 yield name, real_path(path)
                 break
+        else:
+            if "\n" not in text and re.search("[./]", name):
+                out.paragraph(f"{name} is no file, so only its name is sent.", "yellow")
 
 
 def with_mentioned_files(box: Toolbox, root: str, text: str, out: Terminal) -> tuple[str, list[Json]]:
     """A prompt with the first page of each file that it mentions, and the images among them as attachments."""
     parts, images = [text], []
-    for name, path in mentioned_files(root, text):
+    for name, path in mentioned_files(root, text, out):
         if box.policy.hides(path):
             raise Error("hidden_path", f"{name} is hidden from models, since it holds secrets. Nothing was sent.")
         folder, file_name = os.path.split(path)
@@ -30167,6 +30182,16 @@ STATUS_DELAY_SECS = 0.5
 def is_command(text: str) -> bool:
     """Whether an input is for chat itself: a slash command, or a shell command after "!"."""
     return bool(re.fullmatch(f"{SLASH_COMMAND}|(?s:!.*)", text.strip()))
+
+
+def names_line(lead: str, names: Sequence[str], columns: int, end: str = "") -> str:
+    """Some words and a list of files: as one line if that fits, and else with a line for each file."""
+    line = f"{lead} {some_of(names, most=SHOWN_CHANGES)}{'. ' * bool(end)}{end}"
+    if not columns or cells(line) <= columns:
+        return line
+    rows = [f"  {quote_name(name)}" for name in names[:SHOWN_CHANGES]]
+    rows += [f"  and {len(names) - len(rows)} more"] * (len(names) > len(rows))
+    return "\n".join([f"{lead}:", *rows, end]).rstrip()
 
 
 def usage_line(usage: Usage) -> str:
@@ -30357,9 +30382,8 @@ class ChatSession:
         if "note" in result:
             console.paragraph(with_short_ids(result["note"], self.session.timeline), "yellow")
         if result.get("backup_id"):
-            names = some_of(result["files_changed"] or result.get("ignored_files_changed") or ["folders"])
-            line = f"Changed {names}. /undo takes it back."
-            console.paragraph(line.replace(". /undo", ".\n/undo") if 0 < console.columns < len(line) else line, "dim")
+            names = result["files_changed"] or result.get("ignored_files_changed") or ["folders"]
+            console.line(names_line("Changed", names, console.columns, "/undo takes it back."), "dim")
 
     def run_command(self, text: str) -> None:
         """Run a command of the user's as any other is run, show its output, and keep that for the model."""
@@ -30474,8 +30498,8 @@ class Chat:
                 raise
             self.out.line(f"There is nothing to {request.verb.lower()}.")
             return False
-        names = some_of(rollback_report(undone)["restored_files"], most=SHOWN_CHANGES)
-        self.out.paragraph(f"Restored {names}" if names else f"Restored {summary_text(undone.entry.summary)}")
+        names = rollback_report(undone)["restored_files"] or git_words(undone.entry.summary.git) or ["folders"]
+        self.out.line(names_line("Restored", names, self.out.columns))
         for warning in undone.warnings:
             self.out.paragraph(with_short_ids(warning, timeline), "yellow")
         return True

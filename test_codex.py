@@ -16684,7 +16684,7 @@ def test_several_lines_can_be_typed_edited_completed_and_recalled_later(chat, mo
     model.will(*["Seen."] * 4)
     long = "word " * 30 + "end"
     (screen := chat()).say(f"{long}\x01X")
-    assert "".join(screen.lines()[: -(-(len(long) + 3) // columns)]).replace(" ", "") == f">X{long}".replace(" ", "")
+    assert screen.text().startswith(f"> X{long} Seen.")
     screen.press("one\\\r")
     screen.shows("> one$")
     screen.press("two\x1b\rsee s\t")
@@ -16866,7 +16866,10 @@ def test_a_mentioned_file_or_image_is_sent_from_anywhere_but_a_hidden_place(chat
     write_tree(ws, {"notes.txt": "remember me\n"})
     model.will("Seen.")
     assert "hidden from models" in (screen := chat("--api", api)).say("Read @~/.ssh/id") and not model.requests
-    assert "Attached ~/Pictures/a shot.png." in screen.say(r"@property @~/Pictures/a\ shot.png @~/x/.env, @notes.txt.")
+    assert "Attached ~/Pictures/a shot.png." in screen.say(
+        r"@property @typo.txt @~/Pictures/a\ shot.png @~/x/.env, @notes.txt."
+    )
+    assert "typo.txt is no file" in screen.text() and "property is no file" not in screen.text()
     sent = json.dumps(model.requests[0])
     assert "remember me" in sent and base64.b64encode(TINY_PNG).decode() in sent
     assert "[secret:DB_PASSWORD]" in sent and "made-up-4-this" not in sent
@@ -16886,9 +16889,9 @@ def test_what_is_typed_during_a_turn_steers_it_before_the_next_edit(chat, model,
     (screen := chat()).enter("Go.")
     screen.shows(r"Editing\.")
     screen.press("do not touch")
-    screen.shows(r"\[0:\d\d\] .* \+ do not touch$")
+    screen.shows(r"\[0:\d\d\] .* you: do not touch$")
     screen.press(" CHANGES.rst\r")
-    screen.shows(r"\+ do not touch CHANGES.rst .*\[0")
+    screen.shows(r"you: do not touch CHANGES.rst .*\[0")
     time.sleep(0.3)  # For the turn to take it.
     model.gate.set()
     screen.shows("Left alone")
@@ -16908,7 +16911,7 @@ def test_a_question_takes_only_what_is_typed_after_it(chat, model, unlisted, col
     (screen := chat()).enter("Go.")
     screen.shows(r"Next\.")
     screen.press("once")
-    screen.shows(r"\+ once$")
+    screen.shows(r"you: once$")
     model.gate.set()
     screen.shows("once / session / no >$")
     for answer in "", "maybe":
@@ -16935,7 +16938,7 @@ def test_thinking_a_command_and_a_dead_connection_look_different(chat, model, co
     (screen := chat()).enter("Test.")
     screen.shows(r"\[0:0\d\] running for \d s: 3 passed$")
     screen.press("never mind\r")
-    screen.shows(r"\+ never mind")
+    screen.shows(r"you: never mind")
     screen.press("\x03")
     screen.shows(r"first 3 passed .*Interrupted\. /retry goes on\..* > never mind$")
     screen.press("\r")

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from pathlib import Path
 
 from client import SERVERS, connect
 from harness import (
@@ -17,7 +18,9 @@ from harness import (
     report,
     run_process,
     side_by_side,
+    source_tree,
     usage,
+    write_files,
 )
 
 FLOOR = """import json, sys
@@ -30,22 +33,39 @@ PROGRAMS = {
     "server-filesystem": ["node", f"{PEERS}/rivals-js/node_modules/.bin/mcp-server-filesystem", "."],
     **SERVERS,
 }
-CONFIGURED = "as mcp-config prints it"
-TARGETS = {CONFIGURED: (0.33, 16), INSTALLED: (0.33, 16)}  # Times the rival's time, and MiB.
+CONFIGURED = "as setup writes it"
+TARGETS = {CONFIGURED: (0.40, 25), SCRIPT: (None, 25)}  # Times the rival's time, and MiB.
 
 
 def configured() -> list[str]:
-    _, printed = run_process([*OURS[SCRIPT], "mcp-config", "claude-code"])
-    entry = json.loads(printed[printed.index("{") :])["mcpServers"]["codex-py"]
-    expect(any(word.startswith(os.environ["HOME"]) for word in entry["args"]), f"no cache is used: {printed}")
+    _, printed = run_process([*OURS[SCRIPT], "setup", "claude-code"])
+    entry = json.loads(Path(".mcp.json").read_text())["mcpServers"]["codex-py"]
+    expect(any(os.environ["HOME"] in word for word in entry["args"]), f"no cache is used: {printed}")
     return [entry["command"], *entry["args"]]
+
+
+def two_hooks() -> Cost:
+    """The time of the hooks before and after a call that changes one file, as the client's shell runs them."""
+    (group,) = json.loads(Path(".claude/settings.local.json").read_text())["hooks"]["Stop"]
+    call, ms = {"tool_name": "Bash", "tool_input": {"command": "date > f"}, "tool_use_id": str(time.time_ns())}, 0.0
+    for event in "PreToolUse", "PostToolUse":
+        if event == "PostToolUse":
+            Path("f").write_text(call["tool_use_id"])
+        given = json.dumps({**call, "hook_event_name": event}).encode()
+        cost, printed = run_process(["sh", "-c", group["hooks"][0]["command"]], given)
+        expect(json.loads(printed) == {}, printed)
+        ms += cost.ms
+    return Cost(ms)
 
 
 def run() -> None:
     """from spawn to the tool list"""
+    write_files(source_tree(1000, 10))
     sizes, programs = {}, {**PROGRAMS, CONFIGURED: configured()}
 
     def measure(name: str) -> Cost:
+        if name == "hooks":
+            return two_hooks()
         began = time.perf_counter()
         with connect(programs[name]) as client:
             tools = client.request("tools/list", {})
@@ -53,11 +73,12 @@ def run() -> None:
         sizes[name] = len(json.dumps(tools, separators=(",", ":")))
         return cost
 
-    costs = side_by_side(measure, list(programs), runs=15)
+    costs = side_by_side(measure, [*programs, "hooks"], runs=15)
+    compare("two hooks in 1,000 files / the start", costs.pop("hooks").ms, costs[CONFIGURED].ms, "ms", 3)
     for name, cost in costs.items():
         ratio, mib = TARGETS.get(name, (None, None))
         if name != RIVAL:
             compare(f"{name} / {RIVAL}", cost.ms, costs[RIVAL].ms, "ms", ratio)
-        report(f"{name}, peak memory", cost.mib, "MiB", mib)
+        report(f"{name}, memory", cost.mib, "MiB", mib)
     report("our tool list", sizes[INSTALLED], "B", 14_000)
     report(f"{RIVAL}'s tool list", sizes[RIVAL], "B")
