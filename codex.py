@@ -2387,8 +2387,11 @@ def read_linked(path: str) -> bytes:
 
 
 def repository_top(root: str) -> str | None:
-    """The nearest folder at or above `root` that holds a `.git`, or None."""
-    while not os.path.exists(os.path.join(root, ".git")):
+    """The nearest folder at or above `root` that holds a `.git`, or None.
+
+    As for git, a folder with no HEAD is none. Codex leaves empty ones behind, even in /tmp.
+    """
+    while not (os.path.isfile(git := os.path.join(root, ".git")) or os.path.lexists(os.path.join(git, "HEAD"))):
         if (parent := os.path.dirname(root)) == root:
             return None
         root = parent

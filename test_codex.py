@@ -1058,26 +1058,51 @@ def manual_section(title):
     return (SOURCE.parent / "README.md").read_text(encoding="utf-8").split(f"\n## {title}\n")[1].split("\n## ")[0]
 
 
-def manual_rows(title):
-    rows = [line.strip("| ").split(" | ") for line in manual_section(title).splitlines() if line.startswith("| `")]
-    return [[cell.replace("`", "").replace("\\", "").strip(" |") for cell in [*row, ""]] for row in rows]
+def manual_transcript(block):
+    """The commands of a block of the manual, each with what it is shown to print."""
+    return [part.split("\n", 1) for part in re.split(r"(?m)^\$ ", block)[1:]]
+
+
+def without_ids(text):
+    return re.sub(r"\b(?:backup_\d+_)?[0-9a-f]{6}\b| +\d+[sm] ", "*", text)
 
 
 def manual_examples(language):
     return re.findall(f"(?s)```{language}\n(.*?)```", (SOURCE.parent / "README.md").read_text(encoding="utf-8"))
 
 
-def test_the_manual_lists_every_tool_setting_verb_and_public_name():
-    inputs = {name: ", ".join(p.name + "*" * p.required for p in tool.params) for name, tool in codex.TOOLS.items()}
-    assert {row[0]: row[3] for row in manual_rows("Tools")} == inputs
-    assert all(row[0] in codex.TOOL_SETS[row[1]] for row in manual_rows("Tools"))
-    settings = [(s.flag, s.variable, s.help.replace("'*'", "*"), ", ".join(s.choices)) for s in codex.SETTINGS]
-    wanted = [
-        [flag, variable, f"{text}: {choices}" if choices else text, ""] for flag, variable, text, choices in settings
-    ]
-    assert manual_rows("Settings") == wanted
-    assert [row[0] for row in manual_rows("Command line")] == list(codex.VERBS)
+def test_the_manual_is_short_and_names_every_tool_and_public_name_and_no_flag_that_is_gone():
+    manual = (SOURCE.parent / "README.md").read_text(encoding="utf-8")
+    assert len(manual.encode()) <= 35_000 and f"version {codex.__version__}" in manual
+    assert [name for name in codex.TOOLS if f"`{name}`" not in manual_section("The MCP server")] == []
     assert [name for name in codex.__all__ if f"`{name}" not in manual_section("Library")] == []
+    flags = {flag for verb in codex.VERBS.values() for spellings in verb.arguments for flag in spellings.split()}
+    assert set(re.findall(r"(?<=[ `])--[a-z][a-z-]+", manual)) - flags - {s.flag for s in codex.SETTINGS} <= {
+        "--help",
+        "--git",
+    }
+
+
+def test_the_transcripts_of_the_manual_are_what_is_printed(ws, home):
+    write_tree(ws, {**BUGGY, ".env": "KEY=the-only-copy\n"})
+    env = {"PATH": f"{home}/.local/bin{os.pathsep}{os.environ['PATH']}", "COLUMNS": "80"}
+    cli("setup", "shell", env=env)
+    for command, shown in itertools.chain.from_iterable(map(manual_transcript, manual_examples("console"))):
+        if command == "codex-py history":  # The client's call comes before it.
+            hook("PreToolUse", wreck := "rm .env; echo oops > calc.py")
+            subprocess.run(wreck, shell=True, check=True)
+            hook("PostToolUse", wreck)
+        assert without_ids(cli(f"{command} 2>&1", program=["sh", "-c"], env=env).stdout) == without_ids(shown)
+
+
+def test_the_chat_of_the_manual_is_what_a_phone_shows(ws, chat, model):
+    write_tree(ws, BUGGY_PROJECT)
+    edit, check = use("edit", path="calc.py", oldText="a - b", newText="a + b"), "python3 -B check.py"
+    model.will(edit, use("exec_command", cmd=check), "It subtracted. It adds now, and check.py passes.")
+    screen = chat()
+    for prompt in re.findall(r"(?m)^> (.*)", *(shown := manual_examples("chat"))):
+        screen.say(prompt)
+    assert "\n".join(screen.emulator.lines).endswith(f"{shown[0]}>")
 
 
 def test_the_examples_of_the_manual_run(model, ws):
@@ -1252,7 +1277,7 @@ def test_the_defaults_are_the_working_directory_and_no_network(ws, home):
 
 
 def test_every_home_secret_that_the_manual_names_is_hidden(home, toolbox):
-    names = re.findall(r"`~/(.+?)`", manual_section("Security model").partition("Hidden by default:")[2])
+    names = re.findall(r"`~/(.+?)`", manual_section("Security").partition("Hidden even under")[2])
     write_tree(home, dict.fromkeys(names, "made up"))
     box = toolbox(root=[home])
     assert len(names) >= 10 and all("hidden from tools" in refused(box, "read", path=name) for name in names)
@@ -17088,6 +17113,14 @@ def test_an_edit_is_only_its_file_and_a_save_during_the_question_is_the_users(ws
     assert {name: data for name, (_, data) in read_tree(ws).items()} == {"a": b"1\n", "notes": b"3\n"}
 
 
+def test_an_empty_git_folder_above_is_not_taken_for_the_project(ws):
+    (ws.parent / ".git").mkdir()
+    hook("PreToolUse", "touch a")
+    write_tree(ws, {"a": ""})
+    hook("PostToolUse", "touch a")
+    assert cli("undo").returncode == 0 and read_tree(ws) == {}
+
+
 @pytest.mark.parametrize(
     "words, given", [((), "{"), ((), "[]"), (("--state-dir", "/dev/null/x"), '{"hook_event_name": "Stop"}')]
 )
@@ -17398,6 +17431,7 @@ OWN_SHELLS = {
     "codex": ("exec_command", "cmd"),
     "gemini": ("run_shell_command", "command"),
 }
+CODEX_WITHOUT_TMP = "sandbox_workspace_write.exclude_slash_tmp=true"  # Or a kill would leave its mount points there.
 NEW_FILE_PATCH = "apply_patch <<'E'\n*** Begin Patch\n*** Add File: new.py\n+x\n*** End Patch\nE\n"
 
 
@@ -17415,7 +17449,7 @@ def set_up_client(ws, home, model):
         subprocess.run([*QUICK, "setup", client], env=env, capture_output=True, check=True)
         allowed = {
             "claude-code": ["--allowedTools", "Bash,Write,mcp__codex-py"],
-            "codex": ["--dangerously-bypass-hook-trust", "-s", "workspace-write"],
+            "codex": ["--dangerously-bypass-hook-trust", "-s", "workspace-write", "-c", CODEX_WITHOUT_TMP],
         }
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return {"args": [*program, "Go.", *allowed.get(client, ())], "env": env | own_env, **streams}
