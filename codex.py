@@ -29441,8 +29441,9 @@ class Console(Terminal):
         """The user's next input. Raises EOFError at its end."""
         self.end_line()
         lines = [input("> " * os.isatty(0))]
-        while lines[-1].endswith("\\") or (WINDOWS and os.isatty(0) and __import__("msvcrt").kbhit()):
-            lines[-1:] = lines[-1].removesuffix("\\"), input()
+        with suppress(EOFError):
+            while lines[-1].endswith("\\") or (WINDOWS and os.isatty(0) and __import__("msvcrt").kbhit()):
+                lines[-1:] = lines[-1].removesuffix("\\"), input()
         return "\n".join(lines)
 
     def read_answer(self, question: str, label: str, cancel: Cancel) -> str | None:
@@ -29623,6 +29624,8 @@ class LiveConsole(Console):
     def write(self, text: str, colour: str = "") -> None:
         with self.changed:
             super().write(text, colour)
+            if self.editor.text:  # At once, or it would flicker while a reply streams.
+                self.draw()
 
     def reply(self, text: str) -> None:
         """Show a piece of the model's text, wrapped at words. Code in a fence is left as it is, to be copied."""
@@ -30048,6 +30051,7 @@ def undo_verb(run: VerbCall, verb: Literal["Undo", "Redo"] = "Undo") -> int:
 MAX_KEPT_INPUTS = 300
 MAX_KEPT_CHARS = 4000  # Of an input, a reply, or a piece of news.
 MAX_NAMES_TOLD = 50
+MAX_NEWS_BYTES = 16_000  # In all, and at most a sixth of the model's window.
 
 
 class ChatRecord(NamedTuple):
@@ -30211,10 +30215,12 @@ def interruptible() -> Iterator[Cancel]:
         caught.append(number)
         background(cancel.set)  # From a thread: this one may hold the lock that it takes.
 
-    with on_signals(interrupt):
-        yield cancel
-    if set(caught) - {SIGINT}:
-        raise EOFError
+    try:
+        with on_signals(interrupt):
+            yield cancel
+    finally:
+        if set(caught) - {SIGINT}:
+            raise EOFError
 
 
 class ChatTask(Task):
@@ -30342,8 +30348,10 @@ class ChatSession:
         changes, newest = history_news(self.session.timeline, record.told, self.session.id, cancel)
         news = [*record.news, *[f"Today is {today}."] * (today != record.date)]
         if changes and (record.title or self.session.began != record.told):  # A new chat has seen no file yet.
-            news += ["Changes to the files, oldest first:", clip("\n".join(changes), 2 * MAX_KEPT_CHARS)]
-        return ("\n".join(["(Since your last turn:", *news]) + ")\n\n" if news else "") + text, newest
+            news += ["Changes to the files, oldest first:", *changes]
+        room = min(MAX_NEWS_BYTES, (self.session.backend.model_status().window or sys.maxsize) // 2)
+        told = clip("\n".join(news), room)
+        return f"(Since your last turn:\n{told})\n\n{text}" if news else text, newest
 
     def turn(self, text: str, preface: str = "") -> None:
         """Run one prompt, and show its outcome."""
@@ -30372,9 +30380,13 @@ class ChatSession:
             self.print_outcome(result)
 
     def heard(self, task: Task, result: Json) -> Json:
-        """The record's fields after a turn. A prompt that was refused or too long is gone, and its news with it."""
+        """The record's fields after a turn.
+
+        A prompt that was refused or too long is gone, so the changes to the files are still to be told. The output of
+        the user's commands is not told again, since it may have been the cause.
+        """
         if result["reason"] in ("refusal", "overflow") and task.record.steps <= 1:
-            return {}
+            return {"news": ()}
         return {"told": self.session.timeline.newest(), "news": (), "date": time.strftime("%F")}
 
     def print_outcome(self, result: Json) -> None:

@@ -17030,6 +17030,13 @@ def test_a_command_of_the_users_is_shown_recorded_and_told(chat, model, ws, colu
     assert "It exited with 3.\nPAY_KEY=[secret:PAY_KEY]" in model.heard()[0] and "begun" in model.heard()[0]
 
 
+def test_long_or_blocked_output_of_the_users_commands_does_not_block_the_chat(ws, model):
+    model.will(Say("No.", end="refusal"), "Hello.")
+    done = cli("chat", "--context", 4096, stdin="!seq 9000\n" * 4 + "Look.\nHi.\n")
+    assert "9000" in model.heard(request=0)[0] and len(model.heard(request=0)[0]) < 2500
+    assert model.heard() == ["Hi."] and "Hello." in done.stdout
+
+
 # === Chat ===
 
 
