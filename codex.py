@@ -664,15 +664,16 @@ THREAD_LOCKS: dict[str, threading.Lock] = {}
 
 
 def private_folder(*parts: str) -> str:
-    """Join the parts into a path and return it, creating each missing part as a folder of mode 0700."""
-    for depth in range(len(parts)):
-        path = os.path.join(*parts[: depth + 1])
+    """Join the parts into a path and return it, creating each missing folder on the way with the mode 0700."""
+    path = os.path.join(*parts)
+    if not os.path.isdir(path):
+        if (above := os.path.dirname(path)) not in ("", path):
+            private_folder(above)
         try:
             os.makedirs(path, 0o700, exist_ok=True)
         except OSError as error:
-            raise Error(
-                "state_dir", f"Cannot keep state ({explain(error)}). Choose a folder with --state-dir."
-            ) from None
+            advice = "Choose a folder with --state-dir."
+            raise Error("state_dir", f"Cannot keep state ({explain(error)}). {advice}") from None
     return path
 
 
@@ -22302,18 +22303,18 @@ def open_workspace_tool(call: Call) -> Result:
     if "show_changes" in box.declared:
         mark_opening(box.processes, call.timeline(workspace), True, box.history.closing)
     instruction = WORKSPACE_INSTRUCTION
-    if walk.partial or len(nested) > 200:
+    listed = sum(size <= PAGE_BYTES // 4 for size in accumulate(sent_size(path) + 12 for path in nested))
+    if walk.partial or nested[listed:]:
         instruction += " The list of nested instruction files is partial: glob for AGENTS.md where you work."
     facts = without_nulls(workspaceId=workspace.id, root=workspace.root, mode="worktree" if worktree else "checkout")
     facts.update(without_nulls(sourceRoot=worktree and worktree["sourceRoot"], worktree=worktree), agentsFiles=loaded)
-    facts.update(availableAgentsFiles=[{"path": path} for path in nested[:200]])
+    facts.update(availableAgentsFiles=[{"path": path} for path in nested[:listed]])
     facts.update(skills=[skill._asdict() for skill in skills.usable], skillDiagnostics=skills.diagnostics)
     facts.update(without_nulls(instruction=instruction, notes=notes or None, git=git_state(box.processes, workspace)))
     facts["sandbox"] = box.processes.launchers.sandbox().applied(widest_limits(box.policy)).level
     text = clip(describe_workspace(facts), PAGE_BYTES // 2, "; glob for AGENTS.md and SKILL.md")
-    facts["agentsFiles"] = fit_instructions(
-        loaded, PAGE_BYTES - 1000 - max(sent_size(text), len(dumps(without(facts, "agentsFiles"))))
-    )
+    taken = max(sent_size(text), min(len(dumps(without(facts, "agentsFiles"))), PAGE_BYTES // 2))
+    facts["agentsFiles"] = fit_instructions(loaded, PAGE_BYTES - 1000 - taken)
     text += "".join(f"\n\n--- {file['path']} ---\n{file['content']}" for file in facts["agentsFiles"])
     return Result(text, structured=facts)
 
