@@ -120,10 +120,10 @@ __all__ = [
 #
 # It may use: nothing
 # Other parts may use, by section:
-#   Foundations - ANDROID as_latin1 background Cancel clip decode_saved dumps end_within Error ErrorCode explain field
-#     Json LineSplitter loads log marked_encoding MAX_MESSAGE_BYTES MIB new_id objects parse_finite PatchCode
-#     PathSearches plural printable run_in_thread sent_size sha256 shorten SIGINT SIGKILL SIGNAL_POLL_SECS SIGTERM
-#     silenced_warnings start_within strip_escapes T to_bytes to_text well_formed WINDOWS without without_nulls
+#   Foundations - ANDROID as_latin1 background Cancel clip common_prefix decode_saved dumps end_within Error ErrorCode
+#     explain field Json LineSplitter loads log marked_encoding MAX_MESSAGE_BYTES MIB new_id objects parse_finite
+#     PatchCode PathSearches plural printable run_in_thread sent_size sha256 shorten SIGINT SIGKILL SIGNAL_POLL_SECS
+#     SIGTERM silenced_warnings start_within strip_escapes T to_bytes to_text well_formed WINDOWS without without_nulls
 #   Windows - CREATE_SUSPENDED is_junction JobObject with_retries
 #   State files - damaged Lease named_lock names_in O_BINARY parse_record private_folder read_lease read_record
 #     record_line state_lock sync_folder sync_path write_all write_private write_record
@@ -456,6 +456,11 @@ def clip(text: str, limit: int, advice: str = "") -> str:
 
 def shorten(text: str, limit: int = 200) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
+    """The number of leading items that two sequences share."""
+    return next((i for i, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
 
 
 def plural(number: int, noun: str) -> str:
@@ -2944,12 +2949,12 @@ def mask_pieces(text: str, secret: str, mask: str) -> str:
     head, tail = secret[:PIECE_CHARS], secret[-PIECE_CHARS:]
     first, *others = text.split(head)
     for at, rest in enumerate(others):
-        shared = len(os.path.commonprefix([rest, secret[PIECE_CHARS:]]))
+        shared = common_prefix(rest, secret[PIECE_CHARS:])
         is_cut = re.compile(BEFORE_CUT).match(rest, shared) and not re.fullmatch(VENDOR_PREFIX, head + rest[:shared])
         others[at] = mask + rest[shared:] if is_cut else head + rest
     *others, last = "".join([first, *others]).split(tail)
     for at, rest in enumerate(others):
-        kept = rest[: len(rest) - len(os.path.commonprefix([rest[: -len(secret) : -1], secret[:-PIECE_CHARS][::-1]]))]
+        kept = rest[: len(rest) - common_prefix(rest[: -len(secret) : -1], secret[:-PIECE_CHARS][::-1])]
         others[at] = kept + mask if re.search(AFTER_CUT, kept[-5:]) else rest + tail
     return "".join([*others, last])
 
@@ -3211,8 +3216,8 @@ class Peer:
 #
 # It may use: Base
 # Other parts may use, by section:
-#   Line diffs - changed_lines common_ends common_prefix Diff diff_lines join_diffs lines_with_ends NO_FILE
-#     render_change SNIFFED_BYTES
+#   Line diffs - changed_lines common_ends Diff diff_lines join_diffs lines_with_ends NO_FILE render_change
+#     SNIFFED_BYTES
 #   File text - bare_lines codec_name decode_as EXACT file_codec fold FOLDED FOLDS indentation loosen NOT_ASCII recode
 #     SHIFTED SPACED STRAY_BYTE Text TRAILING UTF8_MARK
 #   Merges - merge_lines similar_pairs
@@ -3237,11 +3242,6 @@ IN_STEP = " " * 8  # This many shared lines in a row show that two texts are ali
 def lines_with_ends(text: str) -> list[str]:
     """Split a text into lines that keep their ends. Only LF ends a line, unlike in `str.splitlines`."""
     return re.findall("[^\n]*\n|[^\n]+", text)
-
-
-def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
-    """The number of leading items that two sequences share."""
-    return next((i for i, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
 
 
 def common_ends(one: Sequence[object], other: Sequence[object]) -> tuple[int, int]:
@@ -29579,7 +29579,8 @@ class LiveConsole(Console):
         """Lengthen the word before the cursor as far as is certain, or else list what it could become."""
         editor = self.editor
         word, longer = self.completions(editor.text[: editor.cursor])
-        if len(common := os.path.commonprefix(longer)) > len(word):
+        common = longer[0][: common_prefix(min(longer), max(longer))] if longer else ""
+        if len(common) > len(word):
             is_whole = len(longer) == 1 and not common.endswith("/")
             editor.insert(printable(common[len(word) :]) + " " * is_whole)
         elif longer:

@@ -6328,7 +6328,9 @@ def test_a_file_that_keeps_being_rewritten_costs_only_itself(ws, free):
         try:
             until((ws / "x").exists)
             sh(free, "sleep 0.1; echo 2 > f")
-            assert "keeps rewriting it: x" in ok(free, "undo") and (ws / "f").read_text() == "1\n"
+            # If the writer stalls, as on a busy disk, its next write refuses the undo, which then says to try again.
+            text = until(lambda: not (result := free.call("undo", {})).is_error and result.text)
+            assert "keeps rewriting it: x" in text and (ws / "f").read_text() == "1\n"
         finally:
             writer.kill()
 

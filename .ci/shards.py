@@ -1,6 +1,6 @@
 """Share the tests among several runs of pytest, with no other package: shards.py COUNT PYTEST-COMMAND...
 
-A COUNT of 0 is one more than there are cores, since many tests wait. Each run loads this file as a plugin, by which a
+A COUNT of 0 is two more than there are cores, since many tests wait. Each run loads this file as a plugin, by which a
 test goes to the first run that reaches it. The first run shows its progress, and the others their reports at the end.
 """
 
@@ -50,4 +50,4 @@ def main(count, command):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) or min((os.cpu_count() or 1) + 1, MOST_BY_DEFAULT), sys.argv[2:]))
+    sys.exit(main(int(sys.argv[1]) or min((os.cpu_count() or 1) + 2, MOST_BY_DEFAULT), sys.argv[2:]))
