@@ -18816,6 +18816,7 @@ GIT_DELETION_SIGNS = r"(?m)^(?: delete mode |\tdeleted: |(?: D|D ) \S)"
 SIGNAL_SIGNS = r"(?m)^.{0,200}\bp?kill(?:all)?: .{0,100}Operation not permitted$"
 PORT_QUESTION = r"\blsof(?: -\w+){0,4} -[a-zA-Z]*i|\bfuser\b[^;&|\n]{0,100}tcp"
 MASKS_FAILURE = r"2>&1 *\||\|[&|]|\$\?"  # As `make 2>&1 | tail` does, whose exit status is that of tail.
+FAILED_TESTS = r"(?m)^FAIL(?:ED)?\b|\b[1-9]\d* fail(?:ed|ing)\b"  # A runner says that on stdout, which `| tail` passes.
 CACHE_SIGNS = r"(?i)poetry|pre-commit|pipenv|\.cache\b|\.npm\b|offline"
 READ_ONLY_SIGNS = r"(?m)(?:: |\] |: EROFS: )[Rr]ead-only file system\b|\(Read-only file system\)"
 MISSING_SIGNS = r"(?i)no such file|permission denied|not found|enoent|eacces"
@@ -18859,7 +18860,8 @@ class Hints:
         self.sandbox = processes.launchers.sandbox().applied(limits)
         self.level, self.policy = self.sandbox.level, processes.policy
         self.failed = bool(process.status) and not process.ended_by_us
-        self.may_have_failed = self.failed or (process.status == 0 and bool(re.search(MASKS_FAILURE, text)))
+        is_masked = bool(re.search(MASKS_FAILURE, text)) or ("|" in text and self.shows(FAILED_TESTS))
+        self.may_have_failed = self.failed or (process.status == 0 and is_masked)
 
     def all(self) -> list[str]:
         hints = [*self.of_process(), *self.of_scratch()]
@@ -31570,7 +31572,7 @@ def parse_command_line(program: str, name: str, words: list[str], columns: int) 
         action = {"switch": "store_const", "names": "append", "paths": "append"}.get(setting.kind, "store")
         how: Json = {"const": True} if setting.kind == "switch" else {}
         parser.add_argument(setting.flag, action=action, help=argparse.SUPPRESS, **how)
-    args = parser.parse_args(words)
+    args = (parser.parse_intermixed_args if len(operands) > 1 else parser.parse_args)(words)
     if name == "exec" and args.command in ([], ["--"]):
         parser.error("give the command after --")
     try:

@@ -10064,6 +10064,16 @@ def test_a_result_says_what_will_not_last_and_what_the_level_caused(ws, confined
     assert hint in ok(box, "exec_command", cmd=cmd) and hint not in ok(box, "exec_command", cmd="cd sub && cat g")
 
 
+def test_git_in_a_monorepos_package_and_a_tests_own_server_get_hints(ws, confined):
+    make_repo(ws, {"pkg/a": "1\n", "pkg/serve.py": "import socket; socket.create_server(('127.0.0.1', 0))"})
+    write_tree(ws, {"pkg/a": "2\n"})
+    box = confined("landlock", root=[ws / "pkg"])
+    assert f"--writable {ws}." in ok(box, "exec_command", cmd="git stash")
+    assert "--network" in ok(box, "exec_command", cmd="python3 serve.py 2>&1 | tail -1")
+    summary = "FAILED test_a.py::test_a - PermissionError: [Errno 1] Operation not permitted"
+    assert "--network" in ok(box, "exec_command", cmd=f"echo '{summary}' | tail -1")
+
+
 # === Asking ===
 
 
@@ -18051,3 +18061,8 @@ def test_chat_reads_a_pipe_asks_questions_and_resumes(ws, model):
     assert done.returncode == 0 and all(part in done.stdout for part in expected), done.stdout
     assert "It was blue." in cli("chat", "--resume", done.stdout.split()[-1], stdin="Which was it?\n").stdout
     assert model.heard() == ["Paint it.", "blue", "Which was it?"]
+
+
+def test_a_setting_may_stand_between_a_tool_and_its_arguments(ws):
+    write_tree(ws, {"a": "1\n"})
+    assert cli("call", "read", "--access", "read_only", '{"path": "a"}').stdout == "1\n"
