@@ -30559,7 +30559,7 @@ class Chat:
     def status(self, _: str) -> None:
         session = self.session
         _, tokens, window = session.backend.model_status(Cancel())
-        share = f" of {window:,} tokens ({tokens / window:.0%})" if window else " tokens, of a number that is not known"
+        share = f" of {window:,} tokens ({tokens / window:.0%})" if window else " tokens used. Its size is not known"
         lines = [self.chat.workspace.root, self.setting_line(), session.id, f"Window: about {tokens:,}{share}."]
         jobs = (job for job in session.backend.box.jobs.of() if not job.process.finished)
         lines += [usage_line(session.spent), *(f"Running: {one_line(job.command.text)}" for job in jobs)]
@@ -30593,7 +30593,7 @@ class Chat:
     def carry_out(self, text: str) -> None:
         """Run one input: a command, or a prompt."""
         name, _, words = text.replace("/exit", "/quit", 1).partition(" ")
-        if text.startswith("!"):
+        if text.startswith("!") and text != "!":
             self.chat.run_command(text[1:])
         elif name in self.commands:
             self.commands[name][0](words.strip())

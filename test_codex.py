@@ -16774,6 +16774,19 @@ def test_a_dumb_terminal_gets_no_escape_codes(ws, model):
         assert "\x1b" not in terminal.read_until("Slept.") and model.heard() == ["Sleep."]
 
 
+def test_a_huge_paste_and_stray_bytes_arrive_as_one_prompt(chat, model):
+    model.will("Seen.")
+    lines = [f"line {number} é\twith a tab" for number in range(20_000)]
+    (screen := chat()).idle()
+    with ThreadPoolExecutor() as pool:
+        data = "\r\n".join(lines).encode().join((b"\x1b[200~", b"\xff\x1b[201~\r"))
+        pool.submit(codex.write_all, screen.master, data)
+        until(
+            lambda: select.select([screen.master], [], [], 0)[0] and not os.read(screen.master, 65536) or model.requests
+        )
+    assert model.heard() == ["\n".join(lines) + "\ufffd"]
+
+
 # === Review verbs ===
 
 
@@ -16906,6 +16919,21 @@ def test_continuing_needs_a_chat_in_this_folder(ws, model, tmp_path):
     assert "no chat" in cli("chat", "--list", cwd=tmp_path / "other").stdout
     assert "> Hi.\nHello.\n" in cli("chat", "--continue").stdout
     assert "Unknown session" in cli("chat", "--resume", "zzz").stderr
+
+
+@pytest.mark.parametrize("ending", ["hangup", "kill"])
+def test_a_turn_that_loses_its_terminal_or_is_killed_is_undone_on_each_backend(chat, backend, model, ws, ending):
+    model.will(shell_call("touch good"), "Made it.", shell_call("touch half; sleep 600"))
+    (screen := chat("--backend", backend, "One.")).shows("Made it")
+    screen.enter("Two.")
+    until((ws / "half").exists)
+    screen.process.send_signal(signal.SIGHUP) if ending == "hangup" else screen.kill()
+    until(lambda: screen.lines() and screen.process.poll() is not None and working_in(ws) == [os.getpid()])
+    (screen := chat("-c")).say("/undo")
+    assert [name for name in read_tree(ws) if name[0] != "."] == ["good"]
+    model.will("Noted.")
+    assert "read_only" in screen.say("/mode read_only") and "Noted." in screen.say("Go on.")
+    assert "Deleted: half" in model.heard()[-1]
 
 
 # === Chat: files ===
@@ -17121,6 +17149,22 @@ def test_the_model_is_told_where_it_is_and_as_much_more_as_its_window_allows(ws,
     assert "Do not commit" not in model.heard("system")[0] and len(json.dumps(model.requests[-1])) < 4096 * 3 // 2
     cli("chat", "--sandbox", "off", "--mode", "read_only", "Hi.")
     assert "or run commands" in model.heard("system")[0] and "exec_command" not in json.dumps(model.requests[-1])
+
+
+@pytest.mark.parametrize("flags", [(), ("--access", "read_only"), ("--history-size", 0)])
+def test_odd_commands_get_an_answer_and_the_chat_goes_on(ws, model, flags):
+    model.will("Hello.")
+    odd = "/", "!", "/undo 0", "/undo a b", "/redo", "/diff", "/mode yolo", "/history zzz", "/history", "/retry", "/new"
+    done = cli("chat", *flags, stdin="\n".join([*odd, "/status", "Hi."]))
+    assert (done.returncode, done.stderr, model.heard()[0][-3:]) == (0, "", "Hi.") and "Hello." in done.stdout
+
+
+def test_a_server_that_was_down_at_the_start_still_names_the_model(chat, model):
+    model.will("Hello.")
+    model.RequestHandlerClass = type("Down", (ModelHandler,), {"do_GET": lambda _: None})
+    assert "that the server runs" in (screen := chat()).idle()
+    model.RequestHandlerClass = ModelHandler
+    assert "Hello." in screen.say("Hi.") and model.requests[0]["model"] == "mock-model"
 
 
 # === Hook ===

@@ -82,7 +82,7 @@ def run() -> None:
 
         costs = side_by_side(measure, list(programs), runs=7)
     for name in OURS:
-        compare(f"time: {name} / {CODEX}", costs[name].ms, costs[CODEX].ms, "ms", 0.55 if name == INSTALLED else None)
+        compare(f"time: {name} / {CODEX}", costs[name].ms, costs[CODEX].ms, "ms", 0.5 if name == INSTALLED else None)
         compare(
             f"memory: {name} / {CODEX}", costs[name].mib, costs[CODEX].mib, "MiB", 0.3 if name == INSTALLED else None
         )
