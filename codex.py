@@ -8655,10 +8655,12 @@ def read_changes(path: str) -> list[Change]:
 
 def disk_room(folder: str) -> tuple[int, int]:
     """The free bytes on a folder's disk, and the size of a reserve there. With under four reserves, it is full."""
-    import shutil
-
-    disk = shutil.disk_usage(folder)
-    return disk.free, min(RESERVE_BYTES, disk.total // 32)
+    if WINDOWS:
+        total, _, free = __import__("shutil").disk_usage(folder)
+    else:  # Importing shutil would be a twentieth of a hook's time.
+        disk = os.statvfs(folder)
+        total, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+    return free, min(RESERVE_BYTES, total // 32)
 
 
 def is_disk_full(folder: str) -> bool:
@@ -20379,11 +20381,12 @@ def fitting_lines(lines: Iterator[str], page: Page) -> tuple[list[str], str]:
     A long line that has no room is shortened. If it is the one that was asked for, no line is given.
     """
     shown, room, first = list[str](), page.max_bytes, ""
+    long_line = min(LONG_LINE_CHARS, page.max_bytes // 4)
     for row, whole in enumerate(islice(lines, page.max_lines), page.offset):
-        first, line = first or whole, re.sub(r"\r\n\Z", "\n", whole)
+        first, line = first or whole, whole[:-2] + "\n" if whole.endswith("\r\n") else whole
         line = f"{row:>6}\t{line}" if page.numbered else line
         is_asked_for = not shown and (page.column > 1 or page.limit == 1)
-        if sent_size(line) > room and len(whole) > min(LONG_LINE_CHARS, page.max_bytes // 4) and not is_asked_for:
+        if len(whole) > long_line and sent_size(line) > room and not is_asked_for:
             more = f"Use offset={row} and column={SHORTENED_LINE_CHARS + 1} for the rest"
             line = f"{line[: SHORTENED_LINE_CHARS + 7 * page.numbered]} [This line is shortened. {more}.]\n"
         if (room := room - sent_size(line)) < 0:

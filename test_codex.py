@@ -5391,7 +5391,7 @@ def test_what_did_not_fit_is_saved_once_there_is_room(ws, toolbox):
 
 def test_history_takes_no_more_than_a_quarter_of_the_free_space(ws, toolbox, monkeypatch, no_links):
     plant(ws, {"small": os.urandom(1000), "large": os.urandom(300_000)})
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=codex.MIB, total=2 * codex.MIB))
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_bavail=1, f_blocks=2, f_frsize=codex.MIB))
     assert "free space), so undo cannot bring back: large\n" in sh(toolbox(allow="*", sandbox="off"), "rm small large")
 
 
@@ -6373,7 +6373,7 @@ def test_an_undo_saves_a_file_that_no_scan_has_read_before_it_removes_it(ws, cra
 
 def test_an_undo_leaves_a_file_that_it_could_not_save(ws, cramped, monkeypatch, no_links):
     sh(cramped, "seq 50000 > huge; touch small")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=400_000, total=codex.MIB))
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_bavail=400_000, f_blocks=codex.MIB, f_frsize=1))
     assert "could not be saved first: huge" in ok(cramped, "undo") and os.listdir(ws) == ["huge"]
 
 
@@ -11408,7 +11408,7 @@ def test_searches_pass_over_what_a_tool_rebuilds_and_say_so(ws, box):
     assert ok(box, "grep", pattern="needle", includeIgnored=True).count(": needle") == 3
 
 
-def test_a_named_file_is_searched_whatever_its_size(ws, box):
+def test_a_large_file_is_searched_when_it_is_named(ws, box):
     write_tree(ws, {"big.log": ("x" * 1023 + "\n") * 34 * 1024 + "needle\n"})
     assert ok(box, "grep", pattern="ne+dle", path="big.log") == f"big.log:{34 * 1024 + 1}: needle"
 

@@ -51,7 +51,7 @@ def past_tool_limits(client: Client) -> None:
         ("edit of a 2.5 GiB file", "256 MiB", "edit", {"path": "huge.txt", "edits": EDITS}),
         ("2,000 edits in one call", "200 edits", "edit", {"path": "slow.txt", "edits": EDITS * 2000}),
         ("a 2.5 GiB image", "MiB", "read", {"path": "huge.png"}),
-        ("grep in a 2.5 GiB file", "32 MiB", "grep", {"pattern": "text", "path": "huge.txt"}),
+        ("grep in a 2.5 GiB file", "256 MiB", "grep", {"pattern": "text", "path": "huge.txt"}),
         ("a binary patch that holds 1 GiB", "MiB", "apply_patch", {"patch": binary_bomb()}),
         ("a command of 1,200,000 characters", "120000", "exec_command", {"cmd": "true " * 240_000}),
         ("a command in 1,000 wrappers", "32 levels", "exec_command", {"cmd": "env " * 1000 + "true"}),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -52,9 +53,10 @@ def two_hooks() -> Cost:
         if event == "PostToolUse":
             Path("f").write_text(call["tool_use_id"])
         given = json.dumps({**call, "hook_event_name": event}).encode()
-        cost, printed = run_process(["sh", "-c", group["hooks"][0]["command"]], given)
-        expect(json.loads(printed) == {}, printed)
-        ms += cost.ms
+        began = time.perf_counter()
+        done = subprocess.run(group["hooks"][0]["command"], shell=True, input=given, capture_output=True, check=True)
+        ms += (time.perf_counter() - began) * 1000
+        expect(json.loads(done.stdout) == {}, done.stdout)
     return Cost(ms)
 
 
