@@ -861,7 +861,6 @@ class Lease:
         self.name = name or f"{time.time_ns()}_{os.urandom(4).hex()}"
         self.path = os.path.join(private_folder(folder), self.name)
         self.record = {**record, "pid": os.getpid()}
-        self.closed = threading.Event()
         self.descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | O_BINARY, 0o600)
         try:
             try_flock(self.descriptor)
@@ -875,15 +874,8 @@ class Lease:
         os.lseek(self.descriptor, 0, os.SEEK_SET)
         write_all(self.descriptor, record_line({**self.record, **fields}, LEASE_FORMAT))
 
-    def beat(self, secs: float) -> None:
-        """Renew the file's time at intervals until the lease is closed, so that it shows when this process died."""
-        with suppress(OSError):
-            while not self.closed.wait(secs):
-                os.utime(self.path)
-
     def close(self, remove: bool = True) -> None:
         """Release the lease and delete its file, or without `remove` keep the file as NAME.over."""
-        self.closed.set()
         os.close(self.descriptor)
         with suppress(OSError):
             if remove:
@@ -10115,6 +10107,36 @@ def changed_ns(path: str) -> int:
         path = os.path.dirname(path)
 
 
+class Heartbeat:
+    """Renews the times of some leases, so that they show when this process died. One thread serves them all."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.leases: set[Lease] = set()
+        self.is_beating = False
+
+    def add(self, lease: Lease) -> None:
+        with (
+            self.changed,
+            suppress(Error),
+        ):  # With no room for a thread, a kill leaves more as `outside`, which is safe.
+            self.leases.add(lease)
+            self.is_beating = self.is_beating or bool(background(self.beat))
+
+    def discard(self, lease: Lease) -> None:
+        with self.changed:
+            self.leases.discard(lease)
+            self.changed.notify()
+
+    def beat(self) -> None:
+        with self.changed:
+            while not self.changed.wait_for(lambda: not self.leases, HEARTBEAT_SECS):
+                for lease in self.leases:
+                    with suppress(OSError):
+                        os.utime(lease.path)
+            self.is_beating = False
+
+
 class Suspect:
     """An open command, as its lease describes it.
 
@@ -10237,6 +10259,7 @@ class Timeline:
         self.store = Store(workspace)
         self.index = Index(os.path.join(self.store.folder, "index"))
         self.leases = os.path.join(self.store.folder, "running")
+        self.heartbeat = Heartbeat()
         self.scanned_at = 0.0  # When the last scan began.
         self.listeners: list[Callable[[str], object]] = []  # They are told each second how far a slow scan is.
         self.changed = threading.Condition()
@@ -11029,7 +11052,7 @@ class Watch:
             self.cursor = store.newest
             self.lease = Lease(timeline.leases, self.lease_record())
             if self.lease.record["heartbeat"]:
-                background(self.lease.beat, HEARTBEAT_SECS)
+                timeline.heartbeat.add(self.lease)
 
     def lease_record(self) -> Json:
         who = {"label": self.label, "author": self.author.id}
@@ -11081,6 +11104,7 @@ class Watch:
         """
         if (lease := self.lease) and ending:
             self.lease = None
+            self.timeline.heartbeat.discard(lease)
             lease.close(remove=is_recorded)
         elif lease:
             lease.update(attended=int(attended))
