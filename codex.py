@@ -15,7 +15,7 @@ has one job, and uses only what is above it. A part's banner lists the names tha
   6 Execution  kernel confinement, supervisor, scratch, proxy, output, processes, hints, asking, commands, worktrees
   7 Tools      reading, searching, instructions, the tool model, the workspace tools
   8 Agents     sessions, model APIs, the HTTP agent, Codex, the tools that start them
-  9 Serving    MCP, HTTP, OAuth, the command line, chat, a client's hooks and set-up
+  9 Serving    MCP, HTTP, OAuth, the command line, chat and its console, a client's hooks and set-up
 
   An edit:    Toolbox.call > edit_tool > Timeline.edit > Planner (decides) > Writer (writes)
   A command:  Toolbox.call > exec_command_tool > Commands.prepare > Permissions (judges) > Commands.start > Watch
@@ -39,7 +39,8 @@ Glossary.
   journal     the record of a commit in progress, from which a crash is repaired
   unsaved     of a file: history knows it, but has no room for its content
   rebuilt     of a folder: a tool can make it again, as with node_modules, so history leaves it out
-  lease       a locked file that shows other processes that a command or an agent is at work
+  lease       a locked file that shows other processes that a command or an agent is at work. Its heartbeat shows when
+              the process that held it was killed
   mark        a place in history that show_changes counts from
   denial      one reason why a command may not run; a grant is the user's permission that lifts one
   level       how a host confines commands: namespace, landlock, supervised or none
