@@ -3627,6 +3627,7 @@ class LineBlocks:
         self.offsets = [top]  # Where each block starts, and where the last ends.
         self.firsts = [0]  # The number, from 0, of the line at each of those offsets.
         self.cache: dict[int, list[str]] = {}
+        self.lengths: dict[int, Sequence[int]] = {}  # By block: the bytes above each of its lines, less their LFs.
         while (start := self.offsets[-1]) < len(data):
             end = data.find(b"\n", start + BLOCK_BYTES) + 1 or len(data)
             self.offsets.append(end)
@@ -3675,10 +3676,19 @@ class LineBlocks:
 
     def offset(self, row: int) -> int:
         """Where a line starts in the bytes."""
+        from array import array
+
         index = bisect_left(self.firsts, row + 1) - 1
-        if row == self.firsts[index]:
-            return self.offsets[index]
-        return self.offsets[index] + len(to_bytes("\n".join(self.between(self.firsts[index], row)))) + 1
+        start, above = self.offsets[index], row - self.firsts[index]
+        if index not in self.lengths:
+            lines = self.data[start : start + BLOCK_BYTES].split(b"\n")  # Each of its lines starts in these.
+            self.lengths[index] = array("i", accumulate(map(len, lines), initial=0))
+        return start + self.lengths[index][above] + above
+
+    def row_at(self, offset: int) -> int:
+        """The line, counted from 0, that holds a byte offset."""
+        index = bisect_left(self.offsets, offset + 1) - 1
+        return self.firsts[index] + self.data.count(b"\n", self.offsets[index], offset)
 
 
 class LineIndex:
@@ -3778,10 +3788,6 @@ class Text:
         lines = self.rows.between(start, end)
         return [line.removesuffix("\r") for line in lines] if self.has_cr else lines
 
-    def line_at(self, offset: int) -> int:
-        """The line, counted from 0, that holds a byte offset."""
-        return self.data.count(b"\n", 0, offset)
-
     def holds(self, at: int | None, wanted: list[str], step: int = EXACT) -> bool:
         """Whether the `wanted` lines stand at row `at`, compared at the strictness `step` (see `loosen`)."""
         if at is None or not 0 <= at <= self.size - len(wanted):
@@ -3832,7 +3838,7 @@ class Text:
             try:
                 str(self.rows.view(index), "utf-8")
             except UnicodeDecodeError as error:
-                return self.line_at(self.rows.offsets[index] + error.start) + 1
+                return self.rows.row_at(self.rows.offsets[index] + error.start) + 1
         return 0
 
     @cached_property
@@ -4957,7 +4963,7 @@ PATH_LEAD = (
 )
 FILE_NAME = r"(?<![\w./-])[\w./-]*\w\.[A-Za-z]\w*"
 MAX_EDITS = 200
-Form = Literal["diff", "envelope", "blocks"]
+Form = Literal["diff", "envelope", "blocks", "replacements"]
 Action = Literal["update", "create", "delete", "move", "copy"]
 Split = tuple[list[str], list[str]]  # A block's old and new lines.
 # Lines that belong to a patch which cannot be applied, so that skipping them as prose would drop a change.
@@ -6128,7 +6134,7 @@ def near_miss(text: Text, quote: list[str], stated: int, detailed: bool) -> str:
 
 
 class Spot(NamedTuple):
-    """A range of rows that a hunk matches, with the leniency (`step`) that the match needed."""
+    """A range of rows that a hunk matches, with the leniency (`step`) that the match needed. See also `Options`."""
 
     start: int
     end: int
@@ -6310,18 +6316,41 @@ def apply_hunks(
 
 
 # === Choosing ===
-# Pure. The rules that hunks, blocks and the edit tool share, once each has found its candidates. A call's changes are
-# judged together: one change can rule out a place for another, or remove what looked like another's result.
+# Pure. Hunks, blocks and the edit tool each find their candidates, and then share one chooser and one check. A call's
+# changes are judged together: one change can rule out a place for another, or remove what looked like another's result.
 
 MAX_CANDIDATES = 8
+LINES_ADVICE = "Add surrounding lines to pick one."
+REPLACE_ADVICE = "Add surrounding text to pick one, or set replaceAll."
+Span = tuple[int, int]  # A start and an end in the bytes of `Text.data`.
 
 
-def applied_error(at: int, advice: str = "Leave this hunk out.") -> Error:
+class Options(NamedTuple):
+    """A change, and every spot where it could go."""
+
+    hunk: Hunk  # Without any last lines that had to be dropped for it to fit.
+    spots: list[Spot]  # In file order.
+    # For a quote that may be part of a line: gives the new bytes for those of a match. Its spots count bytes, not rows.
+    inline: Callable[[bytes], bytes] | None = None
+    everywhere: bool = False  # Whether it is to go to all of its spots.
+
+
+class Placement(NamedTuple):
+    """The outcome of placing changes, by their numbers: for each the spots that it takes, or an error."""
+
+    placed: dict[int, Options]
+    errors: dict[int, Error]
+
+    def pairs(self) -> list[tuple[Spot, Hunk]]:
+        return [(spot, options.hunk) for options in self.placed.values() for spot in options.spots]
+
+
+def applied_error(at: int, advice: str) -> Error:
     """Build the "already applied" error for a change whose result is at row `at`."""
     return Error("already_applied", f"already applied: the file has its result at line {at + 1}. {advice}")
 
 
-def ambiguity_error(starts: Sequence[int], advice: str = "Add surrounding lines to pick one.", total: int = 0) -> Error:
+def ambiguity_error(starts: Sequence[int], advice: str = LINES_ADVICE, total: int = 0) -> Error:
     """Build the error for a change that fits in several places, listing the first few of their lines."""
     rows = list(starts[:MAX_CANDIDATES])
     more = max(total, len(starts)) - len(rows)
@@ -6329,34 +6358,285 @@ def ambiguity_error(starts: Sequence[int], advice: str = "Add surrounding lines 
     return Error("ambiguous_match", f"ambiguous: it fits at lines {where}. {advice}", rows=rows)
 
 
-def eliminate(candidates: Iterable[T], times: int, is_taken: Callable[[T], bool], noun: str) -> tuple[list[T], str]:
-    """Pick the candidates that no other change takes, if there are exactly `times` of them.
-
-    `times` is how often the change was sent, most often 1. Returns those places, or none, and a note for the result.
-    """
-    free = list(islice((candidate for candidate in candidates if not is_taken(candidate)), times + 1))
-    note = f"placed where no other {noun} goes" if times == 1 else "sent once for each of its places"
-    return free if len(free) == times else [], note
+def first_from(spots: list[Spot], row: int) -> int:
+    """The index of the first spot that starts at a row or below it."""
+    return bisect_left(spots, (row,))
 
 
-def overlaps(spans: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
-    """Among spans given as (start, end, number), yield each that overlaps another: (number, other number, start)."""
-    reached = previous = 0
-    for start, end, number in sorted(spans):
-        if start < reached:
-            yield number, previous, start
-        if end > reached:
-            reached, previous = end, number
+def spot_at(spots: list[Spot], row: int) -> Spot | None:
+    """The spot that starts exactly at a row, or None; `spots` must be in file order."""
+    index = first_from(spots, row)
+    return spots[index] if index < len(spots) and spots[index].start == row else None
 
 
-def deserves_second_try(error: Error) -> bool:
-    """Whether a refused change deserves a second try, once the call's other changes have their places."""
-    return error.code in ("ambiguous_match", "already_applied")
+def around(old: str, new: str) -> list[tuple[str, str]]:
+    """The text that `new` has before and after `old`, at its first and its last occurrence. Empty if there is none."""
+    return [(new[:at], new[at + len(old) :]) for at in (new.find(old), new.rfind(old)) if at >= 0]
+
+
+def comparable(text: str) -> str:
+    """A text without typographic forms, and without white space before its line ends."""
+    *lines, rest = fold(text).split("\n")
+    return "\n".join([*loosen(lines, TRAILING), rest])
+
+
+def ends_there(added: str, rest: str) -> bool:
+    """Whether text found in the file ends before `rest`, and is not just the start of a longer word or line."""
+    if "\n" in added and added.rpartition("\n")[2].strip():
+        return not rest.partition("\n")[0].strip()
+    return not re.fullmatch(r"\w\w", added[-1:] + rest[:1])
+
+
+def surrounds(text: Text, span: Span, head: str, tail: str) -> bool:
+    """Whether the file has `head` right before a span, and `tail` right after it."""
+    (start, end), size = span, len(text.data)
+    reach = 8 * len(head + tail) + 400
+    lacking = "" if text.terminated else "\n"  # Here the first line follows a line end, and the last has one.
+    above = comparable("\n" + to_text(text.data[max(start - reach, text.top) : start]) + lacking * (start == size))
+    below = comparable(to_text(text.data[end : end + reach]) + lacking * (end < size))
+    head, tail = comparable(head), comparable(tail)
+    if not (above.endswith(head) and below.startswith(tail)):
+        return False
+    return ends_there(head[::-1], above[::-1][len(head) :]) and ends_there(tail, below[len(tail) :])
+
+
+class Chooser:
+    """Gives the changes to one text their places: `choose` picks among candidates, and `check` vets the choice."""
+
+    def __init__(self, text: Text, form: Form, trusted: bool = False) -> None:
+        self.text = text
+        self.form = form
+        self.noun = "edit" if form == "replacements" else "hunk"
+        self.advice = f"Leave this {self.noun} out."  # For one that is already applied.
+        self.trusted = trusted  # Whether the patch proves that it was made from this very file.
+        self.settled: dict[int, Options] = {}  # The changes that have their places, each with just the spots it takes.
+        self.altered: list[tuple[int, int, int]] | None = None  # What those alter, and their numbers. Made on demand.
+
+    def span_of_rows(self, start: int, end: int) -> Span:
+        return self.text.rows.offset(start), self.text.rows.offset(end)
+
+    def span(self, options: Options, spot: Spot) -> Span:
+        return spot[:2] if options.inline else self.span_of_rows(*spot[:2])
+
+    def alterations(self, options: Options, spot: Spot) -> Iterator[Span]:
+        """The spans that a change removes at a spot, as against those that it only quotes.
+
+        Where it adds lines, the span is empty. What it adds within a line alters the characters beside it.
+        """
+        start, end = spot[:2]
+        if options.inline:
+            match = self.text.data[start:end]
+            head, tail = common_ends(match, options.inline(match))
+            margin = head + tail == len(match)
+            yield start + max(head - margin, 0), end - max(tail - margin, 0)
+            return
+        for is_context, lines in groupby(options.hunk.lines, lambda line: line[0] == " "):
+            first, start = start, start + sum(line[0] != "+" for line in lines)
+            if not is_context:
+                yield self.span_of_rows(first, start)
+
+    def is_altered(self, span: Span, but: int = 0) -> bool:
+        """Whether a change that has its place, other than the number `but`, alters something within a span."""
+        if self.altered is None:
+            self.altered = sorted(
+                (*part, number)
+                for number, options in self.settled.items()
+                for spot in options.spots
+                for part in self.alterations(options, spot)
+            )
+        start, end = span
+        at = bisect_left(self.altered, (end, end + 1) if start == end else (end,))
+        while (at := at - 1) >= 0 and (self.altered[at][1] > start or self.altered[at][:2] == span):
+            if self.altered[at][2] != but:
+                return True
+        return False
+
+    def is_free(self, options: Options, spot: Spot) -> bool:
+        """Whether no change that has its place alters what a candidate quotes, or adds lines where it does."""
+        return not any(map(self.is_altered, (self.span(options, spot), *self.alterations(options, spot))))
+
+    def choose(self, found: dict[int, Options]) -> None:
+        """Settle each change that has just one spot, or for which line numbers, order or other changes decide."""
+        chosen = {
+            number: spots[0] for number, (_, spots, _, everywhere) in found.items() if everywhere or not spots[1:2]
+        }
+        if self.form == "envelope" and len(chosen) < len(found):  # Codex's format lists chunks in file order.
+            earliest, latest = self.in_order(found, False), self.in_order(found, True)
+            chosen.update({number: spot for number, spot in earliest.items() if latest.get(number) == spot})
+        self.choose_by_offset(found, chosen)
+        self.settled = {}
+        for _ in range(MAX_CANDIDATES):
+            for number, spot in chosen.items():
+                self.settled[number] = (
+                    found[number] if found[number].everywhere else found[number]._replace(spots=[spot])
+                )
+            self.altered = None
+            if not (chosen := dict(self.by_elimination(found))):
+                break
+
+    def in_order(self, found: dict[int, Options], backwards: bool) -> dict[int, Spot]:
+        """Give each hunk its earliest spot (or latest, if `backwards`) that keeps the hunks in file order.
+
+        Empty if no such order exists. Where both directions agree, a hunk has no other place.
+        """
+        placed, cursor = {}, self.text.size if backwards else 0
+        for number in sorted(found, reverse=backwards):
+            spots = found[number].spots
+            index = first_from(spots, cursor + 1) - 1 if backwards else first_from(spots, cursor)
+            while backwards and index >= 0 and spots[index].end > cursor:
+                index -= 1
+            if not 0 <= index < len(spots):
+                return {}
+            placed[number] = spots[index]
+            cursor = spots[index].start if backwards else spots[index].end
+        return placed
+
+    @staticmethod
+    def choose_by_offset(found: dict[int, Options], chosen: dict[int, Spot]) -> None:
+        """Update `chosen` by how far the hunks placed so far lie from their stated lines.
+
+        One shared offset picks among a hunk's exact matches. Any offset but 0 unplaces an insertion that has only a
+        line number to go by.
+        """
+        located = ((found[number].hunk.start, spot) for number, spot in chosen.items() if spot.end > spot.start)
+        offsets = {spot.start - stated for stated, spot in located if stated is not None}
+        for number, (hunk, spots, _, _) in found.items():
+            if hunk.start is None:
+                continue
+            if spots[0].start == spots[0].end and offsets - {0}:
+                del chosen[number]  # It has nothing but its number, and the other hunks show that numbers are off.
+            elif len(spots) > 1 and len(offsets) == 1 and spots[0].step == EXACT:
+                if spot := spot_at(spots, hunk.start + min(offsets)):  # The file gained lines above all the hunks.
+                    chosen[number] = spot
+
+    def by_elimination(self, found: dict[int, Options]) -> Iterator[tuple[int, Spot]]:
+        """Choose a spot for each open change that has just one free. One that is sent N times needs just N."""
+        alike: dict[tuple[object, ...], list[int]] = {}
+        for number, (hunk, spots, _, _) in found.items():
+            if number not in self.settled and len(spots) > 1:
+                alike.setdefault((*hunk.lines, hunk.anchors), []).append(number)
+        for numbers in alike.values():
+            options, times = found[numbers[0]], len(numbers)
+            free = list(islice(filter(partial(self.is_free, options), options.spots), times + 1))
+            note = f"placed where no other {self.noun} goes" if times == 1 else "sent once for each of its places"
+            if len(free) == times:
+                yield from zip(numbers, (spot._replace(note=spot.note or note) for spot in free))
+
+    def doubt(self, options: Options) -> Error:
+        """Build the error for a change that has candidates, but no sure place among them."""
+        spots = options.spots
+        if spots[0].start == spots[0].end:
+            return Error("no_match", "it has no context, and the patch's line numbers are off. Add context.")
+        rows = [self.text.rows.row_at(self.span(options, spot)[0]) for spot in spots[:MAX_CANDIDATES]]
+        return ambiguity_error(rows, REPLACE_ADVICE if self.noun == "edit" else LINES_ADVICE, len(spots))
+
+    def additions(self, options: Options, spot: Spot) -> list[tuple[str, str]]:
+        """What a change adds before and after its old text, if it keeps all of that. Empty if it may be made twice.
+
+        Such an old text matches for ever: "retries = 3" still does once it has become "retries = 30".
+        """
+        hunk = options.hunk
+        old, new = hunk.old, hunk.new
+        if options.inline:
+            quote, result = "\n".join(old), "\n".join(new)
+            # Doubling a quote, or adding a blank line, can well be done twice.
+            return around(quote, result) if quote.strip() and result.replace(quote, "").strip() else []
+        is_pinned = hunk.start == spot.start and "+" not in (hunk.lines[0][0], hunk.lines[-1][0])
+        if self.trusted or is_pinned or len(new) <= len(old):
+            return []
+        if spot.step > TRAILING:
+            old = self.text.lines(spot.start, spot.end)
+            new = rewrite(self.text, hunk, spot, spaces_to_fold(self.text, [(spot, hunk)]))
+        sides = around(*("\n".join(["", *bare_lines(lines), ""]) for lines in (old, new)))
+        return [(head + "\n", tail) for head, tail in sides[: 2 if old or hunk.start is None else 1]]
+
+    def result_row(self, number: int, spot: Spot) -> int | None:
+        """The row where the file has a change's result around a spot, unless another change alters it there."""
+        options = self.settled[number]
+        start, end = self.span(options, spot)
+        for head, tail in self.additions(options, spot):
+            first = max(start - len(to_bytes(head.removeprefix("\n"))), self.text.top)
+            if surrounds(self.text, (start, end), head, tail):
+                if not self.is_altered((first, end + len(to_bytes(tail))), but=number):
+                    return self.text.rows.row_at(first)
+        return None
+
+    def check(self, number: int) -> Options:
+        """Refuse a settled change that is cut short, ends in a doubtful line, is applied, or adds a placeholder.
+
+        Gives it without any spots where it has been made already.
+        """
+        text, options = self.text, self.settled[number]
+        hunk, spots = options[:2]
+        end = spots[0].end
+        if hunk.maybe_cut and end < text.size:
+            raise Error("truncated_patch", "the patch looks truncated: it stops short of its counts. Send it whole.")
+        if hunk.trailer and text.holds(end, [hunk.trailer[1:]], TRAILING):
+            doubt = f"its last line, {hunk.trailer!r}, is past its counts, but could remove line {end + 1}"
+            raise Error("invalid_patch", f"{doubt}. Correct the counts, or leave that line out.")
+        if hunk.toggles_line_end and hunk.old_open == text.terminated and bare_lines(hunk.old) == bare_lines(hunk.new):
+            raise applied_error(spots[0].start, self.advice)
+        if self.additions(options, spots[0]):
+            if not (to_do := [spot for spot in spots if self.result_row(number, spot) is None]):
+                advice = "Leave this edit out, or quote all of that result." if options.inline else self.advice
+                raise applied_error(self.result_row(number, spots[0]) or 0, advice)
+            # To escape every quote is also to escape those that were escaped before.
+            if len(to_do) < len(spots) and re.search(r"\w", "".join(hunk.old)):
+                note = f"left {plural(len(spots) - len(to_do), 'place')} where the file has newText already"
+                options = options._replace(spots=[spot._replace(note=note) for spot in to_do])
+        if not self.trusted and hunk.old:
+            refuse_placeholders(text, hunk.lines)
+        return options
+
+    def overlaps(self, placed: dict[int, Options]) -> Iterator[tuple[int, Error]]:
+        """Yield the number of each change that overlaps another, with its error."""
+        spans = ((*self.span(options, spot), number) for number, options in placed.items() for spot in options.spots)
+        reached = previous = 0
+        for start, end, number in sorted(spans) if len(placed) > 1 else ():
+            if start < reached:
+                is_same = placed[number].hunk == placed[previous].hunk
+                how = ", which is the same. Send it once" if is_same else ". Merge them"
+                where = f"{self.noun} {previous} at line {self.text.rows.row_at(start) + 1}"
+                yield number, Error("overlap", f"it overlaps {where}{how}.")
+            if end > reached:
+                reached, previous = end, number
+
+    def place(self, changes: Mapping[int, T], find: Callable[[T, bool], Options], excerpts: int) -> Placement:
+        """Find, choose and check the spots of each numbered change, and collect an error for each that has none.
+
+        All the changes quote this one text. `find` gives the candidates of one, or raises. It is told to compare the
+        change with the file in detail only for the first `excerpts` errors.
+        """
+        found, errors = dict[int, Options](), dict[int, Error]()
+        pending, self.settled, self.altered = list(changes), {}, None
+        for _ in range(2):  # Once the others have their places, what looked like a change's result may be gone.
+            for number in pending:
+                errors.pop(number, None)
+                try:
+                    found[number] = find(changes[number], len(errors) < excerpts)
+                except Error as error:
+                    errors[number] = error
+            self.choose(found)
+            pending = [key for key, error in errors.items() if error.code in ("ambiguous_match", "already_applied")]
+            if not (pending and self.settled):
+                break
+        placed = {}
+        for number, options in found.items():
+            if all(line[0] == " " for line in options.hunk.lines):
+                continue  # Context alone only says where the next hunk is.
+            try:
+                if number not in self.settled:
+                    raise self.doubt(options)
+                placed[number] = self.check(number)
+            except Error as error:
+                errors[number] = error
+        errors.update(self.overlaps(placed))
+        return Placement({number: options for number, options in placed.items() if number not in errors}, errors)
 
 
 # === Hunk placement ===
-# Pure. Where a hunk goes in a text, or why it goes nowhere. Matching runs from strict to loose; the first step that
-# finds anything decides, and two candidates with nothing to choose between them are a refusal.
+# Pure. Where a hunk could go in a text, or why it goes nowhere. Matching runs from strict to loose, and the first step
+# that finds anything gives the candidates.
 
 LENIENCIES = (
     "",
@@ -6386,34 +6666,9 @@ class Anchoring(NamedTuple):
 NO_ANCHORS = Anchoring([], False)
 
 
-class Options(NamedTuple):
-    """A hunk, and every spot where it could go."""
-
-    hunk: Hunk  # Without any last lines that had to be dropped for it to fit.
-    spots: list[Spot]  # In file order.
-
-
-class Placement(NamedTuple):
-    """The outcome of placing hunks, by hunk number: a spot for each that makes a change, or an error."""
-
-    placed: dict[int, tuple[Spot, Hunk]]
-    errors: dict[int, Error]
-
-
 def starts_of(spots: list[Spot]) -> list[int]:
     """The start rows of the first MAX_CANDIDATES spots."""
     return [spot.start for spot in spots[:MAX_CANDIDATES]]
-
-
-def first_from(spots: list[Spot], row: int) -> int:
-    """The index of the first spot that starts at a row or below it."""
-    return bisect_left(spots, (row,))
-
-
-def spot_at(spots: list[Spot], row: int) -> Spot | None:
-    """The spot that starts exactly at a row, or None; `spots` must be in file order."""
-    index = first_from(spots, row)
-    return spots[index] if index < len(spots) and spots[index].start == row else None
 
 
 def adds_substance(hunk: Hunk) -> bool:
@@ -6430,22 +6685,6 @@ def is_distinctive(hunk: Hunk) -> bool:
     marks = "".join(line[0] for line in hunk.lines)
     adds = any(line[0] == "+" and line[1:].strip() for line in hunk.lines)
     return adds or ("-" in marks and marks[0] == marks[-1] == " ")
-
-
-def touched_points(hunk: Hunk, spot: Spot) -> set[int]:
-    """The lines that a hunk removes and the gaps that it inserts into at a spot, as numbered points.
-
-    Row N is the point 2N + 1, and the gap above that row is 2N.
-    """
-    points = set()
-    row = spot.start
-    previous = " "
-    for line in hunk.lines:
-        if line[0] == "-" or (line[0], previous) == ("+", " "):
-            points.add(2 * row + (line[0] == "-"))
-        row += line[0] != "+"
-        previous = line[0]
-    return points
 
 
 def section_end_pattern(line: str) -> str:
@@ -6488,16 +6727,13 @@ def without_blank_end(hunk: Hunk) -> Hunk | None:
     return hunk._replace(lines=hunk.lines[:kept], at_end=True, spare=0, old_open=False, new_open=False)
 
 
-class Placer:
-    """Places hunks in one text: `options` finds candidates, `choose` picks among them, and `check` vets the choice."""
+class Placer(Chooser):
+    """Finds the candidates of hunks in one text, by `options`, for `place` to choose among."""
 
     def __init__(self, text: Text, form: Form, trusted: bool = False) -> None:
-        self.text = text
-        self.form = form
-        self.trusted = trusted  # Whether the patch proves that it was made from this very file.
+        super().__init__(text, form, trusted)
         self.searches: dict[tuple[int, tuple[str, ...]], list[Spot]] = {}
         self.blocks: dict[int, range] = {}  # The rows of each code block, by the row that opens it.
-        self.changed: Container[int] = ()  # The points that the call's placed changes touch. See `touched_points`.
 
     def matches(self, hunk: Hunk, step: int) -> list[Spot]:
         """The spots where a hunk's old side matches at leniency `step`, from a cache if searched before.
@@ -6525,7 +6761,7 @@ class Placer:
             if rows and indent_shift(self.text, hunk, rows):
                 yield Spot(rows[0], rows[-1] + 1, step)
 
-    def options(self, hunk: Hunk, detailed: bool = True) -> Options:
+    def options(self, hunk: Hunk, detailed: bool) -> Options:
         """Find every spot where a hunk could go, or raise if there is none.
 
         A hunk that does not fit whole is tried without its doubtful last lines. With `detailed`, the error compares the
@@ -6549,7 +6785,7 @@ class Placer:
     def refuse_result(self, hunk: Hunk, starts: Iterable[int], detailed: bool) -> None:
         """Refuse a hunk whose new side is at one of the rows `starts`, unless another change alters it there."""
         for at in islice(starts, MAX_EDITS):
-            if not any(2 * row + 1 in self.changed for row in range(at, at + len(hunk.new))):
+            if not self.is_altered(self.span_of_rows(at, at + len(hunk.new))):
                 raise self.result_found(hunk, at, detailed)
 
     def candidates(self, hunk: Hunk, detailed: bool) -> list[Spot]:
@@ -6740,7 +6976,7 @@ class Placer:
         passages = (rows for rows in text.resembling(old) if not (grows and rows[0] in result and rows[-1] in result))
         if (passage := next(passages, None)) is None:
             if self.is_done(hunk, result, detailed):
-                return applied_error(at)
+                return applied_error(at, self.advice)
             return Error("no_match", f"its new lines are at line {at + 1}, but {self.miss(hunk, detailed)}")
         row = passage.start + 1
         pinned = at in (hunk.start, hunk.new_start) or hunk.anchors
@@ -6798,150 +7034,6 @@ class Placer:
         row = found[bisect_left(found, floors[0])]
         advice = "Read that block and quote it exactly, or anchor the hunk to the block that has its lines."
         return f"its lines are at line {row + 1}, not in the block that the anchor {anchor!r} opens. {advice}"
-
-    @staticmethod
-    def choose_by_offset(found: dict[int, Options], chosen: dict[int, Spot]) -> None:
-        """Update `chosen` by how far the hunks placed so far lie from their stated lines.
-
-        One shared offset picks among a hunk's exact matches. Any offset but 0 unplaces an insertion that has only a
-        line number to go by.
-        """
-        located = ((found[number].hunk.start, spot) for number, spot in chosen.items() if spot.end > spot.start)
-        offsets = {spot.start - stated for stated, spot in located if stated is not None}
-        for number, (hunk, spots) in found.items():
-            if hunk.start is None:
-                continue
-            if spots[0].start == spots[0].end and offsets - {0}:
-                del chosen[number]  # It has nothing but its number, and the other hunks show that numbers are off.
-            elif len(spots) > 1 and len(offsets) == 1 and spots[0].step == EXACT:
-                if spot := spot_at(spots, hunk.start + min(offsets)):  # The file gained lines above all the hunks.
-                    chosen[number] = spot
-
-    def choose(self, found: dict[int, Options]) -> dict[int, Spot]:
-        """Pick a spot for each hunk that has just one, or for which line numbers, order or other hunks decide.
-
-        A hunk whose place is still in doubt is left out of the result.
-        """
-        chosen = {number: spots[0] for number, (_, spots) in found.items() if len(spots) == 1}
-        if self.form == "envelope" and len(chosen) < len(found):  # Codex's format lists chunks in file order.
-            earliest, latest = self.in_order(found, False), self.in_order(found, True)
-            chosen.update({number: spot for number, spot in earliest.items() if latest.get(number) == spot})
-        self.choose_by_offset(found, chosen)
-        for _ in range(MAX_CANDIDATES):
-            if len(chosen) == len(found) or not (more := self.by_elimination(found, chosen)):
-                break
-            chosen.update(more)
-        return chosen
-
-    def in_order(self, found: dict[int, Options], backwards: bool) -> dict[int, Spot]:
-        """Give each hunk its earliest spot (or latest, if `backwards`) that keeps the hunks in file order.
-
-        Empty if no such order exists. Where both directions agree, a hunk has no other place.
-        """
-        placed, cursor = {}, self.text.size if backwards else 0
-        for number in sorted(found, reverse=backwards):
-            spots = found[number].spots
-            index = first_from(spots, cursor + 1) - 1 if backwards else first_from(spots, cursor)
-            while backwards and index >= 0 and spots[index].end > cursor:
-                index -= 1
-            if not 0 <= index < len(spots):
-                return {}
-            placed[number] = spots[index]
-            cursor = spots[index].start if backwards else spots[index].end
-        return placed
-
-    @staticmethod
-    def by_elimination(found: dict[int, Options], chosen: dict[int, Spot]) -> dict[int, Spot]:
-        """Choose spots for the hunks that have several, by ruling out those that the chosen hunks change."""
-        claimed = {point for number, spot in chosen.items() for point in touched_points(found[number].hunk, spot)}
-
-        def is_taken(hunk: Hunk, spot: Spot) -> bool:
-            return not claimed.isdisjoint(chain(range(2 * spot.start + 1, 2 * spot.end), touched_points(hunk, spot)))
-
-        alike: dict[tuple[object, ...], list[int]] = {}
-        for number, (hunk, spots) in found.items():
-            if number not in chosen and len(spots) > 1:
-                alike.setdefault((*hunk.lines, hunk.anchors), []).append(number)
-        settled: dict[int, Spot] = {}
-        for numbers in alike.values():
-            hunk, spots = found[numbers[0]]
-            free, note = eliminate(spots, len(numbers), partial(is_taken, hunk), "hunk")
-            settled.update(zip(numbers, (spot._replace(note=spot.note or note) for spot in free)))
-        return settled
-
-    def check(self, hunk: Hunk, spot: Spot) -> None:
-        """Refuse a placed hunk that is cut short, ends in a doubtful line, is applied, or adds a placeholder."""
-        if hunk.maybe_cut and spot.end < self.text.size:
-            raise Error("truncated_patch", "the patch looks truncated: it stops short of its counts. Send it whole.")
-        if hunk.trailer and self.text.holds(spot.end, [hunk.trailer[1:]], TRAILING):
-            doubt = f"its last line, {hunk.trailer!r}, is past its counts, but could remove line {spot.end + 1}"
-            raise Error("invalid_patch", f"{doubt}. Correct the counts, or leave that line out.")
-        marks = "".join([line[0] for line in hunk.lines])
-        if marks.count("+") > marks.count("-") or hunk.toggles_line_end:
-            self.check_repeat(hunk, spot)
-        if not self.trusted and marks.strip("+"):
-            refuse_placeholders(self.text, hunk.lines)
-
-    def check_repeat(self, hunk: Hunk, spot: Spot) -> None:
-        """Refuse a hunk whose result already surrounds its spot, unless another change alters those lines.
-
-        Also refuses a hunk that only adds or removes a final line end, if the file is that way already.
-        """
-        text = self.text
-        old = bare_lines(hunk.old)
-        new = bare_lines(hunk.new)
-        if spot.step > TRAILING:
-            old = text.lines(spot.start, spot.end)
-            new = bare_lines(rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
-        # An old side that lies within the new one matches for ever, so look for the new side around it.
-        one_sided = hunk.start != spot.start or "+" in (hunk.lines[0][0], hunk.lines[-1][0])
-        if len(new) > len(old) and one_sided and not self.trusted:
-            ends = [0, len(new)] if hunk.start is None else [0]
-            offsets = (
-                at for at in range(len(new) - len(old) + 1) if new[at] == old[0] and new[at : at + len(old)] == old
-            )
-            for offset in offsets if old else ends:
-                if text.holds(start := spot.start - offset, new, TRAILING):
-                    around = (row for row in range(start, start + len(new)) if not spot.start <= row < spot.end)
-                    if not any(2 * row + 1 in self.changed for row in around):
-                        raise applied_error(start)
-        end_is_done = hunk.toggles_line_end and hunk.old_open == text.terminated
-        if old == new and spot.end == text.size and end_is_done:
-            raise applied_error(spot.start)
-
-    def place(self, hunks: Mapping[int, Hunk], excerpts: int = MAX_EXCERPTS) -> Placement:
-        """Find, choose and check a spot for each numbered hunk, and collect an error for each that has none.
-
-        All the hunks quote this one text. Only the first `excerpts` errors get a detailed comparison.
-        """
-        found, errors = dict[int, Options](), dict[int, Error]()
-        pending, placed, self.changed = list(hunks), {}, ()
-        for _ in range(2):
-            for number in pending:
-                errors.pop(number, None)
-                try:
-                    found[number] = self.options(hunks[number], len(errors) < excerpts)
-                except Error as error:
-                    errors[number] = error
-            chosen = self.choose(found)
-            self.changed = {point for key, spot in chosen.items() for point in touched_points(found[key].hunk, spot)}
-            if not (pending := [key for key, error in errors.items() if chosen and deserves_second_try(error)]):
-                break
-        for number, (hunk, spots) in found.items():
-            if all(line[0] == " " for line in hunk.lines):
-                continue  # Context alone only says where the next hunk is.
-            try:
-                if number not in chosen and spots[0].start == spots[0].end:
-                    raise Error("no_match", "it has no context, and the patch's line numbers are off. Add context.")
-                if number not in chosen:
-                    raise ambiguity_error(starts_of(spots), total=len(spots))
-                self.check(hunk, chosen[number])
-                placed[number] = chosen[number], hunk
-            except Error as error:
-                errors[number] = error
-        for number, other, row in overlaps((spot.start, spot.end, number) for number, (spot, _) in placed.items()):
-            errors[number] = Error("overlap", f"it overlaps hunk {other} at line {row + 1}. Merge them.")
-        return Placement({number: pair for number, pair in placed.items() if number not in errors}, errors)
 
 
 def leniencies(hunk: Hunk, spot: Spot) -> Iterator[str]:
@@ -7075,10 +7167,10 @@ class BlockRun:
             hunk = block_hunk(self.placer, splits)
         except Error as error:
             return Placement({}, {number: error})
-        placement = self.placer.place({number: hunk}, excerpts)
+        placement = self.placer.place({number: hunk}, self.placer.options, excerpts)
         if excerpts > 0 and any(error.code == "ambiguous_match" for error in placement.errors.values()):
             placement = self.place_among_later(number, hunk, splits) or placement
-        for spot, hunk in placement.placed.values():
+        for spot, hunk in placement.pairs():
             self.waiting.append((spot, hunk))
             self.taken.update(range(spot.start, spot.end))
             self.added.update(loosen([line[1:] for line in hunk.lines if line[0] == "+"], SHIFTED))
@@ -7092,7 +7184,7 @@ class BlockRun:
         twins = {number: hunk, **{later: hunk for later, other in self.pending.items() if other == splits}}
         nearby = islice(self.pending.items(), MAX_EDITS)
         others = {later: Hunk(diff_lines(*other[0])) for later, other in nearby if len(other) == 1 and other[0][0]}
-        placed = self.placer.place({**others, **twins}, excerpts=0).placed
+        placed = self.placer.place({**others, **twins}, self.placer.options, excerpts=0).placed
         if not placed.keys() >= twins.keys():
             return None
         for twin in twins:
@@ -7105,7 +7197,7 @@ class BlockRun:
 # as a hunk all the same.
 
 MAX_OCCURRENCES = 1_000_000  # Of one quote. Each is checked by itself, and takes some hundred bytes.
-REPLACE_ADVICE = "Add surrounding text to pick one, or set replaceAll."
+MAX_RIVAL_OCCURRENCES = 1000  # Among more, other edits are not expected to leave just one.
 # Lines that may well stand further left than the one above them.
 BLOCK_END = (
     r"\s*(?:[)\]}]|</|(?:else|elif|elsif|except|catch|finally)\b|(?:case|default|when|fi|done|esac"
@@ -7146,7 +7238,7 @@ def quote_pattern(text: Text, old: str, folded: bool) -> bytes:
     return b"".join(map(pieces.__getitem__, fold(old) if folded else old))
 
 
-def occurrences(text: Text, old: str) -> tuple[list[tuple[int, int]], str]:
+def occurrences(text: Text, old: str) -> tuple[list[Span], str]:
     """The byte spans where a quote occurs in the file, and a note if matching needed a leniency.
 
     A lone match is returned together with a second match that overlaps it, if there is one.
@@ -7180,7 +7272,7 @@ def keeps_characters_whole(text: Text, start: int, end: int) -> bool:
     if not (re.search(STRAY_BYTE + "$", to_text(parts[0])) and b"@" <= parts[1][:1] <= b"~"):
         return True
     if text.is_latin1 and not parts[1][:1].isalpha():  # A little Big5 reads as Latin-1 too.
-        doubt = f"on line {text.line_at(start) + 1} its oldText may start inside a character"
+        doubt = f"on line {text.rows.row_at(start) + 1} its oldText may start inside a character"
         raise Error("encoding", f"the file is not UTF-8, and {doubt}. Give the file's encoding.")
     return text.is_latin1
 
@@ -7209,35 +7301,8 @@ def check_margin(text: Text, start: int, old: str, new: str) -> None:
     is_removed = old.endswith("\n") and not top  # The next line would gain the margin.
     is_indented = old.strip() == new.strip() and indentation(new) == margin + indentation(old)
     if (second.strip() and (indentation(first) or stands_left)) or is_moved or is_removed or is_indented:
-        facts = f"line {text.line_at(start) + 1} is indented by {describe_spaces(margin + indentation(first))}"
+        facts = f"line {text.rows.row_at(start) + 1} is indented by {describe_spaces(margin + indentation(first))}"
         raise Error("ambiguous_match", f"{facts}, and oldText leaves some of that out. Quote it, in newText too.")
-
-
-def result_span(text: Text, start: int, end: int, old: str, new: str) -> tuple[int, int] | None:
-    """The byte span where the file already has `new` around a match of `old`, or None.
-
-    For example, "retries = 3" still matches once it has become "retries = 30".
-    """
-    if old not in new or not old.strip() or not new.replace(old, "").strip():
-        return None  # Doubling a quote, or adding a blank line, can well be done twice.
-    reach = 8 * len(new) + 400
-    above, below = (
-        fold(to_text(part)).replace("\r\n", "\n")
-        for part in (text.data[max(start - reach, text.top) : start], text.data[end : end + reach])
-    )
-    for offset in {new.index(old), new.rindex(old)}:
-        head, tail = fold(new[:offset]), fold(new[offset + len(old) :])
-        if above.endswith(head) and below.startswith(tail):
-            if ends_there(head[::-1], above[: len(above) - len(head)][::-1]) and ends_there(tail, below[len(tail) :]):
-                return start - len(to_bytes(head)), end + len(to_bytes(tail))
-    return None
-
-
-def ends_there(added: str, rest: str) -> bool:
-    """Whether text found in the file ends before `rest`, and is not just the start of a longer word or line."""
-    if "\n" in added and added.rpartition("\n")[2].strip():
-        return not rest.partition("\n")[0].strip()
-    return not re.fullmatch(r"\w\w", added[-1:] + rest[:1])
 
 
 def is_cut_number(text: Text, at: int) -> bool:
@@ -7279,7 +7344,7 @@ def word_at(text: Text, at: int) -> str:
     return (left[-1] + right[0]).decode().strip(".")
 
 
-def cut_warning(text: Text, span: tuple[int, int], old: str, edges: Mapping[int, str]) -> str:
+def cut_warning(text: Text, span: Span, old: str, edges: Mapping[int, str]) -> str:
     """A warning if a match starts or ends inside a word or number, else ""; raises if that spoils a number.
 
     "x = 1" is in both "max = 1" and "x = 15". The second is refused.
@@ -7291,17 +7356,17 @@ def cut_warning(text: Text, span: tuple[int, int], old: str, edges: Mapping[int,
             fact = f"its oldText ends or starts inside {word_at(text, at)!r}"
             # Digits alone may well mean a part: the year of 20240101.
             if cuts_number and old.strip("0123456789.") and spoils_number(text, at, edge):
-                raise Error("no_match", f"{fact}, on line {text.line_at(span[0]) + 1}. Quote the whole number.")
+                raise Error("no_match", f"{fact}, on line {text.rows.row_at(span[0]) + 1}. Quote the whole number.")
             return f"warning: {fact}"
     return ""
 
 
-def restyle(text: Text, match: bytes, old: str, new: str, cr: str) -> bytes:
-    """The bytes that replace one match of `old`: `new`, in the file's encoding and line ends.
+def restyle(text: Text, edit: Replacement, cr: str, match: bytes) -> bytes:
+    """The bytes that replace one match: the edit's new text, in the file's encoding, and with `cr` before each LF.
 
-    Text that `old` and `new` share keeps the file's own quotation marks and line ends.
+    What the old and the new text share keeps the file's own quotation marks and line ends.
     """
-    actual, pieces = to_text(match), diff_quote(old, new)
+    actual, pieces = to_text(match), diff_quote(edit.old, edit.new)
     quoted = "".join(piece for piece in pieces if piece[0] != "+")
     forms = forgiven_spaces(quoted, actual) | forgiven_marks(text, pieces)
     found, out = iter(re.findall(r"(?s)\r\n|.", actual) if "\r" in actual else actual), []
@@ -7337,40 +7402,48 @@ def line_ends(text: Text, starts: Iterable[int]) -> Iterator[str]:
             yield text.cr  # The last line has no end to go by.
 
 
-def swap_spans(text: Text, spans: list[tuple[int, int]], edit: Replacement, leniency: str) -> Iterator[Swap]:
-    """Yield a Swap for each matched span of a replacement, after checking its indentation and its edges."""
-    edges = dict(changed_edges(edit.old, edit.new))
-    restyled = lru_cache()(partial(restyle, text))  # The matches of one quote are nearly all alike.
-    for (start, end), cr in zip(spans, line_ends(text, (start for start, _ in spans))):
-        check_margin(text, start, edit.old, edit.new)
-        note = cut_warning(text, (start, end), edit.old, edges) or leniency
-        yield Swap(start, end, restyled(text.data[start:end], edit.old, edit.new, cr), note)
+def replacement_options(placer: Placer, edit: Replacement, detailed: bool) -> Options:
+    """Find every spot where a replacement could go, or raise if there is none.
 
-
-def whole_line_swaps(
-    text: Text, edit: Replacement, times: int, others: Sequence[Swap], detailed: bool
-) -> Iterator[Swap]:
-    """Yield the Swaps for a replacement by matching its old text loosely as whole lines, like a hunk.
-
-    This is the fallback for text that is not in the file as it is quoted.
+    Text that is not in the file as it is quoted is matched loosely as whole lines, like a hunk.
     """
-    old_lines, new_lines = edit.old.split("\n"), edit.new.split("\n")
-    if not old_lines[-1]:
-        old_lines.pop()
-        if not new_lines[-1]:
-            new_lines.pop()
-    placer = Placer(text, "blocks")
-    ends = ((text.line_at(other.start), text.line_at(other.end - 1)) for other in others[:MAX_EDITS])
-    placer.changed = {2 * row + 1 for first, last in ends for row in range(first, last + 1)}
-    hunk, spots = placer.options(Hunk(diff_lines(old_lines, new_lines)), detailed)
-    if len(spots) not in (1, times) and not edit.everywhere:
-        raise ambiguity_error(starts_of(spots), REPLACE_ADVICE, len(spots))
-    reached = 0
+    text, old, new = placer.text, edit.old.split("\n"), edit.new.split("\n")
+    if not edit.old:
+        advice = append_advice(text, "oldText", "newText")
+        raise Error("invalid_input", f"oldText is empty. Quote the text to replace, or use write. {advice}")
+    spans, leniency = occurrences(text, edit.old)
+    if len(spans) > MAX_RIVAL_OCCURRENCES and not edit.everywhere:
+        rows = [text.rows.row_at(start) for start, _ in spans[:MAX_CANDIDATES]]
+        raise ambiguity_error(rows, REPLACE_ADVICE, len(spans))
+    if spans:
+        spots = [Spot(*span, EXACT, leniency) for span in spans]
+        options = Options(Hunk(diff_lines(old, new)), spots, lru_cache()(partial(restyle, text, edit, text.cr)))
+    else:
+        if not old[-1]:
+            old, new = old[:-1], new if new[-1] else new[:-1]
+        options = placer.options(Hunk(diff_lines(old, new)), detailed)
+    if not edit.everywhere:
+        return options
+    apart: list[Spot] = []
+    for spot in options.spots:
+        if not apart or spot.start >= apart[-1].end:  # The first of two that overlap counts.
+            apart.append(spot)
+    return options._replace(spots=apart, everywhere=True)
+
+
+def inline_swaps(text: Text, edit: Replacement, spots: list[Spot]) -> Iterator[Swap]:
+    """Yield a Swap for each exact match of a replacement, after checking its indentation and its edges."""
+    edges = dict(changed_edges(edit.old, edit.new))
+    restyled = lru_cache()(partial(restyle, text, edit))  # The matches of one quote are nearly all alike.
+    for (start, end, _, note), cr in zip(spots, line_ends(text, (spot.start for spot in spots))):
+        check_margin(text, start, edit.old, edit.new)
+        warning = cut_warning(text, (start, end), edit.old, edges)
+        yield Swap(start, end, restyled(cr, text.data[start:end]), warning or note)
+
+
+def whole_line_swaps(text: Text, hunk: Hunk, spots: list[Spot]) -> Iterator[Swap]:
+    """Yield a Swap for each spot of a replacement that was matched as a hunk."""
     for spot in spots:
-        if edit.everywhere and spot.start < reached:  # As for exact text, the first of two that overlap counts.
-            continue
-        reached = spot.end
-        placer.check(hunk, spot)
         lines = "".join(line + "\n" for line in rewrite(text, hunk, spot, spaces_to_fold(text, [(spot, hunk)])))
         if spot.end == text.size and not text.terminated:
             lines = lines.removesuffix(text.cr + "\n")
@@ -7378,78 +7451,25 @@ def whole_line_swaps(
         yield Swap(text.rows.offset(spot.start), text.rows.offset(spot.end), to_bytes(lines), note)
 
 
-def find_swaps(text: Text, edit: Replacement, times: int, others: Sequence[Swap], detailed: bool) -> list[Swap]:
-    """The Swaps that carry out one replacement; raises if its text is missing, ambiguous or replaced already.
-
-    `times` is how often the call has this replacement. Matches that `others` change are ruled out, if that settles the
-    place.
-    """
-    if not edit.old:
-        advice = append_advice(text, "oldText", "newText")
-        raise Error("invalid_input", f"oldText is empty. Quote the text to replace, or use write. {advice}")
-    spans, leniency = occurrences(text, edit.old)
-    if not spans:
-        return list(whole_line_swaps(text, edit, times, others, detailed))
-    if edit.everywhere:
-        spans = spans[:1] if len(spans) == 2 and spans[1][0] < spans[0][1] else spans
-    elif len(spans) > 1:
-        free, leniency = eliminate(spans, times, partial(is_claimed, text, others), "edit")
-        if not free:
-            rows = [text.line_at(start) for start, _ in spans[:MAX_CANDIDATES]]
-            raise ambiguity_error(rows, REPLACE_ADVICE, len(spans))
-        spans = free
-    results = ((span, result_span(text, *span, edit.old, edit.new)) for span in spans)
-    to_do = [span for span, result in results if not result or is_claimed(text, others, result)]
-    if not to_do:
-        raise applied_error(text.line_at(spans[0][0]), "Leave this edit out, or quote all of that result.")
-    if not re.search(r"\w", edit.old):  # To escape every quote is also to escape those that were escaped before.
-        to_do = spans
-    if len(to_do) < len(spans):
-        leniency = f"left {plural(len(spans) - len(to_do), 'place')} where the file has newText already"
-    refuse_placeholders(text, diff_lines(edit.old.split("\n"), edit.new.split("\n")))
-    return list(swap_spans(text, to_do, edit, leniency))
-
-
-def is_claimed(text: Text, swaps: Iterable[Swap], span: tuple[int, int]) -> bool:
-    """Whether one of the swaps changes bytes within a span, rather than only quoting them."""
-    start, end = span
-    for swap in swaps:
-        if swap.start < end and swap.end > start:
-            head, tail = common_ends(text.data[swap.start : swap.end], swap.new)
-            first, last = swap.start + head, swap.end - tail
-            if (first <= end and last >= start) if first == last else (first < end and last > start):
-                return True
-    return False
-
-
 def replace_text(
     text: Text, edits: Sequence[Replacement], excerpts: int
 ) -> tuple[list[tuple[Swap, int]], dict[int, Error]]:
     """Match replacements against a text; return (swap, edit number) pairs in file order, and errors by number."""
-    numbers: dict[Replacement, list[int]] = {}
+    changes = {}
     for number, edit in enumerate(edits, 1):
         old, new = (side.removeprefix(text.mark).replace("\r\n", "\n") for side in edit[:2])
         if text.is_cr_only:
             old, new = old.replace("\r", "\n"), new.replace("\r", "\n")
         if old != new or not old:
-            numbers.setdefault(Replacement(old, new, edit.everywhere), []).append(number)
-    swaps, errors = list[tuple[Swap, int]](), dict[int, Error]()
-    for second_try in False, True:
-        others = [swap for swap, _ in swaps]
-        for edit, (number, *again) in numbers.items():
-            if second_try and not (others and number in errors and deserves_second_try(errors[number])):
-                continue
-            errors.pop(number, None)
-            try:
-                found = find_swaps(text, edit, 1 + len(again), others, len(errors) < excerpts)
-            except Error as error:
-                errors[number] = error
-                continue
+            changes[number] = Replacement(old, new, edit.everywhere)
+    placer, swaps = Placer(text, "replacements"), []
+    placed, errors = placer.place(changes, partial(replacement_options, placer), excerpts)
+    for number, (hunk, spots, inline, _) in placed.items():
+        try:
+            found = inline_swaps(text, changes[number], spots) if inline else whole_line_swaps(text, hunk, spots)
             swaps += [(swap, number) for swap in found]
-            if again and (len(found) == 1 or edit.everywhere):
-                errors[again[0]] = Error("overlap", f"it overlaps edit {number}, which is the same. Send it once.")
-    for number, other, _ in overlaps((swap.start, swap.end, number) for swap, number in swaps):
-        errors[number] = Error("overlap", f"it overlaps edit {other}. Merge them.")
+        except Error as error:
+            errors[number] = error
     return sorted(swaps), errors
 
 
@@ -7995,10 +8015,11 @@ class Planner:
                 raise Error("already_applied", "already applied: the file has the patch's result.")
         text = Text(data, expected=quoted_lines(edit.hunks))
         trusted = blob_matches(edit.blob_ids[0], data)
-        placement = Placer(text, edit.form, trusted).place(dict(enumerate(edit.hunks, 1)), self.excerpts)
+        placer = Placer(text, edit.form, trusted)
+        placement = placer.place(dict(enumerate(edit.hunks, 1)), placer.options, self.excerpts)
         self.record(path, text, placement, "hunk")
         literal = edit.form == "diff" or edit.action == "create"
-        data = apply_hunks(text, list(placement.placed.values()), literal, trusted, edit.from_diff)
+        data = apply_hunks(text, placement.pairs(), literal, trusted, edit.from_diff)
         if not (trusted or edit.from_diff):
             self.note_encoding(path, text)
         return data
@@ -8060,7 +8081,7 @@ class Planner:
     def record(self, path: str, text: Text, placement: Placement, noun: str) -> None:
         """Add a placement's errors to `problems`, and the leniencies that it used to `notes`."""
         self.refuse_parts(path, text, placement.errors, noun)
-        used = ((n, note) for n, (spot, hunk) in placement.placed.items() for note in leniencies(hunk, spot))
+        used = ((n, note) for n, (hunk, spots, _, _) in placement.placed.items() for note in leniencies(hunk, spots[0]))
         self.note_parts(path, used, noun)
 
     def apply_blocks(self, edit: Edit) -> None:
