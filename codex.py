@@ -132,9 +132,9 @@ __all__ = [
 #   Settings - ACCESS Access convert_setting DEFAULT_HISTORY_BYTES host_allowed load_settings parse_host Policy
 #     read_config Setting SETTINGS Settings temporary_folders USUAL_STATE
 #   Workspaces - admit_workspace Author Blob CLIENT_FILES file_only FileState hidden_now id_of_root is_dir is_unguarded
-#     LINKED_GIT links_and_target MAX_FILE_BYTES new_file_mode O_NOFOLLOW O_READ Owner owner_of read_small RUN_LATER
-#     runs_later save_workspace sets_our_variables shared_value start_path_error start_paths state_of StateKind
-#     UNSAVED_KINDS Workspace WORKSPACE_ID_PATTERN workspace_record
+#     LINKED_GIT links_and_target MAX_FILE_BYTES new_file_mode O_NOFOLLOW O_READ Owner owner_of read_linked read_small
+#     RUN_LATER runs_later save_workspace sets_our_variables shared_value start_path_error start_paths state_of
+#     StateKind UNSAVED_KINDS Workspace WORKSPACE_ID_PATTERN workspace_record
 #   Ignore rules - brace_choices Globs ignore_file IgnoreFile is_ignored POSIX_CLASSES
 #   Git's files - blob_matches git_mode index_entries next_reftable quote_name reftable_records
 #   Changes - Change changed_files FileChange
@@ -397,10 +397,8 @@ def marked_encoding(data: bytes) -> str | None:
 
 
 def decode_saved(data: bytes) -> str:
-    """Decode text as editors and shells save it: UTF-8 or UTF-16, with or without a byte order mark."""
+    """Decode text as editors and shells save it: UTF-8, or UTF-16 with its byte order mark. A mark is dropped."""
     encoding = marked_encoding(data)
-    if not encoding and len(data) >= 8 and all(data[0:8:2]) and not any(data[1:8:2]):
-        encoding = "utf-16-le"
     return (data.decode(encoding, "replace") if encoding else to_text(data)).removeprefix("\ufeff")
 
 
@@ -583,8 +581,8 @@ def windows_call(name: str, *args: int | bytes | None) -> int:
     return result
 
 
-def windows_lock(descriptor: int, shared: bool) -> None:
-    """Lock a file like a non-blocking `flock`: raise BlockingIOError if another holder has it.
+def windows_lock(descriptor: int, shared: bool) -> bool:
+    """Try to lock a file without waiting, as `flock` would. False if another holder has it.
 
     A Windows lock also stops reading, so it covers one byte far past the end of the file.
     """
@@ -597,9 +595,10 @@ def windows_lock(descriptor: int, shared: bool) -> None:
     try:
         windows_call("LockFileEx", cast(Any, msvcrt).get_osfhandle(descriptor), flags, 0, 1, 0, ctypes.addressof(place))
     except OSError as error:
-        if getattr(error, "winerror", None) == LOCK_VIOLATION:
-            raise BlockingIOError from None
-        raise
+        if getattr(error, "winerror", None) != LOCK_VIOLATION:
+            raise
+        return False
+    return True
 
 
 class JobObject:
@@ -657,6 +656,10 @@ def with_retries(act: Callable[..., object], *paths: str, **options: int | None)
 def is_junction(info: os.stat_result) -> bool:
     """Whether this is a Windows junction: a link to a folder, which Python takes for the folder itself."""
     return getattr(info, "st_reparse_tag", 0) == JUNCTION_TAG
+
+
+def is_junction_entry(entry: os.DirEntry[str]) -> bool:
+    return WINDOWS and is_junction(entry.stat(follow_symlinks=False))
 
 
 # === State files ===
@@ -768,13 +771,12 @@ def read_record(path: str, newest_version: int = 1) -> Json | None:
 
 def try_flock(descriptor: int, shared: bool = False) -> bool | None:
     """Try to lock a file without waiting. True if taken, False if held, None where there is no flock."""
+    if WINDOWS:
+        return windows_lock(descriptor, shared)
     try:
-        if WINDOWS:
-            windows_lock(descriptor, shared)
-        else:
-            import fcntl
+        import fcntl
 
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except (ImportError, OSError):
@@ -782,11 +784,20 @@ def try_flock(descriptor: int, shared: bool = False) -> bool | None:
     return True
 
 
-def try_pid_lock(path: str) -> bool:
-    """Try to take a lock by creating a file that holds our pid. It is the fallback where there is no flock.
+def is_alive(pid: int) -> bool:
+    """Whether there is a process with this id, even one of another user's."""
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
-    A stale file is removed, so that the next try succeeds. It is stale when its owner has died or, where that cannot be
-    told, after 30 seconds.
+
+def try_pid_lock(path: str) -> bool:
+    """Try to take a lock by creating a file that holds our pid. It is for a disk with no flock, as phones have.
+
+    A stale file is removed, so that the next try succeeds. It is stale when its owner has died, or when it has named
+    none for 30 seconds.
     """
     try:
         with open(path, "x", encoding="ascii") as file:
@@ -794,14 +805,7 @@ def try_pid_lock(path: str) -> bool:
         return True
     except FileExistsError:
         with suppress(OSError), open(path, encoding="ascii") as file:
-            owner = file.read()
-            try:
-                if owner and not WINDOWS:  # On Windows, signal 0 is a real signal.
-                    os.kill(int(owner), 0)
-                elif time.time() - os.path.getmtime(path) > 30:
-                    raise ProcessLookupError
-            except ProcessLookupError:
-                file.close()
+            if not (is_alive(int(owner)) if (owner := file.read()) else time.time() - os.path.getmtime(path) < 30):
                 os.unlink(path)
         return False
 
@@ -832,7 +836,7 @@ def state_lock(
         stack.callback(os.close, descriptor)
         while not (taken := try_flock(descriptor, shared)):
             if taken is None and try_pid_lock(path + ".owner"):
-                stack.callback(with_retries, os.unlink, path + ".owner")
+                stack.callback(os.unlink, path + ".owner")
                 break
             check_patience()
             time.sleep(0.005)
@@ -894,14 +898,7 @@ def read_lease(path: str) -> tuple[Json, bool]:
         record = parse_record(file.readline(), path, LEASE_FORMAT)
     if free is not None or path.endswith(".over") or not record:
         return record, free is False
-    try:
-        if WINDOWS:
-            os.rename(path, path)  # It fails while the file is open anywhere.
-        else:
-            os.kill(record["pid"], 0)
-    except OSError as error:
-        return record, isinstance(error, PermissionError)
-    return record, not WINDOWS
+    return record, is_alive(record["pid"])
 
 
 # === Paths ===
@@ -1118,13 +1115,18 @@ class Policy(NamedTuple):
     def worktrees_dir(self) -> str:
         return self.state_dir + "-worktrees"  # Beside the state folder, because that one is hidden from tools.
 
-    def permits(self, access: Access) -> bool:
-        """Whether the policy's access level is at least `access`."""
-        return ACCESS.index(access) <= ACCESS.index(self.access)
+    def worktree_name(self, path: str) -> str:
+        """The name of the managed worktree that a path lies in, or "" if it lies in none."""
+        below = path[len(self.worktrees_dir) :] if within(path, self.worktrees_dir) else ""
+        return below.strip(os.sep).partition(os.sep)[0]
+
+    @property
+    def can_write(self) -> bool:
+        return self.access != "read_only"
 
     def require(self, access: Access, what: str) -> None:
         """Raise a policy violation that names `what`, unless the access level is at least `access`."""
-        if not self.permits(access):
+        if ACCESS.index(access) > ACCESS.index(self.access):
             raise Error("policy", f"Policy violation: {what} needs --access {access}, but access is {self.access}.")
 
     def narrowed(self, access: Access) -> Policy:
@@ -1543,6 +1545,11 @@ def read_small(path: str, folder: int | None = None, limit: int = MIB) -> bytes:
         os.close(descriptor)
 
 
+def read_linked(path: str, limit: int = MIB) -> bytes:
+    """Like `read_small`, but it follows links, such as those that dotfile managers make."""
+    return b"" if "\0" in path else read_small(os.path.realpath(path), limit=limit)
+
+
 def runs_later(path: str) -> bool:
     """Whether a path is one of RUN_LATER or lies in one, at any depth and in any spelling."""
     plain = "/" + "/".join(name.rstrip(". ") for name in re.split(r"[/\\]", path.casefold())) + "/"
@@ -1586,7 +1593,7 @@ def start_paths(folders: Collection[str]) -> tuple[str, ...]:
     paths = [os.path.abspath(__file__)] if IS_CLIENTS else []
     for folder, name in product(dict.fromkeys(folders), [*RUN_LATER.split(), ".env"]):
         if os.path.exists(path := os.path.join(folder, name)):
-            data = read_small(os.path.realpath(path), limit=MAX_CLIENT_FILE_BYTES)
+            data = read_linked(path, MAX_CLIENT_FILE_BYTES)
             if name != ".env" or sets_our_variables(name, partial(bytes, data)):
                 words = re.split("[\"']", decode_saved(data))
                 named = (os.path.join(folder, word) for word in words if os.path.basename(word) == "codex.py")
@@ -1750,7 +1757,7 @@ class Workspace:
             within(absolute, other) and within(other, absolute) for other in self.start_paths
         ):
             return True
-        return sets_our_variables(absolute, lambda: read_small(real_path(absolute), limit=MAX_CLIENT_FILE_BYTES))
+        return sets_our_variables(absolute, lambda: read_linked(absolute, MAX_CLIENT_FILE_BYTES))
 
     def outside(self, path: str, advice: str = "") -> Error:
         """The error for a path that leads out of the workspace."""
@@ -1892,9 +1899,8 @@ def workspace_origins(policy: Policy, root: str) -> list[str]:
     Usually that is its own root. For a managed worktree they are the repository that it came from, and any root that
     was given inside that worktree.
     """
-    if not within(root, policy.worktrees_dir):
+    if not (name := policy.worktree_name(root)):
         return [root]
-    name = root[len(policy.worktrees_dir) :].strip(os.sep).partition(os.sep)[0]
     worktree = Workspace(os.path.join(policy.worktrees_dir, name), policy)
     record = workspace_record(policy, worktree.id)
     sources = field(record, "source", str) or root, field(field(record, "worktree", dict), "sourceRoot", str)
@@ -2380,11 +2386,6 @@ SEARCH_SECS = 20
 VERSION_CONTROL = (".git", ".hg", ".svn")
 
 
-def read_linked(path: str) -> bytes:
-    """Like `read_small`, but it follows links, as git does for the files that dotfile managers link."""
-    return b"" if "\0" in path else read_small(os.path.realpath(path))
-
-
 def repository_top(root: str) -> str | None:
     """The nearest folder at or above `root` that holds a `.git`, or None.
 
@@ -2650,9 +2651,7 @@ class PendingFolder(NamedTuple):
 def kind_of(entry: os.DirEntry[str]) -> FileKind:
     if entry.is_file(follow_symlinks=False):
         return "file"
-    if WINDOWS and is_junction(entry.stat(follow_symlinks=False)):
-        return "other"
-    return "folder" if entry.is_dir(follow_symlinks=False) else "other"
+    return "folder" if entry.is_dir(follow_symlinks=False) and not is_junction_entry(entry) else "other"
 
 
 class Walk:
@@ -2741,7 +2740,7 @@ class Walk:
             kept.append((path, kind, name))
             if kind == "folder":
                 below.append(PendingFolder(path, real_base + name, scope))
-            elif kind == "other" and (found[name].is_symlink() or WINDOWS):  # On Windows, "other" is always a link.
+            elif kind == "other" and (found[name].is_symlink() or is_junction_entry(found[name])):
                 if name in self.named and (target := self.follow(path)) is not None:
                     below.append(PendingFolder(path, target, None))
                 else:
@@ -2776,8 +2775,8 @@ class Walk:
 
 
 # === Secrets ===
-# A project's tests have to read its `.env`, so secrets are masked on their way to a model. That stops accidents only: a
-# command can always print a value in another form.
+# A project's tests have to read its `.env`, so secrets are masked on their way to a model, also in the encodings that
+# programs print them in. That stops accidents only: a command can always make up another form.
 
 # Whole words, so that GITHUB_PAT and SMTP_PASS are secret, and KEYCLOAK_URL and TOKENIZERS_PARALLELISM are not.
 SECRET_WORDS = (
@@ -2814,6 +2813,9 @@ ANY_MASK = r"\[secret:[\w.#, -]+\]"
 PIECE_CHARS = 9  # Of a secret that a cut has split, a piece this long is masked too.
 BEFORE_CUT, AFTER_CUT = r"\n*(?:\.\.\.|\Z)|\n+\[", r"(?:\A|\.\.\.\n?|\][ \n])\Z"
 VENDOR_PREFIX = r"[a-z\d_-]{1,12}[-_]"  # Manuals show one as "github_pat_...".
+ENCODED_RUN = r"(?a)(?:[\w+/-]{60,}\r?\n)*[\w+/-]+=*"  # Of base64 or hex, which their programs wrap.
+MAX_ENCODED_CHARS = 8000  # A longer run is masked, but not kept, so no edit can put it back.
+MAX_MASKS = 1000  # Nor is any run beyond these.
 MAX_ENV_FOLDERS = 5000
 UNSEARCHED_FOR_SECRETS = ("node_modules", "site-packages", "__pycache__", ".git", ".venv", "target")
 
@@ -2853,6 +2855,22 @@ def env_files(root: str) -> list[str]:
     return found
 
 
+def escaped_forms(secret: str) -> list[str]:
+    """A secret as it stands in a URL, and in a string of JSON."""
+    in_url = re.sub(r"(?a)[^\w.~-]+", lambda run: "%" + run[0].encode(errors="replace").hex("%").upper(), secret)
+    return [in_url, json.dumps(secret)[1:-1]]
+
+
+def decoded_forms(text: str) -> str:
+    """All that a text gives when it is read as base64 or as hex, from any place on. Other characters are skipped."""
+    from binascii import a2b_base64, a2b_hex
+
+    data = text.encode("ascii", "ignore").translate(bytes.maketrans(b"-_=", b"+/ "))
+    letters, digits = re.sub(rb"[^\w+/]+", b"", data), re.sub(rb"[^\da-fA-F]+", b"", data)
+    forms = [a2b_base64(letters[skip:] + b"A" * ((skip - len(letters)) % 4)) for skip in range(4) if letters[skip:]]
+    return to_text(b"".join(forms + [a2b_hex(digits[skip:][: (len(digits) - skip) // 2 * 2]) for skip in range(2)]))
+
+
 class Secrets:
     """The secret values that one server has come across, each with its mask. It never forgets one."""
 
@@ -2865,10 +2883,15 @@ class Secrets:
         self.lock = threading.RLock()
 
     def add(self, settings: Iterable[tuple[str, str]]) -> None:
-        """Give a mask to each secret among some names and values."""
+        """Give a mask to each secret among some names and values, and to its escaped forms."""
+        found = list(secrets_among(settings)) if self.is_on else []
+        self.name([*found, *((f"{name}, escaped", form) for name, value in found for form in escaped_forms(value))])
+
+    def name(self, secrets: Iterable[tuple[str, str]]) -> None:
+        """Give each new value a mask that has its name, and a number if that is taken."""
         with self.lock:
             masks, taken = dict(self.masks), set(self.masks.values())
-            for name, value in secrets_among(settings) if self.is_on else ():
+            for name, value in secrets:
                 if value not in masks:
                     forms = (f"{MASK_START}{name}{f'#{number}' * (number > 1)}]" for number in count(1))
                     masks[value] = next(mask for mask in forms if mask not in taken)
@@ -2894,7 +2917,7 @@ class Secrets:
         for path in paths:
             with suppress(OSError, ValueError):
                 if self.stamps.get(path) != (stamp := attrgetter("st_ctime_ns", "st_size", "st_ino")(os.stat(path))):
-                    self.add(settings_in(decode_saved(read_small(os.path.realpath(path)))))
+                    self.add(settings_in(decode_saved(read_linked(path))))
                     self.stamps[path] = stamp
 
     def is_in(self, text: str) -> bool:
@@ -2903,7 +2926,7 @@ class Secrets:
 
     def files_with_secrets(self, root: str) -> list[str]:
         """Those of a workspace's sources of secrets that hold a known one."""
-        return [path for path in self.sources.of(root) if self.is_in(decode_saved(read_small(os.path.realpath(path))))]
+        return [path for path in self.sources.of(root) if self.is_in(decode_saved(read_linked(path)))]
 
     def read_diff(self, text: str) -> None:
         """Learn the secrets in a diff of `.env`-like files, which may be in no file any more."""
@@ -2924,7 +2947,19 @@ class Secrets:
         for secret, mask in self.masks.items():
             if secret[:PIECE_CHARS] in text or secret[-PIECE_CHARS:] in text:
                 text = mask_pieces(text.replace(secret, mask), secret, cut_mask(mask))
+        if self.masks and len(text) > PIECE_CHARS and self.is_in(decoded_forms(text)):
+            text = re.sub(ENCODED_RUN, lambda run: self.mask_encoded(run[0]), text)
         return cast("T", text)
+
+    def mask_encoded(self, run: str) -> str:
+        """The mask for a run of base64 or hex if it holds a secret, and else the run itself."""
+        decoded = decoded_forms(run) if len(run) > PIECE_CHARS else ""
+        if not (mask := next((mask for secret, mask in self.masks.items() if secret in decoded), "")):
+            return run
+        if len(run) > MAX_ENCODED_CHARS or len(self.masks) >= MAX_MASKS:
+            return cut_mask(mask)
+        self.name([(mask[len(MASK_START) : -1] + ", encoded", run)])
+        return self.masks[run]
 
     def masks_in(self, text: str) -> dict[str, str]:
         """The masks that a text holds, each with its value. The value of a piece is ""."""
@@ -3304,16 +3339,14 @@ def diff_lines(old: list[str], new: list[str]) -> list[str]:
     head, tail = common_ends(old, new)
     a, b = old[head : len(old) - tail], new[head : len(new) - tail]
     pairs = []
-    i = 0
-    j = 0
+    i = j = 0
     for x, y in [*(unique_line_anchors(a, b) if len(a) + len(b) > 200 else []), (len(a), len(b))]:
         if x > i and y > j:
             pairs += [(i + p, j + q) for p, q in shortest_edit(a[i:x], b[j:y])]
         pairs.append((x, y))
         i, j = x + 1, y + 1
     out = [" " + line for line in old[:head]]
-    i = 0
-    j = 0
+    i = j = 0
     for x, y in pairs:
         if x > i or y > j:
             out += ["-" + line for line in a[i:x]] + ["+" + line for line in b[j:y]]
@@ -5031,6 +5064,11 @@ class Edit(NamedTuple):
     from_diff: bool = False  # `diff -r` printed it, from two real files.
     mentions: Sequence[Mention] = ()
 
+    @property
+    def origin(self) -> str:
+        """The path of the file before the operation."""
+        return self.source or self.names[0]
+
 
 class Patch(NamedTuple):
     """A parsed patch: its edits, and notes on what the parser repaired or skipped."""
@@ -5590,9 +5628,8 @@ class PatchParser:
                 if self.peek()[:1] not in "+" and not self.peek().startswith("\\ "):
                     self.fail(f"each line of an added file must start with '+', unlike {shorten(self.peek(), 80)!r}.")
                 self.at += 1
-            body = [
-                line or "+" for line in without_padding(self.lines[first : self.at])
-            ]  # An empty line lacks its "+".
+            # An empty line lacks its "+".
+            body = [line or "+" for line in without_padding(self.lines[first : self.at])]
             if self.peek().rstrip() == "*** End of File":  # It belongs to updates, but models end new files with it.
                 self.at += 1
             return Edit("envelope", "create", (path,), hunks=[read_hunk_body(body)] if body else [])
@@ -7771,7 +7808,7 @@ class Planner:
             blob = self.read(self.locate(name, follow=False)) if self.exists(name) else None
             return bool(blob and blob_matches(edit.blob_ids[0], blob.data))
 
-        path = edit.source or edit.names[0]
+        path = edit.origin
         if not (path.startswith(prefix) and is_origin(path[len(prefix) :])):
             return False
         if is_origin(path):
@@ -7784,7 +7821,7 @@ class Planner:
 
         A diff that is made in src/ still names "src/new.txt".
         """
-        paths = [(edit.source or edit.names[0], edit.action != "create") for edit in edits if edit.from_git]
+        paths = [(edit.origin, edit.action != "create") for edit in edits if edit.from_git]
         if not (paths and (prefix := self.subfolder())):
             return ""
         if any(self.is_proved_from_the_top(edit, prefix) for edit in edits if edit.from_git):
@@ -7823,14 +7860,14 @@ class Planner:
             try:
                 edits.append(self.localized(edit, prefix))
             except Error as error:
-                self.refuse(edit.source or edit.names[0], error)
+                self.refuse(edit.origin, error)
         for _, group in groupby(edits, lambda edit: edit.series):
             self.begin_commit(together := self.deletions_first(list(group)))
             for edit in together:
                 try:
                     self.apply(edit)
                 except Error as error:
-                    self.refuse(edit.source or edit.names[0], error)
+                    self.refuse(edit.origin, error)
 
     def deletions_first(self, edits: list[Edit]) -> list[Edit]:
         """Reorder edits so that a deletion precedes the creation of the same name in another spelling.
@@ -7892,7 +7929,7 @@ class Planner:
 
         Such a change would otherwise go to the file that was named before it.
         """
-        own = edit.source or edit.names[0]
+        own = edit.origin
         for name, group in groupby(sorted(edit.mentions), lambda mention: mention.name):
             if re.search(rf"(?<![\w.-]){re.escape(name.removeprefix('./'))}$", own):
                 continue
@@ -8027,7 +8064,7 @@ class Planner:
     def edited(self, edit: Edit, path: str, blob: Blob) -> Blob:
         """A copy of a file's Blob with an edit's hunks or binary data, and its mode, applied."""
         data, mode, owner = blob
-        if data == b"\xef\xbb\xbf" and edit.hunks and edit.hunks[0].lines[0] == "-\ufeff":
+        if data == UTF8_MARK and edit.hunks and edit.hunks[0].lines[0] == "-\ufeff":
             # An empty file as Visual Studio saves it. To git, its byte order mark is a line.
             rest = edit.hunks[0]._replace(lines=edit.hunks[0].lines[1:], old_open=False)
             data, edit = b"", edit._replace(hunks=[*[rest] * bool(rest.lines), *edit.hunks[1:]])
@@ -10332,7 +10369,7 @@ class Timeline:
 
     def why_off(self) -> str:
         """Why what commands do is not recorded, or nothing if it is."""
-        if not self.workspace.policy.permits("workspace_write"):
+        if not self.workspace.policy.can_write:
             return "access is read_only"
         return "" if self.workspace.policy.history_bytes else "--history-size is 0"
 
@@ -10474,7 +10511,7 @@ class History:
             for key in [key for key, known in self.timelines.items() if not known.ahead][: 1 - MAX_TIMELINES]:
                 del self.timelines[key]
             self.timelines[root] = timeline
-        if is_first and policy.permits("workspace_write"):
+        if is_first and policy.can_write:
             with suppress(OSError):
                 os.utime(timeline.store.folder)
             drop_unused_stores(policy)
@@ -11046,7 +11083,7 @@ class Watch:
         self.own_changes: dict[str, Change] = {}  # All that the command has done, by path.
         self.effects = Effects()
         self.failure = ""  # Why its last changes could not be recorded.
-        if workspace.policy.permits("workspace_write"):
+        if workspace.policy.can_write:
             if cause := timeline.why_off():
                 self.warn(f"History is off, so what this changes cannot be undone: {cause}.")
                 return
@@ -12146,7 +12183,7 @@ def migrate_marks(timeline: Timeline, git: GitReader, warnings: list[str]) -> Js
     marks = field(record, "marks", dict)
     for name in {"workspace_open", "last_shown"} & record.keys() - marks.keys():
         marks[name] = [record[name][2]]  # Under read_only, only the mark's backup id is kept.
-        if workspace.policy.permits("workspace_write"):
+        if workspace.policy.can_write:
             marks[name] = [migrate_checkpoint(timeline, git, record[name], Author("", warnings))] * 2
             save_workspace(workspace, marks=marks)
     return marks
@@ -12154,7 +12191,7 @@ def migrate_marks(timeline: Timeline, git: GitReader, warnings: list[str]) -> Js
 
 def migrate_session(timeline: Timeline, git: GitReader, workspace: Workspace, stored: Json, cancel: Cancel) -> str:
     """The newest entry before a session's own. A session of 0.1.0 first gets an entry for its work so far."""
-    if "began" in stored or not stored.get("mark") or not workspace.policy.permits("workspace_write"):
+    if "began" in stored or not stored.get("mark") or not workspace.policy.can_write:
         return field(stored, "began", str) if "began" in stored else timeline.newest()
     with timeline.locked(cancel) as store:
         baseline = migrate_checkpoint(timeline, git, stored["mark"], workspace.author)
@@ -12379,6 +12416,10 @@ class ShellScanner:
         del self.items[mark:]
         return items
 
+    def set_apart(self, mark: int) -> None:
+        """Make a subshell of the items from index `mark` on."""
+        self.items.append(Block("apart", self.gather(mark)))
+
     def scan(self) -> Script:
         """Parse the whole text."""
         self.commands()
@@ -12405,7 +12446,7 @@ class ShellScanner:
             self.and_or()
             separator = self.token(r"&|;(?![;&])")
             if separator == "&":
-                self.items.append(Block("apart", self.gather(mark)))
+                self.set_apart(mark)
             elif not separator and not self.sees(rf"\n|{CLOSING}"):
                 raise self.unexpected("If it is text, quote it.")
             self.newlines()
@@ -12439,13 +12480,13 @@ class ShellScanner:
         self.command()
         piped, unfed = False, len(self.searches)
         while self.token(r"\|&|\|(?!\|)"):
-            self.items.append(Block("apart", self.gather(mark)))
+            self.set_apart(mark)
             self.newlines()
             mark, piped = len(self.items), True
             self.command()
         del self.searches[unfed:]
         if piped:
-            self.items.append(Block("apart", self.gather(mark)))
+            self.set_apart(mark)
 
     # Commands
 
@@ -12492,7 +12533,7 @@ class ShellScanner:
             self.token(rf"{SHELL_NAME}[ \t]+(?={OPENING})")
             mark = len(self.items)
             self.command()
-            self.items.append(Block("apart", self.gather(mark)))
+            self.set_apart(mark)
         else:
             raise shell_refusal(opener, "Put it at the start of the pipeline.")
 
@@ -12861,15 +12902,21 @@ class ShellScanner:
         return "computed", ""
 
 
+def scanned(text: str) -> ShellScanner:
+    """A scanner that has read as much of a text as it can. The check of the command reports any error."""
+    scanner = ShellScanner(text)
+    with suppress(Error):
+        scanner.scan()
+    return scanner
+
+
 def with_separators_kept(text: str) -> str:
     """Double each unquoted backslash that seems to be a Windows path separator.
 
     A shell would drop it, and so run the folder and file names together.
     """
-    scanner = ShellScanner(text)
-    with suppress(Error):  # The check of the command reports that.
-        scanner.scan()
-    return "".join(character * (2 if at in scanner.separators else 1) for at, character in enumerate(text))
+    separators = scanned(text).separators
+    return "".join(character * (2 if at in separators else 1) for at, character in enumerate(text))
 
 
 def with_rg_detached(text: str) -> str:
@@ -12877,10 +12924,7 @@ def with_rg_detached(text: str) -> str:
 
     It would inherit the script's input, and with no path it would search that pipe.
     """
-    scanner = ShellScanner(text)
-    with suppress(Error):
-        scanner.scan()
-    starts = sorted(set(scanner.searches))
+    starts = sorted(set(scanned(text).searches))
     return "</dev/null ".join(text[start:end] for start, end in zip([0, *starts], [*starts, None]))
 
 
@@ -13078,9 +13122,8 @@ class ShellFlow:
         self.writes: list[Write] = []  # In this shell so far.
         self.all_writes: list[Write] = []  # In subshells too.
         self.frozen: set[str] = set()  # Variables that an assignment no longer settles; "*" for all.
-        self.deferred: list[
-            tuple[Block, ShellValues, int]
-        ] = []  # Function and trap bodies, each with the variables known there and its place in `all_writes`.
+        # Function and trap bodies, each with the variables known there and its place in `all_writes`.
+        self.deferred: list[tuple[Block, ShellValues, int]] = []
         self.deferred_values: ShellValues = {}  # What those bodies assign, which may take effect at any time.
         self.in_deferred = False
         self.input: Arg | None = None  # The current command's here-document or here-string.
@@ -14366,10 +14409,8 @@ class Permissions:
         if name in DEFAULT_DENY.split() and not is_projects:
             self.check_default_denied(name, start)
         elif not (is_reader or is_listed(self.defaults, known) or known in self.granted):
-            if (
-                not real and spelled in self.project_programs
-            ):  # As when activating an environment may or may not happen.
-                return
+            if not real and spelled in self.project_programs:
+                return  # As when activating an environment may or may not happen.
             advice = alternative_advice(start, installed=bool(real)) + operator_advice(known)
             if " " in spelled and not real:
                 advice = "Give the program alone, and its arguments apart from it."
@@ -14410,7 +14451,7 @@ class Permissions:
         """What to do instead, for the denial of a program of the default deny list."""
         if re.fullmatch(SYSTEM_CHANGERS, name) and self.context.restricts_writes:
             return "The sandbox lets no command change the system. Do without it, or ask the user to run it."
-        if name in UNDOABLE and not self.policy.permits("workspace_write"):
+        if name in UNDOABLE and not self.policy.can_write:
             return "Nothing in the workspace can be changed."
         advice = operator_advice(name)
         if re.fullmatch(NETWORK_CLIENTS, name) and self.context.confined and not self.policy.network:
@@ -14464,7 +14505,7 @@ def path_denial(policy: Policy, wanted: str) -> Denial:
     path, writes = wanted.removesuffix(TO_WRITE), wanted.endswith(TO_WRITE)
     if policy.hides(path) or (writes and any(within(hidden, path) for hidden in (policy.state_dir, *policy.closed))):
         return Denial("hidden_path", f"Policy violation: {path} is hidden or holds what is. Name a narrower path.")
-    if writes and not policy.permits("workspace_write"):
+    if writes and not policy.can_write:
         return Denial("policy", f"Policy violation: {path} cannot be written, since access is read_only.")
     advice = f"The operator can open it with --{'writable' if writes else 'readable'} {shell_quote(path)}."
     return Denial("closed_path", f"Policy violation: {path} is closed to commands. {advice}", wanted)
@@ -14680,6 +14721,11 @@ def libc_call(libc: Any, name: str, *args: int | bytes | None) -> int:
     return result
 
 
+def descriptor_path(descriptor: int) -> bytes:
+    """A path that leads to what one of our descriptors holds, wherever that has been moved."""
+    return b"/proc/self/fd/%d" % descriptor
+
+
 def own_capabilities() -> int:
     """This process's permitted Linux capabilities, as a bit mask."""
     with open("/proc/self/status", "rb") as file:
@@ -14841,7 +14887,7 @@ def mount_layers(libc: Any, layers: Mapping[bytes, bytes], real: Sequence[bytes]
             os.makedirs(path)
         if os.path.realpath(path) != path:
             raise OSError(0, f"a command has put a link in the place of {os.fsdecode(path)}")
-        bind_mount(libc, b"/proc/self/fd/%d" % sources[path], path)
+        bind_mount(libc, descriptor_path(sources[path]), path)
         os.close(sources[path])
 
 
@@ -14866,7 +14912,7 @@ def close_folder(libc: Any, folder: bytes, opened: Sequence[bytes]) -> None:
             os.symlink(links[path], path)
             continue
         os.mkdir(path) if stat.S_ISDIR(os.fstat(sources[path]).st_mode) else os.mknod(path)
-        bind_mount(libc, b"/proc/self/fd/%d" % sources[path], path)
+        bind_mount(libc, descriptor_path(sources[path]), path)
         os.close(sources[path])
     remount(libc, folder, MS_RDONLY, True)
 
@@ -14987,7 +15033,7 @@ def restrict_files(libc: Any, abi: int, spec: SandboxSpec, early_ruleset: object
             add_rules(libc, ruleset, readable_around(hidden, top), LANDLOCK_READ, os.O_NOFOLLOW)
     rights = handled_rights(abi, bool(spec.unreadable)) & ~LANDLOCK_MAKE_DEVICES
     devices = [b"/dev/" + name for name in b"null zero full tty ptmx pts shm".split()]
-    devices += [b"/proc/self/fd/%d" % descriptor for descriptor in range(3) if os.isatty(descriptor)]
+    devices += [descriptor_path(descriptor) for descriptor in range(3) if os.isatty(descriptor)]
     writable = [*spec.writable, *spec.layers, *devices]
     add_rules(libc, ruleset, [path for path in writable if path != b"/"], rights, 0)
     if b"/" in writable:
@@ -15018,6 +15064,15 @@ def bpf_argument(position: int, bits: int) -> Bpf:
 def bpf_when(values: Iterable[int], steps: Bpf) -> Bpf:
     """Steps that are taken if what was loaded last is one of some values, and else skipped."""
     return [step for value in values for step in [(BPF_EQUAL, 0, len(steps), value), *steps]]
+
+
+def sending(*descriptors: int) -> list[tuple[int, int, bytes]]:
+    """The ancillary data with which `sendmsg` hands descriptors to another process."""
+    import _socket
+    import struct
+
+    packed = struct.pack(f"{len(descriptors)}i", *descriptors)
+    return [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)] if descriptors else []
 
 
 def install_filter(libc: Any, steps: Bpf, function: str, *arguments: int) -> int:
@@ -15181,9 +15236,7 @@ def supervisor_filter(spec: SandboxSpec) -> Bpf:
 
 def enter_supervision(libc: Any, spec: SandboxSpec, channel: Any) -> None:
     """In the keeper's child: install the filter, and send its listener to the keeper over a socket."""
-    import _socket
     import resource
-    import struct
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The kernel would write a core file without any call.
     steps = supervisor_filter(spec)
@@ -15198,7 +15251,7 @@ def enter_supervision(libc: Any, spec: SandboxSpec, channel: Any) -> None:
             cause = "before Linux 5.19, a signal can make a supervised call fail"
             raise OSError(0, f"{cause}. From Linux 5.9 on, --sandbox supervised accepts that") from None
         listener = install_filter(libc, steps, "syscall", *install, SECCOMP_NEW_LISTENER)
-    channel.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))])
+    channel.sendmsg([b"."], sending(listener))
     os.close(listener)
 
 
@@ -15223,11 +15276,6 @@ KEEPER_ADDRESSES = 0x7F400000
 
 def refuse_call(number: int) -> NoReturn:
     raise OSError(number, os.strerror(number))
-
-
-def descriptor_path(descriptor: int) -> bytes:
-    """A path that leads to what one of our descriptors holds, wherever that has been moved."""
-    return b"/proc/self/fd/%d" % descriptor
 
 
 def process_of(path: bytes) -> int:
@@ -16009,14 +16057,18 @@ def has_exited(pid: int) -> bool:
     return bool(exited)
 
 
+def kill_group(pid: int, number: int) -> None:
+    with suppress(OSError):
+        os.killpg(pid, number)
+
+
 def relay_signal(control: int, pid: int) -> bool:
     """Pass on a signal that the server sent as a byte. False if the server has hung up."""
-    order = b""
     with suppress(OSError):
-        order = os.read(control, 1)
-        if order:
-            os.killpg(pid, order[0])
-    return bool(order)
+        for number in os.read(control, 1):
+            kill_group(pid, number)
+            return True
+    return False
 
 
 def watch_command(libc: Any, spec: SandboxSpec, pid: int, control: int, wake: int) -> tuple[int, str]:
@@ -16028,10 +16080,6 @@ def watch_command(libc: Any, spec: SandboxSpec, pid: int, control: int, wake: in
     import select
     import signal
     import time
-
-    def send(number: int) -> None:
-        with suppress(OSError):
-            os.killpg(pid, number)
 
     # The kernel drops the mount on a file when somebody outside replaces it, as `git config` and most editors do.
     # That wakes a watcher of this table. A hidden path that is new wakes nothing, hence the look every second.
@@ -16045,7 +16093,7 @@ def watch_command(libc: Any, spec: SandboxSpec, pid: int, control: int, wake: in
                 runaway, checked = runaway_cause(spec, free), time.monotonic()
         if exited or runaway or (deadline and time.monotonic() > deadline):
             if not exited:
-                send(SIGKILL)
+                kill_group(pid, SIGKILL)
             return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), runaway
         patience_secs = 0.05 if deadline else 1
         ready, _, changed = select.select([wake] if deadline else [wake, control], [], mounts, patience_secs)
@@ -16056,7 +16104,7 @@ def watch_command(libc: Any, spec: SandboxSpec, pid: int, control: int, wake: in
         if control in ready and not relay_signal(control, pid):
             stop = True
         if stop and not deadline:
-            send(SIGTERM)
+            kill_group(pid, SIGTERM)
             deadline = time.monotonic() + GRACE_SECS
 
 
@@ -16109,9 +16157,8 @@ def run_keeper(libc: Any, abi: int, adopts: bool, descriptors: Sequence[int], ea
         status, runaway = watch_command(libc, spec, pid, control, wake)
     finally:
         leftovers = kill_descendants()
-        with suppress(OSError):  # Without a subreaper, the group is all that we can reach.
-            if not adopts:
-                os.killpg(pid, SIGKILL)
+        if not adopts:  # Without a subreaper, the group is all that we can reach.
+            kill_group(pid, SIGKILL)
     os.write(control, marshal.dumps((status, leftovers, runaway)))
 
 
@@ -16160,14 +16207,13 @@ def reap_keepers(keepers: set[int], wake: int) -> None:
 def lend_socket(dialer: Any) -> bool:
     """Send the server a new socket of the commands' network, of the family that it names. False if it has hung up."""
     import _socket
-    import struct
 
     family = b""
     with suppress(OSError):
         family, rights = dialer.recv(1), []
         with suppress(OSError, IndexError):
             lent = _socket.socket(family[0])
-            rights.append((_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", lent.fileno())))
+            rights = sending(lent.fileno())
         dialer.sendmsg([b"."], rights)
     return bool(family)
 
@@ -16231,7 +16277,6 @@ def send_launcher_facts(libc: Any, abi: int, adopts: bool, plan: LauncherPlan) -
     Gives the launcher's end of the DIALER, if commands have a network of their own.
     """
     import _socket
-    import struct
 
     opened: dict[object, int] = {}
     failures = {}
@@ -16248,9 +16293,8 @@ def send_launcher_facts(libc: Any, abi: int, adopts: bool, plan: LauncherPlan) -
         ours, theirs = _socket.socketpair()
         dialers, opened[DIALER] = [ours], theirs.detach()
     facts: Json = {"abi": abi, "adopts": adopts, "opened": list(opened), "failures": failures}
-    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(opened)}i", *opened.values()))]
     channel = _socket.socket(fileno=os.dup(0))
-    channel.sendmsg([marshal.dumps(facts)], rights if opened else [])
+    channel.sendmsg([marshal.dumps(facts)], sending(*opened.values()))
     channel.close()
     for descriptor in opened.values():
         os.close(descriptor)
@@ -16263,15 +16307,7 @@ def run_launcher(fields: Json) -> None:
     Standard input is a socket to the server, which first hears what works, or why the plan's level `failed`.
     """
     plan: LauncherPlan = as_record(fields)
-    for name in (
-        "_socket",
-        "select",
-        "signal",
-        "struct",
-        "time",
-        "resource",
-        "fcntl",
-    ):  # Once here, not once for each command.
+    for name in "_socket select signal struct time resource fcntl".split():  # Once here, not once for each command.
         with suppress(ImportError):
             __import__(name)
     b"\\040".decode("unicode_escape")  # Likewise this codec.
@@ -16306,7 +16342,7 @@ def run_launcher(fields: Json) -> None:
 
 LAUNCHER_CODE: tuple[Callable[..., object], ...] = (
     *(run_launcher, send_launcher_facts, listen_inside, remove_scratch, fork_keepers, reap_keepers, await_command),
-    *(run_keeper, has_exited, relay_signal, failure_text, as_record),
+    *(run_keeper, has_exited, kill_group, relay_signal, failure_text, as_record, sending),
     *(watch_command, signal_pipe, kill_descendants, kill_children, parent_pids, become_command),
     *(restrict_sockets, restrict_files, bpf_answer, bpf_argument, bpf_when, install_filter),
     *(call_numbers, socket_rules, supervisor_filter, enter_supervision, supervise, Supervisor, TrappedCall, name_key),
@@ -16731,14 +16767,19 @@ def keeper_behind(client: socket.socket, keepers: Container[int], is_supervised:
     return None
 
 
+def tcp_table(pid: int) -> str:
+    """The kernel's rows for the TCP sockets of a process's network, IPv6 first. Empty where they cannot be read."""
+    tables = ""
+    for name in "tcp6", "tcp":
+        with suppress(OSError), open(f"/proc/{pid}/net/{name}", encoding="ascii") as file:
+            tables += file.read()
+    return tables
+
+
 def sockets_between(pid: int, local: str, remote: str) -> set[str]:
     """The TCP sockets with these ends in a process's network, named as a descriptor's link names them."""
-    for table in "tcp", "tcp6":
-        with suppress(OSError), open(f"/proc/{pid}/net/{table}", encoding="ascii") as file:
-            rows = (row for row in map(str.split, file) if row[1].endswith(local) and row[2].endswith(remote))
-            if found := {f"socket:[{row[9]}]" for row in rows}:
-                return found
-    return set()
+    rows = map(str.split, tcp_table(pid).splitlines())
+    return {f"socket:[{row[9]}]" for row in rows if row[1].endswith(local) and row[2].endswith(remote)}
 
 
 def open_files(pid: int) -> Iterator[str]:
@@ -17049,19 +17090,10 @@ PUBLISH_SECS = 0.25
 LISTENING_ROW = r"(?m)^ *\d+: (\w{8}|\w{32}):(\w{4}) \w+:0000 0A (?:\S+ +){5}(\d+)"  # Host, port and inode.
 
 
-def listening_rows(pid: int) -> list[tuple[str, str, str]] | None:
-    """The listening TCP sockets of a process's network, IPv6 first. None where that cannot be read, as on Android."""
-    tables = []
-    for name in "tcp6", "tcp":
-        with suppress(OSError), open(f"/proc/{pid}/net/{name}", encoding="ascii") as file:
-            tables.append(file.read())
-    return re.findall(LISTENING_ROW, "".join(tables)) if tables else None
-
-
 def ports_of(pid: int, keeper: int) -> set[int] | None:
-    """The TCP ports on which a command and all else below its keeper listen. None where that cannot be told."""
-    if not (rows := listening_rows(pid)):
-        return None if rows is None else set()
+    """The TCP ports on which a command and all else below its keeper listen. None if that is hidden, as on Android."""
+    if not (rows := re.findall(LISTENING_ROW, table := tcp_table(pid))):
+        return set() if table else None
     held = {file for child in descendants(process_table(), keeper) for file in open_files(child)}
     return {int(port, 16) for _, port, inode in rows if f"socket:[{inode}]" in held}
 
@@ -17083,7 +17115,7 @@ class PublishedPorts:
     def listening(self) -> dict[int, Address]:
         """Where commands listen, by port."""
         found = {}
-        for host, port, _ in listening_rows(self.launcher_pid) or ():
+        for host, port, _ in re.findall(LISTENING_ROW, tcp_table(self.launcher_pid)):
             named = ".".join(map(str, int(host[:8], 16).to_bytes(4, sys.byteorder)))
             is_v4 = len(host) == 8 or host[16:24].count("F") == 4  # Java listens on ::ffff:127.0.0.1.
             address = (named if named[:4] == "127." else "127.0.0.1") if is_v4 else "::1"
@@ -17547,7 +17579,7 @@ def toolchain_paths(env: Mapping[str, str], home: str, writable: Sequence[str]) 
                 yield from behind_path_entry(folder.rstrip("/"), home, os.stat(folder).st_mtime_ns)
     for name in ".gitconfig", ".config/git/config":
         path = os.path.join(home, name)
-        for named in re.findall(PATH_IN_GIT_CONFIG, to_text(read_small(os.path.realpath(path)))):
+        for named in re.findall(PATH_IN_GIT_CONFIG, to_text(read_linked(path))):
             yield os.path.join(os.path.dirname(path), re.sub("^~", lambda _: home, named.strip()))
 
 
@@ -17613,6 +17645,18 @@ def windows_shell_folders(folders: list[str], git: str | None, env: Mapping[str,
     system = env.get("SYSTEMROOT", "C:\\Windows")
     others = [f for f in folders if not within(os.path.normpath(f), system) and "windowsapps" not in f.lower()]
     return [*(os.path.normpath(os.path.join(top, "bin")) for top in tops), *others]
+
+
+def windows_candidates(name: str, folders: list[str], env: Mapping[str, str]) -> Iterator[str]:
+    """The paths at which to look for a program on Windows, in order.
+
+    Each has a program's suffix: beside npm.cmd lies a script named npm, which Windows cannot start.
+    """
+    if program_name(name) in SHELLS and not os.path.dirname(name):
+        git = next(filter(os.path.isfile, windows_candidates("git", folders, env)), None)
+        folders = windows_shell_folders(folders, git, env)
+    suffixes = ("",) if name.lower().endswith(WINDOWS_PROGRAMS) else WINDOWS_PROGRAMS
+    return filter(os.path.isabs, (os.path.join(folder, name + suffix) for folder, suffix in product(folders, suffixes)))
 
 
 def batch_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str:
@@ -17801,12 +17845,7 @@ def find_program(name: str, env: Mapping[str, str], cwd: str = "", seen: Callabl
     `seen` maps each candidate to the path at which to test it.
     """
     folders = [cwd] if os.path.dirname(name) else env.get("PATH", os.defpath).split(os.pathsep)
-    if WINDOWS and program_name(name) in SHELLS and not os.path.dirname(name):
-        folders = windows_shell_folders(folders, find_program("git", env), env)
-    # Beside npm.cmd lies a script named npm, which Windows cannot start.
-    suffixes = WINDOWS_PROGRAMS if WINDOWS and not name.lower().endswith(WINDOWS_PROGRAMS) else ("",)
-    for folder, suffix in product(folders, suffixes):
-        path = os.path.join(folder, name + suffix)
+    for path in windows_candidates(name, folders, env) if WINDOWS else (os.path.join(each, name) for each in folders):
         if os.path.isabs(path) and os.path.isfile(file := seen(path)) and os.access(file, os.X_OK):
             return path
     return None
@@ -17854,11 +17893,6 @@ class Child(Protocol):
     def signal(self, number: int) -> None: ...
     def end(self) -> None: ...
     def wait(self) -> tuple[int, int]: ...
-
-
-def kill_group(pid: int, number: int) -> None:
-    with suppress(OSError):
-        os.killpg(pid, number)
 
 
 class KeptChild:
@@ -18131,9 +18165,14 @@ class SandboxLimits(NamedTuple):
     guarded_by_link: bool = False  # Whether a link leads to a guarded file. No mount can protect a link.
     write_log: str = ""  # See `SandboxSpec`.
 
+    @property
+    def writes_anywhere(self) -> bool:
+        """Whether no write is restricted, as under full_access."""
+        return "/" in self.writable
+
     def guarding(self, folders: Collection[str]) -> SandboxLimits:
         """These limits, with the writable files in `folders` that run later marked as read-only."""
-        paths = [path for path in start_paths(folders) if within_any(path, self.writable) or "/" in self.writable]
+        paths = [path for path in start_paths(folders) if within_any(path, self.writable) or self.writes_anywhere]
         files = tuple(path for path in paths if not os.path.islink(path))
         return self._replace(guarded=files, guarded_by_link=len(files) < len(paths))
 
@@ -18200,7 +18239,7 @@ class Sandbox(NamedTuple):
 
     def applied(self, limits: SandboxLimits) -> Sandbox:
         """What a command with these limits gets. One that may do anything is spared the supervisor."""
-        is_free = self.level == "supervised" and "/" in limits.writable and limits.network and not self.traps_reads
+        is_free = self.level == "supervised" and limits.writes_anywhere and limits.network and not self.traps_reads
         return self._replace(level="none") if is_free else self
 
     @property
@@ -18218,78 +18257,49 @@ class Sandbox(NamedTuple):
         Its ABI 1 lets no file be renamed into another folder, so that version is used only where nothing else stops
         writes.
         """
-        return self.abi > 1 or (self.abi == 1 and self.level == "landlock" and "/" not in limits.writable)
+        return self.abi > 1 or (self.abi == 1 and self.level == "landlock" and not limits.writes_anywhere)
 
     def gaps(self, limits: SandboxLimits) -> list[str]:
         """The protections that this host cannot enforce on a command with these limits, by name."""
-        gaps = {**self.file_gaps(limits), **self.guard_gaps(limits), **self.process_gaps(limits)}
-        return [gap for gap, is_open in gaps.items() if is_open]
-
-    def file_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
-        """For each protection of the network and of files outside the workspace, whether it is unenforced."""
-        restricts_writes = "/" not in limits.writable
-        only_landlock = self.level == "landlock" and restricts_writes
-        mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
-        supervised = self.level == "supervised"
-        hides = mounts_alone or self.uses_landlock(limits) or (supervised and self.traps_reads)
-        filtered = self.guards_inside or (self.level == "landlock" and can_filter_sockets())
-        return {
-            "writes outside the workspace": self.level == "none" and restricts_writes,
+        is_free, has_landlock = limits.writes_anywhere, self.uses_landlock(limits)
+        namespace, landlock, supervised = (self.level == level for level in ("namespace", "landlock", "supervised"))
+        landlock_alone, mounts_alone = landlock and not is_free, namespace and not has_landlock
+        hides = mounts_alone or has_landlock or (supervised and self.traps_reads)
+        filtered = self.guards_inside or (landlock and can_filter_sockets())
+        # What lies inside a writable folder takes a supervisor, or a mount. That is lost when its file is replaced,
+        # until the keeper restores it.
+        mounted = namespace and not is_free
+        exposed = mounted and has_writable_hidden(limits)
+        is_held = self.guards_inside and not is_free and not limits.guarded_by_link
+        gaps = {
+            "writes outside the workspace": self.level == "none" and not is_free,
             "reads of hidden paths": not hides,
             "reads of the server's environment": not (hides or supervised),
             "reads of other processes' environments": supervised and not hides,
-            "named pipes outside": mounts_alone and restricts_writes,
+            "named pipes outside": mounts_alone and not is_free,
             "files and memory of other running commands": mounts_alone,
             "network": not limits.network and not filtered,
             "servers on this host's loopback": supervised and not limits.network and self.has_sockets,
-            "truncating outside files": only_landlock and self.abi < 3,
-            "modes and times of outside files": only_landlock,
-            "other terminals and /dev/shm": only_landlock,
-        }
-
-    def guard_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
-        """For each protection of paths inside writable folders, whether it is unenforced.
-
-        Each of these protections needs a mount over the path, or a supervisor.
-        """
-        restricts_writes = "/" not in limits.writable
-        landlock, confined = self.level == "landlock", self.level != "none"
-        mounted = self.level == "namespace" and restricts_writes
-        return {
-            ".git/hooks and .git/config": not confined or not restricts_writes or (landlock and bool(limits.writable)),
-            "hidden paths inside writable folders": (confined and not restricts_writes)
+            "truncating outside files": landlock_alone and self.abi < 3,
+            "modes and times of outside files": landlock_alone,
+            "other terminals and /dev/shm": landlock_alone,
+            ".git/hooks and .git/config": self.level == "none" or is_free or (landlock and limits.writable),
+            "hidden paths inside writable folders": (self.level != "none" and is_free)
             or (landlock and has_writable_hidden(limits)),
-            **self.mount_gaps(limits, mounted),
-        }
-
-    def mount_gaps(self, limits: SandboxLimits, mounted: bool) -> dict[str, bool]:
-        """For each way past the mount on a guarded or hidden path, whether it is open.
-
-        A mount is lost when its file is replaced, until the keeper restores it.
-        """
-        exposed = mounted and has_writable_hidden(limits)
-        repository = mounted and any(os.path.lexists(f"{root}/.git") for root in limits.writable)
-        starts_held = self.guards_inside and "/" not in limits.writable and not limits.guarded_by_link
-        mounts_alone = self.level == "namespace" and not self.uses_landlock(limits)
-        replaceable = mounts_alone or exposed or (mounted and not can_list_around(limits.hidden))
-        return {
-            ".git/config just after the user replaces it": repository,
-            "files that clients run": bool(limits.guarded or limits.guarded_by_link) and not starts_held,
-            "files that clients run just after the user replaces them": bool(limits.guarded)
-            and mounted
-            and starts_held,
-            "hidden paths just after the user replaces them": replaceable,
+            ".git/config just after the user replaces it": mounted
+            and any(os.path.lexists(f"{root}/.git") for root in limits.writable),
+            "files that clients run": (limits.guarded or limits.guarded_by_link) and not is_held,
+            "files that clients run just after the user replaces them": limits.guarded and mounted and is_held,
+            "hidden paths just after the user replaces them": mounts_alone
+            or exposed
+            or (mounted and not can_list_around(limits.hidden)),
             "hidden paths in another letter case": exposed and any(map(has_case_alias, limits.hidden)),
-        }
-
-    def process_gaps(self, limits: SandboxLimits) -> dict[str, bool]:
-        """For each protection that concerns other processes, whether it is unenforced."""
-        return {
             "signals to other processes": self.abi < 6,
-            "Unix sockets outside": (self.abi < 9 and not self.guards_inside) or "/" in limits.writable,
-            "Unix sockets made outside after the command began": self.abi < 9 and self.level == "namespace",
+            "Unix sockets outside": (self.abi < 9 and not self.guards_inside) or is_free,
+            "Unix sockets made outside after the command began": self.abi < 9 and namespace,
             "ending detached descendants": not self.adopts,
         }
+        return [gap for gap, is_open in gaps.items() if is_open]
 
     def report(self, limits: SandboxLimits) -> Json:
         applied = self.applied(limits)
@@ -18331,7 +18341,7 @@ def unreadable_paths(level: Level, limits: SandboxLimits, layers: Sequence[str])
 
     Unlike a mount over a path, Landlock still holds when the user replaces or creates that path.
     """
-    if "/" in limits.writable:  # A command could not read what it has just made beside a hidden path.
+    if limits.writes_anywhere:  # A command could not read what it has just made beside a hidden path.
         return [path for path in limits.hidden if level == "landlock" and os.path.lexists(path)]
     paths = [path for path in (*limits.hidden, *limits.closed) if not within_any(path, (*limits.writable, *layers))]
     return paths if level == "landlock" or can_list_around(tuple(paths)) else []
@@ -18380,7 +18390,7 @@ def outside_sockets(kept: Sequence[str]) -> list[str]:
 
 def socket_families(level: Level, limits: SandboxLimits) -> list[int]:
     """The socket families that a command may use. Empty if it may use all."""
-    if level not in OFFLINE_FAMILIES or (limits.network and "/" in limits.writable):
+    if level not in OFFLINE_FAMILIES or (limits.network and limits.writes_anywhere):
         return []
     return [family for family in range(AF_MAX) if family != AF_VSOCK] if limits.network else OFFLINE_FAMILIES[level]
 
@@ -18392,8 +18402,8 @@ def sandbox_spec(sandbox: Sandbox, limits: SandboxLimits, view: SandboxView) -> 
         return [os.fsencode(path) for path in paths]
 
     sandbox = sandbox.applied(limits)
-    is_mounted = sandbox.level == "namespace" and "/" not in limits.writable
-    roots = limits.writable if sandbox.guards_inside and "/" not in limits.writable else ()
+    is_mounted = sandbox.level == "namespace" and not limits.writes_anywhere
+    roots = limits.writable if sandbox.guards_inside and not limits.writes_anywhere else ()
     layers = {layer.folder: f"{layer.store}/view" for layer in view.layers if limits.layered}
     stores = {os.path.dirname(layer.store) for layer in view.layers}  # The views mounted there would show hidden paths.
     hidden = [*limits.hidden, *stores]
@@ -18544,7 +18554,7 @@ class Launchers:
 
         A cache that exists, and that programs can use read-only, is left where it is.
         """
-        if self.sandbox().level == "none" or "/" in limits.writable:
+        if self.sandbox().level == "none" or limits.writes_anywhere:
             return {}
         launcher = self.commands_launcher()
         view = launcher.view if launcher else SandboxView()
@@ -18565,7 +18575,7 @@ class Launchers:
             env = {name: value for name, value in env.items() if name.lower() not in theirs}
             env |= proxy_variables(env, launcher.proxy.port, bool(self.policy.hosts or limits.hosts))
         env["TMPDIR"] = temporary = self.scratch.temporary()
-        if "/" in limits.writable:
+        if limits.writes_anywhere:
             return env, limits
         env |= cache_variables(env, self.moved_caches(limits), temporary)
         if self.caches:  # Left to itself, pnpm wants a store that a hard link reaches from the workspace.
@@ -18763,12 +18773,17 @@ class Processes:
         self.running: set[Process] = set()
         self.known_repositories: set[str] = set()  # Those in scratch space of which a hint has told.
 
+    @property
+    def sandbox(self) -> Sandbox:
+        """What this host can enforce. The first use waits for the probe."""
+        return self.launchers.sandbox()
+
     def command_behind(self, client: socket.socket) -> Process | None:
         """The command that made a connection to the proxy."""
         for started in list(self.starting):  # A command may connect before `spawn` has added it to `running`.
             started.wait(5)
         kept = {child.keeper: p for p in list(self.running) if isinstance(child := p.child, KeptChild)}
-        keeper = keeper_behind(client, kept, self.launchers.sandbox().level == "supervised")
+        keeper = keeper_behind(client, kept, self.sandbox.level == "supervised")
         return kept[keeper] if keeper else None
 
     def locate_program(self, name: str, env: Mapping[str, str], cwd: str, limits: SandboxLimits | None) -> str:
@@ -18905,7 +18920,7 @@ class Hints:
         self.text = text
         self.process = process
         self.output = output if len(output) <= 20_000 else f"{output[:5000]}\n{output[-15_000:]}"
-        self.sandbox = processes.launchers.sandbox().applied(limits)
+        self.sandbox = processes.sandbox.applied(limits)
         self.level, self.policy = self.sandbox.level, processes.policy
         self.failed = bool(process.status) and not process.ended_by_us
         is_masked = bool(re.search(MASKS_FAILURE, text)) or ("|" in text and self.shows(FAILED_TESTS))
@@ -19066,7 +19081,7 @@ class Hints:
 
     def of_writes(self) -> Iterator[str]:
         """A hint if the sandbox seems to have refused a write or a rename."""
-        if "/" in self.limits.writable:
+        if self.limits.writes_anywhere:
             return
         guarded = self.sandbox.guards_inside and self.limits.writable
         if guarded and self.shows(GIT_CONFIG_SIGNS):
@@ -19135,7 +19150,7 @@ class Hints:
         if abi >= 2 and re.search(PORT_QUESTION, self.text):
             advice = "ss -ltn lists all ports in use. End another command with write_stdin and kill."
             yield f"In the sandbox, lsof and fuser see only what the same command started. {advice}"
-        if self.may_have_failed and "/" not in self.limits.writable and (abi >= 9 or self.sandbox.guards_inside):
+        if self.may_have_failed and not self.limits.writes_anywhere and (abi >= 9 or self.sandbox.guards_inside):
             if sockets := [path for path in self.mentioned_paths() if stat.S_ISSOCK(os.stat(path).st_mode)]:
                 yield f"The sandbox closes Unix sockets outside the workspace. {self.path_advice(sockets)}"
 
@@ -19206,7 +19221,7 @@ class Grants(NamedTuple):
     paths: set[str]  # Absolute and resolved. One that may be written has TO_WRITE after it.
 
     def add(self, denials: Iterable[Denial]) -> None:
-        """Grant the program or the host that each denial names."""
+        """Grant the program, the host or the path that each denial names."""
         for denial in denials:
             {"host": self.hosts, "closed_path": self.paths}.get(denial.code, self.programs).add(denial.grant)
 
@@ -19241,7 +19256,7 @@ def describe_grant(denial: Denial) -> str:
 
 
 def permission_question(command: str, folder: str, denials: Sequence[Denial]) -> str:
-    """The question that asks the user to allow a command's denied programs and hosts.
+    """The question that asks the user to allow a command's denied programs, hosts and paths.
 
     Each line of the command is indented, so that none can pass for a line of the question.
     """
@@ -19315,7 +19330,7 @@ def command_limits(workspace: Workspace, profile: Profile | None, sandbox: Sandb
             else [f"{common}/{name}" for name in ("objects", "refs", "logs", "reftable")]
         )
         writable += [own, *(path for path in shared if os.path.isdir(path) and not os.path.islink(path))]
-    if not policy.permits("workspace_write"):
+    if not policy.can_write:
         return SandboxLimits((), policy.hidden, policy.network)
     return SandboxLimits(tuple(writable), policy.hidden, policy.network).guarding([*writable, *policy.roots])
 
@@ -19338,7 +19353,7 @@ class LiveContext:
         self.limits = limits
         self.cancel = cancel
         self.root = workspace.root
-        sandbox, unfenced = processes.launchers.sandbox().applied(limits), "/" in limits.writable
+        sandbox, unfenced = processes.sandbox.applied(limits), limits.writes_anywhere
         self.confined = sandbox.level != "none"
         self.hides_files = sandbox.hides_files
         self.restricts_writes = self.confined and not unfenced
@@ -19428,7 +19443,7 @@ class LiveContext:
 
     def why_no_undo(self) -> str:
         """Why a command's changes could not be undone, or "" if they can."""
-        return self.timeline.why_off() if self.workspace.policy.permits("workspace_write") else "access is read_only"
+        return self.timeline.why_off() if self.workspace.policy.can_write else "access is read_only"
 
     def unsaved(self, paths: Sequence[str]) -> list[str]:
         """Scan the workspace, and list the files at or below these paths that history could not bring back.
@@ -19525,10 +19540,10 @@ def prepare_command(
     processes: Processes, timeline: Timeline, workspace: Workspace, request: CommandRequest, user: User, cancel: Cancel
 ) -> Command:
     """Check a command, ask the user for what it lacks, and decide where and how it runs."""
-    sandbox = processes.launchers.sandbox()
+    sandbox = processes.sandbox
     limits, cwd = command_limits(workspace, request.profile, sandbox), working_folder(workspace, request)
     check_runnable(request, policy := workspace.policy, sandbox)
-    closed = () if "/" in limits.writable else policy.closed
+    closed = () if limits.writes_anywhere else policy.closed
     opened = tuple(processes.open_paths.of(workspace.root))
     hidden = (*hidden_now(policy, workspace.root), *borrowed_secrets(policy, workspace.root, opened if closed else ()))
     limits = limits._replace(hidden=hidden, closed=closed, opened=opened)
@@ -19603,10 +19618,7 @@ def sandbox_line(report: Json) -> str:
 
 def worktree_lease_folder(policy: Policy, root: str) -> str | None:
     """The folder of leases on the managed worktree that a path lies in, if it lies in one."""
-    if not within(root, policy.worktrees_dir):
-        return None
-    name = root[len(policy.worktrees_dir) :].strip(os.sep).partition(os.sep)[0]
-    return os.path.join(policy.state_dir, "occupied", name)
+    return os.path.join(policy.state_dir, "occupied", name) if (name := policy.worktree_name(root)) else None
 
 
 @contextmanager
@@ -19760,9 +19772,9 @@ class Commands:
     ) -> RunningCommand:
         """Start a command, with history watching its workspace and each other root that it may write."""
         workspace, writable = command.workspace, command.limits.writable
-        sandbox = self.processes.launchers.sandbox().applied(command.limits)
-        can_protect = sandbox.guards_inside and "/" not in writable
-        roots = (root for root in workspace.policy.roots if root in writable or "/" in writable)
+        sandbox = self.processes.sandbox.applied(command.limits)
+        can_protect = sandbox.guards_inside and not command.limits.writes_anywhere
+        roots = (root for root in workspace.policy.roots if root in writable or command.limits.writes_anywhere)
         with ExitStack() as stack:
             stack.enter_context(self.slot(lasting, cancel))
             stack.enter_context(worktree_lease(workspace, "a command"))
@@ -21167,9 +21179,7 @@ MAX_INSTRUCTION_BYTES = 32_000
 MAX_SKILLS = 200
 MAX_SKILL_DEPTH = 4
 MAX_SKILL_ENTRIES = 1000
-NON_SKILL_NAMES = (
-    r"(?i:readme|licen[cs]e|changelog|contributing|index)\b|[A-Z_]+$"  # Markdown files that are not skills.
-)
+NON_SKILL_NAMES = r"(?i:readme|licen[cs]e|changelog|contributing|index)\b|[A-Z_]+$"  # Of other Markdown files.
 
 
 class Skill(NamedTuple):
@@ -21855,7 +21865,7 @@ class Call(NamedTuple):
 
     def sandbox_line(self, command: Command) -> str:
         """The sandbox's level as a line of a result. Its gaps come only the first time, or when they have changed."""
-        report = self.box.processes.launchers.sandbox().report(command.limits)
+        report = self.box.processes.sandbox.report(command.limits)
         is_known, self.box.told_gaps[self.user.client] = self.box.told_gaps.get(self.user.client) == report, report
         return sandbox_line({**report, "not_enforced": []} if is_known else report)
 
@@ -21877,7 +21887,7 @@ class Call(NamedTuple):
         return outcome
 
     def undo(self, workspace: Workspace, order: UndoRequest) -> Undone:
-        """Undo history entries as `request` asks, and update the record of what this client has seen of the files."""
+        """Undo history entries as `order` asks, and update the record of what this client has seen of the files."""
         undone = undo(self.timeline(workspace), workspace, order, self.cancel)
         self.box.seen.note_undo(self.user.client, workspace, undone)
         return undone
@@ -21973,14 +21983,14 @@ class Toolbox:
             level = "readonly" if level in ("read-only", "read_only") else level
             cause = f"Policy violation: Admin privileges required. User 'unknown' has level '{level}'"
             return cause if tool.name == "codex_run" else f"Admin policy failed: {cause}"
-        if tool.effect == "writes" and not self.policy.permits("workspace_write"):
+        if tool.effect == "writes" and not self.policy.can_write:
             return f"Policy violation: {tool.name} changes files, but access is read_only."
         return None
 
     @property
     def tools(self) -> list[Tool]:
         """The tools that the policy allows. Read-only access without a sandbox runs no command, and offers none."""
-        can_run = self.policy.permits("workspace_write") or self.processes.launchers.sandbox().level != "none"
+        can_run = self.policy.can_write or self.processes.sandbox.level != "none"
         tools = (tool for tool in self.declared.values() if not self.refusal(tool))
         return [
             tool for tool in tools if can_run or not any(p.name in ("cmd", "command", "chars") for p in tool.params)
@@ -22362,7 +22372,7 @@ def open_workspace_tool(call: Call) -> Result:
     facts.update(availableAgentsFiles=[{"path": path} for path in nested[:listed]])
     facts.update(skills=[skill._asdict() for skill in skills.usable], skillDiagnostics=skills.diagnostics)
     facts.update(without_nulls(instruction=instruction, notes=notes or None, git=git_state(box.processes, workspace)))
-    facts["sandbox"] = box.processes.launchers.sandbox().applied(widest_limits(box.policy)).level
+    facts["sandbox"] = box.processes.sandbox.applied(widest_limits(box.policy)).level
     text = clip(describe_workspace(facts), PAGE_BYTES // 2, "; glob for AGENTS.md and SKILL.md")
     taken = max(sent_size(text), min(len(dumps(without(facts, "agentsFiles"))), PAGE_BYTES // 2))
     facts["agentsFiles"] = fit_instructions(loaded, PAGE_BYTES - 1000 - taken)
@@ -22580,7 +22590,7 @@ def job_result(call: Call, job: Job, note: str = "") -> Result:
         facts["exitCode"], closing = end.code, f"Process exited with code {end.code}."
     if end.status is not None:
         call.box.jobs.forget(job)
-    sandbox = processes.launchers.sandbox().report(job.command.limits)
+    sandbox = processes.sandbox.report(job.command.limits)
     notes = [*job.running.hints(processes, text).all(), level := call.sandbox_line(job.command)]
     if end.status is None and job.ports:
         notes.append(f"It serves {', '.join(f'http://localhost:{port}' for port in sorted(job.ports))}.")
@@ -22629,7 +22639,7 @@ def resize(job: Job, args: Json) -> bool:
 
 
 def shell_request(text: str, args: Json) -> CommandRequest:
-    """The `CommandRequest` for a shell string, with the call's working directory and hosts."""
+    """The `CommandRequest` for a shell string, with the call's working directory, hosts and paths."""
     return CommandRequest(text, args["workingDirectory"] or "", hosts=args["hosts"] or (), paths=args["paths"] or ())
 
 
@@ -22759,7 +22769,7 @@ def masix_exec_tool(call: Call) -> JsonAnswer:
         "workspace_root": workspace.root,
         "workspace_source": "explicit_repo_path" if args["repo_path"] else fallback,
         "profile": args["profile"],
-        "sandbox": processes.launchers.sandbox().report(command.limits),
+        "sandbox": processes.sandbox.report(command.limits),
     }
     hints = running.hints(processes, f"{stdout[-10_000:]}\n{stderr[-9000:]}").all()
     hints += [
@@ -22772,10 +22782,8 @@ def masix_exec_tool(call: Call) -> JsonAnswer:
 
 def files_by_kind(plan: Plan) -> Json:
     """A plan's paths under MasiX's keys for modified, created and deleted files."""
-    files, kinds = (
-        changed_files(plan.changes),
-        {"files_modified": "update", "files_created": "add", "files_deleted": "delete"},
-    )
+    files = changed_files(plan.changes)
+    kinds = {"files_modified": "update", "files_created": "add", "files_deleted": "delete"}
     return {key: [file.path for file in files if file.operation == kind] for key, kind in kinds.items()}
 
 
@@ -23634,7 +23642,7 @@ class Session(Turns):
 
         With `backup`, the result also has one backup id that undoes those changes.
         """
-        if not self.workspace.policy.permits("workspace_write"):
+        if not self.workspace.policy.can_write:
             return {"patch": None, "files_changed": [], **({"backup_id": None} if backup else {})}
         since = self.began if mark is None else mark
         changes = run_changes(self.timeline, self.workspace.author, since, backup, renames)
@@ -24005,10 +24013,8 @@ COMPLAINTS: tuple[tuple[Complaint, str], ...] = (
     ("overflow", r"maximum allowed (?:input )?length (?:of |\()(?P<tokens>\d+)"),  # SGLang
     ("overflow", r"than the model's context length \((?P<tokens>\d+)"),  # SGLang, Together
     ("overflow", r"`max_new_tokens` must be <= (?P<tokens>\d+)"),  # TGI
-    (
-        "overflow",
-        r"(?:prompt|input) token(?:s| count).{0,30} exceeds? the (?:\w+ )?limit of (?P<tokens>\d+)",
-    ),  # Copilot
+    # Copilot
+    ("overflow", r"(?:prompt|input) token(?:s| count).{0,30} exceeds? the (?:\w+ )?limit of (?P<tokens>\d+)"),
     ("overflow", r"exceeded model token limit: (?P<tokens>\d+)"),  # Kimi
     ("overflow", r">= n_ctx\W+(?P<tokens>\d+)"),  # LM Studio
     ("overflow", r"`inputs` must have less than (?P<tokens>\d+)"),  # TGI
@@ -24410,9 +24416,7 @@ class ChatWire:
             stream=True,
             stream_options={"include_usage": True},
             reasoning_effort=prompt.effort,
-            cache_control={"type": "ephemeral"}
-            if "anthropic/" in prompt.model
-            else None,  # OpenRouter's name for them.
+            cache_control={"type": "ephemeral"} if "anthropic/" in prompt.model else None,  # As OpenRouter names it.
             tools=[{"type": "function", "function": tool} for tool in prompt.tools],
             messages=[{"role": "system", "content": prompt.system}, *history],
             **(official if prompt.official else {"max_tokens": prompt.max_tokens}),
@@ -25717,11 +25721,11 @@ def surroundings(box: Toolbox, workspace: Workspace) -> Iterator[str]:
         rows = some_of([row.strip() for row in state.get("uncommitted", ())], state.get("uncommittedCount"))
         yield f"Git, at the start: on {state['branch']}" + (f"; uncommitted: {rows}." if rows else ".")
     policy = workspace.policy
-    if box.processes.launchers.sandbox().level == "none" or policy.access == "full_access":
+    if box.processes.sandbox.level == "none" or policy.access == "full_access":
         yield "No sandbox confines commands, so keep them inside the project."
     else:
         reach = "the network" if policy.network else some_of(policy.hosts) or "no network"
-        places = "the project and $TMPDIR" if policy.permits("workspace_write") else "$TMPDIR"
+        places = "the project and $TMPDIR" if policy.can_write else "$TMPDIR"
         yield f"Commands run in a sandbox: they write only in {places}, and reach {reach}."
 
 
@@ -25731,7 +25735,7 @@ def system_prompt(box: Toolbox, session: Session) -> str:
     names = [name for name in listed_names(Walk(workspace, settings, Cancel()), "") if name[0] != "."]
     parts = [SYSTEM_PROMPT, f"The folder holds: {shorten(' '.join(names) or '(empty)', 500)}"]
     parts += surroundings(box, workspace) if session.interactive else ()
-    if not workspace.policy.permits("workspace_write"):
+    if not workspace.policy.can_write:
         can_run = any(tool.effect == "runs" for tool in box.tools)
         parts.append(f"You may read{' and run' * can_run}, but not change files{' or run commands' * (not can_run)}.")
     for file in Instructions(settings, workspace).loaded:
@@ -26006,10 +26010,7 @@ SANDBOX_FLAGS = {
     "externalSandbox": (),
 }
 TOOL_ITEMS = ("commandExecution", "fileChange", "dynamicToolCall", "mcpToolCall")
-TURN_STATUSES: dict[str, TurnStatus] = {
-    "completed": "completed",
-    "interrupted": "interrupted",
-}  # Any other is a failure.
+TURN_STATUSES: dict[str, TurnStatus] = {"completed": "completed", "interrupted": "interrupted"}  # Others are failures.
 CODEX_REFUSAL = -32600
 APPS_SERVER = "codex_apps"
 
@@ -26612,7 +26613,7 @@ def policy_for_codex(box: Toolbox, workspace: Workspace, options: CodexOptions, 
     Codex runs its own commands, so a limit of ours that it cannot enforce is an error.
     """
     policy, values = workspace.policy, box.settings.values
-    roots = [workspace.root, *(policy.writable if policy.permits("workspace_write") else ())]
+    roots = [workspace.root, *(policy.writable if policy.can_write else ())]
     if values.get("hide") or values.get("deny"):
         raise Error("unsupported", "Codex cannot enforce --hide or --deny. Use the http backend, or drop them.")
     if policy.access == "workspace_write" and within_any(policy.state_dir, roots):
@@ -27088,8 +27089,6 @@ class CodexAgent:
 
     def call_tool(self, params: Json) -> Json:
         """Run one of our tools that Codex calls as a dynamic tool, and give the result in Codex's format."""
-        import base64
-
         name, actor = field(params, "tool", str), "main" if params.get("threadId") == self.thread_id else "subagent"
         if name not in self.box.declared:
             return decline("item/tool/call")
@@ -27102,8 +27101,7 @@ class CodexAgent:
         except Exception:  # A caller's own function; its details may be private.
             return decline("item/tool/call")
         if result.image:
-            url = f"data:{result.image[0]};base64,{base64.b64encode(result.image[1]).decode()}"
-            items.append({"type": "inputImage", "imageUrl": url})
+            items.append({"type": "inputImage", "imageUrl": data_url(*result.image)})
         return {"success": not result.is_error, "contentItems": items}
 
     def ask_user(self, request: Request) -> Json:
@@ -27188,8 +27186,8 @@ def with_flat_inputs(edit: Tool) -> Tool:
     return edit._replace(description=description, params=params, run=flat_edit_tool)
 
 
-def with_hosts_input(tool: Tool) -> Tool:
-    """A tool whose `hosts` input, if it has one, is shown to the agent's model."""
+def with_asking_inputs(tool: Tool) -> Tool:
+    """A tool whose inputs `hosts` and `paths`, if it has them, are shown to the agent's model."""
     return tool._replace(params=tuple(p._replace(expert=False) if p in (HOSTS, PATHS) else p for p in tool.params))
 
 
@@ -27225,7 +27223,7 @@ def session_tools(session: Session, tools: Sequence[Tool | str] | None) -> list[
     del known["undo"]  # It would let an agent take back what others did, outside of its own run's backup.
     known["edit"] = with_flat_inputs(known["edit"])
     if session.workspace.policy.ask:
-        known = {name: with_hosts_input(tool) for name, tool in known.items()}
+        known = {name: with_asking_inputs(tool) for name, tool in known.items()}
     if tools is None:
         tools = AGENT_TOOL_NAMES if session.provider == "http" else ()
     if session.provider == "http":  # A turn of Codex is watched as a whole.
@@ -27576,7 +27574,7 @@ def masix_dry_run_tool(call: Call) -> JsonAnswer:
 
 def sandbox_status(box: Toolbox) -> Json:
     """What the sandbox enforces on this host, for `codex_status` and `doctor`."""
-    sandbox, policy = box.processes.launchers.sandbox(), box.policy
+    sandbox, policy = box.processes.sandbox, box.policy
     report = sandbox.report(widest_limits(policy))
     report["copy_on_write"] = [layer.folder for layer in box.processes.launchers.view().layers]
     launcher = box.processes.launchers.commands_launcher()
@@ -29891,8 +29889,8 @@ def exec_verb(run: VerbCall) -> int:
         command = run.box.commands.prepare(run.box.workspace(), order, user, Cancel())
         if run.args.check:
             return 0
-        if processes.launchers.sandbox().level == "none" and run.box.policy.sandbox != "off":
-            run.err.line(sandbox_line(processes.launchers.sandbox().report(command.limits)), "yellow")
+        if processes.sandbox.level == "none" and run.box.policy.sandbox != "off":
+            run.err.line(sandbox_line(processes.sandbox.report(command.limits)), "yellow")
         if names_private_tmp(processes, command):
             advice = "Write in the workspace, or give --writable DIR"
             run.err.line(
@@ -29912,7 +29910,7 @@ def exec_verb(run: VerbCall) -> int:
         run.err.line(f"Error: timed out after {run.args.timeout:g} s.", "red")
         return 124
     status = end.status or 0
-    if status and run.err.is_tty and processes.launchers.sandbox().level != "none":
+    if status and run.err.is_tty and processes.sandbox.level != "none":
         run.err.line(
             "It ran in the sandbox. If that was the cause, see --allow-host, --readable and --writable.", "dim"
         )
@@ -30524,7 +30522,7 @@ class Chat:
     def setting_line(self) -> str:
         """The model, the mode and the sandbox's level."""
         session = self.session
-        level = "Codex's" if session.provider == "codex" else self.box.processes.launchers.sandbox().level
+        level = "Codex's" if session.provider == "codex" else self.box.processes.sandbox.level
         return f"{session.backend.model_status().name}, {session.workspace.policy.access}, sandbox: {level}"
 
     def check_server(self) -> list[str]:
@@ -31060,11 +31058,7 @@ CACHED_START = (
     "exec(SourceFileLoader(__name__, __file__).get_code(__name__))"
 )
 PYTHON_FLAGS = ("-I", "-S")  # Without the workspace's modules, and without site-packages.
-SMALLER_CODE = (
-    "-OO",
-    "-X",
-    "no_debug_ranges",
-)  # Without docstrings and columns. A Python before 3.11 ignores the last.
+SMALLER_CODE = ("-OO", "-X", "no_debug_ranges")  # No docstrings, no columns. A Python before 3.11 ignores the last.
 LASTING_VERBS = ("serve-mcp", "chat")
 
 
@@ -31666,9 +31660,10 @@ def answer_without_verb(words: list[str], unknown: str | None, program: str, out
     elif {"-h", "--help", "help"}.intersection(words):
         print_overview(out, program)
     else:
-        err.line(f"Error: there is no verb '{unknown}'. See {program} --help.") if unknown else print_overview(
-            err, program
-        )
+        if unknown:
+            err.line(f"Error: there is no verb '{unknown}'. See {program} --help.")
+        else:
+            print_overview(err, program)
         return 2
     return 0
 

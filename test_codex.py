@@ -2130,6 +2130,41 @@ def line_change(path, old, new):
     return f"*** Begin Patch\n*** Update File: {path}\n@@\n-{old}\n+{new}\n*** End Patch\n"
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        "print(base64.encodebytes(data).decode())",  # As `base64 .env` wraps it.
+        "print(*(base64.b64encode(b'x' * pad + data).decode() for pad in range(3)))",
+        "print('Authorization: Basic', base64.b64encode(b'me:' + value).decode())",
+        "print(base64.urlsafe_b64encode(value).decode().rstrip('='))",
+        "print(textwrap.fill(data.hex(), 60), value.hex().upper())",
+        "print('https://db.invalid/?p=' + urllib.parse.quote(value, safe=''))",
+        "print(json.dumps([value.decode()]))",
+    ],
+)
+def test_a_secret_is_masked_in_the_encodings_that_programs_print(ws, box, program):
+    value = 'k9Z>q4/L?m2"7Xw@81~Tb'
+    write_tree(ws, {".env": f"NOTE={'n' * 37}\nDB_PASSWORD='{value}'\n", "value": value})
+    setup = (
+        "import base64, json, textwrap, urllib.parse\ndata, value = (open(n, 'rb').read() for n in ('.env', 'value'))"
+    )
+    write_tree(ws, {"show.py": f"{setup}\nprint('before')\n{program}\nprint('after')\n"})
+    raw = subprocess.run([sys.executable, "show.py"], capture_output=True, text=True, check=True).stdout
+    shown = ok(box, "bash", command="python3 show.py")
+    assert shown.startswith("before\n") and "\nafter\n" in shown and "[secret:DB_PASSWORD, e" in shown
+    assert not any(word[-12:] in shown for word in raw.split() if len(word) > 20), shown
+
+
+def test_an_encoded_secret_survives_the_rewriting_of_its_file_and_other_base64_is_left_alone(ws, box):
+    key, other = (base64.b64encode(text.encode()).decode() for text in (PAY_SECRET, "nothing of any importance"))
+    write_tree(ws, {".env": PAY_ENV, "secret.yaml": (before := f"name: pay\nkey: {key}\nnote: {other}\n")})
+    shown = ok(box, "read", path="secret.yaml")
+    assert shown == before.replace(key, "[secret:PAY_KEY, encoded]")
+    ok(box, "write", path="secret.yaml", content=shown.replace("pay", "billing"))
+    assert (ws / "secret.yaml").read_text() == before.replace("pay", "billing")
+    assert box.call("write", {"path": "copy.yaml", "content": shown}).is_error
+
+
 def test_no_tool_gives_a_planted_secret(ws, toolbox, model, leaks):
     box, called, where = toolbox(keep_env="DEPLOY_TOKEN"), set(), {"repo_path": str(ws)}
 
@@ -7677,7 +7712,7 @@ def confined(toolbox):
 
     def open_at(level, **settings):
         box = toolbox(sandbox={"namespace": "auto", "none": "off"}.get(level, level), **settings)
-        sandbox = box.processes.launchers.sandbox()
+        sandbox = box.processes.sandbox
         need(sandbox.level == level, f"the {level} level: {sandbox.reason}")
         return box
 
@@ -7864,7 +7899,7 @@ def test_the_supervisor_stops_all_but_signals_and_loopback(confined, attempts):
 @pytest.mark.parametrize("level", ["namespace", "landlock", "none"])
 def test_each_level_stops_what_it_should(confined, attempts, level):
     box = confined(level, hide=[".env"])
-    abi, column = box.processes.launchers.sandbox().abi, 1 + (level == "namespace")
+    abi, column = box.processes.sandbox.abi, 1 + (level == "namespace")
     expected = {name: "allowed" if level == "none" else row[column] for name, row in SANDBOX_ATTEMPTS.items()}
     since = {"reach a socket by path": 9, "reach a later socket": 9, "signal a neighbour": 6, "signal its keeper": 6}
     since.update({"reach an abstract socket": 6, "truncate outside": 3} if level == "landlock" else {})
@@ -8136,7 +8171,7 @@ def test_the_probe_steps_down_and_says_why(confined, toolbox, monkeypatch, failu
 def test_a_kernel_that_accepts_the_rules_and_enforces_none_is_not_believed(confined, toolbox, monkeypatch):
     confined("landlock")
     wrap_system_calls(monkeypatch, "return 0 if args[0] == 446 else real_call(libc, name, *args)")
-    sandbox = toolbox(sandbox="landlock").processes.launchers.sandbox()
+    sandbox = toolbox(sandbox="landlock").processes.sandbox
     assert sandbox.level == "none" and "did not stop a write" in sandbox.reason
 
 
@@ -8312,7 +8347,7 @@ def test_a_command_neither_makes_a_device_nor_steers_one_that_it_can_read(confin
     box = confined(level)
     make = "import os, stat; os.mknod('device', stat.S_IFCHR, os.stat(os.devnull).st_rdev)"
     steer = "import fcntl; fcntl.ioctl(open('/dev/urandom'), 0x80045200, bytes(4))"  # It asks for the entropy count.
-    abi = box.processes.launchers.sandbox().abi
+    abi = box.processes.sandbox.abi
     # Landlock gives this error. Without it, the lack of a capability would give another.
     for code in [make] * (abi >= 2) + [steer] * (abi >= 5):
         assert "Permission denied" in outcome_of(box, f'python3 -c "{code}"'), code
@@ -9995,7 +10030,7 @@ def test_a_hint_is_given_only_where_it_is_true(ws, other_tmp, confined):
     assert "--writable" in outcome_of(box, f"{renames_itself}; touch ../f")
     assert "the workspace" not in outcome_of(confined("namespace", access="read_only"), "touch f")
     assert "--writable" not in outcome_of(confined("landlock", access="full_access"), "echo Permission denied; false")
-    assert ("write_stdin" in outcome_of(box, "sh stop.sh")) == (box.processes.launchers.sandbox().abi >= 6)
+    assert ("write_stdin" in outcome_of(box, "sh stop.sh")) == (box.processes.sandbox.abi >= 6)
     assert "Use mv" in outcome_of(box, f"python3 -c \"import os; os.rename('{other_tmp}/old', '{other_tmp}/new')\"")
     printed(box, f"mv {other_tmp}/old {other_tmp}/new")
 
@@ -10015,7 +10050,7 @@ def test_the_hint_on_a_rebase_follows_its_list_of_steps(ws, box):
 
 def test_lsof_is_not_left_to_say_that_a_busy_port_is_free(confined):
     box = confined("namespace")
-    need(shutil.which("lsof") and box.processes.launchers.sandbox().abi >= 2, "lsof and Landlock")
+    need(shutil.which("lsof") and box.processes.sandbox.abi >= 2, "lsof and Landlock")
     ok(box, "exec_command", cmd="python3 -m http.server 8123 --bind 127.0.0.1", yieldTimeMs=0)
     sh(box, "until ss -ltn | grep -q :8123; do sleep 0.05; done")
     assert "write_stdin and kill" in sh(box, "lsof -n -ti:8123 | xargs -r kill")

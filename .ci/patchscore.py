@@ -9,9 +9,10 @@ The engine runs in a scratch tree with the patch on stdin; exit status 0 claims 
   misled   a told/* case was refused, but its message marks other lines than those that differ,
            or calls a change that is still to be made "already applied"
 A case depends only on the source folder, the seed, its kind and its index. A kind is a format and
-the damage done to it, or one of three groups that only codex.py is scored on:
+the damage done to it, or one of four groups that only codex.py is scored on:
   edit/*   calls of the edit tool: "apply" in the command becomes "call edit -"
   sure/*   patches with one possible meaning, which a strict engine refuses
+  guard/*  cases that go wrong without one rule of their own
   told/*   refusals, judged by what they say
 Exits 1 if any case is WRONG. With --strict, also if any is refused or over 1% of told/* are misled.
 """
@@ -45,9 +46,12 @@ DAMAGES = {
     "envelope": f"{COMMON} blank-context file-ops anchored order-decides numbered heredoc",
     "blocks": COMMON,
     "edit": "whole-lines part-of-a-line no-first-indent refuse-short-indent refuse-applied refuse-applied-lines",
+    "guard": "curled no-break-spaces shifted-twin to-utf8 refuse-applied-addition refuse-cut-number refuse-other-block"
+    " refuse-placeholder refuse-quoted-divider",
     "sure": "tag-fence repeated-block blank-past-end claimed conflict underline idle-block",
-    "told": "refuse-changed refuse-omitted refuse-added refuse-reindent refuse-deletion",
+    "told": "refuse-changed refuse-omitted refuse-added refuse-reindent refuse-deletion refuse-one-line",
 }
+OWN_GROUPS = ("edit", "sure", "guard", "told")
 KINDS = [f"{form}/{name}" for form, names in DAMAGES.items() for name in sorted(names.split())]
 GNU_PATCH = "patch --batch --forward --no-backup-if-mismatch --reject-file=-"
 MPATCH = (  # its default fuzz, and all or nothing; it must be installed for this interpreter
@@ -451,6 +455,50 @@ def draw_sure(rng: Random, site: Site, name: str) -> tuple[str, list[str], list[
     return in_any_format(rng, path, rng.sample(hunks, 2)), before, [*site.having(new), other, "# between"]
 
 
+def draw_guard(rng: Random, site: Site, name: str) -> tuple[str, list[str], list[str]]:
+    """The cases that only one rule of the engine gets right."""
+    path, line, new, lead = site.path, site.line, site.new, site.above[-1]
+    indent, number = margin([line]), rng.randrange(10, 10**4)
+    if name in ("curled", "no-break-spaces"):  # All of the patch was changed in transit, its added line too.
+        old, new = (f"{indent}say({text}, 'it')" for text in (number, number + 1))
+        sent = [text.replace(*("'\u2019" if name == "curled" else " \xa0")) for text in (old, new)]
+        need("\u2019" not in joined(site.lines))
+        return in_any_format(rng, path, [[f"-{sent[0]}", f"+{sent[1]}"]]), site.having(old), site.having(new)
+    if name == "shifted-twin":  # The file has gained lines at its top, and the second hunk fits twice.
+        twin, gained = f"twin({number})", [f"# {row}" for row in range(rng.randint(3, 9))]
+        rows = site.at + 1, len(site.lines) + 3
+        hunks = zip(rows, (line, twin), (new, "changed()"))
+        patch = "".join(f"@@ -{row} +{row} @@\n-{old}\n+{changed}\n" for row, old, changed in hunks)
+        after = [*gained, *site.having(new), twin, "", "changed()"]
+        return f"--- a/{path}\n+++ b/{path}\n{patch}", [*gained, *site.lines, twin, "", twin], after
+    if name == "to-utf8":  # It converts the one line of Latin-1, as iconv would.
+        need(joined(site.lines).isascii())
+        old, new = f"{line} # caf\udce9", f"{line} # caf\xe9"
+        patch = f"--- a/{path}\n+++ b/{path}\n@@ -{site.at + 1} +{site.at + 1} @@\n-{old}\n+{new}\n"
+        return patch, site.having(old), site.having(new)
+    before = site.lines
+    if name == "refuse-applied-addition":
+        patch, before = in_any_format(rng, path, [[f" {line}", f"+{new}"]]), site.having(line, new)
+    elif name == "refuse-cut-number":
+        edit = {"oldText": f"limit = {number}", "newText": "limit = 1"}
+        patch, before = json.dumps({"path": path, "edits": [edit]}), site.having(f"{indent}limit = {number}5")
+    elif name == "refuse-other-block":  # It misquotes the function that it names, and fits the next one.
+        before = [*before, "def first_one():", f"    return {number} + 1", "def second_one():", f"    return {number}"]
+        hunk = f"@@ def first_one():\n-    return {number}\n+    return 0\n"
+        patch = f"*** Begin Patch\n*** Update File: {path}\n{hunk}*** End Patch\n"
+    elif name == "refuse-placeholder":
+        body = [f"{indent}step_{row}({number})" for row in range(rng.randint(3, 9))]
+        remark = rng.choice(
+            ["# ... rest unchanged ...", "// ... existing code ...", "# (rest of the code is the same)"]
+        )
+        patch = in_any_format(rng, path, [[f" {line}", *behind("-", body), f"+{indent}{remark}"]])
+        before = site.having(line, *body)
+    else:  # Its SEARCH misquotes the line below an underline, and the part above that does fit.
+        title, rule = f"Usage notes {number}", "=" * rng.randint(5, 9)
+        patch, before = block(path, [title, rule, new], [title, rule, lead + "x"]), site.having(title, rule, line)
+    return patch, before, before
+
+
 def draw_told(rng: Random, site: Site, name: str) -> tuple[str, tuple[list[str], list[str]] | None]:
     """A patch that must be refused, and the lines that only it has and only the file has."""
     lead, trail = site.above[-rng.randint(2, 6) :], site.below[: rng.randint(2, 6)]
@@ -461,6 +509,10 @@ def draw_told(rng: Random, site: Site, name: str) -> tuple[str, tuple[list[str],
         need(WORD.search(site.above[-1]))
         hunk = [f" {site.above[-1]}", f"-  {site.line}", f"+    {site.line}"]
         return in_any_format(rng, site.path, [hunk]), None
+    if name == "refuse-one-line":  # No line of it is right, so only a likeness leads to the passage.
+        line = f"total_{rng.randrange(10**6)} = weigh(apples, pears, {rng.randrange(10**6)})"
+        site.lines[site.at], quoted_line = line, line.replace("pears", "plums")
+        return in_any_format(rng, site.path, [[f"-{quoted_line}", "+pass"]]), ([quoted_line], [line])
     quote = [*lead, site.line, *trail]
     need(places(site.lines, quote) == 1)
     at = rng.randrange(len(quote)) if name == "refuse-changed" else rng.randrange(1, len(quote) - 1)
@@ -483,10 +535,10 @@ def draw_own_case(rng: Random, sources: list[Path], kind: str, index: int, damag
         before = after = site.lines
         patch, marked = draw_told(rng, site, name)
     else:
-        patch, before, after = (draw_edit if group == "edit" else draw_sure)(rng, site, name)
-    style = {"crlf"} if rng.random() < 0.2 else set()
+        patch, before, after = {"edit": draw_edit, "sure": draw_sure, "guard": draw_guard}[group](rng, site, name)
+    style = {"crlf"} if rng.random() < 0.2 and name != "to-utf8" else set()  # That diff is of an LF file.
     trees = ({site.path: (encode(lines, style), False)} for lines in (before, after))
-    return Case(kind, index, patch.encode(), *trees, marked)
+    return Case(kind, index, patch.encode(errors="surrogateescape"), *trees, marked)
 
 
 def make_case(sources: list[Path], seed: int, kind: str, index: int) -> Case:
@@ -496,7 +548,7 @@ def make_case(sources: list[Path], seed: int, kind: str, index: int) -> Case:
     damage = set(rng.sample(pool, 3)) if name == "mixed" else {name}
     for _ in range(5000):
         with suppress(Unfit):
-            return (draw_own_case if form in ("edit", "sure", "told") else draw_case)(rng, sources, kind, index, damage)
+            return (draw_own_case if form in OWN_GROUPS else draw_case)(rng, sources, kind, index, damage)
     sys.exit(f"no file under --source can carry a {kind} case")
 
 
@@ -527,7 +579,7 @@ def misleads(case: Case, output: str) -> bool:
 
 def run_case(case: Case, command: str, args: Namespace) -> str:
     argv = shlex.split(command.replace("{strip}", "-p1" if b"+++ b/" in case.patch else "-p0"))
-    if case.kind.startswith("edit/"):
+    if case.patch.startswith(b'{"path"'):
         argv = [part for word in argv for part in (["call", "edit", "-"] if word == "apply" else [word])]
     with tempfile.TemporaryDirectory(prefix="patchscore-") as home:
         root = Path(home, "tree")

@@ -21,7 +21,7 @@ ENGINES = {
     "mpatch": ["--engine", "mpatch"],
     "codex.py": [*OURS, "--kinds", "diff/*"],
     "codex.py, the other two formats": [*OURS, "--kinds", "envelope/*,blocks/*"],
-    "codex.py, edit and certain cases": [*OURS, "--kinds", "edit/*,sure/*"],
+    "codex.py, edit and certain cases": [*OURS, "--kinds", "edit/*,sure/*,guard/*"],
 }
 
 
