@@ -125,7 +125,7 @@ __all__ = [
 #     explain field Json LineSplitter loads log marked_encoding MAX_MESSAGE_BYTES MIB new_id objects parse_finite
 #     PatchCode PathSearches plural printable run_in_thread sent_size sha256 shorten SIGINT SIGKILL SIGNAL_POLL_SECS
 #     SIGTERM silenced_warnings start_within strip_escapes T to_bytes to_text well_formed WINDOWS without without_nulls
-#   Windows - CREATE_SUSPENDED is_junction JobObject with_retries
+#   Windows - CREATE_SUSPENDED drop_typed_ahead has_typed_ahead is_junction JobObject set_binary with_retries
 #   State files - damaged Lease named_lock names_in O_BINARY parse_record private_folder read_lease read_record
 #     record_line state_lock sync_folder sync_path write_all write_private write_record
 #   Paths - ignores_case MAX_PATH_CHARS name_key parents real_path within within_any
@@ -599,6 +599,24 @@ def windows_lock(descriptor: int, shared: bool) -> bool:
             raise
         return False
     return True
+
+
+def set_binary(*descriptors: int) -> None:
+    """Keep Windows from translating the line ends that pass through some descriptors."""
+    import msvcrt
+
+    for descriptor in descriptors:
+        cast(Any, msvcrt).setmode(descriptor, cast(Any, os).O_BINARY)
+
+
+def has_typed_ahead() -> bool:
+    """Whether keys wait at a Windows console, as they do in the midst of a paste."""
+    return WINDOWS and os.isatty(0) and bool(__import__("msvcrt").kbhit())
+
+
+def drop_typed_ahead() -> None:
+    while has_typed_ahead():
+        __import__("msvcrt").getwch()
 
 
 class JobObject:
@@ -4475,6 +4493,7 @@ MAX_SIGNATURE_CHARS = 120
 COMMENT_MASK = "\f"
 BRANCH_MASKS = {"if": "\x1c", "el": "\x1d", "endif": "\x1e"}
 CLOSING_BRACKETS = {"(": ")", "[": "]", "{": "}", "<": ">"}
+NOT_BRACKETS = bytes(range(256)).translate(None, b"()[]{}")
 BRACKET = r"[(){}\[\]\x1c-\x1e]"
 ANGLE_BRACKET = r"<(?<!<<)(?<!operator<)(?![<=])(?:(?<=\w<)|(?<=template <)|(?! ))|>(?<![=-]>)|;"
 AFTER_SIGNATURE = r"(?<==>)|\s=\s(?!0|default|delete)|\swhere\s|\s:\s[\w:]+(?:<>)?(?:\(\)|\{\}[,\s])"
@@ -4942,7 +4961,8 @@ def unpairs_brackets(filename: str, before: bytes, after: bytes) -> bool:
     """Whether a file's brackets paired up before a change, and no longer do. Their counts are compared first."""
 
     def balance(data: bytes) -> list[int]:
-        return [data.count(left) - data.count(right) for left, right in (b"()", b"[]", b"{}")]
+        brackets = data.translate(None, NOT_BRACKETS)
+        return [brackets.count(left) - brackets.count(right) for left, right in (b"()", b"[]", b"{}")]
 
     def is_sound(data: bytes, language: Language) -> bool:
         source = MaskedText(as_latin1(decode_saved(data)), language)
@@ -25196,7 +25216,9 @@ def exchange(
             connection.sock.settimeout(endpoint.idle_secs)
             payload = None if body is None else dumps(body).encode()
             connection.request("POST" if payload else "GET", target, payload, {**endpoint.headers(), **headers})
-            return read(response_events(stack.enter_context(connection.getresponse()), endpoint.key))
+            response = stack.enter_context(connection.getresponse())
+            is_absent = body is None and response.status == 404  # Each kind of server lacks the others' listings.
+            return read(iter(()) if is_absent else response_events(response, endpoint.key))
 
     try:
         return cast(T, run_in_thread(attempt, cancel))  # With no time limit, it gives what `attempt` gave.
@@ -25633,6 +25655,7 @@ CALLS_AS_TEXT = (
     r"<\|tool_calls?\w*\|>\Z|</parameter>\s*</(?:function|invoke)>",  # The server has swallowed the rest of it.
     r"^Action: *TOOL\s+Action Input:",
 )
+CALL_SIGNS = r"""(?i)[<{[=]|["']\s*:|action input"""  # Each form has one, so plain prose need not compile them.
 NAME_IN_JSON = r"[\"'](?:\w*name|tool|function|action|call|type)[\"']\s*:\s*[\"'](?:\w+\.)?TOOL[\"']"
 ARGUMENTS_IN_JSON = r"[\"'](?:\w*(?:arguments|args|parameters|params|input)|INPUT)[\"']\s*:"
 PATCH_AS_TEXT = r"(?m)^\*\*\* End Patch\s*(?:```)?\Z"
@@ -25653,6 +25676,8 @@ def has_call_as_text(text: str, tools: Sequence[Json]) -> bool:
     if "apply_patch" in names and re.search(PATCH_AS_TEXT, text[-100:]):
         return True
     text = text.strip("`") if re.fullmatch(QUOTED, text) else re.sub(QUOTED, "", text)
+    if not re.search(CALL_SIGNS, text):
+        return False
 
     def found(form: str) -> bool:
         pattern = re.sub(r"(?:TOOL|INPUT)\b", lambda word: f"(?:{'|'.join(map(re.escape, choices[word[0]]))})", form)
@@ -28210,11 +28235,8 @@ def serve_stdio(box: Toolbox) -> None:
         os.dup2(null.fileno(), 0)
     with suppress(OSError):
         os.dup2(2, 1)
-    if sys.platform == "win32":
-        import msvcrt
-
-        for descriptor in source, wire:
-            msvcrt.setmode(descriptor, O_BINARY)
+    if WINDOWS:
+        set_binary(source, wire)
     over = threading.Event()
 
     def write(message: Any) -> None:
@@ -29289,11 +29311,8 @@ class Terminal:
         """Show a question, and read a line that is typed after that. None if none comes, or the input ends."""
         import select
 
-        if sys.platform == "win32":
-            import msvcrt
-
-            while msvcrt.kbhit():
-                msvcrt.getwch()
+        if WINDOWS:
+            drop_typed_ahead()
         else:
             import termios
 
@@ -29492,7 +29511,7 @@ class Console(Terminal):
         self.end_line()
         lines = [input("> " * os.isatty(0))]
         with suppress(EOFError):
-            while lines[-1].endswith("\\") or (WINDOWS and os.isatty(0) and __import__("msvcrt").kbhit()):
+            while lines[-1].endswith("\\") or has_typed_ahead():
                 lines[-1:] = lines[-1].removesuffix("\\"), input()
         return "\n".join(lines)
 
