@@ -210,6 +210,18 @@ def cli(*args, stdin=b"", program=QUICK, env=None, **options):
     return done
 
 
+@pytest.fixture
+def warm_cache(home, tmp_path_factory):
+    """Gives the home folder the bytecode of the cached start, which the first test to ask for it has compiled."""
+    shared, cache = tmp_path_factory.getbasetemp() / "bytecode", home.joinpath(*codex.USUAL_STATE, "bytecode")
+    if shared.exists():
+        codex.private_folder(str(cache.parent))
+        shutil.copytree(shared, cache)
+    yield
+    if cache.exists() and not shared.exists():
+        shutil.copytree(cache, shared)
+
+
 class Stdio:
     """A bare MCP client on a real server process."""
 
@@ -17259,7 +17271,7 @@ SAVED_FORMS = {
 
 @pytest.mark.parametrize("form", SAVED_FORMS)
 @pytest.mark.parametrize("client", ["claude-code", "codex", "gemini"])
-def test_setup_keeps_what_is_there_changes_nothing_twice_and_can_be_removed(ws, client, form):
+def test_setup_keeps_what_is_there_changes_nothing_twice_and_can_be_removed(ws, warm_cache, client, form):
     names = {codex.CLIENT_FILES[client], codex.CLIENT_HOOKS[client].file}
     texts = {
         name: OTHERS_TOML if ".toml" in name else json.dumps(OTHERS_SETTINGS, indent="\t") + "\n" for name in names
@@ -17279,7 +17291,7 @@ def test_setup_keeps_what_is_there_changes_nothing_twice_and_can_be_removed(ws, 
 
 
 @pytest.mark.parametrize("content", [b'{// Mine.\n"a": 1}', b'{"a": 1, "a": 2}', b"[]", '{"a": 1}'.encode("utf-16")])
-def test_setup_leaves_a_file_that_it_cannot_keep_whole_and_prints_what_to_paste(ws, content):
+def test_setup_leaves_a_file_that_it_cannot_keep_whole_and_prints_what_to_paste(ws, warm_cache, content):
     before = plant(ws, {".gemini/settings.json": content})
     done = cli("setup", "gemini")
     assert (done.returncode, read_tree(ws)) == (1, before) and "was left alone, since" in done.stderr
@@ -17825,7 +17837,7 @@ def test_doctor_says_what_is_missing_and_fails_only_for_what_is_needed(ws):
 
 
 @pytest.mark.parametrize("client", "claude-code claude-desktop codex cursor gemini vscode masix".split())
-def test_a_printed_client_configuration_starts_that_server_from_anywhere(ws, serve, client):
+def test_a_printed_client_configuration_starts_that_server_from_anywhere(ws, warm_cache, serve, client):
     (root := ws / 'my "café"').mkdir()
     entry = server_entry(cli("mcp-config", client, "--network", "--tools", "masix", cwd=root).stdout)
     program, flags = split_start(entry)
