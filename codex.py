@@ -17,7 +17,7 @@ has one job, and uses only what is above it. A part's banner lists the names tha
   8 Agents     sessions, model APIs, the HTTP agent, Codex, the tools that start them
   9 Serving    MCP, HTTP, OAuth, the command line, chat and its console, a client's hooks and set-up
 
-  An edit:    Toolbox.call > edit_tool > Timeline.edit > Planner (decides) > Writer (writes)
+  An edit:    Toolbox.call > edit_tool > Timeline.edit > Planner > Chooser (places) > Writer (writes)
   A command:  Toolbox.call > exec_command_tool > Commands.prepare > Permissions (judges) > Commands.start > Watch
               (scans) > Processes.spawn > Launcher > keeper > Watch (scans again, and records)
   A task:     open_session > Task > Session.send > HttpAgent.loop > ModelClient.ask, and Toolbox.call for each call
@@ -121,10 +121,11 @@ __all__ = [
 #
 # It may use: nothing
 # Other parts may use, by section:
-#   Foundations - ANDROID as_latin1 background Cancel clip common_prefix decode_saved dumps end_within Error ErrorCode
-#     explain field Json LineSplitter loads log marked_encoding MAX_MESSAGE_BYTES MIB new_id objects parse_finite
-#     PatchCode PathSearches plural printable run_in_thread sent_size sha256 shorten SIGINT SIGKILL SIGNAL_POLL_SECS
-#     SIGTERM silenced_warnings start_within strip_escapes T to_bytes to_text well_formed WINDOWS without without_nulls
+#   Foundations - ANDROID as_latin1 background Cancel clip common_prefix decode_saved dumps end_within Env Error
+#     ErrorCode explain field Json LineSplitter loads log marked_encoding MAX_MESSAGE_BYTES MIB new_id objects
+#     parse_finite PatchCode PathSearches plural printable Progress run_in_thread sent_size sha256 shorten SIGINT
+#     SIGKILL SIGNAL_POLL_SECS SIGTERM silenced_warnings start_within strip_escapes T to_bytes to_text well_formed
+#     WINDOWS without without_nulls
 #   Windows - CREATE_SUSPENDED drop_typed_ahead has_typed_ahead is_junction JobObject set_binary with_retries
 #   State files - damaged Lease named_lock names_in O_BINARY parse_record private_folder read_lease read_record
 #     record_line state_lock sync_folder sync_path write_all write_private write_record
@@ -209,6 +210,8 @@ if not TYPE_CHECKING:
 
 
 Json = dict[str, Any]
+Env = Mapping[str, str]  # Environment variables.
+Progress = Callable[[str], object]  # Is given a line of status, now and then.
 T = TypeVar("T")
 
 
@@ -818,12 +821,14 @@ def try_pid_lock(path: str) -> bool:
     none for 30 seconds.
     """
     try:
-        with open(path, "x", encoding="ascii") as file:
-            file.write(str(os.getpid()))
+        with open(path, "xb") as file:
+            file.write(b"%d" % os.getpid())
         return True
     except FileExistsError:
-        with suppress(OSError), open(path, encoding="ascii") as file:
-            if not (is_alive(int(owner)) if (owner := file.read()) else time.time() - os.path.getmtime(path) < 30):
+        with suppress(OSError), open(path, "rb") as file:
+            owner, info = file.read(9), os.fstat(file.fileno())
+            is_held = is_alive(int(owner)) if owner.isdigit() else time.time() - info.st_mtime < 30
+            if not is_held and os.path.samestat(info, os.stat(path)):  # Else another waiter has been quicker.
                 os.unlink(path)
         return False
 
@@ -1158,7 +1163,7 @@ class Settings(NamedTuple):
 
     policy: Policy
     values: Json  # The settings that somebody set, by key, checked and converted.
-    env: Mapping[str, str]
+    env: Env
     home: str
     runtimes: Any  # The config file's [app_runtimes] table, checked when it is used.
 
@@ -1280,7 +1285,7 @@ def account_home() -> str:
         return os.path.expanduser("~") if WINDOWS else ""
 
 
-def temporary_folders(env: Mapping[str, str]) -> Iterator[str]:
+def temporary_folders(env: Env) -> Iterator[str]:
     """The system's writable temporary folders, best first.
 
     `tempfile` would end its list with the working directory, which is the user's project.
@@ -1290,7 +1295,7 @@ def temporary_folders(env: Mapping[str, str]) -> Iterator[str]:
     return (place for place in places if os.path.isabs(place) and os.path.isdir(place) and os.access(place, os.W_OK))
 
 
-def default_state_dir(env: Mapping[str, str], home: str) -> str:
+def default_state_dir(env: Env, home: str) -> str:
     """The state folder when none is set: under XDG_STATE_HOME, else a writable home, else a temporary folder."""
     if os.path.isabs(env.get("XDG_STATE_HOME", "")):
         return os.path.join(env["XDG_STATE_HOME"], "codex-py")
@@ -1336,7 +1341,7 @@ def allowed_hosts(names: Sequence[str]) -> tuple[str, ...]:
         raise Error("config", f"--allow-host: {error}") from None
 
 
-def make_policy(values: Json, env: Mapping[str, str], home: str, config_path: str) -> Policy:
+def make_policy(values: Json, env: Env, home: str, config_path: str) -> Policy:
     """Build the policy from the converted settings: check its paths, and add the defaults and hidden paths."""
     for key, exists in ("root", os.path.isdir), ("writable", os.path.exists), ("readable", os.path.exists):
         for path in values.get(key, ()):
@@ -1403,7 +1408,7 @@ def hidden_in_roots(given: Any, roots: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(paths))
 
 
-def load_settings(given: Json, env: Mapping[str, str], named_folder: str | None = None) -> Settings:
+def load_settings(given: Json, env: Env, named_folder: str | None = None) -> Settings:
     """Merge flags, variables and the config file. A folder named on the command line becomes the first root."""
     if unknown := given.keys() - {setting.key for setting in SETTINGS}:
         raise Error("config", f"Unknown setting: {', '.join(sorted(unknown))}.")
@@ -2471,7 +2476,7 @@ class Repository:
     A folder that is no repository gets the user's settings alone.
     """
 
-    def __init__(self, top: str, home: str, env: Mapping[str, str]) -> None:
+    def __init__(self, top: str, home: str, env: Env) -> None:
         self.top, self.home = top, home
         self.own = own_git_folder(top)
         self.common = self.own
@@ -2483,7 +2488,7 @@ class Repository:
         self.any_case = config_is_true(self.config.get("core.ignorecase", ""))
         self.paths: list[bytes] | None = None
 
-    def config_files(self, env: Mapping[str, str]) -> Iterator[str]:
+    def config_files(self, env: Env) -> Iterator[str]:
         """The paths of git's config files, lowest precedence first."""
         if not config_is_true(env.get("GIT_CONFIG_NOSYSTEM", "")):
             yield env.get("GIT_CONFIG_SYSTEM", "/etc/gitconfig")
@@ -2588,7 +2593,7 @@ class Ignores:
     repository or submodule starts afresh, unless it is itself ignored.
     """
 
-    def __init__(self, workspace: Workspace, home: str, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, workspace: Workspace, home: str, env: Env | None = None) -> None:
         self.workspace, self.home = workspace, home
         self.env = os.environ if env is None else env
         self.scopes: dict[str, IgnoreScope] = {}
@@ -2831,7 +2836,7 @@ ANY_MASK = r"\[secret:[\w.#, -]+\]"
 PIECE_CHARS = 9  # Of a secret that a cut has split, a piece this long is masked too.
 BEFORE_CUT, AFTER_CUT = r"\n*(?:\.\.\.|\Z)|\n+\[", r"(?:\A|\.\.\.\n?|\][ \n])\Z"
 VENDOR_PREFIX = r"[a-z\d_-]{1,12}[-_]"  # Manuals show one as "github_pat_...".
-ENCODED_RUN = r"(?a)(?:[\w+/-]{60,}\r?\n)*[\w+/-]+=*"  # Of base64 or hex, which their programs wrap.
+ENCODED_RUN = r"(?a)(?:[\w+/-]{60,76}\r?\n)*[\w+/-]+=*"  # Of base64 or hex, which programs wrap at such widths.
 MAX_ENCODED_CHARS = 8000  # A longer run is masked, but not kept, so no edit can put it back.
 MAX_MASKS = 1000  # Nor is any run beyond these.
 MAX_ENV_FOLDERS = 5000
@@ -3098,8 +3103,8 @@ class Peer:
     def __init__(
         self,
         write: Callable[[Any], object],
-        serve: Callable[[Request], Json],
-        notice: Callable[[str, Json], object],
+        serve: Callable[[Request], Json],  # Gives the result for an incoming request.
+        notice: Callable[[str, Json], object],  # Takes an incoming notification's method and params.
         *,
         is_slow: Callable[[str], bool] = lambda _: True,
         strict: bool = True,  # Codex sends no "jsonrpc" member, and wants no answer to a broken line.
@@ -3113,7 +3118,7 @@ class Peer:
         self.strict = strict
         self.workers = workers or Workers()
         self.scope = scope
-        self.changed = self.workers.replied
+        self.changed = self.workers.replied  # Notified when a reply arrives, or the connection fails.
         self.replies = self.workers.replies
         self.failure: str | None = None
 
@@ -3397,7 +3402,8 @@ def shared_bytes(old: bytes, new: bytes, i: int, j: int) -> int:
 def diff_window(old: bytes, new: bytes, i: int, j: int) -> list[str]:
     """Diff a bounded window of two texts, from the line starts `old[i]` and `new[j]`.
 
-    The result ends at the last place where the texts are surely in step again.
+    Unless it reaches both ends, the result stops after the last run of IN_STEP shared lines. With no such run the
+    window grows, and at WHOLE_DIFF_BYTES any shared line will do.
     """
     size = WINDOW_BYTES if len(old) + len(new) > WHOLE_DIFF_BYTES else WHOLE_DIFF_BYTES
     while True:
@@ -4612,7 +4618,7 @@ class MaskedText:
         return first
 
     def signature(self, start: int, end: int, code: str = "") -> str:
-        """A stretch of the text on one line, without its comments."""
+        """A stretch of the text on one line, without its comments. `code` stands in for `self.code` while masking."""
         end = min(end, start + 10 * MAX_SIGNATURE_CHARS)
         text, code = self.text[start:end], (code or self.code)[start:end]
         if COMMENT_MASK in code:
@@ -4976,15 +4982,18 @@ def unpairs_brackets(filename: str, before: bytes, after: bytes) -> bool:
 
 
 def enclosing_names(filename: str, data: bytes, lines: Sequence[int]) -> list[str]:
-    """For each of some lines of a file, the name of the innermost definition that holds it, or ""."""
+    """For each of some lines, counted from 1, the name of the innermost definition that holds it.
+
+    It is "" if there is none, or the file is over MAX_NAMED_CHARS.
+    """
     text = as_latin1(decode_saved(data)) if len(data) <= MAX_NAMED_CHARS else ""
     return [one.name if one else "" for one in definitions_around(filename, text, lines, Cancel())]
 
 
 # ##### Part 3: Edits #####
 # From a patch or an edit to the new bytes of each file, or to a refusal that says why. A patch is parsed into an `Edit`
-# for each file, made of `Hunk`s. A `Placer` finds where each hunk belongs. A `Planner` gathers the results in a `Plan`,
-# which History commits. Pure: files are read through the planner's workspace, and none is written.
+# for each file, made of `Hunk`s. A `Placer` finds where each could go, and a `Chooser` decides. A `Planner` gathers the
+# results in a `Plan`, which History commits. Pure: files are read through the planner's workspace, and none is written.
 #
 # It may use: Base, Text
 # Other parts may use, by section:
@@ -5323,6 +5332,8 @@ class PatchParser:
                 self.prose(line)
         if not self.edits:
             wanted = "a unified diff with ---/+++ headers, a *** Begin Patch envelope, or SEARCH/REPLACE blocks"
+            if "\0" in "".join(self.lines):
+                wanted += ", saved as UTF-8: this has NUL bytes, as UTF-16 without its byte order mark does"
             raise Error("invalid_patch", f"Invalid patch: no change was found in it. Send {wanted}.")
         if self.fence is not None and self.edits[-1].form != "envelope":
             self.truncated(f"the code fence of line {self.fence + 1} is never closed")
@@ -6310,7 +6321,11 @@ def spaces_to_fold(text: Text, placed: Iterable[tuple[Spot, Hunk]]) -> dict[int,
 
 
 def is_verbatim(text: Text, hunk: Hunk, spot: Spot, trusted: bool) -> bool:
-    """Whether a hunk's old side equals the file's bytes at a spot, line ends and byte order mark included."""
+    """Whether a hunk's old side equals the file's bytes at a spot, line ends and byte order mark included.
+
+    An insertion has no old side. It counts if the file is empty, the hunk has CRLF line ends of its own, or the patch
+    is `trusted` to be made from this file.
+    """
     lines = text.rows.between(spot.start, spot.end)
     if not lines:
         return not text.size or any(line.endswith("\r") for line in hunk.lines) or trusted
@@ -6978,9 +6993,9 @@ class Placer(Chooser):
         return self.blocks[floor] if spot.start >= self.blocks[floor].stop else range(0)
 
     def may_mean(self, hunk: Hunk, block: range) -> bool:
-        """Whether a code block has all of a hunk's context lines, or all but one of its old lines.
+        """Whether the rows `block` have all of a hunk's context lines, or all but one of its old lines, in any order.
 
-        The hunk could then be a misquote of that block.
+        The hunk could then be a misquote of them. Only lines with a word count, so a hunk with no such context may.
         """
 
         def absent(marks: str) -> int:
@@ -7049,7 +7064,9 @@ class Placer(Chooser):
     def is_done(self, hunk: Hunk, result: range, detailed: bool) -> bool:
         """Whether the hunk's new side, found at the rows `result`, shows that the hunk was applied.
 
-        The alternative is a misquote beside common lines.
+        The new side may also match by chance, while the lines to remove are still there but misquoted. An end of the
+        hunk is closed if context or the file's edge bounds it. With an open end, the hunk must add something, and its
+        removed lines must be gone from the file. With `detailed`, lines that resemble them must be gone too.
         """
         text, marks = self.text, "".join(line[0] for line in hunk.lines)
         closed_above = marks[0] == " " or result.start == 0
@@ -8695,6 +8712,7 @@ def write_entry(folder: str, entry: HistoryEntry, changes: Sequence[Change], ori
 
 
 def parse_state(row: Any) -> FileState | None:
+    """A state from its row of JSON. Each `+ 0` raises TypeError if a damaged row has no number there."""
     if row is None:
         return None
     kind, mode, size, key, owner = row
@@ -9201,6 +9219,7 @@ class Writer:
         """Rename a draft over its path, without losing what another program writes there in that moment.
 
         Bytes appended to the old file go after the new content. Any other write is put back, and raises a conflict.
+        A file that was only emptied keeps the new content, since its writer may not be done.
         """
         path, before, _, _ = change
         with self.workspace.at(path) as (folder, name), unchanged(path, folder, name, before) as written:
@@ -9545,9 +9564,14 @@ class Index:
         return True
 
     def read_lines(self, file: BinaryIO) -> None:
+        """Apply the index file's lines after `offset`, or all of them if the file was replaced.
+
+        A torn last line is skipped, and makes the next save a snapshot.
+        """
         header = file.readline()
         if header != self.header or os.fstat(file.fileno()).st_size < self.offset:
             self.forget()
+            # It stays negative if the snapshot has fewer rows than its header says.
             self.appended = -parse_record(header, self.path, INDEX_FORMAT)["rows"]
             self.header, self.offset = header, len(header)
         file.seek(self.offset)
@@ -11085,7 +11109,7 @@ class Watch:
         workspace: Workspace,
         label: str,
         cancel: Cancel,
-        progress: Callable[[str], object] = len,
+        progress: Progress = len,
         can_protect: bool = False,
         write_log: str = "",  # See `Suspect`.
     ) -> None:
@@ -11695,7 +11719,11 @@ class Reversal:
             unit += self.changes.keys() - old.keys() & files.keys()
 
     def keep_refs(self, top: str, refs: Mapping[str, str], files: dict[str, FileState | None]) -> None:
-        """Write refs on top of a repository's old `files`. A remote-tracking ref stays, since a push has happened."""
+        """Plan writes that keep `refs` at their present values, while the repository in `top` goes back to `files`.
+
+        They are the refs that the undone steps do not own, such as a remote-tracking one, whose push has happened.
+        Symbolic refs, whose values have a space, are skipped.
+        """
 
         def write(path: str, data: bytes) -> None:
             self.store.contents.memory[(key := sha256(data))] = data
@@ -13476,7 +13504,7 @@ def split_options(wrapper: Wrapper, args: Sequence[Arg]) -> tuple[dict[str, str]
 
 
 def with_marker(arg: Arg, marker: str) -> Arg:
-    """An argument in which find or xargs puts each name in place of a marker."""
+    """An argument with each marker, such as {}, replaced by an unknown part, which find or xargs will fill in."""
     if marker not in arg.text:
         return arg
     kind = arg.kind if arg.is_computed else "listed"
@@ -13555,18 +13583,18 @@ class CommandTrace(ShellFlow):
         self.exported: set[str] = set()
         self.made: set[str] = set()
 
-    def script(self, text: str, variables: Mapping[str, str], shell: str = "bash") -> None:
+    def script(self, text: str, variables: Env, shell: str = "bash") -> None:
         """Trace a shell script that starts with these environment variables."""
         self.follow(text, self.first_known(variables), shell)
         self.finish()
 
-    def argv(self, words: Sequence[str], variables: Mapping[str, str]) -> None:
+    def argv(self, words: Sequence[str], variables: Env) -> None:
         """Trace a program and its arguments, which no shell reads."""
         self.run([fixed_arg(word) for word in words], self.first_known(variables))
         self.finish()
 
     @staticmethod
-    def first_known(variables: Mapping[str, str]) -> ShellValues:
+    def first_known(variables: Env) -> ShellValues:
         """The variables' values that are known when a command starts."""
         given = {**variables, FOLDER_KEY: variables["PWD"], "IFS": USUAL_IFS}
         return {name: (fixed_arg(given[name]),) for name in INHERITED if name in given}
@@ -14057,7 +14085,7 @@ class CommandContext(Protocol):
     """What the rules need to know of the place where a command would run. Paths are absolute."""
 
     root: str
-    variables: Mapping[str, str]  # The command's environment.
+    variables: Env  # The command's environment.
     confined: bool
     restricts_writes: bool  # Whether the kernel limits the command's writes to certain folders.
     hides_files: bool  # Whether the kernel keeps hidden and closed paths from being read.
@@ -16484,7 +16512,7 @@ def outermost(paths: Iterable[str]) -> list[str]:
     return chosen
 
 
-def cache_folders(env: Mapping[str, str], home: str) -> list[str]:
+def cache_folders(env: Env, home: str) -> list[str]:
     """The existing caches of package managers and build tools, spelled as the environment has them."""
     names = [*CACHES, *OTHER_CACHES.split()]
     for variable in (*CACHES.values(), *OTHER_CACHE_VARIABLES.split()):
@@ -16493,7 +16521,7 @@ def cache_folders(env: Mapping[str, str], home: str) -> list[str]:
     return [place for place in places if os.path.isabs(place) and os.path.isdir(place)]
 
 
-def layer_folders(policy: Policy, env: Mapping[str, str], home: str) -> list[str]:
+def layer_folders(policy: Policy, env: Env, home: str) -> list[str]:
     """The folders to make copy-on-write, none inside another."""
     caches = map(real_path, cache_folders(env, home))
     # GOPATH is often the home folder itself, and a write there has to fail rather than vanish.
@@ -16523,7 +16551,7 @@ def layered_view(layers: tuple[Layer, ...], real: Iterable[str]) -> SandboxView:
     )
 
 
-def cache_places(env: Mapping[str, str], home: str) -> dict[str, str]:
+def cache_places(env: Env, home: str) -> dict[str, str]:
     """Where each of CACHES is, or would be."""
     places = {}
     for name, variable in CACHES.items():
@@ -16532,7 +16560,7 @@ def cache_places(env: Mapping[str, str], home: str) -> dict[str, str]:
     return places
 
 
-def with_java_options(env: Mapping[str, str], options: str) -> dict[str, str]:
+def with_java_options(env: Env, options: str) -> dict[str, str]:
     """MAVEN_OPTS and GRADLE_OPTS with these JVM options appended.
 
     JAVA_TOOL_OPTIONS would reach every JVM, but each would announce it on stderr.
@@ -16540,7 +16568,7 @@ def with_java_options(env: Mapping[str, str], options: str) -> dict[str, str]:
     return {name: f"{env.get(name, '')} {options}".strip() for name in ("MAVEN_OPTS", "GRADLE_OPTS")}
 
 
-def cache_variables(env: Mapping[str, str], moved: Collection[str], temporary: str) -> dict[str, str]:
+def cache_variables(env: Env, moved: Collection[str], temporary: str) -> dict[str, str]:
     """The environment variables that point the `moved` caches into the `temporary` folder."""
     variables = {CACHES[name]: os.path.join(temporary, name) for name in moved}
     if ".m2" in moved and len(temporary.split()) == 1:  # Maven takes this from no variable of its own.
@@ -16679,7 +16707,7 @@ def is_exempt(host: str, entry: str) -> bool:
     return name in ("*", host) or host.endswith("." + name)
 
 
-def proxy_for(scheme: str, host: str, env: Mapping[str, str]) -> str:
+def proxy_for(scheme: str, host: str, env: Env) -> str:
     """The proxy URL that the environment sets for a scheme and host, or "" for loopback and no_proxy hosts."""
 
     def variable(name: str) -> str:
@@ -16692,7 +16720,7 @@ def proxy_for(scheme: str, host: str, env: Mapping[str, str]) -> str:
     return proxy if "://" in proxy or not proxy else "http://" + proxy
 
 
-def upstream_proxy(scheme: str, host: str, env: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+def upstream_proxy(scheme: str, host: str, env: Env) -> tuple[str, dict[str, str]]:
     """The operator's own proxy for a host, if there is one: its HOST:PORT, and the headers that it wants."""
     import base64
     from urllib.parse import unquote, urlsplit
@@ -16738,7 +16766,7 @@ def forwarded_ports(hosts: Iterable[str]) -> dict[tuple[str, int], str]:
     return forwards
 
 
-def proxy_variables(env: Mapping[str, str], port: int, any_host: bool) -> dict[str, str]:
+def proxy_variables(env: Env, port: int, any_host: bool) -> dict[str, str]:
     """The variables that send a command to the proxy, in the forms that beat each tool's own settings.
 
     They are set only if it may reach `any_host`, since they break tests that mock HTTP.
@@ -16879,7 +16907,7 @@ class Proxy:
         self,
         listeners: Mapping[int, str],  # Descriptors, each with the one host that it leads to; the proxy's with none.
         hosts: Sequence[str],
-        env: Mapping[str, str],
+        env: Env,
         command_behind: Callable[[socket.socket], ProxyClient | None],
         is_exposed: bool = False,  # Whether it listens on the user's own loopback, where any program can connect.
     ) -> None:
@@ -17588,7 +17616,7 @@ def behind_path_entry(folder: str, home: str, _changed_ns: int) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def toolchain_paths(env: Mapping[str, str], home: str, writable: Sequence[str]) -> Iterator[str]:
+def toolchain_paths(env: Env, home: str, writable: Sequence[str]) -> Iterator[str]:
     """The toolchains, caches and tools' settings that the home folder may hold. What is `writable` has no say."""
     yield from (sys.prefix, sys.base_prefix, *cache_folders(env, home))
     yield from (os.path.join(home, name) for name in (TOOLCHAINS + TOOL_SETTINGS).split())
@@ -17616,7 +17644,7 @@ def editable_installs(environment: str) -> Iterator[str]:
                 yield path if has_any(path, PYTHON_PROJECT_FILES) else os.path.dirname(path)
 
 
-def project_paths(root: str, env: Mapping[str, str]) -> Iterator[str]:
+def project_paths(root: str, env: Env) -> Iterator[str]:
     """What a workspace needs from outside itself: its repository, and its virtual environments' bases and sources."""
     if top := repository_top(root):
         yield from (top, *(git_folders(top) or ()))
@@ -17655,7 +17683,7 @@ def open_paths(settings: Settings, root: str) -> tuple[str, ...]:
 WINDOWS_PROGRAMS = (".com", ".exe", ".bat", ".cmd")
 
 
-def windows_shell_folders(folders: list[str], git: str | None, env: Mapping[str, str]) -> list[str]:
+def windows_shell_folders(folders: list[str], git: str | None, env: Env) -> list[str]:
     """The folders to search for a shell on Windows: Git's, which is seldom on PATH, and then PATH's.
 
     Those with WSL's bash.exe are left out, since it runs in another system.
@@ -17667,7 +17695,7 @@ def windows_shell_folders(folders: list[str], git: str | None, env: Mapping[str,
     return [*(os.path.normpath(os.path.join(top, "bin")) for top in tops), *others]
 
 
-def windows_candidates(name: str, folders: list[str], env: Mapping[str, str]) -> Iterator[str]:
+def windows_candidates(name: str, folders: list[str], env: Env) -> Iterator[str]:
     """The paths at which to look for a program on Windows, in order.
 
     Each has a program's suffix: beside npm.cmd lies a script named npm, which Windows cannot start.
@@ -17679,7 +17707,7 @@ def windows_candidates(name: str, folders: list[str], env: Mapping[str, str]) ->
     return filter(os.path.isabs, (os.path.join(folder, name + suffix) for folder, suffix in product(folders, suffixes)))
 
 
-def batch_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str:
+def batch_command_line(argv: Sequence[str], env: Env) -> str:
     """The cmd.exe command line that runs a .cmd or .bat file. Raises for an argument that cannot be quoted.
 
     cmd.exe reads the arguments as its own syntax unless they are quoted.
@@ -17717,7 +17745,7 @@ def msys_command_line(argv: Sequence[str]) -> str:
     return " ".join(words)
 
 
-def windows_command_line(argv: Sequence[str], env: Mapping[str, str]) -> str | Sequence[str]:
+def windows_command_line(argv: Sequence[str], env: Env) -> str | Sequence[str]:
     """What to give `Popen` on Windows: a quoted line for a batch file or an MSYS program, and else `argv`.
 
     A program gets one line there, and each kind splits it by rules of its own.
@@ -17733,7 +17761,7 @@ class WindowsChild:
     Windows has no signals, so any signal ends the process.
     """
 
-    def __init__(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], streams: Sequence[int]) -> None:
+    def __init__(self, argv: Sequence[str], cwd: str, env: Env, streams: Sequence[int]) -> None:
         import subprocess
 
         line = windows_command_line(argv, env)
@@ -17845,7 +17873,7 @@ def command_environment(settings: Settings) -> dict[str, str]:
     return {**encoding, **env, **QUIET_VARIABLES}
 
 
-def project_environment(root: str, cwd: str, env: Mapping[str, str]) -> dict[str, str]:
+def project_environment(root: str, cwd: str, env: Env) -> dict[str, str]:
     """The variables that put a project's own programs first on PATH, as its developers have them.
 
     Those are in its node_modules/.bin and its virtual environment, in the working folder or above it in the workspace.
@@ -17859,7 +17887,7 @@ def project_environment(root: str, cwd: str, env: Mapping[str, str]) -> dict[str
     return without_nulls(PATH=os.pathsep.join([*own, env["PATH"]]), VIRTUAL_ENV=venv or None)
 
 
-def find_program(name: str, env: Mapping[str, str], cwd: str = "", seen: Callable[[str], str] = str) -> str | None:
+def find_program(name: str, env: Env, cwd: str = "", seen: Callable[[str], str] = str) -> str | None:
     """The path of an executable, found on PATH, or from `cwd` if its name has a folder. None if there is none.
 
     `seen` maps each candidate to the path at which to test it.
@@ -17962,7 +17990,7 @@ class KeptChild:
 class PlainChild:
     """A process with no keeper: our own short helpers, and commands where there can be no launcher."""
 
-    def __init__(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], streams: Sequence[int]) -> None:
+    def __init__(self, argv: Sequence[str], cwd: str, env: Env, streams: Sequence[int]) -> None:
         import subprocess
 
         stdin, stdout, stderr = streams
@@ -18477,7 +18505,7 @@ def helper_argv() -> list[str]:
 class Launcher:
     """The server's end of a launcher. `opened` has the descriptors that it handed over, which the caller owns."""
 
-    def __init__(self, plan: LauncherPlan, env: Mapping[str, str]) -> None:
+    def __init__(self, plan: LauncherPlan, env: Env) -> None:
         import socket
 
         self.channel, far = socket.socketpair()
@@ -18566,6 +18594,7 @@ class Launchers:
         """Whether commands can write a resolved path without changing anything of the user's."""
         if within_any(path, self.policy.hidden):
             return False
+        # A root that holds the temporary folder does not make that the user's.
         is_root = any(within(path, root) and not within(self.scratch.temporary(), root) for root in self.policy.roots)
         return not is_root and (within(path, self.scratch.temporary()) or bool(self.view().layer_of(path)))
 
@@ -18806,7 +18835,7 @@ class Processes:
         keeper = keeper_behind(client, kept, self.sandbox.level == "supervised")
         return kept[keeper] if keeper else None
 
-    def locate_program(self, name: str, env: Mapping[str, str], cwd: str, limits: SandboxLimits | None) -> str:
+    def locate_program(self, name: str, env: Env, cwd: str, limits: SandboxLimits | None) -> str:
         """The path of a program, or an OSError that says why there is none.
 
         The layers are searched too, since an earlier command may have built or installed it there.
@@ -18825,7 +18854,7 @@ class Processes:
         sinks: Sequence[Sink],
         *,
         stdin: Stdin = "null",
-        env: Mapping[str, str] | None = None,
+        env: Env | None = None,
         limits: SandboxLimits | None = None,
         kept: bool = False,  # Limits imply a keeper.
         on_exit: Callable[[Process], object] = lambda _: None,
@@ -19315,6 +19344,7 @@ def obtain_grants(user: User, denials: Sequence[Denial], question: str, cancel: 
 # From what a caller asks for to a command that may run: the rules are given the real disk and history, and the user
 # is asked for what is lacking.
 
+# How far a caller asks a command to reach, in MasiX's words: its workspace, every root, or the whole system.
 Profile = Literal["workspace_locked", "workspace_plus_roots", "system_unlocked"]
 PROFILES: tuple[Profile, ...] = ("workspace_locked", "workspace_plus_roots", "system_unlocked")
 MAX_GLOB_NAMES = 500_000
@@ -19329,7 +19359,7 @@ class Command(NamedTuple):
     limits: SandboxLimits
     workspace: Workspace
     text: str  # As the caller gave it.
-    variables: Mapping[str, str] = {}  # See `project_environment`.
+    variables: Env = {}  # See `project_environment`.
 
 
 def command_limits(workspace: Workspace, profile: Profile | None, sandbox: Sandbox) -> SandboxLimits:
@@ -19382,7 +19412,7 @@ class LiveContext:
         env = processes.launchers.env
         # Where only listed programs may run, no file of the workspace may pose as one.
         self.project = {} if is_strict(workspace.policy) else project_environment(self.root, cwd, env)
-        self.variables: Mapping[str, str] = {**env, **self.project, "TMPDIR": processes.scratch.temporary(), "PWD": cwd}
+        self.variables: Env = {**env, **self.project, "TMPDIR": processes.scratch.temporary(), "PWD": cwd}
         self.names_left = MAX_GLOB_NAMES
 
     def resolve(self, path: str) -> str:
@@ -19498,8 +19528,8 @@ def working_folder(workspace: Workspace, request: CommandRequest) -> str:
     policy = workspace.policy
     reaches = {"workspace_plus_roots": policy.roots, "system_unlocked": (os.path.abspath(os.sep),)}
     reach = reaches.get(request.profile or "", ())
-    home = next((root for root in reach if within(real_path(request.folder, workspace.root), root)), workspace.root)
-    outer = Workspace(home, policy)
+    base = next((root for root in reach if within(real_path(request.folder, workspace.root), root)), workspace.root)
+    outer = Workspace(base, policy)
     return outer.absolute(
         outer.locate_folder(os.path.join(workspace.root, request.folder) if reach else request.folder)
     )
@@ -19724,7 +19754,7 @@ class RunningCommand:
             cancel.wait(process.changed, lambda: self.over, None)
         return Exit(status, (process.finished or time.monotonic()) - process.began, self.watch.report())
 
-    def finish(self, timeout_secs: float | None, cancel: Cancel, progress: Callable[[str], object] = len) -> Exit:
+    def finish(self, timeout_secs: float | None, cancel: Cancel, progress: Progress = len) -> Exit:
         """Wait for the exit, calling `progress` each second. The command is ended on timeout or cancel."""
         process = self.process
         deadline = time.monotonic() + (float("inf") if timeout_secs is None else timeout_secs)
@@ -19788,9 +19818,12 @@ class Commands:
         cancel: Cancel,
         stdin: Stdin = "null",
         lasting: bool = False,
-        progress: Callable[[str], object] = len,
+        progress: Progress = len,
     ) -> RunningCommand:
-        """Start a command, with history watching its workspace and each other root that it may write."""
+        """Start a command, with history watching its workspace and each other root that it may write.
+
+        `lasting` marks a command with no time limit. `progress` is given lines of status, and by default drops them.
+        """
         workspace, writable = command.workspace, command.limits.writable
         sandbox = self.processes.sandbox.applied(command.limits)
         can_protect = sandbox.guards_inside and not command.limits.writes_anywhere
@@ -19805,7 +19838,7 @@ class Commands:
             for place in workspace, *(Workspace(root, workspace.policy) for root in roots if root != workspace.root):
                 watch = Watch(self.history.of(place), place, command.text, cancel, progress, can_protect, log_path)
                 watches.append(watch)
-                # What the sandbox guards can be changed only by the user.
+                # History is not to put these back: the command may write the first, and only the user the second.
                 watch.unguarded = (*command.limits.unguarded, *(command.limits.guarded if can_protect else ()))
                 stack.callback(watch.scan, self.history.closing, False, "forced")  # Unless it has been ended by then.
             watches[0].others = watches[1:]
@@ -19863,9 +19896,7 @@ class Job(NamedTuple):
             port for port in ports - self.ports if named is None or port < FIRST_EPHEMERAL_PORT or str(port) in named
         }
 
-    def settle(
-        self, window_secs: float, cancel: Cancel, progress: Callable[[str], object], eager: bool, is_patient: bool
-    ) -> None:
+    def settle(self, window_secs: float, cancel: Cancel, progress: Progress, eager: bool, is_patient: bool) -> None:
         """Wait up to `window_secs` for the job to exit, or to go quiet at a prompt or after it has begun to serve.
 
         With `eager`, going quiet after any new output ends the wait too.
@@ -19902,9 +19933,7 @@ class Jobs:
         self.numbers = count(1)
         self.lock = threading.Lock()
 
-    def start(
-        self, command: Command, size: tuple[int, int] | None, cancel: Cancel, progress: Callable[[str], object]
-    ) -> Job:
+    def start(self, command: Command, size: tuple[int, int] | None, cancel: Cancel, progress: Progress) -> Job:
         """Start a command as a job, on a terminal if `size` gives columns and rows. Old finished jobs are dropped."""
         output = Transcript(self.commands.processes.scratch.output_folder, size[0] if size else 0)
         stdin: Stdin = size or ("null" if command.argv[0] == "rg" else "pipe")
@@ -19956,7 +19985,7 @@ class Git(NamedTuple):
     processes: Processes
     folder: str
     options: tuple[str, ...] = ()
-    variables: Mapping[str, str] = {}
+    variables: Env = {}
     limits: SandboxLimits | None = None
     timeout_secs: float = 300
 
@@ -20435,21 +20464,24 @@ class LineReader:
         return self.line_ends + (self.last != "\n") if is_over else None
 
     def lines(self, offset: int, column: int, most_chars: int) -> Iterator[str]:
-        """Yield the lines from a place on, with their ends. Of a longer line, only `most_chars` and one more."""
+        """Yield the lines, with their ends, from line `offset` and its `column` on. Both count from 1.
+
+        A line of over `most_chars` is cut to one more than that, so that the caller can tell that it is too long.
+        """
         rest = ""
         while (ahead := offset - 1 - self.line_ends) > 0 and (piece := self.piece()):
             rest = piece.split("\n", ahead)[-1] if self.line_ends >= offset - 1 else ""
-        line, to_skip, is_given = "", column - 1, False
+        line, to_skip, was_yielded = "", column - 1, False
         for piece in chain([rest], iter(self.piece, "")):
             for part in re.findall("[^\n]*\n|[^\n]+", piece):
-                line += "" if is_given else part[to_skip:]
+                line += "" if was_yielded else part[to_skip:]
                 to_skip = max(to_skip - len(part), 0)
-                if part[-1] == "\n" and not (line or is_given):
+                if part[-1] == "\n" and not (line or was_yielded):
                     return  # The first line ends before that column.
-                if not is_given and (part[-1] == "\n" or len(line) > most_chars):
+                if not was_yielded and (part[-1] == "\n" or len(line) > most_chars):
                     yield line[: most_chars + 1]
-                line, is_given = ("", False) if part[-1] == "\n" else (line, len(line) > most_chars)
-        if line and not is_given:
+                line, was_yielded = ("", False) if part[-1] == "\n" else (line, len(line) > most_chars)
+        if line and not was_yielded:
             yield line
 
 
@@ -20997,7 +21029,7 @@ def match_rows(hit: GrepMatch, first: int, last: int) -> Iterator[str]:
 
 
 def definition_notes(hits: Sequence[GrepMatch], room: int, cancel: Cancel) -> Iterator[str]:
-    """Yield a note for each file that names the definitions around its matches, while time and `room` last.
+    """For each file, yield a note that names the definitions around its matches, while time and `room` last.
 
     The notes follow the rows, which thus keep plain grep's format.
     """
@@ -21860,7 +21892,7 @@ class Call(NamedTuple):
     box: Toolbox
     args: Json
     cancel: Cancel
-    progress: Callable[[str], object]
+    progress: Progress
     context: Json  # For Codex's dynamic tools: the session's ids, the actor, and the raw arguments.
     user: User
     folder_notes: list[str]  # A handler adds to these. See `Notes`.
@@ -22026,8 +22058,8 @@ class Toolbox:
         if path:
             with suppress(OSError):  # It is in use, so its record and its worktree are not pruned as idle.
                 os.utime(os.path.join(self.policy.state_dir, "workspaces", workspace.id))
-        if (sessions := getattr(CALLING_SESSION, "workspace", None)) and sessions.root == workspace.root:
-            workspace.author = sessions.author
+        if (of_session := getattr(CALLING_SESSION, "workspace", None)) and of_session.root == workspace.root:
+            workspace.author = of_session.author
         return self.history.recovered(workspace)
 
     def call(
@@ -22036,7 +22068,7 @@ class Toolbox:
         arguments: Json | None = None,
         *,
         cancel: Cancel | None = None,
-        progress: Callable[[str], object] = lambda _: None,
+        progress: Progress = lambda _: None,
         context: Json | None = None,
         user: User | None = None,
     ) -> Result:
@@ -22091,7 +22123,8 @@ class Toolbox:
         if not tool.workspace_input or self.pinned:
             return Notes([], call.folder_notes)
         root, named, elsewhere = self.policy.roots[0], call.args[tool.workspace_input] or "", ""
-        if not named and self.opened - {root}:  # A worktree has the same files as its source.
+        # Another workspace is open. If it is a worktree, both have the same paths, so a mix-up would raise no error.
+        if not named and self.opened - {root}:
             call.folder_notes.append(f"In {root}, since no workspaceId was given.")
         if self.client_folder and not (os.path.isabs(named) or re.fullmatch(WORKSPACE_ID_PATTERN, named)):
             # A user-wide or copied client file names one project, while the model believes itself in another.
@@ -23211,7 +23244,7 @@ class Activity(NamedTuple):
 
     what: str
     since: float
-    is_models: bool  # Whether it waits for the model, whose silence may be a dead connection.
+    waits_for_model: bool  # The model's silence may be a dead connection.
 
 
 class ModelStatus(NamedTuple):
@@ -23253,9 +23286,9 @@ class Turns:
     def on_usage(self, usage: Usage) -> None:
         self.spent = Usage(*(old + new for old, new in zip(self.spent, usage)))
 
-    def on_activity(self, what: str, is_models: bool = False) -> None:
+    def on_activity(self, what: str, waits_for_model: bool = False) -> None:
         """Note what the turn is doing. It is no event, since it changes with each piece of a reply."""
-        self.activity = Activity(what, time.monotonic(), is_models)
+        self.activity = Activity(what, time.monotonic(), waits_for_model)
 
     def check_live(self) -> None:
         if self.log.sealed:
@@ -23353,7 +23386,7 @@ class Turns:
     def on_step(self) -> bool:
         """Count and log one request to the model. Gives False if the task's step limit is used up."""
         self.steps_left -= 1
-        self.on_activity(WAITING, is_models=True)
+        self.on_activity(WAITING, waits_for_model=True)
         if self.steps_left >= 0:
             self.log.emit("step.started", turnId=self.active)
         return self.steps_left >= 0
@@ -25128,7 +25161,7 @@ def model_endpoint(settings: Settings) -> Endpoint:
     return Endpoint(provider, api, base, parts[3] or "", key, settings.values.get("idle_timeout", 300))
 
 
-def open_connection(url: str, env: Mapping[str, str]) -> tuple[http.client.HTTPConnection, str, dict[str, str]]:
+def open_connection(url: str, env: Env) -> tuple[http.client.HTTPConnection, str, dict[str, str]]:
     """A connection, the target to request on it, and any headers for a proxy."""
     import http.client
     from urllib.parse import urlsplit
@@ -25190,12 +25223,7 @@ def response_events(response: http.client.HTTPResponse, key: str) -> Iterator[Js
 
 
 def exchange(
-    endpoint: Endpoint,
-    env: Mapping[str, str],
-    path: str,
-    body: Json | None,
-    read: Callable[[Iterator[Json]], T],
-    cancel: Cancel,
+    endpoint: Endpoint, env: Env, path: str, body: Json | None, read: Callable[[Iterator[Json]], T], cancel: Cancel
 ) -> T:
     """Make one HTTP request to the model server, and give what `read` makes of the response's events.
 
@@ -25237,7 +25265,7 @@ def exchange(
                 socket.socket.shutdown(open_socket, socket.SHUT_RDWR)
 
 
-def fetch(endpoint: Endpoint, env: Mapping[str, str], path: str, cancel: Cancel) -> Json:
+def fetch(endpoint: Endpoint, env: Env, path: str, cancel: Cancel) -> Json:
     """GET a JSON object, such as the list of models, from the model server. Gives {} if that fails.
 
     What is wrong with the server will show at the request for a reply.
@@ -25458,14 +25486,14 @@ class ModelClient:
         def show(text: str) -> None:
             cancel.check()
             self.log.emit("message.delta", delta=text)
-            self.session.on_activity("writing", is_models=True)
+            self.session.on_activity("writing", waits_for_model=True)
 
         def heard(events: Iterable[Json]) -> Iterator[Json]:
             for event in events:
-                self.session.on_activity("thinking", is_models=True)
+                self.session.on_activity("thinking", waits_for_model=True)
                 yield event
 
-        self.session.on_activity(WAITING, is_models=True)
+        self.session.on_activity(WAITING, waits_for_model=True)
         wire = self.conversation.wire
         body = without(wire.request(self.options._replace(max_tokens=cap), self.conversation.messages()), *self.omitted)
         return exchange(
@@ -25495,7 +25523,7 @@ class ModelClient:
         return reply._replace(end="cut")  # Local servers report a reply that hit the cap as complete.
 
     def wait_for_network(self, error: Error, cancel: Cancel) -> None:
-        """Sleep before another try at a server that is out of reach. The time is not the turn's."""
+        """Sleep before another try at a server that is out of reach, and extend the deadline by the time lost."""
         self.warn_once(f"{error} Trying again until it answers, or you press Ctrl-C.")
         lost_secs = time.monotonic() - self.session.activity.since
         self.session.deadline += lost_secs + OFFLINE_RETRY_SECS
@@ -26277,7 +26305,7 @@ class Runtime(NamedTuple):
     current_dir: str | None = None
     mirror_stdio: bool | None = None
     startup_timeout_ms: int | None = None
-    env: Mapping[str, str] = {}
+    env: Env = {}
     description: str | None = None
     tags: Sequence[str] = ()
     metadata: Any = None
@@ -27059,7 +27087,7 @@ class CodexAgent:
             )
         elif method == "item/agentMessage/delta":
             session.log.emit("message.delta", delta=field(params, "delta", str))
-            session.on_activity("writing", is_models=True)
+            session.on_activity("writing", waits_for_model=True)
         elif method.startswith("item/reasoning/"):
             session.on_activity("thinking")
         elif method == "item/commandExecution/outputDelta":
@@ -27739,7 +27767,7 @@ def make_toolbox(settings: Settings, default: Sequence[str] = ("masix", "workspa
     return Toolbox(settings, (tool for tool in TOOLS.values() if tool.name in names), services)
 
 
-def open_toolbox(*, env: Mapping[str, str] | None = None, **settings: Any) -> Toolbox:
+def open_toolbox(*, env: Env | None = None, **settings: Any) -> Toolbox:
     """Build a `Toolbox` for a program that uses this file as a library.
 
     Keywords are the settings, and beat both `env` (default: the real environment) and the config file. `ask` may be a
@@ -27816,7 +27844,7 @@ class PausedCall:
         self.subject = subject  # The client, tool and arguments. Only a request with the same ones can answer.
         self.work = work
         self.cancel = Cancel()
-        self.progress: Callable[[str], object] = lambda _: None
+        self.progress: Progress = lambda _: None
         self.changed = threading.Condition()
         self.one_at_a_time = threading.Lock()
         self.question: tuple[str, str] | None = None  # Its unguessable state, and its text.
@@ -27865,7 +27893,7 @@ class PausedCall:
                 self.answers[state], self.question = answer, None
                 self.changed.notify_all()
 
-    def wait_for_question(self, cancel: Cancel, progress: Callable[[str], object]) -> tuple[str, str] | None:
+    def wait_for_question(self, cancel: Cancel, progress: Progress) -> tuple[str, str] | None:
         """Wait until the call ends or asks a question. Gives the question's state and text, or else None."""
         self.progress = progress
         try:
@@ -27894,9 +27922,7 @@ class PausedCalls:
         call.answer(state, elicited_answer(field(params, "inputResponses", dict).get("allow")))
         return call
 
-    def serve(
-        self, request: Request, client: str, progress: Callable[[str], object], work: Callable[[PausedCall], Json]
-    ) -> Json:
+    def serve(self, request: Request, client: str, progress: Progress, work: Callable[[PausedCall], Json]) -> Json:
         """Start or resume a tool call. Gives its result, or an `input_required` reply with its question."""
         subject = client, request.params.get("name"), request.params.get("arguments")
         if request.params.get("requestState") is None:
@@ -28139,7 +28165,7 @@ class McpServer:
         program = (field(meta.get(META + "clientInfo"), "name", str) or client.program).lower()
         patience = next((secs for name, secs in CLIENT_PATIENCE.items() if program.startswith(name)), LONGEST_WAIT_SECS)
 
-        def run(ask: Ask | None, cancel: Cancel, progress: Callable[[str], object]) -> Json:
+        def run(ask: Ask | None, cancel: Cancel, progress: Progress) -> Json:
             user = self.user(client, ask) if ask else new_user()._replace(client=client.name)
             return self.run_tool(request.params, user._replace(patience_secs=patience), cancel, progress)
 
@@ -28152,7 +28178,7 @@ class McpServer:
             )
         return run(ask_by_request(request.peer), request.cancel, progress)
 
-    def run_tool(self, params: Json, user: User, cancel: Cancel, progress: Callable[[str], object]) -> Json:
+    def run_tool(self, params: Json, user: User, cancel: Cancel, progress: Progress) -> Json:
         """Run the tool that the parameters of tools/call name, and give its result in MCP's format."""
         name, arguments = field(params, "name", str), params.get("arguments")
         if isinstance(arguments, str):
@@ -29029,8 +29055,8 @@ class McpEndpoint:
 
         A request from a page elsewhere, or that calls us by another name, gets a 403.
         """
-        host, origin = headers.get("host", "").lower().removesuffix(":443"), headers.get("origin")
-        if host not in self.local and host != (self.public.partition("://")[2] or None):
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        if host not in self.local and host.removesuffix(":443") != (self.public.partition("://")[2] or None):
             raise http_error(403, f"The Host {shorten(host, 80)!r} is not ours. Behind a tunnel, set --public-url.")
         origins = [self.public or None, *(f"http://{name}" for name in self.local)]
         if origin is not None and origin.lower() not in origins:
@@ -29714,6 +29740,7 @@ class LiveConsole(Console):
                     self.end_row()
 
     def end_row(self) -> None:
+        """Print the reply's unfinished row as an ordinary line, which then scrolls with the rest."""
         self.write(self.unfinished.rstrip(" ") + "\n")
         self.unfinished = ""
 
@@ -29727,7 +29754,7 @@ class LiveConsole(Console):
     def read(self) -> str:
         with self.changed:
             self.end_line()
-            if not self.editor.text:
+            if not self.editor.text:  # A new editor can recall the latest inputs.
                 self.editor = LineEditor(self.earlier)
             try:
                 self.label = "" if self.entered else "> "
@@ -30304,8 +30331,8 @@ class ChatTask(Task):
 
     def status(self) -> str:
         """How long the task has run and what it is doing, or nothing at first."""
-        (what, since, is_models), now = self.session.activity, time.monotonic()
-        if is_models and now - since >= SILENCE_SECS:
+        (what, since, waits_for_model), now = self.session.activity, time.monotonic()
+        if waits_for_model and now - since >= SILENCE_SECS:
             what = f"nothing from the model for {now - since:.0f} s"
         minutes, secs = divmod(int(now - self.began), 60)
         return f"[{minutes}:{secs:02}] {what}" * (now - self.began >= STATUS_DELAY_SECS)

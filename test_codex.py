@@ -1187,7 +1187,7 @@ def test_written_json_has_no_lone_surrogate():
     assert codex.dumps({"\udcff": "é\ud800😀"}) == '{"\ufffd":"é\ufffd😀"}'
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_saved_text_is_read_in_the_usual_encodings(encoding):
     assert codex.decode_saved("name = café\r\n".encode(encoding)) == "name = café\r\n"
 
@@ -1276,6 +1276,15 @@ def test_the_state_lock_excludes_another_process_until_it_dies(ws, monkeypatch, 
         holder.kill()
     with codex.state_lock(str(ws), 20):
         pass
+
+
+def test_without_flock_a_damaged_lock_file_is_taken_over_once_it_is_old(ws, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    (ws / "lock.owner").write_bytes(b"\xff\0")
+    assert error_of(codex.state_lock(str(ws), 0.05).__enter__).code == "busy"
+    os.utime(ws / "lock.owner", (0, 0))
+    with codex.state_lock(str(ws), 5):
+        assert (ws / "lock.owner").read_text() == str(os.getpid())
 
 
 # === Settings ===
@@ -3277,7 +3286,6 @@ WAYS_TO_SAVE = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "utf-16-unmarked": lambda text: text.encode("utf-16-le"),
     "no-final-newline": lambda text: text[:-1].encode(),
     "padded": lambda text: f"\n\n{text}\n\n".encode(),
     "trimmed": lambda text: re.sub(" +\n", "\n", text).encode(),
@@ -4123,6 +4131,8 @@ def replacing(*pairs, **options):
         "inside-a-word": (replacing(("x = 1", "y = 1")), "max = 1\n", "may = 1\n", "inside 'max'"),
         "once-for-each-match": (replacing(("b", "x"), ("b", "x")), ABC * 2, AXC * 2),
         "other-place-claimed": (replacing(("b", "x"), ("z\nb", "z\ny")), "b\nz\nb\n", "x\nz\ny\n"),
+        "other-place-claimed-loosely": (replacing(("b ", "x"), ("z\nb", "z\ny")), "b\nz\nb\n", "x\nz\ny\n"),
+        "other-place-added-to": (replacing(("b", "x"), ("z\nb", "z\nb2")), "b\nz\nb\n", "x\nz\nb2\n"),
         "idle-edit": (replacing(("gone", "gone"), ("b", "x")), ABC, AXC, "edit 1: skipped"),
         "no-break-indent": (replacing(("\u00a0\u00a0b", "\u00a0\u00a0x\n\u00a0\u00a0y")), "  b\n", "  x\n  y\n"),
         "loose-in-an-unterminated-crlf-file": (replacing(("a\nb", "a\nx")), " a\r\n b", " a\r\n x"),
@@ -4142,6 +4152,8 @@ def test_edit_replaces_text_and_keeps_every_other_byte(editor, ws, row):
         "applied": (replacing(("a\nb\nc", "a\nx\nc")), AXC, "already applied"),
         "elision": (replacing(("two\nthree\nfour", "2\n// ... rest unchanged")), SEVEN, "stands for code"),
         "empty-old-text": (replacing(("", "x")), ABC, "oldText is empty", "To append"),
+        "applied-on-an-unended-line": (replacing(("a\n", "a\nb\n")), "a\nb", "already applied"),
+        "among-very-many": (replacing(("a", "x")), "a\n" * 1500, "lines 1, 2", "and 1492 more"),
         "sent-twice": (replacing(("retries = 3", "retries = 30")), "retries = 30\n", "already applied"),
         "addition-sent-twice": (replacing(("    a", "    a\n    b")), "    a\r\n    b\r\n", "already applied"),
         "short-addition-sent-twice": (replacing(("  a", "  a\n  b")), "    a\r\n    b\r\n", MARGIN_ADVICE),
@@ -4388,6 +4400,12 @@ def test_a_mutated_patch_applies_or_is_refused_and_never_crashes(editor, ws):
         assert read_tree(ws) == before, patch
         outcomes.add(result.is_error)
     assert outcomes == {True, False}
+
+
+def test_a_patch_in_utf_16_without_its_mark_is_refused_with_that_cause(ws):
+    before = plant(ws, {"f": ABC})
+    done = cli("apply", stdin=udiff("@@\n" + B_TO_X).encode("utf-16-le"))
+    assert done.returncode == 1 and "UTF-16 without its byte order mark" in done.stderr and read_tree(ws) == before
 
 
 def test_write_adds_the_mark_that_its_encoding_names(editor, ws):
@@ -16572,6 +16590,12 @@ def test_a_sessions_question_reaches_the_user_during_a_poll(ws, model, unlisted,
         started = json_of(client.call("codex_session_start", instructions="Go.", mode="workspace_write"))
         events = json_of(client.call("codex_session_events", sessionId=started["sessionId"]))["events"]
     assert "turn.ended" in [event["type"] for event in events] and (ws / "out").read_text() == "gadget ran\n"
+
+
+def test_a_server_on_port_443_answers_to_its_local_names(box):
+    endpoint = codex.McpEndpoint(box, "127.0.0.1", 443)
+    assert endpoint.base_url({"host": "localhost:443"}) == "http://localhost:443"
+    assert "is not ours" in str(error_of(endpoint.base_url, {"host": "other.invalid:443"}))
 
 
 # === Terminal ===
