@@ -75,7 +75,7 @@ def run() -> None:
         sizes[name] = len(json.dumps(tools, separators=(",", ":")))
         return cost
 
-    costs = side_by_side(measure, [*programs, "hooks"], runs=15)
+    costs = side_by_side(measure, [*programs, "hooks"], runs=31)
     compare("two hooks in 1,000 files / the start", costs.pop("hooks").ms, costs[CONFIGURED].ms, "ms", 3)
     for name, cost in costs.items():
         ratio, mib = TARGETS.get(name, (None, None))
