@@ -3733,11 +3733,11 @@ class LineBlocks:
 
     def offset(self, row: int) -> int:
         """Where a line starts in the bytes."""
-        from array import array
-
         index = bisect_left(self.firsts, row + 1) - 1
         start, above = self.offsets[index], row - self.firsts[index]
         if index not in self.lengths:
+            from array import array
+
             lines = self.data[start : start + BLOCK_BYTES].split(b"\n")  # Each of its lines starts in these.
             self.lengths[index] = array("i", accumulate(map(len, lines), initial=0))
         return start + self.lengths[index][above] + above
@@ -6443,7 +6443,7 @@ def spot_at(spots: list[Spot], row: int) -> Spot | None:
 
 def around(old: str, new: str) -> list[tuple[str, str]]:
     """The text that `new` has before and after `old`, at its first and its last occurrence. Empty if there is none."""
-    return [(new[:at], new[at + len(old) :]) for at in (new.find(old), new.rfind(old)) if at >= 0]
+    return [(new[:at], new[at + len(old) :]) for at in sorted({new.find(old), new.rfind(old)}) if at >= 0]
 
 
 def comparable(text: str) -> str:
@@ -6462,14 +6462,16 @@ def ends_there(added: str, rest: str) -> bool:
 def surrounds(text: Text, span: Span, head: str, tail: str) -> bool:
     """Whether the file has `head` right before a span, and `tail` right after it."""
     (start, end), size = span, len(text.data)
-    reach = 8 * len(head + tail) + 400
+    head_reach, tail_reach = 8 * len(head) + 80, 8 * len(tail) + 80
     lacking = "" if text.terminated else "\n"  # Here the first line follows a line end, and the last has one.
-    above = comparable("\n" + to_text(text.data[max(start - reach, text.top) : start]) + lacking * (start == size))
-    below = comparable(to_text(text.data[end : end + reach]) + lacking * (end < size))
-    head, tail = comparable(head), comparable(tail)
-    if not (above.endswith(head) and below.startswith(tail)):
-        return False
-    return ends_there(head[::-1], above[::-1][len(head) :]) and ends_there(tail, below[len(tail) :])
+    above = "\n" + to_text(text.data[max(start - head_reach, text.top) : start]) + lacking * (start == size)
+    below = to_text(text.data[end : end + tail_reach]) + lacking * (end < size)
+    for added, there, direction in (head, above, -1), (tail, below, 1):
+        if added:  # Both are read away from the span.
+            added, there = comparable(added)[::direction], comparable(there)[::direction]
+            if not (there.startswith(added) and ends_there(added, there[len(added) :])):
+                return False
+    return True
 
 
 class Chooser:
@@ -6622,15 +6624,18 @@ class Chooser:
         sides = around(*("\n".join(["", *bare_lines(lines), ""]) for lines in (old, new)))
         return [(head + "\n", tail) for head, tail in sides[: 2 if old or hunk.start is None else 1]]
 
-    def result_row(self, number: int, spot: Spot) -> int | None:
-        """The row where the file has a change's result around a spot, unless another change alters it there."""
+    def result_start(self, number: int, spot: Spot, additions: list[tuple[str, str]]) -> int | None:
+        """The byte offset at which the file has a change's result around a spot, unless another alters it there.
+
+        `additions` are those at its first spot. They hold for all, unless each spot has its own indentation.
+        """
         options = self.settled[number]
-        start, end = self.span(options, spot)
-        for head, tail in self.additions(options, spot):
-            first = max(start - len(to_bytes(head.removeprefix("\n"))), self.text.top)
-            if surrounds(self.text, (start, end), head, tail):
-                if not self.is_altered((first, end + len(to_bytes(tail))), but=number):
-                    return self.text.rows.row_at(first)
+        span = start, end = self.span(options, spot)
+        for head, tail in self.additions(options, spot) if spot.step > TRAILING else additions:
+            if surrounds(self.text, span, head, tail):
+                first = max(start - len(to_bytes(head.removeprefix("\n"))), self.text.top)
+                if len(self.settled) == 1 or not self.is_altered((first, end + len(to_bytes(tail))), but=number):
+                    return first
         return None
 
     def check(self, number: int) -> Options:
@@ -6648,10 +6653,11 @@ class Chooser:
             raise Error("invalid_patch", f"{doubt}. Correct the counts, or leave that line out.")
         if hunk.toggles_line_end and hunk.old_open == text.terminated and bare_lines(hunk.old) == bare_lines(hunk.new):
             raise applied_error(spots[0].start, self.advice)
-        if self.additions(options, spots[0]):
-            if not (to_do := [spot for spot in spots if self.result_row(number, spot) is None]):
+        if additions := self.additions(options, spots[0]):
+            results = [self.result_start(number, spot, additions) for spot in spots]
+            if not (to_do := [spot for spot, result in zip(spots, results) if result is None]):
                 advice = "Leave this edit out, or quote all of that result." if options.inline else self.advice
-                raise applied_error(self.result_row(number, spots[0]) or 0, advice)
+                raise applied_error(text.rows.row_at(results[0] or text.top), advice)
             # To escape every quote is also to escape those that were escaped before.
             if len(to_do) < len(spots) and re.search(r"\w", "".join(hunk.old)):
                 note = f"left {plural(len(spots) - len(to_do), 'place')} where the file has newText already"
