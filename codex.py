@@ -21903,10 +21903,13 @@ class Call(NamedTuple):
     user: User
     folder_notes: list[str]  # A handler adds to these. See `Notes`.
     unmasked: dict[str, str]  # The masks that the arguments held, with the values that now stand for them.
+    resolved: list[Workspace]  # Its workspace, once that has been asked for.
 
     def workspace(self) -> Workspace:
         """The workspace that the call names by `repo_path` or `workspaceId`, or else the default one."""
-        return self.box.workspace(self.args.get("repo_path"), self.args.get("workspaceId"))
+        if not self.resolved:
+            self.resolved.append(self.box.workspace(self.args.get("repo_path"), self.args.get("workspaceId")))
+        return self.resolved[0]
 
     def check_secrets(self, planner: Planner) -> None:
         """Refuse a change that copies a mask's value to another file, or puts an unknown mask in a secret's place."""
@@ -22091,7 +22094,7 @@ class Toolbox:
             def masked_progress(text: str) -> None:
                 progress(shorten(self.secrets.mask(text)))
 
-            call = Call(self, args, cancel or Cancel(), masked_progress, context or {}, user or self.user, [], {})
+            call = Call(self, args, cancel or Cancel(), masked_progress, context or {}, user or self.user, [], {}, [])
             self.learn_secrets(call)
             if tool.effect == "unknown":  # It is given the raw arguments too, so none of them is known to be ignored.
                 return self.render(as_result(name, tool.run(call)), Notes([], []))
