@@ -2836,9 +2836,8 @@ ANY_MASK = r"\[secret:[\w.#, -]+\]"
 PIECE_CHARS = 9  # Of a secret that a cut has split, a piece this long is masked too.
 BEFORE_CUT, AFTER_CUT = r"\n*(?:\.\.\.|\Z)|\n+\[", r"(?:\A|\.\.\.\n?|\][ \n])\Z"
 VENDOR_PREFIX = r"[a-z\d_-]{1,12}[-_]"  # Manuals show one as "github_pat_...".
-ENCODED_RUN = r"(?a)(?:[\w+/-]{60,76}\r?\n)*[\w+/-]+=*"  # Of base64 or hex, which programs wrap at such widths.
-MAX_ENCODED_CHARS = 8000  # A longer run is masked, but not kept, so no edit can put it back.
-MAX_MASKS = 1000  # Nor is any run beyond these.
+WRAP = r"(?:\r?\n.{0,200}?)?"  # Base64 and hex are wrapped, and a line may have an indentation, a marker or a number.
+ENCODED_PIECE = r"(?!(?<=\n)[-+])[\w+/-]+(?=\r?\n|\Z)"  # What one line holds of them, less a diff's marker.
 MAX_ENV_FOLDERS = 5000
 UNSEARCHED_FOR_SECRETS = ("node_modules", "site-packages", "__pycache__", ".git", ".venv", "target")
 
@@ -2884,14 +2883,24 @@ def escaped_forms(secret: str) -> list[str]:
     return [in_url, json.dumps(secret)[1:-1]]
 
 
-def decoded_forms(text: str) -> str:
-    """All that a text gives when it is read as base64 or as hex, from any place on. Other characters are skipped."""
-    from binascii import a2b_base64, a2b_hex
+@lru_cache(maxsize=4096)
+def encoded_forms(secret: str) -> set[str]:
+    """The characters that stand for a secret in hex, and in base64 at each of its three alignments."""
+    from binascii import b2a_base64
 
-    data = text.encode("ascii", "ignore").translate(bytes.maketrans(b"-_=", b"+/ "))
-    letters, digits = re.sub(rb"[^\w+/]+", b"", data), re.sub(rb"[^\da-fA-F]+", b"", data)
-    forms = [a2b_base64(letters[skip:] + b"A" * ((skip - len(letters)) % 4)) for skip in range(4) if letters[skip:]]
-    return to_text(b"".join(forms + [a2b_hex(digits[skip:][: (len(digits) - skip) // 2 * 2]) for skip in range(2)]))
+    data = secret.encode(errors="replace")
+    whole = (b2a_base64(bytes(pad) + data).decode() for pad in range(3))
+    cores = [text[(pad * 4 + 2) // 3 : (pad + len(data)) * 4 // 3] for pad, text in enumerate(whole)]
+    return {data.hex(), data.hex().upper(), *cores, *(core.replace("+", "-").replace("/", "_") for core in cores)}
+
+
+def mask_encoded(text: str, secret: str, mask: str) -> str:
+    """Mask a secret where a text has it in base64 or hex. Its lines stay, and so does what is encoded beside it."""
+    for form in encoded_forms(secret):
+        if form[:5] in text or form[5:10] in text:  # A line can end in only one of them.
+            wrapped_form = WRAP.join(map(re.escape, form))
+            text = re.sub(wrapped_form, lambda found: re.sub(ENCODED_PIECE, lambda _: mask, found[0]), text)
+    return text
 
 
 class Secrets:
@@ -2908,13 +2917,10 @@ class Secrets:
     def add(self, settings: Iterable[tuple[str, str]]) -> None:
         """Give a mask to each secret among some names and values, and to its escaped forms."""
         found = list(secrets_among(settings)) if self.is_on else []
-        self.name([*found, *((f"{name}, escaped", form) for name, value in found for form in escaped_forms(value))])
-
-    def name(self, secrets: Iterable[tuple[str, str]]) -> None:
-        """Give each new value a mask that has its name, and a number if that is taken."""
+        found += [(f"{name}, escaped", form) for name, value in found for form in escaped_forms(value)]
         with self.lock:
             masks, taken = dict(self.masks), set(self.masks.values())
-            for name, value in secrets:
+            for name, value in found:
                 if value not in masks:
                     forms = (f"{MASK_START}{name}{f'#{number}' * (number > 1)}]" for number in count(1))
                     masks[value] = next(mask for mask in forms if mask not in taken)
@@ -2969,30 +2975,21 @@ class Secrets:
         self.read_diff(text)
         for secret, mask in self.masks.items():
             if secret[:PIECE_CHARS] in text or secret[-PIECE_CHARS:] in text:
-                text = mask_pieces(text.replace(secret, mask), secret, cut_mask(mask))
-        if self.masks and len(text) > PIECE_CHARS and self.is_in(decoded_forms(text)):
-            text = re.sub(ENCODED_RUN, lambda run: self.mask_encoded(run[0]), text)
+                text = mask_pieces(text.replace(secret, mask), secret, mask_of_form(mask, "cut"))
+            text = mask_encoded(text, secret, mask_of_form(mask, "encoded"))
         return cast("T", text)
 
-    def mask_encoded(self, run: str) -> str:
-        """The mask for a run of base64 or hex if it holds a secret, and else the run itself."""
-        decoded = decoded_forms(run) if len(run) > PIECE_CHARS else ""
-        if not (mask := next((mask for secret, mask in self.masks.items() if secret in decoded), "")):
-            return run
-        if len(run) > MAX_ENCODED_CHARS or len(self.masks) >= MAX_MASKS:
-            return cut_mask(mask)
-        self.name([(mask[len(MASK_START) : -1] + ", encoded", run)])
-        return self.masks[run]
-
     def masks_in(self, text: str) -> dict[str, str]:
-        """The masks that a text holds, each with its value. The value of a piece is ""."""
+        """The masks that a text holds, each with its value. That of a piece or an encoding is ""."""
         pairs = self.masks.items() if MASK_START in text else ()
-        forms = (form for secret, mask in pairs for form in ((mask, secret), (cut_mask(mask), "")))
-        return {mask: secret for mask, secret in forms if mask in text}
+        values = {mask: secret for secret, mask in pairs}
+        values.update({mask_of_form(mask, form): "" for mask in values for form in ("cut", "encoded")})
+        return {mask: secret for mask, secret in values.items() if mask in text}
 
 
-def cut_mask(mask: str) -> str:
-    return mask[:-1] + ", cut]"
+def mask_of_form(mask: str, form: Literal["cut", "encoded"]) -> str:
+    """The mask for a piece of a secret, or for its encoding. No value can be put back for one."""
+    return f"{mask[:-1]}, {form}]"
 
 
 def mask_pieces(text: str, secret: str, mask: str) -> str:
@@ -6446,10 +6443,10 @@ def around(old: str, new: str) -> list[tuple[str, str]]:
     return [(new[:at], new[at + len(old) :]) for at in sorted({new.find(old), new.rfind(old)}) if at >= 0]
 
 
-def comparable(text: str) -> str:
-    """A text without typographic forms, and without white space before its line ends."""
-    *lines, rest = fold(text).split("\n")
-    return "\n".join([*loosen(lines, TRAILING), rest])
+def comparable(text: str, step: int) -> str:
+    """A text without typographic forms or CRLF, and at the `step` TRAILING without white space before line ends."""
+    *lines, rest = fold(text).replace("\r\n", "\n").split("\n")
+    return "\n".join([*loosen(lines, step), rest])
 
 
 def ends_there(added: str, rest: str) -> bool:
@@ -6459,8 +6456,8 @@ def ends_there(added: str, rest: str) -> bool:
     return not re.fullmatch(r"\w\w", added[-1:] + rest[:1])
 
 
-def surrounds(text: Text, span: Span, head: str, tail: str) -> bool:
-    """Whether the file has `head` right before a span, and `tail` right after it."""
+def surrounds(text: Text, span: Span, head: str, tail: str, step: int) -> bool:
+    """Whether the file has `head` right before a span, and `tail` right after it. See `comparable` for `step`."""
     (start, end), size = span, len(text.data)
     head_reach, tail_reach = 8 * len(head) + 80, 8 * len(tail) + 80
     lacking = "" if text.terminated else "\n"  # Here the first line follows a line end, and the last has one.
@@ -6468,7 +6465,7 @@ def surrounds(text: Text, span: Span, head: str, tail: str) -> bool:
     below = to_text(text.data[end : end + tail_reach]) + lacking * (end < size)
     for added, there, direction in (head, above, -1), (tail, below, 1):
         if added:  # Both are read away from the span.
-            added, there = comparable(added)[::direction], comparable(there)[::direction]
+            added, there = comparable(added, step)[::direction], comparable(there, step)[::direction]
             if not (there.startswith(added) and ends_there(added, there[len(added) :])):
                 return False
     return True
@@ -6509,8 +6506,8 @@ class Chooser:
             if not is_context:
                 yield self.span_of_rows(first, start)
 
-    def is_altered(self, span: Span, but: int = 0) -> bool:
-        """Whether a change that has its place, other than the number `but`, alters something within a span."""
+    def altering(self, span: Span) -> Iterator[tuple[int, int, int]]:
+        """Yield each of the settled changes' `alterations` that reaches into a span, with its change's number."""
         if self.altered is None:
             self.altered = sorted(
                 (*part, number)
@@ -6521,13 +6518,17 @@ class Chooser:
         start, end = span
         at = bisect_left(self.altered, (end, end + 1) if start == end else (end,))
         while (at := at - 1) >= 0 and (self.altered[at][1] > start or self.altered[at][:2] == span):
-            if self.altered[at][2] != but:
-                return True
-        return False
+            yield self.altered[at]
+
+    def is_removed(self, span: Span, but: int = 0) -> bool:
+        """Whether a settled change, other than the number `but`, takes away some of a span."""
+        return any(start < end and number != but for start, end, number in self.altering(span))
 
     def is_free(self, options: Options, spot: Spot) -> bool:
         """Whether no change that has its place alters what a candidate quotes, or adds lines where it does."""
-        return not any(map(self.is_altered, (self.span(options, spot), *self.alterations(options, spot))))
+        return not any(
+            any(self.altering(span)) for span in (self.span(options, spot), *self.alterations(options, spot))
+        )
 
     def choose(self, found: dict[int, Options]) -> None:
         """Settle each change that has just one spot, or for which line numbers, order or other changes decide."""
@@ -6632,9 +6633,9 @@ class Chooser:
         options = self.settled[number]
         span = start, end = self.span(options, spot)
         for head, tail in self.additions(options, spot) if spot.step > TRAILING else additions:
-            if surrounds(self.text, span, head, tail):
+            if surrounds(self.text, span, head, tail, EXACT if options.inline else TRAILING):
                 first = max(start - len(to_bytes(head.removeprefix("\n"))), self.text.top)
-                if len(self.settled) == 1 or not self.is_altered((first, end + len(to_bytes(tail))), but=number):
+                if len(self.settled) == 1 or not self.is_removed((first, end + len(to_bytes(tail))), but=number):
                     return first
         return None
 
@@ -6863,7 +6864,7 @@ class Placer(Chooser):
     def refuse_result(self, hunk: Hunk, starts: Iterable[int], detailed: bool) -> None:
         """Refuse a hunk whose new side is at one of the rows `starts`, unless another change alters it there."""
         for at in islice(starts, MAX_EDITS):
-            if not self.is_altered(self.span_of_rows(at, at + len(hunk.new))):
+            if not self.is_removed(self.span_of_rows(at, at + len(hunk.new))):
                 raise self.result_found(hunk, at, detailed)
 
     def candidates(self, hunk: Hunk, detailed: bool) -> list[Spot]:
@@ -21967,7 +21968,9 @@ def unmask_arguments(call: Call, value: Any, name: str = "") -> Any:
     if isinstance(value, str) and name in WRITTEN_INPUTS + COMMAND_INPUTS:
         for mask, secret in call.box.secrets.masks_in(value).items():
             if name in COMMAND_INPUTS or not secret:
-                raise mask_error(mask, "is never given to a command" if secret else "is only a piece of it")
+                raise mask_error(
+                    mask, "is never given to a command" if secret else "cannot be put back. Edit around it"
+                )
             value, call.unmasked[mask] = value.replace(mask, secret), secret
     return value
 

@@ -2158,6 +2158,7 @@ def line_change(path, old, new):
         "print(*(base64.b64encode(b'x' * pad + data).decode() for pad in range(3)))",
         "print('Authorization: Basic', base64.b64encode(b'me:' + value).decode())",
         "print(base64.urlsafe_b64encode(value).decode().rstrip('='))",
+        "print(textwrap.indent(base64.encodebytes(data).decode(), '+    '))",  # As in a diff of YAML.
         "print(textwrap.fill(data.hex(), 60), value.hex().upper())",
         "print('https://db.invalid/?p=' + urllib.parse.quote(value, safe=''))",
         "print(json.dumps([value.decode()]))",
@@ -2173,17 +2174,24 @@ def test_a_secret_is_masked_in_the_encodings_that_programs_print(ws, box, progra
     raw = subprocess.run([sys.executable, "show.py"], capture_output=True, text=True, check=True).stdout
     shown = ok(box, "bash", command="python3 show.py")
     assert shown.startswith("before\n") and "\nafter\n" in shown and "[secret:DB_PASSWORD, e" in shown
-    assert not any(word[-12:] in shown for word in raw.split() if len(word) > 20), shown
+    assert shown.partition("\nafter\n")[0].count("\n") == raw.count("\n") - 2
+    for word in re.findall(r"[\w+/-]{8,}", shown):
+        tries = [base64.urlsafe_b64decode(word[skip:][: (len(word) - skip) // 4 * 4]) for skip in range(4)]
+        for at in range(len(value) - 4):
+            piece = value[at : at + 5].encode()
+            assert not any(piece in data for data in tries) and piece.hex() not in word.lower(), shown
+    assert "k9Z" not in shown
 
 
-def test_an_encoded_secret_survives_the_rewriting_of_its_file_and_other_base64_is_left_alone(ws, box):
+def test_the_mask_of_an_encoded_secret_is_never_written_even_by_a_later_server(ws, toolbox):
     key, other = (base64.b64encode(text.encode()).decode() for text in (PAY_SECRET, "nothing of any importance"))
     write_tree(ws, {".env": PAY_ENV, "secret.yaml": (before := f"name: pay\nkey: {key}\nnote: {other}\n")})
-    shown = ok(box, "read", path="secret.yaml")
+    shown = ok(box := toolbox(), "read", path="secret.yaml")
     assert shown == before.replace(key, "[secret:PAY_KEY, encoded]")
-    ok(box, "write", path="secret.yaml", content=shown.replace("pay", "billing"))
-    assert (ws / "secret.yaml").read_text() == before.replace("pay", "billing")
-    assert box.call("write", {"path": "copy.yaml", "content": shown}).is_error
+    for server in box, toolbox():
+        assert "Edit around it" in server.call("write", {"path": "secret.yaml", "content": shown + "n: 2\n"}).text
+    ok(box, "edit", path="secret.yaml", edits=[{"oldText": "name: pay", "newText": "name: billing"}])
+    assert (ws / "secret.yaml").read_text() == before.replace("name: pay", "name: billing")
 
 
 def test_no_tool_gives_a_planted_secret(ws, toolbox, model, leaks):
@@ -3702,6 +3710,11 @@ def test_numbers_anchors_and_order_choose_the_place(editor, ws, row):
         "insertion-past-the-end": (ABC, udiff("@@ -9,0 +10 @@\n+x\n"), "no context"),
         "insertion-without-a-number": (ABC, udiff("@@\n+x\n"), "no context"),
         "insertion-among-wrong-numbers": (SEVEN, udiff("@@ -3 +3 @@\n-one\n+1\n@@ -5,0 +6 @@\n+x\n"), "hunk 2"),
+        "insertions-applied": (
+            "a\nx\ny\nb\nc\n",
+            udiff("@@ -1,0 +2,2 @@\n+x\n+y\n@@ -2,0 +5 @@\n+c\n"),
+            "already applied",
+        ),
         "insertion-applied": ("a\nx\nb\n", udiff("@@ -1,0 +2 @@\n+x\n"), "already applied"),
         "overlap": (ABC, udiff("@@\n a\n-b\n+x\n@@\n-b\n+y\n c\n"), "hunk 2", "overlaps hunk 1"),
         "same-hunk-twice": (ABC, udiff(f"@@\n{B_TO_X}@@\n{B_TO_X}"), "overlaps"),
@@ -4133,6 +4146,7 @@ def replacing(*pairs, **options):
         "other-place-claimed": (replacing(("b", "x"), ("z\nb", "z\ny")), "b\nz\nb\n", "x\nz\ny\n"),
         "other-place-claimed-loosely": (replacing(("b ", "x"), ("z\nb", "z\ny")), "b\nz\nb\n", "x\nz\ny\n"),
         "other-place-added-to": (replacing(("b", "x"), ("z\nb", "z\nb2")), "b\nz\nb\n", "x\nz\nb2\n"),
+        "result-but-for-spaces": (replacing(("a", "a  \nb")), "a\nb\n", "a  \nb\nb\n"),
         "idle-edit": (replacing(("gone", "gone"), ("b", "x")), ABC, AXC, "edit 1: skipped"),
         "no-break-indent": (replacing(("\u00a0\u00a0b", "\u00a0\u00a0x\n\u00a0\u00a0y")), "  b\n", "  x\n  y\n"),
         "loose-in-an-unterminated-crlf-file": (replacing(("a\nb", "a\nx")), " a\r\n b", " a\r\n x"),
@@ -4153,6 +4167,7 @@ def test_edit_replaces_text_and_keeps_every_other_byte(editor, ws, row):
         "elision": (replacing(("two\nthree\nfour", "2\n// ... rest unchanged")), SEVEN, "stands for code"),
         "empty-old-text": (replacing(("", "x")), ABC, "oldText is empty", "To append"),
         "applied-on-an-unended-line": (replacing(("a\n", "a\nb\n")), "a\nb", "already applied"),
+        "applied-with-a-last-space": (replacing(("a", "a b ")), "a b \n", "already applied"),
         "among-very-many": (replacing(("a", "x")), "a\n" * 1500, "lines 1, 2", "and 1492 more"),
         "sent-twice": (replacing(("retries = 3", "retries = 30")), "retries = 30\n", "already applied"),
         "addition-sent-twice": (replacing(("    a", "    a\n    b")), "    a\r\n    b\r\n", "already applied"),
